@@ -1,0 +1,1 @@
+"""Release, fence and roll back AI agents."""

@@ -1,0 +1,1 @@
+"""Reaching the operations, in process or over HTTP."""

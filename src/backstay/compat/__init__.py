@@ -1,0 +1,1 @@
+"""Schema inclusion and witnesses."""

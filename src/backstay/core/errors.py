@@ -1,0 +1,42 @@
+"""What Backstay raises, and what a tool raises to say how its request ended."""
+
+from typing import Any, ClassVar
+
+
+class BackstayError(Exception):
+    """A failure with a cause that a person can read and, where there is one, the way forward."""
+
+    exit_status: ClassVar[int] = 1
+
+    def __init__(self, message: str, *, hint: str | None = None, details: Any = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.details = details
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.hint}" if self.hint else self.message
+
+
+class Refused(BackstayError):
+    """The request was understood, but a rule forbids it. Nothing changed."""
+
+
+class InvalidInput(BackstayError):
+    """A file, an argument or a name is wrong. Nothing changed."""
+
+    exit_status = 2
+
+
+class StoreUnavailable(BackstayError):
+    """The store can't be reached, read or written."""
+
+    exit_status = 3
+
+
+class Failed(Exception):
+    """Raised by a tool when the provider definitely refused the request."""
+
+
+class NotSent(Exception):
+    """Raised by a tool when the request provably never left."""

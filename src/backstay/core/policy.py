@@ -1,0 +1,99 @@
+"""The operator's rules. They are revised apart from releases, so no release can widen its own."""
+
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from backstay.core.release import Content, Schema, Spec
+
+DEFAULT_POLICY_ID = "p0"
+
+
+class Bounds(Content, frozen=True):
+    """The most that a release's `limits` may ask for."""
+
+    timeout: float | None = None
+    retries: int | None = None
+    queue: int | None = None
+
+
+class EvalThresholds(Content, frozen=True):
+    """What each suite's latest result must meet."""
+
+    min_passed: int = 1
+    max_failed: int | None = None
+    """Zero, unless `min_pass_rate` is set."""
+    max_errored: int = 0
+    min_pass_rate: float | None = None
+    suites: list[str] = []
+    """Suites that must have a result."""
+
+
+class Gates(Content, frozen=True):
+    """The gates that a promotion must pass. Validation and compatibility can't be turned off."""
+
+    eval: bool = True
+    pinned: bool = True
+    probe: bool = True
+    workers: bool = True
+
+
+class Policy(Content, frozen=True):
+    """`None` allows whatever the release declares."""
+
+    tools: list[str] | None = None
+    destinations: list[str] | None = None
+    credentials: dict[str, list[str]] | None = None
+    limits: Bounds = Bounds()
+    arguments: dict[str, Schema] = {}
+    """By tool: a schema that its arguments must also match."""
+    approval: dict[str, bool | Schema] = {}
+    """By tool: true, or a schema that matches the arguments that need approval."""
+    evals: EvalThresholds = EvalThresholds()
+    gates: Gates = Gates()
+    drain_timeout: float = 3600.0
+    mode: Literal["enforce", "observe"] = "enforce"
+
+    def tool_breaches(self, spec: Spec, name: str) -> list[str]:
+        """Why this policy forbids one of a release's tools, whatever its arguments."""
+        tool = spec.tools[name]
+        breaches = [] if _allows(self.tools, name) else [f"tool {name} is not allowed"]
+        breaches += [
+            f"{name} reaches {host}, which is not an allowed destination"
+            for host in tool.destinations
+            if not _allows(self.destinations, host.lower())
+        ]
+        if self.credentials is not None:
+            for credential, scopes in tool.credentials.items():
+                if credential not in self.credentials:
+                    breaches.append(f"{name} uses credential {credential}, which is not allowed")
+                    continue
+                breaches += [
+                    f"{name} uses {credential} with scope {scope}, which is not allowed"
+                    for scope in scopes
+                    if not _allows(self.credentials[credential], scope)
+                ]
+        if self.limits.timeout is not None and spec.timeout_of(name) > self.limits.timeout:
+            breaches.append(
+                f"{name} has a timeout of {spec.timeout_of(name):g} s, over the bound of "
+                f"{self.limits.timeout:g} s"
+            )
+        return breaches
+
+    def breaches(self, spec: Spec) -> list[str]:
+        """Every way in which a release asks for more than this policy gives."""
+        breaches = [breach for name in spec.tools for breach in self.tool_breaches(spec, name)]
+        for limit in ("retries", "queue"):
+            asked, bound = getattr(spec.limits, limit), getattr(self.limits, limit)
+            if bound is not None and asked > bound:
+                breaches.append(f"limits.{limit} is {asked}, over the bound of {bound}")
+        return breaches
+
+    def limit(self, spec: Spec, name: Literal["retries", "queue"]) -> int:
+        """The release's limit, held to this policy's bound."""
+        asked: int = getattr(spec.limits, name)
+        bound: int | None = getattr(self.limits, name)
+        return asked if bound is None else min(asked, bound)
+
+
+def _allows(patterns: list[str] | None, name: str) -> bool:
+    return patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns)

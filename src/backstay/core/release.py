@@ -1,0 +1,191 @@
+"""A release: the immutable tuple of everything that decides an agent's behaviour."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from backstay.core.canonical import digest_value
+from backstay.core.record import Record
+
+MANIFEST_VERSION = 1
+
+InFlight = Literal["replan", "drain", "cancel"]
+Schema = dict[str, Any]
+FileDigests = dict[str, str]
+"""POSIX path, relative to the manifest, to the digest of the file's stored bytes."""
+
+
+class Content(Record, frozen=True):
+    """Part of a digest. Defaults are left out of it, so a new optional field changes no old digest.
+
+    For the same reason a default, once released, never changes.
+    """
+
+
+class Model(Content, frozen=True):
+    id: str | None = None
+    pinned: bool | None = None
+    context_window: int | None = None
+    tokenizer: str | None = None
+    retires: str | None = None
+    fallbacks: list[str] = []
+
+
+class Prompt(Content, frozen=True):
+    path: str
+    text: str
+
+
+class Tool(Content, frozen=True):
+    schema: Schema
+    python: str | None = None
+    """`module:name`. Without it the caller sends the request, as the MCP gateway does."""
+    schema_path: str | None = None
+    description: str = ""
+    code: FileDigests = {}
+    """The modules of the tool, its reconciler and its compensator, and the local modules they import."""
+    effect: Literal["read", "write"] = "write"
+    key: str | None = None
+    idempotent: bool = False
+    key_lifetime: float | None = None
+    """Seconds for which the provider remembers an idempotency key."""
+    reconcile: str | None = None
+    compensate: str | None = None
+    owner: str | None = None
+    approval: bool = False
+    destinations: list[str] = []
+    credentials: dict[str, list[str]] = {}
+    timeout: float | None = None
+    on_error: Literal["unknown", "failed"] = "unknown"
+    """What an MCP server's `isError` answer means."""
+
+
+class Limits(Content, frozen=True):
+    timeout: float = 30.0
+    retries: int = 2
+    queue: int = 1000
+
+
+class Runtime(Content, frozen=True):
+    python: str | None = None
+    packages: list[str] = []
+    check: list[str] = []
+    """The runtime's own check command, run on a checkout."""
+
+
+class Environment(Content, frozen=True):
+    workspace: str | None = None
+    browser_profile: str | None = None
+    network: str | None = None
+    state_path: str | None = None
+
+
+class Format(Content, frozen=True):
+    """The versions of saved state, or of queued work, that a release writes and reads."""
+
+    writes: int = 1
+    reads: tuple[int, ...] = (1,)
+    schema: Schema | None = None
+    schema_path: str | None = None
+    reader: str | None = None
+    """`module:function` that takes one record and raises if the release can't use it."""
+
+
+class OutsideCheck(Content, frozen=True):
+    """Says whether the release can read state that Backstay doesn't hold."""
+
+    python: str | None = None
+    command: list[str] = []
+    path: str | None = None
+    """The file or folder of that state. The check is given a copy."""
+    known_bad: str | None = None
+    """A stored file that the check must reject, or it proves nothing."""
+
+
+class Contract(Content, frozen=True):
+    state: Format = Format()
+    queue: Format = Format()
+    checks: dict[str, OutsideCheck] = {}
+    code: FileDigests = {}
+    """The files of the readers and checks."""
+    migrations: list[str] = []
+    in_flight: InFlight = "replan"
+    independent: list[str] = []
+    """Components whose behaviour doesn't depend on the others."""
+
+
+class Spec(Content, frozen=True):
+    """All that the digest covers."""
+
+    agent: str
+    tools: dict[str, Tool]
+    model: Model = Model()
+    sampling: dict[str, Any] = {}
+    prompts: dict[str, Prompt] = {}
+    limits: Limits = Limits()
+    runtime: Runtime = Runtime()
+    environment: Environment = Environment()
+    files: FileDigests = {}
+    contract: Contract = Contract()
+
+    def digest(self) -> str:
+        return digest_value({"agent": self.agent, "components": self.component_digests()})
+
+    def components(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "sampling": self.sampling,
+            **{f"prompts.{name}": prompt for name, prompt in sorted(self.prompts.items())},
+            **{f"tools.{name}": tool for name, tool in sorted(self.tools.items())},
+            "limits": self.limits,
+            "runtime": self.runtime,
+            "environment": self.environment,
+            "files": self.files,
+            "contract": self.contract,
+        }
+
+    def component_digests(self) -> dict[str, str]:
+        return {name: digest_value(part) for name, part in self.components().items()}
+
+    def stored_files(self) -> FileDigests:
+        """Every file kept as bytes. Prompts and schemas are kept in the spec itself."""
+        code = {path: digest for tool in self.tools.values() for path, digest in tool.code.items()}
+        return code | self.contract.code | self.files
+
+    def timeout_of(self, tool: str) -> float:
+        return self.tools[tool].timeout or self.limits.timeout
+
+
+class Bundle(Record, frozen=True):
+    """A spec with the bytes of its stored files, by digest: enough to check it out."""
+
+    spec: Spec
+    blobs: dict[str, bytes]
+
+
+class Release(Record, frozen=True):
+    id: str
+    digest: str
+    spec: Spec
+    parent: str | None
+    creator: str
+    reason: str
+    created_at: float
+    manifest_version: int = MANIFEST_VERSION
+
+    @property
+    def model(self) -> Model:
+        return self.spec.model
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        return {name: prompt.text for name, prompt in self.spec.prompts.items()}
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        # A copy, because every run of the release shares this record.
+        return msgspec.json.decode(msgspec.json.encode(self.spec.sampling), type=dict[str, Any])
+
+    @property
+    def tools(self) -> dict[str, Tool]:
+        return dict(self.spec.tools)

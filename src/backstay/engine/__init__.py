@@ -1,0 +1,1 @@
+"""Clearing, sending and settling calls."""

@@ -1,0 +1,1 @@
+"""What an agent holds: a connection, a worker lease and its runs."""

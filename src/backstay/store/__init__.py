@@ -1,0 +1,1 @@
+"""SQL, dialects, migrations and shared commits."""
