@@ -47,4 +47,5 @@ class Report(Record, frozen=True):
     release_digest: str | None = None
 
     def tally(self) -> Tally:
-        return Tally(**Counter(case.status for case in self.cases))
+        counts = Counter(case.status for case in self.cases)
+        return Tally(counts["passed"], counts["failed"], counts["errored"], counts["skipped"])
