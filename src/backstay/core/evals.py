@@ -1,6 +1,7 @@
 """The result of one eval suite, whichever tool produced it."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 from backstay.core.policy import EvalThresholds
@@ -49,3 +50,51 @@ class Report(Record, frozen=True):
     def tally(self) -> Tally:
         counts = Counter(case.status for case in self.cases)
         return Tally(counts["passed"], counts["failed"], counts["errored"], counts["skipped"])
+
+
+class Change(Record, frozen=True):
+    name: str
+    before: CaseStatus
+    after: CaseStatus
+    detail: str
+    """Of the side that didn't pass."""
+
+
+class Comparison(Record, frozen=True):
+    regressed: list[Change]
+    """Passed before, and now fails, errors or is skipped."""
+    fixed: list[Change]
+    missing: list[Case]
+    """In the earlier result only."""
+    added: list[Case]
+
+
+_SEVERITY: dict[CaseStatus, int] = {"passed": 0, "skipped": 1, "failed": 2, "errored": 3}
+
+
+def worst(cases: Iterable[Case]) -> Case:
+    """Of several results for one case, the one that counts."""
+    return max(cases, key=lambda case: _SEVERITY[case.status])
+
+
+def compare(before: list[Case], after: list[Case]) -> Comparison:
+    """How one suite's cases changed, matched by name."""
+    old, new = _by_name(before), _by_name(after)
+    changes = [
+        Change(name, old[name].status, case.status, worst([old[name], case]).detail)
+        for name, case in new.items()
+        if name in old and old[name].status != case.status
+    ]
+    return Comparison(
+        regressed=[change for change in changes if change.before == "passed"],
+        fixed=[change for change in changes if change.after == "passed"],
+        missing=[case for name, case in old.items() if name not in new],
+        added=[case for name, case in new.items() if name not in old],
+    )
+
+
+def _by_name(cases: list[Case]) -> dict[str, Case]:
+    named: dict[str, Case] = {}
+    for case in cases:
+        named[case.name] = worst([named.get(case.name, case), case])
+    return named

@@ -1,0 +1,87 @@
+"""What the readers share: limits, names, and the last checks on a report."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+
+from backstay.core.errors import InvalidInput
+from backstay.core.evals import Case, Report
+from backstay.core.record import Record
+
+MIB = 1 << 20
+MAX_FILE_BYTES = 512 * MIB
+MAX_CASES = 1_000_000
+_MAX_TEXT = 300
+_MAX_LABEL = 80
+
+WHOLE_RUN = "(whole run)"
+"""The name of a case that stands for a fault outside any one case."""
+
+
+class Unreadable(InvalidInput):
+    """What is wrong with a report. `read_report` adds the file's name."""
+
+
+class Metadata(Record, frozen=True):
+    """What Backstay reads of the free-form metadata that a tool carries along."""
+
+    release_digest: str | None = None
+    pass_score: float | dict[str, float] | None = None
+
+    def pass_score_of(self, scorer: str) -> float | None:
+        return self.pass_score.get(scorer) if isinstance(self.pass_score, dict) else self.pass_score
+
+
+def digest_in(metadata: object) -> object:
+    return metadata.get("release_digest") if isinstance(metadata, dict) else None
+
+
+def shorten(text: str, limit: int = _MAX_LABEL) -> str:
+    """Cut a long name so that it still differs from any other."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit - 11]}...{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def label_of(names: Iterable[str]) -> str:
+    """A name for a suite that has none, from what it holds."""
+    return shorten(",".join(sorted(set(names))))
+
+
+def check_case_count(count: int) -> None:
+    if count > MAX_CASES:
+        raise Unreadable(f"more than the limit of {MAX_CASES:,} cases", hint="Split the suite.")
+
+
+def cases_missing(declared: int, present: int) -> Unreadable:
+    return Unreadable(
+        f"it counts {declared} cases but holds {present}", hint="Import the report as the tool wrote it."
+    )
+
+
+def build_report(format: str, suite: str, cases: list[Case], digests: Iterable[object]) -> Report:
+    """A report whose case names are unique, whose text is safe to store and show, and of one release."""
+    check_case_count(len(cases))
+    carried = sorted({_one_line(str(digest)).lower() for digest in digests if digest is not None} - {""})
+    if len(carried) > 1:
+        raise Unreadable(
+            f"it carries more than one release_digest: {shorten(carried[0])} and {shorten(carried[1])}",
+            hint="Evaluate one release at a time.",
+        )
+    repeats: Counter[str] = Counter()
+    unique: dict[str, Case] = {}
+    for case in cases:
+        name = base = shorten(_one_line(case.name), _MAX_TEXT)
+        while name in unique:
+            repeats[base] += 1
+            name = f"{base} #{repeats[base] + 1}"
+        unique[name] = Case(name, case.status, _one_line(case.detail[:_MAX_TEXT]))
+    suite = shorten(_one_line(suite), _MAX_TEXT)
+    return Report(format, suite, list(unique.values()), carried[0] if carried else None)
+
+
+def _one_line(text: str) -> str:
+    """Without the escapes that a terminal obeys, or the NULs and lone surrogates that a store refuses."""
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else "\ufffd" for char in " ".join(text.split()))
+    return text.strip()
