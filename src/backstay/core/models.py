@@ -1,0 +1,240 @@
+"""What a model id promises: whether it can move, when it retires, and which answers are that model."""
+
+import re
+from datetime import date
+from typing import Literal
+
+from backstay.core.errors import InvalidInput
+from backstay.core.record import Record
+from backstay.core.release import Model
+
+Kind = Literal["pinned", "moving", "unverifiable"]
+
+_SPELLINGS = {
+    "anthropic": "anthropic",
+    "openai": "openai openai-chat openai-responses",
+    "google": "google gemini google-gla google-genai google-cloud google-vertex google-vertexai vertex "
+    "vertex-ai google-anthropic-vertex anthropic-vertex",
+    "bedrock": "bedrock bedrock-converse amazon-bedrock anthropic-bedrock aws",
+    "azure": "azure azure-openai azure-ai",
+    "ollama": "ollama ollama-chat",
+    "huggingface": "huggingface hf",
+    "mistral": "mistral mistralai",
+    "x-ai": "x-ai xai grok",
+    "together": "together together-ai",
+    "fireworks": "fireworks fireworks-ai",
+    **{name: name for name in ("openrouter", "groq", "deepseek", "cohere", "cerebras", "perplexity")},
+}
+_PROVIDERS = {spelling: provider for provider, names in _SPELLINGS.items() for spelling in names.split()}
+_PREFIX = re.compile(r"(?:(?:gateway|litellm|litellm_proxy)[/:])?(?:([a-z_-]+)[/:])?")
+_BEDROCK_MAKER = re.compile(
+    r"^(?:[a-z-]+\.)?(?:anthropic|amazon|meta|mistral|cohere|ai21|deepseek|openai|qwen|writer|google)\."
+)
+_OPENAI = re.compile(r"(?:chat)?gpt-(?!oss)|o\d(?:-|$)|codex-")
+_OPENAI_MODEL_NAME = re.compile(r"(?:gpt-[\d-]+o?|o\d)(?:-(?:mini|nano|turbo|pro|codex|sol|terra|luna))*")
+_PINNED_WITHOUT_DATE = {"gpt-5-6-sol"}
+_OPENAI_TIER = re.compile(r"(gpt-[\d-]+)-(?:sol|terra|luna|astra)")
+_CLAUDE = re.compile(r"claude-(?:([a-z]+)-(\d+)(?:-(\d\d?))?|(\d+)(?:-(\d))?-([a-z]+))")
+_SNAPSHOT = re.compile(
+    r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d\d-\d{4}|(?<=preview-)\d\d-\d\d|\d{4}|00\d)(?=$|-preview$)"
+)
+_REVISION = re.compile(r"sha256[:-][0-9a-f]{64}|[0-9a-f]{40}")
+_RENAMED = {"gpt-4-turbo-preview": "gpt-4-preview"}
+"""Aliases whose snapshots go by another name."""
+
+
+class ModelClass(Record, frozen=True):
+    kind: Kind
+    reason: str
+
+
+class Retirement(Record, frozen=True):
+    on: date
+    days_left: int
+
+    @property
+    def retired(self) -> bool:
+        return self.days_left <= 0
+
+
+class ModelId(Record, frozen=True):
+    """An id, taken apart so that every host's spelling of a model has the same family and snapshot."""
+
+    provider: str | None
+    name: str
+    """As the provider spells it, in lower case."""
+    family: str
+    snapshot: str | None
+    revision: str | None
+    """What follows `@`: a commit, a digest or a branch."""
+    latest: bool
+
+
+def parse_id(model_id: str) -> ModelId:
+    provider, name = _split_provider(model_id.strip().lower())
+    family, _, revision = name.partition("@")
+    if revision.isdigit() and len(revision) <= 8:  # Vertex writes the snapshot there.
+        family, revision = name, ""
+    family, on_bedrock = _BEDROCK_MAKER.subn("", family.rpartition("/")[2])
+    provider = provider or ("bedrock" if on_bedrock else _maker(name))
+    if provider in ("openrouter", "huggingface"):  # After the colon comes a route, not a model.
+        family = family.partition(":")[0]
+    family, latest = re.subn(r"[-:]latest$", "", family.removesuffix("[1m]").replace(".", "-"))
+    version = None
+    if (on_bedrock or family.startswith("claude-")) and (
+        found := re.search(r"-(v\d+(?::\d+)?)(?::\w+)?(?=$|@)", family)
+    ):
+        family, version = family.replace(found[0], ""), found[1]
+    snapshot = _SNAPSHOT.search(family)
+    family = _SNAPSHOT.sub("", family).replace("gpt-35", "gpt-3-5")
+    if claude := _claude(family):
+        family, version = "claude-{}-{}-{}".format(*claude), None
+    return ModelId(
+        provider,
+        name,
+        _RENAMED.get(family, family),
+        snapshot[1].replace("-", "") if snapshot else version,
+        revision or None,
+        bool(latest) or revision == "latest",
+    )
+
+
+def _split_provider(text: str) -> tuple[str | None, str]:
+    prefix = _PREFIX.match(text)
+    assert prefix is not None
+    if provider := _PROVIDERS.get((prefix[1] or "").replace("_", "-")):
+        return provider, text[prefix.end() :]
+    if prefix[1] is None:
+        return None, text[prefix.end() :]
+    if text.startswith("arn:aws"):
+        return "bedrock", text
+    # An unknown word before a colon is a provider only if a model's name follows, and not a tag.
+    rest = text[prefix.end() :]
+    return (
+        (prefix[1], rest) if prefix[0].endswith(":") and prefix[1] != "ft" and _maker(rest) else (None, text)
+    )
+
+
+def _maker(name: str) -> str | None:
+    if name.startswith("claude-"):
+        return "anthropic"
+    if name.startswith(("gemini-", "models/gemini-")):
+        return "google"
+    return "openai" if _OPENAI.match(name) else None
+
+
+def _claude(family: str) -> tuple[str, int, int] | None:
+    """The tier and the version, which Anthropic has written in either order."""
+    if not (found := _CLAUDE.fullmatch(family)):
+        return None
+    return found[1] or found[6], int(found[2] or found[4]), int(found[3] or found[5] or 0)
+
+
+def classify(model: Model) -> ModelClass:
+    """The weakest promise among the model and its fallbacks, since any of them may answer."""
+    if model.pinned is False:
+        return ModelClass("moving", "the manifest says `pinned: false`")
+    classes = [_classify_id(model.id) if model.id else ModelClass("unverifiable", "the host picks the model")]
+    classes += [ModelClass(c.kind, f"fallback {c.reason}") for c in map(_classify_id, model.fallbacks)]
+    weakest = max(classes, key=lambda found: ("pinned", "unverifiable", "moving").index(found.kind))
+    if model.pinned and weakest.kind == "moving":
+        return ModelClass("moving", f"{weakest.reason}, whatever `pinned: true` says")
+    if model.pinned and model.id and weakest.kind == "unverifiable":
+        return ModelClass("pinned", f"the manifest vouches for it, though {weakest.reason}")
+    return weakest
+
+
+def _classify_id(model_id: str) -> ModelClass:
+    kind, reason = _promise(parse_id(model_id))
+    return ModelClass(kind, f"{model_id} {reason}")
+
+
+def _promise(model: ModelId) -> tuple[Kind, str]:
+    if model.provider == "azure":
+        return "unverifiable", "names a deployment, which Azure may upgrade unless it is NoAutoUpgrade"
+    if model.revision and _REVISION.fullmatch(model.revision):
+        return "pinned", "names its exact content"
+    if model.latest:
+        return "moving", "follows the latest version"
+    if model.provider == "ollama":
+        return "moving", "is a tag, which a pull can replace; add @sha256:DIGEST from /api/tags"
+    if model.provider == "huggingface":
+        return "moving", "is a branch or a tag; add @COMMIT, in full"
+    if model.family.startswith("gemini-"):
+        if {"preview", "exp"} & set(model.family.split("-")):
+            return "moving", "is a preview, which Google may replace"
+        return "unverifiable", "is a stable id, which Google doesn't promise to keep unchanged"
+    if claude := _claude(model.family):
+        if model.snapshot or claude[1:] >= (4, 6):
+            return _pinned_at(model, "anthropic", "bedrock", "google")
+        return "moving", "is an alias for the newest snapshot; use the dated id"
+    if model.provider == "bedrock" and model.snapshot:
+        return "pinned", "names one version"
+    if model.provider in ("openai", "openrouter") and _OPENAI.match(model.family):
+        if model.snapshot or model.family in _PINNED_WITHOUT_DATE:
+            return _pinned_at(model, "openai")
+        if not _OPENAI_TIER.fullmatch(model.family):  # Some of these are snapshots, so the name can't say.
+            return "moving", "is an alias for the newest snapshot; use a dated id"
+    return "unverifiable", "is not known to be either a snapshot or an alias"
+
+
+def _pinned_at(model: ModelId, *hosts: str) -> tuple[Kind, str]:
+    if model.provider in hosts:
+        return "pinned", "names one snapshot"
+    return "unverifiable", "names a snapshot, but through a host that makes no known promise"
+
+
+def retirement(model: Model, today: date) -> Retirement | None:
+    if model.retires is None:
+        return None
+    try:
+        on = date.fromisoformat(model.retires)
+    except ValueError:
+        raise InvalidInput(
+            f"model.retires is {model.retires!r}, which is not a date", hint="Write it as YYYY-MM-DD."
+        ) from None
+    return Retirement(on, (on - today).days)
+
+
+def same_model(model: Model, answered: str) -> bool:
+    """False when the model that answered is neither the release's nor one of its fallbacks."""
+    if not model.id or not answered.strip():
+        return True
+    answer = parse_id(answered)
+    return any(_answers_for(parse_id(declared), answer) for declared in (model.id, *model.fallbacks))
+
+
+def _answers_for(declared: ModelId, answer: ModelId) -> bool:
+    if _names_no_model(declared):
+        return True
+    if not _same_family(declared, answer):
+        return False
+    # Servers seldom echo a revision, so only a different one tells.
+    if declared.revision and answer.revision and _REVISION.fullmatch(declared.revision):
+        return declared.revision == answer.revision
+    if declared.snapshot is None or declared.snapshot == answer.snapshot:
+        return True
+    # An alias in the answer means that the alias was called, except where hosts drop the snapshot.
+    drops_it = declared.provider in ("azure", "openrouter") or declared.snapshot.startswith("v")
+    return answer.snapshot is None and drops_it
+
+
+def _names_no_model(declared: ModelId) -> bool:
+    """A deployment, a profile or a router, whose name says nothing of the model behind it."""
+    if declared.provider == "azure":
+        return not (_OPENAI_MODEL_NAME.fullmatch(declared.family) or _claude(declared.family))
+    if declared.provider == "openrouter":
+        return declared.family == "auto"
+    return any(
+        f":{kind}/" in declared.name for kind in ("application-inference-profile", "provisioned-model")
+    )
+
+
+def _same_family(declared: ModelId, answer: ModelId) -> bool:
+    if declared.family == answer.family:
+        return True
+    if declared.latest and not any(char.isdigit() for char in declared.family):
+        # gemini-flash-latest is answered by whichever Flash is newest.
+        words = [word for word in answer.family.split("-") if not word.isdigit() and word != "preview"]
+        return declared.family.split("-") == words
+    return declared.snapshot is None and answer.family == f"{declared.family}-sol"  # gpt-5.6 is its alias.
