@@ -40,3 +40,10 @@ class Failed(Exception):
 
 class NotSent(Exception):
     """Raised by a tool when the request provably never left."""
+
+
+class Unclear(Exception):
+    """Raised for an error that the provider gave and the model will read.
+
+    The effect is `UNKNOWN`, but it holds only the equal call: a different one is a correction, not a retry.
+    """

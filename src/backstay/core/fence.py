@@ -1,0 +1,243 @@
+"""The fence: whether a call may be sent. One pure function of a snapshot, the call and what the store holds."""
+
+from collections.abc import Sequence
+
+from backstay.core.calls import PENDING, UNSETTLED, Outcome
+from backstay.core.intents import Call, IntentRow
+from backstay.core.record import Record
+from backstay.core.runs import RunRow, RunStatus
+from backstay.core.snapshot import Snapshot, ToolRules
+
+
+class History(Record, frozen=True):
+    """What the store holds that bears on a call."""
+
+    run: RunRow | None = None
+    same: IntentRow | None = None
+    """The latest intent with the call's request key."""
+    holder: IntentRow | None = None
+    """The intent that holds the call's fingerprint."""
+    doubts: Sequence[IntentRow] = ()
+    now: float = 0.0
+
+
+NO_HISTORY = History()
+"""What the hot path assumes. Its compare-and-swap fails if the assumption is wrong."""
+
+
+class Admit(Record, frozen=True):
+    outcome: Outcome
+    """`SENDING`, `AUTHORIZED` or `AWAITING_APPROVAL`."""
+    rules: ToolRules
+    resumes: IntentRow | None = None
+    """The intent to move on. Without one, a new intent is recorded."""
+    follows: IntentRow | None = None
+    """An attempt that was not sent, whose idempotency key the new intent keeps."""
+    approver: str | None = None
+    observed: str | None = None
+    """Why it would have been refused, were the policy enforcing."""
+
+
+class Refuse(Record, frozen=True):
+    outcome: Outcome
+    reason: str
+    held_by: Sequence[IntentRow] = ()
+
+
+class Repeat(Record, frozen=True):
+    """The call is this intent, and its answer is the intent's."""
+
+    intent: IntentRow
+
+
+class Await(Record, frozen=True):
+    """The call is behind this unsettled intent."""
+
+    intent: IntentRow
+
+
+Verdict = Admit | Refuse | Repeat | Await
+
+
+def decide(snapshot: Snapshot, call: Call, history: History) -> Verdict:
+    if history.run and history.run.holder != call.holder:
+        return Refuse(Outcome.BLOCKED, f"run {call.run} was left, or a later holder has taken it over")
+    # What has happened outranks staleness: an effect is no less applied, or unknown, after a rollback.
+    earlier = _same_effect(call, history)
+    if earlier is None:
+        return _decide_new(snapshot, call, history)
+    if earlier.compensated_by:
+        reason = f"effect {earlier.id} was compensated, so this run may not repeat it; a new run may"
+        return Refuse(Outcome.BLOCKED, reason, [earlier])
+    if earlier.outcome not in UNSETTLED or call.plan_only:
+        return Repeat(earlier)
+    return _behind(call, earlier) or _resend(snapshot, call, history, earlier) or _held(call, earlier)
+
+
+def _same_effect(call: Call, history: History) -> IntentRow | None:
+    """The intent that this call repeats, if that one was sent or was rejected."""
+    same, holder = history.same, history.holder
+    if same and (_may_stand(same) or same.approval == "rejected"):
+        return same
+    if holder and holder.keyed and _may_stand(holder):
+        if holder.compensated_by:
+            return holder if holder.run == call.run else None
+        return holder if holder.digest == call.digest else None
+    return None
+
+
+def _may_stand(intent: IntentRow) -> bool:
+    return intent.outcome == Outcome.SUCCEEDED or intent.outcome in UNSETTLED
+
+
+def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
+    checked = _check(snapshot, call, history)
+    if isinstance(checked, Refuse):
+        return checked
+    rules, objection = checked
+    same, holder = history.same, history.holder
+
+    if holder and _may_stand(holder) and not holder.compensated_by and not call.plan_only:
+        return _behind(call, holder) or _held(call, holder)
+    held_by = [] if same or not history.doubts else _in_question(history.doubts)
+    if held_by and not objection:
+        objection = _reworded_retry(call, held_by)
+    enforcing = snapshot.policy.mode == "enforce"
+    if objection and enforcing:
+        return Refuse(Outcome.BLOCKED, objection, held_by)
+
+    outcome = Outcome.AUTHORIZED if call.plan_only else Outcome.SENDING
+    if same and same.outcome in PENDING:
+        if same.digest != call.digest:
+            return Refuse(Outcome.BLOCKED, f"the arguments differ from those recorded for {same.id}")
+        if same.outcome == Outcome.AWAITING_APPROVAL or call.plan_only:
+            return Repeat(same)
+        return Admit(outcome, rules, resumes=same, approver=same.approver, observed=objection)
+
+    follows = _unsent(call, holder) or _unsent(call, same)
+    approver = None
+    if rules.needs_approval(call.args):
+        approver = _standing_approval(snapshot, call, same) if same and same.outcome == Outcome.NOT_SENT else None
+        if approver is None and enforcing:
+            outcome = Outcome.AWAITING_APPROVAL
+        elif approver is None:
+            objection = objection or "it needs approval"
+    return Admit(outcome, rules, None, follows, approver, objection)
+
+
+def _check(snapshot: Snapshot, call: Call, history: History) -> Refuse | tuple[ToolRules, str | None]:
+    """A refusal that always holds, or else the tool's rules and an objection that observe mode only notes."""
+    run = history.run
+    stale = _staleness(snapshot, call, history)
+    if run and run.status in (RunStatus.CANCELLED, RunStatus.PARKED):
+        outcome = Outcome.BLOCKED if call.release in snapshot.live else Outcome.STALE
+        return Refuse(outcome, f"run {call.run} was {run.status.lower()}")
+    if stale:
+        return Refuse(Outcome.STALE, f"{stale}; enter run {call.run} again to plan under the active release")
+    release = snapshot.live[call.release]
+    rules = release.tools.get(call.tool)
+    if rules is None:
+        tools = ", ".join(release.tools) or "none"
+        return Refuse(Outcome.BLOCKED, f"{call.release} has no tool {call.tool}; it has: {tools}")
+    if call.problem:
+        return Refuse(Outcome.BLOCKED, call.problem)
+    sends_write = rules.tool.effect == "write" and not call.plan_only
+    if sends_write and snapshot.halted is not None:
+        return Refuse(Outcome.BLOCKED, f"the agent is halted ({snapshot.halted}); `backstay resume` lifts it")
+    objection = rules.objection(call.args)
+    if objection and call.redacted is not None:
+        objection = rules.objection(call.redacted) or "an argument that holds a credential is not allowed"
+    if sends_write and not objection:
+        if release.drift:
+            objection = f"{call.release} has drifted: {'; '.join(release.drift)}"
+        elif run and run.blocked:
+            objection = f"run {call.run} is held: {run.blocked}"
+    return rules, objection
+
+
+def _staleness(snapshot: Snapshot, call: Call, history: History) -> str | None:
+    if call.release not in snapshot.live:
+        return f"{call.release} was superseded"
+    if call.planned:
+        if call.planned.release != call.release:
+            return f"it was planned under {call.planned.release}, and the run is under {call.release}"
+        if superseded := snapshot.superseded(call.planned):
+            return superseded
+    if history.run and history.run.status == RunStatus.REPLAN_REQUIRED:
+        return "a release or policy that this run planned under was superseded"
+    if call.intent and (history.same is None or history.same.id != call.intent):
+        return f"a later call has taken the place of {call.intent}"
+    if call.intent and history.same and history.same.outcome == Outcome.STALE:
+        return f"{call.intent} went stale"
+    return None
+
+
+def _behind(call: Call, other: IntentRow) -> Await | None:
+    if other.outcome == Outcome.SENDING or (other.outcome == Outcome.UNKNOWN and other.id not in call.asked):
+        return Await(other)
+    return None
+
+
+def _held(call: Call, other: IntentRow) -> Repeat | Refuse:
+    if other.digest != call.digest:
+        reason = (
+            f"its business key belongs to effect {other.id} ({other.outcome}), which has other arguments; "
+            f"`backstay why {other.id}` shows them"
+        )
+    elif other.run == call.run:
+        return Repeat(other)
+    else:
+        reason = f"the equal effect {other.id} of run {other.run} is UNKNOWN; {how_to_settle(other.id)}"
+    return Refuse(Outcome.BLOCKED, reason, [other])
+
+
+def _resend(snapshot: Snapshot, call: Call, history: History, unknown: IntentRow) -> Admit | None:
+    """Only an idempotent tool is resent: by its own run and release, while the provider knows its key."""
+    if (unknown.run, unknown.release, unknown.digest) != (call.run, call.release, call.digest):
+        return None
+    checked = _check(snapshot, call, history)
+    if isinstance(checked, Refuse):
+        return None
+    rules, objection = checked
+    lifetime = rules.tool.key_lifetime
+    if objection or not rules.tool.idempotent:
+        return None
+    if lifetime is not None and history.now + rules.timeout > unknown.first_sent_at + lifetime:
+        return None
+    if rules.needs_approval(call.args) and not _standing_approval(snapshot, call, unknown):
+        return None
+    return Admit(Outcome.SENDING, rules, resumes=unknown, approver=unknown.approver)
+
+
+def _standing_approval(snapshot: Snapshot, call: Call, intent: IntentRow) -> str | None:
+    """Who approved these exact arguments under this release and policy."""
+    bound = intent.approval == "approved" and (intent.release, intent.digest) == (call.release, call.digest)
+    return intent.approver if bound and not snapshot.superseded(intent.stamp) else None
+
+
+def _unsent(call: Call, intent: IntentRow | None) -> IntentRow | None:
+    # A provider caches a failure under its key, so only an attempt that never got there passes its key on.
+    if intent and intent.outcome == Outcome.NOT_SENT and intent.digest == call.digest and not intent.conflict:
+        return intent
+    return None
+
+
+def _in_question(doubts: Sequence[IntentRow]) -> list[IntentRow]:
+    return [doubt for doubt in doubts if _may_stand(doubt) and not doubt.holds_only_equal]
+
+
+def _reworded_retry(call: Call, held_by: list[IntentRow]) -> str:
+    first = next((effect for effect in held_by if effect.outcome in UNSETTLED), None)
+    if first:
+        return (
+            f"this may be a reworded retry of {first.id}, an earlier {call.tool} call of this run that may have "
+            f"been applied; {how_to_settle(first.id)}"
+        )
+    return (
+        f"this may be a reworded retry of {held_by[0].id}, an earlier {call.tool} call of this run that "
+        "succeeded unseen; repeat that call to get its receipt, or accept it with run.acknowledge()"
+    )
+
+
+def how_to_settle(intent_id: str) -> str:
+    return f"settle it with `backstay reconcile` or `backstay resolve {intent_id} --as OUTCOME --reason TEXT`"

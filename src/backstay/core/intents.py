@@ -1,0 +1,136 @@
+"""A call on its way through the fence, and the row that the store keeps for it."""
+
+from hashlib import sha256
+from typing import Any, Literal
+
+from backstay.core.calls import Effect, Outcome
+from backstay.core.record import Record
+from backstay.core.values import encode
+
+
+class Stamp(Record, frozen=True):
+    """When something was planned. An epoch, so that a plan stays stale when its release comes back."""
+
+    release: str
+    epoch: int
+
+
+class Call(Record, frozen=True):
+    token: str
+    """Names this attempt, so that asking twice clears it once. A new intent takes it as its id."""
+    run: str
+    holder: str
+    worker: str
+    release: str
+    tenant: str | None
+    tool: str
+    args: Any
+    digest: str
+    fingerprint: str
+    turn: int
+    slot: str | None
+    """With the run and the turn, the request key. A read has none."""
+    checkpoint: int
+    """How many saves came before it."""
+    key: str | None = None
+    redacted: Any = None
+    """What the ledger keeps in place of `args`, if they hold a credential."""
+    doubts: tuple[str, ...] = ()
+    """Effects of this tool in this run that the caller has not seen succeed."""
+    problem: str | None = None
+    """Why the caller could not even form the call."""
+    plan_only: bool = False
+    planned: Stamp | None = None
+    intent: str | None = None
+    """The recorded plan that this call dispatches."""
+    asked: tuple[str, ...] = ()
+    """Unknown effects that a reconciler has already failed to settle."""
+
+
+class Cleared(Record, frozen=True, tag=True):
+    """The intent is on disk as `SENDING`: send it, once."""
+
+    intent_id: str
+    head: str
+    policy: str
+    idempotency_key: str
+    created_at: float
+    retries: int
+
+
+class Behind(Record, frozen=True, tag=True):
+    """An equal effect is unsettled: wait for it if `SENDING`, or ask its reconciler if `UNKNOWN`."""
+
+    effect: Effect
+
+
+class Planned(Record, frozen=True, tag=True):
+    intent_id: str
+    stamp: Stamp
+
+
+class Report(Record, frozen=True):
+    """How one attempt ended."""
+
+    intent_id: str
+    token: str
+    head: str
+    outcome: Outcome
+    payload: str
+    """A JSON object, with `receipt` or `reason`."""
+    returned: bool = True
+    """False while the tool is still running, past its deadline."""
+    holds_only_equal: bool = False
+
+
+class IntentRow(Record, frozen=True):
+    id: str
+    run: str | None
+    tenant: str | None
+    turn: int
+    slot: str | None
+    hold: str | None
+    """The fingerprint, for as long as this row keeps equal calls from being sent."""
+    digest: str
+    keyed: bool
+    is_write: bool
+    tool: str
+    release: str
+    policy: str
+    epoch: int
+    outcome: Outcome
+    head: str
+    token: str
+    worker: str | None
+    idempotency_key: str
+    checkpoint: int
+    attempts: int
+    timeout: float
+    created_at: float
+    first_sent_at: float
+    deadline: float
+    returned_at: float | None
+    approval: Literal["wanted", "approved", "rejected"] | None
+    approver: str | None
+    compensates: str | None
+    compensated_by: str | None
+    was_unknown: bool
+    holds_only_equal: bool
+    conflict: bool
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.release, self.epoch)
+
+
+def short_digest(content: bytes) -> str:
+    return sha256(content).hexdigest()[:32]
+
+
+def fingerprint_of(tenant: str | None, tool: str, identity: str | list[str]) -> str:
+    """What makes two writes the same effect. The release is no part of it, or a rollback would repeat all."""
+    return short_digest(encode((tenant, tool, identity)))
+
+
+def request_key(run: str | None, turn: int, slot: str | None, key: str | None, intent_id: str) -> str:
+    return key or (f"{run}:{turn}:{slot}" if slot else intent_id)

@@ -1,0 +1,133 @@
+"""All that may run at one epoch. The fence decides from this alone."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+from backstay.core.canary import Scope
+from backstay.core.errors import Refused
+from backstay.core.intents import Stamp
+from backstay.core.policy import Policy
+from backstay.core.release import Spec, Tool
+from backstay.core.runs import Place
+from backstay.core.schemas import Validator, compile_schema, defaults_of, violation
+
+
+class Stage(StrEnum):
+    CANDIDATE = "candidate"
+    CANARY = "canary"
+    ACTIVE = "active"
+    DRAINING = "draining"
+    RETIRED = "retired"
+
+
+@dataclass
+class ToolRules:
+    """One tool of one release under one policy."""
+
+    name: str
+    spec: Spec
+    policy: Policy
+
+    @cached_property
+    def tool(self) -> Tool:
+        return self.spec.tools[self.name]
+
+    @cached_property
+    def timeout(self) -> float:
+        return self.spec.timeout_of(self.name)
+
+    @cached_property
+    def retries(self) -> int:
+        return self.policy.limit(self.spec, "retries")
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        return defaults_of(self.tool.schema)
+
+    def objection(self, args: dict[str, Any]) -> str | None:
+        """Why the release or the policy forbids these arguments."""
+        if self._breaches:
+            return f"the policy forbids it: {'; '.join(self._breaches)}"
+        if problem := violation(self._schema, args):
+            return f"invalid arguments for {self.name}: {problem}"
+        if self._rule and (problem := violation(self._rule, self.defaults | args)):
+            return f"the policy forbids these arguments for {self.name}: {problem}"
+        return None
+
+    def needs_approval(self, args: dict[str, Any]) -> bool:
+        rule = self._approval
+        return rule if isinstance(rule, bool) else rule.is_valid(self.defaults | args)
+
+    @cached_property
+    def _breaches(self) -> list[str]:
+        return self.policy.tool_breaches(self.spec, self.name)
+
+    @cached_property
+    def _schema(self) -> Validator:
+        return compile_schema(self.tool.schema)
+
+    @cached_property
+    def _rule(self) -> Validator | None:
+        rule = self.policy.arguments.get(self.name)
+        return None if rule is None else compile_schema(rule)
+
+    @cached_property
+    def _approval(self) -> bool | Validator:
+        rule = self.tool.approval or self.policy.approval.get(self.name, False)
+        return rule if isinstance(rule, bool) else compile_schema(rule)
+
+
+@dataclass
+class LiveRelease:
+    id: str
+    stage: Stage
+    since: int
+    """The epoch from which it has been live without a break."""
+    spec: Spec
+    tools: dict[str, ToolRules]
+    scope: Scope | None = None
+    drift: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Snapshot:
+    epoch: int
+    halted: str | None
+    policy_id: str
+    policy_since: int
+    policy: Policy
+    live: dict[str, LiveRelease]
+
+    @cached_property
+    def active(self) -> LiveRelease | None:
+        return self._at(Stage.ACTIVE)
+
+    @cached_property
+    def canary(self) -> LiveRelease | None:
+        return self._at(Stage.CANARY)
+
+    def _at(self, stage: Stage) -> LiveRelease | None:
+        return next((release for release in self.live.values() if release.stage == stage), None)
+
+    def route(self, run: str, tenant: str | None, place: Place) -> LiveRelease:
+        """The release that takes this new work."""
+        canary = self.canary
+        if canary and canary.scope and canary.scope.covers(canary.id, run, tenant, place):
+            return canary
+        if self.active is None:
+            raise Refused(
+                "no release is active",
+                hint="Run `backstay release create --reason TEXT`, then `backstay promote r1`.",
+            )
+        return self.active
+
+    def superseded(self, stamp: Stamp) -> str | None:
+        """What has been superseded since the stamp, if anything."""
+        release = self.live.get(stamp.release)
+        if release is None or stamp.epoch < release.since:
+            return f"it was planned under {stamp.release}, which was superseded"
+        if stamp.epoch < self.policy_since:
+            return f"it was planned before policy {self.policy_id} was set"
+        return None

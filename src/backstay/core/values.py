@@ -1,0 +1,129 @@
+"""Users' values as JSON, within stated limits."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from backstay.core.errors import InvalidInput
+
+MIB = 2**20
+MAX_ARGUMENTS_BYTES = 4 * MIB
+MAX_STATE_BYTES = 16 * MIB
+MAX_RECEIPT_BYTES = MIB
+MAX_DEPTH = 100
+MAX_NAME_LENGTH = 256
+MAX_TEXT_LENGTH = 4000
+
+_SCALARS = frozenset({str, int, bool, type(None)})
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+encode = msgspec.json.Encoder().encode
+decode = msgspec.json.Decoder().decode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+def _whole_as_integer(text: str) -> float | int:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+_decode_whole_numbers = msgspec.json.Decoder(float_hook=_whole_as_integer).decode
+
+
+def to_text(value: Any) -> str:
+    return encode(value).decode()
+
+
+def checked_json(value: Any, what: str, limit: int) -> bytes:
+    """The value as JSON that reads back equal, or an error that says why it has none."""
+    try:
+        _check(value, MAX_DEPTH)
+        text = encode(value)
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"{what} can't be stored as JSON: {error}") from None
+    if len(text) > limit:
+        raise InvalidInput(f"{what} can be at most {limit // MIB} MiB of JSON, not {len(text) / MIB:.1f} MiB")
+    return text
+
+
+def canonical(text: bytes) -> bytes:
+    """One spelling for equal JSON. Unlike RFC 8785 it keeps 64-bit integers exact."""
+    return _encode_sorted(_decode_whole_numbers(text))
+
+
+def _check(value: Any, depth: int) -> None:
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"a key is of type {type(key).__name__}, not a string")
+        items: Any = value.values()
+    elif isinstance(value, list | tuple):
+        items = value
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a JSON number")
+    elif value is None or isinstance(value, str | int | float):
+        return
+    else:
+        raise TypeError(f"a value is of type {type(value).__name__}")
+    if not depth:
+        raise ValueError(f"the nesting is deeper than {MAX_DEPTH} levels")
+    for item in items:
+        if type(item) not in _SCALARS:
+            _check(item, depth - 1)
+
+
+def receipt_json(receipt: Any) -> bytes:
+    """Whatever a tool returned, as JSON. The effect has happened, so this never fails."""
+    try:
+        try:
+            _check(receipt, MAX_DEPTH)
+        except TypeError:
+            receipt = msgspec.to_builtins(receipt, enc_hook=_as_data, str_keys=True)
+            _check(receipt, MAX_DEPTH)
+        return encode(receipt)
+    except Exception:
+        return encode({"$repr": _describe(receipt)})
+
+
+def cut_receipt(text: bytes) -> bytes:
+    if len(text) <= MAX_RECEIPT_BYTES:
+        return text
+    return encode({"$truncated": True, "bytes": len(text), "start": text[: 2**16].decode(errors="ignore")})
+
+
+def _as_data(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    return {"$repr": _describe(value)}
+
+
+def _describe(value: Any) -> str:
+    try:
+        return storable(repr(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def storable(text: str) -> str:
+    """The text less what a database refuses: NUL and lone surrogates."""
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def checked_name(name: Any, what: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or _CONTROL.search(name):
+        raise InvalidInput(f"{what} must be text of 1 to {MAX_NAME_LENGTH} characters, with no control characters")
+    return name
+
+
+def checked_reason(reason: str | None, what: str = "a reason") -> str:
+    if not reason or not reason.strip():
+        raise InvalidInput(f"{what} is needed, for the record", hint="Add --reason TEXT.")
+    if len(reason) > MAX_TEXT_LENGTH:
+        raise InvalidInput(f"{what} can be at most {MAX_TEXT_LENGTH} characters")
+    return storable(reason)
