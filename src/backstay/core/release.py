@@ -41,9 +41,13 @@ class Tool(Content, frozen=True):
     python: str | None = None
     """`module:name`. Without it the caller sends the request, as the MCP gateway does."""
     schema_path: str | None = None
+    schema_inline: bool = False
+    """The manifest itself holds the schema. With neither this nor a path, it came from the signature."""
     description: str = ""
     code: FileDigests = {}
     """The modules of the tool, its reconciler and its compensator, and the local modules they import."""
+    packages: list[str] = []
+    """`name==version` of each installed package that supplies one of those three functions."""
     effect: Literal["read", "write"] = "write"
     key: str | None = None
     idempotent: bool = False
@@ -58,6 +62,10 @@ class Tool(Content, frozen=True):
     timeout: float | None = None
     on_error: Literal["unknown", "failed"] = "unknown"
     """What an MCP server's `isError` answer means."""
+
+    def references(self) -> list[str]:
+        """Each `module:name` that the tool names."""
+        return [name for name in (self.python, self.reconcile, self.compensate) if name]
 
 
 class Limits(Content, frozen=True):
@@ -112,6 +120,11 @@ class Contract(Content, frozen=True):
     in_flight: InFlight = "replan"
     independent: list[str] = []
     """Components whose behaviour doesn't depend on the others."""
+
+    def references(self) -> list[str]:
+        """Each `module:name` that the contract names."""
+        names = (self.state.reader, self.queue.reader, *(check.python for check in self.checks.values()))
+        return [name for name in names if name]
 
 
 class Spec(Content, frozen=True):

@@ -1,0 +1,200 @@
+"""A manifest and the files that it names, to a bundle."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Bundle, Contract, FileDigests, Format, Prompt, Runtime, Schema, Spec, Tool
+from backstay.manifest.checks import check_bundle, check_reference, schema_files
+from backstay.manifest.documents import load_document, locating, read_document
+from backstay.manifest.folder import Folder
+from backstay.manifest.imports import LocalModules
+from backstay.manifest.mistakes import Keys, Mistake, suggest, under
+from backstay.manifest.packages import Suppliers, pin
+from backstay.manifest.secrets import SecretGuard
+from backstay.manifest.shape import ContractEntry, FormatEntry, Manifest, ToolEntry
+from backstay.manifest.signatures import Request, read_signatures
+from backstay.manifest.text import read_text
+
+__all__ = ["build_bundle", "check_bundle"]
+
+
+def build_bundle(manifest: Path) -> Bundle:
+    """Raises `InvalidInput` with the file, line and key of the first mistake."""
+    document = load_document(manifest, Manifest)
+    guard = SecretGuard(name for tool in document.value.tools.values() for name in tool.credentials)
+    guard.check(manifest.name, document.text.encode())
+    with locating(manifest, document.lines):
+        bundle = _Builder(Folder(manifest, guard), guard).build(document.value)
+        check_bundle(bundle)
+    return bundle
+
+
+def _as_set(items: Iterable[str]) -> list[str]:
+    return sorted(set(items))
+
+
+class _Builder:
+    def __init__(self, folder: Folder, guard: SecretGuard) -> None:
+        self._folder = folder
+        self._guard = guard
+        self._modules = LocalModules(folder)
+        self._suppliers = Suppliers()
+        self._schemas: dict[str, Schema] = {}
+
+    def build(self, manifest: Manifest) -> Bundle:
+        spec = Spec(
+            agent=manifest.agent,
+            tools={name: self._tool(name, entry) for name, entry in manifest.tools.items()},
+            model=manifest.model,
+            sampling=manifest.sampling,
+            prompts={name: self._prompt(name, path) for name, path in manifest.prompts.items()},
+            limits=manifest.limits,
+            runtime=self._runtime(manifest.runtime),
+            environment=manifest.environment,
+            contract=self._contract(manifest.contract),
+        )
+        files = self._files(manifest.files, spec)
+        spec = replace(spec, files=files, tools=self._with_signatures(manifest.tools, spec))
+        return Bundle(spec, self._folder.blobs)
+
+    def _prompt(self, name: str, written: str) -> Prompt:
+        with under("prompts", name):
+            if "\n" in written or len(written) > 255:
+                raise InvalidInput("expected the path of a file", hint="Put the prompt's text in a file.")
+            path = self._folder.relative(written)
+            self._folder.read(path)
+            return Prompt(path, read_text(self._folder.root / path))
+
+    def _tool(self, name: str, entry: ToolEntry) -> Tool:
+        if entry.python is None and entry.schema is None:
+            raise Mistake(
+                ("tools", name), "give `python: module:function`, or `schema` for an MCP server's tool"
+            )
+        code: FileDigests = {}
+        packages: list[str] = []
+        for key in ("python", "reconcile", "compensate"):
+            if (reference := getattr(entry, key)) is not None:
+                with under("tools", name, key):
+                    found, pins = self._code(reference)
+                code |= found
+                packages += pins
+        schema, schema_path = self._schema(entry.schema, "tools", name, "schema")
+        derived = {
+            "schema": schema or {},
+            "schema_path": schema_path,
+            "schema_inline": isinstance(entry.schema, dict),
+            "description": entry.description or "",
+            "code": code,
+            "packages": _as_set(packages),
+            "destinations": _as_set(host.lower() for host in entry.destinations),
+            "credentials": {variable: _as_set(scopes) for variable, scopes in entry.credentials.items()},
+        }
+        return Tool(**asdict(entry) | derived)
+
+    def _code(self, reference: str) -> tuple[FileDigests, list[str]]:
+        """The local files of a function, or else the installed packages that supply it."""
+        check_reference(reference)
+        module = reference.partition(":")[0]
+        if self._modules.path_of(module):
+            return self._modules.code_of(module), []
+        is_local = self._modules.path_of(module.partition(".")[0])
+        pins = None if is_local else self._suppliers.pins(module)
+        if pins is None:
+            package, _, name = module.rpartition(".")
+            beside = (self._folder.root / package.replace(".", "/")).glob("*.py")
+            raise InvalidInput(
+                f"there is no module {module} in the manifest's folder, or in an installed package",
+                hint=suggest(name, sorted(path.stem for path in beside)),
+            )
+        return {}, pins
+
+    def _schema(self, written: str | Schema | None, *keys: str) -> tuple[Schema | None, str | None]:
+        if not isinstance(written, str):
+            return written, None
+        with under(*keys):
+            path = self._folder.relative(written)
+            if path not in self._schemas:
+                self._folder.read(path)
+                self._schemas[path] = read_document(self._folder.root / path, Schema)
+        return self._schemas[path], path
+
+    def _with_signatures(self, entries: dict[str, ToolEntry], spec: Spec) -> dict[str, Tool]:
+        """Import the tools that give no schema. Their reconcilers and compensators are checked on the way."""
+        derived = {name: tool for name, tool in spec.tools.items() if entries[name].schema is None}
+        places: dict[str, Keys] = {}
+        for key in ("python", "reconcile", "compensate"):
+            for name, tool in derived.items():
+                if reference := getattr(tool, key):
+                    places.setdefault(reference, ("tools", name, key))
+        sources = {
+            path: self._folder.blobs[digest]
+            for tool in derived.values()
+            for path, digest in tool.code.items()
+        }
+        wanted = {reference: keys[-1] == "python" for reference, keys in places.items()}
+        signatures = read_signatures(Request(str(self._folder.root), sources, wanted))
+        for reference, signature in signatures.items():
+            with under(*places[reference]):
+                # A default, or an error, may carry what the module read from the environment.
+                self._guard.check(f"the signature of {reference}", repr(signature).encode())
+                if signature.problem:
+                    raise InvalidInput(signature.problem, hint=signature.hint)
+        tools = dict(spec.tools)
+        for name, tool in derived.items():
+            signature = signatures[str(tool.python)]
+            description = signature.description if entries[name].description is None else tool.description
+            tools[name] = replace(tool, schema=signature.schema, description=description)
+        return tools
+
+    def _runtime(self, runtime: Runtime) -> Runtime:
+        pins: dict[str, str] = {}
+        for index, requirement in enumerate(runtime.packages):
+            with under("runtime", "packages", index):
+                pinned = pin(requirement)
+                if (other := pins.setdefault(pinned.partition("==")[0], pinned)) != pinned:
+                    raise InvalidInput(f"{pinned} contradicts {other}")
+        return replace(runtime, packages=_as_set(pins.values()))
+
+    def _contract(self, entry: ContractEntry) -> Contract:
+        code: FileDigests = {}
+        formats = {"state": entry.state, "queue": entry.queue}
+        references: dict[Keys, str | None] = {(name, "reader"): form.reader for name, form in formats.items()}
+        references |= {("checks", name, "python"): check.python for name, check in entry.checks.items()}
+        for keys, reference in references.items():
+            if reference is not None:
+                with under("contract", *keys):
+                    code |= self._code(reference)[0]
+        checks = dict(entry.checks)
+        for name, check in entry.checks.items():
+            if check.known_bad is not None:
+                with under("contract", "checks", name, "known_bad"):
+                    code |= {path: self._folder.store(path) for path in self._folder.match(check.known_bad)}
+                    checks[name] = replace(check, known_bad=self._folder.relative(check.known_bad))
+        return Contract(
+            state=self._format("state", entry.state),
+            queue=self._format("queue", entry.queue),
+            checks=checks,
+            code=code,
+            migrations=_as_set(entry.migrations),
+            in_flight=entry.in_flight,
+            independent=_as_set(entry.independent),
+        )
+
+    def _format(self, name: str, entry: FormatEntry) -> Format:
+        schema, path = self._schema(entry.schema, "contract", name, "schema")
+        reads = [entry.writes] if entry.reads is None else entry.reads
+        return Format(entry.writes, tuple(sorted(set(reads))), schema, path, entry.reader)
+
+    def _files(self, patterns: list[str], spec: Spec) -> FileDigests:
+        # A file belongs to one component, so that changing a prompt or a tool changes nothing else.
+        taken = {*spec.stored_files(), *(prompt.path for prompt in spec.prompts.values())}
+        taken |= {path for _, path, _ in schema_files(spec)}
+        files: FileDigests = {}
+        for index, pattern in enumerate(patterns):
+            with under("files", index):
+                matched = self._folder.match(pattern)
+                files |= {path: self._folder.store(path) for path in matched if path not in taken}
+        return dict(sorted(files.items()))

@@ -1,0 +1,90 @@
+"""A bundle back to a manifest and its files."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from backstay.core.canonical import without_defaults
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Bundle, Format, Spec, Tool
+from backstay.manifest.checks import check_bundle, schema_files
+from backstay.manifest.locate import MANIFEST_NAME
+
+
+def checkout(bundle: Bundle, directory: Path) -> None:
+    """Write the release into a new or empty folder. Building that folder gives the same digest."""
+    _write(directory, _files(bundle) | {MANIFEST_NAME: _manifest_text(bundle.spec).encode()})
+
+
+def write_files(bundle: Bundle, directory: Path) -> None:
+    """A checkout with no manifest, for running the release's code."""
+    _write(directory, _files(bundle))
+
+
+def _files(bundle: Bundle) -> dict[str, bytes]:
+    check_bundle(bundle)
+    spec = bundle.spec
+    files = {path: (json.dumps(schema, indent=2) + "\n").encode() for _, path, schema in schema_files(spec)}
+    files |= {prompt.path: prompt.text.encode() for prompt in spec.prompts.values()}
+    return files | {path: bundle.blobs[digest] for path, digest in spec.stored_files().items()}
+
+
+def _write(directory: Path, files: dict[str, bytes]) -> None:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        if any(directory.iterdir()):
+            raise InvalidInput(f"{directory} is not empty", hint="Check out into a new or empty folder.")
+        for folder in {(directory / path).parent for path in files}:
+            folder.mkdir(parents=True, exist_ok=True)
+        for path, content in files.items():
+            file = directory / path
+            # Exclusive, so that two names which this file system takes for one are an error.
+            with file.open("xb") as stream:
+                stream.write(content)
+            # File modes differ between platforms, so they are not stored: a script is known by its #! line.
+            if content.startswith(b"#!"):
+                mode = file.stat().st_mode
+                file.chmod(mode | (mode & 0o444) >> 2)
+    except OSError as error:
+        raise InvalidInput(f"{error.filename or directory} can't be written: {error.strerror}") from None
+
+
+def _manifest_text(spec: Spec) -> str:
+    from ruamel.yaml import YAML
+
+    data = without_defaults(spec)
+    data["tools"] = {name: _tool_entry(tool) for name, tool in spec.tools.items()}
+    data["prompts"] = {name: prompt.path for name, prompt in spec.prompts.items()}
+    data["files"] = sorted(spec.files)
+    contract = data.get("contract", {})
+    contract.pop("code", None)
+    for name in contract.keys() & {"state", "queue"}:
+        contract[name] = _format_entry(getattr(spec.contract, name))
+    order = ("agent", "model", "sampling", "prompts", "tools")
+    entries = {key: data[key] for key in (*order, *data) if data.get(key) or key == "tools"}
+
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.width = 1 << 30
+    yaml.representer.sort_base_mapping_type_on_output = False
+    stream = io.StringIO()
+    yaml.dump(entries, stream)
+    return stream.getvalue()
+
+
+def _tool_entry(tool: Tool) -> dict[str, Any]:
+    entry: dict[str, Any] = without_defaults(tool)
+    for derived in ("schema", "schema_path", "schema_inline", "code", "packages"):
+        entry.pop(derived, None)
+    if tool.schema_path or tool.schema_inline or not tool.python:
+        return entry | {"schema": tool.schema_path or tool.schema}
+    # Written even when empty, or the docstring would take its place.
+    return entry | {"description": tool.description}
+
+
+def _format_entry(form: Format) -> dict[str, Any]:
+    entry: dict[str, Any] = without_defaults(form) | {"reads": list(form.reads)}
+    if path := entry.pop("schema_path", None):
+        entry["schema"] = path
+    return entry

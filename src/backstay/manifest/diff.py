@@ -1,0 +1,94 @@
+"""What differs between two releases, component by component."""
+
+import json
+from collections.abc import Callable
+from difflib import unified_diff
+from typing import Any, Literal
+
+import msgspec
+
+from backstay.core.canonical import digest_value, without_defaults
+from backstay.core.record import Record
+from backstay.core.release import Contract, FileDigests, Prompt, Spec, Tool
+from backstay.manifest.text import as_text
+
+_MOST_LINES_COMPARED = 10_000
+"""difflib's time grows with the square of the lines between the first change and the last."""
+_CONTEXT = 3
+
+
+class ComponentChange(Record, frozen=True):
+    component: str
+    change: Literal["added", "removed", "changed"]
+    lines: list[str]
+    """A unified diff, without line ends."""
+
+
+def diff_specs(a: Spec, b: Spec, read: Callable[[str], bytes]) -> list[ComponentChange]:
+    """`read` gives a stored file's content by its digest."""
+    before, after = a.components(), b.components()
+    file_lines: dict[tuple[str, str | None, str | None], list[str]] = {}
+    changes = []
+    for name in after | before:
+        old, new = before.get(name), after.get(name)
+        if digest_value(old) == digest_value(new):
+            continue
+        (old_texts, old_files), (new_texts, new_files) = _parts(name, old), _parts(name, new)
+        lines = []
+        for label in new_texts | old_texts:
+            lines += _diff(label, old_texts.get(label), new_texts.get(label))
+        for path in sorted(old_files | new_files):
+            versions = (path, old_files.get(path), new_files.get(path))
+            if versions not in file_lines:
+                file_lines[versions] = _diff_file(*versions, read)
+            lines += file_lines[versions]
+        changes.append(
+            ComponentChange(name, "added" if old is None else "removed" if new is None else "changed", lines)
+        )
+    return changes
+
+
+def _parts(name: str, component: Any) -> tuple[dict[str, str], FileDigests]:
+    """The component as texts by label, and stored files."""
+    if component is None:
+        return {}, {}
+    if name == "files":
+        return {}, component
+    if isinstance(component, Prompt):
+        return {f"{name} (path)": component.path + "\n", name: component.text}, {}
+    if isinstance(component, Tool | Contract):
+        settings = without_defaults(component)
+        settings.pop("code", None)
+        schema = {f"{name} (schema)": _json(settings.pop("schema"))} if "schema" in settings else {}
+        return {name: _json(settings)} | schema, component.code
+    return {name: _json(msgspec.to_builtins(component))}, {}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, indent=2, sort_keys=True, ensure_ascii=False) + "\n"
+
+
+def _diff_file(path: str, old: str | None, new: str | None, read: Callable[[str], bytes]) -> list[str]:
+    if old == new:
+        return []
+    texts = {digest: as_text(read(digest)) for digest in (old, new) if digest}
+    if None in texts.values():
+        return [f"Binary file {path} {'added' if old is None else 'removed' if new is None else 'differs'}"]
+    return _diff(path, texts.get(old or ""), texts.get(new or ""))
+
+
+def _diff(label: str, old: str | None, new: str | None) -> list[str]:
+    if old == new:
+        return []
+    lines = [
+        "--- /dev/null" if old is None else f"--- a/{label}",
+        "+++ /dev/null" if new is None else f"+++ b/{label}",
+    ]
+    first, second = (old or "").splitlines(keepends=True), (new or "").splitlines(keepends=True)
+    if min(len(first), len(second)) > _MOST_LINES_COMPARED:
+        return [*lines, f"Too long to compare: {len(first):,} lines before, {len(second):,} after"]
+    for line in list(unified_diff(first, second, n=_CONTEXT))[2:]:
+        lines.append(line.splitlines()[0])
+        if lines[-1] == line:
+            lines.append("\\ No newline at end of file")
+    return lines

@@ -1,0 +1,141 @@
+"""The manifest's folder: which files a release takes from it, and their content."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from backstay.core.canonical import digest_bytes
+from backstay.core.errors import InvalidInput
+from backstay.manifest.checks import check_path, check_total_size
+from backstay.manifest.limits import MAX_FILES
+from backstay.manifest.locate import MANIFEST_NAME
+from backstay.manifest.mistakes import suggest
+from backstay.manifest.secrets import SecretGuard
+from backstay.manifest.text import read_stored_form
+
+_NEVER_MATCHED = frozenset(
+    {
+        ".git",
+        ".backstay",
+        "__pycache__",
+        ".mypy_cache",
+        ".pytest_cache",
+        ".ruff_cache",
+        ".DS_Store",
+        "Thumbs.db",
+    }
+)
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def is_virtualenv(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").is_file() or (folder / "conda-meta").is_dir()
+
+
+class Folder:
+    def __init__(self, manifest: Path, guard: SecretGuard) -> None:
+        self.root = manifest.parent.resolve()
+        self.blobs: dict[str, bytes] = {}
+        self._manifests = {manifest.name, MANIFEST_NAME}
+        self._guard = guard
+        self._digests: dict[str, str] = {}
+        self._size = 0
+
+    def relative(self, written: str) -> str:
+        """The one spelling of a path, or a pattern, from the manifest."""
+        path = posixpath.normpath(written.replace("\\", "/"))
+        if Path(path).is_absolute() and Path(path).is_relative_to(self.root):
+            path = Path(path).relative_to(self.root).as_posix()
+        if path.partition("/")[0] in ("", "..") or "\0" in path:
+            raise _outside(written)
+        return path
+
+    def read(self, path: str) -> bytes:
+        """The file's content in its stored form, once it is known to be fit for a release."""
+        check_path(path)
+        file = self.root / path
+        target = self._inside(file)
+        if not os.path.lexists(file):
+            names = [entry.name for entry in file.parent.glob("*")] if os.path.isdir(file.parent) else []  # noqa: PTH112
+            raise InvalidInput(f"there is no file {path}", hint=suggest(file.name, names))
+        content = read_stored_form(file)
+        self._guard.check(path, content)
+        if target != path:
+            check_path(target)
+            self._guard.check(target, b"")
+        return content
+
+    def store(self, path: str) -> str:
+        """Keep the file, and give its digest."""
+        if path not in self._digests:
+            if len(self._digests) >= MAX_FILES:
+                raise InvalidInput(f"the release has more than {MAX_FILES:,} files")
+            content = self.read(path)
+            self._size += len(content)
+            check_total_size(self._size)
+            self._digests[path] = digest_bytes(content)
+            self.blobs[self._digests[path]] = content
+        return self._digests[path]
+
+    def match(self, written: str) -> list[str]:
+        """The files that a pattern names. A folder stands for all that is in it."""
+        pattern = self.relative(written)
+        if os.path.isfile(self.root / pattern):  # noqa: PTH113 - Path.is_file raises on a name that is too long
+            return [] if pattern in self._manifests else [pattern]
+        steps = ["**"] if pattern == "." else pattern.split("/")
+        found: set[str] = set()
+        for path in self._walk("", steps, (), set()):
+            found.add(path)
+            if len(found) > MAX_FILES:
+                raise InvalidInput(f"{written} matches more than {MAX_FILES:,} files")
+        if not found:
+            if not _WILDCARD.search(pattern) and not os.path.lexists(self.root / pattern):
+                self.read(pattern)
+            raise InvalidInput(f"{written} matches no file", hint="Paths are relative to the manifest.")
+        return sorted(found - self._manifests)
+
+    def _walk(
+        self, prefix: str, steps: list[str], above: tuple[str, ...], seen: set[tuple[str, int]]
+    ) -> Iterator[str]:
+        folder = self.root / prefix
+        if (prefix, len(steps)) in seen or (prefix and is_virtualenv(folder)):
+            return
+        seen.add((prefix, len(steps)))
+        real = self._inside(folder)
+        if real in above:
+            return
+        step, rest = steps[0], steps[1:]
+        if step == "**" and rest:
+            yield from self._walk(prefix, rest, above, seen)
+        try:
+            entries = list(os.scandir(folder))
+        except OSError as error:
+            raise InvalidInput(f"{folder} can't be read: {error.strerror}") from None
+        for entry in entries:
+            if entry.name in _NEVER_MATCHED or not (entry.name == step or fnmatchcase(entry.name, step)):
+                continue
+            path = prefix + entry.name
+            if not os.path.isdir(entry):  # noqa: PTH112 - a loop of links must not raise here
+                if not rest:
+                    yield path
+            elif step == "**" or rest:
+                yield from self._walk(f"{path}/", steps if step == "**" else rest, (*above, real), seen)
+            elif entry.name == step:
+                yield from self._walk(f"{path}/", ["**"], (*above, real), set())
+
+    def _inside(self, path: Path) -> str:
+        """Where the path really is, relative to the folder."""
+        real, root = os.path.realpath(path) + os.sep, str(self.root).rstrip(os.sep) + os.sep
+        if not real.startswith(root):
+            raise _outside(f"{path.relative_to(self.root).as_posix()}, by a symbolic link,")
+        return real[len(root) : -1].replace(os.sep, "/")
+
+
+def _outside(what: str) -> InvalidInput:
+    return InvalidInput(
+        f"{what} lies outside the manifest's folder",
+        hint="Copy it into the folder, or move the manifest up to a folder that holds both.",
+    )

@@ -1,0 +1,58 @@
+"""Installed packages, as `name==version`."""
+
+import re
+import sys
+from importlib import metadata
+from importlib.util import find_spec
+
+from backstay.core.errors import InvalidInput
+
+_REQUIREMENT = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(?:\[[^]]*\])?\s*(?:==\s*([\w.!+-]+)\s*)?", re.ASCII)
+
+
+def installed_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def same_version(first: str, second: str) -> bool:
+    """`2.1` and `2.1.0` are one version."""
+    return re.sub(r"(\.0)+$", "", first) == re.sub(r"(\.0)+$", "", second)
+
+
+def pin(requirement: str) -> str:
+    match = _REQUIREMENT.fullmatch(requirement)
+    if match is None:
+        raise InvalidInput("expected a package's name, or name==version", hint="A range is not one release.")
+    name = re.sub(r"[-_.]+", "-", match[1]).lower()
+    version = match[2] or installed_version(name)
+    if version is None:
+        raise InvalidInput(f"{name} is not installed", hint=f"Install it, or write {name}==VERSION.")
+    return f"{name}=={version}"
+
+
+class Suppliers:
+    """Says which installed packages a module comes from."""
+
+    def __init__(self) -> None:
+        self._by_module: dict[str, list[str]] | None = None
+        self._pins: dict[str, list[str] | None] = {}
+
+    def pins(self, module: str) -> list[str] | None:
+        """Empty for the standard library, and `None` if no installed package has the module."""
+        top = module.partition(".")[0]
+        if top not in self._pins:
+            self._pins[top] = [] if top in sys.stdlib_module_names else self._look_up(top)
+        return self._pins[top]
+
+    def _look_up(self, top: str) -> list[str] | None:
+        if top not in sys.modules and find_spec(top) is None:
+            return None
+        # An editable install lists no modules, and listing every package's modules is slow.
+        if installed_version(top):
+            return [pin(top)]
+        if self._by_module is None:
+            self._by_module = dict(metadata.packages_distributions())
+        return [pin(name) for name in self._by_module.get(top, [])] or None

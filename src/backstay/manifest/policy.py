@@ -1,0 +1,40 @@
+"""A policy file to a `Policy`."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from backstay.core.policy import Policy
+from backstay.core.schemas import compile_schema
+from backstay.manifest.checks import check_count, check_seconds
+from backstay.manifest.documents import load_document, locating
+from backstay.manifest.limits import check_name
+from backstay.manifest.mistakes import Mistake, under
+
+
+def read_policy(path: Path) -> Policy:
+    document = load_document(path, Policy)
+    policy = document.value
+    with locating(path, document.lines):
+        _check(policy)
+    if policy.destinations is None:
+        return policy
+    return replace(policy, destinations=[host.lower() for host in policy.destinations])
+
+
+def _check(policy: Policy) -> None:
+    for section, rules in (("arguments", policy.arguments), ("approval", policy.approval)):
+        for tool, rule in rules.items():
+            with under(section, tool):
+                check_name(tool)
+                if isinstance(rule, dict):
+                    compile_schema(rule)
+    check_seconds(policy.limits.timeout, "limits", "timeout")
+    check_seconds(policy.drain_timeout, "drain_timeout")
+    for name in ("retries", "queue"):
+        check_count(getattr(policy.limits, name), "limits", name)
+    for name in ("min_passed", "max_failed", "max_errored"):
+        check_count(getattr(policy.evals, name), "evals", name)
+    rate = policy.evals.min_pass_rate
+    if rate is not None and not 0 <= rate <= 1:
+        raise Mistake(("evals", "min_pass_rate"), "must be from 0 to 1", hint="Write 95% as 0.95.")

@@ -1,0 +1,54 @@
+"""The manifest as it is written. `build` turns it into a `Spec`."""
+
+from typing import Any, Literal
+
+from backstay.core.record import Record
+from backstay.core.release import Environment, InFlight, Limits, Model, OutsideCheck, Runtime, Schema
+
+
+class ToolEntry(Record, frozen=True):
+    python: str | None = None
+    schema: str | Schema | None = None
+    description: str | None = None
+    effect: Literal["read", "write"] = "write"
+    key: str | None = None
+    idempotent: bool = False
+    key_lifetime: float | None = None
+    reconcile: str | None = None
+    compensate: str | None = None
+    owner: str | None = None
+    approval: bool = False
+    destinations: list[str] = []
+    credentials: dict[str, list[str]] = {}
+    timeout: float | None = None
+    on_error: Literal["unknown", "failed"] = "unknown"
+
+
+class FormatEntry(Record, frozen=True):
+    writes: int = 1
+    reads: list[int] | None = None
+    """By default, the version that it writes."""
+    schema: str | Schema | None = None
+    reader: str | None = None
+
+
+class ContractEntry(Record, frozen=True):
+    state: FormatEntry = FormatEntry()
+    queue: FormatEntry = FormatEntry()
+    checks: dict[str, OutsideCheck] = {}
+    migrations: list[str] = []
+    in_flight: InFlight = "replan"
+    independent: list[str] = []
+
+
+class Manifest(Record, frozen=True):
+    agent: str
+    tools: dict[str, ToolEntry]
+    model: Model = Model()
+    sampling: dict[str, Any] = {}
+    prompts: dict[str, str] = {}
+    limits: Limits = Limits()
+    runtime: Runtime = Runtime()
+    environment: Environment = Environment()
+    files: list[str] = []
+    contract: ContractEntry = ContractEntry()
