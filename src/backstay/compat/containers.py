@@ -1,0 +1,241 @@
+"""Builds an object or an array that agrees with a set of facts.
+
+A `loose` search reads the writer as a validator does, so it admits keys that the writer may not emit.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, combinations, product
+from typing import Any, NamedTuple
+
+from backstay.compat import logic
+from backstay.compat.logic import Contains, Emits, Entries, Fields, Goal, Items, Node, Required
+from backstay.compat.scalars import NO_VALUE, Facts, Finder
+
+
+def find_object(facts: Facts, search: Finder, loose: bool) -> Any:
+    return _Object(facts, search, loose).build()
+
+
+def find_array(facts: Facts, search: Finder, loose: bool) -> Any:
+    return _Array(facts, search, loose).build()
+
+
+def _find(search: Finder, goal: Goal, loose: bool) -> Any:
+    return search.find(tuple(node.plain for node in goal) if loose else goal)
+
+
+class _Object:
+    def __init__(self, facts: Facts, search: Finder, loose: bool) -> None:
+        self.search, self.loose = search, loose
+        self.least, self.most = logic.size_range(facts)
+        self.required: list[Required] = []
+        self.fields: list[Fields] = []
+        self.entries: list[Entries] = []
+        self.absent: set[str] = set()
+        self.demands: dict[str, Goal] = {}  # Keys that must be present, with more asked of their values.
+        self.to_break: list[Entries] = []
+        parts: list[Emits] = []
+        for node, wanted in facts.items():
+            match node:
+                case Required() if wanted:
+                    self.required.append(node)
+                case Required():
+                    self.absent.update(node.names)
+                case Fields() if wanted:
+                    self.fields.append(node)
+                case Fields():
+                    [(name, field)] = node.nodes.items()
+                    self.demands[name] = (*self.demands.get(name, ()), ~field)
+                case Entries():
+                    (self.entries if wanted else self.to_break).append(node)
+                case Emits():
+                    parts.append(node)
+        closed = not loose and any(part.closes for part in parts) and not any(part.opens for part in parts)
+        self.closed_by = parts if closed else []
+
+    def build(self) -> Any:
+        if self.least > self.most or any(
+            name in node.names for node in self.required for name in self.absent
+        ):
+            return NO_VALUE
+        present: dict[str, Goal] = {}
+        for name in chain(self.demands, *(node.names for node in self.required)):
+            present[name] = self.demands.get(name, ())
+            if self._value(name, present[name]) is NO_VALUE:
+                return NO_VALUE
+        return self._break(present, self.to_break)
+
+    def _value(self, name: str, demands: Goal = ()) -> Any:
+        self.search.budget.spend()
+        if name in self.absent or not self._emitted(name):
+            return NO_VALUE
+        goal = [node.nodes[name] for node in self.fields if name in node.nodes]
+        goal += [node.node for node in self.entries if node.keys.holds(name)]
+        return _find(self.search, (*goal, *demands), self.loose)
+
+    def _emitted(self, name: str) -> bool:
+        return not self.closed_by or any(
+            name in part.names or any(pattern.holds(name) for pattern in part.patterns)
+            for part in self.closed_by
+        )
+
+    def _break(self, present: dict[str, Goal], to_break: list[Entries]) -> Any:
+        """Gives each of these constraints an entry that breaks it, trying every kind of key."""
+        if len(present) > self.most:
+            return NO_VALUE
+        if not to_break:
+            return self._fill(present)
+        rule = to_break[0]
+        named = self._named(present)
+        fresh = (name for name, _ in self._fresh((rule.keys, logic.other_keys(named, ()))))
+        for name in chain(filter(rule.keys.holds, named), fresh):
+            demands = (*present.get(name, ()), ~rule.node)
+            if self._value(name, demands) is NO_VALUE:
+                continue
+            if (value := self._break({**present, name: demands}, to_break[1:])) is not NO_VALUE:
+                return value
+        return NO_VALUE
+
+    def _fill(self, present: dict[str, Goal]) -> Any:
+        value = {name: self._value(name, demands) for name, demands in present.items()}
+        spare = self._spare(present)
+        while len(value) < self.least:
+            if (name := next(spare, None)) is None:
+                return NO_VALUE
+            value[name] = self._value(name)
+        return value
+
+    def _spare(self, present: dict[str, Goal]) -> Iterator[str]:
+        """Every further key that can have a value."""
+        named = self._named(present)
+        yield from (name for name in named if name not in present and self._value(name) is not NO_VALUE)
+        for name, region in self._fresh((logic.other_keys(named, ()),)):
+            used = []
+            while name is not NO_VALUE and self._value(name) is not NO_VALUE:
+                yield name
+                used.append(name)
+                name = self.search.find((*region, ~logic.Scalars(used)))
+
+    def _named(self, present: dict[str, Goal]) -> list[str]:
+        declared = sorted(name for part in self.closed_by for name in part.names)
+        names = chain(present, *(node.nodes for node in self.fields), declared, sorted(self.absent))
+        named = list(dict.fromkeys(names))
+        self.search.budget.spend(len(named) // 4)
+        return named
+
+    def _fresh(self, keys: Goal) -> Iterator[tuple[str, Goal]]:
+        """One key from each region of `keys` that the constraints tell apart, with its region."""
+        tests = [node.keys for node in (*self.entries, *self.to_break)]
+        if self.closed_by:
+            if not (patterns := [pattern for part in self.closed_by for pattern in part.patterns]):
+                return
+            keys = (*keys, logic.AnyOf(patterns))
+        regions: list[tuple[Goal, int]] = [((logic.ONLY["string"], *keys), 0)]
+        while regions:
+            region, decided = regions.pop()
+            if (name := self.search.find(region)) is NO_VALUE:
+                continue
+            if decided == len(tests):
+                yield name, region
+            else:
+                regions += [((*region, test), decided + 1) for test in (~tests[decided], tests[decided])]
+
+
+class _Tally(NamedTuple):
+    """From `start` on, at least (or at most) `count_` items meet `node`."""
+
+    node: Node
+    count_: int
+    at_least: bool
+    start: int = 0
+
+
+class _Array:
+    def __init__(self, facts: Facts, search: Finder, loose: bool) -> None:
+        self.search, self.loose = search, loose
+        self.least, self.most = logic.size_range(facts)
+        self.items: list[Items] = []
+        self.tallies: list[_Tally] = []
+        self.unique: set[bool] = set()
+        for node, wanted in facts.items():
+            match node:
+                case Items() if wanted:
+                    self.items.append(node)
+                case Items(stop=None):
+                    self.tallies.append(_Tally(~node.node, 1, True, node.start))
+                case Items():
+                    self.items.append(Items(~node.node, node.start, node.stop))
+                    self.least = max(self.least, node.start + 1)
+                case Contains():
+                    self.tallies.append(_Tally(node.node, node.count - (not wanted), wanted))
+                case logic.Unique():
+                    self.unique.add(wanted)
+        # From this index on, all positions are alike.
+        self.tail = max([0, *(n.stop or n.start for n in self.items), *(t.start for t in self.tallies)])
+
+    def build(self) -> Any:
+        if len(self.unique) == 2 or self.least > self.most or any(t.count_ < 0 for t in self.tallies):
+            return NO_VALUE
+        if (goals := self._goals(max(self.least, 2 * (False in self.unique)))) is None:
+            return NO_VALUE
+        if not self.unique:
+            return [self._find(goal) for goal in goals]
+        value = self._distinct(goals) if True in self.unique else self._repeating(len(goals))
+        if value is NO_VALUE and (self.tallies or (self.tail and True in self.unique)):
+            self.search.gaps.append("uniqueItems can't be compared together with these rules for items")
+        return value
+
+    def _find(self, goal: Goal) -> Any:
+        return _find(self.search, goal, self.loose)
+
+    def _goals(self, least: int) -> list[Goal] | None:
+        """What each item must meet in a shortest array, found breadth first over the tallies' counts."""
+        queue: deque[tuple[int, tuple[int, ...], Any]] = deque([(0, (0,) * len(self.tallies), None)])
+        seen = set()
+        while queue:
+            length, counts, trail = queue.popleft()
+            done = all(n >= t.count_ for t, n in zip(self.tallies, counts, strict=True) if t.at_least)
+            if done and least <= length <= self.most:
+                goals = []
+                while trail:
+                    goal, trail = trail
+                    goals.append(goal)
+                return goals[::-1]
+            if length >= self.most:
+                continue
+            self.search.budget.spend(1 + len(self.items) // 8)
+            base = [n.node for n in self.items if n.start <= length and (n.stop is None or length < n.stop)]
+            for moves in product(*(_moves(t, n, length) for t, n in zip(self.tallies, counts, strict=True))):
+                self.search.budget.spend()
+                goal = (*base, *(node for nodes, _ in moves for node in nodes))
+                state = (min(length + 1, max(least, self.tail)), tuple(count for _, count in moves))
+                if state not in seen and self._find(goal) is not NO_VALUE:
+                    seen.add(state)
+                    queue.append((length + 1, state[1], (goal, trail)))
+        return None
+
+    def _distinct(self, goals: list[Goal]) -> Any:
+        values: list[Any] = []
+        for goal in goals:
+            self.search.budget.spend(len(values))
+            values.append(self._find((*goal, ~logic.one_of_values(values)) if values else goal))
+            if values[-1] is NO_VALUE:
+                return NO_VALUE
+        return values
+
+    def _repeating(self, shortest: int) -> Any:
+        for length in range(shortest, max(shortest, self.tail) + 3):
+            goals = self._goals(length) or []
+            for first, second in combinations(range(len(goals)), 2):
+                if (twin := self._find(goals[first] + goals[second])) is not NO_VALUE:
+                    return [twin if at in (first, second) else self._find(g) for at, g in enumerate(goals)]
+        return NO_VALUE
+
+
+def _moves(tally: _Tally, count: int, index: int) -> list[tuple[Goal, int]]:
+    """What the item at `index` may be asked for the tally's sake, each with the count that follows."""
+    has_room = count < tally.count_ and index >= tally.start
+    if tally.at_least:
+        return [((tally.node,), count + 1)] * has_room + [((), count)]
+    return [((~tally.node,), count)] + [((), count + 1)] * has_room

@@ -1,0 +1,156 @@
+"""One schema document: its draft, its limits and where its references lead."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote, urldefrag, urljoin
+
+import jsonschema_rs
+import msgspec
+
+from backstay.compat.budget import Undecided
+from backstay.core.errors import InvalidInput
+from backstay.core.schemas import compile_schema
+
+MAX_BYTES = 4_000_000
+MAX_NESTING = 128
+
+_DRAFTS: dict[type, int] = {
+    jsonschema_rs.Draft6Validator: 6,
+    jsonschema_rs.Draft7Validator: 7,
+    jsonschema_rs.Draft201909Validator: 2019,
+    jsonschema_rs.Draft202012Validator: 2020,
+}
+_DATA = {"const", "enum", "default", "examples"}
+_BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
+_REFERENCE = re.compile(rb'"\$(?:ref|dynamicRef|recursiveRef)":"(?:[^"\\]|\\.)*"')
+_ROOT_ADDRESS = "file:///"  # Never opened: any base will do for joining relative ids.
+
+spell = msgspec.json.Encoder(order="sorted").encode
+
+
+def references(text: bytes) -> list[bytes]:
+    """Each reference in a spelled schema, as `"$ref":"..."`."""
+    return _REFERENCE.findall(text)
+
+
+class Document:
+    def __init__(self, schema: Any, role: str) -> None:
+        try:
+            _check_nesting(schema)
+            try:
+                text = msgspec.json.encode(schema)
+            except (TypeError, ValueError) as error:
+                raise InvalidInput(f"not JSON: {error}") from None
+            if len(text) > MAX_BYTES:
+                raise InvalidInput(f"larger than the limit of {MAX_BYTES:,} bytes")
+            # A copy, in which no subschema stands in two places.
+            self.root = msgspec.json.decode(text)
+            if not isinstance(self.root, dict | bool):
+                raise InvalidInput("not an object, true or false")
+            self.validator = compile_schema(self.root)
+        except InvalidInput as error:
+            raise InvalidInput(f"The {role}'s schema is {error.message}", hint=error.hint) from None
+        self.text = text
+        self.draft = _DRAFTS.get(type(self.validator), 4)
+        self._resources: dict[str, Any] = {_ROOT_ADDRESS: self.root}
+        self._bases: dict[int, str] = {}
+        self._mixes_drafts = False
+        if b'"$id"' in text or b'nchor"' in text or text.count(b'"$schema"') > self._declares_draft:
+            self._index(self.root, _ROOT_ADDRESS)
+
+    @property
+    def _declares_draft(self) -> bool:
+        return isinstance(self.root, dict) and "$schema" in self.root
+
+    @cached_property
+    def has_one_base(self) -> bool:
+        """Whether a reference means the same wherever it stands."""
+        return len(set(self._bases.values())) <= 1
+
+    def require_known_draft(self) -> None:
+        if self.draft == 4:
+            raise Undecided("draft 4 can't be compared")
+        if self._mixes_drafts:
+            raise Undecided("a schema that mixes drafts can't be compared")
+
+    def target(self, reference: str, holder: Any) -> Any:
+        """The subschema that a `$ref` in `holder` leads to, or None if it is not in this document."""
+        address, fragment = _join(self._bases.get(id(holder), _ROOT_ADDRESS), reference)
+        if fragment and not fragment.startswith("/"):
+            return self._resources.get(f"{address}#{fragment}")
+        found = self._resources.get(address)
+        for step in unquote(fragment).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            try:
+                found = found[int(name) if isinstance(found, list) else name]  # type: ignore[index]
+            except (LookupError, TypeError, ValueError):
+                return None
+        return found if isinstance(found, dict | bool) else None
+
+    def _index(self, schema: dict[str, Any], base: str) -> None:
+        anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")] if self.draft > 7 else []
+        if isinstance(schema.get("$id"), str) and (self.draft > 7 or "$ref" not in schema):
+            base, fragment = _join(base, schema["$id"])
+            self._resources.setdefault(base, schema)
+            anchors.append(fragment)
+        for anchor in filter(None, anchors):
+            self._resources.setdefault(f"{base}#{anchor}", schema)
+        self._bases[id(schema)] = base
+        if isinstance(schema.get("$schema"), str):
+            self._mixes_drafts |= _DRAFTS.get(jsonschema_rs.validator_cls_for(schema)) != self.draft
+        for child in _subschemas(schema):
+            self._index(child, base)
+
+
+def unchanged_references(first: Document, second: Document) -> set[bytes]:
+    """The references that lead to the same text in both documents, all the way down."""
+    if first.draft != second.draft or not (first.has_one_base and second.has_one_base):
+        return set()
+    written = set(references(first.text))
+    same: set[bytes] = set()
+    users: dict[bytes, list[bytes]] = {}
+    for reference in written:
+        if address := msgspec.json.decode(b"{%s}" % reference).get("$ref"):
+            ours, theirs = (spell(document.target(address, document.root)) for document in (first, second))
+            if ours == theirs != b"null":
+                same.add(reference)
+                for used in references(ours):
+                    users.setdefault(used, []).append(reference)
+    changed = list(written - same)
+    while changed:
+        spoiled = same.intersection(users.get(changed.pop(), ()))
+        same -= spoiled
+        changed += spoiled
+    return same
+
+
+def _join(base: str, reference: str) -> tuple[str, str]:
+    if reference.startswith("#"):
+        return base, reference[1:]
+    address, fragment = urldefrag(urljoin(base, reference))
+    return address, fragment
+
+
+def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for keyword, value in schema.items():
+        if keyword in _BY_NAME and isinstance(value, dict):
+            value = list(value.values())
+        if keyword not in _DATA:
+            yield from (
+                item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)
+            )
+
+
+def _check_nesting(schema: Any) -> None:
+    level, seen = [schema], 0
+    for _ in range(MAX_NESTING + 1):
+        nested = [value for value in level if isinstance(value, dict | list | tuple)]
+        if not nested:
+            return
+        # Counted here too, since shared parts (YAML aliases) can spell out to any size.
+        if (seen := seen + sum(map(len, nested))) > MAX_BYTES // 2:
+            raise InvalidInput(f"larger than the limit of {MAX_BYTES:,} bytes")
+        level = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
+    raise InvalidInput(f"nested deeper than the limit of {MAX_NESTING} levels")

@@ -1,0 +1,300 @@
+"""Turns the keywords of a schema into constraints, as far as a search asks for them."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from enum import Enum, auto
+from fractions import Fraction
+from itertools import product
+from typing import Any, NamedTuple
+
+from backstay.compat import logic
+from backstay.compat.budget import Budget, Undecided
+from backstay.compat.document import Document, references, spell, unchanged_references
+from backstay.compat.logic import AllOf, AnyOf, Emits, Entries, Goal, Items, Node, Opposite, Required, Unknown
+
+_INTEGER = logic.MultipleOf(Fraction(1))
+_SIZES = {"Length": "string", "Items": "array", "Properties": "object"}
+_SINCE_2019 = {
+    *("dependentRequired", "dependentSchemas", "minContains", "maxContains"),
+    *("unevaluatedItems", "unevaluatedProperties", "$recursiveRef"),
+}
+_SINCE_2020 = {"prefixItems", "$dynamicRef"}
+_IGNORED = {
+    4: {"if", *_SINCE_2019, *_SINCE_2020},
+    6: {"if", *_SINCE_2019, *_SINCE_2020},
+    7: _SINCE_2019 | _SINCE_2020,
+    2019: _SINCE_2020,
+    2020: {"$recursiveRef"},
+}
+
+
+class Reading(Enum):
+    PLAIN = auto()  # As a validator reads it.
+    CLOSED = auto()  # As a writer: `properties` lists all that is emitted.
+    CONDITIONAL = auto()  # A writer's `then` or the like: it may add keys, but it isn't the whole list.
+
+
+class Schemas:
+    """The subschemas of one comparison. Those that read the same in both documents are one object."""
+
+    def __init__(self, writer: Document, reader: Document, budget: Budget) -> None:
+        self.budget = budget
+        self._unchanged = unchanged_references(writer, reader)
+        self._by_place: dict[Hashable, Schema] = {}
+        self._by_text: dict[Hashable, Schema] = {}
+
+    def get(self, raw: Any, document: Document, reading: Reading) -> "Schema":
+        place = (id(raw), document, reading)
+        if place not in self._by_place:
+            text = spell(raw)
+            if self._unchanged.issuperset(references(text)):
+                scope: Hashable = document.draft
+            else:
+                scope = document if document.has_one_base else place[:2]
+            schema = Schema(raw, document, reading, self)
+            self._by_place[place] = self._by_text.setdefault((text, scope, reading), schema)
+        return self._by_place[place]
+
+
+class Schema(Node):
+    def __init__(self, raw: Any, document: Document, reading: Reading, schemas: Schemas) -> None:
+        self.raw, self.document, self.reading, self.schemas = raw, document, reading, schemas
+        self.emits = reading is not Reading.PLAIN
+        self._plain = None if self.emits else self
+        self._body: Node | None = None
+        self._building = False
+
+    @property
+    def plain(self) -> "Schema":
+        if self._plain is None:
+            self._plain = self.child(self.raw, Reading.PLAIN)
+        return self._plain
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The keywords that count in this schema's draft."""
+        if isinstance(self.raw, bool):
+            return {} if self.raw else {"enum": []}
+        if self.document.draft <= 7 and "$ref" in self.raw:
+            return {"$ref": self.raw["$ref"]}
+        ignored = _IGNORED[self.document.draft]
+        return {keyword: value for keyword, value in self.raw.items() if keyword not in ignored}
+
+    @property
+    def body(self) -> Node:
+        if self._body is None:
+            if self._building:
+                raise Undecided("a $ref leads back to itself without entering the value")
+            self._building = True
+            found = self.keywords
+            nodes = [*self._values(found), *self._object(found), *self._array(found), *self._logic(found)]
+            self._body = AllOf([*nodes, *self._unevaluated(found)])
+        return self._body
+
+    def holds(self, value: Any) -> bool:
+        self.schemas.budget.spend()
+        return self.body.holds(value)
+
+    def parts(self, wanted: bool) -> Iterable[Node]:
+        return (self.body if wanted else ~self.body,)
+
+    def child(self, raw: Any, reading: Reading | None = None) -> "Schema":
+        return self.schemas.get(raw, self.document, reading or self.reading)
+
+    def referred(self) -> "Schema | None":
+        target = self.document.target(self.raw["$ref"], self.raw)
+        return None if target is None else self.child(target)
+
+    def tuple_and_rest(self, found: dict[str, Any]) -> tuple[list[Any], Any]:
+        if isinstance(found.get("items"), list):
+            return found["items"], found.get("additionalItems")
+        return found.get("prefixItems", []), found.get("items")
+
+    @property
+    def _conditional(self) -> Reading:
+        return Reading.CONDITIONAL if self.emits else Reading.PLAIN
+
+    def _in_place(self, raw: Any, reading: Reading | None = None) -> "Schema":
+        """A subschema of the same value. It is built at once, which exposes a loop of references."""
+        schema = self.child(raw, reading)
+        _ = schema.body
+        return schema
+
+    def _values(self, found: dict[str, Any]) -> Iterator[Node]:
+        if "type" in found:
+            names = {found["type"]} if isinstance(found["type"], str) else set(found["type"])
+            yield logic.Kinds(frozenset("number" if name == "integer" else name for name in names))
+            if "integer" in names and "number" not in names:
+                yield _INTEGER
+        literal = (Emits(opens=True),) if self.emits else ()
+        for keyword, value in found.items():
+            match keyword:
+                case "const" | "enum":
+                    yield logic.one_of_values([value] if keyword == "const" else value, literal)
+                case "minimum" | "exclusiveMinimum":
+                    yield logic.Above(value, inclusive=keyword == "minimum")
+                case "maximum" | "exclusiveMaximum":
+                    yield Opposite(logic.Above(value, inclusive=keyword != "maximum"))
+                case "multipleOf":
+                    yield logic.MultipleOf(Fraction(repr(value)))
+                case "minLength" | "minItems" | "minProperties":
+                    yield logic.AtLeast(int(value), _SIZES[keyword[3:]])
+                case "maxLength" | "maxItems" | "maxProperties":
+                    yield logic.at_most(int(value), _SIZES[keyword[3:]])
+                case "pattern":
+                    yield logic.Pattern(value)
+                case "contentEncoding" | "contentMediaType" if self.document.draft <= 7:
+                    yield Unknown(keyword, "string")
+                case "$dynamicRef" | "$recursiveRef":
+                    yield Unknown(keyword)
+
+    def _object(self, found: dict[str, Any]) -> Iterator[Node]:
+        listed = found.get("properties", {})
+        named = {*listed, *found.get("required", ())}
+        if "required" in found:
+            # Tags come first, because they tell the branches of a union apart at once.
+            yield Required(sorted(found["required"], key=lambda name: not _is_tag(listed.get(name))))
+        if listed:
+            yield logic.Fields({name: self.child(raw) for name, raw in listed.items()})
+        patterns = {logic.Pattern(text): raw for text, raw in found.get("patternProperties", {}).items()}
+        for pattern, raw in patterns.items():
+            yield Entries(pattern, self.child(raw))
+        if "additionalProperties" in found:
+            yield Entries(logic.other_keys(listed, patterns), self.child(found["additionalProperties"]))
+        if "propertyNames" in found:
+            yield Entries(~self.child(found["propertyNames"]), logic.NOTHING)
+        for name, needs in _dependencies(found):
+            if isinstance(needs, list):
+                named.update(needs)
+            then = Required(needs) if isinstance(needs, list) else self._in_place(needs, self._conditional)
+            yield AnyOf((Opposite(Required([name])), then))
+        closes = "properties" in found and self.reading is Reading.CLOSED
+        # One that asks for more keys than it names would otherwise emit nothing, and so fit any reader.
+        opens = found.get("minProperties", 0) > len(named) and closes
+        opens |= "additionalProperties" in found or "unevaluatedProperties" in found
+        if self.emits and (named or patterns or closes or opens):
+            yield Emits(frozenset(named), tuple(patterns), closes, opens)
+
+    def _array(self, found: dict[str, Any]) -> Iterator[Node]:
+        first, rest = self.tuple_and_rest(found)
+        for index, raw in enumerate(first):
+            yield Items(self.child(raw), index, index + 1)
+        if rest is not None:
+            yield Items(self.child(rest), len(first))
+        if found.get("uniqueItems"):
+            yield logic.Unique()
+        if "contains" in found:
+            wanted = self.child(found["contains"], self._conditional)
+            yield logic.Contains(wanted, int(found.get("minContains", 1)))
+            if "maxContains" in found:
+                yield Opposite(logic.Contains(wanted.plain, int(found["maxContains"]) + 1))
+
+    def _logic(self, found: dict[str, Any]) -> Iterator[Node]:
+        if "$ref" in found:
+            target = self.referred()
+            yield self._in_place(target.raw) if target else Unknown(f"the $ref to {found['$ref']}")
+        for keyword, group in (("allOf", AllOf), ("anyOf", AnyOf), ("oneOf", logic.OneOf)):
+            if keyword in found:
+                yield group(map(self._in_place, found[keyword]))
+        if "not" in found:
+            yield ~self._in_place(found["not"], Reading.PLAIN)
+        if "if" in found:
+            test, then, otherwise = self._branches(found, self._conditional)
+            yield AnyOf((AllOf((test, then)), AllOf((~test, otherwise))))
+
+    def _branches(self, found: dict[str, Any], reading: Reading) -> list["Schema"]:
+        return [self._in_place(found.get(keyword, True), reading) for keyword in ("if", "then", "else")]
+
+    def _unevaluated(self, found: dict[str, Any]) -> Iterator[Node]:
+        for keyword, kind in (("unevaluatedProperties", "object"), ("unevaluatedItems", "array")):
+            if keyword not in found:
+                continue
+            rest = self.child(found[keyword])
+            try:
+                covers = self.plain._covers(kind, outermost=True)
+            except _Unlisted:
+                yield Unknown(f"{keyword} in this form", kind)
+            else:
+                yield AnyOf((~logic.ONLY[kind], *(cover.leaving(rest, kind) for cover in covers)))
+
+    def _covers(self, kind: str, outermost: bool = False) -> list["_Cover"]:
+        """Each way in which the subschemas that hold can have evaluated a value's keys or items."""
+        self.schemas.budget.spend()
+        found = self.keywords
+        if kind == "object":
+            total = "additionalProperties" in found or ("unevaluatedProperties" in found and not outermost)
+            own = _Cover((), tuple(found.get("properties", ())), tuple(found.get("patternProperties", ())))
+        else:
+            first, rest = self.tuple_and_rest(found)
+            total = rest is not None or ("unevaluatedItems" in found and not outermost)
+            own = _Cover(items=len(first))
+        if total:
+            return [_Cover(total=True)]
+        if found.keys() & {"$dynamicRef", "$recursiveRef"} or (kind == "array" and "contains" in found):
+            raise _Unlisted
+
+        def given(schema: Schema | None, *conditions: Node) -> list[_Cover]:
+            if schema is None:
+                raise _Unlisted
+            return _combine([[_Cover((schema, *conditions))], schema._covers(kind)])
+
+        factors = [[own], *(given(self.child(raw)) for raw in found.get("allOf", ()))]
+        factors += [[_Cover(), *given(self.child(raw))] for raw in found.get("anyOf", ())]
+        if "$ref" in found:
+            factors.append(given(self.referred()))
+        if "oneOf" in found:
+            factors.append([cover for raw in found["oneOf"] for cover in given(self.child(raw))])
+        if "if" in found:
+            test, then, otherwise = self._branches(found, Reading.PLAIN)
+            factors.append([*_combine([given(test), given(then)]), *given(otherwise, ~test)])
+        if kind == "object":
+            if "dependencies" in found:
+                raise _Unlisted
+            for name, raw in found.get("dependentSchemas", {}).items():
+                factors.append([_Cover(), *given(self.child(raw), Required([name]))])
+        return _combine(factors)
+
+
+class _Unlisted(Exception):
+    """The covers are too many to list, or depend on more than which subschemas hold."""
+
+
+class _Cover(NamedTuple):
+    conditions: Goal = ()
+    names: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    items: int = 0
+    total: bool = False
+
+    def leaving(self, rest: Node, kind: str) -> Node:
+        if self.total:
+            return AllOf(self.conditions)
+        keys = logic.other_keys(self.names, map(logic.Pattern, self.patterns))
+        return AllOf((*self.conditions, Entries(keys, rest) if kind == "object" else Items(rest, self.items)))
+
+
+def _combine(factors: list[list[_Cover]]) -> list[_Cover]:
+    covers = [_Cover()]
+    for factor in factors:
+        if len(covers) * len(factor) > 256:
+            raise _Unlisted
+        covers = [
+            _Cover(
+                a.conditions + b.conditions,
+                a.names + b.names,
+                a.patterns + b.patterns,
+                max(a.items, b.items),
+                a.total or b.total,
+            )
+            for a, b in product(covers, factor)
+        ]
+    return covers
+
+
+def _dependencies(found: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    # The validator honours `dependencies` in every draft.
+    for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+        yield from found.get(keyword, {}).items()
+
+
+def _is_tag(raw: Any) -> bool:
+    return isinstance(raw, dict) and ("const" in raw or "enum" in raw)

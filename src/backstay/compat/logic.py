@@ -1,0 +1,348 @@
+"""Constraints on a JSON value: what the keywords of every draft reduce to."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import jsonschema_rs
+
+from backstay.compat.budget import Undecided
+
+KIND_OF: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+CONTAINERS = ("array", "object")
+
+
+def json_key(value: Any) -> Hashable:
+    """Equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
+    if isinstance(value, dict):
+        return "object", frozenset((name, json_key(item)) for name, item in value.items())
+    if isinstance(value, list):
+        return "array", tuple(map(json_key, value))
+    return KIND_OF[type(value)], value
+
+
+class Node:
+    """A constraint. One that has a `kind` is met by every value of another kind."""
+
+    kind: str | None = None
+    # Whether the node, at any depth, says which keys a writer emits.
+    emits = False
+    _negation: "Node | None" = None
+
+    def holds(self, value: Any) -> bool:
+        return (self.kind is not None and KIND_OF[type(value)] != self.kind) or self.test(value)
+
+    def test(self, value: Any) -> bool:
+        raise NotImplementedError
+
+    def parts(self, wanted: bool) -> "Iterable[Node] | None":
+        """The nodes that must all hold for this one to be `wanted`, if it comes down to that."""
+        return None
+
+    def options(self, wanted: bool) -> "Iterable[Node] | None":
+        """The nodes of which one must hold for this one to be `wanted`, if it comes down to that."""
+        return None
+
+    @property
+    def plain(self) -> "Node":
+        """The constraint as a validator reads it, with no say on what a writer emits."""
+        return self
+
+    def __invert__(self) -> "Node":
+        if self._negation is None:
+            self._negation = Not(self.plain)
+        return self._negation
+
+
+Goal = tuple[Node, ...]
+
+
+class Not(Node):
+    def __init__(self, node: Node) -> None:
+        self.node = self._negation = node
+
+    def holds(self, value: Any) -> bool:
+        return not self.node.holds(value)
+
+
+class Opposite(Node):
+    """The negation of a node among values of its kind. Unlike `Not`, it is met by the other kinds."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.kind = node, node.kind
+
+    def test(self, value: Any) -> bool:
+        return not self.node.test(value)
+
+    def parts(self, wanted: bool) -> Iterable[Node]:
+        return (~self.node if wanted else self.node,)
+
+
+class Group(Node):
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes = tuple(nodes)
+        self.emits = any(node.emits for node in self.nodes)
+
+    def negations(self) -> Iterator[Node]:
+        return (~node for node in self.nodes)
+
+
+class AllOf(Group):
+    def holds(self, value: Any) -> bool:
+        return all(node.holds(value) for node in self.nodes)
+
+    def parts(self, wanted: bool) -> Iterable[Node] | None:
+        if wanted:
+            return self.nodes
+        return self.negations() if len(self.nodes) == 1 else None
+
+    def options(self, wanted: bool) -> Iterable[Node] | None:
+        return self.negations()
+
+
+class AnyOf(Group):
+    def holds(self, value: Any) -> bool:
+        return any(node.holds(value) for node in self.nodes)
+
+    def parts(self, wanted: bool) -> Iterable[Node] | None:
+        return None if wanted else self.negations()
+
+    def options(self, wanted: bool) -> Iterable[Node] | None:
+        return self.nodes
+
+
+class OneOf(Group):
+    def holds(self, value: Any) -> bool:
+        return sum(node.holds(value) for node in self.nodes) == 1
+
+    def options(self, wanted: bool) -> Iterable[Node] | None:
+        return self._exactly_one() if wanted else self._none_or_several()
+
+    def _exactly_one(self) -> Iterator[Node]:
+        others = tuple(self.negations())
+        for index, node in enumerate(self.nodes):
+            yield AllOf((node, *others[:index], *others[index + 1 :]))
+
+    def _none_or_several(self) -> Iterator[Node]:
+        yield AllOf(self.negations())
+        for index, node in enumerate(self.nodes[:-1]):
+            yield AllOf((node, AnyOf(self.nodes[index + 1 :])))
+
+
+@dataclass(eq=False)
+class Kinds(Node):
+    names: frozenset[str]
+
+    def holds(self, value: Any) -> bool:
+        return KIND_OF[type(value)] in self.names
+
+
+ANYTHING = Kinds(frozenset(KIND_OF.values()))
+NOTHING = Kinds(frozenset())
+ONLY = {kind: Kinds(frozenset([kind])) for kind in KIND_OF.values()}
+
+
+class Scalars(Node):
+    """The value is one of these, none of which is an array or an object."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.values = {json_key(value): value for value in values}
+
+    def holds(self, value: Any) -> bool:
+        return (kind := KIND_OF[type(value)]) not in CONTAINERS and (kind, value) in self.values
+
+
+@dataclass(eq=False)
+class Unknown(Node):
+    """A keyword that is not reasoned about. Leaving it out of a search only admits more values."""
+
+    keyword: str
+    kind: str | None = None
+
+    @property
+    def reason(self) -> str:
+        return f"{self.keyword} can't be compared"
+
+    def test(self, value: Any) -> bool:
+        if self.kind in CONTAINERS:
+            return True  # Only steers a search, whose result the validator checks.
+        raise Undecided(self.reason)
+
+
+@dataclass(eq=False)
+class AtLeast(Node):
+    """A string, array or object has at least this size."""
+
+    size: int
+    kind: str | None = None
+
+    def test(self, value: Any) -> bool:
+        return len(value) >= self.size
+
+
+@dataclass(eq=False)
+class Above(Node):
+    bound: float
+    inclusive: bool
+    kind = "number"
+
+    def test(self, value: Any) -> bool:
+        return bool(value >= self.bound if self.inclusive else value > self.bound)
+
+
+@dataclass(eq=False)
+class MultipleOf(Node):
+    step: Fraction
+    kind = "number"
+
+    def test(self, value: Any) -> bool:
+        return (value if isinstance(value, int) else Fraction(repr(value))) % self.step == 0
+
+
+class Pattern(Node):
+    kind = "string"
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._validator: jsonschema_rs.Validator | None = None
+
+    def test(self, value: Any) -> bool:
+        self._validator = self._validator or jsonschema_rs.Draft202012Validator({"pattern": self.text})
+        return self._validator.is_valid(value)
+
+
+class Items(Node):
+    """Each item from `start` up to `stop` meets `node`."""
+
+    kind = "array"
+
+    def __init__(self, node: Node, start: int, stop: int | None = None) -> None:
+        self.node, self.start, self.stop, self.emits = node, start, stop, node.emits
+
+    def test(self, value: Any) -> bool:
+        return all(map(self.node.holds, value[self.start : self.stop]))
+
+
+class Contains(Node):
+    """At least `count` items meet `node`."""
+
+    kind = "array"
+
+    def __init__(self, node: Node, count: int) -> None:
+        self.node, self.count, self.emits = node, count, node.emits
+
+    def test(self, value: Any) -> bool:
+        return sum(map(self.node.holds, value)) >= self.count
+
+
+class Unique(Node):
+    kind = "array"
+
+    def test(self, value: Any) -> bool:
+        return len(set(map(json_key, value))) == len(value)
+
+
+class Required(Node):
+    kind = "object"
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = dict.fromkeys(names)
+
+    def test(self, value: Any) -> bool:
+        return all(name in value for name in self.names)
+
+    def options(self, wanted: bool) -> Iterable[Node] | None:
+        return None if wanted or len(self.names) == 1 else (~Required([name]) for name in self.names)
+
+
+class Fields(Node):
+    """Each of these keys that is present has a value that meets its node."""
+
+    kind = "object"
+
+    def __init__(self, nodes: Mapping[str, Node]) -> None:
+        self.nodes = nodes
+        self.emits = any(node.emits for node in nodes.values())
+
+    def test(self, value: Any) -> bool:
+        return all(self.nodes[name].holds(item) for name, item in value.items() if name in self.nodes)
+
+    def options(self, wanted: bool) -> Iterable[Node] | None:
+        if wanted or len(self.nodes) == 1:
+            return None
+        return (~Fields({name: node}) for name, node in self.nodes.items())
+
+
+class Entries(Node):
+    """Each key that meets `keys` has a value that meets `node`."""
+
+    kind = "object"
+
+    def __init__(self, keys: Node, node: Node) -> None:
+        self.keys, self.node, self.emits = keys, node, node.emits
+
+    def test(self, value: Any) -> bool:
+        return all(self.node.holds(item) for name, item in value.items() if self.keys.holds(name))
+
+
+@dataclass(eq=False)
+class Emits(Node):
+    """The keys that one part of a writer's schema names.
+
+    An object has only the keys that its parts name, if one of them `closes` it and none `opens` it.
+    """
+
+    names: frozenset[str] = frozenset()
+    patterns: tuple[Node, ...] = ()
+    closes: bool = False
+    opens: bool = False
+    kind = "object"
+    emits = True
+
+    def test(self, value: Any) -> bool:
+        return True
+
+
+def other_keys(names: Iterable[str], patterns: Iterable[Node]) -> Node:
+    return ~AnyOf((Scalars(names), *patterns))
+
+
+def one_of_values(values: Iterable[Any], extra: Goal = ()) -> Node:
+    """`enum`, with arrays and objects spelled out by their structure. Each object also meets `extra`."""
+    scalars, spelled = [], []
+    for value in values:
+        shape: list[Node]
+        if isinstance(value, dict):
+            fields = {name: one_of_values([item], extra) for name, item in value.items()}
+            shape = [Required(value), Fields(fields), *extra]
+        elif isinstance(value, list):
+            shape = [Items(one_of_values([item], extra), at, at + 1) for at, item in enumerate(value)]
+            shape.append(AtLeast(len(value), "array"))
+        else:
+            scalars.append(value)
+            continue
+        kind = KIND_OF[type(value)]
+        spelled.append(AllOf((ONLY[kind], *shape, at_most(len(value), kind))))
+    return AnyOf((Scalars(scalars), *spelled)) if spelled else Scalars(scalars)
+
+
+def at_most(size: int, kind: str) -> Node:
+    return Opposite(AtLeast(size + 1, kind))
+
+
+def size_range(facts: Mapping[Node, bool]) -> tuple[int, float]:
+    """The least and greatest size that the facts allow."""
+    sizes = [(node.size, wanted) for node, wanted in facts.items() if isinstance(node, AtLeast)]
+    return (
+        max((size for size, wanted in sizes if wanted), default=0),
+        min((size - 1 for size, wanted in sizes if not wanted), default=float("inf")),
+    )

@@ -1,0 +1,111 @@
+"""Builds a number or a string that agrees with a set of facts."""
+
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from itertools import count
+from typing import Any, Protocol
+
+from backstay.compat.automaton import Automaton
+from backstay.compat.budget import Budget
+from backstay.compat.logic import Above, Goal, MultipleOf, Node, Pattern, Scalars, Unknown, size_range
+from backstay.compat.patterns import Unsupported, parse
+
+NO_VALUE: Any = object()
+MAX_WITNESS_LENGTH = 1_100_000
+_FILLERS = "x0X- é"
+
+Facts = Mapping[Node, bool]
+
+
+class Finder(Protocol):
+    budget: Budget
+    gaps: list[str]
+
+    def find(self, goal: Goal) -> Any: ...
+
+
+def find_number(facts: Facts, search: Finder) -> Any:
+    bounds = [(_exact(node.bound), wanted) for node, wanted in facts.items() if isinstance(node, Above)]
+    low = max((bound for bound, wanted in bounds if wanted), default=None)
+    high = min((bound for bound, wanted in bounds if not wanted), default=None)
+    steps = [(node.step, wanted) for node, wanted in facts.items() if isinstance(node, MultipleOf)]
+    if needed := [step for step, wanted in steps if wanted]:
+        common = math.lcm(*(s.numerator for s in needed)), math.gcd(*(s.denominator for s in needed))
+        grids: Iterator[Fraction] = iter([Fraction(*common)])
+    elif low is not None and high is not None and low >= high:
+        return _written(low) if _agrees(_written(low), facts) else NO_VALUE
+    else:
+        grids = (Fraction(1, parts * 10**digits) for digits in range(330) for parts in (1, 2))
+    complete = bool(needed)
+    for grid in grids:
+        if any(grid % step == 0 for step, wanted in steps if not wanted):
+            continue
+        for number in _multiples(grid, low, high):
+            search.budget.spend(4)
+            if _exact(value := _written(number)) != number:
+                complete = False
+                break
+            if _agrees(value, facts):
+                return value
+    if not complete:
+        search.gaps.append("a number that may tell the schemas apart has more digits than a double holds")
+    return NO_VALUE
+
+
+def _multiples(step: Fraction, low: Fraction | None, high: Fraction | None) -> Iterator[Fraction]:
+    """The multiples of `step` from `low` to `high`, nearest to zero first."""
+    first = -math.inf if low is None else math.ceil(low / step)
+    last = math.inf if high is None else math.floor(high / step)
+    start = int(min(max(0, first), last))
+    for distance in count():
+        inside = [n for n in dict.fromkeys((start + distance, start - distance)) if first <= n <= last]
+        if not inside:
+            return
+        yield from (n * step for n in inside)
+
+
+def _exact(number: float) -> Fraction:
+    # As the validator has it: a fraction is the decimal that was written, a whole double its exact value.
+    return Fraction(int(number)) if number == int(number) else Fraction(repr(number))
+
+
+def _written(number: Fraction) -> float:
+    return int(number) if number.denominator == 1 or abs(number) > 2**53 else float(number)
+
+
+def find_string(facts: Facts, search: Finder) -> Any:
+    shortest, longest = size_range(facts)
+    patterns = [(node.text, wanted) for node, wanted in facts.items() if isinstance(node, Pattern)]
+    if shortest > longest or any((text, not wanted) in patterns for text, wanted in patterns):
+        return NO_VALUE
+    length = min(shortest, MAX_WITNESS_LENGTH)
+    for character in _FILLERS:
+        search.budget.spend(len(facts) // 4 + length // 1000)
+        if _agrees(simple := character * max(length, 1), facts):
+            return simple
+    automaton, unread = Automaton(search.budget), []
+    for text, wanted in patterns:
+        try:
+            automaton.require(parse(text), wanted)
+        except Unsupported as error:
+            unread.append(f"the pattern {text!r} uses {error}")
+    for node in facts:
+        if isinstance(node, Scalars):
+            automaton.exclude(value for value in node.values.values() if isinstance(value, str))
+    # The automaton admits too much if a pattern is unread, so then a few of its strings are tried.
+    for _ in range(16):
+        if (found := automaton.shortest(length, longest)) is None:
+            return NO_VALUE
+        if length < shortest:
+            search.gaps.append(f"a witness would be longer than {MAX_WITNESS_LENGTH:,} characters")
+            return NO_VALUE
+        if _agrees(found, facts):
+            return found
+        automaton.exclude([found])
+    search.gaps.append(unread[0] if unread else "the validator reads a pattern in a way of its own")
+    return NO_VALUE
+
+
+def _agrees(value: Any, facts: Facts) -> bool:
+    return all(isinstance(node, Unknown) or node.holds(value) == wanted for node, wanted in facts.items())
