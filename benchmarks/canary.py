@@ -141,7 +141,7 @@ def margin(trials: int) -> None:
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (power, patience, margin, alarms)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--trials", type=int, default=300)
     parser.add_argument("--only", choices=parts)
     options = parser.parse_args()
     for name in [options.only] if options.only else parts:

@@ -39,6 +39,7 @@ _SNAPSHOT = re.compile(
     r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d\d-\d{4}|(?<=preview-)\d\d-\d\d|\d{4}|00\d)(?=$|-preview$)"
 )
 _REVISION = re.compile(r"sha256[:-][0-9a-f]{64}|[0-9a-f]{40}")
+_TAG = re.compile(r"v?\d|latest$|instruct|mini$|small$|medium$|large$")
 _RENAMED = {"gpt-4-turbo-preview": "gpt-4-preview"}
 """Aliases whose snapshots go by another name."""
 
@@ -108,11 +109,11 @@ def _split_provider(text: str) -> tuple[str | None, str]:
         return None, text[prefix.end() :]
     if text.startswith("arn:aws"):
         return "bedrock", text
-    # An unknown word before a colon is a provider only if a model's name follows, and not a tag.
+    # An unknown word before a colon is a provider, unless it marks a fine-tune or a tag follows it.
     rest = text[prefix.end() :]
-    return (
-        (prefix[1], rest) if prefix[0].endswith(":") and prefix[1] != "ft" and _maker(rest) else (None, text)
-    )
+    if prefix[0].endswith(":") and prefix[1] != "ft" and not _TAG.match(rest):
+        return prefix[1], rest
+    return None, text
 
 
 def _maker(name: str) -> str | None:

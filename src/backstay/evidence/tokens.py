@@ -16,7 +16,7 @@ Count = Callable[[str], int]
 
 ESTIMATE = "estimate"
 _ANSWER_LIMITS = ("max_tokens", "max_output_tokens", "max_completion_tokens", "maxOutputTokens", "maxTokens")
-_ASCII_PIECE = re.compile(r"[A-Z]?[a-z]{1,5}|[A-Z]{1,2}| {2,8}| (?=[0-9])|[\x00-\x1f!-\x7f]")
+_ASCII_PIECE = re.compile(r"[A-Z]?[a-z]{1,4}| {2,8}| (?=[0-9])|[\x00-\x1f!-\x7f]")
 _TOKENS_PER_OTHER_BYTE = 0.7
 _tiktoken_loading = threading.Lock()
 
@@ -167,29 +167,34 @@ def _tiktoken(name: str, download: bool) -> Count:
 
 
 def _huggingface(name: str, download: bool, root: Path) -> Count:
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
+    from tokenizers import CompiledTokenizer, Tokenizer
 
     path = root / name
     if path.is_dir():
         path /= "tokenizer.json"
     elif not path.exists() and not name.endswith(".json"):
-        repository, _, revision = name.partition("@")
-        try:
-            path = Path(
-                hf_hub_download(
-                    repository, "tokenizer.json", revision=revision or None, local_files_only=not download
-                )
-            )
-        except ValueError as error:
-            raise InvalidInput(
-                f"model.tokenizer: {name} is neither a file nor a Hugging Face name"
-            ) from error
+        path = _hub_file(name, download)
     try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # tokenizers raises nothing narrower.
+        tokenizer = Tokenizer.from_file(path)
+        # A tokenizer.json may cut or pad every text to the length that its model was trained on.
+        tokenizer.truncation = None
+        tokenizer.padding = None
+        compiled: CompiledTokenizer = tokenizer.compile()
+    except (OSError, ValueError) as error:
         raise InvalidInput(f"model.tokenizer: can't load {path}: {error}") from error
-    # A tokenizer.json may cut or pad every text to the length that its model was trained on.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+    return lambda text: len(compiled.encode(text, add_special_tokens=False))
+
+
+def _hub_file(name: str, download: bool) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    repository, _, revision = name.partition("@")
+    # Not hf_hub_download(local_files_only=True), which still makes a request, to fill in its user agent.
+    fetch = hf_hub_download if download else try_to_load_from_cache
+    try:
+        found = fetch(repository, "tokenizer.json", revision=revision or None)
+    except ValueError as error:
+        raise InvalidInput(f"model.tokenizer: {name} is neither a file nor a Hugging Face name") from error
+    if not isinstance(found, str):
+        raise FileNotFoundError(name)
+    return Path(found)

@@ -1,5 +1,6 @@
 """Read an eval report, whichever tool wrote it."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ _RERUN = "If the file was cut off, run the eval again and let it finish."
 
 def read_report(path: str | Path) -> Report:
     """The report in a file, whose format is told by its content. Raises `InvalidInput`, naming the file."""
+    # Parsing makes millions of objects and no cycles, so collecting would only slow it.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         return _read(Path(path))
     except OSError as error:
@@ -34,6 +38,9 @@ def read_report(path: str | Path) -> Report:
         raise InvalidInput(f"{path}: cut off or malformed: {error}", hint=_RERUN) from error
     except RecursionError as error:
         raise InvalidInput(f"{path}: nested too deeply") from error
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _read(path: Path) -> Report:

@@ -1,6 +1,7 @@
 """What the readers share: limits, names, and the last checks on a report."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -13,6 +14,7 @@ MAX_FILE_BYTES = 512 * MIB
 MAX_CASES = 1_000_000
 _MAX_TEXT = 300
 _MAX_LABEL = 80
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 WHOLE_RUN = "(whole run)"
 """The name of a case that stands for a fault outside any one case."""
@@ -82,6 +84,4 @@ def build_report(format: str, suite: str, cases: list[Case], digests: Iterable[o
 
 def _one_line(text: str) -> str:
     """Without the escapes that a terminal obeys, or the NULs and lone surrogates that a store refuses."""
-    if not text.isprintable():
-        text = "".join(char if char.isprintable() else "\ufffd" for char in " ".join(text.split()))
-    return text.strip()
+    return _UNSAFE.sub("\ufffd", " ".join(text.split()))

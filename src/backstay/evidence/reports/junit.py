@@ -29,6 +29,7 @@ _STATUS_WORDS: dict[str, CaseStatus] = {
     **dict.fromkeys(("skip", "skipped", "notrun", "disabled", "suppressed", "ignored"), "skipped"),
     **dict.fromkeys(("pending", "untested", "todo"), "skipped"),
 }
+_PYTEST_ATTRIBUTES = {"name", "errors", "failures", "skipped", "tests", "time", "timestamp", "hostname"}
 _DEFAULT_NAME = re.compile(
     r"((pytest|jest|vitest|mocha|bun|promptfoo|all|root) ?)?(tests?|suite)?", re.IGNORECASE
 )
@@ -122,16 +123,7 @@ def _walk(suite: Element, path: str, cases: list[Case]) -> Counter[str]:
 
 def _counts_subtests(suite: Element) -> bool:
     """pytest counts each subtest but lists only its parent. Its suites are known by these attributes."""
-    return list(suite.attrib) == [
-        "name",
-        "errors",
-        "failures",
-        "skipped",
-        "tests",
-        "time",
-        "timestamp",
-        "hostname",
-    ]
+    return set(suite.attrib) == _PYTEST_ATTRIBUTES
 
 
 def _count(suite: Element, attribute: str) -> int:
