@@ -17,11 +17,6 @@ def checkout(bundle: Bundle, directory: Path) -> None:
     _write(directory, _files(bundle) | {MANIFEST_NAME: _manifest_text(bundle.spec).encode()})
 
 
-def write_files(bundle: Bundle, directory: Path) -> None:
-    """A checkout with no manifest, for running the release's code."""
-    _write(directory, _files(bundle))
-
-
 def _files(bundle: Bundle) -> dict[str, bytes]:
     check_bundle(bundle)
     spec = bundle.spec

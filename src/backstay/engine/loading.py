@@ -1,0 +1,310 @@
+"""Loading a release's code, and knowing what this process has really loaded."""
+
+import importlib
+import os
+import platform
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache, partial, wraps
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from backstay.core.canonical import digest_bytes
+from backstay.core.errors import Failed, InvalidInput, NotSent, Refused
+from backstay.core.record import Record
+from backstay.core.release import FileDigests, Runtime, Spec, Tool
+from backstay.engine import pinning
+from backstay.engine.live_code import LiveCode
+from backstay.engine.pinning import Namespace, Source
+from backstay.manifest.arguments import converter
+from backstay.manifest.functions import describe_error, find_function, is_async
+from backstay.manifest.modules import module_files, module_names
+from backstay.manifest.packages import installed_version, same_version
+from backstay.manifest.text import read_stored_form
+
+Function = Callable[..., Any]
+
+# One for the process, like sys.modules. Reentrant, since a tool's module may itself connect.
+_lock = threading.RLock()
+# As first seen: upgrading a package on disk doesn't change a process that has it loaded.
+_version = cache(installed_version)
+_RESTART = "Deploy the release's files and restart the worker. `backstay release checkout` writes them."
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedTool:
+    function: Function
+    """Takes JSON keyword arguments. For a tool with no `python`, which its caller sends, it raises `NotSent`."""
+    is_async: bool
+    reconciler: Function | None
+    compensator: Function | None
+
+
+class RuntimeFacts(Record, frozen=True):
+    python: str
+    packages: dict[str, str]
+
+
+class _Mismatch(Exception):
+    """Why this process can't serve a component."""
+
+
+class CodeLoader:
+    """The code under one manifest's folder, as this process has it. Thread-safe.
+
+    Once a file's content is established, it stands until the process ends: later edits on disk are drafts.
+    `stored` gives a release's file by its digest. With it, a module that the program imported before
+    connecting is recognised even if its file has been edited since.
+    """
+
+    def __init__(self, root: Path, stored: Callable[[str], bytes] | None = None) -> None:
+        self.root = root.resolve()
+        self._stored = stored
+        self._namespace = Namespace(self.root)
+        self._sources: dict[str, Source] = {}
+        self._modules: dict[str, ModuleType] = {}
+        self._tools: dict[str, tuple[Tool, LoadedTool, list[Source]]] = {}
+
+    def mismatches(self, spec: Spec) -> dict[str, str]:
+        """By component, why this process can't serve it. Empty if it can serve the release."""
+        reasons = {}
+        with _lock:
+            live = LiveCode()
+            checks: dict[str, Callable[[], object]] = {
+                f"tools.{name}": partial(self._load_tool, name, tool, live)
+                for name, tool in spec.tools.items()
+            }
+            checks["contract"] = lambda: self._load(spec.contract.code, spec.contract.references(), live)
+            checks["files"] = lambda: self._establish(spec.files, live)
+            checks["runtime"] = lambda: _check_runtime(spec.runtime)
+            for component, check in checks.items():
+                try:
+                    check()
+                except _Mismatch as mismatch:
+                    reasons[component] = str(mismatch)
+        return reasons
+
+    def tool(self, spec: Spec, name: str) -> LoadedTool:
+        if name not in spec.tools:
+            raise Refused(f"the release has no tool {name}")
+        if loaded := self._cached(name, spec.tools[name]):
+            return loaded
+        try:
+            with _lock:
+                return self._load_tool(name, spec.tools[name], LiveCode())
+        except _Mismatch as mismatch:
+            raise _refusal(f"tools.{name}", mismatch) from None
+
+    def contract_function(self, spec: Spec, reference: str) -> Function:
+        """One of the readers or checks that the release's contract names."""
+        try:
+            with _lock:
+                return self._load(spec.contract.code, [reference], LiveCode())[reference]
+        except _Mismatch as mismatch:
+            raise _refusal("contract", mismatch) from None
+
+    def attest(self) -> FileDigests:
+        """The files whose content this process has established."""
+        # No lock: a lease must renew while another thread waits on a slow import.
+        return {path: source.digest for path, source in self._sources.copy().items() if not source.reloaded()}
+
+    def runtime_facts(self, packages: Iterable[str] = ()) -> RuntimeFacts:
+        """Python's version, and that of each named package (`name` or `name==version`) that is installed."""
+        names = (package.partition("==")[0] for package in packages)
+        return RuntimeFacts(
+            platform.python_version(), {n: version for n in names if (version := _version(n))}
+        )
+
+    def _cached(self, name: str, tool: Tool) -> LoadedTool | None:
+        known, loaded, sources = self._tools.get(name, (None, None, ()))
+        return loaded if (known is tool or known == tool) and not any(map(Source.reloaded, sources)) else None
+
+    def _load_tool(self, name: str, tool: Tool, live: LiveCode) -> LoadedTool:
+        if loaded := self._cached(name, tool):
+            return loaded
+        _check_packages(tool.packages)
+        found = self._load(tool.code, tool.references(), live)
+        function = found.get(tool.python or "", _no_function)
+        try:
+            taking_json = _taking_json(function)
+        except Exception as error:
+            raise _Mismatch(
+                f"the signature of {tool.python} can't be read: {describe_error(error)}"
+            ) from None
+        reconciler, compensator = found.get(tool.reconcile or ""), found.get(tool.compensate or "")
+        loaded = LoadedTool(taking_json, is_async(function), reconciler, compensator)
+        self._tools[name] = tool, loaded, [self._sources[path] for path in tool.code]
+        return loaded
+
+    def _load(self, code: FileDigests, references: list[str], live: LiveCode) -> dict[str, Function]:
+        new = self._establish(code, live)
+        try:
+            self._claim_names(code)
+            return {reference: self._function(reference, code) for reference in references}
+        except _Mismatch:
+            # What never ran is not loaded, so mending the files mends the worker.
+            for path in new:
+                if not self._sources[path].modules:
+                    pinning.unpin(self._sources.pop(path))
+            raise
+
+    def _establish(self, files: FileDigests, live: LiveCode) -> list[str]:
+        """Take these files as this process's own, if all of them match. Returns those that are new."""
+        new, problems = {}, []
+        for path, digest in files.items():
+            source = self._sources.get(path)
+            try:
+                if source is None:
+                    if not new and not problems:
+                        live.refresh()
+                    source = new[path] = self._find(path, digest, live)
+                if source.reloaded():
+                    raise _Mismatch(f"{path} was reloaded after it was checked")
+                if source.digest != digest:
+                    where = "as this process loaded it" if path not in new or source.modules else "on disk"
+                    raise _Mismatch(f"{path}, {where}, differs from the release's")
+            except _Mismatch as mismatch:
+                problems.append(str(mismatch))
+        if problems:
+            more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+            raise _Mismatch("; ".join(problems[:3]) + more)
+        for path, source in new.items():
+            if path.endswith(".py") and not source.modules:
+                pinning.pin(source, path)
+        self._sources |= new
+        return list(new)
+
+    def _find(self, path: str, wanted: str, live: LiveCode) -> Source:
+        """What this process has for a file: the module that it imported, or else what is on disk."""
+        file = self.root / path
+        if not path.endswith(".py"):
+            return Source(str(file), digest_bytes(self._read(path)))
+        real = os.path.realpath(file)
+        modules = live.modules(file)
+        sources = [
+            pinning.source_of(module) or self._recognise(module, path, wanted, live) for module in modules
+        ]
+        if sources:
+            self._modules[path] = modules[0]
+            return next((source for source in sources if source.digest != wanted), sources[0])
+        if pinned := pinning.pin_of(real):
+            return pinned
+        content = self._read(path)
+        return Source(real, digest_bytes(content), content)
+
+    def _recognise(self, module: ModuleType, path: str, wanted: str, live: LiveCode) -> Source:
+        """The source of a module that the program imported by itself."""
+        try:
+            content = self._read(path)
+            difference = live.difference(module, content, on_disk=True)
+        except _Mismatch:
+            content, difference = b"", "the file is gone"
+        if difference and self._stored and digest_bytes(content) != wanted:
+            content = self._stored(wanted)
+            difference = live.difference(module, content, on_disk=False)
+        if difference:
+            raise _Mismatch(f"{path} changed after this process imported it ({difference})")
+        source = Source(os.path.realpath(self.root / path), digest_bytes(content), content)
+        source.ran_as(module)
+        return source
+
+    def _read(self, path: str) -> bytes:
+        try:
+            return read_stored_form(self.root / path)
+        except InvalidInput as error:
+            raise _Mismatch(error.message.replace(str(self.root / path), path)) from None
+
+    def _claim_names(self, code: FileDigests) -> None:
+        sources = {path: self._sources[path] for path in code if path.endswith(".py")}
+        named = {name: source for path, source in sources.items() for name in module_names(path)}
+        for top in self._namespace.claim(named):
+            imports_it = re.compile(
+                rf"^\s*(from\s+|import\s+(.*,\s*)?){re.escape(top)}\b".encode(), re.MULTILINE
+            )
+            for path, source in sources.items():
+                if not source.pinned and imports_it.search(source.content):
+                    raise _Mismatch(f"{path} is already imported, and its {top} is not this project's")
+
+    def _function(self, reference: str, code: FileDigests) -> Function:
+        name = reference.partition(":")[0]
+        path = next((path for path in module_files(name) if path in code), None)
+        try:
+            module = self._import(name, path) if path else importlib.import_module(name)
+            return find_function(module, reference)
+        except _Mismatch:
+            raise
+        except InvalidInput as error:
+            raise _Mismatch(error.message) from None
+        except (Exception, SystemExit) as error:
+            raise _Mismatch(f"importing {name} raised {describe_error(error)}") from None
+
+    def _import(self, name: str, path: str) -> ModuleType:
+        if path not in self._modules:
+            module = importlib.import_module(self._namespace.actual(name))
+            source = pinning.source_of(module)
+            if source is None or source.digest != self._sources[path].digest:
+                raise _Mismatch(f"importing {name} gave a module other than the {path} that was checked")
+            self._modules[path] = module
+        return self._modules[path]
+
+
+def _no_function(**args: Any) -> Any:
+    raise NotSent("the tool has no `python` function: call it through `backstay mcp`")
+
+
+def _taking_json(function: Function) -> Function:
+    convert = converter(function)
+    if convert is None:
+        return function
+
+    @wraps(function)
+    def call(**args: Any) -> Any:
+        try:
+            converted = convert(args)
+        except Exception as error:
+            # The tool never ran, so this must not count as an unknown effect.
+            raise Failed(f"the arguments don't fit the tool's signature: {error}") from error
+        return function(**converted)
+
+    @wraps(function)
+    async def acall(**args: Any) -> Any:
+        return await call(**args)
+
+    return acall if is_async(function) else call
+
+
+def _check_runtime(runtime: Runtime) -> None:
+    have = platform.python_version()
+    if runtime.python and not f"{'.'.join(map(str, sys.version_info[:3]))}.".startswith(f"{runtime.python}."):
+        raise _Mismatch(f"the release needs Python {runtime.python}, and this is {have}")
+    _check_packages(runtime.packages)
+
+
+def _check_packages(pins: list[str]) -> None:
+    problems = []
+    for pin in pins:
+        name, _, wanted = pin.partition("==")
+        have = _version(name)
+        if have is None or not same_version(have, wanted):
+            problems.append(f"the release needs {pin}, and {have or 'none'} is installed")
+    if problems:
+        raise _Mismatch("; ".join(problems))
+
+
+def _refusal(component: str, mismatch: _Mismatch) -> Refused:
+    return Refused(
+        f"this process can't serve {component}: {mismatch}", hint=_RESTART, details={component: str(mismatch)}
+    )
