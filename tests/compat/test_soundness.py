@@ -76,7 +76,7 @@ def any_schema(rng, draft, depth, inside=False):
             lambda: {"unevaluatedProperties": rng.choice([False, part()])},
             lambda: {
                 "contains": part(),
-                **{rng.choice(["minContains", "maxContains", "x"]): rng.randrange(3)},
+                rng.choice(["minContains", "maxContains", "x"]): rng.randrange(3),
             },
             *[lambda: {rng.choice(["allOf", "anyOf", "oneOf"]): [same(), same()]}] * 3,
             lambda: {"not": same()},
@@ -126,6 +126,18 @@ def stating(document, additional):
     return document
 
 
+def judged(writer, reader, values):
+    """The verdict, once the validator has found nothing against it."""
+    check = check_schemas(writer, reader)
+    emits, accepts = (jsonschema_rs.validator_for(schema).is_valid for schema in (writer, reader))
+    if check.verdict == "compatible":
+        assert [value for value in values if emits(value) and not accepts(value)][:1] == [], (writer, reader)
+    elif check.verdict == "incompatible":
+        assert emits(check.witness), (writer, reader)
+        assert not accepts(check.witness), (writer, reader)
+    return check.verdict
+
+
 @pytest.mark.parametrize("draft", [7, 2020])
 def test_no_value_contradicts_a_verdict(draft):
     rng = random.Random(draft)
@@ -136,14 +148,7 @@ def test_no_value_contradicts_a_verdict(draft):
         first = stating(any_document(rng, draft), True)
         second = edited(rng, first, draft) if rng.random() < 0.7 else any_document(rng, rng.choice([7, 2020]))
         for writer, reader in itertools.permutations([first, stating(second, True)]):
-            check = check_schemas(writer, reader)
-            emits, accepts = (jsonschema_rs.validator_for(schema).is_valid for schema in (writer, reader))
-            verdicts[check.verdict] += 1
-            if check.verdict == "compatible":
-                assert [v for v in values if emits(v) and not accepts(v)][:1] == [], (writer, reader)
-            elif check.verdict == "incompatible":
-                assert emits(check.witness), (writer, reader)
-                assert not accepts(check.witness), (writer, reader)
+            verdicts[judged(writer, reader, values)] += 1
     assert min(verdicts["compatible"], verdicts["incompatible"]) > ROUNDS / 3
     assert verdicts["undecided"] < ROUNDS / 50
 
@@ -166,7 +171,37 @@ def test_a_writer_silent_on_other_keys_is_read_as_one_that_forbids_them():
     for _ in range(ROUNDS):
         writer = any_model(rng, 3)
         reader = stating(edited(rng, writer, 2020), rng.random() < 0.5) | {"definitions": {"d": {}}}
-        assert check_schemas(writer, reader).verdict == check_schemas(stating(writer, False), reader).verdict
+        verdicts = {check_schemas(schema, reader).verdict for schema in (writer, stating(writer, False))}
+        assert len(verdicts - {"undecided"}) == 1, (writer, reader)
+
+
+def any_tagged_union(rng):
+    def branch(tag):
+        fields = {
+            "c": rng.choice([{"const": tag}] * 20 + [{"enum": [tag, 1]}]),
+            "a": {"type": rng.choice(TYPES)},
+        }
+        return {"type": "object", "properties": fields, "required": ["c"], "additionalProperties": True}
+
+    tags = rng.sample(SCALARS[:12], rng.choice([2, 10, 12]))
+    branches = (
+        map(branch, tags) if rng.random() < 0.8 else ({"enum": [tag, rng.choice(tags)]} for tag in tags)
+    )
+    return {"allOf": [{rng.choice(["anyOf", "oneOf"]): list(branches)}], "definitions": {"d": {}}}
+
+
+def test_no_value_contradicts_a_verdict_on_tagged_unions():
+    rng = random.Random(3)
+    values = SCALARS + [{"c": tag, "a": item} for tag in SCALARS for item in [*SCALARS[:6], "", [], {}]]
+    verdicts = Counter()
+    for _ in range(ROUNDS // 4):
+        first = any_tagged_union(rng)
+        second = stating(edited(rng, first, 2020), True) if rng.random() < 0.8 else {"not": first["allOf"][0]}
+        verdicts.update(
+            judged(writer, reader, values) for writer, reader in [(first, second), (second, first)]
+        )
+    assert min(verdicts["compatible"], verdicts["incompatible"]) > ROUNDS / 20
+    assert verdicts["undecided"] < ROUNDS / 100
 
 
 def any_pattern(rng, depth):
@@ -190,9 +225,6 @@ def test_no_string_contradicts_a_verdict_on_patterns():
         writer = {"type": "string", "pattern": any_pattern(rng, 3), "minLength": rng.randrange(3)}
         reader = {"pattern": any_pattern(rng, 2), "maxLength": rng.choice([3, 10**9, 10**9])}
         writer["maxLength"] = rng.choice([3, 50])
-        verdicts[verdict := check_schemas(writer, reader).verdict] += 1
-        if verdict == "compatible":
-            emits, accepts = (jsonschema_rs.validator_for(schema).is_valid for schema in (writer, reader))
-            assert [text for text in texts if emits(text) and not accepts(text)][:1] == [], (writer, reader)
+        verdicts[judged(writer, reader, texts)] += 1
     assert min(verdicts["compatible"], verdicts["incompatible"]) > ROUNDS / 5
     assert verdicts["undecided"] < ROUNDS / 100

@@ -115,6 +115,7 @@ class _Object:
             while name is not NO_VALUE and self._value(name) is not NO_VALUE:
                 yield name
                 used.append(name)
+                self.search.budget.spend(len(used) // 4)
                 name = self.search.find((*region, ~logic.Scalars(used)))
 
     def _named(self, present: dict[str, Goal]) -> list[str]:
@@ -218,7 +219,7 @@ class _Array:
     def _distinct(self, goals: list[Goal]) -> Any:
         values: list[Any] = []
         for goal in goals:
-            self.search.budget.spend(len(values))
+            self.search.budget.spend(len(values) // 4)
             values.append(self._find((*goal, ~logic.one_of_values(values)) if values else goal))
             if values[-1] is NO_VALUE:
                 return NO_VALUE

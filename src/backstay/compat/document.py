@@ -89,19 +89,24 @@ class Document:
                 return None
         return found if isinstance(found, dict | bool) else None
 
-    def _index(self, schema: dict[str, Any], base: str) -> None:
+    def _index(self, schema: Any, base: str) -> None:
         anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")] if self.draft > 7 else []
         if isinstance(schema.get("$id"), str) and (self.draft > 7 or "$ref" not in schema):
             base, fragment = _join(base, schema["$id"])
-            self._resources.setdefault(base, schema)
+            if not fragment:
+                self._name(base, schema)
             anchors.append(fragment)
         for anchor in filter(None, anchors):
-            self._resources.setdefault(f"{base}#{anchor}", schema)
+            self._name(f"{base}#{anchor}", schema)
         self._bases[id(schema)] = base
         if isinstance(schema.get("$schema"), str):
             self._mixes_drafts |= _DRAFTS.get(jsonschema_rs.validator_cls_for(schema)) != self.draft
         for child in _subschemas(schema):
             self._index(child, base)
+
+    def _name(self, address: str, schema: Any) -> None:
+        if self._resources.setdefault(address, schema) is not schema:
+            self._resources[address] = None  # Validators differ on which of the two is meant.
 
 
 def unchanged_references(first: Document, second: Document) -> set[bytes]:

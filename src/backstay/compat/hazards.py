@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 from backstay.compat.document import spell
 from backstay.compat.keywords import Schema
-from backstay.compat.logic import KIND_OF, Pattern, json_key
+from backstay.compat.logic import KIND_OF, json_key, matching
 from backstay.core.record import Record
 
 HazardKind = Literal["ignored_field", "default_added", "default_changed", "narrower_format", "removed_tool"]
 
+_SIGNPOSTS = {"$ref", "anyOf", "oneOf", "discriminator", "default", "title", "description"}
 _WIDER_FORMATS = {
     "uri": {"uri-reference", "iri", "iri-reference"},
     "uri-reference": {"iri-reference"},
@@ -37,16 +38,17 @@ class _Shape:
         self.kinds = set(KIND_OF.values())
         self.fields: dict[str, tuple[Schema, ...]] = {}
         self.required: set[str] = set()
+        self.sometimes: set[str] = set()  # Keys listed only under a condition.
         self.children: dict[str, tuple[Schema, ...]] = {}  # By the step in a path: [0], [*] or .*
         self.patterns: dict[str, Schema] = {}
         self.keywords: dict[str, Any] = {}
         for part in parts:
             found = part.keywords
             self.keywords = found | self.keywords
-            if "type" in found:
-                names = [found["type"]] if isinstance(found["type"], str) else found["type"]
-                self.kinds &= {"number" if name == "integer" else name for name in names}
+            self.kinds &= part.kinds
             self.required.update(found.get("required", ()))
+            for raw in (found.get("then"), found.get("else"), *found.get("dependentSchemas", {}).values()):
+                self.sometimes.update(raw.get("properties", ()) if isinstance(raw, dict) else ())
             for name, raw in found.get("properties", {}).items():
                 self.fields[name] = (*self.fields.get(name, ()), part.child(raw))
             self.patterns |= {
@@ -73,7 +75,7 @@ class _Shape:
 
     def unlisted(self, name: str) -> tuple[Schema, ...]:
         """The schemas for a key that `properties` doesn't list."""
-        matched = tuple(schema for text, schema in self.patterns.items() if Pattern(text).holds(name))
+        matched = tuple(schema for text, schema in self.patterns.items() if matching(text).holds(name))
         return matched or self.children.get(".*", ())
 
 
@@ -94,6 +96,10 @@ def find_hazards(writer: Schema, reader: Schema) -> Iterator[Hazard]:
         shared = {branch[-1] for branch in theirs if len(branch) > 1}
         changed = [branch for branch in ours if not _is_among(branch, theirs, shared)]
         candidates = [_Shape(branch) for branch in theirs] if changed else []
+        if not any(
+            s.children or s.patterns or s.keywords.keys() & {"properties", "format"} for s in candidates
+        ):
+            continue
         for written in map(_Shape, changed):
             writer.schemas.budget.spend(len(candidates))
             fitting = [shape for shape in candidates if shape.kinds & written.kinds]
@@ -114,9 +120,6 @@ def _is_among(branch: tuple[Schema, ...], others: list[tuple[Schema, ...]], ends
         and only_leads(branch)
         and any(other[-1] is branch[-1] and only_leads(other) for other in others)
     )
-
-
-_SIGNPOSTS = {"$ref", "anyOf", "oneOf", "discriminator", "default", "title", "description"}
 
 
 def _branches(schemas: tuple[Schema, ...]) -> list[tuple[Schema, ...]]:
@@ -162,7 +165,7 @@ def _compare(written: _Shape, read: _Shape, path: str) -> Iterator[Hazard]:
         return
     if "properties" in read.keywords and read.keywords.get("additionalProperties") is not False:
         for name in written.fields:
-            if name not in read.fields and not read.unlisted(name):
+            if name not in read.fields and name not in read.sometimes and not read.unlisted(name):
                 at = path + _step(name)
                 yield Hazard("ignored_field", at, f"The writer emits {at}, which the reader ignores.")
     for name, field in read.fields.items():

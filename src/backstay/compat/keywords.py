@@ -1,7 +1,7 @@
 """Turns the keywords of a schema into constraints, as far as a search asks for them."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from enum import Enum, auto
+from enum import IntEnum, auto
 from fractions import Fraction
 from itertools import product
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from backstay.compat import logic
 from backstay.compat.budget import Budget, Undecided
 from backstay.compat.document import Document, references, spell, unchanged_references
 from backstay.compat.logic import AllOf, AnyOf, Emits, Entries, Goal, Items, Node, Opposite, Required, Unknown
+from backstay.compat.unions import Branch, union
 
 _INTEGER = logic.MultipleOf(Fraction(1))
 _SIZES = {"Length": "string", "Items": "array", "Properties": "object"}
@@ -27,7 +28,7 @@ _IGNORED = {
 }
 
 
-class Reading(Enum):
+class Reading(IntEnum):
     PLAIN = auto()  # As a validator reads it.
     CLOSED = auto()  # As a writer: `properties` lists all that is emitted.
     CONDITIONAL = auto()  # A writer's `then` or the like: it may add keys, but it isn't the whole list.
@@ -50,8 +51,9 @@ class Schemas:
                 scope: Hashable = document.draft
             else:
                 scope = document if document.has_one_base else place[:2]
-            schema = Schema(raw, document, reading, self)
-            self._by_place[place] = self._by_text.setdefault((text, scope, reading), schema)
+            if (key := (text, scope, reading)) not in self._by_text:
+                self._by_text[key] = Schema(raw, document, reading, self)
+            self._by_place[place] = self._by_text[key]
         return self._by_place[place]
 
 
@@ -62,6 +64,10 @@ class Schema(Node):
         self._plain = None if self.emits else self
         self._body: Node | None = None
         self._building = False
+        self.keywords = _in_force(raw, document.draft)
+        if "type" in self.keywords:
+            self.types = {raw["type"]} if isinstance(raw["type"], str) else set(raw["type"])
+            self.kinds = frozenset("number" if name == "integer" else name for name in self.types)
 
     @property
     def plain(self) -> "Schema":
@@ -70,24 +76,16 @@ class Schema(Node):
         return self._plain
 
     @property
-    def keywords(self) -> dict[str, Any]:
-        """The keywords that count in this schema's draft."""
-        if isinstance(self.raw, bool):
-            return {} if self.raw else {"enum": []}
-        if self.document.draft <= 7 and "$ref" in self.raw:
-            return {"$ref": self.raw["$ref"]}
-        ignored = _IGNORED[self.document.draft]
-        return {keyword: value for keyword, value in self.raw.items() if keyword not in ignored}
-
-    @property
     def body(self) -> Node:
         if self._body is None:
             if self._building:
                 raise Undecided("a $ref leads back to itself without entering the value")
             self._building = True
             found = self.keywords
-            nodes = [*self._values(found), *self._object(found), *self._array(found), *self._logic(found)]
-            self._body = AllOf([*nodes, *self._unevaluated(found)])
+            nodes = [*self._values(found), *self._logic(found)]
+            if "object" in self.kinds or "array" in self.kinds:
+                nodes += [*self._object(found), *self._array(found), *self._unevaluated(found)]
+            self._body = nodes[0] if len(nodes) == 1 else AllOf(nodes)
         return self._body
 
     def holds(self, value: Any) -> bool:
@@ -121,10 +119,11 @@ class Schema(Node):
 
     def _values(self, found: dict[str, Any]) -> Iterator[Node]:
         if "type" in found:
-            names = {found["type"]} if isinstance(found["type"], str) else set(found["type"])
-            yield logic.Kinds(frozenset("number" if name == "integer" else name for name in names))
-            if "integer" in names and "number" not in names:
+            yield logic.Kinds(self.kinds)
+            if "integer" in self.types and "number" not in self.types:
                 yield _INTEGER
+        if self.document.draft <= 7 and (content := found.keys() & {"contentEncoding", "contentMediaType"}):
+            yield logic.TextRule(**{keyword: found[keyword] for keyword in sorted(content)})
         literal = (Emits(opens=True),) if self.emits else ()
         for keyword, value in found.items():
             match keyword:
@@ -141,9 +140,7 @@ class Schema(Node):
                 case "maxLength" | "maxItems" | "maxProperties":
                     yield logic.at_most(int(value), _SIZES[keyword[3:]])
                 case "pattern":
-                    yield logic.Pattern(value)
-                case "contentEncoding" | "contentMediaType" if self.document.draft <= 7:
-                    yield Unknown(keyword, "string")
+                    yield logic.matching(value)
                 case "$dynamicRef" | "$recursiveRef":
                     yield Unknown(keyword)
 
@@ -155,7 +152,7 @@ class Schema(Node):
             yield Required(sorted(found["required"], key=lambda name: not _is_tag(listed.get(name))))
         if listed:
             yield logic.Fields({name: self.child(raw) for name, raw in listed.items()})
-        patterns = {logic.Pattern(text): raw for text, raw in found.get("patternProperties", {}).items()}
+        patterns = {logic.matching(text): raw for text, raw in found.get("patternProperties", {}).items()}
         for pattern, raw in patterns.items():
             yield Entries(pattern, self.child(raw))
         if "additionalProperties" in found:
@@ -192,16 +189,29 @@ class Schema(Node):
         if "$ref" in found:
             target = self.referred()
             yield self._in_place(target.raw) if target else Unknown(f"the $ref to {found['$ref']}")
-        for keyword, group in (("allOf", AllOf), ("anyOf", AnyOf), ("oneOf", logic.OneOf)):
+        yield from map(self._in_place, found.get("allOf", ()))
+        for keyword in ("anyOf", "oneOf"):
             if keyword in found:
-                yield group(map(self._in_place, found[keyword]))
+                branches = [self._in_place(raw)._as_branch() for raw in found[keyword]]
+                yield union(branches, exclusive=keyword == "oneOf")
         if "not" in found:
             yield ~self._in_place(found["not"], Reading.PLAIN)
         if "if" in found:
-            test, then, otherwise = self._branches(found, self._conditional)
+            test, then, otherwise = self._if_then_else(found, self._conditional)
             yield AnyOf((AllOf((test, then)), AllOf((~test, otherwise))))
 
-    def _branches(self, found: dict[str, Any], reading: Reading) -> list["Schema"]:
+    def _as_branch(self) -> Branch:
+        found = self.keywords
+        if "$ref" in found and (target := self.referred()):
+            return target._as_branch()._replace(node=self)
+        tags = {}
+        if found.get("type") == "object":
+            for name in found.get("required", ()):
+                if _is_tag(raw := found.get("properties", {}).get(name)):
+                    tags[name] = _scalars(self.child(raw).keywords)
+        return Branch(self, _scalars(found), {name: values for name, values in tags.items() if values})
+
+    def _if_then_else(self, found: dict[str, Any], reading: Reading) -> list["Schema"]:
         return [self._in_place(found.get(keyword, True), reading) for keyword in ("if", "then", "else")]
 
     def _unevaluated(self, found: dict[str, Any]) -> Iterator[Node]:
@@ -244,7 +254,7 @@ class Schema(Node):
         if "oneOf" in found:
             factors.append([cover for raw in found["oneOf"] for cover in given(self.child(raw))])
         if "if" in found:
-            test, then, otherwise = self._branches(found, Reading.PLAIN)
+            test, then, otherwise = self._if_then_else(found, Reading.PLAIN)
             factors.append([*_combine([given(test), given(then)]), *given(otherwise, ~test)])
         if kind == "object":
             if "dependencies" in found:
@@ -268,7 +278,7 @@ class _Cover(NamedTuple):
     def leaving(self, rest: Node, kind: str) -> Node:
         if self.total:
             return AllOf(self.conditions)
-        keys = logic.other_keys(self.names, map(logic.Pattern, self.patterns))
+        keys = logic.other_keys(self.names, map(logic.matching, self.patterns))
         return AllOf((*self.conditions, Entries(keys, rest) if kind == "object" else Items(rest, self.items)))
 
 
@@ -290,10 +300,27 @@ def _combine(factors: list[list[_Cover]]) -> list[_Cover]:
     return covers
 
 
+def _in_force(raw: dict[str, Any] | bool, draft: int) -> dict[str, Any]:
+    """The keywords that count in this draft."""
+    if isinstance(raw, bool):
+        return {} if raw else {"enum": []}
+    if draft <= 7 and "$ref" in raw:
+        return {"$ref": raw["$ref"]}
+    ignored = _IGNORED[draft]
+    return (
+        raw if ignored.isdisjoint(raw) else {key: value for key, value in raw.items() if key not in ignored}
+    )
+
+
 def _dependencies(found: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     # The validator honours `dependencies` in every draft.
     for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
         yield from found.get(keyword, {}).items()
+
+
+def _scalars(found: dict[str, Any]) -> list[Any] | None:
+    values = [found["const"]] if "const" in found else found.get("enum")
+    return None if values is None or any(isinstance(value, list | dict) for value in values) else values
 
 
 def _is_tag(raw: Any) -> bool:

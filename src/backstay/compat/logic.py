@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import jsonschema_rs
@@ -30,10 +31,17 @@ def json_key(value: Any) -> Hashable:
     return KIND_OF[type(value)], value
 
 
+def exact(number: float) -> Fraction:
+    # As the validator has it: a fraction is the decimal that was written, a whole double its exact value.
+    return Fraction(int(number)) if number == int(number) else Fraction(repr(number))
+
+
 class Node:
     """A constraint. One that has a `kind` is met by every value of another kind."""
 
     kind: str | None = None
+    # No value of any other kind meets it.
+    kinds = frozenset(KIND_OF.values())
     # Whether the node, at any depth, says which keys a writer emits.
     emits = False
     _negation: "Node | None" = None
@@ -140,13 +148,12 @@ class OneOf(Group):
 
 @dataclass(eq=False)
 class Kinds(Node):
-    names: frozenset[str]
+    kinds: frozenset[str] = Node.kinds
 
     def holds(self, value: Any) -> bool:
-        return KIND_OF[type(value)] in self.names
+        return KIND_OF[type(value)] in self.kinds
 
 
-ANYTHING = Kinds(frozenset(KIND_OF.values()))
 NOTHING = Kinds(frozenset())
 ONLY = {kind: Kinds(frozenset([kind])) for kind in KIND_OF.values()}
 
@@ -205,19 +212,27 @@ class MultipleOf(Node):
     kind = "number"
 
     def test(self, value: Any) -> bool:
-        return (value if isinstance(value, int) else Fraction(repr(value))) % self.step == 0
+        return exact(value) % self.step == 0
 
 
-class Pattern(Node):
+class TextRule(Node):
+    """Keywords that only the validator can test a string against: a pattern, or an encoding."""
+
     kind = "string"
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self._validator: jsonschema_rs.Validator | None = None
+    def __init__(self, **keywords: str) -> None:
+        self.keywords = keywords
+
+    @cached_property
+    def _validator(self) -> jsonschema_rs.Validator:
+        return jsonschema_rs.Draft7Validator(self.keywords)
 
     def test(self, value: Any) -> bool:
-        self._validator = self._validator or jsonschema_rs.Draft202012Validator({"pattern": self.text})
         return self._validator.is_valid(value)
+
+
+def matching(pattern: str) -> Node:
+    return TextRule(pattern=pattern)
 
 
 class Items(Node):

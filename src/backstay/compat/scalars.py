@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from backstay.compat.automaton import Automaton
 from backstay.compat.budget import Budget
-from backstay.compat.logic import Above, Goal, MultipleOf, Node, Pattern, Scalars, Unknown, size_range
+from backstay.compat.logic import Above, Goal, MultipleOf, Node, Scalars, TextRule, Unknown, exact, size_range
 from backstay.compat.patterns import Unsupported, parse
 
 NO_VALUE: Any = object()
@@ -26,7 +26,7 @@ class Finder(Protocol):
 
 
 def find_number(facts: Facts, search: Finder) -> Any:
-    bounds = [(_exact(node.bound), wanted) for node, wanted in facts.items() if isinstance(node, Above)]
+    bounds = [(exact(node.bound), wanted) for node, wanted in facts.items() if isinstance(node, Above)]
     low = max((bound for bound, wanted in bounds if wanted), default=None)
     high = min((bound for bound, wanted in bounds if not wanted), default=None)
     steps = [(node.step, wanted) for node, wanted in facts.items() if isinstance(node, MultipleOf)]
@@ -37,13 +37,15 @@ def find_number(facts: Facts, search: Finder) -> Any:
         return _written(low) if _agrees(_written(low), facts) else NO_VALUE
     else:
         grids = (Fraction(1, parts * 10**digits) for digits in range(330) for parts in (1, 2))
+    if (unused := _count_excluded(facts)) and _agrees(unused, facts):
+        return unused
     complete = bool(needed)
     for grid in grids:
         if any(grid % step == 0 for step, wanted in steps if not wanted):
             continue
         for number in _multiples(grid, low, high):
             search.budget.spend(4)
-            if _exact(value := _written(number)) != number:
+            if exact(value := _written(number)) != number:
                 complete = False
                 break
             if _agrees(value, facts):
@@ -65,35 +67,35 @@ def _multiples(step: Fraction, low: Fraction | None, high: Fraction | None) -> I
         yield from (n * step for n in inside)
 
 
-def _exact(number: float) -> Fraction:
-    # As the validator has it: a fraction is the decimal that was written, a whole double its exact value.
-    return Fraction(int(number)) if number == int(number) else Fraction(repr(number))
-
-
 def _written(number: Fraction) -> float:
     return int(number) if number.denominator == 1 or abs(number) > 2**53 else float(number)
 
 
 def find_string(facts: Facts, search: Finder) -> Any:
     shortest, longest = size_range(facts)
-    patterns = [(node.text, wanted) for node, wanted in facts.items() if isinstance(node, Pattern)]
-    if shortest > longest or any((text, not wanted) in patterns for text, wanted in patterns):
+    rules = [(node.keywords, wanted) for node, wanted in facts.items() if isinstance(node, TextRule)]
+    if shortest > longest or any((rule, not wanted) in rules for rule, wanted in rules):
         return NO_VALUE
     length = min(shortest, MAX_WITNESS_LENGTH)
     for character in _FILLERS:
         search.budget.spend(len(facts) // 4 + length // 1000)
         if _agrees(simple := character * max(length, 1), facts):
             return simple
+    if _agrees(unused := f"x{_count_excluded(facts)}".ljust(length, "x"), facts):
+        return unused
     automaton, unread = Automaton(search.budget), []
-    for text, wanted in patterns:
+    for rule, wanted in rules:
+        if "pattern" not in rule:
+            unread.append(f"{' with '.join(rule)} can't be compared")
+            continue
         try:
-            automaton.require(parse(text), wanted)
+            automaton.require(parse(rule["pattern"]), wanted)
         except Unsupported as error:
-            unread.append(f"the pattern {text!r} uses {error}")
+            unread.append(f"the pattern {rule['pattern']!r} uses {error}")
     for node in facts:
         if isinstance(node, Scalars):
             automaton.exclude(value for value in node.values.values() if isinstance(value, str))
-    # The automaton admits too much if a pattern is unread, so then a few of its strings are tried.
+    # The automaton admits too much if a rule is unread, so then a few of its strings are tried.
     for _ in range(16):
         if (found := automaton.shortest(length, longest)) is None:
             return NO_VALUE
@@ -105,6 +107,11 @@ def find_string(facts: Facts, search: Finder) -> Any:
         automaton.exclude([found])
     search.gaps.append(unread[0] if unread else "the validator reads a pattern in a way of its own")
     return NO_VALUE
+
+
+def _count_excluded(facts: Facts) -> int:
+    """Numbers the values when many distinct ones are asked for in turn, which saves a search for each."""
+    return sum(len(node.values) for node in facts if isinstance(node, Scalars))
 
 
 def _agrees(value: Any, facts: Facts) -> bool:

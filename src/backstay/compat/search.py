@@ -11,6 +11,7 @@ from backstay.compat.budget import Budget
 from backstay.compat.containers import find_array, find_object
 from backstay.compat.logic import CONTAINERS, KIND_OF, Goal, Kinds, Node, Not, Scalars, Unknown
 from backstay.compat.scalars import NO_VALUE, find_number, find_string
+from backstay.compat.unions import Tagged
 
 _KINDS = ("string", "number", "boolean", "null", "object", "array")
 _FEW_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [False, True]}
@@ -45,7 +46,8 @@ class Search:
         self._known[key] = NO_VALUE
         self._consulted.discard(key)
         mark = len(self._empty)
-        for kind in _KINDS:
+        kinds = Node.kinds.intersection(*(node.kinds for node in goal))
+        for kind in filter(kinds.__contains__, _KINDS):
             if (value := self._find_kind(goal, kind)) is not NO_VALUE:
                 if key in self._consulted:
                     for stale in self._empty[mark:]:
@@ -79,8 +81,11 @@ class Search:
             if (choice := next(wrong, undeclared[0] if undeclared else None)) is None:
                 return self._guess(value, facts)
             choices.remove(choice)
-            options = choice[0].options(choice[1]) or ()
-            stack.append(self._branches(branch, ((option,) for option in options), kind))
+            node, wanted = choice
+            options = (
+                node.ways_out(value) if isinstance(node, Tagged) and not wanted else node.options(wanted)
+            )
+            stack.append(self._branches(branch, ((option,) for option in options or ()), kind))
         return NO_VALUE
 
     def _guess(self, value: Any, facts: dict[Node, bool]) -> Any:
@@ -108,7 +113,9 @@ class Search:
             if isinstance(node, Not):
                 node = node.node
             if isinstance(node, Kinds):
-                possible = (kind in node.names) == wanted
+                possible = (kind in node.kinds) == wanted
+            elif kind not in node.kinds:
+                possible = not wanted
             elif node.kind not in (None, kind):
                 possible = wanted
             elif kind in CONTAINERS and isinstance(node, Scalars):
