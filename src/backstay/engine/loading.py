@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from backstay.core.canonical import digest_bytes
-from backstay.core.errors import Failed, InvalidInput, NotSent, Refused
+from backstay.core.errors import InvalidInput, NotSent, Refused
 from backstay.core.record import Record
 from backstay.core.release import FileDigests, Runtime, Spec, Tool
 from backstay.engine import pinning
@@ -47,7 +47,7 @@ if hasattr(os, "register_at_fork"):
 @dataclass(frozen=True, slots=True)
 class LoadedTool:
     function: Function
-    """Takes JSON keyword arguments. For a tool with no `python`, which its caller sends, it raises `NotSent`."""
+    """Takes JSON keyword arguments. For a tool with no `python`, it raises `NotSent`."""
     is_async: bool
     reconciler: Function | None
     compensator: Function | None
@@ -128,6 +128,13 @@ class CodeLoader:
             platform.python_version(), {n: version for n in names if (version := _version(n))}
         )
 
+    def close(self) -> None:
+        """Stop holding files that never ran to their checked content. Modules that ran stay loaded."""
+        with _lock:
+            for source in self._sources.values():
+                pinning.release(source, self)
+            self._sources, self._modules, self._tools = {}, {}, {}
+
     def _cached(self, name: str, tool: Tool) -> LoadedTool | None:
         known, loaded, sources = self._tools.get(name, (None, None, ()))
         return loaded if (known is tool or known == tool) and not any(map(Source.reloaded, sources)) else None
@@ -158,12 +165,13 @@ class CodeLoader:
             # What never ran is not loaded, so mending the files mends the worker.
             for path in new:
                 if not self._sources[path].modules:
-                    pinning.unpin(self._sources.pop(path))
+                    pinning.release(self._sources.pop(path), self)
             raise
 
     def _establish(self, files: FileDigests, live: LiveCode) -> list[str]:
         """Take these files as this process's own, if all of them match. Returns those that are new."""
-        new, problems = {}, []
+        new: dict[str, Source] = {}
+        problems: list[str] = []
         for path, digest in files.items():
             source = self._sources.get(path)
             try:
@@ -174,7 +182,8 @@ class CodeLoader:
                 if source.reloaded():
                     raise _Mismatch(f"{path} was reloaded after it was checked")
                 if source.digest != digest:
-                    where = "as this process loaded it" if path not in new or source.modules else "on disk"
+                    held = path not in new or source.modules or source.pinned
+                    where = "as this process loaded it" if held else "on disk"
                     raise _Mismatch(f"{path}, {where}, differs from the release's")
             except _Mismatch as mismatch:
                 problems.append(str(mismatch))
@@ -183,7 +192,7 @@ class CodeLoader:
             raise _Mismatch("; ".join(problems[:3]) + more)
         for path, source in new.items():
             if path.endswith(".py") and not source.modules:
-                pinning.pin(source, path)
+                pinning.pin(source, path, self)
         self._sources |= new
         return list(new)
 
@@ -276,7 +285,7 @@ def _taking_json(function: Function) -> Function:
             converted = convert(args)
         except Exception as error:
             # The tool never ran, so this must not count as an unknown effect.
-            raise Failed(f"the arguments don't fit the tool's signature: {error}") from error
+            raise NotSent(f"the arguments don't fit the tool's signature: {error}") from error
         return function(**converted)
 
     @wraps(function)

@@ -11,7 +11,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from backstay.manifest.modules import import_roots, with_parents
 
@@ -26,6 +26,10 @@ class Source:
     builtins: dict[str, Any] | None = None
     pinned: bool = False
     """Whether Backstay chose the bytes, or found them already imported."""
+    holders: WeakSet[object] = field(default_factory=WeakSet)
+    """The loaders that count on its pin."""
+    companions: set["Source"] = field(default_factory=set, repr=False)
+    """What it may import later, whose pins must last as long as its module does."""
     modules: list[tuple[dict[str, Any], Any]] = field(default_factory=list)
     """The namespace of each module that ran it, with the spec that it ran under."""
 
@@ -38,7 +42,7 @@ class Source:
         return any(namespace.get("__spec__") is not spec for namespace, spec in self.modules)
 
 
-# Modules belong to the process, so these do too. A pin lasts until its module has run, or its loader is gone.
+# Modules belong to the process, so these do too. A pin lasts until its module has run, or nothing needs it.
 _by_module: WeakKeyDictionary[ModuleType, Source] = WeakKeyDictionary()
 _pins_by_file: WeakValueDictionary[str, Source] = WeakValueDictionary()
 _pins_by_name: WeakValueDictionary[str, Source] = WeakValueDictionary()
@@ -55,16 +59,23 @@ def pin_of(file: str) -> Source | None:
     return _pins_by_file.get(file)
 
 
-def pin(source: Source, path: str) -> None:
+def pin(source: Source, path: str, holder: object) -> None:
     """Whoever imports this file next gets this content."""
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
     source.pinned = True
+    source.holders.add(holder)
     _pins_by_file[source.file] = source
     _pinned_stems.add(path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2])
 
 
-def unpin(source: Source) -> None:
+def release(source: Source, holder: object) -> None:
+    source.holders.discard(holder)
+    if not source.holders:
+        _unpin(source)
+
+
+def _unpin(source: Source) -> None:
     if _pins_by_file.get(source.file) is source:
         del _pins_by_file[source.file]
 
@@ -101,7 +112,9 @@ class Namespace:
             spec = ModuleSpec(self._package, None, is_package=True)
             spec.submodule_search_locations = roots
             sys.modules[self._package] = module_from_spec(spec)
+        waiting = {source for source in sources.values() if not source.modules}
         for name, source in sources.items():
+            source.companions |= waiting
             if not source.modules:
                 _pins_by_name[self.actual(name)] = source
                 if private:
@@ -160,7 +173,7 @@ class _Finder:
         if source is None:
             found = PathFinder.find_spec(name, path)
             source = pin_of(os.path.realpath(found.origin)) if found and found.origin else None
-        return source and spec_from_file_location(name, source.file, loader=_Loader(name, source))
+        return spec_from_file_location(name, source.file, loader=_Loader(name, source)) if source else None
 
 
 class _Loader(SourceFileLoader):
@@ -181,4 +194,4 @@ class _Loader(SourceFileLoader):
         except BaseException:
             source.modules.pop()
             raise
-        unpin(source)
+        _unpin(source)

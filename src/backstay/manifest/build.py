@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
@@ -82,7 +83,7 @@ class _Builder:
                 code |= found
                 packages += pins
         schema, schema_path = self._schema(entry.schema, "tools", name, "schema")
-        derived = {
+        derived: dict[str, Any] = {
             "schema": schema or {},
             "schema_path": schema_path,
             "schema_inline": isinstance(entry.schema, dict),

@@ -47,6 +47,12 @@ def _write(directory: Path, files: dict[str, bytes]) -> None:
 
 def _manifest_text(spec: Spec) -> str:
     from ruamel.yaml import YAML
+    from ruamel.yaml.representer import SafeRepresenter
+
+    class Representer(SafeRepresenter):
+        def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
+            # Only double quotes keep every kind of line break as it is.
+            return super().represent_scalar(tag, value, style if value.isprintable() else '"', anchor)
 
     data = without_defaults(spec)
     data["tools"] = {name: _tool_entry(tool) for name, tool in spec.tools.items()}
@@ -60,6 +66,7 @@ def _manifest_text(spec: Spec) -> str:
     entries = {key: data[key] for key in (*order, *data) if data.get(key) or key == "tools"}
 
     yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = Representer
     yaml.default_flow_style = False
     yaml.width = 1 << 30
     yaml.representer.sort_base_mapping_type_on_output = False

@@ -29,7 +29,7 @@ def check_bundle(bundle: Bundle) -> None:
     files = bundle.spec.stored_files()
     if len(files) > limits.MAX_FILES:
         raise InvalidInput(f"the release has more than {limits.MAX_FILES:,} files")
-    sizes = {path: len(prompt.text) for prompt in bundle.spec.prompts.values() for path in [prompt.path]}
+    sizes = {prompt.path: len(prompt.text) for prompt in bundle.spec.prompts.values()}
     for path, digest in files.items():
         if digest not in bundle.blobs:
             raise InvalidInput(f"the release lacks the content of {path}")
@@ -100,7 +100,7 @@ def check_path(path: str) -> None:
     if len(path) > limits.MAX_PATH_LENGTH or _UNSAFE_IN_PATH.search(path):
         raise InvalidInput(
             f"{path[:200]!r} can't be stored under that name",
-            hint=f"A path has at most {limits.MAX_PATH_LENGTH} characters, and no ':', '\\' or control character.",
+            hint=f"Use at most {limits.MAX_PATH_LENGTH} characters, with no ':', '\\' or control character.",
         )
     # Windows drops dots and spaces from the end of a name.
     names = [part.rstrip(". ").lower() for part in parts]

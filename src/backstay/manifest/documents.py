@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -27,6 +27,8 @@ T = TypeVar("T")
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge", "value"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Where JSON is not quite YAML: tabs between tokens, and characters that YAML refuses or takes for line breaks.
+_JSON_AS_YAML = {9: " "} | {c: f"\\u{c:04x}" for c in (*range(0x7F, 0xA0), 0x2028, 0x2029, 0xFFFE, 0xFFFF)}
 _ANY = types.AnyType()
 _LISTS = (types.ListType, types.VarTupleType)
 _MAPPINGS = (types.DictType, types.StructType)
@@ -38,7 +40,7 @@ _WANTED: dict[type[types.Type], str] = {
     **dict.fromkeys(_LISTS, "a list"),
     **dict.fromkeys(_MAPPINGS, "a mapping of keys to values"),
 }
-_type_info = cache(types.type_info)
+_type_info: Callable[[Any], types.Type] = cache(types.type_info)
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,7 @@ def read_document(path: Path, record: type[T]) -> T:
 def load_document(path: Path, record: type[T], *, partial: bool = False) -> Document[T]:
     """The record, with the line of each key for later checks. `partial` skips keys that it lacks."""
     text = read_text(path, MAX_DOCUMENT_BYTES)
-    # JSON allows tabs between tokens and nowhere else; YAML doesn't always.
-    root = _parse(path, text.replace("\t", " ") if path.suffix == ".json" else text)
+    root = _parse(path, text.translate(_JSON_AS_YAML) if path.suffix == ".json" else text)
     reader = _Reader(partial)
     with locating(path, reader.lines):
         data = reader.read(root, _type_info(record), ())
@@ -186,7 +187,7 @@ class _Reader:
         for key in entries:
             if key not in fields and not self._partial:
                 raise Mistake((*keys, key), "unknown key", hint=suggest(key, fields))
-        data = {}
+        data: dict[str, Any] = {}
         for key, field in fields.items():
             node = entries.get(key)
             if node is None:

@@ -9,17 +9,30 @@ from backstay.core.schemas import compile_schema
 from backstay.manifest.checks import check_count, check_seconds
 from backstay.manifest.documents import load_document, locating
 from backstay.manifest.limits import check_name
-from backstay.manifest.mistakes import Mistake, under
+from backstay.manifest.mistakes import Keys, Mistake, under
 
 
 def read_policy(path: Path) -> Policy:
     document = load_document(path, Policy)
     policy = document.value
     with locating(path, document.lines):
+        _check_not_emptied(policy, document.lines)
         _check(policy)
     if policy.destinations is None:
         return policy
     return replace(policy, destinations=[host.lower() for host in policy.destinations])
+
+
+def _check_not_emptied(policy: Policy, lines: dict[Keys, int]) -> None:
+    """Commenting out an allowlist's last entry, or a truncated file, must not allow everything."""
+    if not lines:
+        raise Mistake((), "the policy is empty", hint="To set every default, write: mode: enforce")
+    for name in ("tools", "destinations", "credentials"):
+        if (name,) in lines and getattr(policy, name) is None:
+            empty = "{}" if name == "credentials" else "[]"
+            raise Mistake(
+                (name,), "is empty", hint=f"Write {empty} to allow none, or remove the key to allow all."
+            )
 
 
 def _check(policy: Policy) -> None:

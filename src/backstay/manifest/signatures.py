@@ -17,7 +17,7 @@ from backstay.core.record import Record
 from backstay.core.release import Schema
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import describe_error, find_function
-from backstay.manifest.modules import import_roots
+from backstay.manifest.modules import import_roots, module_files
 
 IMPORT_TIMEOUT = 120.0
 _SCHEMA_HINT = "Mend it, or give the tool `schema: FILE`."
@@ -96,9 +96,13 @@ def _serve() -> None:
             return compile(sources[self.path], self.path, "exec", dont_inherit=True)
         return from_cache(self, fullname)
 
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign]
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
     os.chdir(root)
     sys.path[:0] = import_roots(root)
+    # A local calendar.py is the tool's module, though the standard one is loaded by now.
+    for name in {reference.partition(":")[0] for reference in request.references}:
+        if any(path in request.sources for path in module_files(name)):
+            sys.modules.pop(name, None)
     for reference, wants_schema in request.references.items():
         signature = _describe(reference, wants_schema, root)
         channel.write(b"\n" + msgspec.json.encode(signature) + b"\n")
