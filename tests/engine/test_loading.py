@@ -141,7 +141,8 @@ def test_modules_are_shared_with_the_program(root, program_first):
     if program_first:
         program_imports(root).go(n=1)
     loader.tool(spec, "t").function(n=2)
-    assert program_imports(root).CALLS == [1, 2][not program_first :]
+    calls = program_imports(root).CALLS
+    assert calls == ([1, 2] if program_first else [2])
 
 
 @pytest.mark.parametrize(

@@ -38,9 +38,10 @@ contract: {state: {writes: 2, reads: [1, 2]}}
         "backstay.yaml": """# A comment
 contract: {in_flight: replan, state: {reads: [2, 1, 2], writes: 2}, queue: {writes: 1, reads: [1]}}
 files: ["./notes/**", "*.py", "*.md", "*.json", "*.yaml"]
-limits: {timeout: 30, retries: 2}
+limits: {timeout: "30", retries: 2}
 tools:
-  t: {credentials: {TOKEN: [w, r]}, destinations: [B.com, a.com], effect: write, schema: ./s.json, python: "jobs:go"}
+  t: {credentials: {TOKEN: [w, r]}, destinations: [B.com, a.com], effect: write,
+      schema: ./s.json, python: "jobs:go"}
 prompts: {system: notes/../p.md}
 sampling: {top_p: 0.50, temperature: 1.0}
 """
@@ -65,7 +66,7 @@ def test_binary_files_are_untouched(build):
 
 def test_code_is_the_local_import_closure(build):
     files = {
-        "jobs.py": "import json, click, venv.x\nfrom pkg.a import thing\ndef go():\n    import lazy, space.mod\n",
+        "jobs.py": "import click, venv.x\nfrom pkg.a import x\ndef go():\n    import lazy, space.mod\n",
         "lazy.py": "import importlib, jobs\nimportlib.import_module('named')",
         "pkg/__init__.py": "__all__ = ['starred']",
         "pkg/a.py": "from . import b\nfrom .sub.c import d\nfrom .... import nothing",

@@ -36,6 +36,7 @@ MERGE_BOMB = "sampling:\n  a0: &a0 {}\n" + "".join(
         ("agent: a\ntools:\n\tt: 1\n", ["line 3", "spaces"]),
         (HEAD + "---\n" + HEAD, ["line 3", "single document"]),
         (HEAD + "files: [\x07]\n", ["line 3", "U+0007"]),
+        ("agent:\xa0a\ntools: {}\n", ["Line 1 holds a no-break space"]),
         ("", ["the key agent is required"]),
         ("- a\n", ["expected a mapping"]),
         (HEAD + "sampling: " + "[" * 5000, ["deeper than 64"]),
@@ -131,7 +132,8 @@ def test_agent_name_refuses(project, text):
 
 def test_locating_and_checking_import_nothing_heavy(project):
     code = (
-        "import sys, pathlib, backstay.manifest.checks, backstay.manifest.locate as locate, backstay.engine.loading;"
+        "import sys, pathlib, backstay.manifest.checks, backstay.engine.loading;"
+        "from backstay.manifest import locate;"
         "locate.agent_name(pathlib.Path(sys.argv[1])); print({'pydantic', 'ruamel.yaml'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, project(HEAD)], text=True) == "set()\n"

@@ -39,7 +39,10 @@ class Source:
 
     def reloaded(self) -> bool:
         # importlib.reload gives the module a new spec.
-        return any(namespace.get("__spec__") is not spec for namespace, spec in self.modules)
+        for namespace, spec in self.modules:  # noqa: SIM110 - a generator is slower, and every call comes here
+            if namespace.get("__spec__") is not spec:
+                return True
+        return False
 
 
 # Modules belong to the process, so these do too. A pin lasts until its module has run, or nothing needs it.

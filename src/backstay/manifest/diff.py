@@ -13,7 +13,7 @@ from backstay.core.release import Contract, FileDigests, Prompt, Spec, Tool
 from backstay.manifest.text import as_text
 
 _MOST_LINES_COMPARED = 10_000
-"""difflib's time grows with the square of the lines between the first change and the last."""
+"""difflib's time grows with the square of a file's lines, at worst."""
 _CONTEXT = 3
 
 

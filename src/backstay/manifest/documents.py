@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import inspect as types
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.composer import Composer, MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
@@ -27,7 +27,7 @@ T = TypeVar("T")
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge", "value"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# Where JSON is not quite YAML: tabs between tokens, and characters that YAML refuses or takes for line breaks.
+# Where JSON is not quite YAML: tabs between tokens, and characters that YAML refuses or breaks lines at.
 _JSON_AS_YAML = {9: " "} | {c: f"\\u{c:04x}" for c in (*range(0x7F, 0xA0), 0x2028, 0x2029, 0xFFFE, 0xFFFF)}
 _ANY = types.AnyType()
 _LISTS = (types.ListType, types.VarTupleType)
@@ -85,12 +85,31 @@ def _error(path: Path, line: int, problem: str, hint: str | None = None, keys: K
     return InvalidInput(f"{path}, line {line}: {problem}", hint=hint, details=details)
 
 
+class _CountingComposer(Composer):
+    """Stops at the limit, without parsing the rest."""
+
+    nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.nodes += 1
+        if self.nodes > MAX_VALUES:
+            raise _TooManyValues
+        return super().compose_node(parent, index)
+
+
+class _TooManyValues(Exception):
+    pass
+
+
 def _parse(path: Path, text: str) -> Node:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _CountingComposer
     yaml.max_depth = MAX_DEPTH
     yaml.composer.warn_double_anchors = False
     try:
         root: Node | None = yaml.compose(text)
+    except _TooManyValues:
+        raise InvalidInput(f"{path} holds more than {MAX_VALUES:,} values") from None
     except MaxDepthExceededError as error:
         raise _error(path, error.problem_mark.line + 1, f"nested deeper than {MAX_DEPTH} levels") from None
     except MarkedYAMLError as error:
@@ -99,6 +118,9 @@ def _parse(path: Path, text: str) -> Node:
         if error.context_mark and error.context_mark.line + 1 != line:
             problem += f" (it starts on line {error.context_mark.line + 1})"
         hint = "Indent with spaces, and put quotes round text that holds ': ' or starts with *, {, [, @ or %."
+        if "\xa0" in text:
+            where = text.count("\n", 0, text.index("\xa0")) + 1
+            hint = f"Line {where} holds a no-break space, which YAML doesn't take for a space."
         raise _error(path, line, problem, hint) from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -204,6 +226,8 @@ def _scalar(node: Node, wanted: types.Type, keys: Keys) -> Any:
     kind, text = _kind(node), _text(node, keys)
     if kind == "null":
         return None if isinstance(wanted, types.AnyType | types.NoneType) else msgspec.UNSET
+    if isinstance(wanted, types.IntType | types.FloatType) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text):
+        kind = "float" if "." in text else "int"  # It may be in quotes.
     match wanted:
         case types.StrType():
             return text
