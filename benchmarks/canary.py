@@ -50,9 +50,7 @@ class Behaviour:
         )
 
 
-def looks(
-    canary: Behaviour, active: Behaviour, split: str, seed: int, runs: int
-) -> Iterator[tuple[int, Verdict]]:
+def looks(canary: Behaviour, active: Behaviour, split: str, seed: int, runs: int) -> Iterator[tuple[int, Verdict]]:
     """The canary's runs so far and the verdict, after each run of either side."""
     rng = random.Random(f"{canary} {active} {split} {seed}")
     on_canary = on_active = Observed()
@@ -70,9 +68,7 @@ def false_alarms(both: Behaviour, split: str, trials: int, runs: int) -> float:
     return sum(any(verdict in ("better", "worse") for _, verdict in trail) for trail in trails) / trials
 
 
-def decisions(
-    canary: Behaviour, active: Behaviour, split: str, trials: int, runs: int
-) -> list[tuple[int, Verdict]]:
+def decisions(canary: Behaviour, active: Behaviour, split: str, trials: int, runs: int) -> list[tuple[int, Verdict]]:
     """Each trial's first verdict that a ramp would act on, with the canary runs that it took."""
     trails = (looks(canary, active, split, seed, runs) for seed in range(trials))
     undecided: tuple[int, Verdict] = (runs, "inconclusive")

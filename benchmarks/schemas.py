@@ -89,8 +89,7 @@ def judge(check, writer, reader, compatible):
     if check.verdict == "compatible":
         return {True: "right", False: "wrong", None: "unconfirmed"}[compatible]
     emitted, accepted = (
-        jsonschema.validators.validator_for(schema)(schema).is_valid(check.witness)
-        for schema in (writer, reader)
+        jsonschema.validators.validator_for(schema)(schema).is_valid(check.witness) for schema in (writer, reader)
     )
     return "right" if emitted and not accepted and not compatible else "wrong"
 
@@ -112,9 +111,7 @@ def measure(name, asked):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("modules", nargs="*", default=MODULES)
     parser.add_argument("--edits", type=int, default=2, help="edits for each model")
     parser.add_argument("--pairs", type=Path, help="lines of {writer, reader, compatible} to measure too")

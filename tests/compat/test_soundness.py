@@ -184,9 +184,7 @@ def any_tagged_union(rng):
         return {"type": "object", "properties": fields, "required": ["c"], "additionalProperties": True}
 
     tags = rng.sample(SCALARS[:12], rng.choice([2, 10, 12]))
-    branches = (
-        map(branch, tags) if rng.random() < 0.8 else ({"enum": [tag, rng.choice(tags)]} for tag in tags)
-    )
+    branches = map(branch, tags) if rng.random() < 0.8 else ({"enum": [tag, rng.choice(tags)]} for tag in tags)
     return {"allOf": [{rng.choice(["anyOf", "oneOf"]): list(branches)}], "definitions": {"d": {}}}
 
 
@@ -197,9 +195,7 @@ def test_no_value_contradicts_a_verdict_on_tagged_unions():
     for _ in range(ROUNDS // 4):
         first = any_tagged_union(rng)
         second = stating(edited(rng, first, 2020), True) if rng.random() < 0.8 else {"not": first["allOf"][0]}
-        verdicts.update(
-            judged(writer, reader, values) for writer, reader in [(first, second), (second, first)]
-        )
+        verdicts.update(judged(writer, reader, values) for writer, reader in [(first, second), (second, first)])
     assert min(verdicts["compatible"], verdicts["incompatible"]) > ROUNDS / 20
     assert verdicts["undecided"] < ROUNDS / 100
 

@@ -100,9 +100,7 @@ with Apart(build_bundle(pathlib.Path(sys.argv[1]))) as apart:
 @pytest.mark.usefixtures("bundle")
 def test_the_child_dies_with_its_parent(tmp_path):
     command = [sys.executable, "-c", PARENT, tmp_path / "backstay.yaml"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, env=os.environ | {"TMPDIR": str(tmp_path)}
-    ) as parent:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"TMPDIR": str(tmp_path)}) as parent:
         pid = int(parent.stdout.readline())
         time.sleep(0.2)
         assert is_running(pid)

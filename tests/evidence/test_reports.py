@@ -109,18 +109,13 @@ def test_real_pytest_subtests_teardowns_and_interrupts(tmp_path):
     ],
 )
 def test_junit_dialects(read, counts, body, tally):
-    assert (
-        read(f'<testsuites {counts}><testsuite name="s" {counts}>{body}</testsuite></testsuites>').tally()
-        == tally
-    )
+    assert read(f'<testsuites {counts}><testsuite name="s" {counts}>{body}</testsuite></testsuites>').tally() == tally
 
 
 def test_junit_suites_with_the_runners_default_name_are_told_apart(read):
     def suite(name, *classes):
         cases = "".join(f'<testcase classname="{c}" name="t{i}"/>' for i, c in enumerate(classes))
-        return read(
-            f'<testsuites name="pytest tests"><testsuite name="{name}">{cases}</testsuite></testsuites>'
-        ).suite
+        return read(f'<testsuites name="pytest tests"><testsuite name="{name}">{cases}</testsuite></testsuites>').suite
 
     assert suite("pytest", "a", "b") == suite("pytest", "b.TestNew", "a", "a") == "junit:a,b"
     assert suite("pytest", "a", "c") == "junit:a,c"
@@ -204,9 +199,7 @@ def test_inspect_task_arguments_name_the_suite(read):
 
 
 def test_pydantic_evals_scores_count_only_against_a_pass_score(read):
-    cases = [
-        {"name": str(value), "assertions": {}, "scores": {"s": {"value": value}}} for value in (0.2, 0.9)
-    ]
+    cases = [{"name": str(value), "assertions": {}, "scores": {"s": {"value": value}}} for value in (0.2, 0.9)]
     report = {"name": "run-7", "dataset_name": "d", "cases": cases}
     assert read(report).tally() == Tally(skipped=2)
     report |= {"experiment_metadata": {"pass_score": 0.8}, "report_evaluator_failures": [{"name": "Curve"}]}

@@ -51,9 +51,7 @@ sampling: {top_p: 0.50, temperature: 1.0}
         "notes/a.txt": "a\n",
         "notes/b.txt": "b\n",
     } | GO
-    windows = build(
-        "", {path: text.replace("\n", "\r\n").encode("utf-8-sig") for path, text in files.items()}
-    )
+    windows = build("", {path: text.replace("\n", "\r\n").encode("utf-8-sig") for path, text in files.items()})
     assert windows.spec.digest() == plain.spec.digest()
     assert windows.blobs == plain.blobs
 
@@ -72,9 +70,7 @@ def test_code_is_the_local_import_closure(build):
         "pkg/a.py": "from . import b\nfrom .sub.c import d\nfrom .... import nothing",
         "pkg/sub/c.py": "from ..e import *",
         "undo.py": "import inner",
-    } | dict.fromkeys(
-        ["named.py", "pkg/b.py", "pkg/e.py", "pkg/starred.py", "space/mod.py", "src/inner.py"], ""
-    )
+    } | dict.fromkeys(["named.py", "pkg/b.py", "pkg/e.py", "pkg/starred.py", "space/mod.py", "src/inner.py"], "")
     unused = dict.fromkeys(["other.py", "pkg/unused.py", "venv/pyvenv.cfg", "venv/x.py"], "")
     spec = build(GIVEN + "    compensate: undo:undo\n", files | unused).spec
     assert set(spec.tools["t"].code) == set(files)

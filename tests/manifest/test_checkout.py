@@ -78,9 +78,7 @@ JSON = st.recursive(
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(JSON, st.text())
-@example(
-    {"<<": ["=", "null", "1_0", "0o7", "yes", "2027-01-01", "a\x85b", "a\u2028 b", "\ufeff", 1e22]}, "\x7f\r"
-)
+@example({"<<": ["=", "null", "1_0", "0o7", "yes", "2027-01-01", "a\x85b", "a\u2028 b", "\ufeff", 1e22]}, "\x7f\r")
 def test_any_setting_survives_a_checkout(value, text):
     tool = Tool({"const": value}, schema_path="s.json", description=text)
     spec = Spec("a", {"t": tool}, sampling={"value": value})

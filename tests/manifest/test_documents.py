@@ -12,9 +12,7 @@ from backstay.manifest.policy import read_policy
 from backstay.manifest.shape import Manifest
 
 HEAD = "agent: a\ntools: {}\n"
-BOMB = "sampling:\n  a0: &a0 [x, x]\n" + "".join(
-    f"  a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40)
-)
+BOMB = "sampling:\n  a0: &a0 [x, x]\n" + "".join(f"  a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
 MERGE_BOMB = "sampling:\n  a0: &a0 {}\n" + "".join(
     f"  a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}]}}\n" for n in range(1, 40)
 )
@@ -122,9 +120,7 @@ def test_agent_name_needs_no_valid_draft(project, text):
     assert agent_name(project(text)) == "ops"
 
 
-@pytest.mark.parametrize(
-    "text", ["agent: ../x\ntools: {}", "agent: a\n  b\ntools: {}", "agent: a\nagent: b\n"]
-)
+@pytest.mark.parametrize("text", ["agent: ../x\ntools: {}", "agent: a\n  b\ntools: {}", "agent: a\nagent: b\n"])
 def test_agent_name_refuses(project, text):
     with pytest.raises(InvalidInput, match="line"):
         agent_name(project(text))

@@ -1,1 +1,40 @@
-"""Reaching the operations, in process or over HTTP."""
+"""Reaching an agent's operations, in process or over HTTP."""
+
+import getpass
+import os
+from pathlib import Path
+
+from backstay.core.errors import InvalidInput
+from backstay.core.values import checked_name
+from backstay.engine.operations import Backend, Context, LocalBackend
+from backstay.manifest.limits import check_name
+from backstay.store import open_store
+
+EVAL_STORE = "BACKSTAY_EVAL_STORE"
+"""Set for the command of `eval run`. This scratch store outranks any URL in the code, and no write is sent."""
+
+
+def store_url(manifest: Path | None, url: str | None = None) -> str:
+    """The given URL, else `BACKSTAY_URL`, else the embedded store beside the manifest."""
+    if url := os.environ.get(EVAL_STORE) or url or os.environ.get("BACKSTAY_URL"):
+        return url
+    if manifest is None:
+        raise InvalidInput(
+            "there is no backstay.yaml in this folder or above it, and BACKSTAY_URL is not set",
+            hint="Go to the agent's folder, set BACKSTAY_URL, or draft a manifest with `backstay init`.",
+        )
+    return str(manifest.parent / ".backstay" / "backstay.db")
+
+
+def open_backend(agent: str, url: str) -> Backend:
+    check_name(agent)
+    return LocalBackend(Context(open_store(url), agent, local_actor()))
+
+
+def local_actor() -> str:
+    """Who the ledger names when there is no token to say."""
+    try:
+        return checked_name(os.environ.get("BACKSTAY_ACTOR") or getpass.getuser(), "BACKSTAY_ACTOR")
+    except (KeyError, OSError):
+        # Containers often run as a user that has no name.
+        return "unknown"

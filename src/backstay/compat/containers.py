@@ -55,9 +55,7 @@ class _Object:
         self.closed_by = parts if closed else []
 
     def build(self) -> Any:
-        if self.least > self.most or any(
-            name in node.names for node in self.required for name in self.absent
-        ):
+        if self.least > self.most or any(name in node.names for node in self.required for name in self.absent):
             return NO_VALUE
         present: dict[str, Goal] = {}
         for name in chain(self.demands, *(node.names for node in self.required)):
@@ -76,8 +74,7 @@ class _Object:
 
     def _emitted(self, name: str) -> bool:
         return not self.closed_by or any(
-            name in part.names or any(pattern.holds(name) for pattern in part.patterns)
-            for part in self.closed_by
+            name in part.names or any(pattern.holds(name) for pattern in part.patterns) for part in self.closed_by
         )
 
     def _break(self, present: dict[str, Goal], to_break: list[Entries]) -> Any:

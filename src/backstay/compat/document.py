@@ -143,9 +143,7 @@ def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if keyword in _BY_NAME and isinstance(value, dict):
             value = list(value.values())
         if keyword not in _DATA:
-            yield from (
-                item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)
-            )
+            yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict))
 
 
 def _check_nesting(schema: Any) -> None:

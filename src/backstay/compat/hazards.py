@@ -51,9 +51,7 @@ class _Shape:
                 self.sometimes.update(raw.get("properties", ()) if isinstance(raw, dict) else ())
             for name, raw in found.get("properties", {}).items():
                 self.fields[name] = (*self.fields.get(name, ()), part.child(raw))
-            self.patterns |= {
-                text: part.child(raw) for text, raw in found.get("patternProperties", {}).items()
-            }
+            self.patterns |= {text: part.child(raw) for text, raw in found.get("patternProperties", {}).items()}
             first, rest = part.tuple_and_rest(found)
             steps = {f"[{index}]": raw for index, raw in enumerate(first)}
             for step, raw in (steps | {"[*]": rest, ".*": found.get("additionalProperties")}).items():
@@ -96,9 +94,7 @@ def find_hazards(writer: Schema, reader: Schema) -> Iterator[Hazard]:
         shared = {branch[-1] for branch in theirs if len(branch) > 1}
         changed = [branch for branch in ours if not _is_among(branch, theirs, shared)]
         candidates = [_Shape(branch) for branch in theirs] if changed else []
-        if not any(
-            s.children or s.patterns or s.keywords.keys() & {"properties", "format"} for s in candidates
-        ):
+        if not any(s.children or s.patterns or s.keywords.keys() & {"properties", "format"} for s in candidates):
             continue
         for written in map(_Shape, changed):
             writer.schemas.budget.spend(len(candidates))
@@ -158,9 +154,7 @@ def _compare(written: _Shape, read: _Shape, path: str) -> Iterator[Hazard]:
         written.kinds & read.kinds & {"string", "number"}
     ):
         promise = f"the writer emits {promised}" if promised else "the writer promises none"
-        yield Hazard(
-            "narrower_format", path, f"The reader expects the format {expected} at {path}; {promise}."
-        )
+        yield Hazard("narrower_format", path, f"The reader expects the format {expected} at {path}; {promise}.")
     if "object" not in written.kinds & read.kinds:
         return
     if "properties" in read.keywords and read.keywords.get("additionalProperties") is not False:
@@ -186,9 +180,7 @@ def _default(field: tuple[Schema, ...]) -> list[Any]:
     # Read from the raw schema: generators for draft 7 put a default beside a `$ref` too.
     first, *others = _branches(field)
     everywhere = [part for part in first if all(part in branch for branch in others)]
-    return [
-        part.raw["default"] for part in everywhere if isinstance(part.raw, dict) and "default" in part.raw
-    ][:1]
+    return [part.raw["default"] for part in everywhere if isinstance(part.raw, dict) and "default" in part.raw][:1]
 
 
 def _values(keywords: dict[str, Any]) -> set[Any]:

@@ -307,9 +307,7 @@ def _in_force(raw: dict[str, Any] | bool, draft: int) -> dict[str, Any]:
     if draft <= 7 and "$ref" in raw:
         return {"$ref": raw["$ref"]}
     ignored = _IGNORED[draft]
-    return (
-        raw if ignored.isdisjoint(raw) else {key: value for key, value in raw.items() if key not in ignored}
-    )
+    return raw if ignored.isdisjoint(raw) else {key: value for key, value in raw.items() if key not in ignored}
 
 
 def _dependencies(found: dict[str, Any]) -> Iterator[tuple[str, Any]]:

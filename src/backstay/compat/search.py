@@ -82,9 +82,7 @@ class Search:
                 return self._guess(value, facts)
             choices.remove(choice)
             node, wanted = choice
-            options = (
-                node.ways_out(value) if isinstance(node, Tagged) and not wanted else node.options(wanted)
-            )
+            options = node.ways_out(value) if isinstance(node, Tagged) and not wanted else node.options(wanted)
             stack.append(self._branches(branch, ((option,) for option in options or ()), kind))
         return NO_VALUE
 

@@ -22,3 +22,9 @@ class Scope(Record, frozen=True):
         # Salted by the release, so that the same runs don't meet every canary.
         bucket = int.from_bytes(sha256(f"{release}\n{run}".encode()).digest()[:4]) / 2**32
         return bucket * 100 < self.percent
+
+    def describe(self) -> str:
+        named = {"tenants": self.tenants, "workers": self.workers, "workspaces": self.workspaces}
+        parts = [f"{self.percent:g}% of runs"] * bool(self.percent)
+        parts += [f"{kind} {', '.join(names)}" for kind, names in named.items() if names]
+        return "; ".join(parts) + "".join(f", then {step:g}%" for step in self.ramp)

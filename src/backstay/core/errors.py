@@ -47,3 +47,10 @@ class Unclear(Exception):
 
     The effect is `UNKNOWN`, but it holds only the equal call: a different one is a correction, not a retry.
     """
+
+
+def missing_extra(extra: str, feature: str) -> InvalidInput:
+    return InvalidInput(
+        f"{feature} needs Backstay's `{extra}` extra",
+        hint=f'In a clone of Backstay, run: pip install ".[{extra}]"',
+    )

@@ -139,8 +139,8 @@ def _check(snapshot: Snapshot, call: Call, history: History) -> Refuse | tuple[T
     if rules is None:
         tools = ", ".join(release.tools) or "none"
         return Refuse(Outcome.BLOCKED, f"{call.release} has no tool {call.tool}; it has: {tools}")
-    if call.problem:
-        return Refuse(Outcome.BLOCKED, call.problem)
+    if call.problem or (call.slot is None) != (rules.tool.effect == "read"):
+        return Refuse(Outcome.BLOCKED, call.problem or "only a write has a request key, and each has one")
     sends_write = rules.tool.effect == "write" and not call.plan_only
     if sends_write and snapshot.halted is not None:
         return Refuse(Outcome.BLOCKED, f"the agent is halted ({snapshot.halted}); `backstay resume` lifts it")

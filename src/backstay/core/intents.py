@@ -7,6 +7,8 @@ from backstay.core.calls import Effect, Outcome
 from backstay.core.record import Record
 from backstay.core.values import encode
 
+_SHORT_DIGEST_LENGTH = 32
+
 
 class Stamp(Record, frozen=True):
     """When something was planned. An epoch, so that a plan stays stale when its release comes back."""
@@ -56,12 +58,16 @@ class Cleared(Record, frozen=True, tag=True):
     idempotency_key: str
     created_at: float
     retries: int
+    is_resend: bool = False
 
 
-class Behind(Record, frozen=True, tag=True):
-    """An equal effect is unsettled: wait for it if `SENDING`, or ask its reconciler if `UNKNOWN`."""
+class Unsettled(Record, frozen=True, tag=True):
+    """An effect to wait for if it is `SENDING`, or to ask a reconciler about if it is `UNKNOWN`."""
 
     effect: Effect
+    token: str
+    as_of: float
+    """An answer shows no more than what the provider held at this time."""
 
 
 class Planned(Record, frozen=True, tag=True):
@@ -119,12 +125,16 @@ class IntentRow(Record, frozen=True):
     conflict: bool
 
     @property
+    def fingerprint(self) -> str:
+        return (self.slot or self.hold or "")[:_SHORT_DIGEST_LENGTH]
+
+    @property
     def stamp(self) -> Stamp:
         return Stamp(self.release, self.epoch)
 
 
 def short_digest(content: bytes) -> str:
-    return sha256(content).hexdigest()[:32]
+    return sha256(content).hexdigest()[:_SHORT_DIGEST_LENGTH]
 
 
 def fingerprint_of(tenant: str | None, tool: str, identity: str | list[str]) -> str:

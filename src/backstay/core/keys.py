@@ -34,9 +34,7 @@ def render_key(template: str, args: dict[str, Any], run_id: str, tenant: str | N
         parts.append(text)
         if name is not None:
             value = _look_up(scope if name in RUN_FIELDS else args, name)
-            parts.append(
-                value if isinstance(value, str) else msgspec.json.encode(value, order="sorted").decode()
-            )
+            parts.append(value if isinstance(value, str) else msgspec.json.encode(value, order="sorted").decode())
     return "".join(parts), parts
 
 

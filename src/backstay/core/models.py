@@ -35,9 +35,7 @@ _OPENAI_MODEL_NAME = re.compile(r"(?:gpt-[\d-]+o?|o\d)(?:-(?:mini|nano|turbo|pro
 _PINNED_WITHOUT_DATE = {"gpt-5-6-sol"}
 _OPENAI_TIER = re.compile(r"(gpt-[\d-]+)-(?:sol|terra|luna|astra)")
 _CLAUDE = re.compile(r"claude-(?:([a-z]+)-(\d+)(?:-(\d\d?))?|(\d+)(?:-(\d))?-([a-z]+))")
-_SNAPSHOT = re.compile(
-    r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d\d-\d{4}|(?<=preview-)\d\d-\d\d|\d{4}|00\d)(?=$|-preview$)"
-)
+_SNAPSHOT = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d\d-\d{4}|(?<=preview-)\d\d-\d\d|\d{4}|00\d)(?=$|-preview$)")
 _REVISION = re.compile(r"sha256[:-][0-9a-f]{64}|[0-9a-f]{40}")
 _TAG = re.compile(r"v?\d|latest$|instruct|mini$|small$|medium$|large$")
 _RENAMED = {"gpt-4-turbo-preview": "gpt-4-preview"}
@@ -226,9 +224,7 @@ def _names_no_model(declared: ModelId) -> bool:
         return not (_OPENAI_MODEL_NAME.fullmatch(declared.family) or _claude(declared.family))
     if declared.provider == "openrouter":
         return declared.family == "auto"
-    return any(
-        f":{kind}/" in declared.name for kind in ("application-inference-profile", "provisioned-model")
-    )
+    return any(f":{kind}/" in declared.name for kind in ("application-inference-profile", "provisioned-model"))
 
 
 def _same_family(declared: ModelId, answer: ModelId) -> bool:

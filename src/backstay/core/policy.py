@@ -74,8 +74,7 @@ class Policy(Content, frozen=True):
                 ]
         if self.limits.timeout is not None and spec.timeout_of(name) > self.limits.timeout:
             breaches.append(
-                f"{name} has a timeout of {spec.timeout_of(name):g} s, over the bound of "
-                f"{self.limits.timeout:g} s"
+                f"{name} has a timeout of {spec.timeout_of(name):g} s, over the bound of {self.limits.timeout:g} s"
             )
         return breaches
 

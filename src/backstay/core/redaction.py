@@ -33,7 +33,12 @@ class Redactor:
             value = storable(self._environment.get(name, "")).strip()
             if len(value) >= MIN_SECRET_LENGTH:
                 # As it appears in a URL, in a repr and in JSON inside a string, too.
-                for spelling in (value, quote(value, safe=""), repr(value)[1:-1], encode(value).decode()[1:-1]):
+                for spelling in (
+                    value,
+                    quote(value, safe=""),
+                    repr(value)[1:-1],
+                    encode(value).decode()[1:-1],
+                ):
                     spellings[spelling] = f"[redacted {name}]"
         return sorted(spellings.items(), key=lambda pair: -len(pair[0]))
 

@@ -34,6 +34,7 @@ class RunRow(Record, frozen=True):
     """The epoch at which it was bound to its release."""
     blocked: str | None
     """Why its writes are held."""
+    blocked_by: Literal["drift", "restore"] | None
     failed: bool
     """A block of it has ended with an exception under this release."""
     score: float | None
@@ -69,7 +70,6 @@ class Earlier(Record, frozen=True, array_like=True):
     release: str
     turn: int
     slot: str
-    keyed: bool
     outcome: Outcome
     checkpoint: int
 
@@ -108,11 +108,14 @@ class Save(Record, frozen=True):
     """Slots of the calls before this save whose success the caller had not seen."""
 
 
-class SavedState(Record, frozen=True):
+class StateHeader(Record, frozen=True):
     run: str
     release: str
     version: int
-    body: str
     revision: int
-    unseen: str
     saved_at: float
+
+
+class SavedState(StateHeader, frozen=True):
+    unseen: str
+    body: str

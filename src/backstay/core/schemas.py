@@ -31,9 +31,7 @@ def violation(validator: Validator, value: Any) -> str | None:
 def defaults_of(schema: dict[str, Any]) -> dict[str, Any]:
     """What a call that leaves an argument out is given."""
     properties = schema.get("properties", {})
-    return {
-        name: rule["default"] for name, rule in properties.items() if isinstance(rule, dict) and "default" in rule
-    }
+    return {name: rule["default"] for name, rule in properties.items() if isinstance(rule, dict) and "default" in rule}
 
 
 def _refuse_to_fetch(uri: str) -> NoReturn:

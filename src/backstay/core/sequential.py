@@ -40,9 +40,7 @@ class Observed(Record, frozen=True):
     def __post_init__(self) -> None:
         counts_fit = 0 <= self.failed <= self.runs and 0 <= self.unknown <= self.runs
         rounding = 1e-6 * self.scores
-        if not (
-            counts_fit and 0 <= self.score_squares <= self.score_sum + rounding <= self.scores + 2 * rounding
-        ):
+        if not (counts_fit and 0 <= self.score_squares <= self.score_sum + rounding <= self.scores + 2 * rounding):
             raise InvalidInput(f"no runs with scores in [0, 1] add up to {self}")
 
 
@@ -104,9 +102,7 @@ def judge(canary: Observed, active: Observed, margins: Margins = _DEFAULT_MARGIN
     """Worse if any measure is. Otherwise every measure must be shown to be within its margin."""
     measures = [
         _measure("failed", _Losses(canary.runs, canary.failed), _Losses(active.runs, active.failed), margins),
-        _measure(
-            "unknown", _Losses(canary.runs, canary.unknown), _Losses(active.runs, active.unknown), margins
-        ),
+        _measure("unknown", _Losses(canary.runs, canary.unknown), _Losses(active.runs, active.unknown), margins),
     ]
     if canary.scores or active.scores:
         measures.append(_measure("score", _score_losses(canary), _score_losses(active), margins))

@@ -127,3 +127,8 @@ def checked_reason(reason: str | None, what: str = "a reason") -> str:
     if len(reason) > MAX_TEXT_LENGTH:
         raise InvalidInput(f"{what} can be at most {MAX_TEXT_LENGTH} characters")
     return storable(reason)
+
+
+def note(text: str) -> str:
+    """Free text that must never be the cause of a refusal, cut to fit."""
+    return storable(text).strip()[:MAX_TEXT_LENGTH]

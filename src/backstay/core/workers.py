@@ -1,5 +1,7 @@
 """Workers, and what they attest."""
 
+from collections.abc import Iterator
+
 from backstay.core.record import Record
 from backstay.core.release import Environment, FileDigests, Spec
 
@@ -38,11 +40,19 @@ def cannot_serve(attestation: Attestation, digest: str, spec: Spec) -> dict[str,
     python = spec.runtime.python
     if python and attestation.python and not f"{attestation.python}.".startswith(f"{python}."):
         problems.setdefault("runtime", f"it runs Python {attestation.python}, not {python}")
-    for requirement in spec.runtime.packages:
-        name, pinned, version = requirement.partition("==")
-        if pinned and (held := attestation.packages.get(name, version)) != version:
-            problems.setdefault("runtime", f"it has {name} {held or 'missing'}, not {version}")
+    for component, name, version in pinned_packages(spec):
+        if (held := attestation.packages.get(name, version)) != version:
+            problems.setdefault(component, f"it has {name} {held or 'missing'}, not {version}")
     return problems | environment_mismatches(attestation, spec)
+
+
+def pinned_packages(spec: Spec) -> Iterator[tuple[str, str, str]]:
+    """Component, name and version."""
+    groups = {f"tools.{name}": tool.packages for name, tool in spec.tools.items()}
+    for component, pins in (groups | {"runtime": spec.runtime.packages}).items():
+        for pin in pins:
+            name, _, version = pin.partition("==")
+            yield component, name, version
 
 
 def environment_mismatches(attestation: Attestation, spec: Spec) -> dict[str, str]:

@@ -47,9 +47,7 @@ class Apart:
     This keeps a release's modules and crashes away from the caller. It is no sandbox.
     """
 
-    def __init__(
-        self, bundle: Bundle, env: Mapping[str, str] | None = None, *, keep_cwd: bool = False
-    ) -> None:
+    def __init__(self, bundle: Bundle, env: Mapping[str, str] | None = None, *, keep_cwd: bool = False) -> None:
         self._bundle = bundle
         self._env = env
         self._keep_cwd = keep_cwd
@@ -145,12 +143,8 @@ class _Child:
             message = f"the release's code gave no answer in {allowed:g} s, and was stopped"
         else:
             status = self._process.returncode
-            message = (
-                f"the release's code ended its process ({'signal' if status < 0 else 'status'} {abs(status)})"
-            )
-        raise ApartError(
-            message, cause="timeout" if timed_out else "exited", started=started, output=self.output()
-        )
+            message = f"the release's code ended its process ({'signal' if status < 0 else 'status'} {abs(status)})"
+        raise ApartError(message, cause="timeout" if timed_out else "exited", started=started, output=self.output())
 
     def _next(self, timeout: float) -> Answer | None:
         deadline = time.monotonic() + timeout

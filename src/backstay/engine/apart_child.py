@@ -69,18 +69,14 @@ def _serve(root: Path, parent: int) -> NoReturn:
         try:
             function = pkgutil.resolve_name(request.function)
         except Exception as error:
-            send(
-                Answer("not_started", message=f"{request.function} can't be loaded: {describe_error(error)}")
-            )
+            send(Answer("not_started", message=f"{request.function} can't be loaded: {describe_error(error)}"))
             continue
         # First, so that the checkout wins over a newer copy of the project that is installed.
         sys.path[:0] = [folder for folder in import_roots(root) if folder not in sys.path]
         send(Answer("started"))
         try:
             result = function(context, *request.args)
-            send(
-                Answer("returned", _runner().run(_awaited(result)) if inspect.isawaitable(result) else result)
-            )
+            send(Answer("returned", _runner().run(_awaited(result)) if inspect.isawaitable(result) else result))
         except BackstayError as error:
             ours = next(kind for kind in type(error).__mro__ if kind.__module__ == BackstayError.__module__)
             send(Answer("raised", error.details, ours.__name__, error.message, error.hint))

@@ -115,9 +115,7 @@ def _cached_code(module: ModuleType, untouched: bool) -> object:
         return None
     try:
         data, status = Path(path).read_bytes(), Path(str(module.__file__)).stat()
-        stamp = b"".join(
-            (int(n) & 0xFFFFFFFF).to_bytes(4, "little") for n in (status.st_mtime, status.st_size)
-        )
+        stamp = b"".join((int(n) & 0xFFFFFFFF).to_bytes(4, "little") for n in (status.st_mtime, status.st_size))
         taken_as_current = data[4] == 1 or data[8:16] == stamp
         kept_current = not sys.dont_write_bytecode and os.access(Path(path).parent, os.W_OK)
         if data[:4] == MAGIC_NUMBER and (taken_as_current or (kept_current and not untouched)):

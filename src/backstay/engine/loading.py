@@ -84,8 +84,7 @@ class CodeLoader:
         with _lock:
             live = LiveCode()
             checks: dict[str, Callable[[], object]] = {
-                f"tools.{name}": partial(self._load_tool, name, tool, live)
-                for name, tool in spec.tools.items()
+                f"tools.{name}": partial(self._load_tool, name, tool, live) for name, tool in spec.tools.items()
             }
             checks["contract"] = lambda: self._load(spec.contract.code, spec.contract.references(), live)
             checks["files"] = lambda: self._establish(spec.files, live)
@@ -124,9 +123,7 @@ class CodeLoader:
     def runtime_facts(self, packages: Iterable[str] = ()) -> RuntimeFacts:
         """Python's version, and that of each named package (`name` or `name==version`) that is installed."""
         names = (package.partition("==")[0] for package in packages)
-        return RuntimeFacts(
-            platform.python_version(), {n: version for n in names if (version := _version(n))}
-        )
+        return RuntimeFacts(platform.python_version(), {n: version for n in names if (version := _version(n))})
 
     def close(self) -> None:
         """Stop holding files that never ran to their checked content. Modules that ran stay loaded."""
@@ -148,9 +145,7 @@ class CodeLoader:
         try:
             taking_json = _taking_json(function)
         except Exception as error:
-            raise _Mismatch(
-                f"the signature of {tool.python} can't be read: {describe_error(error)}"
-            ) from None
+            raise _Mismatch(f"the signature of {tool.python} can't be read: {describe_error(error)}") from None
         reconciler, compensator = found.get(tool.reconcile or ""), found.get(tool.compensate or "")
         loaded = LoadedTool(taking_json, is_async(function), reconciler, compensator)
         self._tools[name] = tool, loaded, [self._sources[path] for path in tool.code]
@@ -203,9 +198,7 @@ class CodeLoader:
             return Source(str(file), digest_bytes(self._read(path)))
         real = os.path.realpath(file)
         modules = live.modules(file)
-        sources = [
-            pinning.source_of(module) or self._recognise(module, path, wanted, live) for module in modules
-        ]
+        sources = [pinning.source_of(module) or self._recognise(module, path, wanted, live) for module in modules]
         if sources:
             self._modules[path] = modules[0]
             return next((source for source in sources if source.digest != wanted), sources[0])
@@ -240,9 +233,7 @@ class CodeLoader:
         sources = {path: self._sources[path] for path in code if path.endswith(".py")}
         named = {name: source for path, source in sources.items() for name in module_names(path)}
         for top in self._namespace.claim(named):
-            imports_it = re.compile(
-                rf"^\s*(from\s+|import\s+(.*,\s*)?){re.escape(top)}\b".encode(), re.MULTILINE
-            )
+            imports_it = re.compile(rf"^\s*(from\s+|import\s+(.*,\s*)?){re.escape(top)}\b".encode(), re.MULTILINE)
             for path, source in sources.items():
                 if not source.pinned and imports_it.search(source.content):
                     raise _Mismatch(f"{path} is already imported, and its {top} is not this project's")

@@ -50,9 +50,7 @@ class ContextFit(Record, frozen=True):
         )
         if self.window is None:
             return f"{needs}; the window is unknown, so set model.context_window"
-        return (
-            f"{needs} {'fit' if self.fits else 'exceed'} the window of {self.window:,} ({self.window_source})"
-        )
+        return f"{needs} {'fit' if self.fits else 'exceed'} the window of {self.window:,} ({self.window_source})"
 
 
 class _Unavailable(Exception):
@@ -72,9 +70,7 @@ def context_fit(spec: Spec, *, download: bool = False, root: Path = Path()) -> C
         except _Unavailable as error:
             hint = f"{spec.model.tokenizer} {error}"
     tools = (
-        json.dumps(
-            {"name": name, "description": tool.description, "parameters": tool.schema}, ensure_ascii=False
-        )
+        json.dumps({"name": name, "description": tool.description, "parameters": tool.schema}, ensure_ascii=False)
         for name, tool in spec.tools.items()
     )
     window, source = _window(spec.model)
@@ -134,9 +130,7 @@ def _load(tokenizer: str, download: bool, root: Path) -> Count:
         raise _Unavailable(f"is not installed: pip install 'backstay[{library}]'") from error
     except OSError as error:
         raise _Unavailable(
-            f"could not be downloaded: {error}"
-            if download
-            else "is not on this machine: validate with --download"
+            f"could not be downloaded: {error}" if download else "is not on this machine: validate with --download"
         ) from error
 
 
@@ -157,9 +151,7 @@ def _tiktoken(name: str, download: bool) -> Count:
     try:
         encoding_name = name if name in known else tiktoken.encoding_name_for_model(name)
     except KeyError:
-        raise InvalidInput(
-            f"tiktoken has no encoding {name!r}", hint=f"Use one of {', '.join(known)}."
-        ) from None
+        raise InvalidInput(f"tiktoken has no encoding {name!r}", hint=f"Use one of {', '.join(known)}.") from None
     # tiktoken has no offline switch. It calls read_file only for what its cache lacks.
     with _tiktoken_loading, patch.object(tiktoken.load, "read_file", read_if_allowed):
         encoding = tiktoken.get_encoding(encoding_name)

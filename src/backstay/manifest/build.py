@@ -71,9 +71,7 @@ class _Builder:
 
     def _tool(self, name: str, entry: ToolEntry) -> Tool:
         if entry.python is None and entry.schema is None:
-            raise Mistake(
-                ("tools", name), "give `python: module:function`, or `schema` for an MCP server's tool"
-            )
+            raise Mistake(("tools", name), "give `python: module:function`, or `schema` for an MCP server's tool")
         code: FileDigests = {}
         packages: list[str] = []
         for key in ("python", "reconcile", "compensate"):
@@ -130,11 +128,7 @@ class _Builder:
             for name, tool in derived.items():
                 if reference := getattr(tool, key):
                     places.setdefault(reference, ("tools", name, key))
-        sources = {
-            path: self._folder.blobs[digest]
-            for tool in derived.values()
-            for path, digest in tool.code.items()
-        }
+        sources = {path: self._folder.blobs[digest] for tool in derived.values() for path, digest in tool.code.items()}
         wanted = {reference: keys[-1] == "python" for reference, keys in places.items()}
         signatures = read_signatures(Request(str(self._folder.root), sources, wanted))
         for reference, signature in signatures.items():

@@ -87,9 +87,7 @@ def check_count(value: int | None, *keys: str, least: int = 0) -> None:
 def check_reference(reference: str) -> None:
     module, _, name = reference.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
-        raise InvalidInput(
-            "expected module:function", hint="For launch in jobs/api.py, write jobs.api:launch."
-        )
+        raise InvalidInput("expected module:function", hint="For launch in jobs/api.py, write jobs.api:launch.")
     if module.endswith(".py") or module == "__main__":
         raise InvalidInput("expected module:function", hint="Name the module by its file, without .py.")
 
@@ -193,9 +191,7 @@ def _check_contract(contract: Contract, components: list[str]) -> None:
     known = {*components, "prompts", "tools"}
     for name in contract.independent:
         if name not in known:
-            raise Mistake(
-                ("contract", "independent"), f"{name} is not a component", hint=suggest(name, components)
-            )
+            raise Mistake(("contract", "independent"), f"{name} is not a component", hint=suggest(name, components))
 
 
 def _check_pins(pins: list[str], *keys: str) -> None:
@@ -211,11 +207,7 @@ def _check_schema(schema: Schema) -> None:
 def _check_size(value: Any) -> None:
     level, count = [value], 0
     for _ in range(limits.MAX_DEPTH + 1):
-        inner = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        )
+        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [item for items in inner for item in items]
         count += len(level)
         if count > limits.MAX_VALUES:

@@ -97,9 +97,7 @@ class Folder:
             raise InvalidInput(f"{written} matches no file", hint="Paths are relative to the manifest.")
         return sorted(found - self._manifests)
 
-    def _walk(
-        self, prefix: str, steps: list[str], above: tuple[str, ...], seen: set[tuple[str, int]]
-    ) -> Iterator[str]:
+    def _walk(self, prefix: str, steps: list[str], above: tuple[str, ...], seen: set[tuple[str, int]]) -> Iterator[str]:
         folder = self.root / prefix
         if (prefix, len(steps)) in seen or (prefix and is_virtualenv(folder)):
             return

@@ -27,9 +27,7 @@ def as_function(found: Any, reference: str) -> Callable[..., Any]:
     if not callable(found):
         raise InvalidInput(f"{reference} is not a function, but of type {type(found).__name__}")
     if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
-        raise InvalidInput(
-            f"{reference} is a generator, so calling it would do nothing", hint="Return a value."
-        )
+        raise InvalidInput(f"{reference} is a generator, so calling it would do nothing", hint="Return a value.")
     return typing.cast(Callable[..., Any], found)
 
 

@@ -79,9 +79,7 @@ def _written_imports(tree: ast.Module) -> Iterator[str]:
                 args=[ast.Constant(value=str(name)), *_],
             ) if all(part.isidentifier() for part in name.lstrip(".").split(".")):
                 yield name
-            case ast.Assign(
-                targets=[ast.Name(id="__all__")], value=ast.List(elts=items) | ast.Tuple(elts=items)
-            ):
+            case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List(elts=items) | ast.Tuple(elts=items)):
                 # `from package import *` imports the submodules listed here.
                 names = (item.value for item in items if isinstance(item, ast.Constant))
                 yield from (f".{name}" for name in names if isinstance(name, str) and name.isidentifier())

@@ -10,9 +10,7 @@ from backstay.manifest.text import read_text
 
 MANIFEST_NAME = "backstay.yaml"
 
-_AGENT_FIRST = re.compile(
-    r"(?: *(?:#.*)?\n)*+agent: +(\w[\w.-]{0,127})(?: +#.*| *)\n(?: *(?:#.*)?\n)*+\w", re.ASCII
-)
+_AGENT_FIRST = re.compile(r"(?: *(?:#.*)?\n)*+agent: +(\w[\w.-]{0,127})(?: +#.*| *)\n(?: *(?:#.*)?\n)*+\w", re.ASCII)
 
 
 class _Head(Record, frozen=True):

@@ -22,9 +22,7 @@ def module_files(name: str) -> list[str]:
 def module_names(path: str) -> list[str]:
     """The names under which a local file could be imported."""
     stem = path.removesuffix(".py").removesuffix("/__init__")
-    return [
-        stem.removeprefix(folder).replace("/", ".") for folder in SOURCE_FOLDERS if stem.startswith(folder)
-    ]
+    return [stem.removeprefix(folder).replace("/", ".") for folder in SOURCE_FOLDERS if stem.startswith(folder)]
 
 
 def with_parents(name: str) -> list[str]:

@@ -30,9 +30,7 @@ def _check_not_emptied(policy: Policy, lines: dict[Keys, int]) -> None:
     for name in ("tools", "destinations", "credentials"):
         if (name,) in lines and getattr(policy, name) is None:
             empty = "{}" if name == "credentials" else "[]"
-            raise Mistake(
-                (name,), "is empty", hint=f"Write {empty} to allow none, or remove the key to allow all."
-            )
+            raise Mistake((name,), "is empty", hint=f"Write {empty} to allow none, or remove the key to allow all.")
 
 
 def _check(policy: Policy) -> None:

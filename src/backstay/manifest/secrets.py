@@ -12,18 +12,14 @@ SHORTEST_SECRET = 8
 _ENV_FILE = re.compile(r"(.*\.env|\.envrc|\.env\..*|\.netrc|\.pgpass)", re.IGNORECASE)
 _TEMPLATE_SUFFIXES = (".example", ".sample", ".template", ".dist")
 # The header alone is no key: code that handles keys mentions it.
-_PRIVATE_KEY = re.compile(
-    rb"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----(?s:.){0,200}?[A-Za-z0-9+/]{40}"
-)
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----(?s:.){0,200}?[A-Za-z0-9+/]{40}")
 _HINT = "Keep secrets in the environment, and give only their names, under a tool's credentials."
 
 
 class SecretGuard:
     def __init__(self, credentials: Iterable[str]) -> None:
         values = {name: os.environ.get(name, "").strip() for name in credentials}
-        self._values = {
-            name: os.fsencode(value) for name, value in values.items() if len(value) >= SHORTEST_SECRET
-        }
+        self._values = {name: os.fsencode(value) for name, value in values.items() if len(value) >= SHORTEST_SECRET}
 
     def check(self, path: str, content: bytes) -> None:
         name = path.rpartition("/")[2]

@@ -64,9 +64,7 @@ def _describe(reference: str, wants_schema: bool, root: Path) -> Signature:
     try:
         module = importlib.import_module(name)
     except BaseException as error:
-        frames = [
-            f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(root)
-        ]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(root)]
         local = [frame for frame in frames if "site-packages" not in frame.filename]
         where = f" ({Path(local[-1].filename).relative_to(root)}, line {local[-1].lineno})" if local else ""
         return Signature(problem=f"importing {name} raised {describe_error(error)}{where}", hint=_SCHEMA_HINT)

@@ -1,1 +1,74 @@
-"""SQL, dialects, migrations and shared commits."""
+"""SQL, dialects, migrations and shared commits. The SQL holds no policy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from backstay.core.errors import InvalidInput, StoreUnavailable, missing_extra
+from backstay.store.commits import Committer
+from backstay.store.dialect import Dialect
+from backstay.store.migrate import migrate
+from backstay.store.transaction import Transaction
+
+
+class Store:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.committer = Committer(dialect.commit)
+        try:
+            migrate(dialect)
+        except BaseException:
+            dialect.close()
+            raise
+
+    @contextmanager
+    def read(self, agent: str) -> Iterator[Transaction]:
+        with self.dialect.reading() as connection:
+            yield Transaction(connection, agent, "")
+
+    @contextmanager
+    def write(self, agent: str, actor: str) -> Iterator[Transaction]:
+        """Nothing else is written for the agent meanwhile. An exception undoes it all."""
+        with self.dialect.writing(agent) as connection:
+            yield Transaction(connection, agent, actor)
+
+    def last_settled_event(self, agent: str) -> int:
+        """An event id at or below which no event of the agent is still to commit."""
+        with self.dialect.settled(agent) as connection:
+            return int(connection.query("SELECT coalesce(max(id), 0) FROM events", {})[0][0])
+
+    def close(self) -> None:
+        self.dialect.close()
+
+
+def open_store(url: str) -> Store:
+    """`postgresql://…`, `sqlite:///PATH` or a plain path."""
+    scheme, separator, _ = url.partition("://")
+    if scheme in ("postgresql", "postgres"):
+        try:
+            from backstay.store.postgres import Postgres
+        except ImportError as error:
+            raise missing_extra("postgres", "PostgreSQL") from error
+        return Store(Postgres(url))
+    if separator and not url.startswith("sqlite:///"):
+        raise InvalidInput(
+            f"Backstay has no store for {scheme}:// URLs",
+            hint="Use postgresql://…, sqlite:///PATH, a path, or a server's https:// URL.",
+        )
+    from backstay.store.sqlite import Sqlite
+
+    return Store(Sqlite(_private_file(Path(url.removeprefix("sqlite:///")).expanduser().absolute())))
+
+
+def _private_file(path: Path) -> Path:
+    try:
+        if path.is_dir():
+            path /= "backstay.db"
+        if not path.parent.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (path.parent / ".gitignore").write_text("*\n")
+        if not path.exists():
+            path.touch(mode=0o600)
+    except OSError as error:
+        raise StoreUnavailable(f"the store at {path} can't be created: {error.strerror}") from error
+    return path

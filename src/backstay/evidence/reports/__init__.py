@@ -48,10 +48,7 @@ def _read(path: Path) -> Report:
         # An archive may be of any size, because only its summaries are read.
         if file.peek(2)[:2] == b"PK":
             return inspect_ai.read_archive(file)
-        if (
-            path.stat().st_size > MAX_FILE_BYTES
-            or len(data := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES
-        ):
+        if path.stat().st_size > MAX_FILE_BYTES or len(data := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
             raise Unreadable(
                 f"larger than the limit of {MAX_FILE_BYTES // MIB} MiB",
                 hint="Split the suite, or have the tool write JUnit XML or an Inspect .eval log.",

@@ -56,9 +56,7 @@ def check_case_count(count: int) -> None:
 
 
 def cases_missing(declared: int, present: int) -> Unreadable:
-    return Unreadable(
-        f"it counts {declared} cases but holds {present}", hint="Import the report as the tool wrote it."
-    )
+    return Unreadable(f"it counts {declared} cases but holds {present}", hint="Import the report as the tool wrote it.")
 
 
 def build_report(format: str, suite: str, cases: list[Case], digests: Iterable[object]) -> Report:

@@ -158,9 +158,7 @@ def _not_run(log: _Log, logged: set[tuple[str, int]]) -> Iterator[Case]:
     for key in ((str(sample_id), epoch) for sample_id in planned for epoch in range(1, epochs + 1)):
         if key not in logged:
             early = key in stopped
-            yield Case(
-                _name(*key), "skipped" if early else "errored", "stopped early" if early else "never ran"
-            )
+            yield Case(_name(*key), "skipped" if early else "errored", "stopped early" if early else "never ran")
 
 
 def _case(sample: _Sample, metadata: Metadata) -> Case:

@@ -30,23 +30,17 @@ _STATUS_WORDS: dict[str, CaseStatus] = {
     **dict.fromkeys(("pending", "untested", "todo"), "skipped"),
 }
 _PYTEST_ATTRIBUTES = {"name", "errors", "failures", "skipped", "tests", "time", "timestamp", "hostname"}
-_DEFAULT_NAME = re.compile(
-    r"((pytest|jest|vitest|mocha|bun|promptfoo|all|root) ?)?(tests?|suite)?", re.IGNORECASE
-)
+_DEFAULT_NAME = re.compile(r"((pytest|jest|vitest|mocha|bun|promptfoo|all|root) ?)?(tests?|suite)?", re.IGNORECASE)
 """What a runner calls every suite, so it tells none apart."""
 
 
 def read(data: bytes) -> Report:
     root = _parse(data)
     if root.tag not in _SUITES:
-        raise Unreadable(
-            f"XML, but not JUnit: its root is <{root.tag[:40]}>, not <testsuites> or <testsuite>"
-        )
+        raise Unreadable(f"XML, but not JUnit: its root is <{root.tag[:40]}>, not <testsuites> or <testsuite>")
     cases: list[Case] = []
     _walk(root, "", cases)
-    digests = [
-        item.get("value", item.text) for item in root.iter("property") if item.get("name") == "release_digest"
-    ]
+    digests = [item.get("value", item.text) for item in root.iter("property") if item.get("name") == "release_digest"]
     return build_report("junit", _suite_name(root), cases, digests)
 
 

@@ -48,9 +48,7 @@ def read(document: dict[str, Any]) -> Report:
     cases += [Case(failure.name, "errored", failure.error_message) for failure in report.failures]
     cases += [_crashed(WHOLE_RUN, failure) for failure in report.report_evaluator_failures]
     digests = [metadata.release_digest, *(digest_in(case.metadata) for case in report.cases)]
-    return build_report(
-        "pydantic-evals", f"pydantic-evals:{report.dataset_name or report.name}", cases, digests
-    )
+    return build_report("pydantic-evals", f"pydantic-evals:{report.dataset_name or report.name}", cases, digests)
 
 
 def _crashed(name: str, evaluator: _Failure) -> Case:

@@ -1,0 +1,47 @@
+from collections.abc import Iterator
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.control.effects import MAX_PAGE, list_effects
+from backstay.core.calls import Effect, Outcome
+
+_SHOWN = 50
+
+
+@click.command("effects")
+@click.option("--release", metavar="R")
+@click.option("--outcome", type=click.Choice([outcome.value for outcome in Outcome], case_sensitive=False))
+@click.option("--run", metavar="ID")
+@click.option("--tool", metavar="NAME")
+@click.option("--limit", type=click.IntRange(1), help=f"Only the latest N. By default {_SHOWN}, and all with --json.")
+@with_shell
+def command(
+    shell: Shell,
+    release: str | None,
+    outcome: str | None,
+    run: str | None,
+    tool: str | None,
+    limit: int | None,
+) -> None:
+    """List the writes in the ledger, oldest first."""
+    wanted = Outcome(outcome) if outcome else None
+
+    def pages(most: int | None) -> Iterator[list[Effect]]:
+        beyond, left = None, most
+        while left != 0:
+            size = min(left or MAX_PAGE, MAX_PAGE)
+            page = shell.call(list_effects, release, wanted, run, tool, size, most is not None, beyond)
+            yield page
+            if len(page) < size:
+                return
+            beyond, left = page[-1].id, left and left - len(page)
+
+    if shell.as_json and limit is None:
+        output.json_list(pages(None))
+        return
+    latest = [effect for page in pages(limit or _SHOWN) for effect in page][::-1]
+    shell.show(latest, output.effects if latest else lambda _: output.line("No effects."))
+    if limit is None and len(latest) == _SHOWN:
+        output.line(f"These are the latest {_SHOWN}; --limit N or --json gives more.")

@@ -1,0 +1,60 @@
+import re
+from pathlib import Path
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.control.switches import PolicyChange, PolicyRevision, set_policy, show_policy
+from backstay.core.canonical import without_defaults
+from backstay.core.wording import plural
+
+
+@click.group("policy")
+def command() -> None:
+    """Set and show the operator's rules."""
+
+
+@command.command("set")
+@click.argument("source", metavar="FILE_OR_ID")
+@optional_reason
+@with_shell
+def set_(shell: Shell, source: str, reason: str) -> None:
+    """Put a policy file in force, or an earlier policy by its id. Plans made before it go stale."""
+    from backstay.manifest.policy import read_policy
+
+    is_id = re.fullmatch(r"p\d+", source) and not Path(source).exists()
+    policy = shell.call(show_policy, source).policy if is_id else read_policy(Path(source))
+    shell.show(shell.call(set_policy, policy, reason), _render_change)
+
+
+@command.command()
+@click.argument("policy_id", metavar="[ID]", required=False)
+@with_shell
+def show(shell: Shell, policy_id: str | None) -> None:
+    """Show the policy in force, or an earlier one."""
+    shell.show(shell.call(show_policy, policy_id), _render)
+
+
+def _render_change(change: PolicyChange) -> None:
+    if change.id == change.previous:
+        output.line(f"{change.id} is in force already.")
+    else:
+        output.line(
+            f"{change.id} is in force, after {change.previous}; {plural(change.replanned, 'run')} to be replanned."
+        )
+    for release, breaches in change.breaches.items():
+        for breach in breaches:
+            output.line(f"! {release} is live, and is now refused this: {breach}", "yellow")
+    for tool in change.unmatched:
+        output.line(f"! the policy has a rule for {tool}, and no release in use has such a tool", "yellow")
+    output.on_the_wire(change.on_the_wire)
+
+
+def _render(revision: PolicyRevision) -> None:
+    output.line(f"# {revision.id}  {revision.digest}")
+    rules = without_defaults(revision.policy)
+    if not rules:
+        output.line("# A release may use what it declares, and every gate is on.")
+    for name, rule in rules.items():
+        output.line(f"{name}: {output.json_text(rule)}")

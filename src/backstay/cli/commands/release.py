@@ -1,0 +1,156 @@
+from pathlib import Path
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, required_reason, with_shell
+from backstay.control.diffs import Diff, diff_releases
+from backstay.control.releases import (
+    Created,
+    ReleaseDetail,
+    ReleaseSummary,
+    create_release,
+    list_releases,
+    show_release,
+)
+from backstay.core.errors import InvalidInput
+from backstay.engine.releases import get_bundle, get_release
+from backstay.manifest.locate import MANIFEST_NAME
+
+
+@click.group("release")
+def command() -> None:
+    """Create releases, look at them, and check them out again."""
+
+
+@command.command()
+@click.argument("manifest", type=click.Path(path_type=Path), required=False)
+@required_reason
+@with_shell
+def create(shell: Shell, manifest: Path | None, reason: str) -> None:
+    """Store the manifest and its files as a candidate. The same content gives the same release."""
+    from backstay.manifest.build import build_bundle
+
+    if manifest:
+        shell.manifest = (manifest / MANIFEST_NAME if manifest.is_dir() else manifest).absolute()
+    if shell.manifest is None:
+        raise InvalidInput(
+            f"there is no {MANIFEST_NAME} in this folder or above it", hint="`backstay init` drafts one."
+        )
+    bundle = build_bundle(shell.manifest)
+    shell.show(shell.call(create_release, bundle, reason), render_created)
+
+
+def render_created(created: Created) -> None:
+    output.line(
+        f"{'Created' if created.created else 'This content is already'} {created.id}  {created.digest}",
+        bold=True,
+    )
+    if created.parent:
+        output.line(f"Changed since {created.parent}: {', '.join(created.changed)}")
+    if created.created:
+        output.next_step(f"`backstay promote {created.id}` lists the evidence that it needs.")
+
+
+@command.command("list")
+@with_shell
+def list_(shell: Shell) -> None:
+    """List every release."""
+    shell.show(shell.call(list_releases), _render_list)
+
+
+def _render_list(releases: list[ReleaseSummary]) -> None:
+    output.table(
+        ("id", "digest", "stage", "known-good", "model", "created", "by", "reason"),
+        [
+            (
+                release.id,
+                release.digest[7:19],
+                release.stage,
+                "yes" if release.known_good else "revoked" if release.revoked else "no",
+                release.model,
+                output.when(release.created_at),
+                release.creator,
+                output.brief(release.reason),
+            )
+            for release in releases
+        ],
+    )
+
+
+@command.command()
+@click.argument("release")
+@with_shell
+def show(shell: Shell, release: str) -> None:
+    """Show a release: its components, and whether it is known-good."""
+    shell.show(shell.call(show_release, release), _render_detail)
+
+
+def _render_detail(release: ReleaseDetail) -> None:
+    output.line(f"{release.id}  {release.digest}", bold=True)
+    output.fields(
+        {
+            "stage": release.stage,
+            "model": release.model,
+            "parent": release.parent,
+            "created": f"{output.when(release.created_at)} by {release.creator}",
+            "reason": release.reason,
+        }
+    )
+    output.line()
+    output.line("Known-good:" if release.known_good else "Not known-good:")
+    output.checklist(release.standing)
+    output.line()
+    output.table(("component", "digest"), [(name, digest[7:19]) for name, digest in release.components.items()])
+    if release.evidence:
+        output.line()
+        output.table(
+            ("evidence", "name", "recorded", "by", "summary"),
+            [
+                (
+                    found.kind,
+                    found.name,
+                    output.when(found.created_at),
+                    found.actor,
+                    output.brief(found.summary, 72),
+                )
+                for found in release.evidence
+            ],
+        )
+
+
+@command.command()
+@click.argument("before")
+@click.argument("after")
+@with_shell
+def diff(shell: Shell, before: str, after: str) -> None:
+    """Show which components changed between two releases, line by line."""
+    shell.show(shell.call(diff_releases, before, after), _render_diff)
+
+
+def _render_diff(found: Diff) -> None:
+    output.line(f"{found.before} → {found.after}: {', '.join(found.changed) or 'no difference'}", bold=True)
+    for widening in found.widens:
+        output.line(f"! widens its permissions: {widening}", "yellow")
+    for change in found.components:
+        output.line()
+        output.line(f"{change.component} ({change.change})", bold=True)
+        output.diff(change.lines)
+
+
+@command.command()
+@click.argument("release")
+@click.argument("directory", type=click.Path(path_type=Path))
+@with_shell
+def checkout(shell: Shell, release: str, directory: Path) -> None:
+    """Write a release's manifest and files into an empty folder."""
+    from backstay.manifest.checkout import checkout
+
+    found = shell.call(get_release, release)
+    checkout(shell.call(get_bundle, release), directory)
+    shell.show(
+        {"id": found.id, "digest": found.digest, "directory": str(directory.absolute())},
+        lambda _: output.line(
+            f"{found.id} is in {directory}. A worker started there needs BACKSTAY_URL to find this store."
+        ),
+    )

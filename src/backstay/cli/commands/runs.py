@@ -1,0 +1,68 @@
+from collections.abc import Iterator
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, optional_reason, required_reason, with_shell
+from backstay.control.effects import MAX_PAGE
+from backstay.control.runs import RunSummary, cancel_runs, list_runs, unblock_run
+from backstay.core.runs import RunStatus
+from backstay.core.wording import plural
+
+_SHOWN = 50
+
+
+@click.group("runs")
+def command() -> None:
+    """List runs, and cancel or unblock them."""
+
+
+@command.command("list")
+@click.option("--release", metavar="R")
+@click.option("--status", type=click.Choice([status.value for status in RunStatus], case_sensitive=False))
+@click.option("--limit", type=click.IntRange(1, MAX_PAGE), help=f"By default {_SHOWN}, and all with --json.")
+@with_shell
+def list_(shell: Shell, release: str | None, status: str | None, limit: int | None) -> None:
+    """List runs, newest first."""
+    wanted = RunStatus(status) if status else None
+
+    def pages() -> Iterator[list[RunSummary]]:
+        last = None
+        while page := shell.call(list_runs, release, wanted, MAX_PAGE, last):
+            yield page
+            last = page[-1]
+
+    if shell.as_json and limit is None:
+        output.json_list(pages())
+        return
+    latest = shell.call(list_runs, release, wanted, limit or _SHOWN)
+    shell.show(latest, _render)
+    if limit is None and len(latest) == _SHOWN:
+        output.line(f"These are the latest {_SHOWN}; --limit N or --json gives more.")
+
+
+def _render(runs: list[RunSummary]) -> None:
+    output.table(
+        ("id", "release", "status", "tenant", "updated", "held"),
+        [(run.id, run.release, run.status, run.tenant, output.when(run.updated_at), run.blocked) for run in runs],
+    )
+
+
+@command.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.option("--release", metavar="R", help="Every unfinished run of this release.")
+@optional_reason
+@with_shell
+def cancel(shell: Shell, ids: tuple[str, ...], release: str | None, reason: str) -> None:
+    """Give up unfinished runs. What they have already done stands."""
+    cancelled = shell.call(cancel_runs, ids, release, reason)
+    shell.show({"cancelled": cancelled}, lambda _: output.line(f"Cancelled {plural(len(cancelled), 'run')}."))
+
+
+@command.command()
+@click.argument("run", metavar="ID")
+@required_reason
+@with_shell
+def unblock(shell: Shell, run: str, reason: str) -> None:
+    """Let a held run write again."""
+    shell.show(shell.call(unblock_run, run, reason), lambda found: output.line(f"Run {found.id} may write again."))

@@ -1,0 +1,59 @@
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.control.status import Status, status
+from backstay.core.wording import plural
+
+
+@click.command("status")
+@with_shell
+def command(shell: Shell) -> None:
+    """Show what is live, who serves it, and what needs a person."""
+    shell.show(shell.call(status), _render)
+
+
+def _render(found: Status) -> None:
+    output.line(f"{found.agent}: HALTED" if found.halted else found.agent, "red" if found.halted else None, bold=True)
+    drains = [
+        f"{drain.release} ({plural(drain.runs, 'run')}, {plural(drain.workers, 'worker')}, "
+        f"{drain.seconds_left:.0f} s left)"
+        for drain in found.draining
+    ]
+    candidates = [release for release, stage in found.stages.items() if stage == "candidate"]
+    output.fields(
+        {
+            "active": found.active or "none",
+            "canary": found.scope and f"{found.canary} ({found.scope.describe()})",
+            "draining": ", ".join(drains) or None,
+            "candidates": ", ".join(candidates[-10:]) or None,
+            "policy": found.policy
+            + (", in observe mode: it records refusals and sends anyway" * (found.mode == "observe")),
+            "queued": found.queued,
+            "effects": f"{found.sending} on the wire, {found.unknown} unknown, "
+            f"{found.awaiting_approval} awaiting approval",
+        }
+    )
+    output.line()
+    if found.workers:
+        output.table(
+            ("worker", "id", "release", "can't serve"),
+            [(worker.name, worker.id, worker.release, _problems(worker.cannot_serve)) for worker in found.workers],
+        )
+    else:
+        output.line("No live workers.")
+    if found.runs:
+        output.line()
+        output.table(
+            ("release", "unfinished runs", "count"),
+            [(release, status, count) for release, counts in found.runs.items() for status, count in counts.items()],
+        )
+    if found.attention:
+        output.line()
+    for item in found.attention:
+        output.line(f"! {item.problem}", "yellow")
+        output.line(f"    {item.command}", "cyan")
+
+
+def _problems(by_release: dict[str, dict[str, str]]) -> str | None:
+    return "; ".join(f"{release} ({', '.join(found)})" for release, found in by_release.items()) or None

@@ -1,0 +1,113 @@
+"""What every command shares: finding the agent, `--json`, and turning errors into exit statuses."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Any, Concatenate, NoReturn
+
+import click
+import msgspec
+
+from backstay.cli import output
+from backstay.client import open_backend, store_url
+from backstay.core.checks import Check
+from backstay.core.errors import BackstayError, InvalidInput
+from backstay.engine.io import P, T
+from backstay.engine.operations import Backend, Operation
+from backstay.manifest.locate import agent_name, find_manifest
+
+_INTERRUPTED = 130
+
+
+class Shell:
+    """One invocation of one command."""
+
+    def __init__(self, agent: str | None, as_json: bool) -> None:
+        self._agent = agent
+        self.as_json = as_json
+
+    @cached_property
+    def manifest(self) -> Path | None:
+        """A command that is given a manifest sets this before it uses the backend."""
+        return find_manifest(Path.cwd())
+
+    @cached_property
+    def url(self) -> str:
+        return store_url(self.manifest)
+
+    @cached_property
+    def agent(self) -> str:
+        if self._agent:
+            return self._agent
+        if self.manifest is None:
+            raise InvalidInput(
+                "there is no backstay.yaml in this folder or above it",
+                hint="Go to the agent's folder, pass --agent NAME, or draft a manifest with `backstay init`.",
+            )
+        return agent_name(self.manifest)
+
+    @cached_property
+    def backend(self) -> Backend:
+        backend = open_backend(self.agent, self.url)
+        click.get_current_context().call_on_close(backend.close)
+        return backend
+
+    def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.backend.call(operation, *args, **kwargs)
+
+    def show(self, value: T, render: Callable[[T], None], *, ok: bool = True) -> None:
+        """Prints the command's one result. It exits with status 1 if a check failed."""
+        if self.as_json:
+            output.json(value)
+        else:
+            render(value)
+        if not ok:
+            sys.exit(1)
+
+    def fail(self, error: BackstayError) -> NoReturn:
+        details = msgspec.to_builtins(error.details)
+        if self.as_json:
+            output.json(
+                {
+                    "error": type(error).__name__,
+                    "message": error.message,
+                    "hint": error.hint,
+                    "details": details,
+                }
+            )
+        elif isinstance(details, dict) and "checks" in details:
+            output.checklist(msgspec.convert(details["checks"], list[Check]))
+            output.error(error.message.partition(": ")[0] + ". Nothing changed.", None)
+            sys.exit(error.exit_status)
+        output.error(error.message, error.hint)
+        sys.exit(error.exit_status)
+
+
+def with_shell(function: Callable[Concatenate[Shell, P], None]) -> Callable[..., None]:
+    """Adds `--json` and `--agent`, and passes the command a `Shell`. It goes directly above the function."""
+
+    @click.option("--agent", metavar="NAME", envvar="BACKSTAY_AGENT", help="The agent, if not this folder's.")
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+    @wraps(function)
+    def run(agent: str | None, as_json: bool, *args: Any, **params: Any) -> None:
+        shell = Shell(click.get_current_context().find_root().params.get("agent") or agent, as_json)
+        try:
+            function(shell, *args, **params)
+        except BackstayError as error:
+            shell.fail(error)
+        except KeyboardInterrupt:
+            output.error("interrupted", "Each change is all or nothing; `backstay status` shows where things stand.")
+            sys.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            # The reader, such as `head`, has what it wanted.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:
+            shell.fail(InvalidInput(f"{error.filename}: {error.strerror}" if error.filename else str(error)))
+
+    return run
+
+
+required_reason = click.option("--reason", metavar="TEXT", required=True, help="Why, for the record.")
+optional_reason = click.option("--reason", metavar="TEXT", default="", help="Why, for the record.")

@@ -1,0 +1,124 @@
+"""Creating releases, and looking at them."""
+
+import msgspec
+
+from backstay.control.known_good import known_good
+from backstay.core.checks import Check
+from backstay.core.errors import InvalidInput
+from backstay.core.evidence import Evidence
+from backstay.core.record import Record
+from backstay.core.release import Bundle, Spec
+from backstay.core.snapshot import Stage
+from backstay.core.values import checked_reason
+from backstay.engine.catalog import find_release
+from backstay.engine.operations import Context, Role, operation
+from backstay.store import events, evidence, releases
+from backstay.store.releases import ReleaseRow
+from backstay.store.transaction import Transaction
+
+
+class Created(Record, frozen=True):
+    id: str
+    digest: str
+    created: bool
+    """False if the same content was a release already."""
+    parent: str | None
+    changed: list[str]
+    """The components that differ from its parent's."""
+
+
+class ReleaseSummary(Record, frozen=True):
+    id: str
+    digest: str
+    stage: Stage
+    known_good: bool
+    revoked: bool
+    model: str | None
+    parent: str | None
+    creator: str
+    reason: str
+    created_at: float
+
+
+class ReleaseDetail(ReleaseSummary, frozen=True):
+    manifest_version: int
+    components: dict[str, str]
+    standing: list[Check]
+    """The parts of known-good."""
+    evidence: list[Evidence]
+    spec: Spec
+
+
+@operation(Role.AGENT)
+def create_release(context: Context, bundle: Bundle, reason: str, parent: str | None = None) -> Created:
+    """Store a candidate. Its parent is the active release, or else the latest."""
+    from backstay.manifest.checks import check_bundle
+
+    reason = checked_reason(reason)
+    check_bundle(bundle)
+    if bundle.spec.agent != context.agent:
+        raise InvalidInput(f"the manifest describes {bundle.spec.agent}, not {context.agent}")
+    digest, components = bundle.spec.digest(), bundle.spec.component_digests()
+    with context.write() as tx:
+        if existing := releases.find(tx, digest):
+            release_id, parent = existing.id, existing.parent
+        else:
+            parent = find_release(tx, parent).id if parent else _default_parent(tx)
+            release_id = releases.insert(tx, bundle, digest, parent, reason)
+            events.record(tx, "release_created", release=release_id, digest=digest, parent=parent, reason=reason)
+        before = context.catalog.release(tx, parent).spec if parent else None
+    return Created(release_id, digest, existing is None, parent, changed_components(before, bundle.spec, components))
+
+
+def changed_components(before: Spec | None, after: Spec, digests: dict[str, str] | None = None) -> list[str]:
+    if before is None:
+        return []
+    old, new = before.component_digests(), digests or after.component_digests()
+    return [name for name in new | old if old.get(name) != new.get(name)]
+
+
+def _default_parent(tx: Transaction) -> str | None:
+    every = releases.every(tx)
+    return next((row.id for row in every if row.stage == Stage.ACTIVE), every[-1].id if every else None)
+
+
+@operation(Role.VIEWER)
+def list_releases(context: Context) -> list[ReleaseSummary]:
+    """Every release, oldest first."""
+    with context.read() as tx:
+        return [_summary(context, tx, row, known_good(tx, context.catalog, row)) for row in releases.every(tx)]
+
+
+@operation(Role.VIEWER)
+def show_release(context: Context, release: str) -> ReleaseDetail:
+    """A release, with its components and its evidence."""
+    with context.read() as tx:
+        row = find_release(tx, release)
+        standing = known_good(tx, context.catalog, row)
+        summary = _summary(context, tx, row, standing)
+        spec = context.catalog.release(tx, row.id).spec
+        return ReleaseDetail(
+            **msgspec.structs.asdict(summary),
+            manifest_version=row.manifest_version,
+            components=spec.component_digests(),
+            standing=standing,
+            evidence=evidence.latest(tx, row.digest),
+            spec=spec,
+        )
+
+
+def _summary(context: Context, tx: Transaction, row: ReleaseRow, standing: list[Check]) -> ReleaseSummary:
+    model = context.catalog.release(tx, row.id).model.id
+    is_good = not any(check.blocks for check in standing)
+    return ReleaseSummary(
+        row.id,
+        row.digest,
+        row.stage,
+        is_good,
+        row.revoked,
+        model,
+        row.parent,
+        row.creator,
+        row.reason,
+        row.created_at,
+    )

@@ -1,0 +1,83 @@
+"""Listing runs, cancelling them and lifting their holds."""
+
+from backstay.control.effects import check_page_size
+from backstay.control.stages import end_plans
+from backstay.control.upkeep import catch_up
+from backstay.core.calls import Outcome
+from backstay.core.errors import InvalidInput, Refused
+from backstay.core.record import Record
+from backstay.core.runs import RunRow, RunStatus
+from backstay.core.values import checked_reason, note, storable
+from backstay.engine.catalog import find_release
+from backstay.engine.operations import Context, Role, operation
+from backstay.engine.runs import find_run
+from backstay.store import events, intents, runs
+
+
+class RunSummary(Record, frozen=True):
+    id: str
+    release: str
+    status: RunStatus
+    tenant: str | None
+    turn: int
+    blocked: str | None
+    score: float | None
+    created_at: float
+    updated_at: float
+
+
+def summarize(run: RunRow) -> RunSummary:
+    """Without the holder's token, which is all that it takes to act as the run."""
+    return RunSummary(*(getattr(run, name) for name in RunSummary.__struct_fields__))
+
+
+@operation(Role.VIEWER)
+def list_runs(
+    context: Context,
+    release: str | None = None,
+    status: RunStatus | None = None,
+    limit: int = 100,
+    beyond: RunSummary | None = None,
+) -> list[RunSummary]:
+    """A page of runs, newest first. `beyond` is the last of the page before."""
+    check_page_size(limit)
+    catch_up(context)
+    with context.read() as tx:
+        last = (beyond.created_at, storable(beyond.id)) if beyond else None
+        return [
+            summarize(run) for run in runs.newest(tx, release and find_release(tx, release).id, status, limit, last)
+        ]
+
+
+@operation(Role.OPERATOR)
+def cancel_runs(context: Context, ids: tuple[str, ...] = (), release: str | None = None, reason: str = "") -> list[str]:
+    """Give up unfinished runs: those named, or all of a release's. Their effects stand."""
+    if not ids and not release:
+        raise InvalidInput("say which runs to cancel", hint="Give their ids, or --release R.")
+    with context.write() as tx:
+        cancelled = runs.unfinished_ids(tx, find_release(tx, release).id) if release else []
+        for run_id in ids:
+            status = find_run(tx, run_id).status
+            if status == RunStatus.FINISHED:
+                raise Refused(f"run {run_id} is finished", hint=f"`backstay effects --run {run_id}` lists what it did.")
+            if status != RunStatus.CANCELLED:
+                cancelled.append(run_id)
+        chosen = set(cancelled)
+        runs.set_status(tx, chosen, RunStatus.CANCELLED)
+        plans = (intent for intent in intents.open_ones(tx) if intent.run in chosen)
+        end_plans(tx, plans, Outcome.NOT_SENT, "its run was cancelled")
+        if chosen:
+            reason = note(reason)
+            events.record(tx, "runs_cancelled", runs=list(ids), release=release, count=len(chosen), reason=reason)
+        return sorted(chosen)
+
+
+@operation(Role.OPERATOR)
+def unblock_run(context: Context, run: str, reason: str) -> RunSummary:
+    """Let a run that is held write again."""
+    reason = checked_reason(reason)
+    with context.write() as tx:
+        if held_for := find_run(tx, run).blocked:
+            runs.update(tx, run, blocked=None, blocked_by=None)
+            events.record(tx, "run_unblocked", run=run, held_for=held_for, reason=reason)
+        return summarize(find_run(tx, run))

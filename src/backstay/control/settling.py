@@ -1,0 +1,86 @@
+"""Settling unknown effects, by the provider or by an operator, and freeing business keys."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+from backstay.control.upkeep import catch_up
+from backstay.core.calls import Effect, Outcome
+from backstay.core.errors import InvalidInput, Refused
+from backstay.core.intents import IntentRow, Unsettled
+from backstay.core.values import MAX_RECEIPT_BYTES, checked_json, checked_reason, to_text
+from backstay.engine.effects import effects_of, find_intent
+from backstay.engine.operations import Backend, Context, Role, operation
+from backstay.engine.reconcile import Reconciled, ask_apart, cannot_ask, record_finding
+from backstay.engine.releases import get_bundle
+from backstay.engine.settlement import SETTLED, conclude
+from backstay.store import intents
+
+
+@operation(Role.VIEWER)
+def list_unknown(context: Context, ids: tuple[str, ...] = (), release: str | None = None) -> list[Unsettled]:
+    """The unknown effects, ready to be put to their reconcilers."""
+    catch_up(context)
+    with context.read() as tx:
+        rows = [find_intent(tx, intent_id) for intent_id in ids] or intents.open_ones(tx)
+        rows = [row for row in rows if row.outcome == Outcome.UNKNOWN and release in (None, row.release)]
+        effects = effects_of(tx, context.catalog, rows)
+        return [Unsettled(effect, row.token, tx.now) for row, effect in zip(rows, effects, strict=True)]
+
+
+def ask_providers(backend: Backend, unknowns: Iterable[Unsettled]) -> Iterator[Reconciled]:
+    """Each reconciler runs on the caller's side, from the stored files of the release that made the effect."""
+    from backstay.engine.apart import Apart
+
+    by_release = sorted(unknowns, key=lambda unknown: unknown.effect.release)
+    for release, group in groupby(by_release, key=lambda unknown: unknown.effect.release):
+        bundle = backend.call(get_bundle, release)
+        with Apart(bundle, keep_cwd=True) as apart:
+            for unknown in group:
+                finding = cannot_ask(bundle.spec, unknown.effect) or ask_apart(apart, bundle.spec, unknown.effect)
+                if finding.answer == "cannot_tell":
+                    yield Reconciled(unknown.effect.id, unknown.effect.tool, Outcome.UNKNOWN, finding.detail or "")
+                else:
+                    yield backend.call(record_finding, unknown, finding)
+
+
+@operation(Role.OPERATOR)
+def resolve(context: Context, ids: tuple[str, ...], outcome: Outcome, reason: str, receipt: Any = None) -> list[Effect]:
+    """Settle unknown effects, or ones in conflict, on the operator's word. All or none."""
+    reason = checked_reason(reason)
+    if outcome not in SETTLED:
+        raise InvalidInput(f"an effect is resolved as SUCCEEDED, FAILED or NOT_SENT, not as {outcome}")
+    checked_json(receipt, "a receipt", MAX_RECEIPT_BYTES)
+    payload = to_text({"reason": reason} | ({} if receipt is None else {"receipt": receipt}))
+    catch_up(context)
+    with context.write() as tx:
+        rows = []
+        for intent_id in dict.fromkeys(ids):
+            intent = find_intent(tx, intent_id)
+            _check_resolvable(intent, tx.now)
+            rows.append(conclude(tx, intent, "resolved", outcome, payload=payload, conflict=False))
+        return effects_of(tx, context.catalog, rows)
+
+
+def _check_resolvable(intent: IntentRow, now: float) -> None:
+    if intent.outcome == Outcome.SENDING:
+        raise Refused(
+            f"{intent.id} is still on the wire",
+            hint=f"Wait for its answer. With none, it becomes UNKNOWN within {intent.deadline - now:.0f} s.",
+        )
+    if intent.outcome != Outcome.UNKNOWN and not intent.conflict:
+        raise Refused(f"{intent.id} is {intent.outcome}, not UNKNOWN", hint=f"`backstay why {intent.id}` shows why.")
+
+
+@operation(Role.OPERATOR)
+def free_key(context: Context, intent_id: str, reason: str) -> Effect:
+    """Let a business key be used again, although its effect still stands."""
+    reason = checked_reason(reason)
+    with context.write() as tx:
+        intent = find_intent(tx, intent_id)
+        if not (intent.keyed and intent.hold):
+            raise Refused(f"{intent.id} holds no business key", hint=f"`backstay why {intent.id}` shows its history.")
+        if intent.outcome in (Outcome.SENDING, Outcome.UNKNOWN):
+            raise Refused(f"{intent.id} is {intent.outcome}", hint="Settle it first, with `backstay reconcile`.")
+        row = intents.advance(tx, intent, "key_freed", facts={"reason": reason}, hold=None, slot=None)
+        return effects_of(tx, context.catalog, [row])[0]

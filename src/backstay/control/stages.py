@@ -1,0 +1,65 @@
+"""Moving releases between stages, and what that does to their work. The caller raises the epoch."""
+
+from collections.abc import Iterable
+
+from backstay.core.calls import PENDING, UNSETTLED, Effect, Outcome
+from backstay.core.intents import IntentRow
+from backstay.core.release import InFlight
+from backstay.core.runs import RunStatus
+from backstay.core.snapshot import Stage
+from backstay.engine.catalog import Catalog
+from backstay.engine.effects import effects_of
+from backstay.engine.settlement import withdraw
+from backstay.store import intents, releases, runs
+from backstay.store.releases import ReleaseRow
+from backstay.store.transaction import Transaction
+
+
+def make_live(tx: Transaction, release: ReleaseRow, stage: Stage, epoch: int, scope: str | None = None) -> None:
+    was_live = release.stage not in (Stage.CANDIDATE, Stage.RETIRED)
+    releases.update(
+        tx,
+        release.id,
+        stage=stage,
+        live_since=release.live_since if was_live else epoch,
+        activated_at_epoch=epoch if stage == Stage.ACTIVE else release.activated_at_epoch,
+        revoked=False,
+        drain_until=None,
+        scope=scope,
+    )
+
+
+def supersede(tx: Transaction, release: ReleaseRow, mode: InFlight, drain_seconds: float) -> int:
+    """Takes a live release out of service, and returns how many unfinished runs that touched."""
+    if mode == "drain":
+        deadline = release.drain_until or tx.now + drain_seconds
+        releases.update(tx, release.id, stage=Stage.DRAINING, drain_until=deadline, scope=None)
+        return drainable(runs.count_unfinished(tx).get(release.id, {}))
+    releases.update(tx, release.id, stage=Stage.RETIRED, live_since=None, drain_until=None, scope=None)
+    moved = runs.move_unfinished(tx, release.id, RunStatus.CANCELLED if mode == "cancel" else RunStatus.REPLAN_REQUIRED)
+    plans = (intent for intent in intents.open_ones(tx) if intent.release == release.id)
+    end_plans(tx, plans, Outcome.STALE, f"{release.id} was superseded")
+    return moved
+
+
+def drainable(counts: dict[RunStatus, int]) -> int:
+    """Of a release's unfinished runs, those that it would still serve."""
+    return sum(count for status, count in counts.items() if status not in (RunStatus.REPLAN_REQUIRED, RunStatus.PARKED))
+
+
+def end_plans(tx: Transaction, among: Iterable[IntentRow], outcome: Outcome, reason: str) -> set[str]:
+    """Ends those that are pending, and returns their runs."""
+    plans = [intent for intent in among if intent.outcome in PENDING]
+    for plan in plans:
+        withdraw(tx, plan, outcome, reason)
+    return {plan.run for plan in plans if plan.run}
+
+
+def on_the_wire(tx: Transaction, catalog: Catalog) -> list[Effect]:
+    """Writes that were cleared and whose tool has not returned. No command can call them back."""
+    rows = [
+        intent
+        for intent in intents.open_ones(tx)
+        if intent.is_write and intent.outcome in UNSETTLED and intent.returned_at is None
+    ]
+    return effects_of(tx, catalog, rows)

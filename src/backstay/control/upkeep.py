@@ -1,0 +1,40 @@
+"""What time alone brings about: answers that are overdue, and drains that are done or out of time."""
+
+from contextlib import suppress
+
+from backstay.control.stages import drainable, supersede
+from backstay.core.errors import StoreUnavailable
+from backstay.core.snapshot import Stage
+from backstay.engine.operations import Context
+from backstay.engine.settlement import expire_overdue
+from backstay.store import agents, events, intents, releases, runs
+from backstay.store.releases import ReleaseRow
+from backstay.store.transaction import Transaction
+
+SYSTEM_ACTOR = "backstay"
+
+
+def catch_up(context: Context) -> None:
+    """Whoever looks first does it, so it needs no daemon. It takes the write lock only if there is work."""
+    with context.read() as tx:
+        if not intents.overdue(tx) and not _ended_drains(tx):
+            return
+    # A store that can be read but not written must still answer questions.
+    with suppress(StoreUnavailable), context.write(SYSTEM_ACTOR) as tx:
+        for intent in intents.overdue(tx):
+            expire_overdue(tx, intent)
+        for release in _ended_drains(tx):
+            epoch = agents.raise_epoch(tx)
+            replanned = supersede(tx, release, "replan", 0)
+            reason = "its drain ran out of time" if replanned else "its drain is done"
+            events.record(tx, "retired", release=release.id, epoch=epoch, reason=reason, runs=replanned)
+
+
+def _ended_drains(tx: Transaction) -> list[ReleaseRow]:
+    draining = [release for release in releases.live(tx) if release.stage == Stage.DRAINING]
+    counts = runs.count_unfinished(tx) if draining else {}
+    return [
+        release
+        for release in draining
+        if (release.drain_until or 0) <= tx.now or not drainable(counts.get(release.id, {}))
+    ]

@@ -1,0 +1,5 @@
+"""Small helpers for messages."""
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

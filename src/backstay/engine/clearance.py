@@ -1,0 +1,260 @@
+"""Clearing a call: the fence's verdict, put on disk before anything is sent."""
+
+import time
+from typing import Any
+
+from backstay.core.calls import PENDING, Outcome, Result
+from backstay.core.errors import InvalidInput
+from backstay.core.fence import NO_HISTORY, Admit, Await, History, Refuse, Repeat, decide
+from backstay.core.intents import Call, Cleared, IntentRow, Planned, Stamp, Unsettled, short_digest
+from backstay.core.runs import RunStatus
+from backstay.core.snapshot import Snapshot
+from backstay.core.values import canonical, encode, to_text
+from backstay.engine.effects import approval_reason, effect_of, effects_of, result_of
+from backstay.engine.io import Io
+from backstay.engine.operations import Context, Role, hot_operation, operation
+from backstay.engine.settlement import expire_if_overdue, withdraw
+from backstay.store import events, intents, runs
+from backstay.store.swaps import ADMIT
+from backstay.store.transaction import Transaction
+
+Clearance = Cleared | Planned | Unsettled | Result
+
+_EVENT_KINDS = {
+    Outcome.SENDING: "cleared",
+    Outcome.AUTHORIZED: "planned",
+    Outcome.AWAITING_APPROVAL: "approval_wanted",
+    Outcome.BLOCKED: "refused",
+    Outcome.STALE: "refused",
+}
+
+
+@hot_operation
+async def clear(context: Context, io: Io, call: Call) -> Clearance:
+    """Decide whether a call may be sent, and record it."""
+    snapshot = context.catalog.cached
+    if snapshot and not (call.doubts or call.intent or call.asked):
+        verdict = decide(snapshot, call, NO_HISTORY)
+        if isinstance(verdict, Admit) and verdict.outcome != Outcome.AWAITING_APPROVAL:
+            params = _new_intent(context, snapshot, call, verdict)
+            if await io.commit(context.store, (ADMIT, params)):
+                return _admitted(snapshot, call, verdict, params["hash"], call.token)
+    return await io.blocking(_clear_under_lock, context, call)
+
+
+@operation(Role.VIEWER)
+def is_on_the_wire(context: Context, intent_id: str) -> bool:
+    """Whether an equal call still has to wait for this one."""
+    with context.read() as tx:
+        row = intents.get(tx, intent_id)
+        return bool(row and row.outcome == Outcome.SENDING and not intents.is_overdue(tx, intent_id))
+
+
+def _clear_under_lock(context: Context, call: Call) -> Clearance:
+    # An approval binds the digest, so it must be that of the arguments which the approver is shown.
+    if not call.problem and call.digest != short_digest(canonical(encode(call.args))):
+        raise InvalidInput("the call's digest is not that of its arguments")
+    with context.write() as tx:
+        snapshot = context.catalog.snapshot(tx)
+        history = _history(tx, call)
+        if answer := _already_answered(context, tx, snapshot, call, history):
+            return answer
+        match decide(snapshot, call, history):
+            case Await(intent):
+                return Unsettled(effect_of(tx, context.catalog, intent), intent.token, tx.now)
+            case Repeat(intent):
+                return _repeat(context, tx, history, intent)
+            case Refuse() as refusal:
+                return _refuse(context, tx, snapshot, call, history, refusal)
+            case Admit(resumes=IntentRow() as intent) as admission:
+                return _resume(tx, snapshot, call, history, admission, intent)
+            case admission:
+                return _admit(context, tx, snapshot, call, history, admission)
+
+
+def _history(tx: Transaction, call: Call) -> History:
+    run = runs.get(tx, call.run)
+    if run is None or (run.holder == call.holder and (run.release, run.tenant) != (call.release, call.tenant)):
+        raise InvalidInput(f"the call does not belong to run {call.run}")
+    if call.slot is None:
+        # A read has no request key, so only its id finds its plan.
+        plan = intents.get(tx, call.intent) if call.intent else None
+        mine = plan and plan.run == call.run and not plan.is_write and not plan.attempts
+        return History(run, plan if mine else None)
+    same = expire_if_overdue(tx, intents.by_request(tx, call.run, call.turn, call.slot))
+    holder = expire_if_overdue(tx, intents.by_hold(tx, call.fingerprint))
+    return History(run, same, holder, intents.among(tx, call.doubts), tx.now)
+
+
+def _already_answered(
+    context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History
+) -> Clearance | None:
+    """The same token again means that the first answer was lost on its way to the caller."""
+    same = history.same
+    row = same if same and same.token == call.token else intents.get(tx, call.token)
+    if row is None:
+        return None
+    if row.outcome == Outcome.SENDING and row.token == call.token:
+        retries = snapshot.policy.limit(context.catalog.release(tx, row.release).spec, "retries")
+        return _cleared(row, row.policy, retries)
+    if row.outcome == Outcome.AUTHORIZED and call.plan_only:
+        return Planned(row.id, row.stamp)
+    if row.outcome in (Outcome.AUTHORIZED, Outcome.SENDING):
+        return None
+    return result_of(effect_of(tx, context.catalog, row))
+
+
+def _repeat(context: Context, tx: Transaction, history: History, intent: IntentRow) -> Clearance:
+    if intent.outcome == Outcome.AUTHORIZED:
+        return Planned(intent.id, intent.stamp)
+    plan = history.same
+    if plan and plan.id != intent.id and plan.outcome in PENDING and intent.outcome == Outcome.SUCCEEDED:
+        withdraw(tx, plan, Outcome.NOT_SENT, f"effect {intent.id} has its business key, and was replayed instead")
+    return result_of(effect_of(tx, context.catalog, intent))
+
+
+def _refuse(
+    context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History, refusal: Refuse
+) -> Result:
+    stale = refusal.outcome == Outcome.STALE
+    if stale and history.run and history.run.status == RunStatus.RUNNING:
+        runs.update(tx, call.run, status=RunStatus.REPLAN_REQUIRED)
+    plan = history.same
+    if plan and (plan.outcome in PENDING or (plan.id == call.intent and plan.outcome == refusal.outcome)):
+        # A plan that is only held up stays pending, so that a halt doesn't cost it its approval.
+        intent_id, payload = plan.id, to_text({"reason": refusal.reason})
+        intents.advance(tx, plan, "refused", Outcome.STALE if stale else None, payload=payload)
+    else:
+        intent_id = call.token
+        tool = context.catalog.release(tx, call.release).spec.tools.get(call.tool)
+        params = _new_intent(context, snapshot, call, refusal)
+        intents.insert(tx, params | {"is_write": tool is None or tool.effect == "write"})
+    held_by = effects_of(tx, context.catalog, refusal.held_by)
+    return Result(refusal.outcome, intent_id, reason=refusal.reason, held_by=held_by)
+
+
+def _admit(
+    context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History, admission: Admit
+) -> Clearance:
+    if history.same:
+        intents.update(tx, history.same.id, slot=None)
+    if admission.outcome == Outcome.SENDING:
+        _take_over_key(tx, history)
+    extra: dict[str, Any] = {}
+    if admission.follows:
+        extra["idempotency_key"] = admission.follows.idempotency_key
+    if admission.approver:
+        extra |= {"approval": "approved", "approver": admission.approver}
+    elif admission.outcome == Outcome.AWAITING_APPROVAL:
+        extra["approval"] = "wanted"
+    params = _new_intent(context, snapshot, call, admission)
+    intents.insert(tx, params, **extra)
+    return _admitted(snapshot, call, admission, params["hash"], extra.get("idempotency_key", call.token))
+
+
+def _resume(
+    tx: Transaction, snapshot: Snapshot, call: Call, history: History, admission: Admit, intent: IntentRow
+) -> Cleared:
+    """Clears a plan, or the next attempt at an idempotent effect."""
+    if history.holder and history.holder.id != intent.id:
+        _take_over_key(tx, history)
+    row = intents.advance(
+        tx,
+        intent,
+        "cleared",
+        Outcome.SENDING,
+        facts=_authority(snapshot, call, admission),
+        payload=to_text({"observed": admission.observed}) if admission.observed else None,
+        hold=call.fingerprint if call.slot else None,
+        token=call.token,
+        worker=call.worker,
+        checkpoint=call.checkpoint,
+        attempts=intent.attempts + 1,
+        first_sent_at=intent.first_sent_at if intent.attempts else tx.now,
+        deadline=tx.now + intent.timeout,
+        returned_at=None,
+    )
+    return _cleared(row, snapshot.policy_id, admission.rules.retries)
+
+
+def _cleared(row: IntentRow, policy: str, retries: int) -> Cleared:
+    return Cleared(row.id, row.head, policy, row.idempotency_key, row.created_at, retries, row.attempts > 1)
+
+
+def _take_over_key(tx: Transaction, history: History) -> None:
+    # A business key stays with its last effect even if that failed, so that the next can learn from it.
+    if history.holder:
+        intents.update(tx, history.holder.id, hold=None)
+
+
+def _admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempotency_key: str) -> Clearance:
+    if admission.outcome == Outcome.SENDING:
+        return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
+    if admission.outcome == Outcome.AUTHORIZED:
+        return Planned(call.token, Stamp(call.release, snapshot.epoch))
+    return Result(admission.outcome, call.token, reason=approval_reason(call.token))
+
+
+def _authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    facts = {
+        "outcome": verdict.outcome,
+        "run": call.run,
+        "tool": call.tool,
+        "release": call.release,
+        "policy": snapshot.policy_id,
+        "epoch": snapshot.epoch,
+        "worker": call.worker,
+    }
+    if isinstance(verdict, Admit):
+        if verdict.approver:
+            facts["approver"] = verdict.approver
+        if verdict.follows:
+            facts["follows"] = verdict.follows.id
+        if verdict.observed:
+            facts["observed"] = True
+    return facts
+
+
+def _new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    """The parameters of `ADMIT`. A refusal is recorded too, but takes no request key."""
+    payload: dict[str, Any] = {"args": call.args if call.redacted is None else call.redacted}
+    if call.key is not None:
+        payload["key"] = call.key
+    if call.redacted is not None:
+        payload["redacted"] = True
+    if isinstance(verdict, Admit):
+        slot, timeout = call.slot, verdict.rules.timeout
+        if verdict.rules.defaults:
+            payload["defaults"] = verdict.rules.defaults
+        if verdict.observed:
+            payload["observed"] = verdict.observed
+    else:
+        slot, timeout = None, 0.0
+        payload["reason"] = verdict.reason
+    outcome = verdict.outcome
+    sending = outcome == Outcome.SENDING
+    facts = to_text(_authority(snapshot, call, verdict))
+    params = events.new_event(
+        context.agent, context.actor, call.token, "", _EVENT_KINDS[outcome], facts, to_text(payload)
+    )
+    params.update(
+        run=call.run,
+        holder=call.holder,
+        worker=call.worker,
+        tenant=call.tenant,
+        turn=call.turn,
+        slot=slot,
+        hold=call.fingerprint if sending and slot else None,
+        digest=call.digest,
+        keyed=int(call.key is not None),
+        is_write=int(slot is not None),
+        tool=call.tool,
+        release=call.release,
+        policy=snapshot.policy_id,
+        epoch=snapshot.epoch,
+        outcome=outcome.value,
+        checkpoint=call.checkpoint,
+        attempts=int(sending),
+        timeout=timeout,
+    )
+    return params

@@ -1,0 +1,29 @@
+"""`backstay.current()`: the effect that the calling tool or compensator is carrying out."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from backstay.core.calls import Effect
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Spec
+
+
+class Sending(NamedTuple):
+    spec: Spec
+    effect: Callable[[], Effect]
+    """Built on request: most tools never ask."""
+
+
+SENDING: ContextVar[Sending | None] = ContextVar("backstay_sending", default=None)
+
+
+def current() -> Effect:
+    """The effect that this tool is carrying out, with its `id` and its `idempotency_key`."""
+    sending = SENDING.get()
+    if sending is None:
+        raise InvalidInput(
+            "backstay.current() works only inside a tool that Backstay is running",
+            hint="Call the tool through run.call(...). A thread that the tool starts needs contextvars.copy_context().",
+        )
+    return sending.effect()

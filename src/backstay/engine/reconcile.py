@@ -1,0 +1,122 @@
+"""Settling an unknown effect by asking the provider, through the code that made the effect."""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from backstay.core.calls import Absent, Effect, Found, Outcome
+from backstay.core.errors import BackstayError
+from backstay.core.intents import IntentRow, Unsettled
+from backstay.core.record import Record
+from backstay.core.release import Spec
+from backstay.core.values import to_text
+from backstay.engine.effects import find_intent
+from backstay.engine.endings import Secrets
+from backstay.engine.operations import Context, Role, operation
+from backstay.engine.settlement import conclude
+from backstay.store import workers
+from backstay.store.transaction import Transaction
+
+if TYPE_CHECKING:
+    from backstay.engine.apart import Apart
+
+
+class Finding(Record, frozen=True):
+    answer: Literal["found", "absent", "cannot_tell"]
+    receipt: Any = None
+    detail: str | None = None
+
+
+class Reconciled(Record, frozen=True):
+    id: str
+    tool: str
+    outcome: Outcome
+    detail: str
+    retry_in: float | None = None
+    """Seconds until an absent effect can no longer land."""
+
+
+def finding_from(secrets: Secrets, answer: Any, error: BaseException | None) -> Finding:
+    if error is not None:
+        return Finding("cannot_tell", detail=f"the reconciler raised {secrets.describe(error)}")
+    if isinstance(answer, Found):
+        return Finding("found", msgspec.json.decode(secrets.receipt(answer.receipt)))
+    if isinstance(answer, Absent):
+        return Finding("absent")
+    return Finding("cannot_tell", detail="the reconciler can't tell")
+
+
+def cannot_ask(spec: Spec, effect: Effect) -> Finding | None:
+    if effect.compensates:
+        return Finding("cannot_tell", detail="a compensation has no reconciler")
+    if not spec.tools[effect.tool].reconcile:
+        return Finding("cannot_tell", detail=f"{effect.tool} has no reconciler in {effect.release}")
+    if effect.erased:
+        return Finding("cannot_tell", detail="its arguments were erased")
+    return None
+
+
+def ask_apart(apart: "Apart", spec: Spec, effect: Effect) -> Finding:
+    try:
+        # The first call also starts the process and imports the release's code.
+        timeout = spec.timeout_of(effect.tool) + 30
+        answer = apart.call(f"{__name__}:_ask_in_child", msgspec.to_builtins(effect), timeout=timeout)
+    except BackstayError as error:
+        return Finding("cannot_tell", detail=Secrets(spec).text(f"the reconciler could not run: {error.message}"))
+    return msgspec.convert(answer, Finding)
+
+
+def _ask_in_child(child: Any, effect_data: Any) -> Any:
+    effect = msgspec.convert(effect_data, Effect)
+    answer, error = None, None
+    try:
+        answer = call_to_the_end(child.loader.tool(child.spec, effect.tool).reconciler, effect)
+    except Exception as raised:
+        error = raised
+    return msgspec.to_builtins(finding_from(Secrets(child.spec), answer, error))
+
+
+def call_to_the_end(function: Callable[[Effect], Any], effect: Effect) -> Any:
+    """For a process of its own, which has no event loop."""
+    answer = function(effect)
+    if not inspect.iscoroutine(answer):
+        return answer
+    import asyncio
+
+    return asyncio.run(answer)
+
+
+@operation(Role.AGENT)
+def record_finding(context: Context, asked: Unsettled, finding: Finding) -> Reconciled:
+    """Settle an unknown effect by what its reconciler found, if that is conclusive."""
+    with context.write() as tx:
+        intent = find_intent(tx, asked.effect.id)
+        detail, retry_in = finding.detail or "", None
+        if intent.outcome != Outcome.UNKNOWN:
+            detail = "it is no longer unknown"
+        elif finding.answer == "found":
+            detail, payload = "the provider has it", to_text({"receipt": finding.receipt})
+            intent = conclude(tx, intent, "reconciled", Outcome.SUCCEEDED, payload=payload)
+        elif finding.answer == "absent":
+            landed_by = _cannot_land_after(tx, intent)
+            if landed_by is None:
+                detail = "the provider doesn't have it, but its worker is still sending it"
+            elif intent.token != asked.token or min(asked.as_of, tx.now) < landed_by:
+                retry_in = max(landed_by - tx.now, 0.0)
+                detail = f"the provider doesn't have it yet, but it could land for another {retry_in:.0f} s"
+            else:
+                detail = "the provider doesn't have it, and it can no longer land"
+                intent = conclude(tx, intent, "reconciled", Outcome.NOT_SENT, payload=to_text({"reason": detail}))
+        return Reconciled(intent.id, intent.tool, intent.outcome, detail, retry_in)
+
+
+def _cannot_land_after(tx: Transaction, intent: IntentRow) -> float | None:
+    """One tool timeout after the attempt returned, or its worker's lease ended. None while neither has."""
+    if intent.returned_at is not None:
+        return intent.returned_at + intent.timeout
+    lease_end = workers.lease_end(tx, intent.worker)
+    if lease_end is None:
+        return intent.deadline + intent.timeout
+    return max(lease_end + intent.timeout, intent.deadline) if lease_end <= tx.now else None

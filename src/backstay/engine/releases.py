@@ -1,0 +1,32 @@
+"""Fetching a release, which workers and operators both do."""
+
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Bundle, Release
+from backstay.core.values import storable
+from backstay.engine.operations import Context, Role, operation
+from backstay.store import releases
+
+
+@operation(Role.VIEWER)
+def get_release(context: Context, release: str) -> Release:
+    """A release, by id or by digest."""
+    with context.read() as tx:
+        return context.catalog.release(tx, release)
+
+
+@operation(Role.VIEWER)
+def get_bundle(context: Context, release: str) -> Bundle:
+    """A release with its stored files."""
+    with context.read() as tx:
+        spec = context.catalog.release(tx, release).spec
+        return Bundle(spec, releases.blobs(tx, spec.stored_files().values()))
+
+
+@operation(Role.VIEWER)
+def get_file(context: Context, digest: str) -> bytes:
+    """A stored file's content."""
+    with context.read() as tx:
+        content = releases.blobs(tx, [storable(digest)]).get(digest)
+    if content is None:
+        raise InvalidInput(f"no release of {context.agent} has a file with the digest {digest}")
+    return content

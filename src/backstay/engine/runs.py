@@ -1,0 +1,180 @@
+"""Queuing, entering and leaving runs."""
+
+from typing import Any
+
+from backstay.core.calls import PENDING, Outcome
+from backstay.core.errors import InvalidInput, Refused
+from backstay.core.record import Record
+from backstay.core.release import Format
+from backstay.core.runs import Entered, Entry, Exit, Place, RunRow, RunStatus, Unchecked
+from backstay.core.schemas import compile_schema, violation
+from backstay.core.snapshot import LiveRelease, Snapshot, Stage
+from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name, decode
+from backstay.engine.io import Io
+from backstay.engine.operations import Context, Role, hot_operation, operation
+from backstay.engine.settlement import expire, withdraw
+from backstay.store import agents, intents, runs
+from backstay.store.swaps import LEAVE_RUN, OPEN_RUN
+from backstay.store.transaction import Transaction
+
+
+class Submitted(Record, frozen=True):
+    run: str
+    release: str
+    status: RunStatus
+
+
+@operation(Role.AGENT)
+def submit(context: Context, run: str, payload: Any, tenant: str | None = None) -> Submitted:
+    """Label queued work with the release that takes it. Submitting the same work again changes nothing."""
+    _check_names(run, tenant)
+    body = checked_json(payload, "a payload", MAX_STATE_BYTES)
+    with context.write() as tx:
+        if existing := runs.get(tx, run):
+            if (runs.payload(tx, run), existing.tenant) != (decode(body), tenant):
+                raise Refused(f"run {run} already exists, with another payload or tenant", hint="Use a new run id.")
+            return Submitted(run, existing.release, existing.status)
+        snapshot = context.catalog.snapshot(tx)
+        release = snapshot.route(run, tenant, Place())
+        queue = release.spec.contract.queue
+        if queue.schema is not None and (problem := violation(compile_schema(queue.schema), decode(body))):
+            raise InvalidInput(f"the payload does not match the queue schema of {release.id}: {problem}")
+        _take_place_in_queue(tx, snapshot.policy.limit(release.spec, "queue"))
+        runs.insert(tx, run, tenant, release.id, snapshot.epoch)
+        runs.set_payload(tx, run, body.decode(), release.id, queue.writes)
+        return Submitted(run, release.id, RunStatus.QUEUED)
+
+
+def _take_place_in_queue(tx: Transaction, limit: int) -> None:
+    queued = agents.get(tx).queued_at_most
+    if queued >= limit and (queued := runs.count_queued(tx)) >= limit:
+        raise Refused(
+            f"the queue is full: {queued} runs wait, and the limit is {limit}",
+            hint="Let workers catch up, cancel some with `backstay runs cancel`, or raise limits.queue.",
+        )
+    agents.update(tx, queued_at_most=queued + 1)
+
+
+@hot_operation
+async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
+    """Become a run's holder, displacing any earlier one."""
+    _check_names(entry.run, entry.tenant)
+    snapshot = context.catalog.cached
+    if snapshot and snapshot.active:
+        release = snapshot.route(entry.run, entry.tenant, entry.place).id
+        params = {
+            "agent": context.agent,
+            "run": entry.run,
+            "tenant": entry.tenant,
+            "holder": entry.holder,
+            "worker": entry.worker,
+            "release": release,
+            "epoch": snapshot.epoch,
+        }
+        if release in entry.serves and await io.commit(context.store, (OPEN_RUN, params)):
+            return Entered(release, snapshot.epoch, entry.tenant)
+    return await io.blocking(_enter_under_lock, context, entry)
+
+
+def _enter_under_lock(context: Context, entry: Entry) -> Entered | Unchecked:
+    with context.write() as tx:
+        snapshot = context.catalog.snapshot(tx)
+        run = runs.get(tx, entry.run)
+        if run:
+            _check_may_enter(run, entry)
+        release = _release_for(snapshot, run, entry)
+        if release.id not in entry.serves:
+            return Unchecked(release.id)
+        if run is None:
+            runs.insert(tx, entry.run, entry.tenant, release.id, snapshot.epoch)
+            runs.update(tx, entry.run, status=RunStatus.RUNNING, holder=entry.holder, worker=entry.worker)
+            return Entered(release.id, snapshot.epoch, entry.tenant)
+        return _take_over(tx, snapshot, run, release, entry)
+
+
+def _check_may_enter(run: RunRow, entry: Entry) -> None:
+    if entry.tenant not in (None, run.tenant):
+        raise Refused(f"run {run.id} belongs to another tenant", hint="Give each tenant's work its own run id.")
+    if run.status == RunStatus.FINISHED and entry.again is None:
+        raise Refused(
+            f"run {run.id} is finished",
+            hint='Pass again="replay" for a redelivery, again="continue" for its next turn, or use a new id.',
+        )
+    if run.status == RunStatus.CANCELLED:
+        raise Refused(f"run {run.id} was cancelled", hint="Submit the work under a new run id.")
+    if run.status == RunStatus.PARKED:
+        raise Refused(f"run {run.id} is parked", hint=f"`backstay runs unpark {run.id}` brings it back.")
+
+
+def _release_for(snapshot: Snapshot, run: RunRow | None, entry: Entry) -> LiveRelease:
+    """A run stays with its release while that is live, but a draining one takes no new turn and no replan."""
+    release = snapshot.live.get(run.release) if run else None
+    if run and release:
+        is_new_work = run.status in (RunStatus.FINISHED, RunStatus.REPLAN_REQUIRED)
+        if not (is_new_work and release.stage == Stage.DRAINING):
+            return release
+    return snapshot.route(entry.run, run.tenant if run else entry.tenant, entry.place)
+
+
+def _take_over(tx: Transaction, snapshot: Snapshot, run: RunRow, release: LiveRelease, entry: Entry) -> Entered:
+    contract = release.spec.contract
+    state = runs.state_header(tx, run.id)
+    if state:
+        _check_readable(run, release, "saved state", state.version, contract.state)
+    if run.payload_version is not None:
+        _check_readable(run, release, "payload", run.payload_version, contract.queue)
+
+    for intent in intents.open_ones(tx, run.id):
+        if intent.outcome == Outcome.SENDING:
+            expire(tx, intent, "its run was entered again")
+        elif intent.outcome in PENDING and intent.release != release.id:
+            withdraw(tx, intent, Outcome.STALE, f"its run moved to {release.id}")
+        elif intent.outcome in PENDING and intent.approval is None:
+            withdraw(tx, intent, Outcome.NOT_SENT, "its holder never dispatched it")
+
+    turn = run.turn + (run.status == RunStatus.FINISHED and entry.again == "continue")
+    changes: dict[str, object] = {"status": RunStatus.RUNNING, "holder": entry.holder, "worker": entry.worker}
+    if release.id != run.release:
+        changes |= {"release": release.id, "bound_epoch": snapshot.epoch, "failed": False, "score": None}
+    if run.blocked_by == "drift" and (release.id, turn) != (run.release, run.turn):
+        changes |= {"blocked": None, "blocked_by": None}
+    runs.update(tx, run.id, turn=turn, **changes)
+
+    earlier = intents.earlier(tx, run.id, 0 if entry.again == "replay" else turn)
+    saves = max([state.revision if state else 0, *(effect.checkpoint for effect in earlier)])
+    payload = None if run.payload_version is None else runs.payload(tx, run.id)
+    return Entered(release.id, snapshot.epoch, run.tenant, turn, saves, payload, earlier)
+
+
+def _check_readable(run: RunRow, release: LiveRelease, what: str, version: int, format: Format) -> None:
+    if version not in format.reads:
+        raise Refused(
+            f"the {what} of run {run.id} has version {version}, and {release.id} reads only {list(format.reads)}",
+            hint=f"Promote a release that reads it, or give the work up with `backstay runs cancel {run.id}`.",
+        )
+
+
+@hot_operation
+async def leave(context: Context, io: Io, exit: Exit) -> bool:
+    """End a holder's block. The run is finished if nothing was raised, and nothing is pending or unknown."""
+    params = {
+        "agent": context.agent,
+        "run": exit.run,
+        "holder": exit.holder,
+        "raised": int(exit.raised),
+        "failed": int(exit.failed),
+    }
+    return await io.commit(context.store, (LEAVE_RUN, params))
+
+
+def _check_names(run: str, tenant: str | None) -> None:
+    checked_name(run, "a run id")
+    if tenant is not None:
+        checked_name(tenant, "a tenant")
+
+
+def find_run(tx: Transaction, run_id: str) -> RunRow:
+    run = runs.get(tx, checked_name(run_id, "a run id"))
+    if run is None:
+        raise InvalidInput(f"{tx.agent} has no run {run_id}", hint="`backstay runs list` shows them.")
+    return run

@@ -1,0 +1,106 @@
+"""Recording how an attempt ended, whether on time, late or never."""
+
+from typing import Any
+
+from backstay.core.calls import UNSETTLED, Outcome
+from backstay.core.errors import InvalidInput
+from backstay.core.intents import IntentRow, Report
+from backstay.core.values import to_text
+from backstay.engine.io import Io
+from backstay.engine.operations import Context, hot_operation
+from backstay.store import events, intents
+from backstay.store.swaps import SETTLE
+from backstay.store.transaction import Transaction
+
+SETTLED = (Outcome.SUCCEEDED, Outcome.FAILED, Outcome.NOT_SENT)
+_FACTS = {outcome: to_text({"outcome": outcome}) for outcome in SETTLED}
+
+
+@hot_operation
+async def settle(context: Context, io: Io, report: Report) -> bool:
+    """Record how an attempt ended. False if the ledger knows of no such attempt."""
+    if report.outcome in _FACTS and report.head:
+        params = events.new_event(
+            context.agent,
+            context.actor,
+            report.intent_id,
+            report.head,
+            "settled",
+            _FACTS[report.outcome],
+            report.payload,
+        )
+        params.update(outcome=report.outcome.value, previous=report.head, token=report.token)
+        if await io.commit(context.store, (SETTLE, params)):
+            return True
+    return await io.blocking(_settle_under_lock, context, report)
+
+
+def _settle_under_lock(context: Context, report: Report) -> bool:
+    if report.outcome not in (*SETTLED, Outcome.UNKNOWN):
+        raise InvalidInput(f"an attempt can't end as {report.outcome}")
+    with context.write() as tx:
+        # A caller that never heard whether it was cleared knows only its token.
+        intent = intents.get(tx, report.intent_id) or intents.unsettled_by_token(tx, report.token)
+        return intent is not None and record_report(tx, intent, report)
+
+
+def record_report(tx: Transaction, intent: IntentRow, report: Report) -> bool:
+    current = intent.token == report.token
+    if not intent.attempts or not (current or intent.attempts > 1):
+        return False
+    if current and intent.returned_at is not None:
+        return True
+    succeeded = report.outcome == Outcome.SUCCEEDED
+    if not current and not succeeded:
+        return True
+    changes: dict[str, Any] = {"returned_at": tx.now} if current and report.returned else {}
+    facts = {} if intent.outcome == Outcome.SENDING else {"late": True}
+
+    if intent.outcome in UNSETTLED or not intent.is_write:
+        # A resend that is refused, or never leaves, says nothing about the attempts before it.
+        outcome = report.outcome if succeeded or intent.attempts == 1 else Outcome.UNKNOWN
+        changes["holds_only_equal"] = report.holds_only_equal
+        conclude(tx, intent, "settled", outcome, facts=facts, payload=report.payload, **changes)
+    elif report.outcome == Outcome.UNKNOWN:
+        if changes:
+            intents.update(tx, intent.id, **changes)
+    else:
+        if succeeded != (intent.outcome == Outcome.SUCCEEDED) and (succeeded or intent.attempts == 1):
+            facts["contradicts"] = changes["conflict"] = True
+        # A success always stands: calling it anything else could get the effect sent again.
+        outcome = Outcome.SUCCEEDED if succeeded else intent.outcome
+        answer = facts | {"answer": report.outcome}
+        conclude(tx, intent, "late_answer", outcome, facts=answer, payload=report.payload, **changes)
+    return True
+
+
+def conclude(tx: Transaction, intent: IntentRow, kind: str, outcome: Outcome, **details: Any) -> IntentRow:
+    """Every path to an outcome ends here, so a compensation that succeeds always marks what it undid."""
+    row = intents.advance(tx, intent, kind, outcome, **details)
+    if outcome == Outcome.SUCCEEDED and row.compensates:
+        undone = intents.get(tx, row.compensates)
+        if undone and not undone.compensated_by:
+            intents.advance(tx, undone, "compensated", facts={"by": row.id}, compensated_by=row.id)
+    return row
+
+
+def withdraw(tx: Transaction, plan: IntentRow, outcome: Outcome, reason: str) -> None:
+    """Ends an intent that was never cleared."""
+    intents.advance(tx, plan, "withdrawn", outcome, payload=to_text({"reason": reason}))
+
+
+def expire(tx: Transaction, intent: IntentRow, cause: str) -> IntentRow:
+    """Gives up waiting for an answer. Its attempt may still be running."""
+    outcome = Outcome.UNKNOWN if intent.is_write else Outcome.FAILED
+    return intents.advance(tx, intent, "expired", outcome, payload=to_text({"reason": cause}))
+
+
+def expire_overdue(tx: Transaction, intent: IntentRow) -> IntentRow:
+    passed = intent.deadline <= tx.now
+    return expire(tx, intent, f"no answer within {intent.timeout:g} s" if passed else "its worker's lease ended")
+
+
+def expire_if_overdue(tx: Transaction, intent: IntentRow | None) -> IntentRow | None:
+    if intent and intent.outcome == Outcome.SENDING and intents.is_overdue(tx, intent.id):
+        return expire_overdue(tx, intent)
+    return intent

@@ -1,0 +1,1 @@
+"""Backstay on an agent that already exists: frameworks, MCP servers and configuration files."""

@@ -1,0 +1,19 @@
+"""What `backstay init` learns from an agent that already exists."""
+
+from typing import Any
+
+from backstay.core.record import Record
+
+
+class Draft(Record, frozen=True):
+    manifest: dict[str, Any]
+    """The content of `backstay.yaml`."""
+    files: dict[str, str] = {}
+    """Prompts and schemas to write beside it, by path."""
+    proposed_reads: list[str] = []
+    """Tools with a read-only hint. They stay writes until the user says otherwise."""
+    unfenced: dict[str, str] = {}
+    """Tools that can't be fenced, and why."""
+    notes: list[str] = []
+    change: list[str] = []
+    """The lines to add to the agent, or the command to run it with."""

@@ -1,0 +1,118 @@
+"""An agent's connection to Backstay."""
+
+import os
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from backstay.client import open_backend, store_url
+from backstay.control.leases import MAX_LEASE_SECONDS
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Environment
+from backstay.core.runs import Again
+from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name
+from backstay.engine.releases import get_file
+from backstay.engine.runs import Submitted, submit
+from backstay.manifest.locate import agent_name, find_manifest
+from backstay.runtime.attesting import Attester
+from backstay.runtime.invoking import ASYNC
+from backstay.runtime.run import Run
+from backstay.runtime.worker import Worker
+
+LEASE_SECONDS = 30.0
+
+
+class Agent:
+    """Safe to share between threads and tasks. It closes itself when the process exits."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.name = worker.backend.agent
+        self.worker = worker
+
+    def run(self, run_id: str, *, tenant: str | None = None, again: Again | None = None) -> Run:
+        """One unit of work, to enter with `with` or `async with`. Entering an unfinished run retries it."""
+        return Run(self.worker, run_id, tenant, again)
+
+    def submit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
+        """Labels queued work with its release. Your own queue carries the id to a worker."""
+        checked_json(payload, "a payload", MAX_STATE_BYTES)
+        return self.worker.backend.call(submit, run_id, payload, tenant)
+
+    async def asubmit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
+        return await ASYNC.blocking(self.submit, run_id, payload, tenant=tenant)
+
+    def close(self) -> None:
+        """Delivers what the ledger still lacks, and ends the lease."""
+        self.worker.close()
+        self.worker.attester.loader.close()
+        self.worker.backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def connect(
+    agent: str | None = None,
+    *,
+    url: str | None = None,
+    manifest: str | Path | None = None,
+    name: str | None = None,
+    lease: float | None = None,
+    environment: Mapping[str, str] | None = None,
+    migrations: Sequence[str] | None = None,
+    worker: bool = True,
+) -> Agent:
+    """Connects this process as a worker, which holds a lease and attests the code that it has loaded.
+
+    A process that only submits work passes `worker=False`.
+    """
+    path = _manifest_path(manifest)
+    if agent is None:
+        if path is None:
+            raise InvalidInput("there is no backstay.yaml here to name the agent", hint="Pass its name to connect().")
+        agent = agent_name(path)
+    if migrations is None:
+        migrations = os.environ.get("BACKSTAY_MIGRATIONS", "").replace(",", " ").split()
+    name = checked_name(name or os.environ.get("BACKSTAY_WORKER") or socket.gethostname(), "a worker's name")
+    seconds, claimed = _lease_seconds(lease), _environment(environment)
+    backend = open_backend(agent, store_url(path, url))
+    attester = Attester(path.parent if path else Path.cwd(), partial(backend.call, get_file), claimed, migrations)
+    connected = Agent(Worker(backend, attester, name, seconds))
+    if worker:
+        connected.worker.start()
+    return connected
+
+
+def _manifest_path(given: str | Path | None) -> Path | None:
+    if given is None:
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        return find_manifest(Path.cwd()) or (find_manifest(Path(script).parent) if script else None)
+    path = Path(given).resolve()
+    path = path / "backstay.yaml" if path.is_dir() else path
+    if not path.is_file():
+        raise InvalidInput(f"there is no manifest at {path}")
+    return path
+
+
+def _environment(given: Mapping[str, str] | None) -> Environment:
+    if unknown := set(given or ()) - set(Environment.__struct_fields__):
+        raise InvalidInput(f"environment has no {min(unknown)}; it has {', '.join(Environment.__struct_fields__)}")
+    return msgspec.convert({name: str(value) for name, value in (given or {}).items()}, Environment)
+
+
+def _lease_seconds(given: float | None) -> float:
+    value = os.environ.get("BACKSTAY_LEASE") or LEASE_SECONDS if given is None else given
+    try:
+        if 0 < float(value) <= MAX_LEASE_SECONDS:
+            return float(value)
+    except ValueError:
+        pass
+    raise InvalidInput(f"a lease is a number of seconds above 0 and up to {MAX_LEASE_SECONDS}, not {value!r}")

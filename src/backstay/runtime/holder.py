@@ -1,0 +1,229 @@
+"""Holding a run. The logic is written once, over an `Invoker`; `Run` and the integrations pick the flavour."""
+
+from collections.abc import Collection
+from typing import Any
+
+from msgspec.structs import replace
+
+from backstay.core.calls import PENDING, Effect, Outcome, Result
+from backstay.core.errors import InvalidInput, StoreUnavailable
+from backstay.core.intents import Call, Planned, Stamp
+from backstay.core.models import same_model
+from backstay.core.runs import Again, Entered, Entry, Exit, Place, Save
+from backstay.core.schemas import violation
+from backstay.core.values import MAX_NAME_LENGTH, MAX_STATE_BYTES, checked_json, decode, storable
+from backstay.engine import holders, runs
+from backstay.engine.drift import report_run_drift
+from backstay.engine.ids import new_id
+from backstay.runtime.book import Book
+from backstay.runtime.dispatch import Dispatcher, Sender
+from backstay.runtime.forming import form_call
+from backstay.runtime.invoking import Invoker
+from backstay.runtime.worker import Worker
+
+_REFUSALS = (Outcome.BLOCKED, Outcome.STALE)
+
+
+class Holder:
+    def __init__(self, worker: Worker, run_id: str, token: str, entered: Entered) -> None:
+        self.run_id = run_id
+        self.tenant = entered.tenant
+        self.payload = entered.payload
+        self.stamp = Stamp(entered.release, entered.epoch)
+        served = worker.served(entered.release)
+        self.release = served.release
+        self._served = served
+        self._worker = worker
+        self._backend = worker.backend
+        self._token = token
+        self._turn = entered.turn
+        self._saves = entered.saves
+        self._book = Book(entered.turn, entered.earlier)
+        self._dispatcher = Dispatcher(worker, served, self._book)
+        self._rekeyed: set[tuple[str, str]] = set()
+
+    @classmethod
+    async def enter(cls, io: Invoker, worker: Worker, run_id: str, tenant: str | None, again: Again | None) -> "Holder":
+        if again not in (None, "replay", "continue"):
+            raise InvalidInput(f'again is "replay" or "continue", not {again!r}')
+        if not worker.started:
+            await io.blocking(worker.start)
+        if worker.outbox:
+            await io.blocking(worker.outbox.flush)
+        token, place = new_id(), Place(worker.name, worker.attester.environment.workspace)
+        while True:
+            entry = Entry(run_id, tenant, again, token, worker.id, place, worker.serves)
+            entered = await worker.perform_twice(io, runs.enter, entry)
+            if isinstance(entered, Entered):
+                break
+            await io.blocking(worker.check, entered.release)
+        if worker.is_behind(entered.epoch):
+            await io.blocking(worker.catch_up)
+        holder = cls(worker, run_id, token, entered)
+        tools = holder.release.spec.tools
+        for tool, other in {(effect.tool, effect.release) for effect in entered.earlier}:
+            if other != entered.release and tool in tools:
+                earlier = await io.blocking(worker.served, other)
+                if earlier.release.spec.tools[tool].key != tools[tool].key:
+                    holder._rekeyed.add((tool, other))
+        return holder
+
+    async def leave(self, io: Invoker, *, raised: bool, failed: bool) -> None:
+        """An unavailable store is told later. Until then the run is unfinished, and a retry replays."""
+        exit = Exit(self.run_id, self._token, raised, failed)
+        outbox = self._worker.outbox
+        try:
+            if outbox and not await io.blocking(outbox.flush):
+                outbox.put(runs.leave, exit)
+            else:
+                await self._worker.perform_twice(io, runs.leave, exit)
+        except BaseException as error:
+            outbox.put(runs.leave, exit)
+            if not isinstance(error, StoreUnavailable):
+                raise
+
+    async def send(
+        self,
+        io: Invoker,
+        tool: str,
+        args: Any,
+        step: str | None = None,
+        planned: Stamp | None = None,
+        sender: Sender | None = None,
+    ) -> Result:
+        """`planned` is the `stamp` of the holder under whom a model planned the call."""
+        return await self._dispatcher.dispatch(io, self._form(tool, args, step, planned, False), sender)
+
+    async def plan(self, io: Invoker, tool: str, args: Any, step: str | None) -> "Plan":
+        call = self._form(tool, args, step, None, True)
+        return Plan(self, call, await self._dispatcher.plan(io, call))
+
+    async def recorded_plan(self, io: Invoker, intent_id: str) -> "Plan":
+        recorded = await io.blocking(self._backend.call, holders.recorded_call, self.run_id, intent_id)
+        row, given = recorded.row, recorded.given
+        inexact = given.get("redacted") or given.get("args") is None
+        call = Call(
+            token="",
+            run=self.run_id,
+            holder=self._token,
+            worker=self._worker.id,
+            release=self.release.id,
+            tenant=self.tenant,
+            tool=row.tool,
+            args=given.get("args"),
+            digest=row.digest,
+            fingerprint=row.fingerprint,
+            turn=row.turn,
+            slot=row.slot,
+            checkpoint=0,
+            key=given.get("key"),
+            problem="the ledger doesn't hold its exact arguments; make the same call again" if inexact else None,
+            planned=row.stamp,
+            intent=row.id,
+        )
+        return Plan(self, call, recorded.answer)
+
+    async def dispatch_plan(self, io: Invoker, call: Call) -> Result:
+        return await self._dispatcher.dispatch(io, replace(call, token=new_id(), checkpoint=self._saves), None)
+
+    def _form(self, name: str, args: Any, step: str | None, planned: Stamp | None, plan_only: bool) -> Call:
+        tool = self.release.spec.tools.get(name)
+        if tool is None:
+            name = storable(str(name))[:MAX_NAME_LENGTH]
+        args = {} if args is None else args
+        form = form_call(name, tool, args, step, self.run_id, self.tenant, self._served.secrets)
+        slot, turn = None, self._turn
+        doubts: tuple[str, ...] = ()
+        if tool and tool.effect == "write" and not form.problem:
+            keyless = form.key is None
+            slot = self._book.claim(form.fingerprint) if keyless else f"{form.fingerprint}:{form.digest}"
+            turn = self._book.turn_of(slot)
+            if found := self._book.doubts(name):
+                # A business key tells a call only from effects that were made under the same key template.
+                doubts = tuple(doubt.intent_id for doubt in found if keyless or (name, doubt.release) in self._rekeyed)
+        return Call(
+            token=new_id(),
+            run=self.run_id,
+            holder=self._token,
+            worker=self._worker.id,
+            release=self.release.id,
+            tenant=self.tenant,
+            tool=name,
+            args=form.args,
+            digest=form.digest,
+            fingerprint=form.fingerprint,
+            turn=turn,
+            slot=slot,
+            checkpoint=self._saves,
+            key=form.key,
+            redacted=form.redacted,
+            doubts=doubts,
+            problem=form.problem,
+            plan_only=plan_only,
+            planned=planned,
+        )
+
+    async def save(self, io: Invoker, state: Any) -> None:
+        body = checked_json(state, "the state", MAX_STATE_BYTES)
+        schema = self._served.state_schema
+        if schema and (problem := violation(schema, decode(body))):
+            raise InvalidInput(f"the state does not match the state schema of {self.release.id}: {problem}")
+        self._saves = revision = self._saves + 1
+        version = self.release.spec.contract.state.writes
+        save = Save(self.run_id, self._token, version, body.decode(), revision, self._book.not_seen())
+        await self._worker.perform_twice(io, holders.save_state, save)
+
+    async def load(self, io: Invoker, resume: bool) -> Any:
+        saved = await io.blocking(self._backend.call, holders.load_state, self.run_id, self._token)
+        if saved is None:
+            return None
+        if resume:
+            self._book.resume(saved.revision, set(decode(saved.unseen)))
+        return decode(saved.body)
+
+    async def acknowledge(self, io: Invoker, intent_ids: Collection[str] | None) -> list[Effect]:
+        """None stands for all."""
+        in_doubt = self._book.in_doubt()
+        asked = [intent_id for intent_id in in_doubt if intent_ids is None or intent_id in intent_ids]
+        effects = await io.blocking(self._backend.call, holders.get_effects, asked) if asked else []
+        successes = [effect for effect in effects if effect.outcome == Outcome.SUCCEEDED]
+        self._book.accept(in_doubt[effect.id] for effect in successes)
+        return successes
+
+    async def report_model(self, io: Invoker, answered: str) -> None:
+        model = self.release.model
+        if model.id and not same_model(model, answered):
+            await self.report_drift(io, "model", f"model {answered} answered, and {self.release.id} has {model.id}")
+
+    async def report_drift(self, io: Invoker, source: str, detail: str) -> None:
+        """Blocks this run's writes."""
+        await io.blocking(self._backend.call, report_run_drift, self.run_id, self._token, source, detail)
+
+    async def score(self, io: Invoker, score: float) -> None:
+        await io.blocking(self._backend.call, holders.score_run, self.run_id, score)
+
+
+class Plan:
+    """A recorded call, and how it last stood."""
+
+    def __init__(self, holder: Holder, call: Call, answer: Planned | Result) -> None:
+        self._holder = holder
+        self._final: Result | None = None
+        if isinstance(answer, Planned):
+            self.latest = Result(Outcome.AUTHORIZED, answer.intent_id)
+            call = replace(call, planned=answer.stamp)
+        else:
+            self.latest = answer
+            if answer.outcome in _REFUSALS or call.slot is None:
+                self._final = answer
+        pinned = answer.intent_id if self.latest.outcome in PENDING else call.intent
+        self.call = replace(call, plan_only=False, intent=pinned, doubts=())
+
+    async def dispatch(self, io: Invoker) -> Result:
+        if self._final:
+            return self._final
+        self.latest = result = await self._holder.dispatch_plan(io, self.call)
+        if result.outcome not in (*_REFUSALS, *PENDING):
+            # A retry is a new intent under the same request key, so from here on the key alone names it.
+            self.call = replace(self.call, intent=None)
+        return result

@@ -1,0 +1,109 @@
+"""Running a user's function, `def` or `async def`, for a caller of either kind, within a deadline."""
+
+import asyncio
+import contextvars
+import inspect
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+from backstay.core.errors import NotSent
+from backstay.engine.async_io import AsyncIo, threads
+from backstay.engine.io import BlockingIo, Io
+
+
+class Ending(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+    still_running: "Future[Any] | None" = None
+    """The function's thread, which nothing can interrupt."""
+
+
+class Invoker(Io, Protocol):
+    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+        """Raises nothing: a cancellation or Ctrl-C comes back as the error, to be recorded first."""
+
+
+class BlockingInvoker(BlockingIo):
+    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+        try:
+            return Ending(_call_and_wait(function, timeout))
+        except BaseException as error:
+            return Ending(error=error)
+
+
+class AsyncInvoker(AsyncIo):
+    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+        thread = None
+        deadline = asyncio.timeout(timeout)
+        try:
+            async with deadline:
+                if is_async:
+                    return Ending(await function())
+                loop = asyncio.get_running_loop()
+                thread = threads().submit(contextvars.copy_context().run, _call_and_wait, function, timeout, loop)
+                return Ending(await asyncio.wrap_future(thread))
+        except BaseException as error:
+            cause = _overdue(timeout) if deadline.expired() and isinstance(error, TimeoutError) else error
+            interrupted = cause is not error or isinstance(error, asyncio.CancelledError)
+            return Ending(error=cause, still_running=thread if interrupted else None)
+
+
+def _call_and_wait(function: Callable[[], Any], timeout: float, loop: asyncio.AbstractEventLoop | None = None) -> Any:
+    value = function()
+    if type(value) in (dict, str, type(None)):
+        return value
+    if inspect.isgenerator(value) or inspect.isasyncgen(value):
+        raise NotSent("the tool is a generator, so calling it ran none of its code")
+    if not inspect.isawaitable(value):
+        return value
+    # Also reached by a plain decorator around an `async def`, which has sent nothing yet.
+    future = asyncio.run_coroutine_threadsafe(_within(value, timeout), loop or _background_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def _within(awaitable: Awaitable[Any], timeout: float) -> Any:
+    deadline = asyncio.timeout(timeout)
+    try:
+        async with deadline:
+            return await awaitable
+    except TimeoutError:
+        if deadline.expired():
+            raise _overdue(timeout) from None
+        raise
+    except SystemExit as error:
+        # It would stop the loop, which other tools share.
+        raise RuntimeError(f"the tool exited with {error.code}") from error
+
+
+def _overdue(timeout: float) -> TimeoutError:
+    return TimeoutError(f"no answer within {timeout:g} s")
+
+
+_starting = threading.Lock()
+
+
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all blocking callers, because a tool's async client is bound to the loop that it first met."""
+    with _starting:
+        return _start_loop()
+
+
+@cache
+def _start_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="backstay-tools", daemon=True).start()
+    return loop
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_loop.cache_clear)
+
+BLOCKING = BlockingInvoker()
+ASYNC = AsyncInvoker()

@@ -1,0 +1,149 @@
+"""A run as users hold it: each method of the holder, both blocking and async."""
+
+from typing import Any, Self
+
+from backstay.core.calls import Effect, Outcome, OutcomeError, Result
+from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
+from backstay.core.release import Release
+from backstay.core.runs import Again
+from backstay.engine.io import run_blocking
+from backstay.runtime.holder import Holder, Plan
+from backstay.runtime.invoking import ASYNC, BLOCKING
+from backstay.runtime.worker import Worker
+
+
+class Intent:
+    """A call that is recorded, and sent only when it is dispatched."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.id = plan.latest.intent_id
+        self.tool = plan.call.tool
+        self.release = (plan.call.planned or plan.call).release
+
+    @property
+    def outcome(self) -> Outcome:
+        """As of its planning, or of its last dispatch."""
+        return self._plan.latest.outcome
+
+    @property
+    def reason(self) -> str | None:
+        return self._plan.latest.reason
+
+    def dispatch(self) -> Result:
+        """Sends it if the fence still allows. It never raises for an outcome, and never repeats a success."""
+        return run_blocking(self._plan.dispatch(BLOCKING))
+
+    async def adispatch(self) -> Result:
+        return await self._plan.dispatch(ASYNC)
+
+
+class Run:
+    """One unit of work. Use it in `with` or `async with`."""
+
+    def __init__(self, worker: Worker, run_id: str, tenant: str | None, again: Again | None) -> None:
+        self.id = run_id
+        self._entry = (worker, run_id, tenant, again)
+        self._holder: Holder | None = None
+
+    @property
+    def _held(self) -> Holder:
+        if self._holder is None:
+            raise InvalidInput("the run has not been entered", hint="Use `with agent.run(...) as run:`.")
+        return self._holder
+
+    @property
+    def release(self) -> Release:
+        return self._held.release
+
+    @property
+    def tenant(self) -> str | None:
+        return self._held.tenant
+
+    @property
+    def payload(self) -> Any:
+        """What `agent.submit` queued, or None."""
+        return self._held.payload
+
+    def __enter__(self) -> Self:
+        self._holder = run_blocking(Holder.enter(BLOCKING, *self._entry))
+        return self
+
+    async def __aenter__(self) -> Self:
+        self._holder = await Holder.enter(ASYNC, *self._entry)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        run_blocking(self._held.leave(BLOCKING, raised=error is not None, failed=counts_as_failure(error)))
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._held.leave(ASYNC, raised=error is not None, failed=counts_as_failure(error))
+
+    def call(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Any:
+        """Sends the call through the fence and returns its receipt. Any other outcome raises `OutcomeError`."""
+        return _receipt(run_blocking(self._held.send(BLOCKING, tool, args, step)))
+
+    async def acall(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Any:
+        return _receipt(await self._held.send(ASYNC, tool, args, step))
+
+    def plan(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Intent:
+        """Records the call without sending it."""
+        return Intent(run_blocking(self._held.plan(BLOCKING, tool, args, step)))
+
+    async def aplan(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Intent:
+        return Intent(await self._held.plan(ASYNC, tool, args, step))
+
+    def intent(self, intent_id: str) -> Intent:
+        """An intent of this run, even one that an earlier holder planned."""
+        return Intent(run_blocking(self._held.recorded_plan(BLOCKING, intent_id)))
+
+    async def aintent(self, intent_id: str) -> Intent:
+        return Intent(await self._held.recorded_plan(ASYNC, intent_id))
+
+    def save(self, state: Any) -> None:
+        """Saves JSON state, stamped with the release and its state version."""
+        run_blocking(self._held.save(BLOCKING, state))
+
+    async def asave(self, state: Any) -> None:
+        await self._held.save(ASYNC, state)
+
+    def load(self, *, resume: bool = False) -> Any:
+        """The saved state, or None. With `resume`, the calls made before that save count as seen."""
+        return run_blocking(self._held.load(BLOCKING, resume))
+
+    async def aload(self, *, resume: bool = False) -> Any:
+        return await self._held.load(ASYNC, resume)
+
+    def acknowledge(self, *intent_ids: str) -> list[Effect]:
+        """Counts these successes, or all, as seen, and returns them. An equal call is then a repeat, and is sent."""
+        return run_blocking(self._held.acknowledge(BLOCKING, set(intent_ids) or None))
+
+    async def aacknowledge(self, *intent_ids: str) -> list[Effect]:
+        return await self._held.acknowledge(ASYNC, set(intent_ids) or None)
+
+    def report_model(self, answered: str) -> None:
+        """Names the model that really answered. If the release has another, this run's writes are blocked."""
+        run_blocking(self._held.report_model(BLOCKING, answered))
+
+    async def areport_model(self, answered: str) -> None:
+        await self._held.report_model(ASYNC, answered)
+
+    def score(self, score: float) -> None:
+        """Records how well the run went, from 0 to 1."""
+        run_blocking(self._held.score(BLOCKING, score))
+
+    async def ascore(self, score: float) -> None:
+        await self._held.score(ASYNC, score)
+
+
+def _receipt(result: Result) -> Any:
+    if result.outcome != Outcome.SUCCEEDED:
+        raise OutcomeError(result)
+    return result.receipt
+
+
+def counts_as_failure(error: BaseException | None) -> bool:
+    """Whether a block that ended so counts against its release in a canary."""
+    if isinstance(error, OutcomeError):
+        return error.result.outcome not in (Outcome.STALE, Outcome.AWAITING_APPROVAL)
+    return isinstance(error, Exception) and not isinstance(error, Refused | StoreUnavailable)

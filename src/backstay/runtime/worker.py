@@ -1,0 +1,192 @@
+"""A worker: the releases that this process can serve, and the lease that says so."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from backstay.client import EVAL_STORE
+from backstay.control.leases import Renewal, renew_lease
+from backstay.core.errors import BackstayError, Refused, StoreUnavailable
+from backstay.core.release import Release
+from backstay.core.schemas import Validator, compile_schema, defaults_of
+from backstay.core.workers import Attestation
+from backstay.engine.endings import Secrets
+from backstay.engine.ids import new_id
+from backstay.engine.io import Io, T
+from backstay.engine.operations import Backend, HotOperation, Request
+from backstay.engine.releases import get_release
+from backstay.runtime.attesting import Attester
+from backstay.runtime.outbox import Outbox
+
+log = logging.getLogger("backstay")
+
+_RETRY_SECONDS = 0.25
+_CLOSING_SECONDS = 5.0
+
+
+class Served:
+    """A release, with what each of its runs would otherwise work out again."""
+
+    def __init__(self, release: Release) -> None:
+        self.release = release
+        self.secrets = Secrets(release.spec)
+
+    @cached_property
+    def defaults(self) -> dict[str, dict[str, Any]]:
+        return {name: defaults_of(tool.schema) for name, tool in self.release.spec.tools.items()}
+
+    @cached_property
+    def state_schema(self) -> Validator | None:
+        schema = self.release.spec.contract.state.schema
+        return None if schema is None else compile_schema(schema)
+
+
+class Worker:
+    def __init__(self, backend: Backend, attester: Attester, name: str, lease: float) -> None:
+        self.backend = backend
+        self.attester = attester
+        self.name = name
+        self.lease = lease
+        self.sends_writes = not os.environ.get(EVAL_STORE)
+        self.serves: tuple[str, ...] = ()
+        self.holds: str | None = None
+        self._releases: dict[str, Served] = {}
+        self._reset()
+
+    def _reset(self) -> None:
+        self.id = new_id()
+        self.outbox = Outbox(self.backend)
+        self.started = False
+        self._lock = threading.RLock()
+        self._stopping = threading.Event()
+        self._attested: Attestation | None = None
+        self._latest = Renewal(False, 0, None, None, [])
+
+    def start(self) -> None:
+        with self._lock:
+            if self.started:
+                return
+            self._renew()
+            self._follow_the_active_release()
+            self.started = True
+            _running.add(self)
+            threading.Thread(target=self._keep_lease, name="backstay-lease", daemon=True).start()
+
+    def served(self, release_id: str) -> Served:
+        if release_id not in self._releases:
+            self._releases[release_id] = Served(self.backend.call(get_release, release_id))
+        return self._releases[release_id]
+
+    async def perform_twice(self, io: Io, operation: HotOperation[Request, T], request: Request) -> T:
+        """A connection that died while idle fails once, and asking again reads back a commit whose answer was lost."""
+        try:
+            return await self.backend.perform(io, operation, request)
+        except StoreUnavailable:
+            return await self.backend.perform(io, operation, request)
+
+    def check(self, release_id: str) -> None:
+        """Loads the release, or raises `Refused` naming each component that differs here."""
+        if problems := self._load(release_id):
+            with suppress(BackstayError):
+                self._renew()
+            raise Refused(
+                f"this worker can't serve {release_id}: "
+                + "; ".join(f"{component}: {why}" for component, why in problems.items()),
+                hint=f"Restart it on that release's files; `backstay release checkout {release_id} DIR` writes them.",
+                details={"release": release_id, "components": problems},
+            )
+
+    def is_behind(self, epoch: int) -> bool:
+        return epoch > self._latest.epoch
+
+    def catch_up(self) -> None:
+        """Renews now, so that `status` names the release that new work runs under."""
+        with self._lock, suppress(BackstayError):
+            self._renew()
+            self._follow_the_active_release()
+
+    def _load(self, release_id: str) -> dict[str, str]:
+        if release_id in self.serves:
+            return {}
+        problems = self.attester.mismatches(self.served(release_id).release)
+        if not problems:
+            self.serves += (release_id,)
+        return problems
+
+    def _follow_the_active_release(self) -> None:
+        latest = self._latest
+        live = [release for release in (latest.active, latest.canary) if release and not self._load(release)]
+        holds = next(iter(live), self.holds)
+        changed, self.holds = holds != self.holds, holds
+        if changed or self._attestation() != self._attested:
+            self._renew()
+
+    def _attestation(self) -> Attestation:
+        return self.attester.attestation(self.served(release).release.spec for release in self._latest.relevant)
+
+    def _renew(self) -> None:
+        with self._lock:
+            attestation = self._attestation()
+            news = None if self._latest.known and attestation == self._attested else attestation
+            self._latest = self.backend.call(renew_lease, self.id, self.name, self.lease, self.holds, news)
+            self._attested = attestation
+
+    def _keep_lease(self) -> None:
+        outbox, stopping = self.outbox, self._stopping
+        renew_at = time.monotonic() + self.lease / 3
+        while True:
+            outbox.filled.wait(_RETRY_SECONDS if outbox else max(renew_at - time.monotonic(), 0))
+            outbox.filled.clear()
+            if stopping.is_set():
+                return
+            try:
+                outbox.flush()
+                if time.monotonic() >= renew_at:
+                    renew_at = time.monotonic() + self.lease / 3
+                    with self._lock:
+                        if not stopping.is_set():
+                            self._renew()
+                            self._follow_the_active_release()
+            except Exception as error:
+                log.warning("worker %s could not renew its lease: %s", self.name, error)
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.started:
+                return
+            self._stopping.set()
+            self.outbox.filled.set()
+            _running.discard(self)
+            give_up_at = time.monotonic() + _CLOSING_SECONDS
+            while not self.outbox.flush():
+                if time.monotonic() > give_up_at:
+                    log.error("the ledger never got %d reports; their effects will be UNKNOWN", len(self.outbox))
+                    break
+                time.sleep(_RETRY_SECONDS)
+            else:
+                with suppress(BackstayError):
+                    self.backend.call(renew_lease, self.id, self.name, 0, self.holds)
+            self._reset()
+
+
+_running: set[Worker] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    for worker in list(_running):
+        worker.close()
+
+
+def _leave_the_leases_to_the_parent() -> None:
+    while _running:
+        _running.pop()._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_leases_to_the_parent)

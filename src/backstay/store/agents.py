@@ -1,0 +1,89 @@
+"""The agent's row: its epoch, its halt and its policy."""
+
+import msgspec
+
+from backstay.core.policy import DEFAULT_POLICY_ID, Policy
+from backstay.core.record import Record
+from backstay.core.values import to_text
+from backstay.store.transaction import Transaction, assignments, columns
+
+
+class AgentRow(Record, frozen=True):
+    epoch: int = 0
+    halted: str | None = None
+    policy: str = DEFAULT_POLICY_ID
+    policy_since: int = 0
+    head: str = ""
+    queued_at_most: int = 0
+
+
+class Drift(Record, frozen=True):
+    release: str
+    source: str
+    detail: str
+    created_at: float
+
+
+def get(tx: Transaction) -> AgentRow:
+    return tx.one(AgentRow, f"SELECT {columns(AgentRow)} FROM agents WHERE agent = :agent") or AgentRow()
+
+
+def names(tx: Transaction) -> list[str]:
+    return [name for (name,) in tx.rows("SELECT agent FROM agents ORDER BY agent")]
+
+
+def raise_epoch(tx: Transaction) -> int:
+    """Every change of what may run calls this, which fails the swaps of all cached snapshots."""
+    return int(
+        tx.value(
+            """INSERT INTO agents (agent, epoch) VALUES (:agent, 1)
+            ON CONFLICT (agent) DO UPDATE SET epoch = agents.epoch + 1 RETURNING epoch"""
+        )
+    )
+
+
+def update(tx: Transaction, **changes: object) -> None:
+    tx.execute(f"UPDATE agents SET {assignments(changes)} WHERE agent = :agent", **changes)
+
+
+def policy(tx: Transaction, policy_id: str) -> Policy | None:
+    if policy_id == DEFAULT_POLICY_ID:
+        return Policy()
+    body = tx.value("SELECT body FROM policies WHERE agent = :agent AND id = :id", id=policy_id)
+    return None if body is None else msgspec.json.decode(body, type=Policy)
+
+
+def store_policy(tx: Transaction, rules: Policy, digest: str) -> str:
+    """The same rules keep the same id."""
+    known = tx.value("SELECT id FROM policies WHERE agent = :agent AND digest = :digest", digest=digest)
+    if known:
+        return str(known)
+    policy_id = f"p{tx.value('SELECT count(*) + 1 FROM policies WHERE agent = :agent')}"
+    tx.execute(
+        """INSERT INTO policies (agent, id, digest, creator, created_at, body)
+        VALUES (:agent, :id, :digest, :creator, {now}, :body)""",
+        id=policy_id,
+        digest=digest,
+        creator=tx.actor,
+        body=to_text(rules),
+    )
+    return policy_id
+
+
+def drift(tx: Transaction) -> list[Drift]:
+    return tx.all(Drift, f"SELECT {columns(Drift)} FROM drift WHERE agent = :agent ORDER BY release, source")
+
+
+def set_drift(tx: Transaction, release: str, source: str, detail: str | None) -> None:
+    tx.execute(
+        "DELETE FROM drift WHERE agent = :agent AND release = :release AND source = :source",
+        release=release,
+        source=source,
+    )
+    if detail is not None:
+        tx.execute(
+            "INSERT INTO drift VALUES (:agent, :release, :source, :detail, {now})",
+            release=release,
+            source=source,
+            detail=detail,
+        )

@@ -1,0 +1,156 @@
+"""Shared commits, with no timer: a lone caller commits for itself, and those who arrive meanwhile share the next."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from backstay.core.errors import StoreUnavailable
+from backstay.store.swaps import Swap
+
+if TYPE_CHECKING:
+    import asyncio
+
+MAX_BATCH = 512
+_IDLE_SECONDS = 30.0
+
+
+class _Waiting:
+    """A thread's place in the queue."""
+
+    __slots__ = ("answer", "answered")
+
+    def __init__(self) -> None:
+        self.answer: bool | str = False
+        self.answered = threading.Lock()
+        self.answered.acquire()
+
+
+class Committer:
+    def __init__(self, commit: Callable[[Sequence[Swap]], list[bool]]) -> None:
+        self._commit = commit
+        self._reset()
+        _committers.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: list[tuple[Swap, _Waiting | asyncio.Future[bool]]] = []
+        self._busy = False
+        self._wake = threading.Semaphore(0)
+        self._has_writer = False
+        self._kicked: asyncio.AbstractEventLoop | None = None
+
+    def commit(self, swap: Swap) -> bool:
+        waiting = None
+        try:
+            with self._lock:
+                if self._busy:
+                    waiting = _Waiting()
+                    self._queue.append((swap, waiting))
+                self._busy = True
+            if waiting is None:
+                return self._commit((swap,))[0]
+        finally:
+            if waiting is None:
+                self._hand_over()
+        waiting.answered.acquire()
+        if isinstance(waiting.answer, str):
+            raise StoreUnavailable(waiting.answer)
+        return waiting.answer
+
+    def commit_soon(self, swap: Swap, loop: "asyncio.AbstractEventLoop") -> "asyncio.Future[bool]":
+        """The writer thread commits for an event loop, which must not wait for a disk or a lock."""
+        future: asyncio.Future[bool] = loop.create_future()
+        with self._lock:
+            self._queue.append((swap, future))
+            if not self._busy and self._kicked is not loop:
+                # Once this pass of the loop is over, so that all its callers share the commit.
+                self._kicked = loop
+                loop.call_soon(self._kick)
+        return future
+
+    def _kick(self) -> None:
+        with self._lock:
+            self._kicked = None
+            if self._busy:
+                return
+            self._busy = True
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        with self._lock:
+            self._busy = bool(self._queue)
+            if not self._busy:
+                return
+            self._wake.release()
+            if self._has_writer:
+                return
+            self._has_writer = True
+        try:
+            threading.Thread(target=self._write, name="backstay-commits", daemon=True).start()
+        except RuntimeError:
+            # The interpreter is shutting down, and starts no more threads.
+            self._has_writer = False
+            self._wake.acquire()
+            self._drain()
+
+    def _write(self) -> None:
+        while True:
+            if self._wake.acquire(timeout=_IDLE_SECONDS):
+                self._drain()
+                continue
+            with self._lock:
+                if not self._busy:
+                    self._has_writer = False
+                    return
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                batch, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
+                self._busy = bool(batch)
+            if not batch:
+                return
+            answers: Sequence[bool | str]
+            try:
+                answers = self._commit([swap for swap, _ in batch])
+            except Exception as error:
+                answers = [str(error)] * len(batch)
+            _answer([waiter for _, waiter in batch], answers)
+
+
+def _answer(waiters: list["_Waiting | asyncio.Future[bool]"], answers: Sequence[bool | str]) -> None:
+    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[bool], bool | str]]] = {}
+    for waiter, answer in zip(waiters, answers, strict=True):
+        if isinstance(waiter, _Waiting):
+            waiter.answer = answer
+            waiter.answered.release()
+        else:
+            by_loop.setdefault(waiter.get_loop(), []).append((waiter, answer))
+    for loop, futures in by_loop.items():
+        with suppress(RuntimeError):  # The loop has closed, and nobody waits.
+            loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: list[tuple["asyncio.Future[bool]", bool | str]]) -> None:
+    for future, answer in futures:
+        if future.done():
+            continue
+        if isinstance(answer, str):
+            future.set_exception(StoreUnavailable(answer))
+        else:
+            future.set_result(answer)
+
+
+_committers: "weakref.WeakSet[Committer]" = weakref.WeakSet()
+
+
+def _forget_the_parents_callers() -> None:
+    for committer in list(_committers):
+        committer._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents_callers)

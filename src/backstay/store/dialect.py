@@ -1,0 +1,55 @@
+"""What the store needs of a database."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from backstay.store.swaps import Swap
+
+LOCK_TIMEOUT = 10.0
+"""Seconds to wait for another writer before the store counts as unavailable."""
+
+Params = Mapping[str, Any]
+
+
+class Connection(Protocol):
+    """SQL names its parameters `:name`, and the store's clock `{now}`."""
+
+    def query(self, sql: str, params: Params) -> list[Any]: ...
+
+    def execute(self, sql: str, params: Params) -> int:
+        """Returns the number of rows changed."""
+
+    def execute_many(self, sql: str, rows: Sequence[Params]) -> None: ...
+
+    def script(self, sql: str) -> None: ...
+
+    def has_table(self, name: str) -> bool: ...
+
+
+class Dialect(Protocol):
+    """Every driver error leaves it as `StoreUnavailable`."""
+
+    location: str
+    """For messages: it holds no password."""
+    types: dict[str, str]
+
+    def reading(self) -> AbstractContextManager[Connection]:
+        """A transaction that sees one moment."""
+
+    def writing(self, agent: str) -> AbstractContextManager[Connection]:
+        """A durable transaction, during which nothing else is written for the agent."""
+
+    def settled(self, agent: str) -> AbstractContextManager[Connection]:
+        """A transaction in which no event of the agent with a lower id than a visible one is yet to commit."""
+
+    def migrating(self) -> AbstractContextManager[Connection]:
+        """A transaction that only one process is in at a time."""
+
+    def commit(self, swaps: Sequence[Swap]) -> list[bool]:
+        """Applies the swaps in one durable commit, and says which took effect."""
+
+    def scrub(self) -> None:
+        """Drops the old copies of rows that have been overwritten, as far as the database allows."""
+
+    def close(self) -> None: ...

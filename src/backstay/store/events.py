@@ -1,0 +1,78 @@
+"""Appending events to their chains, and reading them back."""
+
+import os
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from backstay.core.events import AGENT_SUBJECT, Event, hash_of, seal_of
+from backstay.core.values import decode, to_text
+from backstay.store.swaps import APPEND_EVENT
+from backstay.store.transaction import Transaction
+
+_COLUMNS = "id, subject, kind, at, actor, facts, payload, hash"
+
+
+def new_event(
+    agent: str, actor: str, subject: str, previous: str, kind: str, facts: str, payload: str | None
+) -> dict[str, Any]:
+    """The parameters of `APPEND_EVENT`."""
+    at = time.time_ns() // 1000
+    salt = os.urandom(16).hex()
+    seal = "" if payload is None else seal_of(salt, payload)
+    return {
+        "agent": agent,
+        "subject": subject,
+        "kind": kind,
+        "at": at,
+        "actor": actor,
+        "facts": facts,
+        "salt": None if payload is None else salt,
+        "payload": payload,
+        "hash": hash_of(previous, agent, subject, kind, at, actor, facts, seal),
+    }
+
+
+def append(
+    tx: Transaction, subject: str, previous: str, kind: str, facts: dict[str, Any], payload: str | None = None
+) -> str:
+    """Returns the chain's new head."""
+    event = new_event(tx.agent, tx.actor, subject, previous, kind, to_text(facts), payload)
+    tx.execute(APPEND_EVENT, **event)
+    return str(event["hash"])
+
+
+def record(tx: Transaction, kind: str, /, **facts: Any) -> None:
+    """Puts something on the agent's own chain."""
+    tx.execute("INSERT INTO agents (agent) VALUES (:agent) ON CONFLICT DO NOTHING")
+    previous = tx.value("SELECT head FROM agents WHERE agent = :agent")
+    head = append(tx, AGENT_SUBJECT, previous, kind, facts)
+    tx.execute("UPDATE agents SET head = :head WHERE agent = :agent", head=head)
+
+
+def of_subjects(tx: Transaction, subjects: Iterable[str]) -> dict[str, list[Event]]:
+    sql = f"SELECT {_COLUMNS} FROM events WHERE agent = :agent AND subject IN ({{values}})"
+    chains: dict[str, list[Event]] = {}
+    for row in sorted(tx.rows_among(sql, subjects)):
+        chains.setdefault(row[1], []).append(_as_event(row))
+    return chains
+
+
+def of_agent(tx: Transaction, kinds: Iterable[str]) -> list[Event]:
+    sql = f"SELECT {_COLUMNS} FROM events WHERE agent = :agent AND subject = '' AND kind IN ({{values}})"
+    return [_as_event(row) for row in sorted(tx.rows_among(sql, kinds))]
+
+
+def recomputed_head(tx: Transaction, subject: str) -> str:
+    sql = """SELECT id, kind, at, actor, facts, seal, salt, payload FROM events
+        WHERE agent = :agent AND subject = :subject"""
+    head = ""
+    for _, kind, at, actor, facts, seal, salt, payload in sorted(tx.rows(sql, subject=subject)):
+        seal = seal or "" if payload is None else seal_of(salt or "", payload)
+        head = hash_of(head, tx.agent, subject, kind, at, actor, facts, seal)
+    return head
+
+
+def _as_event(row: Any) -> Event:
+    number, subject, kind, at, actor, facts, payload, digest = row
+    return Event(number, subject, kind, at / 1e6, actor, decode(facts), payload and decode(payload), digest)

@@ -1,0 +1,144 @@
+"""Intents: finding them, and moving each one along its chain."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from backstay.core.calls import UNSETTLED, Outcome
+from backstay.core.intents import IntentRow
+from backstay.core.runs import Earlier
+from backstay.store import events
+from backstay.store.swaps import APPEND_EVENT, INSERT_INTENT, OPEN
+from backstay.store.transaction import Transaction, as_records, assignments, columns
+
+_SELECT = f"SELECT {columns(IntentRow)} FROM intents WHERE agent = :agent"
+_OVERDUE = """outcome = 'SENDING' AND (deadline <= :now OR :now >= (
+    SELECT expires_at FROM workers WHERE workers.agent = :agent AND workers.id = intents.worker))"""
+_OPEN_OUTCOMES = {Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL, *UNSETTLED}
+
+
+def get(tx: Transaction, intent_id: str) -> IntentRow | None:
+    return tx.one(IntentRow, f"{_SELECT} AND id = :id", id=intent_id)
+
+
+def among(tx: Transaction, ids: Iterable[str]) -> list[IntentRow]:
+    return as_records(IntentRow, sorted(tx.rows_among(f"{_SELECT} AND id IN ({{values}})", ids)))
+
+
+def by_request(tx: Transaction, run: str, turn: int, slot: str) -> IntentRow | None:
+    sql = f"{_SELECT} AND run = :run AND turn = :turn AND slot = :slot"
+    return tx.one(IntentRow, sql, run=run, turn=turn, slot=slot)
+
+
+def successor_of(tx: Transaction, intent: IntentRow) -> IntentRow | None:
+    """The intent that has since made the same call in the same run."""
+    sql = f"""{_SELECT} AND run = :run AND turn = :turn AND slot IS NOT NULL AND tool = :tool AND digest = :digest
+        AND created_at >= :since ORDER BY created_at LIMIT 1"""
+    where = {"run": intent.run, "turn": intent.turn, "tool": intent.tool, "digest": intent.digest}
+    return tx.one(IntentRow, sql, since=intent.created_at, **where)
+
+
+def by_hold(tx: Transaction, fingerprint: str) -> IntentRow | None:
+    return tx.one(IntentRow, f"{_SELECT} AND hold = :hold", hold=fingerprint)
+
+
+def unsettled_by_token(tx: Transaction, token: str) -> IntentRow | None:
+    return tx.one(IntentRow, f"{_SELECT} AND {OPEN} AND token = :token", token=token)
+
+
+def open_ones(tx: Transaction, run: str | None = None) -> list[IntentRow]:
+    """Pending, on the wire or unknown; oldest first."""
+    rows = tx.rows(f"{_SELECT} AND {OPEN}{' AND run = :run' * bool(run)}", run=run)
+    return as_records(IntentRow, sorted(rows))
+
+
+def count_open(tx: Transaction) -> dict[Outcome, int]:
+    rows = tx.rows(f"SELECT outcome, count(*) FROM intents WHERE agent = :agent AND {OPEN} GROUP BY 1")
+    return {Outcome(outcome): count for outcome, count in rows}
+
+
+def overdue(tx: Transaction) -> list[IntentRow]:
+    return tx.all(IntentRow, f"{_SELECT} AND {OPEN} AND {_OVERDUE}", now=tx.now)
+
+
+def is_overdue(tx: Transaction, intent_id: str) -> bool:
+    sql = f"SELECT 1 FROM intents WHERE agent = :agent AND id = :id AND {_OVERDUE}"
+    return bool(tx.rows(sql, id=intent_id, now=tx.now))
+
+
+def in_conflict(tx: Transaction) -> list[IntentRow]:
+    return tx.all(IntentRow, f"{_SELECT} AND conflict = 1")
+
+
+def earlier(tx: Transaction, run: str, from_turn: int) -> list[Earlier]:
+    return tx.all(
+        Earlier,
+        f"""SELECT {columns(Earlier)} FROM intents
+        WHERE agent = :agent AND run = :run AND turn >= :turn AND slot IS NOT NULL AND is_write = 1
+            AND outcome IN ('SUCCEEDED', 'UNKNOWN')""",
+        run=run,
+        turn=from_turn,
+    )
+
+
+def writes(
+    tx: Transaction, equal: dict[str, object], limit: int, newest_first: bool, beyond: str | None
+) -> list[IntentRow]:
+    """A page of writes. `equal` gives columns' values, and `beyond` the last id of the page before."""
+    given = {name: value for name, value in equal.items() if value is not None}
+    conditions = "".join(f" AND {name} = :{name}" for name in given)
+    if beyond:
+        conditions += f" AND id {'<' if newest_first else '>'} :beyond"
+    is_open = given.get("outcome") in _OPEN_OUTCOMES
+    if is_open:
+        conditions += f" AND {OPEN}"
+    # Few rows are open or belong to one run: sorting those beats walking the whole ledger in order.
+    order = ("id || ''" if is_open or "run" in given else "id") + (" DESC" if newest_first else "")
+    sql = f"{_SELECT} AND is_write = 1{conditions} ORDER BY {order} LIMIT :limit"
+    return tx.all(IntentRow, sql, beyond=beyond, limit=limit, **given)
+
+
+def count_writes(tx: Transaction, release: str) -> dict[Outcome, int]:
+    """Less the compensations, and what they undid."""
+    rows = tx.rows(
+        """SELECT outcome, count(*) FROM intents WHERE agent = :agent AND release = :release AND is_write = 1
+            AND compensates IS NULL AND compensated_by IS NULL GROUP BY 1""",
+        release=release,
+    )
+    return {Outcome(outcome): count for outcome, count in rows}
+
+
+def insert(tx: Transaction, params: dict[str, Any], **extra: object) -> None:
+    """`params` are those of the swap that admits a call; `extra` sets the columns that it leaves alone."""
+    tx.execute(INSERT_INTENT, **params)
+    tx.execute(APPEND_EVENT, **params)
+    if extra:
+        update(tx, params["subject"], **extra)
+
+
+def update(tx: Transaction, intent_id: str, /, **changes: object) -> None:
+    sql = f"UPDATE intents SET {assignments(changes)} WHERE agent = :agent AND id = :id"
+    tx.execute(sql, id=intent_id, **changes)
+
+
+def advance(
+    tx: Transaction,
+    intent: IntentRow,
+    kind: str,
+    outcome: Outcome | None = None,
+    *,
+    facts: dict[str, Any] | None = None,
+    payload: str | None = None,
+    **changes: Any,
+) -> IntentRow:
+    """Appends an event to the intent's chain, and brings its row in line."""
+    outcome = outcome or intent.outcome
+    head = events.append(tx, intent.id, intent.head, kind, {"outcome": outcome} | (facts or {}), payload)
+    changes |= {"outcome": outcome, "head": head}
+    if outcome == Outcome.UNKNOWN:
+        changes["was_unknown"] = True
+    elif outcome not in UNSETTLED and not intent.keyed:
+        changes["hold"] = None
+    update(tx, intent.id, **changes)
+    return msgspec.structs.replace(intent, **changes)

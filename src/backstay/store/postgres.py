@@ -1,0 +1,234 @@
+"""PostgreSQL through psycopg 3. No state outlives a transaction, so it works behind PgBouncer.
+
+Dispatch takes an agent's advisory lock shared, and everything else takes it exclusively. Unlike a row lock it queues
+fairly, so a stream of dispatches can't starve a rollback.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import lru_cache
+from hashlib import sha256
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.errors import error_from_result
+from psycopg.sql import quote
+
+from backstay.core.errors import InvalidInput, StoreUnavailable
+from backstay.core.values import encode
+from backstay.store.dialect import LOCK_TIMEOUT, Params
+from backstay.store.pool import Pool
+from backstay.store.swaps import APPEND_EVENT, NUMERIC_PARAMETERS, STATEMENTS, Swap
+
+_PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
+_NOW = "date_part('epoch', clock_timestamp())"
+_LOCK_SPACE = 0x62737479
+_CONNECTION_DEFAULTS = {
+    "application_name": "backstay",
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+}
+_SETTINGS = f"SET LOCAL search_path = backstay; SET LOCAL lock_timeout = '{LOCK_TIMEOUT:g}s'"
+_BE_DURABLE = "set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"
+# A process that is paused while it holds the lock must not hold up a halt for long.
+_BEGIN_WRITE = (
+    f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS}; "
+    f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_TIMEOUT / 2:g}s'; SELECT {_BE_DURABLE}"
+)
+_DEADLOCK_TRIES = 5
+
+
+@lru_cache(maxsize=512)
+def _translate(sql: str) -> str:
+    return _PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%").replace("{now}", _NOW))
+
+
+def _commit_function() -> tuple[str, str]:
+    """The swaps as one function: a commit is one statement, planned once per server connection.
+
+    Its name comes from its text, so workers of different versions each use their own.
+    """
+    branches = "".join(
+        f"WHEN {index} THEN {statement.sql}; applied := FOUND; "
+        + (f"IF applied THEN {APPEND_EVENT}; END IF; " if statement.logged else "")
+        for index, statement in enumerate(STATEMENTS)
+    )
+    names = sorted(set(_PARAMETER.findall(branches)))
+    columns = ", ".join(f'"{name}" {NUMERIC_PARAMETERS.get(name, "text")}' for name in names)
+    branches = _PARAMETER.sub(r'swap."\1"', branches).replace("{now}", _NOW)
+    definition = f"""(swaps json) RETURNS text LANGUAGE plpgsql
+        SET search_path = backstay SET lock_timeout = '{LOCK_TIMEOUT:g}s' SET enable_seqscan = off
+        SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+        DECLARE swap record; applied boolean; answer text := ''; locked text;
+        BEGIN
+            IF current_setting('transaction_isolation') <> 'read committed' THEN
+                RAISE 'Backstay needs default_transaction_isolation = read committed for its role';
+            END IF;
+            FOR swap IN SELECT * FROM json_to_recordset(swaps) AS given (statement int, {columns}) LOOP
+                IF locked IS DISTINCT FROM swap.agent THEN
+                    PERFORM pg_advisory_xact_lock_shared({_LOCK_SPACE}, hashtext(swap.agent));
+                    locked := swap.agent;
+                END IF;
+                CASE swap.statement {branches} END CASE;
+                answer := answer || applied::int;
+            END LOOP;
+            RETURN answer;
+        END $$"""
+    return f"backstay.commit_{sha256(definition.encode()).hexdigest()[:16]}", definition
+
+
+_FUNCTION, _DEFINITION = _commit_function()
+_CALL_FUNCTION = f"SELECT {_FUNCTION}($1), (SELECT {_BE_DURABLE})".encode()
+_INDEX_OF = {statement: index for index, statement in enumerate(STATEMENTS)}
+
+
+class PostgresConnection:
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self.session = psycopg.connect(
+            **parameters, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.ClientCursor
+        )
+        # A commit must see what was committed while it waited for the lock. Its function checks this too.
+        if self.query("SHOW default_transaction_isolation", {}) != [("read committed",)]:
+            self.script("SET default_transaction_isolation = 'read committed'")
+
+    def query(self, sql: str, params: Params) -> list[Any]:
+        return self.session.execute(_translate(sql), params).fetchall()
+
+    def execute(self, sql: str, params: Params) -> int:
+        return self.session.execute(_translate(sql), params).rowcount
+
+    def execute_many(self, sql: str, rows: Sequence[Params]) -> None:
+        self.session.cursor().executemany(_translate(sql), rows)
+
+    def script(self, sql: str) -> None:
+        self.session.execute(sql)
+
+    def has_table(self, name: str) -> bool:
+        sql = "SELECT 1 FROM pg_tables WHERE schemaname = 'backstay' AND tablename = :name"
+        return bool(self.query(sql, {"name": name}))
+
+    def close(self) -> None:
+        self.session.close()
+
+
+class Postgres:
+    def __init__(self, url: str) -> None:
+        try:
+            given = conninfo_to_dict(url)
+        except psycopg.Error:
+            # The driver's message quotes the URL, password and all.
+            raise InvalidInput(
+                "the PostgreSQL URL can't be read",
+                hint="Its form is postgresql://USER:PASSWORD@HOST:PORT/DATABASE.",
+            ) from None
+        self._parameters: dict[str, Any] = _CONNECTION_DEFAULTS | given | {"client_encoding": "utf8"}
+        self.location = f"postgresql://{given.get('host', '')}:{given.get('port', 5432)}/{given.get('dbname', '')}"
+        self.types = {
+            "text": 'TEXT COLLATE "C"',
+            "real": "DOUBLE PRECISION",
+            "bytes": "BYTEA",
+            "serial": "BIGINT GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY",
+            "clustered": "",
+        }
+        self._pool = Pool(self._connect, size=6)
+
+    def _connect(self) -> PostgresConnection:
+        try:
+            return PostgresConnection(self._parameters)
+        except psycopg.Error as error:
+            raise self._unavailable(error) from error
+
+    def reading(self) -> AbstractContextManager[PostgresConnection]:
+        return self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_SETTINGS}")
+
+    def writing(self, agent: str) -> AbstractContextManager[PostgresConnection]:
+        return self._transaction(
+            f"{_BEGIN_WRITE}; SELECT pg_advisory_xact_lock({_LOCK_SPACE}, hashtext({quote(agent)}))"
+        )
+
+    def settled(self, agent: str) -> AbstractContextManager[PostgresConnection]:
+        # Every writer takes its id while it holds the lock.
+        return self.writing(agent)
+
+    @contextmanager
+    def migrating(self) -> Iterator[PostgresConnection]:
+        with self._transaction(f"{_BEGIN_WRITE}; SELECT pg_advisory_xact_lock({_LOCK_SPACE})") as connection:
+            # Asked first, because even IF NOT EXISTS needs the right to create schemas.
+            if not connection.query("SELECT 1 FROM pg_namespace WHERE nspname = 'backstay'", {}):
+                connection.script("CREATE SCHEMA backstay")
+            yield connection
+
+    def commit(self, swaps: Sequence[Swap]) -> list[bool]:
+        for statement, params in swaps:
+            params["statement"] = _INDEX_OF[statement]
+        batch = encode([params for _, params in swaps])
+        for _ in range(_DEADLOCK_TRIES):
+            with self._connection() as connection:
+                # The driver's cursor would cost a lone caller a tenth of the commit.
+                result = connection.session.pgconn.exec_params(_CALL_FUNCTION, [batch])
+                if result.status == psycopg.pq.ExecStatus.TUPLES_OK:
+                    return [flag == ord("1") for flag in result.get_value(0, 0) or b""]
+                error = error_from_result(result)
+                if not isinstance(error, psycopg.errors.UndefinedFunction | psycopg.errors.DeadlockDetected):
+                    raise error
+            if isinstance(error, psycopg.errors.UndefinedFunction):
+                with self.migrating() as connection:
+                    connection.script(f"CREATE OR REPLACE FUNCTION {_FUNCTION}{_DEFINITION}")
+        raise self._unavailable(error)
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[PostgresConnection]:
+        with self._connection(begin) as connection:
+            yield connection
+            connection.script("COMMIT")
+
+    @contextmanager
+    def _connection(self, begin: str | None = None) -> Iterator[PostgresConnection]:
+        connection = self._pool.take()
+        try:
+            if begin:
+                try:
+                    connection.script(begin)
+                except psycopg.OperationalError:
+                    if not connection.session.broken:
+                        raise
+                    # It died while idle, as all do when the server restarts. Nothing has been done yet.
+                    connection = self._connect()
+                    connection.script(begin)
+            yield connection
+        except BaseException as error:
+            self._recover(connection, error)
+            if isinstance(error, psycopg.Error):
+                raise self._unavailable(error) from error
+            raise
+        self._pool.give_back(connection)
+
+    def _recover(self, connection: PostgresConnection, error: BaseException) -> None:
+        reusable = False
+        try:
+            if isinstance(error, Exception) and not isinstance(error, psycopg.Error):
+                with suppress(psycopg.Error):
+                    connection.script("ROLLBACK")
+                    reusable = True
+        finally:
+            if not reusable:
+                connection.close()
+            self._pool.give_back(connection if reusable else None)
+        if not reusable:
+            self._pool.close_idle()
+
+    def _unavailable(self, error: Exception) -> StoreUnavailable:
+        cause = str(error).strip().partition("\n")[0]
+        return StoreUnavailable(f"the store at {self.location} is unavailable: {cause}")
+
+    def scrub(self) -> None:
+        with self._connection() as connection:
+            connection.script("VACUUM (SKIP_LOCKED) backstay.events, backstay.states, backstay.payloads")
+
+    def close(self) -> None:
+        self._pool.close_idle()

@@ -1,0 +1,88 @@
+"""Releases, their stages and their stored files."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from backstay.core.canary import Scope
+from backstay.core.record import Record
+from backstay.core.release import MANIFEST_VERSION, Bundle, Release, Spec
+from backstay.core.snapshot import Stage
+from backstay.core.values import to_text
+from backstay.store.transaction import Transaction, assignments, columns
+
+
+class ReleaseRow(Record, frozen=True):
+    id: str
+    number: int
+    digest: str
+    parent: str | None
+    creator: str
+    reason: str
+    created_at: float
+    manifest_version: int
+    stage: Stage
+    live_since: int | None
+    activated_at_epoch: int | None
+    revoked: bool
+    """It has been rolled back from since it was last promoted."""
+    drain_until: float | None
+    scope: str | None
+
+    def canary_scope(self) -> Scope | None:
+        return msgspec.json.decode(self.scope, type=Scope) if self.scope else None
+
+
+_SELECT = f"SELECT {columns(ReleaseRow)} FROM releases WHERE agent = :agent"
+
+
+def find(tx: Transaction, name: str) -> ReleaseRow | None:
+    """By id or by digest."""
+    return tx.one(ReleaseRow, f"{_SELECT} AND (id = :name OR digest = :name)", name=name)
+
+
+def every(tx: Transaction) -> list[ReleaseRow]:
+    return tx.all(ReleaseRow, f"{_SELECT} ORDER BY number")
+
+
+def live(tx: Transaction) -> list[ReleaseRow]:
+    return tx.all(ReleaseRow, f"{_SELECT} AND stage IN ('active', 'canary', 'draining') ORDER BY number")
+
+
+def load(tx: Transaction, row: ReleaseRow) -> Release:
+    text = tx.value("SELECT spec FROM releases WHERE agent = :agent AND id = :id", id=row.id)
+    spec = msgspec.json.decode(text, type=Spec)
+    return Release(row.id, row.digest, spec, row.parent, row.creator, row.reason, row.created_at, row.manifest_version)
+
+
+def insert(tx: Transaction, bundle: Bundle, digest: str, parent: str | None, reason: str) -> str:
+    number = tx.value("SELECT coalesce(max(number), 0) + 1 FROM releases WHERE agent = :agent")
+    tx.execute(
+        """INSERT INTO releases (agent, id, number, digest, parent, creator, reason, created_at, manifest_version, spec)
+        VALUES (:agent, :id, :number, :digest, :parent, :creator, :reason, {now}, :version, :spec)""",
+        id=f"r{number}",
+        number=number,
+        digest=digest,
+        parent=parent,
+        creator=tx.actor,
+        reason=reason,
+        version=MANIFEST_VERSION,
+        spec=to_text(bundle.spec),
+    )
+    sql = "SELECT digest FROM blobs WHERE agent = :agent AND digest IN ({values})"
+    stored = {known for (known,) in tx.rows_among(sql, bundle.blobs)}
+    tx.execute_many(
+        "INSERT INTO blobs (agent, digest, content) VALUES (:agent, :digest, :content)",
+        ({"digest": key, "content": content} for key, content in bundle.blobs.items() if key not in stored),
+    )
+    return f"r{number}"
+
+
+def update(tx: Transaction, release_id: str, /, **changes: object) -> None:
+    sql = f"UPDATE releases SET {assignments(changes)} WHERE agent = :agent AND id = :id"
+    tx.execute(sql, id=release_id, **changes)
+
+
+def blobs(tx: Transaction, digests: Iterable[str]) -> dict[str, bytes]:
+    sql = "SELECT digest, content FROM blobs WHERE agent = :agent AND digest IN ({values})"
+    return dict(tx.rows_among(sql, set(digests)))

@@ -1,0 +1,116 @@
+"""Runs, their queued payloads and their saved state."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from backstay.core.runs import RunRow, RunStatus, SavedState, StateHeader
+from backstay.core.values import decode
+from backstay.store.transaction import Transaction, assignments, columns
+
+UNFINISHED = "status NOT IN ('FINISHED', 'CANCELLED')"
+"""Spelt as in the index, or SQLite won't use it."""
+
+_SELECT = f"SELECT {columns(RunRow)} FROM runs WHERE agent = :agent"
+
+
+def get(tx: Transaction, run_id: str) -> RunRow | None:
+    return tx.one(RunRow, f"{_SELECT} AND id = :id", id=run_id)
+
+
+def newest(
+    tx: Transaction,
+    release: str | None,
+    status: RunStatus | None,
+    limit: int,
+    beyond: tuple[float, str] | None,
+) -> list[RunRow]:
+    conditions = {
+        "release = :release": release,
+        "status = :status": status,
+        UNFINISHED: status not in (None, RunStatus.FINISHED, RunStatus.CANCELLED),
+        "(created_at, id) < (:created_at, :id)": beyond,
+    }
+    where = "".join(f" AND {condition}" for condition, applies in conditions.items() if applies)
+    created_at, run_id = beyond or (None, None)
+    sql = f"{_SELECT}{where} ORDER BY created_at DESC, id DESC LIMIT :limit"
+    return tx.all(RunRow, sql, release=release, status=status, limit=limit, created_at=created_at, id=run_id)
+
+
+def unfinished_ids(tx: Transaction, release: str) -> list[str]:
+    sql = f"SELECT id FROM runs WHERE agent = :agent AND release = :release AND {UNFINISHED}"
+    return [run_id for (run_id,) in tx.rows(sql, release=release)]
+
+
+def set_status(tx: Transaction, ids: Iterable[str], status: RunStatus) -> int:
+    sql = "UPDATE runs SET status = :status, updated_at = {now} WHERE agent = :agent AND id IN ({values}) RETURNING id"
+    return len(list(tx.rows_among(sql, ids, status=status)))
+
+
+def blocked(tx: Transaction, limit: int) -> list[RunRow]:
+    return tx.all(RunRow, f"{_SELECT} AND blocked IS NOT NULL LIMIT :limit", limit=limit)
+
+
+def insert(tx: Transaction, run_id: str, tenant: str | None, release: str, epoch: int) -> None:
+    tx.execute(
+        """INSERT INTO runs (agent, id, tenant, release, status, bound_epoch, created_at, updated_at)
+        VALUES (:agent, :id, :tenant, :release, 'QUEUED', :epoch, {now}, {now})""",
+        id=run_id,
+        tenant=tenant,
+        release=release,
+        epoch=epoch,
+    )
+
+
+def update(tx: Transaction, run_id: str, /, **changes: object) -> None:
+    sql = f"UPDATE runs SET updated_at = {{now}}, {assignments(changes)} WHERE agent = :agent AND id = :id"
+    tx.execute(sql, id=run_id, **changes)
+
+
+def move_unfinished(tx: Transaction, release: str, status: RunStatus) -> int:
+    """Parked runs stay parked."""
+    return tx.execute(
+        f"""UPDATE runs SET status = :status, updated_at = {{now}}
+        WHERE agent = :agent AND release = :release AND {UNFINISHED} AND status NOT IN ('PARKED', :status)""",
+        release=release,
+        status=status,
+    )
+
+
+def count_unfinished(tx: Transaction) -> dict[str, dict[RunStatus, int]]:
+    """By release, then by status."""
+    sql = f"SELECT release, status, count(*) FROM runs WHERE agent = :agent AND {UNFINISHED} GROUP BY 1, 2"
+    counts: dict[str, dict[RunStatus, int]] = {}
+    for release, status, count in tx.rows(sql):
+        counts.setdefault(release, {})[RunStatus(status)] = count
+    return counts
+
+
+def count_queued(tx: Transaction) -> int:
+    """Runs that were submitted and never entered, those to be replanned included."""
+    sql = f"SELECT count(*) FROM runs WHERE agent = :agent AND {UNFINISHED} AND status <> 'PARKED' AND worker IS NULL"
+    return int(tx.value(sql))
+
+
+def set_payload(tx: Transaction, run_id: str, body: str, release: str, version: int) -> None:
+    tx.execute(
+        """INSERT INTO payloads (agent, run, body) VALUES (:agent, :run, :body)
+        ON CONFLICT (agent, run) DO UPDATE SET body = excluded.body""",
+        run=run_id,
+        body=body,
+    )
+    update(tx, run_id, payload_release=release, payload_version=version)
+
+
+def payload(tx: Transaction, run_id: str) -> Any:
+    body = tx.value("SELECT body FROM payloads WHERE agent = :agent AND run = :run", run=run_id)
+    return None if body is None else decode(body)
+
+
+def state(tx: Transaction, run_id: str) -> SavedState | None:
+    sql = f"SELECT {columns(SavedState)} FROM states WHERE agent = :agent AND run = :run"
+    return tx.one(SavedState, sql, run=run_id)
+
+
+def state_header(tx: Transaction, run_id: str) -> StateHeader | None:
+    sql = f"SELECT {columns(StateHeader)} FROM states WHERE agent = :agent AND run = :run"
+    return tx.one(StateHeader, sql, run=run_id)

@@ -1,0 +1,81 @@
+"""One agent's view of one transaction."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeVar
+
+import msgspec
+
+from backstay.store.dialect import Connection, Params
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+_LIST_SIZE = 500
+
+
+def columns(record: type[msgspec.Struct]) -> str:
+    return ", ".join(record.__struct_fields__)
+
+
+def assignments(names: Iterable[str]) -> str:
+    return ", ".join(f"{name} = :{name}" for name in names)
+
+
+class Transaction:
+    """`:agent` is bound in every statement. `actor` is who the events that it appends will name."""
+
+    def __init__(self, connection: Connection, agent: str, actor: str) -> None:
+        self._connection = connection
+        self.agent = agent
+        self.actor = actor
+
+    @cached_property
+    def now(self) -> float:
+        """The store's clock, when this transaction first asked."""
+        return float(self.value("SELECT {now}"))
+
+    def execute(self, sql: str, /, **params: Any) -> int:
+        return self._connection.execute(sql, self._bind(params))
+
+    def execute_many(self, sql: str, rows: Iterable[Params]) -> None:
+        if bound := [self._bind(row) for row in rows]:
+            self._connection.execute_many(sql, bound)
+
+    def rows(self, sql: str, /, **params: Any) -> list[Any]:
+        return self._connection.query(sql, self._bind(params))
+
+    def value(self, sql: str, /, **params: Any) -> Any:
+        rows = self.rows(sql, **params)
+        return rows[0][0] if rows else None
+
+    def all(self, record: type[R], sql: str, /, **params: Any) -> list[R]:
+        """The rows as records. The statement selects `columns(record)`."""
+        return as_records(record, self.rows(sql, **params))
+
+    def one(self, record: type[R], sql: str, /, **params: Any) -> R | None:
+        return next(iter(self.all(record, sql, **params)), None)
+
+    def rows_among(self, sql: str, values: Iterable[Any], /, **params: Any) -> Iterator[Any]:
+        """Runs a statement that has `IN ({values})`, a few hundred values at a time."""
+        remaining = iter(values)
+        while chunk := list(islice(remaining, _LIST_SIZE)):
+            named = {f"value_{index}": value for index, value in enumerate(chunk)}
+            yield from self.rows(sql.replace("{values}", ", ".join(f":{name}" for name in named)), **named, **params)
+
+    def _bind(self, params: Params) -> dict[str, Any]:
+        return {"agent": self.agent} | {name: _plain(value) for name, value in params.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    return int(value) if isinstance(value, bool) else value
+
+
+def as_records(record: type[R], rows: Sequence[Any]) -> list[R]:
+    if record.__struct_config__.array_like:
+        return [msgspec.convert(row, record, strict=False) for row in rows]
+    fields = record.__struct_fields__
+    return [msgspec.convert(dict(zip(fields, row, strict=True)), record, strict=False) for row in rows]

@@ -1,0 +1,52 @@
+"""Workers' leases, on the store's clock."""
+
+import msgspec
+
+from backstay.core.values import to_text
+from backstay.core.workers import Attestation, Worker
+from backstay.store.swaps import OPEN
+from backstay.store.transaction import Transaction
+
+_KEPT_SECONDS = 24 * 3600
+
+
+def renew(tx: Transaction, worker_id: str, release: str | None, seconds: float) -> bool:
+    """False if the store doesn't know the worker."""
+    sql = "UPDATE workers SET expires_at = {now} + :seconds, release = :release WHERE agent = :agent AND id = :id"
+    return bool(tx.execute(sql, id=worker_id, release=release, seconds=seconds))
+
+
+def attest(tx: Transaction, worker_id: str, name: str, attestation: Attestation) -> None:
+    tx.execute(
+        """INSERT INTO workers (agent, id, name, expires_at, attestation)
+        VALUES (:agent, :id, :name, {now}, :attestation)
+        ON CONFLICT (agent, id) DO UPDATE SET attestation = excluded.attestation""",
+        id=worker_id,
+        name=name,
+        attestation=to_text(attestation),
+    )
+
+
+def live(tx: Transaction) -> list[Worker]:
+    rows = tx.rows(
+        """SELECT id, name, release, attestation, expires_at FROM workers
+        WHERE agent = :agent AND expires_at > :now ORDER BY id""",
+        now=tx.now,
+    )
+    return [
+        Worker(worker_id, name, release, msgspec.json.decode(attestation, type=Attestation), expires_at)
+        for worker_id, name, release, attestation, expires_at in rows
+    ]
+
+
+def lease_end(tx: Transaction, worker_id: str | None) -> float | None:
+    end: float | None = tx.value("SELECT expires_at FROM workers WHERE agent = :agent AND id = :id", id=worker_id)
+    return end
+
+
+def forget_long_gone(tx: Transaction) -> None:
+    tx.execute(
+        f"""DELETE FROM workers WHERE agent = :agent AND expires_at < :cutoff AND id NOT IN (
+            SELECT coalesce(worker, '') FROM intents WHERE agent = :agent AND {OPEN})""",
+        cutoff=tx.now - _KEPT_SECONDS,
+    )
