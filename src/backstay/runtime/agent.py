@@ -4,7 +4,6 @@ import os
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -84,7 +83,9 @@ def connect(
     name = checked_name(name or os.environ.get("BACKSTAY_WORKER") or socket.gethostname(), "a worker's name")
     seconds, claimed = _lease_seconds(lease), _environment(environment)
     backend = open_backend(agent, store_url(path, url))
-    attester = Attester(path.parent if path else Path.cwd(), partial(backend.call, get_file), claimed, migrations)
+    attester = Attester(
+        path.parent if path else Path.cwd(), lambda digest: backend.call(get_file, digest), claimed, migrations
+    )
     connected = Agent(Worker(backend, attester, name, seconds))
     if worker:
         connected.worker.start()
