@@ -1,0 +1,96 @@
+"""Running a release's probes, and the gate that asks for them."""
+
+from pathlib import Path
+
+import msgspec
+
+from backstay.core.checks import Check
+from backstay.core.record import Record
+from backstay.core.release import Environment, Release
+from backstay.core.values import checked_name
+from backstay.core.wording import plural
+from backstay.engine.catalog import find_release
+from backstay.engine.operations import Backend, Context, Role, operation
+from backstay.evidence.probes.results import ProbeResult
+from backstay.store import agents, evidence
+from backstay.store.transaction import Transaction
+
+_MOST_NAMED = 8
+
+
+class ProbeSummary(Record, frozen=True):
+    """It goes on the ledger, so it holds names only."""
+
+    policy: str
+    passed: int
+    failed: list[str]
+    covered: list[str]
+    """Tools that the fence cleared in a passing probe."""
+    attested: list[str]
+    """The parts of the environment that some probe saw."""
+
+
+class ProbeReport(Record, frozen=True):
+    release: str
+    results: list[ProbeResult]
+    check: Check
+
+
+def run_probes(backend: Backend, release_id: str, probes_file: Path | None) -> ProbeReport | None:
+    """Runs each probe on the caller's side and records the result. With no file it does nothing."""
+    if probes_file is None or not probes_file.is_file():
+        return None
+    from backstay.control.switches import show_policy
+    from backstay.engine.releases import get_bundle, get_release
+    from backstay.evidence.probes.running import Subject, run_file
+
+    release, revision = backend.call(get_release, release_id), backend.call(show_policy)
+    results = run_file(Subject(release.id, backend.call(get_bundle, release.id), revision.policy), probes_file)
+    return ProbeReport(release.id, results, backend.call(record_probes, release.id, revision.id, results))
+
+
+@operation(Role.CI)
+def record_probes(context: Context, release: str, policy: str, results: list[ProbeResult]) -> Check:
+    """Record one run of all the probes, which takes the place of the one before."""
+    passed = [result for result in results if result.status == "passed"]
+    cleared = {call.tool for result in passed for call in result.seen.calls if call.decision != "blocked"}
+    parts = Environment.__struct_fields__
+    with context.write() as tx:
+        found = context.catalog.release(tx, find_release(tx, release).id)
+        summary = ProbeSummary(
+            policy=checked_name(policy, "a policy's id"),
+            passed=len(passed),
+            failed=[checked_name(result.name, "a probe's name") for result in results if result.status == "failed"],
+            covered=sorted(cleared & found.spec.tools.keys()),
+            attested=[part for part in parts if any(getattr(result.seen.environment, part) for result in passed)],
+        )
+        evidence.add(tx, found.digest, "probe", "probes", msgspec.structs.asdict(summary), results)
+        return check_probes(tx, found)
+
+
+def check_probes(tx: Transaction, release: Release) -> Check:
+    """Fails while a probe fails, or a write tool has no passing probe in which the fence cleared it."""
+    waiver = "Or add --waive probe --reason TEXT."
+    writes = [name for name, tool in release.spec.tools.items() if tool.effect == "write"]
+    latest = next(iter(evidence.latest(tx, release.digest, "probe")), None)
+    summary = msgspec.convert(latest.summary, ProbeSummary) if latest else None
+    if latest and summary and summary.failed:
+        results = msgspec.json.decode(evidence.detail(tx, latest), type=list[ProbeResult])
+        lines = [f"{found.name}: {'; '.join(found.problems[:1])}" for found in results if found.status == "failed"]
+        detail = "\n".join([f"{plural(len(lines), 'probe')} failed", *lines[:_MOST_NAMED]])
+        return Check("probe", "failed", detail, f"`backstay probe {release.id}` shows each difference. {waiver}")
+    if bare := [name for name in writes if summary is None or name not in summary.covered]:
+        more = f" and {len(bare) - _MOST_NAMED} more" if len(bare) > _MOST_NAMED else ""
+        detail = f"no passing probe sends {', '.join(bare[:_MOST_NAMED])}{more}"
+        return Check("probe", "failed", detail, f"Draft one: `backstay probe {release.id} --record`. {waiver}")
+    if summary is None:
+        return Check("probe", "passed", "it has no write tool")
+    detail = f"{plural(summary.passed, 'probe')} passed, covering {plural(len(writes), 'write tool')}"
+    if summary.policy != (today := agents.get(tx).policy):
+        fix = f"Run them under {today}: `backstay probe {release.id}`."
+        return Check("probe", "warning", f"{detail}, under the earlier policy {summary.policy}", fix)
+    declared = [part for part in Environment.__struct_fields__ if getattr(release.spec.environment, part)]
+    if unseen := [part for part in declared if part not in summary.attested]:
+        fix = f"Call backstay.attest({unseen[0]}=...) where the agent's code opens it."
+        return Check("probe", "warning", f"{detail}; nothing attested its {', '.join(unseen)}", fix)
+    return Check("probe", "passed", detail)

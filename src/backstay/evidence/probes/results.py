@@ -1,0 +1,41 @@
+"""What a probe saw, and how it was judged."""
+
+from typing import Any, Literal
+
+from backstay.core.calls import Outcome
+from backstay.core.record import Record
+from backstay.core.release import Environment
+
+Decision = Literal["allowed", "approval", "blocked"]
+
+
+class SeenCall(Record, frozen=True):
+    tool: str
+    args: Any
+    """As the tool gets them, defaults included."""
+    effect: Literal["read", "write"] | None
+    decision: Decision
+    outcome: Outcome
+    release: str
+    reason: str | None = None
+
+
+class Seen(Record, frozen=True):
+    calls: list[SeenCall] = []
+    requests: list[str] = []
+    """`METHOD host/path` of each request that the fake API got."""
+    bodies: list[Any] = []
+    """Of those requests, in their order."""
+    browser: list[str] = []
+    environment: Environment = Environment()
+    stopped: list[str] = []
+    """What the guard kept from happening."""
+    error: str | None = None
+    """Why the probe didn't run to its end."""
+
+
+class ProbeResult(Record, frozen=True):
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    problems: list[str]
+    seen: Seen
