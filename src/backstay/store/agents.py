@@ -55,6 +55,8 @@ def policy(tx: Transaction, policy_id: str) -> Policy | None:
 
 def store_policy(tx: Transaction, rules: Policy, digest: str) -> str:
     """The same rules keep the same id."""
+    if rules == Policy():
+        return DEFAULT_POLICY_ID
     known = tx.value("SELECT id FROM policies WHERE agent = :agent AND digest = :digest", digest=digest)
     if known:
         return str(known)
