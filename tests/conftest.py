@@ -25,7 +25,16 @@ def postgres():
     server.close()
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+def pytest_generate_tests(metafunc):
+    """A test runs on both stores, and a behaviour test over HTTP too, unless it chooses its own `store_kind`."""
+    chosen = any("store_kind" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    overridden = len(metafunc._arg2fixturedefs.get("store_kind", ())) > 1
+    if "store_kind" in metafunc.fixturenames and not (chosen or overridden):
+        over_http = ["http"] if metafunc.definition.path.parent.name == "behaviour" else []
+        metafunc.parametrize("store_kind", ["sqlite", "postgres", *over_http], indirect=True)
+
+
+@pytest.fixture
 def store_kind(request):
     return request.param
 
@@ -50,8 +59,21 @@ def provider(monkeypatch):
 
 
 @pytest.fixture
-def project(tmp_path, database_url, provider, monkeypatch):
+def server(database_url):
+    from tests.support.server import ServerThread
+
+    server = ServerThread(database_url)
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def project(request, tmp_path, store_kind, database_url, provider, monkeypatch):
     monkeypatch.setenv("BACKSTAY_URL", database_url)
+    if store_kind == "http":
+        server = request.getfixturevalue("server")
+        monkeypatch.setenv("BACKSTAY_URL", server.url)
+        monkeypatch.setenv("BACKSTAY_TOKEN", server.token("operator", all_agents=True))
     project = Project(tmp_path / "agent", database_url)
     yield project
     provider.proceed.set()

@@ -10,6 +10,7 @@ from backstay.engine.operations import Backend, Context, LocalBackend
 from backstay.manifest.limits import check_name
 from backstay.store import open_store
 
+TOKEN = "BACKSTAY_TOKEN"
 EVAL_STORE = "BACKSTAY_EVAL_STORE"
 """Set for the command of `eval run`. This scratch store outranks any URL in the code, and no write is sent."""
 
@@ -26,8 +27,16 @@ def store_url(manifest: Path | None, url: str | None = None) -> str:
     return str(manifest.parent / ".backstay" / "backstay.db")
 
 
-def open_backend(agent: str, url: str) -> Backend:
+def is_server(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def open_backend(agent: str, url: str, token: str | None = None) -> Backend:
     check_name(agent)
+    if is_server(url):
+        from backstay.client.backend import HttpBackend
+
+        return HttpBackend(agent, url, os.environ.get(TOKEN, "") if token is None else token)
     return LocalBackend(Context(open_store(url), agent, local_actor()))
 
 

@@ -37,6 +37,8 @@ class Context:
     agent: str
     actor: str
     catalog: Catalog = field(default_factory=Catalog)
+    scope: tuple[str, ...] | None = None
+    """The agents that the caller's token is for. None if it may know of all."""
 
     def read(self) -> AbstractContextManager[Transaction]:
         return self.store.read(self.agent)

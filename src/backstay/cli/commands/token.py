@@ -1,0 +1,82 @@
+import re
+import time
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.control.tokens import TRUST_SECONDS, NewToken, Token, create_token, list_tokens, revoke_token
+from backstay.core.errors import InvalidInput
+from backstay.engine.operations import Role
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+@click.group("token")
+def command() -> None:
+    """Make, list and revoke the server's tokens."""
+
+
+@command.command("create")
+@click.option("--role", type=click.Choice([role.value for role in Role]), required=True, help="What it may do.")
+@click.option("--name", metavar="NAME", help="Who the ledger will name. The default is the role.")
+@click.option("--expires", metavar="TIME", help="How long it lasts, such as 12h or 90d. The default is until revoked.")
+@click.option("--also", metavar="AGENT", multiple=True, help="Another agent that it is for. Repeats.")
+@click.option("--all-agents", is_flag=True, help="It is for every agent, present and future.")
+@with_shell
+def create(
+    shell: Shell, role: str, name: str | None, expires: str | None, also: tuple[str, ...], all_agents: bool
+) -> None:
+    """Make a token for this agent. Only its hash is kept, so it is shown this once."""
+
+    def render(new: NewToken) -> None:
+        # Only the secret goes to standard output, for `$(backstay token create ...)`.
+        output.line(f"Token {new.id}: {new.role} of {_agents(new)}, expires {_expiry(new)}.", err=True)
+        output.line("Give it to its holder as BACKSTAY_TOKEN. It is not shown again.", err=True)
+        output.line(new.token)
+
+    shell.show(shell.call(create_token, Role(role), name, _seconds(expires), also, all_agents), render)
+
+
+@command.command("list")
+@with_shell
+def list_(shell: Shell) -> None:
+    """List the tokens, without their secrets."""
+
+    def render(found: list[Token]) -> None:
+        if not found:
+            output.line("There are no tokens. `backstay token create --role ROLE` makes one.")
+            return
+        output.table(
+            ("id", "name", "role", "agents", "state", "expires", "made by"),
+            [(each.id, each.name, each.role, _agents(each), each.state, _expiry(each), each.creator) for each in found],
+        )
+
+    shell.show(shell.call(list_tokens), render)
+
+
+@command.command("revoke")
+@click.argument("token_id", metavar="ID")
+@optional_reason
+@with_shell
+def revoke(shell: Shell, token_id: str, reason: str) -> None:
+    """Revoke a token. Once this returns, no replica accepts it."""
+    revoked = shell.call(revoke_token, token_id, reason)
+    time.sleep(TRUST_SECONDS)
+    shell.show(revoked, lambda token: output.line(f"Token {token.id} ({token.name}) is revoked."))
+
+
+def _seconds(duration: str | None) -> float | None:
+    if duration is None:
+        return None
+    if match := re.fullmatch(r"([0-9]{1,9})([smhd])", duration):
+        return int(match[1]) * _UNITS[match[2]]
+    raise InvalidInput(f"--expires takes a whole number and a unit (s, m, h or d), such as 90d, not {duration}")
+
+
+def _agents(token: Token) -> str:
+    return ", ".join(token.agents or ["every agent"])
+
+
+def _expiry(token: Token) -> str:
+    return output.when(token.expires_at) if token.expires_at else "never"

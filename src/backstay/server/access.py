@@ -1,0 +1,96 @@
+"""Who is calling, and what they may do. The API and the console both come through here."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from typing import Any
+
+from backstay.client.wire import AnyOperation, Forbidden, TokenRejected
+from backstay.control.tokens import TRUST_SECONDS, Token, digest_of, token_of
+from backstay.engine.catalog import Catalog
+from backstay.engine.io import Io, P, T
+from backstay.engine.operations import Context, HotOperation, Operation, Request, Role
+from backstay.manifest.limits import check_name
+from backstay.server import guards
+from backstay.store import Store, agents, tokens
+
+_HOW_TO_GET_ONE = "An operator makes one with `backstay token create --role ROLE`; it goes in BACKSTAY_TOKEN."
+_CACHED_AGENTS = 1024
+
+
+class Access:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._trusted: dict[str, tuple[Token, float]] = {}
+        self._catalog: Callable[[str], Catalog] = lru_cache(_CACHED_AGENTS)(lambda agent: Catalog())
+
+    def recall(self, secret: str) -> Token | None:
+        """The token, if it was looked up a moment ago. It never waits."""
+        token, until = self._trusted.get(digest_of(secret), (None, 0.0))
+        return token if time.monotonic() < until else None
+
+    def authenticate(self, secret: str) -> Token:
+        """The valid token that has this secret, or `TokenRejected`. It may wait for the store."""
+        if token := self.recall(secret):
+            return token
+        digest, asked_at = digest_of(secret), time.monotonic()
+        with self.store.read("") as tx:
+            row, now = tokens.by_digest(tx, digest), tx.now
+        if row is None:
+            raise TokenRejected("the server knows no such token", hint=_HOW_TO_GET_ONE)
+        token = token_of(row, now)
+        if token.state != "valid":
+            self._trusted.pop(digest, None)
+            raise TokenRejected(f"token {token.id} is {token.state}", hint=_HOW_TO_GET_ONE)
+        self._trusted[digest] = token, asked_at + min(TRUST_SECONDS, (token.expires_at or float("inf")) - now)
+        return token
+
+    def agents(self, token: Token | None = None) -> list[str]:
+        """The agents in the store or, given a token, those of them that it reaches."""
+        with self.store.read("") as tx:
+            return [name for name in agents.names(tx) if token is None or token.reaches(name)]
+
+    def backend(self, token: Token, agent: str) -> "CheckedBackend":
+        check_name(agent)
+        # The same answer whether or not that agent exists.
+        if not token.reaches(agent):
+            raise Forbidden(f"token {token.id} is not for the agent {agent}", hint=_HOW_TO_GET_ONE)
+        return CheckedBackend(self.context(agent, token.actor, token.agents), token.role)
+
+    def context(self, agent: str, actor: str, scope: tuple[str, ...] | None = None) -> Context:
+        """Unchecked: for what the server does on its own authority."""
+        return Context(self.store, agent, actor, self._catalog(agent), scope)
+
+
+class CheckedBackend:
+    """A `Backend` that does only what its caller's role allows, and trusts nothing that it is given."""
+
+    def __init__(self, context: Context, role: Role) -> None:
+        self._context = context
+        self.agent = context.agent
+        self.role = role
+
+    def may(self, operation: AnyOperation) -> bool:
+        return self.role.includes(operation.role)
+
+    def require(self, operation: AnyOperation) -> None:
+        if not self.may(operation):
+            raise Forbidden(
+                f"{operation.name} needs the role {operation.role}, and this token has the role {self.role}",
+                hint=f"Ask someone whose token has the role {operation.role}.",
+            )
+
+    def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        self.require(operation)
+        arguments = guards.checked_arguments(self._context, self.role, operation, args, kwargs)
+        function: Callable[..., Any] = operation.function
+        result: T = guards.visible(self._context, operation, function(self._context, **arguments))
+        return result
+
+    def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
+        self.require(operation)
+        guards.check_record(request)
+        return operation.function(self._context, io, request)
+
+    def close(self) -> None:
+        """The store is the server's."""

@@ -1,0 +1,55 @@
+"""Bounds on a request's size and nesting, and on a token's rate."""
+
+import time
+from array import array
+from functools import cache
+from itertools import accumulate
+
+from backstay.client.wire import AnyOperation, RateLimited, shape_of
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Bundle
+from backstay.core.values import MAX_DEPTH, MIB
+from backstay.engine.operations import Role
+
+REQUESTS_PER_SECOND = 10_000
+MAX_NESTING = MAX_DEPTH + 10
+"""A user's deepest value, inside the records that carry it."""
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NEITHER_BRACKET_NOR_QUOTE = bytes(set(range(256)) - set(b'[{]}"'))
+
+
+@cache
+def max_body_bytes(operation: AnyOperation) -> int:
+    if Bundle in shape_of(operation).request.__annotations__.values():
+        return 384 * MIB  # The largest release, in base64.
+    return {Role.VIEWER: 4 * MIB, Role.AGENT: 40 * MIB}.get(operation.role, 128 * MIB)
+
+
+def check_nesting(text: bytes, limit: int = MAX_NESTING) -> None:
+    """Before any parser recurses into it."""
+    if text.count(b"[") + text.count(b"{") <= limit:
+        return
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NEITHER_BRACKET_NOR_QUOTE)
+    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    if limit + 1 in accumulate(array("b", outside_strings)):
+        raise InvalidInput(f"the JSON is nested deeper than {limit} levels")
+
+
+class Rates:
+    """A bucket for each token, which holds one second's worth. Only the event loop uses it."""
+
+    def __init__(self, per_second: float) -> None:
+        self._per_second = per_second
+        self._buckets: dict[str, tuple[float, float]] = {}
+
+    def spend(self, token_id: str) -> None:
+        now = time.monotonic()
+        left, then = self._buckets.get(token_id, (self._per_second, now))
+        left = min(self._per_second, left + (now - then) * self._per_second)
+        if left < 1:
+            raise RateLimited(
+                f"token {token_id} makes more than {self._per_second:g} requests a second",
+                hint="Slow down, give workers tokens of their own, or raise `backstay serve --rate`.",
+            )
+        self._buckets[token_id] = left - 1, now

@@ -1,0 +1,71 @@
+"""A listening server, with the loops that run beside it."""
+
+import socket
+from pathlib import Path
+
+import uvicorn
+
+from backstay.core.errors import InvalidInput
+from backstay.server.access import Access
+from backstay.server.app import create_app
+from backstay.server.limits import REQUESTS_PER_SECOND
+from backstay.store import Store
+
+_KEEP_ALIVE_SECONDS = 75
+_SHUTDOWN_SECONDS = 15
+
+
+class Server:
+    """It listens from the moment that it is made, so `url` works at once. Port 0 takes any free one."""
+
+    def __init__(
+        self,
+        store: Store,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        *,
+        tls: tuple[Path, Path] | None = None,
+        rate: float = REQUESTS_PER_SECOND,
+    ) -> None:
+        self.access = Access(store)
+        self.app = create_app(self.access, rate)
+        config = uvicorn.Config(
+            self.app,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            ssl_certfile=tls and tls[0],
+            ssl_keyfile=tls and tls[1],
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise InvalidInput(f"the certificate and its key can't be used: {error}") from None
+        self._uvicorn = uvicorn.Server(config)
+        self._socket = _listen(host, port)
+        shown = f"[{host}]" if ":" in host else host
+        self.url = f"{'https' if tls else 'http'}://{shown}:{self._socket.getsockname()[1]}"
+
+    def run(self) -> None:
+        """Until `stop`, or in the main thread until SIGINT or SIGTERM. Requests in progress are finished."""
+        with self._socket:
+            self._uvicorn.run([self._socket])
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise InvalidInput(
+            f"can't listen on {host}:{port}: {error.strerror}", hint="Choose another --port or --host."
+        ) from None
+    # Connections inherit it. Without it, each answer's body would wait 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
