@@ -1,0 +1,138 @@
+"""Which saved state and queued work a release could read, were it to take over now. It runs none of its code."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Literal
+
+from backstay.core.record import Record
+from backstay.core.release import InFlight, Release
+from backstay.core.runs import RunStatus
+from backstay.core.stored import KINDS, NOUNS, Declared, Kind, format_of, stamp_of
+from backstay.engine.catalog import Catalog
+from backstay.store import bridges, releases, stored
+from backstay.store.transaction import Transaction
+
+Verdict = Literal["unreadable", "unread", "converted", "restarted", "declined"]
+"""`unread` still awaits the reader or a bridge. A bridge gave up on a `restarted` state and a `declined` payload."""
+Fate = Literal["read", "drained", "finished", "parked"]
+"""Whether the release will be handed the record, and if not, why."""
+
+_EXAMPLES = 3
+
+
+class Example(Record, frozen=True):
+    kind: Kind
+    run: str
+    writer: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"the {NOUNS[self.kind]} of run {self.run}, written by {self.writer}: {self.reason}"
+
+
+class Group(Record, frozen=True):
+    """Records that the release does not simply read."""
+
+    verdict: Verdict
+    fate: Fate
+    count: int
+    examples: list[Example]
+
+
+class Survey:
+    """It can look again at some runs, so that only the latest writes need looking at under the lock."""
+
+    def __init__(self, tx: Transaction, catalog: Catalog, target: Release, mode: InFlight) -> None:
+        self.target = target
+        self._catalog = catalog
+        self._mode = mode
+        live = releases.live(tx)
+        self._superseded = {row.id for row in live} - {target.id}
+        # A release that is already active is handed nothing new but the work of those that it supersedes.
+        self._is_active = any(row.id == target.id and row.stage == "active" for row in live)
+        self._continues = stored.has_continued(tx)
+        self._found: dict[Kind, dict[str, tuple[Verdict, Fate, bool]]] = {kind: {} for kind in KINDS}
+        self._examples: dict[tuple[Verdict, Fate], list[Example]] = {}
+
+    def look(self, tx: Transaction, runs: Collection[str] | None = None) -> "Survey":
+        if runs is not None:
+            for found in self._found.values():
+                for run in runs:
+                    found.pop(run, None)
+            for examples in self._examples.values():
+                examples[:] = [example for example in examples if example.run not in runs]
+        for kind in KINDS:
+            self._look_at(tx, kind, runs)
+        return self
+
+    def _look_at(self, tx: Transaction, kind: Kind, runs: Collection[str] | None) -> None:
+        target, found = self.target.id, self._found[kind]
+        declared = Declared(target, format_of(self.target.spec, kind))
+        needs_body = doubted_writers(tx, self._catalog, declared, kind)
+        if not needs_body:
+            return
+        bridged = {bridge.version for bridge in bridges.in_use(tx, target) if bridge.kind == kind}
+        rehearsed = stored.rehearsed(tx, target)
+        read_until = (rehearsed.read_until if rehearsed else 0.0) if declared.format.reader else float("inf")
+        for row in stored.walk(tx, kind, target, bodies=any(needs_body.values()), runs=runs):
+            run, bound_to, status, writer, version, revision, at, body, stamp, said, bridge, reason = row
+            if writer not in needs_body or (fate := self._fate(bound_to, status)) is None:
+                continue
+            verdict: Verdict
+            if stamp is None or stamp != stamp_of(writer, revision, at):
+                said = bridge = None
+                body = (body or stored.body(tx, kind, run)) if needs_body[writer] else None
+                reason = declared.problem(version, body)
+            if said == "converted":
+                verdict, reason = "converted", f"bridge {bridge} converts it"
+            elif said == "declined":
+                verdict = "restarted" if kind == "state" else "declined"
+            elif reason and bridge is None and version in bridged:
+                verdict, reason = "unread", f"{reason}; its bridge has not been run on it"
+            elif reason:
+                verdict = "unreadable"
+            elif at >= read_until:
+                verdict, reason = "unread", f"the reader of {target} has not been run on it"
+            else:
+                continue
+            found[run] = (verdict, fate, status == "FINISHED")
+            if len(examples := self._examples.setdefault((verdict, fate), [])) < _EXAMPLES:
+                examples.append(Example(kind, run, writer, reason))
+
+    def _fate(self, bound_to: str, status: str) -> Fate | None:
+        superseded = bound_to in self._superseded
+        if self._is_active and not superseded:
+            return "parked" if status == "PARKED" else "finished" if status == "FINISHED" else None
+        if status == "FINISHED":
+            return "read" if self._continues else "finished"
+        if status == "PARKED":
+            return "parked"
+        if superseded and self._mode == "cancel":
+            return None
+        return "drained" if superseded and self._mode == "drain" and status != RunStatus.REPLAN_REQUIRED else "read"
+
+    def groups(self) -> list[Group]:
+        counts = Counter(entry[:2] for found in self._found.values() for entry in found.values())
+        return [Group(*key, count, self._examples.get(key, [])) for key, count in sorted(counts.items())]
+
+    def runs(self, verdicts: Collection[Verdict], *, finished: bool) -> set[str]:
+        """Those with such a record that the release would be handed."""
+        return {
+            run
+            for found in self._found.values()
+            for run, (verdict, fate, is_finished) in found.items()
+            if verdict in verdicts and fate == "read" and is_finished == finished
+        }
+
+
+def doubted_writers(tx: Transaction, catalog: Catalog, declared: Declared, kind: str) -> dict[str, bool]:
+    """The releases whose records need looking at, and for each whether its versions alone won't do."""
+    return {
+        writer.id: declared.needs_body(written)
+        for writer in _ever_live(tx, catalog)
+        if writer.id != declared.release and not declared.vouches_for(written := format_of(writer.spec, kind))
+    }
+
+
+def _ever_live(tx: Transaction, catalog: Catalog) -> Iterator[Release]:
+    return (catalog.release(tx, row.id) for row in releases.every(tx) if row.stage != "candidate")

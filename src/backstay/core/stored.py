@@ -1,0 +1,87 @@
+"""Saved state and queued work, as a release that did not write them meets them."""
+
+from functools import cached_property
+from typing import Any, Literal
+
+from backstay.core.record import Record
+from backstay.core.release import Format, Spec
+from backstay.core.schemas import Validator, compile_schema, violation
+from backstay.core.values import decode
+
+Kind = Literal["state", "queue"]
+KINDS: tuple[Kind, ...] = ("state", "queue")
+NOUNS = {"state": "saved state", "queue": "payload"}
+
+
+class Stored(Record, frozen=True, array_like=True, gc=False):
+    """One record. For a recorded call, `kind` is the intent's id."""
+
+    kind: str
+    run: str
+    writer: str
+    version: int
+    stamp: str
+    """Changes whenever the record is written."""
+    body: str
+
+
+class Reading(Record, frozen=True, array_like=True, gc=False):
+    """What a release's own code, or a bridge to it, made of a record."""
+
+    kind: str
+    run: str
+    stamp: str
+    verdict: Literal["read", "rejected", "converted", "declined"]
+    bridge: str | None = None
+    detail: str = ""
+    """The converted record as JSON, or else the reason."""
+
+
+class Bridge(Record, frozen=True):
+    id: str
+    digest: str
+    function: str
+    kind: Literal["state", "queue", "tool"]
+    tool: str | None
+    source: str
+    version: int
+    """Of the records that it takes."""
+    target: str
+
+
+def stamp_of(writer: str, revision: int, written_at: float) -> str:
+    return f"{writer}:{revision}:{round(written_at * 1e6)}"
+
+
+def format_of(spec: Spec, kind: str) -> Format:
+    return spec.contract.state if kind == "state" else spec.contract.queue
+
+
+class Declared:
+    """What a release's contract alone says of one kind of record. No code of the release is run."""
+
+    def __init__(self, release: str, format: Format) -> None:
+        self.release = release
+        self.format = format
+
+    @cached_property
+    def _validator(self) -> Validator:
+        return compile_schema(self.format.schema)
+
+    def vouches_for(self, writer: Format) -> bool:
+        """Whether all that the writer stored is readable, unseen. Records are validated as they are written."""
+        return writer.writes in self.format.reads and not self.format.reader and not self.needs_body(writer)
+
+    def needs_body(self, writer: Format) -> bool:
+        return writer.writes in self.format.reads and self.format.schema not in (None, writer.schema)
+
+    def problem(self, version: int, body: str | None) -> str | None:
+        """Without a body, only the version is judged."""
+        if version not in self.format.reads:
+            return f"it has version {version}, and {self.release} reads only {list(self.format.reads)}"
+        return None if body is None or self.format.schema is None else self.mismatch(decode(body))
+
+    def mismatch(self, value: Any) -> str | None:
+        if self.format.schema is None or self._validator.is_valid(value):
+            return None
+        return f"the schema of {self.release} rejects it ({violation(self._validator, value)})"

@@ -1,0 +1,111 @@
+"""Walking saved state and queued work, and keeping what rehearsals made of them."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from backstay.core.checks import Check
+from backstay.core.record import Record
+from backstay.core.stored import Reading
+from backstay.core.values import to_text
+from backstay.store.runs import UNFINISHED
+from backstay.store.transaction import Transaction, columns
+
+_PAGE_SIZE = 2000
+_INLINE_BYTES = 8192
+"""A longer body is fetched by itself, so that a page stays small."""
+
+# The table, then its writer, version, revision and time.
+_SOURCES = {
+    "state": ("states", "s.release", "s.version", "s.revision", "s.saved_at"),
+    "queue": ("payloads", "r.payload_release", "r.payload_version", "0", "r.created_at"),
+}
+
+
+class Rehearsed(Record, frozen=True):
+    read_until: float
+    checked_at: float
+    checks: list[Check]
+
+
+def walk(
+    tx: Transaction, kind: str, release: str, *, bodies: bool, after: str = "", runs: Collection[str] | None = None
+) -> Iterator[Any]:
+    """The records that another release wrote, by run id.
+
+    Each is its run, the run's release and status, its writer, version, revision, time and body (None if long or not
+    asked for), then the stamp, verdict and bridge of the release's reading of it and, unless converted, the reason.
+    """
+    table, writer, version, revision, at = _SOURCES[kind]
+    body = f"CASE WHEN octet_length(s.body) <= {_INLINE_BYTES} THEN s.body END" if bodies else "NULL"
+    # Each table is given the page's range, so that a page costs a page's worth whichever join the planner picks.
+    sql = f"""SELECT s.run, r.release, r.status, {writer}, {version}, {revision}, {at}, {body},
+            g.stamp, g.verdict, g.bridge, CASE WHEN g.verdict <> 'converted' THEN g.detail END
+        FROM {table} s JOIN runs r ON r.agent = :agent AND r.id = s.run AND {{r}}
+        LEFT JOIN readings g ON g.agent = :agent AND g.run = s.run AND g.release = :release AND g.kind = :kind AND {{g}}
+        WHERE s.agent = :agent AND {{s}} AND r.status <> 'CANCELLED' AND {writer} <> :release ORDER BY s.run"""
+    if runs is not None:
+        chosen = sql.format(s="s.run IN ({values})", r="1 = 1", g="1 = 1")
+        yield from tx.rows_among(chosen, sorted(runs), release=release, kind=kind)
+        return
+    ranges = {name[0]: f"{name} > :after AND {name} <= :last" for name in ("s.run", "r.id", "g.run")}
+    page_end = f"""SELECT max(run) FROM (
+        SELECT run FROM {table} WHERE agent = :agent AND run > :after ORDER BY run LIMIT {_PAGE_SIZE}) page"""
+    while last := tx.value(page_end, after=after):
+        yield from tx.rows(sql.format(**ranges), release=release, kind=kind, after=after, last=last)
+        after = last
+
+
+def body(tx: Transaction, kind: str, run: str) -> str:
+    return str(tx.value(f"SELECT body FROM {_SOURCES[kind][0]} WHERE agent = :agent AND run = :run", run=run))
+
+
+def touched_since(tx: Transaction, since: float) -> set[str]:
+    """The runs that have saved state since, or have been queued or opened again."""
+    saved = tx.rows("SELECT run FROM states WHERE agent = :agent AND saved_at >= :since", since=since)
+    opened = tx.rows(f"SELECT id FROM runs WHERE agent = :agent AND {UNFINISHED} AND updated_at >= :since", since=since)
+    return {run for (run,) in saved + opened}
+
+
+def has_continued(tx: Transaction) -> bool:
+    return bool(tx.rows("SELECT 1 FROM runs WHERE agent = :agent AND turn > 0 LIMIT 1"))
+
+
+def readings_of(tx: Transaction, run: str, release: str) -> dict[str, Reading]:
+    sql = f"SELECT {columns(Reading)} FROM readings WHERE agent = :agent AND run = :run AND release = :release"
+    return {reading.kind: reading for reading in tx.all(Reading, sql, run=run, release=release)}
+
+
+def keep_readings(tx: Transaction, release: str, readings: Iterable[Reading]) -> None:
+    rows = [msgspec.structs.asdict(reading) | {"release": release} for reading in readings]
+    tx.execute_many(
+        "DELETE FROM readings WHERE agent = :agent AND run = :run AND release = :release AND kind = :kind",
+        (row for row in rows if row["verdict"] == "read"),
+    )
+    tx.execute_many(
+        f"""INSERT INTO readings (agent, release, {columns(Reading)})
+        VALUES (:agent, :release, :kind, :run, :stamp, :verdict, :bridge, :detail)
+        ON CONFLICT (agent, run, release, kind) DO UPDATE SET
+            stamp = excluded.stamp, verdict = excluded.verdict, bridge = excluded.bridge, detail = excluded.detail""",
+        (row for row in rows if row["verdict"] != "read"),
+    )
+
+
+def rehearsed(tx: Transaction, release: str) -> Rehearsed | None:
+    sql = f"SELECT {columns(Rehearsed)} FROM rehearsals WHERE agent = :agent AND release = :release"
+    for read_until, checked_at, checks in tx.rows(sql, release=release):
+        return Rehearsed(read_until, checked_at, msgspec.json.decode(checks, type=list[Check]))
+    return None
+
+
+def set_rehearsed(tx: Transaction, release: str, rehearsal: Rehearsed) -> None:
+    tx.execute(
+        """INSERT INTO rehearsals VALUES (:agent, :release, :read_until, :checked_at, :checks)
+        ON CONFLICT (agent, release) DO UPDATE SET
+            read_until = excluded.read_until, checked_at = excluded.checked_at, checks = excluded.checks""",
+        release=release,
+        read_until=rehearsal.read_until,
+        checked_at=rehearsal.checked_at,
+        checks=to_text(rehearsal.checks),
+    )
