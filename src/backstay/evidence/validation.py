@@ -1,0 +1,65 @@
+"""Validating a release on the caller's side. It asks no model and no provider, so it repeats exactly."""
+
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from backstay.core.checks import Check
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Bundle
+from backstay.core.validation import Validation
+from backstay.core.values import note
+from backstay.core.wording import plural
+from backstay.engine.endings import Secrets
+from backstay.evidence.tokens import context_fit
+from backstay.evidence.validation_code import code_findings, credential_names
+from backstay.evidence.validation_schemas import schema_findings
+from backstay.manifest.checkout import checkout
+
+_MOST_LISTED = 10
+_NEW_RELEASE = "Mend it, then `backstay release create --reason TEXT`."
+_RUNTIME_FIX = "Run this where the release's Python and packages are installed, or mend `runtime` in the manifest."
+
+
+def validate(bundle: Bundle, *, download: bool = False) -> Validation:
+    spec, secrets = bundle.spec, Secrets(bundle.spec)
+    findings = [*schema_findings(spec), *code_findings(bundle)]
+    functions = {name for tool in spec.tools.values() for name in tool.references()} | {*spec.contract.references()}
+    runtime = f"loads on Python {platform.python_version()}"
+    runtime += f", with {plural(len(spec.runtime.packages), 'pinned package')}" * bool(spec.runtime.packages)
+    runtime += "; its check command passed" * bool(spec.runtime.check)
+
+    def part(name: str, when_clean: str, fix: str) -> Check:
+        found = sorted((check for check in findings if check.name == name), key=lambda check: not check.blocks)
+        if not found:
+            return Check(name, "passed", when_clean)
+        lines = [note(secrets.text(check.detail)) for check in found[:_MOST_LISTED]]
+        lines += [f"and {len(found) - _MOST_LISTED:,} more"] * (len(found) > _MOST_LISTED)
+        return Check(name, found[0].status, "\n".join(lines), fix)
+
+    loaded = not any(check.blocks for check in findings if check.name == "code")
+    checks = [
+        part("schemas", f"{plural(len(spec.tools), 'tool')}; schemas, defaults and keys are sound", _NEW_RELEASE),
+        part("code", f"{plural(len(functions), 'function')} imported", _NEW_RELEASE),
+        _check_context(bundle, download),
+        part("runtime", runtime if loaded else f"Python {platform.python_version()}", _RUNTIME_FIX),
+    ]
+    return Validation(spec.digest(), checks, [name for name in credential_names(spec) if os.environ.get(name)])
+
+
+def _check_context(bundle: Bundle, download: bool) -> Check:
+    spec = bundle.spec
+    with tempfile.TemporaryDirectory(prefix="backstay-") as scratch:
+        if (spec.model.tokenizer or "").startswith("huggingface:"):
+            checkout(bundle, Path(scratch))  # It may name one of the release's files.
+        try:
+            fit = context_fit(spec, download=download, root=Path(scratch))
+        except InvalidInput as error:
+            return Check("context", "failed", error.message.replace(f"{scratch}{os.sep}", ""), error.hint)
+    if fit.fits is False:
+        fix = "Shorten the prompts or lower max_tokens; or set model.tokenizer or model.context_window."
+        return Check("context", "failed", fit.describe(), f"{fit.hint}\n{fix}" if fit.hint else fix)
+    if spec.model.id is None and fit.window is None:
+        return Check("context", "passed", "the host picks the model")
+    return Check("context", "warning" if fit.hint or fit.fits is None else "passed", fit.describe(), fit.hint)

@@ -1,0 +1,102 @@
+"""The part of validation that runs a release's code: in a child process, on a checkout."""
+
+import inspect
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from backstay.core.checks import Check
+from backstay.core.release import Bundle, Spec
+from backstay.engine.apart import Apart, ApartError, Context
+from backstay.engine.endings import Secrets
+from backstay.manifest.functions import describe_error
+
+LOAD_SECONDS = 120.0
+CHECK_SECONDS = 300.0
+PLACEHOLDER = "backstay-placeholder"
+_OUTPUT_READ = 2**16
+_OUTPUT_KEPT = 600
+
+
+def credential_names(spec: Spec) -> list[str]:
+    return sorted({name for tool in spec.tools.values() for name in tool.credentials})
+
+
+def code_findings(bundle: Bundle) -> list[Check]:
+    with (
+        tempfile.TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as scratch,
+        Apart(bundle, _environment(bundle.spec, Path(scratch))) as apart,
+    ):
+        findings = _ask(apart, "code", "load", LOAD_SECONDS)
+        if bundle.spec.runtime.check:
+            findings += _ask(apart, "runtime", "run_check_command", CHECK_SECONDS)
+    return findings
+
+
+def _environment(spec: Spec, scratch: Path) -> dict[str, str]:
+    """A module may read its key, or connect, as it is imported. Neither needs the real thing here."""
+    inherited = {name: value for name, value in os.environ.items() if name not in ("BACKSTAY_URL", "BACKSTAY_TOKEN")}
+    placeholders = {name: PLACEHOLDER for name in credential_names(spec) if not inherited.get(name)}
+    return inherited | placeholders | {"BACKSTAY_EVAL_STORE": str(scratch / "backstay.db")}
+
+
+def _ask(apart: Apart, part: str, function: str, timeout: float) -> list[Check]:
+    try:
+        return msgspec.convert(apart.call(f"{__name__}:{function}", timeout=timeout), list[Check])
+    except ApartError as error:
+        return [Check(part, "failed", error.message)]
+
+
+def load(context: Context) -> list[Check]:
+    """In the child: loads the release just as a worker would."""
+    problems = context.loader.mismatches(context.spec)
+    findings = [
+        Check("runtime" if component == "runtime" else "code", "failed", f"{component}: {problem}")
+        for component, problem in problems.items()
+    ]
+    for name, tool in context.spec.tools.items():
+        if tool.python and (tool.schema_path or tool.schema_inline) and f"tools.{name}" not in problems:
+            findings += _signature_findings(context, name)
+    return [*findings, *_syntax_findings(context)]
+
+
+def _signature_findings(context: Context, name: str) -> Iterator[Check]:
+    """Only a warning, since a framework may pass the function more than the model's arguments."""
+    properties = context.spec.tools[name].schema.get("properties")
+    try:
+        signature = inspect.signature(context.loader.tool(context.spec, name).function)
+        if properties is not None:
+            signature.bind(**properties)
+    except (TypeError, ValueError) as error:
+        yield Check("code", "warning", f"tools.{name}: its schema doesn't fit its function: {error}")
+
+
+def _syntax_findings(context: Context) -> Iterator[Check]:
+    """`files` are not imported, since importing an agent's main module may start it. One may be a template."""
+    for path in context.spec.files:
+        if path.endswith(".py"):
+            try:
+                compile((context.root / path).read_bytes(), path, "exec", dont_inherit=True)
+            except (SyntaxError, ValueError) as error:
+                yield Check("code", "warning", f"files: {describe_error(error)}")
+
+
+def run_check_command(context: Context) -> list[Check]:
+    """In the child, whose end is also the end of whatever the command started."""
+    command = context.spec.runtime.check
+    # A file and not a pipe, which a daemon left behind by the command would hold open.
+    with tempfile.TemporaryFile() as log:
+        try:
+            status = subprocess.call(command, cwd=context.root, stdout=log, stderr=log)
+        except (OSError, ValueError) as error:
+            return [Check("runtime", "failed", f"runtime.check can't be started: {describe_error(error)}")]
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _OUTPUT_READ))
+        printed = Secrets(context.spec).text(log.read().decode(errors="replace"))
+    if status == 0:
+        return []
+    ending = " ".join(printed.split())[-_OUTPUT_KEPT:]
+    return [Check("runtime", "failed", f"runtime.check ({command[0]}) exited with {status}: {ending or 'no output'}")]
