@@ -79,6 +79,12 @@ class Runtime(Content, frozen=True):
     packages: list[str] = []
     check: list[str] = []
     """The runtime's own check command, run on a checkout."""
+    watch: list[str] = []
+    """Patterns of files that the runtime picks up by itself, so that a new one is drift."""
+    openclaw: str | None = None
+    """The path of OpenClaw's config."""
+    credentials: list[str] = []
+    """Variables that the runtime itself needs. An OpenClaw config adds those that it names."""
 
 
 class Environment(Content, frozen=True):

@@ -13,11 +13,13 @@ from backstay.manifest.documents import load_document, locating, read_document
 from backstay.manifest.folder import Folder
 from backstay.manifest.imports import LocalModules
 from backstay.manifest.mistakes import Keys, Mistake, suggest, under
+from backstay.manifest.openclaw import CONFIG_NAME, read_config
+from backstay.manifest.openclaw_secrets import is_secret_name, refuse_secrets, refuse_tokens
 from backstay.manifest.packages import Suppliers, pin
 from backstay.manifest.secrets import SecretGuard
 from backstay.manifest.shape import ContractEntry, FormatEntry, Manifest, ToolEntry
 from backstay.manifest.signatures import Request, read_signatures
-from backstay.manifest.text import read_text
+from backstay.manifest.text import as_text, read_text
 
 __all__ = ["build_bundle", "check_bundle"]
 
@@ -26,11 +28,24 @@ def build_bundle(manifest: Path) -> Bundle:
     """Raises `InvalidInput` with the file, line and key of the first mistake."""
     document = load_document(manifest, Manifest)
     guard = SecretGuard(name for tool in document.value.tools.values() for name in tool.credentials)
+    guard.add(filter(is_secret_name, document.value.runtime.credentials))
     guard.check(manifest.name, document.text.encode())
     with locating(manifest, document.lines):
         bundle = _Builder(Folder(manifest, guard), guard).build(document.value)
         check_bundle(bundle)
+    _check_openclaw_secrets(bundle.spec, bundle.blobs)
     return bundle
+
+
+def _check_openclaw_secrets(spec: Spec, blobs: dict[str, bytes]) -> None:
+    for path, digest in spec.files.items():
+        # Also when the manifest doesn't say what the file is.
+        if path.rpartition("/")[2] == CONFIG_NAME and path != spec.runtime.openclaw:
+            refuse_secrets(path, as_text(blobs[digest]) or "")
+        elif spec.runtime.openclaw:
+            refuse_tokens(path, as_text(blobs[digest]) or "")
+    for prompt in spec.prompts.values() if spec.runtime.openclaw else ():
+        refuse_tokens(prompt.path, prompt.text)
 
 
 def _as_set(items: Iterable[str]) -> list[str]:
@@ -57,7 +72,8 @@ class _Builder:
             environment=manifest.environment,
             contract=self._contract(manifest.contract),
         )
-        files = self._files(manifest.files, spec)
+        spec, configs = self._with_openclaw(spec)
+        files = self._files(manifest.files, configs, spec)
         spec = replace(spec, files=files, tools=self._with_signatures(manifest.tools, spec))
         return Bundle(spec, self._folder.blobs)
 
@@ -151,7 +167,25 @@ class _Builder:
                 pinned = pin(requirement)
                 if (other := pins.setdefault(pinned.partition("==")[0], pinned)) != pinned:
                     raise InvalidInput(f"{pinned} contradicts {other}")
-        return replace(runtime, packages=_as_set(pins.values()))
+        with under("runtime", "watch"):
+            watch = _as_set(map(self._folder.relative, runtime.watch))
+        return replace(runtime, packages=_as_set(pins.values()), watch=watch, credentials=_as_set(runtime.credentials))
+
+    def _with_openclaw(self, spec: Spec) -> tuple[Spec, list[str]]:
+        """With the variables that the config names, and the files that make it up."""
+        if spec.runtime.openclaw is None:
+            return spec, []
+        with under("runtime", "openclaw"):
+            path = self._folder.relative(spec.runtime.openclaw)
+            self._folder.read(path)
+            config = read_config(self._folder.root / path)
+            for file, text in config.texts.items():
+                refuse_secrets(file.name, text)
+            files = [self._folder.relative(str(file)) for file in config.texts]
+        config.check_agrees_with(spec)
+        credentials = _as_set([*spec.runtime.credentials, *config.variables()])
+        self._guard.add(filter(is_secret_name, credentials))
+        return replace(spec, runtime=replace(spec.runtime, openclaw=path, credentials=credentials)), files
 
     def _contract(self, entry: ContractEntry) -> Contract:
         code: FileDigests = {}
@@ -183,7 +217,7 @@ class _Builder:
         reads = [entry.writes] if entry.reads is None else entry.reads
         return Format(entry.writes, tuple(sorted(set(reads))), schema, path, entry.reader)
 
-    def _files(self, patterns: list[str], spec: Spec) -> FileDigests:
+    def _files(self, patterns: list[str], configs: list[str], spec: Spec) -> FileDigests:
         # A file belongs to one component, so that changing a prompt or a tool changes nothing else.
         taken = {*spec.stored_files(), *(prompt.path for prompt in spec.prompts.values())}
         taken |= {path for _, path, _ in schema_files(spec)}
@@ -192,4 +226,7 @@ class _Builder:
             with under("files", index):
                 matched = self._folder.match(pattern)
                 files |= {path: self._folder.store(path) for path in matched if path not in taken}
+        with under("runtime"):
+            matched = [*configs, *self._folder.watched(spec.runtime.watch)]
+            files |= {path: self._folder.store(path) for path in matched if path not in taken}
         return dict(sorted(files.items()))

@@ -5,24 +5,33 @@ import json
 from pathlib import Path
 from typing import Any
 
-from backstay.core.canonical import without_defaults
+from backstay.core.canonical import digest_bytes, without_defaults
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Bundle, Format, Spec, Tool
+from backstay.core.release import Bundle, FileDigests, Format, Spec, Tool
 from backstay.manifest.checks import check_bundle, schema_files
 from backstay.manifest.locate import MANIFEST_NAME
 
 
 def checkout(bundle: Bundle, directory: Path) -> None:
     """Write the release into a new or empty folder. Building that folder gives the same digest."""
-    _write(directory, _files(bundle) | {MANIFEST_NAME: _manifest_text(bundle.spec).encode()})
+    _write(directory, files_of(bundle) | {MANIFEST_NAME: manifest_text(bundle.spec).encode()})
 
 
-def _files(bundle: Bundle) -> dict[str, bytes]:
+def files_of(bundle: Bundle) -> dict[str, bytes]:
+    """All that a checkout holds, but the manifest."""
     check_bundle(bundle)
     spec = bundle.spec
+    return _inline_files(spec) | {path: bundle.blobs[digest] for path, digest in spec.stored_files().items()}
+
+
+def digests_of(spec: Spec) -> FileDigests:
+    """The digest of each of `files_of`."""
+    return {path: digest_bytes(content) for path, content in _inline_files(spec).items()} | spec.stored_files()
+
+
+def _inline_files(spec: Spec) -> dict[str, bytes]:
     files = {path: (json.dumps(schema, indent=2) + "\n").encode() for _, path, schema in schema_files(spec)}
-    files |= {prompt.path: prompt.text.encode() for prompt in spec.prompts.values()}
-    return files | {path: bundle.blobs[digest] for path, digest in spec.stored_files().items()}
+    return files | {prompt.path: prompt.text.encode() for prompt in spec.prompts.values()}
 
 
 def _write(directory: Path, files: dict[str, bytes]) -> None:
@@ -45,7 +54,7 @@ def _write(directory: Path, files: dict[str, bytes]) -> None:
         raise InvalidInput(f"{error.filename or directory} can't be written: {error.strerror}") from None
 
 
-def _manifest_text(spec: Spec) -> str:
+def manifest_text(spec: Spec) -> str:
     from ruamel.yaml import YAML
     from ruamel.yaml.representer import SafeRepresenter
 

@@ -70,6 +70,13 @@ def check_spec(spec: Spec) -> None:
     if spec.runtime.python is not None and not re.fullmatch(r"3(\.[0-9]{1,3}){0,2}", spec.runtime.python):
         raise Mistake(("runtime", "python"), "expected a version such as 3.11 or 3.11.7")
     _check_pins(spec.runtime.packages, "runtime", "packages")
+    if not all(map(_CREDENTIAL.fullmatch, spec.runtime.credentials)):
+        raise Mistake(("runtime", "credentials"), "each must be the name of an environment variable")
+    if spec.runtime.openclaw is not None and spec.runtime.openclaw not in spec.files:
+        raise Mistake(("runtime", "openclaw"), "the config must be one of the release's files")
+    with under("runtime", "watch"):
+        for pattern in spec.runtime.watch:
+            check_path(pattern)
     _check_contract(spec.contract, list(spec.components()))
     _check_layout(spec)
 

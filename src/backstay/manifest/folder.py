@@ -3,8 +3,9 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path
 
 from backstay.core.canonical import digest_bytes
@@ -36,7 +37,9 @@ def is_virtualenv(folder: Path) -> bool:
 
 
 class Folder:
-    def __init__(self, manifest: Path, guard: SecretGuard) -> None:
+    def __init__(self, manifest: Path, guard: SecretGuard, *, confined: bool = True) -> None:
+        """Unless it is `confined`, a symbolic link may lead out of it."""
+        self._confined = confined
         self.root = manifest.parent.resolve()
         self.blobs: dict[str, bytes] = {}
         self._manifests = {manifest.name, MANIFEST_NAME}
@@ -97,6 +100,11 @@ class Folder:
             raise InvalidInput(f"{written} matches no file", hint="Paths are relative to the manifest.")
         return sorted(found - self._manifests)
 
+    def watched(self, patterns: Iterable[str]) -> list[str]:
+        """The files that these patterns match, which may be none."""
+        found = (path for pattern in patterns for path in self._walk("", pattern.split("/"), (), set()))
+        return sorted(set(islice(found, MAX_FILES + 1)) - self._manifests)
+
     def _walk(self, prefix: str, steps: list[str], above: tuple[str, ...], seen: set[tuple[str, int]]) -> Iterator[str]:
         folder = self.root / prefix
         if (prefix, len(steps)) in seen or (prefix and is_virtualenv(folder)):
@@ -128,6 +136,8 @@ class Folder:
         """Where the path really is, relative to the folder."""
         real, root = os.path.realpath(path) + os.sep, str(self.root).rstrip(os.sep) + os.sep
         if not real.startswith(root):
+            if not self._confined:
+                return real
             raise _outside(f"{path.relative_to(self.root).as_posix()}, by a symbolic link,")
         return real[len(root) : -1].replace(os.sep, "/")
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from backstay.core.errors import InvalidInput
 
@@ -18,8 +18,12 @@ _HINT = "Keep secrets in the environment, and give only their names, under a too
 
 class SecretGuard:
     def __init__(self, credentials: Iterable[str]) -> None:
-        values = {name: os.environ.get(name, "").strip() for name in credentials}
-        self._values = {name: os.fsencode(value) for name, value in values.items() if len(value) >= SHORTEST_SECRET}
+        self._values: dict[str, bytes] = {}
+        self.add(credentials)
+
+    def add(self, credentials: Iterable[str], environment: Mapping[str, str] = os.environ) -> None:
+        values = {name: environment.get(name, "").strip() for name in credentials}
+        self._values |= {name: os.fsencode(value) for name, value in values.items() if len(value) >= SHORTEST_SECRET}
 
     def check(self, path: str, content: bytes) -> None:
         name = path.rpartition("/")[2]

@@ -1,0 +1,161 @@
+"""OpenClaw's config: JSON5, with `$include` and `${VAR}`, read by OpenClaw's own rules."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from backstay.core.errors import InvalidInput, missing_extra
+from backstay.core.release import Spec
+from backstay.manifest.limits import MAX_DEPTH, MAX_DOCUMENT_BYTES, MAX_VALUES
+from backstay.manifest.mistakes import Keys, Mistake
+from backstay.manifest.text import read_text
+
+CONFIG_NAME = "openclaw.json"
+VARIABLE = re.compile(r"(\$?)\$\{([A-Z_][A-Z0-9_]*)\}")
+"""With the first group, it is an escape."""
+
+_MOST_NESTED_INCLUDES = 10
+
+
+@dataclass(frozen=True)
+class Config:
+    data: dict[str, Any]
+    """With its includes in place, and its variables as written."""
+    texts: dict[Path, str]
+    """Each file that it was read from."""
+
+    def get(self, *keys: str) -> Any:
+        return reduce(lambda level, key: level.get(key) if isinstance(level, dict) else None, keys, self.data)
+
+    def text(self, *keys: str) -> str | None:
+        value = self.get(*keys)
+        return (value.strip() or None) if isinstance(value, str) else None
+
+    def variables(self) -> set[str]:
+        """Those that it needs from outside."""
+        texts = dict(strings(self.data))
+        names = {name for text in texts.values() for escape, name in VARIABLE.findall(text) if not escape}
+        for keys, text in texts.items():
+            if keys[-1] == "id" and texts.get((*keys[:-1], "source")) == "env":
+                names.add(text)
+        own = {keys[-1] for keys, text in texts.items() if keys[:-1] == ("env", "vars") and not VARIABLE.search(text)}
+        return names - own
+
+    def settings(self) -> dict[str, Any]:
+        """What a manifest says too, by the manifest's keys."""
+        model = ("agents", "defaults", "model")
+        sandbox = ("agents", "defaults", "sandbox")
+        sandboxed = self.text(*sandbox, "mode") not in (None, "off")
+        fallbacks = self.get(*model, "fallbacks")
+        return {
+            "model.id": self.text(*model) or self.text(*model, "primary"),
+            "model.fallbacks": [str(name) for name in fallbacks] if isinstance(fallbacks, list) else [],
+            "environment.browser_profile": self.text("browser", "defaultProfile") or "openclaw",
+            # With no sandbox, its tools run on the host whatever the Docker settings say.
+            "environment.network": (self.text(*sandbox, "docker", "network") or "none") if sandboxed else "host",
+        }
+
+    def literal_settings(self) -> dict[str, Any]:
+        """The settings that are the same on every machine."""
+        return {key: value for key, value in self.settings().items() if not VARIABLE.search(str(value))}
+
+    def check_agrees_with(self, spec: Spec) -> None:
+        """OpenClaw obeys its config, so a manifest that says otherwise would put a falsehood on the ledger."""
+        for key, real in self.literal_settings().items():
+            component, _, name = key.partition(".")
+            declared = getattr(getattr(spec, component), name)
+            if real is not None and declared != real and (declared is not None or component == "model"):
+                problem = f"OpenClaw's config has {real}, and the manifest has {declared or 'none'}"
+                raise Mistake((component, name), problem, hint="Give both the same value.")
+
+
+def read_config(path: Path, other_roots: tuple[Path, ...] = ()) -> Config:
+    """An include must lie in the config's folder, or in one of `other_roots`."""
+    reader = _Reader((path.parent, *other_roots))
+    data = reader.load(path, (), 0)
+    if not isinstance(data, dict):
+        raise InvalidInput(f"{path} is not an OpenClaw config: it must hold one object")
+    return Config(data, reader.texts)
+
+
+def substitute(text: str, variables: Mapping[str, str]) -> str:
+    """A variable that is missing or empty stays as it is written."""
+    return VARIABLE.sub(lambda match: match[0][1:] if match[1] else variables.get(match[2]) or match[0], text)
+
+
+def strings(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
+    if isinstance(value, str):
+        yield keys, value
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from strings(item, (*keys, key))
+
+
+def parse(name: str | Path, text: str) -> Any:
+    try:
+        import json5
+    except ImportError as error:
+        raise missing_extra("openclaw", "Reading an OpenClaw config") from error
+    try:
+        return json5.loads(text)
+    except ValueError as error:
+        raise InvalidInput(f"{name} is not JSON5: {str(error).replace('<string>:', 'line ')}") from None
+    except RecursionError:
+        raise InvalidInput(f"{name} is nested too deeply") from None
+
+
+class _Reader:
+    def __init__(self, roots: tuple[Path, ...]) -> None:
+        self.texts: dict[Path, str] = {}
+        self._parsed: dict[Path, Any] = {}
+        self._roots = [os.path.realpath(root) for root in roots]
+        self._values = 0
+
+    def load(self, path: Path, above: tuple[Path, ...], depth: int) -> Any:
+        if path in above:
+            raise InvalidInput(f"{path} includes itself, by way of {above[-1].name}")
+        if len(above) > _MOST_NESTED_INCLUDES:
+            raise InvalidInput(f"{above[-1]}: includes can be nested at most {_MOST_NESTED_INCLUDES} deep")
+        if path not in self.texts:
+            self.texts[path] = read_text(path, MAX_DOCUMENT_BYTES)
+            self._parsed[path] = parse(path, self.texts[path])
+        return self._resolve(self._parsed[path], (*above, path), depth)
+
+    def _resolve(self, value: Any, files: tuple[Path, ...], depth: int) -> Any:
+        self._values += 1
+        if depth > MAX_DEPTH or self._values > MAX_VALUES:
+            raise InvalidInput(f"{files[0]} has more than {MAX_DEPTH} levels or {MAX_VALUES:,} values")
+        if isinstance(value, list):
+            return [self._resolve(item, files, depth + 1) for item in value]
+        if not isinstance(value, dict):
+            return value
+        own = {key: self._resolve(item, files, depth + 1) for key, item in value.items() if key != "$include"}
+        if "$include" not in value:
+            return own
+        names = value["$include"] if isinstance(value["$include"], list) else [value["$include"]]
+        included = reduce(_merge, (self.load(self._locate(name, files[-1]), files, depth) for name in names), {})
+        if own and not isinstance(included, dict):
+            raise InvalidInput(f"{files[-1]}: $include has keys beside it, so what it names must hold an object")
+        return _merge(included, own) if own else included
+
+    def _locate(self, name: Any, including: Path) -> Path:
+        if not isinstance(name, str) or "\0" in name:
+            raise InvalidInput(f"{including}: $include takes a path, or a list of paths")
+        path = Path(os.path.normpath(including.parent / name))
+        if not any(Path(os.path.realpath(path)).is_relative_to(root) for root in self._roots):
+            raise InvalidInput(
+                f"{including} includes {name}, which is outside the config's folder", hint="Move it into that folder."
+            )
+        return path
+
+
+def _merge(base: Any, over: Any) -> Any:
+    if isinstance(base, list) and isinstance(over, list):
+        return base + over
+    if isinstance(base, dict) and isinstance(over, dict):
+        return base | {key: _merge(base.get(key), item) for key, item in over.items()}
+    return over
