@@ -4,7 +4,6 @@ Dispatch takes an agent's advisory lock shared, and everything else takes it exc
 fairly, so a stream of dispatches can't starve a rollback.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache
@@ -17,12 +16,10 @@ from psycopg.errors import error_from_result
 from psycopg.sql import quote
 
 from backstay.core.errors import InvalidInput, StoreUnavailable
-from backstay.core.values import encode
 from backstay.store.dialect import LOCK_TIMEOUT, Params
 from backstay.store.pool import Pool
-from backstay.store.swaps import APPEND_EVENT, NUMERIC_PARAMETERS, STATEMENTS, Swap
+from backstay.store.swaps import APPEND_EVENT, NUMERIC_PARAMETERS, PARAMETER, STATEMENTS, Swap, as_json
 
-_PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 _NOW = "date_part('epoch', clock_timestamp())"
 _LOCK_SPACE = 0x62737479
 _CONNECTION_DEFAULTS = {
@@ -45,7 +42,7 @@ _DEADLOCK_TRIES = 5
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
-    return _PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%").replace("{now}", _NOW))
+    return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%").replace("{now}", _NOW))
 
 
 def _commit_function() -> tuple[str, str]:
@@ -54,13 +51,13 @@ def _commit_function() -> tuple[str, str]:
     Its name comes from its text, so workers of different versions each use their own.
     """
     branches = "".join(
-        f"WHEN {index} THEN {statement.sql}; applied := FOUND; "
+        f"WHEN '{statement.name}' THEN {statement.sql}; applied := FOUND; "
         + (f"IF applied THEN {APPEND_EVENT}; END IF; " if statement.logged else "")
-        for index, statement in enumerate(STATEMENTS)
+        for statement in STATEMENTS
     )
-    names = sorted(set(_PARAMETER.findall(branches)))
+    names = sorted(set(PARAMETER.findall(branches)))
     columns = ", ".join(f'"{name}" {NUMERIC_PARAMETERS.get(name, "text")}' for name in names)
-    branches = _PARAMETER.sub(r'swap."\1"', branches).replace("{now}", _NOW)
+    branches = PARAMETER.sub(r'swap."\1"', branches).replace("{now}", _NOW)
     definition = f"""(swaps json) RETURNS text LANGUAGE plpgsql
         SET search_path = backstay SET lock_timeout = '{LOCK_TIMEOUT:g}s' SET enable_seqscan = off
         SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -69,7 +66,7 @@ def _commit_function() -> tuple[str, str]:
             IF current_setting('transaction_isolation') <> 'read committed' THEN
                 RAISE 'Backstay needs default_transaction_isolation = read committed for its role';
             END IF;
-            FOR swap IN SELECT * FROM json_to_recordset(swaps) AS given (statement int, {columns}) LOOP
+            FOR swap IN SELECT * FROM json_to_recordset(swaps) AS given (statement text, {columns}) LOOP
                 IF locked IS DISTINCT FROM swap.agent THEN
                     PERFORM pg_advisory_xact_lock_shared({_LOCK_SPACE}, hashtext(swap.agent));
                     locked := swap.agent;
@@ -84,7 +81,6 @@ def _commit_function() -> tuple[str, str]:
 
 _FUNCTION, _DEFINITION = _commit_function()
 _CALL_FUNCTION = f"SELECT {_FUNCTION}($1), (SELECT {_BE_DURABLE})".encode()
-_INDEX_OF = {statement: index for index, statement in enumerate(STATEMENTS)}
 
 
 class PostgresConnection:
@@ -164,9 +160,7 @@ class Postgres:
             yield connection
 
     def commit(self, swaps: Sequence[Swap]) -> list[bool]:
-        for statement, params in swaps:
-            params["statement"] = _INDEX_OF[statement]
-        batch = encode([params for _, params in swaps])
+        batch = as_json(swaps)
         for _ in range(_DEADLOCK_TRIES):
             with self._connection() as connection:
                 # The driver's cursor would cost a lone caller a tenth of the commit.

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import apsw
 
 from backstay.core.errors import StoreUnavailable
 from backstay.store.dialect import LOCK_TIMEOUT, Params
 from backstay.store.pool import Pool
-from backstay.store.swaps import APPEND_EVENT, STATEMENTS, Swap
+from backstay.store.swaps import APPEND_EVENT, PARAMETER, STATEMENTS, Swap, as_json
 
 _POLL_INTERVAL = 0.001
 
@@ -22,7 +22,22 @@ def _translate(sql: str) -> str:
     return sql.replace("{now}", "unixepoch('subsec')")
 
 
-_SWAP_SQL = {statement: _translate(statement.sql) for statement in STATEMENTS}
+def _swap_triggers() -> str:
+    """The swaps as triggers on a view, so that a commit is one statement and runs without the GIL.
+
+    Statement by statement, the writer would wait for the GIL at each one, holding the database's lock.
+    """
+    script = "CREATE TEMP VIEW swaps (position, statement, params) AS SELECT NULL, NULL, NULL;"
+    for statement in STATEMENTS:
+        event = f"{APPEND_EVENT} WHERE changes() > 0;" if statement.logged else ""
+        script += f"""
+            CREATE TEMP TRIGGER {statement.name} INSTEAD OF INSERT ON swaps WHEN NEW.statement = '{statement.name}'
+            BEGIN {statement.sql}; {event} SELECT note_miss(NEW.position) WHERE changes() = 0; END;"""
+    return PARAMETER.sub(r"(NEW.params ->> '$.\1')", _translate(script))
+
+
+_SWAP_TRIGGERS = _swap_triggers()
+_COMMIT = "INSERT INTO swaps SELECT key, value ->> '$.statement', value FROM jsonb_each(?)"
 
 
 def _keep_waiting(tries: int) -> bool:
@@ -38,6 +53,17 @@ class SqliteConnection:
         # Each commit writes a page of every index, so small pages mean less to sync.
         self.script("PRAGMA page_size = 2048; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         self.script("PRAGMA cache_size = -16384; PRAGMA secure_delete = ON; PRAGMA wal_autocheckpoint = 4000")
+        self._missed: set[int] | None = None
+
+    def apply(self, batch: str) -> set[int]:
+        """Commits the swaps, and returns the positions of those that took no effect."""
+        if self._missed is None:
+            self._missed = set()
+            self.database.create_scalar_function("note_miss", self._missed.add)
+            self.script(f"PRAGMA temp_store = MEMORY; {_SWAP_TRIGGERS}")
+        self._missed.clear()
+        self.database.execute(_COMMIT, (batch,))
+        return self._missed.copy()
 
     def query(self, sql: str, params: Params) -> list[Any]:
         return self.database.execute(_translate(sql), params).fetchall()
@@ -108,17 +134,14 @@ class Sqlite:
                     raise self._unavailable(error) from error
 
     def commit(self, swaps: Sequence[Swap]) -> list[bool]:
-        applied = []
-        with self.writing("") as connection:
-            database = connection.database
-            execute = database.cursor().execute
-            for statement, params in swaps:
-                execute(_SWAP_SQL[statement], params)
-                took_effect = database.changes() > 0
-                if took_effect and statement.logged:
-                    execute(APPEND_EVENT, params)
-                applied.append(took_effect)
-        return applied
+        batch = as_json(swaps).decode()
+        connection = self._writer.take()
+        try:
+            missed = connection.apply(batch)
+        except BaseException as error:
+            self._discard(self._writer, connection, error)
+        self._writer.give_back(connection)
+        return [position not in missed for position in range(len(swaps))]
 
     @contextmanager
     def _transaction(self, pool: Pool[SqliteConnection], begin: str) -> Iterator[SqliteConnection]:
@@ -128,15 +151,18 @@ class Sqlite:
             yield connection
             connection.database.execute("COMMIT")
         except BaseException as error:
-            # Closing rolls back whatever is left, even where ROLLBACK itself would fail.
-            try:
-                connection.close()
-            finally:
-                pool.give_back(None)
-            if isinstance(error, apsw.Error):
-                raise self._unavailable(error) from error
-            raise
+            self._discard(pool, connection, error)
         pool.give_back(connection)
+
+    def _discard(self, pool: Pool[SqliteConnection], connection: SqliteConnection, error: BaseException) -> NoReturn:
+        # Closing rolls back whatever is left, even where ROLLBACK itself would fail.
+        try:
+            connection.close()
+        finally:
+            pool.give_back(None)
+        if isinstance(error, apsw.Error):
+            raise self._unavailable(error) from error
+        raise error
 
     def _unavailable(self, error: Exception) -> StoreUnavailable:
         return StoreUnavailable(f"the store at {self.location} is unavailable: {error}")

@@ -1,7 +1,13 @@
 """The compare-and-swap statements of the hot path, which concurrent callers commit together."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from backstay.core.values import encode
+
+PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,15 +20,23 @@ class Statement:
 
 Swap = tuple[Statement, dict[str, Any]]
 
+
+def as_json(swaps: Sequence[Swap]) -> bytes:
+    for statement, params in swaps:
+        params["statement"] = statement.name
+    return encode([params for _, params in swaps])
+
+
 OPEN = "outcome IN ('AUTHORIZED', 'AWAITING_APPROVAL', 'SENDING', 'UNKNOWN')"
 """Spelt as in the index, or SQLite won't use it."""
 
+# Here and below, `|| ''` keeps the planner on the primary key and off a partial index.
 _EPOCH_IS_CURRENT = "EXISTS (SELECT 1 FROM agents WHERE agent = :agent AND epoch = :epoch)"
-_HELD_RUN = "FROM runs WHERE agent = :agent AND id = :run AND holder = :holder AND status = 'RUNNING'"
+_HELD_RUN = "FROM runs WHERE agent = :agent AND id = :run AND holder = :holder AND status || '' = 'RUNNING'"
 
 APPEND_EVENT = """
     INSERT INTO events (agent, subject, kind, at, actor, facts, hash, salt, payload)
-    VALUES (:agent, :subject, :kind, :at, :actor, :facts, :hash, :salt, :payload)"""
+    SELECT :agent, :subject, :kind, :at, :actor, :facts, :hash, :salt, :payload"""
 
 INSERT_INTENT = """
     INSERT INTO intents (
@@ -41,7 +55,6 @@ ADMIT = Statement(
     logged=True,
 )
 
-# The concatenation keeps the planner on the primary key, and off the index of open intents.
 SETTLE = Statement(
     "settle",
     """

@@ -104,7 +104,7 @@ CREATE TABLE runs (
 ){clustered};
 CREATE INDEX runs_unfinished ON runs (agent, release, status) WHERE status NOT IN ('FINISHED', 'CANCELLED');
 CREATE INDEX runs_blocked ON runs (agent) WHERE blocked IS NOT NULL;
-CREATE INDEX runs_by_age ON runs (agent, created_at, id);
+CREATE INDEX runs_by_age ON runs (created_at);
 
 -- Apart from runs, whose rows every call reads.
 CREATE TABLE payloads (
@@ -163,9 +163,10 @@ CREATE TABLE intents (
     conflict INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (agent, id)
 ){clustered};
-CREATE UNIQUE INDEX intents_by_request ON intents (agent, run, turn, slot);
-CREATE UNIQUE INDEX intents_by_hold ON intents (agent, hold) WHERE hold IS NOT NULL;
-CREATE INDEX intents_by_release ON intents (agent, release, id);
+-- No full index but the primary key starts with the agent, or PostgreSQL may look a row up through the wrong one.
+CREATE UNIQUE INDEX intents_by_request ON intents (run, agent, turn, slot);
+CREATE UNIQUE INDEX intents_by_hold ON intents (hold, agent) WHERE hold IS NOT NULL;
+CREATE INDEX intents_by_release ON intents (release, agent, id);
 CREATE INDEX intents_open ON intents (agent, run)
     WHERE outcome IN ('AUTHORIZED', 'AWAITING_APPROVAL', 'SENDING', 'UNKNOWN');
 CREATE INDEX intents_once_unknown ON intents (agent, run) WHERE was_unknown = 1;
@@ -185,4 +186,4 @@ CREATE TABLE events (
     salt TEXT,
     payload TEXT
 );
-CREATE INDEX events_by_subject ON events (agent, subject);
+CREATE INDEX events_by_subject ON events (subject);
