@@ -3,13 +3,15 @@
 import msgspec
 
 from backstay.control.known_good import known_good
+from backstay.control.mix_hazards import mix_hazards
 from backstay.core.checks import Check
-from backstay.core.errors import InvalidInput
+from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evidence import Evidence
+from backstay.core.mixes import GROUPS, is_named, mix
 from backstay.core.record import Record
 from backstay.core.release import Bundle, Spec
 from backstay.core.snapshot import Stage
-from backstay.core.values import checked_reason
+from backstay.core.values import checked_reason, note
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import events, evidence, releases
@@ -25,6 +27,8 @@ class Created(Record, frozen=True):
     parent: str | None
     changed: list[str]
     """The components that differ from its parent's."""
+    hazards: list[Check] = []
+    """Warnings about a prompt that now meets a tool which it was not written for."""
 
 
 class ReleaseSummary(Record, frozen=True):
@@ -47,6 +51,7 @@ class ReleaseDetail(ReleaseSummary, frozen=True):
     """The parts of known-good."""
     evidence: list[Evidence]
     spec: Spec
+    hazards: list[Check]
 
 
 @operation(Role.AGENT)
@@ -66,8 +71,39 @@ def create_release(context: Context, bundle: Bundle, reason: str, parent: str | 
             parent = find_release(tx, parent).id if parent else _default_parent(tx)
             release_id = releases.insert(tx, bundle, digest, parent, reason)
             events.record(tx, "release_created", release=release_id, digest=digest, parent=parent, reason=reason)
+    with context.read() as tx:
         before = context.catalog.release(tx, parent).spec if parent else None
-    return Created(release_id, digest, existing is None, parent, changed_components(before, bundle.spec, components))
+        hazards = mix_hazards(tx, context.catalog, context.catalog.release(tx, release_id))
+    changed = changed_components(before, bundle.spec, components)
+    return Created(release_id, digest, existing is None, parent, changed, hazards)
+
+
+@operation(Role.AGENT)
+def compose_release(context: Context, base: str, take: dict[str, str], reason: str = "") -> Created:
+    """Store a candidate that is `base` with some components from other releases. It inherits no evidence."""
+    from backstay.manifest.checks import check_spec
+    from backstay.manifest.mistakes import suggest
+
+    with context.read() as tx:
+        origin = context.catalog.release(tx, base)
+        sources: dict[str, Spec] = {}
+        # A group first, so that one of its members can be taken from elsewhere.
+        for name in sorted(take, key=lambda name: name not in GROUPS):
+            source = context.catalog.release(tx, take[name])
+            known = list(origin.spec.components() | source.spec.components())
+            if name not in (*known, *GROUPS):
+                message = f"neither {origin.id} nor {source.id} has a component {name}"
+                raise InvalidInput(message, hint=suggest(name, [*known, *GROUPS]))
+            sources |= {component: source.spec for component in known if is_named(component, [name])}
+        spec = mix(origin.spec, sources)
+        try:
+            check_spec(spec)
+        except InvalidInput as error:
+            hint = "Take the components that belong together from one release. `backstay matrix A B` shows which."
+            raise Refused(f"these components don't make a release: {error.message}", hint=hint) from None
+        bundle = Bundle(spec, releases.blobs(tx, spec.stored_files().values()))
+    taken = ", ".join(f"{name} from {source}" for name, source in take.items())
+    return create_release.function(context, bundle, reason or note(f"{origin.id} with {taken}"), origin.id)
 
 
 def changed_components(before: Spec | None, after: Spec, digests: dict[str, str] | None = None) -> list[str]:
@@ -96,7 +132,8 @@ def show_release(context: Context, release: str) -> ReleaseDetail:
         row = find_release(tx, release)
         standing = known_good(tx, context.catalog, row)
         summary = _summary(context, tx, row, standing)
-        spec = context.catalog.release(tx, row.id).spec
+        found = context.catalog.release(tx, row.id)
+        spec = found.spec
         return ReleaseDetail(
             **msgspec.structs.asdict(summary),
             manifest_version=row.manifest_version,
@@ -104,6 +141,7 @@ def show_release(context: Context, release: str) -> ReleaseDetail:
             standing=standing,
             evidence=evidence.latest(tx, row.digest),
             spec=spec,
+            hazards=mix_hazards(tx, context.catalog, found),
         )
 
 

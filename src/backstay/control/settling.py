@@ -15,6 +15,7 @@ from backstay.engine.reconcile import Reconciled, ask_apart, cannot_ask, record_
 from backstay.engine.releases import get_bundle
 from backstay.engine.settlement import SETTLED, conclude
 from backstay.store import intents
+from backstay.store.transaction import Transaction
 
 
 @operation(Role.VIEWER)
@@ -59,7 +60,15 @@ def resolve(context: Context, ids: tuple[str, ...], outcome: Outcome, reason: st
             intent = find_intent(tx, intent_id)
             _check_resolvable(intent, tx.now)
             rows.append(conclude(tx, intent, "resolved", outcome, payload=payload, conflict=False))
+            if intent.compensates and outcome != Outcome.SUCCEEDED:
+                _reinstate(tx, find_intent(tx, intent.compensates), intent)
         return effects_of(tx, context.catalog, rows)
+
+
+def _reinstate(tx: Transaction, effect: IntentRow, compensation: IntentRow) -> None:
+    """An effect stands again if the compensation that undid it turns out not to have been applied."""
+    if effect.compensated_by == compensation.id:
+        intents.advance(tx, effect, "reinstated", facts={"by": compensation.id}, compensated_by=None)
 
 
 def _check_resolvable(intent: IntentRow, now: float) -> None:
@@ -78,7 +87,7 @@ def free_key(context: Context, intent_id: str, reason: str) -> Effect:
     reason = checked_reason(reason)
     with context.write() as tx:
         intent = find_intent(tx, intent_id)
-        if not (intent.keyed and intent.hold):
+        if intent.compensates or not (intent.keyed and intent.hold):
             raise Refused(f"{intent.id} holds no business key", hint=f"`backstay why {intent.id}` shows its history.")
         if intent.outcome in (Outcome.SENDING, Outcome.UNKNOWN):
             raise Refused(f"{intent.id} is {intent.outcome}", hint="Settle it first, with `backstay reconcile`.")

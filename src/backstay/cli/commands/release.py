@@ -3,12 +3,13 @@ from pathlib import Path
 import click
 
 from backstay.cli import output
-from backstay.cli.shell import Shell, required_reason, with_shell
+from backstay.cli.shell import Shell, optional_reason, required_reason, with_shell
 from backstay.control.diffs import Diff, diff_releases
 from backstay.control.releases import (
     Created,
     ReleaseDetail,
     ReleaseSummary,
+    compose_release,
     create_release,
     list_releases,
     show_release,
@@ -41,6 +42,29 @@ def create(shell: Shell, manifest: Path | None, reason: str) -> None:
     shell.show(shell.call(create_release, bundle, reason), render_created)
 
 
+@command.command()
+@click.argument("release")
+@click.option(
+    "--take",
+    metavar="COMPONENT=R",
+    multiple=True,
+    required=True,
+    help="Such as model=r1 or prompts.system=r1; `prompts` and `tools` take them all. It repeats.",
+)
+@optional_reason
+@with_shell
+def compose(shell: Shell, release: str, take: tuple[str, ...], reason: str) -> None:
+    """Store a release with some components of others, as a candidate that needs its own eval."""
+    sources: dict[str, str] = {}
+    for choice in take:
+        name, _, source = choice.rpartition("=")
+        if not name or not source:
+            raise InvalidInput(f"--take {choice} is not COMPONENT=R", hint="For example: --take prompts.system=r1")
+        if sources.setdefault(name, source) != source:
+            raise InvalidInput(f"{name} can't come from both {sources[name]} and {source}")
+    shell.show(shell.call(compose_release, release, sources, reason), render_created)
+
+
 def render_created(created: Created) -> None:
     output.line(
         f"{'Created' if created.created else 'This content is already'} {created.id}  {created.digest}",
@@ -48,6 +72,7 @@ def render_created(created: Created) -> None:
     )
     if created.parent:
         output.line(f"Changed since {created.parent}: {', '.join(created.changed)}")
+    output.checklist(created.hazards)
     if created.created:
         output.next_step(f"`backstay promote {created.id}` lists the evidence that it needs.")
 
@@ -100,6 +125,10 @@ def _render_detail(release: ReleaseDetail) -> None:
     output.line()
     output.line("Known-good:" if release.known_good else "Not known-good:")
     output.checklist(release.standing)
+    if release.hazards:
+        output.line()
+        output.line("Hazards:")
+        output.checklist(release.hazards)
     output.line()
     output.table(("component", "digest"), [(name, digest[7:19]) for name, digest in release.components.items()])
     if release.evidence:

@@ -1,0 +1,167 @@
+import shlex
+from collections.abc import Iterator
+from itertools import chain, groupby
+
+import click
+import msgspec
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.control.compensating import Step, compensate, missing_credentials
+from backstay.control.compensation import Plan, plan_compensation
+from backstay.core.calls import Outcome
+from backstay.core.undoing import DEALT_WITH, SENDABLE, Selection, Standing
+from backstay.core.wording import plural
+
+_MOST_PROBLEMS = 10
+
+
+class _Result(Plan, frozen=True, kw_only=True):
+    applied: bool
+    compensated: int = 0
+    """By this command, as are the rest."""
+    reconciled: int = 0
+    handed_over: int = 0
+    problems: list[Step] = []
+    stopped: str | None = None
+
+
+@click.command("compensate")
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.option("--release", metavar="R", help="Every effect of this release.")
+@click.option("--using", metavar="R", help="Run this release's compensators, not those that came with each effect.")
+@click.option("--yes", is_flag=True, help="Carry the plan out.")
+@optional_reason
+@with_shell
+def command(shell: Shell, ids: tuple[str, ...], release: str | None, using: str | None, yes: bool, reason: str) -> None:
+    """Undo effects, newest first. Without --yes it only shows the plan.
+
+    It is safe to stop and to run again: nothing is sent twice. What can't be undone goes to its owner.
+    """
+    selection = Selection(release, ids, using)
+    if not yes:
+        plan = shell.call(plan_compensation, selection)
+        shell.show(_Result(**msgspec.structs.asdict(plan), applied=False), _render_plan)
+        return
+    counts = {"compensated": 0, "reconciled": 0, "handed_over": 0}
+    problems: list[Step] = []
+    stopped = None
+    for step in _with_bars(compensate(shell.backend, selection, reason)):
+        if step.kind == "stopped":
+            stopped = step.detail
+        elif step.kind == "compensated" and step.outcome != Outcome.SUCCEEDED:
+            problems += [step] * (len(problems) < _MOST_PROBLEMS)
+        elif step.kind in counts and step.outcome != Outcome.UNKNOWN:
+            counts[step.kind] += 1
+    plan = shell.call(plan_compensation, selection)
+    result = _Result(**msgspec.structs.asdict(plan) | counts, applied=True, problems=problems, stopped=stopped)
+    shell.show(result, _render_result, ok=plan.counts.keys() <= DEALT_WITH)
+
+
+def _with_bars(steps: Iterator[Step]) -> Iterator[Step]:
+    for reconciling, group in groupby(steps, key=lambda step: step.kind == "reconciled"):
+        first = next(group)
+        yield from output.progress(chain([first], group), "Reconciling" if reconciling else "Undoing", first.total)
+
+
+def _render_plan(plan: _Result) -> None:
+    if not plan.counts:
+        output.line("No effect stands, so there is nothing to undo.")
+        return
+    output.line(f"The plan for {plural(sum(plan.counts.values()), 'effect')}. Nothing has been sent.", bold=True)
+    _render_tools(plan)
+    if newest := [left.effect for left in plan.newest if left.standing not in DEALT_WITH]:
+        output.line()
+        output.line("Newest first, starting with:")
+        output.effects(newest[:5], "  ")
+    output.line()
+    if unknown := plan.count(Standing.UNKNOWN):
+        output.line(f"{plural(unknown, 'unknown effect')} will be reconciled first, and undone if applied.")
+    if irreversible := plan.count(Standing.IRREVERSIBLE):
+        output.line(
+            f"{plural(irreversible, 'effect')} can't be undone (no compensator, or erased), "
+            "and will go to the owner as open items."
+        )
+    if missing := missing_credentials(plan):
+        output.line(f"! The compensators need {', '.join(missing)}, which is not set here.", "yellow")
+    _render_rest(plan)
+    if plan.count(*SENDABLE, Standing.UNKNOWN, Standing.IRREVERSIBLE):
+        output.next_step(f"`{_again(plan.selection)}` carries it out.")
+    elif plan.counts.keys() <= DEALT_WITH:
+        output.line("Nothing is left to send.")
+
+
+def _render_result(result: _Result) -> None:
+    done = [
+        f"{verb} {plural(count, noun)}"
+        for verb, count, noun in (
+            ("reconciled", result.reconciled, "unknown effect"),
+            ("undid", result.compensated, "effect"),
+            ("opened", result.handed_over, "item"),
+        )
+        if count
+    ]
+    finished = result.counts.keys() <= DEALT_WITH
+    nothing = "Nothing is left to send." if finished else "Nothing was undone."
+    output.line(f"{', '.join(done).capitalize()}." if done else nothing, bold=True)
+    if result.tools:
+        _render_tools(result)
+    if result.stopped:
+        output.line(f"Stopped early: {result.stopped}. Check it, and the compensator.", "red")
+    if failures := [step for step in result.problems if step.outcome != Outcome.UNKNOWN]:
+        output.line("Not undone, and safe to try again:", "red")
+        output.table(
+            ("effect", "tool", "outcome", "reason"),
+            [(step.effect, step.tool, step.outcome, output.brief(step.detail, 80)) for step in failures],
+            "  ",
+        )
+        output.line("  If one is dealt with another way: `backstay items close EFFECT --note TEXT`.", "cyan")
+    _render_rest(result)
+    if not finished:
+        output.next_step(f"`{_again(result.selection)}` goes on from here.")
+    elif result.selection.release:
+        output.next_step(f"`backstay report {result.selection.release}` writes the incident report.")
+
+
+def _render_tools(plan: Plan) -> None:
+    output.table(
+        ("release", "tool", "compensator", "owner", "effects"),
+        [
+            (
+                tool.release,
+                tool.tool,
+                tool.compensator and f"{tool.compensator} of {tool.code_of}",
+                tool.owner,
+                ", ".join(f"{count:,} {standing.words}" for standing, count in tool.counts.items()),
+            )
+            for tool in plan.tools
+        ],
+        "  ",
+    )
+
+
+def _render_rest(plan: Plan) -> None:
+    for effect in plan.in_doubt:
+        what = f"Compensation {effect.id} of {effect.compensates}" if effect.compensates else f"Effect {effect.id}"
+        if effect.outcome == Outcome.SENDING:
+            output.line(f"! {what} is on the wire. If its sender has died, it will become UNKNOWN.", "yellow")
+            continue
+        output.line(f"! {what} is UNKNOWN ({output.brief(effect.reason or 'no answer came', 100)}).", "yellow")
+        output.line(
+            f"  It is never resent blindly. Ask the provider, then: "
+            f"`backstay resolve {effect.id} --as SUCCEEDED|NOT_SENT --reason TEXT`",
+            "cyan",
+        )
+    doubts = plan.count(Standing.UNKNOWN, Standing.ON_THE_WIRE, Standing.UNDOING, Standing.UNDO_UNKNOWN)
+    if doubts > len(plan.in_doubt):
+        output.line(f"  and {doubts - len(plan.in_doubt):,} more; `backstay effects --outcome UNKNOWN` lists them")
+    if open_items := plan.count(Standing.OPEN_ITEM):
+        output.line(f"! {plural(open_items, 'item')} open for the owner: `backstay items list`.", "yellow")
+    for release in plan.live if plan.selection.release else ():
+        output.line(f"! {release} is still live, and may make more. `backstay rollback` or `halt` stops it.", "yellow")
+
+
+def _again(selection: Selection) -> str:
+    what = ["--release", selection.release] if selection.release else [*selection.ids]
+    using = ["--using", selection.using] if selection.using else []
+    return shlex.join(["backstay", "compensate", *(what if len(what) <= 3 else ["ID..."]), *using, "--yes"])

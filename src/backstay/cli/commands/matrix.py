@@ -1,0 +1,93 @@
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.control.matrix import Matrix, Mix, matrix
+from backstay.core.mixes import Conflict
+from backstay.core.wording import plural
+
+_SCREENFUL = 32
+_MOST_COLUMNS = 6
+_MOST_CONFLICTS = 8
+_MOST_NAMES = 8
+
+
+@click.command("matrix")
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@with_shell
+def command(shell: Shell, first: str, second: str) -> None:
+    """List the mixes of two releases' components: evaluated, incompatible or untested."""
+    found = shell.call(matrix, first, second)
+    shell.show(found.mixes, lambda _: _render(found))
+    if shell.as_json and len(found.mixes) < found.total:
+        output.line(f"{_summary(found)} Only those that are stored releases are listed.", err=True)
+
+
+def _render(found: Matrix) -> None:
+    if not found.components and not found.independent:
+        output.line(f"{found.first} and {found.second} are the same release, so there is nothing to mix.")
+        return
+    output.line(
+        f"{found.first} and {found.second} differ in {_names(found.components + found.independent)}.", bold=True
+    )
+    if found.independent:
+        output.line(f"Declared independent, so left out of the mixes: {_names(found.independent)}.")
+    output.line()
+    whole = found.total <= _SCREENFUL
+    _render_mixes(found, found.mixes if whole else [mix for mix in found.mixes if mix.release][:_SCREENFUL])
+    output.line()
+    output.line(_summary(found) + ("" if whole else " The table has only those that are stored releases."), bold=True)
+    _render_conflicts("Incompatible:", found.conflicts, "red")
+    _render_conflicts("Hazards, which only an eval can settle:", found.hazards, "yellow")
+    if found.total > 2:
+        output.line()
+        output.next_step(
+            f"`backstay bisect {found.first} {found.second} -- COMMAND` finds the change at fault; "
+            f"`backstay release compose {found.second} --take {found.components[0]}={found.first}` makes a mix."
+        )
+
+
+def _render_mixes(found: Matrix, mixes: list[Mix]) -> None:
+    if len(found.components) <= _MOST_COLUMNS:
+        rows = [(*mix.components.values(), mix.verdict, mix.release) for mix in mixes]
+        output.table((*found.components, "verdict", "release"), rows, "  ")
+        return
+    taken = [[name for name, source in mix.components.items() if source == found.second] for mix in mixes]
+    output.table(
+        ("release", "verdict", f"taken from {found.second}"),
+        [
+            (mix.release, mix.verdict, "everything" if names == found.components else _names(names) or "nothing")
+            for mix, names in zip(mixes, taken, strict=True)
+        ],
+        "  ",
+    )
+
+
+def _summary(found: Matrix) -> str:
+    never = found.total - found.passed - found.failed
+    counts = [f"{found.passed} passed", *[f"{found.failed} failed"] * bool(found.failed)]
+    if found.total.bit_length() > 40:
+        return f"2^{len(found.components)} tuples: {', '.join(counts)}, the rest never evaluated."
+    some = "some" if found.incompatible is None else f"{found.incompatible:,}"
+    which = f", of which {some} can't work" * (found.incompatible != 0)
+    return f"{plural(found.total, 'tuple')}: {', '.join(counts)}, {never:,} never evaluated{which}."
+
+
+def _render_conflicts(title: str, conflicts: list[Conflict], colour: str) -> None:
+    if conflicts:
+        output.line()
+        output.line(title, colour)
+    for one in conflicts[:_MOST_CONFLICTS]:
+        first, second = (_names(names, " or ") for names in (one.first_components, one.second_components))
+        output.line(f"  {one.first}'s {first} with {one.second}'s {second}")
+        output.line(f"    {one.reason}")
+        if one.call:
+            output.line(f"    It would reject a real call: `backstay why {one.call}`.")
+    if len(conflicts) > _MOST_CONFLICTS:
+        output.line(f"  and {len(conflicts) - _MOST_CONFLICTS:,} more")
+
+
+def _names(names: list[str], joint: str = ", ") -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+    return joint.join(names[:_MOST_NAMES]) + more

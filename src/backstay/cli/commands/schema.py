@@ -1,0 +1,37 @@
+from pathlib import Path
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.compat import SchemaCheck, check_schemas
+from backstay.core.release import Schema
+from backstay.manifest.documents import read_document
+
+
+@click.group("schema")
+def command() -> None:
+    """Compare JSON Schemas. It needs no agent and no store."""
+
+
+@command.command()
+@click.argument("writer", type=click.Path(path_type=Path))
+@click.argument("reader", type=click.Path(path_type=Path))
+@with_shell
+def check(shell: Shell, writer: Path, reader: Path) -> None:
+    """Decide whether READER accepts everything that WRITER emits. It exits with 1 unless that is proved.
+
+    A writer that lists `properties` and is silent on others emits only those.
+    """
+    found = check_schemas(read_document(writer, Schema), read_document(reader, Schema))
+    shell.show(found, _render, ok=found.verdict == "compatible")
+
+
+def _render(found: SchemaCheck) -> None:
+    colour = {"compatible": "green", "incompatible": "red", "undecided": "yellow"}[found.verdict]
+    output.line(found.verdict, colour, bold=True)
+    output.line(f"  {found.reason}")
+    if found.verdict == "incompatible":
+        output.line(f"  Witness: {output.json_text(found.witness)}")
+    for hazard in found.hazards:
+        output.line(f"  ! {hazard.message}", "yellow")

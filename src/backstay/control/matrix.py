@@ -1,0 +1,163 @@
+"""The mixes of two releases: which were evaluated, which can't work, and which nobody has tried."""
+
+from typing import Literal
+
+from backstay.control.known_good import check_evals
+from backstay.control.mix_hazards import mix_hazards, prompt_conflicts
+from backstay.control.releases import changed_components
+from backstay.core.changes import Changes
+from backstay.core.mixes import Conflict, is_named, structural_conflicts
+from backstay.core.record import Record
+from backstay.core.release import Release
+from backstay.engine.catalog import Catalog
+from backstay.engine.operations import Context, Role, operation
+from backstay.store import evidence, releases
+from backstay.store.transaction import Transaction
+
+__all__ = ["Matrix", "Mix", "Pair", "matrix", "mix_hazards", "pair_of", "stored_mixes"]
+
+MOST_LISTED = 4096
+
+Verdict = Literal["passed", "failed", "incompatible", "untested"]
+
+
+class Pair(Record, frozen=True):
+    """Two releases. In a set of changes, bit `i` says that component `i` is the second's."""
+
+    first: str
+    second: str
+    components: list[str]
+    """Those that differ."""
+    conflicts: list[Conflict]
+    hazards: list[Conflict]
+    """Like conflicts, but short of proof."""
+
+    def sides(self, conflict: Conflict, components: list[str]) -> tuple[int, int]:
+        """The components that the conflict needs from the second release, and from the first."""
+        bits = {name: 1 << index for index, name in enumerate(components)}
+        one, other = (
+            sum(bits.get(name, 0) for name in names)
+            for names in (conflict.first_components, conflict.second_components)
+        )
+        return (one, other) if conflict.first == self.second else (other, one)
+
+    def changes(self, components: list[str]) -> Changes:
+        return Changes(len(components), [self.sides(conflict, components) for conflict in self.conflicts])
+
+    def sources(self, changes: int, components: list[str]) -> dict[str, str]:
+        return {name: self.second if changes >> index & 1 else self.first for index, name in enumerate(components)}
+
+
+class Mix(Record, frozen=True):
+    components: dict[str, str]
+    """Each component that differs, and the release that it comes from."""
+    verdict: Verdict
+    release: str | None
+    """The stored release that is this mix."""
+    reason: str | None = None
+    """The eval's result, the conflict, or a hazard."""
+    witness: object = None
+
+
+class Matrix(Pair, frozen=True):
+    independent: list[str]
+    """They differ too, but are left out of the mixes."""
+    total: int
+    passed: int
+    failed: int
+    incompatible: int | None
+    """None if the conflicts are too tangled to count."""
+    mixes: list[Mix]
+    """All of them, or past `MOST_LISTED` only those that are stored releases."""
+
+
+@operation(Role.VIEWER)
+def matrix(context: Context, first: str, second: str) -> Matrix:
+    """Every combination of the components in which two releases differ, with what is known of it."""
+    with context.read() as tx:
+        ours, theirs = context.catalog.release(tx, first), context.catalog.release(tx, second)
+        pair = pair_of(tx, ours, theirs)
+        independent = _independent(pair, ours.spec.contract.independent + theirs.spec.contract.independent)
+        components = [name for name in pair.components if name not in independent]
+        known = _known(tx, context.catalog, pair, components)
+    conflicts, hazards = (
+        [(*pair.sides(one, components), one) for one in ones] for ones in (pair.conflicts, pair.hazards)
+    )
+
+    def first_met(changes: int, among: list[tuple[int, int, Conflict]]) -> Conflict | None:
+        return next((one for taken, kept, one in among if changes & taken and ~changes & kept), None)
+
+    def row(changes: int) -> Mix:
+        stored = known.get(changes)
+        if stored and stored.verdict != "untested":
+            return stored
+        conflict = first_met(changes, conflicts)
+        cause = conflict or first_met(changes, hazards)
+        verdict: Verdict = "incompatible" if conflict else "untested"
+        sources = pair.sources(changes, components)
+        return Mix(sources, verdict, stored and stored.release, cause and cause.reason, cause and cause.witness)
+
+    total = 1 << len(components)
+    evaluated = {changes: found.verdict for changes, found in known.items() if found.verdict != "untested"}
+    closed = pair.changes(components).count_closed()
+    overruled = sum(first_met(changes, conflicts) is not None for changes in evaluated)
+    passed = sum(verdict == "passed" for verdict in evaluated.values())
+    return Matrix(
+        pair.first,
+        pair.second,
+        components,
+        pair.conflicts,
+        pair.hazards,
+        independent,
+        total,
+        passed,
+        len(evaluated) - passed,
+        None if closed is None else total - closed - overruled,
+        [row(changes) for changes in (range(total) if total <= MOST_LISTED else sorted(known))],
+    )
+
+
+def pair_of(tx: Transaction, ours: Release, theirs: Release) -> Pair:
+    components = changed_components(ours.spec, theirs.spec)
+    conflicts, hazards = list(structural_conflicts(ours.id, ours.spec, theirs.id, theirs.spec)), []
+    for conflict, is_proof in (*prompt_conflicts(tx, ours, theirs), *prompt_conflicts(tx, theirs, ours)):
+        if is_proof:
+            conflicts.append(conflict)
+        else:
+            hazards.append(conflict)
+    return Pair(ours.id, theirs.id, components, conflicts, hazards)
+
+
+def _independent(pair: Pair, declared: list[str]) -> list[str]:
+    """A declaration doesn't outweigh proof."""
+    bound = {name for one in pair.conflicts for name in (*one.first_components, *one.second_components)}
+    return [name for name in pair.components if is_named(name, declared) and name not in bound]
+
+
+def stored_mixes(tx: Transaction, catalog: Catalog, pair: Pair) -> dict[int, Release]:
+    """By their changes, the releases whose every component is that of one of the two."""
+    ours, theirs = (catalog.release(tx, name).spec.component_digests() for name in (pair.first, pair.second))
+    found = {}
+    for row in releases.every(tx):
+        release = catalog.release(tx, row.id)
+        digests = release.spec.component_digests()
+        if all(digests.get(name) in (ours.get(name), theirs.get(name)) for name in digests | ours | theirs):
+            taken = (digests.get(name) == theirs.get(name) for name in pair.components)
+            found[sum(is_taken << index for index, is_taken in enumerate(taken))] = release
+    return found
+
+
+def _known(tx: Transaction, catalog: Catalog, pair: Pair, components: list[str]) -> dict[int, Mix]:
+    """Stored mixes that differ only in independent components share a row, and a pass of any is its pass."""
+    thresholds = catalog.snapshot(tx).policy.evals
+    places = [pair.components.index(name) for name in components]
+    rank = ["untested", "failed", "passed"].index
+    known: dict[int, Mix] = {}
+    for every, release in stored_mixes(tx, catalog, pair).items():
+        changes = sum((every >> place & 1) << index for index, place in enumerate(places))
+        found = Mix(pair.sources(changes, components), "untested", release.id)
+        if evidence.latest(tx, release.digest, "eval"):
+            check = check_evals(tx, release, thresholds)
+            found = Mix(found.components, "failed" if check.blocks else "passed", release.id, check.detail)
+        known[changes] = max(known.get(changes, found), found, key=lambda one: rank(one.verdict))
+    return known

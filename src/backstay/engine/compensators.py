@@ -1,0 +1,75 @@
+"""Running a release's compensator, in a process of its own."""
+
+import inspect
+from typing import Any
+
+import msgspec
+
+from backstay.core.calls import Effect, Outcome
+from backstay.core.errors import BackstayError, NotSent, Refused
+from backstay.core.intents import Report
+from backstay.core.release import Spec
+from backstay.core.values import to_text
+from backstay.engine.apart import Apart, ApartError, Context
+from backstay.engine.current import SENDING, Sending
+from backstay.engine.endings import Secrets, outcome_of
+
+
+def load_compensator(apart: Apart, tool: str) -> None:
+    """Raises unless the compensator can be called with an effect. It sends nothing."""
+    apart.call(f"{__name__}:_load_in_child", tool)
+
+
+def send_compensation(apart: Apart, spec: Spec, effect: Effect, compensation: Effect) -> Report:
+    try:
+        outcome, payload = apart.call(
+            f"{__name__}:_send_in_child", effect, compensation, timeout=spec.timeout_of(effect.tool)
+        )
+    except BackstayError as error:
+        started = not isinstance(error, ApartError) or error.started
+        return unanswered(
+            compensation, Outcome.UNKNOWN if started else Outcome.NOT_SENT, Secrets(spec).text(error.message)
+        )
+    return Report(compensation.id, compensation.id, "", Outcome(outcome), payload)
+
+
+def unanswered(compensation: Effect, outcome: Outcome, reason: str) -> Report:
+    return Report(compensation.id, compensation.id, "", outcome, to_text({"reason": reason}))
+
+
+def _load_in_child(child: Context, tool: str) -> None:
+    compensator = child.loader.tool(child.spec, tool).compensator
+    assert compensator is not None
+    if inspect.isgeneratorfunction(compensator) or inspect.isasyncgenfunction(compensator):
+        raise Refused("it is a generator, so calling it would run none of its code")
+    try:
+        inspect.signature(compensator).bind(None)
+    except TypeError as error:
+        raise Refused(f"it must take one argument, the effect ({error})") from None
+
+
+def _send_in_child(child: Context, effect_data: Any, compensation_data: Any) -> Any:
+    effect, compensation = msgspec.convert([effect_data, compensation_data], tuple[Effect, Effect])
+    secrets = Secrets(child.spec)
+
+    def ended(receipt: Any, error: Exception | None) -> tuple[Outcome, str]:
+        return outcome_of(error, is_write=True), secrets.payload(receipt, error)
+
+    async def awaited(pending: Any) -> tuple[Outcome, str]:
+        SENDING.set(sending)
+        try:
+            return ended(await pending, None)
+        except Exception as error:
+            return ended(None, error)
+
+    try:
+        compensator = child.loader.tool(child.spec, effect.tool).compensator
+        assert compensator is not None
+    except Exception as error:
+        return ended(None, NotSent(f"the compensator can't be loaded: {error}"))
+    SENDING.set(sending := Sending(child.spec, lambda: compensation))
+    try:
+        receipt = compensator(effect)
+    except Exception as error:
+        return ended(None, error)
+    return awaited(receipt) if inspect.isawaitable(receipt) else ended(receipt, None)

@@ -1,0 +1,210 @@
+"""Undoing what a release did: once each, newest first, by its own code, whatever is killed."""
+
+import subprocess
+import sys
+
+import pytest
+
+import backstay
+from backstay.control import compensating, compensation
+from tests.support.project import cases, failure, schema, wait_until
+
+UNDO = """
+import os, time
+import backstay
+from cluster import _post
+
+def cancel(effect):
+    own = backstay.current()
+    case = effect.args["case_ids"][0]
+    trouble = os.environ.get("TROUBLE", "")
+    if trouble in (f"refuse:{case}", f"down:{case}"):
+        raise (backstay.Failed if "refuse" in trouble else backstay.NotSent)(f"no, {os.environ.get('TOKEN')}")
+    if trouble == "crash":
+        raise RuntimeError("a bug")
+    _post("/cancel", {"job": effect.receipt["job"], "key": own.idempotency_key, "of": own.compensates})
+    time.sleep(float(os.environ.get("SLOW", 0)) if trouble == f"slow:{case}" else 0)
+    return {"token": os.environ.get("TOKEN")}
+
+async def cancel_async(effect):
+    return cancel(effect)
+
+def broken(effect, force): ...
+"""
+EMAIL = {"email": {"python": "cluster:launch", "schema": schema(), "owner": "support"}}
+
+
+def ship(project, compensator="undo:cancel", **manifest):
+    project.write("undo.py", UNDO)
+    return project.ship(launch={"compensate": compensator} | manifest.pop("launch", {}), **manifest)
+
+
+def launch(project, count, tool="launch", run_id="nightly"):
+    with project.connect().run(run_id) as run:
+        return [run.plan(tool, cases(f"c-{n}")).dispatch().intent_id for n in range(1, count + 1)]
+
+
+def cancelled(provider):
+    return [request["job"] for request in provider.cancellations]
+
+
+def undo(project, *args, status=0):
+    return project.json("compensate", *(args or ("--release", "r1")), "--yes", status=status)
+
+
+def start_undoing(project):
+    command = [sys.executable, "-m", "backstay", "compensate", "--release", "r1", "--yes"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    project.processes.append(subprocess.Popen(command, cwd=project.root, **pipes))
+    return project.processes[-1]
+
+
+def test_b6_forty_launches_are_cancelled_once_by_the_releases_own_code(project, provider, monkeypatch):
+    for module in (compensation, compensating):
+        monkeypatch.setattr(module, "PAGE_SIZE", 7)
+    project.ship()
+    ship(project)
+    launches = launch(project, 40)
+    project.cli("rollback", "--reason", "it got worse")
+    project.cli("halt")
+    (project.root / "undo.py").unlink()
+    before = project.cli("ledger", "export").stdout
+
+    assert project.json("compensate", "--release", "r2")["counts"] == {"to_undo": 40}
+    assert project.cli("ledger", "export").stdout == before
+    assert undo(project, "--release", "r2")["compensated"] == 40
+
+    assert cancelled(provider) == [f"job-{n}" for n in range(40, 0, -1)]
+    assert [request["of"] for request in provider.cancellations] == launches[::-1]
+    after = project.cli("ledger", "export").stdout
+    assert after.startswith(before)
+    effects = project.effects()
+    assert {effect["outcome"] for effect in effects} == {"SUCCEEDED"}
+    assert [effect["compensated_by"] for effect in effects[:40]] == [effect["id"] for effect in effects[:39:-1]]
+    assert undo(project, "--release", "r2")["compensated"] == 0
+    assert project.cli("ledger", "export").stdout == after
+    assert len(provider.cancellations) == 40
+    project.cli("ledger", "verify")
+
+
+def test_killed_in_mid_compensation_it_goes_on_and_never_resends_that_one(project, provider, monkeypatch):
+    ship(project)
+    launch(project, 3)
+    monkeypatch.setenv("TROUBLE", "slow:c-2")
+    monkeypatch.setenv("SLOW", "60")
+    operator = start_undoing(project)
+    wait_until(lambda: len(provider.cancellations) == 2)
+    operator.kill()
+    operator.wait()
+
+    said = project.cli("compensate", "--release", "r1", "--yes", status=1).stdout
+
+    assert cancelled(provider) == ["job-3", "job-2", "job-1"]
+    [unknown] = project.effects("--outcome", "UNKNOWN")
+    assert f"backstay resolve {unknown['id']}" in said
+    project.cli("resolve", unknown["id"], "--as", "SUCCEEDED", "--reason", "the job is gone")
+    assert undo(project)["counts"] == {"undone": 3}
+    assert len(provider.cancellations) == 3
+    project.cli("ledger", "verify")
+
+
+def test_two_operators_send_each_compensation_once(project, provider, monkeypatch):
+    ship(project)
+    launch(project, 12)
+    monkeypatch.setenv("TROUBLE", "slow:c-12")
+    monkeypatch.setenv("SLOW", "1.2")
+    other = start_undoing(project)
+    wait_until(lambda: provider.cancellations)
+
+    assert undo(project)["counts"] == {"undone": 12}
+    assert other.wait(30) == 0
+    assert sorted(cancelled(provider)) == sorted(f"job-{n}" for n in range(1, 13))
+
+
+def test_a_failed_compensation_is_tried_again_and_no_credential_is_kept(project, provider, monkeypatch):
+    monkeypatch.setenv("TOKEN", "s3cret-value")
+    ship(project, "undo:cancel_async", launch={"credentials": {"TOKEN": ["jobs.write"]}})
+    launch(project, 2)
+    monkeypatch.delenv("TOKEN")
+    assert "TOKEN" in undo(project, status=1)["message"]
+    assert len(project.effects()) == 2
+
+    monkeypatch.setenv("TOKEN", "s3cret-value")
+    monkeypatch.setenv("TROUBLE", "refuse:c-2")
+    assert undo(project, status=1)["counts"] == {"undo_failed": 1, "undone": 1}
+    monkeypatch.setenv("TROUBLE", "down:c-2")
+    undo(project, status=1)
+    monkeypatch.delenv("TROUBLE")
+    assert undo(project)["counts"] == {"undone": 2}
+
+    assert cancelled(provider) == ["job-1", "job-2"]
+    [refused], [unsent] = project.effects("--outcome", "FAILED"), project.effects("--outcome", "NOT_SENT")
+    assert refused["idempotency_key"] != provider.cancellations[1]["key"] == unsent["idempotency_key"]
+    ledger = project.cli("ledger", "export").stdout
+    assert "s3cret-value" not in ledger
+    assert ledger.count("[redacted TOKEN]") == 4
+
+
+def test_unknown_effects_are_reconciled_first(project, provider):
+    ship(project)
+    provider.script.extend(["lose", "drop"])
+    for number in (1, 2):
+        with project.connect().run(f"run-{number}") as run:
+            assert failure(run, "launch", cases(f"c-{number}")).outcome == "UNKNOWN"
+
+    result = undo(project, status=1)
+
+    assert (result["reconciled"], result["counts"]) == (1, {"unknown": 1, "undone": 1})
+    assert cancelled(provider) == ["job-1"]
+
+
+def test_a_broken_compensator_stops_early_and_another_releases_can_be_used(project, provider, monkeypatch):
+    ship(project, "undo:broken")
+    ids = launch(project, 5)
+    assert "one argument" in undo(project, status=1)["message"]
+
+    project.create(launch={"compensate": "undo:cancel"})
+    monkeypatch.setenv("TROUBLE", "crash")
+    result = undo(project, "--release", "r1", "--using", "r2", status=1)
+    assert result["stopped"]
+    assert result["counts"] == {"to_undo": 2, "undo_unknown": 3}
+
+    monkeypatch.delenv("TROUBLE")
+    assert undo(project, ids[0], "--using", "r2")["counts"] == {"undone": 1}
+    assert cancelled(provider) == ["job-1"]
+    assert project.effects()[-1]["release"] == "r2"
+    assert "itself a compensation" in undo(project, project.effects()[-1]["id"], status=2)["message"]
+
+
+def test_irreversible_and_erased_effects_become_items_that_a_note_closes(project, provider):
+    ship(project, tools=EMAIL)
+    [email], [erased, by_hand] = launch(project, 1, "email", "mail"), launch(project, 2)
+    project.cli("ledger", "erase", erased, "--reason", "asked to")
+    project.cli("items", "close", by_hand, "--note", "cancelled in the console")
+
+    assert undo(project)["handed_over"] == 2
+    assert undo(project)["handed_over"] == 0
+
+    assert provider.cancellations == []
+    assert [(item["id"], item["owner"]) for item in project.json("items", "list")] == [
+        (email, "support"),
+        (erased, "eval-infra"),
+    ]
+    project.cli("items", "close", "--release", "r1", "--owner", "support", "--note", "apologised")
+    project.cli("items", "close", email, "--note", "again", status=1)
+    assert [item["id"] for item in project.json("items", "list")] == [erased]
+    assert project.json("items", "list", "--closed")[0]["note"] == "apologised"
+    assert [event["kind"] for event in project.json("why", email)["events"]][-2:] == ["item_opened", "item_closed"]
+    project.cli("ledger", "verify")
+
+
+def test_a_compensated_effect_frees_its_business_key_for_a_new_run_only(project, provider):
+    ship(project, launch={"key": "rerun:{case_ids}"})
+    launch(project, 1)
+    undo(project)
+
+    with pytest.raises(backstay.OutcomeError), project.connect().run("nightly", again="replay") as run:
+        run.call("launch", cases("c-1"))
+    launch(project, 1, run_id="next")
+
+    assert len(provider.requests) == 2
