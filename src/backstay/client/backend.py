@@ -2,22 +2,39 @@
 
 import random
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
+from copy import copy
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from backstay.client.connections import AnswerLost, Connections
-from backstay.client.wire import AnyOperation, Problem, RateLimited, TokenRejected, error_of, shape_of
-from backstay.core.errors import InvalidInput, StoreUnavailable
-from backstay.core.values import encode, storable
-from backstay.engine.io import Io, P, T
+from backstay.client.tracing import trace_headers
+from backstay.client.wire import (
+    BATCH,
+    AnyOperation,
+    Part,
+    Problem,
+    RateLimited,
+    Reply,
+    TokenRejected,
+    error_of,
+    shape_of,
+)
+from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
+from backstay.core.values import encode
+from backstay.engine.io import BlockingIo, Io, P, T, run_blocking
 from backstay.engine.operations import HotOperation, Operation, Request, Role
+from backstay.store.commits import Committer
 
 _WORKER_SECONDS = 15.0
 """Longer than the server waits for its store."""
 _OPERATOR_SECONDS = 600.0
 _RATE_LIMIT_PATIENCE = 10.0
+_LARGEST_SHARED_BYTES = 8192
+_WORKERS_READS = ("get_release", "get_effects", "is_on_the_wire")
+_decode_replies = msgspec.json.Decoder(list[Reply]).decode
 
 
 class HttpBackend:
@@ -33,52 +50,60 @@ class HttpBackend:
                 hint="An operator makes one with `backstay token create --role ROLE`.",
             )
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        # Concurrent callers share a request, just as they share a commit in a store.
+        send_together: Any = self._send_together
+        self.committer = Committer(send_together)
 
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        arguments = dict(zip(shape_of(operation).parameters, args, strict=False)) | kwargs
-        result: T = self._ask(operation, arguments)
+        arguments = shape_of(operation).arguments(args, kwargs)
+        result: T = run_blocking(self._ask(BlockingIo(), operation, arguments))
         return result
 
     def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
-        return io.blocking(self._ask, operation, request)
+        return self._ask(io, operation, request)
 
     def close(self) -> None:
         self._connections.close()
 
-    def _ask(self, operation: AnyOperation, request: Any) -> Any:
-        body = _encoded(request)
+    async def _ask(self, io: Any, operation: AnyOperation, request: Any) -> Any:
+        part = Part(operation.name, Raw(_encoded(request)), trace_headers())
+        shared = isinstance(operation, HotOperation) and len(part.request) <= _LARGEST_SHARED_BYTES
         give_up_at, pause = time.monotonic() + _RATE_LIMIT_PATIENCE, 0.05
         may_repeat = operation.role == Role.VIEWER
         while True:
             try:
-                return self._exchange(operation, body)
+                sent = io.commit(self, part) if shared else io.blocking(self._send, part, _timeout(operation, part))
+                return _read(await sent, shape_of(operation).decode_result)
             except RateLimited:
                 if time.monotonic() > give_up_at:
                     raise
-                time.sleep(random.uniform(0, pause := min(pause * 2, 1.0)))
+                await io.sleep(random.uniform(0, pause := min(pause * 2, 1.0)))
             except AnswerLost as lost:
                 if not may_repeat:
                     raise self._unanswered(operation, lost) from None
                 may_repeat = False
 
-    def _exchange(self, operation: AnyOperation, body: bytes) -> Any:
-        timeout = _WORKER_SECONDS + len(body) / 1e6 if operation.role == Role.AGENT else _OPERATOR_SECONDS
-        answer = self._connections.post(f"/v1/agents/{self.agent}/{operation.name}", body, self._headers, timeout)
-        if not answer.from_backstay:
-            if answer.status == 429:
-                raise RateLimited(f"a proxy in front of {self._connections.url} limits the rate of requests")
-            if 300 <= answer.status < 500:
-                raise StoreUnavailable(
-                    f"{self._connections.url} answered {answer.status}, and not as a Backstay server does",
-                    hint="Check BACKSTAY_URL and any proxy in between. Redirects are not followed.",
-                )
-            raise AnswerLost(f"something other than Backstay answered {answer.status}")
+    def _send_together(self, parts: Sequence[Part]) -> Sequence[Reply | Exception]:
         try:
-            if answer.status == 200:
-                return shape_of(operation).decode_result(answer.body)
-            raise error_of(answer.status, msgspec.json.decode(answer.body, type=Problem))
-        except msgspec.DecodeError as error:
-            raise AnswerLost(f"the answer can't be read, perhaps being of another version: {error}") from None
+            if len(parts) == 1:
+                return [self._send(parts[0], _WORKER_SECONDS)]
+            return _read(self._send(Part(BATCH, Raw(encode(parts))), _WORKER_SECONDS), _decode_replies)
+        except (BackstayError, AnswerLost) as error:
+            return [copy(error) for _ in parts]
+
+    def _send(self, part: Part, timeout: float) -> Reply:
+        path, url = f"/v1/agents/{self.agent}/{part.operation}", self._connections.url
+        answer = self._connections.post(path, bytes(part.request), self._headers | part.trace, timeout)
+        if answer.from_backstay:
+            return Reply(answer.status, Raw(answer.body))
+        if answer.status == 429:
+            raise RateLimited(f"a proxy in front of {url} limits the rate of requests")
+        if 300 <= answer.status < 500:
+            raise StoreUnavailable(
+                f"{url} answered {answer.status}, and not as a Backstay server does",
+                hint="Check BACKSTAY_URL and any proxy in between. Redirects are not followed.",
+            )
+        raise AnswerLost(f"something other than Backstay answered {answer.status}")
 
     def _unanswered(self, operation: AnyOperation, lost: AnswerLost) -> StoreUnavailable:
         message = f"the server at {self._connections.url} gave no answer to {operation.name} ({lost})"
@@ -90,13 +115,24 @@ class HttpBackend:
         )
 
 
+def _timeout(operation: AnyOperation, part: Part) -> float:
+    of_a_worker = operation.role == Role.AGENT or operation.name in _WORKERS_READS
+    return _WORKER_SECONDS + len(part.request) / 1e5 if of_a_worker else _OPERATOR_SECONDS
+
+
+def _read(reply: Reply | Exception, decode: Callable[[Raw], T]) -> T:
+    if isinstance(reply, Exception):
+        raise reply
+    try:
+        if reply.status == 200:
+            return decode(reply.body)
+        raise error_of(reply.status, msgspec.json.decode(reply.body, type=Problem))
+    except msgspec.DecodeError as error:
+        raise AnswerLost(f"the answer can't be read, perhaps being of another version: {error}") from None
+
+
 def _encoded(request: Any) -> bytes:
     try:
-        try:
-            return encode(request)
-        except UnicodeEncodeError:
-            # A shell passes bytes that are no UTF-8 as lone surrogates, and a halt must not fail on its reason.
-            fields = request if isinstance(request, dict) else msgspec.structs.asdict(request)
-            return encode({name: storable(each) if isinstance(each, str) else each for name, each in fields.items()})
+        return encode(request)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInput(f"the request can't be sent as JSON: {error}") from None

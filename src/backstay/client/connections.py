@@ -7,6 +7,7 @@ import ssl
 import time
 from base64 import b64encode
 from collections import deque
+from contextlib import suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -73,10 +74,8 @@ class Connections:
         connection = self._reuse() or self._connect()
         try:
             connection.sock.settimeout(timeout)
-            try:
+            with suppress(ConnectionError):  # A server that refuses a request early has already said why.
                 connection.request("POST", self._prefix + path, body, headers)
-            except ConnectionError:
-                pass  # A server that refuses a request early has already said why.
             response = connection.getresponse()
             answer = Answer(response.status, response.read(), PROTOCOL_HEADER in response.headers)
         except BaseException as error:

@@ -8,10 +8,13 @@ import msgspec
 
 from backstay.core.errors import BackstayError, InvalidInput, Refused, StoreUnavailable
 from backstay.core.record import Record
+from backstay.core.values import storable
 from backstay.engine.operations import HotOperation, Operation
 
 AnyOperation = Operation[..., Any] | HotOperation[Any, Any]
 
+BATCH = "batch"
+_FREE_TEXT = ("reason", "detail")
 PROTOCOL_HEADER = "backstay-protocol"
 """On each of the server's own answers, which tells them from a proxy's."""
 
@@ -66,6 +69,22 @@ class Problem(Record, frozen=True):
     details: Any = None
 
 
+class Part(Record, frozen=True, omit_defaults=True):
+    """One hot operation of a batch. Each is checked, carried out and answered on its own."""
+
+    operation: str
+    request: msgspec.Raw
+    trace: dict[str, str] = {}
+    """Its trace context, as headers."""
+
+
+class Reply(Record, frozen=True):
+    """What the operation's own route would have answered."""
+
+    status: int
+    body: msgspec.Raw
+
+
 def problem_of(error: BackstayError) -> tuple[int, Problem]:
     status = next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
     return status, Problem(type(error).__name__, error.message, error.hint, error.details)
@@ -86,6 +105,7 @@ class Shape:
         hints = get_type_hints(operation.function)
         _, *parameters = inspect.signature(operation.function).parameters.values()
         self.parameters = [parameter.name for parameter in parameters]
+        self.untyped = {name for name, hint in hints.items() if hint is Any}
         self.result: Any = hints["return"]
         if isinstance(operation, HotOperation):
             self.request: Any = hints[self.parameters[-1]]
@@ -99,6 +119,11 @@ class Shape:
             self.request = msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
         self.decode_request = msgspec.json.Decoder(self.request).decode
         self.decode_result = msgspec.json.Decoder(self.result).decode
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """By name. Free text is mended, since a halt must not fail on a character in its reason."""
+        named = dict(zip(self.parameters, args, strict=False)) | kwargs
+        return named | {name: storable(named[name]) for name in _FREE_TEXT if isinstance(named.get(name), str)}
 
 
 shape_of = cache(Shape)

@@ -2,35 +2,44 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Raw
+from opentelemetry.trace import Span
 from starlette.types import Receive, Scope, Send
 
 from backstay.client.wire import (
+    BATCH,
     PROTOCOL_HEADER,
     AnyOperation,
     NoSuchOperation,
+    Part,
+    Reply,
     ServerFault,
     TokenRejected,
     TooLarge,
     problem_of,
     shape_of,
 )
-from backstay.control.switches import halt
 from backstay.control.tokens import Token
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.values import MIB, encode
 from backstay.engine.async_io import AsyncIo
+from backstay.engine.clearance import clear
 from backstay.engine.io import P, T
 from backstay.engine.operations import HotOperation, Role
 from backstay.server.access import Access, CheckedBackend
-from backstay.server.limits import Rates, check_nesting, max_body_bytes
+from backstay.server.limits import MAX_BATCH_BYTES, Rates, check_nesting, max_body_bytes
+from backstay.server.metrics import Metrics
 from backstay.server.routes import routes
+from backstay.server.spans import describe, served_span
+from backstay.store.commits import MAX_BATCH
 
 log = logging.getLogger("backstay.server")
 
@@ -41,6 +50,7 @@ _HEADERS = [
     (PROTOCOL_HEADER.encode(), b"1"),
 ]
 _EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
+_decode_batch = msgspec.json.Decoder(Annotated[list[Part], msgspec.Meta(max_length=MAX_BATCH)]).decode
 
 
 class Lane(AsyncIo):
@@ -54,18 +64,19 @@ class Lane(AsyncIo):
 
 
 class Api:
-    def __init__(self, access: Access, rate: float) -> None:
+    def __init__(self, access: Access, metrics: Metrics, rate: float) -> None:
         self._access = access
-        self._rates = Rates(rate)
+        self._metrics = metrics
+        self.rates = Rates(rate)
         self._routes = routes()
         self._lanes = {name: Lane(name, 4) for name in ("tokens", "halts", "calls", *Role)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            status, body = 200, await self._answer(scope, receive)
+            reply = await self._reply(scope, receive)
         except Exception as error:
-            status, problem = problem_of(_explained(error))
-            body = encode(problem)
+            reply = self._refusal(scope["path_params"]["operation"], error)
+        status, body = reply.status, bytes(reply.body)
         headers = [*_HEADERS, *_EXTRA_HEADERS.get(status, ()), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
@@ -76,39 +87,80 @@ class Api:
             raise TokenRejected("the request carries no token", hint="Send the header `Authorization: Bearer TOKEN`.")
         return self._access.recall(secret) or await self._lanes["tokens"].blocking(self._access.authenticate, secret)
 
-    async def _answer(self, scope: Scope, receive: Receive) -> bytes:
-        headers, path = dict(scope["headers"]), scope["path_params"]
-        token = await self.authenticate(headers.get(b"authorization", b"").decode("latin-1"))
-        backend = self._access.backend(token, path["agent"])
-        operation = self._routes.get(path["operation"])
+    async def _reply(self, scope: Scope, receive: Receive) -> Reply:
+        """A body is read only once its sender is known to be allowed."""
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        name, declared = scope["path_params"]["operation"], int(headers.get("content-length", 0))
+        token = await self.authenticate(headers.get("authorization", ""))
+        backend = self._access.backend(token, scope["path_params"]["agent"])
+        if name != BATCH:
+            operation = self._admit(token, backend, name)
+            body = await _read_body(receive, declared, max_body_bytes(operation))
+            return await self._carry_out(backend, operation, body, headers)
+        backend.require(clear)
+        parts = _parse(BATCH, _decode_batch, await _read_body(receive, declared, MAX_BATCH_BYTES))
+        return Reply(200, Raw(encode(await asyncio.gather(*(self._part(token, backend, part) for part in parts)))))
+
+    async def _part(self, token: Token, backend: CheckedBackend, part: Part) -> Reply:
+        try:
+            operation = self._admit(token, backend, part.operation)
+            if not isinstance(operation, HotOperation):
+                raise InvalidInput(f"{operation.name} can't be part of a batch")
+            return await self._carry_out(backend, operation, bytes(part.request), part.trace)
+        except Exception as error:
+            return self._refusal(part.operation, error)
+
+    def _admit(self, token: Token, backend: CheckedBackend, name: str) -> AnyOperation:
+        operation = self._routes.get(name)
         if operation is None:
-            raise NoSuchOperation(
-                "this server has no such operation", hint="Run the same version of Backstay as the server."
-            )
+            raise NoSuchOperation("this server has no such operation", hint="Use the server's version of Backstay.")
         backend.require(operation)
-        if operation is not halt:
-            self._rates.spend(token.id)
-        body = await _read_body(receive, int(headers.get(b"content-length", 0)), max_body_bytes(operation))
-        if isinstance(operation, HotOperation):
-            return encode(await backend.perform(self._lanes["calls"], operation, _decode(operation, body)))
-        lane = self._lanes["halts" if operation is halt else token.role]
-        return await lane.blocking(_call, backend, operation, body)
+        if name != "halt":
+            self.rates.spend(token.id, hot=isinstance(operation, HotOperation))
+        return operation
+
+    async def _carry_out(
+        self, backend: CheckedBackend, operation: AnyOperation, body: bytes, headers: dict[str, str]
+    ) -> Reply:
+        started = time.perf_counter()
+        with served_span(backend.agent, operation, headers) as span:
+            if isinstance(operation, HotOperation):
+                request = _parse(operation.name, shape_of(operation).decode_request, body)
+                describe(span, request)
+                answer = _encoded(span, await backend.perform(self._lanes["calls"], operation, request))
+            else:
+                lane = self._lanes["halts" if operation.name == "halt" else backend.role]
+                answer = await lane.blocking(_call, backend, operation, body, span)
+        self._metrics.answered(operation.name, time.perf_counter() - started)
+        return Reply(200, answer)
+
+    def _refusal(self, name: str, error: Exception) -> Reply:
+        status, problem = problem_of(_explained(error))
+        self._metrics.refused(name if name in self._routes else "other", status)
+        return Reply(status, Raw(encode(problem)))
 
     def close(self) -> None:
         for lane in self._lanes.values():
             lane.threads.shutdown(cancel_futures=True)
 
 
-def _call(backend: CheckedBackend, operation: Any, body: bytes) -> bytes:
-    return encode(backend.call(operation, **msgspec.structs.asdict(_decode(operation, body))))
+def _call(backend: CheckedBackend, operation: Any, body: bytes, span: Span | None) -> Raw:
+    request = _parse(operation.name, shape_of(operation).decode_request, body or b"{}")
+    describe(span, request)
+    return _encoded(span, backend.call(operation, **msgspec.structs.asdict(request)))
 
 
-def _decode(operation: AnyOperation, body: bytes) -> Any:
+def _encoded(span: Span | None, result: Any) -> Raw:
+    describe(span, result)
+    return Raw(encode(result))
+
+
+def _parse(name: str, decode: Callable[[bytes], T], body: bytes) -> T:
     check_nesting(body)
     try:
-        return shape_of(operation).decode_request(body or b"{}")
+        return decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidInput(f"the arguments of {operation.name} are wrong: {str(error)[:500]}") from None
+        raise InvalidInput(f"the arguments of {name} are wrong: {str(error)[:500]}") from None
 
 
 async def _read_body(receive: Receive, declared: int, limit: int) -> bytes:

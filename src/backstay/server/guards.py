@@ -1,22 +1,186 @@
 """What the operations take on trust from a caller in their own process, checked for a caller with a token."""
 
+import re
 from typing import Any
 
-from backstay.client.wire import AnyOperation, shape_of
+import msgspec
+
+from backstay.client.wire import AnyOperation, Forbidden, shape_of
+from backstay.core.errors import InvalidInput
+from backstay.core.intents import Call, Report, fingerprint_of, short_digest
+from backstay.core.record import Record
+from backstay.core.runs import Entry, Exit, Save
+from backstay.core.values import (
+    MAX_ARGUMENTS_BYTES,
+    MAX_DEPTH,
+    MAX_NAME_LENGTH,
+    MAX_RECEIPT_BYTES,
+    MAX_STATE_BYTES,
+    MAX_TEXT_LENGTH,
+    MIB,
+    canonical,
+    checked_name,
+    decode,
+    encode,
+)
+from backstay.core.workers import Attestation
+from backstay.engine.effects import effect_of, find_intent
 from backstay.engine.operations import Context, Role
+from backstay.engine.reconcile import Finding, cannot_ask, record_finding
+from backstay.server.limits import check_nesting
+
+_ID = re.compile("[0-9a-f]{21}")
+_HEX = re.compile("[0-9a-f]{0,64}")
+_SLOT = re.compile("[0-9a-f]{32}[.:][0-9a-f]{1,32}")
+_REDACTION = re.compile(r"\[redacted \w{1,128}\]")
+_LARGEST_COUNT = 2**53
+_MAX_ATTESTATION_BYTES = 8 * MIB
+
+
+class _Payload(Record, frozen=True, forbid_unknown_fields=True):
+    """Later payloads are laid over earlier ones, so any other key could rewrite an effect's arguments."""
+
+    receipt: Any = None
+    reason: str = ""
 
 
 def checked_arguments(
     context: Context, role: Role, operation: AnyOperation, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    return dict(zip(shape_of(operation).parameters, args, strict=False)) | kwargs
+    arguments = shape_of(operation).arguments(args, kwargs)
+    for name, value in arguments.items():
+        if name not in shape_of(operation).untyped:
+            _check_argument(name, value)
+    if operation is record_finding and role != Role.OPERATOR:
+        _check_has_reconciler(context, arguments["asked"].effect.id)
+    return arguments
 
 
 def visible(context: Context, operation: AnyOperation, result: Any) -> Any:
+    """The one operation that looks beyond its agent shows only the agents that the token is for."""
     if operation.name == "list_agents" and context.scope is not None:
         return [name for name in result if name in context.scope]
     return result
 
 
+def _check_argument(name: str, value: Any) -> None:
+    match value:
+        case str():
+            _require("\0" not in value, f"{name} can't hold a NUL character")
+        case int():
+            _require(0 <= value <= _LARGEST_COUNT, f"{name} is a whole number from 0 to {_LARGEST_COUNT}")
+        case list() | tuple():
+            for item in value:
+                _check_argument(name, item)
+        case Attestation():
+            _require(len(encode(value)) <= _MAX_ATTESTATION_BYTES, "an attestation can be at most 8 MiB")
+        case Finding():
+            _require(len(encode(value)) <= MAX_RECEIPT_BYTES + 1024, "a finding can be at most 1 MiB")
+
+
+def _check_has_reconciler(context: Context, intent_id: str) -> None:
+    """A worker may pass on what a reconciler said. Where there is none, a finding would be a `resolve`."""
+    with context.read() as tx:
+        effect = effect_of(tx, context.catalog, find_intent(tx, intent_id))
+        spec = context.catalog.release(tx, effect.release).spec
+    if effect.tool not in spec.tools or cannot_ask(spec, effect):
+        raise Forbidden(
+            f"no reconciler can speak for {effect.id}, so only an operator can settle it",
+            hint=f"`backstay resolve {effect.id} --as OUTCOME --reason TEXT`",
+        )
+
+
 def check_record(record: Any) -> None:
-    pass
+    """A hot operation's request."""
+    match record:
+        case Call():
+            _check_call(record)
+        case Report():
+            _check_ids(record.intent_id, record.token)
+            _require(_HEX.fullmatch(record.head), "a report's head is a hash")
+            _check_json(record.payload, "a report's payload", MAX_RECEIPT_BYTES + 1024, _Payload)
+        case Save():
+            _check_holder(record)
+            _check_counts(record.version, record.revision)
+            _check_json(record.body, "the state", MAX_STATE_BYTES, Any)
+            _require(all(map(_SLOT.fullmatch, record.unseen)), "unseen lists request slots")
+        case Entry():
+            _check_holder(record)
+            _check_ids(record.worker)
+        case Exit():
+            _check_holder(record)
+        case _:
+            for name, value in msgspec.structs.asdict(record).items():
+                _check_argument(name, value)
+
+
+def _check_call(call: Call) -> None:
+    _check_holder(call)
+    _check_ids(call.token, call.worker, *call.doubts, *call.asked, *([] if call.intent is None else [call.intent]))
+    _check_counts(call.turn, call.checkpoint, call.planned.epoch if call.planned else 0)
+    for name in (call.release, call.tenant, call.planned and call.planned.release):
+        if name is not None:
+            checked_name(name, "a call's release or tenant")
+    # A model may have made the name up, and that is recorded as a refusal.
+    _require(len(call.tool) <= MAX_NAME_LENGTH and "\0" not in call.tool, "a tool's name is too long, or holds NUL")
+    _require(_HEX.fullmatch(call.digest) and _HEX.fullmatch(call.fingerprint), "digest and fingerprint are hashes")
+    _require(call.slot is None or _SLOT.fullmatch(call.slot), "a slot is FINGERPRINT.ORDINAL or FINGERPRINT:DIGEST")
+    _require(len(call.problem or "") <= MAX_TEXT_LENGTH * 2, "a call's problem is too long")
+    text = encode(call.args)
+    _require(max(len(text), len(call.key or "") // 2) <= MAX_ARGUMENTS_BYTES, "the arguments can be at most 4 MiB")
+    check_nesting(text, MAX_DEPTH)
+    # The approver reads the redacted copy, and the approval binds the digest.
+    _require(call.redacted is None or _only_redacts(call.redacted, call.args), "redacted differs from the arguments")
+    if call.problem:
+        return
+    _require(isinstance(call.args, dict), "arguments are an object")
+    _require(call.digest == short_digest(canonical(text)), "the call's digest is not that of its arguments")
+    if call.slot:
+        own = call.key is not None or call.fingerprint == fingerprint_of(call.tenant, call.tool, call.digest)
+        _require(own and call.slot[:32] == call.fingerprint, "the call's fingerprint and slot are not its own")
+
+
+def _only_redacts(shown: Any, real: Any) -> bool:
+    if isinstance(real, dict):
+        return isinstance(shown, dict) and _only_redacts([*shown, *shown.values()], [*real, *real.values()])
+    if isinstance(real, list):
+        return isinstance(shown, list) and len(shown) == len(real) and all(map(_only_redacts, shown, real))
+    if not isinstance(shown, str) or len(pieces := _REDACTION.split(shown)) == 1:
+        return type(shown) is type(real) and bool(shown == real)
+    text, position = str(real), len(pieces[0])
+    for piece in pieces[1:-1]:
+        if (position := text.find(piece, position + 1)) < 0:
+            return False
+        position += len(piece)
+    return text.startswith(pieces[0]) and text[position + 1 :].endswith(pieces[-1]) and position < len(text)
+
+
+def _check_json(text: str, what: str, limit: int, shape: Any) -> None:
+    """The ledger keeps this text as it is, and exports it within a line."""
+    raw = text.encode()
+    _require(len(raw) <= limit, f"{what} can be at most {limit // MIB} MiB")
+    _require(b"\n" not in raw and b"\r" not in raw, f"{what} must be JSON on one line")
+    check_nesting(raw, MAX_DEPTH + 1)
+    try:
+        msgspec.convert(decode(raw), shape)
+    except msgspec.DecodeError as error:
+        raise InvalidInput(f"{what} is malformed: {str(error)[:200]}") from None
+
+
+def _check_holder(record: Call | Save | Entry | Exit) -> None:
+    checked_name(record.run, "a run id")
+    _check_ids(record.holder)
+
+
+def _check_ids(*ids: str) -> None:
+    # An intent's id names its chain of events; an empty one would name the agent's own.
+    _require(all(map(_ID.fullmatch, ids)), "an id is 21 lowercase hexadecimal digits")
+
+
+def _check_counts(*counts: int) -> None:
+    _require(all(0 <= count <= _LARGEST_COUNT for count in counts), "a count is negative or too large")
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidInput(message)

@@ -11,7 +11,9 @@ from backstay.core.release import Bundle
 from backstay.core.values import MAX_DEPTH, MIB
 from backstay.engine.operations import Role
 
-REQUESTS_PER_SECOND = 10_000
+REQUESTS_PER_SECOND = 1000
+_COST_OF_A_HOT_ONE = 0.05
+MAX_BATCH_BYTES = 8 * MIB
 MAX_NESTING = MAX_DEPTH + 10
 """A user's deepest value, inside the records that carry it."""
 
@@ -43,13 +45,14 @@ class Rates:
         self._per_second = per_second
         self._buckets: dict[str, tuple[float, float]] = {}
 
-    def spend(self, token_id: str) -> None:
+    def spend(self, token_id: str, *, hot: bool = False) -> None:
+        cost = _COST_OF_A_HOT_ONE if hot else 1
         now = time.monotonic()
         left, then = self._buckets.get(token_id, (self._per_second, now))
         left = min(self._per_second, left + (now - then) * self._per_second)
-        if left < 1:
+        if left < cost:
             raise RateLimited(
                 f"token {token_id} makes more than {self._per_second:g} requests a second",
                 hint="Slow down, give workers tokens of their own, or raise `backstay serve --rate`.",
             )
-        self._buckets[token_id] = left - 1, now
+        self._buckets[token_id] = left - cost, now

@@ -1,6 +1,7 @@
 """A listening server, with the loops that run beside it."""
 
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 import uvicorn
@@ -8,7 +9,9 @@ import uvicorn
 from backstay.core.errors import InvalidInput
 from backstay.server.access import Access
 from backstay.server.app import create_app
+from backstay.server.background import Background, Task
 from backstay.server.limits import REQUESTS_PER_SECOND
+from backstay.server.metrics import Metrics
 from backstay.store import Store
 
 _KEEP_ALIVE_SECONDS = 75
@@ -26,9 +29,12 @@ class Server:
         *,
         tls: tuple[Path, Path] | None = None,
         rate: float = REQUESTS_PER_SECOND,
+        tasks: Sequence[Task] = (),
     ) -> None:
         self.access = Access(store)
-        self.app = create_app(self.access, rate)
+        metrics = Metrics()
+        self.app = create_app(self.access, metrics, rate)
+        self._background = Background(self.access, metrics, tasks)
         config = uvicorn.Config(
             self.app,
             log_config=None,
@@ -51,7 +57,7 @@ class Server:
 
     def run(self) -> None:
         """Until `stop`, or in the main thread until SIGINT or SIGTERM. Requests in progress are finished."""
-        with self._socket:
+        with self._socket, self._background:
             self._uvicorn.run([self._socket])
 
     def stop(self) -> None:

@@ -1,6 +1,8 @@
 import logging
+import os
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,6 +12,9 @@ from backstay.client import is_server
 from backstay.core.errors import InvalidInput, missing_extra
 from backstay.store import open_store
 
+if TYPE_CHECKING:
+    from backstay.server.serving import Server
+
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -17,24 +22,43 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8470, show_default=True, help="0 takes any free one.")
 @click.option("--tls", nargs=2, type=_FILE, metavar="CERT KEY", help="Serve HTTPS with these PEM files.")
+@click.option(
+    "--webhook",
+    "webhooks",
+    metavar="URL",
+    multiple=True,
+    envvar="BACKSTAY_WEBHOOKS",
+    help="Announce approvals wanted, unknown effects, canary verdicts and rollbacks there. Repeats.",
+)
+@click.option("--rate", type=click.IntRange(1), default=1000, show_default=True, help="Requests a second, per token.")
 @with_shell
-def command(shell: Shell, host: str, port: int, tls: tuple[Path, Path] | None) -> None:
+def command(
+    shell: Shell, host: str, port: int, tls: tuple[Path, Path] | None, webhooks: tuple[str, ...], rate: int
+) -> None:
     """Serve every agent in the store over HTTP, to callers who have a token."""
     try:
         from backstay.server.serving import Server
+        from backstay.server.webhooks import SECRET, Webhook, signing_keys
     except ModuleNotFoundError as error:
         raise missing_extra("server", "`backstay serve`") from error
     if is_server(shell.url):
         raise InvalidInput("BACKSTAY_URL names a server", hint="For `serve`, set it to the database's URL or path.")
+    keys = signing_keys(os.environ.get(SECRET, "")) if webhooks else []
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
     with closing(open_store(shell.url)) as store:
-        server = Server(store, host, port, tls=tls)
-
-        def render(_: object) -> None:
-            output.line(f"Serving {store.dialect.location} at {server.url}", bold=True)
-            output.next_step("`backstay token create --role agent`, then set BACKSTAY_URL and BACKSTAY_TOKEN.")
-
-        shell.show({"url": server.url}, render)
+        tasks = [Webhook(store, url, keys).task() for url in webhooks]
+        server = Server(store, host, port, tls=tls, rate=rate, tasks=tasks)
+        shell.show({"url": server.url}, lambda _: _announce(server, host))
         with suppress(KeyboardInterrupt):
             server.run()
+
+
+def _announce(server: "Server", host: str) -> None:
+    from backstay.client.connections import is_loopback
+
+    output.line(f"Serving {server.access.store.dialect.location} at {server.url}", bold=True)
+    if server.url.startswith("http:") and not is_loopback(host):
+        output.line("Clients use plain HTTP only on loopback. Put TLS in front of this, or pass --tls.", "yellow")
+    output.next_step("`backstay token create --role agent`; give the agent this URL and that token,")
+    output.line("      as BACKSTAY_URL and BACKSTAY_TOKEN.", "cyan")

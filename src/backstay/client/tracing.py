@@ -1,0 +1,63 @@
+"""OpenTelemetry spans. They carry ids only, never arguments, receipts or error messages.
+
+Setting up an SDK imports the API, so a process that has not imported it has nobody to tell.
+"""
+
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+from backstay.core.intents import Call, Cleared
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+NO_SPAN = nullcontext()
+
+
+def is_on() -> bool:
+    if "opentelemetry.trace" not in sys.modules:
+        return False
+    from opentelemetry import trace
+
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+
+
+def span(
+    name: str, attributes: Mapping[str, str], headers: Mapping[str, str] | None = None
+) -> "AbstractContextManager[Span]":
+    """Given a request's headers, it is a server's span, and continues the caller's trace."""
+    from opentelemetry import propagate, trace
+
+    return trace.get_tracer("backstay").start_as_current_span(
+        name,
+        None if headers is None else propagate.extract(headers),
+        trace.SpanKind.INTERNAL if headers is None else trace.SpanKind.SERVER,
+        attributes,
+        record_exception=False,
+        set_status_on_exception=False,
+    )
+
+
+def tool_span(agent: str, call: Call, cleared: Cleared) -> "AbstractContextManager[Span | None]":
+    if not is_on():
+        return NO_SPAN
+    attributes = {
+        "backstay.agent": agent,
+        "backstay.release": call.release,
+        "backstay.policy": cleared.policy,
+        "backstay.run": call.run,
+        "backstay.tool": call.tool,
+        "backstay.intent": cleared.intent_id,
+    }
+    return span(f"backstay send {call.tool}", attributes)
+
+
+def trace_headers() -> dict[str, str]:
+    headers: dict[str, str] = {}
+    if is_on():
+        from opentelemetry import propagate
+
+        propagate.inject(headers)
+    return headers

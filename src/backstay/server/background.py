@@ -1,0 +1,66 @@
+"""What the server does unasked, for every agent."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from backstay.control.upkeep import SYSTEM_ACTOR
+from backstay.core.errors import BackstayError
+from backstay.engine.operations import Context
+from backstay.server.access import Access
+from backstay.server.metrics import Metrics
+
+log = logging.getLogger("backstay.server")
+
+_STOPPING_SECONDS = 5.0
+
+
+class Task(NamedTuple):
+    name: str
+    seconds: float
+    """The pause between rounds."""
+    step: Callable[[Context, Callable[[], bool]], object]
+    """Takes an agent, and a way to ask whether the server is stopping. Other replicas run it at the same time."""
+
+
+class Background:
+    """A thread for each task, so a slow receiver of webhooks holds up no canary."""
+
+    def __init__(self, access: Access, metrics: Metrics, tasks: Sequence[Task]) -> None:
+        self._access = access
+        self._metrics = metrics
+        self._stopping = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._repeat, args=[task], name=f"backstay-{task.name}", daemon=True)
+            for task in tasks
+        ]
+
+    def __enter__(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join(_STOPPING_SECONDS)
+
+    def _repeat(self, task: Task) -> None:
+        while not self._stopping.wait(task.seconds):
+            try:
+                agents = self._access.agents()
+            except BackstayError as error:
+                self._failed(task, "any agent", error)
+                continue
+            for agent in agents:
+                if self._stopping.is_set():
+                    return
+                try:
+                    task.step(self._access.context(agent, SYSTEM_ACTOR), self._stopping.is_set)
+                except Exception as error:
+                    self._failed(task, agent, error)
+
+    def _failed(self, task: Task, agent: str, error: Exception) -> None:
+        self._metrics.failures.labels(task.name).inc()
+        expected = isinstance(error, BackstayError)
+        log.warning("%s failed for %s: %r", task.name, agent, str(error), exc_info=None if expected else error)

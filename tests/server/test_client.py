@@ -1,0 +1,151 @@
+import asyncio
+import ssl
+from collections import defaultdict, deque
+
+import httpx
+import pytest
+import trustme
+
+import backstay
+from backstay.client import open_backend
+from backstay.control.status import status
+from tests.support.project import AGENT, cases, failure, schema, wait_until
+from tests.support.server import ServerThread
+
+pytestmark = pytest.mark.parametrize("store_kind", ["http"])
+
+
+@pytest.fixture
+def faults(project, server, listen, monkeypatch):
+    """A proxy in front of the server. By operation, what it does to the next requests."""
+    script = defaultdict(deque)
+
+    def forward(path, headers, body):
+        waiting = script[path.rpartition("/")[2]]
+        fault = waiting.popleft() if waiting else None
+        if isinstance(fault, int):
+            return fault, {"Location": server.url + path}, b"<h1>The proxy says no</h1>"
+        for _ in range(2 if fault == "repeat" else 1):
+            answer = client.post(path, content=body, headers={"Authorization": headers["Authorization"]})
+        return None if fault == "lose" else (answer.status_code, dict(answer.headers), answer.content)
+
+    project.ship()
+    monkeypatch.setenv("BACKSTAY_URL", listen(forward))
+    with httpx.Client(base_url=server.url, trust_env=False) as client:
+        yield script
+        project.close()
+        project.agents.clear()
+
+
+def test_lost_and_repeated_requests_send_once(project, provider, faults):
+    for operation in ("enter", "clear", "settle", "leave"):
+        faults[operation].extend(["lose", "repeat", "repeat"])
+    with project.connect().run("a") as run:
+        receipts = [run.call("launch", cases(case)) for case in ("c-1", "c-2")]
+    assert len(provider.requests) == 2
+    assert [effect["receipt"] for effect in project.effects()] == receipts
+    assert project.run_status("a") == "FINISHED"
+
+
+def test_a_clearance_that_never_arrives_is_not_sent_and_can_be_made_again(project, provider, faults):
+    faults["clear"].extend(["lose", "lose"])
+    with project.connect().run("a") as run:
+        assert (failure(run, "launch", cases("c-1")).outcome, provider.requests) == ("BLOCKED", [])
+        wait_until(lambda: project.outcomes() == ["NOT_SENT"])
+        run.call("launch", cases("c-1"))
+    assert len(provider.requests) == 1
+
+
+def test_no_proxy_error_loses_a_receipt(project, faults):
+    faults["settle"].extend([429, 502, 403, 413, 307])
+    with project.connect().run("a") as run:
+        receipt = run.call("launch", cases("c-1"))
+    wait_until(lambda: project.run_status("a") == "FINISHED")
+    assert [(effect["outcome"], effect["receipt"]) for effect in project.effects()] == [("SUCCEEDED", receipt)]
+
+
+def test_a_command_whose_answer_was_lost_says_so_and_is_not_repeated(project, faults):
+    faults["halt"].append("lose")
+    assert "may have taken effect" in project.json("halt", status=3)["message"]
+    assert project.sql("SELECT count(*) FROM events WHERE kind = 'halted'") == [(1,)]
+    faults["status"].extend([307, "lose"])
+    assert "Redirects are not followed" in project.json("status", status=3)["hint"]
+    assert project.json("status")["halted"]
+
+
+def test_with_the_server_down_writes_are_blocked_and_then_recover(project, provider, server):
+    project.ship()
+    with project.connect().run("a") as run:
+        server.stop()
+        result = failure(run, "launch", cases("c-1"))
+        assert (result.outcome, "can't be reached" in result.reason, provider.requests) == ("BLOCKED", True, [])
+        server.start()
+        run.call("launch", cases("c-1"))
+    assert project.outcomes() == ["SUCCEEDED"]
+
+
+def test_concurrent_callers_each_get_their_own_answer_with_integers_exact(project):
+    project.write("echo.py", "async def echo(n):\n    return {'n': n}\n")
+    project.ship(tools={"echo": {"python": "echo:echo", "schema": schema({"n": {"type": "integer"}}, ["n"])}})
+    numbers = [2**63 - 1 - step for step in range(40)] + [-(2**63), 2**64 - 1]
+
+    async def together():
+        async with project.connect().run("a") as run:
+            calls = [run.acall("echo", {"n": n}) for n in ["not a number", *numbers]]
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    refused, *receipts = asyncio.run(together())
+    assert (refused.result.outcome, receipts) == ("BLOCKED", [{"n": n} for n in numbers])
+    stored = project.effects("--outcome", "SUCCEEDED")
+    assert sorted(effect["receipt"]["n"] for effect in stored) == sorted(numbers)
+
+
+def test_a_forked_child_shares_no_connection(project, provider):
+    project.ship()
+    process = project.spawn("""
+        import os
+        child = os.fork()
+        with agent.run(f"run-{child}") as run:
+            for case in range(15):
+                run.call("launch", {"case_ids": [f"{child}-{case}"]})
+        sys.exit(child and os.waitpid(child, 0)[1])
+    """)
+    assert (process.wait(), len(provider.requests), set(project.outcomes())) == (0, 30, {"SUCCEEDED"})
+
+
+def test_errors_arrive_as_they_were_raised(project, database_url, monkeypatch):
+    project.create()
+    commands = [("promote", "r1", 1), ("why", "nothing", 2)]
+    remote = [project.json(*command, status=status) for *command, status in commands]
+    monkeypatch.setenv("BACKSTAY_URL", database_url)
+    assert remote == [project.json(*command, status=status) for *command, status in commands]
+    assert remote[0]["details"]["checks"]
+
+
+def test_a_token_goes_only_where_it_is_safe(store_kind):
+    for url in (
+        "http://backstay.invalid",
+        "http://127.0.0.1.invalid",
+        "https://user:secret@backstay.invalid",
+        "https://",
+    ):
+        with pytest.raises(backstay.InvalidInput) as raised:
+            open_backend(AGENT, url, "backstay_0")
+        assert "secret" not in str(raised.value)
+    with pytest.raises(backstay.Refused, match="BACKSTAY_TOKEN"):
+        open_backend(AGENT, "https://backstay.invalid")
+
+
+def test_tls_is_verified(database_url, tmp_path, monkeypatch):
+    authority, pem = trustme.CA(), tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    server = ServerThread(database_url, tls=(pem, pem))
+    try:
+        with pytest.raises(backstay.StoreUnavailable, match="SSL_CERT_FILE"):
+            server.backend("viewer").call(status)
+        authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+        monkeypatch.setenv(ssl.get_default_verify_paths().openssl_cafile_env, str(tmp_path / "authority.pem"))
+        trusting = server.backend("viewer")
+        assert [trusting.call(status).agent for _ in range(2)] == [AGENT, AGENT]
+    finally:
+        server.close()
