@@ -59,7 +59,7 @@ class ExactlyOnce(Contender):
 
         super().__init__(url)
         stores = [Store.postgres(url) for _ in range(4)] if self.is_postgres else [Store.sqlite(url)]
-        # It has settings for neither. At SERIALIZABLE it runs out of retries under this load; by default it doesn't sync.
+        # Neither has a setting. At SERIALIZABLE it runs out of retries under this load; on SQLite it doesn't sync.
         if self.is_postgres:
             from psycopg import IsolationLevel
 

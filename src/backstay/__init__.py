@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from backstay.compat import check_schemas
     from backstay.core.release import Release
     from backstay.engine.current import current
+    from backstay.engine.environment import attest
     from backstay.runtime.agent import Agent, connect
     from backstay.runtime.run import Intent, Run
 
@@ -30,6 +31,7 @@ __all__ = [
     "Result",
     "Run",
     "StoreUnavailable",
+    "attest",
     "check_schemas",
     "connect",
     "current",
@@ -41,6 +43,7 @@ _MODULES = {
     "Intent": "runtime.run",
     "Release": "core.release",
     "Run": "runtime.run",
+    "attest": "engine.environment",
     "check_schemas": "compat",
     "connect": "runtime.agent",
     "current": "engine.current",

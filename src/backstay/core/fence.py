@@ -108,7 +108,8 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
 
     outcome = Outcome.AUTHORIZED if call.plan_only else Outcome.SENDING
     if same and same.outcome in PENDING:
-        if same.digest != call.digest:
+        unapproved = same.approval is None and enforcing and rules.needs_approval(call.args)
+        if same.digest != call.digest or unapproved:
             return Refuse(Outcome.BLOCKED, f"the arguments differ from those recorded for {same.id}")
         if same.outcome == Outcome.AWAITING_APPROVAL or call.plan_only:
             return Repeat(same)

@@ -79,10 +79,12 @@ def _history(tx: Transaction, call: Call) -> History:
     if call.slot is None:
         # A read has no request key, so only its id finds its plan.
         plan = intents.get(tx, call.intent) if call.intent else None
-        mine = plan and plan.run == call.run and not plan.is_write and not plan.attempts
+        mine = plan and (plan.run, plan.tool) == (call.run, call.tool) and not plan.is_write and not plan.attempts
         return History(run, plan if mine else None)
     same = expire_if_overdue(tx, intents.by_request(tx, call.run, call.turn, call.slot))
     holder = expire_if_overdue(tx, intents.by_hold(tx, call.fingerprint))
+    if any(row and row.tool != call.tool for row in (same, holder)):
+        raise InvalidInput("the call's request key belongs to another tool")
     return History(run, same, holder, intents.among(tx, call.doubts), tx.now)
 
 
@@ -94,6 +96,8 @@ def _already_answered(
     row = same if same and same.token == call.token else intents.get(tx, call.token)
     if row is None:
         return None
+    if (row.run, row.tool, row.digest) != (call.run, call.tool, call.digest):
+        raise InvalidInput("the call's token belongs to another call")
     if row.outcome == Outcome.SENDING and row.token == call.token:
         retries = snapshot.policy.limit(context.catalog.release(tx, row.release).spec, "retries")
         return _cleared(row, row.policy, retries)

@@ -41,7 +41,8 @@ def _settle_under_lock(context: Context, report: Report) -> bool:
     with context.write() as tx:
         # A caller that never heard whether it was cleared knows only its token.
         intent = intents.get(tx, report.intent_id) or intents.unsettled_by_token(tx, report.token)
-        return intent is not None and record_report(tx, intent, report)
+        # A compensation is the operator's to answer for.
+        return intent is not None and not intent.compensates and record_report(tx, intent, report)
 
 
 def record_report(tx: Transaction, intent: IntentRow, report: Report) -> bool:

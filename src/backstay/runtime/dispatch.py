@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from backstay.client import tracing
 from backstay.core.calls import Effect, Outcome, Result
 from backstay.core.errors import Failed, InvalidInput, NotSent, StoreUnavailable, Unclear
 from backstay.core.intents import Call, Cleared, Planned, Report, Unsettled, request_key
@@ -136,7 +137,10 @@ class Dispatcher:
         else:
             token = SENDING.set(Sending(self._spec, partial(self._effect, call, cleared)))
             try:
-                ending = await self._invoke(io, call, sender, timeout)
+                with tracing.tool_span(self._backend.agent, call, cleared) as span:
+                    ending = await self._invoke(io, call, sender, timeout)
+                    if span:
+                        span.set_attribute("backstay.outcome", outcome_of(ending.error, call.slot is not None).value)
             finally:
                 SENDING.reset(token)
 
