@@ -40,6 +40,15 @@ FORBIDDEN_TO_AGENTS = [
     "create_token",
     "list_tokens",
     "revoke_token",
+    "steer_canary",
+    "withdraw_eval",
+    "record_validation",
+    "record_probes",
+    "record_rehearsal",
+    "record_readings",
+    "begin_compensation",
+    "end_compensation",
+    "close_items",
 ]
 
 

@@ -26,7 +26,11 @@ def document() -> dict[str, Any]:
     for name, operation in sorted(routes().items()):
         described[name] = operation.role, inspect.getdoc(operation.function) or ""
         types += shape_of(operation).request, shape_of(operation).result
-    found, components = msgspec.json.schema_components([Problem, *types], ref_template="#/components/schemas/{name}")
+    found, components = msgspec.json.schema_components(
+        [Problem, *types],
+        schema_hook=lambda kind: {"description": "Any JSON value."},
+        ref_template="#/components/schemas/{name}",
+    )
     schemas = iter(found)
     problem = _json(next(schemas))
     errors = {kind.__name__: {"description": kind.__name__, **problem} for kind in ERROR_OF_STATUS.values()}

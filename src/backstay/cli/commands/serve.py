@@ -31,13 +31,27 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="Announce approvals wanted, unknown effects, canary verdicts and rollbacks there. Repeats.",
 )
 @click.option("--rate", type=click.IntRange(1), default=1000, show_default=True, help="Requests a second, per token.")
+@click.option(
+    "--watch-every",
+    type=click.FloatRange(0, 86400),
+    default=10.0,
+    metavar="SECONDS",
+    help="Between rounds of `watch`; 10 by default. 0 leaves watching to another process.",
+)
 @with_shell
 def command(
-    shell: Shell, host: str, port: int, tls: tuple[Path, Path] | None, webhooks: tuple[str, ...], rate: int
+    shell: Shell,
+    host: str,
+    port: int,
+    tls: tuple[Path, Path] | None,
+    webhooks: tuple[str, ...],
+    rate: int,
+    watch_every: float,
 ) -> None:
     """Serve every agent in the store over HTTP, to callers who have a token."""
     try:
         from backstay.server.serving import Server
+        from backstay.server.watching import take_out_of_the_environment, watching
         from backstay.server.webhooks import SECRET, Webhook, signing_keys
     except ModuleNotFoundError as error:
         raise missing_extra("server", "`backstay serve`") from error
@@ -46,8 +60,9 @@ def command(
     keys = signing_keys(os.environ.get(SECRET, "")) if webhooks else []
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
-    with closing(open_store(shell.url)) as store:
+    with closing(open_store(take_out_of_the_environment(shell.url))) as store:
         tasks = [Webhook(store, url, keys).task() for url in webhooks]
+        tasks += [watching(watch_every)] if watch_every else []
         server = Server(store, host, port, tls=tls, rate=rate, tasks=tasks)
         shell.show({"url": server.url}, lambda _: _announce(server, host))
         with suppress(KeyboardInterrupt):

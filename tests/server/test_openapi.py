@@ -1,0 +1,42 @@
+import os
+import shutil
+import subprocess
+
+import httpx
+import pytest
+
+from backstay.server.routes import routes
+from tests.support.project import AGENT, cases
+
+# It pins an older jsonschema-rs than Backstay's, so it lives in an environment of its own.
+SCHEMATHESIS = shutil.which("schemathesis")
+
+
+@pytest.mark.parametrize("store_kind", ["http"])
+def test_every_operation_is_documented(server):
+    document = httpx.get(f"{server.url}/openapi.json", trust_env=False).json()
+    assert {path["post"]["operationId"] for path in document["paths"].values()} == {"batch", *routes()}
+    assert document["components"]["schemas"]["HaltArguments"]["properties"]["reason"]["type"] == "string"
+
+
+@pytest.mark.skipif(SCHEMATHESIS is None, reason="needs `pipx install schemathesis`")
+@pytest.mark.parametrize("store_kind", ["postgres"])
+def test_generated_requests_meet_no_server_error(project, server, tmp_path):
+    """On PostgreSQL, which is the stricter about text and integers."""
+    project.ship()
+    with project.connect().run("a") as run:
+        run.call("launch", cases("c-1"))
+    # Real names, so that requests get past "there is no such release".
+    known = {"path.agent": AGENT, "body.release": "r1", "body.run": "a", "body.intent_id": project.effects()[0]["id"]}
+    (tmp_path / "schemathesis.toml").write_text(
+        "[parameters]\n" + "".join(f'"{k}" = "{v}"\n' for k, v in known.items())
+    )
+    options = f"""--phases fuzzing --seed 6 --max-examples {os.environ.get("FUZZ_EXAMPLES", 5)} --no-shrink
+        --checks not_a_server_error,status_code_conformance,response_schema_conformance
+        --generation-database none --suppress-health-check all --generation-with-security-parameters false"""
+    header = f"Authorization: Bearer {server.token('operator')}"
+    command = [SCHEMATHESIS, "run", f"{server.url}/openapi.json", "--header", header, *options.split()]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert project.sql("SELECT count(*) FROM events WHERE kind = 'halted'") != [(0,)]
+    project.cli("ledger", "verify")
