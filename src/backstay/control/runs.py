@@ -1,17 +1,27 @@
-"""Listing runs, cancelling them and lifting their holds."""
+"""Listing runs, cancelling and parking them, and lifting their holds."""
+
+from collections.abc import Collection
 
 from backstay.control.effects import check_page_size
 from backstay.control.stages import end_plans
+from backstay.control.survey import audit
 from backstay.control.upkeep import catch_up
-from backstay.core.calls import Outcome
+from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.errors import InvalidInput, Refused
+from backstay.core.fence import how_to_settle
 from backstay.core.record import Record
-from backstay.core.runs import RunRow, RunStatus
+from backstay.core.runs import Place, RunRow, RunStatus
 from backstay.core.values import checked_reason, note, storable
-from backstay.engine.catalog import find_release
+from backstay.engine.catalog import Catalog, find_release
+from backstay.engine.handover import Handover
 from backstay.engine.operations import Context, Role, operation
+from backstay.engine.readers import unreadable
 from backstay.engine.runs import find_run
 from backstay.store import events, intents, runs
+from backstay.store.transaction import Transaction
+
+_BATCH = 500
+_MOST_NAMED = 20
 
 
 class RunSummary(Record, frozen=True):
@@ -77,7 +87,88 @@ def unblock_run(context: Context, run: str, reason: str) -> RunSummary:
     """Let a run that is held write again."""
     reason = checked_reason(reason)
     with context.write() as tx:
-        if held_for := find_run(tx, run).blocked:
+        row = find_run(tx, run)
+        if row.blocked_by == "restore":
+            for intent in intents.open_ones(tx, run):
+                if intent.is_write and intent.outcome in UNSETTLED:
+                    raise Refused(
+                        f"effect {intent.id} of run {run} is {intent.outcome}",
+                        hint=f"First {how_to_settle(intent.id)}.",
+                    )
+        if held_for := row.blocked:
             runs.update(tx, run, blocked=None, blocked_by=None)
             events.record(tx, "run_unblocked", run=run, held_for=held_for, reason=reason)
         return summarize(find_run(tx, run))
+
+
+class Parked(Record, frozen=True):
+    count: int
+
+
+class Unparked(Record, frozen=True):
+    runs: list[str]
+    refused: dict[str, str]
+    """The runs that stay parked, each with why."""
+    hint: str | None
+    after: str | None
+    """With no ids given, pass it back for the next batch, if there is one."""
+
+
+def park(tx: Transaction, ids: Collection[str], reason: str) -> int:
+    parked = runs.park(tx, sorted(ids))
+    if parked:
+        events.record(tx, "runs_parked", runs=parked[:_MOST_NAMED], count=len(parked), reason=reason)
+    return len(parked)
+
+
+def park_in_batches(context: Context, ids: Collection[str], reason: str) -> int:
+    """Workers get the lock in between."""
+    ordered, count, size = sorted(ids), 0, _BATCH * 10
+    for start in range(0, len(ordered), size):
+        with context.write() as tx:
+            count += park(tx, ordered[start : start + size], reason)
+    return count
+
+
+@operation(Role.OPERATOR)
+def park_runs(context: Context, reason: str, ids: tuple[str, ...] = (), unreadable_by: str | None = None) -> Parked:
+    """Set runs aside with their state and payload: those named, or all that a release can't read."""
+    reason = checked_reason(reason)
+    if not ids and not unreadable_by:
+        raise InvalidInput("say which runs to park", hint="Give their ids, or --unreadable-by R.")
+    with context.read() as tx:
+        chosen = {find_run(tx, run_id).id for run_id in ids}
+        if unreadable_by:
+            survey = audit(tx, context.catalog, context.catalog.release(tx, unreadable_by))
+            chosen |= survey.runs(["unreadable"], finished=False) | survey.runs(["unreadable"], finished=True)
+    return Parked(park_in_batches(context, chosen, reason))
+
+
+@operation(Role.OPERATOR)
+def unpark_runs(context: Context, ids: tuple[str, ...] = (), reason: str = "", after: str = "") -> Unparked:
+    """Bring back the parked runs that their release can now read: those named, or else the next batch of all."""
+    with context.write() as tx:
+        chosen = list(dict.fromkeys(ids)) or runs.parked_ids(tx, storable(after), _BATCH)
+        back, refused, hint = [], {}, None
+        for run_id in chosen:
+            run = find_run(tx, run_id)
+            if run.status != RunStatus.PARKED:
+                raise Refused(f"run {run_id} is {run.status}, not PARKED", hint="`backstay runs list --status PARKED`.")
+            try:
+                _check_readable(tx, context.catalog, run)
+            except Refused as refusal:
+                refused[run_id], hint = refusal.message, hint or refusal.hint
+            else:
+                runs.unpark(tx, run_id)
+                back.append(run_id)
+        if back:
+            events.record(tx, "runs_unparked", runs=back[:_MOST_NAMED], count=len(back), reason=note(reason) or None)
+        return Unparked(back, refused, hint, chosen[-1] if not ids and len(chosen) == _BATCH else None)
+
+
+def _check_readable(tx: Transaction, catalog: Catalog, run: RunRow) -> None:
+    snapshot = catalog.snapshot(tx)
+    stays = [live for live in (snapshot.active, snapshot.canary) if live and live.id == run.release]
+    release = catalog.release(tx, (stays[0] if stays else snapshot.route(run.id, run.tenant, Place())).id)
+    for record, problem in Handover(tx, catalog, run, release).rejected:
+        raise unreadable(record, release.id, problem)

@@ -7,13 +7,14 @@ from typing import Literal
 from backstay.core.record import Record
 from backstay.core.release import InFlight, Release
 from backstay.core.runs import RunStatus
+from backstay.core.snapshot import Stage
 from backstay.core.stored import KINDS, NOUNS, Declared, Kind, format_of, stamp_of
-from backstay.engine.catalog import Catalog
+from backstay.engine.catalog import Catalog, find_release
 from backstay.store import bridges, releases, stored
 from backstay.store.transaction import Transaction
 
-Verdict = Literal["unreadable", "unread", "converted", "restarted", "declined"]
-"""`unread` still awaits the reader or a bridge. A bridge gave up on a `restarted` state and a `declined` payload."""
+Verdict = Literal["unreadable", "unread", "converted", "restarted"]
+"""`unread` still awaits the reader or a bridge. `restarted` is a state that its bridge declined."""
 Fate = Literal["read", "drained", "finished", "parked"]
 """Whether the release will be handed the record, and if not, why."""
 
@@ -42,19 +43,20 @@ class Group(Record, frozen=True):
 class Survey:
     """It can look again at some runs, so that only the latest writes need looking at under the lock."""
 
-    def __init__(self, tx: Transaction, catalog: Catalog, target: Release, mode: InFlight) -> None:
+    def __init__(self, catalog: Catalog, target: Release, mode: InFlight, *, audit: bool = False) -> None:
+        """An active target is handed only the work of the releases that it supersedes. An `audit` covers all."""
         self.target = target
         self._catalog = catalog
         self._mode = mode
-        live = releases.live(tx)
-        self._superseded = {row.id for row in live} - {target.id}
-        # A release that is already active is handed nothing new but the work of those that it supersedes.
-        self._is_active = any(row.id == target.id and row.stage == "active" for row in live)
-        self._continues = stored.has_continued(tx)
-        self._found: dict[Kind, dict[str, tuple[Verdict, Fate, bool]]] = {kind: {} for kind in KINDS}
+        self._audit = audit
+        self._found: dict[Kind, dict[str, tuple[Verdict, Fate, str]]] = {kind: {} for kind in KINDS}
         self._examples: dict[tuple[Verdict, Fate], list[Example]] = {}
 
     def look(self, tx: Transaction, runs: Collection[str] | None = None) -> "Survey":
+        stages = {row.id: row.stage for row in releases.live(tx)}
+        self._only_superseded = stages.pop(self.target.id, None) == Stage.ACTIVE and not self._audit
+        self._superseded = set(stages)
+        self._continues = stored.has_continued(tx)
         if runs is not None:
             for found in self._found.values():
                 for run in runs:
@@ -85,8 +87,8 @@ class Survey:
                 reason = declared.problem(version, body)
             if said == "converted":
                 verdict, reason = "converted", f"bridge {bridge} converts it"
-            elif said == "declined":
-                verdict = "restarted" if kind == "state" else "declined"
+            elif said == "declined" and kind == "state":
+                verdict = "restarted"
             elif reason and bridge is None and version in bridged:
                 verdict, reason = "unread", f"{reason}; its bridge has not been run on it"
             elif reason:
@@ -95,14 +97,14 @@ class Survey:
                 verdict, reason = "unread", f"the reader of {target} has not been run on it"
             else:
                 continue
-            found[run] = (verdict, fate, status == "FINISHED")
+            found[run] = (verdict, fate, status)
             if len(examples := self._examples.setdefault((verdict, fate), [])) < _EXAMPLES:
                 examples.append(Example(kind, run, writer, reason))
 
     def _fate(self, bound_to: str, status: str) -> Fate | None:
         superseded = bound_to in self._superseded
-        if self._is_active and not superseded:
-            return "parked" if status == "PARKED" else "finished" if status == "FINISHED" else None
+        if self._only_superseded and not superseded:
+            return None
         if status == "FINISHED":
             return "read" if self._continues else "finished"
         if status == "PARKED":
@@ -115,14 +117,28 @@ class Survey:
         counts = Counter(entry[:2] for found in self._found.values() for entry in found.values())
         return [Group(*key, count, self._examples.get(key, [])) for key, count in sorted(counts.items())]
 
+    def could_drain(self) -> bool:
+        """Whether a run that stands in the way is one that its present release would still finish."""
+        return any(
+            fate == "read" and status not in ("FINISHED", "REPLAN_REQUIRED")
+            for found in self._found.values()
+            for _, fate, status in found.values()
+        )
+
     def runs(self, verdicts: Collection[Verdict], *, finished: bool) -> set[str]:
         """Those with such a record that the release would be handed."""
         return {
             run
             for found in self._found.values()
-            for run, (verdict, fate, is_finished) in found.items()
-            if verdict in verdicts and fate == "read" and is_finished == finished
+            for run, (verdict, fate, status) in found.items()
+            if verdict in verdicts and fate == "read" and (status == "FINISHED") == finished
         }
+
+
+def audit(tx: Transaction, catalog: Catalog, target: Release) -> Survey:
+    """All that the release would be handed. If it is already active, the other live ones keep their work."""
+    is_active = find_release(tx, target.id).stage == Stage.ACTIVE
+    return Survey(catalog, target, "drain" if is_active else "replan", audit=True).look(tx)
 
 
 def doubted_writers(tx: Transaction, catalog: Catalog, declared: Declared, kind: str) -> dict[str, bool]:
@@ -135,4 +151,4 @@ def doubted_writers(tx: Transaction, catalog: Catalog, declared: Declared, kind:
 
 
 def _ever_live(tx: Transaction, catalog: Catalog) -> Iterator[Release]:
-    return (catalog.release(tx, row.id) for row in releases.every(tx) if row.stage != "candidate")
+    return (catalog.release(tx, row.id) for row in releases.every(tx) if row.stage != Stage.CANDIDATE)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from backstay.core.calls import Outcome
 from backstay.core.record import Record
+from backstay.core.stored import Stored
 
 Again = Literal["replay", "continue"]
 
@@ -60,6 +61,8 @@ class Entry(Record, frozen=True):
     place: Place
     serves: tuple[str, ...]
     """The releases that the worker has found itself able to serve."""
+    read: tuple[str, ...] = ()
+    """Stamps of the records that the worker's reader has accepted."""
 
 
 class Earlier(Record, frozen=True, array_like=True):
@@ -88,6 +91,8 @@ class Unchecked(Record, frozen=True, tag=True):
     """The run belongs to a release that the worker has yet to check itself against. Nothing changed."""
 
     release: str
+    records: list[Stored] = []
+    """For the release's reader, which only a worker can run."""
 
 
 class Exit(Record, frozen=True):

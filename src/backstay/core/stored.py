@@ -11,6 +11,8 @@ from backstay.core.values import decode
 Kind = Literal["state", "queue"]
 KINDS: tuple[Kind, ...] = ("state", "queue")
 NOUNS = {"state": "saved state", "queue": "payload"}
+PROVES_NOTHING = "proves nothing"
+"""Said of a check that accepts a record known to be bad."""
 
 
 class Stored(Record, frozen=True, array_like=True, gc=False):
@@ -47,6 +49,17 @@ class Bridge(Record, frozen=True):
     version: int
     """Of the records that it takes."""
     target: str
+    keeps: str | None = None
+    """The snapshot that keeps each state as it was before this bridge replaced it."""
+
+
+class Pending(Record, frozen=True, array_like=True, gc=False):
+    """A record for a reader or a bridge."""
+
+    record: Stored
+    problem: str | None
+    """What the contract alone has against it."""
+    has_reading: bool = False
 
 
 def stamp_of(writer: str, revision: int, written_at: float) -> str:

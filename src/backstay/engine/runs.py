@@ -5,15 +5,15 @@ from typing import Any
 from backstay.core.calls import PENDING, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
-from backstay.core.release import Format
 from backstay.core.runs import Entered, Entry, Exit, Place, RunRow, RunStatus, Unchecked
 from backstay.core.schemas import compile_schema, violation
 from backstay.core.snapshot import LiveRelease, Snapshot, Stage
 from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name, decode
+from backstay.engine.handover import Handover
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.settlement import expire, withdraw
-from backstay.store import agents, intents, runs
+from backstay.store import agents, bridges, events, intents, runs, snapshots, stored
 from backstay.store.swaps import LEAVE_RUN, OPEN_RUN
 from backstay.store.transaction import Transaction
 
@@ -22,6 +22,12 @@ class Submitted(Record, frozen=True):
     run: str
     release: str
     status: RunStatus
+
+
+class CarriedCall(Record, frozen=True):
+    intent_id: str
+    tool: str
+    args: dict[str, Any]
 
 
 @operation(Role.AGENT)
@@ -89,7 +95,10 @@ def _enter_under_lock(context: Context, entry: Entry) -> Entered | Unchecked:
             runs.insert(tx, entry.run, entry.tenant, release.id, snapshot.epoch)
             runs.update(tx, entry.run, status=RunStatus.RUNNING, holder=entry.holder, worker=entry.worker)
             return Entered(release.id, snapshot.epoch, entry.tenant)
-        return _take_over(tx, snapshot, run, release, entry)
+        handover = Handover(tx, context.catalog, run, context.catalog.release(tx, release.id))
+        if any(record.stamp not in entry.read for record in handover.for_the_reader):
+            return Unchecked(release.id, handover.for_the_reader)
+        return _take_over(tx, snapshot, run, handover, entry)
 
 
 def _check_may_enter(run: RunRow, entry: Entry) -> None:
@@ -116,13 +125,10 @@ def _release_for(snapshot: Snapshot, run: RunRow | None, entry: Entry) -> LiveRe
     return snapshot.route(entry.run, run.tenant if run else entry.tenant, entry.place)
 
 
-def _take_over(tx: Transaction, snapshot: Snapshot, run: RunRow, release: LiveRelease, entry: Entry) -> Entered:
-    contract = release.spec.contract
+def _take_over(tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Handover, entry: Entry) -> Entered:
+    release = handover.release
     state = runs.state_header(tx, run.id)
-    if state:
-        _check_readable(run, release, "saved state", state.version, contract.state)
-    if run.payload_version is not None:
-        _check_readable(run, release, "payload", run.payload_version, contract.queue)
+    payload = handover.complete(tx)
 
     for intent in intents.open_ones(tx, run.id):
         if intent.outcome == Outcome.SENDING:
@@ -138,20 +144,30 @@ def _take_over(tx: Transaction, snapshot: Snapshot, run: RunRow, release: LiveRe
         changes |= {"release": release.id, "bound_epoch": snapshot.epoch, "failed": False, "score": None}
     if run.blocked_by == "drift" and (release.id, turn) != (run.release, run.turn):
         changes |= {"blocked": None, "blocked_by": None}
+    if run.blocked_by == "restore" and not snapshots.effects_since(tx, [run.id], runs.restored_to(tx, run.id)):
+        changes |= {"blocked": None, "blocked_by": None}
+        events.record(tx, "run_unblocked", run=run.id, held_for=run.blocked, reason="none of those effects stands")
     runs.update(tx, run.id, turn=turn, **changes)
 
     earlier = intents.earlier(tx, run.id, 0 if entry.again == "replay" else turn)
     saves = max([state.revision if state else 0, *(effect.checkpoint for effect in earlier)])
-    payload = None if run.payload_version is None else runs.payload(tx, run.id)
     return Entered(release.id, snapshot.epoch, run.tenant, turn, saves, payload, earlier)
 
 
-def _check_readable(run: RunRow, release: LiveRelease, what: str, version: int, format: Format) -> None:
-    if version not in format.reads:
-        raise Refused(
-            f"the {what} of run {run.id} has version {version}, and {release.id} reads only {list(format.reads)}",
-            hint=f"Promote a release that reads it, or give the work up with `backstay runs cancel {run.id}`.",
-        )
+@operation(Role.AGENT)
+def carried_calls(context: Context, run: str) -> list[CarriedCall]:
+    """A run's stale plans whose arguments a bridge has converted for its release, oldest first."""
+    with context.read() as tx:
+        release = find_run(tx, run).release
+        readings = stored.readings_of(tx, run, release)
+        carried = [
+            CarriedCall(intent_id, bridge.tool, decode(reading.detail))
+            for bridge in bridges.in_use(tx, release)
+            if bridge.tool
+            for intent_id, _, outcome in stored.unsent_plans(tx, bridge.source, bridge.tool, run)
+            if outcome == Outcome.STALE and (reading := readings.get(intent_id)) and reading.verdict == "converted"
+        ]
+        return sorted(carried, key=lambda call: call.intent_id)
 
 
 @hot_operation

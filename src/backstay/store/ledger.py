@@ -65,9 +65,18 @@ def erase_payloads(tx: Transaction, subject: str) -> int:
         "UPDATE events SET seal = :seal, salt = NULL, payload = NULL WHERE id = :id",
         ({"id": number, "seal": seal_of(salt, payload)} for number, salt, payload in rows),
     )
+    # A bridge may have made a copy of its arguments.
+    tx.execute(
+        """DELETE FROM readings WHERE agent = :agent AND kind = :subject
+            AND run = (SELECT run FROM intents WHERE agent = :agent AND id = :subject)""",
+        subject=subject,
+    )
     return len(rows)
 
 
 def erase_run_data(tx: Transaction, run: str) -> None:
-    for table in ("states", "payloads"):
+    for table in ("states", "payloads", "snapshot_states", "readings"):
         tx.execute(f"DELETE FROM {table} WHERE agent = :agent AND run = :run", run=run)
+    # What an outside check printed may quote the run.
+    tx.execute("UPDATE rehearsals SET checks = '[]', checked_at = 0 WHERE agent = :agent AND checked_at > 0")
+    tx.execute("UPDATE runs SET payload_version = NULL WHERE agent = :agent AND id = :run", run=run)

@@ -1,5 +1,6 @@
 """Runs, their queued payloads and their saved state."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -85,6 +86,11 @@ def count_unfinished(tx: Transaction) -> dict[str, dict[RunStatus, int]]:
     return counts
 
 
+def count_among(tx: Transaction, ids: Iterable[str]) -> Counter[tuple[str, str]]:
+    """By release and status."""
+    return Counter(tx.rows_among("SELECT release, status FROM runs WHERE agent = :agent AND id IN ({values})", ids))
+
+
 def count_queued(tx: Transaction) -> int:
     """Runs that were submitted and never entered, those to be replanned included."""
     sql = f"SELECT count(*) FROM runs WHERE agent = :agent AND {UNFINISHED} AND status <> 'PARKED' AND worker IS NULL"
@@ -114,3 +120,53 @@ def state(tx: Transaction, run_id: str) -> SavedState | None:
 def state_header(tx: Transaction, run_id: str) -> StateHeader | None:
     sql = f"SELECT {columns(StateHeader)} FROM states WHERE agent = :agent AND run = :run"
     return tx.one(StateHeader, sql, run=run_id)
+
+
+def replace_state(tx: Transaction, run_id: str, release: str, version: int, body: str) -> None:
+    """Its revision and what it had not seen stay, since it stands for the same point in the run."""
+    sql = "UPDATE states SET release = :release, version = :version, body = :body WHERE agent = :agent AND run = :run"
+    tx.execute(sql, run=run_id, release=release, version=version, body=body)
+
+
+def park(tx: Transaction, ids: Iterable[str]) -> list[str]:
+    sql = """UPDATE runs SET parked_from = status, status = 'PARKED', holder = NULL, updated_at = {now}
+        WHERE agent = :agent AND id IN ({values}) AND status NOT IN ('PARKED', 'CANCELLED') RETURNING id"""
+    return [run_id for (run_id,) in tx.rows_among(sql, ids)]
+
+
+def parked_ids(tx: Transaction, after: str, limit: int) -> list[str]:
+    sql = f"""SELECT id FROM runs WHERE agent = :agent AND {UNFINISHED} AND status = 'PARKED' AND id > :after
+        ORDER BY id LIMIT :limit"""
+    return [run_id for (run_id,) in tx.rows(sql, after=after, limit=limit)]
+
+
+def unpark(tx: Transaction, run_id: str) -> None:
+    """A finished run is finished again. Any other is replanned."""
+    tx.execute(
+        """UPDATE runs SET parked_from = NULL, updated_at = {now},
+            status = CASE WHEN parked_from = 'FINISHED' THEN 'FINISHED' ELSE 'REPLAN_REQUIRED' END
+        WHERE agent = :agent AND id = :id AND status = 'PARKED'""",
+        id=run_id,
+    )
+
+
+def displace(tx: Transaction, ids: Iterable[str]) -> None:
+    """Whoever holds one of these runs can no longer call or save."""
+    sql = """UPDATE runs SET holder = NULL, updated_at = {now},
+            status = CASE WHEN status = 'RUNNING' THEN 'INTERRUPTED' ELSE status END
+        WHERE agent = :agent AND id IN ({values}) AND holder IS NOT NULL RETURNING 1"""
+    list(tx.rows_among(sql, ids))
+
+
+def hold_for_restore(tx: Transaction, reasons: dict[str, str], since: float) -> None:
+    """A run that an earlier restore still holds keeps the earlier time."""
+    tx.execute_many(
+        """UPDATE runs SET blocked = :blocked, blocked_by = 'restore', updated_at = {now},
+            restored_to = CASE WHEN blocked_by = 'restore' AND restored_to < :since THEN restored_to ELSE :since END
+        WHERE agent = :agent AND id = :id""",
+        ({"id": run_id, "blocked": reason, "since": since} for run_id, reason in reasons.items()),
+    )
+
+
+def restored_to(tx: Transaction, run_id: str) -> float:
+    return float(tx.value("SELECT restored_to FROM runs WHERE agent = :agent AND id = :id", id=run_id) or 0)

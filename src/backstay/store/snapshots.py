@@ -8,7 +8,7 @@ from backstay.core.record import Record
 from backstay.core.values import decode, to_text
 from backstay.store.transaction import Transaction, as_records, columns
 
-Origin = Literal["operator", "promotion", "replaced"]
+Origin = Literal["operator", "promotion", "replaced", "bridge"]
 
 _FIELDS = "release, version, revision, saved_at, unseen, body"
 _COPY = f"INSERT INTO snapshot_states (agent, run, snapshot, {_FIELDS})"
@@ -27,7 +27,8 @@ class StateSnapshot(Record, frozen=True):
 
 
 def every(tx: Transaction) -> list[StateSnapshot]:
-    return tx.all(StateSnapshot, f"SELECT {columns(StateSnapshot)} FROM snapshots WHERE agent = :agent ORDER BY number")
+    sql = f"SELECT {columns(StateSnapshot)} FROM snapshots WHERE agent = :agent AND states >= 0 ORDER BY number"
+    return tx.all(StateSnapshot, sql)
 
 
 def take(tx: Transaction, origin: Origin, reason: str, runs: Collection[str] | None = None) -> StateSnapshot:
@@ -51,20 +52,32 @@ def take(tx: Transaction, origin: Origin, reason: str, runs: Collection[str] | N
     return snapshot
 
 
+def add_to(tx: Transaction, snapshot: str, run: str) -> None:
+    """Keeps a run's state in a snapshot that covers only some runs, in place of any earlier copy there."""
+    where = "WHERE agent = :agent AND run = :run"
+    replaced = tx.execute(f"DELETE FROM snapshot_states {where} AND snapshot = :id", run=run, id=snapshot)
+    tx.execute(f"{_COPY} SELECT agent, run, :id, {_FIELDS} FROM states {where}", run=run, id=snapshot)
+    if not replaced:
+        sql = "UPDATE snapshots SET states = CASE WHEN states < 0 THEN 1 ELSE states + 1 END"
+        tx.execute(f"{sql} WHERE agent = :agent AND id = :id", id=snapshot)
+
+
 def delete(tx: Transaction, snapshot: str) -> None:
     """Its row stays, so that its id is never given again."""
     tx.execute("DELETE FROM snapshot_states WHERE agent = :agent AND snapshot = :id", id=snapshot)
     tx.execute("UPDATE snapshots SET states = -1 WHERE agent = :agent AND id = :id", id=snapshot)
 
 
-def differing(tx: Transaction, snapshot: StateSnapshot) -> list[str]:
+def differing(tx: Transaction, snapshot: StateSnapshot, among: Collection[str] | None) -> list[str]:
     """The runs, less the cancelled, whose state is not what the snapshot has."""
     sql = f"""SELECT r.id FROM runs r
         LEFT JOIN states s ON s.agent = r.agent AND s.run = r.id
         LEFT JOIN snapshot_states k ON k.agent = r.agent AND k.run = r.id AND k.snapshot = :id
         WHERE r.agent = :agent AND r.status <> 'CANCELLED' {"" if snapshot.whole else "AND k.run IS NOT NULL"}
-            AND (s.body IS DISTINCT FROM k.body OR s.version IS DISTINCT FROM k.version) ORDER BY r.id"""
-    return [run for (run,) in tx.rows(sql, id=snapshot.id)]
+            AND (s.body IS DISTINCT FROM k.body OR s.version IS DISTINCT FROM k.version)"""
+    if among is None:
+        return sorted(run for (run,) in tx.rows(sql, id=snapshot.id))
+    return sorted(run for (run,) in tx.rows_among(f"{sql} AND r.id IN ({{values}})", set(among), id=snapshot.id))
 
 
 def remove_states(tx: Transaction, runs: Collection[str]) -> None:
@@ -73,7 +86,6 @@ def remove_states(tx: Transaction, runs: Collection[str]) -> None:
 
 def put_back(tx: Transaction, snapshot: str, runs: Collection[str]) -> None:
     """A state keeps its revision, and vouches for no call made after it was saved, whatever that call's checkpoint."""
-    remove_states(tx, runs)
     kept = "k.agent = :agent AND k.snapshot = :id AND k.run IN ({values})"
     sql = f"""INSERT INTO states (agent, run, {_FIELDS})
         SELECT agent, run, release, version, revision, {{now}}, unseen, body FROM snapshot_states k

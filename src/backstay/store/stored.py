@@ -109,3 +109,41 @@ def set_rehearsed(tx: Transaction, release: str, rehearsal: Rehearsed) -> None:
         checked_at=rehearsal.checked_at,
         checks=to_text(rehearsal.checks),
     )
+
+
+def standing_by_tool(tx: Transaction, release: str) -> dict[str, int]:
+    """A release's successful writes, less the compensations and what they undid."""
+    sql = """SELECT tool, count(*) FROM intents WHERE agent = :agent AND release = :release AND is_write = 1
+        AND outcome = 'SUCCEEDED' AND compensates IS NULL AND compensated_by IS NULL GROUP BY 1 ORDER BY 1"""
+    return dict(tx.rows(sql, release=release))
+
+
+def latest_calls(tx: Transaction, release: str, limit: int) -> list[tuple[str, str, str]]:
+    """Id, run and tool of a release's latest calls that were sent or planned."""
+    sql = """SELECT id, run, tool FROM intents WHERE agent = :agent AND release = :release AND run IS NOT NULL
+        AND outcome <> 'BLOCKED' ORDER BY id DESC LIMIT :limit"""
+    return tx.rows(sql, release=release, limit=limit)
+
+
+def unsent_plans(tx: Transaction, release: str, tool: str, run: str | None = None) -> list[tuple[str, str, str]]:
+    """Id, run and outcome of the plans that an unfinished run has neither sent nor made again. None needed approval."""
+    sql = f"""SELECT i.id, i.run, i.outcome FROM intents i
+        WHERE i.agent = :agent AND i.release || '' = :release AND i.tool = :tool AND i.approval IS NULL
+            AND i.outcome IN ('AUTHORIZED', 'STALE') AND (i.run, i.turn) IN (
+                SELECT id, turn FROM runs WHERE agent = :agent AND {UNFINISHED}{" AND id = :run" * bool(run)})
+            AND NOT EXISTS (SELECT 1 FROM intents later WHERE later.agent = :agent AND later.run = i.run
+                AND later.tool = i.tool AND later.id > i.id AND later.outcome IN ('SUCCEEDED', 'SENDING', 'UNKNOWN')
+                AND (later.release <> i.release OR later.digest = i.digest))"""
+    return sorted(tx.rows(sql, release=release, tool=tool, run=run))
+
+
+def still_there(tx: Transaction, readings: list[Reading]) -> list[Reading]:
+    """Those whose records have not been erased."""
+    present: set[tuple[str, str]] = set()
+    for kind, (table, *_) in _SOURCES.items():
+        sql = f"SELECT run FROM {table} WHERE agent = :agent AND run IN ({{values}})"
+        present |= {(kind, run) for (run,) in tx.rows_among(sql, (r.run for r in readings if r.kind == kind))}
+    sql = """SELECT i.id, i.run FROM intents i WHERE i.agent = :agent AND i.id IN ({values}) AND NOT EXISTS (
+        SELECT 1 FROM events WHERE agent = :agent AND subject = i.id AND kind = 'erased')"""
+    present.update(tx.rows_among(sql, (reading.kind for reading in readings if reading.kind not in _SOURCES)))
+    return [reading for reading in readings if (reading.kind, reading.run) in present]

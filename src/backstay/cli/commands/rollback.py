@@ -1,25 +1,93 @@
+import sys
+import time
+from pathlib import Path
+
 import click
 
 from backstay.cli import output
-from backstay.cli.shell import Shell, required_reason, with_shell
+from backstay.cli.outside_state import state_option
+from backstay.cli.shell import Shell, optional_reason, with_shell
 from backstay.control.known_good import PARTS
-from backstay.control.rollback import Rollback, rollback
+from backstay.control.rollback import roll_back
+from backstay.control.rollback_plan import Plan, Request
 from backstay.core.release import InFlight
 from backstay.core.wording import plural
+
+_MOST_LISTED = 8
 
 
 @click.command("rollback")
 @click.argument("release", required=False)
-@click.option("--in-flight", type=click.Choice(["replan", "drain", "cancel"]), default="replan")
+@click.option("--dry-run", is_flag=True, help="Show the plan and change nothing.")
+@click.option(
+    "--in-flight",
+    type=click.Choice(["replan", "drain", "cancel"]),
+    default="replan",
+    show_default=True,
+    help="What becomes of the unfinished runs of the releases that it revokes.",
+)
+@click.option("--park", is_flag=True, help="Set aside the runs that the target can't read.")
 @click.option("--waive", type=click.Choice(PARTS), multiple=True, help="Pass over a part of known-good.")
-@required_reason
+@state_option
+@optional_reason
 @with_shell
-def command(shell: Shell, release: str | None, in_flight: InFlight, waive: tuple[str, ...], reason: str) -> None:
-    """Go back, as a whole, to a release that is known to work."""
-    shell.show(shell.call(rollback, reason, release, in_flight, waive), _render)
+def command(
+    shell: Shell,
+    release: str | None,
+    dry_run: bool,
+    in_flight: InFlight,
+    park: bool,
+    waive: tuple[str, ...],
+    states: dict[str, Path],
+    reason: str,
+) -> None:
+    """Go back, as a whole, to a release that is known to work. It needs a --reason, unless it is a dry run.
+
+    With no RELEASE it ends the canary if there is one, or else takes the latest earlier release that is known-good.
+    """
+    # The time that this process took to start has passed since the command was typed, at the least.
+    asked_ago = time.process_time() if command.name in sys.argv[1:4] else 0
+    request = Request(release, in_flight, waive, park)
+    plan = roll_back(shell.backend, request, reason, dry_run=dry_run, states=states, asked_ago=asked_ago)
+    shell.show(plan, _render, ok=plan.allowed)
 
 
-def _render(done: Rollback) -> None:
-    output.checklist(done.checks)
-    output.line(f"{done.target} is active. {plural(done.standing, 'effect')} still stand.", bold=True)
-    output.on_the_wire(done.on_the_wire)
+def _render(plan: Plan) -> None:
+    if plan.done_already:
+        output.line(f"{plan.target} is already active: {plan.done_already}. Nothing changed.", bold=True)
+        output.line("To go further back, name the release: `backstay rollback R --reason TEXT`.")
+        return
+    output.line(f"Rollback from {', '.join(plan.revoked)} to {plan.target}", bold=True)
+    _section("Changes", [", ".join(plan.changes) or "none", *(f"widens: {text}" for text in plan.widens)])
+    _section("Passed over", plan.passed_over)
+    output.checklist(plan.checks)
+    moves = [f"{move.count:,} {move.status} under {move.release}: {move.becomes}" for move in plan.runs]
+    moves += [f"{plural(plan.stale_plans, 'planned call')}: stale, and not sent"] * bool(plan.stale_plans)
+    _section("Runs", moves or ["none in flight"])
+    effects = [
+        f"{effect.count:,} {effect.tool} by {effect.release}: {'reversible' if effect.reversible else 'irreversible'}, "
+        + (f"owned by {effect.owner}" if effect.owner else "with no owner")
+        for effect in plan.effects
+    ]
+    effects += [f"{plan.unknown:,} UNKNOWN: `backstay reconcile` settles them"] * bool(plan.unknown)
+    _section("Effects", effects or ["none"])
+    output.on_the_wire(plan.on_the_wire)
+    stand = f"{plural(plan.standing, 'effect')} {'still' if plan.applied else 'would still'} stand"
+    stand += "s" * (plan.applied and plan.standing == 1)
+    if plan.applied:
+        output.line(f"{plan.target} is active. {stand}.", bold=True)
+        if plan.parked:
+            output.next_step(f"{plural(plan.parked, 'run')} parked: `backstay runs list --status PARKED`")
+        for release in dict.fromkeys(effect.release for effect in plan.effects):
+            output.next_step(f"`backstay compensate --release {release}` shows how to undo what {release} did")
+    elif plan.allowed:
+        output.line(f"This rollback is allowed. {stand}. Nothing changed.", bold=True)
+        output.next_step("run it again with --reason TEXT in place of --dry-run")
+    else:
+        output.line("This rollback would be refused. Nothing changed.", "red", bold=True)
+
+
+def _section(title: str, lines: list[str]) -> None:
+    more = [f"and {len(lines) - _MOST_LISTED} more; --json lists them all"] * (len(lines) > _MOST_LISTED)
+    for number, text in enumerate(lines[:_MOST_LISTED] + more):
+        output.line(f"{'' if number else title:<13}{text}")

@@ -1,0 +1,23 @@
+from pathlib import Path
+
+import click
+
+from backstay.cli import output
+from backstay.cli.outside_state import state_option
+from backstay.cli.shell import Shell, with_shell
+from backstay.control.rehearse import Rehearsal, rehearse
+
+
+@click.command("rehearse")
+@click.argument("release")
+@state_option
+@with_shell
+def command(shell: Shell, release: str, states: dict[str, Path]) -> None:
+    """Try a release's code on copies of real state, queued work and calls. Nothing is sent."""
+    done = rehearse(shell.backend, release, states=states)
+    shell.show(done, _render, ok=done.passed)
+
+
+def _render(done: Rehearsal) -> None:
+    output.checklist(done.checks)
+    output.line(f"{done.release} {'passed' if done.passed else 'failed'} its rehearsal.", bold=True)

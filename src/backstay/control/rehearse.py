@@ -1,0 +1,62 @@
+"""`rehearse R`: everything that can be tried of a release on what has really happened, with nothing sent."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from backstay.control.compatibility import record_checks, rehearsal_checks
+from backstay.control.rehearsal import Rehearser, recorded_calls
+from backstay.control.survey import Group, audit
+from backstay.core.checks import Check
+from backstay.core.record import Record
+from backstay.core.stored import PROVES_NOTHING, Pending
+from backstay.engine.operations import Backend, Context, Role, operation
+from backstay.store import evidence, releases
+
+
+class Rehearsal(Record, frozen=True):
+    release: str
+    passed: bool
+    checks: list[Check]
+    records: list[Group]
+
+
+def rehearse(
+    backend: Backend, release: str, root: Path | None = None, states: Mapping[str, Path] | None = None
+) -> Rehearsal:
+    """Runs on the caller's side, and records the result as evidence."""
+    from backstay.evidence.rehearsal_calls import check_calls
+
+    with Rehearser(backend, release, root, states) as rehearser:
+        rehearser.run()
+        rehearser.catch_up()
+        target = rehearser.needs.release
+        calls: dict[str, list[Pending]] = {}
+        for source in backend.call(releases_to_replay, target):
+            for tool, records in backend.call(recorded_calls, source).items():
+                calls.setdefault(tool, []).extend(records)
+        checks = check_calls(rehearser.bench, calls) if calls else [Check("calls", "off", "none is recorded yet")]
+        return backend.call(conclude_rehearsal, target, checks, rehearser.has_read)
+
+
+@operation(Role.VIEWER)
+def releases_to_replay(context: Context, release: str) -> list[str]:
+    """Those whose calls a release is rehearsed on: the live ones, and itself."""
+    with context.read() as tx:
+        return list(dict.fromkeys([*(row.id for row in releases.live(tx)), context.catalog.release(tx, release).id]))
+
+
+@operation(Role.CI)
+def conclude_rehearsal(context: Context, release: str, calls: list[Check], has_read: bool) -> Rehearsal:
+    """Judge a release by its latest rehearsal, and record that."""
+    with context.read() as tx:
+        target = context.catalog.release(tx, release)
+        groups = audit(tx, context.catalog, target).groups()
+        ways = [f"Set those runs aside: `backstay runs park --unreadable-by {target.id} --reason TEXT`."]
+        checks = record_checks(target, groups, ways, unread="warning" if has_read else "failed")
+        checks += [*rehearsal_checks(tx, target), *calls]
+    passed = not any(check.blocks or PROVES_NOTHING in check.detail for check in checks)
+    with context.write() as tx:
+        # Names only: a detail may quote a user's record.
+        failed = [check.name for check in checks if check.blocks or PROVES_NOTHING in check.detail]
+        evidence.add(tx, target.digest, "rehearsal", "rehearsal", {"passed": passed, "failed": failed})
+    return Rehearsal(target.id, passed, checks, groups)

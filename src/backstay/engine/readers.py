@@ -1,0 +1,53 @@
+"""Asking a release's reader about a record, and refusing a run whose record it can't read."""
+
+import inspect
+from collections.abc import Callable
+from shlex import quote
+from typing import Any
+
+from backstay.core.errors import Refused
+from backstay.core.stored import NOUNS, Stored
+from backstay.core.values import decode, storable
+from backstay.manifest.functions import describe_error
+
+_LONGEST_REASON = 600
+
+
+def answer_of(function: Callable[[Any], Any], value: Any) -> Any:
+    answer = function(value)
+    if not inspect.iscoroutine(answer):
+        return answer
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    # On a thread of its own, since the caller's may have a loop running.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, answer).result()
+
+
+def raised(error: BaseException) -> str:
+    return storable(describe_error(error))[:_LONGEST_REASON]
+
+
+def rejection(reader: Callable[[Any], Any], body: str, release: str) -> str | None:
+    """Why the reader won't have the record. It is given a copy of its own."""
+    try:
+        if answer_of(reader, decode(body)) is False and body != "false":
+            return f"the reader of {release} returned False"
+    except (Exception, SystemExit) as error:
+        return f"the reader of {release} raised {raised(error)}"
+    return None
+
+
+def unreadable(record: Stored, release: str, problem: str) -> Refused:
+    run = quote(record.run)
+    ways = [
+        f"Convert it: `backstay bridge add MODULE:FUNCTION --{record.kind} --from {record.writer} --to {release}`, "
+        f"or `backstay rehearse {release}` if there is such a bridge. Or promote a release that reads it.",
+        f"Or go back to a snapshot: `backstay state restore --run {run}`. Or to no state: `backstay state reset {run}`."
+        if record.kind == "state"
+        else f"Or give the work up with `backstay runs cancel {run}`, and submit it again under a new id.",
+    ]
+    return Refused(
+        f"{release} can't read the {NOUNS[record.kind]} of run {record.run}: {problem}", hint="\n".join(ways)
+    )

@@ -1,0 +1,167 @@
+"""Checks of state that Backstay doesn't hold: a checkpointer, an application's database, a runtime's config."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+import apsw
+
+from backstay.core.checks import Check
+from backstay.core.errors import BackstayError, InvalidInput
+from backstay.core.release import OutsideCheck
+from backstay.core.stored import PROVES_NOTHING
+from backstay.core.values import note
+from backstay.engine.apart import Context
+from backstay.engine.readers import answer_of, raised
+from backstay.evidence.rehearsal import Bench
+from backstay.manifest.locate import find_manifest
+
+RUNTIME = "runtime"
+_CHECK_SECONDS = 300.0
+_OUTPUT_KEPT = 1500
+_SQLITE_HEADER = b"SQLite format 3\0"
+
+
+def run_checks(bench: Bench, root: Path | None, states: Mapping[str, Path]) -> list[Check]:
+    """Paths are relative to `root`, which is by default the folder of the nearest manifest."""
+    spec = bench.spec
+    root = root or (manifest.parent if (manifest := find_manifest(Path.cwd())) else Path.cwd())
+    known = [*spec.contract.checks, *[RUNTIME] * bool(spec.runtime.check)]
+    for name, path in states.items():
+        if name not in known:
+            raise InvalidInput(f"{bench.release} has no check {name}", hint=f"It has: {', '.join(known) or 'none'}.")
+        if not path.exists():
+            raise InvalidInput(f"there is no file or folder {path}")
+
+    def source(name: str, path: str | None) -> Path | None:
+        return states.get(name) or (root / Path(path).expanduser() if path else None)
+
+    checks = [_check(bench, name, check, source(name, check.path)) for name, check in spec.contract.checks.items()]
+    if spec.runtime.check:
+        checks.append(_check_runtime(bench, source(RUNTIME, spec.environment.state_path)))
+    return checks
+
+
+def _check(bench: Bench, name: str, check: OutsideCheck, source: Path | None) -> Check:
+    label, release = f"check {name}", bench.release
+    if source and not source.exists():
+        fix = f"If that state is on another machine, fetch a copy and add --state {name}=PATH."
+        return Check(label, "warning", f"not checked: there is no {source} here", fix)
+    try:
+        passed, said = _ask(bench, check, source)
+        if not passed:
+            fix = f"Put that state in a form that {release} reads; Backstay doesn't hold it, so it can't park it."
+            return Check(label, "failed", f"{release} can't read {check.path or 'its state'}: {said}", fix)
+        if check.known_bad is None:
+            detail = f"{said or 'it passed'}; with no known_bad, nothing shows that it can fail"
+            return Check(label, "warning", detail)
+        if _ask(bench, check, bench.apart.root / check.known_bad)[0]:
+            fix = "Make the check reject that file, in a new release."
+            return Check(label, "warning", f"it accepts {check.known_bad}, so it {PROVES_NOTHING}", fix)
+    except BackstayError as error:
+        return _could_not_run(label, release, error)
+    return Check(label, "passed", f"{said or 'it passed'}; it rejects {check.known_bad}")
+
+
+def _check_runtime(bench: Bench, source: Path | None) -> Check:
+    """The command finds a copy of `environment.state_path` where the manifest says, inside the checkout."""
+    spec, root = bench.spec, bench.apart.root
+    inside = (root / (spec.environment.state_path or "")).resolve()
+    place = inside if root in inside.parents and not inside.exists() else None
+    absent = source if source and not source.exists() else None
+    try:
+        passed, said = _ask(bench, OutsideCheck(command=spec.runtime.check), None if absent else source, place)
+    except BackstayError as error:
+        return _could_not_run(RUNTIME, bench.release, error)
+    if not passed:
+        fix = f"Put the config back as the runtime of {bench.release} has it, from a backup or by hand."
+        return Check(RUNTIME, "failed", said, fix)
+    if absent:
+        fix = f"If that state is on another machine, fetch a copy and add --state {RUNTIME}=PATH."
+        return Check(
+            RUNTIME, "warning", f"its check passed on the release's files alone: there is no {absent} here", fix
+        )
+    return Check(RUNTIME, "passed", f"`{shlex.join(spec.runtime.check)}` passed")
+
+
+def _could_not_run(label: str, release: str, error: BackstayError) -> Check:
+    return Check(
+        label, "failed", f"it could not be run: {error.message}", f"Run this where the code of {release} runs."
+    )
+
+
+def _ask(bench: Bench, check: OutsideCheck, source: Path | None, place: Path | None = None) -> tuple[bool, str]:
+    with tempfile.TemporaryDirectory(dir=bench.apart.root.parent, ignore_cleanup_errors=True) as scratch:
+        copy = None
+        if source:
+            _copy(source, copy := place or Path(scratch, source.resolve().name))
+        passed, said = bench.apart.call(
+            f"{__name__}:_run", check.python, check.command, copy and str(copy), timeout=_CHECK_SECONDS
+        )
+    return passed, note(said.replace(f"{scratch}{os.sep}", "").replace(f"{bench.apart.root}{os.sep}", ""))
+
+
+def _copy(source: Path, destination: Path) -> None:
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, destination, copy_function=_copy_file, ignore_dangling_symlinks=True)
+        else:
+            _copy_file(str(source), str(destination))
+    except (OSError, apsw.Error) as error:
+        raise InvalidInput(f"{source} can't be copied: {error}") from None
+
+
+def _copy_file(source: str, destination: str) -> None:
+    """A live SQLite database is copied as of one moment, with what its log holds."""
+    database, _, ending = source.rpartition("-")
+    if not Path(source).is_file() or (ending in ("wal", "shm", "journal") and _is_database(database)):
+        return
+    if not _is_database(source):
+        shutil.copyfile(source, destination)
+        return
+    with (
+        closing(apsw.Connection(source, apsw.SQLITE_OPEN_READONLY)) as live,
+        closing(apsw.Connection(destination)) as copy,
+    ):
+        live.set_busy_timeout(10_000)
+        with copy.backup("main", live, "main") as backup:
+            backup.step()
+        # Closing then leaves one file, with no log beside it.
+        copy.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+
+def _is_database(path: str) -> bool:
+    if not Path(path).is_file():
+        return False
+    with Path(path).open("rb") as file:
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+
+
+def _run(child: Context, reference: str | None, command: list[str], path: str | None) -> tuple[bool, str]:
+    if reference is None:
+        return _run_command(child, command, path or "")
+    function = child.loader.contract_function(child.spec, reference)
+    try:
+        answer = answer_of(function, Path(path) if path else None)
+    except Exception as error:
+        return False, raised(error)
+    return (False, "it returned False") if answer is False else (True, answer if isinstance(answer, str) else "")
+
+
+def _run_command(child: Context, command: list[str], path: str) -> tuple[bool, str]:
+    arguments = [argument.replace("{path}", path) for argument in command]
+    environment = os.environ | {"BACKSTAY_STATE_PATH": path}
+    # A file and not a pipe, which a daemon left behind by the command would hold open.
+    with tempfile.TemporaryFile() as log:
+        status = subprocess.call(arguments, cwd=child.root, env=environment, stdout=log, stderr=log)
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
+        printed = " ".join(log.read().decode(errors="replace").split())
+    if status == 0:
+        return True, ""
+    return False, f"`{shlex.join(command)}` exited with {status}: {printed or 'no output'}"
