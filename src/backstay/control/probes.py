@@ -1,9 +1,12 @@
 """Running a release's probes, and the gate that asks for them."""
 
+from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from backstay.control.switches import show_policy
 from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.release import Environment, Release
@@ -11,9 +14,14 @@ from backstay.core.values import checked_name
 from backstay.core.wording import plural
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
+from backstay.engine.releases import get_bundle, get_release
 from backstay.evidence.probes.results import ProbeResult
 from backstay.store import agents, evidence
 from backstay.store.transaction import Transaction
+
+if TYPE_CHECKING:
+    from backstay.evidence.probes.drafting import Drafted
+    from backstay.evidence.probes.running import Subject
 
 _MOST_NAMED = 8
 
@@ -40,13 +48,26 @@ def run_probes(backend: Backend, release_id: str, probes_file: Path | None) -> P
     """Runs each probe on the caller's side and records the result. With no file it does nothing."""
     if probes_file is None or not probes_file.is_file():
         return None
-    from backstay.control.switches import show_policy
-    from backstay.engine.releases import get_bundle, get_release
-    from backstay.evidence.probes.running import Subject, run_file
+    from backstay.evidence.probes.running import run_file
+
+    subject, policy = _subject(backend, release_id)
+    results = run_file(subject, probes_file)
+    return ProbeReport(subject.release, results, backend.call(record_probes, subject.release, policy, results))
+
+
+def record_expectations(backend: Backend, release_id: str, path: Path, again: Collection[str] = ()) -> "list[Drafted]":
+    """`draft_probes`, for a stored release under today's policy."""
+    from backstay.evidence.probes.drafting import draft_probes
+
+    return draft_probes(_subject(backend, release_id)[0], path, again)
+
+
+def _subject(backend: Backend, release_id: str) -> "tuple[Subject, str]":
+    """With the policy's id."""
+    from backstay.evidence.probes.running import Subject
 
     release, revision = backend.call(get_release, release_id), backend.call(show_policy)
-    results = run_file(Subject(release.id, backend.call(get_bundle, release.id), revision.policy), probes_file)
-    return ProbeReport(release.id, results, backend.call(record_probes, release.id, revision.id, results))
+    return Subject(release.id, backend.call(get_bundle, release.id), revision.policy), revision.id
 
 
 @operation(Role.CI)

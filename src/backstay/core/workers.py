@@ -1,6 +1,7 @@
 """Workers, and what they attest."""
 
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 from backstay.core.record import Record
 from backstay.core.release import Environment, FileDigests, Spec
@@ -18,6 +19,8 @@ class Attestation(Record, frozen=True):
     """Names that are set and not empty."""
     refusals: dict[str, dict[str, str]] = {}
     """By release digest: the components that it tried and failed to load, and why."""
+    supervises: bool = False
+    """It starts each release in that release's own environment, as `backstay exec` does."""
 
 
 class Worker(Record, frozen=True):
@@ -57,10 +60,29 @@ def pinned_packages(spec: Spec) -> Iterator[tuple[str, str, str]]:
 
 def environment_mismatches(attestation: Attestation, spec: Spec) -> dict[str, str]:
     problems = {}
-    for name in Environment.__struct_fields__:
-        wanted, held = getattr(spec.environment, name), getattr(attestation.environment, name)
-        if wanted is not None and held is not None and held != wanted:
-            problems["environment"] = f"its {name} is {held}, not {wanted}"
+    if not attestation.supervises and (
+        differences := environment_differences(attestation.environment, spec.environment)
+    ):
+        problems["environment"] = "; ".join(differences)
     if missing := [name for name in spec.contract.migrations if name not in attestation.migrations]:
         problems["contract"] = f"it lacks the migration {', '.join(missing)}"
     return problems
+
+
+def environment_differences(held: Environment, wanted: Environment) -> list[str]:
+    """A part that the worker doesn't attest, or that the release doesn't name, is no difference."""
+    parts = ((name, getattr(held, name), getattr(wanted, name)) for name in Environment.__struct_fields__)
+    return [
+        f"its {name} is {has}, not {needs}"
+        for name, has, needs in parts
+        if has is not None and needs is not None and not is_same_place(has, needs)
+    ]
+
+
+def is_same_place(held: str, wanted: str) -> bool:
+    """A release runs in many folders, so `ops` and `profiles/ops` both fit `/srv/profiles/ops`."""
+    ending = PurePosixPath(wanted.removeprefix("~/")).parts
+    path = PurePosixPath(held)
+    # OpenClaw keeps the profile NAME in NAME/user-data.
+    paths = (path, path.parent) if path.name == "user-data" else (path,)
+    return not ending or any(path.parts[-len(ending) :] == ending for path in paths)

@@ -7,14 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
-
 from backstay.client import open_backend, store_url
 from backstay.control.leases import MAX_LEASE_SECONDS
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Environment
 from backstay.core.runs import Again
 from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name
+from backstay.engine.environment import Source, checked_sources
 from backstay.engine.releases import get_file
 from backstay.engine.runs import Submitted, submit
 from backstay.manifest.locate import agent_name, find_manifest
@@ -65,13 +63,13 @@ def connect(
     manifest: str | Path | None = None,
     name: str | None = None,
     lease: float | None = None,
-    environment: Mapping[str, str] | None = None,
+    environment: Mapping[str, Source] | None = None,
     migrations: Sequence[str] | None = None,
     worker: bool = True,
 ) -> Agent:
     """Connects this process as a worker, which holds a lease and attests the code that it has loaded.
 
-    A process that only submits work passes `worker=False`.
+    A process that only submits work passes `worker=False`. `environment` takes what `backstay.attest` does.
     """
     path = _manifest_path(manifest)
     if agent is None:
@@ -81,10 +79,10 @@ def connect(
     if migrations is None:
         migrations = os.environ.get("BACKSTAY_MIGRATIONS", "").replace(",", " ").split()
     name = checked_name(name or os.environ.get("BACKSTAY_WORKER") or socket.gethostname(), "a worker's name")
-    seconds, claimed = _lease_seconds(lease), _environment(environment)
+    seconds, sources = _lease_seconds(lease), checked_sources(environment or {})
     backend = open_backend(agent, store_url(path, url))
     attester = Attester(
-        path.parent if path else Path.cwd(), lambda digest: backend.call(get_file, digest), claimed, migrations
+        path.parent if path else Path.cwd(), lambda digest: backend.call(get_file, digest), sources, migrations
     )
     connected = Agent(Worker(backend, attester, name, seconds))
     if worker:
@@ -101,12 +99,6 @@ def _manifest_path(given: str | Path | None) -> Path | None:
     if not path.is_file():
         raise InvalidInput(f"there is no manifest at {path}")
     return path
-
-
-def _environment(given: Mapping[str, str] | None) -> Environment:
-    if unknown := set(given or ()) - set(Environment.__struct_fields__):
-        raise InvalidInput(f"environment has no {min(unknown)}; it has {', '.join(Environment.__struct_fields__)}")
-    return msgspec.convert({name: str(value) for name, value in (given or {}).items()}, Environment)
 
 
 def _lease_seconds(given: float | None) -> float:

@@ -1,36 +1,55 @@
 """What a worker says about itself."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Environment, Release, Spec
-from backstay.core.workers import Attestation, environment_mismatches, pinned_packages
+from backstay.core.workers import Attestation, environment_differences, environment_mismatches, pinned_packages
+from backstay.engine.environment import Source, observe, revision
 from backstay.engine.loading import CodeLoader
 from backstay.manifest.text import read_stored_form
 
 
 class Attester:
     def __init__(
-        self, root: Path, stored: Callable[[str], bytes], environment: Environment, migrations: Sequence[str]
+        self, root: Path, stored: Callable[[str], bytes], sources: Mapping[str, Source], migrations: Sequence[str]
     ) -> None:
         self.root = root
         self.loader = CodeLoader(root, stored)
-        self.environment = environment
+        self._sources = sources
+        self._profiles: list[str] = []
+        self._observed = (-1, Environment())
         self._migrations = sorted(migrations)
         self._refusals: dict[str, dict[str, str]] = {}
         self._on_disk: dict[str, tuple[tuple[int, int], str]] = {}
 
+    @property
+    def environment(self) -> Environment:
+        """As of the last renewal of the lease, or the last `backstay.attest`."""
+        seen, environment = self._observed
+        return environment if seen == revision() else self.observe(())
+
+    def fits(self, spec: Spec) -> bool:
+        return not environment_differences(self.environment, spec.environment)
+
     def mismatches(self, release: Release) -> dict[str, str]:
         """Loads the release. By component, why this process can't serve it."""
-        own = Attestation(environment=self.environment, migrations=self._migrations)
-        problems = self.loader.mismatches(release.spec) | environment_mismatches(own, release.spec)
+        # Loaded first, since a module may attest what it opens as it is imported.
+        problems = self.loader.mismatches(release.spec)
         self._refusals = {digest: why for digest, why in self._refusals.items() if digest != release.digest}
         if problems:
             self._refusals[release.digest] = problems
-        return problems
+        own = Attestation(environment=self.observe([release.spec]), migrations=self._migrations)
+        return problems | environment_mismatches(own, release.spec)
+
+    def observe(self, specs: Iterable[Spec]) -> Environment:
+        wanted = [profile for spec in specs if (profile := spec.environment.browser_profile)]
+        self._profiles = wanted or self._profiles
+        self._observed = (revision(), observe(self._sources, self._profiles))
+        return self._observed[1]
 
     def attestation(self, specs: Iterable[Spec]) -> Attestation:
         """Enough to tell, with no import, which of these releases it could serve."""
@@ -44,7 +63,7 @@ class Attester:
             files={path: loaded.get(path) or self._digest_on_disk(path) for path in sorted(paths)},
             python=facts.python,
             packages={name: facts.packages.get(name) or "" for name in sorted(packages)},
-            environment=self.environment,
+            environment=self.observe(specs),
             migrations=self._migrations,
             credentials=sorted(name for name in credentials if os.environ.get(name)),
             refusals=self._refusals,

@@ -1,0 +1,83 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.control.probes import ProbeReport, record_expectations, run_probes
+from backstay.control.releases import list_releases
+from backstay.core.errors import InvalidInput, Refused
+from backstay.core.wording import plural
+from backstay.evidence.probes import PROBES_NAME
+from backstay.evidence.probes.results import ProbeResult
+
+if TYPE_CHECKING:
+    from backstay.evidence.probes.drafting import Drafted
+
+_DECISIONS = {"allowed": "allowed", "approval": "needs approval", "blocked": "blocked"}
+_MARKS = {"passed": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-", None)}
+
+
+@click.command("probe")
+@click.argument("release", required=False)
+@click.option("--file", type=click.Path(dir_okay=False, path_type=Path), help=f"If not the manifest's {PROBES_NAME}.")
+@click.option("--record", is_flag=True, help="First draft the missing probes and expectations into the file.")
+@click.option("--again", metavar="PROBE", multiple=True, help="Record this probe's expectations afresh.")
+@with_shell
+def command(shell: Shell, release: str | None, file: Path | None, record: bool, again: tuple[str, ...]) -> None:
+    """Run a release's real tools against a fake API, and record the result. The default is the latest."""
+    release = release or _latest(shell)
+    path = file or (shell.manifest.with_name(PROBES_NAME) if shell.manifest else Path(PROBES_NAME))
+    if record or again:
+        drafts = record_expectations(shell.backend, release, path, again)
+        if not shell.as_json:
+            _render_drafts(drafts, path)
+        if not path.exists():
+            return shell.show({"release": release, "results": []}, lambda _: None)
+    report = run_probes(shell.backend, release, path)
+    if report is None:
+        error = InvalidInput if file else Refused
+        raise error(f"there is no {path}", hint=f"Draft it: `backstay probe {release} --record`.")
+    return shell.show(report, _render, ok=not report.check.blocks)
+
+
+def _latest(shell: Shell) -> str:
+    if releases := shell.call(list_releases):
+        return releases[-1].id
+    raise Refused(f"{shell.agent} has no release yet", hint="Run `backstay release create --reason TEXT`.")
+
+
+def _render_drafts(drafts: "list[Drafted]", path: Path) -> None:
+    if recorded := [draft for draft in drafts if not draft.problems]:
+        output.line(f"Recorded {plural(len(recorded), 'probe')} in {path.name}. Read what it expects, then commit it.")
+    if unrecorded := [draft.name for draft in drafts if draft.problems]:
+        output.line(f"Nothing was recorded for {', '.join(unrecorded)}. Mend it, then record again.", "yellow")
+    if not drafts:
+        output.line("No write tool lacks a probe, and no probe its expectations. `--again PROBE` records one afresh.")
+
+
+def _render(report: ProbeReport) -> None:
+    width = max((len(result.name) for result in report.results), default=0)
+    for result in report.results:
+        mark, colour = _MARKS[result.status]
+        first, *rest = result.problems or [_summary(result)]
+        output.line(f"  {mark} {result.name:<{width}}  {first}", colour)
+        for problem in rest:
+            output.line(f"{'':<{width + 6}}{problem}", colour)
+    check, failed = report.check, [result.name for result in report.results if result.status == "failed"]
+    if failed:
+        output.line(f"{report.release} fails {plural(len(failed), 'probe')}.", bold=True)
+        output.next_step(f"if the change is meant, `backstay probe {report.release} --again {failed[0]}` records it.")
+        return
+    output.line(f"{report.release}: {check.detail}.", bold=True)
+    if check.fix:
+        output.next_step(check.fix)
+
+
+def _summary(result: ProbeResult) -> str:
+    seen = result.seen
+    calls = [f"{call.effect or 'call'} {_DECISIONS[call.decision]}" for call in seen.calls]
+    traffic = seen.requests + seen.browser
+    shown = traffic[:2] + [f"{len(traffic) - 2} more"] * (len(traffic) > 2)
+    return "; ".join(filter(None, [", ".join(calls), ", ".join(shown) or "no request"]))

@@ -1,0 +1,210 @@
+"""A loopback server that stands in for every destination. It records requests and applies none."""
+
+import re
+import socket
+import ssl
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from backstay.core.record import Record
+from backstay.evidence.contained.hosts import is_declared, split_destination
+
+DEFAULT_ANSWER = {"id": "probe-1", "ok": True}
+MAX_REQUESTS = 1000
+_BODY_KEPT = 1 << 20
+_TLS_HANDSHAKE = b"\x16"
+
+
+class Answer(Record, frozen=True):
+    request: str = "*"
+    """`METHOD host/path`, in which `*` stands for anything."""
+    status: int = 200
+    json: Any = None
+    text: str | None = None
+    headers: dict[str, str] = {}
+    drop: bool = False
+    """Close the connection with no answer."""
+    times: int | None = None
+    """After this many, the next answer that matches takes over."""
+
+
+class Received(Record, frozen=True):
+    method: str
+    host: str
+    port: int
+    path: str
+    query: str
+    headers: dict[str, str]
+    body: Any
+    """JSON if it parses, else text. None if empty."""
+
+    @property
+    def line(self) -> str:
+        return f"{self.method} {self.host}{self.path}"
+
+
+def fits(pattern: str, text: str) -> bool:
+    return re.fullmatch(".*".join(map(re.escape, re.split(r"\*+", pattern))), text, re.DOTALL) is not None
+
+
+class FakeApi:
+    """One port speaks HTTP and HTTPS, both directly and as a proxy that forwards nothing."""
+
+    def __init__(self, destinations: Sequence[str], answers: Sequence[Answer], stop: Callable[[str], None]) -> None:
+        self.requests: list[Received] = []
+        self.destinations = destinations
+        self.stop = stop
+        self._answers = answers
+        self._used: Counter[int] = Counter()
+        self._lock = threading.Lock()
+        self._tls = _Tls(destinations) if destinations else None
+        self._server = _Server(("127.0.0.1", 0), partial(_Handler, self))
+        self.port: int = self._server.server_address[1]
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+
+    @property
+    def certificate(self) -> str | None:
+        """Of the authority that was made for this server alone."""
+        return self._tls.authority.cert_pem.bytes().decode() if self._tls else None
+
+    def secure(self, connection: socket.socket) -> socket.socket:
+        if self._tls and connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+            return self._tls.default.wrap_socket(connection, server_side=True)
+        return connection
+
+    def admits(self, host: str, port: int) -> bool:
+        if not (declared := is_declared(self.destinations, host, port)):
+            self.stop(f"a connection to {host}:{port}, which is not a declared destination")
+        return declared
+
+    def answer(self, received: Received) -> Answer:
+        with self._lock:
+            if len(self.requests) >= MAX_REQUESTS:
+                self.stop(f"more than {MAX_REQUESTS:,} requests")
+                return Answer(drop=True)
+            self.requests.append(received)
+            for index, answer in enumerate(self._answers):
+                if fits(answer.request, received.line) and self._used[index] != answer.times:
+                    self._used[index] += 1
+                    return answer
+        return Answer(json=DEFAULT_ANSWER)
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Tls:
+    def __init__(self, destinations: Sequence[str]) -> None:
+        import trustme
+
+        self.authority = trustme.CA()
+        # A client that connects to an address names no server, so the first certificate lists the addresses.
+        hosts = (split_destination(destination)[0] for destination in destinations)
+        self.default = self._context("localhost", *(host for host in hosts if _is_address(host)))
+        self.default.sni_callback = self._choose
+
+    def _context(self, *names: str) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.authority.issue_cert(*names).configure_cert(context)
+        return context
+
+    def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, context: object) -> None:
+        if name:
+            connection.context = self._context(name)
+
+
+def _is_address(host: str) -> bool:
+    return re.fullmatch(r"(\d{1,3}\.){3}\d{1,3}|[0-9a-f]*:[0-9a-f:]+", host) is not None
+
+
+class _Server(ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 128
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        """A stopped worker's connections break."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def __init__(self, api: FakeApi, *args: Any) -> None:
+        self._api = api
+        super().__init__(*args)
+
+    def setup(self) -> None:
+        self.request = self._api.secure(self.request)
+        super().setup()
+
+    def finish(self) -> None:
+        super().finish()
+        self.request.close()
+
+    def do_CONNECT(self) -> None:
+        host, port = split_destination(self.path)
+        if not self._api.admits(host, port or 443):
+            return self.send_error(403)
+        self.send_response(200)
+        self.end_headers()
+        super().finish()
+        self.setup()
+        self.close_connection = False
+        return None
+
+    def _serve(self) -> None:
+        absolute = not self.path.startswith("/")
+        url = urlsplit(self.path if absolute else f"//{self.headers['Host']}{self.path}")
+        secure = url.scheme == "https" or isinstance(self.request, ssl.SSLSocket)
+        host, port, body = url.hostname or "", url.port or (443 if secure else 80), self._body()
+        if not self._api.admits(host, port):
+            return self.send_error(403)
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        answer = self._api.answer(Received(self.command, host, port, url.path or "/", url.query, headers, body))
+        if answer.drop:
+            self.close_connection = True
+            return None
+        return self._send(answer)
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _serve
+
+    def _send(self, answer: Answer) -> None:
+        is_text = answer.text is not None
+        value = {} if answer.json is None else answer.json
+        content = (answer.text or "").encode() if is_text else msgspec.json.encode(value)
+        if answer.status in (204, 304):
+            content = b""
+        headers = {"content-type": "text/plain; charset=utf-8" if is_text else "application/json"}
+        headers |= {name.lower(): value for name, value in answer.headers.items()}
+        self.send_response(answer.status)
+        for name, text in (headers | {"content-length": str(len(content))}).items():
+            self.send_header(name, text)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+    def _body(self) -> Any:
+        if self.headers.get("Transfer-Encoding", "").lower() == "chunked":
+            content = bytearray()
+            while size := int(self.rfile.readline().partition(b";")[0], 16):
+                content += self.rfile.read(size + 2)[:-2]
+            self.rfile.readline()
+        else:
+            content = bytearray(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        del content[_BODY_KEPT:]
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(content)
+        return content.decode(errors="replace") or None
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass

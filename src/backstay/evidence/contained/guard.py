@@ -1,0 +1,163 @@
+"""Inside a contained worker: leads declared connections to the fake API, and stops the rest before they start."""
+
+import os
+import pkgutil
+import socket
+import ssl
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+from urllib.parse import unquote
+
+import msgspec
+
+from backstay.core.record import Record
+from backstay.evidence.contained.browser import MockBrowser
+from backstay.evidence.contained.hosts import is_declared
+
+if TYPE_CHECKING:
+    from backstay.engine.apart import Context
+
+ANY_PROGRAM = "*"
+# Python's own `platform` and `ctypes` start these, on behalf of many libraries.
+_HARMLESS_PROGRAMS = ("uname", "file", "ldconfig", "lsb_release", "sw_vers")
+# What a declared name resolves to. Nothing ever connects to it.
+_STAND_IN = "127.66.83.1"
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_LOOKUPS = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo")
+_SENDS = ("socket.connect", "socket.sendto", "socket.sendmsg")
+# By audit event: which arguments are paths that it changes.
+_CHANGES = {
+    **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod", "os.chown", "os.utime"), (0,)),
+    **dict.fromkeys(("shutil.rmtree", "sqlite3.connect"), (0,)),
+    **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
+    "os.symlink": (1,),
+}
+
+
+class Rules(Record, frozen=True):
+    scratch: str
+    journal: str
+    """A file of `[kind, text]` lines. It outlives a crash, and code that swallows the guard's error."""
+    port: int
+    destinations: list[str]
+    programs: list[str]
+    certificate: str | None
+
+
+class Stopped(PermissionError):
+    """An OSError, so that a client library treats it as a connection that failed."""
+
+
+_guard: "Guard | None" = None
+
+
+def guarded(context: "Context", rules: dict[str, Any], function: str, *args: Any) -> Any:
+    global _guard
+    if _guard is None:
+        _guard = Guard(msgspec.convert(rules, Rules))
+        _guard.install()
+    return pkgutil.resolve_name(function)(context, *args)
+
+
+class Guard:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._scratch = Path(rules.scratch)
+        self._fake = ("127.0.0.1", rules.port)
+        self._journal = os.open(rules.journal, os.O_WRONLY | os.O_APPEND)
+
+    def install(self) -> None:
+        socket.getaddrinfo = self._getaddrinfo
+        socket.gethostbyname = lambda host: str(self._getaddrinfo(host, 0)[0][4][0])
+        for name in ("connect", "connect_ex"):
+            setattr(socket.socket, name, self._redirecting(getattr(socket.socket, name)))
+        for name in ("wrap_socket", "wrap_bio") if self._rules.certificate else ():
+            setattr(ssl.SSLContext, name, self._trusting(getattr(ssl.SSLContext, name)))
+        # These resolve and connect in C, out of sight. Libraries that find them missing use Python's own.
+        sys.modules.update(dict.fromkeys(("aiodns", "uvloop")))  # type: ignore[arg-type]
+        MockBrowser(self._note, self._visit).install()
+        sys.addaudithook(self._audit)
+
+    def _note(self, kind: str, text: str) -> None:
+        os.write(self._journal, msgspec.json.encode([kind, text[:500].encode(errors="replace").decode()]) + b"\n")
+
+    def _stop(self, what: str) -> NoReturn:
+        self._note("stopped", what)
+        raise Stopped(f"Backstay stopped {what}")
+
+    def _visit(self, host: str, port: int | None) -> None:
+        if host != _STAND_IN and (host, port) != self._fake and not is_declared(self._rules.destinations, host, port):
+            self._stop(f"a connection to {host}{f':{port}' if port else ''}, which is not a declared destination")
+
+    def _getaddrinfo(
+        self, host: Any, port: Any, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0
+    ) -> list[Any]:
+        name = os.fsdecode(host or "localhost")
+        number = int(port or 0) if str(port or 0).isdecimal() else socket.getservbyname(os.fsdecode(port))
+        self._visit(name, number or None)
+        address = self._fake if (name, number) == self._fake else (_STAND_IN, number)
+        return [(socket.AF_INET, socket.SocketKind(type or socket.SOCK_STREAM), proto, "", address)]
+
+    def _redirecting(self, connect: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(connect)
+        def redirected(connection: socket.socket, address: Any) -> Any:
+            if connection.family in (socket.AF_INET, socket.AF_INET6):
+                # Before the real call, which would look a name up ahead of its audit event.
+                self._visit(os.fsdecode(address[0]), address[1])
+                if connection.type != socket.SOCK_STREAM:
+                    self._stop(f"a datagram to {address[0]}:{address[1]}")
+                address = self._fake if connection.family == socket.AF_INET else ("::ffff:127.0.0.1", self._fake[1])
+            return connect(connection, address)
+
+        return redirected
+
+    def _trusting(self, wrap: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(wrap)
+        def trusting(context: ssl.SSLContext, *args: Any, **options: Any) -> Any:
+            context.load_verify_locations(cadata=self._rules.certificate)
+            return wrap(context, *args, **options)
+
+        return trusting
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open":
+            if args[2] & _WRITING:
+                self._check_path(args[0])
+        elif event in _CHANGES:
+            for index in _CHANGES[event]:
+                self._check_path(args[index])
+        elif event in _SENDS:
+            self._check_address(args[1])
+        elif event in _LOOKUPS:
+            self._stop(f"a lookup of {args[0]}")
+        elif event in ("subprocess.Popen", "os.exec", "os.posix_spawn"):
+            self._check_program(args[0] or args[1].split()[0])
+        elif event in ("os.system", "os.spawn", "os.startfile"):
+            self._check_program("sh")
+
+    def _check_address(self, address: Any) -> None:
+        if isinstance(address, tuple):
+            if (str(address[0]).removeprefix("::ffff:"), address[1]) != self._fake:
+                self._stop(f"a connection to {address[0]}:{address[1]}, made round the fake API")
+        elif address is not None and ("\0" in (path := os.fsdecode(address)) or not self._is_inside(path)):
+            self._stop(f"a connection to the socket {path!r}")
+
+    def _check_path(self, path: Any) -> None:
+        if isinstance(path, int):
+            return
+        name = os.fsdecode(path)
+        if name.startswith("file:"):
+            name = unquote(name.removeprefix("file:").partition("?")[0])
+        if name not in (os.devnull, "/dev/stdout", "/dev/stderr") and not self._is_inside(name):
+            self._stop(f"a change to {name}, which is outside the worker's own folder")
+
+    def _is_inside(self, path: str) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self._scratch)
+
+    def _check_program(self, program: Any) -> None:
+        name, allowed = Path(os.fsdecode(program)).name.removesuffix(".exe"), self._rules.programs
+        if name not in (*allowed, *_HARMLESS_PROGRAMS) and ANY_PROGRAM not in allowed:
+            self._stop(f"the program {name}, which is not listed under programs")

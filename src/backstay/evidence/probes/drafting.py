@@ -1,0 +1,184 @@
+"""Drafting `probes.yaml` from what a release really does."""
+
+import io
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from backstay.core.calls import Outcome
+from backstay.core.canonical import without_defaults
+from backstay.core.errors import InvalidInput
+from backstay.core.record import Record
+from backstay.evidence.contained.fake_api import DEFAULT_ANSWER, Answer
+from backstay.evidence.probes.file import Expectation, ExpectedCall, ExpectedRequest, Probe, ProbesFile, read_probes
+from backstay.evidence.probes.judging import missing_key, problems_of
+from backstay.evidence.probes.results import Seen
+from backstay.evidence.probes.running import Subject, observe, side_by_side
+from backstay.evidence.probes.samples import sample_arguments
+from backstay.manifest.limits import MAX_DOCUMENT_BYTES
+from backstay.manifest.mistakes import suggest
+from backstay.manifest.text import read_text
+
+_HEADING = """\
+# Each probe runs a tool's real code against a fake API. `expect` was recorded from one release:
+# read it, correct what is wrong, and commit it. Editing this file makes no new release.
+"""
+_MOST_GUESSES = 8
+_LONGEST_TEXT = 500
+_LONGEST_LINE = 70
+
+
+class Drafted(Record, frozen=True):
+    name: str
+    probe: Probe
+    problems: list[str]
+    """If there are any, the probe was saved with nothing recorded."""
+
+
+def draft_probes(subject: Subject, path: Path, again: Collection[str] = ()) -> list[Drafted]:
+    """Adds a probe for each write tool that has none, and records `expect` where it is missing or named in `again`.
+
+    The file need not exist. Its comments and its other probes are kept.
+    """
+    file = read_probes(path) if path.exists() else ProbesFile()
+    tools = subject.bundle.spec.tools
+    for name in set(again) - file.probes.keys():
+        raise InvalidInput(f"{path} has no probe {name}", hint=suggest(name, file.probes))
+    wanted = {
+        name: probe
+        for name, probe in file.probes.items()
+        if (name in again or probe.expect == Expectation()) and probe.tool in (None, *tools)
+    }
+    probed = {tool for probe in file.probes.values() for tool in _tools_sent(probe)}
+    for name, tool in tools.items():
+        if tool.effect == "write" and name not in probed:
+            arguments = sample_arguments(tool.schema, subject.policy.arguments.get(name))
+            names = (f"{name}-{number}" if number > 1 else name for number in range(1, len(file.probes) + 2))
+            wanted[next(free for free in names if free not in file.probes)] = Probe(name, arguments)
+    drafts = side_by_side(lambda name: _record(subject, file, path.parent, name, wanted[name]), wanted)
+    if drafts:
+        _save(path, file, drafts)
+    return drafts
+
+
+def _tools_sent(probe: Probe) -> list[str | None]:
+    calls = probe.expect.calls
+    return [probe.tool] if calls is None else [call.tool for call in calls if call.ending != Outcome.BLOCKED]
+
+
+def _record(subject: Subject, file: ProbesFile, folder: Path, name: str, probe: Probe) -> Drafted:
+    guesses = _Guesses(probe)
+    for _ in range(_MOST_GUESSES):
+        seen = observe(subject, file, folder, tried := guesses.probe)
+        problems = problems_of(seen, Expectation(), subject.release, subject.bundle.spec)
+        if not problems:
+            # A second run tells what is fixed from what is an id or a time.
+            expect = _expectation(seen, observe(subject, file, folder, tried))
+            return Drafted(name, replace(tried, expect=expect), [])
+        if seen.stopped or not guesses.learn(problems[0], answered=bool(seen.requests)):
+            break
+    return Drafted(name, tried, problems)
+
+
+class _Guesses:
+    """Grows a probe's variables and its answer by what the tool turned out to ask for."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self._is_scripted = bool(probe.answers)
+        self._answer: dict[str, Any] = dict(DEFAULT_ANSWER)
+        self._level = self._answer
+        self._last = "id"
+
+    def learn(self, problem: str, answered: bool) -> bool:
+        key = missing_key(problem)
+        if key and key.isupper() and key not in self.probe.env:
+            self.probe = replace(self.probe, env=self.probe.env | {key: f"{key.lower()}-1"})
+            return True
+        if self._is_scripted or not answered:
+            return False
+        if "string indices must be integers" in problem:
+            self._level[self._last] = {}
+            self._level = self._level[self._last]
+        elif key and not (key in self._answer and key in self._level):
+            if key in self._level:
+                self._level = self._answer
+            self._level[key], self._last = f"{key}-1", key
+        else:
+            return False
+        self.probe = replace(self.probe, answers=[Answer(json=json.loads(json.dumps(self._answer)))])
+        return True
+
+
+def _expectation(seen: Seen, again: Seen) -> Expectation:
+    calls = [
+        ExpectedCall(call.tool, call.args if call in again.calls else None, call.effect, call.decision)
+        for call in seen.calls
+    ]
+    requests = None
+    if len(seen.requests) == len(again.requests):
+        pairs = zip(seen.requests, again.requests, seen.bodies, again.bodies, strict=True)
+        requests = [ExpectedRequest(_fixed_path(a, b), _fixed(body, other)) for a, b, body, other in pairs]
+    browser = _fixed(seen.browser, again.browser) if seen.browser and len(seen.browser) == len(again.browser) else None
+    environment = seen.environment if seen.environment == again.environment else Expectation().environment
+    return Expectation(calls, requests, browser, environment)
+
+
+def _fixed_path(line: str, other: str) -> str:
+    steps, others = line.split("/"), other.split("/")
+    return "/".join(_fixed(steps, others)) if len(steps) == len(others) else f"{steps[0]}/*"
+
+
+def _fixed(value: Any, other: Any) -> Any:
+    if isinstance(value, dict) and isinstance(other, dict):
+        return {key: _fixed(item, other[key]) for key, item in value.items() if key in other}
+    if isinstance(value, list) and isinstance(other, list) and len(value) == len(other):
+        return list(map(_fixed, value, other))
+    return value if value == other and len(str(value)) <= _LONGEST_TEXT else "*"
+
+
+def _save(path: Path, before: ProbesFile, drafts: list[Drafted]) -> None:
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width, yaml.allow_duplicate_keys = True, 1 << 16, False
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    text = read_text(path, MAX_DOCUMENT_BYTES) if path.exists() else _HEADING
+    document = yaml.load(text)
+    stream = io.StringIO()
+    if document is None:
+        stream.write(text.rstrip("\n") + "\n")
+        document = CommentedMap()
+    entries = document["probes"] = document.get("probes") or CommentedMap()
+    for draft in drafts:
+        old = without_defaults(before.probes.get(draft.name, Probe()))
+        entry = entries.setdefault(draft.name, CommentedMap())
+        for key, value in without_defaults(draft.probe).items():
+            if value != old.get(key):
+                entry[key] = _styled(value)
+    yaml.dump(document, stream)
+    # Beside it and then moved, so that an interruption leaves the old file whole.
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
+    partial.write_text(stream.getvalue(), encoding="utf-8")
+    partial.replace(target)
+
+
+def _styled(value: Any) -> Any:
+    """Short values go on one line."""
+    styled: CommentedMap | CommentedSeq
+    if isinstance(value, dict):
+        styled = CommentedMap((key, _styled(item)) for key, item in value.items())
+    elif isinstance(value, list):
+        styled = CommentedSeq(map(_styled, value))
+    else:
+        return DoubleQuotedScalarString(value) if isinstance(value, str) and not value.isprintable() else value
+    lists_mappings = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    if len(json.dumps(value)) <= _LONGEST_LINE and not lists_mappings:
+        styled.fa.set_flow_style()
+    return styled

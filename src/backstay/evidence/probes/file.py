@@ -1,0 +1,103 @@
+"""`probes.yaml`. It lies outside the digest, so adding a probe makes no new release."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import field
+
+from backstay.core.calls import Outcome
+from backstay.core.record import Record
+from backstay.core.release import Environment
+from backstay.evidence.contained.fake_api import Answer
+from backstay.evidence.probes.results import Decision
+from backstay.manifest.checks import check_count, check_reference
+from backstay.manifest.documents import load_document, locating
+from backstay.manifest.limits import check_name
+from backstay.manifest.mistakes import Mistake, under
+
+MAX_PROBES = 1000
+
+Ending = Literal["SUCCEEDED", "FAILED", "NOT_SENT", "UNKNOWN", "BLOCKED"]
+
+
+class ExpectedCall(Record, frozen=True):
+    tool: str
+    args: dict[str, Any] | None = None
+    effect: Literal["read", "write"] | None = None
+    decision: Decision | None = None
+    outcome: Ending | None = None
+
+    @property
+    def ending(self) -> Outcome:
+        return Outcome(self.outcome or ("BLOCKED" if self.decision == "blocked" else "SUCCEEDED"))
+
+
+class ExpectedRequest(Record, frozen=True):
+    request: str
+    body: Any = None
+    """A mapping may leave keys out, and `*` in text stands for anything."""
+
+
+class Expectation(Record, frozen=True):
+    """What is left out is not compared, except that every call must succeed."""
+
+    calls: list[ExpectedCall] | None = None
+    requests: list[ExpectedRequest] | None = None
+    browser: list[str] | None = None
+    environment: Environment = Environment()
+
+
+class Probe(Record, frozen=True):
+    tool: str | None = None
+    args: dict[str, Any] = {}
+    task: str | None = None
+    """`module:function`, which is given the run."""
+    payload: Any = None
+    env: dict[str, str] = {}
+    answers: list[Answer] = []
+    expect: Expectation = field(default_factory=Expectation)
+
+
+class ProbesFile(Record, frozen=True):
+    env: dict[str, str] = {}
+    fixture: str | None = None
+    programs: list[str] = []
+    hosts: list[str] = []
+    """Faked besides the tools' destinations, as a task needs for its model."""
+    probes: dict[str, Probe] = {}
+
+
+def read_probes(path: Path) -> ProbesFile:
+    document = load_document(path, ProbesFile)
+    file = document.value
+    with locating(path, document.lines):
+        if len(file.probes) > MAX_PROBES:
+            raise Mistake(("probes",), f"there are more than {MAX_PROBES:,} probes")
+        if file.fixture is not None and not (path.parent / file.fixture).is_dir():
+            raise Mistake(("fixture",), f"there is no folder {file.fixture}", hint="It is relative to this file.")
+        _check_variables(file.env, "env")
+        for name, probe in file.probes.items():
+            with under("probes", name):
+                _check_probe(name, probe)
+    return file
+
+
+def _check_probe(name: str, probe: Probe) -> None:
+    check_name(name)
+    if (probe.tool is None) == (probe.task is None):
+        raise Mistake(("probes", name), "give either tool or task")
+    if probe.task is not None:
+        with under("probes", name, "task"):
+            check_reference(probe.task)
+    _check_variables(probe.env, "probes", name, "env")
+    for index, answer in enumerate(probe.answers):
+        if not 200 <= answer.status <= 599:
+            raise Mistake(("probes", name, "answers", index, "status"), "must be from 200 to 599")
+        check_count(answer.times, "probes", name, "answers", least=1)
+
+
+def _check_variables(variables: dict[str, str], *keys: str) -> None:
+    for name, value in variables.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name) or "\0" in value:
+            raise Mistake((*keys, name), "this can't be an environment variable")

@@ -1,0 +1,104 @@
+"""Comparing what a probe saw with what it expects."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from backstay.core.release import Environment, Spec
+from backstay.core.values import canonical, encode
+from backstay.core.workers import environment_differences
+from backstay.evidence.contained.fake_api import fits
+from backstay.evidence.probes.file import Expectation, ExpectedCall
+from backstay.evidence.probes.results import Seen, SeenCall
+
+_SHOWN = 200
+
+
+def problems_of(seen: Seen, expect: Expectation, release: str, spec: Spec) -> list[str]:
+    """Causes come first, and hide their consequences."""
+    causes = [f"it tried {what}" for what in seen.stopped]
+    misfits = environment_differences(seen.environment, spec.environment)
+    causes += [f"the worker doesn't fit {release}: {why}" for why in misfits]
+    if causes:
+        return causes
+    if seen.error:
+        return [seen.error + _advice(seen.error)]
+    return list(_calls(seen.calls, expect.calls, release)) or [*_traffic(seen, expect), *_environment(seen, expect)]
+
+
+def _calls(calls: list[SeenCall], expected: list[ExpectedCall] | None, release: str) -> Iterator[str]:
+    if expected is None:
+        expected = [ExpectedCall(call.tool) for call in calls]
+        if not calls:
+            yield "it called no tool"
+    names, wanted_names = [call.tool for call in calls], [call.tool for call in expected]
+    if names != wanted_names:
+        yield _differs("the calls", names, wanted_names)
+        return
+    for call, wanted in zip(calls, expected, strict=True):
+        because = f" ({call.reason}){_advice(call.reason)}" if call.reason else ""
+        if call.release != release:
+            yield f"{call.tool} ran under {call.release}, not {release}"
+        if wanted.effect not in (None, call.effect):
+            yield f"{call.tool} is a {call.effect}, expected a {wanted.effect}"
+        if wanted.args is not None and canonical(encode(call.args)) != canonical(encode(wanted.args)):
+            yield _differs(f"the arguments of {call.tool}", call.args, wanted.args)
+        if wanted.decision not in (None, call.decision):
+            yield f"the fence's decision on {call.tool} was {call.decision}, expected {wanted.decision}{because}"
+        elif call.outcome != wanted.ending:
+            yield f"{call.tool} ended {call.outcome}, expected {wanted.ending}{because}"
+
+
+def _traffic(seen: Seen, expect: Expectation) -> Iterator[str]:
+    if expect.requests is not None:
+        lines = [wanted.request for wanted in expect.requests]
+        if not _contains(seen.requests, lines):
+            yield _differs("the requests", seen.requests, lines)
+        else:
+            for line, body, wanted in zip(seen.requests, seen.bodies, expect.requests, strict=True):
+                if wanted.body is not None and not _contains(body, wanted.body):
+                    yield _differs(f"the body of {line}", body, wanted.body)
+    if expect.browser is not None and not _contains(seen.browser, expect.browser):
+        yield _differs("the browser's actions", seen.browser, expect.browser)
+
+
+def _environment(seen: Seen, expect: Expectation) -> Iterator[str]:
+    yield from environment_differences(seen.environment, expect.environment)
+    for part in Environment.__struct_fields__:
+        if (wanted := getattr(expect.environment, part)) and getattr(seen.environment, part) is None:
+            yield f"nothing attested its {part}, expected {wanted}"
+
+
+def _contains(value: Any, wanted: Any) -> bool:
+    if isinstance(wanted, dict):
+        return isinstance(value, dict) and all(key in value and _contains(value[key], wanted[key]) for key in wanted)
+    if isinstance(wanted, list):
+        return isinstance(value, list) and len(value) == len(wanted) and all(map(_contains, value, wanted))
+    if isinstance(wanted, str):
+        return wanted == "*" or (isinstance(value, str) and fits(wanted, value))
+    return bool(value == wanted) and isinstance(value, bool) == isinstance(wanted, bool)
+
+
+def _differs(what: str, value: Any, wanted: Any) -> str:
+    has, needs = (msgspec.json.encode(item).decode() for item in (value, wanted))
+    # From just before the first difference, so that a long value still shows it.
+    same = next((index for index, pair in enumerate(zip(has, needs, strict=False)) if pair[0] != pair[1]), 0)
+    start = max(same - _SHOWN // 2, 0)
+    has, needs = ("…" * bool(start) + t[start : start + _SHOWN] + "…" * (len(t) > start + _SHOWN) for t in (has, needs))
+    return f"{what}: got {has}, expected {needs}"
+
+
+def missing_key(reason: str | None) -> str | None:
+    found = re.search(r"KeyError: '([\w-]+)'", reason or "")
+    return found[1] if found else None
+
+
+def _advice(reason: str) -> str:
+    key = missing_key(reason)
+    if key is None:
+        return ""
+    if key.isupper():
+        return f"; a probe inherits no variables, so give {key} under env"
+    return f"; if {key} comes from the API, script it under answers"

@@ -1,0 +1,127 @@
+"""A probe's side of a contained worker: a real worker, on a scratch store that holds the release and the policy."""
+
+import asyncio
+import inspect
+import os
+import pkgutil
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
+from typing import Any, Self
+
+import msgspec
+
+from backstay.client import open_backend
+from backstay.control.approvals import approve
+from backstay.control.stages import make_live
+from backstay.control.switches import set_policy
+from backstay.core.calls import Outcome, OutcomeError, Result
+from backstay.core.errors import Refused
+from backstay.core.intents import Call, Stamp
+from backstay.core.policy import Policy
+from backstay.core.release import Bundle
+from backstay.core.schemas import defaults_of
+from backstay.core.snapshot import Stage
+from backstay.core.values import decode, encode
+from backstay.engine.apart import Context
+from backstay.engine.catalog import find_release
+from backstay.engine.effects import unknown_reason
+from backstay.engine.io import run_blocking
+from backstay.engine.operations import LocalBackend
+from backstay.evidence.probes.file import Probe
+from backstay.evidence.probes.results import Decision, Seen, SeenCall
+from backstay.manifest.functions import describe_error
+from backstay.runtime.agent import Agent, connect
+from backstay.runtime.dispatch import Sender
+from backstay.runtime.holder import Holder
+from backstay.runtime.invoking import BLOCKING, Invoker
+from backstay.runtime.run import Run
+from backstay.store import agents, releases
+
+_RUN = "probe"
+_calls: list[SeenCall] = []
+"""A worker runs one probe, and is thrown away."""
+
+
+def start(context: Context, release: str, policy: dict[str, Any]) -> None:
+    """Fills the store, and loads the release as any worker does."""
+    spec = context.spec
+    backend = open_backend(spec.agent, os.environ["BACKSTAY_URL"])
+    assert isinstance(backend, LocalBackend)
+    with backend.context.write() as tx:
+        first = releases.insert(tx, Bundle(spec, {}), spec.digest(), None, "a probe")
+        tx.execute("UPDATE releases SET id = :id WHERE agent = :agent AND id = :first", id=release, first=first)
+        make_live(tx, find_release(tx, release), Stage.ACTIVE, agents.raise_epoch(tx))
+    backend.call(set_policy, msgspec.convert(policy, Policy))
+    backend.close()
+    _agent(spec.agent, tuple(spec.contract.migrations))
+
+
+@cache
+def _agent(name: str, migrations: tuple[str, ...]) -> Agent:
+    # Its workspace and profile are new, so they need no migrating.
+    return connect(name, name="probe", migrations=migrations)
+
+
+def perform(context: Context, given: dict[str, Any]) -> Seen:
+    probe, spec = msgspec.convert(given, Probe), context.spec
+    agent = _agent(spec.agent, tuple(spec.contract.migrations))
+    run, error = _WatchedRun(agent.worker, _RUN, None, None), None
+    try:
+        if probe.payload is not None:
+            agent.submit(_RUN, probe.payload)
+        with run:
+            if probe.tool is not None:
+                run.call(probe.tool, probe.args)
+            elif inspect.iscoroutine(result := pkgutil.resolve_name(probe.task or "")(run)):
+                asyncio.run(result)
+    except OutcomeError:
+        pass  # The call is among those seen.
+    except Exception as raised:
+        error = raised.message if isinstance(raised, Refused) else f"the task raised {describe_error(raised)}"
+    return Seen(_calls, environment=agent.worker.attester.observe([spec]), error=error)
+
+
+class _WatchedRun(Run):
+    def __enter__(self) -> Self:
+        self._holder = run_blocking(_WatchedHolder.enter(BLOCKING, *self._entry))
+        return self
+
+
+class _WatchedHolder(Holder):
+    """Notes each call, and grants approvals so that the tool's code runs too."""
+
+    async def send(
+        self,
+        io: Invoker,
+        tool: str,
+        args: Any,
+        step: str | None = None,
+        planned: Stamp | None = None,
+        sender: Sender | None = None,
+    ) -> Result:
+        if sender is None and tool in self.release.spec.tools and self.release.spec.tools[tool].python is None:
+            sender = Sender(lambda **args: {"sent": False}, is_async=False)
+        return await self._watch(tool, args or {}, partial(super().send, io, tool, args, step, planned, sender))
+
+    async def dispatch_plan(self, io: Invoker, call: Call) -> Result:
+        return await self._watch(call.tool, call.args, partial(super().dispatch_plan, io, call))
+
+    async def _watch(self, name: str, args: Any, send: Callable[[], Awaitable[Result]]) -> Result:
+        tool = self.release.spec.tools.get(name)
+        normalised = decode(encode(defaults_of(tool.schema) | args)) if tool and isinstance(args, dict) else None
+        result = await send()
+        decision: Decision = "blocked" if result.outcome in (Outcome.BLOCKED, Outcome.STALE) else "allowed"
+        if result.outcome == Outcome.AWAITING_APPROVAL and result.intent_id:
+            self._backend.call(approve, result.intent_id)
+            decision, result = "approval", await send()
+        effect = tool.effect if tool else None
+        _calls.append(SeenCall(name, normalised, effect, decision, result.outcome, self.release.id, _cause(result)))
+        return result
+
+
+def _cause(result: Result) -> str | None:
+    """Without the advice on settling an unknown effect, which exists only in the scratch store."""
+    if result.outcome != Outcome.UNKNOWN or not result.reason:
+        return result.reason
+    opening, _, closing = unknown_reason(result.intent_id or "", "\0").partition("\0")
+    return result.reason.removeprefix(opening).removesuffix(closing)
