@@ -1,14 +1,27 @@
 """Eval records, keyed by release digest."""
 
-import msgspec
+from collections.abc import Collection, Sequence
+from itertools import islice
+from pathlib import Path
 
-from backstay.core.errors import Refused
-from backstay.core.evals import Report, Tally
+import msgspec
+from msgspec.structs import replace
+
+from backstay.control.known_good import eval_results
+from backstay.core.calls import Outcome
+from backstay.core.canonical import digest_value
+from backstay.core.errors import InvalidInput, Refused
+from backstay.core.evals import Case, Change, Report, Tally, compare
 from backstay.core.record import Record
-from backstay.core.values import checked_name
+from backstay.core.values import checked_name, checked_reason
 from backstay.engine.catalog import find_release
-from backstay.engine.operations import Context, Role, operation
-from backstay.store import evidence
+from backstay.engine.operations import Backend, Context, Role, operation
+from backstay.store import evidence, intents, releases
+from backstay.store.scratch import scratch_store
+from backstay.store.transaction import Transaction
+
+_MOST_GAPS = 10
+_MOST_COMPARED = 1000
 
 
 class RecordedEval(Record, frozen=True):
@@ -18,12 +31,42 @@ class RecordedEval(Record, frozen=True):
     tally: Tally
     passed: bool
     shortfall: str | None
+    gaps: list[Case] = []
+    """The first few cases that failed or errored."""
+    unsent: int | None = None
+    """Under `run_eval`: the writes that were recorded and not sent."""
+
+
+class SuiteComparison(Record, frozen=True):
+    suite: str
+    counts: dict[str, int]
+    """Of each list in full. The lists hold the first thousand."""
+    regressed: list[Change]
+    fixed: list[Change]
+    missing: list[Case]
+    added: list[Case]
+
+
+class EvalComparison(Record, frozen=True):
+    before: str
+    after: str
+    regressed: int
+    suites: list[SuiteComparison]
 
 
 @operation(Role.CI)
-def record_eval(context: Context, release: str, report: Report, attest: bool = False) -> RecordedEval:
-    """Record a suite's result, whether it passed or not. The latest of each suite counts."""
+def record_eval(
+    context: Context, release: str, report: Report, attest: bool = False, command: str | None = None
+) -> RecordedEval:
+    """Record a suite's result, whether it passed or not. The latest of each suite counts.
+
+    `command` is a digest of what was run. An earlier result of it is replaced, whatever its suite was called.
+    """
     checked_name(report.suite, "a suite's name")
+    tally = report.tally()
+    summary = msgspec.structs.asdict(tally) | {"format": report.format, "attested": report.release_digest is None}
+    if command is not None:
+        summary["command"] = checked_name(command, "a command's digest")
     with context.write() as tx:
         row = find_release(tx, release)
         if report.release_digest is None and not attest:
@@ -36,11 +79,103 @@ def record_eval(context: Context, release: str, report: Report, attest: bool = F
                 f"the report is of {report.release_digest}, and {row.id} is {row.digest}",
                 hint=f"Run the eval on this release: `backstay eval run {row.id} -- COMMAND`.",
             )
-        tally = report.tally()
-        summary = msgspec.structs.asdict(tally) | {
-            "format": report.format,
-            "attested": report.release_digest is None,
-        }
+        for name, earlier in eval_results(tx, row.digest).items():
+            if command and name != report.suite and earlier.summary.get("command") == command:
+                _withdraw(tx, row.digest, name, f"its command was run again, as {report.suite}")
         evidence.add(tx, row.digest, "eval", report.suite, summary, report.cases)
         shortfall = tally.shortfall(context.catalog.snapshot(tx).policy.evals)
-    return RecordedEval(row.id, row.digest, report.suite, tally, shortfall is None, shortfall)
+    gaps = list(islice((case for case in report.cases if case.status in ("failed", "errored")), _MOST_GAPS))
+    return RecordedEval(row.id, row.digest, report.suite, tally, shortfall is None, shortfall, gaps)
+
+
+@operation(Role.OPERATOR)
+def withdraw_eval(context: Context, release: str, suite: str, reason: str) -> list[str]:
+    """Stop counting a suite's result, on the record. Returns the suites that still count."""
+    reason = checked_reason(reason)
+    with context.write() as tx:
+        row = find_release(tx, release)
+        counted = eval_results(tx, row.digest)
+        if suite not in counted:
+            raise InvalidInput(f"{row.id} has no result of {suite}", hint=f"It has: {', '.join(counted) or 'none'}.")
+        _withdraw(tx, row.digest, suite, reason)
+    return [name for name in counted if name != suite]
+
+
+def _withdraw(tx: Transaction, digest: str, suite: str, reason: str) -> None:
+    evidence.add(tx, digest, "eval", suite, {"withdrawn": reason})
+
+
+@operation(Role.VIEWER)
+def compare_evals(context: Context, before: str, after: str) -> EvalComparison:
+    """How the cases of each suite changed between two releases."""
+    with context.read() as tx:
+        (old_id, old), (new_id, new) = _cases_of(tx, before), _cases_of(tx, after)
+    if len(old) == len(new) == 1:
+        # A suite that is named after what it holds is renamed when that changes.
+        old = dict(zip(new, old.values(), strict=True))
+    suites = []
+    for suite in sorted(old.keys() | new.keys()):
+        lists = msgspec.structs.asdict(compare(old.get(suite, []), new.get(suite, [])))
+        counts = {name: len(found) for name, found in lists.items()}
+        suites.append(SuiteComparison(suite, counts, *(found[:_MOST_COMPARED] for found in lists.values())))
+    return EvalComparison(old_id, new_id, sum(suite.counts["regressed"] for suite in suites), suites)
+
+
+def _cases_of(tx: Transaction, release: str) -> tuple[str, dict[str, list[Case]]]:
+    row = find_release(tx, release)
+    if not (results := eval_results(tx, row.digest)):
+        raise Refused(f"{row.id} has no eval record", hint=f"Make one: `backstay eval run {row.id} -- COMMAND`.")
+    decode = msgspec.json.Decoder(list[Case]).decode
+    return row.id, {name: decode(evidence.detail(tx, found)) for name, found in results.items()}
+
+
+@operation(Role.VIEWER)
+def released_paths(context: Context) -> list[str]:
+    """Every path at which some release has a file."""
+    from backstay.manifest.checks import schema_files
+
+    paths: set[str] = set()
+    with context.read() as tx:
+        for row in releases.every(tx):
+            spec = context.catalog.release(tx, row.id).spec
+            paths.update(spec.stored_files(), (prompt.path for prompt in spec.prompts.values()))
+            paths.update(path for _, path, _ in schema_files(spec))
+    return sorted(paths)
+
+
+def run_eval(
+    backend: Backend,
+    release_id: str,
+    command: Sequence[str],
+    *,
+    project: Path | None = None,
+    report: Path | None = None,
+    suite: str | None = None,
+    keep: Collection[str] = (),
+) -> RecordedEval:
+    """Runs a command on a checkout, on the caller's side, with writes recorded but not sent; and records its result.
+
+    `project` is the manifest's folder, whose other files the command may use. `keep` names credentials not to withhold.
+    """
+    from tempfile import TemporaryDirectory
+
+    from backstay.control.switches import show_policy
+    from backstay.engine.releases import get_bundle, get_release
+    from backstay.evidence.eval_command import run_command
+    from backstay.evidence.eval_folder import EvalFolder
+
+    if not command:
+        raise InvalidInput("there is no command to run", hint=f"Write it after --: eval run {release_id} -- pytest")
+    if suite is not None:
+        checked_name(suite, "a suite's name")
+    release, bundle = backend.call(get_release, release_id), backend.call(get_bundle, release_id)
+    with TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name).resolve()
+        folder = EvalFolder(bundle, scratch / "release", project, backend.call(released_paths))
+        with scratch_store(scratch / "eval.db", release, bundle, backend.call(show_policy).policy) as store:
+            found = run_command(release, folder, scratch / "eval.db", command, report, keep)
+            with store.read(backend.agent) as tx:
+                unsent = intents.count_writes(tx, release.id).get(Outcome.SUCCEEDED, 0)
+    ran = digest_value([*command, suite])
+    recorded = backend.call(record_eval, release.id, replace(found, suite=suite or found.suite), False, ran)
+    return replace(recorded, unsent=unsent)

@@ -1,9 +1,12 @@
 """Known-good: this exact digest passed its evals, its model can't have moved, and nobody rolled back from it."""
 
+from shlex import quote
+
 import msgspec
 
 from backstay.core.checks import Check
 from backstay.core.evals import Tally
+from backstay.core.evidence import Evidence
 from backstay.core.models import classify
 from backstay.core.policy import EvalThresholds
 from backstay.core.release import Release
@@ -24,21 +27,26 @@ def known_good(tx: Transaction, catalog: Catalog, row: ReleaseRow) -> list[Check
     ]
 
 
+def eval_results(tx: Transaction, digest: str) -> dict[str, Evidence]:
+    """By suite, the results that count: the latest of each, unless it was withdrawn."""
+    return {found.name: found for found in evidence.latest(tx, digest, "eval") if "withdrawn" not in found.summary}
+
+
 def check_evals(tx: Transaction, release: Release, thresholds: EvalThresholds) -> Check:
-    results = {
-        found.name: msgspec.convert(found.summary, Tally) for found in evidence.latest(tx, release.digest, "eval")
-    }
-    gaps = [f"suite {name}: {gap}" for name, tally in results.items() if (gap := tally.shortfall(thresholds))]
+    results = {name: msgspec.convert(found.summary, Tally) for name, found in eval_results(tx, release.digest).items()}
+    failing = {name: gap for name, tally in results.items() if (gap := tally.shortfall(thresholds))}
+    gaps = [f"suite {name}: {gap}" for name, gap in failing.items()]
     gaps += [f"suite {name} has no result" for name in thresholds.suites if name not in results]
-    if gaps or not results:
-        return Check(
-            "eval",
-            "failed",
-            "; ".join(gaps) or f"{release.id} has no eval record",
-            f"Record a passing eval: `backstay eval run {release.id} -- COMMAND` or "
-            f"`backstay eval import {release.id} FILE`. Or add --waive eval --reason TEXT.",
-        )
-    return Check("eval", "passed", "; ".join(f"{name}: {tally.passed} passed" for name, tally in results.items()))
+    if results and not gaps:
+        return Check("eval", "passed", "; ".join(f"{name}: {tally.passed} passed" for name, tally in results.items()))
+    fixes = [
+        f"Record a passing eval: `backstay eval run {release.id} -- COMMAND` or "
+        f"`backstay eval import {release.id} FILE`. Or add --waive eval --reason TEXT."
+    ]
+    if failing and len(results) > 1:
+        suite = quote(next(iter(failing)))
+        fixes.append(f"If a suite no longer exists: `backstay eval withdraw {release.id} {suite} --reason TEXT`.")
+    return Check("eval", "failed", "; ".join(gaps) or f"{release.id} has no eval record", "\n".join(fixes))
 
 
 def check_pinned(release: Release) -> Check:

@@ -1,61 +1,170 @@
 """Promoting a release through its gates."""
 
-from backstay.control.known_good import check_evals
+from collections.abc import Collection
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from backstay.control import compatibility
+from backstay.control.gates import WAIVABLE_GATES, gates, notices
+from backstay.control.mix_hazards import mix_hazards
+from backstay.control.probes import run_probes
 from backstay.control.stages import make_live, on_the_wire, supersede
+from backstay.control.switches import show_policy
+from backstay.control.upkeep import catch_up
+from backstay.control.validation import validate_release
 from backstay.core.calls import Effect
+from backstay.core.canary import Scope
 from backstay.core.checks import Check, refuse_if_blocked
 from backstay.core.checks import waive as apply_waivers
+from backstay.core.errors import Refused
 from backstay.core.record import Record
-from backstay.core.release import InFlight
-from backstay.core.snapshot import Stage
-from backstay.core.values import checked_reason
-from backstay.engine.catalog import find_release
-from backstay.engine.operations import Context, Role, operation
+from backstay.core.release import InFlight, Release
+from backstay.core.snapshot import Snapshot, Stage
+from backstay.core.values import checked_reason, to_text
+from backstay.engine.catalog import Catalog, find_release
+from backstay.engine.operations import Backend, Context, Role, operation
+from backstay.engine.releases import get_release
 from backstay.store import agents, events, releases
-
-WAIVABLE_GATES = ("eval", "pinned", "probe", "workers")
+from backstay.store.transaction import Transaction
 
 
 class Promotion(Record, frozen=True):
     release: str
     stage: Stage
+    scope: Scope | None
     previous: str | None
+    """The release that was active before."""
     checks: list[Check]
     in_flight: InFlight
-    runs: int
-    """Unfinished runs of the releases that it superseded."""
-    on_the_wire: list[Effect]
+    allowed: bool
+    changed: bool = False
+    """False after a dry run, and for a release that was there already."""
+    superseded: dict[str, int] = {}
+    """By release taken out of service: how many unfinished runs `in_flight` applied to."""
+    on_the_wire: list[Effect] = []
+
+
+def prepare_and_promote(
+    backend: Backend,
+    release: str,
+    *,
+    scope: Scope | None = None,
+    waive: Collection[str] = (),
+    reason: str | None = None,
+    probes_file: Path | None = None,
+    dry_run: bool = False,
+) -> Promotion:
+    """Gathers, on the caller's side, what evidence it can, and then promotes. A scope makes it a canary.
+
+    A dry run records the same evidence, and returns the checklist without refusing or promoting.
+    """
+    _check_request(scope, waive, reason, dry_run)
+    release_id = backend.call(get_release, release).id
+    validate_release(backend, release_id)
+    compatibility.prepare(backend, release_id)
+    if "probe" not in waive and backend.call(show_policy).policy.gates.probe:
+        run_probes(backend, release_id, probes_file)
+    return backend.call(promote, release_id, tuple(waive), reason, scope, dry_run)
 
 
 @operation(Role.OPERATOR)
-def promote(context: Context, release: str, waive: tuple[str, ...] = (), reason: str | None = None) -> Promotion:
-    """Make a release active, if the evidence on record passes every gate."""
-    if waive or reason:
-        reason = checked_reason(reason)
-    with context.write() as tx:
-        row = find_release(tx, release)
-        target = context.catalog.release(tx, row.id)
-        snapshot = context.catalog.snapshot(tx)
-        checks = apply_waivers([check_evals(tx, target, snapshot.policy.evals)], waive, WAIVABLE_GATES)
-        refuse_if_blocked(f"promoting {row.id}", checks)
-        previous = snapshot.active.id if snapshot.active else None
-        mode, touched = target.spec.contract.in_flight, 0
-        if row.stage != Stage.ACTIVE:
-            epoch = agents.raise_epoch(tx)
-            for other in releases.live(tx):
-                if other.id != row.id:
-                    touched += supersede(tx, other, mode, snapshot.policy.drain_timeout)
-            make_live(tx, row, Stage.ACTIVE, epoch)
-            waived = [check.name for check in checks if check.status == "waived"]
-            events.record(
-                tx,
-                "promoted",
-                release=row.id,
-                stage=Stage.ACTIVE,
-                previous=previous,
-                epoch=epoch,
-                waived=waived,
-                reason=reason,
-                in_flight=mode,
-            )
-        return Promotion(row.id, Stage.ACTIVE, previous, checks, mode, touched, on_the_wire(tx, context.catalog))
+def promote(
+    context: Context,
+    release: str,
+    waive: tuple[str, ...] = (),
+    reason: str | None = None,
+    scope: Scope | None = None,
+    dry_run: bool = False,
+) -> Promotion:
+    """Make a release active or, with a scope, a canary, if the evidence on record passes every gate."""
+    reason = _check_request(scope, waive, reason, dry_run)
+    catch_up(context)
+    # A refusal needs no lock, and so holds up no dispatch.
+    with context.read() as tx:
+        target = context.catalog.release(tx, release)
+        remarks = [*notices(tx, context.catalog, target), *mix_hazards(tx, context.catalog, target)]
+        plan = plan_promotion(tx, context.catalog, target, scope, waive)
+    if plan.allowed and not dry_run:
+        with context.write() as tx:
+            plan = plan_promotion(tx, context.catalog, target, scope, waive)
+            if plan.allowed:
+                plan = carry_out(tx, context.catalog, plan, waive, reason)
+    plan = replace(plan, checks=plan.checks + remarks)
+    if not dry_run:
+        refuse_if_blocked(f"promoting {target.id}", plan.checks)
+    return plan
+
+
+def plan_promotion(
+    tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None, waive: Collection[str]
+) -> Promotion:
+    snapshot = catalog.snapshot(tx)
+    if scope:
+        _check_room_for_canary(snapshot, release.id)
+    checks = gates(tx, catalog, release, scope, waive)
+    return Promotion(
+        release=release.id,
+        stage=Stage.CANARY if scope else Stage.ACTIVE,
+        scope=scope,
+        previous=snapshot.active.id if snapshot.active else None,
+        checks=checks,
+        in_flight=release.spec.contract.in_flight,
+        allowed=not any(check.blocks for check in checks),
+    )
+
+
+def carry_out(
+    tx: Transaction, catalog: Catalog, plan: Promotion, waive: Collection[str], reason: str | None
+) -> Promotion:
+    """The plan is an allowed one, made in this same transaction."""
+    row = find_release(tx, plan.release)
+    if (row.stage, row.canary_scope()) == (plan.stage, plan.scope) and not (plan.scope and waive):
+        return plan
+    drain_seconds = catalog.snapshot(tx).policy.drain_timeout
+    compatibility.before_promotion(tx, catalog, catalog.release(tx, row.id), plan.stage)
+    epoch = agents.raise_epoch(tx)
+    others = [] if plan.scope else [other for other in releases.live(tx) if other.id != row.id]
+    superseded = {other.id: supersede(tx, other, plan.in_flight, drain_seconds) for other in others}
+    make_live(tx, row, plan.stage, epoch, plan.scope and to_text(plan.scope))
+    # What a ramp needs in order to judge this step, and to take the next.
+    step = {"scope": plan.scope, "since": tx.now, "waivers": sorted(set(waive))} if plan.scope else {}
+    events.record(
+        tx,
+        "promoted",
+        release=row.id,
+        stage=plan.stage,
+        previous=plan.previous,
+        epoch=epoch,
+        waived=[check.name for check in plan.checks if check.status == "waived"],
+        gates_off=[check.name for check in plan.checks if check.status == "off"],
+        reason=reason,
+        in_flight=plan.in_flight,
+        **step,
+    )
+    sent = [effect for effect in on_the_wire(tx, catalog) if effect.release in superseded]
+    return replace(plan, changed=True, superseded=superseded, on_the_wire=sent)
+
+
+def _check_request(scope: Scope | None, waive: Collection[str], reason: str | None, dry_run: bool) -> str | None:
+    apply_waivers([], waive, WAIVABLE_GATES)
+    if scope:
+        scope.check()
+    return checked_reason(reason) if reason or (waive and not dry_run) else None
+
+
+def _check_room_for_canary(snapshot: Snapshot, release: str) -> None:
+    if snapshot.active is None:
+        raise Refused(
+            "a canary is compared with the active release, and there is none", hint=f"`backstay promote {release}`."
+        )
+    if snapshot.active.id == release:
+        raise Refused(
+            f"{release} is active, so it can't be its own canary", hint="`backstay release list` shows others."
+        )
+    if snapshot.canary and snapshot.canary.id != release:
+        other = snapshot.canary.id
+        raise Refused(
+            f"{other} is the canary, and there is one at a time",
+            hint=f"End it first: `backstay promote {other}`, or `backstay rollback --reason TEXT`.",
+        )

@@ -5,11 +5,13 @@ from shlex import quote
 
 from msgspec.structs import replace
 
+from backstay.control.canary import CanaryReport, next_gates, report_on_canary
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope
+from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.runs import RunStatus
@@ -17,7 +19,7 @@ from backstay.core.snapshot import Stage
 from backstay.core.wording import plural
 from backstay.core.workers import Worker, cannot_serve
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, intents, releases, runs, workers
+from backstay.store import agents, intents, items, releases, runs, workers
 from backstay.store.agents import Drift
 
 _MOST_LISTED = 20
@@ -68,6 +70,13 @@ class Status(Record, frozen=True):
     conflicts: list[str]
     drift: list[Drift]
     blocked_runs: list[RunSummary]
+    verdict: CanaryReport | None
+    """How the canary compares with the active release."""
+    held_by: list[Check]
+    """The gates that refuse a canary's next step, when it is due."""
+    breaches: dict[str, list[str]]
+    """By live release: what it asks for that the policy refuses."""
+    open_items: int
     attention: list[Attention] = []
 
 
@@ -92,6 +101,7 @@ def status(context: Context) -> Status:
             if row.stage == Stage.DRAINING
         ]
         active, canary = snapshot.active, snapshot.canary
+        verdict = report_on_canary(tx, context.catalog)
         found = Status(
             agent=context.agent,
             active=active.id if active else None,
@@ -113,6 +123,10 @@ def status(context: Context) -> Status:
             conflicts=[intent.id for intent in intents.in_conflict(tx)],
             drift=[drift for drift in agents.drift(tx) if drift.release in snapshot.live],
             blocked_runs=[summarize(run) for run in runs.blocked(tx, _MOST_LISTED)],
+            verdict=verdict,
+            held_by=next_gates(tx, context.catalog, verdict) if verdict and verdict.is_due else [],
+            breaches={release.id: beyond for release in live if (beyond := snapshot.policy.breaches(release.spec))},
+            open_items=items.count_open(tx),
         )
     return replace(found, attention=[Attention(*item) for item in _needs_a_person(found)])
 
@@ -136,6 +150,19 @@ def _worker_status(worker: Worker, live: list[Release]) -> WorkerStatus:
     )
 
 
+def _canary_needs(report: CanaryReport, held_by: list[Check]) -> Iterator[tuple[str, str]]:
+    if report.verdict == "worse":
+        yield f"canary {report.release} is worse, and still takes work", "backstay watch --once"
+    elif held_by:
+        gaps = "; ".join(f"{check.name}: {check.detail}" for check in held_by)
+        yield (
+            f"canary {report.release} can't take its next step: {gaps}",
+            f"backstay promote {report.release} --dry-run",
+        )
+    elif report.is_due:
+        yield f"canary {report.release} is ready for {report.scope.ramp[0]:g}%", "backstay watch"
+
+
 def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
     if status.halted:
         yield f"all writes are halted: {status.halt_reason}", "backstay resume"
@@ -150,6 +177,10 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
                 f"no worker can serve {release}; restart them on its files",
                 f"backstay release checkout {release} DIR",
             )
+    if status.verdict:
+        yield from _canary_needs(status.verdict, status.held_by)
+    for release, breaches in status.breaches.items():
+        yield f"{release} breaks policy {status.policy}: {'; '.join(breaches)}", f"backstay validate {release}"
     for drain in status.draining:
         if not drain.workers:
             yield (
@@ -164,6 +195,8 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
             f"{plural(status.awaiting_approval, 'call')} awaiting approval",
             "backstay effects --outcome AWAITING_APPROVAL",
         )
+    if status.open_items:
+        yield f"{plural(status.open_items, 'effect')} left to an owner to undo", "backstay items list"
     for conflict in status.conflicts[:_MOST_LISTED]:
         yield f"a late answer contradicts how {conflict} was settled", f"backstay why {conflict}"
     for drift in status.drift:

@@ -97,6 +97,7 @@ def _check_policy(tx: Transaction, catalog: Catalog, release: Release) -> Check:
 
 def _check_credentials(tx: Transaction, release: Release, set_locally: list[str]) -> Check:
     users = {name: tool for tool, rules in release.spec.tools.items() for name in rules.credentials}
+    users |= dict.fromkeys(release.spec.runtime.credentials, "the runtime")
     if not users:
         return Check("credentials", "passed", "none declared")
     attested = {name: worker.name for worker in workers.live(tx) for name in worker.attestation.credentials}

@@ -37,6 +37,22 @@ class Gates(Content, frozen=True):
     workers: bool = True
 
 
+class CanaryRules(Content, frozen=True):
+    """What a canary must show before a ramp moves on. A margin is how much worse still counts as no worse."""
+
+    failed_margin: float = 0.05
+    unknown_margin: float = 0.03
+    score_margin: float = 0.05
+    min_seconds: float = 0.0
+    """How long each step lasts at least, for faults that are slow to show."""
+
+    def __post_init__(self) -> None:
+        if not all(0 < margin <= 1 for margin in (self.failed_margin, self.unknown_margin, self.score_margin)):
+            raise ValueError("each margin must be above 0 and at most 1; write 5% as 0.05")
+        if not 0 <= self.min_seconds < float("inf"):
+            raise ValueError("min_seconds must be 0 or more")
+
+
 class Policy(Content, frozen=True):
     """`None` allows whatever the release declares."""
 
@@ -50,6 +66,7 @@ class Policy(Content, frozen=True):
     """By tool: true, or a schema that matches the arguments that need approval."""
     evals: EvalThresholds = EvalThresholds()
     gates: Gates = Gates()
+    canary: CanaryRules = CanaryRules()
     drain_timeout: float = 3600.0
     mode: Literal["enforce", "observe"] = "enforce"
 

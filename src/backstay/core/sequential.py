@@ -10,6 +10,8 @@ benchmarks/canary.py measures them. Runs are taken to be independent, and both s
 import math
 from typing import Literal
 
+from msgspec.structs import astuple
+
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 
@@ -43,6 +45,9 @@ class Observed(Record, frozen=True):
         if not (counts_fit and 0 <= self.score_squares <= self.score_sum + rounding <= self.scores + 2 * rounding):
             raise InvalidInput(f"no runs with scores in [0, 1] add up to {self}")
 
+    def __add__(self, other: "Observed") -> "Observed":
+        return Observed(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
 
 class Margins(Record, frozen=True):
     """How much worse a canary may be and still count as no worse. At 1, a ramp doesn't wait for a measure."""
@@ -66,14 +71,21 @@ class Measure(Record, frozen=True):
     active_count: int
     margin: float
 
-    def describe(self) -> str:
-        label = {"failed": "failed runs", "unknown": "runs with unknown effects", "score": "mean score"}
+    @property
+    def label(self) -> str:
+        return {"failed": "failed runs", "unknown": "runs with unknown effects", "score": "mean score"}[self.name]
+
+    def sides(self) -> list[str]:
+        """The canary's, and the active release's."""
         style = ".3f" if self.name == "score" else ".1%"
-        canary, active = (
+        return [
             "none yet" if mean is None else f"{mean:{style}} of {count}"
             for mean, count in ((self.canary, self.canary_count), (self.active, self.active_count))
-        )
-        return f"{label[self.name]}: {canary} on the canary, {active} on the active release"
+        ]
+
+    def describe(self) -> str:
+        canary, active = self.sides()
+        return f"{self.label}: {canary} on the canary, {active} on the active release"
 
 
 class Judgement(Record, frozen=True):

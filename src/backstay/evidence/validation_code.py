@@ -23,7 +23,7 @@ _OUTPUT_KEPT = 600
 
 
 def credential_names(spec: Spec) -> list[str]:
-    return sorted({name for tool in spec.tools.values() for name in tool.credentials})
+    return sorted({name for tool in spec.tools.values() for name in tool.credentials} | {*spec.runtime.credentials})
 
 
 def code_findings(bundle: Bundle) -> list[Check]:

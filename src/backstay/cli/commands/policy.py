@@ -2,11 +2,14 @@ import re
 from pathlib import Path
 
 import click
+from msgspec.structs import asdict
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, optional_reason, with_shell
 from backstay.control.switches import PolicyChange, PolicyRevision, set_policy, show_policy
+from backstay.control.validation import invalid_releases
 from backstay.core.canonical import without_defaults
+from backstay.core.checks import Check
 from backstay.core.wording import plural
 
 
@@ -25,7 +28,9 @@ def set_(shell: Shell, source: str, reason: str) -> None:
 
     is_id = re.fullmatch(r"p\d+", source) and not Path(source).exists()
     policy = shell.call(show_policy, source).policy if is_id else read_policy(Path(source))
-    shell.show(shell.call(set_policy, policy, reason), _render_change)
+    change = shell.call(set_policy, policy, reason)
+    invalid = shell.call(invalid_releases)
+    shell.show(asdict(change) | {"invalid": invalid}, lambda _: _render_change(change, invalid))
 
 
 @command.command()
@@ -36,7 +41,7 @@ def show(shell: Shell, policy_id: str | None) -> None:
     shell.show(shell.call(show_policy, policy_id), _render)
 
 
-def _render_change(change: PolicyChange) -> None:
+def _render_change(change: PolicyChange, invalid: dict[str, Check]) -> None:
     if change.id == change.previous:
         output.line(f"{change.id} is in force already.")
     else:
@@ -46,6 +51,9 @@ def _render_change(change: PolicyChange) -> None:
     for release, breaches in change.breaches.items():
         for breach in breaches:
             output.line(f"! {release} is live, and is now refused this: {breach}", "yellow")
+    for release, check in invalid.items():
+        if release not in change.breaches:
+            output.line(f"! {release} fails validation: {'; '.join(check.detail.splitlines())}", "yellow")
     for tool in change.unmatched:
         output.line(f"! the policy has a rule for {tool}, and no release in use has such a tool", "yellow")
     output.on_the_wire(change.on_the_wire)

@@ -1,21 +1,92 @@
+from pathlib import Path
+
 import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, optional_reason, with_shell
-from backstay.control.promotion import WAIVABLE_GATES, Promotion, promote
+from backstay.control.gates import WAIVABLE_GATES
+from backstay.control.promotion import Promotion, prepare_and_promote
+from backstay.core.canary import Scope
+from backstay.core.errors import InvalidInput
+from backstay.core.wording import plural
+from backstay.evidence.probes import PROBES_NAME
+
+_FATES = {
+    "replan": "is retired; {runs} will be replanned under {release}",
+    "cancel": "is retired; {runs} cancelled",
+    "drain": "is draining {runs}; keep a worker on its files until `backstay status` shows it retired",
+}
 
 
 @click.command("promote")
 @click.argument("release")
+@click.option("--to", type=click.Choice(["active", "canary"]), help="The stage. A scope implies canary.")
+@click.option("--percent", type=float, metavar="N", help="Canary: this share of runs, picked by run id.")
+@click.option("--ramp", metavar="5,25,100", help="Canary: percentages that `backstay watch` steps through.")
+@click.option("--tenant", multiple=True, metavar="NAME", help="Canary: this tenant's runs.")
+@click.option("--worker", multiple=True, metavar="NAME", help="Canary: runs that this worker starts.")
+@click.option("--workspace", multiple=True, metavar="NAME", help="Canary: runs started in this workspace.")
+@click.option("--probes", type=click.Path(exists=True, path_type=Path), help="If not probes.yaml by the manifest.")
 @click.option("--waive", type=click.Choice(WAIVABLE_GATES), multiple=True, help="Pass over a gate, on the record.")
+@click.option("--dry-run", is_flag=True, help="Gather the evidence and print the checklist, but promote nothing.")
 @optional_reason
 @with_shell
-def command(shell: Shell, release: str, waive: tuple[str, ...], reason: str) -> None:
-    """Put a release into service, if it passes the gates."""
-    shell.show(shell.call(promote, release, waive, reason), _render)
+def command(
+    shell: Shell,
+    release: str,
+    to: str | None,
+    percent: float | None,
+    ramp: str | None,
+    tenant: tuple[str, ...],
+    worker: tuple[str, ...],
+    workspace: tuple[str, ...],
+    probes: Path | None,
+    waive: tuple[str, ...],
+    dry_run: bool,
+    reason: str,
+) -> None:
+    """Put a release into service, if it passes the gates. It runs those that it can."""
+    steps = _percentages(ramp)
+    if percent is None and steps and not (tenant or worker or workspace):
+        percent = steps.pop(0)
+    is_scoped = percent is not None or bool(steps or tenant or worker or workspace)
+    if is_scoped and to == "active":
+        raise InvalidInput("an active release takes all the work, so it has no scope", hint="Use --to canary.")
+    scope = Scope(percent or 0, list(tenant), list(worker), list(workspace), steps)
+    done = prepare_and_promote(
+        shell.backend,
+        release,
+        scope=scope if is_scoped or to == "canary" else None,
+        waive=waive,
+        reason=reason,
+        probes_file=probes or (shell.manifest and shell.manifest.with_name(PROBES_NAME)),
+        dry_run=dry_run,
+    )
+    shell.show(done, _render_dry_run if dry_run else _render, ok=done.allowed)
+
+
+def _percentages(ramp: str | None) -> list[float]:
+    try:
+        return [] if ramp is None else [float(step.strip().removesuffix("%")) for step in ramp.split(",")]
+    except ValueError:
+        raise InvalidInput(f"--ramp takes percentages such as 5,25,100, not {ramp!r}") from None
+
+
+def _render_dry_run(plan: Promotion) -> None:
+    output.checklist(plan.checks)
+    output.line(f"{plan.release} would be {plan.stage if plan.allowed else 'refused'}. No stage changed.", bold=True)
 
 
 def _render(done: Promotion) -> None:
     output.checklist(done.checks)
-    output.line(f"{done.release} is {done.stage}.", bold=True)
+    already = "" if done.changed else " already"
+    if done.scope:
+        output.line(f"{done.release} is{already} the canary, for {done.scope.describe()}.", bold=True)
+        goes_on = "widens it as it proves no worse" if done.scope.ramp else "judges it"
+        output.next_step(f"keep `backstay watch` running: it {goes_on}, and revokes it if it is worse.")
+        return
+    output.line(f"{done.release} is{already} active.", bold=True)
+    for old, count in done.superseded.items():
+        fate = _FATES[done.in_flight].format(runs=plural(count, "unfinished run"), release=done.release)
+        output.line(f"{old} {fate if count else 'had no unfinished work, and is retired'}.")
     output.on_the_wire(done.on_the_wire)

@@ -2,6 +2,7 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
+from backstay.control.canary import CanaryReport
 from backstay.control.status import Status, status
 from backstay.core.wording import plural
 
@@ -25,6 +26,7 @@ def _render(found: Status) -> None:
         {
             "active": found.active or "none",
             "canary": found.scope and f"{found.canary} ({found.scope.describe()})",
+            "verdict": found.verdict and _verdict(found.verdict),
             "draining": ", ".join(drains) or None,
             "candidates": ", ".join(candidates[-10:]) or None,
             "policy": found.policy
@@ -35,6 +37,9 @@ def _render(found: Status) -> None:
         }
     )
     output.line()
+    if found.verdict:
+        _render_measures(found.verdict)
+        output.line()
     if found.workers:
         output.table(
             ("worker", "id", "release", "can't serve"),
@@ -53,6 +58,18 @@ def _render(found: Status) -> None:
     for item in found.attention:
         output.line(f"! {item.problem}", "yellow")
         output.line(f"    {item.command}", "cyan")
+
+
+def _verdict(report: CanaryReport) -> str:
+    waits = f"; it waits, since {report.waits_for}" if report.waits_for and report.scope.ramp else ""
+    return f"{report.verdict}, on runs since {output.when(report.since)}{waits}"
+
+
+def _render_measures(report: CanaryReport) -> None:
+    output.table(
+        ("measure", f"canary {report.release}", f"active {report.active}", "verdict"),
+        [(measure.label, *measure.sides(), measure.verdict) for measure in report.measures],
+    )
 
 
 def _problems(by_release: dict[str, dict[str, str]]) -> str | None:

@@ -1,0 +1,61 @@
+import time
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.control.watch import Backoff, Watched, watch_step
+from backstay.core.errors import StoreUnavailable
+from backstay.core.wording import plural
+
+
+@click.command("watch")
+@click.option("--once", is_flag=True, help="Do one round and exit, as from cron.")
+@click.option(
+    "--every", type=click.FloatRange(0.1, 86400), default=10.0, metavar="SECONDS", help="Between rounds; 10 by default."
+)
+@with_shell
+def command(shell: Shell, once: bool, every: float) -> None:
+    """Reconcile unknown effects, end drains, and advance or revoke the canary. It is safe to run twice.
+
+    Without --once it runs until it is stopped, and --json prints a line for each round that has news.
+    """
+    if once:
+        watched = watch_step(shell.backend)
+        shell.show(watched, _render, ok=not watched.errors)
+        return
+    backend, backoff, last = shell.backend, Backoff(), None
+    output.line(f"Watching {shell.agent}, every {every:g} s.", err=True)
+    while True:
+        try:
+            watched = watch_step(backend, backoff)
+        except StoreUnavailable as error:
+            watched = Watched([], None, [], 0, [error.message])
+        canary = watched.canary and (watched.canary.release, watched.canary.action, watched.canary.verdict)
+        gist = (canary, watched.unknown, watched.errors)
+        if (
+            gist != last
+            or watched.retired
+            or watched.settled
+            or (watched.canary and watched.canary.action == "widened")
+        ):
+            shell.show(watched, _render)
+        last = gist
+        time.sleep(every)
+
+
+def _render(watched: Watched) -> None:
+    now = output.when(time.time())
+    lines = [f"{release} is retired: its drain has ended" for release in watched.retired]
+    lines += [f"{answer.id} ({answer.tool}) is {answer.outcome}" for answer in watched.settled]
+    if watched.unknown:
+        lines.append(f"{plural(watched.unknown, 'effect')} still UNKNOWN; `backstay reconcile` says why")
+    if canary := watched.canary:
+        state = canary.verdict if canary.action == "watching" else canary.action
+        lines.append(f"canary {canary.release} is {state}: {canary.detail}")
+    for text in lines or ["nothing to do"] * (not watched.errors):
+        output.line(f"{now}  {text}")
+    if canary:
+        output.checklist(canary.checks)
+    for error in watched.errors:
+        output.line(f"{now}  {error}", "red")

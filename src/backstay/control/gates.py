@@ -1,0 +1,108 @@
+"""The checklist of a promotion, from the evidence on record. It runs nothing."""
+
+from collections.abc import Callable, Collection, Iterator
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from backstay.control.compatibility import check_forward
+from backstay.control.known_good import check_evals, check_pinned
+from backstay.control.probes import check_probes
+from backstay.control.validation import check_validation
+from backstay.core.canary import Scope
+from backstay.core.checks import Check, waive
+from backstay.core.models import retirement
+from backstay.core.release import Release
+from backstay.core.snapshot import Stage
+from backstay.core.widening import widenings
+from backstay.core.wording import plural
+from backstay.core.workers import Worker, cannot_serve
+from backstay.engine.catalog import Catalog, find_release
+from backstay.store import workers
+from backstay.store.transaction import Transaction
+
+WAIVABLE_GATES = ("eval", "pinned", "probe", "workers")
+_RETIREMENT_NOTICE_DAYS = 90
+_MOST_WORKERS_NAMED = 3
+
+
+def gates(
+    tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None, waived: Collection[str]
+) -> list[Check]:
+    """With a scope, for a canary. Without one, for making the release active."""
+    policy = catalog.snapshot(tx).policy
+    optional: dict[str, Callable[[], Check]] = {
+        "eval": lambda: check_evals(tx, release, policy.evals),
+        "pinned": lambda: check_pinned(release),
+        "probe": lambda: check_probes(tx, release),
+        "workers": lambda: check_workers(tx, catalog, release, scope),
+    }
+    checks = [
+        check_validation(tx, catalog, release),
+        *check_forward(tx, catalog, release, Stage.CANARY if scope else Stage.ACTIVE),
+        *(
+            check() if getattr(policy.gates, name) else Check(name, "off", "the policy turns this gate off")
+            for name, check in optional.items()
+        ),
+    ]
+    return waive(checks, waived, WAIVABLE_GATES)
+
+
+def notices(tx: Transaction, catalog: Catalog, release: Release) -> Iterator[Check]:
+    """What an operator should know before promoting, though it stops nothing."""
+    active = catalog.snapshot(tx).active
+    if active and (wider := widenings(active.spec, release.spec)):
+        yield Check("permissions", "warning", "\n".join(f"wider than {active.id}: {change}" for change in wider))
+    ends = retirement(release.model, datetime.fromtimestamp(tx.now, UTC).date())
+    if ends and ends.days_left <= _RETIREMENT_NOTICE_DAYS:
+        when = (
+            f"was retired on {ends.on}" if ends.retired else f"retires on {ends.on}, in {plural(ends.days_left, 'day')}"
+        )
+        yield Check("model", "warning", f"{release.model.id} {when}", "Create a release with its successor.")
+    if find_release(tx, release.id).revoked:
+        yield Check("history", "warning", f"{release.id} was rolled back from; promoting it clears that mark")
+
+
+def check_workers(tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None) -> Check:
+    live = workers.live(tx)
+    if not live:
+        return Check("workers", "passed", "no worker is live")
+    problems = {worker.id: cannot_serve(worker.attestation, release.digest, release.spec) for worker in live}
+    asked = [worker for worker in live if scope is None or _may_get_work(scope, worker)]
+    if not asked:
+        fix = "`backstay status` lists the workers' names."
+        return Check("workers", "warning", "no live worker is in the canary's scope, so it gets no work yet", fix)
+    unable = [worker for worker in asked if problems[worker.id]]
+    if not unable:
+        return Check("workers", "passed", f"{len(asked):,} of {plural(len(asked), 'worker')} can serve it")
+    canary = catalog.snapshot(tx).canary
+    broken = []
+    if canary and canary.id == release.id and canary.scope:
+        # The others may only seem able, since no worker loads a release before it is live.
+        broken = [worker for worker in asked if _failed_as_canary(worker, release, canary.scope)]
+    lines = [
+        f"{worker.name} can't load {component}: {why}"
+        for worker in (broken or unable)[:_MOST_WORKERS_NAMED]
+        for component, why in problems[worker.id].items()
+    ]
+    detail = "\n".join([f"{len(unable):,} of {plural(len(asked), 'worker')} can't serve it", *dict.fromkeys(lines)])
+    fix = f"Start workers on its files, which `backstay release checkout {release.id} DIR` writes."
+    if broken or len(unable) == len(asked):
+        return Check("workers", "failed", detail, f"{fix} Or add --waive workers --reason TEXT.")
+    return Check("workers", "warning", detail, fix)
+
+
+def _is_named(scope: Scope, worker: Worker) -> bool:
+    return worker.name in scope.workers or scope.has_workspace(worker.attestation.environment.workspace)
+
+
+def _may_get_work(scope: Scope, worker: Worker) -> bool:
+    return bool(scope.percent or scope.tenants) or _is_named(scope, worker)
+
+
+def _failed_as_canary(worker: Worker, release: Release, scope: Scope) -> bool:
+    """It tried and failed, although it was picked for the canary or has all of its files."""
+    if release.digest not in worker.attestation.refusals:
+        return False
+    is_deployed = not cannot_serve(replace(worker.attestation, refusals={}), release.digest, release.spec)
+    return is_deployed or _is_named(scope, worker)

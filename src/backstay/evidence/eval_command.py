@@ -1,0 +1,127 @@
+"""Running a user's eval command, and turning how it ended into a report."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from backstay.core.errors import InvalidInput, Refused
+from backstay.core.evals import Case, Report
+from backstay.core.release import Release, Spec
+from backstay.engine.endings import Secrets
+from backstay.evidence.eval_folder import EvalFolder
+from backstay.evidence.reports import read_report
+from backstay.evidence.reports.common import WHOLE_RUN, build_report, shorten
+from backstay.evidence.validation_code import PLACEHOLDER
+from backstay.manifest.modules import import_roots
+
+_REPORT_OPTIONS = {"pytest": ("--junitxml", "--junit-xml"), "promptfoo": ("-o", "--output")}
+_STDERR = 2
+
+
+def withheld(spec: Spec, keep: Collection[str] = ()) -> list[str]:
+    """The credentials that only write tools use."""
+    tools = spec.tools.values()
+    for_reads = {name for tool in tools if tool.effect == "read" for name in tool.credentials}
+    return sorted(
+        {name for tool in tools for name in tool.credentials} - {*for_reads, *spec.runtime.credentials, *keep}
+    )
+
+
+def run_command(
+    release: Release,
+    folder: EvalFolder,
+    store: Path,
+    command: Sequence[str],
+    report: Path | None,
+    keep: Collection[str],
+) -> Report:
+    offered = store.with_name("report.json")
+    named = report or _named_report(command)
+    places = [*dict.fromkeys([folder.cwd / named, folder.place(named)])] if named else [offered]
+    before = [_version(place) for place in places]
+    environment = _environment(release, folder, store, keep) | {"BACKSTAY_EVAL_REPORT": str(places[-1])}
+    if not named and _runs(command, "pytest"):
+        # Its exit status alone would pass a suite in which every test was skipped.
+        environment["PYTEST_ADDOPTS"] = f"{os.environ.get('PYTEST_ADDOPTS', '')} --junitxml={shlex.quote(str(offered))}"
+    program = folder.argument(command[0]) if os.sep in command[0] else command[0]
+    try:
+        status = subprocess.call(
+            [program, *map(folder.argument, command[1:])], cwd=folder.cwd, env=environment, stdout=_STDERR
+        )
+    except OSError as error:
+        raise InvalidInput(f"{command[0]} can't be started: {error.strerror}") from None
+    if changed := folder.changed():
+        raise Refused(
+            f"the command changed {', '.join(changed[:5])}, so what it tested is not {release.id}",
+            hint="Have the eval leave the release's files alone.",
+        )
+    written = next((place for place, old in zip(places, before, strict=True) if _version(place) != old), None)
+    if written is None and named and status == 0:
+        raise InvalidInput(f"the command wrote no report at {named}", hint="Give --report the file that it writes.")
+    if written is None:
+        return _of_status(release, command, status)
+    if named and not (named.exists() and named.samefile(written)):
+        named.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(written, named)
+    return _of_file(release, named or written, status)
+
+
+def _environment(release: Release, folder: EvalFolder, store: Path, keep: Collection[str]) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name != "BACKSTAY_TOKEN"}
+    paths = [*import_roots(folder.root), *filter(None, inherited.get("PYTHONPATH", "").split(os.pathsep))]
+    return inherited | {
+        # Set, and not removed, so that a module can read one and a .env file can't put the real one back.
+        **dict.fromkeys(withheld(release.spec, keep), PLACEHOLDER),
+        "BACKSTAY_EVAL_STORE": str(store),
+        "BACKSTAY_URL": str(store),
+        "BACKSTAY_RELEASE": release.id,
+        "BACKSTAY_RELEASE_DIGEST": release.digest,
+        "BACKSTAY_MIGRATIONS": ",".join(release.spec.contract.migrations),
+        "PYTHONPATH": os.pathsep.join(paths),
+        "PWD": str(folder.cwd),
+    }
+
+
+def _runs(command: Sequence[str], program: str) -> bool:
+    return any(Path(word).name.partition("@")[0] == program for word in command)
+
+
+def _named_report(command: Sequence[str]) -> Path | None:
+    """The report that the command line of a known runner asks for."""
+    words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    options = [option for program, names in _REPORT_OPTIONS.items() if _runs(command, program) for option in names]
+    files = [Path(value) for option, value in pairwise(words) if option in options]
+    return next((file for file in files if file.suffix in (".xml", ".json") and "=" not in file.name), None)
+
+
+def _version(path: Path) -> tuple[int, int, int] | None:
+    """Tells a report that the command wrote from one that an earlier run left."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_ctime_ns, stat.st_size
+
+
+def _of_status(release: Release, command: Sequence[str], status: int) -> Report:
+    text = Secrets(release.spec).text(shlex.join([Path(command[0]).name, *command[1:]]))
+    case = Case(WHOLE_RUN, "passed") if status == 0 else Case(WHOLE_RUN, "failed", _ending(status))
+    return build_report("exit status", f"command:{shorten(text)}", [case], [release.digest])
+
+
+def _of_file(release: Release, path: Path, status: int) -> Report:
+    report, secrets = read_report(path), Secrets(release.spec)
+    cases = [replace(case, detail=secrets.text(case.detail)) if case.detail else case for case in report.cases]
+    if status and not any(case.status in ("failed", "errored") for case in cases):
+        cases.append(Case(WHOLE_RUN, "errored", _ending(status)))
+    return replace(report, cases=cases, release_digest=report.release_digest or release.digest)
+
+
+def _ending(status: int) -> str:
+    return f"the command was ended by signal {-status}" if status < 0 else f"the command exited with {status}"

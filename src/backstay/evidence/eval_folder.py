@@ -1,0 +1,96 @@
+"""The folder that an eval command runs in: a release's files, among a copy of the project's others."""
+
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Bundle
+from backstay.manifest.checkout import checkout
+
+MAX_COPIED = 100_000
+_LEFT_OUT = frozenset({".git", ".backstay", "__pycache__", ".pytest_cache"})
+_MARKS_OF_TOOLING = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
+_LARGEST_COPIED = 2**20
+_WIDEST_COPIED = 1000
+
+
+class EvalFolder:
+    """Copies, and not links: a script that resolves its own path must find the release beside it."""
+
+    def __init__(self, bundle: Bundle, root: Path, project: Path | None, of_releases: Collection[str]) -> None:
+        """`of_releases` are the paths that any release has. One that this release lacks must stay absent."""
+        self.root = root
+        self._project = project.resolve() if project else None
+        self._left = MAX_COPIED
+        checkout(bundle, root)
+        self._released = {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+        self._taken = {*self._released, *(root / path for path in of_releases)}
+        self._holding = {parent for path in self._taken for parent in path.parents}
+        if self._project:
+            self._copy(self._project, root)
+        here = self.place(Path.cwd())
+        self.cwd = here if here.is_relative_to(root) else root
+
+    def place(self, path: Path) -> Path:
+        """Where the command finds what its caller knows by this path."""
+        path = Path(os.path.normpath(path.absolute()))
+        if self._project and path.is_relative_to(self._project):
+            return self.root / path.relative_to(self._project)
+        return path
+
+    def argument(self, text: str) -> str:
+        """A path that would mean something else from this folder is spelt out. Other text is left alone."""
+        option, equals, value = text.partition("=") if text.startswith("-") else ("", "", text)
+        path = value.partition("::")[0]
+        if not path or "\n" in path or not os.path.lexists(path):
+            return text
+        placed = self.place(Path(path))
+        if Path(os.path.normpath(self.cwd / path)) == placed or not placed.exists():
+            return text
+        return f"{option}{equals}{placed}{value[len(path) :]}"
+
+    def changed(self) -> list[str]:
+        """The release's files that are no longer as they were checked out."""
+        return [
+            path.relative_to(self.root).as_posix()
+            for path, content in self._released.items()
+            if not path.is_file() or path.read_bytes() != content
+        ]
+
+    def _copy(self, source: Path, target: Path) -> None:
+        entries = list(os.scandir(source))
+        if target not in self._holding and _is_bulk(source.name, {entry.name for entry in entries}):
+            target.symlink_to(source, target_is_directory=True)
+            return
+        self._left -= len(entries)
+        if self._left < 0:
+            raise InvalidInput(
+                f"{self._project} holds more than {MAX_COPIED:,} files to copy for the eval",
+                hint="Put an empty CACHEDIR.TAG in each folder of data, which is then linked instead.",
+            )
+        target.mkdir(exist_ok=True)
+        for entry in entries:
+            copy = target / entry.name
+            if entry.name in _LEFT_OUT or copy in self._taken or Path(entry.path) == self.root.parent:
+                continue
+            if entry.is_symlink() and copy not in self._holding:
+                copy.symlink_to(self.place(Path(os.path.realpath(entry))))
+            elif not os.access(entry, os.R_OK):
+                continue
+            elif entry.is_dir():
+                self._copy(Path(entry.path), copy)
+            elif copy in self._holding:
+                continue
+            elif entry.is_file() and (entry.name.endswith(".py") or entry.stat().st_size <= _LARGEST_COPIED):
+                shutil.copy2(entry, copy)
+            else:
+                copy.symlink_to(entry.path)
+
+
+def _is_bulk(name: str, names: set[str]) -> bool:
+    """Installed packages, caches and data, which import nothing of the project's."""
+    if name == "node_modules" or not names.isdisjoint(_MARKS_OF_TOOLING):
+        return True
+    return len(names) > _WIDEST_COPIED and not any(entry.endswith(".py") for entry in names)
