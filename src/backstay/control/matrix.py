@@ -1,8 +1,8 @@
 """The mixes of two releases: which were evaluated, which can't work, and which nobody has tried."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from backstay.control.known_good import check_evals
+from backstay.control.known_good import check_evals, eval_results
 from backstay.control.mix_hazards import mix_hazards, prompt_conflicts
 from backstay.control.releases import changed_components
 from backstay.core.changes import Changes
@@ -11,7 +11,7 @@ from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.engine.catalog import Catalog
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import evidence, releases
+from backstay.store import releases
 from backstay.store.transaction import Transaction
 
 __all__ = ["Matrix", "Mix", "Pair", "matrix", "mix_hazards", "pair_of", "stored_mixes"]
@@ -56,7 +56,7 @@ class Mix(Record, frozen=True):
     """The stored release that is this mix."""
     reason: str | None = None
     """The eval's result, the conflict, or a hazard."""
-    witness: object = None
+    witness: Any = None
 
 
 class Matrix(Pair, frozen=True):
@@ -95,7 +95,8 @@ def matrix(context: Context, first: str, second: str) -> Matrix:
         cause = conflict or first_met(changes, hazards)
         verdict: Verdict = "incompatible" if conflict else "untested"
         sources = pair.sources(changes, components)
-        return Mix(sources, verdict, stored and stored.release, cause and cause.reason, cause and cause.witness)
+        reason, witness = (cause.reason, cause.witness) if cause else (None, None)
+        return Mix(sources, verdict, stored.release if stored else None, reason, witness)
 
     total = 1 << len(components)
     evaluated = {changes: found.verdict for changes, found in known.items() if found.verdict != "untested"}
@@ -156,7 +157,7 @@ def _known(tx: Transaction, catalog: Catalog, pair: Pair, components: list[str])
     for every, release in stored_mixes(tx, catalog, pair).items():
         changes = sum((every >> place & 1) << index for index, place in enumerate(places))
         found = Mix(pair.sources(changes, components), "untested", release.id)
-        if evidence.latest(tx, release.digest, "eval"):
+        if eval_results(tx, release.digest):
             check = check_evals(tx, release, thresholds)
             found = Mix(found.components, "failed" if check.blocks else "passed", release.id, check.detail)
         known[changes] = max(known.get(changes, found), found, key=lambda one: rank(one.verdict))

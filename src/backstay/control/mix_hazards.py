@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from backstay.control.known_good import check_evals
 from backstay.core.checks import Check
@@ -99,9 +99,9 @@ def prompt_conflicts(tx: Transaction, ours: Release, theirs: Release) -> Iterato
     def naming(word: str, who: Release, other: Release) -> list[str]:
         return [name for name in sorted(prompts) if _names(who, name, word) and not _names(other, name, word)]
 
-    def conflict(names: list[str], tool: str, reason: str, *evidence: object) -> Conflict:
+    def conflict(names: list[str], tool: str, reason: str, witness: Any = None, call: str | None = None) -> Conflict:
         components = [f"prompts.{name}" for name in dict.fromkeys(names)]
-        return Conflict(ours.id, components, theirs.id, [f"tools.{tool}"], reason, *evidence)  # type: ignore[arg-type]
+        return Conflict(ours.id, components, theirs.id, [f"tools.{tool}"], reason, witness, call)
 
     for tool, our_tool in ours.spec.tools.items() if prompts else ():
         if tool not in theirs.spec.tools:

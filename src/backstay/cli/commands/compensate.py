@@ -54,14 +54,20 @@ def command(shell: Shell, ids: tuple[str, ...], release: str | None, using: str 
         elif step.kind in counts and step.outcome != Outcome.UNKNOWN:
             counts[step.kind] += 1
     plan = shell.call(plan_compensation, selection)
-    result = _Result(**msgspec.structs.asdict(plan) | counts, applied=True, problems=problems, stopped=stopped)
+    result = _Result(**msgspec.structs.asdict(plan), applied=True, problems=problems, stopped=stopped)
+    result = msgspec.structs.replace(result, **counts)
     shell.show(result, _render_result, ok=plan.counts.keys() <= DEALT_WITH)
 
 
 def _with_bars(steps: Iterator[Step]) -> Iterator[Step]:
-    for reconciling, group in groupby(steps, key=lambda step: step.kind == "reconciled"):
-        first = next(group)
-        yield from output.progress(chain([first], group), "Reconciling" if reconciling else "Undoing", first.total)
+    for _, phase in groupby(steps, key=lambda step: step.kind == "reconciled"):
+        yield from _with_bar(phase)
+
+
+def _with_bar(steps: Iterator[Step]) -> Iterator[Step]:
+    first = next(steps)
+    label = "Reconciling" if first.kind == "reconciled" else "Undoing"
+    return output.progress(chain([first], steps), label, first.total)
 
 
 def _render_plan(plan: _Result) -> None:

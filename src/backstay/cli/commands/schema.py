@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -7,6 +8,8 @@ from backstay.cli.shell import Shell, with_shell
 from backstay.compat import SchemaCheck, check_schemas
 from backstay.core.release import Schema
 from backstay.manifest.documents import read_document
+
+_SCHEMA: Any = Schema | bool
 
 
 @click.group("schema")
@@ -23,7 +26,7 @@ def check(shell: Shell, writer: Path, reader: Path) -> None:
 
     A writer that lists `properties` and is silent on others emits only those.
     """
-    found = check_schemas(read_document(writer, Schema), read_document(reader, Schema))
+    found = check_schemas(read_document(writer, _SCHEMA), read_document(reader, _SCHEMA))
     shell.show(found, _render, ok=found.verdict == "compatible")
 
 

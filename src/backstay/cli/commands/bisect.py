@@ -1,0 +1,65 @@
+from functools import partial
+from pathlib import Path
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.control.bisect import Bisection, Trial, bisect
+from backstay.control.evals import run_eval
+from backstay.core.wording import plural
+
+
+@click.command("bisect")
+@click.argument("good", metavar="A")
+@click.argument("bad", metavar="B")
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option("--report", type=click.Path(path_type=Path), help="The report that the command writes.")
+@click.option("--suite", metavar="NAME", help="The suite's name. Results already recorded under it are reused.")
+@click.option("--keep", metavar="NAME", multiple=True, help="A write tool's credential that the command needs.")
+@click.option("--fresh", is_flag=True, help="Reuse no recorded result, as after a change to the eval itself.")
+@with_shell
+def command(
+    shell: Shell,
+    good: str,
+    bad: str,
+    words: tuple[str, ...],
+    report: Path | None,
+    suite: str | None,
+    keep: tuple[str, ...],
+    fresh: bool,
+) -> None:
+    """Find the smallest set of changes from A to B that makes an eval fail.
+
+    It runs COMMAND on a few mixes, as `eval run` does, and skips those that can't work.
+    """
+    project = shell.manifest.parent if shell.manifest else None
+    evaluate = partial(run_eval, shell.backend, command=words, project=project, report=report, suite=suite, keep=keep)
+    for found in bisect(shell.backend, good, bad, words, evaluate, suite=suite, reuse=not fresh):
+        if isinstance(found, Trial):
+            _render_trial(found, good, err=shell.as_json)
+        else:
+            shell.show(found, _render)
+
+
+def _render_trial(trial: Trial, good: str, err: bool) -> None:
+    mix = f"{good} with {output.brief(', '.join(trial.changes), 80)}" if trial.changes else good
+    verdict = f"fails ({trial.shortfall})" if trial.shortfall else "passes"
+    recorded = ", as recorded" * (trial.source == "recorded")
+    output.line(f"{trial.release}: {mix}: {verdict}{recorded}", "red" if trial.shortfall else "green", err=err)
+
+
+def _render(found: Bisection) -> None:
+    output.line()
+    together = " together" * (len(found.cause) > 1)
+    output.line(f"The regression comes from {found.bad}'s {' and '.join(found.cause)}{together}.", bold=True)
+    for conflict in found.bound:
+        names = dict.fromkeys((*conflict.first_components, *conflict.second_components))
+        output.line(f"  {' and '.join(names)} can't be tried apart: {conflict.reason}")
+    mixes = f"{2 ** len(found.components):,}" if len(found.components) <= 40 else f"2^{len(found.components)}"
+    output.line(f"It took {plural(found.runs, 'run')} of the eval, for {mixes} tuples.")
+    steps = f"`backstay release diff {found.good} {found.release}` shows it."
+    if len(found.revert) < len(found.components):
+        take = " ".join(f"--take {name}={found.good}" for name in found.revert)
+        steps += f" `backstay release compose {found.bad} {take}` keeps the rest."
+    output.next_step(steps)

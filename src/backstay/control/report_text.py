@@ -1,0 +1,182 @@
+"""An incident as Markdown. Whatever a person or a model wrote is in a code span, so it stays text."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from backstay.control.report import Incident
+from backstay.control.verification import Verification
+from backstay.core.events import Event
+from backstay.core.undoing import Standing
+from backstay.core.values import to_text
+from backstay.core.wording import plural
+
+_LONGEST = 300
+_NOT_SHOWN = ("epoch", "digest", "detail_digest", "checks", "reason")
+_HAPPENINGS = {
+    "release_created": "Created",
+    "promoted": "Promoted",
+    "rolled_back": "Rolled back to",
+    "canary_verdict": "Judged the canary",
+    "bridge_added": "Added a bridge",
+    "retired": "Retired",
+    "drift": "Drift in",
+    "halted": "Halted all writes",
+    "resumed": "Resumed writes",
+    "policy_set": "Set the policy",
+    "state_restored": "Restored state",
+    "erasure": "Erased payloads",
+    "compensation_started": "Began to undo effects",
+}
+
+
+def as_markdown(incident: Incident, verification: Verification | None) -> str:
+    return "\n\n".join(_blocks(incident, verification)) + "\n"
+
+
+def _blocks(incident: Incident, verification: Verification | None) -> Iterator[str]:
+    yield f"# Incident report: {_code(incident.agent)} {incident.release}"
+    yield f"Written from the ledger at {_when(incident.written_at)}. {_integrity(verification)}"
+    changed = ", ".join(map(_code, incident.changed))
+    since = f" It replaced {incident.replaced}, and changed {changed}." if incident.replaced else ""
+    yield f"{incident.release} is {_code(incident.digest)}.{since}"
+    yield "## Findings"
+    yield "Each stands alone: none of them implies another."
+    yield "\n".join(
+        (
+            f"1. **Release rolled back: {incident.rolled_back}.** {_about_the_release(incident)}",
+            f"2. **State restored: {incident.state_restored}.** {_about_state(incident)}",
+            f"3. **Effects undone: {incident.effects_undone}.** {_about_effects(incident)}",
+        )
+    )
+    yield from _effects(incident)
+    yield "## Timeline"
+    if incident.events_left_out:
+        yield f"{plural(incident.events_left_out, 'earlier event')} left out; `backstay ledger export` has them."
+    rows = [(_when(e.at), _code(e.actor), _happening(e), _code(e.facts.get("reason"))) for e in incident.timeline]
+    yield _table(("When", "Who", "What", "Why"), rows)
+
+
+def _integrity(verification: Verification | None) -> str:
+    if verification is None:
+        return "The ledger was not verified."
+    if verification.ok:
+        return f"Its {plural(verification.events, 'event')} verify, up to the head {_code(verification.head)}."
+    return f"**The ledger does not verify, so this report can't be trusted:** {_code(verification.problems[0])}"
+
+
+def _about_the_release(incident: Incident) -> str:
+    promotion, departure = incident.promotion, incident.departure
+    if promotion is None:
+        return f"{incident.release} was never put into service."
+    if departure is None:
+        return f"{incident.release} has been in service since {_when(promotion.at)}."
+    did = {
+        "rolled_back": f"rolled back to {departure.facts['release']}",
+        "promoted": f"replaced it by promoting {departure.facts['release']}",
+        "retired": "retired it",
+    }[departure.kind]
+    waived = f" Waived: {_code(departure.facts['waived'])}." if departure.facts.get("waived") else ""
+    return (
+        f"{_code(departure.actor)} {did} at {_when(departure.at)}, "
+        f"after {_duration(departure.at - promotion.at)} in service.{waived}"
+    )
+
+
+def _about_state(incident: Incident) -> str:
+    if not incident.restores:
+        return f"The ledger has no restore, so nothing took back what {incident.release} saved."
+    return " ".join(f"By {_code(event.actor)} at {_when(event.at)}{_facts(event)}." for event in incident.restores)
+
+
+def _about_effects(incident: Incident) -> str:
+    counts = incident.effects.counts
+    if not counts:
+        return f"{incident.release} changed nothing outside."
+    return f"Of {plural(sum(counts.values()), 'effect')}: {_counts(counts)}."
+
+
+def _counts(counts: dict[Standing, int]) -> str:
+    return ", ".join(f"{count:,} {standing.words}" for standing, count in reversed(counts.items()))
+
+
+def _effects(incident: Incident) -> Iterator[str]:
+    plan = incident.effects
+    if plan.tools:
+        yield "## Effects"
+        yield _table(
+            ("Tool", "Owner", "Compensator", "Effects"),
+            [(_code(t.tool), _code(t.owner), _code(t.compensator), _counts(t.counts)) for t in plan.tools],
+        )
+    if standing := sum(plan.counts.values()) - plan.count(Standing.UNDONE, Standing.CLOSED):
+        left = [one for one in plan.newest if one.standing != Standing.CLOSED]
+        yield "### Still to be dealt with"
+        rows = [
+            (
+                _code(one.effect.id),
+                _code(one.effect.run),
+                _code(one.effect.tool),
+                "erased" if one.effect.erased else _code(one.effect.args),
+                one.standing.words,
+                _code((one.compensation or one.effect).reason or one.effect.receipt),
+            )
+            for one in left
+        ]
+        yield _table(("Effect", "Run", "Tool", "Arguments", "Standing", "Receipt or reason"), rows)
+        if standing > len(left):
+            yield f"And {standing - len(left):,} more: `backstay effects --release {incident.release} --json`."
+    if incident.closed:
+        yield "### Closed with a note"
+        yield _table(
+            ("Effect", "Tool", "Closed", "By", "Note"),
+            [(_code(i.id), _code(i.effect.tool), _when(i.since), _code(i.by), _code(i.note)) for i in incident.closed],
+        )
+        if (more := plan.count(Standing.CLOSED) - len(incident.closed)) > 0:
+            yield f"And {more:,} more: `backstay items list --closed --json`."
+
+
+def _happening(event: Event) -> str:
+    facts = event.facts
+    if event.kind == "evidence":
+        name = f" {_code(facts['name'])}" if facts["name"] else ""
+        counts = {key: value for key, value in facts["summary"].items() if isinstance(value, int) and value}
+        return f"Recorded {_code(facts['kind'])}{name}{_listed(counts)}"
+    names_release = event.kind in ("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "drift")
+    subject = f" {facts['release']}" if names_release else ""
+    return f"{_HAPPENINGS[event.kind]}{subject}{_facts(event, *['release'] * names_release)}"
+
+
+def _facts(event: Event, *said: str) -> str:
+    return _listed({key: value for key, value in event.facts.items() if value and key not in (*_NOT_SHOWN, *said)})
+
+
+def _listed(facts: dict[str, Any]) -> str:
+    def plain(value: Any) -> str:
+        return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    return ": " + _code("; ".join(f"{key} {plain(value)}" for key, value in facts.items())) if facts else ""
+
+
+def _code(value: Any) -> str:
+    if value is None or value == "":
+        return "-"
+    text = value if isinstance(value, str) else to_text(value)
+    text = text if len(text) <= _LONGEST else text[:_LONGEST] + "…"
+    # Renderers disagree on how a bar is escaped in a table, so none is written.
+    text = "".join(c if c.isprintable() and c != "|" else "\\n" if c == "\n" else f"\\u{ord(c):04x}" for c in text)
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows))
+
+
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(seconds))
+
+
+def _duration(seconds: float) -> str:
+    size, unit = next((u for u in ((86400, "days"), (3600, "h"), (60, "min")) if seconds >= 2 * u[0]), (1, "s"))
+    return f"{seconds / size:.0f} {unit}"
