@@ -81,7 +81,7 @@ def future_gaps(writer: Release, reader: Release) -> Iterator[str]:
         lead = f"{writer.id} writes a {NOUNS[kind]} that {reader.id} can't read"
         if problem := Declared(reader.id, reads).problem(writes.writes, None):
             yield f"{lead}: {problem}"
-        elif reads.schema not in (None, writes.schema):
+        elif Declared(reader.id, reads).needs_body(writes):
             from backstay.compat import check_schemas
 
             found = check_schemas(True if writes.schema is None else writes.schema, reads.schema)

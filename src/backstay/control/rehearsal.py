@@ -82,7 +82,8 @@ def records_page(context: Context, release: str, kind: Kind, after: str = "", si
         needs_body = doubted_writers(tx, context.catalog, declared, kind)
         after = storable(after)
         among = {run for run in stored.touched_since(tx, since) if run > after} if since else None
-        records, size = [], 0
+        records: list[Pending] = []
+        size = 0
         for row in stored.walk(tx, kind, target.id, bodies=True, after=after, runs=among):
             run, _, _, writer, version, revision, at, body, earlier, *_ = row
             if writer not in needs_body:

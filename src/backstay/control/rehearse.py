@@ -10,6 +10,7 @@ from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.stored import PROVES_NOTHING, Pending
 from backstay.engine.operations import Backend, Context, Role, operation
+from backstay.engine.releases import get_bundle
 from backstay.store import evidence, releases
 
 
@@ -34,7 +35,9 @@ def rehearse(
         for source in backend.call(releases_to_replay, target):
             for tool, records in backend.call(recorded_calls, source).items():
                 calls.setdefault(tool, []).extend(records)
-        checks = check_calls(rehearser.bench, calls) if calls else [Check("calls", "off", "none is recorded yet")]
+        checks = [Check("calls", "off", "none is recorded yet")]
+        if calls:
+            checks = check_calls(target, backend.call(get_bundle, target), calls)
         return backend.call(conclude_rehearsal, target, checks, rehearser.has_read)
 
 

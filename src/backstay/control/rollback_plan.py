@@ -182,7 +182,7 @@ def _check_records(tx: Transaction, request: Request, survey: Survey) -> list[Ch
 def to_park(request: Request, survey: Survey, *, finished: bool) -> set[str]:
     if not request.park:
         return set()
-    return survey.runs(("unreadable",) if request.unread else ("unreadable", "unread"), finished=finished)
+    return survey.runs(["unreadable"] if request.unread else ["unreadable", "unread"], finished=finished)
 
 
 def _check_credentials(target: Release, live: list[Worker]) -> Iterator[Check]:

@@ -4,12 +4,13 @@ from collections.abc import Collection
 
 from backstay.control.effects import check_page_size
 from backstay.control.stages import end_plans
-from backstay.control.survey import audit
+from backstay.control.survey import Survey, audit
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.fence import how_to_settle
 from backstay.core.record import Record
+from backstay.core.release import Release
 from backstay.core.runs import Place, RunRow, RunStatus
 from backstay.core.values import checked_reason, note, storable
 from backstay.engine.catalog import Catalog, find_release
@@ -119,6 +120,12 @@ def park(tx: Transaction, ids: Collection[str], reason: str) -> int:
     if parked:
         events.record(tx, "runs_parked", runs=parked[:_MOST_NAMED], count=len(parked), reason=reason)
     return len(parked)
+
+
+def park_unreadable(tx: Transaction, catalog: Catalog, active: Release) -> int:
+    """Before a canary is ended: its unfinished runs that the active release is known not to read."""
+    unreadable_runs = Survey(catalog, active, "replan").look(tx).runs(["unreadable"], finished=False)
+    return park(tx, unreadable_runs, f"{active.id} can't read them")
 
 
 def park_in_batches(context: Context, ids: Collection[str], reason: str) -> int:

@@ -71,7 +71,10 @@ def format_of(spec: Spec, kind: str) -> Format:
 
 
 class Declared:
-    """What a release's contract alone says of one kind of record. No code of the release is run."""
+    """What a release's contract alone says of one kind of record. No code of the release is run.
+
+    The schema describes the version that the release writes. Any other version that it lists is for its reader to judge.
+    """
 
     def __init__(self, release: str, format: Format) -> None:
         self.release = release
@@ -86,13 +89,15 @@ class Declared:
         return writer.writes in self.format.reads and not self.format.reader and not self.needs_body(writer)
 
     def needs_body(self, writer: Format) -> bool:
-        return writer.writes in self.format.reads and self.format.schema not in (None, writer.schema)
+        return writer.writes == self.format.writes and self.format.schema not in (None, writer.schema)
 
     def problem(self, version: int, body: str | None) -> str | None:
         """Without a body, only the version is judged."""
         if version not in self.format.reads:
             return f"it has version {version}, and {self.release} reads only {list(self.format.reads)}"
-        return None if body is None or self.format.schema is None else self.mismatch(decode(body))
+        if body is None or self.format.schema is None or version != self.format.writes:
+            return None
+        return self.mismatch(decode(body))
 
     def mismatch(self, value: Any) -> str | None:
         if self.format.schema is None or self._validator.is_valid(value):

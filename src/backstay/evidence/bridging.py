@@ -33,7 +33,7 @@ class Converter:
         self._objection = objection
         self._others = others
         self._judged = declared.format.schema is not None or declared.format.reader is not None
-        self._fixed = {(None, to_text(value)) for value in _constants(declared.format.schema)}
+        self._fixed: set[tuple[object, str]] = {(None, to_text(value)) for value in _constants(declared.format.schema)}
         self._fixed |= {(key, str(declared.format.writes)) for key in ("v", "version", "schema_version")}
 
     def reading(self, record: Stored) -> Reading:
@@ -72,12 +72,12 @@ class Converter:
         """Required values that stay the same however the record is changed."""
         given_at = dict(_leaves(given))
         carried = {to_text(value) for _, value in _leaves(made)}
-        # A long text that the record holds was plainly carried over. A 0, a "" or a true may be chance.
-        known = {value for value in given_at.values() if isinstance(value, str) and len(value) > 3}
+        # A null or a long text that the record holds was plainly carried over. A 0, a "" or a true may be chance.
+        known = {value for value in given_at.values() if value is None or (isinstance(value, str) and len(value) > 3)}
         suspects = {
             path: value
             for path, value in _leaves(made)
-            if not (isinstance(value, str) and value in known)
+            if not (isinstance(value, str | None) and value in known)
             and not (path in given_at and given_at[path] == value)
             and self._fixed.isdisjoint({(None, to_text(value)), (path[-1] if path else None, to_text(value))})
         }
@@ -108,7 +108,8 @@ class Converter:
             if path and isinstance(path[-1], int):
                 yield _with(given, path, _MISSING), _MISSING
             if value == []:
-                yield from ((_with(given, path, [item]), _MISSING) for item in (1, {}))
+                yield _with(given, path, [1]), _MISSING
+                yield _with(given, path, [{}]), _MISSING
 
     @cached_property
     def _donors(self) -> dict[str, dict[str, Any]]:

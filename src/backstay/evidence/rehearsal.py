@@ -1,6 +1,7 @@
 """A release's readers, and the bridges to it, run apart on copies of records."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -14,15 +15,27 @@ from backstay.core.checks import Check
 from backstay.core.release import Bundle, Contract, Format, Spec
 from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, Bridge, Declared, Pending, Reading, format_of
 from backstay.core.values import to_text
-from backstay.engine.apart import Apart, Context
+from backstay.engine.apart import Context
 from backstay.engine.loading import CodeLoader
 from backstay.engine.readers import rejection
 from backstay.evidence.bridging import Converter
+from backstay.evidence.contained.guard import ANY_PROGRAM
+from backstay.evidence.contained.worker import Contained
 from backstay.manifest.checks import check_path
 
 PLACEHOLDER = "backstay-rehearsal-placeholder"
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"://[^/@:]*:[^/@]*@")
 _PAGE_SECONDS = 300.0
 _KNOWN_BAD = ('{"backstay": "no release wrote this"}', '"no release wrote this"')
+
+
+def without_secrets(spec: Spec) -> dict[str, str]:
+    """The caller's settings, which a module may need as it is imported, with a placeholder for what looks secret."""
+    return {
+        name: PLACEHOLDER if _SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value) else value
+        for name, value in without_credentials(spec).items()
+    }
 
 
 def without_credentials(spec: Spec) -> dict[str, str]:
@@ -32,23 +45,21 @@ def without_credentials(spec: Spec) -> dict[str, str]:
 
 
 class Bench(AbstractContextManager["Bench"]):
-    """A checkout of the release, and one child process that starts when it is first asked something."""
+    """A contained worker on a checkout of the release. Its process starts when it is first asked something."""
 
     def __init__(self, release: str, bundle: Bundle) -> None:
         self.release = release
+        self.bundle = bundle
         self.spec = bundle.spec
-        self._environment = without_credentials(bundle.spec)
-        self.apart = Apart(bundle, self._environment)
+        self.worker = Contained(bundle, env=without_secrets(bundle.spec), programs=[ANY_PROGRAM])
         self._installed: set[str] = set()
 
     def __enter__(self) -> Self:
-        self.apart.__enter__()
-        # A module that connects as it is imported gets a scratch store, from which no write is sent.
-        self._environment["BACKSTAY_EVAL_STORE"] = str(self.apart.root.with_name("scratch.db"))
+        self.worker.__enter__()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.apart.__exit__(*error)
+        self.worker.__exit__(*error)
 
     def has(self, bridge: Bridge) -> bool:
         return bridge.digest in self._installed
@@ -56,19 +67,19 @@ class Bench(AbstractContextManager["Bench"]):
     def install(self, bridge: Bridge, files: dict[str, bytes]) -> None:
         for path, content in files.items():
             check_path(path)
-            file = _folder_of(self.apart.root, bridge.digest) / path
+            file = _folder_of(self.worker.root, bridge.digest) / path
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         self._installed.add(bridge.digest)
 
     def read(self, records: list[Pending], bridges: list[Bridge]) -> list[Reading]:
         """The records are of one kind. One that is read as it stands gets a reading only if it had one."""
-        answer = self.apart.call(f"{__name__}:_read", self.release, records, bridges, timeout=_PAGE_SECONDS)
+        answer = self.worker.call(f"{__name__}:_read", self.release, records, bridges, timeout=_PAGE_SECONDS)
         return msgspec.convert(answer, list[Reading])
 
     def control(self, kind: str) -> list[Check]:
         """The negative control."""
-        if self.apart.call(f"{__name__}:_rejects_nonsense", kind):
+        if self.worker.call(f"{__name__}:_rejects_nonsense", kind):
             return []
         detail = f"the reader of a {NOUNS[kind]} accepts {_KNOWN_BAD[0]}, so it {PROVES_NOTHING}"
         return [Check("reader", "warning", detail, "Make it raise on a record that the release can't use.")]

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import apsw
@@ -16,10 +16,13 @@ from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.release import OutsideCheck
 from backstay.core.stored import PROVES_NOTHING
 from backstay.core.values import note
-from backstay.engine.apart import Context
+from backstay.engine.apart import Apart, Context
 from backstay.engine.readers import answer_of, raised
-from backstay.evidence.rehearsal import Bench
+from backstay.evidence.contained.worker import Contained
+from backstay.evidence.rehearsal import Bench, without_credentials
 from backstay.manifest.locate import find_manifest
+
+Worker = Apart | Contained
 
 RUNTIME = "runtime"
 _CHECK_SECONDS = 300.0
@@ -53,29 +56,34 @@ def _check(bench: Bench, name: str, check: OutsideCheck, source: Path | None) ->
         fix = f"If that state is on another machine, fetch a copy and add --state {name}=PATH."
         return Check(label, "warning", f"not checked: there is no {source} here", fix)
     try:
-        passed, said = _ask(bench, check, source)
-        if not passed:
-            fix = f"Put that state in a form that {release} reads; Backstay doesn't hold it, so it can't park it."
-            return Check(label, "failed", f"{release} can't read {check.path or 'its state'}: {said}", fix)
-        if check.known_bad is None:
-            detail = f"{said or 'it passed'}; with no known_bad, nothing shows that it can fail"
-            return Check(label, "warning", detail)
-        if _ask(bench, check, bench.apart.root / check.known_bad)[0]:
-            fix = "Make the check reject that file, in a new release."
-            return Check(label, "warning", f"it accepts {check.known_bad}, so it {PROVES_NOTHING}", fix)
+        with ExitStack() as exits:
+            worker: Worker = bench.worker
+            if source is None:
+                # There is nothing to copy, so the check has to reach the state itself.
+                worker = exits.enter_context(Apart(bench.bundle, without_credentials(bench.spec)))
+            passed, said = _ask(worker, check, source)
+            fooled = passed and check.known_bad and _ask(worker, check, worker.root / check.known_bad)[0]
     except BackstayError as error:
         return _could_not_run(label, release, error)
+    if not passed:
+        fix = f"Put that state in a form that {release} reads. Backstay doesn't hold it, so it can't park it."
+        return Check(label, "failed", f"{release} can't read {check.path or 'its state'}: {said}", fix)
+    if fooled:
+        fix = "Make the check reject that file, in a new release."
+        return Check(label, "warning", f"it accepts {check.known_bad}, so it {PROVES_NOTHING}", fix)
+    if check.known_bad is None:
+        return Check(label, "warning", f"{said or 'it passed'}; with no known_bad, nothing shows that it can fail")
     return Check(label, "passed", f"{said or 'it passed'}; it rejects {check.known_bad}")
 
 
 def _check_runtime(bench: Bench, source: Path | None) -> Check:
     """The command finds a copy of `environment.state_path` where the manifest says, inside the checkout."""
-    spec, root = bench.spec, bench.apart.root
+    spec, root = bench.spec, bench.worker.root
     inside = (root / (spec.environment.state_path or "")).resolve()
     place = inside if root in inside.parents and not inside.exists() else None
     absent = source if source and not source.exists() else None
     try:
-        passed, said = _ask(bench, OutsideCheck(command=spec.runtime.check), None if absent else source, place)
+        passed, said = _ask(bench.worker, OutsideCheck(command=spec.runtime.check), None if absent else source, place)
     except BackstayError as error:
         return _could_not_run(RUNTIME, bench.release, error)
     if not passed:
@@ -95,15 +103,15 @@ def _could_not_run(label: str, release: str, error: BackstayError) -> Check:
     )
 
 
-def _ask(bench: Bench, check: OutsideCheck, source: Path | None, place: Path | None = None) -> tuple[bool, str]:
-    with tempfile.TemporaryDirectory(dir=bench.apart.root.parent, ignore_cleanup_errors=True) as scratch:
+def _ask(worker: Worker, check: OutsideCheck, source: Path | None, place: Path | None = None) -> tuple[bool, str]:
+    with tempfile.TemporaryDirectory(dir=worker.root.parent, ignore_cleanup_errors=True) as scratch:
         copy = None
         if source:
             _copy(source, copy := place or Path(scratch, source.resolve().name))
-        passed, said = bench.apart.call(
+        passed, said = worker.call(
             f"{__name__}:_run", check.python, check.command, copy and str(copy), timeout=_CHECK_SECONDS
         )
-    return passed, note(said.replace(f"{scratch}{os.sep}", "").replace(f"{bench.apart.root}{os.sep}", ""))
+    return passed, note(said.replace(f"{scratch}{os.sep}", "").replace(f"{worker.root}{os.sep}", ""))
 
 
 def _copy(source: Path, destination: Path) -> None:

@@ -3,7 +3,7 @@ ALTER TABLE runs ADD COLUMN parked_from TEXT;
 ALTER TABLE runs ADD COLUMN restored_to {real};
 CREATE INDEX runs_continued ON runs (agent) WHERE turn > 0;
 -- A rollback looks again, under the lock, at only what was saved since it began.
-CREATE INDEX states_by_age ON states (agent, saved_at);
+CREATE INDEX states_by_age ON states (saved_at, agent);
 
 -- The latest rehearsal of a release. Its readers have seen every record written before `read_until`.
 CREATE TABLE rehearsals (
