@@ -25,7 +25,7 @@ class Shell:
     """One invocation of one command."""
 
     def __init__(self, agent: str | None, as_json: bool) -> None:
-        self._agent = agent
+        self.named_agent = agent
         self.as_json = as_json
 
     @cached_property
@@ -39,8 +39,8 @@ class Shell:
 
     @cached_property
     def agent(self) -> str:
-        if self._agent:
-            return self._agent
+        if self.named_agent:
+            return self.named_agent
         if self.manifest is None:
             raise InvalidInput(
                 "there is no backstay.yaml in this folder or above it",

@@ -1,5 +1,7 @@
 """What `backstay init` learns from an agent that already exists."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 from backstay.core.record import Record
@@ -17,3 +19,8 @@ class Draft(Record, frozen=True):
     notes: list[str] = []
     change: list[str] = []
     """The lines to add to the agent, or the command to run it with."""
+
+
+def agent_name_for(root: Path) -> str:
+    """The folder's name, as far as an agent's name can spell it."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", root.resolve().name).strip("-.")[:128] or "agent"

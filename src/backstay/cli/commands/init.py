@@ -1,0 +1,106 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from msgspec.structs import replace
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.core.errors import InvalidInput
+from backstay.core.wording import plural
+from backstay.integrations.drafts import Draft
+from backstay.manifest.locate import MANIFEST_NAME
+
+if TYPE_CHECKING:
+    from backstay.integrations.adoption import Adoption
+
+_MOST_FILES_NAMED = 8
+
+
+@click.command("init")
+@click.argument("server", metavar="[-- COMMAND | URL]", nargs=-1)
+@click.option("--from", "reference", metavar="MODULE:AGENT", help="A live agent, or a module or list of functions.")
+@click.option("--mcp", is_flag=True, help="The MCP server that COMMAND starts, or that is at URL.")
+@click.option(
+    "--openclaw", type=click.Path(path_type=Path), metavar="CONFIG", help="An OpenClaw config, or its folder."
+)
+@click.option("--read", "reads", metavar="TOOL", multiple=True, help="A tool that changes nothing. Others are writes.")
+@click.option("--observe", is_flag=True, help="Draft a policy that records what it would refuse, and sends anyway.")
+@click.option("--ship", is_flag=True, help="Also make it the first active release, waiving evidence that it lacks.")
+@with_shell
+def command(
+    shell: Shell,
+    server: tuple[str, ...],
+    reference: str | None,
+    mcp: bool,
+    openclaw: Path | None,
+    reads: tuple[str, ...],
+    observe: bool,
+    ship: bool,
+) -> None:
+    """Draft a manifest, a policy and probes that work as they stand. With no source, for a small example."""
+    from backstay.integrations.adoption import check_is_new, ship_first_release, write_draft
+
+    if mcp != bool(server) or sum(map(bool, (reference, mcp, openclaw))) > 1:
+        raise InvalidInput("give one source", hint="--from MODULE:AGENT, --mcp -- COMMAND, or --openclaw CONFIG.")
+    root = Path.cwd()
+    check_is_new(root)
+    adoption = write_draft(_draft(root, reference, server, openclaw), root, shell.named_agent, reads, observe)
+    if ship:
+        shell.manifest = root / MANIFEST_NAME
+        adoption = replace(adoption, promotion=ship_first_release(shell.backend, root))
+    shell.show(adoption, _render)
+
+
+def _draft(root: Path, reference: str | None, server: tuple[str, ...], openclaw: Path | None) -> Draft:
+    if reference:
+        from backstay.integrations.discovery import draft_from_agent
+
+        return draft_from_agent(reference, root)
+    if server:
+        from backstay.integrations.mcp import draft_from_server
+
+        is_url = len(server) == 1 and server[0].startswith(("http://", "https://"))
+        return draft_from_server(server[0] if is_url else list(server), root)
+    if openclaw:
+        from backstay.integrations.openclaw import draft_from_config
+
+        return draft_from_config(openclaw, root)
+    from backstay.integrations.starter import draft_starter
+
+    return draft_starter(root)
+
+
+def _render(done: "Adoption") -> None:
+    named, more = done.written[:_MOST_FILES_NAMED], len(done.written) - _MOST_FILES_NAMED
+    output.line(
+        f"Drafted {done.agent}: {', '.join(named)}" + f" and {plural(more, 'more file')}" * (more > 0), bold=True
+    )
+    hint = "hinted as read-only; if it is, give it `effect: read`"
+    output.table(
+        (), [(tool, effect, hint * (tool in done.proposed_reads)) for tool, effect in done.tools.items()], "  "
+    )
+    for tool, why in done.unfenced.items():
+        output.line(f"! {tool} can't be fenced: {why}", "yellow")
+    for probe, why in done.unprobed.items():
+        output.line(f"! the probe {probe} needs your help in probes.yaml: {why}", "yellow")
+    for note in done.notes:
+        output.line(note)
+    output.line()
+    if done.promotion:
+        output.checklist(done.promotion.checks)
+        output.line(f"{done.promotion.release} is active. Record an eval of it, and a rollback can return to it.")
+        output.line()
+    output.line("Next:", "cyan")
+    steps = (
+        []
+        if done.promotion
+        else ["backstay policy set policy.yaml", 'backstay release create --reason "as it runs today"', _promote(done)]
+    )
+    for step in (*steps, *done.change):
+        for text in step.split("\n"):
+            output.line(f"  {text}", "cyan")
+
+
+def _promote(done: "Adoption") -> str:
+    return f'backstay promote r1 --waive eval{" --waive probe" * bool(done.unprobed)} --reason "no evals yet"'

@@ -1,0 +1,125 @@
+"""Turning a draft into files that work as they stand, and into a first active release."""
+
+import io
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from backstay.control.promotion import Promotion, prepare_and_promote
+from backstay.control.releases import create_release
+from backstay.control.status import status
+from backstay.control.switches import set_policy
+from backstay.core.errors import InvalidInput, Refused
+from backstay.core.policy import DEFAULT_POLICY_ID
+from backstay.core.record import Record
+from backstay.engine.operations import Backend
+from backstay.evidence.probes import PROBES_NAME
+from backstay.evidence.probes.drafting import draft_probes
+from backstay.evidence.probes.running import Subject
+from backstay.integrations.drafts import Draft
+from backstay.manifest.build import build_bundle
+from backstay.manifest.locate import MANIFEST_NAME
+from backstay.manifest.mistakes import suggest
+from backstay.manifest.policy import read_policy
+
+POLICY_NAME = "policy.yaml"
+ADOPTION_REASON = "the first release: the agent as it already ran"
+
+_MANIFEST_HEADING = """\
+# Everything here ships, and rolls back, as one release.
+# A tool is a write unless it says `effect: read`. Give a write `reconcile` and `compensate` to settle and undo it.
+"""
+_POLICY_HEADING = """\
+# The operator's rules, which no release can widen. `backstay policy set policy.yaml` puts them in force.
+# Also: destinations, credentials, arguments, approval, evals, gates.
+"""
+
+
+class Adoption(Record, frozen=True):
+    agent: str
+    written: list[str]
+    tools: dict[str, str]
+    """`read` or `write`, by name."""
+    proposed_reads: list[str]
+    unfenced: dict[str, str]
+    unprobed: dict[str, str]
+    """Probes that could not be recorded, and why."""
+    notes: list[str]
+    change: list[str]
+    promotion: Promotion | None = None
+
+
+def check_is_new(root: Path) -> None:
+    if (root / MANIFEST_NAME).exists():
+        raise Refused(
+            f"there is a {MANIFEST_NAME} here already",
+            hint="Edit it and run `backstay release create --reason TEXT`, or remove it to start again.",
+        )
+
+
+def write_draft(draft: Draft, root: Path, name: str | None, reads: Collection[str], observe: bool) -> Adoption:
+    """Overwrites nothing. A policy or probes that are there already are kept."""
+    tools = {tool: dict(entry) for tool, entry in draft.manifest["tools"].items()}
+    for tool in reads:
+        if tool not in tools:
+            raise InvalidInput(f"there is no tool {tool}", hint=suggest(tool, tools) or f"It has: {', '.join(tools)}.")
+        tools[tool]["effect"] = "read"
+    manifest = draft.manifest | {"agent": name or draft.manifest["agent"], "tools": tools}
+    files = {MANIFEST_NAME: _MANIFEST_HEADING + _yaml(manifest)} | draft.files
+    if not (root / POLICY_NAME).exists():
+        policy = {"mode": "observe" if observe else "enforce", "tools": list(tools)}
+        files[POLICY_NAME] = _POLICY_HEADING + _yaml(policy)
+    elif observe:
+        raise Refused(f"there is a {POLICY_NAME} here already", hint="Add `mode: observe` to it yourself.")
+    written = _write_new(root, files)
+
+    bundle = build_bundle(root / MANIFEST_NAME)
+    probes = draft_probes(Subject("r1", bundle, read_policy(root / POLICY_NAME)), root / PROBES_NAME)
+    return Adoption(
+        agent=bundle.spec.agent,
+        written=written + [PROBES_NAME] * bool(probes),
+        tools={tool: entry.effect for tool, entry in bundle.spec.tools.items()},
+        proposed_reads=[tool for tool in draft.proposed_reads if tool not in reads],
+        unfenced=draft.unfenced,
+        unprobed={probe.name: probe.problems[0] for probe in probes if probe.problems},
+        notes=draft.notes,
+        change=draft.change,
+    )
+
+
+def ship_first_release(backend: Backend, root: Path) -> Promotion:
+    """An agent that already runs has no evidence yet, so the gates that it lacks are waived, on the record."""
+    found = backend.call(status)
+    if found.active:
+        raise Refused(
+            f"{found.agent} has an active release already, so the draft was not shipped",
+            hint="Run `backstay release create --reason TEXT`, and promote it through the gates.",
+        )
+    if found.policy == DEFAULT_POLICY_ID:
+        backend.call(set_policy, read_policy(root / POLICY_NAME), ADOPTION_REASON)
+    release = backend.call(create_release, build_bundle(root / MANIFEST_NAME), ADOPTION_REASON).id
+    probes = root / PROBES_NAME
+    plan = prepare_and_promote(backend, release, probes_file=probes, dry_run=True)
+    lacking = {check.name for check in plan.checks if check.blocks} & {"eval", "pinned", "probe"}
+    return prepare_and_promote(backend, release, waive=sorted(lacking), reason=ADOPTION_REASON, probes_file=probes)
+
+
+def _write_new(root: Path, files: dict[str, str]) -> list[str]:
+    new = {path: text for path, text in files.items() if not (root / path).exists()}
+    for path in files.keys() - new.keys():
+        if (root / path).read_bytes() != files[path].encode():
+            raise Refused(f"the draft would overwrite {path}, so nothing was written", hint="Move it aside first.")
+    for path, text in new.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(text.encode())
+    return list(new)
+
+
+def _yaml(data: dict[str, Any]) -> str:
+    yaml, stream = YAML(), io.StringIO()
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.width = 120
+    yaml.dump(data, stream)
+    return stream.getvalue()
