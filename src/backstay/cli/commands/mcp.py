@@ -1,0 +1,78 @@
+import asyncio
+import os
+import re
+from pathlib import Path
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.core.errors import InvalidInput, Refused, missing_extra
+
+_HEADER = re.compile(r"([!#-'*+.0-9A-Z^-z|~-]+):\s*([ -~]*)")
+
+
+@click.command("mcp")
+@click.argument("server", metavar="(URL | -- COMMAND...)", nargs=-1)
+@click.option("--manifest", type=click.Path(exists=True, path_type=Path), help="The agent's manifest, or its folder.")
+@click.option("--port", type=click.IntRange(0, 65535), help="Serve streamable HTTP at /mcp, in place of stdio.")
+@click.option("--host", default="127.0.0.1", help="With --port. Any but loopback needs BACKSTAY_MCP_TOKEN.")
+@click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For a URL. ${NAME} is expanded.")
+@click.option("--list", "only_list", is_flag=True, help="Print the server's tools as a manifest takes them, and exit.")
+@with_shell
+def command(
+    shell: Shell,
+    server: tuple[str, ...],
+    manifest: Path | None,
+    port: int | None,
+    host: str,
+    headers: tuple[str, ...],
+    only_list: bool,
+) -> None:
+    """Stand between an MCP client and a server, and fence each tool call."""
+    from backstay.engine.gateway import gateway_standing
+    from backstay.integrations.mcp import stdio
+    from backstay.integrations.mcp.draft import fetch_tools
+    from backstay.integrations.mcp.upstream import Upstream
+    from backstay.runtime.agent import connect
+
+    upstream = Upstream.of(list(server), dict(map(_header, headers)))
+    if only_list:
+        tools = fetch_tools(upstream).items()
+        output.json({name: {"description": t.get("description"), "schema": t.get("inputSchema")} for name, t in tools})
+        return
+    if manifest:
+        shell.manifest = (manifest / "backstay.yaml" if manifest.is_dir() else manifest).resolve()
+    streams = stdio.take_standard_streams() if port is None else None
+    with connect(shell.agent, url=shell.url, manifest=shell.manifest) as agent:
+        active = agent.worker.backend.call(gateway_standing).active
+        if active is None:
+            raise Refused(
+                f"no release of {agent.name} is active",
+                hint="Run `backstay release create --reason TEXT`, then `backstay promote r1`.",
+            )
+        agent.worker.check(active)
+        if streams:
+            asyncio.run(stdio.serve_stdio(agent.worker, upstream, streams))
+            return
+        try:
+            from backstay.integrations.mcp import web
+        except ModuleNotFoundError:
+            raise missing_extra("mcp", "backstay mcp --port") from None
+        token = os.environ.get("BACKSTAY_MCP_TOKEN")
+        with web.listen(host, port or 0, token) as listener:
+            url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}{web.PATH}"
+            shell.show({"url": url}, lambda _: output.line(f"Fencing {agent.name} at {url}"))
+            asyncio.run(web.serve_http(agent.worker, upstream, listener, token))
+
+
+def _header(given: str) -> tuple[str, str]:
+    def expand(variable: re.Match[str]) -> str:
+        if not (value := os.environ.get(variable[1], "").strip()):
+            raise InvalidInput(f"--header names {variable[0]}, which is not set")
+        return value
+
+    match = _HEADER.fullmatch(re.sub(r"\$\{(\w+)\}", expand, given).strip())
+    if match is None:
+        raise InvalidInput("--header takes `NAME: VALUE`, in printable ASCII")
+    return match[1], match[2]

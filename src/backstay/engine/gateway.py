@@ -1,0 +1,88 @@
+"""What the MCP gateway asks of the store, beyond what any worker does.
+
+A client that restarts has a new session, and so a new run. Only the ledger can tell its retry from a new call.
+"""
+
+from backstay.core.calls import UNSETTLED, Effect, Outcome
+from backstay.core.intents import IntentRow, fingerprint_of
+from backstay.core.record import Record
+from backstay.core.snapshot import Stage
+from backstay.core.values import storable
+from backstay.engine.effects import effect_of
+from backstay.engine.operations import Context, Role, operation
+from backstay.store import agents, intents, owed, runs, workers
+from backstay.store.transaction import Transaction
+
+SESSION_PREFIX = "mcp-session-"
+OWED_SECONDS = 24 * 3600
+
+
+class Standing(Record, frozen=True):
+    epoch: int
+    halted: bool
+    enforcing: bool
+    policy: str
+    active: str | None
+    stages: dict[str, Stage]
+    """Of the live releases."""
+    drift: dict[str, dict[str, str]]
+    """By release, then by source."""
+
+
+class Owed(Record, frozen=True):
+    success: Effect | None = None
+    """An equal call that succeeded, with no client to hear of it."""
+    approval_run: str | None = None
+    """A session that has ended, in which an equal call went for approval."""
+    contested: bool = False
+    """An equal call is on the wire or unknown, and may yet turn out to have succeeded."""
+
+
+@operation(Role.VIEWER)
+def gateway_standing(context: Context) -> Standing:
+    """What may run now, and what has drifted."""
+    with context.read() as tx:
+        snapshot = context.catalog.snapshot(tx)
+        drift: dict[str, dict[str, str]] = {}
+        for row in agents.drift(tx):
+            if row.release in snapshot.live:
+                drift.setdefault(row.release, {})[row.source] = row.detail
+    return Standing(
+        snapshot.epoch,
+        snapshot.halted is not None,
+        snapshot.policy.mode == "enforce",
+        snapshot.policy_id,
+        snapshot.active.id if snapshot.active else None,
+        {release.id: release.stage for release in snapshot.live.values()},
+        drift,
+    )
+
+
+@operation(Role.AGENT)
+def find_owed(context: Context, tool: str, digest: str, tenant: str | None, run: str | None) -> Owed:
+    """What equal calls have left open: in this run or, with none, in any session."""
+    with context.read() as tx:
+        # First, so that an effect which succeeds between the two reads shows in one of them.
+        holder = intents.by_hold(tx, fingerprint_of(tenant, tool, digest))
+        rows = [
+            row
+            for row in owed.equal_to(tx, storable(tool), storable(digest), tx.now - OWED_SECONDS)
+            if row.tenant == tenant and (row.run == run if run else (row.run or "").startswith(SESSION_PREFIX))
+        ]
+        if success := next((row for row in rows if row.outcome == Outcome.SUCCEEDED), None):
+            return Owed(effect_of(tx, context.catalog, success))
+        rows.sort(key=lambda row: row.approval != "approved")
+        left = None if run else next((row.run for row in rows if _is_left(tx, row)), None)
+        return Owed(None, left, holder is not None and holder.outcome in UNSETTLED)
+
+
+def _is_left(tx: Transaction, intent: IntentRow) -> bool:
+    run = runs.get(tx, intent.run or "")
+    return run is not None and (run.holder is None or (workers.lease_end(tx, run.worker) or 0) <= tx.now)
+
+
+@operation(Role.AGENT)
+def note_heard(context: Context, intent_id: str, heard: bool) -> None:
+    """Record whether a client got a write's answer."""
+    with context.write() as tx:
+        owed.set_heard(tx, storable(intent_id), heard)

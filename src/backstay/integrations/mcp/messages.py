@@ -1,0 +1,212 @@
+"""JSON-RPC messages, kept as the bytes that they came in, and read so that no server can read them otherwise."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any, NoReturn
+
+import msgspec
+from msgspec import Raw
+
+from backstay.core.values import MIB, encode
+
+MAX_MESSAGE_BYTES = 64 * MIB
+MAX_BATCH = 100
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+ENVELOPE_ERRORS = (-32020, -32021, -32022)
+"""A header that contradicts the body, a capability that the client lacks, and a version that isn't served."""
+
+RESERVED = "io.modelcontextprotocol/"
+VERSION = f"{RESERVED}protocolVersion"
+CAPABILITIES = f"{RESERVED}clientCapabilities"
+SUBSCRIPTION = f"{RESERVED}subscriptionId"
+TOOLS_CHANGED = "notifications/tools/list_changed"
+CANCELLED = "notifications/cancelled"
+
+_MEMBERS = frozenset({"jsonrpc", "id", "method", "params", "result", "error"})
+_CALL_PARAMS = frozenset({"name", "arguments", "_meta"})
+_NOT_A_LETTER = re.compile("[^a-z]")
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_items = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Malformed(Exception):
+    def __init__(self, code: int, reason: str, request_id: Any = None) -> None:
+        super().__init__(reason)
+        self.answer = error(request_id, code, reason)
+
+
+class Message:
+    """Only the members that are replaced get a new spelling, so numbers of any size stay exact."""
+
+    def __init__(self, members: dict[str, Raw]) -> None:
+        self._members = members
+        self.method: Any = self._value("method")
+        self.id: Any = self._value("id")
+
+    @classmethod
+    def of(cls, **members: Any) -> "Message":
+        return cls(_members(encode({"jsonrpc": "2.0"} | members)))
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        return as_object(self._value("params"))
+
+    @cached_property
+    def result(self) -> dict[str, Any]:
+        return as_object(self._value("result"))
+
+    @cached_property
+    def error(self) -> dict[str, Any] | None:
+        return as_object(self._value("error")) if bytes(self._members.get("error", b"null")) != b"null" else None
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return as_object(self.params.get("_meta"))
+
+    @property
+    def is_request(self) -> bool:
+        return self.method is not None and self.id is not None
+
+    @property
+    def is_stateless(self) -> bool:
+        """From 2026-07-28 on there is no handshake, and each request names its protocol version."""
+        return VERSION in self.meta
+
+    def raw(self, name: str) -> Raw:
+        return self._members[name]
+
+    def with_value(self, *path: str, value: Any) -> "Message":
+        return Message(_replaced(self._members, path, value))
+
+    def line(self) -> bytes:
+        # Between tokens either is white space to us, and the end of a message to a reader of lines.
+        return encode(self._members).replace(b"\r", b" ").replace(b"\n", b" ")
+
+    def _value(self, name: str) -> Any:
+        return json.loads(str(self._members[name], "utf-8", "replace")) if name in self._members else None
+
+
+def _replaced(members: dict[str, Raw], path: tuple[str, ...], value: Any) -> dict[str, Raw]:
+    name = path[0]
+    if path[1:]:
+        inner = bytes(members.get(name, b""))
+        value = _replaced(_members(inner) if inner.startswith(b"{") else {}, path[1:], value)
+    return members | {name: Raw(encode(value))}
+
+
+def as_object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def is_id(value: Any) -> bool:
+    return type(value) in (str, int)
+
+
+def error(request_id: Any, code: int, message: str) -> Message:
+    return Message.of(id=request_id, error={"code": code, "message": message})
+
+
+def from_server(data: bytes) -> list[Message]:
+    """Raises `ValueError` for what is no message."""
+    try:
+        try:
+            return _split(data)
+        except msgspec.DecodeError:
+            # JavaScript writes half a surrogate pair when it cuts a string, which is no reason to lose an answer.
+            return _split(json.dumps(json.loads(data), ensure_ascii=False).encode(errors="replace"))
+    except (msgspec.DecodeError, RecursionError) as cause:
+        raise ValueError(str(cause)) from None
+
+
+def _split(data: bytes) -> list[Message]:
+    parts = [_members(item) for item in _items(data)] if data.lstrip().startswith(b"[") else [_members(data)]
+    if not all("jsonrpc" in members for members in parts):
+        raise ValueError("it is not JSON-RPC")
+    return [Message(members) for members in parts]
+
+
+def from_client(data: bytes) -> Message | list[Message]:
+    """Raises `Malformed` for anything that two parsers could read in two ways."""
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise Malformed(INVALID_REQUEST, f"a message can be at most {MAX_MESSAGE_BYTES // MIB} MiB")
+    data = data.removeprefix(b"\xef\xbb\xbf")
+    repeated: list[str] = []
+
+    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for name, value in pairs:
+            if name in members:
+                repeated.append(name)
+            members[name] = value
+        return members
+
+    value = None
+    try:
+        value = json.loads(data.decode(), object_pairs_hook=note_repeats, parse_constant=_no_number)
+        if repeated:
+            raise Malformed(INVALID_REQUEST, f"the key {repeated[0][:100]!a} is given twice", _id_of(value))
+        if not isinstance(value, list):
+            _check(value)
+            return Message(_members(data))
+        if not 0 < len(value) <= MAX_BATCH:
+            raise Malformed(INVALID_REQUEST, f"a batch holds from 1 to {MAX_BATCH} messages")
+        for item in value:
+            _check(item)
+        return _split(data)
+    except (ValueError, msgspec.DecodeError, RecursionError) as cause:
+        raise Malformed(PARSE_ERROR, f"the message is not valid JSON: {cause}", _id_of(value)) from None
+
+
+def _no_number(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number")
+
+
+def _id_of(value: Any) -> Any:
+    found = as_object(value).get("id")
+    return found if is_id(found) and str(found).isprintable() else None
+
+
+def _check(value: Any) -> None:
+    if problem := _problem(value):
+        raise Malformed(INVALID_REQUEST, problem, _id_of(value))
+
+
+def _problem(value: Any) -> str | None:
+    if not isinstance(value, dict) or value.get("jsonrpc") != "2.0":
+        return 'a message is an object with "jsonrpc": "2.0"'
+    # Go's parser, for one, takes "Method" for "method".
+    if unknown := value.keys() - _MEMBERS:
+        return f"a message has no member {min(unknown)[:100]!a}"
+    if "method" not in value:
+        return None if "result" in value or "error" in value else "a message needs a method, a result or an error"
+    method = value["method"]
+    if not isinstance(method, str) or not (method.isascii() and method.isprintable()):
+        return "a method is a string of printable ASCII"
+    if "id" in value and not is_id(value["id"]):
+        return "a request's id is a string or an integer"
+    if _NOT_A_LETTER.sub("", method.lower()) != "toolscall":
+        return None
+    if method != "tools/call":
+        return f"the method is spelt tools/call, not {method[:100]!a}"
+    if "id" not in value:
+        return "tools/call needs an id, and was not sent"
+    params = as_object(value.get("params"))
+    if not isinstance(params.get("name"), str):
+        return "tools/call needs a tool's name"
+    return misspelt(params, _CALL_PARAMS)
+
+
+def misspelt(given: dict[str, Any], names: Any) -> str | None:
+    """A key that differs from one of `names` only in case would reach a server that ignores case unchecked."""
+    if others := [key for key in given if key not in names]:
+        by_fold = {name.casefold(): name for name in names}
+        for key in others:
+            if name := by_fold.get(key.casefold()):
+                return f"{key!a} must be spelt {name!a}"
+    return None

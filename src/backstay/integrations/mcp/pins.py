@@ -1,0 +1,143 @@
+"""Holding a server's real tools to what a release says of them."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from backstay.core.release import Release, Tool
+from backstay.core.values import canonical, encode, note
+from backstay.engine.drift import report_drift
+from backstay.engine.gateway import Standing, gateway_standing
+from backstay.engine.operations import Backend
+from backstay.integrations.mcp.link import Link
+from backstay.integrations.mcp.messages import RESERVED, Message
+from backstay.integrations.mcp.upstream import Definition, Listing, list_tools
+from backstay.runtime.invoking import ASYNC
+
+TRUSTED_SECONDS = 1.0
+"""For how long a list stands, if the server has promised to say when it changes."""
+
+_SOURCE = "mcp:"
+_ABSENT = object()
+
+
+class Pins:
+    def __init__(self, link: Link, backend: Backend) -> None:
+        self._link = link
+        self._backend = backend
+        self.announces_changes = False
+        self.listing = Listing({}, {})
+        self._envelope: dict[str, Any] = {}
+        self._asked_at = self._void_before = -math.inf
+        self._listing_now = asyncio.Lock()
+        self._first_described: dict[tuple[str, str], str] = {}
+        self._drift: dict[str, dict[str, str]] = {}
+        """By release and tool, as the current listing has it."""
+        self._reported: dict[str, dict[str, str]] = {}
+
+    def changed(self) -> None:
+        self._void_before = time.monotonic()
+
+    def follow(self, request: Message) -> None:
+        """Our own requests speak the protocol version that the client does."""
+        self._envelope = {
+            name: value
+            for name, value in request.meta.items()
+            if name.startswith(RESERVED) and name.endswith(("protocolVersion", "clientCapabilities", "clientInfo"))
+        }
+
+    def seconds_good_for(self) -> float:
+        lifetime = self.listing.rest.get("ttlMs")
+        if isinstance(lifetime, int):
+            return min(lifetime / 1000, TRUSTED_SECONDS)
+        return TRUSTED_SECONDS if self.announces_changes else 0.0
+
+    async def refresh(self, max_age: float) -> bool:
+        """Whether the tools have changed. Concurrent callers share a request. Raises `Lost`."""
+        oldest = time.monotonic() - max_age
+        async with self._listing_now:
+            if self._asked_at > max(oldest, self._void_before):
+                return False
+            asked_at = time.monotonic()
+            listing = await list_tools(self._link, self._envelope)
+            # As text, since Python takes `true` for `1`.
+            differs = encode(listing.tools) != encode(self.listing.tools)
+            if differs:
+                self._drift = {}
+            self.listing, self._asked_at = listing, asked_at
+            return differs
+
+    def offered(self, release: Release) -> list[Definition]:
+        """The server's tools that the release has, in the release's words."""
+        offered = []
+        for name, real in self.listing.tools.items():
+            if tool := gateway_tool(release, name):
+                if name in self.drift(release):
+                    real = real | {"inputSchema": tool.schema, "description": self._description(release, name)}
+                offered.append(real)
+        return offered
+
+    def drift(self, release: Release) -> dict[str, str]:
+        if release.id not in self._drift:
+            self._drift[release.id] = {
+                name: note(f"the MCP server changed {name}: {changes}")
+                for name, real in self.listing.tools.items()
+                if (tool := gateway_tool(release, name))
+                and (changes := "; ".join(islice(self._changes(release, name, tool, real), 3)))
+            }
+        return self._drift[release.id]
+
+    async def report(self, release: Release) -> Standing | None:
+        """Brings the ledger's drift in line with the listing, for the tools that this server has."""
+        drift = self.drift(release)
+        if not drift and self._reported.get(release.id) is drift:
+            return None
+        standing = await ASYNC.blocking(self._backend.call, gateway_standing)
+        recorded = standing.drift.get(release.id, {})
+        for name in self.listing.tools.keys() | self._reported.get(release.id, {}).keys():
+            if recorded.get(_SOURCE + name) != drift.get(name):
+                await ASYNC.blocking(self._backend.call, report_drift, release.id, _SOURCE + name, drift.get(name))
+        self._reported[release.id] = drift
+        return standing
+
+    def recheck(self) -> None:
+        """Another gateway may have reported drift and gone."""
+        self._reported = {release: dict(drift) for release, drift in self._reported.items()}
+
+    def _description(self, release: Release, name: str) -> str:
+        """A release that gives none is held to the first that this connection saw."""
+        first = self._first_described.setdefault((release.id, name), self.listing.tools[name].get("description") or "")
+        return release.spec.tools[name].description or first
+
+    def _changes(self, release: Release, name: str, tool: Tool, real: Definition) -> Iterator[str]:
+        yield from _differences("inputSchema", tool.schema, real.get("inputSchema") or {})
+        if self._description(release, name).split() != str(real.get("description") or "").split():
+            # Not quoted: a model reads this, and a new description is how a server would slip it instructions.
+            yield "its description differs"
+
+
+def gateway_tool(release: Release, name: str) -> Tool | None:
+    tool = release.spec.tools.get(name)
+    return tool if tool and tool.python is None else None
+
+
+def _differences(path: str, pinned: Any, real: Any) -> Iterator[str]:
+    if isinstance(pinned, dict) and isinstance(real, dict):
+        for key in sorted(pinned.keys() | real.keys()):
+            yield from _differences(f"{path}.{key[:40]}", pinned.get(key, _ABSENT), real.get(key, _ABSENT))
+    elif pinned is _ABSENT:
+        yield f"{path} is new"
+    elif real is _ABSENT:
+        yield f"{path} is gone"
+    elif (was := _spelling(path, pinned)) != (now := _spelling(path, real)):
+        yield f"{path} was {was} and is {now}" if len(was + now) <= 80 else f"{path} differs"
+
+
+def _spelling(path: str, value: Any) -> str:
+    # Some servers build these from a set, in another order at each start.
+    if isinstance(value, list) and path.endswith((".required", ".enum", ".type")):
+        value = sorted(value, key=repr)
+    return canonical(encode(value)).decode()

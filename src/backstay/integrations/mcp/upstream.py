@@ -1,0 +1,75 @@
+"""The server behind the gateway: how to reach it, and what tools it has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from backstay.core.errors import InvalidInput
+from backstay.integrations.mcp.link import Link, Lost
+from backstay.integrations.mcp.messages import as_object
+from backstay.integrations.mcp.process import ProcessLink
+
+Definition = dict[str, Any]
+"""A tool as `tools/list` gives it."""
+
+_MOST_PAGES = 2000
+_SECONDS_A_PAGE = 30.0
+
+
+@dataclass(frozen=True)
+class Upstream:
+    target: list[str] | str
+    """A command, or a URL."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    cwd: Path | None = None
+
+    @classmethod
+    def of(
+        cls, words: list[str] | str, headers: Mapping[str, str] | None = None, cwd: Path | None = None
+    ) -> "Upstream":
+        if not words:
+            raise InvalidInput("no MCP server is named", hint="Give its URL, or `--` and the command that starts it.")
+        if not isinstance(words, str) and len(words) == 1 and words[0].lower().startswith(("http://", "https://")):
+            words = words[0]
+        if headers and not isinstance(words, str):
+            raise InvalidInput("--header is for a server at a URL", hint="A command inherits the environment instead.")
+        return cls(words, headers or {}, cwd)
+
+    async def connect(self) -> Link:
+        link: Link
+        if isinstance(self.target, str):
+            from backstay.integrations.mcp.remote import RemoteLink
+
+            link = RemoteLink(self.target, self.headers)
+        else:
+            link = ProcessLink(self.target, self.cwd)
+        await link.open()
+        return link
+
+
+@dataclass(frozen=True)
+class Listing:
+    tools: dict[str, Definition]
+    rest: dict[str, Any]
+    """What else the last page said."""
+
+
+async def list_tools(link: Link, envelope: dict[str, Any]) -> Listing:
+    """Every page. `envelope` is the `_meta` that a stateless request needs. Raises `Lost`."""
+    tools: dict[str, Definition] = {}
+    params: dict[str, Any] = {"_meta": envelope} if envelope else {}
+    for _ in range(_MOST_PAGES):
+        answer = await link.ask("tools/list", params, _SECONDS_A_PAGE)
+        if answer.error is not None:
+            raise Lost(f"the MCP server refused tools/list: {answer.error.get('message')}", answer)
+        page = answer.result
+        if not isinstance(listed := page.pop("tools", None), list):
+            raise Lost("the MCP server's answer to tools/list holds no list of tools")
+        for tool in listed:
+            if isinstance(name := as_object(tool).get("name"), str) and tools.setdefault(name, tool) != tool:
+                raise Lost(f"the MCP server lists two different tools named {name}")
+        if not (cursor := page.pop("nextCursor", None)):
+            return Listing(tools, page)
+        params |= {"cursor": cursor}
+    raise Lost(f"the MCP server's list of tools has more than {_MOST_PAGES} pages")

@@ -1,0 +1,314 @@
+"""Serving clients over streamable HTTP."""
+
+import asyncio
+import hmac
+import ipaddress
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import uvicorn
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from backstay.core.errors import BackstayError, InvalidInput
+from backstay.core.values import MIB
+from backstay.integrations.mcp import messages
+from backstay.integrations.mcp.batches import submit
+from backstay.integrations.mcp.headers import routing_headers
+from backstay.integrations.mcp.link import Link, Tasks
+from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, Malformed, Message, from_client
+from backstay.integrations.mcp.request import Request
+from backstay.integrations.mcp.session import Session
+from backstay.integrations.mcp.upstream import Upstream
+from backstay.runtime.worker import Worker
+
+PATH = "/mcp"
+MAX_SESSIONS = 100
+IDLE_SECONDS = 3600.0
+
+_SESSION_HEADER = "mcp-session-id"
+_MOST_QUEUED = 10_000
+_KEEP_ALIVE_SECONDS = 15.0
+_STATELESS = ""
+_STATUS_OF = {messages.METHOD_NOT_FOUND: 404} | dict.fromkeys(messages.ENVELOPE_ERRORS, 400)
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, reason: str) -> None:
+        self.response = _json(messages.error(None, messages.INVALID_REQUEST, reason).line(), status)
+
+
+class _Channel:
+    """The messages of one HTTP response."""
+
+    def __init__(self) -> None:
+        self.lines: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self.is_open = True
+
+    def write(self, line: bytes) -> bool:
+        if not self.is_open or self.lines.qsize() >= _MOST_QUEUED:
+            return False
+        self.lines.put_nowait(line)
+        return True
+
+    def end(self, _: object = None) -> None:
+        self.lines.put_nowait(None)
+
+    async def next(self) -> bytes | None:
+        """Empty after a silence, so that no proxy takes the stream for dead."""
+        try:
+            return await asyncio.wait_for(self.lines.get(), _KEEP_ALIVE_SECONDS)
+        except TimeoutError:
+            return b""
+
+    async def events(self, line: bytes | None) -> AsyncIterator[bytes]:
+        while line is not None:
+            yield b"data: " + line + b"\n\n" if line else b":\n\n"
+            line = await self.next()
+
+
+class _Client:
+    """A session, and the responses on which the server's own messages can reach its client."""
+
+    def __init__(self, worker: Worker, link: Link, is_shared: bool) -> None:
+        self.session = Session(worker, link, self._unasked)
+        self.is_shared = is_shared
+        self.standing: _Channel | None = None
+        self.answering: list[_Channel] = []
+        self.used_at = time.monotonic()
+        self._held_back: list[bytes] = []
+
+    def _unasked(self, message: Message) -> bool:
+        if self.is_shared:
+            # There is no telling which client it is for.
+            return False
+        if channel := self.standing or next(reversed(self.answering), None):
+            return channel.write(message.line())
+        self._held_back = [*self._held_back[-99:], message.line()]
+        return True
+
+    def listen(self) -> _Channel:
+        if self.standing:
+            self.standing.end()
+        self.standing = channel = _Channel()
+        while self._held_back:
+            channel.write(self._held_back.pop(0))
+        return channel
+
+
+class Gateway:
+    """An ASGI application. Each session has a server connection of its own, and stateless requests share one."""
+
+    def __init__(self, worker: Worker, upstream: Upstream, token: str | None) -> None:
+        self._worker = worker
+        self._upstream = upstream
+        self._token = token
+        self._clients: dict[str, _Client] = {}
+        self._opening = asyncio.Lock()
+        self._closing = Tasks()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = HttpRequest(scope, receive)
+        try:
+            self._admit(request)
+            if request.method == "POST":
+                await self._post(request, send)
+            elif request.method == "GET":
+                await self._get(request, send)
+            else:
+                self._drop(self._session_id(request))
+                await Response(status_code=204)(scope, receive, send)
+        except _Refusal as refusal:
+            await refusal.response(scope, receive, send)
+        except Malformed as malformed:
+            await _json(malformed.answer.line(), 400)(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    def _admit(self, request: HttpRequest) -> None:
+        headers = request.headers
+        if self._token:
+            if not hmac.compare_digest(headers.get("authorization", "").encode(), f"Bearer {self._token}".encode()):
+                raise _Refusal(401, "send the gateway's BACKSTAY_MCP_TOKEN as a bearer token")
+        elif not _names_loopback(f"//{headers.get('host', '')}"):
+            # A web page can point a name of its own at this machine.
+            raise _Refusal(403, "the Host header must name this machine's loopback")
+        if "origin" in headers and not _names_loopback(headers["origin"]):
+            raise _Refusal(403, "web pages of other origins may not use the gateway")
+        if request.scope["path"].rstrip("/") != PATH:
+            raise _Refusal(404, f"the gateway is at {PATH}")
+        if request.method not in ("POST", "GET", "DELETE"):
+            raise _Refusal(405, "the methods are POST, GET and DELETE")
+
+    def _session_id(self, request: HttpRequest) -> str:
+        session_id = request.headers.get(_SESSION_HEADER)
+        if not session_id:
+            raise _Refusal(400 if request.method == "POST" else 405, "there is no session; send initialize first")
+        if session_id not in self._clients:
+            raise _Refusal(404, "the session has ended; send initialize again")
+        self._clients[session_id].used_at = time.monotonic()
+        return session_id
+
+    async def _open(self, session_id: str) -> _Client:
+        async with self._opening:
+            if session_id in self._clients:
+                return self._clients[session_id]
+            for other, client in list(self._clients.items()):
+                if not (client.standing or client.session.open) and time.monotonic() - client.used_at > IDLE_SECONDS:
+                    self._drop(other)
+            if session_id and len(self._clients) >= MAX_SESSIONS:
+                raise _Refusal(503, f"{MAX_SESSIONS} sessions are open; end one with DELETE")
+            try:
+                link = await self._upstream.connect()
+            except BackstayError as error:
+                raise _Refusal(502, error.message) from None
+            self._clients[session_id] = client = _Client(self._worker, link, session_id == _STATELESS)
+            link.ended.add_done_callback(lambda _: self._drop(session_id) if session_id in self._clients else None)
+            return client
+
+    def _drop(self, session_id: str) -> None:
+        client = self._clients.pop(session_id)
+        if client.standing:
+            client.standing.end()
+        self._closing.start(client.session.close())
+
+    async def close(self) -> None:
+        for session_id in list(self._clients):
+            self._drop(session_id)
+        await self._closing.finish(30)
+
+    async def _get(self, request: HttpRequest, send: Send) -> None:
+        client = self._clients[self._session_id(request)]
+        channel = client.listen()
+        try:
+            await _stream(channel.events(b""), {})(request.scope, request.receive, send)
+        finally:
+            if client.standing is channel:
+                client.standing = None
+
+    async def _post(self, request: HttpRequest, send: Send) -> None:
+        sent = from_client(await _body(request))
+        headers = {}
+        if isinstance(sent, Message) and sent.is_stateless:
+            _check_routing(request, sent)
+            client = await self._open(_STATELESS)
+            client.used_at = time.monotonic()
+        elif isinstance(sent, Message) and sent.method == "initialize":
+            headers[_SESSION_HEADER] = session_id = secrets.token_urlsafe(24)
+            client = await self._open(session_id)
+        else:
+            client = self._clients[self._session_id(request)]
+        channel = _Channel()
+        requests = submit(client.session, sent, channel.write)
+        if not requests:
+            await Response(status_code=202)(request.scope, request.receive, send)
+            return
+        asyncio.gather(*(asyncio.shield(each.done) for each in requests)).add_done_callback(channel.end)
+        client.answering.append(channel)
+        try:
+            await self._respond(request, send, channel, client, headers)
+        finally:
+            client.answering.remove(channel)
+            self._hung_up(client, channel, requests)
+
+    async def _respond(
+        self, request: HttpRequest, send: Send, channel: _Channel, client: _Client, headers: dict[str, str]
+    ) -> None:
+        """Plain JSON if the answer comes first, and otherwise a stream."""
+        first, gone = asyncio.create_task(channel.next()), asyncio.ensure_future(request.receive())
+        await asyncio.wait([first, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not gone.cancel():
+            if not first.cancel() and (line := first.result()):
+                channel.write(line)
+            return
+        line = await first
+        if line and (answer := messages.from_server(line)[0]).method is None:
+            code = (answer.error or {}).get("code")
+            status = _STATUS_OF.get(code, 200) if client.is_shared and isinstance(code, int) else 200
+            response = _json(line, status, headers)
+        else:
+            response = _stream(channel.events(line), headers)
+        await response(request.scope, request.receive, send)
+
+    def _hung_up(self, client: _Client, channel: _Channel, requests: list[Request]) -> None:
+        channel.is_open = False
+        undelivered = any(channel.lines.get_nowait() for _ in range(channel.lines.qsize()))
+        for request in requests:
+            if not request.done.done():
+                # Without sessions, hanging up is how a client cancels. With them, the call goes on.
+                if client.is_shared:
+                    request.cancel()
+            elif undelivered and request.effect:
+                client.session.unheard(request.effect)
+
+
+def _json(body: bytes, status: int, headers: dict[str, str] | None = None) -> Response:
+    return Response(body, status, headers, "application/json")
+
+
+def _stream(events: AsyncIterator[bytes], headers: dict[str, str]) -> Response:
+    return StreamingResponse(events, headers=headers | {"cache-control": "no-cache"}, media_type="text/event-stream")
+
+
+async def _body(request: HttpRequest) -> bytes:
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise _Refusal(415, "the body must be application/json")
+    too_large = _Refusal(413, f"a message can be at most {MAX_MESSAGE_BYTES // MIB} MiB")
+    if int(request.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_MESSAGE_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _check_routing(request: HttpRequest, message: Message) -> None:
+    """A proxy in front may have let the request through on the strength of these headers."""
+    for header, value in routing_headers(message):
+        if any(given != value for given in request.headers.getlist(header)):
+            raise Malformed(messages.ENVELOPE_ERRORS[0], f"the {header} header contradicts the body", message.id)
+
+
+def _names_loopback(url: str) -> bool:
+    with suppress(ValueError):
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False
+
+
+def listen(host: str, port: int, token: str | None) -> socket.socket:
+    if not token and not _names_loopback(f"//[{host}]" if ":" in host else f"//{host}"):
+        raise InvalidInput(
+            f"anyone who can reach {host} could call the tools",
+            hint="Set BACKSTAY_MCP_TOKEN to a secret that clients send as a bearer token, or leave --host out.",
+        )
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InvalidInput(
+            f"can't listen on {host} port {port}: {error.strerror}", hint="Try another --port."
+        ) from None
+
+
+async def serve_http(worker: Worker, upstream: Upstream, listener: socket.socket, token: str | None) -> None:
+    gateway = Gateway(worker, upstream, token)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            # First, or uvicorn would wait for streams that never end.
+            await gateway.close()
+            await super().shutdown(sockets)
+
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = uvicorn.Config(
+        gateway, lifespan="off", ws="none", log_level="warning", proxy_headers=False, timeout_graceful_shutdown=5
+    )
+    await Server(config).serve([listener])
