@@ -1,5 +1,6 @@
 """Undoing what a release did: once each, newest first, by its own code, whatever is killed."""
 
+import signal
 import subprocess
 import sys
 
@@ -106,6 +107,20 @@ def test_killed_in_mid_compensation_it_goes_on_and_never_resends_that_one(projec
     assert undo(project)["counts"] == {"undone": 3}
     assert len(provider.cancellations) == 3
     project.cli("ledger", "verify")
+
+
+def test_ctrl_c_lets_the_one_on_the_wire_finish(project, provider, monkeypatch):
+    ship(project)
+    launch(project, 3)
+    monkeypatch.setenv("TROUBLE", "slow:c-3")
+    monkeypatch.setenv("SLOW", "0.7")
+    operator = start_undoing(project)
+    wait_until(lambda: provider.cancellations)
+
+    operator.send_signal(signal.SIGINT)
+
+    assert operator.wait(30) == 1
+    assert project.json("compensate", "--release", "r1")["counts"] == {"to_undo": 2, "undone": 1}
 
 
 def test_two_operators_send_each_compensation_once(project, provider, monkeypatch):

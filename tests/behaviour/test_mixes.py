@@ -92,7 +92,7 @@ def test_b7_a_mix_with_its_own_passing_eval_is_allowed(project):
 
     assert project.json("status")["active"] == composed
     assert [mix["verdict"] for mix in project.json("matrix", "r1", "r2") if mix["release"]] == ["passed"] * 3
-    assert "3 passed, 13 never evaluated, of which 7" in project.cli("matrix", "r1", "r2").stdout
+    assert "3 passed, 13 never evaluated, of which 4" in project.cli("matrix", "r1", "r2").stdout
 
 
 def test_tools_that_share_a_changed_file_go_together_and_many_changes_are_only_counted(project):

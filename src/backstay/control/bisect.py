@@ -7,7 +7,7 @@ import msgspec
 
 from backstay.control.evals import RecordedEval
 from backstay.control.known_good import eval_results
-from backstay.control.matrix import Pair, pair_of, stored_mixes
+from backstay.control.matrix import Pair, pair_of
 from backstay.control.releases import compose_release
 from backstay.core.canonical import digest_value
 from backstay.core.changes import members
@@ -53,7 +53,7 @@ class Bisection(Record, frozen=True):
 def start_bisection(context: Context, good: str, bad: str, command: str, suite: str | None = None) -> Start:
     """What differs, and the results that mixes already have of this command's digest or of this suite."""
     with context.read() as tx:
-        pair = pair_of(tx, context.catalog.release(tx, good), context.catalog.release(tx, bad))
+        pair, stored = pair_of(tx, context.catalog, good, bad)
         thresholds = context.catalog.snapshot(tx).policy.evals
         recorded = [
             Trial(
@@ -63,7 +63,7 @@ def start_bisection(context: Context, good: str, bad: str, command: str, suite: 
                 msgspec.convert(result.summary, Tally).shortfall(thresholds),
                 "recorded",
             )
-            for changes, release in stored_mixes(tx, context.catalog, pair).items()
+            for changes, release in stored.items()
             for name, result in eval_results(tx, release.digest).items()
             if name == suite or result.summary.get("command") == command
         ]
@@ -127,7 +127,9 @@ def bisect(
 
 
 class _Trials:
-    def __init__(self, backend: Backend, pair: Pair, recorded: list[Trial], evaluate: Callable[[str], RecordedEval]):
+    def __init__(
+        self, backend: Backend, pair: Pair, recorded: list[Trial], evaluate: Callable[[str], RecordedEval]
+    ) -> None:
         self._backend = backend
         self._pair = pair
         self._evaluate = evaluate

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby
 from typing import Literal
@@ -60,7 +60,7 @@ def missing_credentials(plan: Plan) -> list[str]:
     return sorted({name for tool in busy for name in tool.credentials if not os.environ.get(name, "").strip()})
 
 
-def compensate(backend: Backend, selection: Selection, reason: str = "") -> Iterator[Step]:
+def compensate(backend: Backend, selection: Selection, reason: str = "") -> Generator[Step, None, None]:
     """Undoes what can be undone, and hands the rest to its owners. `plan_compensation` then says what is left.
 
     All progress is in the ledger, so it may be stopped at any point, run again, or run by two operators at once.
@@ -105,7 +105,12 @@ def _work_through(backend: Backend, sender: "_Sender", selection: Selection, tot
         yield Step("compensated", *at, outcome, compensation.reason, compensation.id)
         in_a_row = in_a_row + 1 if outcome in _MOST_IN_A_ROW else 0
         if outcome in _MOST_IN_A_ROW and in_a_row >= _MOST_IN_A_ROW[outcome] and done < total:
-            yield Step("stopped", *at, outcome, f"{in_a_row} compensations in a row got no answer from the provider")
+            yield Step(
+                "stopped",
+                *at,
+                outcome,
+                f"{in_a_row} compensations in a row got no answer, so check the provider and the compensator",
+            )
             return
 
 
@@ -171,8 +176,8 @@ class _Sender:
             report = self._send(apart, spec, begun, asked_at)
         finally:
             ended = self._record(report)
-        if report.outcome in _MOST_IN_A_ROW:
-            # Its process may have ended, and starting another must not count against the next one's timeout.
+        if report.outcome == Outcome.UNKNOWN:
+            # Its process may have ended, and loading the code again must not count against the next one's timeout.
             self._loaded.clear()
         return ended
 

@@ -14,7 +14,7 @@ from backstay.engine.operations import Context, Role, operation
 from backstay.store import releases
 from backstay.store.transaction import Transaction
 
-__all__ = ["Matrix", "Mix", "Pair", "matrix", "mix_hazards", "pair_of", "stored_mixes"]
+__all__ = ["Matrix", "Mix", "Pair", "matrix", "mix_hazards", "pair_of"]
 
 MOST_LISTED = 4096
 
@@ -75,28 +75,28 @@ class Matrix(Pair, frozen=True):
 def matrix(context: Context, first: str, second: str) -> Matrix:
     """Every combination of the components in which two releases differ, with what is known of it."""
     with context.read() as tx:
-        ours, theirs = context.catalog.release(tx, first), context.catalog.release(tx, second)
-        pair = pair_of(tx, ours, theirs)
-        independent = _independent(pair, ours.spec.contract.independent + theirs.spec.contract.independent)
+        pair, stored = pair_of(tx, context.catalog, first, second)
+        contracts = [context.catalog.release(tx, name).spec.contract for name in (first, second)]
+        independent = _independent(pair, [name for contract in contracts for name in contract.independent])
         components = [name for name in pair.components if name not in independent]
-        known = _known(tx, context.catalog, pair, components)
+        known = _known(tx, context.catalog, pair, stored, components)
     conflicts, hazards = (
         [(*pair.sides(one, components), one) for one in ones] for ones in (pair.conflicts, pair.hazards)
     )
 
     def first_met(changes: int, among: list[tuple[int, int, Conflict]]) -> Conflict | None:
-        return next((one for taken, kept, one in among if changes & taken and ~changes & kept), None)
+        return next((one for taken, kept, one in among if _meets(changes, taken, kept)), None)
 
     def row(changes: int) -> Mix:
-        stored = known.get(changes)
-        if stored and stored.verdict != "untested":
-            return stored
+        found = known.get(changes)
+        if found and found.verdict != "untested":
+            return found
         conflict = first_met(changes, conflicts)
         cause = conflict or first_met(changes, hazards)
         verdict: Verdict = "incompatible" if conflict else "untested"
         sources = pair.sources(changes, components)
         reason, witness = (cause.reason, cause.witness) if cause else (None, None)
-        return Mix(sources, verdict, stored.release if stored else None, reason, witness)
+        return Mix(sources, verdict, found.release if found else None, reason, witness)
 
     total = 1 << len(components)
     evaluated = {changes: found.verdict for changes, found in known.items() if found.verdict != "untested"}
@@ -118,15 +118,23 @@ def matrix(context: Context, first: str, second: str) -> Matrix:
     )
 
 
-def pair_of(tx: Transaction, ours: Release, theirs: Release) -> Pair:
+def pair_of(tx: Transaction, catalog: Catalog, first: str, second: str) -> tuple[Pair, dict[int, Release]]:
+    """With the stored releases that are mixes of the two, by their changes."""
+    ours, theirs = catalog.release(tx, first), catalog.release(tx, second)
     components = changed_components(ours.spec, theirs.spec)
-    conflicts, hazards = list(structural_conflicts(ours.id, ours.spec, theirs.id, theirs.spec)), []
+    pair = Pair(ours.id, theirs.id, components, [*structural_conflicts(ours.id, ours.spec, theirs.id, theirs.spec)], [])
+    stored = _stored_mixes(tx, catalog, pair)
+    thresholds = catalog.snapshot(tx).policy.evals
+    passed = [changes for changes, release in stored.items() if not check_evals(tx, release, thresholds).blocks]
     for conflict, is_proof in (*prompt_conflicts(tx, ours, theirs), *prompt_conflicts(tx, theirs, ours)):
-        if is_proof:
-            conflicts.append(conflict)
-        else:
-            hazards.append(conflict)
-    return Pair(ours.id, theirs.id, components, conflicts, hazards)
+        # One mix that passes with this prompt and this tool shows that the model copes.
+        is_proof = is_proof and not any(_meets(changes, *pair.sides(conflict, components)) for changes in passed)
+        (pair.conflicts if is_proof else pair.hazards).append(conflict)
+    return pair, stored
+
+
+def _meets(changes: int, taken: int, kept: int) -> bool:
+    return bool(changes & taken and ~changes & kept)
 
 
 def _independent(pair: Pair, declared: list[str]) -> list[str]:
@@ -135,8 +143,8 @@ def _independent(pair: Pair, declared: list[str]) -> list[str]:
     return [name for name in pair.components if is_named(name, declared) and name not in bound]
 
 
-def stored_mixes(tx: Transaction, catalog: Catalog, pair: Pair) -> dict[int, Release]:
-    """By their changes, the releases whose every component is that of one of the two."""
+def _stored_mixes(tx: Transaction, catalog: Catalog, pair: Pair) -> dict[int, Release]:
+    """The releases whose every component is that of one of the two."""
     ours, theirs = (catalog.release(tx, name).spec.component_digests() for name in (pair.first, pair.second))
     found = {}
     for row in releases.every(tx):
@@ -148,13 +156,15 @@ def stored_mixes(tx: Transaction, catalog: Catalog, pair: Pair) -> dict[int, Rel
     return found
 
 
-def _known(tx: Transaction, catalog: Catalog, pair: Pair, components: list[str]) -> dict[int, Mix]:
+def _known(
+    tx: Transaction, catalog: Catalog, pair: Pair, stored: dict[int, Release], components: list[str]
+) -> dict[int, Mix]:
     """Stored mixes that differ only in independent components share a row, and a pass of any is its pass."""
     thresholds = catalog.snapshot(tx).policy.evals
     places = [pair.components.index(name) for name in components]
     rank = ["untested", "failed", "passed"].index
     known: dict[int, Mix] = {}
-    for every, release in stored_mixes(tx, catalog, pair).items():
+    for every, release in stored.items():
         changes = sum((every >> place & 1) << index for index, place in enumerate(places))
         found = Mix(pair.sources(changes, components), "untested", release.id)
         if eval_results(tx, release.digest):

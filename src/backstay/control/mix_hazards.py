@@ -41,6 +41,7 @@ def mix_hazards(tx: Transaction, catalog: Catalog, release: Release) -> list[Che
         origins = [
             other for other in origins if other.id in served or not check_evals(tx, other, thresholds).blocks
         ] or origins[-1:]
+        origins.sort(key=lambda other: other.id not in served)
         for tool_name, tool in release.spec.tools.items():
             met = [other for other in origins if tool_name in other.spec.tools]
             if met and all(other.spec.tools[tool_name].schema != tool.schema for other in met):
@@ -64,7 +65,7 @@ def _warnings(
     if check.verdict == "incompatible" and not has_passed:
         call = _rejected_call(tx, origin.id, tool, read)
         yield (
-            f"{intro} {_rejection(check, release.id, tool)}"
+            f"{intro} {_rejection(check, read, release.id, tool)}"
             + (f"\nIt would reject {origin.id}'s recorded call {call}." if call else "")
         )
     for hazard in check.hazards:
@@ -118,7 +119,8 @@ def prompt_conflicts(tx: Transaction, ours: Release, theirs: Release) -> Iterato
             tied = [n for word in sorted(needed) if not _any_names(ours.spec, word) for n in naming(word, theirs, ours)]
             tied += [name for word in sorted(refused) for name in naming(word, ours, theirs)]
             evidence = check.witness, _rejected_call(tx, ours.id, tool, read)
-            yield conflict(tied or sorted(prompts), tool, _rejection(check, theirs.id, tool), *evidence), bool(tied)
+            reason = _rejection(check, read, theirs.id, tool)
+            yield conflict(tied or sorted(prompts), tool, reason, *evidence), bool(tied)
         for hazard in check.hazards:
             yield conflict(sorted(prompts), tool, _in_our_words(hazard.message, ours.id, theirs.id)), False
 
@@ -132,11 +134,12 @@ def _check(written: Schema, read: Schema) -> "SchemaCheck | None":
         return None  # Past the checker's limits, so nothing is known.
 
 
-def _rejection(check: "SchemaCheck", reader: str, tool: str) -> str:
+def _rejection(check: "SchemaCheck", read: Schema, reader: str, tool: str) -> str:
     witness = to_text(check.witness)
     shown = witness if len(witness) <= _LONGEST_WITNESS else witness[:_LONGEST_WITNESS] + "…"
-    only = f" with only {', '.join(check.witness)}" if isinstance(check.witness, dict) and check.witness else ""
     cause = check.reason.partition(" (")[2].removesuffix(").")
+    given = list(check.witness) if isinstance(check.witness, dict) else []
+    only = f" with only {', '.join(given)}" if given and set(read.get("required", ())) - set(given) else ""
     return f"{reader}'s {tool} rejects a call{only}, such as {shown}: {cause}."
 
 

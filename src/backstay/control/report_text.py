@@ -13,7 +13,7 @@ from backstay.core.values import to_text
 from backstay.core.wording import plural
 
 _LONGEST = 300
-_NOT_SHOWN = ("epoch", "digest", "detail_digest", "checks", "reason")
+_NOT_SHOWN = ("epoch", "digest", "store_time", "checks", "reason")
 _HAPPENINGS = {
     "release_created": "Created",
     "promoted": "Promoted",
@@ -139,8 +139,10 @@ def _effects(incident: Incident) -> Iterator[str]:
 def _happening(event: Event) -> str:
     facts = event.facts
     if event.kind == "evidence":
-        name = f" {_code(facts['name'])}" if facts["name"] else ""
-        counts = {key: value for key, value in facts["summary"].items() if isinstance(value, int) and value}
+        name = f" {_code(facts['name'])}" if facts["name"] not in ("", facts["kind"]) else ""
+        summary = facts["summary"] if isinstance(facts["summary"], dict) else {}
+        shown = ("passed", "withdrawn")
+        counts = {key: value for key, value in summary.items() if key in shown or (isinstance(value, int) and value)}
         return f"Recorded {_code(facts['kind'])}{name}{_listed(counts)}"
     names_release = event.kind in ("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "drift")
     subject = f" {facts['release']}" if names_release else ""
@@ -155,7 +157,11 @@ def _listed(facts: dict[str, Any]) -> str:
     def plain(value: Any) -> str:
         return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
-    return ": " + _code("; ".join(f"{key} {plain(value)}" for key, value in facts.items())) if facts else ""
+    return (
+        ": " + _code("; ".join(key if value is True else f"{key} {plain(value)}" for key, value in facts.items()))
+        if facts
+        else ""
+    )
 
 
 def _code(value: Any) -> str:

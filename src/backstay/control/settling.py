@@ -8,6 +8,7 @@ from backstay.control.upkeep import catch_up
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow, Unsettled
+from backstay.core.undoing import HOLD_PREFIX
 from backstay.core.values import MAX_RECEIPT_BYTES, checked_json, checked_reason, to_text
 from backstay.engine.effects import effects_of, find_intent
 from backstay.engine.operations import Backend, Context, Role, operation
@@ -68,7 +69,10 @@ def resolve(context: Context, ids: tuple[str, ...], outcome: Outcome, reason: st
 def _reinstate(tx: Transaction, effect: IntentRow, compensation: IntentRow) -> None:
     """An effect stands again if the compensation that undid it turns out not to have been applied."""
     if effect.compensated_by == compensation.id:
-        intents.advance(tx, effect, "reinstated", facts={"by": compensation.id}, compensated_by=None)
+        latest = intents.by_hold(tx, HOLD_PREFIX + effect.id)
+        instead = latest.id if latest and latest.outcome == Outcome.SUCCEEDED else None
+        kind = "compensated" if instead else "reinstated"
+        intents.advance(tx, effect, kind, facts={"by": instead or compensation.id}, compensated_by=instead)
 
 
 def _check_resolvable(intent: IntentRow, now: float) -> None:

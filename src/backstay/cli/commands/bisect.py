@@ -37,16 +37,17 @@ def command(
     evaluate = partial(run_eval, shell.backend, command=words, project=project, report=report, suite=suite, keep=keep)
     for found in bisect(shell.backend, good, bad, words, evaluate, suite=suite, reuse=not fresh):
         if isinstance(found, Trial):
-            _render_trial(found, good, err=shell.as_json)
+            _render_trial(found, good, bad, err=shell.as_json)
         else:
             shell.show(found, _render)
 
 
-def _render_trial(trial: Trial, good: str, err: bool) -> None:
-    mix = f"{good} with {output.brief(', '.join(trial.changes), 80)}" if trial.changes else good
+def _render_trial(trial: Trial, good: str, bad: str, err: bool) -> None:
+    changes = output.brief(", ".join(trial.changes), 80)
+    mix = "" if trial.release in (good, bad) else f" ({good} with {bad}'s {changes})"
     verdict = f"fails ({trial.shortfall})" if trial.shortfall else "passes"
     recorded = ", as recorded" * (trial.source == "recorded")
-    output.line(f"{trial.release}: {mix}: {verdict}{recorded}", "red" if trial.shortfall else "green", err=err)
+    output.line(f"{trial.release}{mix} {verdict}{recorded}", "red" if trial.shortfall else "green", err=err)
 
 
 def _render(found: Bisection) -> None:

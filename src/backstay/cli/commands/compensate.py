@@ -1,5 +1,8 @@
 import shlex
-from collections.abc import Iterator
+import signal
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from itertools import chain, groupby
 
 import click
@@ -46,17 +49,50 @@ def command(shell: Shell, ids: tuple[str, ...], release: str | None, using: str 
     counts = {"compensated": 0, "reconciled": 0, "handed_over": 0}
     problems: list[Step] = []
     stopped = None
-    for step in _with_bars(compensate(shell.backend, selection, reason)):
+    for step in _with_bars(_until_interrupted(compensate(shell.backend, selection, reason))):
         if step.kind == "stopped":
             stopped = step.detail
-        elif step.kind == "compensated" and step.outcome != Outcome.SUCCEEDED:
+        elif step.outcome == Outcome.UNKNOWN or (step.kind == "compensated" and step.outcome != Outcome.SUCCEEDED):
             problems += [step] * (len(problems) < _MOST_PROBLEMS)
-        elif step.kind in counts and step.outcome != Outcome.UNKNOWN:
+        elif step.kind in counts:
             counts[step.kind] += 1
     plan = shell.call(plan_compensation, selection)
     result = _Result(**msgspec.structs.asdict(plan), applied=True, problems=problems, stopped=stopped)
     result = msgspec.structs.replace(result, **counts)
     shell.show(result, _render_result, ok=plan.counts.keys() <= DEALT_WITH)
+
+
+def _until_interrupted(steps: Generator[Step, None, None]) -> Iterator[Step]:
+    """Most of the time a request is on the wire, so stopping at once would leave it unknown."""
+    with _stop_request() as asked_to_stop, closing(steps):
+        for step in steps:
+            yield step
+            if asked_to_stop.is_set():
+                yield msgspec.structs.replace(step, kind="stopped", detail="it was interrupted")
+                return
+
+
+@contextmanager
+def _stop_request() -> Iterator[threading.Event]:
+    """Set by the first Ctrl-C or SIGTERM. A second one acts as usual."""
+    asked = threading.Event()
+    is_main = threading.current_thread() is threading.main_thread()
+    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def ask(*_: object) -> None:
+        asked.set()
+        restore()
+
+    for number in usual:
+        signal.signal(number, ask)
+    try:
+        yield asked
+    finally:
+        restore()
 
 
 def _with_bars(steps: Iterator[Step]) -> Iterator[Step]:
@@ -113,7 +149,7 @@ def _render_result(result: _Result) -> None:
     if result.tools:
         _render_tools(result)
     if result.stopped:
-        output.line(f"Stopped early: {result.stopped}. Check it, and the compensator.", "red")
+        output.line(f"Stopped early: {result.stopped}.", "red")
     if failures := [step for step in result.problems if step.outcome != Outcome.UNKNOWN]:
         output.line("Not undone, and safe to try again:", "red")
         output.table(
@@ -146,18 +182,17 @@ def _render_tools(plan: Plan) -> None:
     )
 
 
-def _render_rest(plan: Plan) -> None:
+def _render_rest(plan: _Result) -> None:
+    findings = {step.effect: step.detail for step in plan.problems if step.kind == "reconciled"}
     for effect in plan.in_doubt:
         what = f"Compensation {effect.id} of {effect.compensates}" if effect.compensates else f"Effect {effect.id}"
         if effect.outcome == Outcome.SENDING:
             output.line(f"! {what} is on the wire. If its sender has died, it will become UNKNOWN.", "yellow")
-            continue
-        output.line(f"! {what} is UNKNOWN ({output.brief(effect.reason or 'no answer came', 100)}).", "yellow")
-        output.line(
-            f"  It is never resent blindly. Ask the provider, then: "
-            f"`backstay resolve {effect.id} --as SUCCEEDED|NOT_SENT --reason TEXT`",
-            "cyan",
-        )
+        elif effect.compensates or plan.applied:
+            cause = findings.get(effect.id) or effect.reason or "no answer came"
+            output.line(f"! {what} is UNKNOWN: {output.brief(cause, 120)}.", "yellow")
+            resolve = f"backstay resolve {effect.id} --as SUCCEEDED --reason TEXT"
+            output.line(f"  Look at the provider. If it was applied: `{resolve}`; if not, --as NOT_SENT.", "cyan")
     doubts = plan.count(Standing.UNKNOWN, Standing.ON_THE_WIRE, Standing.UNDOING, Standing.UNDO_UNKNOWN)
     if doubts > len(plan.in_doubt):
         output.line(f"  and {doubts - len(plan.in_doubt):,} more; `backstay effects --outcome UNKNOWN` lists them")
