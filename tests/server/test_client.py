@@ -100,6 +100,14 @@ def test_concurrent_callers_each_get_their_own_answer_with_integers_exact(projec
     assert sorted(effect["receipt"]["n"] for effect in stored) == sorted(numbers)
 
 
+def test_the_largest_state_goes_through(project):
+    project.ship()
+    state = '"' * (2**23 - 1)
+    with project.connect().run("a") as run:
+        run.save(state)
+        assert run.load() == state
+
+
 def test_a_forked_child_shares_no_connection(project, provider):
     project.ship()
     process = project.spawn("""

@@ -43,7 +43,7 @@ def test_spans_carry_ids_and_join_the_callers_trace(project, monkeypatch):
         run.call("launch", cases("private"))
     spans = {span.name: span for span in exporter.get_finished_spans()}
     intent = project.effects()[0]["id"]
-    for name in ("backstay clear", "backstay settle"):
+    for name in ("backstay clear", "backstay send launch", "backstay settle"):
         assert spans[name].context.trace_id == work.context.trace_id
         assert spans[name].attributes["backstay.intent"] == intent
     assert spans["backstay clear"].attributes["backstay.release"] == "r1"

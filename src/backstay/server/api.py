@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import copy_context
 from functools import partial
 from typing import Annotated, Any
@@ -28,11 +30,11 @@ from backstay.client.wire import (
     shape_of,
 )
 from backstay.control.tokens import Token
-from backstay.core.errors import BackstayError, InvalidInput
+from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
 from backstay.core.values import MIB, encode
 from backstay.engine.async_io import AsyncIo
 from backstay.engine.clearance import clear
-from backstay.engine.io import P, T
+from backstay.engine.io import BlockingIo, P, T, run_blocking
 from backstay.engine.operations import HotOperation, Role
 from backstay.server.access import Access, CheckedBackend
 from backstay.server.limits import MAX_BATCH_BYTES, Rates, check_nesting, max_body_bytes
@@ -43,6 +45,10 @@ from backstay.store.commits import MAX_BATCH
 
 log = logging.getLogger("backstay.server")
 
+_LARGE_BYTES = MIB
+_LARGE_AT_ONCE = 4
+"""For each token. The bodies of the rest are not read yet, so they take no memory."""
+_STALLED_SECONDS = 60
 _HEADERS = [
     (b"content-type", b"application/json"),
     (b"cache-control", b"no-store"),
@@ -69,6 +75,7 @@ class Api:
         self._metrics = metrics
         self.rates = Rates(rate)
         self._routes = routes()
+        self._large_requests: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_AT_ONCE))
         self._lanes = {name: Lane(name, 4) for name in ("tokens", "halts", "calls", *Role)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -90,16 +97,20 @@ class Api:
     async def _reply(self, scope: Scope, receive: Receive) -> Reply:
         """A body is read only once its sender is known to be allowed."""
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        name, declared = scope["path_params"]["operation"], int(headers.get("content-length", 0))
+        name = scope["path_params"]["operation"]
         token = await self.authenticate(headers.get("authorization", ""))
         backend = self._access.backend(token, scope["path_params"]["agent"])
-        if name != BATCH:
-            operation = self._admit(token, backend, name)
-            body = await _read_body(receive, declared, max_body_bytes(operation))
-            return await self._carry_out(backend, operation, body, headers)
-        backend.require(clear)
-        parts = _parse(BATCH, _decode_batch, await _read_body(receive, declared, MAX_BATCH_BYTES))
-        return Reply(200, Raw(encode(await asyncio.gather(*(self._part(token, backend, part) for part in parts)))))
+        declared = int(headers.get("content-length", 0))
+        large = name != "halt" and (declared > _LARGE_BYTES or "transfer-encoding" in headers)
+        async with self._large_requests[token.id] if large else nullcontext():
+            if name != BATCH:
+                operation = self._admit(token, backend, name)
+                body = await _read_body(receive, declared, max_body_bytes(operation))
+                return await self._carry_out(backend, operation, body, headers)
+            backend.require(clear)
+            self.rates.spend(token.id, hot=True)
+            parts = _parse(BATCH, _decode_batch, await _read_body(receive, declared, MAX_BATCH_BYTES))
+            return Reply(200, Raw(encode(await asyncio.gather(*(self._part(token, backend, each) for each in parts)))))
 
     async def _part(self, token: Token, backend: CheckedBackend, part: Part) -> Reply:
         try:
@@ -124,7 +135,7 @@ class Api:
     ) -> Reply:
         started = time.perf_counter()
         with served_span(backend.agent, operation, headers) as span:
-            if isinstance(operation, HotOperation):
+            if isinstance(operation, HotOperation) and len(body) <= _LARGE_BYTES:
                 request = _parse(operation.name, shape_of(operation).decode_request, body)
                 describe(span, request)
                 answer = _encoded(span, await backend.perform(self._lanes["calls"], operation, request))
@@ -147,6 +158,9 @@ class Api:
 def _call(backend: CheckedBackend, operation: Any, body: bytes, span: Span | None) -> Raw:
     request = _parse(operation.name, shape_of(operation).decode_request, body or b"{}")
     describe(span, request)
+    if isinstance(operation, HotOperation):
+        performing: Any = backend.perform(BlockingIo(), operation, request)
+        return _encoded(span, run_blocking(performing))
     return _encoded(span, backend.call(operation, **msgspec.structs.asdict(request)))
 
 
@@ -166,9 +180,13 @@ def _parse(name: str, decode: Callable[[bytes], T], body: bytes) -> T:
 async def _read_body(receive: Receive, declared: int, limit: int) -> bytes:
     chunks, size = [], 0
     while max(size, declared) <= limit:
-        message = await receive()
+        try:
+            async with asyncio.timeout(_STALLED_SECONDS):
+                message = await receive()
+        except TimeoutError:
+            message = {"type": "http.disconnect"}
         if message["type"] == "http.disconnect":
-            raise InvalidInput("the request was cut short")
+            raise StoreUnavailable("the request did not arrive whole, and nothing was done")
         chunks.append(message.get("body", b""))
         size += len(chunks[-1])
         if not message.get("more_body") and size <= limit:

@@ -29,6 +29,7 @@ def create_app(access: Access, metrics: Metrics, rate: float) -> FastAPI:
         api.close()
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan, telemetry=_NO_TELEMETRY)
+    app.state.access, app.state.rates = access, api.rates
     app.router.add_route("/v1/agents/{agent}/{operation}", api, ["POST"])  # type: ignore[arg-type]
 
     @app.exception_handler(BackstayError)

@@ -5,6 +5,7 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.client import is_server
 from backstay.control.tokens import TRUST_SECONDS, NewToken, Token, create_token, list_tokens, revoke_token
 from backstay.core.errors import InvalidInput
 from backstay.engine.operations import Role
@@ -35,6 +36,8 @@ def create(
         output.line("Give it to its holder as BACKSTAY_TOKEN. It is not shown again.", err=True)
         output.line(new.token)
 
+    if all_agents:
+        _need_no_agent(shell)
     shell.show(shell.call(create_token, Role(role), name, _seconds(expires), also, all_agents), render)
 
 
@@ -52,6 +55,7 @@ def list_(shell: Shell) -> None:
             [(each.id, each.name, each.role, _agents(each), each.state, _expiry(each), each.creator) for each in found],
         )
 
+    _need_no_agent(shell)
     shell.show(shell.call(list_tokens), render)
 
 
@@ -61,9 +65,20 @@ def list_(shell: Shell) -> None:
 @with_shell
 def revoke(shell: Shell, token_id: str, reason: str) -> None:
     """Revoke a token. Once this returns, no replica accepts it."""
+    _need_no_agent(shell)
     revoked = shell.call(revoke_token, token_id, reason)
     time.sleep(TRUST_SECONDS)
     shell.show(revoked, lambda token: output.line(f"Token {token.id} ({token.name}) is revoked."))
+
+
+def _need_no_agent(shell: Shell) -> None:
+    """Tokens belong to the store, and the server's machine may have no manifest. There, any name will do."""
+    try:
+        _ = shell.agent
+    except InvalidInput:
+        if is_server(shell.url):
+            raise
+        shell.agent = "any"
 
 
 def _seconds(duration: str | None) -> float | None:
