@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from backstay.control.canary import report_on_canary
 from backstay.control.compatibility import check_forward
-from backstay.control.known_good import check_evals, check_pinned
+from backstay.control.known_good import check_evals, check_pinned, known_good
 from backstay.control.probes import check_probes
 from backstay.control.validation import check_validation
 from backstay.core.canary import Scope
@@ -61,6 +62,14 @@ def notices(tx: Transaction, catalog: Catalog, release: Release) -> Iterator[Che
         yield Check("model", "warning", f"{release.model.id} {when}", "Create a release with its successor.")
     if find_release(tx, release.id).revoked:
         yield Check("history", "warning", f"{release.id} was rolled back from; promoting it clears that mark")
+    if active and active.id != release.id:
+        gaps = [check.name for check in known_good(tx, catalog, find_release(tx, active.id)) if check.blocks]
+        if gaps:
+            detail = f"{active.id} is not known-good ({', '.join(gaps)}), so rolling back to it will need a waiver"
+            yield Check("way back", "warning", detail, f"`backstay release show {active.id}` says what it lacks.")
+    report = report_on_canary(tx, catalog)
+    if report and report.release == release.id:
+        yield Check("canary", "passed" if report.verdict in ("better", "no worse") else "warning", report.reason)
 
 
 def check_workers(tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None) -> Check:

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from backstay.control import compatibility
+from backstay.control.canary import recorded_step
 from backstay.control.gates import WAIVABLE_GATES, gates, notices
 from backstay.control.mix_hazards import mix_hazards
 from backstay.control.probes import run_probes
@@ -119,14 +120,15 @@ def carry_out(
 ) -> Promotion:
     """The plan is an allowed one, made in this same transaction."""
     row = find_release(tx, plan.release)
-    if (row.stage, row.canary_scope()) == (plan.stage, plan.scope) and not (plan.scope and waive):
+    is_there = (row.stage, row.canary_scope()) == (plan.stage, plan.scope)
+    if is_there and (plan.scope is None or set(waive) <= set(recorded_step(tx, row.id, 0)[0].waivers)):
         return plan
     drain_seconds = catalog.snapshot(tx).policy.drain_timeout
     compatibility.before_promotion(tx, catalog, catalog.release(tx, row.id), plan.stage)
     epoch = agents.raise_epoch(tx)
     others = [] if plan.scope else [other for other in releases.live(tx) if other.id != row.id]
     superseded = {other.id: supersede(tx, other, plan.in_flight, drain_seconds) for other in others}
-    make_live(tx, row, plan.stage, epoch, plan.scope and to_text(plan.scope))
+    make_live(tx, row, plan.stage, epoch, to_text(plan.scope) if plan.scope else None)
     # What a ramp needs in order to judge this step, and to take the next.
     step = {"scope": plan.scope, "since": tx.now, "waivers": sorted(set(waive))} if plan.scope else {}
     events.record(

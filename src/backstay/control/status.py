@@ -5,9 +5,10 @@ from shlex import quote
 
 from msgspec.structs import replace
 
-from backstay.control.canary import CanaryReport, next_gates, report_on_canary
+from backstay.control.canary import CanaryReport, report_on_canary
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
+from backstay.control.steering import next_gates
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope
@@ -19,6 +20,7 @@ from backstay.core.snapshot import Stage
 from backstay.core.wording import plural
 from backstay.core.workers import Worker, cannot_serve
 from backstay.engine.operations import Context, Role, operation
+from backstay.engine.worker_drift import capture_command
 from backstay.store import agents, intents, items, releases, runs, workers
 from backstay.store.agents import Drift
 
@@ -202,7 +204,7 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
     for drift in status.drift:
         yield (
             f"{drift.release} has drifted, and its writes are blocked: {drift.detail}",
-            "backstay release create --reason TEXT",
+            capture_command(drift.source),
         )
     for run in status.blocked_runs:
         yield f"run {run.id} is held: {run.blocked}", f"backstay runs unblock {quote(run.id)} --reason TEXT"

@@ -48,10 +48,11 @@ def record_validation(context: Context, release: str, validation: Validation) ->
 
 @operation(Role.VIEWER)
 def invalid_releases(context: Context) -> dict[str, Check]:
-    """The validated releases, retired ones aside, that would fail validation today."""
+    """The validated releases, retired ones aside, that fail by today's policy or credentials."""
     with context.read() as tx:
         rows = [row for row in releases.every(tx) if row.stage != Stage.RETIRED and _latest(tx, row.digest)]
-        checks = {row.id: check_validation(tx, context.catalog, context.catalog.release(tx, row.id)) for row in rows}
+        parts = {row.id: validation_checks(tx, context.catalog, context.catalog.release(tx, row.id)) for row in rows}
+    checks = {release: _as_one(found[len(PARTS_RUN) :]) for release, found in parts.items()}
     return {release: check for release, check in checks.items() if check.blocks}
 
 
@@ -62,7 +63,10 @@ def validation_checks(tx: Transaction, catalog: Catalog, release: Release) -> li
 
 def check_validation(tx: Transaction, catalog: Catalog, release: Release) -> Check:
     """All the parts, as one line of a checklist."""
-    parts = validation_checks(tx, catalog, release)
+    return _as_one(validation_checks(tx, catalog, release))
+
+
+def _as_one(parts: list[Check]) -> Check:
     gaps = [part for part in parts if part.blocks] or [part for part in parts if part.status == "warning"]
     if not gaps:
         return Check(_KIND, "passed", ", ".join(part.name for part in parts))

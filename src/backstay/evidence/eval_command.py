@@ -46,13 +46,14 @@ def run_command(
     places = [*dict.fromkeys([folder.cwd / named, folder.place(named)])] if named else [offered]
     before = [_version(place) for place in places]
     environment = _environment(release, folder, store, keep) | {"BACKSTAY_EVAL_REPORT": str(places[-1])}
+    # Their exit status alone would pass a suite in which every case is skipped, or asserts nothing.
+    extra = ["--output", str(offered)] if not named and _runs(command, "promptfoo") and "eval" in command else []
     if not named and _runs(command, "pytest"):
-        # Its exit status alone would pass a suite in which every test was skipped.
         environment["PYTEST_ADDOPTS"] = f"{os.environ.get('PYTEST_ADDOPTS', '')} --junitxml={shlex.quote(str(offered))}"
     program = folder.argument(command[0]) if os.sep in command[0] else command[0]
     try:
         status = subprocess.call(
-            [program, *map(folder.argument, command[1:])], cwd=folder.cwd, env=environment, stdout=_STDERR
+            [program, *map(folder.argument, command[1:]), *extra], cwd=folder.cwd, env=environment, stdout=_STDERR
         )
     except OSError as error:
         raise InvalidInput(f"{command[0]} can't be started: {error.strerror}") from None
@@ -84,6 +85,8 @@ def _environment(release: Release, folder: EvalFolder, store: Path, keep: Collec
         "BACKSTAY_RELEASE_DIGEST": release.digest,
         "BACKSTAY_MIGRATIONS": ",".join(release.spec.contract.migrations),
         "PYTHONPATH": os.pathsep.join(paths),
+        # Its cache knows a provider by its own file, so it would answer with another release's outputs.
+        "PROMPTFOO_CACHE_ENABLED": "false",
         "PWD": str(folder.cwd),
     }
 

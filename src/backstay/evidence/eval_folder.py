@@ -36,8 +36,9 @@ class EvalFolder:
     def place(self, path: Path) -> Path:
         """Where the command finds what its caller knows by this path."""
         path = Path(os.path.normpath(path.absolute()))
-        if self._project and path.is_relative_to(self._project):
-            return self.root / path.relative_to(self._project)
+        for spelling in (path, Path(os.path.realpath(path))):
+            if self._project and spelling.is_relative_to(self._project):
+                return self.root / spelling.relative_to(self._project)
         return path
 
     def argument(self, text: str) -> str:

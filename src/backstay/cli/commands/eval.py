@@ -79,7 +79,8 @@ def _render_comparison(found: EvalComparison) -> None:
     output.line(f"{found.before} → {found.after}: {plural(found.regressed, 'case')} regressed", bold=True)
     for suite in found.suites:
         output.line(f"{suite.suite}: " + ", ".join(f"{count:,} {kind}" for kind, count in suite.counts.items()))
-        rows = [("regressed", change.name, change.after, change.detail) for change in suite.regressed[:_MOST_LISTED]]
+        rows: list[tuple[str, str, str, str]] = []
+        rows += [("regressed", change.name, change.after, change.detail) for change in suite.regressed[:_MOST_LISTED]]
         rows += [("fixed", change.name, change.after, "") for change in suite.fixed[:_MOST_LISTED]]
         rows += [("missing", case.name, f"was {case.status}", "") for case in suite.missing[:_MOST_LISTED]]
         output.table((), [(*row[:3], output.brief(row[3], 72)) for row in rows], "  ")

@@ -1,4 +1,5 @@
 import time
+from contextlib import suppress
 
 import click
 
@@ -24,6 +25,11 @@ def command(shell: Shell, once: bool, every: float) -> None:
         watched = watch_step(shell.backend)
         shell.show(watched, _render, ok=not watched.errors)
         return
+    with suppress(KeyboardInterrupt):
+        _keep_watching(shell, every)
+
+
+def _keep_watching(shell: Shell, every: float) -> None:
     backend, backoff, last = shell.backend, Backoff(), None
     output.line(f"Watching {shell.agent}, every {every:g} s.", err=True)
     while True:

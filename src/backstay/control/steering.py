@@ -1,0 +1,93 @@
+"""Acting on the canary's verdict: moving its ramp on, or revoking it."""
+
+from typing import Literal
+
+from backstay.control.canary import CanaryReport, PastVerdict, Step, recorded_step, report_on_canary
+from backstay.control.gates import gates
+from backstay.control.promotion import carry_out, plan_promotion
+from backstay.control.runs import park_unreadable
+from backstay.control.stages import supersede
+from backstay.core.checks import Check
+from backstay.core.record import Record
+from backstay.core.sequential import Verdict
+from backstay.core.wording import plural
+from backstay.engine.catalog import Catalog, find_release
+from backstay.engine.operations import Context, Role, operation
+from backstay.store import agents, events, releases
+from backstay.store.transaction import Transaction
+
+
+class Steering(Record, frozen=True):
+    release: str
+    action: Literal["watching", "held", "widened", "promoted", "revoked"]
+    verdict: Verdict
+    detail: str
+    checks: list[Check] = []
+    """When it is held: the gates that refuse its next step."""
+
+
+@operation(Role.OPERATOR)
+def steer_canary(context: Context) -> Steering | None:
+    """Judge the canary once: record a new verdict, revoke it if it is worse, or take its ramp's next step."""
+    with context.read() as tx:
+        report = report_on_canary(tx, context.catalog)
+        epoch = context.catalog.snapshot(tx).epoch
+    if report is None:
+        return None
+    watching = Steering(report.release, "watching", report.verdict, report.waits_for or report.reason)
+    if not (report.verdict == "worse" or report.is_due or _is_news(report, report.history)):
+        return watching
+    with context.write() as tx:
+        snapshot = context.catalog.snapshot(tx)
+        if snapshot.canary is None:
+            return None
+        step, history = recorded_step(tx, snapshot.canary.id, snapshot.canary.since)
+        if step.epoch != report.step:
+            return None  # Another watcher, or an operator, got there first.
+        if _is_news(report, history):
+            facts = {"step": step.epoch, "percent": step.scope.percent, "measures": report.measures}
+            events.record(
+                tx, "canary_verdict", release=step.release, verdict=report.verdict, reason=report.reason, **facts
+            )
+        if report.verdict == "worse":
+            return _revoke(tx, context.catalog, report)
+        # A halt, a new policy or drift may have come since the report.
+        return _advance(tx, context.catalog, report, step) if report.is_due and snapshot.epoch == epoch else watching
+
+
+def next_gates(tx: Transaction, catalog: Catalog, report: CanaryReport) -> list[Check]:
+    """Those that refuse the ramp's next step."""
+    checks = gates(tx, catalog, catalog.release(tx, report.release), report.scope.widened(), report.waivers)
+    return [check for check in checks if check.blocks]
+
+
+def _is_news(report: CanaryReport, history: list[PastVerdict]) -> bool:
+    latest = history[-1].verdict if history and history[-1].step == report.step else "inconclusive"
+    return report.verdict != latest
+
+
+def _advance(tx: Transaction, catalog: Catalog, report: CanaryReport, step: Step) -> Steering:
+    scope = step.scope.widened()
+    plan = plan_promotion(tx, catalog, catalog.release(tx, step.release), scope, step.waivers)
+    if not plan.allowed:
+        failed = [check for check in plan.checks if check.blocks]
+        names = ", ".join(dict.fromkeys(check.name for check in failed))
+        return Steering(step.release, "held", report.verdict, f"its next step is refused by: {names}", failed)
+    carry_out(tx, catalog, plan, step.waivers, step.reason)
+    if scope:
+        return Steering(step.release, "widened", report.verdict, f"it now takes {scope.describe()}")
+    return Steering(step.release, "promoted", report.verdict, f"it is active, after {report.active}")
+
+
+def _revoke(tx: Transaction, catalog: Catalog, report: CanaryReport) -> Steering:
+    """No gate can refuse this: the active release was serving all along, and stays as it is."""
+    parked = park_unreadable(tx, catalog, catalog.release(tx, report.active))
+    epoch = agents.raise_epoch(tx)
+    replanned = supersede(tx, find_release(tx, report.release), "replan", 0)
+    releases.update(tx, report.release, revoked=True)
+    reason = f"the canary was {report.reason}"
+    facts = {"revoked": [report.release], "epoch": epoch, "waived": [], "reason": reason, "runs": replanned}
+    events.record(tx, "rolled_back", release=report.active, parked=parked, store_time=tx.now, **facts)
+    next_step = f"`backstay effects --release {report.release}` lists what it did"
+    moved = f"{plural(replanned, 'unfinished run')} to be replanned, {parked:,} parked"
+    return Steering(report.release, "revoked", report.verdict, f"{report.reason}; {moved}; {next_step}")
