@@ -4,6 +4,7 @@ Nothing here reads the manifest: a value comes from the code that opens the thin
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -19,6 +20,8 @@ Source = Value | Callable[[], Value | None]
 
 # Where Playwright, Puppeteer and chromedriver keep a profile that is thrown away with the browser.
 _THROWAWAY = ("playwright_", "puppeteer_dev_", ".org.chromium.", ".com.google.", "scoped_dir", "rust_mozprofile")
+# Chromium rewrites its command line as one string, in which a path may hold spaces too.
+_BETWEEN_ARGUMENTS = re.compile(r"\0| (?=--|[a-z]+:)")
 
 _sources: dict[str, Source] = {}
 _mock_profile: list[Path] = []
@@ -117,8 +120,7 @@ def _running_profiles() -> Iterator[Path]:
     """Of the browsers below this process. Only Linux shows them."""
     for process in _descendants(Path("/proc/self")):
         with suppress(OSError):
-            # Chromium rewrites its command line as one string.
-            arguments = os.fsdecode((process / "cmdline").read_bytes()).replace(" --", "\0--").split("\0")
+            arguments = _BETWEEN_ARGUMENTS.split(os.fsdecode((process / "cmdline").read_bytes()))
             if profile := profile_in(arguments, process / "cwd"):
                 yield profile
 

@@ -57,7 +57,7 @@ class Attester:
         loaded = self.loader.attest()
         paths = {path for spec in specs for path in spec.stored_files()}
         packages = {name for spec in specs for _, name, _ in pinned_packages(spec)}
-        credentials = {name for spec in specs for tool in spec.tools.values() for name in tool.credentials}
+        credentials = {name for spec in specs for name in spec.credential_names()}
         facts = self.loader.runtime_facts(packages)
         return Attestation(
             files={path: loaded.get(path) or self._digest_on_disk(path) for path in sorted(paths)},

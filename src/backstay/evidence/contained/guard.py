@@ -72,6 +72,8 @@ class Guard:
     def install(self) -> None:
         socket.getaddrinfo = self._getaddrinfo
         socket.gethostbyname = lambda host: str(self._getaddrinfo(host, 0)[0][4][0])
+        socket.getfqdn = lambda name="": name or socket.gethostname()
+        setattr(socket.socket, "sendto", lambda *args: self._stop(f"a datagram to {args[-1]}"))  # noqa: B010
         for name in ("connect", "connect_ex"):
             setattr(socket.socket, name, self._redirecting(getattr(socket.socket, name)))
         for name in ("wrap_socket", "wrap_bio") if self._rules.certificate else ():
@@ -97,7 +99,8 @@ class Guard:
     ) -> list[Any]:
         name = os.fsdecode(host or "localhost")
         number = int(port or 0) if str(port or 0).isdecimal() else socket.getservbyname(os.fsdecode(port))
-        self._visit(name, number or None)
+        if number or name not in ("localhost", socket.gethostname()):
+            self._visit(name, number or None)
         address = self._fake if (name, number) == self._fake else (_STAND_IN, number)
         return [(socket.AF_INET, socket.SocketKind(type or socket.SOCK_STREAM), proto, "", address)]
 
@@ -126,7 +129,7 @@ class Guard:
         if event == "open":
             if args[2] & _WRITING:
                 self._check_path(args[0])
-        elif event in _CHANGES:
+        elif event in _CHANGES and not (event == "os.mkdir" and os.path.lexists(args[0])):
             for index in _CHANGES[event]:
                 self._check_path(args[index])
         elif event in _SENDS:

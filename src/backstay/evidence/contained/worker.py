@@ -107,7 +107,7 @@ class Contained:
         home, temporary, authority = self.scratch / "home", self.scratch / "tmp", self.scratch / "authority.pem"
         home.mkdir()
         temporary.mkdir()
-        credentials = {name for tool in self._bundle.spec.tools.values() for name in tool.credentials}
+        credentials = self._bundle.spec.credential_names()
         env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | self._base_urls()
         env |= {name: f"fake-{name.lower().replace('_', '-')}" for name in credentials} | self._given
         env |= dict.fromkeys(("HOME", "USERPROFILE"), str(home)) | dict.fromkeys(("TMPDIR", "TEMP"), str(temporary))

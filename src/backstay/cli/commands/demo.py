@@ -1,0 +1,88 @@
+import os
+import re
+import shlex
+import shutil
+import textwrap
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.core.wording import plural
+
+if TYPE_CHECKING:
+    from backstay.demo.story import Step
+
+_WIDEST = 120
+_CHECK = re.compile(r"[✓✗!] \w+ +")
+_COLOURS = {"✓": "green", "✗": "red", "!": "yellow"}
+
+
+@click.command("demo")
+@click.option("--keep", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), help="Leave its files here.")
+@with_shell
+def command(shell: Shell, keep: Path | None) -> None:
+    """Ship a bad release of an example agent, and recover from it. It needs no key and no network."""
+    from backstay.demo.stage import Stage
+    from backstay.demo.story import STORY
+
+    started, scenes = time.monotonic(), []
+    with Stage(keep) as stage:
+        if not shell.as_json:
+            output.line(
+                "Real commands (their output trimmed), real workers, a job cluster on loopback, a scripted model."
+            )
+        for number, scene in enumerate(STORY, 1):
+            steps = []
+            if not shell.as_json:
+                output.line()
+                output.line(f"{number}. {scene.title}", "cyan", bold=True)
+            for step in scene.play(stage):
+                steps.append(step)
+                if not shell.as_json:
+                    _render(step)
+            scenes.append({"name": scene.name, "title": scene.title, "steps": steps})
+        cluster = stage.cluster.counts()
+    seconds = round(time.monotonic() - started, 1)
+    played = {"scenes": scenes, "cluster": cluster, "folder": keep and str(stage.folder), "seconds": seconds}
+    shell.show(played, lambda _: _render_ending(seconds, keep))
+
+
+def _render(step: "Step") -> None:
+    from backstay.demo.story import Count, Note, Work
+
+    if isinstance(step, Note):
+        _wrapped(step.text, "   ", "   ")
+    elif isinstance(step, Work):
+        _wrapped(step.said, f"   [{step.worker}] ", "     ", "magenta")
+    elif isinstance(step, Count):
+        counts = step.counts
+        jobs = f"{plural(counts.running, 'job')} running, {counts.finished} finished, {counts.cancelled} cancelled"
+        requests = f"{counts.launch_requests} launch and {counts.cancel_requests} cancel requests so far"
+        _wrapped(f"{jobs}; {requests}", "   [cluster]  ", "     ", "blue")
+    else:
+        output.line(f"   $ {step.command}", bold=True)
+        for line in step.output:
+            text = line.lstrip()
+            margin = " " * (5 + len(line) - len(text))
+            label = _CHECK.match(text)
+            _wrapped(text, margin, margin + " " * (label.end() if label else 2), _COLOURS.get(text[:1]))
+
+
+def _wrapped(text: str, first: str, rest: str, colour: str | None = None) -> None:
+    width = min(max(shutil.get_terminal_size((_WIDEST, 0)).columns, 60), _WIDEST)
+    for line in textwrap.wrap(text, width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False):
+        output.line(line, colour)
+
+
+def _render_ending(seconds: float, keep: Path | None) -> None:
+    output.line()
+    output.line(f"That took {seconds:g} s.", bold=True)
+    if keep is None:
+        output.next_step("`backstay demo --keep DIR` leaves it to explore; `backstay init` starts on your own agent.")
+        return
+    unset = "unset BACKSTAY_URL; " * ("BACKSTAY_URL" in os.environ)
+    output.next_step(f"`{unset}cd {shlex.quote(str(keep))}`, then `backstay effects`, `why ID` or `report r2`.")

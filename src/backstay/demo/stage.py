@@ -1,0 +1,115 @@
+"""Where the demo plays: the example's folder, a store in it, the cluster and the workers."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from backstay.core.errors import BackstayError, InvalidInput
+from backstay.core.record import Record
+from backstay.demo.cluster import Cluster
+
+AGENT = "eval-ops"
+_EXAMPLE = Path(__file__).with_name("example")
+
+
+class Command(Record, frozen=True, tag="command"):
+    command: str
+    status: int
+    output: list[str]
+
+
+class Stage:
+    """With `keep`, the folder and its store outlive the block."""
+
+    def __init__(self, keep: Path | None = None) -> None:
+        self._keep = keep
+        self._workers: dict[str, subprocess.Popen[str]] = {}
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            folder = self._keep or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="backstay-demo-")))
+            folder.mkdir(parents=True, exist_ok=True)
+            if any(folder.iterdir()):
+                raise InvalidInput(f"{folder} is not empty", hint="Give --keep a new or empty folder.")
+            self.folder = folder.resolve()
+            self.url = str(self.folder / ".backstay" / "backstay.db")
+            self.cluster = Cluster()
+            stack.callback(self.cluster.close)
+            stack.callback(self._stop_workers)
+            self.env = self._environment()
+            """What a process needs to reach the story's store and its cluster."""
+            self.put("common")
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def put(self, version: str, pattern: str = "*") -> None:
+        """Edits the agent: copies that version's files over those in the folder."""
+        for path in filter(Path.is_file, (_EXAMPLE / version).glob(pattern)):
+            (self.folder / path.name).write_bytes(path.read_bytes())
+
+    def backstay(self, arguments: str, *, status: int = 0) -> Command:
+        """Runs the real command, which must end with this status."""
+        words = [sys.executable if word == "python" else word for word in shlex.split(arguments)]
+        done = subprocess.run(
+            [sys.executable, "-m", "backstay", *words],
+            cwd=self.folder,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+        )
+        if done.returncode != status:
+            raise BackstayError(f"`backstay {arguments}` ended with {done.returncode}, not {status}", hint=done.stdout)
+        return Command(f"backstay {arguments}", status, done.stdout.splitlines())
+
+    def start_worker(self, name: str, folder: str = ".") -> None:
+        self._workers[name] = subprocess.Popen(
+            [sys.executable, "agent.py"],
+            cwd=self.folder / folder,
+            env=self.env | {"BACKSTAY_WORKER": name},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            encoding="utf-8",
+        )
+        self._hear(name)
+
+    def work(self, name: str, night: str) -> str:
+        """Hands a run to a worker, and returns what it said."""
+        print(night, file=self._workers[name].stdin, flush=True)
+        return self._hear(name)
+
+    def stop_worker(self, name: str) -> None:
+        worker = self._workers.pop(name)
+        with suppress(subprocess.TimeoutExpired):
+            worker.communicate(timeout=10)
+        worker.kill()
+        worker.wait()
+
+    def _hear(self, name: str) -> str:
+        said = self._workers[name].stdout
+        if not (said and (line := said.readline())):
+            raise BackstayError(f"the demo's {name} ended early")
+        return line.rstrip()
+
+    def _stop_workers(self) -> None:
+        for name in list(self._workers):
+            self.stop_worker(name)
+
+    def _environment(self) -> dict[str, str]:
+        """The caller's store, token, proxies and telemetry have no part in it."""
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("BACKSTAY_", "OTEL_")) and not name.lower().endswith("_proxy")
+        }
+        ours = {"BACKSTAY_URL": self.url, "BACKSTAY_ACTOR": "demo", "PYTHONIOENCODING": "utf-8", "no_proxy": "*"}
+        return env | ours | {"CLUSTER_URL": self.cluster.url, "CLUSTER_TOKEN": "not-a-real-token"}

@@ -1,0 +1,142 @@
+"""The story, scene by scene. Each result in it is a command's output, a worker's word or the cluster's own count."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from backstay.core.record import Record
+from backstay.demo.cluster import Counts
+from backstay.demo.stage import Command, Stage
+
+_ADVICE = re.compile(r"Next:| {8,}.*`backstay ")
+
+
+class Note(Record, frozen=True, tag="note"):
+    text: str
+
+
+class Work(Record, frozen=True, tag="work"):
+    worker: str
+    said: str
+
+
+class Count(Record, frozen=True, tag="cluster"):
+    counts: Counts
+
+
+Step = Note | Command | Work | Count
+
+
+class Scene(NamedTuple):
+    name: str
+    title: str
+    play: Callable[[Stage], Iterator[Step]]
+
+
+def _ship(stage: Stage) -> Iterator[Step]:
+    yield Note("The agent reads each night's eval results, and launches a cluster job for each flaky case.")
+    yield Note("Its model, sampling, prompt and tool ship as one release, and only on evidence.")
+    stage.put("r1")
+    yield _run(stage, "release create --reason 'first release'")
+    yield _run(stage, "eval run r1 -- python evals.py")
+    yield _run(stage, "promote r1")
+    stage.start_worker("worker-1")
+    yield _work(stage, "worker-1", "monday")
+    stage.stop_worker("worker-1")
+    stage.cluster.finish_jobs()
+    yield _count(stage)
+
+
+def _regress(stage: Stage) -> Iterator[Step]:
+    yield Note("r2 changes all four. Its tool now needs eval_set_sha, and its prompt says: re-run whatever failed.")
+    stage.put("r2")
+    yield _run(stage, "release create --reason 'pin the eval set'")
+    yield _run(stage, "eval run r2 -- python evals.py")
+    stage.start_worker("worker-2")
+    yield _run(stage, "promote r2", fold="✓")
+    yield Note("It passed every gate, but no eval had broken cases. Tonight has 38. And one answer gets lost.")
+    stage.cluster.lose_answer("c-217")
+    yield _work(stage, "worker-2", "tuesday")
+    yield _count(stage)
+
+
+def _reconcile(stage: Stage) -> Iterator[Step]:
+    yield Note("Did that job launch? A blind retry could launch it twice, so Backstay asks the cluster.")
+    yield _run(stage, "reconcile")
+    yield Note("Now the queue delivers the whole run again. Each receipt is replayed from the ledger.")
+    yield _work(stage, "worker-2", "tuesday")
+    yield _count(stage)
+
+
+def _revert_prompt(stage: Stage) -> Iterator[Step]:
+    yield Note("The tempting fix is to put the old prompt back. But that makes a third agent, which nobody has run.")
+    stage.put("r1", "system.md")
+    yield _run(stage, "release create --reason 'revert the prompt'", fold="! mix")
+    yield _run(stage, "promote r3", status=1, fold="✓")
+    yield Note("Four parts changed, so there are 16 ways to mix r1 and r2. Which of them are known to work?")
+    yield _run(stage, "matrix r1 r2", fold=" -$|^Incompatible|^Hazards")
+
+
+def _roll_back(stage: Stage) -> Iterator[Step]:
+    yield _run(stage, "rollback --reason 'r2 re-runs broken cases'", fold="✓ (pinned|revoked|policy)")
+    yield _count(stage)
+    yield Note("A rollback doesn't undo what r2 did. And a worker that still has r2's tool can't pass for r1.")
+    yield _work(stage, "worker-2", "wednesday")
+    stage.stop_worker("worker-2")
+
+
+def _compensate(stage: Stage) -> Iterator[Step]:
+    yield Note("Undoing is a step of its own, run by r2's stored code. It is safe to run twice.")
+    for again in (False, True):
+        yield _run(stage, "compensate --release r2 --yes", fold="^ +(RELEASE|r2) " if again else None)
+        yield _count(stage)
+
+
+def _recover(stage: Stage) -> Iterator[Step]:
+    yield Note("A worker on r1's own files takes the work. All of this is on the ledger, which shows any edit.")
+    yield _run(stage, "release checkout r1 deployed")
+    stage.start_worker("worker-3", "deployed")
+    yield _work(stage, "worker-3", "wednesday")
+    yield _run(stage, "ledger verify")
+
+
+INCIDENT = (
+    Scene("ship", "Ship a release", _ship),
+    Scene("regress", "Ship a bad one", _regress),
+    Scene("reconcile", "Settle a lost answer", _reconcile),
+    Scene("revert", "Try to revert only the prompt", _revert_prompt),
+)
+"""After these, r2 is still active and its worker live. A caller may stop here and leave the rest to a person."""
+RECOVERY = (
+    Scene("rollback", "Roll back as a whole", _roll_back),
+    Scene("compensate", "Undo the jobs", _compensate),
+    Scene("recover", "Carry on", _recover),
+)
+STORY: Sequence[Scene] = (*INCIDENT, *RECOVERY)
+
+
+def _run(stage: Stage, arguments: str, *, status: int = 0, fold: str | None = None) -> Command:
+    """Blank lines and advice are left out. Lines that match `fold`, and those indented under them, become a "…"."""
+    command = stage.backstay(arguments, status=status)
+    kept: list[str] = []
+    folded_at = None
+    for line in command.output:
+        indent = len(line) - len(line.lstrip())
+        if not line.strip() or _ADVICE.match(line) or (folded_at is not None and indent > folded_at):
+            continue
+        folded_at = indent if fold and re.search(fold, line) else None
+        if folded_at is None:
+            kept.append(line)
+        elif kept[-1:] != ["  …"]:
+            kept.append("  …")
+    return replace(command, output=kept)
+
+
+def _work(stage: Stage, worker: str, night: str) -> Work:
+    return Work(worker, stage.work(worker, night))
+
+
+def _count(stage: Stage) -> Count:
+    return Count(stage.cluster.counts())
