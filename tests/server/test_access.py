@@ -49,6 +49,15 @@ FORBIDDEN_TO_AGENTS = [
     "begin_compensation",
     "end_compensation",
     "close_items",
+    "apply_rollback",
+    "conclude_rehearsal",
+    "record_bridge",
+    "remove_bridge",
+    "park_runs",
+    "unpark_runs",
+    "restore_state",
+    "reset_state",
+    "delete_snapshot",
 ]
 
 

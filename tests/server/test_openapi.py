@@ -1,10 +1,14 @@
 import os
+import re
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import httpx
 import pytest
 
+import backstay
 from backstay.server.routes import routes
 from tests.support.project import AGENT, cases
 
@@ -17,6 +21,13 @@ def test_every_operation_is_documented(server):
     document = httpx.get(f"{server.url}/openapi.json", trust_env=False).json()
     assert {path["post"]["operationId"] for path in document["paths"].values()} == {"batch", *routes()}
     assert document["components"]["schemas"]["HaltArguments"]["properties"]["reason"]["type"] == "string"
+
+
+def test_a_fresh_server_finds_every_module_that_declares_operations():
+    sources = "".join(path.read_text() for path in Path(backstay.__file__).parent.rglob("*.py"))
+    declared = re.findall(r"^@(?:hot_)?operation.*\n(?:async )?def (\w+)", sources, re.MULTILINE)
+    script = "from backstay.server.routes import routes; print(*routes())"
+    assert set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) == set(declared)
 
 
 @pytest.mark.skipif(SCHEMATHESIS is None, reason="needs `pipx install schemathesis`")

@@ -77,6 +77,8 @@ class Api:
         self._routes = routes()
         self._large_requests: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_AT_ONCE))
         self._lanes = {name: Lane(name, 4) for name in ("tokens", "halts", "calls", *Role)}
+        # Some of an agent's operations wait for an equal call to end, and the request that ends it needs a thread.
+        self._lanes[Role.AGENT] = Lane(Role.AGENT, 32)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -7,7 +7,7 @@ from importlib import import_module
 from backstay.client.wire import AnyOperation
 from backstay.engine.operations import OPERATIONS
 
-_DECLARING_PACKAGES = ("backstay.engine", "backstay.evidence", "backstay.control")
+_DECLARING_PACKAGES = ("backstay.engine", "backstay.evidence", "backstay.control", "backstay.runtime")
 
 
 @cache
