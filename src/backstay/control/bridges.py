@@ -90,7 +90,7 @@ def add_bridge(
 
 def _real_records(backend: Backend, bridge: Bridge) -> Iterator[list[Pending]]:
     plans = set()
-    for records in pages(backend, bridge.target, bridge):
+    for records in pages(backend, bridge.target, [bridge]):
         plans |= {pending.record.kind for pending in records}
         yield records
     if bridge.tool:

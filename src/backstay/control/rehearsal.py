@@ -74,8 +74,11 @@ def begin_reading(context: Context) -> float:
 
 
 @operation(Role.CI)
-def records_page(context: Context, release: str, kind: Kind, after: str = "", since: float = 0) -> Page:
-    """Copies of the records that other releases wrote, by run id: all, or those of runs touched since a time."""
+def records_page(context: Context, release: str, kind: Kind, after: str, since: float, has_bridge: bool) -> Page:
+    """Copies of the records that other releases wrote, by run id: all, or those of runs touched since a time.
+
+    Only a bridge needs to know which of them the schema rejects.
+    """
     with context.read() as tx:
         target = context.catalog.release(tx, release)
         declared = Declared(target.id, format_of(target.spec, kind))
@@ -89,12 +92,11 @@ def records_page(context: Context, release: str, kind: Kind, after: str = "", si
             if writer not in needs_body:
                 continue
             body = body or stored.body(tx, kind, run)
-            if records and (len(records) == _PAGE_RECORDS or size + len(body) > _PAGE_BYTES):
-                return Page(records, records[-1].record.run)
             record = Stored(kind, run, writer, version, stamp_of(writer, revision, at), body)
-            problem = declared.problem(version, body if needs_body[writer] else None)
+            problem = declared.problem(version, body if has_bridge and needs_body[writer] else None)
             records.append(Pending(record, problem, earlier is not None))
-            size += len(body)
+            if (size := size + len(body)) > _PAGE_BYTES or len(records) == _PAGE_RECORDS:
+                return Page(records, run)
         return Page(records, None)
 
 
@@ -179,19 +181,25 @@ def record_rehearsal(context: Context, release: str, read_until: float, checks: 
         stored.set_rehearsed(tx, release, stored.Rehearsed(max(known.read_until, min(read_until, tx.now)), *checked))
 
 
-def pages(backend: Backend, release: str, source: Kind | Bridge, since: float = 0) -> Iterator[list[Pending]]:
-    """The records of one kind, or those that a bridge is for."""
-    after: str | None = ""
-    while after is not None:
+def pages(backend: Backend, release: str, source: Kind | list[Bridge], since: float = 0) -> Iterator[list[Pending]]:
+    """The records of one kind, or those that some bridges of one kind are for. It fetches one page ahead."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def fetch(after: str) -> Page:
         if isinstance(source, str):
-            page = backend.call(records_page, release, source, after, since)
-        elif source.kind == "tool":
-            page = backend.call(plans_page, source.source, source.tool or "", after)
-        else:
-            page = backend.call(records_page, release, source.kind, after, since)
-        if page.records:
-            yield page.records
-        after = page.after
+            return backend.call(records_page, release, source, after, since, False)
+        bridge = source[0]
+        if bridge.kind == "tool":
+            return backend.call(plans_page, bridge.source, bridge.tool or "", after)
+        return backend.call(records_page, release, bridge.kind, after, since, True)
+
+    with ThreadPoolExecutor(1) as pool:
+        page: Page | None = fetch("")
+        while page:
+            coming = pool.submit(fetch, page.after) if page.after else None
+            if page.records:
+                yield page.records
+            page = coming.result() if coming else None
 
 
 class Rehearser:
@@ -252,14 +260,13 @@ class Rehearser:
     def _read(self) -> list[Check]:
         backend, needs = self._backend, self.needs
         began = backend.call(begin_reading)
-        sources: list[tuple[Kind | Bridge, list[Bridge]]] = [
-            (bridge, [bridge]) for bridge in needs.bridges if bridge.tool
-        ]
+        sources: list[Kind | list[Bridge]] = [[bridge] for bridge in needs.bridges if bridge.tool]
         for kind in KINDS:
             if (own := [bridge for bridge in needs.bridges if bridge.kind == kind]) or kind in needs.readers:
-                sources.append((kind, own))
+                sources.append(own or kind)
         try:
-            for source, own in sources:
+            for source in sources:
+                own = [] if isinstance(source, str) else source
                 for records in pages(backend, needs.release, source, self._read_until):
                     for bridge in own:
                         if not self.bench.has(bridge):

@@ -1,6 +1,7 @@
 """Rolling back, as a whole, to a release that is known to work and that can read today's state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -25,7 +26,7 @@ from backstay.control.upkeep import catch_up
 from backstay.control.validation import validate_release
 from backstay.core.checks import refuse_if_blocked
 from backstay.core.checks import waive as apply_waivers
-from backstay.core.errors import Refused
+from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.release import InFlight
 from backstay.core.snapshot import Stage
 from backstay.core.values import checked_reason
@@ -72,8 +73,9 @@ def roll_back(
         # Workers save faster than we read. No run is entered before its records are checked, so the last few can wait
         # until the switch has stopped their writers.
         plan = backend.call(apply_rollback, replace(request, unread="defer"), choice, reason)
-        rehearser.catch_up()
-    parked = backend.call(park_runs, reason, unreadable_by=plan.target)
+        with _after_the_switch(plan):
+            rehearser.catch_up()
+            parked = backend.call(park_runs, reason, unreadable_by=plan.target)
     return replace(plan, parked=plan.parked + parked.count)
 
 
@@ -111,7 +113,13 @@ def choose_target(context: Context, request: Request, asked_ago: float = 0) -> C
                 return Choice(row.id, serving, passed_over)
             passed_over.append(f"{row.id}: {'; '.join(gaps)}")
         # None is known-good. The refusal names the likeliest: the latest that nobody has rolled back from.
-        return Choice(min(earlier, key=lambda row: row.revoked).id, serving)
+        for row in earlier:
+            if not row.revoked:
+                return Choice(row.id, serving)
+        raise Refused(
+            f"no earlier release is known-good: {'; '.join(passed_over[:5])}",
+            hint="`backstay halt --reason TEXT` stops all writes. To return to one anyway, add --waive revoked.",
+        )
 
 
 def _serving(tx: Transaction) -> list[str]:
@@ -153,7 +161,7 @@ def _done_already(tx: Transaction, choice: Choice) -> Plan | None:
             hint="Look at `backstay status`, and roll back again if it is still needed.",
         )
     if choice.done_already or now != choice.serving or (is_active and len(releases.live(tx)) == 1):
-        return Plan(choice.target, choice.target, done_already=choice.done_already or "it was made active before this")
+        return Plan(choice.target, choice.target, done_already=choice.done_already or "no other release takes new work")
     return None
 
 
@@ -176,10 +184,23 @@ def apply_rollback(context: Context, request: Request, choice: Choice, reason: s
     except Refused as refusal:
         refusal.details |= {"plan": plan, "alternative": plan.alternative}
         raise
-    if plan.applied:
-        park_in_batches(context, to_park(request, survey, finished=True), reason)
-    with context.read() as tx:
-        return with_standing(tx, context.catalog, plan)
+    with _after_the_switch(plan):
+        if plan.applied:
+            park_in_batches(context, to_park(request, survey, finished=True), reason)
+        with context.read() as tx:
+            return with_standing(tx, context.catalog, plan)
+
+
+@contextmanager
+def _after_the_switch(plan: Plan) -> Iterator[None]:
+    """An operator who took this for a failed rollback would repeat it, and go a step too far."""
+    try:
+        yield
+    except StoreUnavailable as error:
+        raise StoreUnavailable(
+            f"{plan.target} is active, but after that {error.message}",
+            hint=f"Don't roll back again. `backstay rehearse {plan.target}` shows any run that it can't read.",
+        ) from error
 
 
 def _switch(tx: Transaction, context: Context, plan: Plan, request: Request, parking: set[str], reason: str) -> Plan:

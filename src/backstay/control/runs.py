@@ -18,7 +18,7 @@ from backstay.engine.handover import Handover
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.readers import unreadable
 from backstay.engine.runs import find_run
-from backstay.store import events, intents, runs
+from backstay.store import agents, events, intents, runs
 from backstay.store.transaction import Transaction
 
 _BATCH = 500
@@ -169,6 +169,7 @@ def unpark_runs(context: Context, ids: tuple[str, ...] = (), reason: str = "", a
                 runs.unpark(tx, run_id)
                 back.append(run_id)
         if back:
+            agents.update(tx, queued_at_most=agents.get(tx).queued_at_most + len(back))
             events.record(tx, "runs_unparked", runs=back[:_MOST_NAMED], count=len(back), reason=note(reason) or None)
         return Unparked(back, refused, hint, chosen[-1] if not ids and len(chosen) == _BATCH else None)
 

@@ -73,7 +73,7 @@ def format_of(spec: Spec, kind: str) -> Format:
 class Declared:
     """What a release's contract alone says of one kind of record. No code of the release is run.
 
-    The schema describes the version that the release writes. Any other version that it lists is for its reader to judge.
+    The schema describes the version that the release writes. Its reader judges any other that it lists.
     """
 
     def __init__(self, release: str, format: Format) -> None:

@@ -12,6 +12,7 @@ import msgspec
 
 from backstay.core.canonical import digest_bytes
 from backstay.core.checks import Check
+from backstay.core.errors import InvalidInput, Refused
 from backstay.core.release import Bundle, Contract, Format, Spec
 from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, Bridge, Declared, Pending, Reading, format_of
 from backstay.core.values import to_text
@@ -139,4 +140,7 @@ def _objection(declared: Declared, reader: Callable[[Any], Any] | None, value: A
 def _load(checkout: Path, digest: str, reference: str) -> Callable[[Any], Any]:
     folder = _folder_of(checkout, digest)
     code = {file.relative_to(folder).as_posix(): digest_bytes(file.read_bytes()) for file in folder.rglob("*.py")}
-    return CodeLoader(folder).contract_function(Spec("bridge", {}, contract=Contract(code=code)), reference)
+    try:
+        return CodeLoader(folder).contract_function(Spec("bridge", {}, contract=Contract(code=code)), reference)
+    except Refused as error:
+        raise InvalidInput(f"the bridge {reference} can't be loaded: {error.message.partition(': ')[2]}") from None

@@ -25,6 +25,7 @@ from backstay.manifest.locate import find_manifest
 Worker = Apart | Contained
 
 RUNTIME = "runtime"
+_ELSEWHERE = "If it is on another machine, fetch a copy: `rehearse` and `rollback` take --state {}=PATH."
 _CHECK_SECONDS = 300.0
 _OUTPUT_KEPT = 1500
 _SQLITE_HEADER = b"SQLite format 3\0"
@@ -53,7 +54,7 @@ def run_checks(bench: Bench, root: Path | None, states: Mapping[str, Path]) -> l
 def _check(bench: Bench, name: str, check: OutsideCheck, source: Path | None) -> Check:
     label, release = f"check {name}", bench.release
     if source and not source.exists():
-        fix = f"If that state is on another machine, fetch a copy and add --state {name}=PATH."
+        fix = _ELSEWHERE.format(name)
         return Check(label, "warning", f"not checked: there is no {source} here", fix)
     try:
         with ExitStack() as exits:
@@ -90,7 +91,7 @@ def _check_runtime(bench: Bench, source: Path | None) -> Check:
         fix = f"Put the config back as the runtime of {bench.release} has it, from a backup or by hand."
         return Check(RUNTIME, "failed", said, fix)
     if absent:
-        fix = f"If that state is on another machine, fetch a copy and add --state {RUNTIME}=PATH."
+        fix = _ELSEWHERE.format(RUNTIME)
         return Check(
             RUNTIME, "warning", f"its check passed on the release's files alone: there is no {absent} here", fix
         )
