@@ -85,6 +85,28 @@ def test_two_watchers_revoke_a_worse_canary_once(project):
     assert set(work(agent, "after", 10)) == {"r1"}
 
 
+def test_a_revoked_canarys_unreadable_work_is_parked(project):
+    project.ship("one")
+    project.record_eval(project.create("two", contract={"state": {"writes": 2, "reads": [1, 2]}}))
+    promote(project, "r2", "--tenant", "acme")
+    agent = project.connect()
+    with suppress(RuntimeError), agent.run("half-done", tenant="acme") as run:
+        run.save({"done": 1})
+        raise RuntimeError
+    work(agent, "batch", failing=["r2"], tenants=["acme", "other"])
+
+    assert "20 unfinished runs to be replanned, 1 parked" in watch(project)["detail"]
+    assert (project.run_status("half-done"), project.run_status("batch-0")) == ("PARKED", "REPLAN_REQUIRED")
+
+
+def test_promoting_a_canary_again_keeps_its_step_and_shows_its_verdict(project):
+    work(canary(project, "--percent", "50"), "batch", failing=["r2"])
+    printed = promote(project, "r2", "--percent", "50").stdout
+    assert "already the canary" in printed
+    assert "worse on failed runs" in printed
+    assert project.json("status")["verdict"]["verdict"] == "worse"
+
+
 def test_a_ramp_waits_out_an_outage_a_halt_and_a_failed_gate(project):
     agent = canary(project, "--tenant", "acme", "--ramp", "100")
     project.set_policy(canary={"failed_margin": 1, "unknown_margin": 1})

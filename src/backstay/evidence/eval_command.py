@@ -100,7 +100,7 @@ def _named_report(command: Sequence[str]) -> Path | None:
     words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
     options = [option for program, names in _REPORT_OPTIONS.items() if _runs(command, program) for option in names]
     files = [Path(value) for option, value in pairwise(words) if option in options]
-    return next((file for file in files if file.suffix in (".xml", ".json") and "=" not in file.name), None)
+    return next((file for file in files if file.suffix in (".xml", ".json")), None)
 
 
 def _version(path: Path) -> tuple[int, int, int] | None:

@@ -13,7 +13,7 @@ from backstay.core.values import note
 from backstay.core.wording import plural
 from backstay.engine.endings import Secrets
 from backstay.evidence.tokens import context_fit
-from backstay.evidence.validation_code import code_findings, credential_names
+from backstay.evidence.validation_code import code_findings
 from backstay.evidence.validation_schemas import schema_findings
 from backstay.manifest.checkout import checkout
 
@@ -45,7 +45,7 @@ def validate(bundle: Bundle, *, download: bool = False) -> Validation:
         _check_context(bundle, download),
         part("runtime", runtime if loaded else f"Python {platform.python_version()}", _RUNTIME_FIX),
     ]
-    return Validation(spec.digest(), checks, [name for name in credential_names(spec) if os.environ.get(name)])
+    return Validation(spec.digest(), checks, sorted(filter(os.environ.get, spec.credential_names())))
 
 
 def _check_context(bundle: Bundle, download: bool) -> Check:

@@ -22,10 +22,6 @@ _OUTPUT_READ = 2**16
 _OUTPUT_KEPT = 600
 
 
-def credential_names(spec: Spec) -> list[str]:
-    return sorted({name for tool in spec.tools.values() for name in tool.credentials} | {*spec.runtime.credentials})
-
-
 def code_findings(bundle: Bundle) -> list[Check]:
     with (
         tempfile.TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as scratch,
@@ -40,7 +36,7 @@ def code_findings(bundle: Bundle) -> list[Check]:
 def _environment(spec: Spec, scratch: Path) -> dict[str, str]:
     """A module may read its key, or connect, as it is imported. Neither needs the real thing here."""
     inherited = {name: value for name, value in os.environ.items() if name not in ("BACKSTAY_URL", "BACKSTAY_TOKEN")}
-    placeholders = {name: PLACEHOLDER for name in credential_names(spec) if not inherited.get(name)}
+    placeholders = {name: PLACEHOLDER for name in spec.credential_names() if not inherited.get(name)}
     return inherited | placeholders | {"BACKSTAY_EVAL_STORE": str(scratch / "backstay.db")}
 
 
