@@ -16,7 +16,8 @@ from backstay.control.stages import make_live
 from backstay.control.switches import set_policy
 from backstay.core.calls import Outcome, OutcomeError, Result
 from backstay.core.errors import Refused
-from backstay.core.intents import Call
+from backstay.core.intents import Call, Stamp
+from backstay.core.marks import Mark
 from backstay.core.policy import Policy
 from backstay.core.release import Bundle
 from backstay.core.schemas import defaults_of
@@ -96,7 +97,7 @@ class _WatchedHolder(Holder):
         tool: str,
         args: Any,
         step: str | None = None,
-        planned: Any = None,
+        planned: Stamp | Mark | None = None,
         sender: Sender | None = None,
     ) -> Result:
         if sender is None and tool in self.release.spec.tools and self.release.spec.tools[tool].python is None:

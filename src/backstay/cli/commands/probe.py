@@ -68,7 +68,8 @@ def _render(report: ProbeReport) -> None:
     check, failed = report.check, [result.name for result in report.results if result.status == "failed"]
     if failed:
         output.line(f"{report.release} fails {plural(len(failed), 'probe')}.", bold=True)
-        output.next_step(f"if the change is meant, `backstay probe {report.release} --again {failed[0]}` records it.")
+        again = f"backstay probe {report.release} --again {failed[0]}"
+        output.next_step(f"mend the release or the probe. If only its expectations are old, `{again}` renews them.")
         return
     output.line(f"{report.release}: {check.detail}.", bold=True)
     if check.fix:
