@@ -1,4 +1,4 @@
-"""What time alone brings about: answers that are overdue, and drains that are done or out of time."""
+"""What time alone brings about: overdue answers, drains that are done or out of time, and dead workers' drift."""
 
 from contextlib import suppress
 
@@ -7,6 +7,7 @@ from backstay.core.errors import StoreUnavailable
 from backstay.core.snapshot import Stage
 from backstay.engine.operations import Context
 from backstay.engine.settlement import expire_overdue
+from backstay.engine.worker_drift import abandoned, end_abandoned
 from backstay.store import agents, events, intents, releases, runs
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
@@ -17,12 +18,13 @@ SYSTEM_ACTOR = "backstay"
 def catch_up(context: Context) -> None:
     """Whoever looks first does it, so it needs no daemon. It takes the write lock only if there is work."""
     with context.read() as tx:
-        if not intents.overdue(tx) and not _ended_drains(tx):
+        if not intents.overdue(tx) and not _ended_drains(tx) and not abandoned(tx):
             return
     # A store that can be read but not written must still answer questions.
     with suppress(StoreUnavailable), context.write(SYSTEM_ACTOR) as tx:
         for intent in intents.overdue(tx):
             expire_overdue(tx, intent)
+        end_abandoned(tx)
         for release in _ended_drains(tx):
             epoch = agents.raise_epoch(tx)
             replanned = supersede(tx, release, "replan", 0)

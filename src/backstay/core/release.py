@@ -171,6 +171,9 @@ class Spec(Content, frozen=True):
         code = {path: digest for tool in self.tools.values() for path, digest in tool.code.items()}
         return code | self.contract.code | self.files
 
+    def credential_names(self) -> set[str]:
+        return {*self.runtime.credentials, *(name for tool in self.tools.values() for name in tool.credentials)}
+
     def timeout_of(self, tool: str) -> float:
         return self.tools[tool].timeout or self.limits.timeout
 

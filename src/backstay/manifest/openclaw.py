@@ -29,7 +29,10 @@ class Config:
     """Each file that it was read from."""
 
     def get(self, *keys: str) -> Any:
-        return reduce(lambda level, key: level.get(key) if isinstance(level, dict) else None, keys, self.data)
+        level: Any = self.data
+        for key in keys:
+            level = level.get(key) if isinstance(level, dict) else None
+        return level
 
     def text(self, *keys: str) -> str | None:
         value = self.get(*keys)
@@ -137,7 +140,7 @@ class _Reader:
         if "$include" not in value:
             return own
         names = value["$include"] if isinstance(value["$include"], list) else [value["$include"]]
-        included = reduce(_merge, (self.load(self._locate(name, files[-1]), files, depth) for name in names), {})
+        included: Any = reduce(_merge, (self.load(self._locate(name, files[-1]), files, depth) for name in names), {})
         if own and not isinstance(included, dict):
             raise InvalidInput(f"{files[-1]}: $include has keys beside it, so what it names must hold an object")
         return _merge(included, own) if own else included

@@ -12,7 +12,8 @@ from typing import Any
 from backstay.client import EVAL_STORE
 from backstay.control.leases import Renewal, renew_lease
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
-from backstay.core.release import Release
+from backstay.core.intents import Call
+from backstay.core.release import Release, Spec
 from backstay.core.schemas import Validator, compile_schema, defaults_of
 from backstay.core.workers import Attestation
 from backstay.engine.endings import Secrets
@@ -20,7 +21,10 @@ from backstay.engine.ids import new_id
 from backstay.engine.io import Io, T
 from backstay.engine.operations import Backend, HotOperation, Request
 from backstay.engine.releases import get_release
+from backstay.engine.worker_drift import FILES
+from backstay.manifest.checkout import digests_of
 from backstay.runtime.attesting import Attester
+from backstay.runtime.live_files import CHECKOUT, SUPERVISOR, DriftWatch, LiveFiles, ask_supervisor
 from backstay.runtime.outbox import Outbox
 
 log = logging.getLogger("backstay")
@@ -53,9 +57,12 @@ class Worker:
         self.name = name
         self.lease = lease
         self.sends_writes = not os.environ.get(EVAL_STORE)
-        self.serves: tuple[str, ...] = ()
+        self._loaded: dict[str, Spec] = {}
         self.holds: str | None = None
         self._releases: dict[str, Served] = {}
+        # `backstay exec` watches every file of its checkout, and speaks for the process that runs in it.
+        self._supervisor = os.environ.get(SUPERVISOR)
+        self._is_in_checkout = bool(self._supervisor) and os.environ.get(CHECKOUT) == str(attester.root)
         self._reset()
 
     def _reset(self) -> None:
@@ -66,6 +73,12 @@ class Worker:
         self._stopping = threading.Event()
         self._attested: Attestation | None = None
         self._latest = Renewal(False, 0, None, None, [])
+        self._watches: dict[str, DriftWatch | None] = {}
+
+    @property
+    def serves(self) -> tuple[str, ...]:
+        """The releases that it has loaded, and that still fit its environment."""
+        return tuple(release for release, spec in self._loaded.copy().items() if self.attester.fits(spec))
 
     def start(self) -> None:
         with self._lock:
@@ -84,6 +97,8 @@ class Worker:
 
     async def perform_twice(self, io: Io, operation: HotOperation[Request, T], request: Request) -> T:
         """A connection that died while idle fails once, and asking again reads back a commit whose answer was lost."""
+        if isinstance(request, Call) and request.slot and (self._supervisor or self._watch(request.release)):
+            await io.blocking(self._record_drift, request.release)
         try:
             return await self.backend.perform(io, operation, request)
         except StoreUnavailable:
@@ -115,8 +130,39 @@ class Worker:
             return {}
         problems = self.attester.mismatches(self.served(release_id).release)
         if not problems:
-            self.serves += (release_id,)
+            self._loaded[release_id] = self.served(release_id).release.spec
         return problems
+
+    def _watch(self, release_id: str) -> DriftWatch | None:
+        """Code is held as it was loaded, and prompts come from the release. Any other file is read from disk."""
+        if release_id not in self._watches:
+            spec, root = self.served(release_id).release.spec, self.attester.root
+            data = {path: digest for path, digest in spec.files.items() if not path.endswith(".py")}
+            watch = None
+            if (data or spec.runtime.watch) and not self._is_in_checkout:
+                files = LiveFiles(root, data, spec.runtime.watch, list(digests_of(spec)))
+                advice = f"in {root} on {self.name}; put that back, or release it and restart the worker"
+                watch = DriftWatch(self.backend, release_id, FILES + self.id, files, advice)
+            self._watches.setdefault(release_id, watch)
+        return self._watches[release_id]
+
+    def _record_drift(self, release_id: str) -> None:
+        """Before a write is cleared, so that an edit made just before it counts."""
+        if self._supervisor:
+            ask_supervisor(self._supervisor)
+        if (watch := self._watch(release_id)) and watch.check():
+            self._renew()
+            watch.check(again=True)
+            self.outbox.filled.set()
+
+    def _look_for_drift(self, *, renewed: bool) -> bool:
+        """Whether the active release or the canary has any, which is then looked at often to see it end."""
+        found = False
+        for release in self._loaded.copy():
+            is_live = release in (self._latest.active, self._latest.canary)
+            if (watch := self._watch(release)) and (is_live or watch.reported is not None):
+                found |= watch.check(again=renewed) and is_live
+        return found
 
     def _follow_the_active_release(self) -> None:
         latest = self._latest
@@ -139,19 +185,22 @@ class Worker:
     def _keep_lease(self) -> None:
         outbox, stopping = self.outbox, self._stopping
         renew_at = time.monotonic() + self.lease / 3
+        drifted = False
         while True:
-            outbox.filled.wait(_RETRY_SECONDS if outbox else max(renew_at - time.monotonic(), 0))
+            outbox.filled.wait(_RETRY_SECONDS if outbox or drifted else max(renew_at - time.monotonic(), 0))
             outbox.filled.clear()
             if stopping.is_set():
                 return
             try:
                 outbox.flush()
-                if time.monotonic() >= renew_at:
+                if renewed := time.monotonic() >= renew_at:
                     renew_at = time.monotonic() + self.lease / 3
                     with self._lock:
                         if not stopping.is_set():
                             self._renew()
                             self._follow_the_active_release()
+                if not stopping.is_set():
+                    drifted = self._look_for_drift(renewed=renewed)
             except Exception as error:
                 log.warning("worker %s could not renew its lease: %s", self.name, error)
 

@@ -3,9 +3,7 @@
 import json
 import os
 import re
-from functools import reduce
 from importlib.resources import files as package_files
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +113,10 @@ def _replace_secrets(config: Config, places: Resolved) -> tuple[SecretGuard, lis
         while keys[:-1] != ("env", "vars") and values.get(name, secret) != secret:
             name += "_2"
         values[name] = secret
-        reduce(getitem, keys[:-1], config.data)[keys[-1]] = f"${{{name}}}"  # type: ignore[index, misc]
+        level: Any = config.data
+        for key in keys[:-1]:
+            level = level[key]
+        level[keys[-1]] = f"${{{name}}}"
         moved.append(f"{name} (was {dotted(keys)})")
     guard = SecretGuard(())
     guard.add(values, values)

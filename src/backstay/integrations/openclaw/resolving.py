@@ -49,7 +49,7 @@ def resolve(config: Config, environment: Mapping[str, str], cwd: Path, default_s
     shared = config.text("agents", "defaults", "workspace")
     entries = config.get("agents", "entries")
     agents = list(entries) if isinstance(entries, dict) and entries else ["main"]
-    workspaces = {}
+    workspaces: dict[str, Path] = {}
     for agent in agents:
         if own := config.text("agents", "entries", agent, "workspace"):
             place = path_of(value(own))

@@ -3,7 +3,7 @@ import { randomUUID } from "node:crypto";
 import { connect } from "node:net";
 import { json } from "node:stream/consumers";
 
-const { BACKSTAY_URL, BACKSTAY_AGENT, BACKSTAY_TOKEN, BACKSTAY_SUPERVISOR } = process.env;
+const { BACKSTAY_URL, BACKSTAY_AGENT, BACKSTAY_TOKEN, BACKSTAY_SUPERVISOR, BACKSTAY_EVAL_STORE } = process.env;
 // OpenClaw may register a plugin more than once, and each copy must find the calls that another began.
 const open = (globalThis[Symbol.for("backstay.calls")] ??= new Map());
 
@@ -47,14 +47,15 @@ export default {
     async function before(event, context) {
       const call = randomUUID();
       // A call made with no agent turn has no conversation, so it is a run by itself.
-      const run = event.runId ? (context.sessionKey ?? event.runId) : `invoke:${call}`;
+      const run = event.runId ? (context.sessionId ?? context.sessionKey ?? event.runId) : `invoke:${call}`;
       try {
         const begun = await ask("begin_call", { call, run, tool: event.toolName, args: event.params ?? {} });
         if (begun.send !== true) return { block: true, blockReason: `Backstay: ${begun.message}` };
+        if (begun.is_write && BACKSTAY_EVAL_STORE) throw new Error("an eval sends no write");
         if (event.runId) open.set(`${event.runId} ${event.toolCallId}`, { call, intent_id: begun.intent_id });
       } catch (error) {
-        void end({ call, outcome: "NOT_SENT", reason: "its caller never learnt that it was cleared" });
-        return { block: true, blockReason: `Backstay: BLOCKED: not sent, as the fence gave no answer: ${error.message}` };
+        void end({ call, outcome: "NOT_SENT", reason: error.message });
+        return { block: true, blockReason: `Backstay: BLOCKED: not sent: ${error.message}` };
       }
     }
 

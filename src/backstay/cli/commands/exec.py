@@ -1,0 +1,51 @@
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.core.errors import InvalidInput
+from backstay.core.values import checked_name
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.option(
+    "--grace", type=click.FloatRange(0, 86_400), default=30, metavar="SECONDS", help="From signal to kill (30)."
+)
+@click.option("--restarts", type=click.IntRange(0), metavar="N", help="Give up after this many restarts in a row.")
+@click.option("--canary", is_flag=True, help="Run the canary, while there is one.")
+@with_shell
+def command(shell: Shell, words: tuple[str, ...], grace: float, restarts: int | None, canary: bool) -> None:
+    """Keep a process running on the active release's files, and restart it when that changes."""
+    if sys.platform == "win32":
+        raise InvalidInput("`backstay exec` needs process groups, which Windows lacks", hint="Run it under WSL.")
+    from backstay.integrations.supervisor import Settings, Supervisor
+    from backstay.integrations.supervisor_command import Command
+    from backstay.integrations.supervisor_link import Link
+    from backstay.runtime.agent import _lease_seconds
+
+    supervised = Command(words, shell.manifest.parent if shell.manifest else Path.cwd(), Path.cwd())
+    link = Link(shell.backend, supervised, _worker_name(), _lease_seconds(None), canary, _say)
+    status = Supervisor(link, supervised, Settings(_from_any_folder(shell.url), grace, restarts), _say).run()
+    shell.show({"exit_status": status}, lambda _: None)
+    sys.exit(status)
+
+
+def _worker_name() -> str:
+    return checked_name(os.environ.get("BACKSTAY_WORKER") or socket.gethostname(), "a worker's name")
+
+
+def _from_any_folder(url: str) -> str:
+    is_file = "://" not in url or url.startswith("sqlite:///")
+    return str(Path(url.removeprefix("sqlite:///")).expanduser().absolute()) if is_file else url
+
+
+def _say(text: str) -> None:
+    # A closed terminal is no reason to stop supervising.
+    with suppress(OSError):
+        output.line(f"backstay: {text}", err=True)

@@ -1,0 +1,202 @@
+"""The checkout that a supervised process runs in. Whatever isn't a release's own content is never thrown away."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from backstay.core.errors import InvalidInput
+from backstay.core.record import Record
+from backstay.core.release import Bundle, Spec
+from backstay.manifest.checkout import checkout, digests_of, files_of, manifest_text
+from backstay.manifest.locate import MANIFEST_NAME
+from backstay.manifest.openclaw import read_config
+from backstay.runtime.live_files import LiveFiles, digest_of
+
+Contents = Collection[tuple[str, str]]
+"""Paths with digests: content that some release holds."""
+
+
+class About(Record, frozen=True):
+    """Kept beside a checkout, for `backstay drift`."""
+
+    agent: str
+    release: str
+    mounts: dict[str, str] = {}
+    in_use: bool = True
+
+
+def home_of(project: Path) -> Path:
+    return project / ".backstay" / "exec"
+
+
+def contents_of(specs: Iterable[Spec]) -> Contents:
+    return {item for spec in specs for item in digests_of(spec).items()}
+
+
+def read_about(root: Path) -> About:
+    try:
+        return msgspec.json.decode(_about_file(root).read_bytes(), type=About)
+    except (OSError, msgspec.DecodeError):
+        raise InvalidInput(f"{root} is not a checkout that `backstay exec` made") from None
+
+
+def checkouts_in(project: Path) -> list[Path]:
+    """Newest first."""
+    files = sorted(home_of(project).glob("*.json"), key=lambda file: file.stat().st_mtime, reverse=True)
+    return [file.with_suffix("") for file in files if file.with_suffix("").is_dir()]
+
+
+def _about_file(root: Path) -> Path:
+    return root.with_name(f"{root.name}.json")
+
+
+class Checkout:
+    def __init__(self, root: Path, about: About, bundle: Bundle) -> None:
+        self.root = root
+        self.about = about
+        self.bundle = bundle
+        self.spec = bundle.spec
+        self._digests = digests_of(self.spec)
+        self.files = LiveFiles(root, self._digests, self.spec.runtime.watch)
+
+    @classmethod
+    def create(cls, project: Path, release: str, bundle: Bundle) -> "Checkout":
+        home = home_of(project)
+        home.parent.mkdir(mode=0o700, exist_ok=True)
+        home.mkdir(mode=0o700, exist_ok=True)
+        (home / ".gitignore").write_text("*\n")
+        root = Path(tempfile.mkdtemp(prefix=f"{release}-", dir=home))
+        try:
+            checkout(bundle, root)
+        except BaseException:
+            shutil.rmtree(root)
+            raise
+        return cls(root, About(bundle.spec.agent, release), bundle)
+
+    def mount(self, mounts: dict[str, Path], released: Contents) -> None:
+        """Links the lasting folders in, and puts the release's files in them. An edit found there stays, as drift."""
+        for folder, target in mounts.items():
+            target.mkdir(parents=True, exist_ok=True)
+            link = self.root / folder
+            shutil.rmtree(link, ignore_errors=True)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(target, target_is_directory=True)
+        self._describe(replace(self.about, mounts={folder: str(target) for folder, target in mounts.items()}))
+        earlier = {path for path, _ in released if self._is_mounted(path) and path not in self._digests}
+        self._put_back(
+            path
+            for path in (*self.files.changes(), *earlier)
+            if not os.path.lexists(self.root / path) or (path, digest_of(self.root / path)) in released
+        )
+
+    def restore(self) -> tuple[dict[str, str], Path | None]:
+        """Undoes the drift. Returns it, and where the edits are kept."""
+        changes = self.files.changes()
+        edits = [path for path, change in changes.items() if change != "removed"]
+        kept = None
+        if edits:
+            kept = Path(tempfile.mkdtemp(prefix=time.strftime("edits-%Y%m%d-%H%M%S-"), dir=self.root.parent))
+            for path in edits:
+                (kept / path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(self.root / path, kept / path)
+        self._put_back(changes)
+        return changes, kept
+
+    def retire(self, released: Contents, *, undo: bool) -> bool:
+        """Removes it, unless it holds something that no release does. `undo` takes edits out of the lasting folders."""
+        changes = self.files.changes()
+        edited = any((path, digest_of(self.root / path)) not in released for path in changes)
+        if not edited and not self._has_other_files(released):
+            self.remove()
+            return False
+        copy = Path(tempfile.mkdtemp(dir=self.root.parent))
+        self._copy_to(copy)
+        if undo:
+            self._put_back(filter(self._is_mounted, changes))
+        shutil.rmtree(self.root)
+        copy.rename(self.root)
+        self._describe(replace(self.about, mounts={}, in_use=False))
+        return True
+
+    def remove(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
+        _about_file(self.root).unlink(missing_ok=True)
+
+    def capture(self) -> Bundle:
+        """The live files as a release, built as any other is: a secret in one is refused."""
+        from backstay.manifest.build import build_bundle
+
+        removed = {path for path, change in self.files.changes().items() if change == "removed"}
+        spec = replace(
+            self.spec,
+            files={path: digest for path, digest in self.spec.files.items() if path not in removed},
+            prompts={name: prompt for name, prompt in self.spec.prompts.items() if prompt.path not in removed},
+        )
+        with tempfile.TemporaryDirectory(prefix="backstay-") as scratch:
+            copy = Path(scratch).resolve()
+            self._copy_to(copy)
+            (copy / MANIFEST_NAME).unlink(missing_ok=True)
+            try:
+                (copy / MANIFEST_NAME).write_text(manifest_text(_as_configured(spec, copy)), encoding="utf-8")
+                return build_bundle(copy / MANIFEST_NAME)
+            except InvalidInput as error:
+                raise InvalidInput(error.message.replace(str(copy), str(self.root)), hint=error.hint) from None
+
+    def _describe(self, about: About) -> None:
+        self.about = about
+        _about_file(self.root).write_bytes(msgspec.json.encode(about))
+
+    def _is_mounted(self, path: str) -> bool:
+        return any(path.startswith(f"{folder}/") for folder in self.about.mounts)
+
+    def _put_back(self, paths: Iterable[str]) -> None:
+        contents = files_of(self.bundle)
+        for path in list(paths):
+            file = self.root / path
+            if path not in contents:
+                file.unlink(missing_ok=True)
+                continue
+            file.parent.mkdir(parents=True, exist_ok=True)
+            # In one step, because the process may be reading it.
+            whole = file.with_name(f".{file.name}.{os.getpid()}")
+            whole.write_bytes(contents[path])
+            whole.chmod(0o755 if contents[path].startswith(b"#!") else 0o644)
+            whole.replace(file)
+
+    def _own_files(self) -> list[Path]:
+        """Less the lasting folders, and what can't be copied, such as a socket."""
+        found = []
+        for folder, inner, names in os.walk(self.root):
+            inner[:] = [name for name in inner if name != "__pycache__"]
+            found += [file for name in names if (file := Path(folder, name)).is_file()]
+        return found
+
+    def _has_other_files(self, released: Contents) -> bool:
+        others = {file.relative_to(self.root).as_posix() for file in self._own_files()} - {
+            *self._digests,
+            MANIFEST_NAME,
+        }
+        return any((path, digest_of(self.root / path)) not in released for path in others)
+
+    def _copy_to(self, folder: Path) -> None:
+        """With the release's part of each lasting folder as real files."""
+        mounted = [self.root / path for path in (*self._digests, *self.files.added()) if self._is_mounted(path)]
+        for file in (*self._own_files(), *filter(Path.is_file, mounted)):
+            copy = folder / file.relative_to(self.root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file, copy, follow_symlinks=file in mounted if file.is_symlink() else True)
+
+
+def _as_configured(spec: Spec, root: Path) -> Spec:
+    """With the settings that an OpenClaw config decides."""
+    if spec.runtime.openclaw:
+        for key, value in read_config(root / spec.runtime.openclaw).literal_settings().items():
+            component, _, name = key.partition(".")
+            spec = replace(spec, **{component: replace(getattr(spec, component), **{name: value})})
+    return spec

@@ -1,0 +1,46 @@
+"""The supervised command, whose paths were typed in one folder and are used in another."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Spec
+from backstay.manifest.checkout import digests_of
+
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...]
+    project: Path
+    typed_in: Path
+
+    def arguments(self, release: str, spec: Spec, checkout: Path = Path()) -> list[str]:
+        """A file of the release means the checkout's copy, however it is spelt. Any other stays where it is."""
+        files = digests_of(spec)
+        arguments = []
+        for index, word in enumerate(self.words):
+            option, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+            path = Path(os.path.normpath(self.typed_in / value))
+            inside = path.relative_to(self.project).as_posix() if path.is_relative_to(self.project) else None
+            if index == 0 and os.sep not in word:
+                pass
+            elif inside in files:
+                value = str(checkout / str(inside))
+            elif inside and index and inside.endswith(_SCRIPTS) and os.path.isfile(path):  # noqa: PTH113
+                raise InvalidInput(
+                    f"{inside} is not part of {release}, so it would not roll back",
+                    hint="Add it to `files` in the manifest, and release that.",
+                )
+            elif os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
+                value = str(path)
+            arguments.append(option + equals + value)
+        return arguments
+
+    def uses_this_python(self) -> bool:
+        found = shutil.which(self.words[0])
+        return found is not None and Path(found).absolute().parent == Path(sys.executable).parent

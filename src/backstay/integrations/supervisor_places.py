@@ -1,0 +1,79 @@
+"""Where a supervised release keeps what outlives it, and what its process is told."""
+
+import os
+import posixpath
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from backstay.core.errors import Refused
+from backstay.core.release import Environment, Spec
+from backstay.core.workers import environment_differences
+from backstay.integrations.openclaw.resolving import resolve
+from backstay.manifest.openclaw import read_config
+
+
+@dataclass(frozen=True)
+class Places:
+    mounts: dict[str, Path]
+    """Folders of the checkout that are links to lasting ones."""
+    environment: Environment
+    """As the process will really have it."""
+    variables: dict[str, str]
+    """To add to the process's."""
+    available: frozenset[str]
+    """Variables that the process will find set."""
+
+
+def places_of(spec: Spec, project: Path, checkout: Path) -> Places:
+    """Raises `Refused` if the runtime would use other places than the release names."""
+    declared = {name: getattr(spec.environment, name) for name in ("workspace", "state_path")}
+    lasting = {name: _lasting(project, written) for name, written in declared.items() if written}
+    mounts = {
+        folder: path
+        for name, path in lasting.items()
+        if (folder := posixpath.normpath(declared[name]))[0] not in "~/" and folder.partition("/")[0] not in (".", "..")
+    }
+    environment, variables, seen = Environment(), {}, dict(os.environ)
+    if config := spec.runtime.openclaw:
+        usual_state = lasting.get("state_path") or _lasting(project, "~/.openclaw")
+        real = resolve(read_config(checkout / config), os.environ, checkout, usual_state)
+        state = _outside(checkout, project, real.state_path, mounts)
+        workspaces = [_outside(checkout, project, path, mounts) for path in real.workspaces.values()]
+        for name, path in zip(real.workspaces, workspaces, strict=True):
+            mounts[posixpath.join(posixpath.dirname(config), name)] = path
+        lasting, seen = {"workspace": workspaces[0], "state_path": state}, real.variables
+        environment = Environment(browser_profile=real.browser_profile, network=real.network)
+        variables = {
+            "OPENCLAW_CONFIG_PATH": str(checkout / config),
+            "OPENCLAW_STATE_DIR": str(state),
+            # Or it would hand a restart to a detached process, and replace itself in an update.
+            "OPENCLAW_NO_RESPAWN": "1",
+            "OPENCLAW_SUPERVISOR_MODE": "external",
+        }
+    environment = replace(environment, **{name: str(path) for name, path in lasting.items()})
+    wanted = replace(spec.environment, **{name: str(_lasting(project, at)) for name, at in declared.items() if at})
+    if differences := environment_differences(environment, wanted):
+        raise Refused(
+            f"OpenClaw would not run as the release says: {'; '.join(differences)}",
+            hint="Unset the variable that moves it, or correct `environment` in the manifest and release that.",
+        )
+    variables |= {f"BACKSTAY_{name.upper()}": str(path) for name, path in lasting.items()}
+    # A folder inside another is reached through that one's link.
+    mounts = {name: path for name, path in mounts.items() if not any(name.startswith(f"{up}/") for up in mounts)}
+    return Places(mounts, environment, variables, frozenset(name for name, value in seen.items() if value))
+
+
+def _lasting(project: Path, written: str) -> Path:
+    return Path(os.path.normpath(project / os.path.expanduser(written)))  # noqa: PTH111 - it must not raise on ~nobody
+
+
+def _outside(checkout: Path, project: Path, path: Path, mounts: dict[str, Path]) -> Path:
+    """A path that is relative to the process's folder is taken from the project's, or it would go with the checkout."""
+    if not path.is_relative_to(checkout):
+        return path
+    inside = path.relative_to(checkout)
+    if not inside.parts:
+        raise Refused("OpenClaw's workspace or state would be the checkout itself", hint="Give it a folder of its own.")
+    return mounts.setdefault(inside.as_posix(), project / inside)

@@ -1,0 +1,86 @@
+"""Where the supervised process asks before a call, so that an edit made just before it is never missed.
+
+A request is one line, `OPERATION JSON`, and its answer one JSON value.
+"""
+
+import shutil
+import socketserver
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
+
+from backstay.core.errors import BackstayError, InvalidInput, Refused
+from backstay.core.record import Record
+from backstay.core.values import MIB, encode
+from backstay.integrations.supervisor_link import Link
+from backstay.runtime.calling import Ending, begin_call, end_call
+
+_MAX_REQUEST_BYTES = 64 * MIB
+
+
+class _Begin(Record, frozen=True, forbid_unknown_fields=True):
+    call: str
+    run: str
+    tool: str
+    args: Any
+    tenant: str | None = None
+    variables: dict[str, str] = {}
+
+
+class _End(Record, frozen=True, forbid_unknown_fields=True):
+    call: str
+    outcome: Ending
+    intent_id: str | None = None
+    receipt: Any = None
+    reason: str | None = None
+    variables: dict[str, str] = {}
+
+
+class Listener(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        # Not in the project, whose path may be longer than a socket's can be. Only this user can enter it.
+        self._folder = tempfile.mkdtemp(prefix="backstay-")
+        self.path = str(Path(self._folder, "exec"))
+        super().__init__(self.path, _Handler)
+        threading.Thread(target=self.serve_forever, args=[0.1], name="backstay-calls", daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def answer(self, operation: bytes, body: bytes) -> Any:
+        link, running = self._link, self._link.running
+        if operation == b"end_call":
+            return link.backend.call(end_call, **asdict(msgspec.json.decode(body, type=_End)))
+        if operation not in (b"check", b"begin_call"):
+            raise InvalidInput("the operations are check, begin_call and end_call")
+        if running is None:
+            raise Refused("the process is being replaced")
+        link.before_call(running)
+        if operation == b"check":
+            return None
+        request = asdict(msgspec.json.decode(body, type=_Begin))
+        return link.backend.call(begin_call, **request, release=running.release, worker=link.id, place=link.place)
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    server: Listener
+
+    def handle(self) -> None:
+        operation, _, body = self.rfile.readline(_MAX_REQUEST_BYTES).partition(b" ")
+        try:
+            answer = self.server.answer(operation, body)
+        except (BackstayError, msgspec.DecodeError, RecursionError) as error:
+            answer = {"error": type(error).__name__, "message": getattr(error, "message", str(error))}
+        with suppress(OSError):
+            self.wfile.write(encode(answer))

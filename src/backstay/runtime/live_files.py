@@ -1,0 +1,125 @@
+"""Files that a running process may read at any time, so that a change to one is drift."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from backstay.core.canonical import digest_bytes
+from backstay.core.errors import InvalidInput, StoreUnavailable
+from backstay.core.release import FileDigests
+from backstay.core.values import decode
+from backstay.engine.drift import report_drift
+from backstay.engine.operations import Backend
+from backstay.manifest.folder import Folder
+from backstay.manifest.locate import MANIFEST_NAME
+from backstay.manifest.secrets import SecretGuard
+from backstay.manifest.text import read_stored_form
+
+SUPERVISOR = "BACKSTAY_SUPERVISOR"
+CHECKOUT = "BACKSTAY_CHECKOUT"
+
+# A second write within one tick of the file system's clock leaves the times as they were.
+_COARSEST_TICK_NS = 2 * 10**9
+_MOST_NAMED = 5
+_SUPERVISOR_SECONDS = 30.0
+
+
+def digest_of(file: str | Path) -> str:
+    """Empty for a file that can't be read."""
+    try:
+        return digest_bytes(read_stored_form(Path(file)))
+    except InvalidInput:
+        return ""
+
+
+class LiveFiles:
+    def __init__(
+        self, root: Path, digests: FileDigests, patterns: Sequence[str], elsewhere: Sequence[str] = ()
+    ) -> None:
+        """A file that matches a pattern is new, unless it has a digest or is accounted for `elsewhere`."""
+        self._files = [(path, str(root / path), digest) for path, digest in digests.items()]
+        self._known = {*digests, *elsewhere}
+        self._patterns = patterns
+        self._folder = Folder(root / MANIFEST_NAME, SecretGuard(()), confined=False)
+        self._seen: dict[str, tuple[tuple[int, int, int], str]] = {}
+
+    def changes(self) -> dict[str, str]:
+        """By path: `edited`, `removed` or `added`. It costs one `stat` a file."""
+        changes = {}
+        for path, file, wanted in self._files:
+            if (held := self._digest(file)) != wanted:
+                changes[path] = "removed" if held is None else "edited"
+        return changes | dict.fromkeys(self.added(), "added")
+
+    def added(self) -> list[str]:
+        return [path for path in self._folder.watched(self._patterns) if path not in self._known]
+
+    def _digest(self, file: str) -> str | None:
+        try:
+            stat = os.stat(file)  # noqa: PTH116 - it runs before every write
+        except OSError:
+            return None
+        version = (stat.st_ino, stat.st_ctime_ns, stat.st_size)
+        seen = self._seen.get(file)
+        if seen and seen[0] == version:
+            return seen[1]
+        is_settled = time.time_ns() - stat.st_ctime_ns > _COARSEST_TICK_NS
+        digest = digest_of(file)
+        if is_settled and digest:
+            self._seen[file] = (version, digest)
+        return digest
+
+
+def describe(changes: dict[str, str]) -> str:
+    named = [f"{path} was {change}" for path, change in list(changes.items())[:_MOST_NAMED]]
+    return ", ".join(named) + f" and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
+
+
+class DriftWatch:
+    """Keeps the store's record of one worker's drift from one release in line with the disk."""
+
+    def __init__(self, backend: Backend, release: str, source: str, files: LiveFiles, advice: str) -> None:
+        self._backend = backend
+        self._release = release
+        self._source = source
+        self._files: LiveFiles | None = files
+        self._advice = advice
+        self._lock = threading.Lock()
+        self.reported: str | None = None
+
+    def check(self, *, again: bool = False) -> bool:
+        """Whether there is drift. `again` reports it even so, since the store drops it when a lease lapses."""
+        with self._lock:
+            try:
+                changes = self._files and self._files.changes()
+                detail = f"{describe(changes)} {self._advice}" if changes else None
+            except InvalidInput as error:
+                detail = error.message
+            if detail != self.reported or (again and detail):
+                # If the answer is lost, the next check must report whatever it finds.
+                self.reported = ""
+                self._backend.call(report_drift, self._release, self._source, detail)
+                self.reported = detail
+            return detail is not None
+
+    def abandon(self) -> None:
+        """Nothing reads the files any more, so the next check ends the drift."""
+        self._files = None
+
+
+def ask_supervisor(path: str) -> None:
+    """Returns once `backstay exec` has looked at the live files, and has recorded any drift."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_SUPERVISOR_SECONDS)
+            connection.connect(path)
+            connection.sendall(b"check {}\n")
+            with connection.makefile("rb") as stream:
+                answer = decode(stream.read())
+    except (OSError, ValueError) as error:
+        raise StoreUnavailable(f"`backstay exec` didn't say whether the files have drifted: {error}") from None
+    if answer:
+        raise StoreUnavailable(answer["message"])

@@ -1,0 +1,43 @@
+from tests.support.project import cases, failure, wait_until
+
+
+def test_d12_a_data_file_is_live_while_code_and_prompts_are_drafts(project):
+    project.write("config.json", '{"limit": 1}\n')
+    project.write("helper.py", "")
+    project.ship(files=["config.json", "helper.py"])
+    agent = project.connect()
+    with agent.run("a") as run:
+        project.write("system.md", "A draft.")
+        project.write("helper.py", "# A draft.")
+        (project.root / "config.json").write_bytes(b'\xef\xbb\xbf{"limit": 1}\r\n')
+        run.call("launch", cases("a"))
+
+        project.write("config.json", '{"limit": 1}\n')
+        run.call("launch", cases("b"))
+        project.write("config.json", '{"limit": 2}\n')
+        refusal = failure(run, "launch", cases("c"))
+        assert refusal.outcome == "BLOCKED"
+        assert "config.json was edited" in refusal.reason
+        assert [drift["release"] for drift in project.json("status")["drift"]] == ["r1"]
+
+        project.write("config.json", '{"limit": 1}\n')
+        run.call("launch", cases("c"))
+        (project.root / "config.json").unlink()
+        assert "config.json was removed" in failure(run, "launch", cases("d")).reason
+    agent.close()
+    assert project.json("status")["drift"] == []
+
+
+def test_one_workers_drift_holds_the_others_until_that_worker_sees_it_end(project, tmp_path):
+    project.write("config.json", "1")
+    project.ship(files=["config.json"])
+    project.cli("release", "checkout", "r1", tmp_path / "other")
+    project.spawn("input()", cwd=tmp_path / "other", BACKSTAY_LEASE="1.5")
+    wait_until(lambda: [worker for worker in project.json("status")["workers"] if worker["release"]])
+    (tmp_path / "other/config.json").write_text("2")
+    wait_until(lambda: project.json("status")["drift"])
+    with project.connect().run("a") as run:
+        assert failure(run, "launch", cases("a")).outcome == "BLOCKED"
+        (tmp_path / "other/config.json").write_text("1")
+        wait_until(lambda: not project.json("status")["drift"])
+        run.call("launch", cases("a"))
