@@ -22,7 +22,7 @@ class Secrets(Redactor):
     """The values, in this process, of the credentials that a release declares."""
 
     def __init__(self, spec: Spec) -> None:
-        super().__init__((name for tool in spec.tools.values() for name in tool.credentials), os.environ)
+        super().__init__(spec.credential_names(), os.environ)
 
     def receipt(self, receipt: Any) -> bytes:
         # Redacted before it is cut, or the cut could leave half a secret.
