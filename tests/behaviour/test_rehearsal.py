@@ -5,7 +5,7 @@ import sys
 from contextlib import closing
 
 from tests.support.project import CASES, cases, schema
-from tests.support.versions import READER, active, save
+from tests.support.versions import BOTH_STORES, ONE_STORE, READER, active, save
 
 WORSE = ("--reason", "it got worse")
 THREADS = """
@@ -30,6 +30,7 @@ def refused_promotion(project, **manifest):
     return project.cli("promote", release, "--waive", "probe", "--waive", "workers", *WORSE, status=1).output
 
 
+@BOTH_STORES
 def test_d8_the_older_runtime_rejects_a_migrated_config(project):
     project.write(
         "doctor.py",
@@ -49,6 +50,7 @@ def test_d8_the_older_runtime_rejects_a_migrated_config(project):
     project.cli("rollback", *WORSE)
 
 
+@BOTH_STORES
 def test_d10_a_candidate_that_fails_on_saved_threads_is_not_promoted(project):
     project.ship()
     save(project.connect(), "thread-1", {"finished": []})
@@ -61,6 +63,7 @@ def test_d10_a_candidate_that_fails_on_saved_threads_is_not_promoted(project):
     project.cli("promote", "r2", "--waive", "probe", "--waive", "workers", *WORSE)
 
 
+@ONE_STORE
 def test_promotion_warns_of_state_that_the_predecessor_could_not_read(project):
     project.ship(contract={"state": {"schema": schema({"done": {"type": "integer"}}, [])}})
     release = project.create(contract={"state": {"schema": schema({"done": {"type": ["integer", "null"]}}, [])}})
@@ -69,6 +72,7 @@ def test_promotion_warns_of_state_that_the_predecessor_could_not_read(project):
     assert 'r1 can\'t read, such as {"done":null}' in said
 
 
+@ONE_STORE
 def test_an_outside_check_gets_a_copy_of_a_live_database_and_must_be_able_to_fail(project):
     project.write("threads.py", THREADS)
     project.write("bad.db", "not a database")
@@ -84,6 +88,7 @@ def test_an_outside_check_gets_a_copy_of_a_live_database_and_must_be_able_to_fai
     assert "proves nothing" in said
 
 
+@BOTH_STORES
 def test_rehearse_runs_real_tools_on_recorded_calls_and_sends_nothing(project, provider, monkeypatch):
     monkeypatch.setenv("CLUSTER_TOKEN", "a-production-key")
     project.write(

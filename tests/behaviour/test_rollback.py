@@ -10,7 +10,17 @@ from backstay.client import open_backend
 from backstay.control import rollback as rolling
 from backstay.control.rollback_plan import Request
 from tests.support.project import AGENT, MODEL, cases
-from tests.support.versions import V1, active, everything, save, ship_two_versions, ship_with_reader
+from tests.support.versions import (
+    BOTH_STORES,
+    ONE_STORE,
+    OVER_HTTP,
+    V1,
+    active,
+    everything,
+    save,
+    ship_two_versions,
+    ship_with_reader,
+)
 
 WORSE = ("--reason", "it got worse")
 
@@ -69,6 +79,7 @@ def test_b5_the_plan_says_what_changes_and_what_stands(project, provider, monkey
     ("way", "status", "release"),
     [("--in-flight=drain", "QUEUED", "r2"), ("--in-flight=cancel", "CANCELLED", None), ("--park", "PARKED", None)],
 )
+@BOTH_STORES
 def test_a6_queued_work_is_never_run_in_a_form_that_the_target_cannot_read(project, way, status, release):
     agent = ship_two_versions(project, "queue")
     agent.submit("job", {"finished": []})
@@ -84,6 +95,7 @@ def test_a6_queued_work_is_never_run_in_a_form_that_the_target_cannot_read(proje
             pass
 
 
+@BOTH_STORES
 def test_a6_readable_queued_work_is_replanned(project):
     project.ship()
     project.ship("Worse.")
@@ -95,6 +107,7 @@ def test_a6_readable_queued_work_is_replanned(project):
         assert (run.release.id, run.payload) == ("r1", {"suite": "x"})
 
 
+@BOTH_STORES
 def test_a7_a_refusal_names_a_record_and_each_way_and_parked_work_comes_back(project):
     agent = ship_two_versions(project)
     save(agent, "night", {"finished": ["a"]})
@@ -113,6 +126,7 @@ def test_a7_a_refusal_names_a_record_and_each_way_and_parked_work_comes_back(pro
         assert run.load() == {"finished": ["a"]}
 
 
+@ONE_STORE
 def test_a_run_that_outlasts_its_drain_is_refused_and_has_a_way_forward(project):
     agent = ship_two_versions(project)
     agent.submit("night")
@@ -126,6 +140,7 @@ def test_a_run_that_outlasts_its_drain_is_refused_and_has_a_way_forward(project)
         assert (run.release.id, run.load()) == ("r1", None)
 
 
+@BOTH_STORES
 def test_finished_runs_count_once_the_agent_continues_runs(project):
     agent = ship_two_versions(project)
     save(agent, "chat", {"finished": []}, finish=True)
@@ -139,6 +154,7 @@ def test_finished_runs_count_once_the_agent_continues_runs(project):
     assert project.run_status("chat") == "FINISHED"
 
 
+@OVER_HTTP
 def test_what_the_rollback_left_out_is_refused_at_entry_by_schema_and_by_reader(project):
     project.write("reading.py", "def read(state):\n    assert state['done'] >= 0, 'negative'\n")
     project.ship(contract={"state": {"schema": V1, "reader": "reading:read"}})
@@ -171,6 +187,7 @@ def test_d9_the_version_matches_but_the_old_code_fails(project):
     assert everything(project) == before
 
 
+@BOTH_STORES
 def test_d15_a_retired_model_is_refused_and_the_next_good_target_offered(project):
     project.ship("First.")
     project.ship("Second.", model={"id": MODEL, "retires": "2090-01-01"})
@@ -183,6 +200,7 @@ def test_d15_a_retired_model_is_refused_and_the_next_good_target_offered(project
     assert active(project) == "r3"
 
 
+@ONE_STORE
 def test_the_target_must_be_known_good_and_within_todays_policy(project):
     project.ship("First.", launch={"destinations": ["old.example.com"]})
     project.ship("Second.")
@@ -197,6 +215,7 @@ def test_the_target_must_be_known_good_and_within_todays_policy(project):
     assert active(project) == "r2"
 
 
+@ONE_STORE
 def test_with_no_target_it_ends_the_canary(project):
     project.ship("First.")
     project.ship("Second.")
@@ -207,6 +226,7 @@ def test_with_no_target_it_ends_the_canary(project):
     assert (plan["target"], plan["revoked"], plan["changes"]) == ("r2", ["r3"], ["prompts.system"])
 
 
+@BOTH_STORES
 def test_two_operators_go_back_one_step(project, backend, monkeypatch):
     for prompt in ("First.", "Second.", "Third."):
         project.ship(prompt)
@@ -225,6 +245,7 @@ def test_two_operators_go_back_one_step(project, backend, monkeypatch):
 
 
 @pytest.mark.parametrize("ship", [ship_two_versions, ship_with_reader])
+@BOTH_STORES
 def test_state_written_between_check_and_switch_does_not_slip_through(project, backend, monkeypatch, ship):
     agent = ship(project)
     writes = iter(["late"])
@@ -234,6 +255,7 @@ def test_state_written_between_check_and_switch_does_not_slip_through(project, b
     assert active(project) == "r2"
 
 
+@ONE_STORE
 def test_busy_workers_cannot_starve_a_rollback(project, backend, monkeypatch):
     agent = ship_with_reader(project)
     states = iter([{"done": 1}, {"done": 2}, {"finished": []}])
@@ -242,6 +264,7 @@ def test_busy_workers_cannot_starve_a_rollback(project, backend, monkeypatch):
     assert (plan.applied, plan.parked, project.run_status("busy")) == (True, 1, "PARKED")
 
 
+@BOTH_STORES
 def test_a_rollback_lands_among_saving_threads_and_stops_them(project, backend):
     agent = ship_with_reader(project)
     started, refused = threading.Barrier(4), []

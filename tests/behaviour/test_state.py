@@ -6,7 +6,16 @@ import pytest
 
 import backstay
 from tests.support.project import CASES, cases, failure, schema
-from tests.support.versions import V1, V2, Interruption, everything, save, ship_two_versions
+from tests.support.versions import (
+    BOTH_STORES,
+    ONE_STORE,
+    V1,
+    V2,
+    Interruption,
+    everything,
+    save,
+    ship_two_versions,
+)
 
 WORSE = ("--reason", "it got worse")
 BACKWARDS = ("--from", "r2", "--to", "r1")
@@ -17,6 +26,7 @@ COUNT = """
 """
 
 
+@BOTH_STORES
 def test_a7_restoring_the_automatic_snapshot_holds_runs_with_later_effects(project, provider):
     project.ship(contract={"state": {"schema": V1}})
     agent = project.connect()
@@ -55,6 +65,7 @@ def test_a7_restoring_the_automatic_snapshot_holds_runs_with_later_effects(proje
     assert project.json("state", "show", "new")["version"] == 2
 
 
+@BOTH_STORES
 def test_a_restored_state_vouches_for_no_later_call(project, provider):
     project.ship()
     agent = project.connect()
@@ -75,6 +86,7 @@ def test_a_restored_state_vouches_for_no_later_call(project, provider):
     assert len(provider.jobs) == 1
 
 
+@BOTH_STORES
 def test_a_hold_waits_for_unknown_effects_and_lifts_when_none_stands(project, provider):
     project.ship()
     agent = project.connect()
@@ -117,6 +129,7 @@ def test_a7_a_tested_bridge_lets_the_rollback_through_and_erasure_reaches_its_co
         assert not project.sql(f"SELECT run FROM {table} WHERE run IN ('night', 'waiting')")
 
 
+@ONE_STORE
 def test_a_bridge_that_fails_on_a_real_record_is_not_added(project):
     agent = ship_two_versions(project)
     save(agent, "night", {"finished": ["a"]})
@@ -129,6 +142,7 @@ def test_a_bridge_that_fails_on_a_real_record_is_not_added(project):
     project.cli("rollback", *WORSE, status=1)
 
 
+@BOTH_STORES
 def test_a_bridge_converts_queued_work_until_it_is_removed(project):
     agent = ship_two_versions(project, "queue")
     for run_id in ("job", "other"):
@@ -144,6 +158,7 @@ def test_a_bridge_converts_queued_work_until_it_is_removed(project):
         pass
 
 
+@BOTH_STORES
 def test_a_bridge_carries_a_stale_plan_over_without_sending_it(project, provider):
     project.ship()
     project.ship(launch={"schema": schema({"ids": CASES["case_ids"]}, ["ids"])})

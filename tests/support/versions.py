@@ -2,8 +2,13 @@
 
 from contextlib import suppress
 
+import pytest
+
 from tests.support.project import schema
 
+BOTH_STORES = pytest.mark.parametrize("store_kind", ["sqlite", "postgres"])
+ONE_STORE = pytest.mark.parametrize("store_kind", ["sqlite"])
+OVER_HTTP = pytest.mark.parametrize("store_kind", ["http"])
 V1 = schema({"done": {"type": "integer"}}, ["done"])
 V2 = schema({"finished": {"type": "array"}}, [])
 READER = """

@@ -36,7 +36,7 @@ class Handover:
                 continue
             record = Stored(kind, run.id, writer, version, stamp, stored.body(tx, kind, run.id))
             if problem := declared.problem(version, record.body):
-                raise unreadable(record, release.id, reading.detail if reading else problem)
+                raise unreadable(record, release.id, reading.detail if reading and reading.bridge else problem)
             if declared.format.reader:
                 self.for_the_reader.append(record)
             if reading:

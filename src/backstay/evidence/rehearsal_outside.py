@@ -82,6 +82,9 @@ def _check_runtime(bench: Bench, source: Path | None) -> Check:
     spec, root = bench.spec, bench.worker.root
     inside = (root / (spec.environment.state_path or "")).resolve()
     place = inside if root in inside.parents and not inside.exists() else None
+    if place is None and not any("{path}" in argument for argument in spec.runtime.check):
+        # The command would never look at the copy, which can be very large.
+        source = None
     absent = source if source and not source.exists() else None
     try:
         passed, said = _ask(bench.worker, OutsideCheck(command=spec.runtime.check), None if absent else source, place)
