@@ -3,11 +3,12 @@
 import inspect
 import typing
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from backstay.core.errors import InvalidInput
+from backstay.manifest.frameworks import behind, is_injected
 from backstay.manifest.mistakes import suggest
 
 
@@ -23,12 +24,48 @@ def find_function(module: ModuleType, reference: str) -> Callable[..., Any]:
 
 
 def as_function(found: Any, reference: str) -> Callable[..., Any]:
-    """The plain function behind a tool. Recognise a framework's tool objects here."""
-    if not callable(found):
+    """The plain function behind a tool, taking only what a model gives it."""
+    function = behind(found)
+    if function is None:
         raise InvalidInput(f"{reference} is not a function, but of type {type(found).__name__}")
-    if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidInput(f"{reference} is a generator, so calling it would do nothing", hint="Return a value.")
-    return typing.cast(Callable[..., Any], found)
+    return _without_injected(function)
+
+
+class _NoContext:
+    """Stands in for what a framework injects, when a tool runs outside it, as in a probe."""
+
+    def __init__(self, name: str) -> None:
+        self.__name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        raise RuntimeError(f"the tool uses its parameter {self.__name}, which only its framework can give")
+
+    __getitem__ = __getattr__
+
+
+def _without_injected(function: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        declared = parameters(function)
+    except Exception:
+        return function  # Whoever needs its signature says why there is none.
+    injected = [parameter for parameter in declared if is_injected(parameter.annotation)]
+    if not injected:
+        return function
+    absent = {each.name: _NoContext(each.name) for each in injected if each.default is each.empty}
+
+    @wraps(function)
+    def call(**args: Any) -> Any:
+        return function(**args | absent)
+
+    @wraps(function)
+    async def acall(**args: Any) -> Any:
+        return await call(**args)
+
+    wrapper: Any = acall if is_async(function) else call
+    wrapper.__signature__ = inspect.Signature([parameter for parameter in declared if parameter not in injected])
+    return typing.cast(Callable[..., Any], wrapper)
 
 
 def is_async(function: Callable[..., Any]) -> bool:

@@ -37,15 +37,23 @@ class Book:
         self._unseen: dict[str, dict[str, Doubt]] = {}
         self._unknown: dict[str, dict[str, Doubt]] = {}
         self._sending: dict[str, dict[str, tuple[float, Doubt]]] = {}
+        self._by_step: dict[tuple[str, int], list[str]] = {}
         for effect in sorted(earlier, key=lambda effect: effect.turn):
             doubts = self._unseen if effect.outcome == Outcome.SUCCEEDED else self._unknown
             doubts.setdefault(effect.tool, {})[effect.slot] = Doubt(effect.id, effect.release, effect.slot)
             # A replay covers every turn, and a call is matched with the latest that made it.
-            self._turn_of[effect.slot.partition(".")[0]] = effect.turn
+            fingerprint = effect.slot.partition(".")[0]
+            self._turn_of[fingerprint] = effect.turn
+            self._by_step.setdefault((fingerprint, effect.checkpoint), []).append(effect.slot)
 
-    def claim(self, fingerprint: str) -> str:
+    def claim(self, fingerprint: str, step: int | None = None) -> str:
+        """If the model's step that planned this call has already made it, it is that call, seen or not."""
         with self._lock:
             opened = self._open.get(fingerprint, 0)
+            if step is not None and (made := self._by_step.get((fingerprint, step))):
+                slot = made.pop()
+                self._open[fingerprint] = opened | 1 << int(slot.partition(".")[2])
+                return slot
             taken = opened | self._seen.get(fingerprint, 0)
             lowest_free = ~taken & (taken + 1)
             self._open[fingerprint] = opened | lowest_free
@@ -116,6 +124,16 @@ class Book:
             (effect.tool, effect.slot)
             for effect in self._earlier
             if effect.checkpoint < revision and effect.slot not in not_seen
+        )
+
+    def accept_answered(self, fingerprints: Collection[str], step: int) -> None:
+        """The model is shown a success of each of these calls, which it made at this step."""
+        self.accept(
+            (effect.tool, effect.slot)
+            for effect in self._earlier
+            if effect.outcome == Outcome.SUCCEEDED
+            and effect.checkpoint <= step
+            and effect.slot.partition(".")[0].partition(":")[0] in fingerprints
         )
 
     def _see(self, tool: str, slot: str) -> None:

@@ -1,6 +1,6 @@
 """Holding a run. The logic is written once, over an `Invoker`; `Run` and the integrations pick the flavour."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from backstay.core.calls import PENDING, Effect, Outcome, Result
 from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.core.intents import Call, Planned, Stamp
+from backstay.core.marks import Mark
 from backstay.core.models import same_model
 from backstay.core.runs import Again, Entered, Entry, Exit, Place, Save
 from backstay.core.schemas import violation
@@ -17,8 +18,9 @@ from backstay.engine.drift import report_run_drift
 from backstay.engine.ids import new_id
 from backstay.runtime.book import Book
 from backstay.runtime.dispatch import Dispatcher, Sender
-from backstay.runtime.forming import form_call
+from backstay.runtime.forming import Form, form_call
 from backstay.runtime.invoking import Invoker
+from backstay.runtime.reading import accept_records
 from backstay.runtime.worker import Worker
 
 _REFUSALS = (Outcome.BLOCKED, Outcome.STALE)
@@ -36,7 +38,8 @@ class Holder:
         self._worker = worker
         self._backend = worker.backend
         self._token = token
-        self._turn = entered.turn
+        self.turn = entered.turn
+        self.earlier = entered.earlier
         self._saves = entered.saves
         self._book = Book(entered.turn, entered.earlier)
         self._dispatcher = Dispatcher(worker, served, self._book)
@@ -51,12 +54,15 @@ class Holder:
         if worker.outbox:
             await io.blocking(worker.outbox.flush)
         token, place = new_id(), Place(worker.name, worker.attester.environment.workspace)
+        read: tuple[str, ...] = ()
         while True:
-            entry = Entry(run_id, tenant, again, token, worker.id, place, worker.serves)
+            entry = Entry(run_id, tenant, again, token, worker.id, place, worker.serves, read)
             entered = await worker.perform_twice(io, runs.enter, entry)
             if isinstance(entered, Entered):
                 break
             await io.blocking(worker.check, entered.release)
+            if entered.records:
+                read = await io.blocking(accept_records, worker, entered)
         if worker.is_behind(entered.epoch):
             await io.blocking(worker.catch_up)
         holder = cls(worker, run_id, token, entered)
@@ -88,11 +94,41 @@ class Holder:
         tool: str,
         args: Any,
         step: str | None = None,
-        planned: Stamp | None = None,
+        planned: Stamp | Mark | None = None,
         sender: Sender | None = None,
     ) -> Result:
-        """`planned` is the `stamp` of the holder under whom a model planned the call."""
+        """`planned` is the `stamp` of the holder under whom a model planned the call, or that step's `mark`."""
         return await self._dispatcher.dispatch(io, self._form(tool, args, step, planned, False), sender)
+
+    async def needs_approval(self, io: Invoker, tool: str, args: Any, planned: Mark | None) -> bool:
+        """Records the call, which the same `send` then takes up."""
+        call = self._form(tool, args, None, planned, True)
+        answer = await self._dispatcher.plan(io, call)
+        if call.slot and (isinstance(answer, Planned) or answer.outcome == Outcome.SUCCEEDED):
+            self._book.close(tool, call.slot, Outcome.AUTHORIZED)
+        return isinstance(answer, Result) and answer.outcome == Outcome.AWAITING_APPROVAL
+
+    def mark(self) -> Mark:
+        """Starts a model's next step. It is to a framework's history what `save` is to a run's state."""
+        self._saves = step = self._saves + 1
+        return Mark(self.run_id, self.stamp.release, self.stamp.epoch, self.turn, step, self._book.not_seen())
+
+    def take_up(self, mark: Mark, answered: Iterable[tuple[str, Any]] = ()) -> None:
+        """Counts as seen what the model had seen at that step, and the step's calls that it is now shown to succeed."""
+        if (mark.run, mark.turn) == (self.run_id, self.turn):
+            self._saves = max(self._saves, mark.step)
+            self._book.resume(mark.step, set(mark.unseen))
+            self._book.accept_answered({self.identify(*call).fingerprint for call in answered}, mark.step)
+
+    def keep_to(self, turn: int) -> None:
+        """Makes a replay cover one turn alone. It must come before the first call."""
+        self.turn = turn
+        self._book = Book(turn, [effect for effect in self.earlier if effect.turn == turn])
+        self._dispatcher = Dispatcher(self._worker, self._served, self._book)
+
+    def identify(self, name: str, args: Any, step: str | None = None) -> Form:
+        tool = self.release.spec.tools.get(name)
+        return form_call(name, tool, {} if args is None else args, step, self.run_id, self.tenant, self._served.secrets)
 
     async def plan(self, io: Invoker, tool: str, args: Any, step: str | None) -> "Plan":
         call = self._form(tool, args, step, None, True)
@@ -123,20 +159,25 @@ class Holder:
         )
         return Plan(self, call, recorded.answer)
 
+    async def carried(self, io: Invoker) -> list[runs.CarriedCall]:
+        return await io.blocking(self._backend.call, runs.carried_calls, self.run_id)
+
     async def dispatch_plan(self, io: Invoker, call: Call) -> Result:
         return await self._dispatcher.dispatch(io, replace(call, token=new_id(), checkpoint=self._saves), None)
 
-    def _form(self, name: str, args: Any, step: str | None, planned: Stamp | None, plan_only: bool) -> Call:
+    def _form(self, name: str, args: Any, step: str | None, planned: Stamp | Mark | None, plan_only: bool) -> Call:
         tool = self.release.spec.tools.get(name)
         if tool is None:
             name = storable(str(name))[:MAX_NAME_LENGTH]
-        args = {} if args is None else args
-        form = form_call(name, tool, args, step, self.run_id, self.tenant, self._served.secrets)
-        slot, turn = None, self._turn
+        form = self.identify(name, args, step)
+        slot, turn, planned_at = None, self.turn, None
+        if isinstance(planned, Mark):
+            planned_at = planned.step if (planned.run, planned.turn) == (self.run_id, turn) else None
+            planned = planned.stamp
         doubts: tuple[str, ...] = ()
         if tool and tool.effect == "write" and not form.problem:
             keyless = form.key is None
-            slot = self._book.claim(form.fingerprint) if keyless else f"{form.fingerprint}:{form.digest}"
+            slot = self._book.claim(form.fingerprint, planned_at) if keyless else f"{form.fingerprint}:{form.digest}"
             turn = self._book.turn_of(slot)
             if found := self._book.doubts(name):
                 # A business key tells a call only from effects that were made under the same key template.
@@ -154,7 +195,7 @@ class Holder:
             fingerprint=form.fingerprint,
             turn=turn,
             slot=slot,
-            checkpoint=self._saves,
+            checkpoint=self._saves if planned_at is None else planned_at,
             key=form.key,
             redacted=form.redacted,
             doubts=doubts,

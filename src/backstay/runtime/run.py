@@ -7,6 +7,7 @@ from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
 from backstay.core.release import Release
 from backstay.core.runs import Again
 from backstay.engine.io import run_blocking
+from backstay.engine.runs import CarriedCall
 from backstay.runtime.holder import Holder, Plan
 from backstay.runtime.invoking import ASYNC, BLOCKING
 from backstay.runtime.worker import Worker
@@ -99,6 +100,13 @@ class Run:
 
     async def aintent(self, intent_id: str) -> Intent:
         return Intent(await self._held.recorded_plan(ASYNC, intent_id))
+
+    def carried(self) -> list[CarriedCall]:
+        """Stale plans whose arguments a bridge has converted for its release. None is sent until you call."""
+        return run_blocking(self._held.carried(BLOCKING))
+
+    async def acarried(self) -> list[CarriedCall]:
+        return await self._held.carried(ASYNC)
 
     def save(self, state: Any) -> None:
         """Saves JSON state, stamped with the release and its state version."""

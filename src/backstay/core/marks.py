@@ -1,0 +1,26 @@
+"""What is written on a model's answer, so that it can be acted on after a pause or a crash."""
+
+from backstay.core.intents import Stamp
+from backstay.core.record import Record
+
+
+class Mark(Record, frozen=True):
+    """When a model was asked, and what it had been shown: its turn's earlier steps, less `unseen`."""
+
+    run: str
+    release: str
+    epoch: int
+    turn: int
+    step: int
+    unseen: list[str] = []
+    """Slots."""
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.release, self.epoch)
+
+
+class KeptMark(Record, frozen=True):
+    mark: Mark
+    anchors: list[str]
+    """The mark holds for a history that has an item with one of these ids."""

@@ -1,0 +1,124 @@
+"""Serving a release to an agent, and telling where the agent differs from it."""
+
+import inspect
+import logging
+from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from backstay.core.errors import Refused
+from backstay.core.models import parse_id, same_model
+from backstay.core.release import Model, Release, Schema, Tool
+from backstay.core.schemas import defaults_of
+from backstay.manifest.frameworks import code_of
+
+log = logging.getLogger("backstay")
+
+PROMPT = "system"
+
+
+class LiveTool(NamedTuple):
+    """A tool as the framework has it."""
+
+    function: Callable[..., Any] | None
+    schema: Callable[[], Schema]
+
+
+class Switch(NamedTuple):
+    name: str
+    provider: str | None
+    """None if it is the provider of the agent's own model, whose client and keys are then kept."""
+
+
+@lru_cache(maxsize=256)
+def switch_to(wanted: str | None, provider: str, name: str) -> Switch | None:
+    """What to call in place of the agent's own model, if that is not the release's."""
+    if wanted is None:
+        return None
+    if wanted.startswith((f"{provider}/", f"{provider}:")):
+        other = wanted[len(provider) + 1 :]
+        return None if other == name else Switch(other, None)
+    parsed, own = parse_id(wanted), parse_id(f"{provider}/x").provider
+    other = wanted.strip()[-len(parsed.name) :]
+    if name in (wanted, other):
+        return None
+    if parsed.provider in (None, own):
+        return Switch(other, None)
+    # A stand-in, as in a test, is never swapped for a paid model. If it is another model, that is drift.
+    if own is None or same_model(Model(wanted), name):
+        return None
+    return Switch(other, wanted.strip()[: -len(other)].rstrip("/:") or parsed.provider)
+
+
+def cannot_build(release: Release, error: Exception) -> Refused:
+    return Refused(
+        f"this process can't build {release.model.id}, the model of {release.id}: {error}",
+        hint="Install and configure its provider, or pass models=FUNCTION, which builds a model from its id.",
+    )
+
+
+def refuse_unfenced(names: Iterable[str], accepted: Collection[str]) -> None:
+    if others := sorted(set(names) - set(accepted)):
+        raise Refused(
+            f"Backstay can't fence {', '.join(others)}: such a tool runs where no hook reaches it",
+            hint=f"Remove it, or let it run with no fence and no ledger by passing unfenced={[*accepted, *others]}.",
+        )
+
+
+def offered(release: Release, name: str) -> Tool | None:
+    """A tool that the release lacks is hidden from the model."""
+    tool = release.spec.tools.get(name)
+    if tool is None:
+        _warn_once(f"{release.id} has no tool {name}, so the model isn't offered it; add it to backstay.yaml")
+    return tool
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def written_schema(tool: Tool) -> Schema | None:
+    """A schema that the manifest gives a function. One from its signature is what the framework has already."""
+    return tool.schema if tool.python and (tool.schema_path or tool.schema_inline) else None
+
+
+def written_description(tool: Tool, function: Callable[..., Any] | None) -> str | None:
+    return tool.description if tool.description not in ("", _docstring(function and function.__doc__)) else None
+
+
+@lru_cache(maxsize=4096)
+def _docstring(text: str | None) -> str:
+    return inspect.cleandoc(text or "").strip()
+
+
+def with_defaults(tool: Tool | None, args: dict[str, Any]) -> dict[str, Any]:
+    """The framework knows a function's own defaults, but not the manifest's."""
+    schema = tool and written_schema(tool)
+    defaults = defaults_of(schema) if schema else {}
+    return {name: value for name, value in defaults.items() if value is not None} | args
+
+
+def difference(tool: Tool, released: Callable[..., Any], live: LiveTool) -> str | None:
+    if tool.python and live.function:
+        return None if code_of(live.function) == code_of(released) else f"runs a function other than {tool.python}"
+    if tool.python:
+        same = parameter_names(live.schema()) == parameter_names(tool.schema)
+    else:
+        same = _shape(live.schema()) == _shape(tool.schema)
+    return None if same else "takes other arguments"
+
+
+def parameter_names(schema: Schema) -> set[str]:
+    return set(schema.get("properties", ()))
+
+
+def _shape(schema: Schema) -> Any:
+    return _unworded([schema.get("properties", {}), schema.get("$defs", {})]), set(schema.get("required", ()))
+
+
+def _unworded(value: Any) -> Any:
+    if isinstance(value, dict):
+        words = [key for key in ("title", "description") if isinstance(value.get(key), str)]
+        return {key: _unworded(inner) for key, inner in value.items() if key not in words}
+    return [_unworded(inner) for inner in value] if isinstance(value, list) else value

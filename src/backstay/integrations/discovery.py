@@ -1,0 +1,160 @@
+"""Drafting a manifest from an agent that is already written."""
+
+import inspect
+import re
+import subprocess
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from backstay.core.errors import BackstayError, InvalidInput
+from backstay.integrations.drafts import Draft
+from backstay.integrations.surveys import Found, FoundTool, survey
+from backstay.manifest.arguments import signature_schema
+from backstay.manifest.frameworks import behind, code_of
+from backstay.manifest.functions import as_function, describe_error
+from backstay.manifest.mistakes import suggest
+from backstay.manifest.modules import import_roots
+from backstay.manifest.signatures import IMPORT_TIMEOUT
+
+_REFERENCE = re.compile(r"(?P<module>[\w./-]+?)(?:\.py)?(?::(?P<name>[\w.]+))?")
+_READ_VERBS = ("get", "list", "search", "find", "read", "fetch", "lookup", "look", "query", "describe", "show")
+
+
+def draft_from_agent(reference: str, root: Path) -> Draft:
+    """`reference` is `MODULE:AGENT`, or a module of functions. It is imported in a child process, and never run."""
+    if not _REFERENCE.fullmatch(reference):
+        raise InvalidInput(f"{reference!r} doesn't name an agent", hint="Write it as MODULE:AGENT, such as app:agent.")
+    with tempfile.TemporaryDirectory() as scratch:
+        answer = Path(scratch) / "draft.json"
+        command = [sys.executable, "-B", "-P", "-m", __name__, reference, str(answer)]
+        try:
+            child = subprocess.run(
+                command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, timeout=IMPORT_TIMEOUT, check=False
+            )
+        except subprocess.TimeoutExpired:
+            raise InvalidInput(f"importing {reference} took more than {IMPORT_TIMEOUT:g} s", hint=_GUARD) from None
+        if not answer.exists():
+            raise InvalidInput(f"importing {reference} ended the process with status {child.returncode}", hint=_GUARD)
+        draft = msgspec.json.decode(answer.read_bytes(), type=Draft | tuple[str, str | None])
+    if not isinstance(draft, Draft):
+        raise InvalidInput(draft[0], hint=draft[1])
+    return draft
+
+
+_GUARD = 'Importing it must not run the agent: put that under `if __name__ == "__main__":`.'
+
+
+def _draft(reference: str, root: Path) -> Draft:
+    parts = _REFERENCE.fullmatch(reference)
+    assert parts is not None
+    module_name = parts["module"].removeprefix("./").removeprefix("src/").replace("/", ".")
+    try:
+        module = import_module(module_name)
+    except (Exception, SystemExit) as error:
+        hint = f"Run this in the agent's folder, with the environment that it needs. {_GUARD}"
+        raise InvalidInput(f"importing {module_name} raised {describe_error(error)}", hint=hint) from None
+    agent: Any = module
+    for step in filter(None, (parts["name"] or "").split(".")):
+        if not hasattr(agent, step):
+            raise InvalidInput(f"{module_name} has no {parts['name']}", hint=suggest(step, list(vars(module))))
+        agent = getattr(agent, step)
+    found = survey(agent, module)
+    if not found.tools:
+        raise InvalidInput(
+            f"{reference} has no tool that Backstay can fence",
+            hint="Name an agent, a compiled graph, a list of functions or a module of them.",
+        )
+    return _written(found, root, module, (parts["name"] or "agent").rpartition(".")[2])
+
+
+def _written(found: Found, root: Path, module: Any, variable: str) -> Draft:
+    files = {f"prompts/{name}.md": text for name, text in found.prompts.items()}
+    notes, tools = list(found.notes), {}
+    for tool in found.tools:
+        tools[tool.name] = entry = _entry(tool, module)
+        if "schema" in entry:
+            files[path := f"schemas/{tool.name}.json"] = msgspec.json.format(
+                msgspec.json.encode(entry["schema"])
+            ).decode()
+            entry["schema"] = path
+        if "python" not in entry:
+            notes.append(f"{tool.name} is no function at the top of a module, so only its schema is pinned.")
+    if found.model is None:
+        notes.append("No model was found: set model.id in backstay.yaml to the one that you call.")
+    manifest: dict[str, Any] = {
+        "agent": re.sub(r"[^A-Za-z0-9_.-]+", "-", root.name).strip("-.")[:128] or "agent",
+        "model": {"id": found.model or "unknown", **({"fallbacks": found.fallbacks} if found.fallbacks else {})},
+        "sampling": found.sampling,
+        "prompts": {name: f"prompts/{name}.md" for name in found.prompts},
+        "tools": tools,
+    }
+    options = f"unfenced={sorted(found.unfenced)}" if found.unfenced else ""
+    words = {"agent": variable, "options": options, "more": options and f", {options}", "tool": found.tools[0].name}
+    return Draft(
+        manifest={key: value for key, value in manifest.items() if value},
+        files=files,
+        proposed_reads=[tool.name for tool in found.tools if tool.read_only or _reads_by_name(tool.name)],
+        unfenced=found.unfenced,
+        notes=notes,
+        change=[line.format_map(words) for line in found.change],
+    )
+
+
+def _reads_by_name(name: str) -> bool:
+    words = name.lower().split("_")
+    return words[0] in _READ_VERBS and not {"and", "or"}.intersection(words)
+
+
+def _entry(tool: FoundTool, module: Any) -> dict[str, Any]:
+    """The schema is written out only where the signature would give another than the model knows."""
+    reference = _reference(tool, module)
+    spelt_out = {"schema": tool.schema, "description": tool.description}
+    if reference is None:
+        if tool.schema is None:
+            raise InvalidInput(f"{tool.name} is not at the top of a module", hint="Define it there, with def.")
+        return spelt_out
+    if tool.schema is not None:
+        try:
+            derived = signature_schema(as_function(tool.function, reference))
+        except Exception:
+            derived = {"properties": {None}}
+        if set(derived.get("properties", ())) != set(tool.schema.get("properties", ())):
+            return {"python": reference} | spelt_out
+    return {"python": reference}
+
+
+def _reference(tool: FoundTool, module: Any) -> str | None:
+    if tool.function is None:
+        return None
+    wanted = code_of(tool.function)
+    owner = getattr(tool.function, "__self__", None)
+    for home in filter(None, (inspect.getmodule(inspect.unwrap(tool.function)), module)):
+        for name, value in vars(home).items():
+            function = behind(value)
+            if function and code_of(function) is wanted and getattr(function, "__self__", None) is owner:
+                return f"{home.__name__}:{name}"
+    return None
+
+
+if __name__ == "__main__":
+    import os
+
+    _root, _answer = Path.cwd(), Path(sys.argv[2])
+    _wanted = sys.argv[1]
+    del sys.argv[1:]
+    sys.path[:0] = import_roots(_root)
+    _result: object
+    try:
+        _result = _draft(_wanted, _root)
+    except BackstayError as _error:
+        _result = (_error.message, _error.hint)
+    except Exception as _error:
+        _result = (f"{_wanted} can't be read: {describe_error(_error)}", None)
+    _answer.write_bytes(msgspec.json.encode(_result))
+    # A thread that the module started must not keep the command waiting.
+    os._exit(0)

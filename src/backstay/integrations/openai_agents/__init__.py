@@ -1,0 +1,15 @@
+"""Backstay on the OpenAI Agents SDK.
+
+agent = fence(Agent(name="ops", tools=tools))
+"""
+
+from importlib.util import find_spec
+
+from backstay.core.errors import missing_extra
+
+if not find_spec("agents"):
+    raise missing_extra("openai-agents", "fencing an agent of the OpenAI Agents SDK")
+
+from backstay.integrations.openai_agents.runner import fence
+
+__all__ = ["fence"]

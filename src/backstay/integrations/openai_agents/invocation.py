@@ -1,0 +1,252 @@
+"""One call of `Runner.run`: its chat, and the release that it is served."""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import agents
+import msgspec
+from agents import FunctionTool, RunConfig, RunContextWrapper, RunState, ToolApprovalItem
+from agents.models import get_default_model
+from agents.models.fake_id import FAKE_RESPONSES_ID
+from agents.run import CallModelData, ModelInputData
+from agents.run_config import _coerce_run_config
+
+from backstay.core.calls import Outcome
+from backstay.core.errors import Refused
+from backstay.core.marks import KeptMark, Mark
+from backstay.engine import chats
+from backstay.engine.current import SENDING
+from backstay.integrations.chats import serving
+from backstay.integrations.chats.chat import TENANT, Chat, ToolCall, read_mark, written
+from backstay.integrations.chats.telling import is_refusal
+from backstay.manifest.frameworks import behind
+from backstay.runtime.agent import Agent
+from backstay.runtime.invoking import ASYNC
+
+CURRENT: ContextVar["Invocation | None"] = ContextVar("backstay_invocation", default=None)
+_OUTPUT = "function_call_output"
+
+
+class Options(NamedTuple):
+    connection: Agent | None
+    prompt: str | None
+    unfenced: Collection[str]
+    models: Callable[[str], agents.Model] | None
+    is_lead: bool
+
+
+class Invocation:
+    """An agent that is used as a tool has one of its own, in its caller's chat."""
+
+    def __init__(self, options: Options, input: Any, given: dict[str, Any]) -> None:
+        parent = CURRENT.get()
+        self._parent = parent if parent and parent.chat.is_open and SENDING.get() is None else None
+        self._owns_provider = given.get("run_config") is None
+        config = RunConfig() if self._owns_provider else _coerce_run_config(given["run_config"])
+        self._own: RunConfig = parent._own if parent and config is parent.config else config
+        # A model may still call a tool that a rollback has taken away.
+        self.config = replace(
+            self._own, call_model_input_filter=self._before_model, tool_not_found_behavior="return_error_to_model"
+        )
+        self._state = input if isinstance(input, RunState) else None
+        self._conversation, self._previous = given.get("conversation_id"), given.get("previous_response_id")
+        self._session = given.get("session")
+        self._context: RunContextWrapper[Any] | None = None
+        self._anchors: list[str] = []
+        self._has_asked = False
+        self.has_news = False
+        """A write has succeeded since the model was last asked."""
+        self.under_approval: Collection[str] = ()
+        self._served_as: object = None
+        self.mark: Mark | None
+        if self._parent:
+            self.chat: Chat = self._parent.chat
+            self.mark = self._parent.mark
+        else:
+            saved = self._state and self._state._context
+            self.mark = read_mark(saved.tool_input if saved else None)
+            session = self._session.session_id if self._session else None
+            chat = self.mark.run if self.mark else session or self._conversation or config.group_id
+            tenant = (config.trace_metadata or {}).get(TENANT)
+            self.chat = Chat(options.connection, chat, tenant, resumed=self._state is not None)
+
+    async def serve(self, agent: Any, context: RunContextWrapper[Any], tools: list[Any]) -> list[Any]:
+        options, chat = agent.backstay, self.chat
+        serving.refuse_unfenced(filter(None, map(hosted_name, tools)), options.unfenced)
+        if not chat.is_open:
+            await chat.open(ASYNC)
+        if self._state and self._context is None:
+            for item in self._state.get_interruptions():
+                await self._pass_answer_on(context, item, tools)
+        self._context = context
+        await chat.refresh(ASYNC)
+        release = chat.release
+        self.under_approval = await chat.tools_under_approval(ASYNC)
+        if self._served_as != (release.id, id(agent)):
+            self._served_as = (release.id, id(agent))
+            self.config.model = await self._model(agent)
+            settings = self._own.model_settings or agents.ModelSettings()
+            self.config.model_settings = settings.resolve(_settings(release.sampling))
+        return [served for tool in tools if (served := self._offer(tool))]
+
+    async def _pass_answer_on(self, context: RunContextWrapper[Any], item: ToolApprovalItem, tools: list[Any]) -> None:
+        name, call_id = item.tool_name or "", item.call_id or ""
+        call = ToolCall(call_id, name, arguments(item.arguments), self.mark)
+        approved = context.get_approval_status(name, call_id, existing_pending=item)
+        if approved is not None:
+            reason = context.get_rejection_message(name, call_id, existing_pending=item) or ""
+            await self.chat.decide_call(ASYNC, call, approved=approved, reason=reason)
+        elif any(tool.name == name and getattr(tool, "needs_approval", True) is False for tool in tools):
+            intent = await self.chat.awaited(ASYNC, call)
+            if intent and intent.outcome != Outcome.AWAITING_APPROVAL:
+                context.approve_tool(item)  # It was settled in Backstay, so the fence has the answer.
+
+    def _offer(self, tool: Any) -> Any:
+        if not isinstance(tool, FunctionTool) or tool._is_agent_tool:
+            return tool
+        released = serving.offered(self.chat.release, tool.name)
+        if released is None:
+            return None
+        schema, description = serving.written_schema(released), serving.written_description(released, behind(tool))
+        changes: dict[str, Any] = {"description": description} if description else {}
+        if schema and schema != tool.params_json_schema:
+            changes |= {"params_json_schema": schema, "strict_json_schema": False}
+        return altered(tool, **changes) if changes else tool
+
+    async def _model(self, agent: Any) -> str | agents.Model | None:
+        release, options = self.chat.release, agent.backstay
+        own = self._own.model or agent.model
+        provider, name = model_name(own)
+        switch = serving.switch_to(release.model.id, provider, name)
+        spares = (serving.switch_to(spare, provider, name) for spare in release.model.fallbacks)
+        if switch is None or (not options.is_lead and None in spares):
+            # The SDK doesn't say which model answered.
+            await self.chat.answered_by(ASYNC, name)
+            return self._own.model
+        if options.models:
+            built: agents.Model = options.models(release.model.id)
+            return built
+        if not isinstance(own, agents.Model):
+            host = switch.provider or provider
+            return switch.name if host == "openai" else f"litellm/{host}/{switch.name}"
+        if switch.provider:
+            raise serving.cannot_build(release, ValueError(f"the agent's own model is one of {provider}"))
+        model: Any = copy.copy(own)
+        model.model = switch.name if model.model == name else f"{provider}/{switch.name}"
+        return model  # type: ignore[no-any-return]
+
+    async def _before_model(self, data: CallModelData[Any]) -> ModelInputData:
+        agent: Any = data.agent
+        if not hasattr(agent, "backstay"):
+            raise Refused(f"the agent {agent.name} is not fenced", hint="Pass it to fence() too.")
+        prompts = self.chat.release.spec.prompts
+        if prompt := prompts.get(agent.backstay.prompt or prompt_name(agent)):
+            computed = data.model_data.instructions if callable(agent.instructions) else None
+            data.model_data.instructions = "\n\n".join(filter(None, [prompt.text, computed]))
+        shown = data.model_data
+        if own := self._own.call_model_input_filter:
+            answer: Any = own(data)
+            shown = answer if isinstance(answer, ModelInputData) else await answer
+        await self._step(shown.input)
+        return shown
+
+    async def _step(self, history: list[Any]) -> None:
+        chat, parent = self.chat, self._parent
+        if parent and parent.mark:
+            # Its history is lost with its caller's step, so its calls are of that step.
+            self.mark = msgspec.structs.replace(await chat.step(ASYNC, lambda: None), step=parent.mark.step)
+            return
+        last = None if self._has_asked or not chat.holder.earlier else await self._last_step(history)
+        self._has_asked = True
+        self.mark = await chat.step(ASYNC, lambda: last)
+        if self._context and (self._context.tool_input is None or read_mark(self._context.tool_input)):
+            # The one place in a saved state that an agent at the top doesn't use.
+            self._context.tool_input = written(self.mark)
+        self._anchors = [history[-1]["call_id"]] if history and history[-1].get("type") == _OUTPUT else []
+        if self.has_news and self._session:
+            await self._keep_mark()
+        self.has_news = False
+
+    async def _last_step(self, history: list[Any]) -> tuple[Mark, list[tuple[str, Any]]] | None:
+        if self.mark:
+            return self.mark, _answered(history)
+        kept = await self.chat.ask(ASYNC, chats.kept_mark, self.chat.holder.run_id)
+        ids = {self._conversation, self._previous, *(item.get(key) for item in history for key in ("id", "call_id"))}
+        return (kept.mark, []) if kept and ids.intersection(kept.anchors) else None
+
+    async def _keep_mark(self) -> None:
+        """A history here has no metadata, so the store keeps the mark."""
+        if self.mark and self._anchors:
+            await self.chat.keep(ASYNC, KeptMark(self.mark, self._anchors))
+
+    async def close(self, result: Any, error: BaseException | None) -> None:
+        chat = self.chat
+        if self._parent is None and chat.is_open:
+            chat.paused = result is not None and (bool(result.interruptions) or result.final_output is None)
+            await chat.close(ASYNC, error)
+            if result is not None and not chat.paused and result.raw_responses:
+                answer = result.raw_responses[-1]
+                ids = [self._conversation, answer.response_id, *(getattr(item, "id", None) for item in answer.output)]
+                self._anchors += [each for each in ids if each and each != FAKE_RESPONSES_ID]
+            await self._keep_mark()
+        if self._owns_provider:
+            await self.config.model_provider.aclose()
+
+
+def _answered(history: list[Any]) -> list[tuple[str, Any]]:
+    """The last step's calls that were not refused."""
+    succeeded, calls = set(), []
+    for item in reversed(history):
+        if item.get("type") == "function_call" and item["call_id"] in succeeded:
+            calls.append((item["name"], arguments(item["arguments"])))
+        elif item.get("type") == _OUTPUT and calls:
+            break
+        elif item.get("type") == _OUTPUT and not is_refusal(item["output"]):
+            succeeded.add(item["call_id"])
+    return calls
+
+
+def _settings(sampling: dict[str, Any]) -> agents.ModelSettings:
+    known = {name: value for name, value in sampling.items() if name in agents.ModelSettings.__dataclass_fields__}
+    others = {name: value for name, value in sampling.items() if name not in known}
+    return agents.ModelSettings(**{"extra_args": others or None} | known)
+
+
+def arguments(text: str | None) -> Any:
+    try:
+        return json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        return text
+
+
+def altered(tool: FunctionTool, **changes: Any) -> FunctionTool:
+    """A copy that, unlike the SDK's own, doesn't go over the schema again."""
+    other = object.__new__(type(tool))
+    vars(other).update(vars(tool), **changes)
+    return other
+
+
+def hosted_name(tool: Any) -> str | None:
+    """Tool search only finds functions, which are then fenced."""
+    return None if isinstance(tool, FunctionTool | agents.ToolSearchTool) else str(tool.name)
+
+
+def prompt_name(agent: Any) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", agent.name.lower()).strip("_")
+
+
+def model_name(model: str | agents.Model | None) -> tuple[str, str]:
+    """Its provider and its name."""
+    if isinstance(model, agents.Model):
+        name = str(getattr(model, "model", ""))
+        if isinstance(model, agents.OpenAIResponsesModel | agents.OpenAIChatCompletionsModel):
+            return "openai", name
+        provider, _, rest = name.partition("/")
+        return (provider, rest) if rest else ("", name)
+    provider, _, rest = (name := re.sub("^(litellm|any-llm)/", "", model or get_default_model())).partition("/")
+    return (provider, rest) if rest else ("openai", name)

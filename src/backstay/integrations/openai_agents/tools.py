@@ -1,0 +1,143 @@
+"""A function tool's calls, through the fence."""
+
+import json
+from typing import Any
+
+from agents import (
+    FunctionTool,
+    ItemHelpers,
+    ModelBehaviorError,
+    RunContextWrapper,
+    ToolGuardrailFunctionOutput,
+    ToolOutputGuardrail,
+    ToolOutputGuardrailData,
+)
+from agents.tool_context import ToolContext
+from agents.util._approvals import evaluate_function_tool_approval
+
+from backstay.core.calls import Outcome
+from backstay.core.errors import Failed, Refused
+from backstay.core.values import decode, receipt_json
+from backstay.integrations.chats.chat import ToolCall, async_sender
+from backstay.integrations.chats.serving import LiveTool, with_defaults
+from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, altered, arguments
+from backstay.manifest.frameworks import behind
+from backstay.manifest.functions import is_async
+from backstay.runtime.invoking import ASYNC
+
+
+class _Refusal(str):
+    pass
+
+
+def _past_the_output_schema(data: ToolOutputGuardrailData) -> ToolGuardrailFunctionOutput:
+    if isinstance(data.output, _Refusal):
+        return ToolGuardrailFunctionOutput.reject_content(str(data.output))
+    return ToolGuardrailFunctionOutput.allow()
+
+
+def fenced_tool(tool: Any) -> Any:
+    """Handing work to another agent is no effect: that agent's own tools are fenced."""
+    if not isinstance(tool, FunctionTool) or tool._is_agent_tool:
+        return tool
+    fence, invocation = _Fence(tool), CURRENT.get()
+    changes: dict[str, Any] = {"on_invoke_tool": fence.invoke}
+    if invocation and tool.name in invocation.under_approval:
+        changes["needs_approval"] = fence.needs_approval
+    if tool.output_json_schema is not None:
+        changes["tool_output_guardrails"] = [
+            ToolOutputGuardrail(_past_the_output_schema),
+            *(tool.tool_output_guardrails or ()),
+        ]
+    return altered(tool, **changes)
+
+
+def _invocation() -> Invocation:
+    invocation = CURRENT.get()
+    if invocation is None or not invocation.chat.is_open:
+        raise Refused(
+            "a fenced agent's tool was called outside a fenced run",
+            hint="Start the run with Runner and a fenced agent, and call fence() after set_default_agent_runner().",
+        )
+    return invocation
+
+
+class _Fence:
+    def __init__(self, tool: FunctionTool) -> None:
+        self._tool = tool
+
+    async def needs_approval(self, context: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
+        invocation, tool = _invocation(), self._tool
+        own = await evaluate_function_tool_approval(tool, context, json.dumps(args), call_id)
+        invocation.chat.orient(invocation.mark)
+        ours = await invocation.chat.holder.needs_approval(ASYNC, tool.name, args, invocation.mark)
+        return ours or own.outcome != "invoke"
+
+    async def invoke(self, context: ToolContext[Any], text: str) -> Any:
+        invocation, tool, args = _invocation(), self._tool, arguments(text)
+        chat, function = invocation.chat, behind(tool)
+        outputs: list[Any] = []
+
+        async def run() -> Any:
+            filled = with_defaults(chat.release.spec.tools[tool.name], args)
+            outputs.append(await self._raising(context, text if filled == args else json.dumps(filled)))
+            return _receipt(outputs[-1])
+
+        live = LiveTool(function, lambda: tool.params_json_schema)
+        call = ToolCall(context.tool_call_id, tool.name, args, invocation.mark, live)
+        blocks = function is not None and not is_async(function) and chat.is_write(tool.name)
+        result = await chat.call(ASYNC, call, async_sender(run, in_thread=blocks))
+        if result.outcome != Outcome.SUCCEEDED:
+            return _Refusal(chat.tell(result))
+        invocation.has_news |= chat.is_write(tool.name)
+        return outputs[-1] if outputs else _replay(result.receipt)
+
+    async def _raising(self, context: ToolContext[Any], text: str) -> Any:
+        """The SDK's own handler would turn a lost answer into "please try again"."""
+        invoker: Any = self._tool.on_invoke_tool
+        try:
+            return await getattr(invoker, "_invoke_tool_impl", invoker)(context, text)
+        except ModelBehaviorError as error:
+            # It may instead be from an agent that the tool ran.
+            if _refuses(invoker, self._tool.name, text):
+                raise Failed(f"invalid arguments: {error.message}") from error
+            raise
+
+
+def _refuses(invoker: Any, name: str, text: str) -> bool:
+    prepared = getattr(getattr(invoker, "_invoke_tool_impl", None), "__closure__", None) or ()
+    for cell in prepared:
+        if getattr(cell.cell_contents, "__name__", None) == "_prepare_arguments":
+            try:
+                cell.cell_contents(text, name)
+            except ModelBehaviorError:
+                return True
+    return False
+
+
+def _receipt(output: Any) -> Any:
+    """The model is shown `str(output)`, which is kept too if the data alone wouldn't give it again."""
+    if isinstance(output, str):
+        return output
+    data, shown = decode(receipt_json(output)), ItemHelpers._convert_tool_output(output)
+    if not isinstance(shown, str) or shown == str(data):
+        return data
+    return data | {"$text": shown} if isinstance(data, dict) else {"$value": data, "$text": shown}
+
+
+class _Shown(dict[str, Any]):
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _replay(receipt: Any) -> Any:
+    match receipt:
+        case {"$value": _, "$text": text}:
+            return text
+        case {"$text": text, **data}:
+            shown = _Shown(data)
+            shown.text = text
+            return shown
+    return receipt

@@ -1,0 +1,49 @@
+"""Recognising the tool objects of agent frameworks, by name, so that none of them is imported."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+_PACKAGES = ("agents", "langchain", "langchain_core", "langgraph", "pydantic_ai")
+_INJECTED = (
+    "CallbackManagerForToolRun",
+    "AsyncCallbackManagerForToolRun",
+    "InjectedToolArg",
+    "RunContext",
+    "RunContextWrapper",
+    "RunnableConfig",
+    "ToolRuntime",
+)
+
+
+def is_a(value: Any, *names: str) -> bool:
+    """Whether this is one of a framework's classes, a subclass or an instance."""
+    kind = value if isinstance(value, type) else type(value)
+    return any(base.__name__ in names and base.__module__.partition(".")[0] in _PACKAGES for base in kind.__mro__)
+
+
+def behind(tool: Any) -> Callable[..., Any] | None:
+    """The function that a tool runs. None for a tool object that has none, such as an MCP server's."""
+    function = tool
+    if is_a(tool, "BaseTool"):
+        function = (tool.func or tool.coroutine) if is_a(tool, "StructuredTool", "Tool") else tool._run
+    elif is_a(tool, "Tool"):
+        function = tool.function
+    elif is_a(tool, "FunctionTool"):
+        function = getattr(tool, "__wrapped__", None)
+    return function if callable(function) else None
+
+
+def code_of(function: Callable[..., Any]) -> object:
+    """What is the same for a function and for each wrapper around it."""
+    inner = inspect.unwrap(function)
+    return getattr(inner, "__code__", inner)
+
+
+def is_injected(annotation: Any) -> bool:
+    """Whether the framework, and not the model, gives a parameter of this type."""
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated or type(None) in inner:
+        return any(map(is_injected, inner))
+    return is_a(origin or annotation, *_INJECTED)
