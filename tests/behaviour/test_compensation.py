@@ -3,12 +3,18 @@
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 import backstay
+from backstay.client import open_backend
 from backstay.control import compensating, compensation
-from tests.support.project import cases, failure, schema, wait_until
+from backstay.core.calls import Outcome
+from backstay.core.intents import Report
+from backstay.core.undoing import Selection
+from tests.support.project import AGENT, cases, failure, schema, wait_until
 
 UNDO = """
 import os, time
@@ -127,13 +133,49 @@ def test_two_operators_send_each_compensation_once(project, provider, monkeypatc
     ship(project)
     launch(project, 12)
     monkeypatch.setenv("TROUBLE", "slow:c-12")
-    monkeypatch.setenv("SLOW", "1.2")
+    monkeypatch.setenv("SLOW", "0.5")
     other = start_undoing(project)
     wait_until(lambda: provider.cancellations)
 
     assert undo(project)["counts"] == {"undone": 12}
     assert other.wait(30) == 0
     assert sorted(cancelled(provider)) == sorted(f"job-{n}" for n in range(1, 13))
+
+
+def test_a_slow_compensation_is_not_given_up_on_while_its_sender_lives(project, provider, monkeypatch):
+    project.ship()
+    ship(project)
+    launch(project, 1)
+    for module in (compensation, compensating):
+        monkeypatch.setattr(module, "LEASE_SECONDS", 1.0)
+    monkeypatch.setenv("TROUBLE", "slow:c-1")
+    monkeypatch.setenv("SLOW", "1.6")
+
+    with closing(open_backend(AGENT, project.database_url)) as backend, ThreadPoolExecutor() as pool:
+        steps = pool.submit(list, compensating.compensate(backend, Selection("r2")))
+        wait_until(lambda: provider.cancellations)
+        project.cli("rollback", "--reason", "meanwhile")
+        wait_until(lambda: project.cli("status") and steps.done())
+
+    [step] = steps.result()
+    assert [event["kind"] for event in project.json("why", step.compensation)["events"]] == ["cleared", "settled"]
+
+
+def test_an_effect_stands_again_if_its_compensation_turns_out_to_have_failed(project, provider):
+    ship(project)
+    [effect] = launch(project, 1)
+    with closing(open_backend(AGENT, project.database_url)) as backend:
+        backend.call(compensation.begin_compensation, effect, "first")
+        backend.call(compensation.end_compensation, Report("first", "first", "", Outcome.UNKNOWN, "{}", returned=False))
+        project.cli("resolve", "first", "--as", "SUCCEEDED", "--reason", "it seems gone")
+        backend.call(compensation.end_compensation, Report("first", "first", "", Outcome.FAILED, "{}"))
+    assert undo(project)["compensated"] == 0
+
+    project.cli("resolve", "first", "--as", "FAILED", "--reason", "it was refused after all")
+
+    assert undo(project)["compensated"] == 1
+    assert cancelled(provider) == ["job-1"]
+    project.cli("ledger", "verify")
 
 
 def test_a_failed_compensation_is_tried_again_and_no_credential_is_kept(project, provider, monkeypatch):

@@ -42,5 +42,6 @@ def test_one_change_among_64_takes_seven_runs_and_a_pair_fifteen():
             assert len(tried) <= most
 
 
-def test_a_single_cause_is_preferred_to_a_pair_that_comes_first():
-    assert search(Changes(6, []), lambda made: made & 0b11 == 0b11 or bool(made & 0b100000))[0] == 0b100000
+def test_a_single_cause_is_preferred_to_pairs_that_come_first():
+    causes = (0b11, 0b1100, 0b100000)
+    assert search(Changes(6, []), lambda made: any(made & cause == cause for cause in causes))[0] == 0b100000

@@ -4,6 +4,7 @@ import msgspec
 
 from backstay.control.known_good import known_good
 from backstay.control.mix_hazards import mix_hazards
+from backstay.control.validation import validation_checks
 from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evidence import Evidence
@@ -51,6 +52,7 @@ class ReleaseDetail(ReleaseSummary, frozen=True):
     """The parts of known-good."""
     evidence: list[Evidence]
     spec: Spec
+    validation: list[Check]
     hazards: list[Check]
 
 
@@ -141,6 +143,7 @@ def show_release(context: Context, release: str) -> ReleaseDetail:
             standing=standing,
             evidence=evidence.latest(tx, row.digest),
             spec=spec,
+            validation=validation_checks(tx, context.catalog, found),
             hazards=mix_hazards(tx, context.catalog, found),
         )
 

@@ -84,12 +84,11 @@ class Changes:
 
         It assumes that adding changes to a set that fails doesn't mend it. It may yield a set twice.
         """
-        cause = yield from self._minimal(self.all)
-        if cause.bit_count() > 1:
-            # A smaller cause would be missed if this one merely came first.
-            rest = self.without(cause)
-            if rest and (yield rest):
-                cause = min(cause, (yield from self._minimal(rest)), key=int.bit_count)
+        cause = blamed = yield from self._minimal(self.all)
+        # A smaller cause would be missed if this one merely came first.
+        while cause.bit_count() > 1 and (rest := self.without(blamed)) and (yield rest):
+            other = yield from self._minimal(rest)
+            cause, blamed = min(cause, other, key=int.bit_count), blamed | other
         return cause
 
     def _minimal(self, failing: int) -> Search:

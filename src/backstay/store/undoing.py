@@ -3,15 +3,20 @@
 from backstay.core.undoing import HOLD_PREFIX, Position, Selection
 from backstay.store.transaction import Transaction, as_records
 
-_FROM = f"""FROM intents e
-    LEFT JOIN intents c ON c.agent = e.agent AND c.hold = '{HOLD_PREFIX}' || e.id
-    LEFT JOIN open_items o ON o.agent = e.agent AND o.effect = e.id
-    WHERE e.agent = :agent AND e.is_write = 1 AND e.compensates IS NULL
-        AND e.outcome || '' IN ('SUCCEEDED', 'UNKNOWN', 'SENDING')"""
-_ERASED = """CASE WHEN EXISTS (
-    SELECT 1 FROM events v WHERE v.agent = e.agent AND v.subject = e.id AND v.kind = 'erased') THEN 1 ELSE 0 END"""
+_EFFECTS = """SELECT id, release, tool, outcome, compensated_by FROM intents
+    WHERE agent = :agent AND is_write = 1 AND compensates IS NULL
+        AND outcome NOT IN ('AUTHORIZED', 'AWAITING_APPROVAL', 'FAILED', 'NOT_SENT', 'STALE', 'BLOCKED')"""
+_JOINS = f"""LEFT JOIN intents c ON c.agent = :agent AND c.hold = '{HOLD_PREFIX}' || e.id
+    LEFT JOIN open_items o ON o.agent = :agent AND o.effect = e.id"""
+# A count, since PostgreSQL would answer EXISTS by reading every event, once for each page.
+_ERASED = """CASE WHEN 0 < (
+    SELECT count(*) FROM events v WHERE v.agent = :agent AND v.subject = e.id AND v.kind = 'erased'
+) THEN 1 ELSE 0 END"""
 _FACTS = "e.release, e.tool, e.outcome, CASE WHEN e.compensated_by IS NULL THEN 0 ELSE 1 END, c.outcome, o.status"
-_SELECT = f"SELECT {_FACTS}, {_ERASED}, 1, e.id, c.id {_FROM}"
+
+
+def _positions(conditions: str) -> str:
+    return f"SELECT {_FACTS}, {_ERASED}, 1, e.id, c.id FROM ({_EFFECTS} AND {conditions}) e {_JOINS} ORDER BY e.id DESC"
 
 
 def counted(tx: Transaction, selection: Selection) -> list[Position]:
@@ -19,14 +24,14 @@ def counted(tx: Transaction, selection: Selection) -> list[Position]:
         return among(tx, selection.ids)
     # Most ledgers have no erasure, which saves a look-up for each effect.
     any_erased = tx.rows("SELECT 1 FROM events WHERE agent = :agent AND subject = '' AND kind = 'erasure' LIMIT 1")
-    sql = f"""SELECT {_FACTS}, {_ERASED if any_erased else 0}, count(*), '', NULL {_FROM} AND e.release = :release
-        GROUP BY 1, 2, 3, 4, 5, 6, 7"""
+    sql = f"""SELECT {_FACTS}, {_ERASED if any_erased else 0}, count(*), '', NULL
+        FROM ({_EFFECTS} AND release = :release) e {_JOINS} GROUP BY 1, 2, 3, 4, 5, 6, 7"""
     return tx.all(Position, sql, release=selection.release)
 
 
 def among(tx: Transaction, ids: tuple[str, ...]) -> list[Position]:
     """Newest first."""
-    found = as_records(Position, list(tx.rows_among(f"{_SELECT} AND e.id IN ({{values}})", set(ids))))
+    found = as_records(Position, list(tx.rows_among(_positions("id IN ({values})"), set(ids))))
     return sorted(found, key=lambda position: position.id, reverse=True)
 
 
@@ -35,6 +40,6 @@ def not_undone(tx: Transaction, selection: Selection, beyond: str | None, limit:
     if selection.release is None:
         ids = tuple(effect_id for effect_id in selection.ids if beyond is None or effect_id < beyond)
         return [position for position in among(tx, ids) if not position.undone][:limit]
-    sql = f"""{_SELECT} AND e.release = :release AND e.compensated_by IS NULL {"AND e.id < :beyond" * bool(beyond)}
-        ORDER BY e.id DESC LIMIT :limit"""
+    older = "AND id < :beyond" * bool(beyond)
+    sql = _positions(f"release = :release AND compensated_by IS NULL {older} ORDER BY id DESC LIMIT :limit")
     return tx.all(Position, sql, release=selection.release, beyond=beyond, limit=limit)

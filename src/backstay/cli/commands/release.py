@@ -125,6 +125,9 @@ def _render_detail(release: ReleaseDetail) -> None:
     output.line()
     output.line("Known-good:" if release.known_good else "Not known-good:")
     output.checklist(release.standing)
+    output.line()
+    output.line("Validation:")
+    output.checklist(release.validation)
     if release.hazards:
         output.line()
         output.line("Hazards:")
