@@ -1,0 +1,279 @@
+"""httpx clients for tools, reconcilers and compensators, whose errors say truly how an effect ended."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import httpx
+
+from backstay.core.calls import Effect, Outcome
+from backstay.core.errors import Failed, InvalidInput, NotSent
+from backstay.core.release import Tool
+from backstay.engine.current import SENDING, current
+
+__all__ = ["READ", "WRITE", "AsyncClient", "Client", "ProviderError", "Rejected", "Uncertain", "Unsent", "key_is_live"]
+
+READ = {"backstay_writes": False}
+"""As `extensions=`, marks a request that changes nothing although its method could, such as a search by POST."""
+WRITE = {"backstay_writes": True}
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_NEVER_LEFT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.UnsupportedProtocol)
+# A timeout at either end, or an earlier request with this key that is still being worked on.
+_UNDECIDED = (408, 409, 499)
+_TRY_THERE = (307, 308)
+_SEE_RESULT = 303
+_CONNECT_SECONDS = 10.0
+_MOST_QUOTED = 300
+
+
+class ProviderError(Exception):
+    def __init__(self, message: str, response: httpx.Response | None = None) -> None:
+        super().__init__(message)
+        self.response = response
+        self.status = None if response is None else response.status_code
+
+
+class Unsent(ProviderError, NotSent):
+    """No write of this effect has left."""
+
+
+class Rejected(ProviderError, Failed):
+    """The provider refused, and nothing of this effect was applied."""
+
+
+class Uncertain(ProviderError):
+    """Some write of this effect may have been applied."""
+
+
+class _Forbidden(Unsent, Failed):
+    """Not sent, and like a refusal not worth a retry."""
+
+
+class _Attempt:
+    """What one run of a tool has put on the wire, through any number of clients, threads and tasks."""
+
+    def __init__(self, effect: Effect, tool: Tool, timeout: float) -> None:
+        self.effect = effect
+        self.tool = tool
+        self.timeout = timeout
+        self.lock = threading.Lock()
+        self.left = 0
+        self.refused = 0
+        self.forbidden: str | None = None
+        self._unanswered: dict[object, str] = {}
+        self._keys_given = 0
+
+    def key_for(self, signature: object) -> str:
+        """Each write has a key of its own, but one that got no verdict keeps it if the tool sends it again."""
+        with self.lock:
+            if signature not in self._unanswered:
+                self._keys_given += 1
+                suffix = f"-{self._keys_given}" if self._keys_given > 1 else ""
+                self._unanswered[signature] = self.effect.idempotency_key + suffix
+            return self._unanswered[signature]
+
+    def answered(self, signature: object) -> None:
+        with self.lock:
+            self._unanswered.pop(signature, None)
+
+    def error(self, cause: str, response: httpx.Response | None, *, is_refusal: bool) -> ProviderError:
+        if self.left > self.refused:
+            return Uncertain(cause, response)
+        # A provider may keep a refusal under its key, and only FAILED gives the next attempt a new one.
+        if self.refused or is_refusal:
+            return Rejected(cause, response)
+        return (_Forbidden if self.forbidden else Unsent)(cause, response)
+
+
+_attempts: "WeakKeyDictionary[Callable[[], Effect], _Attempt]" = WeakKeyDictionary()
+_attempts_lock = threading.Lock()
+
+
+def _current_attempt() -> _Attempt:
+    effect, sending = current(), SENDING.get()
+    assert sending is not None
+    with _attempts_lock:
+        if sending.effect not in _attempts:
+            spec = sending.spec
+            _attempts[sending.effect] = _Attempt(effect, spec.tools[effect.tool], spec.timeout_of(effect.tool))
+        return _attempts[sending.effect]
+
+
+def key_is_live() -> bool:
+    """Whether the provider still remembers this effect's key. If not, failing to find the key proves nothing."""
+    attempt = _current_attempt()
+    lifetime = attempt.tool.key_lifetime
+    return lifetime is None or time.time() < attempt.effect.created_at + lifetime
+
+
+class _Exchange:
+    """One request, with each hop of its redirects."""
+
+    def __init__(self, request: httpx.Request, key_header: str | None) -> None:
+        self._attempt = attempt = _current_attempt()
+        self._hop = request
+        self._writes: bool = request.extensions.get("backstay_writes", request.method not in _SAFE_METHODS)
+        self._on_the_wire = False
+        body = request.read() if isinstance(request.stream, httpx.ByteStream) else object()
+        self._signature = request.method, request.url, body
+        if self._writes and key_header and key_header not in request.headers:
+            request.headers[key_header] = attempt.key_for(self._signature)
+        # Half, so that a host which never answers is known as not sent before the tool's own deadline.
+        connect = min(attempt.timeout / 2, _CONNECT_SECONDS)
+        limits = {"connect": connect, "pool": connect, "read": attempt.timeout, "write": attempt.timeout}
+        given = request.extensions.get("timeout", {})
+        request.extensions["timeout"] = {phase: given.get(phase) or limit for phase, limit in limits.items()}
+
+    def leaving(self, request: httpx.Request) -> None:
+        attempt, before = self._attempt, self._hop
+        self._hop = request
+        with attempt.lock:
+            # It stops the tool's other requests too, which could otherwise leave after it has been told "not sent".
+            attempt.forbidden = attempt.forbidden or self._objection(before, request)
+            if attempt.forbidden:
+                raise attempt.error(attempt.forbidden, None, is_refusal=False)
+            if self._writes:
+                attempt.left += 1
+                self._on_the_wire = True
+
+    def _objection(self, before: httpx.Request, request: httpx.Request) -> str | None:
+        effect, tool, url = self._attempt.effect, self._attempt.tool, request.url
+        names = url.host, f"{url.host}:{url.port or (443 if url.scheme == 'https' else 80)}"
+        if not any(fnmatchcase(name, pattern) for name in names for pattern in tool.destinations):
+            declared = ", ".join(tool.destinations) or "none"
+            return f"{url.host} is not among the destinations of {effect.tool} in {effect.release} ({declared})"
+        if (before.url.scheme, url.scheme) == ("https", "http"):
+            return f"a redirect leads from https to plain http, at {url.host}"
+        if self._writes and (tool.effect == "read" or effect.outcome == Outcome.UNKNOWN):
+            who = "a reconciler" if tool.effect == "write" else f"{effect.tool}, a read,"
+            return f"{who} may not {request.method}; if the request changes nothing, pass extensions=http.READ"
+        return None
+
+    def arrived(self, response: httpx.Response) -> None:
+        attempt, status = self._attempt, response.status_code
+        if not self._on_the_wire:
+            return
+        self._on_the_wire = False
+        if status in _TRY_THERE or _is_refusal(status):
+            with attempt.lock:
+                attempt.refused += 1
+        if response.is_success or status == _SEE_RESULT or _is_refusal(status):
+            attempt.answered(self._signature)
+        if status == _SEE_RESULT:
+            self._writes = False
+        elif response.is_redirect and status not in _TRY_THERE:
+            # httpx would go on with a GET, whose 200 says nothing of the write.
+            raise Uncertain(f"{self._name()} answered {status}, which doesn't say whether it was applied", response)
+
+    def judge(self, response: httpx.Response) -> ProviderError | None:
+        status = response.status_code
+        if status < 400 and not (self._writes and status in _TRY_THERE):
+            return None
+        cause = f"{self._name()} answered {status}"
+        if wait := response.headers.get("retry-after"):
+            cause += f" (Retry-After: {wait})"
+        with suppress(httpx.ResponseNotRead):
+            cause = f"{cause}: {' '.join(response.text[:_MOST_QUOTED].split())}".removesuffix(": ")
+        return self._attempt.error(cause, response, is_refusal=_is_refusal(status))
+
+    def broke(self, error: httpx.RequestError) -> ProviderError:
+        if self._on_the_wire and isinstance(error, _NEVER_LEFT):
+            with self._attempt.lock:
+                self._attempt.left -= 1
+        return self._attempt.error(f"{self._name()}: {type(error).__name__}: {error}", None, is_refusal=False)
+
+    def _name(self) -> str:
+        """Without the query, which may hold a secret."""
+        return f"{self._hop.method} {self._hop.url.host}{self._hop.url.path}"
+
+
+def _is_refusal(status: int) -> bool:
+    return 400 <= status < 500 and status not in _UNDECIDED
+
+
+_EXCHANGE: ContextVar[_Exchange] = ContextVar("backstay_exchange")
+
+
+@contextmanager
+def _exchange(request: httpx.Request, key_header: str | None) -> Iterator[_Exchange]:
+    exchange = _Exchange(request, key_header)
+    token = _EXCHANGE.set(exchange)
+    try:
+        yield exchange
+    except httpx.RequestError as error:
+        raise exchange.broke(error) from error
+    finally:
+        _EXCHANGE.reset(token)
+
+
+def _leaving(request: httpx.Request) -> None:
+    _EXCHANGE.get().leaving(request)
+
+
+def _arrived(response: httpx.Response) -> None:
+    _EXCHANGE.get().arrived(response)
+
+
+async def _aleaving(request: httpx.Request) -> None:
+    _leaving(request)
+
+
+async def _aarrived(response: httpx.Response) -> None:
+    _arrived(response)
+
+
+def _options(given: dict[str, Any]) -> dict[str, Any]:
+    for transport in (given.get("transport"), *(given.get("mounts") or {}).values()):
+        if transport is not None and not type(transport).__module__.startswith("httpx"):
+            raise InvalidInput(
+                f"{type(transport).__name__} is not one of httpx's transports, so it could send a request twice unseen",
+                hint="Leave it out. `limits.retries` retries what is safe to retry, through the fence.",
+            )
+    return {"follow_redirects": True, "timeout": None} | given
+
+
+def _watch(hooks: dict[str, list[Any]], leaving: Any, arrived: Any) -> None:
+    """Ours are nearest the wire, whatever hooks have been set since."""
+    if hooks["request"][-1:] != [leaving] or hooks["response"][:1] != [arrived]:
+        hooks["request"] = [*(hook for hook in hooks["request"] if hook is not leaving), leaving]
+        hooks["response"] = [arrived, *(hook for hook in hooks["response"] if hook is not arrived)]
+
+
+class Client(httpx.Client):
+    """Takes httpx's options. It may be shared: each request belongs to the effect that is being carried out."""
+
+    def __init__(self, *, key_header: str | None = "Idempotency-Key", **options: Any) -> None:
+        super().__init__(**_options(options))
+        self._key_header = key_header
+
+    def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        _watch(self.event_hooks, _leaving, _arrived)
+        with _exchange(request, self._key_header) as exchange:
+            response = super().send(request, **options)
+        if error := exchange.judge(response):
+            response.close()
+            raise error
+        return response
+
+
+class AsyncClient(httpx.AsyncClient):
+    """`Client`, for an `async def` tool."""
+
+    def __init__(self, *, key_header: str | None = "Idempotency-Key", **options: Any) -> None:
+        super().__init__(**_options(options))
+        self._key_header = key_header
+
+    async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        _watch(self.event_hooks, _aleaving, _aarrived)
+        with _exchange(request, self._key_header) as exchange:
+            response = await super().send(request, **options)
+        if error := exchange.judge(response):
+            await response.aclose()
+            raise error
+        return response
