@@ -85,6 +85,29 @@ def read_config(path: Path, other_roots: tuple[Path, ...] = ()) -> Config:
     return Config(data, reader.texts)
 
 
+def read_dotenv(state: Path) -> dict[str, str]:
+    """The variables that OpenClaw loads from its state folder."""
+    path = state / ".env"
+    try:
+        from dotenv import dotenv_values
+    except ImportError as error:
+        raise missing_extra("openclaw", "Reading OpenClaw's variables") from error
+    try:
+        values = dotenv_values(path, interpolate=False, encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{path} is not UTF-8 text", hint="Save it as UTF-8.") from None
+    return {name: value for name, value in values.items() if value}
+
+
+def credentials_here(spec: Spec) -> list[str]:
+    """Those of a release's credentials that its process would find set on this machine."""
+    variables = dict(os.environ)
+    if spec.runtime.openclaw:
+        state = variables.get("OPENCLAW_STATE_DIR") or spec.environment.state_path or "~/.openclaw"
+        variables = read_dotenv(Path(os.path.expanduser(state))) | variables  # noqa: PTH111 - ~nobody must not raise
+    return sorted(filter(variables.get, spec.credential_names()))
+
+
 def substitute(text: str, variables: Mapping[str, str]) -> str:
     """A variable that is missing or empty stays as it is written."""
     return VARIABLE.sub(lambda match: match[0][1:] if match[1] else variables.get(match[2]) or match[0], text)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from backstay.core.errors import InvalidInput, missing_extra
-from backstay.manifest.openclaw import VARIABLE, Config, strings, substitute
+from backstay.core.errors import InvalidInput
+from backstay.manifest.openclaw import VARIABLE, Config, read_dotenv, strings, substitute
 
 WORKSPACE = "workspace"
 
@@ -38,7 +38,7 @@ def resolve(config: Config, environment: Mapping[str, str], cwd: Path, default_s
     state = path_of(moved) if moved else default_state
     inline = {str(keys[-1]): text for keys, text in strings(config.get("env", "vars"), ("",))}
     variables = {name: text for name, text in inline.items() if not VARIABLE.search(text)}
-    variables |= _dotenv(state / ".env") | dict(environment)
+    variables |= read_dotenv(state) | dict(environment)
 
     def value(written: str) -> str:
         text = substitute(written, variables)
@@ -63,15 +63,3 @@ def resolve(config: Config, environment: Mapping[str, str], cwd: Path, default_s
     settings = config.settings()
     profile, network = (value(settings[f"environment.{name}"]) for name in ("browser_profile", "network"))
     return Resolved(state, workspaces, profile, network, variables)
-
-
-def _dotenv(path: Path) -> dict[str, str]:
-    try:
-        from dotenv import dotenv_values
-    except ImportError as error:
-        raise missing_extra("openclaw", "Running OpenClaw") from error
-    try:
-        values = dotenv_values(path, interpolate=False, encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{path} is not UTF-8 text", hint="Save it as UTF-8.") from None
-    return {name: value for name, value in values.items() if value}
