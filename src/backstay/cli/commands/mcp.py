@@ -14,7 +14,7 @@ _HEADER = re.compile(r"([!#-'*+.0-9A-Z^-z|~-]+):\s*([ -~]*)")
 
 @click.command("mcp")
 @click.argument("server", metavar="(URL | -- COMMAND...)", nargs=-1)
-@click.option("--manifest", type=click.Path(exists=True, path_type=Path), help="The agent's manifest, or its folder.")
+@click.option("--manifest", type=click.Path(exists=True, path_type=Path), help="The manifest. COMMAND runs beside it.")
 @click.option("--port", type=click.IntRange(0, 65535), help="Serve streamable HTTP at /mcp, in place of stdio.")
 @click.option("--host", default="127.0.0.1", help="With --port. Any but loopback needs BACKSTAY_MCP_TOKEN.")
 @click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For a URL. ${NAME} is expanded.")
@@ -36,13 +36,15 @@ def command(
     from backstay.integrations.mcp.upstream import Upstream
     from backstay.runtime.agent import connect
 
-    upstream = Upstream.of(list(server), dict(map(_header, headers)))
+    folder = None
+    if manifest:
+        shell.manifest = (manifest / "backstay.yaml" if manifest.is_dir() else manifest).resolve()
+        folder = shell.manifest.parent
+    upstream = Upstream.of(list(server), dict(map(_header, headers)), folder)
     if only_list:
         tools = fetch_tools(upstream).items()
         output.json({name: {"description": t.get("description"), "schema": t.get("inputSchema")} for name, t in tools})
         return
-    if manifest:
-        shell.manifest = (manifest / "backstay.yaml" if manifest.is_dir() else manifest).resolve()
     streams = stdio.take_standard_streams() if port is None else None
     with connect(shell.agent, url=shell.url, manifest=shell.manifest) as agent:
         active = agent.worker.backend.call(gateway_standing).active

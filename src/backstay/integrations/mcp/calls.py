@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +14,8 @@ from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.intents import Stamp, short_digest
 from backstay.core.release import Release, Tool
 from backstay.core.values import canonical, checked_name, encode
-from backstay.engine.gateway import Owed, find_owed, gateway_standing, note_heard
+from backstay.engine.gateway import Owed, Standing, find_owed, gateway_standing, note_heard
+from backstay.engine.operations import LocalBackend
 from backstay.integrations.mcp import wording
 from backstay.integrations.mcp.carrier import Carrier, Withheld
 from backstay.integrations.mcp.link import Link, Lost, log
@@ -24,12 +25,13 @@ from backstay.integrations.mcp.request import Request
 from backstay.integrations.mcp.seats import Seat, Seats
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.holder import Holder
-from backstay.runtime.invoking import ASYNC
+from backstay.runtime.invoking import ASYNC, BLOCKING
 from backstay.runtime.worker import Worker
 
 RUN, TENANT, RELEASE = "backstay/run", "backstay/tenant", "backstay/release"
 
 _MOST_REENTRIES = 3
+_UNCHECKED = "the server's tools can't be checked"
 
 Identity = tuple[str, str, str | None, str | None]
 """What makes two calls equal: the tool, the digest of the arguments, the tenant and the run that is named."""
@@ -40,6 +42,8 @@ class _Call:
     identity: Identity
     carrier: Carrier
     owed: Owed = field(default_factory=Owed)
+    listing: "asyncio.Future[tuple[BaseException | None]] | None" = None
+    met_drift: bool = False
 
 
 class Calls:
@@ -70,9 +74,18 @@ class Calls:
                 if self._unrecorded[effect] == heard:
                     del self._unrecorded[effect]
 
-    def stop(self) -> None:
+    def drop_questions(self, live: Collection[str] = ()) -> None:
+        """Ends the calls that wait for the client's input, unless their release is still live."""
         for carrier in self._carriers.values():
-            carrier.stop()
+            carrier.drop_question(live)
+
+    def stop(self) -> None:
+        self.drop_questions()
+        for carrier in self._carriers.values():
+            carrier.request.cancel()
+
+    def _may_block(self) -> bool:
+        return len(self._waiting) <= 1 and isinstance(self._backend, LocalBackend)
 
     async def make(self, request: Request) -> None:
         try:
@@ -83,7 +96,7 @@ class Calls:
         earlier = self._carriers.get(identity)
         if earlier and _is_continuation(request.message) and earlier.continue_with(request):
             return
-        call = _Call(identity, Carrier(self._link, request))
+        call = _Call(identity, Carrier(self._link, request, self._may_block))
         async with self._turn_of(call):
             try:
                 result = await self._decide(call)
@@ -92,7 +105,7 @@ class Calls:
                     return
                 raise
             except Lost as lost:
-                result = Result(Outcome.NOT_SENT, None, reason=f"the server's tools can't be checked: {lost}")
+                result = Result(Outcome.NOT_SENT, None, reason=f"{_UNCHECKED}: {lost}")
             except BackstayError as error:
                 result = Result(Outcome.BLOCKED, None, reason=str(error))
             self._answer(call, result)
@@ -128,6 +141,10 @@ class Calls:
         for _ in range(_MOST_REENTRIES):
             async with seat.held() as holder:
                 result = await self._send(call, holder, seat)
+            if call.met_drift:
+                # Once the drift is on the ledger, the fence decides what it means for this call.
+                call.met_drift = False
+                continue
             if result.outcome != Outcome.STALE:
                 break
             # The session goes on under the active release, and so does the call if it means the same there.
@@ -157,15 +174,12 @@ class Calls:
         args = carrier.request.message.params.get("arguments")
         carrier.tool = tool = release.spec.tools.get(name)
         is_write = tool is not None and tool.effect == "write"
-        self._pins.follow(carrier.request.message)
+        standing = await self._check_tools(call, release, is_write) if tool else None
         if is_write:
             await self.record()
-            _, call.owed = await asyncio.gather(self._pins.refresh(self._pins.seconds_good_for()), self._owed(call))
+            call.owed = await self._owed(call)
             if call.owed.success:
                 return await self._replay(holder, call.owed.success)
-        elif tool:
-            await self._pins.refresh(0 if self._pins.drift(release) else TRUSTED_SECONDS)
-        standing = await self._pins.report(release) if tool else None
         carrier.before_sending = partial(self._before_sending, call, release, not standing or standing.enforcing)
         carrier.objection_to_going_on = self._objection_to_going_on
         sender, planned = Sender(carrier.carry, True), self._planned(call, holder)
@@ -187,9 +201,22 @@ class Calls:
             return replace(result, reason=wording.after_unseen(told))
         return result
 
+    async def _check_tools(self, call: _Call, release: Release, is_write: bool) -> Standing | None:
+        pins = self._pins
+        pins.follow(call.carrier.request.message)
+        max_age = pins.seconds_good_for() if is_write else TRUSTED_SECONDS
+        if pins.drift(release) or not pins.listing.tools:
+            await pins.refresh(0)
+        elif not pins.is_fresh(max_age):
+            # The server answers while the call is being cleared, and nothing is sent until it has.
+            call.listing = asyncio.gather(pins.refresh(max_age), return_exceptions=True)
+            await asyncio.sleep(0)
+        return await pins.report(release, for_a_call=True)
+
     async def _owed(self, call: _Call) -> Owed:
         name, digest, tenant, run = call.identity
-        return await ASYNC.blocking(self._backend.call, find_owed, name, digest, tenant, run)
+        io = BLOCKING if self._may_block() else ASYNC
+        return await io.blocking(self._backend.call, find_owed, name, digest, tenant, run)
 
     async def _replay(self, holder: Holder, effect: Effect) -> Result:
         await holder.acknowledge(ASYNC, [effect.id])
@@ -198,6 +225,13 @@ class Calls:
     async def _before_sending(self, call: _Call, release: Release, enforcing: bool) -> None:
         """What the fence can't know."""
         name = call.identity[0]
+        if call.listing:
+            [answer], call.listing = await asyncio.shield(call.listing), None
+            if isinstance(answer, BaseException):
+                raise Withheld(f"{_UNCHECKED}: {answer}")
+            if changes := self._pins.drift(release):
+                call.met_drift = True
+                raise Withheld("; ".join(changes.values()))
         tool = gateway_tool(release, name)
         if tool is None or name not in self._pins.listing.tools:
             raise Withheld(f"{name} is not a tool of this MCP server")

@@ -1,7 +1,7 @@
 """Carrying one cleared call to the server, through any questions that it asks, and saying how that ended."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Future
 from typing import Any
 
@@ -15,16 +15,17 @@ from backstay.integrations.mcp.messages import (
     INVALID_PARAMS,
     INVALID_REQUEST,
     METHOD_NOT_FOUND,
+    NO_ANSWERS,
     PARSE_ERROR,
     Message,
 )
 from backstay.integrations.mcp.request import Request
-from backstay.runtime.invoking import AsyncInvoker, Ending
+from backstay.runtime.invoking import BLOCKING, AsyncInvoker, Ending
+from backstay.store import Store
+from backstay.store.swaps import Swap
 
 _URL_ELICITATION_REQUIRED = -32042
 _REJECTIONS = (PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, _URL_ELICITATION_REQUIRED)
-# What the SDKs answer when a further server, behind this one, hangs up or times out.
-_NO_ANSWERS = (-32000, -32001)
 _LATE_SECONDS = 600.0
 
 
@@ -35,7 +36,7 @@ class Withheld(NotSent, Failed):
 class Carrier(AsyncInvoker):
     """Both the sender and the invoker of one call, so that an answer which comes too late is still recorded."""
 
-    def __init__(self, link: Link, request: Request) -> None:
+    def __init__(self, link: Link, request: Request, may_block: Callable[[], bool]) -> None:
         self.request = request
         """The latest of the call's requests: each answer to a question comes as a new one."""
         self.tool: Tool | None = None
@@ -43,8 +44,10 @@ class Carrier(AsyncInvoker):
         self.objection_to_going_on: Callable[[str, str], Awaitable[str | None]] | None = None
         self.answer: Message | None = None
         self.attempts = 0
+        self.may_block = may_block
         self._link = link
         self._exchange: Exchange | None = None
+        self._release: str | None = None
         self._asked_state: Any = None
         self._continuation: asyncio.Future[Request] | None = None
 
@@ -55,10 +58,9 @@ class Carrier(AsyncInvoker):
         waiting.set_result(request)
         return True
 
-    def stop(self) -> None:
-        if self._continuation:
+    def drop_question(self, live: Collection[str]) -> None:
+        if self._continuation and self._release not in live:
             self._continuation.cancel()
-        self.request.cancel()
 
     async def carry(self, /, **with_defaults: Any) -> Any:
         """The server gets the client's own bytes, and applies its own defaults."""
@@ -78,7 +80,7 @@ class Carrier(AsyncInvoker):
             if effect is None or isinstance(answer, Lost) or not _is_question(answer):
                 self.answer = answer if isinstance(answer, Message) else None
                 return self._receipt(answer, is_first)
-            is_first = False
+            is_first, self._release = False, effect.release
             await self._wait_for_input(answer)
             self.request.effect = effect.id
             assert self.objection_to_going_on is not None
@@ -109,8 +111,8 @@ class Carrier(AsyncInvoker):
                 self._continuation.cancel()
             self.request = await self._continuation
         except asyncio.CancelledError:
-            # The deadline passed or the client left. Either way the server is doing nothing more.
-            raise self._error("the server asked a question, and the client never answered") from None
+            # The deadline passed, the client left or the release went. The server is doing nothing more.
+            raise self._error("the server asked a question, and was sent no answer") from None
         finally:
             self._continuation = None
 
@@ -120,7 +122,7 @@ class Carrier(AsyncInvoker):
         if answer.error is None and not answer.result.get("isError"):
             return answer.result
         text, code = wording.error_text(answer), (answer.error or {}).get("code")
-        if code in _NO_ANSWERS:
+        if code in NO_ANSWERS:
             self.answer = None
             raise ConnectionError(text)
         raise Failed(text) if is_first and code in (*_REJECTIONS, *ENVELOPE_ERRORS) else self._error(text)
@@ -128,6 +130,10 @@ class Carrier(AsyncInvoker):
     def _error(self, text: str) -> Exception:
         assert self.tool is not None
         return Failed(text) if self.tool.effect == "read" or self.tool.on_error == "failed" else Unclear(text)
+
+    def commit(self, store: Store, swap: Swap) -> Awaitable[bool]:
+        """A lone call commits for itself: going to a thread and back takes longer than the commit."""
+        return BLOCKING.commit(store, swap) if self.may_block() else super().commit(store, swap)
 
     async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
         ending = await super().invoke(function, is_async, timeout)

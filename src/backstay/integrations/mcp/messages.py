@@ -18,6 +18,8 @@ INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
+NO_ANSWERS = (-32000, -32001)
+"""What the SDKs answer when a further server, behind this one, hangs up or times out."""
 ENVELOPE_ERRORS = (-32020, -32021, -32022)
 """A header that contradicts the body, a capability that the client lacks, and a version that isn't served."""
 

@@ -21,6 +21,7 @@ TRUSTED_SECONDS = 1.0
 """For how long a list stands, if the server has promised to say when it changes."""
 
 _SOURCE = "mcp:"
+_WAY_OUT = "restore the server, or release the change: `backstay mcp --list` prints it for the manifest"
 _ABSENT = object()
 
 
@@ -37,6 +38,7 @@ class Pins:
         self._drift: dict[str, dict[str, str]] = {}
         """By release and tool, as the current listing has it."""
         self._reported: dict[str, dict[str, str]] = {}
+        self._confirmed: set[str] = set()
 
     def changed(self) -> None:
         self._void_before = time.monotonic()
@@ -55,20 +57,21 @@ class Pins:
             return min(lifetime / 1000, TRUSTED_SECONDS)
         return TRUSTED_SECONDS if self.announces_changes else 0.0
 
-    async def refresh(self, max_age: float) -> bool:
-        """Whether the tools have changed. Concurrent callers share a request. Raises `Lost`."""
+    def is_fresh(self, max_age: float) -> bool:
+        return self._asked_at > max(time.monotonic() - max_age, self._void_before)
+
+    async def refresh(self, max_age: float) -> None:
+        """Concurrent callers share a request. Raises `Lost`."""
         oldest = time.monotonic() - max_age
         async with self._listing_now:
             if self._asked_at > max(oldest, self._void_before):
-                return False
+                return
             asked_at = time.monotonic()
             listing = await list_tools(self._link, self._envelope)
             # As text, since Python takes `true` for `1`.
-            differs = encode(listing.tools) != encode(self.listing.tools)
-            if differs:
+            if encode(listing.tools) != encode(self.listing.tools):
                 self._drift = {}
             self.listing, self._asked_at = listing, asked_at
-            return differs
 
     def offered(self, release: Release) -> list[Definition]:
         """The server's tools that the release has, in the release's words."""
@@ -83,18 +86,23 @@ class Pins:
     def drift(self, release: Release) -> dict[str, str]:
         if release.id not in self._drift:
             self._drift[release.id] = {
-                name: note(f"the MCP server changed {name}: {changes}")
+                name: note(f"the MCP server changed {name}: {changes} ({_WAY_OUT})")
                 for name, real in self.listing.tools.items()
                 if (tool := gateway_tool(release, name))
                 and (changes := "; ".join(islice(self._changes(release, name, tool, real), 3)))
             }
         return self._drift[release.id]
 
-    async def report(self, release: Release) -> Standing | None:
-        """Brings the ledger's drift in line with the listing, for the tools that this server has."""
+    async def report(self, release: Release, *, for_a_call: bool = False) -> Standing | None:
+        """Brings the ledger's drift in line with the listing, for the tools that this server has.
+
+        Gateways before two versions of a server disagree, so one that has nothing new to say insists only for a call.
+        """
         drift = self.drift(release)
-        if not drift and self._reported.get(release.id) is drift:
+        insists = for_a_call and (drift or release.id not in self._confirmed)
+        if not insists and self._reported.get(release.id) is drift:
             return None
+        self._confirmed.add(release.id)
         standing = await ASYNC.blocking(self._backend.call, gateway_standing)
         recorded = standing.drift.get(release.id, {})
         for name in self.listing.tools.keys() | self._reported.get(release.id, {}).keys():
@@ -105,7 +113,7 @@ class Pins:
 
     def recheck(self) -> None:
         """Another gateway may have reported drift and gone."""
-        self._reported = {release: dict(drift) for release, drift in self._reported.items()}
+        self._confirmed.clear()
 
     def _description(self, release: Release, name: str) -> str:
         """A release that gives none is held to the first that this connection saw."""

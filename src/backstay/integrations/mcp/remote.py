@@ -10,7 +10,7 @@ from backstay.core.errors import InvalidInput
 from backstay.core.values import MIB
 from backstay.integrations.mcp.headers import header_value, routing_headers
 from backstay.integrations.mcp.link import Exchange, Link, Lost, NeverLeft, Tasks, log
-from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, Message, from_server
+from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, NO_ANSWERS, Message, from_server
 
 _NEVER_LEFT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
 _TURNED_AWAY = frozenset({307, 308, 400, 401, 403, 404, 405, 406, 413, 415, 429})
@@ -79,7 +79,7 @@ class RemoteLink(Link):
                 await self._read(response, stream, exchange)
         except _NEVER_LEFT as error:
             lost = NeverLeft(f"the MCP server at {self._url.host} can't be reached: {error}")
-        except (httpx.HTTPError, ValueError) as error:
+        except (httpx.HTTPError, ValueError, RecursionError) as error:
             lost = Lost(f"the connection to the MCP server broke: {error or type(error).__name__}")
         if exchange:
             await self._resume(stream, exchange)
@@ -106,6 +106,9 @@ class RemoteLink(Link):
                 continue
             for message in messages:
                 if exchange and not response.is_success and message.error:
+                    if response.status_code in _TURNED_AWAY and message.error.get("code") in NO_ANSWERS:
+                        # The TypeScript SDK gives these codes for a session that it doesn't know.
+                        continue
                     message = message.with_value("id", value=exchange.request.id)
                 if exchange and exchange.request.method == "initialize" and message.method is None:
                     self._session["mcp-protocol-version"] = header_value(message.result.get("protocolVersion", ""))
@@ -133,7 +136,7 @@ class RemoteLink(Link):
                 if response.is_success:
                     await self._read(response, stream, exchange)
                 return response.is_success or response.is_server_error
-        except (httpx.HTTPError, ValueError) as error:
+        except (httpx.HTTPError, ValueError, RecursionError) as error:
             log.debug("the MCP server's stream broke: %s", error)
             return exchange is None
 

@@ -212,6 +212,7 @@ class Session:
         if before and before.epoch == standing.epoch:
             return
         self._pins.recheck()
+        self._calls.drop_questions(standing.stages)
         for seat in self._seats.every():
             if seat.holder:
                 stage = standing.stages.get(seat.holder.release.id)

@@ -6,7 +6,6 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from backstay.core.errors import BackstayError
 from backstay.integrations.mcp.batches import submit
@@ -60,9 +59,12 @@ async def serve_stdio(worker: Worker, upstream: Upstream, streams: tuple[int, in
     link = await upstream.connect()
     session = Session(worker, link, lambda message: write(message.line()))
     link.ended.add_done_callback(lambda _: stopped.set())
+
+    def deliver(line: bytes | None) -> None:
+        loop.call_soon_threadsafe(take, line)
+
     # A thread reads files and Windows consoles as well as pipes, and never waits for our own writes.
-    reading: Any = (streams[0], lambda line: loop.call_soon_threadsafe(take, line))
-    threading.Thread(target=_read_lines, args=reading, name="backstay-stdin", daemon=True).start()
+    threading.Thread(target=_read_lines, args=(streams[0], deliver), name="backstay-stdin", daemon=True).start()
     ending = asyncio.create_task(after_hang_up())
     await stopped.wait()
     ending.cancel()

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import secrets
+import signal
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -159,8 +160,10 @@ class Gateway:
         async with self._opening:
             if session_id in self._clients:
                 return self._clients[session_id]
-            for other, client in list(self._clients.items()):
-                if not (client.standing or client.session.open) and time.monotonic() - client.used_at > IDLE_SECONDS:
+            # Many clients never end their session.
+            for other, client in sorted(self._clients.items(), key=lambda item: item[1].used_at):
+                is_due = len(self._clients) >= MAX_SESSIONS or time.monotonic() - client.used_at > IDLE_SECONDS
+                if is_due and other != _STATELESS and not (client.standing or client.session.open):
                     self._drop(other)
             if session_id and len(self._clients) >= MAX_SESSIONS:
                 raise _Refusal(503, f"{MAX_SESSIONS} sessions are open; end one with DELETE")
@@ -195,7 +198,7 @@ class Gateway:
     async def _post(self, request: HttpRequest, send: Send) -> None:
         sent = from_client(await _body(request))
         headers = {}
-        if isinstance(sent, Message) and sent.is_stateless:
+        if isinstance(sent, Message) and sent.is_request and sent.is_stateless:
             _check_routing(request, sent)
             client = await self._open(_STATELESS)
             client.used_at = time.monotonic()
@@ -307,6 +310,9 @@ async def serve_http(worker: Worker, upstream: Upstream, listener: socket.socket
             await gateway.close()
             await super().shutdown(sockets)
 
+    # uvicorn raises the signal again once it has stopped, which would end the process before its lease.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
         gateway, lifespan="off", ws="none", log_level="warning", proxy_headers=False, timeout_graceful_shutdown=5

@@ -1,0 +1,54 @@
+"""An MCP server whose tools are in `tools.json`, one a page. It keeps every line that it gets in `received`.
+
+A call's `then` says what it does: `error`, `hang`, `die`, or `wait` until the file `go` exists.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+printing = threading.Lock()
+
+
+def send(**message):
+    with printing:
+        print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+
+
+def call(request, number):
+    args = request["params"].get("arguments", {})
+    then = args.get("then")
+    if then == "die":
+        os._exit(7)
+    while then == "hang" or (then == "wait" and not Path("go").exists()):
+        time.sleep(0.01)
+    if token := request["params"].get("_meta", {}).get("progressToken"):
+        send(method="notifications/progress", params={"progressToken": token, "progress": 1})
+    content = [{"type": "text", "text": "no such note" if then == "error" else f"note {number}"}]
+    send(id=request["id"], result={"content": content, "structuredContent": args, "isError": then == "error"})
+
+
+print("starting up", flush=True)
+calls = 0
+for line in sys.stdin:
+    with Path("received").open("a") as received:
+        received.write(line)
+    request = json.loads(line)
+    match request.get("method"):
+        case "initialize":
+            result = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}}
+            send(id=request["id"], result=result | {"serverInfo": {"name": "notes", "version": "1"}})
+        case "tools/list":
+            tools, page = json.loads(Path("tools.json").read_text()), int(request["params"].get("cursor", 0))
+            more = {"nextCursor": str(page + 1)} if tools[page + 1 :] else {}
+            send(id=request["id"], result={"tools": tools[page : page + 1], **more})
+        case "tools/call":
+            calls += 1
+            threading.Thread(target=call, args=[request, calls], daemon=True).start()
+        case "environment":
+            send(id=request["id"], result=dict(os.environ))
+        case "echo":
+            send(id=request["id"], result=request["params"])
