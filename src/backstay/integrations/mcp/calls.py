@@ -269,7 +269,8 @@ class Calls:
             heard = request.answer(answer)
         else:
             listed = self._pins.listing.tools.get(call.identity[0], {})
-            heard = request.reply(wording.recorded(result, "outputSchema" in listed))
+            is_keyless = carrier.tool is not None and carrier.tool.key is None
+            heard = request.reply(wording.recorded(result, "outputSchema" in listed, is_keyless))
         if result.intent_id and carrier.tool and carrier.tool.effect == "write":
             request.effect = result.intent_id
             # The ledger takes an answer as heard, unless it was once unknown.

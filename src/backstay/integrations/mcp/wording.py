@@ -24,6 +24,7 @@ _ADVICE = {
 _REPLAYED = (
     "Backstay: this call was not sent again. It had already succeeded as effect {effect}, and this is that answer."
 )
+_TO_REPEAT = " Call again only if you want it done a second time."
 _MOST_QUOTED = 1000
 
 
@@ -62,10 +63,10 @@ def redefined(name: str, release: str, tool: Tool | None) -> str:
     )
 
 
-def recorded(result: Result, has_output_schema: bool) -> dict[str, Any]:
+def recorded(result: Result, has_output_schema: bool, may_repeat: bool) -> dict[str, Any]:
     """A success from the ledger. A receipt that an operator or a reconciler gave is no tool result as it stands."""
     receipt = as_object(result.receipt)
-    notes = [_text(_REPLAYED.format(effect=result.intent_id))] if result.replayed else []
+    notes = [_text(_REPLAYED.format(effect=result.intent_id) + _TO_REPEAT * may_repeat)] if result.replayed else []
     if not isinstance(receipt.get("content"), list):
         # Clients throw away a result that lacks the structured content which its tool declares, unless it is an error.
         receipt = {"content": [_text(to_text(result.receipt))], "isError": has_output_schema}
