@@ -12,6 +12,7 @@ from backstay.core.intents import IntentRow, Unsettled
 from backstay.core.record import Record
 from backstay.core.release import Spec
 from backstay.core.values import to_text
+from backstay.engine.current import SENDING, Sending
 from backstay.engine.effects import find_intent
 from backstay.engine.endings import Secrets
 from backstay.engine.operations import Context, Role, operation
@@ -71,6 +72,7 @@ def ask_apart(apart: "Apart", spec: Spec, effect: Effect) -> Finding:
 def _ask_in_child(child: Any, effect_data: Any) -> Any:
     effect = msgspec.convert(effect_data, Effect)
     answer, error = None, None
+    SENDING.set(Sending(child.spec, lambda: effect))
     try:
         answer = call_to_the_end(child.loader.tool(child.spec, effect.tool).reconciler, effect)
     except Exception as raised:

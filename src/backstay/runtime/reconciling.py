@@ -4,6 +4,7 @@ from functools import partial
 
 from backstay.control.settling import ask_providers
 from backstay.core.intents import Unsettled
+from backstay.engine.current import SENDING, Sending
 from backstay.engine.reconcile import cannot_ask, finding_from, record_finding
 from backstay.runtime.invoking import Invoker
 from backstay.runtime.worker import Worker
@@ -21,7 +22,9 @@ async def reconcile(worker: Worker, io: Invoker, unknown: Unsettled) -> None:
         return
     reconciler = worker.attester.loader.tool(release.spec, effect.tool).reconciler
     assert reconciler is not None
+    token = SENDING.set(Sending(release.spec, lambda: effect))
     ending = await io.invoke(partial(reconciler, effect), False, release.spec.timeout_of(effect.tool))
+    SENDING.reset(token)
     if ending.error and not isinstance(ending.error, Exception):
         raise ending.error
     await io.blocking(
