@@ -1,6 +1,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -138,6 +139,22 @@ def test_a_rollback_keeps_edits_out_of_the_workspace_but_loses_none(project, sup
     assert running.next() == "one"
     assert Path(re.search(r"kept (\S+),", running.log)[1], "work/rules.md").read_text() == "edited"
     assert project.json("drift", "capture", "--reason", "a test")["parent"] == "r2"
+
+
+def test_a_process_that_began_on_an_edit_restarts_once_that_is_undone(project, supervise):
+    project.write("work/rules.md", "released")
+    project.ship(environment={"workspace": "work"}, files=["work/rules.md"])
+    project.write("work/rules.md", "edited")
+    running = supervise("--", "sh", "-c", 'echo "\\"$(cat work/rules.md)\\""; exec sleep 600')
+    assert running.next() == "edited"
+    wait_until(lambda: drift(project))
+    project.cli("drift", "restore")
+    assert running.next() == "released"
+
+    shutil.rmtree(re.search(r"running r1 in (\S+),", running.log)[1])
+    project.ship("Another prompt.", environment={"workspace": "work"}, files=["work/rules.md"])
+    assert running.next() == "released"
+    wait_until(lambda: not drift(project))
 
 
 def test_a_killed_supervisor_leaves_no_process_and_no_drift(project, supervise):

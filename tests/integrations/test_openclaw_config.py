@@ -127,3 +127,10 @@ def test_exec_refuses_to_run_it_on_another_workspace(mine, home, monkeypatch):
     assert (home.root / "workspace/seen").read_text() == f"{home.root}\n"
     home.write(".env", "OPENCLAW_WORKSPACE_DIR=/srv/elsewhere\n")
     assert "its workspace is /srv/elsewhere" in mine.cli("exec", "--", "true", status=1).stderr
+
+
+def test_a_secret_is_never_resolved_into_what_is_attested(home, mine, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "hunter2")
+    home.write("openclaw.json", {"browser": {"defaultProfile": "${SOME_TOKEN}"}})
+    with pytest.raises(InvalidInput, match="the secret SOME_TOKEN"):
+        draft_from_config(home.root, mine.root)

@@ -16,6 +16,7 @@ from backstay.evidence.tokens import context_fit
 from backstay.evidence.validation_code import code_findings
 from backstay.evidence.validation_schemas import schema_findings
 from backstay.manifest.checkout import checkout
+from backstay.manifest.openclaw import credentials_here
 
 _MOST_LISTED = 10
 _NEW_RELEASE = "Mend it, then `backstay release create --reason TEXT`."
@@ -45,7 +46,7 @@ def validate(bundle: Bundle, *, download: bool = False) -> Validation:
         _check_context(bundle, download),
         part("runtime", runtime if loaded else f"Python {platform.python_version()}", _RUNTIME_FIX),
     ]
-    return Validation(spec.digest(), checks, sorted(filter(os.environ.get, spec.credential_names())))
+    return Validation(spec.digest(), checks, credentials_here(spec))
 
 
 def _check_context(bundle: Bundle, download: bool) -> Check:

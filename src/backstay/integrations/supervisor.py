@@ -160,8 +160,12 @@ class Supervisor:
     def _leave_checkout(self, *, undo: bool) -> None:
         checkout, self._checkout = self._checkout, None
         self._link.ended()
-        if checkout and checkout.retire(self._link.released(), undo=undo):
-            self._say(f"kept {checkout.root}, which holds files that no release has")
+        try:
+            if checkout and checkout.retire(self._link.released(), undo=undo):
+                self._say(f"kept {checkout.root}, which holds files that no release has")
+        except OSError as error:
+            # A rollback must land whatever the process has done to its folder.
+            self._say(f"the old checkout could not be tidied away: {error}")
 
     def _is_draining(self, checkout: Checkout) -> bool:
         following = self._link.latest[0]

@@ -115,12 +115,14 @@ class Checkout:
         if not edited and not self._has_other_files(released):
             self.remove()
             return False
-        copy = Path(tempfile.mkdtemp(dir=self.root.parent))
-        self._copy_to(copy)
-        if undo:
-            self._put_back(filter(self._is_mounted, changes))
-        shutil.rmtree(self.root)
-        copy.rename(self.root)
+        with tempfile.TemporaryDirectory(dir=self.root.parent) as scratch:
+            self._copy(self._mounted_files(), Path(scratch))
+            if undo:
+                self._put_back(filter(self._is_mounted, changes))
+            for folder in self.about.mounts:
+                if (self.root / folder).is_symlink():
+                    (self.root / folder).unlink()
+            shutil.copytree(scratch, self.root, dirs_exist_ok=True)
         self._describe(replace(self.about, mounts={}, in_use=False))
         return True
 
@@ -140,7 +142,8 @@ class Checkout:
         )
         with tempfile.TemporaryDirectory(prefix="backstay-") as scratch:
             copy = Path(scratch).resolve()
-            self._copy_to(copy)
+            self._copy(self._own_files(), copy, follow_links=False)
+            self._copy(self._mounted_files(), copy)
             (copy / MANIFEST_NAME).unlink(missing_ok=True)
             try:
                 (copy / MANIFEST_NAME).write_text(manifest_text(_as_configured(spec, copy)), encoding="utf-8")
@@ -184,13 +187,16 @@ class Checkout:
         }
         return any((path, digest_of(self.root / path)) not in released for path in others)
 
-    def _copy_to(self, folder: Path) -> None:
-        """With the release's part of each lasting folder as real files."""
-        mounted = [self.root / path for path in (*self._digests, *self.files.added()) if self._is_mounted(path)]
-        for file in (*self._own_files(), *filter(Path.is_file, mounted)):
+    def _mounted_files(self) -> list[Path]:
+        """The release's part of the lasting folders."""
+        paths = filter(self._is_mounted, (*self._digests, *self.files.added()))
+        return [self.root / path for path in paths if (self.root / path).is_file()]
+
+    def _copy(self, files: list[Path], folder: Path, *, follow_links: bool = True) -> None:
+        for file in files:
             copy = folder / file.relative_to(self.root)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(file, copy, follow_symlinks=file in mounted if file.is_symlink() else True)
+            shutil.copy2(file, copy, follow_symlinks=follow_links)
 
 
 def _as_configured(spec: Spec, root: Path) -> Spec:

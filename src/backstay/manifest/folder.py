@@ -38,7 +38,7 @@ def is_virtualenv(folder: Path) -> bool:
 
 class Folder:
     def __init__(self, manifest: Path, guard: SecretGuard, *, confined: bool = True) -> None:
-        """Unless it is `confined`, a symbolic link may lead out of it."""
+        """Unless it is `confined`, it is a live one: a link may lead out of it, and a folder may vanish."""
         self._confined = confined
         self.root = manifest.parent.resolve()
         self.blobs: dict[str, bytes] = {}
@@ -119,6 +119,8 @@ class Folder:
         try:
             entries = list(os.scandir(folder))
         except OSError as error:
+            if not self._confined:
+                return
             raise InvalidInput(f"{folder} can't be read: {error.strerror}") from None
         for entry in entries:
             if entry.name in _NEVER_MATCHED or not (entry.name == step or fnmatchcase(entry.name, step)):

@@ -10,7 +10,7 @@ from pathlib import Path
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.core.release import FileDigests
-from backstay.core.values import decode
+from backstay.core.values import decode, note
 from backstay.engine.drift import report_drift
 from backstay.engine.operations import Backend
 from backstay.manifest.folder import Folder
@@ -93,11 +93,8 @@ class DriftWatch:
     def check(self, *, again: bool = False) -> bool:
         """Whether there is drift. `again` reports it even so, since the store drops it when a lease lapses."""
         with self._lock:
-            try:
-                changes = self._files and self._files.changes()
-                detail = f"{describe(changes)} {self._advice}" if changes else None
-            except InvalidInput as error:
-                detail = error.message
+            changes = self._files and self._files.changes()
+            detail = note(f"{describe(changes)} {self._advice}") if changes else None
             if detail != self.reported or (again and detail):
                 # If the answer is lost, the next check must report whatever it finds.
                 self.reported = ""

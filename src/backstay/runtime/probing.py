@@ -40,7 +40,7 @@ from backstay.store import agents, releases
 
 _RUN = "probe"
 _calls: list[SeenCall] = []
-"""A worker runs one probe, and is thrown away."""
+"""Those of the probe that is running."""
 
 
 def start(context: Context, release: str, policy: dict[str, Any]) -> None:
@@ -63,13 +63,14 @@ def _agent(name: str, migrations: tuple[str, ...]) -> Agent:
     return connect(name, name="probe", migrations=migrations)
 
 
-def perform(context: Context, given: dict[str, Any]) -> Seen:
+def perform(context: Context, given: dict[str, Any], run_id: str = _RUN) -> Seen:
+    _calls.clear()
     probe, spec = msgspec.convert(given, Probe), context.spec
     agent = _agent(spec.agent, tuple(spec.contract.migrations))
-    run, error = _WatchedRun(agent.worker, _RUN, None, None), None
+    run, error = _WatchedRun(agent.worker, run_id, None, None), None
     try:
         if probe.payload is not None:
-            agent.submit(_RUN, probe.payload)
+            agent.submit(run_id, probe.payload)
         with run:
             if probe.tool is not None:
                 run.call(probe.tool, probe.args)

@@ -26,6 +26,7 @@ from backstay.manifest.checkout import digests_of
 from backstay.runtime.attesting import Attester
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR, DriftWatch, LiveFiles, ask_supervisor
 from backstay.runtime.outbox import Outbox
+from backstay.store.dialect import QUICK_FAILURE
 
 log = logging.getLogger("backstay")
 
@@ -99,9 +100,12 @@ class Worker:
         """A connection that died while idle fails once, and asking again reads back a commit whose answer was lost."""
         if isinstance(request, Call) and request.slot and (self._supervisor or self._watch(request.release)):
             await io.blocking(self._record_drift, request.release)
+        began = time.monotonic()
         try:
             return await self.backend.perform(io, operation, request)
         except StoreUnavailable:
+            if time.monotonic() - began > QUICK_FAILURE:
+                raise
             return await self.backend.perform(io, operation, request)
 
     def check(self, release_id: str) -> None:

@@ -20,7 +20,7 @@ from backstay.evidence.contained.fake_api import DEFAULT_ANSWER, Answer
 from backstay.evidence.probes.file import Expectation, ExpectedCall, ExpectedRequest, Probe, ProbesFile, read_probes
 from backstay.evidence.probes.judging import missing_key, problems_of
 from backstay.evidence.probes.results import Seen
-from backstay.evidence.probes.running import Subject, observe, side_by_side
+from backstay.evidence.probes.running import Subject, observe, observe_decisions, side_by_side
 from backstay.evidence.probes.samples import sample_arguments
 from backstay.manifest.limits import MAX_DOCUMENT_BYTES
 from backstay.manifest.mistakes import suggest
@@ -62,7 +62,15 @@ def draft_probes(subject: Subject, path: Path, again: Collection[str] = ()) -> l
             arguments = sample_arguments(tool.schema, subject.policy.arguments.get(name))
             names = (f"{name}-{number}" if number > 1 else name for number in range(1, len(file.probes) + 2))
             wanted[next(free for free in names if free not in file.probes)] = Probe(name, arguments)
-    drafts = side_by_side(lambda name: _record(subject, file, path.parent, name, wanted[name]), wanted)
+    decided = observe_decisions(subject, file, wanted)
+
+    def draft(name: str) -> Drafted:
+        seen = decided.get(name)
+        if seen and not problems_of(seen, Expectation(), subject.release, subject.bundle.spec):
+            return Drafted(name, replace(wanted[name], expect=_expectation(seen, seen)), [])
+        return _record(subject, file, path.parent, name, wanted[name])
+
+    drafts = side_by_side(draft, wanted)
     if drafts:
         _save(path, file, drafts)
     return drafts

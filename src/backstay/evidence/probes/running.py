@@ -1,8 +1,9 @@
-"""Running probes, each in a contained worker of its own."""
+"""Running probes, each in a contained worker of its own if it runs any code."""
 
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeVar
 
@@ -37,13 +38,14 @@ class Subject(NamedTuple):
 
 def run_file(subject: Subject, path: Path) -> list[ProbeResult]:
     file = read_probes(path)
+    decided = observe_decisions(subject, file, file.probes)
 
     def run(name: str) -> ProbeResult:
         probe = file.probes[name]
         if probe.tool is not None and probe.tool not in subject.bundle.spec.tools:
             # One file serves every release. A renamed write tool is still caught, as one with no probe.
             return ProbeResult(name, "skipped", [f"{subject.release} has no tool {probe.tool}"], Seen())
-        seen = observe(subject, file, path.parent, probe)
+        seen = decided.get(name) or observe(subject, file, path.parent, probe)
         problems = problems_of(seen, probe.expect, subject.release, subject.bundle.spec)
         return ProbeResult(name, "failed" if problems else "passed", problems, seen)
 
@@ -56,6 +58,25 @@ def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(pool.map(function, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def observe_decisions(subject: Subject, file: ProbesFile, probes: dict[str, Probe]) -> dict[str, Seen]:
+    """A release with no code has only the fence's decisions to show, so one worker can take a probe of each tool."""
+    spec = subject.bundle.spec
+    if any(tool.references() for tool in spec.tools.values()) or spec.contract.references():
+        return {}
+    plain = {probe.tool: name for name, probe in probes.items() if probe.payload is None and not probe.env}
+    names = [name for tool, name in plain.items() if tool in spec.tools]
+    if len(names) < 2:
+        return {}
+    # If it fails, each probe runs by itself, and says why.
+    with suppress(BackstayError), Contained(subject.bundle, env=file.env) as worker:
+        worker.call(f"{_WORKER}:start", subject.release, subject.policy)
+        answers = {
+            name: worker.call(f"{_WORKER}:perform", probes[name], f"probe-{names.index(name)}") for name in names
+        }
+        return {name: _without_scratch(msgspec.convert(seen, Seen), worker) for name, seen in answers.items()}
+    return {}
 
 
 def observe(subject: Subject, file: ProbesFile, folder: Path, probe: Probe) -> Seen:

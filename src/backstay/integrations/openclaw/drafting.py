@@ -53,7 +53,7 @@ def draft_from_config(config: Path, root: Path) -> Draft:
         f"{_CONFIG} is a copy of {path}, with its includes in place, no comments, the Backstay plugin on and "
         "skipBootstrap set. From now on, change the copy."
     )
-    notes.append("A tool from another plugin or an MCP server is blocked until you add it under `tools`.")
+    notes.append("A tool from another plugin or an MCP server is blocked until the manifest and the policy have it.")
     tools = tool_entries(read)
     database = _spelt(places.state_path / "state" / "openclaw.sqlite", root)
     manifest = {

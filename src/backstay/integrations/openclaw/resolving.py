@@ -7,6 +7,7 @@ from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 from backstay.manifest.openclaw import VARIABLE, Config, read_dotenv, strings, substitute
+from backstay.manifest.openclaw_secrets import is_secret_name
 
 WORKSPACE = "workspace"
 
@@ -41,10 +42,13 @@ def resolve(config: Config, environment: Mapping[str, str], cwd: Path, default_s
     variables |= read_dotenv(state) | dict(environment)
 
     def value(written: str) -> str:
-        text = substitute(written, variables)
-        if unset := [name for escape, name in VARIABLE.findall(written) if not escape and not variables.get(name)]:
-            raise InvalidInput(f"OpenClaw's config needs {unset[0]}, which is not set here", hint="Set that variable.")
-        return text
+        for name in (name for escape, name in VARIABLE.findall(written) if not escape):
+            # What comes of it is attested, and so is stored and shown.
+            if is_secret_name(name):
+                raise InvalidInput(f"OpenClaw's config puts the secret {name} in a path, a profile or a network")
+            if not variables.get(name):
+                raise InvalidInput(f"OpenClaw's config needs {name}, which is not set here", hint="Set that variable.")
+        return substitute(written, variables)
 
     shared = config.text("agents", "defaults", "workspace")
     entries = config.get("agents", "entries")
