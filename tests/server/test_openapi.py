@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,10 +9,11 @@ import pytest
 
 import backstay
 from backstay.server.routes import routes
+from tests.support.programs import installed_from_pypi
 from tests.support.project import AGENT, cases
 
 # It pins an older jsonschema-rs than Backstay's, so it lives in an environment of its own.
-SCHEMATHESIS = shutil.which("schemathesis")
+SCHEMATHESIS = "schemathesis==4.32.5"
 
 
 @pytest.mark.parametrize("store_kind", ["http"])
@@ -30,7 +30,6 @@ def test_a_fresh_server_finds_every_module_that_declares_operations():
     assert set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) == set(declared)
 
 
-@pytest.mark.skipif(SCHEMATHESIS is None, reason="needs `pipx install schemathesis`")
 @pytest.mark.parametrize("store_kind", ["postgres"])
 def test_generated_requests_meet_no_server_error(project, server, tmp_path):
     """On PostgreSQL, which is the stricter about text and integers."""
@@ -46,7 +45,8 @@ def test_generated_requests_meet_no_server_error(project, server, tmp_path):
         --checks not_a_server_error,status_code_conformance,response_schema_conformance
         --generation-database none --suppress-health-check all --generation-with-security-parameters false"""
     header = f"Authorization: Bearer {server.token('operator')}"
-    command = [SCHEMATHESIS, "run", f"{server.url}/openapi.json", "--header", header, *options.split()]
+    program = installed_from_pypi("schemathesis", SCHEMATHESIS) / "schemathesis"
+    command = [program, "run", f"{server.url}/openapi.json", "--header", header, *options.split()]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert project.sql("SELECT count(*) FROM events WHERE kind = 'halted'") != [(0,)]
