@@ -13,6 +13,8 @@ from backstay.store.swaps import APPEND_EVENT, INSERT_INTENT, OPEN
 from backstay.store.transaction import Transaction, as_records, assignments, columns
 
 _SELECT = f"SELECT {columns(IntentRow)} FROM intents WHERE agent = :agent"
+# `|| ''` keeps SQLite off the primary key, by which it would read the whole ledger, and on a partial index.
+_SELECT_FEW = f"SELECT {columns(IntentRow)} FROM intents WHERE agent || '' = :agent"
 _OVERDUE = """outcome = 'SENDING' AND (deadline <= :now OR :now >= (
     SELECT expires_at FROM workers WHERE workers.agent = :agent AND workers.id = intents.worker))"""
 _OPEN_OUTCOMES = {Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL, *UNSETTLED}
@@ -44,22 +46,22 @@ def by_hold(tx: Transaction, fingerprint: str) -> IntentRow | None:
 
 
 def unsettled_by_token(tx: Transaction, token: str) -> IntentRow | None:
-    return tx.one(IntentRow, f"{_SELECT} AND {OPEN} AND token = :token", token=token)
+    return tx.one(IntentRow, f"{_SELECT_FEW} AND {OPEN} AND token = :token", token=token)
 
 
 def open_ones(tx: Transaction, run: str | None = None) -> list[IntentRow]:
     """Pending, on the wire or unknown; oldest first."""
-    rows = tx.rows(f"{_SELECT} AND {OPEN}{' AND run = :run' * bool(run)}", run=run)
+    rows = tx.rows(f"{_SELECT} AND {OPEN} AND run = :run" if run else f"{_SELECT_FEW} AND {OPEN}", run=run)
     return as_records(IntentRow, sorted(rows))
 
 
 def count_open(tx: Transaction) -> dict[Outcome, int]:
-    rows = tx.rows(f"SELECT outcome, count(*) FROM intents WHERE agent = :agent AND {OPEN} GROUP BY 1")
+    rows = tx.rows(f"SELECT outcome, count(*) FROM intents WHERE agent || '' = :agent AND {OPEN} GROUP BY 1")
     return {Outcome(outcome): count for outcome, count in rows}
 
 
 def overdue(tx: Transaction) -> list[IntentRow]:
-    return tx.all(IntentRow, f"{_SELECT} AND {OPEN} AND {_OVERDUE}", now=tx.now)
+    return tx.all(IntentRow, f"{_SELECT_FEW} AND {OPEN} AND {_OVERDUE}", now=tx.now)
 
 
 def is_overdue(tx: Transaction, intent_id: str) -> bool:
@@ -68,7 +70,7 @@ def is_overdue(tx: Transaction, intent_id: str) -> bool:
 
 
 def in_conflict(tx: Transaction) -> list[IntentRow]:
-    return tx.all(IntentRow, f"{_SELECT} AND conflict = 1")
+    return tx.all(IntentRow, f"{_SELECT_FEW} AND conflict = 1")
 
 
 def earlier(tx: Transaction, run: str, from_turn: int) -> list[Earlier]:
@@ -95,7 +97,7 @@ def writes(
         conditions += f" AND {OPEN}"
     # Few rows are open or belong to one run: sorting those beats walking the whole ledger in order.
     order = ("id || ''" if is_open or "run" in given else "id") + (" DESC" if newest_first else "")
-    sql = f"{_SELECT} AND is_write = 1{conditions} ORDER BY {order} LIMIT :limit"
+    sql = f"{_SELECT_FEW if is_open else _SELECT} AND is_write = 1{conditions} ORDER BY {order} LIMIT :limit"
     return tx.all(IntentRow, sql, beyond=beyond, limit=limit, **given)
 
 

@@ -11,6 +11,8 @@ from backstay.store.transaction import Transaction, assignments, columns
 UNFINISHED = "status NOT IN ('FINISHED', 'CANCELLED')"
 """Spelt as in the index, or SQLite won't use it."""
 
+# `|| ''` keeps SQLite off the primary key, by which it would read every run there ever was.
+_OURS_UNFINISHED = f"agent || '' = :agent AND {UNFINISHED}"
 _SELECT = f"SELECT {columns(RunRow)} FROM runs WHERE agent = :agent"
 
 
@@ -48,7 +50,8 @@ def set_status(tx: Transaction, ids: Iterable[str], status: RunStatus) -> int:
 
 
 def blocked(tx: Transaction, limit: int) -> list[RunRow]:
-    return tx.all(RunRow, f"{_SELECT} AND blocked IS NOT NULL LIMIT :limit", limit=limit)
+    sql = f"SELECT {columns(RunRow)} FROM runs WHERE agent || '' = :agent AND blocked IS NOT NULL LIMIT :limit"
+    return tx.all(RunRow, sql, limit=limit)
 
 
 def insert(tx: Transaction, run_id: str, tenant: str | None, release: str, epoch: int) -> None:
@@ -71,7 +74,7 @@ def move_unfinished(tx: Transaction, release: str, status: RunStatus) -> int:
     """Parked runs stay parked."""
     return tx.execute(
         f"""UPDATE runs SET status = :status, updated_at = {{now}}
-        WHERE agent = :agent AND release = :release AND {UNFINISHED} AND status NOT IN ('PARKED', :status)""",
+        WHERE {_OURS_UNFINISHED} AND release = :release AND status NOT IN ('PARKED', :status)""",
         release=release,
         status=status,
     )
@@ -93,7 +96,7 @@ def count_among(tx: Transaction, ids: Iterable[str]) -> Counter[tuple[str, str]]
 
 def count_queued(tx: Transaction) -> int:
     """Runs that were submitted and never entered, those to be replanned included."""
-    sql = f"SELECT count(*) FROM runs WHERE agent = :agent AND {UNFINISHED} AND status <> 'PARKED' AND worker IS NULL"
+    sql = f"SELECT count(*) FROM runs WHERE {_OURS_UNFINISHED} AND status <> 'PARKED' AND worker IS NULL"
     return int(tx.value(sql))
 
 

@@ -63,8 +63,9 @@ def body(tx: Transaction, kind: str, run: str) -> str:
 
 def touched_since(tx: Transaction, since: float) -> set[str]:
     """The runs that have saved state since, or have been queued or opened again."""
-    saved = tx.rows("SELECT run FROM states WHERE agent = :agent AND saved_at >= :since", since=since)
-    opened = tx.rows(f"SELECT id FROM runs WHERE agent = :agent AND {UNFINISHED} AND updated_at >= :since", since=since)
+    since_then = "agent || '' = :agent AND {} >= :since"  # Or SQLite reads every row, by the primary key.
+    saved = tx.rows(f"SELECT run FROM states WHERE {since_then.format('saved_at')}", since=since)
+    opened = tx.rows(f"SELECT id FROM runs WHERE {UNFINISHED} AND {since_then.format('updated_at')}", since=since)
     return {run for (run,) in saved + opened}
 
 
@@ -113,7 +114,10 @@ def set_rehearsed(tx: Transaction, release: str, rehearsal: Rehearsed) -> None:
 
 def standing_by_tool(tx: Transaction, release: str) -> dict[str, int]:
     """A release's successful writes, less the compensations and what they undid."""
-    sql = """SELECT tool, count(*) FROM intents WHERE agent = :agent AND release = :release AND is_write = 1
+    # Reading its stretch of the ledger in order is quicker than looking each row up, and spares the rest.
+    own = "FROM intents WHERE agent = :agent AND release = :release"
+    sql = f"""SELECT tool, count(*) FROM intents WHERE agent = :agent
+        AND id BETWEEN (SELECT min(id) {own}) AND (SELECT max(id) {own}) AND release || '' = :release AND is_write = 1
         AND outcome = 'SUCCEEDED' AND compensates IS NULL AND compensated_by IS NULL GROUP BY 1 ORDER BY 1"""
     return dict(tx.rows(sql, release=release))
 

@@ -47,6 +47,6 @@ def lease_end(tx: Transaction, worker_id: str | None) -> float | None:
 def forget_long_gone(tx: Transaction) -> None:
     tx.execute(
         f"""DELETE FROM workers WHERE agent = :agent AND expires_at < :cutoff AND id NOT IN (
-            SELECT coalesce(worker, '') FROM intents WHERE agent = :agent AND {OPEN})""",
+            SELECT coalesce(worker, '') FROM intents WHERE agent || '' = :agent AND {OPEN})""",
         cutoff=tx.now - _KEPT_SECONDS,
     )
