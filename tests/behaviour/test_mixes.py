@@ -6,6 +6,7 @@ from collections import Counter
 
 from tests.support.project import CASES, cases, schema
 from tests.support.shipping import promote
+from tests.support.versions import ONE_STORE
 
 OLD_PROMPT = "Call launch with the case_ids."
 NEW_PROMPT = "Call launch with the case_ids and the eval_set_sha."
@@ -16,6 +17,10 @@ EVAL = """
 import pathlib, sys
 text = pathlib.Path("backstay.yaml").read_text() + pathlib.Path("system.md").read_text()
 sys.exit(all(word in text for word in sys.argv[1:]))
+"""
+APART = """
+import pathlib, sys
+sys.exit(any("eval_set_sha" in pathlib.Path(name).read_text() for name in ("backstay.yaml", "system.md")))
 """
 
 
@@ -72,13 +77,8 @@ def test_b4_sixteen_tuples_of_which_two_were_evaluated(project):
     assert "16 tuples: 2 passed, 14 never evaluated" in project.cli("matrix", "r1", "r2").stdout
     for mix in mixes:
         split = mix["components"]["prompts.system"] != mix["components"]["tools.launch"]
-        assert (mix["verdict"] == "incompatible") == split == (mix["witness"] is not None)
-
-
-def test_a_prompt_that_says_nothing_of_the_argument_is_a_hazard_and_no_proof(project):
-    two_releases(project, prompt="Be brief. " + OLD_PROMPT)
-
-    assert Counter(mix["verdict"] for mix in project.json("matrix", "r1", "r2")) == {"passed": 2, "untested": 14}
+        assert split == (mix["witness"] is not None)
+    assert Counter(mix["verdict"] for mix in mixes) == {"passed": 2, "untested": 14}
     assert "only case_ids" in project.cli("matrix", "r1", "r2").stdout
 
 
@@ -92,7 +92,7 @@ def test_b7_a_mix_with_its_own_passing_eval_is_allowed(project):
 
     assert project.json("status")["active"] == composed
     assert [mix["verdict"] for mix in project.json("matrix", "r1", "r2") if mix["release"]] == ["passed"] * 3
-    assert "3 passed, 13 never evaluated, of which 4" in project.cli("matrix", "r1", "r2").stdout
+    assert "3 passed, 13 never evaluated." in project.cli("matrix", "r1", "r2").stdout
 
 
 def test_tools_that_share_a_changed_file_go_together_and_many_changes_are_only_counted(project):
@@ -111,7 +111,7 @@ def test_tools_that_share_a_changed_file_go_together_and_many_changes_are_only_c
     assert "Did you mean model" in project.json("release", "compose", "r2", "--take", "modle=r1", status=2)["hint"]
 
 
-def test_bisect_names_a_pair_skips_what_cannot_work_and_reuses_results(project):
+def test_bisect_names_a_pair_keeps_clear_of_hazards_and_reuses_results(project):
     two_releases(project)
 
     found = bisect(project, "opus", "0.9")
@@ -121,6 +121,29 @@ def test_bisect_names_a_pair_skips_what_cannot_work_and_reuses_results(project):
     assert all(("prompts.system" in t["changes"]) == ("tools.launch" in t["changes"]) for t in found["trials"])
     again = bisect(project, "opus", "0.9")
     assert (again["cause"], again["runs"]) == (found["cause"], 0)
+
+
+@ONE_STORE
+def test_bisect_tries_a_prompt_apart_from_its_tool_once_the_two_are_suspects(project):
+    two_releases(project)
+
+    assert bisect(project, "and the eval_set_sha")["cause"] == ["prompts.system"]
+
+    # Either one alone fails, for want of the other.
+    project.write("apart.py", APART)
+    found = json.loads(project.cli("bisect", "r1", "r2", "--json", "--", sys.executable, "-S", "apart.py").stdout)
+    assert found["cause"] == ["prompts.system", "tools.launch"]
+    assert "only case_ids" in found["bound"][0]["reason"]
+
+
+@ONE_STORE
+def test_a_bisection_neither_opens_a_gate_nor_closes_the_way_back(project):
+    two_releases(project)
+
+    passed = next(trial["release"] for trial in bisect(project, "0.9")["trials"] if not trial["shortfall"])
+    assert "no eval record" in project.cli("promote", passed, "--dry-run", status=1).output
+    bisect(project, "launch", status=1)
+    assert project.json("rollback", "--dry-run")["target"] == "r1"
 
 
 def test_bisect_refuses_an_eval_that_does_not_tell_the_releases_apart(project):

@@ -5,17 +5,23 @@ from typing import Literal
 
 import msgspec
 
-from backstay.control.evals import RecordedEval
+from backstay.control.evals import check_is_of
 from backstay.control.known_good import eval_results
 from backstay.control.matrix import Pair, pair_of
 from backstay.control.releases import compose_release
 from backstay.core.canonical import digest_value
-from backstay.core.changes import members
+from backstay.core.changes import Search, members
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.evals import Tally
+from backstay.core.evals import Report, Tally
 from backstay.core.mixes import Conflict
 from backstay.core.record import Record
+from backstay.core.values import checked_name
+from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
+from backstay.store import evidence
+
+_KIND = "trial"
+"""Not "eval": a narrow or broken command must neither open a gate nor cost a release its known-good."""
 
 
 class Trial(Record, frozen=True):
@@ -42,7 +48,7 @@ class Bisection(Record, frozen=True):
     release: str
     """The good release with only the cause."""
     bound: list[Conflict]
-    """Why some parts of the cause could not be tried apart."""
+    """Why some parts of the cause could not be told apart."""
     revert: list[str]
     """The cause, and whatever can't stay without it."""
     runs: int
@@ -59,15 +65,29 @@ def start_bisection(context: Context, good: str, bad: str, command: str, suite: 
             Trial(
                 release.id,
                 _names(pair, changes),
-                name,
+                result.name,
                 msgspec.convert(result.summary, Tally).shortfall(thresholds),
                 "recorded",
             )
             for changes, release in stored.items()
-            for name, result in eval_results(tx, release.digest).items()
-            if name == suite or result.summary.get("command") == command
+            for result in sorted(
+                [*eval_results(tx, release.digest).values(), *evidence.latest(tx, release.digest, _KIND)],
+                key=lambda result: result.id,
+            )
+            if result.name == suite or result.summary.get("command") == command
         ]
     return Start(pair, recorded)
+
+
+@operation(Role.CI)
+def record_trial(context: Context, release: str, report: Report, command: str) -> str | None:
+    """Keep a mix's result for later bisections, and for nothing else. Returns how it falls short, if it does."""
+    tally = report.tally()
+    summary = msgspec.structs.asdict(tally) | {"command": checked_name(command, "a command's digest")}
+    with context.write() as tx:
+        check_is_of(report, row := find_release(tx, release))
+        evidence.add(tx, row.digest, _KIND, checked_name(report.suite, "a suite's name"), summary)
+        return tally.shortfall(context.catalog.snapshot(tx).policy.evals)
 
 
 def bisect(
@@ -75,43 +95,44 @@ def bisect(
     good: str,
     bad: str,
     command: Sequence[str],
-    evaluate: Callable[[str], RecordedEval],
+    evaluate: Callable[[str], Report],
     *,
     suite: str | None = None,
     reuse: bool = True,
 ) -> Iterator[Trial | Bisection]:
-    """Yields each trial, and last the answer. `evaluate` runs the command on a release, as `run_eval` does.
+    """Yields each trial, and last the answer. `evaluate` runs the command on a release, as `run_suite` does.
 
     Each mix that it runs is stored as a candidate with its result, so a search that is stopped loses nothing.
     """
-    start = backend.call(start_bisection, good, bad, digest_value([*command, suite]), suite)
+    digest = digest_value([*command, suite])
+    start = backend.call(start_bisection, good, bad, digest, suite)
     pair = start.pair
     if not pair.components:
         raise InvalidInput(
             f"{pair.first} and {pair.second} are the same release", hint="Give the good one, then the bad."
         )
     changes = pair.changes(pair.components)
-    trials = _Trials(backend, pair, start.recorded if reuse else [], evaluate)
+    trials = _Trials(backend, pair, start.recorded if reuse else [], evaluate, digest)
     if not (yield from trials.fails(changes.all)):
         raise Refused(
             f"{pair.second} passes this eval, so it shows no regression",
             hint=f"Add a case that {pair.second} gets wrong. If the result is out of date, add --fresh.",
         )
-    search = changes.find_cause()
-    try:
-        candidate = next(search)
-        while True:
-            candidate = search.send(not trials.is_cleared(candidate) and (yield from trials.fails(candidate)))
-    except StopIteration as end:
-        cause: int = end.value
+    # A mix with a hazard may fail for that reason alone, so the search begins with the mixes that have none.
+    cautious = pair.changes(pair.components, avoid_hazards=True)
+    cause = yield from trials.follow(cautious.find_cause())
+    if _ties(pair, pair.hazards, cause):
+        part = yield from trials.follow(changes.find_cause(within=cause))
+        rest = cause & changes.without(part)
+        # If the rest fails as well, both may be failing only for want of each other.
+        if part != cause and not (rest and (yield from trials.fails(rest))):
+            cause = part
     # The good release is run only if nothing else has passed.
     if not trials.is_cleared(0) and (yield from trials.fails(0)):
         raise Refused(
             f"{pair.first} fails this eval too, so no change between them is the cause",
-            hint=f"Take an earlier release. If the command is at fault, mend it and run this with --fresh: "
-            f"until it passes, {pair.first} is not known-good.",
+            hint="Take an earlier release. If the command is at fault, mend it and run this with --fresh.",
         )
-    bound = [one for one in pair.conflicts if all(side & cause for side in pair.sides(one, pair.components))]
     used = list(trials.used.values())
     yield Bisection(
         pair.first,
@@ -119,20 +140,26 @@ def bisect(
         pair.components,
         _names(pair, cause),
         trials.used[cause].release,
-        bound,
+        _ties(pair, pair.conflicts + pair.hazards, cause),
         _names(pair, changes.all & ~changes.without(cause)),
         sum(trial.source == "ran" for trial in used),
         used,
     )
 
 
+def _ties(pair: Pair, among: list[Conflict], changes: int) -> list[Conflict]:
+    """Those with both their sides among these changes."""
+    return [one for one in among if all(side & changes for side in pair.sides(one, pair.components))]
+
+
 class _Trials:
     def __init__(
-        self, backend: Backend, pair: Pair, recorded: list[Trial], evaluate: Callable[[str], RecordedEval]
+        self, backend: Backend, pair: Pair, recorded: list[Trial], evaluate: Callable[[str], Report], command: str
     ) -> None:
         self._backend = backend
         self._pair = pair
         self._evaluate = evaluate
+        self._command = command
         bits = {name: 1 << index for index, name in enumerate(pair.components)}
         self._known = {sum(bits[name] for name in trial.changes): trial for trial in recorded}
         self.used: dict[int, Trial] = {}
@@ -142,6 +169,14 @@ class _Trials:
         if changes in self._known:
             return False
         return any(trial.shortfall is None and not changes & ~other for other, trial in self._known.items())
+
+    def follow(self, search: Search) -> Generator[Trial, None, int]:
+        try:
+            candidate = next(search)
+            while True:
+                candidate = search.send(not self.is_cleared(candidate) and (yield from self.fails(candidate)))
+        except StopIteration as end:
+            return int(end.value)
 
     def fails(self, changes: int) -> Generator[Trial, None, bool]:
         if changes not in self._known:
@@ -155,8 +190,9 @@ class _Trials:
         pair, names = self._pair, _names(self._pair, changes)
         reason = f"bisecting {pair.first} and {pair.second}"
         release = self._backend.call(compose_release, pair.first, dict.fromkeys(names, pair.second), reason).id
-        result = self._evaluate(release)
-        return Trial(release, names, result.suite, result.shortfall, "ran")
+        report = self._evaluate(release)
+        shortfall = self._backend.call(record_trial, release, report, self._command)
+        return Trial(release, names, report.suite, shortfall, "ran")
 
 
 def _names(pair: Pair, changes: int) -> list[str]:

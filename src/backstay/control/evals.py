@@ -17,6 +17,7 @@ from backstay.core.values import checked_name, checked_reason
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.store import evidence, intents, releases
+from backstay.store.releases import ReleaseRow
 from backstay.store.scratch import scratch_store
 from backstay.store.transaction import Transaction
 
@@ -74,11 +75,7 @@ def record_eval(
                 "the report carries no release_digest, so nothing shows which release it tested",
                 hint=f"Have it carry {row.digest}, or vouch for it with --attest.",
             )
-        if report.release_digest not in (None, row.digest):
-            raise Refused(
-                f"the report is of {report.release_digest}, and {row.id} is {row.digest}",
-                hint=f"Run the eval on this release: `backstay eval run {row.id} -- COMMAND`.",
-            )
+        check_is_of(report, row)
         for name, earlier in eval_results(tx, row.digest).items():
             if command and name != report.suite and earlier.summary.get("command") == command:
                 _withdraw(tx, row.digest, name, f"its command was run again, as {report.suite}")
@@ -86,6 +83,14 @@ def record_eval(
         shortfall = tally.shortfall(context.catalog.snapshot(tx).policy.evals)
     gaps = list(islice((case for case in report.cases if case.status in ("failed", "errored")), _MOST_GAPS))
     return RecordedEval(row.id, row.digest, report.suite, tally, shortfall is None, shortfall, gaps)
+
+
+def check_is_of(report: Report, release: ReleaseRow) -> None:
+    if report.release_digest not in (None, release.digest):
+        raise Refused(
+            f"the report is of {report.release_digest}, and {release.id} is {release.digest}",
+            hint=f"Run the eval on this release: `backstay eval run {release.id} -- COMMAND`.",
+        )
 
 
 @operation(Role.OPERATOR)
@@ -153,7 +158,23 @@ def run_eval(
     suite: str | None = None,
     keep: Collection[str] = (),
 ) -> RecordedEval:
-    """Runs a command on a checkout, on the caller's side, with writes recorded but not sent; and records its result.
+    """Runs a command as `run_suite` does, and records its result."""
+    found, unsent = run_suite(backend, release_id, command, project=project, report=report, suite=suite, keep=keep)
+    recorded = backend.call(record_eval, release_id, found, False, digest_value([*command, suite]))
+    return replace(recorded, unsent=unsent)
+
+
+def run_suite(
+    backend: Backend,
+    release_id: str,
+    command: Sequence[str],
+    *,
+    project: Path | None = None,
+    report: Path | None = None,
+    suite: str | None = None,
+    keep: Collection[str] = (),
+) -> tuple[Report, int]:
+    """Runs a command on a checkout, on the caller's side. Returns its report, and how many writes it left unsent.
 
     `project` is the manifest's folder, whose other files the command may use. `keep` names credentials not to withhold.
     """
@@ -176,6 +197,4 @@ def run_eval(
             found = run_command(release, folder, scratch / "eval.db", command, report, keep)
             with store.read(backend.agent) as tx:
                 unsent = intents.count_writes(tx, release.id).get(Outcome.SUCCEEDED, 0)
-    ran = digest_value([*command, suite])
-    recorded = backend.call(record_eval, release.id, replace(found, suite=suite or found.suite), False, ran)
-    return replace(recorded, unsent=unsent)
+    return replace(found, suite=suite or found.suite), unsent

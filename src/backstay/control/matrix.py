@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from backstay.control.known_good import check_evals, eval_results
-from backstay.control.mix_hazards import mix_hazards, prompt_conflicts
+from backstay.control.mix_hazards import prompt_hazards
 from backstay.control.releases import changed_components
 from backstay.core.changes import Changes
 from backstay.core.mixes import Conflict, is_named, structural_conflicts
@@ -13,8 +13,6 @@ from backstay.engine.catalog import Catalog
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import releases
 from backstay.store.transaction import Transaction
-
-__all__ = ["Matrix", "Mix", "Pair", "matrix", "mix_hazards", "pair_of"]
 
 MOST_LISTED = 4096
 
@@ -41,8 +39,9 @@ class Pair(Record, frozen=True):
         )
         return (one, other) if conflict.first == self.second else (other, one)
 
-    def changes(self, components: list[str]) -> Changes:
-        return Changes(len(components), [self.sides(conflict, components) for conflict in self.conflicts])
+    def changes(self, components: list[str], *, avoid_hazards: bool = False) -> Changes:
+        ties = self.conflicts + self.hazards * avoid_hazards
+        return Changes(len(components), [self.sides(tie, components) for tie in ties])
 
     def sources(self, changes: int, components: list[str]) -> dict[str, str]:
         return {name: self.second if changes >> index & 1 else self.first for index, name in enumerate(components)}
@@ -122,15 +121,10 @@ def pair_of(tx: Transaction, catalog: Catalog, first: str, second: str) -> tuple
     """With the stored releases that are mixes of the two, by their changes."""
     ours, theirs = catalog.release(tx, first), catalog.release(tx, second)
     components = changed_components(ours.spec, theirs.spec)
-    pair = Pair(ours.id, theirs.id, components, [*structural_conflicts(ours.id, ours.spec, theirs.id, theirs.spec)], [])
-    stored = _stored_mixes(tx, catalog, pair)
-    thresholds = catalog.snapshot(tx).policy.evals
-    passed = [changes for changes, release in stored.items() if not check_evals(tx, release, thresholds).blocks]
-    for conflict, is_proof in (*prompt_conflicts(tx, ours, theirs), *prompt_conflicts(tx, theirs, ours)):
-        # One mix that passes with this prompt and this tool shows that the model copes.
-        is_proof = is_proof and not any(_meets(changes, *pair.sides(conflict, components)) for changes in passed)
-        (pair.conflicts if is_proof else pair.hazards).append(conflict)
-    return pair, stored
+    conflicts = [*structural_conflicts(ours.id, ours.spec, theirs.id, theirs.spec)]
+    hazards = [*prompt_hazards(tx, ours, theirs), *prompt_hazards(tx, theirs, ours)]
+    pair = Pair(ours.id, theirs.id, components, conflicts, hazards)
+    return pair, _stored_mixes(tx, catalog, pair)
 
 
 def _meets(changes: int, taken: int, kept: int) -> bool:
@@ -138,8 +132,9 @@ def _meets(changes: int, taken: int, kept: int) -> bool:
 
 
 def _independent(pair: Pair, declared: list[str]) -> list[str]:
-    """A declaration doesn't outweigh proof."""
-    bound = {name for one in pair.conflicts for name in (*one.first_components, *one.second_components)}
+    """A declaration doesn't hide a conflict, nor a call that a tool rejects."""
+    ties = pair.conflicts + [hazard for hazard in pair.hazards if hazard.witness is not None]
+    bound = {name for one in ties for name in (*one.first_components, *one.second_components)}
     return [name for name in pair.components if is_named(name, declared) and name not in bound]
 
 

@@ -89,40 +89,29 @@ def _always_carried(tx: Transaction, earlier: list[Release], tool: str, argument
     return ""
 
 
-def prompt_conflicts(tx: Transaction, ours: Release, theirs: Release) -> Iterator[tuple[Conflict, bool]]:
-    """Our prompts against their tools, and whether each is proof.
+def prompt_hazards(tx: Transaction, ours: Release, theirs: Release) -> Iterator[Conflict]:
+    """Our prompts against their tools. None is proof: a model also reads the tools' schemas, and may cope."""
+    prompts = sorted(
+        name for name in ours.prompts | theirs.prompts if ours.prompts.get(name) != theirs.prompts.get(name)
+    )
 
-    A model also reads the tool's schema, so a rejected call is proof only if the prompts themselves differ over
-    the argument or the tool in question.
-    """
-    prompts = {name for name in ours.prompts | theirs.prompts if ours.prompts.get(name) != theirs.prompts.get(name)}
-
-    def naming(word: str, who: Release, other: Release) -> list[str]:
-        return [name for name in sorted(prompts) if _names(who, name, word) and not _names(other, name, word)]
-
-    def conflict(names: list[str], tool: str, reason: str, witness: Any = None, call: str | None = None) -> Conflict:
-        components = [f"prompts.{name}" for name in dict.fromkeys(names)]
+    def hazard(names: list[str], tool: str, reason: str, witness: Any = None, call: str | None = None) -> Conflict:
+        components = [f"prompts.{name}" for name in names]
         return Conflict(ours.id, components, theirs.id, [f"tools.{tool}"], reason, witness, call)
 
     for tool, our_tool in ours.spec.tools.items() if prompts else ():
         if tool not in theirs.spec.tools:
-            if tied := naming(tool, ours, theirs):
-                yield conflict(tied, tool, f"{ours.id}'s prompt names {tool}, which {theirs.id} lacks"), True
+            if naming := [name for name in prompts if _mentions(ours.prompts.get(name, ""), tool)]:
+                yield hazard(naming, tool, f"{ours.id}'s prompt names {tool}, which {theirs.id} lacks")
             continue
         written, read = our_tool.schema, theirs.spec.tools[tool].schema
         if written == read or (check := _check(written, read)) is None:
             continue
         if check.verdict == "incompatible":
-            needed = set(read.get("required", ())) - set(written.get("required", ()))
-            refused = _arguments(written) - _arguments(read) if read.get("additionalProperties") is False else set()
-            # Another of our prompts may say what this one leaves out.
-            tied = [n for word in sorted(needed) if not _any_names(ours.spec, word) for n in naming(word, theirs, ours)]
-            tied += [name for word in sorted(refused) for name in naming(word, ours, theirs)]
-            evidence = check.witness, _rejected_call(tx, ours.id, tool, read)
             reason = _rejection(check, read, theirs.id, tool)
-            yield conflict(tied or sorted(prompts), tool, reason, *evidence), bool(tied)
-        for hazard in check.hazards:
-            yield conflict(sorted(prompts), tool, _in_our_words(hazard.message, ours.id, theirs.id)), False
+            yield hazard(prompts, tool, reason, check.witness, _rejected_call(tx, ours.id, tool, read))
+        for found in check.hazards:
+            yield hazard(prompts, tool, _in_our_words(found.message, ours.id, theirs.id))
 
 
 def _check(written: Schema, read: Schema) -> "SchemaCheck | None":
@@ -160,10 +149,6 @@ def _arguments(schema: Schema) -> set[str]:
 
 def _any_names(spec: Spec, word: str) -> bool:
     return any(_mentions(prompt.text, word) for prompt in spec.prompts.values())
-
-
-def _names(release: Release, prompt: str, word: str) -> bool:
-    return prompt in release.spec.prompts and _mentions(release.spec.prompts[prompt].text, word)
 
 
 def _mentions(text: str, word: str) -> bool:

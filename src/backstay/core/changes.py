@@ -79,14 +79,15 @@ class Changes:
             raise _TooTangled
         return group
 
-    def find_cause(self) -> Search:
-        """A smallest closed set that fails, given that no changes pass and all of them fail.
+    def find_cause(self, within: int | None = None) -> Search:
+        """A smallest closed set that fails, given that no changes pass and that all of them, or `within`, fail.
 
         It assumes that adding changes to a set that fails doesn't mend it. It may yield a set twice.
         """
-        cause = blamed = yield from self._minimal(self.all)
+        failing = self.all if within is None else within
+        cause = blamed = yield from self._minimal(failing)
         # A smaller cause would be missed if this one merely came first.
-        while cause.bit_count() > 1 and (rest := self.without(blamed)) and (yield rest):
+        while cause.bit_count() > 1 and (rest := failing & self.without(blamed)) and (yield rest):
             other = yield from self._minimal(rest)
             cause, blamed = min(cause, other, key=int.bit_count), blamed | other
         return cause

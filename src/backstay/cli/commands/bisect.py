@@ -1,4 +1,3 @@
-from functools import partial
 from pathlib import Path
 
 import click
@@ -6,7 +5,8 @@ import click
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.bisect import Bisection, Trial, bisect
-from backstay.control.evals import run_eval
+from backstay.control.evals import run_suite
+from backstay.core.evals import Report
 from backstay.core.wording import plural
 
 
@@ -31,10 +31,14 @@ def command(
 ) -> None:
     """Find the smallest set of changes from A to B that makes an eval fail.
 
-    It runs COMMAND on a few mixes, as `eval run` does, and skips those that can't work.
+    It runs COMMAND on a few mixes, as `eval run` does, and skips those that can't work. Its results count
+    for no gate.
     """
     project = shell.manifest.parent if shell.manifest else None
-    evaluate = partial(run_eval, shell.backend, command=words, project=project, report=report, suite=suite, keep=keep)
+
+    def evaluate(release: str) -> Report:
+        return run_suite(shell.backend, release, words, project=project, report=report, suite=suite, keep=keep)[0]
+
     for found in bisect(shell.backend, good, bad, words, evaluate, suite=suite, reuse=not fresh):
         if isinstance(found, Trial):
             _render_trial(found, good, bad, err=shell.as_json)
@@ -56,7 +60,7 @@ def _render(found: Bisection) -> None:
     output.line(f"The regression comes from {found.bad}'s {' and '.join(found.cause)}{together}.", bold=True)
     for conflict in found.bound:
         names = dict.fromkeys((*conflict.first_components, *conflict.second_components))
-        output.line(f"  {' and '.join(names)} can't be tried apart: {conflict.reason}")
+        output.line(f"  {' and '.join(names)} can't be told apart: {conflict.reason}")
     mixes = f"{2 ** len(found.components):,}" if len(found.components) <= 40 else f"2^{len(found.components)}"
     output.line(f"It took {plural(found.runs, 'run')} of the eval, for {mixes} tuples.")
     steps = f"`backstay release diff {found.good} {found.release}` shows it."
