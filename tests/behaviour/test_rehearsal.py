@@ -4,7 +4,9 @@ import sqlite3
 import sys
 from contextlib import closing
 
+from backstay.control import promotion
 from tests.support.project import CASES, cases, schema
+from tests.support.shipping import promote
 from tests.support.versions import BOTH_STORES, ONE_STORE, READER, active, save
 
 WORSE = ("--reason", "it got worse")
@@ -53,7 +55,7 @@ def test_d8_the_older_runtime_rejects_a_migrated_config(project):
 @BOTH_STORES
 def test_d10_a_candidate_that_fails_on_saved_threads_is_not_promoted(project):
     project.ship()
-    save(project.connect(), "thread-1", {"finished": []})
+    save(project.connect(), "thread-1", {"finished": []}, finish=True)
     project.write("reading.py", READER)
     said = refused_promotion(project, contract={"state": {"reader": "reading:read"}})
     assert "run thread-1" in said
@@ -86,6 +88,26 @@ def test_an_outside_check_gets_a_copy_of_a_live_database_and_must_be_able_to_fai
         assert live.execute("SELECT count(*) FROM threads").fetchall() == [(1,)]
     said = refused_promotion(project, contract={"checks": {"threads": check | {"python": "threads:lenient"}}})
     assert "proves nothing" in said
+
+
+@ONE_STORE
+def test_a_check_whose_state_is_elsewhere_has_not_passed(project):
+    project.write("threads.py", THREADS)
+    contract = {"checks": {"threads": {"python": "threads:lenient", "path": "threads.db"}}}
+    project.ship(contract=contract)
+    assert "--state threads=PATH" in refused_promotion(project, contract=contract)
+    promote(project, "r2", "--state", f"threads={project.write('../fetched.db', '')}")
+    assert "there is no" in project.cli("rollback", *WORSE, status=1).output
+    project.cli("rollback", "--state", "threads=none", *WORSE)
+    assert "waived check threads" in project.cli("report", "r2").output
+
+
+@ONE_STORE
+def test_state_saved_while_a_promotion_is_checked_is_seen_under_the_lock(project, monkeypatch):
+    project.ship()
+    agent = project.connect()
+    monkeypatch.setattr(promotion, "notices", lambda *_: save(agent, "late", {}, finish=True) or ())
+    assert "run late" in refused_promotion(project, contract={"state": {"writes": 2, "reads": [2]}})
 
 
 @BOTH_STORES

@@ -1,7 +1,9 @@
 """Rolling back: the plan, its refusals, and what happens to work in flight."""
 
+import re
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -9,6 +11,7 @@ import backstay
 from backstay.client import open_backend
 from backstay.control import rollback as rolling
 from backstay.control.rollback_plan import Request
+from backstay.store.sqlite import SqliteConnection
 from tests.support.project import AGENT, MODEL, cases
 from tests.support.versions import (
     BOTH_STORES,
@@ -141,17 +144,28 @@ def test_a_run_that_outlasts_its_drain_is_refused_and_has_a_way_forward(project)
 
 
 @BOTH_STORES
-def test_finished_runs_count_once_the_agent_continues_runs(project):
+def test_a7_the_state_of_a_finished_run_counts_since_it_may_be_continued(project):
     agent = ship_two_versions(project)
     save(agent, "chat", {"finished": []}, finish=True)
-    assert "will refuse to continue them" in project.cli("rollback", "--dry-run").output
+    assert "run chat" in project.cli("rollback", *WORSE, status=1).output
+    drain = ("rollback", "--in-flight", "drain", "--dry-run")
+    assert "will refuse to continue them" in project.cli(*drain).output
     save(agent, "chat", {"finished": ["a"]}, finish=True, again="continue")
-    project.cli("rollback", *WORSE, status=1)
+    project.cli(*drain, status=1)
     project.cli("rollback", "--park", *WORSE)
     assert project.run_status("chat") == "PARKED"
     project.cli("state", "reset", "chat", *WORSE)
     project.cli("runs", "unpark", "chat")
     assert project.run_status("chat") == "FINISHED"
+
+
+@ONE_STORE
+def test_a6_work_that_is_done_is_in_no_queue(project):
+    agent = ship_two_versions(project, "queue")
+    agent.submit("job", {"finished": []})
+    with agent.run("job"):
+        pass
+    project.cli("rollback", *WORSE)
 
 
 @OVER_HTTP
@@ -162,7 +176,7 @@ def test_what_the_rollback_left_out_is_refused_at_entry_by_schema_and_by_reader(
     agent = project.connect()
     for run_id, state in {"schema": {"done": "two"}, "reader": {"done": -1}, "good": {"done": 2}}.items():
         save(agent, run_id, state, finish=True)
-    project.cli("rollback", *WORSE)
+    project.cli("rollback", "--in-flight", "drain", *WORSE)
     before = everything(project)
     for run_id, why in {"schema": 'is not of type "integer"', "reader": "negative"}.items():
         with pytest.raises(backstay.Refused, match=why), agent.run(run_id, again="continue"):
@@ -236,7 +250,8 @@ def test_two_operators_go_back_one_step(project, backend, monkeypatch):
     assert not rolling.roll_back(backend, Request(), "typed before it landed", asked_ago=60).applied
     monkeypatch.setenv("BACKSTAY_ACTOR", "someone else")
     other = open_backend(AGENT, project.database_url)
-    assert "rolled back to r2" in rolling.roll_back(other, Request(), "a moment later").done_already
+    with pytest.raises(backstay.Refused, match=r"rolled back to r2(.|\n)*`backstay rollback r1 "):
+        rolling.roll_back(other, Request(), "a moment later")
     other.close()
     assert active(project) == "r2"
     assert rolling.roll_back(backend, Request(), "still bad").target == "r1"
@@ -248,20 +263,39 @@ def test_two_operators_go_back_one_step(project, backend, monkeypatch):
 @BOTH_STORES
 def test_state_written_between_check_and_switch_does_not_slip_through(project, backend, monkeypatch, ship):
     agent = ship(project)
-    writes = iter(["late"])
-    before_each_switch(monkeypatch, lambda: [save(agent, run_id, {"finished": []}) for run_id in writes])
-    with pytest.raises(backstay.Refused, match=r"can't read 1 record\n.*run late"):
+    monkeypatch.setattr(rolling, "_SAVES_WAIT_SECONDS", 0)
+    before_each_switch(monkeypatch, lambda: save(agent, "late", {"finished": []}))
+    with pytest.raises(backstay.Refused, match=r"1 record.*\n.*run late"):
         rolling.roll_back(backend, Request(), "worse")
-    assert active(project) == "r2"
+    assert (active(project), project.run_status("late")) == ("r2", "INTERRUPTED")
+
+
+def test_saves_wait_for_the_last_check_and_a_refusal_loses_none(project, backend):
+    project.ship()
+    agent = project.connect()
+    backend.call(rolling.make_saves_wait, True)
+    with ThreadPoolExecutor() as pool:
+        writes = [pool.submit(save, agent, "night", {"done": 1}), pool.submit(agent.submit, "job", {})]
+        assert not wait(writes, timeout=0.3).done
+        backend.call(rolling.make_saves_wait, False)
+    assert project.json("state", "show", "night")["state"] == {"done": 1}
+    assert project.run_status("job") == "QUEUED"
 
 
 @ONE_STORE
-def test_busy_workers_cannot_starve_a_rollback(project, backend, monkeypatch):
-    agent = ship_with_reader(project)
-    states = iter([{"done": 1}, {"done": 2}, {"finished": []}])
-    before_each_switch(monkeypatch, lambda: save(agent, "busy", next(states)))
-    plan = rolling.roll_back(backend, Request(), "worse")
-    assert (plan.applied, plan.parked, project.run_status("busy")) == (True, 1, "PARKED")
+def test_neither_a_rollback_nor_status_reads_every_effect(project, monkeypatch):
+    ship_two_versions(project)
+    query, plans = SqliteConnection.query, set()
+
+    def explained(self, sql, params):
+        plans.update((row[3], sql) for row in query(self, f"EXPLAIN QUERY PLAN {sql}", params))
+        return query(self, sql, params)
+
+    monkeypatch.setattr(SqliteConnection, "query", explained)
+    for command in (["halt", *WORSE], ["rollback", *WORSE], ["status"]):
+        project.cli(*command)
+    assert any("intents_open" in plan for plan, _ in plans)
+    assert [sql for plan, sql in plans if re.search(r"(intents|runs) USING PRIMARY KEY \(agent=\?\)", plan)] == []
 
 
 @BOTH_STORES

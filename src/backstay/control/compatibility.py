@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from backstay.control.rehearsal import Rehearser, has_outside_checks
+from backstay.control.rehearsal import Rehearser, States, has_outside_checks
 from backstay.control.survey import Group, Survey
 from backstay.core.checks import Check
 from backstay.core.release import Release
@@ -25,22 +25,26 @@ FRESH_SECONDS = 900
 Status = Literal["passed", "failed", "warning"]
 
 
-def prepare(backend: Backend, release_id: str) -> None:
+def prepare(backend: Backend, release_id: str, states: States | None = None) -> None:
     """On the operator's side, before a promotion. It starts no process unless the release has code to rehearse."""
-    with Rehearser(backend, release_id) as rehearser:
+    with Rehearser(backend, release_id, states=states) as rehearser:
         rehearser.run()
         rehearser.catch_up()
 
 
-def check_forward(tx: Transaction, catalog: Catalog, release: Release, stage: Stage) -> list[Check]:
+def survey_forward(catalog: Catalog, release: Release) -> Survey:
     """A canary is held to what the release will need once it is active."""
-    groups = Survey(catalog, release, release.spec.contract.in_flight).look(tx).groups()
+    return Survey(catalog, release, release.spec.contract.in_flight)
+
+
+def check_forward(tx: Transaction, catalog: Catalog, survey: Survey) -> list[Check]:
+    release, groups = survey.target, survey.refresh(tx).groups()
     # Busy workers always save something after the rehearsal. Those records are read when their runs are entered.
     rehearsed = stored.rehearsed(tx, release.id)
     lenient = bool(rehearsed and tx.now - rehearsed.read_until < FRESH_SECONDS)
     ways = [
         f"Set those runs aside: `backstay runs park --unreadable-by {release.id} --reason TEXT`.",
-        "Or make a release that reads them, or whose contract says `in_flight: drain`.",
+        "Or make a release that reads them" + ", or that has `in_flight: drain`" * survey.could_drain() + ".",
     ]
     checks = record_checks(release, groups, ways, unread="warning" if lenient else "failed")
     # Unlike the target of a rollback, a candidate can still be mended.
@@ -56,10 +60,11 @@ def check_forward(tx: Transaction, catalog: Catalog, release: Release, stage: St
     ]
     gaps = [check for check in named if check.status != "passed"]
     passed = Check(GATE, "passed", "\n".join(check.detail for check in named))
-    return [replace(check, name=GATE) for check in gaps] or [passed]
+    # The ledger names what was waived, and that is never the whole gate.
+    return [check if check.status == "waived" else replace(check, name=GATE) for check in gaps] or [passed]
 
 
-def before_promotion(tx: Transaction, catalog: Catalog, release: Release, stage: Stage) -> None:
+def before_promotion(tx: Transaction, catalog: Catalog, release: Release) -> None:
     """Takes a snapshot before a release that changes the state version first goes live. Call it before any change."""
     active = _active(tx, catalog)
     if active is None or any(row.id == release.id for row in releases.live(tx)):
@@ -127,7 +132,7 @@ def record_checks(
             status, lead, fix = unreadable, f"{target.id} can't read {count}", [*ways, *bridge]
         elif group.verdict == "unread":
             status, lead = unread, f"{count} not rehearsed"
-            lead += "; a worker checks each before it is handed over" * (unread != "failed")
+            lead += " yet; each is checked before it is handed over" * (unread != "failed")
             fix = [f"Run `backstay rehearse {target.id}` where its code loads.", *ways] if unread == "failed" else []
         elif group.verdict == "restarted":
             status, lead, fix = "warning", f"a bridge declined {count}, so their runs start again with no state", []

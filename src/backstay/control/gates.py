@@ -6,15 +6,15 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from backstay.control.canary import report_on_canary
-from backstay.control.compatibility import check_forward
+from backstay.control.compatibility import check_forward, survey_forward
 from backstay.control.known_good import check_evals, check_pinned, known_good
 from backstay.control.probes import check_probes
+from backstay.control.survey import Survey
 from backstay.control.validation import check_validation
 from backstay.core.canary import Scope
 from backstay.core.checks import Check, waive
 from backstay.core.models import retirement
 from backstay.core.release import Release
-from backstay.core.snapshot import Stage
 from backstay.core.widening import widenings
 from backstay.core.wording import plural
 from backstay.core.workers import Worker, cannot_serve
@@ -28,7 +28,12 @@ _MOST_WORKERS_NAMED = 3
 
 
 def gates(
-    tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None, waived: Collection[str]
+    tx: Transaction,
+    catalog: Catalog,
+    release: Release,
+    scope: Scope | None,
+    waived: Collection[str],
+    survey: Survey | None = None,
 ) -> list[Check]:
     """With a scope, for a canary. Without one, for making the release active."""
     policy = catalog.snapshot(tx).policy
@@ -40,7 +45,7 @@ def gates(
     }
     checks = [
         check_validation(tx, catalog, release),
-        *check_forward(tx, catalog, release, Stage.CANARY if scope else Stage.ACTIVE),
+        *check_forward(tx, catalog, survey or survey_forward(catalog, release)),
         *(
             check() if getattr(policy.gates, name) else Check(name, "off", "the policy turns this gate off")
             for name, check in optional.items()

@@ -10,7 +10,9 @@ from backstay.control.canary import recorded_step
 from backstay.control.gates import WAIVABLE_GATES, gates, notices
 from backstay.control.mix_hazards import mix_hazards
 from backstay.control.probes import run_probes
+from backstay.control.rehearsal import States
 from backstay.control.stages import make_live, on_the_wire, supersede
+from backstay.control.survey import Survey
 from backstay.control.switches import show_policy
 from backstay.control.upkeep import catch_up
 from backstay.control.validation import validate_release
@@ -54,6 +56,7 @@ def prepare_and_promote(
     waive: Collection[str] = (),
     reason: str | None = None,
     probes_file: Path | None = None,
+    states: States | None = None,
     dry_run: bool = False,
 ) -> Promotion:
     """Gathers, on the caller's side, what evidence it can, and then promotes. A scope makes it a canary.
@@ -63,7 +66,7 @@ def prepare_and_promote(
     _check_request(scope, waive, reason, dry_run)
     release_id = backend.call(get_release, release).id
     validate_release(backend, release_id)
-    compatibility.prepare(backend, release_id)
+    compatibility.prepare(backend, release_id, states)
     if "probe" not in waive and backend.call(show_policy).policy.gates.probe:
         run_probes(backend, release_id, probes_file)
     return backend.call(promote, release_id, tuple(waive), reason, scope, dry_run)
@@ -81,14 +84,16 @@ def promote(
     """Make a release active or, with a scope, a canary, if the evidence on record passes every gate."""
     reason = _check_request(scope, waive, reason, dry_run)
     catch_up(context)
-    # A refusal needs no lock, and so holds up no dispatch.
     with context.read() as tx:
         target = context.catalog.release(tx, release)
+    survey = compatibility.survey_forward(context.catalog, target).look_ahead(context)
+    # A refusal needs no lock, and so holds up no dispatch.
+    with context.read() as tx:
         remarks = [*notices(tx, context.catalog, target), *mix_hazards(tx, context.catalog, target)]
-        plan = plan_promotion(tx, context.catalog, target, scope, waive)
+        plan = plan_promotion(tx, context.catalog, target, scope, waive, survey)
     if plan.allowed and not dry_run:
         with context.write() as tx:
-            plan = plan_promotion(tx, context.catalog, target, scope, waive)
+            plan = plan_promotion(tx, context.catalog, target, scope, waive, survey)
             if plan.allowed:
                 plan = carry_out(tx, context.catalog, plan, waive, reason)
     plan = replace(plan, checks=plan.checks + remarks)
@@ -98,12 +103,17 @@ def promote(
 
 
 def plan_promotion(
-    tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None, waive: Collection[str]
+    tx: Transaction,
+    catalog: Catalog,
+    release: Release,
+    scope: Scope | None,
+    waive: Collection[str],
+    survey: Survey | None = None,
 ) -> Promotion:
     snapshot = catalog.snapshot(tx)
     if scope:
         _check_room_for_canary(snapshot, release.id)
-    checks = gates(tx, catalog, release, scope, waive)
+    checks = gates(tx, catalog, release, scope, waive, survey)
     return Promotion(
         release=release.id,
         stage=Stage.CANARY if scope else Stage.ACTIVE,
@@ -124,7 +134,7 @@ def carry_out(
     if is_there and (plan.scope is None or set(waive) <= set(recorded_step(tx, row.id, 0)[0].waivers)):
         return plan
     drain_seconds = catalog.snapshot(tx).policy.drain_timeout
-    compatibility.before_promotion(tx, catalog, catalog.release(tx, row.id), plan.stage)
+    compatibility.before_promotion(tx, catalog, catalog.release(tx, row.id))
     epoch = agents.raise_epoch(tx)
     others = [] if plan.scope else [other for other in releases.live(tx) if other.id != row.id]
     superseded = {other.id: supersede(tx, other, plan.in_flight, drain_seconds) for other in others}

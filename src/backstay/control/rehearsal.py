@@ -9,16 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from backstay.control.survey import doubted_writers
+from backstay.control.survey import doubted_writers, settled_time
 from backstay.core.checks import Check
 from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
 from backstay.core.record import Record
 from backstay.core.release import Spec
+from backstay.core.snapshot import Stage
 from backstay.core.stored import KINDS, Bridge, Declared, Kind, Pending, Reading, Stored, format_of, stamp_of
 from backstay.core.values import MIB, decode, storable, to_text
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_bundle
-from backstay.store import bridges, events, stored
+from backstay.store import bridges, events, releases, stored
 from backstay.store.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ _PAGE_RECORDS = 4000
 _PAGE_BYTES = 4 * MIB
 _LATEST_CALLS = 1000
 
+States = Mapping[str, Path | None]
+"""By check, where this machine has the state outside Backstay. None is the operator's word that there is none."""
+
 
 class Needs(Record, frozen=True):
     release: str
@@ -35,6 +39,8 @@ class Needs(Record, frozen=True):
     """The kinds of record that another release wrote, and that this one has a reader for."""
     bridges: list[Bridge]
     outside: bool
+    is_first: bool
+    """No other release has ever been live."""
 
 
 class Page(Record, frozen=True):
@@ -58,13 +64,8 @@ def rehearsal_needs(context: Context, release: str) -> Needs:
             if (format := format_of(target.spec, kind)).reader
             and doubted_writers(tx, context.catalog, Declared(target.id, format), kind)
         ]
-        return Needs(target.id, readers, bridges.in_use(tx, target.id), has_outside_checks(target.spec))
-
-
-def settled_time(context: Context) -> float:
-    """Every record with an earlier time has been committed, since its writer held the lock."""
-    with context.write() as tx:
-        return tx.now
+        is_first = all(row.id == target.id or row.stage == Stage.CANDIDATE for row in releases.every(tx))
+        return Needs(target.id, readers, bridges.in_use(tx, target.id), has_outside_checks(target.spec), is_first)
 
 
 @operation(Role.CI)
@@ -203,11 +204,9 @@ def pages(backend: Backend, release: str, source: Kind | list[Bridge], since: fl
 
 
 class Rehearser:
-    """One rehearsal of one release. `states` says, by check, where this machine has the state outside Backstay."""
+    """One rehearsal of one release."""
 
-    def __init__(
-        self, backend: Backend, release: str, root: Path | None = None, states: Mapping[str, Path] | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, release: str, root: Path | None = None, states: States | None = None) -> None:
         self._backend = backend
         self._root = root
         self._states = states or {}
@@ -241,7 +240,7 @@ class Rehearser:
         if needs.outside or self._states:
             from backstay.evidence.rehearsal_outside import run_checks
 
-            checks += run_checks(self.bench, self._root, self._states)
+            checks += run_checks(self.bench, self._root, self._states, is_first=needs.is_first)
         if needs.readers or needs.bridges:
             checks += self._read()
         if self.read and self.has_read:

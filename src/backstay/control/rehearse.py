@@ -1,10 +1,9 @@
 """`rehearse R`: everything that can be tried of a release on what has really happened, with nothing sent."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from backstay.control.compatibility import record_checks, rehearsal_checks
-from backstay.control.rehearsal import Rehearser, recorded_calls
+from backstay.control.rehearsal import Rehearser, States, recorded_calls
 from backstay.control.survey import Group, audit
 from backstay.core.checks import Check
 from backstay.core.record import Record
@@ -21,9 +20,7 @@ class Rehearsal(Record, frozen=True):
     records: list[Group]
 
 
-def rehearse(
-    backend: Backend, release: str, root: Path | None = None, states: Mapping[str, Path] | None = None
-) -> Rehearsal:
+def rehearse(backend: Backend, release: str, root: Path | None = None, states: States | None = None) -> Rehearsal:
     """Runs on the caller's side, and records the result as evidence."""
     from backstay.evidence.rehearsal_calls import check_calls
 

@@ -1,14 +1,14 @@
 """Rolling back, as a whole, to a release that is known to work and that can read today's state."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from backstay.control.known_good import PARTS, known_good
-from backstay.control.rehearsal import Rehearser, settled_time
+from backstay.control.rehearsal import Rehearser, States
 from backstay.control.rollback_plan import (
     Choice,
     Plan,
@@ -19,7 +19,7 @@ from backstay.control.rollback_plan import (
     to_park,
     with_standing,
 )
-from backstay.control.runs import park, park_in_batches, park_runs
+from backstay.control.runs import park, park_in_batches
 from backstay.control.stages import make_live, supersede
 from backstay.control.survey import Survey
 from backstay.control.upkeep import catch_up
@@ -30,14 +30,15 @@ from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.release import InFlight
 from backstay.core.snapshot import Stage
 from backstay.core.values import checked_reason
-from backstay.engine.catalog import find_release
+from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.operations import Backend, Context, Role, operation
-from backstay.store import agents, events, releases, stored
+from backstay.store import agents, events, releases
 from backstay.store.transaction import Transaction
 
 SAME_INCIDENT_SECONDS = 300
-"""For this long after someone else's rollback, one that names no target is taken to be that same rollback."""
-_TRIES_BEFORE_DEFERRING = 2
+"""For this long after someone else's rollback, one that names no target may well mean that same rollback."""
+_SAVES_WAIT_SECONDS = 5.0
+"""Well inside the time that a worker gives the server to answer."""
 
 
 def roll_back(
@@ -47,7 +48,7 @@ def roll_back(
     *,
     dry_run: bool = False,
     root: Path | None = None,
-    states: Mapping[str, Path] | None = None,
+    states: States | None = None,
     asked_ago: float = 0,
 ) -> Plan:
     """The whole procedure, on the operator's side. A dry run returns the plan even if it would be refused."""
@@ -61,31 +62,25 @@ def roll_back(
         rehearser.run()
         if dry_run:
             return backend.call(plan_rollback, replace(request, unread="defer" if rehearser.has_read else None), choice)
-        for _ in range(_TRIES_BEFORE_DEFERRING):
+        if not rehearser.has_read:
+            return backend.call(apply_rollback, request, choice, reason)
+        # The target's code can't run under the lock, so the writers wait while it reads their last records.
+        rehearser.catch_up()
+        backend.call(make_saves_wait, True)
+        try:
             rehearser.catch_up()
-            if not rehearser.has_read:
-                return backend.call(apply_rollback, request, choice, reason)
-            try:
-                return backend.call(apply_rollback, replace(request, unread="refuse"), choice, reason)
-            except Refused as refusal:
-                if not _is_only_behind(refusal):
-                    raise
-        # Workers save faster than we read. No run is entered before its records are checked, so the last few can wait
-        # until the switch has stopped their writers.
-        plan = backend.call(apply_rollback, replace(request, unread="defer"), choice, reason)
-        with _after_the_switch(plan):
-            rehearser.catch_up()
-            parked = backend.call(park_runs, reason, unreadable_by=plan.target)
-    return replace(plan, parked=plan.parked + parked.count)
+            return backend.call(apply_rollback, request, choice, reason)
+        finally:
+            # The wait also ends by itself.
+            with suppress(StoreUnavailable):
+                backend.call(make_saves_wait, False)
 
 
-def _is_only_behind(refusal: Refused) -> bool:
-    """Whether nothing stands in the way but records written since the rehearsal."""
-    if "plan" not in (refusal.details or ()):
-        return False
-    plan = msgspec.convert(msgspec.to_builtins(refusal.details["plan"]), Plan)
-    behind = any((group.verdict, group.fate) == ("unread", "read") for group in plan.records)
-    return behind and sum(check.blocks for check in plan.checks) == 1
+@operation(Role.OPERATOR)
+def make_saves_wait(context: Context, wait: bool) -> None:
+    """Hold up saving and queuing for a few seconds, or let them go on. Nothing is refused or lost."""
+    with context.write() as tx:
+        agents.update(tx, saves_wait_until=tx.now + _SAVES_WAIT_SECONDS if wait else 0)
 
 
 @operation(Role.VIEWER)
@@ -101,55 +96,74 @@ def choose_target(context: Context, request: Request, asked_ago: float = 0) -> C
             return Choice(row.id, serving, unvalidated=row.activated_at_epoch is None)
         if Stage.CANARY in stages and Stage.ACTIVE in stages:
             return Choice(stages[Stage.ACTIVE], serving)
-        if who := _just_rolled_back(tx, context.actor, asked_ago):
-            return Choice(stages[Stage.ACTIVE], serving, done_already=who)
-        earlier = earlier_releases(tx)
-        if not earlier:
-            raise Refused("no earlier release was ever active", hint="`backstay halt --reason TEXT` stops all writes.")
-        passed_over: list[str] = []
-        for row in earlier:
-            checks = apply_waivers(known_good(tx, context.catalog, row), request.waive, PARTS)
-            if not (gaps := [check.detail for check in checks if check.blocks]):
-                return Choice(row.id, serving, passed_over)
-            passed_over.append(f"{row.id}: {'; '.join(gaps)}")
-        # None is known-good. The refusal names the likeliest: the latest that nobody has rolled back from.
-        for row in earlier:
-            if not row.revoked:
-                return Choice(row.id, serving)
-        raise Refused(
-            f"no earlier release is known-good: {'; '.join(passed_over[:5])}",
-            hint="`backstay halt --reason TEXT` stops all writes. To return to one anyway, add --waive revoked.",
-        )
+        ago, who = _last_rollback(tx)
+        said = f"{who} rolled back to {stages.get(Stage.ACTIVE)} {ago:.0f} s ago"
+        if ago < asked_ago:
+            return Choice(stages[Stage.ACTIVE], serving, done_already=said)
+        target, passed_over = _latest_good(tx, context.catalog, request)
+        if ago < SAME_INCIDENT_SECONDS and who != context.actor:
+            raise Refused(
+                f"{said}, so this would go back a second step, to {target}. Nothing changed",
+                hint=f"If that is what you want, name it: `backstay rollback {target} --reason TEXT`.",
+            )
+        return Choice(target, serving, passed_over)
+
+
+def _latest_good(tx: Transaction, catalog: Catalog, request: Request) -> tuple[str, list[str]]:
+    """With the later releases that it passed over, and why."""
+    earlier = earlier_releases(tx)
+    if not earlier:
+        raise Refused("no earlier release was ever active", hint="`backstay halt --reason TEXT` stops all writes.")
+    passed_over: list[str] = []
+    for row in earlier:
+        checks = apply_waivers(known_good(tx, catalog, row), request.waive, PARTS)
+        if not (gaps := [check.detail for check in checks if check.blocks]):
+            return row.id, passed_over
+        passed_over.append(f"{row.id}: {'; '.join(gaps)}")
+    # None is known-good. The refusal names the likeliest: the latest that nobody has rolled back from.
+    for row in earlier:
+        if not row.revoked:
+            return row.id, []
+    raise Refused(
+        f"no earlier release is known-good: {'; '.join(passed_over[:5])}",
+        hint="`backstay halt --reason TEXT` stops all writes. To return to one anyway, add --waive revoked.",
+    )
 
 
 def _serving(tx: Transaction) -> list[str]:
     return [f"{row.id} {row.stage}" for row in releases.live(tx) if row.stage != Stage.DRAINING]
 
 
-def _just_rolled_back(tx: Transaction, actor: str, asked_ago: float) -> str | None:
+def _last_rollback(tx: Transaction) -> tuple[float, str | None]:
+    """How many seconds ago it was made, and by whom. One that a promotion has followed doesn't count."""
     for last in events.of_agent(tx, ("promoted", "rolled_back"))[-1:]:
-        ago = tx.now - last.facts.get("store_time", 0)
-        if last.kind == "rolled_back" and ago < (asked_ago if last.actor == actor else SAME_INCIDENT_SECONDS):
-            return f"{last.actor} rolled back to {last.facts['release']} {max(ago, 0):.0f} s ago"
-    return None
+        if last.kind == "rolled_back":
+            return max(tx.now - last.facts["store_time"], 0), last.actor
+    return math.inf, None
 
 
 @operation(Role.VIEWER)
 def plan_rollback(context: Context, request: Request, choice: Choice | None = None) -> Plan:
     """What a rollback would do, and whether it would be allowed. It changes nothing."""
-    plan, _ = _prepare(context, request, choice or choose_target.function(context, request))
+    choice = choice or choose_target.function(context, request)
+    plan = _prepare(context, request, choice, _survey_for(context, request, choice))
     with context.read() as tx:
         return with_standing(tx, context.catalog, plan)
 
 
-def _prepare(context: Context, request: Request, choice: Choice) -> tuple[Plan, Survey]:
-    catalog = context.catalog
+def _survey_for(context: Context, request: Request, choice: Choice) -> Survey:
     with context.read() as tx:
-        survey = Survey(catalog, catalog.release(tx, choice.target), request.in_flight)
-        if done := _done_already(tx, choice):
-            return done, survey
-        plan = draft(tx, catalog, choice, request, survey.look(tx))
-        return (plan if plan.allowed else offer_alternative(tx, catalog, plan, request)), survey
+        return Survey(context.catalog, context.catalog.release(tx, choice.target), request.in_flight)
+
+
+def _prepare(context: Context, request: Request, choice: Choice, survey: Survey) -> Plan:
+    with context.read() as tx:
+        plan = _plan(tx, context.catalog, request, choice, survey)
+        return plan if plan.allowed else offer_alternative(tx, context.catalog, plan, request)
+
+
+def _plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choice, survey: Survey) -> Plan:
+    return _done_already(tx, choice) or draft(tx, catalog, choice, request, survey.refresh(tx))
 
 
 def _done_already(tx: Transaction, choice: Choice) -> Plan | None:
@@ -168,15 +182,12 @@ def _done_already(tx: Transaction, choice: Choice) -> Plan | None:
 @operation(Role.OPERATOR)
 def apply_rollback(context: Context, request: Request, choice: Choice, reason: str) -> Plan:
     """Make the chosen release active and revoke every other live one, all at once or not at all."""
-    reason = checked_reason(reason)
-    began = settled_time(context)
-    plan, survey = _prepare(context, request, choice)
+    reason, request = checked_reason(reason), replace(request, unread=None)
+    survey = _survey_for(context, request, choice).look_ahead(context)
+    plan = _prepare(context, request, choice, survey)
     if plan.allowed and not plan.done_already:
         with context.write() as tx:
-            # The long look was taken without the lock, so only what has been written since is looked at again.
-            plan = _done_already(tx, choice) or draft(
-                tx, context.catalog, choice, request, survey.look(tx, stored.touched_since(tx, began))
-            )
+            plan = _plan(tx, context.catalog, request, choice, survey)
             if plan.allowed and not plan.done_already:
                 plan = _switch(tx, context, plan, request, to_park(request, survey, finished=False), reason)
     try:

@@ -34,9 +34,8 @@ class Request(Record, frozen=True):
     in_flight: InFlight = "replan"
     waive: tuple[str, ...] = ()
     park: bool = False
-    unread: Literal["refuse", "defer"] | None = None
-    """For records written since the rehearsal. `defer` leaves them to the check that entering a run makes.
-    With neither, they are treated like unreadable ones."""
+    unread: Literal["defer"] | None = None
+    """Records written since the rehearsal count as unreadable, but a dry run leaves them to the real one."""
 
 
 class Choice(Record, frozen=True):
@@ -163,12 +162,11 @@ def _check_records(tx: Transaction, request: Request, survey: Survey) -> list[Ch
             f"Go back to the state of {last.id} ({last.reason}): `backstay state restore {last.id}`."
             for last in taken[-1:]
         ]
-    unread = request.unread == "defer" or (request.unread is None and request.park)
     checks = record_checks(
         survey.target,
         groups,
         ways,
-        unread="warning" if unread else "failed",
+        unread="warning" if request.unread or request.park else "failed",
         unreadable="warning" if request.park else "failed",
     )
     if request.park and (count := sum(len(to_park(request, survey, finished=flag)) for flag in (False, True))):

@@ -3,10 +3,12 @@
 from typing import Literal
 
 from backstay.control.canary import CanaryReport, PastVerdict, Step, recorded_step, report_on_canary
+from backstay.control.compatibility import survey_forward
 from backstay.control.gates import gates
 from backstay.control.promotion import carry_out, plan_promotion
 from backstay.control.runs import park_unreadable
 from backstay.control.stages import supersede
+from backstay.control.survey import Survey
 from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.sequential import Verdict
@@ -31,12 +33,15 @@ def steer_canary(context: Context) -> Steering | None:
     """Judge the canary once: record a new verdict, revoke it if it is worse, or take its ramp's next step."""
     with context.read() as tx:
         report = report_on_canary(tx, context.catalog)
-        epoch = context.catalog.snapshot(tx).epoch
-    if report is None:
-        return None
+        if report is None:
+            return None
+        epoch, release = context.catalog.snapshot(tx).epoch, context.catalog.release(tx, report.release)
     watching = Steering(report.release, "watching", report.verdict, report.waits_for or report.reason)
     if not (report.verdict == "worse" or report.is_due or _is_news(report, report.history)):
         return watching
+    survey = survey_forward(context.catalog, release)
+    if report.is_due:
+        survey.look_ahead(context)
     with context.write() as tx:
         snapshot = context.catalog.snapshot(tx)
         if snapshot.canary is None:
@@ -52,7 +57,8 @@ def steer_canary(context: Context) -> Steering | None:
         if report.verdict == "worse":
             return _revoke(tx, context.catalog, report)
         # A halt, a new policy or drift may have come since the report.
-        return _advance(tx, context.catalog, report, step) if report.is_due and snapshot.epoch == epoch else watching
+        is_due = report.is_due and snapshot.epoch == epoch
+        return _advance(tx, context.catalog, report, step, survey) if is_due else watching
 
 
 def next_gates(tx: Transaction, catalog: Catalog, report: CanaryReport) -> list[Check]:
@@ -66,9 +72,9 @@ def _is_news(report: CanaryReport, history: list[PastVerdict]) -> bool:
     return report.verdict != latest
 
 
-def _advance(tx: Transaction, catalog: Catalog, report: CanaryReport, step: Step) -> Steering:
+def _advance(tx: Transaction, catalog: Catalog, report: CanaryReport, step: Step, survey: Survey) -> Steering:
     scope = step.scope.widened()
-    plan = plan_promotion(tx, catalog, catalog.release(tx, step.release), scope, step.waivers)
+    plan = plan_promotion(tx, catalog, survey.target, scope, step.waivers, survey)
     if not plan.allowed:
         failed = [check for check in plan.checks if check.blocks]
         names = ", ".join(dict.fromkeys(check.name for check in failed))

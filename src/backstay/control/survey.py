@@ -10,6 +10,7 @@ from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
 from backstay.core.stored import KINDS, NOUNS, Declared, Kind, format_of, stamp_of
 from backstay.engine.catalog import Catalog, find_release
+from backstay.engine.operations import Context
 from backstay.store import bridges, releases, stored
 from backstay.store.transaction import Transaction
 
@@ -51,13 +52,28 @@ class Survey:
         self._audit = audit
         self._found: dict[Kind, dict[str, tuple[Verdict, Fate, str]]] = {kind: {} for kind in KINDS}
         self._examples: dict[tuple[Verdict, Fate], list[Example]] = {}
+        self._looked: tuple[float, object] | None = None
+
+    def look_ahead(self, context: Context) -> "Survey":
+        """The long look, taken without the lock, which leaves little for `refresh` to do."""
+        began = settled_time(context)
+        with context.read() as tx:
+            self.look(tx)._looked = began, _circumstances(tx)
+        return self
+
+    def refresh(self, tx: Transaction) -> "Survey":
+        if self._looked and self._looked[1] == _circumstances(tx):
+            return self.look(tx, stored.touched_since(tx, self._looked[0]))
+        return self.look(tx)
 
     def look(self, tx: Transaction, runs: Collection[str] | None = None) -> "Survey":
         stages = {row.id: row.stage for row in releases.live(tx)}
         self._only_superseded = stages.pop(self.target.id, None) == Stage.ACTIVE and not self._audit
         self._superseded = set(stages)
         self._continues = stored.has_continued(tx)
-        if runs is not None:
+        if runs is None:
+            self._found, self._examples = {kind: {} for kind in KINDS}, {}
+        else:
             for found in self._found.values():
                 for run in runs:
                     found.pop(run, None)
@@ -78,7 +94,7 @@ class Survey:
         read_until = (rehearsed.read_until if rehearsed else 0.0) if declared.format.reader else float("inf")
         for row in stored.walk(tx, kind, target, bodies=any(needs_body.values()), runs=runs):
             run, bound_to, status, writer, version, revision, at, body, stamp, said, bridge, reason = row
-            if writer not in needs_body or (fate := self._fate(bound_to, status)) is None:
+            if writer not in needs_body or (fate := self._fate(kind, bound_to, status)) is None:
                 continue
             verdict: Verdict
             if stamp is None or stamp != stamp_of(writer, revision, at):
@@ -101,12 +117,14 @@ class Survey:
             if len(examples := self._examples.setdefault((verdict, fate), [])) < _EXAMPLES:
                 examples.append(Example(kind, run, writer, reason))
 
-    def _fate(self, bound_to: str, status: str) -> Fate | None:
+    def _fate(self, kind: Kind, bound_to: str, status: str) -> Fate | None:
         superseded = bound_to in self._superseded
         if self._only_superseded and not superseded:
             return None
         if status == "FINISHED":
-            return "read" if self._continues else "finished"
+            # Any run may be continued. But a drain itself leaves finished runs behind, and done work is in no queue.
+            is_given_up = kind == "queue" or (self._mode == "drain" and not self._audit)
+            return "finished" if is_given_up and not self._continues else "read"
         if status == "PARKED":
             return "parked"
         if superseded and self._mode == "cancel":
@@ -133,6 +151,17 @@ class Survey:
             for run, (verdict, fate, status) in found.items()
             if verdict in verdicts and fate == "read" and (status == "FINISHED") == finished
         }
+
+
+def settled_time(context: Context) -> float:
+    """Every record with an earlier time has been committed, since its writer held the lock."""
+    with context.write() as tx:
+        return tx.now
+
+
+def _circumstances(tx: Transaction) -> object:
+    """A change in these can change the verdict on a record that nobody has touched."""
+    return [(row.id, row.stage) for row in releases.live(tx)], bridges.in_use(tx), stored.has_continued(tx)
 
 
 def audit(tx: Transaction, catalog: Catalog, target: Release) -> Survey:

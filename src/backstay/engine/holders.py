@@ -11,7 +11,7 @@ from backstay.core.values import to_text
 from backstay.engine.effects import effect_of, effects_of, find_intent, result_of
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
-from backstay.engine.runs import find_run
+from backstay.engine.runs import WAITING_SAVE_POLL_SECONDS, find_run
 from backstay.store import events, intents, runs
 from backstay.store.swaps import SAVE_STATE
 from backstay.store.transaction import Transaction
@@ -38,17 +38,21 @@ async def save_state(context: Context, io: Io, save: Save) -> None:
         "unseen": to_text(save.unseen),
         "body": save.body,
     }
-    if not await io.commit(context.store, (SAVE_STATE, params)):
-        await io.blocking(_explain_unsaved, context, save)
+    while not await io.commit(context.store, (SAVE_STATE, params)):
+        if await io.blocking(_is_overtaken, context, save):
+            return
+        await io.sleep(WAITING_SAVE_POLL_SECONDS)
 
 
-def _explain_unsaved(context: Context, save: Save) -> None:
+def _is_overtaken(context: Context, save: Save) -> bool:
+    """Whether a later save of the same holder got there first, which is as good. If not, saves were told to wait."""
     with context.read() as tx:
         run = held_run(tx, save.run, save.holder)
-    # Otherwise a later save of the same holder got there first, which is as good.
+        saved = runs.state_header(tx, run.id)
     if run.status != RunStatus.RUNNING:
         hint = "Enter the run again to go on under the active release." * (run.status == RunStatus.REPLAN_REQUIRED)
         raise Refused(f"the state was not saved: run {run.id} is {run.status}", hint=hint or None)
+    return saved is not None and saved.revision > save.revision
 
 
 @operation(Role.AGENT)

@@ -1,5 +1,6 @@
 """Queuing, entering and leaving runs."""
 
+import time
 from typing import Any
 
 from backstay.core.calls import PENDING, Outcome
@@ -16,6 +17,8 @@ from backstay.engine.settlement import expire, withdraw
 from backstay.store import agents, bridges, events, intents, runs, snapshots, stored
 from backstay.store.swaps import LEAVE_RUN, OPEN_RUN
 from backstay.store.transaction import Transaction
+
+WAITING_SAVE_POLL_SECONDS = 0.05
 
 
 class Submitted(Record, frozen=True):
@@ -35,20 +38,27 @@ def submit(context: Context, run: str, payload: Any, tenant: str | None = None) 
     """Label queued work with the release that takes it. Submitting the same work again changes nothing."""
     _check_names(run, tenant)
     body = checked_json(payload, "a payload", MAX_STATE_BYTES)
-    with context.write() as tx:
-        if existing := runs.get(tx, run):
-            if (runs.payload(tx, run), existing.tenant) != (decode(body), tenant):
-                raise Refused(f"run {run} already exists, with another payload or tenant", hint="Use a new run id.")
-            return Submitted(run, existing.release, existing.status)
-        snapshot = context.catalog.snapshot(tx)
-        release = snapshot.route(run, tenant, Place())
-        queue = release.spec.contract.queue
-        if queue.schema is not None and (problem := violation(compile_schema(queue.schema), decode(body))):
-            raise InvalidInput(f"the payload does not match the queue schema of {release.id}: {problem}")
-        _take_place_in_queue(tx, snapshot.policy.limit(release.spec, "queue"))
-        runs.insert(tx, run, tenant, release.id, snapshot.epoch)
-        runs.set_payload(tx, run, body.decode(), release.id, queue.writes)
-        return Submitted(run, release.id, RunStatus.QUEUED)
+    while True:
+        with context.write() as tx:
+            until = agents.get(tx).saves_wait_until
+            if not until or until <= tx.now:
+                return _queue(tx, context.catalog.snapshot(tx), run, body, tenant)
+        time.sleep(WAITING_SAVE_POLL_SECONDS)
+
+
+def _queue(tx: Transaction, snapshot: Snapshot, run: str, body: bytes, tenant: str | None) -> Submitted:
+    if existing := runs.get(tx, run):
+        if (runs.payload(tx, run), existing.tenant) != (decode(body), tenant):
+            raise Refused(f"run {run} already exists, with another payload or tenant", hint="Use a new run id.")
+        return Submitted(run, existing.release, existing.status)
+    release = snapshot.route(run, tenant, Place())
+    queue = release.spec.contract.queue
+    if queue.schema is not None and (problem := violation(compile_schema(queue.schema), decode(body))):
+        raise InvalidInput(f"the payload does not match the queue schema of {release.id}: {problem}")
+    _take_place_in_queue(tx, snapshot.policy.limit(release.spec, "queue"))
+    runs.insert(tx, run, tenant, release.id, snapshot.epoch)
+    runs.set_payload(tx, run, body.decode(), release.id, queue.writes)
+    return Submitted(run, release.id, RunStatus.QUEUED)
 
 
 def _take_place_in_queue(tx: Transaction, limit: int) -> None:

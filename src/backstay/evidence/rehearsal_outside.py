@@ -25,13 +25,12 @@ from backstay.manifest.locate import find_manifest
 Worker = Apart | Contained
 
 RUNTIME = "runtime"
-_ELSEWHERE = "If it is on another machine, fetch a copy: `rehearse` and `rollback` take --state {}=PATH."
 _CHECK_SECONDS = 300.0
 _OUTPUT_KEPT = 1500
 _SQLITE_HEADER = b"SQLite format 3\0"
 
 
-def run_checks(bench: Bench, root: Path | None, states: Mapping[str, Path]) -> list[Check]:
+def run_checks(bench: Bench, root: Path | None, states: Mapping[str, Path | None], *, is_first: bool) -> list[Check]:
     """Paths are relative to `root`, which is by default the folder of the nearest manifest."""
     spec = bench.spec
     root = root or (manifest.parent if (manifest := find_manifest(Path.cwd())) else Path.cwd())
@@ -39,23 +38,32 @@ def run_checks(bench: Bench, root: Path | None, states: Mapping[str, Path]) -> l
     for name, path in states.items():
         if name not in known:
             raise InvalidInput(f"{bench.release} has no check {name}", hint=f"It has: {', '.join(known) or 'none'}.")
-        if not path.exists():
+        if path and not path.exists():
             raise InvalidInput(f"there is no file or folder {path}")
 
     def source(name: str, path: str | None) -> Path | None:
         return states.get(name) or (root / Path(path).expanduser() if path else None)
 
-    checks = [_check(bench, name, check, source(name, check.path)) for name, check in spec.contract.checks.items()]
+    def unchecked(name: str, label: str, absent: Path) -> Check:
+        if name in states:
+            return Check(label, "waived", f"not checked: the operator says that {absent} doesn't exist yet")
+        fix = f"Point at a copy with --state {name}=PATH. If no release has written it yet, add --state {name}=none."
+        # Before the first release, nothing under Backstay can have written it.
+        return Check(label, "warning" if is_first else "failed", f"not checked: there is no {absent} here", fix)
+
+    checks = []
+    for name, check in spec.contract.checks.items():
+        label, path = f"check {name}", source(name, check.path)
+        absent = path if path and not path.exists() else None
+        checks.append(unchecked(name, label, absent) if absent else _check(bench, label, check, path))
     if spec.runtime.check:
-        checks.append(_check_runtime(bench, source(RUNTIME, spec.environment.state_path)))
+        found, absent = _check_runtime(bench, source(RUNTIME, spec.environment.state_path))
+        checks.append(unchecked(RUNTIME, RUNTIME, absent) if absent and not found.blocks else found)
     return checks
 
 
-def _check(bench: Bench, name: str, check: OutsideCheck, source: Path | None) -> Check:
-    label, release = f"check {name}", bench.release
-    if source and not source.exists():
-        fix = _ELSEWHERE.format(name)
-        return Check(label, "warning", f"not checked: there is no {source} here", fix)
+def _check(bench: Bench, label: str, check: OutsideCheck, source: Path | None) -> Check:
+    release = bench.release
     try:
         with ExitStack() as exits:
             worker: Worker = bench.worker
@@ -77,8 +85,11 @@ def _check(bench: Bench, name: str, check: OutsideCheck, source: Path | None) ->
     return Check(label, "passed", f"{said or 'it passed'}; it rejects {check.known_bad}")
 
 
-def _check_runtime(bench: Bench, source: Path | None) -> Check:
-    """The command finds a copy of `environment.state_path` where the manifest says, inside the checkout."""
+def _check_runtime(bench: Bench, source: Path | None) -> tuple[Check, Path | None]:
+    """With the state that it had to do without.
+
+    The command finds a copy of `environment.state_path` where the manifest says, inside the checkout.
+    """
     spec, root = bench.spec, bench.worker.root
     inside = (root / (spec.environment.state_path or "")).resolve()
     place = inside if root in inside.parents and not inside.exists() else None
@@ -89,16 +100,11 @@ def _check_runtime(bench: Bench, source: Path | None) -> Check:
     try:
         passed, said = _ask(bench.worker, OutsideCheck(command=spec.runtime.check), None if absent else source, place)
     except BackstayError as error:
-        return _could_not_run(RUNTIME, bench.release, error)
+        return _could_not_run(RUNTIME, bench.release, error), absent
     if not passed:
         fix = f"Put the config back as the runtime of {bench.release} has it, from a backup or by hand."
-        return Check(RUNTIME, "failed", said, fix)
-    if absent:
-        fix = _ELSEWHERE.format(RUNTIME)
-        return Check(
-            RUNTIME, "warning", f"its check passed on the release's files alone: there is no {absent} here", fix
-        )
-    return Check(RUNTIME, "passed", f"`{shlex.join(spec.runtime.check)}` passed")
+        return Check(RUNTIME, "failed", said, fix), absent
+    return Check(RUNTIME, "passed", f"`{shlex.join(spec.runtime.check)}` passed"), absent
 
 
 def _could_not_run(label: str, release: str, error: BackstayError) -> Check:

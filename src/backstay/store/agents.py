@@ -15,6 +15,7 @@ class AgentRow(Record, frozen=True):
     policy_since: int = 0
     head: str = ""
     queued_at_most: int = 0
+    saves_wait_until: float = 0
 
 
 class Drift(Record, frozen=True):

@@ -91,6 +91,7 @@ SAVE_STATE = Statement(
     f"""
     INSERT INTO states (agent, run, release, version, revision, saved_at, unseen, body)
     SELECT :agent, :run, release, :version, :revision, {{now}}, :unseen, :body {_HELD_RUN}
+        AND NOT EXISTS (SELECT 1 FROM agents WHERE agent = :agent AND saves_wait_until > {{now}})
     ON CONFLICT (agent, run) DO UPDATE SET
         release = excluded.release, version = excluded.version, revision = excluded.revision,
         saved_at = excluded.saved_at, unseen = excluded.unseen, body = excluded.body

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from backstay.cli import output
+from backstay.cli.outside_state import state_option
 from backstay.cli.shell import Shell, optional_reason, with_shell
 from backstay.control.gates import WAIVABLE_GATES
 from backstay.control.promotion import Promotion, prepare_and_promote
@@ -29,6 +30,7 @@ _FATES = {
 @click.option("--probes", type=click.Path(exists=True, path_type=Path), help="If not probes.yaml by the manifest.")
 @click.option("--waive", type=click.Choice(WAIVABLE_GATES), multiple=True, help="Pass over a gate, on the record.")
 @click.option("--dry-run", is_flag=True, help="Gather the evidence and print the checklist, but promote nothing.")
+@state_option
 @optional_reason
 @with_shell
 def command(
@@ -43,6 +45,7 @@ def command(
     probes: Path | None,
     waive: tuple[str, ...],
     dry_run: bool,
+    states: dict[str, Path | None],
     reason: str,
 ) -> None:
     """Put a release into service, if it passes the gates. It runs those that it can."""
@@ -60,6 +63,7 @@ def command(
         waive=waive,
         reason=reason,
         probes_file=probes or (shell.manifest and shell.manifest.with_name(PROBES_NAME)),
+        states=states,
         dry_run=dry_run,
     )
     shell.show(done, _render_dry_run if dry_run else _render, ok=done.allowed)

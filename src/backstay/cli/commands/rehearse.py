@@ -12,7 +12,7 @@ from backstay.control.rehearse import Rehearsal, rehearse
 @click.argument("release")
 @state_option
 @with_shell
-def command(shell: Shell, release: str, states: dict[str, Path]) -> None:
+def command(shell: Shell, release: str, states: dict[str, Path | None]) -> None:
     """Try a release's code on copies of real state, queued work and calls. Nothing is sent."""
     done = rehearse(shell.backend, release, states=states)
     shell.show(done, _render, ok=done.passed)

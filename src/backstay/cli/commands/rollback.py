@@ -38,7 +38,7 @@ def command(
     in_flight: InFlight,
     park: bool,
     waive: tuple[str, ...],
-    states: dict[str, Path],
+    states: dict[str, Path | None],
     reason: str,
 ) -> None:
     """Go back, as a whole, to a release that is known to work. It needs a --reason, unless it is a dry run.
