@@ -1,5 +1,6 @@
 """Where the demo plays: the example's folder, a store in it, the cluster and the workers."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -70,6 +71,17 @@ class Stage:
         if done.returncode != status:
             raise BackstayError(f"`backstay {arguments}` ended with {done.returncode}, not {status}", hint=done.stdout)
         return Command(f"backstay {arguments}", status, done.stdout.splitlines())
+
+    def serve(self, port: int) -> tuple[subprocess.Popen[str], str]:
+        """Starts the real server on the story's store. Returns it, and the link that signs in to its console."""
+        command = [sys.executable, "-m", "backstay", "serve", "--port", str(port), "--json"]
+        server = subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=subprocess.PIPE, encoding="utf-8")
+        self._stack.enter_context(server)
+        self._stack.callback(server.terminate)
+        said = json.loads((server.stdout and server.stdout.readline()) or "{}")
+        if "link" not in said:
+            raise InvalidInput(said.get("message", "the demo's server ended early"), hint=said.get("hint"))
+        return server, said["link"]
 
     def start_worker(self, name: str, folder: str = ".") -> None:
         self._workers[name] = subprocess.Popen(

@@ -76,7 +76,7 @@ def _revert_prompt(stage: Stage) -> Iterator[Step]:
     yield _run(stage, "release create --reason 'revert the prompt'", fold="! mix")
     yield _run(stage, "promote r3", status=1, fold="✓")
     yield Note("Four parts changed, so there are 16 ways to mix r1 and r2. Which of them are known to work?")
-    yield _run(stage, "matrix r1 r2", fold=" -$|^Incompatible|^Hazards")
+    yield _run(stage, "matrix r1 r2", fold=" -$")
 
 
 def _roll_back(stage: Stage) -> Iterator[Step]:

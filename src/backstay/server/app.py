@@ -1,4 +1,4 @@
-"""The web application: the API, and what a load balancer and a monitor ask for."""
+"""The web application: the API, the console, and what a load balancer and a monitor ask for."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,6 +14,7 @@ from backstay.core.values import encode
 from backstay.server import openapi
 from backstay.server.access import Access
 from backstay.server.api import Api
+from backstay.server.console.web import Console
 from backstay.server.metrics import Metrics
 
 # FastAPI's own would export URLs and error messages, which can hold secrets and users' data.
@@ -22,14 +23,16 @@ _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_c
 
 def create_app(access: Access, metrics: Metrics, rate: float) -> FastAPI:
     api = Api(access, metrics, rate)
+    console = Console(access, api.rates)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
+        await run_in_threadpool(console.close)
         api.close()
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan, telemetry=_NO_TELEMETRY)
-    app.state.access, app.state.rates = access, api.rates
+    app.state.console = console
     app.router.add_route("/v1/agents/{agent}/{operation}", api, ["POST"])  # type: ignore[arg-type]
 
     @app.exception_handler(BackstayError)
@@ -60,6 +63,7 @@ def create_app(access: Access, metrics: Metrics, rate: float) -> FastAPI:
         api.rates.spend(token.id)
         return Response(await run_in_threadpool(metrics.scrape, access, token), media_type=CONTENT_TYPE_LATEST)
 
+    app.router.routes += console.routes()
     return app
 
 

@@ -2,8 +2,12 @@ import os
 import re
 import shlex
 import shutil
+import signal
+import sys
 import textwrap
 import time
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +15,11 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
+from backstay.core.errors import missing_extra
 from backstay.core.wording import plural
 
 if TYPE_CHECKING:
+    from backstay.demo.stage import Stage
     from backstay.demo.story import Step
 
 _WIDEST = 120
@@ -23,19 +29,23 @@ _COLOURS = {"✓": "green", "✗": "red", "!": "yellow"}
 
 @click.command("demo")
 @click.option("--keep", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), help="Leave its files here.")
+@click.option("--serve", is_flag=True, help="Stop at the incident, and open the console to recover from it yourself.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="For --serve. By default, any free one.")
 @with_shell
-def command(shell: Shell, keep: Path | None) -> None:
+def command(shell: Shell, keep: Path | None, serve: bool, port: int) -> None:
     """Ship a bad release of an example agent, and recover from it. It needs no key and no network."""
     from backstay.demo.stage import Stage
-    from backstay.demo.story import STORY
+    from backstay.demo.story import INCIDENT, STORY
 
+    if serve and not all(map(find_spec, ("fastapi", "uvicorn", "jinja2", "prometheus_client"))):
+        raise missing_extra("server", "`backstay demo --serve`")
     started, scenes = time.monotonic(), []
     with Stage(keep) as stage:
         if not shell.as_json:
             output.line(
                 "Real commands (their output trimmed), real workers, a job cluster on loopback, a scripted model."
             )
-        for number, scene in enumerate(STORY, 1):
+        for number, scene in enumerate(INCIDENT if serve else STORY, 1):
             steps = []
             if not shell.as_json:
                 output.line()
@@ -45,10 +55,31 @@ def command(shell: Shell, keep: Path | None) -> None:
                 if not shell.as_json:
                     _render(step)
             scenes.append({"name": scene.name, "title": scene.title, "steps": steps})
+        if serve:
+            _serve(shell, stage, port)
+            return
         cluster = stage.cluster.counts()
     seconds = round(time.monotonic() - started, 1)
     played = {"scenes": scenes, "cluster": cluster, "folder": keep and str(stage.folder), "seconds": seconds}
     shell.show(played, lambda _: _render_ending(seconds, keep))
+
+
+def _serve(shell: Shell, stage: "Stage", port: int) -> None:
+    # However it is told to end, its server and its workers end with it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        server, link = stage.serve(port)
+        shell.show({"link": link, "cluster": stage.cluster.url}, lambda _: _invite(link))
+        if sys.stdout.isatty() and not shell.as_json:
+            click.launch(link)
+        server.wait()
+
+
+def _invite(link: str) -> None:
+    output.line()
+    output.line("Your turn. r2 is still active, and its jobs are running: roll it back, then undo them.", bold=True)
+    output.line(f"Console: {link}")
+    output.line("         That link works once. Ctrl-C ends the demo.")
 
 
 def _render(step: "Step") -> None:

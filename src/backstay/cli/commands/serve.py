@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,7 +9,7 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
-from backstay.client import is_server
+from backstay.client import is_server, local_actor
 from backstay.core.errors import InvalidInput, missing_extra
 from backstay.store import open_store
 
@@ -38,6 +39,16 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     metavar="SECONDS",
     help="Between rounds of `watch`; 10 by default. 0 leaves watching to another process.",
 )
+@click.option(
+    "--no-release-code",
+    is_flag=True,
+    help="Run no reconciler, compensator or reader on this machine, for `watch` or for the console.",
+)
+@click.option(
+    "--link/--no-link",
+    default=None,
+    help="Print a link that signs in to the console as an operator. By default, on loopback or at a terminal.",
+)
 @with_shell
 def command(
     shell: Shell,
@@ -47,9 +58,12 @@ def command(
     webhooks: tuple[str, ...],
     rate: int,
     watch_every: float,
+    no_release_code: bool,
+    link: bool | None,
 ) -> None:
-    """Serve every agent in the store over HTTP, to callers who have a token."""
+    """Serve every agent in the store over HTTP, with the console, to callers who have a token."""
     try:
+        from backstay.client.connections import is_loopback
         from backstay.server.serving import Server
         from backstay.server.watching import take_out_of_the_environment, watching
         from backstay.server.webhooks import SECRET, Webhook, signing_keys
@@ -58,22 +72,31 @@ def command(
     if is_server(shell.url):
         raise InvalidInput("BACKSTAY_URL names a server", hint="For `serve`, set it to the database's URL or path.")
     keys = signing_keys(os.environ.get(SECRET, "")) if webhooks else []
+    actor = local_actor()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
     with closing(open_store(take_out_of_the_environment(shell.url))) as store:
         tasks = [Webhook(store, url, keys).task() for url in webhooks]
-        tasks += [watching(watch_every)] if watch_every else []
+        tasks += [watching(watch_every)] if watch_every and not no_release_code else []
         server = Server(store, host, port, tls=tls, rate=rate, tasks=tasks)
-        shell.show({"url": server.url}, lambda _: _announce(server, host))
+        console = server.app.state.console
+        console.runs_code = not no_release_code
+        # A deployed server's output goes to a log, whose readers are not all operators.
+        wanted = (is_loopback(host) or sys.stdout.isatty()) if link is None else link
+        address = f"{server.url}{console.sign_in_path(actor)}" if wanted else None
+        shell.show({"url": server.url, "link": address}, lambda _: _announce(server, host, address))
         with suppress(KeyboardInterrupt):
             server.run()
 
 
-def _announce(server: "Server", host: str) -> None:
+def _announce(server: "Server", host: str, link: str | None) -> None:
     from backstay.client.connections import is_loopback
 
     output.line(f"Serving {server.access.store.dialect.location} at {server.url}", bold=True)
     if server.url.startswith("http:") and not is_loopback(host):
         output.line("Clients use plain HTTP only on loopback. Put TLS in front of this, or pass --tls.", "yellow")
+    output.line(f"Console: {link or server.url + '/console'}")
+    if link:
+        output.line("         That link signs in as an operator. It works once, within 10 minutes.")
     output.next_step("`backstay token create --role agent`; give the agent this URL and that token,")
     output.line("      as BACKSTAY_URL and BACKSTAY_TOKEN.", "cyan")

@@ -1,0 +1,69 @@
+"""What a browser sends and keeps: forms, where they came from, and cookies."""
+
+import asyncio
+from urllib.parse import urlsplit
+
+from starlette.datastructures import QueryParams
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import RedirectResponse, Response
+
+from backstay.client.connections import is_loopback
+from backstay.client.wire import Forbidden, TooLarge
+from backstay.core.errors import InvalidInput
+from backstay.server.console.visit import ROOT
+
+SESSION, NOTICE, THEME = "backstay_session", "backstay_notice", "backstay_theme"
+MAX_FORM_BYTES = 256 * 1024
+_MOST_FIELDS = 1000
+_STALLED_SECONDS = 30
+
+
+async def read_form(request: Request) -> QueryParams:
+    if request.method != "POST":
+        return QueryParams()
+    _check_origin(request)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_STALLED_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_FORM_BYTES or body.count(b"&") > _MOST_FIELDS:
+                    raise TooLarge(f"a form can be at most {MAX_FORM_BYTES // 1024} KiB, in {_MOST_FIELDS} fields")
+    except (TimeoutError, ClientDisconnect):
+        raise InvalidInput("the form did not arrive whole, and nothing was done") from None
+    return QueryParams(bytes(body))
+
+
+def _check_origin(request: Request) -> None:
+    """This also covers the sign-in form, which has no session to carry a CSRF token for."""
+    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    if site:
+        is_ours = site in ("same-origin", "none")
+    else:
+        is_ours = origin is None or origin.partition("://")[2] == request.headers.get("host")
+    if not is_ours:
+        raise Forbidden("that form came from another site, so nothing was done")
+
+
+def is_plain_http(request: Request) -> bool:
+    """As the browser sees it. A proxy in front may not say, so only a form's origin is proof."""
+    return request.headers.get("origin", "").startswith("http://")
+
+
+def is_local(request: Request) -> bool:
+    try:
+        return is_loopback(urlsplit(request.headers.get("origin") or str(request.url)).hostname or "")
+    except ValueError:
+        return False
+
+
+def set_cookie(request: Request, response: Response, name: str, value: str, seconds: int) -> None:
+    """Lax, so that a link in an alert opens signed in. No GET changes anything for a session."""
+    scheme = request.headers.get("origin", request.scope["scheme"])
+    secure = scheme.startswith("https") or not is_local(request)
+    response.set_cookie(name, value, seconds, path=ROOT, secure=secure, httponly=True, samesite="lax")
+
+
+def redirect(url: str | None) -> Response:
+    """Only ever to the console."""
+    return RedirectResponse(url if url and url.startswith(f"{ROOT}/") else ROOT, 303)

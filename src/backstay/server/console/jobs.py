@@ -1,0 +1,107 @@
+"""Compensations that go on after their request is answered. Their progress is the ledger's; this says who is at it."""
+
+import logging
+import threading
+import time
+from collections.abc import Generator
+from contextlib import closing, suppress
+
+from backstay.control.compensating import Step
+from backstay.control.tokens import Token
+from backstay.core.errors import BackstayError, Refused, StoreUnavailable
+from backstay.core.values import note
+from backstay.engine.ids import new_id
+from backstay.engine.operations import Context
+from backstay.server.access import Access
+from backstay.server.console.sessions import valid_token
+from backstay.store import console
+from backstay.store.console import Job, JobState
+
+log = logging.getLogger("backstay.server")
+
+HELD_SECONDS = 10.0
+_MOST_AT_ONCE = 8
+_STOPPING_SECONDS = 15.0
+Steps = Generator[Step, None, None]
+
+
+class Jobs:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._closing = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+
+    def latest(self, agent: str, subject: str) -> Job | None:
+        with self._access.store.read(agent) as tx:
+            return console.job(tx, subject)
+
+    def start(self, token: Token, agent: str, subject: str, steps: Steps) -> None:
+        """It does nothing if some replica is at work on that subject already."""
+        context, job_id = self._access.context(agent, token.actor), new_id()
+        with self._lock:
+            self._threads = [thread for thread in self._threads if thread.is_alive()]
+            if len(self._threads) >= _MOST_AT_ONCE:
+                raise Refused(f"this server is running {_MOST_AT_ONCE} compensations", hint="Wait for one to end.")
+            with context.write() as tx:
+                if (job := console.job(tx, subject)) and job.is_at_work:
+                    return
+                console.begin_job(tx, subject, job_id, HELD_SECONDS)
+            work = threading.Thread(target=self._work, args=[context, token, subject, job_id, steps], daemon=True)
+            work.start()
+            self._threads.append(work)
+        threading.Thread(target=_renew, args=[context, job_id, work], daemon=True).start()
+
+    def stop(self, token: Token, agent: str, subject: str) -> None:
+        with self._access.store.write(agent, token.actor) as tx:
+            if job := console.job(tx, subject):
+                console.move_job(tx, job.id, "stopping")
+
+    def close(self) -> None:
+        """Each ends after the compensation that it is sending, which would otherwise become unknown."""
+        self._closing.set()
+        deadline = time.monotonic() + _STOPPING_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _work(self, context: Context, token: Token, subject: str, job_id: str, steps: Steps) -> None:
+        ending: tuple[JobState, str | None]
+        try:
+            with closing(steps):
+                ending = self._follow(context, token, subject, job_id, steps)
+        except StoreUnavailable as error:
+            # Its message can hold a receipt that exists nowhere else, and that could not be erased from the job.
+            log.error("a compensation lost the store: %r", str(error))
+            ending = "failed", "the store became unavailable; the server's log has the details"
+        except BackstayError as error:
+            ending = "failed", note(str(error))
+        except Exception:
+            log.exception("a compensation failed")
+            ending = "failed", "the server failed; its log has the details"
+        with suppress(StoreUnavailable), context.write() as tx:
+            console.move_job(tx, job_id, *ending)
+
+    def _follow(
+        self, context: Context, token: Token, subject: str, job_id: str, steps: Steps
+    ) -> tuple[JobState, str | None]:
+        for step in steps:
+            if step.kind == "stopped":
+                return "failed", step.detail
+            if self._closing.is_set():
+                return "interrupted", None
+            with context.read() as tx:
+                if not valid_token(tx, token.id):
+                    return "failed", f"token {token.id}, which started it, is no longer valid"
+                job = console.job(tx, subject)
+            if job is None or job.id != job_id or job.state == "stopping":
+                return "stopped", None
+        return "finished", None
+
+
+def _renew(context: Context, job_id: str, work: threading.Thread) -> None:
+    while True:
+        work.join(HELD_SECONDS / 4)
+        if not work.is_alive():
+            return
+        with suppress(StoreUnavailable), context.write() as tx:
+            console.renew_job(tx, job_id, HELD_SECONDS)

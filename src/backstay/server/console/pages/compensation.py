@@ -1,0 +1,57 @@
+"""What still stands of a release's effects, and undoing it."""
+
+from backstay.control.compensating import compensate, missing_credentials
+from backstay.control.compensation import announce_compensation, plan_compensation
+from backstay.control.history import history
+from backstay.core.undoing import SENDABLE, Selection, Standing
+from backstay.core.values import checked_reason
+from backstay.engine.releases import get_release
+from backstay.server.console.visit import Done, Page, Visit, field
+
+
+def show(visit: Visit) -> Page:
+    selection, subject = _selection(visit)
+    # Before the counts, so that a job which has ended is never shown beside counts from before its end.
+    job = visit.jobs.latest(visit.backend.agent, subject)
+    plan = visit.backend.call(plan_compensation, selection)
+    rollbacks = visit.backend.call(history, ("rolled_back",))
+    values = {
+        "plan": plan,
+        "subject": subject,
+        "selected": _query(selection),
+        "job": job,
+        "rollback": next((event for event in rollbacks if subject in event.facts["revoked"] and not plan.live), None),
+        "total": plan.count(*Standing),
+        "undone": plan.count(Standing.UNDONE, Standing.CLOSED),
+        "to_send": plan.count(*SENDABLE),
+        "to_hand_over": plan.count(Standing.IRREVERSIBLE),
+        "to_ask": plan.count(Standing.UNKNOWN),
+        "missing": missing_credentials(plan),
+    }
+    return Page("compensation.html", values, live=True)
+
+
+def start(visit: Visit) -> Done:
+    visit.backend.require(announce_compensation)
+    selection, subject = _selection(visit)
+    steps = compensate(visit.with_code(), selection, checked_reason(visit.reason))
+    visit.jobs.start(visit.session.token, visit.backend.agent, subject, steps)
+    return Done(visit.url("compensation", **_query(selection)))
+
+
+def stop(visit: Visit) -> Done:
+    visit.backend.require(announce_compensation)
+    selection, subject = _selection(visit)
+    visit.jobs.stop(visit.session.token, visit.backend.agent, subject)
+    return Done(visit.url("compensation", **_query(selection)))
+
+
+def _selection(visit: Visit) -> tuple[Selection, str]:
+    if effect := field(visit.query, "effect", str):
+        return visit.backend.call(plan_compensation, Selection(ids=(effect,))).selection, effect
+    release = visit.backend.call(get_release, visit.query.get("release", "")).id
+    return Selection(release), release
+
+
+def _query(selection: Selection) -> dict[str, object]:
+    return {"release": selection.release, "effect": selection.ids}

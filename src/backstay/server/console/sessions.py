@@ -1,0 +1,78 @@
+"""Signing in and out. Sessions are in the store, so every replica knows them, and each stands for one token."""
+
+import hmac
+import secrets
+from typing import NamedTuple
+
+from backstay.client.wire import TokenRejected
+from backstay.control.tokens import Token, create_token, digest_of, revoke_token, token_of
+from backstay.engine.operations import Role
+from backstay.server.access import Access
+from backstay.store import console
+from backstay.store.transaction import Transaction
+
+LINK_SECONDS = 10 * 60
+SESSION_SECONDS = 12 * 3600
+_NO_AGENT = ""
+
+
+class Session(NamedTuple):
+    secret: str
+    token: Token
+    owns_token: bool
+
+    @property
+    def csrf(self) -> str:
+        """Pages hold this, and it gives no way back to the cookie."""
+        return hmac.digest(self.secret.encode(), b"csrf", "sha256").hex()
+
+
+class Sessions:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._store = access.store
+
+    def new_link(self, actor: str) -> str:
+        """For a process that has the database, and so may do anything already."""
+        secret = secrets.token_urlsafe(32)
+        with self._store.write(_NO_AGENT, actor) as tx:
+            console.add_link(tx, digest_of(secret), actor, LINK_SECONDS)
+        return secret
+
+    def begin_with_link(self, link: str) -> str:
+        """The token is made only now, and its secret is thrown away: a link that nobody uses leaves nothing."""
+        with self._store.write(_NO_AGENT, "console") as tx:
+            actor = console.use_link(tx, digest_of(link))
+        if actor is None:
+            raise TokenRejected("that link has been used, or has expired", hint="Sign in with a token.")
+        context = self._access.context(_NO_AGENT, actor)
+        token = create_token.function(context, Role.OPERATOR, actor, SESSION_SECONDS, all_agents=True)
+        return self._begin(token, owns_token=True)
+
+    def begin_with_token(self, secret: str) -> str:
+        return self._begin(self._access.authenticate(secret), owns_token=False)
+
+    def _begin(self, token: Token, *, owns_token: bool) -> str:
+        secret = secrets.token_urlsafe(32)
+        with self._store.write(_NO_AGENT, token.actor) as tx:
+            console.add_session(tx, digest_of(secret), console.SessionRow(token.id, owns_token), SESSION_SECONDS)
+        return secret
+
+    def find(self, secret: str) -> Session | None:
+        with self._store.read(_NO_AGENT) as tx:
+            row = console.session(tx, digest_of(secret))
+            token = valid_token(tx, row.token) if row else None
+        return Session(secret, token, row.owns_token) if row and token else None
+
+    def end(self, session: Session) -> None:
+        token = session.token
+        with self._store.write(_NO_AGENT, token.actor) as tx:
+            console.end_session(tx, digest_of(session.secret))
+        if session.owns_token:
+            revoke_token.function(self._access.context(_NO_AGENT, token.actor), token.id, "signed out")
+
+
+def valid_token(tx: Transaction, token_id: str) -> Token | None:
+    row = console.token(tx, token_id)
+    token = token_of(row, tx.now) if row else None
+    return token if token and token.state == "valid" else None

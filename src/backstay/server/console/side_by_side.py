@@ -1,0 +1,96 @@
+"""A unified diff, laid out in two columns."""
+
+import re
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from itertools import groupby, islice, zip_longest
+from typing import Literal, NamedTuple
+
+from backstay.manifest.diff import ComponentChange
+
+MOST_ROWS = 1500
+_MOST_WORDS_COMPARED = 150
+_MOST_ROWS_WITH_WORDS = 100
+_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
+_WORD = re.compile(r"\w+|\s+|.")
+
+
+class Side(NamedTuple):
+    number: int
+    parts: list[tuple[str, bool]]
+    """Its text, in pieces that say whether they differ from the other side."""
+
+
+class Row(NamedTuple):
+    kind: Literal["title", "gap", "same", "changed"]
+    before: Side | None = None
+    after: Side | None = None
+    text: str = ""
+
+
+class Table(NamedTuple):
+    component: str
+    change: str
+    rows: list[Row]
+    is_cut: bool
+
+
+def tables(changes: list[ComponentChange]) -> list[Table]:
+    """Each component gets its share of the rows, so that a long one can't push another off the page."""
+    share, found = max(MOST_ROWS // max(len(changes), 1), 20), []
+    for change in changes:
+        rows = list(islice(_rows(change), share + 1))
+        rows[:_MOST_ROWS_WITH_WORDS] = map(_with_changed_words, rows[:_MOST_ROWS_WITH_WORDS])
+        found.append(Table(change.component, change.change, rows[:share], len(rows) > share))
+    return found
+
+
+def _rows(change: ComponentChange) -> Iterator[Row]:
+    lines = (line for line in change.lines if not line.startswith("\\"))
+    label = ""
+    for line in lines:
+        if hunk := _HUNK.match(line):
+            old, old_count, new, new_count = (int(number or 1) for number in hunk.groups())
+            if max(old, new) > 1:
+                yield Row("gap")
+            yield from _hunk_rows(_hunk_lines(lines, old, old + old_count, new, new + new_count))
+        elif line.startswith("--- "):
+            label = line.removeprefix("--- a/")
+        elif line.startswith("+++ "):
+            label = label if line == "+++ /dev/null" else line.removeprefix("+++ b/")
+            if label != change.component:
+                yield Row("title", text=label.removeprefix(f"{change.component} "))
+        else:
+            yield Row("title", text=line)
+
+
+def _hunk_lines(lines: Iterator[str], old: int, old_end: int, new: int, new_end: int) -> Iterator[Row]:
+    """By count, since a line of content can look like a header."""
+    while old < old_end or new < new_end:
+        line = next(lines)
+        sign, parts = line[:1], [(line[1:], False)]
+        before, after = None if sign == "+" else Side(old, parts), None if sign == "-" else Side(new, parts)
+        yield Row("same" if before and after else "changed", before, after)
+        old, new = old + bool(before), new + bool(after)
+
+
+def _hunk_rows(lines: Iterator[Row]) -> Iterator[Row]:
+    for kind, group in groupby(lines, key=lambda row: row.kind):
+        rows = list(group)
+        befores, afters = [row.before for row in rows if row.before], [row.after for row in rows if row.after]
+        yield from (Row(kind, before, after) for before, after in zip_longest(befores, afters))
+
+
+def _with_changed_words(row: Row) -> Row:
+    if not (row.kind == "changed" and row.before and row.after):
+        return row
+    old, new = (_WORD.findall(side.parts[0][0]) for side in (row.before, row.after))
+    if max(len(old), len(new)) > _MOST_WORDS_COMPARED:
+        return row
+    matcher = SequenceMatcher(str.isspace, old, new)
+    if matcher.ratio() < 0.4:
+        return row
+    steps = matcher.get_opcodes()
+    before = [("".join(old[start:end]), tag != "equal") for tag, start, end, _, _ in steps if end > start]
+    after = [("".join(new[start:end]), tag != "equal") for tag, _, _, start, end in steps if end > start]
+    return Row("changed", Side(row.before.number, before), Side(row.after.number, after))

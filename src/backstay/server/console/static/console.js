@@ -1,0 +1,133 @@
+// Live updates and keys. Everything else works without this file.
+"use strict";
+
+const EVERY = { busy: 700, shown: 3000, hidden: 30000 };
+const PATIENCE = 10000;
+const byId = (id) => document.getElementById(id);
+
+function isEdited(node) {
+  return [...(node.querySelectorAll?.("input:not([type=hidden])") ?? [])].some((input) =>
+    ["radio", "checkbox"].includes(input.type)
+      ? input.checked !== input.defaultChecked
+      : input.value !== input.defaultValue,
+  );
+}
+
+// Changes only what differs, so focus and selections stay. A form stays as it is: what it submits is what was shown.
+function patch(old, fresh) {
+  if (old.isEqualNode(fresh) || old.nodeName === "FORM") return;
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open") continue;
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    else if (old.getAttribute(name) !== fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+  }
+  const keyOf = (node) => `${node.nodeName}#${node.getAttribute?.("id") ?? ""}`;
+  const unmatched = Map.groupBy(old.childNodes, keyOf);
+  const pairs = [...fresh.childNodes].map((child) => [unmatched.get(keyOf(child))?.shift(), child]);
+  for (const gone of [...unmatched.values()].flat()) if (!isEdited(gone)) gone.remove();
+  // Elements that are there already never move, since moving one takes its focus away.
+  let previous = null;
+  for (const [kept, child] of pairs) {
+    if (kept) patch(kept, child);
+    const node = kept ?? child;
+    const next = previous ? previous.nextSibling : old.firstChild;
+    const isBehind = kept && previous?.compareDocumentPosition(kept) & Node.DOCUMENT_POSITION_PRECEDING;
+    const isLoose = node.nodeType !== Node.ELEMENT_NODE && node !== next;
+    if (!kept || isBehind || isLoose) old.insertBefore(node, next);
+    previous = node;
+  }
+}
+
+let updatedAt = new Date();
+let timer;
+
+function report(trouble) {
+  byId("freshness").hidden = Boolean(trouble);
+  byId("stalled").hidden = !trouble;
+  const text = trouble ? `Live updates have stopped: ${trouble}. This is how things stood at ${updatedAt.toLocaleTimeString()}.` : "";
+  const words = byId("stalled").lastElementChild;
+  if (words.textContent !== text) words.textContent = text;
+}
+
+async function refresh() {
+  const began = Date.now();
+  try {
+    const options = { headers: { "Backstay-Poll": "1" }, signal: AbortSignal.timeout(PATIENCE) };
+    const response = await fetch(document.body.dataset.source, options);
+    const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (response.status === 401) report("you are signed out; reload to sign in");
+    else if (response.status === 503) report("the server can't reach its store");
+    else if (!response.ok || !fresh.body.dataset.epoch) report(`the server answers ${response.status} without them`);
+    else {
+      const current = document.querySelector("[aria-current]")?.dataset.key;
+      fresh.querySelector(`[data-key="${current}"]`)?.setAttribute("aria-current", "page");
+      for (const region of document.querySelectorAll("[data-live]")) patch(region, fresh.getElementById(region.id));
+      if (byId("outdated")) byId("outdated").hidden = fresh.body.dataset.epoch === document.body.dataset.epoch;
+      updatedAt = new Date();
+      report(null);
+    }
+  } catch {
+    report("the server doesn't answer");
+  }
+  schedule(Date.now() - began);
+}
+
+function schedule(took) {
+  const pause = document.hidden ? EVERY.hidden : document.querySelector("[data-busy]") ? EVERY.busy : EVERY.shown;
+  clearTimeout(timer);
+  // A slow page asks less often, so that watching an incident doesn't add to it.
+  timer = setTimeout(refresh, Math.max(pause, Math.min(4 * took, PATIENCE)));
+}
+
+if (document.body.dataset.source) {
+  report(null);
+  schedule(0);
+  document.addEventListener("visibilitychange", () => document.hidden || refresh());
+}
+
+if (byId("insecure")) byId("insecure").hidden = window.isSecureContext;
+
+const keys = byId("keys")?.firstElementChild;
+if (keys) {
+  keys.parentElement.hidden = false;
+  keys.checked = localStorage.getItem("backstay-keys") !== "off";
+  keys.addEventListener("change", () => localStorage.setItem("backstay-keys", keys.checked ? "on" : "off"));
+}
+
+document.addEventListener("keydown", (event) => {
+  const menu = document.querySelector(".menu[open]");
+  if (event.key === "Escape" && menu) {
+    menu.open = false;
+    menu.firstElementChild.focus();
+  }
+  if (!keys?.checked || event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, select")) return;
+  const target = [...document.querySelectorAll("[data-key]")].find((each) => each.dataset.key === event.key);
+  if (target) {
+    event.preventDefault();
+    target.click();
+  }
+});
+
+document.addEventListener("click", (event) => {
+  const summary = event.target.closest(".menu > summary");
+  if (summary && !summary.parentElement.open) {
+    event.preventDefault();
+    summary.parentElement.open = true;
+    summary.parentElement.querySelector("[name=reason]").focus();
+  } else if (!event.target.closest(".menu")) {
+    document.querySelector(".menu[open]")?.removeAttribute("open");
+  }
+});
+
+// Options that were changed but not planned are no part of the plan on show, so that plan can't be confirmed meanwhile.
+document.addEventListener("change", (event) => {
+  const confirm = byId(event.target.form?.dataset.replans)?.querySelector("button");
+  if (confirm) {
+    confirm.disabled = true;
+    confirm.textContent = "Plan again first";
+  }
+});

@@ -1,0 +1,82 @@
+"""The console's links, sessions and background jobs. Links and sessions belong to the store, not to one agent."""
+
+from typing import Literal
+
+from backstay.core.record import Record
+from backstay.store.tokens import TokenRow
+from backstay.store.transaction import Transaction, columns
+
+JobState = Literal["running", "stopping", "stopped", "finished", "failed", "interrupted"]
+_AT_WORK = "state IN ('running', 'stopping')"
+
+
+class SessionRow(Record, frozen=True):
+    token: str
+    owns_token: bool
+
+
+class Job(Record, frozen=True):
+    id: str
+    actor: str
+    state: JobState
+    problem: str | None
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.state in ("running", "stopping")
+
+
+def add_link(tx: Transaction, digest: str, actor: str, seconds: float) -> None:
+    tx.execute("DELETE FROM console_links WHERE expires_at <= {now}")
+    sql = "INSERT INTO console_links VALUES (:digest, :actor, :expires_at)"
+    tx.execute(sql, digest=digest, actor=actor, expires_at=tx.now + seconds)
+
+
+def use_link(tx: Transaction, digest: str) -> str | None:
+    """Who it was made for. Only one caller gets an answer."""
+    sql = "DELETE FROM console_links WHERE digest = :digest AND expires_at > {now} RETURNING actor"
+    actor: str | None = tx.value(sql, digest=digest)
+    return actor
+
+
+def add_session(tx: Transaction, digest: str, session: SessionRow, seconds: float) -> None:
+    tx.execute("DELETE FROM console_sessions WHERE expires_at <= {now}")
+    sql = "INSERT INTO console_sessions VALUES (:digest, :token, :owns, :expires_at)"
+    tx.execute(sql, digest=digest, token=session.token, owns=session.owns_token, expires_at=tx.now + seconds)
+
+
+def session(tx: Transaction, digest: str) -> SessionRow | None:
+    sql = "SELECT token, owns_token FROM console_sessions WHERE digest = :digest AND expires_at > {now}"
+    return tx.one(SessionRow, sql, digest=digest)
+
+
+def end_session(tx: Transaction, digest: str) -> None:
+    tx.execute("DELETE FROM console_sessions WHERE digest = :digest", digest=digest)
+
+
+def token(tx: Transaction, token_id: str) -> TokenRow | None:
+    return tx.one(TokenRow, f"SELECT {columns(TokenRow)} FROM tokens WHERE id = :id", id=token_id)
+
+
+def job(tx: Transaction, subject: str) -> Job | None:
+    """One whose replica has gone silent is `interrupted`."""
+    sql = f"""SELECT id, actor, CASE WHEN {_AT_WORK} AND held_until <= {{now}} THEN 'interrupted' ELSE state END,
+        problem FROM console_jobs WHERE agent = :agent AND subject = :subject"""
+    return tx.one(Job, sql, subject=subject)
+
+
+def begin_job(tx: Transaction, subject: str, job_id: str, seconds: float) -> None:
+    tx.execute("DELETE FROM console_jobs WHERE agent = :agent AND subject = :subject", subject=subject)
+    sql = "INSERT INTO console_jobs VALUES (:agent, :subject, :id, :actor, 'running', NULL, :until)"
+    tx.execute(sql, subject=subject, id=job_id, actor=tx.actor, until=tx.now + seconds)
+
+
+def renew_job(tx: Transaction, job_id: str, seconds: float) -> None:
+    sql = "UPDATE console_jobs SET held_until = :until WHERE agent = :agent AND id = :id"
+    tx.execute(sql, id=job_id, until=tx.now + seconds)
+
+
+def move_job(tx: Transaction, job_id: str, state: JobState, problem: str | None = None) -> None:
+    """One that has ended stays as it ended."""
+    sql = f"UPDATE console_jobs SET state = :state, problem = :problem WHERE agent = :agent AND id = :id AND {_AT_WORK}"
+    tx.execute(sql, id=job_id, state=state, problem=problem)
