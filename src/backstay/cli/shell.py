@@ -11,12 +11,13 @@ import click
 import msgspec
 
 from backstay.cli import output
-from backstay.client import open_backend, store_url
+from backstay.client import is_server, open_backend, store_url
 from backstay.core.checks import Check
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.engine.io import P, T
 from backstay.engine.operations import Backend, Operation
 from backstay.manifest.locate import agent_name, find_manifest
+from backstay.store import Store, open_store
 
 _INTERRUPTED = 130
 
@@ -53,6 +54,16 @@ class Shell:
         backend = open_backend(self.agent, self.url)
         click.get_current_context().call_on_close(backend.close)
         return backend
+
+    @cached_property
+    def store(self) -> Store:
+        """For the commands that concern every agent, and that no token allows."""
+        if is_server(self.url):
+            hint = "For this command, set it to the database's URL or path."
+            raise InvalidInput("BACKSTAY_URL names a server", hint=hint)
+        store = open_store(self.url)
+        click.get_current_context().call_on_close(store.close)
+        return store
 
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self.backend.call(operation, *args, **kwargs)

@@ -51,8 +51,7 @@ class HttpBackend:
             )
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         # Concurrent callers share a request, just as they share a commit in a store.
-        send_together: Any = self._send_together
-        self.committer = Committer(send_together)
+        self.committer = Committer(self._send_together)
 
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         arguments = shape_of(operation).arguments(args, kwargs)

@@ -9,10 +9,10 @@ from backstay.core.record import Record
 from backstay.core.runs import RunStatus
 from backstay.core.schemas import compile_schema
 from backstay.core.snapshot import Stage
-from backstay.core.values import note, storable
+from backstay.core.values import checked_reason, note, storable
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, events, intents, releases, runs
+from backstay.store import agents, events, intents, releases, restores, runs
 
 
 class Halt(Record, frozen=True):
@@ -57,9 +57,19 @@ def halt(context: Context, reason: str = "") -> Halt:
 
 
 @operation(Role.OPERATOR)
-def resume(context: Context, reason: str = "") -> Halt:
-    """Let writes through again."""
+def resume(context: Context, reason: str = "", reconciled: bool = False) -> Halt:
+    """Let writes through again. After a restore, only on the operator's word that it has been `reconciled`."""
     with context.write() as tx:
+        if restores.remembers_until(tx) is not None:
+            if not reconciled:
+                raise Refused(
+                    f"the store was restored, so {context.agent} may repeat effects and serve releases revoked since",
+                    hint="`backstay restore` shows what to check. Then: `backstay resume --reconciled --reason TEXT`.",
+                )
+            # The same backup may have been copied into place before, and its era used.
+            epoch = restores.start_era(tx)
+            restores.end(tx)
+            events.record(tx, "restore_reconciled", reason=checked_reason(reason), epoch=epoch)
         if agents.get(tx).halted is not None:
             epoch = agents.raise_epoch(tx)
             agents.update(tx, halted=None)

@@ -73,7 +73,7 @@ def create_token(
     row = TokenRow(secrets.token_hex(4), name, role, scope and " ".join(scope), context.actor, now, expires_at, None)
     token = token_of(row, now)
     # On the ledgers first, so that no token works without a record.
-    _record(context, token, "token_created", expires_at=expires_at)
+    record_token_event(context, token, "token_created", expires_at=expires_at)
     with context.write() as tx:
         tokens.insert(tx, row, digest_of(secret))
     return NewToken(**asdict(token), token=secret)
@@ -96,7 +96,7 @@ def revoke_token(context: Context, token_id: str, reason: str = "") -> Token:
     with context.write() as tx:
         revoked = tokens.revoke(tx, token.id)
     if revoked:
-        _record(context, token, "token_revoked", reason=note(reason))
+        record_token_event(context, token, "token_revoked", reason=note(reason))
     return replace(token, state="revoked")
 
 
@@ -115,7 +115,7 @@ def _within(scope: tuple[str, ...] | None, outer: tuple[str, ...] | None) -> boo
     return outer is None or (scope is not None and set(scope) <= set(outer))
 
 
-def _record(context: Context, token: Token, kind: str, **facts: object) -> None:
+def record_token_event(context: Context, token: Token, kind: str, **facts: object) -> None:
     """On the ledger of each agent that the token reaches, naming none of the others."""
     with context.read() as tx:
         reached = token.agents or agent_rows.names(tx)

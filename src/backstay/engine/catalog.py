@@ -4,7 +4,7 @@ from backstay.core.errors import InvalidInput
 from backstay.core.release import Release
 from backstay.core.snapshot import LiveRelease, Snapshot, ToolRules
 from backstay.core.values import storable
-from backstay.store import agents, releases
+from backstay.store import agents, releases, restores
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
@@ -14,13 +14,13 @@ class Catalog:
         self.cached: Snapshot | None = None
         """It may be out of date, so only a swap that checks its epoch may rely on it."""
         self._releases: dict[str, Release] = {}
+        self._era = 0
 
     def release(self, tx: Transaction, name: str) -> Release:
-        if name not in self._releases:
+        if (release := self._releases.get(name)) is None:
             row = find_release(tx, name)
-            self._releases[row.id] = releases.load(tx, row)
-            name = row.id
-        return self._releases[name]
+            release = self._releases[row.id] = releases.load(tx, row)
+        return release
 
     def snapshot(self, tx: Transaction) -> Snapshot:
         """Don't call it after raising the epoch: the transaction may yet be undone."""
@@ -28,6 +28,8 @@ class Catalog:
         cached = self.cached
         if cached and cached.epoch == agent.epoch:
             return cached
+        if (era := restores.era_of(agent.epoch)) != self._era:
+            self._releases, self._era = {}, era
         policy = agents.policy(tx, agent.policy)
         assert policy is not None
         live = {}

@@ -65,6 +65,8 @@ class Holder:
                 read = await io.blocking(accept_records, worker, entered)
         if worker.is_behind(entered.epoch):
             await io.blocking(worker.catch_up)
+            # After a restore of the store, the id may name another release than the one that was loaded.
+            await io.blocking(worker.check, entered.release)
         holder = cls(worker, run_id, token, entered)
         tools = holder.release.spec.tools
         for tool, other in {(effect.tool, effect.release) for effect in entered.earlier}:

@@ -27,6 +27,7 @@ from backstay.runtime.attesting import Attester
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR, DriftWatch, LiveFiles, ask_supervisor
 from backstay.runtime.outbox import Outbox
 from backstay.store.dialect import QUICK_FAILURE
+from backstay.store.restores import era_of
 
 log = logging.getLogger("backstay")
 
@@ -92,9 +93,9 @@ class Worker:
             threading.Thread(target=self._keep_lease, name="backstay-lease", daemon=True).start()
 
     def served(self, release_id: str) -> Served:
-        if release_id not in self._releases:
-            self._releases[release_id] = Served(self.backend.call(get_release, release_id))
-        return self._releases[release_id]
+        if (served := self._releases.get(release_id)) is None:
+            served = self._releases[release_id] = Served(self.backend.call(get_release, release_id))
+        return served
 
     async def perform_twice(self, io: Io, operation: HotOperation[Request, T], request: Request) -> T:
         """A connection that died while idle fails once, and asking again reads back a commit whose answer was lost."""
@@ -183,8 +184,11 @@ class Worker:
         with self._lock:
             attestation = self._attestation()
             news = None if self._latest.known and attestation == self._attested else attestation
+            era = era_of(self._latest.epoch)
             self._latest = self.backend.call(renew_lease, self.id, self.name, self.lease, self.holds, news)
             self._attested = attestation
+            if era_of(self._latest.epoch) != era:
+                self._releases, self._loaded = {}, {}
 
     def _keep_lease(self) -> None:
         outbox, stopping = self.outbox, self._stopping

@@ -41,10 +41,19 @@ class Store:
         self.dialect.close()
 
 
+def is_postgres(url: str) -> bool:
+    return url.startswith(("postgresql://", "postgres://"))
+
+
+def sqlite_path(url: str) -> Path:
+    path = Path(url.removeprefix("sqlite:///")).expanduser().absolute()
+    return path / "backstay.db" if path.is_dir() else path
+
+
 def open_store(url: str) -> Store:
     """`postgresql://…`, `sqlite:///PATH` or a plain path."""
     scheme, separator, _ = url.partition("://")
-    if scheme in ("postgresql", "postgres"):
+    if is_postgres(url):
         try:
             from backstay.store.postgres import Postgres
         except ImportError as error:
@@ -57,18 +66,17 @@ def open_store(url: str) -> Store:
         )
     from backstay.store.sqlite import Sqlite
 
-    return Store(Sqlite(_private_file(Path(url.removeprefix("sqlite:///")).expanduser().absolute())))
+    return Store(Sqlite(_private_file(url)))
 
 
-def _private_file(path: Path) -> Path:
+def _private_file(url: str) -> Path:
     try:
-        if path.is_dir():
-            path /= "backstay.db"
+        path = sqlite_path(url)
         if not path.parent.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             (path.parent / ".gitignore").write_text("*\n")
         if not path.exists():
             path.touch(mode=0o600)
     except OSError as error:
-        raise StoreUnavailable(f"the store at {path} can't be created: {error.strerror}") from error
+        raise StoreUnavailable(f"the store at {url} can't be created: {error.strerror}") from error
     return path

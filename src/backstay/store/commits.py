@@ -2,13 +2,14 @@
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from backstay.core.errors import StoreUnavailable
-from backstay.store.swaps import Swap
+from backstay.store.dialect import QUICK_FAILURE
 
 if TYPE_CHECKING:
     import asyncio
@@ -16,60 +17,87 @@ if TYPE_CHECKING:
 MAX_BATCH = 512
 _IDLE_SECONDS = 30.0
 
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
-class _Waiting:
+
+class _Failure:
+    """Of a shared commit. Each caller gets an exception of its own."""
+
+    def __init__(self, cause: Exception) -> None:
+        self._cause = cause
+
+    def error(self) -> StoreUnavailable:
+        if isinstance(self._cause, StoreUnavailable):
+            return StoreUnavailable(self._cause.message, hint=self._cause.hint)
+        return StoreUnavailable(str(self._cause))
+
+
+class _Waiting(Generic[Answer]):
     """A thread's place in the queue."""
 
     __slots__ = ("answer", "answered")
+    answer: Answer | _Failure
 
     def __init__(self) -> None:
-        self.answer: bool | str = False
         self.answered = threading.Lock()
         self.answered.acquire()
 
 
-class Committer:
-    def __init__(self, commit: Callable[[Sequence[Swap]], list[bool]]) -> None:
+class Committer(Generic[Item, Answer]):
+    def __init__(self, commit: Callable[[Sequence[Item]], Sequence[Answer]]) -> None:
         self._commit = commit
         self._reset()
         _committers.add(self)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._queue: list[tuple[Swap, _Waiting | asyncio.Future[bool]]] = []
+        self._queue: list[tuple[Item, _Waiting[Answer] | asyncio.Future[Answer]]] = []
         self._busy = False
         self._wake = threading.Semaphore(0)
         self._has_writer = False
         self._kicked: asyncio.AbstractEventLoop | None = None
 
-    def commit(self, swap: Swap) -> bool:
-        waiting = None
+    def commit(self, item: Item) -> Answer:
+        waiting: _Waiting[Answer] | None = None
         try:
             with self._lock:
                 if self._busy:
                     waiting = _Waiting()
-                    self._queue.append((swap, waiting))
+                    self._queue.append((item, waiting))
                 self._busy = True
             if waiting is None:
-                return self._commit((swap,))[0]
+                return self._commit_or_give_up((item,))[0]
         finally:
             if waiting is None:
                 self._hand_over()
         waiting.answered.acquire()
-        if isinstance(waiting.answer, str):
-            raise StoreUnavailable(waiting.answer)
+        if isinstance(waiting.answer, _Failure):
+            raise waiting.answer.error()
         return waiting.answer
 
-    def commit_soon(self, swap: Swap, loop: "asyncio.AbstractEventLoop") -> "asyncio.Future[bool]":
+    def commit_soon(self, item: Item, loop: "asyncio.AbstractEventLoop") -> "asyncio.Future[Answer]":
         """The writer thread commits for an event loop, which must not wait for a disk or a lock."""
-        future: asyncio.Future[bool] = loop.create_future()
+        future: asyncio.Future[Answer] = loop.create_future()
         with self._lock:
-            self._queue.append((swap, future))
+            self._queue.append((item, future))
             if not self._busy and self._kicked is not loop:
                 # Once this pass of the loop is over, so that all its callers share the commit.
                 self._kicked = loop
                 loop.call_soon(self._kick)
         return future
+
+    def _commit_or_give_up(self, items: Sequence[Item]) -> Sequence[Answer]:
+        began = time.monotonic()
+        try:
+            return self._commit(items)
+        except StoreUnavailable as error:
+            if time.monotonic() - began > QUICK_FAILURE:
+                # Those in the queue have been behind the same lock, and would wait for it all over again.
+                with self._lock:
+                    queued, self._queue = self._queue, []
+                _answer([waiter for _, waiter in queued], [_Failure(error)] * len(queued))
+            raise
 
     def _kick(self) -> None:
         with self._lock:
@@ -113,16 +141,16 @@ class Committer:
                 self._busy = bool(batch)
             if not batch:
                 return
-            answers: Sequence[bool | str]
+            answers: Sequence[Answer | _Failure]
             try:
-                answers = self._commit([swap for swap, _ in batch])
+                answers = self._commit_or_give_up([item for item, _ in batch])
             except Exception as error:
-                answers = [str(error)] * len(batch)
+                answers = [_Failure(error)] * len(batch)
             _answer([waiter for _, waiter in batch], answers)
 
 
-def _answer(waiters: list["_Waiting | asyncio.Future[bool]"], answers: Sequence[bool | str]) -> None:
-    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[bool], bool | str]]] = {}
+def _answer(waiters: list["_Waiting[Answer] | asyncio.Future[Answer]"], answers: Sequence[Answer | _Failure]) -> None:
+    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Answer], Answer | _Failure]]] = {}
     for waiter, answer in zip(waiters, answers, strict=True):
         if isinstance(waiter, _Waiting):
             waiter.answer = answer
@@ -134,17 +162,17 @@ def _answer(waiters: list["_Waiting | asyncio.Future[bool]"], answers: Sequence[
             loop.call_soon_threadsafe(_resolve, futures)
 
 
-def _resolve(futures: list[tuple["asyncio.Future[bool]", bool | str]]) -> None:
+def _resolve(futures: list[tuple["asyncio.Future[Answer]", Answer | _Failure]]) -> None:
     for future, answer in futures:
         if future.done():
             continue
-        if isinstance(answer, str):
-            future.set_exception(StoreUnavailable(answer))
+        if isinstance(answer, _Failure):
+            future.set_exception(answer.error())
         else:
             future.set_result(answer)
 
 
-_committers: "weakref.WeakSet[Committer]" = weakref.WeakSet()
+_committers: "weakref.WeakSet[Committer[Any, Any]]" = weakref.WeakSet()
 
 
 def _forget_the_parents_callers() -> None:

@@ -1,6 +1,6 @@
 """What the store needs of a database."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -8,6 +8,9 @@ from backstay.store.swaps import Swap
 
 LOCK_TIMEOUT = 10.0
 """Seconds to wait for another writer before the store counts as unavailable."""
+
+QUICK_FAILURE = LOCK_TIMEOUT / 5
+"""A failure within this many seconds, such as a dead connection's, is worth a second try. A later one is a wait."""
 
 Params = Mapping[str, Any]
 
@@ -25,6 +28,15 @@ class Connection(Protocol):
     def script(self, sql: str) -> None: ...
 
     def has_table(self, name: str) -> bool: ...
+
+    def stream(self, sql: str) -> Iterator[Any]:
+        """The rows of a query, in flat memory."""
+
+    def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """Inserts any number of rows."""
+
+    def continue_ids(self, table: str) -> None:
+        """Makes the table's next id follow those that were given outright."""
 
 
 class Dialect(Protocol):

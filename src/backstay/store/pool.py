@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -27,22 +28,33 @@ class Pool(Generic[C]):
     def _reset(self) -> None:
         self._idle: list[C] = []
         self._lent = 0
-        self._waiting = 0
-        self._paused = False
+        self._forks = 0
+        self._queue: deque[threading.Event] = deque()
         self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
+        self._all_back = threading.Condition(self._lock)
 
     def take(self) -> C:
+        """First come, first served, so that a busy committer can't starve a halt."""
         with self._lock:
-            # Joining the queue even when one is free keeps a busy committer from starving a halt.
-            if self._waiting or not self._has_room():
-                self._wait_for_room()
-            self._lent += 1
-            if self._idle:
-                return self._idle.pop()
+            if self._has_room():
+                self._lent += 1
+                if self._idle:
+                    return self._idle.pop()
+                turn = None
+            else:
+                self._queue.append(turn := threading.Event())
         try:
+            if turn and not turn.wait(LOCK_TIMEOUT):
+                raise StoreUnavailable("the store is busy: no connection came free")
+            with self._lock:
+                if self._idle:
+                    return self._idle.pop()
             return self._connect()
         except BaseException:
+            with self._lock:
+                if turn and not turn.is_set():
+                    self._queue.remove(turn)
+                    raise
             self.give_back(None)
             raise
 
@@ -52,10 +64,9 @@ class Pool(Generic[C]):
             self._lent -= 1
             if connection is not None:
                 self._idle.append(connection)
-            if self._paused:
-                self._changed.notify_all()
-            elif self._waiting:
-                self._changed.notify()
+            if self._forks:
+                self._all_back.notify_all()
+            self._serve_the_queue()
 
     def close_idle(self) -> None:
         with self._lock:
@@ -64,30 +75,25 @@ class Pool(Generic[C]):
             connection.close()
 
     def _has_room(self) -> bool:
-        return self._lent < self._size and not self._paused
+        return self._lent < self._size and not self._forks
 
-    def _wait_for_room(self) -> None:
-        self._waiting += 1
-        try:
-            self._changed.wait(0.005 if self._has_room() else LOCK_TIMEOUT)
-            if not self._changed.wait_for(self._has_room, LOCK_TIMEOUT):
-                raise StoreUnavailable("the store is busy: no connection came free")
-        finally:
-            self._waiting -= 1
-            if self._waiting and self._lent + 1 < self._size:
-                self._changed.notify()
+    def _serve_the_queue(self) -> None:
+        while self._queue and self._has_room():
+            self._lent += 1
+            self._queue.popleft().set()
 
     def _pause(self) -> None:
         # SQLite tracks its file locks per process, so a child must inherit no open connection at all.
         with self._lock:
-            self._paused = True
-            self._changed.wait_for(lambda: not self._lent, LOCK_TIMEOUT)
+            self._forks += 1
+            self._all_back.wait_for(lambda: not self._lent, LOCK_TIMEOUT)
         self.close_idle()
 
     def _resume(self) -> None:
         with self._lock:
-            self._paused = False
-            self._changed.notify_all()
+            # A pool that was made during the fork was never paused.
+            self._forks = max(self._forks - 1, 0)
+            self._serve_the_queue()
 
 
 _pools: "weakref.WeakSet[Pool[Any]]" = weakref.WeakSet()

@@ -1,8 +1,9 @@
 """SQLite through apsw, which brings its own SQLite: before 3.51.3, two writers could corrupt a WAL database."""
 
+import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from backstay.store.pool import Pool
 from backstay.store.swaps import APPEND_EVENT, PARAMETER, STATEMENTS, Swap, as_json
 
 _POLL_INTERVAL = 0.001
+_WRITE_LOCK_BYTE = "120"
 
 
 @lru_cache(maxsize=512)
@@ -40,20 +42,50 @@ _SWAP_TRIGGERS = _swap_triggers()
 _COMMIT = "INSERT INTO swaps SELECT key, value ->> '$.statement', value FROM jsonb_each(?)"
 
 
-def _keep_waiting(tries: int) -> bool:
-    # SQLite's own handler backs off to 100 ms, and so loses to busy writers again and again.
-    time.sleep(_POLL_INTERVAL)
-    return tries < LOCK_TIMEOUT / _POLL_INTERVAL
+class _Patience:
+    """How long a connection still waits for a lock."""
+
+    def __init__(self) -> None:
+        self.until = time.monotonic() + LOCK_TIMEOUT
+
+    def keep_waiting(self, tries: int = 0) -> bool:
+        # SQLite's own handler backs off to 100 ms, and so loses to busy writers again and again.
+        time.sleep(_POLL_INTERVAL)
+        return time.monotonic() < self.until
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)  # noqa: PTH116 (every commit asks)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+def _who_holds_the_lock(path: str) -> str | None:
+    """A process that is stopped keeps its lock, and only a person can end that. Linux says which it is."""
+    with suppress(OSError):
+        shared = Path(f"{Path(path).resolve()}-shm").stat()
+        file = f"{os.major(shared.st_dev):02x}:{os.minor(shared.st_dev):02x}:{shared.st_ino}"
+        for line in Path("/proc/locks").read_text().splitlines():
+            *_, kind, process, locked, first, _ = line.split()
+            if (kind, locked, first) == ("WRITE", file, _WRITE_LOCK_BYTE):
+                return (
+                    f"Process {process} holds its write lock, so no call is cleared. End that process if it is stuck."
+                )
+    return None
 
 
 class SqliteConnection:
-    def __init__(self, path: Path) -> None:
-        self.database = apsw.Connection(str(path), statementcachesize=256)
-        self.database.set_busy_handler(_keep_waiting)
+    def __init__(self, path: str) -> None:
+        self.file = _identity(path)
+        self.database = apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE, statementcachesize=256)
+        self.patience = _Patience()
+        self.database.set_busy_handler(self.patience.keep_waiting)
         # Each commit writes a page of every index, so small pages mean less to sync.
         self.script("PRAGMA page_size = 2048; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         self.script("PRAGMA cache_size = -16384; PRAGMA secure_delete = ON; PRAGMA wal_autocheckpoint = 4000")
-        self._missed: set[int] | None = None
+        self._missed: set[Any] | None = None
 
     def apply(self, batch: str) -> set[int]:
         """Commits the swaps, and returns the positions of those that took no effect."""
@@ -81,13 +113,22 @@ class SqliteConnection:
     def has_table(self, name: str) -> bool:
         return bool(self.query("SELECT 1 FROM sqlite_schema WHERE name = :name", {"name": name}))
 
+    def stream(self, sql: str) -> Iterator[Any]:
+        return self.database.execute(sql)
+
+    def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        places = ", ".join("?" * len(columns))
+        self.database.executemany(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({places})", map(tuple, rows))
+
+    def continue_ids(self, table: str) -> None:
+        """SQLite always goes on from the highest."""
+
     def close(self) -> None:
         self.database.close(force=True)
 
 
 class Sqlite:
     def __init__(self, path: Path) -> None:
-        self.path = path
         self.location = str(path)
         self.types = {
             "text": "TEXT",
@@ -101,9 +142,27 @@ class Sqlite:
 
     def _connect(self) -> SqliteConnection:
         try:
-            return SqliteConnection(self.path)
+            return SqliteConnection(self.location)
         except apsw.Error as error:
             raise self._unavailable(error) from error
+
+    def _take(self, pool: Pool[SqliteConnection]) -> SqliteConnection:
+        # One deadline for the pool and the lock, or a call behind a lease's renewal would wait twice.
+        until = time.monotonic() + LOCK_TIMEOUT
+        try:
+            connection = pool.take()
+        except StoreUnavailable as error:
+            raise StoreUnavailable(error.message, hint=_who_holds_the_lock(self.location)) from error
+        if connection.file != _identity(self.location):
+            # The file was removed or replaced. Writing on would clear calls that no ledger and no halt can reach.
+            try:
+                connection.close()
+                connection = self._connect()
+            except BaseException:
+                pool.give_back(None)
+                raise
+        connection.patience.until = until
+        return connection
 
     def reading(self) -> AbstractContextManager[SqliteConnection]:
         return self._transaction(self._readers, "BEGIN")
@@ -124,18 +183,17 @@ class Sqlite:
         return self.writing("")
 
     def _enter_wal_mode(self, connection: SqliteConnection) -> None:
-        tries = 0
         while True:
             try:
                 return connection.script("PRAGMA journal_mode = WAL")
             except apsw.Error as error:
                 # This pragma upgrades a read lock, and for that SQLite doesn't call the busy handler.
-                if not (isinstance(error, apsw.BusyError) and _keep_waiting(tries := tries + 1)):
+                if not (isinstance(error, apsw.BusyError) and connection.patience.keep_waiting()):
                     raise self._unavailable(error) from error
 
     def commit(self, swaps: Sequence[Swap]) -> list[bool]:
         batch = as_json(swaps).decode()
-        connection = self._writer.take()
+        connection = self._take(self._writer)
         try:
             missed = connection.apply(batch)
         except BaseException as error:
@@ -145,7 +203,7 @@ class Sqlite:
 
     @contextmanager
     def _transaction(self, pool: Pool[SqliteConnection], begin: str) -> Iterator[SqliteConnection]:
-        connection = pool.take()
+        connection = self._take(pool)
         try:
             connection.script(begin)
             yield connection
@@ -165,7 +223,8 @@ class Sqlite:
         raise error
 
     def _unavailable(self, error: Exception) -> StoreUnavailable:
-        return StoreUnavailable(f"the store at {self.location} is unavailable: {error}")
+        hint = _who_holds_the_lock(self.location) if isinstance(error, apsw.BusyError) else None
+        return StoreUnavailable(f"the store at {self.location} is unavailable: {error}", hint=hint)
 
     def scrub(self) -> None:
         with self._transaction(self._writer, "PRAGMA wal_checkpoint(TRUNCATE); BEGIN"):

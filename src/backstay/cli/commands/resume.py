@@ -6,8 +6,9 @@ from backstay.control.switches import resume
 
 
 @click.command("resume")
+@click.option("--reconciled", is_flag=True, help="After a restore: you have dealt with what the store forgot.")
 @optional_reason
 @with_shell
-def command(shell: Shell, reason: str) -> None:
+def command(shell: Shell, reconciled: bool, reason: str) -> None:
     """Let writes through again after a halt."""
-    shell.show(shell.call(resume, reason), lambda _: output.line(f"{shell.agent} may write again."))
+    shell.show(shell.call(resume, reason, reconciled), lambda _: output.line(f"{shell.agent} may write again."))

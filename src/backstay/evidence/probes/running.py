@@ -86,7 +86,7 @@ def observe(subject: Subject, file: ProbesFile, folder: Path, probe: Probe) -> S
         subject.bundle, env=file.env | probe.env, answers=probe.answers, hosts=file.hosts, programs=file.programs
     ) as worker:
         if file.fixture is not None:
-            worker.copy_in(folder / file.fixture, _fixture_place(spec.environment.workspace))
+            worker.copy_in(folder / file.fixture, fixture_place(spec.environment.workspace))
         try:
             worker.call(f"{_WORKER}:start", subject.release, subject.policy)
             # What a module sends as it is imported belongs to no one tool.
@@ -111,7 +111,7 @@ def observe(subject: Subject, file: ProbesFile, folder: Path, probe: Probe) -> S
         return _without_scratch(seen, worker)
 
 
-def _fixture_place(workspace: str | None) -> str:
+def fixture_place(workspace: str | None) -> str:
     path = PurePosixPath(workspace or "workspace")
     return "workspace" if path.is_absolute() or {"..", "~"} & set(path.parts) else str(path)
 

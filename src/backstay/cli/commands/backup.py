@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.client import local_actor
+from backstay.control.backup import Backup, back_up
+
+
+@click.command("backup")
+@click.argument("file", type=click.Path(path_type=Path))
+@with_shell
+def command(shell: Shell, file: Path) -> None:
+    """Copy the whole store, with every agent in it, to a new file. Workers can keep running."""
+    shell.show(back_up(shell.store, file, local_actor()), _render)
+
+
+def _render(made: Backup) -> None:
+    what = f"{', '.join(made.agents)} as of {output.when(made.taken_at)}"
+    output.line(f"Backed up {what} to {made.path} ({made.bytes / 1e6:,.1f} MB).", bold=True)
+    output.line("It holds arguments, receipts and state, so keep it private. Restored, it comes up halted.")

@@ -1,0 +1,107 @@
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from backstay.cli import output
+from backstay.cli.shell import Shell, with_shell
+from backstay.client import local_actor
+from backstay.control.backup import Review, restore, review, seal, trust_tokens
+from backstay.control.forgotten import Forgotten, take_in_exports
+from backstay.core.errors import InvalidInput
+from backstay.core.wording import plural
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_MOST_LISTED = 30
+_NOT_SHOWN = ("epoch", "digest", "store_time", "outcome")
+
+
+@click.command("restore")
+@click.argument("file", required=False, type=_FILE)
+@click.option("--in-place", is_flag=True, help="The database was restored by other means: halt it, as a backup is.")
+@click.option(
+    "--export", "exports", metavar="FILE", type=_FILE, multiple=True, help="A newer `ledger export`. Repeats."
+)
+@click.option("--trust-token", "trusted", metavar="ID", multiple=True, help="Let this token work again. Repeats.")
+@with_shell
+def command(
+    shell: Shell, file: Path | None, in_place: bool, exports: tuple[Path, ...], trusted: tuple[str, ...]
+) -> None:
+    """Restore a backup into an empty store, halted, and show what to check before resuming.
+
+    With no FILE it shows that again. With --export it lists what the store has forgotten, and keeps those runs from
+    repeating their effects.
+    """
+    if file and in_place:
+        raise InvalidInput("--in-place is for a store that is restored already", hint="Give either it or a FILE.")
+    store, actor = shell.store, local_actor()
+    if file:
+        restore(store, file, actor)
+    elif in_place:
+        seal(store, actor)
+    try:
+        forgotten = take_in_exports(store, list(exports), actor) if exports else None
+        trust_tokens(store, trusted, actor)
+    except InvalidInput as error:
+        if file:
+            error.hint = f"{error.hint or ''}\nThe backup is restored, so leave {file} out next time.".lstrip()
+        raise
+    found = review(store)
+    shown = {"agents": found.agents, "suspended_tokens": found.suspended_tokens, "forgotten": forgotten}
+    shell.show(shown, lambda _: _render(found, forgotten))
+
+
+def _render(found: Review, forgotten: Forgotten | None) -> None:
+    for agent in found.agents:
+        since = output.when(agent.remembers_until)
+        output.line(f"{agent.agent} is halted. Its store knows nothing after {since}.", bold=True)
+        live = ", ".join(f"{release} ({stage})" for release, stage in agent.live.items()) or "no release"
+        output.line(f"  It would serve {live} under policy {agent.policy}, even if those were revoked since.")
+        output.line(f"  {plural(agent.unfinished_runs, 'run')} unfinished then, which may have gone further.")
+        if agent.unknown:
+            output.line(f"  {plural(agent.unknown, 'effect')} UNKNOWN: `backstay reconcile` asks the provider.")
+    if forgotten:
+        _render_forgotten(forgotten)
+    if found.suspended_tokens:
+        output.line("Suspended, as they may have been revoked since; `--trust-token ID` brings one back:", bold=True)
+        _listed(("id", "name", "role"), [(token.id, token.name, token.role) for token in found.suspended_tokens])
+    if not found.agents:
+        output.line("No agent is halted by a restore.")
+        return
+    if not forgotten:
+        output.next_step("if you have a newer ledger export, `backstay restore --export FILE` lists what was forgotten")
+    output.next_step("ask the providers what was done since, and take that work out of your queue")
+    output.next_step("repeat the rollbacks, policy changes and erasures made since")
+    output.next_step("`backstay resume --reconciled --reason TEXT`, for each agent")
+
+
+def _render_forgotten(forgotten: Forgotten) -> None:
+    if forgotten.known_until is None:
+        output.line("The export holds no event, so it shows nothing.", "yellow")
+        return
+    counts = f"{plural(len(forgotten.effects), 'effect')} and {plural(len(forgotten.actions), 'action')}"
+    output.line(f"Forgotten, up to the export's end at {output.when(forgotten.known_until)}: {counts}.", bold=True)
+    effects = [
+        (output.when(one.at), one.agent, one.run, one.tool, one.outcome, output.brief(one.key or one.args))
+        for one in forgotten.effects
+    ]
+    _listed(("when", "agent", "run", "tool", "outcome", "business key or arguments"), effects)
+    actions = []
+    for action in forgotten.actions:
+        facts = [
+            f"{name}={output.brief(fact)}" for name, fact in action.facts.items() if fact and name not in _NOT_SHOWN
+        ]
+        actions.append((output.when(action.at), action.agent, action.actor, action.kind, " ".join(facts)))
+    _listed(("when", "agent", "who", "action", "facts"), actions)
+    if forgotten.held_runs or forgotten.cancelled_runs:
+        output.line(
+            f"So that they don't repeat those effects: {plural(forgotten.held_runs, 'run')} held until `backstay runs "
+            f"unblock`, and {plural(forgotten.cancelled_runs, 'forgotten run')} cancelled."
+        )
+
+
+def _listed(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        output.table(headers, rows[:_MOST_LISTED], "  ")
+    if len(rows) > _MOST_LISTED:
+        output.line(f"  and {len(rows) - _MOST_LISTED:,} more; --json lists them all")

@@ -1,0 +1,70 @@
+"""Drilling a user's own tools, each with the call that its probe makes. Their files are read; their store is not."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from backstay.core.calls import Outcome
+from backstay.core.release import Bundle, Contract
+from backstay.drill.rig import Rig, Subject
+from backstay.evidence.contained.fake_api import Answer, fits
+from backstay.evidence.contained.worker import Contained
+from backstay.evidence.probes import PROBES_NAME
+from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
+from backstay.evidence.probes.running import fixture_place
+from backstay.manifest.build import build_bundle
+from backstay.store import open_store
+
+_READING = ("GET ", "HEAD ", "OPTIONS ")
+
+
+class OwnTool(NamedTuple):
+    subject: Subject
+    probe: Probe
+    file: ProbesFile
+    folder: Path
+
+
+def own_tools(manifest: Path) -> dict[str, OwnTool | str]:
+    """Each write tool, or why it can't be drilled."""
+    bundle, path = build_bundle(manifest), manifest.with_name(PROBES_NAME)
+    file = read_probes(path) if path.is_file() else ProbesFile()
+    # Readers and outside checks would look at the user's real state when the drill rolls back.
+    contract = Contract(migrations=bundle.spec.contract.migrations, code=bundle.spec.contract.code)
+    bundle = replace(bundle, spec=replace(bundle.spec, contract=contract))
+    writes = [name for name, tool in bundle.spec.tools.items() if tool.effect == "write"]
+    return {name: _own_tool(bundle, name, file, manifest.parent) for name in writes}
+
+
+def _own_tool(bundle: Bundle, name: str, file: ProbesFile, folder: Path) -> OwnTool | str:
+    if bundle.spec.tools[name].python is None:
+        return "it names no Python function, and the drill starts no MCP server"
+    probes = [
+        probe
+        for probe in file.probes.values()
+        if probe.tool == name and all(call.ending == Outcome.SUCCEEDED for call in probe.expect.calls or ())
+    ]
+    if not probes:
+        return "no probe makes a call of it that succeeds; `backstay probe --record` drafts one"
+    for probe in probes:
+        if requests := [expected.request for expected in probe.expect.requests or ()]:
+            # A tool may log in or look something up first.
+            effect = ([line for line in requests if not line.startswith(_READING)] or requests)[-1]
+            repeats = sum(fits(effect, line) for line in requests)
+            return OwnTool(Subject(bundle, name, probe.args, effect, repeats), probe, file, folder)
+    return "its probe expects no HTTP request, so there is nothing for the fake to count or to lose"
+
+
+@contextmanager
+def own_rig(tool: OwnTool, stopping: threading.Event) -> Iterator[Rig]:
+    subject, probe, file, folder = tool
+    answers, env = [Answer(request=""), *probe.answers], file.env | probe.env
+    with Contained(subject.bundle, env=env, answers=answers, hosts=file.hosts, programs=file.programs) as worker:
+        if file.fixture is not None:
+            worker.copy_in(folder / file.fixture, fixture_place(subject.bundle.spec.environment.workspace))
+        with closing(open_store(str(worker.scratch / "backstay.db"))) as store:
+            yield Rig(subject, store, worker, worker.api, answers, worker.scratch, stopping)

@@ -1,0 +1,181 @@
+"""What one boundary is drilled on: a scratch store, a worker process and a provider that records."""
+
+import os
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from backstay.control.effects import list_effects
+from backstay.control.known_good import PARTS
+from backstay.control.promotion import Promotion, carry_out
+from backstay.control.releases import create_release
+from backstay.control.rollback import roll_back
+from backstay.control.rollback_plan import Plan, Request
+from backstay.control.settling import list_unknown
+from backstay.control.status import status
+from backstay.core.calls import Effect, Result
+from backstay.core.errors import InvalidInput
+from backstay.core.release import Bundle, InFlight
+from backstay.core.snapshot import Stage
+from backstay.drill import sample
+from backstay.engine.apart import Apart, ApartError
+from backstay.engine.operations import Context, LocalBackend
+from backstay.engine.reconcile import Finding, ask_apart, record_finding
+from backstay.evidence.contained.fake_api import Answer, FakeApi, fits
+from backstay.evidence.contained.worker import Contained
+from backstay.store import Store, is_postgres, open_store, runs
+
+T = TypeVar("T")
+
+REASON = "a drill"
+_PATIENCE = 20.0
+
+
+@dataclass
+class Subject:
+    """The call that a boundary makes."""
+
+    bundle: Bundle
+    tool: str
+    args: dict[str, Any]
+    request: str
+    """The pattern of the request that makes the effect."""
+    repeats: int = 1
+    """How many such requests one call makes."""
+
+
+@dataclass
+class Rig:
+    subject: Subject
+    store: Store
+    process: Apart | Contained
+    provider: FakeApi
+    answers: list[Answer]
+    """The provider's script. Its first entry is the drill's, and matches nothing unless a boundary sets it."""
+    folder: Path
+    stopping: threading.Event
+
+    def __post_init__(self) -> None:
+        self.context = Context(self.store, self.subject.bundle.spec.agent, "drill")
+        self.backend = LocalBackend(self.context)
+        self._asked_by_reconcilers = 0
+
+    def create(self, bundle: Bundle | None = None, **changes: Any) -> str:
+        bundle = bundle or self.subject.bundle
+        return self.backend.call(create_release, replace(bundle, spec=replace(bundle.spec, **changes)), REASON).id
+
+    def variant(self, **changes: Any) -> str:
+        """A new release with the same tools."""
+        limits = changes.pop("limits", self.subject.bundle.spec.limits)
+        return self.create(limits=replace(limits, queue=1000 + len(self.backend.call(status).stages)), **changes)
+
+    def activate(self, release: str) -> str:
+        """The switch that a promotion makes, without its gates."""
+        with self.context.write() as tx:
+            in_flight = self.context.catalog.release(tx, release).spec.contract.in_flight
+            carry_out(
+                tx, self.context.catalog, Promotion(release, Stage.ACTIVE, None, None, [], in_flight, True), (), None
+            )
+        return release
+
+    def roll_back(self, in_flight: InFlight = "replan", *, park: bool = False, dry_run: bool = False) -> Plan:
+        """To r1."""
+        return roll_back(self.backend, Request("r1", in_flight, PARTS, park), REASON, dry_run=dry_run)
+
+    def worker(self, function: str, *args: Any) -> Any:
+        """If the worker has died, a new process takes its place."""
+        self._check_stopping()
+        return self.process.call(f"backstay.drill.worker:{function}", *args)
+
+    def dies_in(self, function: str, *args: Any) -> bool:
+        try:
+            self.worker(function, *args)
+        except ApartError as error:
+            if error.cause != "exited":
+                raise
+            return True
+        return False
+
+    def call(self, run: str, fault: str | None = None) -> Result:
+        return msgspec.convert(self.worker("call", run, self.subject.tool, self.subject.args, fault), Result)
+
+    def script(self, answer: Answer | None) -> None:
+        self.answers[0] = answer or Answer(request="")
+
+    def requests(self) -> int:
+        """How many requests for the effect the provider has received."""
+        return sum(fits(self.subject.request, one.line) for one in self.provider.requests) - self._asked_by_reconcilers
+
+    def effect(self) -> Effect:
+        """The latest."""
+        return self.backend.call(list_effects, limit=1)[0]
+
+    def run_status(self, run: str) -> str | None:
+        with self.context.read() as tx:
+            row = runs.get(tx, run)
+        return row.status.value if row else None
+
+    def reconcile(self) -> Finding:
+        """Asks the release's reconciler about the unknown effect, and records what it says."""
+        [unknown], before = self.backend.call(list_unknown), self.requests()
+        finding = ask_apart(self.process, self.subject.bundle.spec, unknown.effect)  # type: ignore[arg-type]
+        self._asked_by_reconcilers += self.requests() - before
+        self.backend.call(record_finding, unknown, finding)
+        return finding
+
+    def wait_for(self, expected: T, observe: Callable[[], T]) -> T:
+        """What was last observed."""
+        give_up_at = time.monotonic() + _PATIENCE
+        while (observed := observe()) != expected and time.monotonic() < give_up_at:
+            self._check_stopping()
+            time.sleep(0.1)
+        return observed
+
+    def _check_stopping(self) -> None:
+        if self.stopping.is_set():
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def scratch_url(folder: Path, postgres: str | None) -> Iterator[str]:
+    """On PostgreSQL, a schema of its own, which has its own locks too."""
+    if postgres is None:
+        yield str(folder / "backstay.db")
+        return
+    if not is_postgres(postgres):
+        raise InvalidInput("--postgres takes a postgresql:// URL", hint="Without it, the drill runs on SQLite.")
+    url = f"{postgres}{'&' if '?' in postgres else '?'}schema=backstay_drill_{secrets.token_hex(8)}"
+    with closing(open_store(url)) as store:
+        from backstay.store.postgres import Postgres
+
+        assert isinstance(store.dialect, Postgres)
+        store.close()
+        try:
+            yield url
+        finally:
+            store.dialect.drop_schema()
+
+
+@contextmanager
+def sample_rig(postgres: str | None, stopping: threading.Event) -> Iterator[Rig]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="backstay-drill-")))
+        url = stack.enter_context(scratch_url(folder, postgres))
+        store = stack.enter_context(closing(open_store(url)))
+        answers = [Answer(request="")]
+        provider = stack.enter_context(closing(sample.Provider(answers)))
+        subject = Subject(sample.bundle_in(folder), sample.TOOL, sample.ARGUMENTS, sample.REQUEST)
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("BACKSTAY_", "OTEL_"))}
+        env |= {"BACKSTAY_URL": url, "DRILL_PORT": str(provider.port)}
+        # The worker has the files of every release that a boundary makes.
+        process = stack.enter_context(Apart(sample.bundle_in(folder, scale="gpu:scale"), env))
+        yield Rig(subject, store, process, provider, answers, folder, stopping)

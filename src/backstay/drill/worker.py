@@ -1,0 +1,120 @@
+"""The drill's workers. Each function runs in a process of its own, on a checkout of the release."""
+
+import asyncio
+import inspect
+import os
+import signal
+import threading
+import time
+from contextlib import ExitStack, closing
+from functools import cache
+from typing import Any
+
+from backstay.control.approvals import approve
+from backstay.core.calls import Outcome, Result
+from backstay.drill.ledger import set_writable
+from backstay.engine.apart import Context
+from backstay.engine.io import run_blocking
+from backstay.runtime.agent import Agent, connect
+from backstay.runtime.dispatch import Sender
+from backstay.runtime.holder import Holder, Plan
+from backstay.runtime.invoking import BLOCKING
+from backstay.store import open_store
+
+_holders: dict[str, Holder] = {}
+_plans: dict[str, Plan] = {}
+_racing = ExitStack()
+_held: list[str | None] = []
+
+
+@cache
+def _connected(name: str, migrations: tuple[str, ...]) -> Agent:
+    return connect(name, migrations=migrations)
+
+
+def _agent(context: Context) -> Agent:
+    return _connected(context.spec.agent, tuple(context.spec.contract.migrations))
+
+
+def start(context: Context, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    _agent(context)
+
+
+def die(*context: object, **arguments: object) -> None:
+    os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def enter(context: Context, run: str) -> dict[str, Any]:
+    _holders[run] = holder = run_blocking(Holder.enter(BLOCKING, _agent(context).worker, run, None, "replay"))
+    return {
+        "release": holder.release.id,
+        "payload": holder.payload,
+        "state": run_blocking(holder.load(BLOCKING, False)),
+    }
+
+
+def leave(context: Context, run: str, raised: bool = False) -> None:
+    run_blocking(_holders.pop(run).leave(BLOCKING, raised=raised, failed=False))
+
+
+def save(context: Context, run: str, state: Any) -> None:
+    run_blocking(_holders[run].save(BLOCKING, state))
+
+
+def plan(context: Context, run: str, tool: str, args: Any) -> str | None:
+    _plans[run] = planned = run_blocking(_holders[run].plan(BLOCKING, tool, args, None))
+    _approved(context, planned.latest)
+    return planned.latest.intent_id
+
+
+def dispatch(context: Context, run: str) -> Result:
+    return run_blocking(_plans[run].dispatch(BLOCKING))
+
+
+def call(context: Context, run: str, tool: str, args: Any, fault: str | None = None) -> Result:
+    def then_lose_the_ledger(**arguments: Any) -> Any:
+        function = _agent(context).worker.attester.loader.tool(context.spec, tool).function
+        receipt = function(**arguments)
+        if inspect.iscoroutine(receipt):
+            receipt = asyncio.run(receipt)
+        with closing(open_store(os.environ["BACKSTAY_URL"])) as store:
+            set_writable(store, False)
+        return receipt
+
+    senders = {"killed once cleared": Sender(die, False), "ledger lost once sent": Sender(then_lose_the_ledger, False)}
+
+    def send() -> Result:
+        return run_blocking(_holders[run].send(BLOCKING, tool, args, sender=senders[fault] if fault else None))
+
+    return send() if _approved(context, result := send()) else result
+
+
+def _approved(context: Context, result: Result) -> bool:
+    """A call that needs approval gets it, so that its code runs too."""
+    if result.outcome != Outcome.AWAITING_APPROVAL or not result.intent_id:
+        return False
+    _agent(context).worker.backend.call(approve, result.intent_id)
+    return True
+
+
+def start_renewing(context: Context) -> None:
+    """Renews the lease as fast as it can, noting the release that it holds each time."""
+    worker, stop = _agent(context).worker, threading.Event()
+
+    def renew() -> None:
+        while not stop.is_set():
+            worker.catch_up()
+            _held.append(worker.holds)
+            time.sleep(0.002)
+
+    _held.append(worker.holds)
+    thread = threading.Thread(target=renew, daemon=True)
+    thread.start()
+    _racing.callback(thread.join)
+    _racing.callback(stop.set)
+
+
+def stop_renewing(context: Context) -> list[str | None]:
+    _racing.close()
+    return [*_held, _agent(context).worker.holds]
