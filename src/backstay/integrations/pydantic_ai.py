@@ -24,7 +24,6 @@ from pydantic_ai import (
     RunContext,
     ToolDenied,
     ToolFailed,
-    UserPromptNode,
 )
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import (
@@ -50,13 +49,14 @@ from backstay.integrations.chats.chat import (
     Chat,
     Paused,
     ToolCall,
-    async_sender,
     pause_notice,
     read_mark,
     written,
 )
+from backstay.integrations.chats.waiting import invoker
 from backstay.manifest.functions import is_async
 from backstay.runtime.agent import Agent
+from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC
 
 __all__ = ["Backstay"]
@@ -107,9 +107,6 @@ class _Invocation(Backstay):
         return result
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
-        if isinstance(node, UserPromptNode) and self._prompt() is not None and node.system_prompts:
-            # Written into the history, the agent's own would outlive every release.
-            return replace(node, system_prompts=())
         if isinstance(node, CallToolsNode):
             self.mark = read_mark(node.model_response.metadata)
             for call in node.model_response.tool_calls if node.tool_call_results else ():
@@ -136,23 +133,14 @@ class _Invocation(Backstay):
         if (prompt := self._prompt()) is not None:
             others = [part for part in parts or () if part.dynamic or str(part.id) != "agent"]
             parts = [InstructionPart(prompt), *others]
+            if ctx.agent and ctx.agent._system_prompts:
+                _drop_own_prompt(request_context.messages, ctx.agent._system_prompts)
         request_context.model_request_parameters = replace(
             parameters, function_tools=[tool for tool in offers if tool], instruction_parts=parts
         )
         settings: Any = {**(request_context.model_settings or {}), **release.sampling}
         request_context.model_settings = settings or None
         request_context.model = self._model(release, request_context.model)
-        return request_context
-
-    async def prepare_model_request(
-        self, ctx: RunContext[Any], request_context: ModelRequestContext
-    ) -> ModelRequestContext:
-        """A history from before Backstay was added starts with the agent's own prompt."""
-        own, messages = ctx.agent._system_prompts if ctx.agent else (), request_context.messages
-        if own and messages and self._prompt() is not None:
-            first: Any = messages[0]
-            parts = [part for part in first.parts if not (isinstance(part, SystemPromptPart) and part.content in own)]
-            request_context.messages = [replace(first, parts=parts), *messages[1:]]
         return request_context
 
     def _model(self, release: Release, own: Model) -> Model:
@@ -227,8 +215,11 @@ class _Fence(WrapperToolset[Any]):
     ) -> Any:
         invocation, chat = self.invocation, self.invocation.chat
         given, args = invocation.given.pop(ctx.tool_call_id, None), _as_json(tool_args)
-        if invocation.validated.pop(ctx.tool_call_id, None) == args:
+        validated = invocation.validated.pop(ctx.tool_call_id, {})
+        if validated == args:
             args = given
+        elif isinstance(given, dict):  # A hook has edited them.
+            args = {key: value for key, value in args.items() if key in given or validated.get(key) != value}
         function = function_of(tool)
         live = serving.LiveTool(function, lambda: tool.tool_def.parameters_json_schema)
         call = ToolCall(ctx.tool_call_id or "", name, args, invocation.mark, live)
@@ -254,7 +245,7 @@ class _Fence(WrapperToolset[Any]):
             return _receipt(endings[-1])
 
         blocks = function is not None and not is_async(function) and chat.is_write(name)
-        result = await chat.call(ASYNC, call, async_sender(run, in_thread=blocks))
+        result = await chat.call(invoker(in_thread=blocks), call, Sender(lambda **_: run(), True))
         if endings and isinstance(endings[-1], ApprovalRequired):
             raise endings[-1]
         if result.outcome == Outcome.AWAITING_APPROVAL and _can_pause(ctx):
@@ -262,6 +253,13 @@ class _Fence(WrapperToolset[Any]):
         if result.outcome != Outcome.SUCCEEDED:
             raise ToolFailed(chat.tell(result))
         return endings[-1] if endings else _replay(result.receipt)
+
+
+def _drop_own_prompt(messages: list[Any], own: Collection[str]) -> None:
+    """A `system_prompt` is written into the history, where it would outlive every release."""
+    parts = [part for part in messages[0].parts if not (isinstance(part, SystemPromptPart) and part.content in own)]
+    if len(parts) < len(messages[0].parts):
+        messages[0] = replace(messages[0], parts=parts)
 
 
 def _can_pause(ctx: RunContext[Any]) -> bool:

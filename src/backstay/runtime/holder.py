@@ -40,6 +40,7 @@ class Holder:
         self._token = token
         self.turn = entered.turn
         self.earlier = entered.earlier
+        self._earlier_ids = {effect.id for effect in entered.earlier}
         self._saves = entered.saves
         self._book = Book(entered.turn, entered.earlier)
         self._dispatcher = Dispatcher(worker, served, self._book)
@@ -201,6 +202,7 @@ class Holder:
             key=form.key,
             redacted=form.redacted,
             doubts=doubts,
+            own_doubts=doubts and tuple(doubt for doubt in doubts if doubt not in self._earlier_ids),
             problem=form.problem,
             plan_only=plan_only,
             planned=planned,

@@ -1,8 +1,7 @@
 """One invocation of an agent. Its chat is a run, and each message that is seen through to the end is a turn."""
 
-import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -66,14 +65,6 @@ def written(mark: Mark) -> dict[str, Any]:
 def pause_notice(result: Result, call: ToolCall) -> dict[str, Any]:
     """What an approver is shown, in the framework's own pause."""
     return {KEY: result.intent_id, "tool": call.name, "args": call.args, "reason": result.reason}
-
-
-def async_sender(run: Callable[[], Coroutine[Any, Any, Any]], *, in_thread: bool) -> Sender:
-    """A tool in the framework's thread outlives its deadline, so it is waited for, and its receipt comes late."""
-    if not in_thread:
-        return Sender(lambda **_: run(), True)
-    loop = asyncio.get_running_loop()
-    return Sender(lambda **_: asyncio.run_coroutine_threadsafe(run(), loop).result(), False)
 
 
 class Chat:
@@ -226,12 +217,12 @@ class Chat:
 
     async def decide(self, io: Invoker, intent_id: str, call: ToolCall, *, approved: bool, reason: str = "") -> None:
         """Passes on a resume value. If the ledger won't take it, a yes counts for nothing, and a no still holds."""
-        if not approved:
-            self._rejected.add((call.name, self.holder.identify(call.name, call.args).digest))
         try:
             await self.ask(io, approve if approved else reject, intent_id, reason)
         except Refused as refusal:
             log.warning("the answer to %s was not recorded: %s", intent_id, refusal.message)
+            if not approved:
+                self._rejected.add((call.name, self.holder.identify(call.name, call.args).digest))
 
     async def decide_call(self, io: Invoker, call: ToolCall, *, approved: bool, reason: str = "") -> None:
         if (intent := await self.awaited(io, call)) and intent.approval != ("approved" if approved else "rejected"):

@@ -36,8 +36,8 @@ def fence(graph: Graph, *, connection: Agent | None = None) -> Graph:
         )
     for node in nodes:
         fence_node(node)
-    fenced = graph.with_config(configurable={_CONNECTION: connection})
-    fenced.__class__ = _holding(type(graph))
+    fenced: Graph = object.__new__(_holding(type(graph)))
+    vars(fenced).update(vars(graph.with_config(configurable={_CONNECTION: connection})))
     return fenced
 
 

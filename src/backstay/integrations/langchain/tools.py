@@ -19,12 +19,13 @@ from backstay.core.errors import Failed, InvalidInput
 from backstay.core.marks import Mark
 from backstay.core.release import Schema
 from backstay.engine.io import run_blocking
-from backstay.integrations.chats.chat import Chat, Paused, ToolCall, async_sender, pause_notice, read_mark
+from backstay.integrations.chats.chat import Chat, Paused, ToolCall, pause_notice, read_mark
 from backstay.integrations.chats.serving import LiveTool, with_defaults
+from backstay.integrations.chats.waiting import invoker
 from backstay.manifest.frameworks import behind
 from backstay.manifest.functions import is_async
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
+from backstay.runtime.invoking import BLOCKING, Invoker
 
 CHAT = "__backstay"
 
@@ -67,7 +68,9 @@ def fence_node(node: ToolNode) -> None:
     async def awrap(request: ToolCallRequest, handler: Any) -> Any:
         async def fenced(request: ToolCallRequest) -> Any:
             attempt = _Attempt(request, handler, key)
-            return await attempt.through_the_fence(ASYNC, async_sender(attempt.arun, in_thread=attempt.blocks))
+            return await attempt.through_the_fence(
+                invoker(in_thread=attempt.blocks), Sender(lambda **_: attempt.arun(), True)
+            )
 
         return await (async_outer(request, fenced) if async_outer else fenced(request))
 

@@ -50,7 +50,7 @@ class Invocation:
         config = RunConfig() if self._owns_provider else _coerce_run_config(given["run_config"])
         self._own: RunConfig = parent._own if parent and config is parent.config else config
         # A model may still call a tool that a rollback has taken away.
-        self.config = replace(
+        self.config: RunConfig = replace(
             self._own, call_model_input_filter=self._before_model, tool_not_found_behavior="return_error_to_model"
         )
         self._state = input if isinstance(input, RunState) else None
@@ -95,6 +95,9 @@ class Invocation:
         return [served for tool in tools if (served := self._offer(tool))]
 
     async def _pass_answer_on(self, context: RunContextWrapper[Any], item: ToolApprovalItem, tools: list[Any]) -> None:
+        if nested := self._state and self._state._find_nested_approval_state(item):
+            context, item = nested[0]._context or context, nested[1]
+            tools = item.agent.tools
         name, call_id = item.tool_name or "", item.call_id or ""
         call = ToolCall(call_id, name, arguments(item.arguments), self.mark)
         approved = context.get_approval_status(name, call_id, existing_pending=item)
@@ -214,7 +217,8 @@ def _answered(history: list[Any]) -> list[tuple[str, Any]]:
 def _settings(sampling: dict[str, Any]) -> agents.ModelSettings:
     known = {name: value for name, value in sampling.items() if name in agents.ModelSettings.__dataclass_fields__}
     others = {name: value for name, value in sampling.items() if name not in known}
-    return agents.ModelSettings(**{"extra_args": others or None} | known)
+    settings: dict[str, Any] = {"extra_args": others or None} | known
+    return agents.ModelSettings(**settings)
 
 
 def arguments(text: str | None) -> Any:

@@ -1,10 +1,8 @@
 """The SDK has no hook around a run or a tool, so fencing extends its runner and the agent's class."""
 
 import asyncio
-import copy
 from collections.abc import Callable, Collection
 from contextvars import copy_context
-from functools import cache
 from typing import Any, TypeVar, cast
 
 import agents
@@ -36,42 +34,37 @@ def fence(
     _fence_helpers(agent)
     runner = get_default_agent_runner()
     if not isinstance(runner, _Holding):
-        runner = copy.copy(runner)
-        runner.__class__ = _extended(_Holding, type(runner))
-        set_default_agent_runner(runner)
+        holding: Any = object.__new__(type(type(runner).__name__, (_Holding, type(runner)), {}))
+        vars(holding).update(vars(runner))
+        set_default_agent_runner(holding)
     return agent
 
 
 def _give(agent: Any, options: Options) -> None:
-    # On the class, so that a clone is fenced too.
-    agent.__class__ = _subclass((_extended(_Fenced, type(agent)),), type(agent), backstay=options)
+    """On a class of its own, so that a clone is fenced too. A saved state tells agents apart by its name."""
+    kind = type(agent)
+    added: dict[str, Any] = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "backstay": options}
+
+    async def get_all_tools(self: Any, run_context: agents.RunContextWrapper[Any]) -> list[agents.Tool]:
+        """The SDK asks before each request to the model, before it resumes, and when it loads a saved state."""
+        tools = await kind.get_all_tools(self, run_context)
+        if invocation := CURRENT.get():
+            tools = await invocation.serve(self, run_context, tools)
+        return [fenced_tool(tool) for tool in tools]
+
+    if not _is_fenced(agent):
+        added["get_all_tools"] = get_all_tools
+    agent.__class__ = type(kind.__name__, (kind,), added)
+
+
+def _is_fenced(agent: Any) -> bool:
+    return hasattr(agent, "backstay")
 
 
 def _fence_helpers(lead: Any) -> None:
     for agent in _iter_agent_graph(lead):
-        if not isinstance(agent, _Fenced):
+        if not _is_fenced(agent):
             _give(agent, lead.backstay._replace(prompt=None, is_lead=False))
-
-
-@cache
-def _extended(mixin: type, kind: type) -> Any:
-    return kind if issubclass(kind, mixin) else _subclass((mixin, kind), kind)
-
-
-def _subclass(bases: tuple[type, ...], like: type, **attributes: Any) -> Any:
-    """A saved `RunState` tells agents apart by the names of their classes."""
-    return type(like.__name__, bases, {"__module__": like.__module__, "__qualname__": like.__qualname__, **attributes})
-
-
-class _Fenced:
-    backstay: Options
-
-    async def get_all_tools(self, run_context: agents.RunContextWrapper[Any]) -> list[agents.Tool]:
-        """The SDK asks before each request to the model, before it resumes, and when it loads a saved state."""
-        tools = await cast(Any, super()).get_all_tools(run_context)
-        if invocation := CURRENT.get():
-            tools = await invocation.serve(self, run_context, tools)
-        return [fenced_tool(tool) for tool in tools]
 
 
 class _Holding:
@@ -79,7 +72,7 @@ class _Holding:
 
     async def run(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         run = cast(Any, super()).run
-        if not isinstance(starting_agent, _Fenced):
+        if not _is_fenced(starting_agent):
             return await run(starting_agent, input, **options)
         _fence_helpers(starting_agent)
         invocation = Invocation(starting_agent.backstay, input, options)
@@ -96,7 +89,7 @@ class _Holding:
 
     def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         run = cast(Any, super()).run_streamed
-        if not isinstance(starting_agent, _Fenced):
+        if not _is_fenced(starting_agent):
             return run(starting_agent, input, **options)
         _fence_helpers(starting_agent)
         invocation, context = Invocation(starting_agent.backstay, input, options), copy_context()

@@ -18,11 +18,13 @@ from agents.util._approvals import evaluate_function_tool_approval
 from backstay.core.calls import Outcome
 from backstay.core.errors import Failed, Refused
 from backstay.core.values import decode, receipt_json
-from backstay.integrations.chats.chat import ToolCall, async_sender
+from backstay.integrations.chats.chat import ToolCall
 from backstay.integrations.chats.serving import LiveTool, with_defaults
+from backstay.integrations.chats.waiting import invoker
 from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, altered, arguments
 from backstay.manifest.frameworks import behind
 from backstay.manifest.functions import is_async
+from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC
 
 
@@ -86,7 +88,7 @@ class _Fence:
         live = LiveTool(function, lambda: tool.params_json_schema)
         call = ToolCall(context.tool_call_id, tool.name, args, invocation.mark, live)
         blocks = function is not None and not is_async(function) and chat.is_write(tool.name)
-        result = await chat.call(ASYNC, call, async_sender(run, in_thread=blocks))
+        result = await chat.call(invoker(in_thread=blocks), call, Sender(lambda **_: run(), True))
         if result.outcome != Outcome.SUCCEEDED:
             return _Refusal(chat.tell(result))
         invocation.has_news |= chat.is_write(tool.name)
@@ -94,18 +96,19 @@ class _Fence:
 
     async def _raising(self, context: ToolContext[Any], text: str) -> Any:
         """The SDK's own handler would turn a lost answer into "please try again"."""
-        invoker: Any = self._tool.on_invoke_tool
+        own: Any = self._tool.on_invoke_tool
         try:
-            return await getattr(invoker, "_invoke_tool_impl", invoker)(context, text)
+            return await getattr(own, "_invoke_tool_impl", own)(context, text)
         except ModelBehaviorError as error:
             # It may instead be from an agent that the tool ran.
-            if _refuses(invoker, self._tool.name, text):
+            if _refuses(own, self._tool.name, text):
                 raise Failed(f"invalid arguments: {error.message}") from error
             raise
 
 
-def _refuses(invoker: Any, name: str, text: str) -> bool:
-    prepared = getattr(getattr(invoker, "_invoke_tool_impl", None), "__closure__", None) or ()
+def _refuses(own: Any, name: str, text: str) -> bool:
+    """Whether the tool's own parser does, before any of its code runs."""
+    prepared = getattr(getattr(own, "_invoke_tool_impl", None), "__closure__", None) or ()
     for cell in prepared:
         if getattr(cell.cell_contents, "__name__", None) == "_prepare_arguments":
             try:
@@ -125,7 +128,7 @@ def _receipt(output: Any) -> Any:
     return data | {"$text": shown} if isinstance(data, dict) else {"$value": data, "$text": shown}
 
 
-class _Shown(dict[str, Any]):
+class _Shown(dict[Any, Any]):
     text: str
 
     def __str__(self) -> str:
