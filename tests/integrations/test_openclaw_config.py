@@ -61,7 +61,7 @@ def test_includes_merge_as_in_openclaw_and_are_stored(mine, tmp_path):
         ("{$include: '../outside.json'}", "outside the config's folder"),
         ("{$include: 'missing.json'}", "can't be read"),
         ("{$include: 3}", "takes a path"),
-        ("{a:" * 5000, "nested too deeply"),
+        ("{a:" * 5000, "nested deeper"),
         ("{agents: {defaults: {model: 'other/model'}}}", "config has other/model, and the manifest has none"),
         ("{\n// token: 'an-older-token'\n}", "line 2, holds a secret"),
         ("{token: 'an-older-token', token: '${TOKEN}'}", "line 1, holds a secret"),

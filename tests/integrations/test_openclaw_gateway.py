@@ -128,6 +128,7 @@ def test_under_exec_it_is_fenced_gated_and_restarted(request, tmp_path, monkeypa
     project.record_eval("r3")
     promote(project, "r3")
     wait_until(lambda: "running r3" in running.log, 60)
+    assert [file.name for file in project.root.glob(".backstay/exec/r1-*/openclaw/*")] == []
     gateway.wait_until_ready()
     gateway.turn(write("third.md"))
     assert "Sign every note as Bob." in str(gateway.messages[0])

@@ -185,7 +185,9 @@ class Checkout:
             *self._digests,
             MANIFEST_NAME,
         }
-        return any((path, digest_of(self.root / path)) not in released for path in others)
+        # By content alone, since a runtime may keep a backup of its config.
+        digests = {digest for _, digest in released}
+        return any(digest_of(self.root / path) not in digests for path in others)
 
     def _mounted_files(self) -> list[Path]:
         """The release's part of the lasting folders."""

@@ -123,15 +123,18 @@ def strings(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
 
 def parse(name: str | Path, text: str) -> Any:
     try:
-        import json5
+        import pyjson5
     except ImportError as error:
         raise missing_extra("openclaw", "Reading an OpenClaw config") from error
     try:
-        return json5.loads(text)
-    except ValueError as error:
-        raise InvalidInput(f"{name} is not JSON5: {str(error).replace('<string>:', 'line ')}") from None
-    except RecursionError:
-        raise InvalidInput(f"{name} is nested too deeply") from None
+        return pyjson5.decode(text, maxdepth=MAX_DEPTH)
+    except pyjson5.Json5NestingTooDeep:
+        raise InvalidInput(f"{name} is nested deeper than {MAX_DEPTH} levels") from None
+    except pyjson5.Json5DecoderException as error:
+        problem, _, rest = str(error.message).partition(" near ")
+        position = int(rest.partition(",")[0] or 0)
+        line = text.count("\n", 0, max(position - 1, 0)) + 1
+        raise InvalidInput(f"{name} is not JSON5: line {line}: " + re.sub(r"b'(\w+)'", r"\1", problem)) from None
 
 
 class _Reader:
