@@ -67,6 +67,16 @@ def test_b2_a_default_would_invent_what_calls_always_carried(project):
     assert "r2's calls always carried" in said
 
 
+@ONE_STORE
+def test_b2_a_draft_that_never_ran_made_no_calls(project):
+    two_releases(project)
+    project.create(OLD_PROMPT, launch={"schema": NEEDS_SHA}, **NEWER)
+
+    fourth = project.create(OLD_PROMPT, launch={"schema": DEFAULTS_SHA}, **NEWER)
+
+    assert "r2's calls always carried" in hazards(project.json("release", "show", fourth))
+
+
 def test_b4_sixteen_tuples_of_which_two_were_evaluated(project):
     two_releases(project)
 

@@ -3,6 +3,8 @@
 from markdown_it import MarkdownIt
 
 from tests.support.project import cases, schema
+from tests.support.shipping import promote
+from tests.support.versions import ONE_STORE
 
 HOSTILE = "a|b \\| `` <script>x</script> ![i](x.png) [l](y)\n# heading \x1b[2J\u202e"
 
@@ -41,4 +43,14 @@ def test_a_release_that_was_only_replaced_was_not_rolled_back(project):
         project.ship(prompt)
 
     assert findings(project) == ("no", "no", "not needed")
+    assert "replaced it by promoting r3" in project.cli("report", "r2").stdout
+
+
+@ONE_STORE
+def test_a_canary_that_another_promotion_swept_away_is_no_longer_in_service(project):
+    project.ship("First.")
+    project.record_eval(project.create("Second."))
+    promote(project, "r2", "--percent", 5)
+    project.ship("Third.")
+
     assert "replaced it by promoting r3" in project.cli("report", "r2").stdout

@@ -114,6 +114,7 @@ def test_a6_readable_queued_work_is_replanned(project):
 def test_a7_a_refusal_names_a_record_and_each_way_and_parked_work_comes_back(project):
     agent = ship_two_versions(project)
     save(agent, "night", {"finished": ["a"]})
+    project.cli("state", "snapshot")
     before = everything(project)
     said = project.cli("rollback", *WORSE, status=1).output
     assert everything(project) == before
@@ -165,7 +166,8 @@ def test_a6_work_that_is_done_is_in_no_queue(project):
     agent.submit("job", {"finished": []})
     with agent.run("job"):
         pass
-    project.cli("rollback", *WORSE)
+    project.cli("halt", *WORSE)
+    assert "backstay resume" in project.cli("rollback", *WORSE).output
 
 
 @OVER_HTTP

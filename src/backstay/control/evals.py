@@ -159,7 +159,7 @@ def run_eval(
     keep: Collection[str] = (),
 ) -> RecordedEval:
     """Runs a command as `run_suite` does, and records its result."""
-    found, unsent = run_suite(backend, release_id, command, project=project, report=report, suite=suite, keep=keep)
+    found, unsent = run_suite(backend, release_id, command, project, report, suite, keep)
     recorded = backend.call(record_eval, release_id, found, False, digest_value([*command, suite]))
     return replace(recorded, unsent=unsent)
 
@@ -168,11 +168,10 @@ def run_suite(
     backend: Backend,
     release_id: str,
     command: Sequence[str],
-    *,
-    project: Path | None = None,
-    report: Path | None = None,
-    suite: str | None = None,
-    keep: Collection[str] = (),
+    project: Path | None,
+    report: Path | None,
+    suite: str | None,
+    keep: Collection[str],
 ) -> tuple[Report, int]:
     """Runs a command on a checkout, on the caller's side. Returns its report, and how many writes it left unsent.
 

@@ -31,6 +31,7 @@ def mix_hazards(tx: Transaction, catalog: Catalog, release: Release) -> list[Che
     rows = [row for row in rows if row.number < number][::-1][:_RELEASES_SEARCHED]
     earlier = [catalog.release(tx, row.id) for row in rows]
     served = {row.id for row in rows if row.live_since is not None or row.activated_at_epoch}
+    callers = [other for other in earlier if other.id in served]
     thresholds = catalog.snapshot(tx).policy.evals
     has_passed = not check_evals(tx, release, thresholds).blocks
     fix = f"Only its own eval can show that the mix works: `backstay eval run {release.id} -- COMMAND`."
@@ -45,7 +46,7 @@ def mix_hazards(tx: Transaction, catalog: Catalog, release: Release) -> list[Che
         for tool_name, tool in release.spec.tools.items():
             met = [other for other in origins if tool_name in other.spec.tools]
             if met and all(other.spec.tools[tool_name].schema != tool.schema for other in met):
-                found = _warnings(tx, name, met[0], release, tool_name, earlier, has_passed)
+                found = _warnings(tx, name, met[0], release, tool_name, callers, has_passed)
                 if (met[0].id, tool_name) not in details:
                     details[met[0].id, tool_name] = list(found)
     warnings = [detail for found in details.values() for detail in found][:_MOST_WARNINGS]
@@ -53,7 +54,7 @@ def mix_hazards(tx: Transaction, catalog: Catalog, release: Release) -> list[Che
 
 
 def _warnings(
-    tx: Transaction, prompt: str, origin: Release, release: Release, tool: str, earlier: list[Release], has_passed: bool
+    tx: Transaction, prompt: str, origin: Release, release: Release, tool: str, callers: list[Release], has_passed: bool
 ) -> Iterator[str]:
     written, read = origin.spec.tools[tool].schema, release.spec.tools[tool].schema
     differing = _arguments(written) ^ _arguments(read)
@@ -71,14 +72,14 @@ def _warnings(
     for hazard in check.hazards:
         if hazard.kind == "default_added":
             yield f"{intro} {_in_our_words(hazard.message, origin.id, release.id)}" + _always_carried(
-                tx, earlier, tool, hazard.path.removeprefix("$.")
+                tx, callers, tool, hazard.path.removeprefix("$.")
             )
         elif not has_passed:
             yield f"{intro} {_in_our_words(hazard.message, origin.id, release.id)}"
 
 
-def _always_carried(tx: Transaction, earlier: list[Release], tool: str, argument: str) -> str:
-    for other in earlier:
+def _always_carried(tx: Transaction, callers: list[Release], tool: str, argument: str) -> str:
+    for other in callers:
         if tool in other.spec.tools and argument in _arguments(schema := other.spec.tools[tool].schema):
             recorded = calls.latest_arguments(tx, other.id, tool)
             if recorded and all(argument in args for args in recorded.values()):

@@ -75,7 +75,9 @@ def report_incident(context: Context, release: str) -> Incident:
         timeline = [
             event
             for event in history
-            if _concerns(event, found.id, found.digest) or (event.id in during and _is_general(event))
+            if event is departure
+            or _concerns(event, found.id, found.digest)
+            or (event.id in during and _is_general(event))
         ]
         restores = [event for event in timeline if event.kind == "state_restored"]
         actives = [event for event in history if arrivals and event.id < arrivals[0].id and _makes_active(event)]
@@ -113,13 +115,15 @@ def _takes_out(event: Event, release: str) -> bool:
     if event.kind == "rolled_back":
         return release in event.facts["revoked"]
     if event.kind == "promoted":
-        return _makes_active(event) and event.facts.get("previous") == release
+        return _makes_active(event) and event.facts["release"] != release
     return event.kind == "retired" and event.facts["release"] == release
 
 
 def _concerns(event: Event, release: str, digest: str) -> bool:
     if event.kind == "evidence":
         return bool(event.facts["digest"] == digest)
+    if event.kind == "promoted":
+        return event.facts["release"] == release or (_makes_active(event) and event.facts.get("previous") == release)
     return event.facts.get("release") == release or _takes_out(event, release)
 
 

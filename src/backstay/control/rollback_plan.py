@@ -22,7 +22,7 @@ from backstay.core.widening import widenings
 from backstay.core.wording import plural
 from backstay.core.workers import Worker, cannot_serve
 from backstay.engine.catalog import Catalog
-from backstay.store import intents, releases, runs, snapshots, stored, workers
+from backstay.store import agents, intents, releases, runs, snapshots, stored, workers
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
@@ -97,6 +97,8 @@ class Plan(Record, frozen=True):
     standing: int = 0
     effects: list[Standing] = []
     epoch: int | None = None
+    halted: bool = False
+    """A rollback doesn't end a halt."""
 
 
 def earlier_releases(tx: Transaction) -> list[ReleaseRow]:
@@ -156,8 +158,9 @@ def _check_records(tx: Transaction, request: Request, survey: Survey) -> list[Ch
         ways.append(
             "Let them finish under the release that has them: add --in-flight drain. Or cancel: --in-flight cancel."
         )
-    if any(example.kind == "state" for example in examples):
-        taken = [snapshot for snapshot in snapshots.every(tx) if snapshot.whole]
+    if writers := {example.writer for example in examples if example.kind == "state"}:
+        # One that was taken while such a writer was active would hold the same records.
+        taken = [snapshot for snapshot in snapshots.every(tx) if snapshot.whole and snapshot.release not in writers]
         ways += [
             f"Go back to the state of {last.id} ({last.reason}): `backstay state restore {last.id}`."
             for last in taken[-1:]
@@ -265,6 +268,7 @@ def draft(tx: Transaction, catalog: Catalog, choice: Choice, request: Request, s
         workers=_fits(target, workers.live(tx)),
         on_the_wire=on_the_wire(tx, catalog),
         unknown=sum(intent.outcome == Outcome.UNKNOWN for intent in open_ones),
+        halted=agents.get(tx).halted is not None,
     )
 
 

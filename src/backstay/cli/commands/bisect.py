@@ -37,7 +37,7 @@ def command(
     project = shell.manifest.parent if shell.manifest else None
 
     def evaluate(release: str) -> Report:
-        return run_suite(shell.backend, release, words, project=project, report=report, suite=suite, keep=keep)[0]
+        return run_suite(shell.backend, release, words, project, report, suite, keep)[0]
 
     for found in bisect(shell.backend, good, bad, words, evaluate, suite=suite, reuse=not fresh):
         if isinstance(found, Trial):

@@ -76,6 +76,8 @@ def _render(plan: Plan) -> None:
     stand += "s" * (plan.applied and plan.standing == 1)
     if plan.applied:
         output.line(f"{plan.target} is active. {stand}.", bold=True)
+        if plan.halted:
+            output.next_step("writes are still halted: `backstay resume` restarts them")
         if plan.parked:
             output.next_step(f"{plural(plan.parked, 'run')} parked: `backstay runs list --status PARKED`")
         for release in dict.fromkeys(effect.release for effect in plan.effects):
