@@ -59,6 +59,12 @@ class Book:
             self._open[fingerprint] = opened | lowest_free
         return f"{fingerprint}.{lowest_free.bit_length() - 1}"
 
+    def prefer(self, slot: str, step: int) -> None:
+        """Of two equal calls of a step, one may be made again alone. It is the one that still waits."""
+        with self._lock:
+            if made := self._by_step.get((slot.partition(".")[0], step)):
+                made.append(slot)
+
     def turn_of(self, slot: str) -> int:
         return self._turn_of.get(slot.partition(".")[0], self._turn) if self._turn_of else self._turn
 

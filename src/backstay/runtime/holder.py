@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from backstay.core.calls import PENDING, Effect, Outcome, Result
 from backstay.core.errors import InvalidInput, StoreUnavailable
-from backstay.core.intents import Call, Planned, Stamp
+from backstay.core.intents import Call, IntentRow, Planned, Stamp
 from backstay.core.marks import Mark
 from backstay.core.models import same_model
 from backstay.core.runs import Again, Entered, Entry, Exit, Place, Save
@@ -122,6 +122,11 @@ class Holder:
             self._saves = max(self._saves, mark.step)
             self._book.resume(mark.step, set(mark.unseen))
             self._book.accept_answered({self.identify(*call).fingerprint for call in answered}, mark.step)
+
+    def prefer(self, pending: IntentRow) -> None:
+        """The next equal call of its step is this intent, and not a twin that has been sent."""
+        if pending.slot and not pending.keyed:
+            self._book.prefer(pending.slot, pending.checkpoint)
 
     def keep_to(self, turn: int) -> None:
         """Makes a replay cover one turn alone. It must come before the first call."""

@@ -1,3 +1,5 @@
+import re
+from pathlib import Path
 from typing import Annotated
 
 import pytest
@@ -188,3 +190,32 @@ def test_saved_threads_are_checked_against_a_graph(kind, request, tmp_path):
         check_threads(graph("ask", Wider), source)
     with pytest.raises(backstay.InvalidInput, match=f"thread {CHAT} holds budget"):
         check_threads(graph("review", MessagesState), source)
+
+
+def test_a_rollback_is_refused_if_its_graph_cant_take_up_a_saved_thread(project):
+    page = (Path(__file__).parents[3] / "docs" / "langchain.md").read_text()
+    project.write("checks.py", re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    check = {"python": "checks:threads", "path": "threads.db", "known_bad": "bad-threads.db"}
+
+    def graph_with(node):
+        return f"""
+            from langgraph.graph import START, MessagesState, StateGraph
+            builder = StateGraph(MessagesState).add_node({node!r}, lambda _: {{}}).add_edge(START, {node!r})
+            agent = builder.compile()
+        """
+
+    def wait_at(node, file):
+        builder = StateGraph(MessagesState).add_node(node, lambda _: {}).add_edge(START, node)
+        with SqliteSaver.from_conn_string(str(project.root / file)) as saver:
+            builder.compile(checkpointer=saver).invoke(HELLO, CONFIG, interrupt_before=[node])
+
+    wait_at("nowhere", "bad-threads.db")
+    project.write("agent.py", graph_with("ask"))
+    project.ship(contract={"checks": {"threads": check}})
+    project.write("agent.py", graph_with("review"))
+    project.ship()
+    wait_at("review", "threads.db")
+
+    refusal = project.cli("rollback", "--reason", "it got worse", status=1).output
+
+    assert f"thread {CHAT} waits at review" in " ".join(refusal.split())

@@ -162,6 +162,35 @@ def test_an_approved_call_is_sent_once_and_the_next_needs_its_own_approval(chat,
 
 
 @on("async")
+def test_two_equal_calls_of_one_step_are_both_sent_when_approved_one_by_one(chat, project, provider, ship):
+    ship(approval=True)
+    chat.say([A, A])
+
+    while chat.paused:
+        project.cli("approve", project.effects("--outcome", "AWAITING_APPROVAL")[0]["id"])
+        chat.resume()
+
+    assert (sent(provider), project.run_status(CHAT)) == ([A, A], "FINISHED")
+
+
+@on("async")
+def test_an_agent_token_cant_approve_but_its_no_holds(chat, project, provider, ship, server, monkeypatch):
+    ship(approval=True)
+    with monkeypatch.context() as patch:
+        patch.setenv("BACKSTAY_TOKEN", server.token("agent"))
+        chat.connection = project.connect(url=server.url)
+    chat.say(A)
+
+    told = chat.resume(answer=True)
+    assert chat.paused or outcomes(told) == ["AWAITING_APPROVAL"]
+    assert project.outcomes() == ["AWAITING_APPROVAL"]
+
+    ship()
+    assert chat.resume(A, answer=False)[-1].startswith("BLOCKED")
+    assert provider.requests == []
+
+
+@on("async")
 def test_a_new_message_can_follow_a_call_that_awaits_approval(chat, project, provider, ship):
     ship(approval=True)
     chat.say(A)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from backstay.control.approvals import approve, reject
-from backstay.core.calls import Outcome, Result
+from backstay.core.calls import PENDING, Outcome, Result
 from backstay.core.errors import Failed, NotSent, Refused, StoreUnavailable
 from backstay.core.intents import IntentRow
 from backstay.core.marks import KeptMark, Mark
@@ -86,6 +86,7 @@ class Chat:
         self._stepped = False
         self._stale = False
         self._in_flight: list[None] = []
+        self._preferred: set[str] = set()
         self._told: list[str] = []
         self._rejected: set[tuple[str, str]] = set()
         self._checked: set[tuple[str, object]] = set()
@@ -177,6 +178,8 @@ class Chat:
         self._in_flight.append(None)
         try:
             await self._check(io, call)
+            if self.resumed and not self._stepped and self.holder.earlier:
+                await self._find_waiting_twin(io, call)
             result = await self.holder.send(io, call.name, call.args, planned=call.mark, sender=sender)
         finally:
             self._in_flight.pop()
@@ -185,6 +188,13 @@ class Chat:
         elif result.outcome == Outcome.SUCCEEDED and self.is_write(call.name):
             self._successes[identity] = (call.args, result)
         return result
+
+    async def _find_waiting_twin(self, io: Invoker, call: ToolCall) -> None:
+        intent = await self.awaited(io, call)
+        with self._lock:
+            if intent and intent.outcome in PENDING and intent.id not in self._preferred:
+                self._preferred.add(intent.id)
+                self.holder.prefer(intent)
 
     async def _check(self, io: Invoker, call: ToolCall) -> None:
         release, live = self.release, call.live
