@@ -1,0 +1,71 @@
+"""The workers' side: lanes of runs, each of which wants three effects, once each."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+import traceback
+
+import backstay
+from tests.support.project import AGENT, cases
+
+TOOLS = ("launch", "launch_keyed", "launch")
+_EXPECTED = (backstay.OutcomeError, backstay.StoreUnavailable, backstay.Refused)
+
+
+def run_id(lane, number):
+    return f"{lane}-{number}"
+
+
+def effects_of(run):
+    return [f"{run}/{step}" for step in range(len(TOOLS))]
+
+
+def attempt(agent, run_id):
+    """Whether the run got to its end."""
+    try:
+        with agent.run(run_id, again="replay") as run:
+            for tool, effect in zip(TOOLS, effects_of(run_id), strict=True):
+                run.call(tool, cases(effect))
+                run.save({"last": effect})
+    except _EXPECTED:
+        return False
+    return True
+
+
+async def attempt_async(agent, run_id):
+    try:
+        async with agent.run(run_id, again="replay") as run:
+            for tool, effect in zip(TOOLS, effects_of(run_id), strict=True):
+                await run.acall(tool, cases(effect))
+    except _EXPECTED:
+        return False
+    return True
+
+
+def work(root, environment, lanes, progress, surprises, stop):
+    """Starts each lane at the run that its last worker had reached. Odd lanes are async."""
+    os.environ.update(environment)
+    logging.disable()
+    agent = backstay.connect(AGENT, manifest=root, worker=False)
+
+    def follow(lane):
+        with asyncio.Runner() as runner:
+            while not stop.value:
+                run = run_id(lane, progress[lane])
+                try:
+                    done = runner.run(attempt_async(agent, run)) if lane % 2 else attempt(agent, run)
+                except Exception:
+                    done, surprises[lane] = False, surprises[lane] + 1
+                    traceback.print_exc()
+                progress[lane] += 1
+                if not done:
+                    time.sleep(0.05)
+
+    threads = [threading.Thread(target=follow, args=[lane]) for lane in lanes]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    agent.close()
