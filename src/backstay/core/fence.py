@@ -99,7 +99,7 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
 
     if holder and _may_stand(holder) and not holder.compensated_by and not call.plan_only:
         return _behind(call, holder) or _held(call, holder)
-    held_by = [] if same or not history.doubts else _in_question(history.doubts)
+    held_by = _in_question(call, history) if history.doubts else []
     if held_by and not objection:
         objection = _reworded_retry(call, held_by)
     enforcing = snapshot.policy.mode == "enforce"
@@ -203,7 +203,8 @@ def _resend(snapshot: Snapshot, call: Call, history: History, unknown: IntentRow
     lifetime = rules.tool.key_lifetime
     if objection or not rules.tool.idempotent:
         return None
-    if lifetime is not None and history.now + rules.timeout > unknown.first_sent_at + lifetime:
+    # It may take one timeout to leave, and another to land.
+    if lifetime is not None and history.now + 2 * rules.timeout > unknown.first_sent_at + lifetime:
         return None
     if rules.needs_approval(call.args) and not _standing_approval(snapshot, call, unknown):
         return None
@@ -223,8 +224,14 @@ def _unsent(call: Call, intent: IntentRow | None) -> IntentRow | None:
     return None
 
 
-def _in_question(doubts: Sequence[IntentRow]) -> list[IntentRow]:
-    return [doubt for doubt in doubts if _may_stand(doubt) and not doubt.holds_only_equal]
+def _in_question(call: Call, history: History) -> list[IntentRow]:
+    doubts = [doubt for doubt in history.doubts if _may_stand(doubt) and not doubt.holds_only_equal]
+    if history.same is None:
+        return doubts
+    if history.same.outcome in PENDING:
+        return []
+    # A retry of the run must be able to make a failed call again before it reaches the successes that followed.
+    return [doubt for doubt in doubts if doubt.outcome in UNSETTLED or doubt.id in call.own_doubts]
 
 
 def _reworded_retry(call: Call, held_by: list[IntentRow]) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from backstay.core.calls import Effect, Outcome
 from backstay.core.record import Record
-from backstay.core.values import encode
+from backstay.core.values import decode, encode
 
 _SHORT_DIGEST_LENGTH = 32
 
@@ -39,6 +39,8 @@ class Call(Record, frozen=True):
     """What the ledger keeps in place of `args`, if they hold a credential."""
     doubts: tuple[str, ...] = ()
     """Effects of this tool in this run that the caller has not seen succeed."""
+    own_doubts: tuple[str, ...] = ()
+    """Those of them that this holder made itself."""
     problem: str | None = None
     """Why the caller could not even form the call."""
     plan_only: bool = False
@@ -62,7 +64,10 @@ class Cleared(Record, frozen=True, tag=True):
 
 
 class Unsettled(Record, frozen=True, tag=True):
-    """An effect to wait for if it is `SENDING`, or to ask a reconciler about if it is `UNKNOWN`."""
+    """An effect to wait for if it is `SENDING`, or to ask a reconciler about if it is `UNKNOWN`.
+
+    If the token is the caller's own, it was cleared, but given up on before the caller heard so.
+    """
 
     effect: Effect
     token: str
@@ -123,6 +128,13 @@ class IntentRow(Record, frozen=True):
     was_unknown: bool
     holds_only_equal: bool
     conflict: bool
+    overtaken: str | None
+
+    @property
+    def under_way(self) -> dict[str, str | None]:
+        """By token, the worker of each attempt that has not returned. A resend doesn't stop the one before it."""
+        latest = {self.token: self.worker} if self.attempts and self.returned_at is None else {}
+        return decode(self.overtaken) | latest if self.overtaken else latest
 
     @property
     def fingerprint(self) -> str:

@@ -3,7 +3,9 @@
 import time
 from typing import Any
 
-from backstay.core.calls import PENDING, Outcome, Result
+from msgspec.structs import replace
+
+from backstay.core.calls import PENDING, UNSETTLED, Outcome, Result
 from backstay.core.errors import InvalidInput
 from backstay.core.fence import NO_HISTORY, Admit, Await, History, Refuse, Repeat, decide
 from backstay.core.intents import Call, Cleared, IntentRow, Planned, Stamp, Unsettled, short_digest
@@ -93,7 +95,7 @@ def _already_answered(
 ) -> Clearance | None:
     """The same token again means that the first answer was lost on its way to the caller."""
     same = history.same
-    row = same if same and same.token == call.token else intents.get(tx, call.token)
+    row = same if same and call.token in (same.token, *same.under_way) else intents.get(tx, call.token)
     if row is None:
         return None
     if (row.run, row.tool, row.digest) != (call.run, call.tool, call.digest):
@@ -103,9 +105,14 @@ def _already_answered(
         return _cleared(row, row.policy, retries)
     if row.outcome == Outcome.AUTHORIZED and call.plan_only:
         return Planned(row.id, row.stamp)
+    if row.outcome in UNSETTLED and call.token in row.under_way:
+        return Unsettled(effect_of(tx, context.catalog, row), call.token, tx.now)
     if row.outcome in (Outcome.AUTHORIZED, Outcome.SENDING):
         return None
-    return result_of(effect_of(tx, context.catalog, row))
+    result = result_of(effect_of(tx, context.catalog, row))
+    if held_by := events.of_subjects(tx, [row.id])[row.id][0].facts.get("held_by"):
+        return replace(result, held_by=effects_of(tx, context.catalog, intents.among(tx, held_by)))
+    return result
 
 
 def _repeat(context: Context, tx: Transaction, history: History, intent: IntentRow) -> Clearance:
@@ -177,6 +184,7 @@ def _resume(
         first_sent_at=intent.first_sent_at if intent.attempts else tx.now,
         deadline=tx.now + intent.timeout,
         returned_at=None,
+        overtaken=to_text(intent.under_way) if intent.under_way else None,
     )
     return _cleared(row, snapshot.policy_id, admission.rules.retries)
 
@@ -216,6 +224,8 @@ def _authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[
             facts["follows"] = verdict.follows.id
         if verdict.observed:
             facts["observed"] = True
+    elif verdict.held_by:
+        facts["held_by"] = [effect.id for effect in verdict.held_by]
     return facts
 
 

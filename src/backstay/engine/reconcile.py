@@ -115,10 +115,12 @@ def record_finding(context: Context, asked: Unsettled, finding: Finding) -> Reco
 
 
 def _cannot_land_after(tx: Transaction, intent: IntentRow) -> float | None:
-    """One tool timeout after the attempt returned, or its worker's lease ended. None while neither has."""
-    if intent.returned_at is not None:
-        return intent.returned_at + intent.timeout
-    lease_end = workers.lease_end(tx, intent.worker)
-    if lease_end is None:
-        return intent.deadline + intent.timeout
-    return max(lease_end + intent.timeout, intent.deadline) if lease_end <= tx.now else None
+    """One tool timeout after each attempt returned, or its worker's lease ended. None while neither has."""
+    last_moves = [] if intent.returned_at is None else [intent.returned_at]
+    for worker in intent.under_way.values():
+        lease_end = workers.lease_end(tx, worker) or 0.0
+        if lease_end > tx.now:
+            return None
+        # A worker with no lease still uses a clearance until its deadline.
+        last_moves += [lease_end, intent.deadline]
+    return max(last_moves) + intent.timeout

@@ -19,7 +19,7 @@ _FACTS = {outcome: to_text({"outcome": outcome}) for outcome in SETTLED}
 @hot_operation
 async def settle(context: Context, io: Io, report: Report) -> bool:
     """Record how an attempt ended. False if the ledger knows of no such attempt."""
-    if report.outcome in _FACTS and report.head:
+    if report.outcome in _FACTS and report.head and report.returned:
         params = events.new_event(
             context.agent,
             context.actor,
@@ -51,6 +51,8 @@ def record_report(tx: Transaction, intent: IntentRow, report: Report) -> bool:
         return False
     if current and intent.returned_at is not None:
         return True
+    if not current and report.returned and report.token in intent.under_way:
+        _note_overtaken_return(tx, intent, report.token)
     succeeded = report.outcome == Outcome.SUCCEEDED
     if not current and not succeeded:
         return True
@@ -73,6 +75,15 @@ def record_report(tx: Transaction, intent: IntentRow, report: Report) -> bool:
         answer = facts | {"answer": report.outcome}
         conclude(tx, intent, "late_answer", outcome, facts=answer, payload=report.payload, **changes)
     return True
+
+
+def _note_overtaken_return(tx: Transaction, intent: IntentRow, token: str) -> None:
+    others = {other: worker for other, worker in intent.under_way.items() if other not in (token, intent.token)}
+    changes: dict[str, Any] = {"overtaken": to_text(others) if others else None}
+    if intent.outcome in UNSETTLED:
+        # Its request may land for one more timeout, so the wait before `Absent` starts again.
+        changes |= {"returned_at": tx.now} if intent.returned_at else {"deadline": max(intent.deadline, tx.now)}
+    intents.update(tx, intent.id, **changes)
 
 
 def conclude(tx: Transaction, intent: IntentRow, kind: str, outcome: Outcome, **details: Any) -> IntentRow:

@@ -48,6 +48,7 @@ class Dispatcher:
         self._served = served
         self._spec = served.release.spec
         self._secrets = served.secrets
+        self._unclear: set[str] = set()
 
     async def plan(self, io: Invoker, call: Call) -> Planned | Result:
         try:
@@ -73,7 +74,7 @@ class Dispatcher:
         if call.slot is None:
             return
         unknown = None
-        if result and result.outcome == Outcome.UNKNOWN and result.intent_id:
+        if result and result.outcome == Outcome.UNKNOWN and result.intent_id and result.intent_id not in self._unclear:
             unknown = Doubt(result.intent_id, call.release, call.slot)
         self._book.close(call.tool, call.slot, result.outcome if result else None, unknown)
 
@@ -81,15 +82,20 @@ class Dispatcher:
         retried = 0
         last: Result | None = None
         while True:
-            asked_at = time.monotonic()
+            asked_at, leased_until = time.monotonic(), self._worker.leased_until
             answer = await self._clear(io, call)
             if isinstance(answer, Cleared):
-                last, worth_retrying = await self._send(io, call, answer, sender, asked_at)
+                is_late = self._is_late(call, answer, asked_at, leased_until)
+                last, worth_retrying = await self._send(io, call, answer, sender, is_late)
                 if not worth_retrying or retried >= answer.retries:
                     return last
                 await io.sleep(min(_FIRST_BACKOFF * 2**retried, _LONGEST_BACKOFF))
                 retried += 1
                 call = replace(call, token=new_id(), intent=None, asked=())
+            elif isinstance(answer, Unsettled) and answer.token == call.token:
+                # Only this caller knows that nothing was sent. No reconciler is believed while its worker lives.
+                await self._settle(io, Report(answer.effect.id, call.token, "", Outcome.NOT_SENT, _NEVER_SENT))
+                call = replace(call, token=new_id(), intent=None)
             elif isinstance(answer, Unsettled):
                 call = await self._get_past(io, call, answer)
             else:
@@ -122,15 +128,31 @@ class Dispatcher:
             pass  # The next clearance says so.
         return call
 
+    def _is_late(self, call: Call, cleared: Cleared, asked_at: float, leased_until: float) -> bool:
+        """After a pause, the effect may have been found absent and sent by another, or its key forgotten."""
+        now = time.monotonic()
+        if now - asked_at <= self._spec.timeout_of(call.tool):
+            return False
+        # A lease that has not lapsed since it asked keeps `Absent` from being believed.
+        leased = now < min(leased_until, self._worker.leased_until, asked_at + self._worker.lease / 2)
+        return cleared.is_resend or not leased
+
+    async def _settle(self, io: Invoker, report: Report) -> None:
+        try:
+            await self._backend.perform(io, settle, report)
+        except BaseException as error:
+            self._worker.outbox.put(settle, report)
+            if not isinstance(error, Exception):
+                raise
+
     async def _send(
-        self, io: Invoker, call: Call, cleared: Cleared, sender: Sender | None, asked_at: float
+        self, io: Invoker, call: Call, cleared: Cleared, sender: Sender | None, is_late: bool
     ) -> tuple[Result, bool]:
         """The attempt's result, and whether `limits.retries` may be spent on another."""
         tool, timeout = self._spec.tools[call.tool], self._spec.timeout_of(call.tool)
         if call.slot:
             self._book.sending(call.tool, Doubt(cleared.intent_id, call.release, call.slot), timeout)
-        if time.monotonic() - asked_at > max(timeout, self._worker.lease / 2):
-            # The process was paused. By now the effect may have been found absent, and sent by another.
+        if is_late:
             ending = Ending(error=NotSent("its clearance came too late to be used"))
         elif call.slot and not self._worker.sends_writes:
             ending = Ending({"sent": False, "effect": cleared.intent_id})
@@ -147,12 +169,9 @@ class Dispatcher:
         report = self._report(call, cleared, ending)
         if ending.still_running:
             ending.still_running.add_done_callback(partial(self._report_late, call, cleared))
-        try:
-            await self._backend.perform(io, settle, report)
-        except BaseException as error:
-            self._worker.outbox.put(settle, report)
-            if not isinstance(error, Exception):
-                raise
+        await self._settle(io, report)
+        if report.holds_only_equal:
+            self._unclear.add(cleared.intent_id)
         if ending.error is None:
             return Result(Outcome.SUCCEEDED, cleared.intent_id, ending.value), False
         if not isinstance(ending.error, Exception):

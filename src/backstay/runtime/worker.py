@@ -71,6 +71,8 @@ class Worker:
         self.id = new_id()
         self.outbox = Outbox(self.backend)
         self.started = False
+        self.leased_until = 0.0
+        """By the monotonic clock, how long the store surely counts it as alive."""
         self._lock = threading.RLock()
         self._stopping = threading.Event()
         self._attested: Attestation | None = None
@@ -185,7 +187,9 @@ class Worker:
             attestation = self._attestation()
             news = None if self._latest.known and attestation == self._attested else attestation
             era = era_of(self._latest.epoch)
+            asked_at = time.monotonic()
             self._latest = self.backend.call(renew_lease, self.id, self.name, self.lease, self.holds, news)
+            self.leased_until = asked_at + self.lease
             self._attested = attestation
             if era_of(self._latest.epoch) != era:
                 self._releases, self._loaded = {}, {}
@@ -217,6 +221,7 @@ class Worker:
             if not self.started:
                 return
             self._stopping.set()
+            self.leased_until = 0.0
             self.outbox.filled.set()
             _running.discard(self)
             give_up_at = time.monotonic() + _CLOSING_SECONDS

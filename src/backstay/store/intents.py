@@ -46,7 +46,8 @@ def by_hold(tx: Transaction, fingerprint: str) -> IntentRow | None:
 
 
 def unsettled_by_token(tx: Transaction, token: str) -> IntentRow | None:
-    return tx.one(IntentRow, f"{_SELECT_FEW} AND {OPEN} AND token = :token", token=token)
+    sql = f"{_SELECT_FEW} AND {OPEN} AND (token = :token OR replace(overtaken, :quoted, '') <> overtaken)"
+    return tx.one(IntentRow, sql, token=token, quoted=f'"{token}":')
 
 
 def open_ones(tx: Transaction, run: str | None = None) -> list[IntentRow]:
