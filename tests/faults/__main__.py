@@ -18,7 +18,7 @@ from tests.faults.fleet import PROCESSES, Fleet, Tally, timed
 from tests.support.postgres import PostgresServer
 
 _ROUNDS = 4
-_TIMINGS = 10
+_TIMINGS = 5
 SETTINGS = {
     "sqlite": (False, "direct", [Fleet.fill_the_disk]),
     "postgres": (True, "direct", [Fleet.cut, Fleet.stop_postgres]),
@@ -81,6 +81,7 @@ def on_a_full_disk(folder, on_postgres):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults")
     parser.add_argument("settings", nargs="*", metavar="SETTING", help=f"Of {', '.join(SETTINGS)} and full-disk.")
+    parser.add_argument("--part", choices=["faults", "callers"], help="Only the faults, or only the timings.")
     parser.add_argument("--kills", type=int, default=1000, help="In all five settings together.")
     given = parser.parse_args()
     if unknown := set(given.settings) - {*SETTINGS, "full-disk"}:
@@ -93,12 +94,13 @@ def main():
             where = {"postgres": server if on_postgres else None, "route": route}
             kills = -(-given.kills // len(SETTINGS))
             parts[name, "faults"] = partial(under_faults, **where, faults=faults, kills=kills)
-            parts[name, "64 callers"] = partial(under_busy_callers, **where)
+            parts[name, "callers"] = partial(under_busy_callers, **where)
         for store in ("sqlite", "postgres") if os.geteuid() == 0 else ():
-            parts["full-disk", store] = partial(on_a_full_disk, on_postgres=store == "postgres")
+            parts["full-disk", "faults", store] = partial(on_a_full_disk, on_postgres=store == "postgres")
         if os.geteuid() != 0:
             print("full-disk: left out, since mounting a small file system takes root")
-        clean = [_report(key, part) for key, part in parts.items() if key[0] in (given.settings or key[:1])]
+        chosen = [key for key in parts if key[0] in (given.settings or key) and given.part in (None, key[1])]
+        clean = [_report(key, parts[key]) for key in chosen]
     sys.exit(not all(clean))
 
 

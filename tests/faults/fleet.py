@@ -10,12 +10,13 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack, closing, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-import backstay
 from backstay.client import open_backend
 from backstay.control.ledger import ledger_page
 from backstay.control.promotion import promote
@@ -30,6 +31,7 @@ from tests.support.project import AGENT, Project, schema, wait_until
 from tests.support.provider import Provider
 
 LEASE, TIMEOUT = 1, 3
+_PATIENCE = 30
 # A new interpreter for each of a thousand workers would spend the run on imports.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
@@ -219,13 +221,7 @@ class Fleet(ExitStack):
         runs = {load.run_id(lane, number) for lane, end in enumerate(self._progress) for number in range(end)}
         # A worker that was killed or displaced may have been further on than its lane.
         runs |= {run for (run,) in self.project.sql("SELECT id FROM runs")}
-        agent, give_up_at = self.project.connect(), time.monotonic() + 120
-        while (left := runs - self._finished()) and time.monotonic() < give_up_at:
-            for run in left:
-                with suppress(backstay.InvalidInput):
-                    load.attempt(agent, run)
-            time.sleep(0.2)
-        agent.close()
+        left = self._retry(runs)
 
         received = Counter(request["args"]["case_ids"][0] for request in self.provider.requests)
         rows = self.project.sql("SELECT idempotency_key, was_unknown, outcome FROM intents WHERE attempts > 0")
@@ -241,6 +237,16 @@ class Fleet(ExitStack):
             unexpected_errors=sum(self._surprises) + sum(worker.exitcode != 0 for worker in self.workers),
             ledger_problems=len(self.operator.call(verify_ledger).problems),
         )
+
+    def _retry(self, runs):
+        """Those that are left when none has finished for many leases."""
+        with self.project.connect() as agent, ThreadPoolExecutor(16) as threads:
+            give_up_at = time.monotonic() + _PATIENCE
+            while (left := runs - self._finished()) and time.monotonic() < give_up_at:
+                if any(list(threads.map(partial(load.attempt, agent), left))):
+                    give_up_at = time.monotonic() + _PATIENCE
+                time.sleep(0.2)
+        return left
 
     def _finished(self):
         return {run for (run,) in self.project.sql("SELECT id FROM runs WHERE status = 'FINISHED'")}

@@ -16,7 +16,7 @@ from backstay.evidence.contained.fake_api import Answer
 
 _SHORT_LEASE = {"BACKSTAY_LEASE": "1"}
 _SHORT_TIMEOUT = 3.0
-_WAYS_TO_SAY_NOTHING = (Answer(status=404), Answer(json=[]))
+_ADD_AN_ANSWER = "The fake keeps no state: give the probe an answer to the reconciler's request that shows the effect"
 _REQUESTS = "requests that the provider got"
 
 
@@ -70,16 +70,13 @@ def death_before_the_request(rig: Rig) -> Iterator[Finding]:
     if not spec.tools[name].reconcile:
         yield _no_reconciler(name)
         return
-    for nothing in _WAYS_TO_SAY_NOTHING:
-        rig.script(nothing)
-        if (finding := rig.reconcile()).answer != "cannot_tell":
-            break
-    else:
-        why_not = f"the fake answered 404, then an empty list, and {finding.detail}"
-        yield NotExercised("reconciling to NOT_SENT", why_not)
-        return
-    yield Observation("the reconciler, asked of a provider that has nothing", "absent", finding.answer)
-    if finding.answer != "absent":
+    rig.script(Answer(status=404))
+    if (finding := rig.reconcile(record=False)).answer != "cannot_tell":
+        yield Observation("the reconciler, when every answer is 404", "absent", finding.answer)
+        if finding.answer != "absent":
+            return
+    elif not any(_finds_nothing(rig, answer) for answer in [*rig.answers[1:], Answer(json=[])]):
+        yield NotExercised("reconciling to NOT_SENT", f"{finding.detail}. {_ADD_AN_ANSWER}")
         return
 
     def reconciled() -> Outcome:
@@ -92,6 +89,18 @@ def death_before_the_request(rig: Rig) -> Iterator[Finding]:
     rig.worker("enter", "killed")
     yield Observation("the run is retried", "SUCCEEDED", rig.call("killed").outcome)
     yield Observation(f"{_REQUESTS} in the end", rig.subject.repeats, rig.requests())
+
+
+def _finds_nothing(rig: Rig, answer: Answer) -> bool:
+    """A provider that lists what it has would give this answer with its lists empty."""
+    rig.script(replace(answer, json=_emptied(answer.json), times=None))
+    return rig.reconcile(record=False).answer == "absent"
+
+
+def _emptied(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _emptied(part) for key, part in value.items()}
+    return [] if isinstance(value, list) else value
 
 
 def lost_answer(rig: Rig) -> Iterator[Finding]:
@@ -115,8 +124,7 @@ def lost_answer(rig: Rig) -> Iterator[Finding]:
     sent, finding = rig.requests(), rig.reconcile()
     if finding.answer != "found" and not isinstance(rig.provider, Provider):
         said = finding.detail or "the reconciler found nothing"
-        advice = "The fake keeps no state: add an answer to the probe that shows the effect"
-        yield NotExercised("reconciling to SUCCEEDED", f"{said}. {advice}")
+        yield NotExercised("reconciling to SUCCEEDED", f"{said}. {_ADD_AN_ANSWER}")
         return
     effect = rig.effect()
     yield Observation("reconciled", "SUCCEEDED", effect.outcome)

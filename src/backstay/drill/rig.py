@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -124,12 +124,13 @@ class Rig:
             row = runs.get(tx, run)
         return row.status.value if row else None
 
-    def reconcile(self) -> Finding:
-        """Asks the release's reconciler about the unknown effect, and records what it says."""
+    def reconcile(self, *, record: bool = True) -> Finding:
+        """Asks the release's reconciler about the unknown effect."""
         [unknown], before = self.backend.call(list_unknown), self.requests()
-        finding = ask_apart(self.process, self.subject.bundle.spec, unknown.effect)  # type: ignore[arg-type]
+        finding = ask_apart(cast(Apart, self.process), self.subject.bundle.spec, unknown.effect)
         self._asked_by_reconcilers += self.requests() - before
-        self.backend.call(record_finding, unknown, finding)
+        if record:
+            self.backend.call(record_finding, unknown, finding)
         return finding
 
     def wait_for(self, expected: T, observe: Callable[[], T]) -> T:
