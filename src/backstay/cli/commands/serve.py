@@ -83,7 +83,8 @@ def command(
         console.runs_code = not no_release_code
         # A deployed server's output goes to a log, whose readers are not all operators.
         wanted = (is_loopback(host) or sys.stdout.isatty()) if link is None else link
-        address = f"{server.url}{console.sign_in_path(actor)}" if wanted else None
+        origin = server.url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        address = f"{origin}{console.sign_in_path(actor)}" if wanted else None
         shell.show({"url": server.url, "link": address}, lambda _: _announce(server, host, address))
         with suppress(KeyboardInterrupt):
             server.run()

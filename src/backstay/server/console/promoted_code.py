@@ -4,7 +4,6 @@ from collections.abc import Awaitable
 from typing import Any
 
 from backstay.control.history import history
-from backstay.control.rollback import choose_target
 from backstay.control.rollback_plan import Choice
 from backstay.core.errors import Refused
 from backstay.core.release import Release
@@ -33,9 +32,9 @@ class PromotedCode:
             release: Any = args[0]
             self._check(self._backend.call(get_release, release))
         result = self._backend.call(operation, *args, **kwargs)
-        if operation.name == choose_target.name and self._confirmed and isinstance(result, Choice):
-            if (result.target, result.serving) != (self._confirmed.target, self._confirmed.serving):
-                raise Refused("someone changed the releases meanwhile, so nothing was rolled back")
+        shown = self._confirmed
+        if shown and isinstance(result, Choice) and (result.target, result.serving) != (shown.target, shown.serving):
+            raise Refused("someone changed the releases meanwhile, so nothing was rolled back")
         return result
 
     def _check(self, release: Release) -> None:

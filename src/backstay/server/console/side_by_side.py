@@ -47,11 +47,11 @@ def tables(changes: list[ComponentChange]) -> list[Table]:
 
 def _rows(change: ComponentChange) -> Iterator[Row]:
     lines = (line for line in change.lines if not line.startswith("\\"))
-    label = ""
+    label, follows_a_hunk = "", False
     for line in lines:
         if hunk := _HUNK.match(line):
             old, old_count, new, new_count = (int(number or 1) for number in hunk.groups())
-            if max(old, new) > 1:
+            if follows_a_hunk:
                 yield Row("gap")
             yield from _hunk_rows(_hunk_lines(lines, old, old + old_count, new, new + new_count))
         elif line.startswith("--- "):
@@ -59,9 +59,10 @@ def _rows(change: ComponentChange) -> Iterator[Row]:
         elif line.startswith("+++ "):
             label = label if line == "+++ /dev/null" else line.removeprefix("+++ b/")
             if label != change.component:
-                yield Row("title", text=label.removeprefix(f"{change.component} "))
+                yield Row("title", text=label)
         else:
             yield Row("title", text=line)
+        follows_a_hunk = bool(hunk)
 
 
 def _hunk_lines(lines: Iterator[str], old: int, old_end: int, new: int, new_end: int) -> Iterator[Row]:

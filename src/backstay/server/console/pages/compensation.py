@@ -6,6 +6,7 @@ from backstay.control.history import history
 from backstay.core.undoing import SENDABLE, Selection, Standing
 from backstay.core.values import checked_reason
 from backstay.engine.releases import get_release
+from backstay.server.console.pages.overview import needs_a_person
 from backstay.server.console.visit import Done, Page, Visit, field
 
 
@@ -20,6 +21,7 @@ def show(visit: Visit) -> Page:
         "subject": subject,
         "selected": _query(selection),
         "job": job,
+        "needs": needs_a_person(visit),
         "rollback": next((event for event in rollbacks if subject in event.facts["revoked"] and not plan.live), None),
         "total": plan.count(*Standing),
         "undone": plan.count(Standing.UNDONE, Standing.CLOSED),

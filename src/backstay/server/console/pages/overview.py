@@ -3,6 +3,7 @@
 from backstay.control.effects import list_effects
 from backstay.control.history import history
 from backstay.control.releases import show_release
+from backstay.control.status import Attention
 from backstay.control.switches import halt, resume
 from backstay.core.calls import Outcome
 from backstay.core.wording import plural
@@ -14,15 +15,20 @@ _LATEST = 6
 
 def show(visit: Visit) -> Page:
     status, call = visit.status, visit.backend.call
-    needs = [(item, _way_to(visit, item.command)) for item in status.attention if item.command != "backstay resume"]
     values = {
-        "needs": needs,
+        "needs": needs_a_person(visit),
         "releases": [call(show_release, release) for release in (status.active, status.canary) if release],
         "charts": charts(status.verdict) if status.verdict else [],
         "events": call(history, limit=_LATEST),
         "effects": call(list_effects, limit=_LATEST),
     }
     return Page("overview.html", values, live=True)
+
+
+def needs_a_person(visit: Visit) -> list[tuple[Attention, tuple[str, str] | None]]:
+    """Less a halt, which every page shows anyway."""
+    items = [item for item in visit.status.attention if item.command != "backstay resume"]
+    return [(item, _way_to(visit, item.command)) for item in items]
 
 
 def _way_to(visit: Visit, command: str) -> tuple[str, str] | None:

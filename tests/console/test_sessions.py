@@ -1,0 +1,132 @@
+"""Who gets in, and what a form must carry."""
+
+import pytest
+
+from backstay.server.console import sessions
+from backstay.server.console.web import PAGES
+from tests.console.conftest import HOME, Visitor
+from tests.support.server import ServerThread
+
+on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
+
+
+def is_signed_in(visitor):
+    return visitor.page().url.path == HOME
+
+
+def test_a_link_works_once_on_any_replica_and_signing_out_ends_its_token(project, server, visitor, monkeypatch):
+    project.create()
+    link = server.server.app.state.console.sign_in_path("on-call")
+    assert project.json("token", "list") == []
+    first, second = visitor(), visitor()
+    first.head(link)
+    cookie = first.get(link).history[0].headers["set-cookie"]
+    assert all(part in cookie for part in ("HttpOnly", "SameSite=lax", "Path=/console"))
+    assert "has been used" in second.get(link).text
+    assert (is_signed_in(first), is_signed_in(second)) == (True, False)
+    assert first.cookies["backstay_session"] not in str(project.sql("SELECT * FROM console_sessions"))
+
+    replica = ServerThread(project.database_url)
+    try:
+        with Visitor(replica.url) as elsewhere:
+            elsewhere.cookies = first.cookies
+            assert "All writes are halted" in elsewhere.act("/halt", reason="from the other replica").text
+            elsewhere.act("/console/sign-out")
+    finally:
+        replica.close()
+    assert not is_signed_in(first)
+    assert [(token["name"], token["state"]) for token in project.json("token", "list")] == [("on-call", "revoked")]
+
+    monkeypatch.setattr(sessions, "LINK_SECONDS", -1)
+    assert "has expired" in second.get(server.server.app.state.console.sign_in_path("on-call")).text
+
+
+def test_a_session_ends_with_its_token_or_its_time(project, visitor):
+    project.create()
+    for ending in ("tokens SET revoked_at = 1", "tokens SET expires_at = 1", "console_sessions SET expires_at = 1"):
+        operator = visitor("operator")
+        page = operator.page()
+        assert is_signed_in(operator)
+        project.sql(f"UPDATE {ending}")
+        csrf = page.text.partition('name="csrf" value="')[2][:64]
+        assert "nothing was done" in operator.post(f"{HOME}/halt", data={"csrf": csrf}).text
+    assert not project.json("status")["halted"]
+
+
+@on_sqlite
+def test_every_page_needs_a_session_for_its_agent_and_every_form_its_csrf_token_and_its_role(project, visitor):
+    project.ship()
+    project.ship("Another prompt.", launch={"approval": True})
+    with project.connect().run("a") as run:
+        effect = run.plan("launch", {"case_ids": []}).dispatch().intent_id
+    nobody, stranger, viewer, agent = (
+        visitor(),
+        visitor("operator", agent="another"),
+        visitor("viewer"),
+        visitor("agent"),
+    )
+    operator = visitor("operator")
+    csrf = operator.page().text.partition('name="csrf" value="')[2][:64]
+    ledger = project.sql("SELECT max(id) FROM events")
+    query, fields = "?release=r1&before=1&after=r2", {"reason": "x", "decision": "approve", "outcome": "FAILED"}
+    for template, (_, actions) in PAGES.items():
+        path = template.format(release="r1", effect=effect)
+        shown = viewer.page(path + (query.replace("=1", "=r1") if "compare" in path else query))
+        assert shown.status_code == 200, shown.text
+        assert "default-src 'none'" in shown.headers["content-security-policy"]
+        assert "unsafe" not in shown.headers["content-security-policy"]
+        assert nobody.page(path).url.path == "/console/sign-in"
+        assert stranger.page(path).status_code == 403
+        for action in (f"{path}/{name}{query}" for name in actions):
+            assert {each.act(action, **fields).status_code for each in (viewer, agent)} == {403}, action
+            assert nobody.post(HOME + action, data=fields).url.path == "/console/sign-in"
+            assert operator.get(HOME + action).status_code == 404
+            assert operator.post(HOME + action, data=fields).status_code == 403
+            assert operator.post(HOME + action, data=fields | {"csrf": "é" * 64}).status_code == 403
+            for headers in ({"Sec-Fetch-Site": "same-site"}, {"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}):
+                assert operator.post(HOME + action, data=fields | {"csrf": csrf}, headers=headers).status_code == 403
+    assert project.sql("SELECT max(id) FROM events") == ledger
+
+
+@on_sqlite
+def test_signing_in_stays_on_this_site_and_off_plain_http(project, server, visitor):
+    project.create()
+    guest, token = visitor(), {"token": server.token("viewer")}
+    assert guest.sign_in("backstay_wrong").status_code == 401
+    assert guest.post("/console/sign-in", data=token, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+
+    def sign_in(origin, query=""):
+        headers = {"Origin": origin, "Sec-Fetch-Site": "same-origin"}
+        return guest.post(f"/console/sign-in{query}", data=token, headers=headers, follow_redirects=False)
+
+    assert "unencrypted" in sign_in("http://backstay.example").text
+    assert "Secure" in sign_in("https://backstay.example").headers["set-cookie"]
+    assert sign_in(server.url, "?next=//elsewhere.example/console/").headers["location"] == "/console"
+
+
+@on_sqlite
+def test_bad_input_gets_a_page_that_says_why_and_can_still_halt(project, visitor):
+    project.ship()
+    operator = visitor("operator")
+    wrong = {
+        "/releases/r9": "r9",
+        "/releases?before=x": "can&#39;t be",
+        "/releases?before=" + "9" * 30: "whole number",
+        "/compare": "release",
+        "/effects?outcome=%3Cb%3E": "&lt;b&gt;",
+        "/effects?run=%00": "NUL",
+        "/effects/%ff": "\ufffd",
+        "/rollback?in_flight=x": "replan, drain, cancel",
+        "/rollback?waive=policy": "can&#39;t be waived",
+        "/compensation?effect=x": "x",
+    }
+    for path, cause in wrong.items():
+        page = operator.page(path)
+        assert page.status_code == 400, path
+        assert cause in page.text.partition('role="alert"')[2].partition("</section>")[0], path
+        assert "Halt all writes" in page.text
+    assert operator.page("/console/agents/nobody").status_code in (403, 404)
+    assert operator.page("/console/static/..%2fweb.py").status_code == 404
+    assert operator.act("/resume", reason="x" * 300_000).status_code == 413
+    assert operator.act("/halt", reason="a\0b", next="/console/\r\nSet-Cookie: a=b").history[0].status_code == 303
+    assert project.json("status")["halted"]
