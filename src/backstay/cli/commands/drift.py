@@ -8,7 +8,7 @@ from backstay.cli.shell import Shell, required_reason, with_shell
 from backstay.control.releases import create_release
 from backstay.core.errors import Refused
 from backstay.engine.releases import get_bundle
-from backstay.integrations.supervisor_checkout import Checkout, checkouts_in, home_of, read_about
+from backstay.integrations.supervisor.checkout import Checkout, checkouts_in, home_of, read_about
 from backstay.runtime.live_files import CHECKOUT, describe
 
 _folder = click.argument("checkout", type=click.Path(path_type=Path), required=False, envvar=CHECKOUT)

@@ -1,5 +1,3 @@
-import os
-import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +7,6 @@ import click
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
 from backstay.core.errors import InvalidInput
-from backstay.core.values import checked_name
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -24,20 +21,16 @@ def command(shell: Shell, words: tuple[str, ...], grace: float, restarts: int | 
     """Keep a process running on the active release's files, and restart it when that changes."""
     if sys.platform == "win32":
         raise InvalidInput("`backstay exec` needs process groups, which Windows lacks", hint="Run it under WSL.")
-    from backstay.integrations.supervisor import Settings, Supervisor
-    from backstay.integrations.supervisor_command import Command
-    from backstay.integrations.supervisor_link import Link
-    from backstay.runtime.agent import _lease_seconds
+    from backstay.integrations.supervisor.command import Command
+    from backstay.integrations.supervisor.link import Link
+    from backstay.integrations.supervisor.loop import Settings, Supervisor
+    from backstay.runtime.agent import lease_seconds, worker_name
 
     supervised = Command(words, shell.manifest.parent if shell.manifest else Path.cwd(), Path.cwd())
-    link = Link(shell.backend, supervised, _worker_name(), _lease_seconds(None), canary, _say)
+    link = Link(shell.backend, supervised, worker_name(), lease_seconds(), canary, _say)
     status = Supervisor(link, supervised, Settings(_from_any_folder(shell.url), grace, restarts), _say).run()
     shell.show({"exit_status": status}, lambda _: None)
     sys.exit(status)
-
-
-def _worker_name() -> str:
-    return checked_name(os.environ.get("BACKSTAY_WORKER") or socket.gethostname(), "a worker's name")
 
 
 def _from_any_folder(url: str) -> str:

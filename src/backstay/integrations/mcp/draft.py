@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import shlex
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -11,7 +10,7 @@ from typing import Any
 
 from backstay.core.errors import InvalidInput
 from backstay.core.schemas import compile_schema
-from backstay.integrations.drafts import Draft
+from backstay.integrations.drafts import Draft, agent_name_for
 from backstay.integrations.mcp.link import Link, Lost, Outlet
 from backstay.integrations.mcp.messages import (
     CAPABILITIES,
@@ -62,7 +61,7 @@ def draft_from_server(upstream: list[str] | str, root: Path, headers: Mapping[st
         notes.append("Tools that are hinted as closed-world have `on_error: failed`: an error means nothing changed.")
     if len(closed) < len(tools):
         notes.append("Without `on_error: failed`, a write's error is UNKNOWN, and holds the equal call until settled.")
-    agent = re.sub(r"[^A-Za-z0-9_.-]+", "-", root.resolve().name).strip("-.")[:128] or "mcp"
+    agent = agent_name_for(root)
     target = [server.target] if isinstance(server.target, str) else ["--", *server.target]
     command = shlex.join(["backstay", "mcp", "--manifest", str(root.resolve()), *target])
     manifest = {"agent": agent, "tools": tools, "limits": {"timeout": _TIMEOUT}}

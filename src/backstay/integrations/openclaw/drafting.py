@@ -2,13 +2,12 @@
 
 import json
 import os
-import re
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
 from backstay.core.errors import InvalidInput
-from backstay.integrations.drafts import Draft
+from backstay.integrations.drafts import Draft, agent_name_for
 from backstay.integrations.openclaw.resolving import Resolved, resolve
 from backstay.integrations.openclaw.tools import LOOK_ONLY, tool_entries
 from backstay.manifest.folder import Folder
@@ -57,7 +56,7 @@ def draft_from_config(config: Path, root: Path) -> Draft:
     tools = tool_entries(read)
     database = _spelt(places.state_path / "state" / "openclaw.sqlite", root)
     manifest = {
-        "agent": re.sub(r"[^A-Za-z0-9_.-]+", "-", root.resolve().name).strip("-.")[:128] or "openclaw",
+        "agent": agent_name_for(root),
         "model": {key: value for key in ("id", "fallbacks") if (value := settings[f"model.{key}"])},
         "prompts": prompts,
         "tools": tools,

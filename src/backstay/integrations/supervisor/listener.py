@@ -17,7 +17,7 @@ from msgspec.structs import asdict
 from backstay.core.errors import BackstayError, InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.values import MIB, encode
-from backstay.integrations.supervisor_link import Link
+from backstay.integrations.supervisor.link import Link
 from backstay.runtime.calling import Ending, begin_call, end_call
 
 _MAX_REQUEST_BYTES = 64 * MIB

@@ -20,9 +20,9 @@ from backstay.engine.ids import new_id
 from backstay.engine.operations import Backend
 from backstay.engine.releases import get_bundle, get_release
 from backstay.engine.worker_drift import EXEC
-from backstay.integrations.supervisor_checkout import Checkout, Contents, contents_of
-from backstay.integrations.supervisor_command import Command
-from backstay.integrations.supervisor_places import places_of
+from backstay.integrations.supervisor.checkout import Checkout, Contents, contents_of
+from backstay.integrations.supervisor.command import Command
+from backstay.integrations.supervisor.places import places_of
 from backstay.manifest.checkout import checkout
 from backstay.manifest.packages import installed_version
 from backstay.runtime.live_files import DriftWatch

@@ -9,12 +9,12 @@ from types import FrameType
 
 from backstay.core.errors import BackstayError, Refused
 from backstay.core.record import Record
-from backstay.integrations.supervisor_checkout import Checkout
-from backstay.integrations.supervisor_child import Child
-from backstay.integrations.supervisor_command import Command
-from backstay.integrations.supervisor_link import Link
-from backstay.integrations.supervisor_places import places_of
-from backstay.integrations.supervisor_socket import Listener
+from backstay.integrations.supervisor.checkout import Checkout
+from backstay.integrations.supervisor.child import Child
+from backstay.integrations.supervisor.command import Command
+from backstay.integrations.supervisor.link import Link
+from backstay.integrations.supervisor.listener import Listener
+from backstay.integrations.supervisor.places import places_of
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR
 
 _TICK_SECONDS = 0.05
