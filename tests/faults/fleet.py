@@ -273,7 +273,11 @@ def timed(name, environment, root):
     if name.endswith(" command"):
         words = ["halt"] if name.startswith("halt") else ["rollback", "r1"]
         subprocess.run(
-            [sys.executable, "-m", "backstay", *words, "--reason", "a test"], cwd=root, check=True, capture_output=True
+            [sys.executable, "-m", "backstay", *words, "--reason", "a test"],
+            cwd=root,
+            check=True,
+            capture_output=True,
+            start_new_session=True,
         )
     else:
         with closing(open_backend(AGENT, environment["BACKSTAY_URL"])) as backend:

@@ -11,6 +11,7 @@ import backstay
 from tests.support.project import AGENT, cases
 
 TOOLS = ("launch", "launch_keyed", "launch")
+_TRIES = 3
 _EXPECTED = (backstay.OutcomeError, backstay.StoreUnavailable, backstay.Refused)
 
 
@@ -54,14 +55,15 @@ def work(root, environment, lanes, progress, surprises, stop):
         with asyncio.Runner() as runner:
             while not stop.value:
                 run = run_id(lane, progress[lane])
-                try:
-                    done = runner.run(attempt_async(agent, run)) if lane % 2 else attempt(agent, run)
-                except Exception:
-                    done, surprises[lane] = False, surprises[lane] + 1
-                    traceback.print_exc()
-                progress[lane] += 1
-                if not done:
+                for _ in range(_TRIES):
+                    try:
+                        if runner.run(attempt_async(agent, run)) if lane % 2 else attempt(agent, run):
+                            break
+                    except Exception:
+                        surprises[lane] += 1
+                        traceback.print_exc()
                     time.sleep(0.05)
+                progress[lane] += 1
 
     threads = [threading.Thread(target=follow, args=[lane]) for lane in lanes]
     for thread in threads:

@@ -2,19 +2,20 @@
 
 from backstay.store import Store
 
-_TABLES = """SELECT t.name, c.name FROM sqlite_schema t, pragma_table_info(t.name) c
+_TABLES = """SELECT t.name, c.name, c.name = 'id' AND c.type = 'INTEGER' AND c.pk = 1
+    FROM sqlite_schema t, pragma_table_info(t.name) c
     WHERE t.type = 'table' AND t.name <> 'store_format' AND t.name NOT GLOB 'sqlite_*' ORDER BY t.name, c.cid"""
-_NUMBERED_TABLES = ("events", "evidence")
 
-Tables = dict[str, list[str]]
+Tables = dict[str, dict[str, bool]]
+"""Each table's columns, and whether the database numbers that one."""
 
 
 def tables_of(sqlite: Store) -> Tables:
-    """Each table's columns. Both kinds of store have the same."""
+    """Both kinds of store have the same."""
     tables: Tables = {}
     with sqlite.dialect.reading() as connection:
-        for table, column in connection.query(_TABLES, {}):
-            tables.setdefault(table, []).append(column)
+        for table, column, is_numbered in connection.query(_TABLES, {}):
+            tables.setdefault(table, {})[column] = bool(is_numbered)
     return tables
 
 
@@ -24,9 +25,9 @@ def copy(source: Store, target: Store, tables: Tables) -> float:
         moment: float = reader.query("SELECT {now}, count(*) FROM store_format", {})[0][0]
         for table, columns in tables.items():
             writer.script(f"DELETE FROM {table}")
-            writer.load(table, columns, reader.stream(f"SELECT {', '.join(columns)} FROM {table}"))
-        for table in _NUMBERED_TABLES:
-            writer.continue_ids(table)
+            writer.load(table, list(columns), reader.stream(f"SELECT {', '.join(columns)} FROM {table}"))
+            if any(columns.values()):
+                writer.continue_ids(table)
     return moment
 
 

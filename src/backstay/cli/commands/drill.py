@@ -1,3 +1,4 @@
+import signal
 import time
 from contextlib import closing
 from pathlib import Path
@@ -38,6 +39,9 @@ def command(shell: Shell, folder: Path | None, postgres: str | None, only: tuple
         raise InvalidInput(
             f"there is no {manifest}", hint="Name the agent's folder, or none for the drill's own agent."
         )
+    # A CI job that is cancelled gets SIGTERM, and must drop its schemas too.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
     began, outcomes = time.monotonic(), []
     with closing(drill(postgres, manifest and manifest.resolve(), only)) as drilled:
         for outcome in drilled:
