@@ -42,7 +42,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option(
     "--no-release-code",
     is_flag=True,
-    help="Run no reconciler, compensator or reader on this machine, for `watch` or for the console.",
+    help="Run no reconciler, compensator or reader here. It turns `watch` off too, so run that elsewhere.",
 )
 @click.option(
     "--link/--no-link",

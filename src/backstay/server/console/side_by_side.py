@@ -7,8 +7,10 @@ from itertools import groupby, islice, zip_longest
 from typing import Literal, NamedTuple
 
 from backstay.manifest.diff import ComponentChange
+from backstay.server.console.text import brief
 
 MOST_ROWS = 1500
+_LONGEST_LINE = 10_000
 _MOST_WORDS_COMPARED = 150
 _MOST_ROWS_WITH_WORDS = 100
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
@@ -40,13 +42,14 @@ def tables(changes: list[ComponentChange]) -> list[Table]:
     share, found = max(MOST_ROWS // max(len(changes), 1), 20), []
     for change in changes:
         rows = list(islice(_rows(change), share + 1))
+        is_cut = len(rows) > share or any(len(line) > _LONGEST_LINE for line in change.lines)
         rows[:_MOST_ROWS_WITH_WORDS] = map(_with_changed_words, rows[:_MOST_ROWS_WITH_WORDS])
-        found.append(Table(change.component, change.change, rows[:share], len(rows) > share))
+        found.append(Table(change.component, change.change, rows[:share], is_cut))
     return found
 
 
 def _rows(change: ComponentChange) -> Iterator[Row]:
-    lines = (line for line in change.lines if not line.startswith("\\"))
+    lines = (brief(line, _LONGEST_LINE) for line in change.lines if not line.startswith("\\"))
     label, follows_a_hunk = "", False
     for line in lines:
         if hunk := _HUNK.match(line):
