@@ -157,3 +157,10 @@ def test_tls_is_verified(database_url, tmp_path, monkeypatch):
         assert [trusting.call(status).agent for _ in range(2)] == [AGENT, AGENT]
     finally:
         server.close()
+
+
+def test_connect_takes_a_token(project, server, monkeypatch):
+    project.ship()
+    monkeypatch.delenv("BACKSTAY_TOKEN", raising=False)
+    with project.connect(url=server.url, token=server.token("agent")).run("night") as run:
+        assert run.release.id == "r1"

@@ -60,6 +60,7 @@ def connect(
     agent: str | None = None,
     *,
     url: str | None = None,
+    token: str | None = None,
     manifest: str | Path | None = None,
     name: str | None = None,
     lease: float | None = None,
@@ -70,6 +71,7 @@ def connect(
     """Connects this process as a worker, which holds a lease and attests the code that it has loaded.
 
     A process that only submits work passes `worker=False`. `environment` takes what `backstay.attest` does.
+    `url` and `token` outrank `BACKSTAY_URL` and `BACKSTAY_TOKEN`.
     """
     path = _manifest_path(manifest)
     if agent is None:
@@ -78,9 +80,8 @@ def connect(
         agent = agent_name(path)
     if migrations is None:
         migrations = os.environ.get("BACKSTAY_MIGRATIONS", "").replace(",", " ").split()
-    name = checked_name(name or os.environ.get("BACKSTAY_WORKER") or socket.gethostname(), "a worker's name")
-    seconds, sources = _lease_seconds(lease), checked_sources(environment or {})
-    backend = open_backend(agent, store_url(path, url))
+    name, seconds, sources = worker_name(name), lease_seconds(lease), checked_sources(environment or {})
+    backend = open_backend(agent, store_url(path, url), token)
     attester = Attester(
         path.parent if path else Path.cwd(), lambda digest: backend.call(get_file, digest), sources, migrations
     )
@@ -101,7 +102,11 @@ def _manifest_path(given: str | Path | None) -> Path | None:
     return path
 
 
-def _lease_seconds(given: float | None) -> float:
+def worker_name(given: str | None = None) -> str:
+    return checked_name(given or os.environ.get("BACKSTAY_WORKER") or socket.gethostname(), "a worker's name")
+
+
+def lease_seconds(given: float | None = None) -> float:
     value = os.environ.get("BACKSTAY_LEASE") or LEASE_SECONDS if given is None else given
     try:
         if 0 < float(value) <= MAX_LEASE_SECONDS:
