@@ -38,3 +38,7 @@ def test_a_remote_schema_is_not_fetched(keyword):
             check_schemas({}, {keyword: f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"})
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def test_a_pattern_with_a_bare_brace_is_compared():
+    assert check_schemas({"const": "x"}, {"pattern": r"^\$\{[A-Z]+}$"}).verdict == "incompatible"

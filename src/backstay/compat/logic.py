@@ -225,7 +225,9 @@ class TextRule(Node):
 
     @cached_property
     def _validator(self) -> jsonschema_rs.Validator:
-        return jsonschema_rs.Draft7Validator(self.keywords)
+        # Only draft 7 asserts an encoding, but it refuses patterns that later drafts take, such as one with a bare }.
+        draft = jsonschema_rs.Draft202012Validator if "pattern" in self.keywords else jsonschema_rs.Draft7Validator
+        return draft(self.keywords)
 
     def test(self, value: Any) -> bool:
         return self._validator.is_valid(value)

@@ -1,13 +1,24 @@
 """Keeping the values of declared credentials out of the ledger."""
 
-from collections.abc import Iterable, Mapping
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 from backstay.core.values import decode, encode, storable
 
 # A shorter value is no secret, and would match all over an ordinary receipt.
 MIN_SECRET_LENGTH = 4
+
+_HAS_PASSWORD = re.compile(r"://[^/]*:[^/]*@|[?&]password=")
+
+
+def own_credentials(environment: Mapping[str, str]) -> list[str]:
+    """The variables that let this process into the store. No manifest declares them."""
+    names = ["BACKSTAY_TOKEN"] if environment.get("BACKSTAY_TOKEN") else []
+    return names + ["BACKSTAY_URL"] * bool(_HAS_PASSWORD.search(environment.get("BACKSTAY_URL", "")))
 
 
 class Redactor:
@@ -20,6 +31,10 @@ class Redactor:
     def text(self, text: str) -> str:
         return _replace(text, self._spellings())
 
+    def for_texts(self, shortest: int = MIN_SECRET_LENGTH) -> Callable[[str], str]:
+        """As `text`, for very many at once."""
+        return partial(_replace, spellings=[pair for pair in self._spellings() if len(pair[0]) >= shortest])
+
     def json(self, text: bytes) -> bytes:
         """Returns the same object when there is nothing to hide."""
         if not self._names:
@@ -28,19 +43,22 @@ class Redactor:
         return encode(_replace_within(decode(text), found)) if found else text
 
     def _spellings(self) -> list[tuple[str, str]]:
-        spellings = {}
-        for name in self._names:
-            value = storable(self._environment.get(name, "")).strip()
-            if len(value) >= MIN_SECRET_LENGTH:
-                # As it appears in a URL, in a repr and in JSON inside a string, too.
-                for spelling in (
-                    value,
-                    quote(value, safe=""),
-                    repr(value)[1:-1],
-                    encode(value).decode()[1:-1],
-                ):
-                    spellings[spelling] = f"[redacted {name}]"
+        spellings = {
+            spelling: f"[redacted {name}]"
+            for name in self._names
+            for spelling in _spellings_of(self._environment.get(name, ""))
+        }
         return sorted(spellings.items(), key=lambda pair: -len(pair[0]))
+
+
+@lru_cache(maxsize=1024)
+def _spellings_of(value: str) -> set[str]:
+    """As it appears in a URL, in a form, in a repr and in JSON inside a string, too."""
+    value = storable(value).strip()
+    if len(value) < MIN_SECRET_LENGTH:
+        return set()
+    quoted = (repr(value), encode(value).decode(), json.dumps(value))
+    return {value, quote(value), quote(value, safe=""), quote_plus(value), *(text[1:-1] for text in quoted)}
 
 
 def _replace(text: str, spellings: list[tuple[str, str]]) -> str:

@@ -1,12 +1,16 @@
 """JSON Schema validation that never fetches anything."""
 
+from itertools import islice
 from typing import Any, NoReturn
 
 import jsonschema_rs
 
 from backstay.core.errors import InvalidInput
+from backstay.core.values import encode
 
 Validator = jsonschema_rs.Validator
+
+_MOST_BYTES_EXPLAINED = 2**14
 
 
 def compile_schema(schema: Any) -> Validator:
@@ -21,11 +25,22 @@ def violation(validator: Validator, value: Any) -> str | None:
     if validator.is_valid(value):
         return None
     problems = []
-    for error, _ in zip(validator.iter_errors(value), range(3), strict=False):
+    for error in _first_errors(validator, value):
         place = ".".join(str(step) for step in error.instance_path)
         message = error.message if len(error.message) <= 300 else f"{error.message[:150]}…{error.message[-150:]}"
         problems.append(f"{place}: {message}" if place else message)
     return "; ".join(problems)
+
+
+def _first_errors(validator: Validator, value: Any) -> list[jsonschema_rs.ValidationError]:
+    # iter_errors builds every error before it yields one, which for a large value can take gigabytes.
+    if len(encode(value)) <= _MOST_BYTES_EXPLAINED:
+        return list(islice(validator.iter_errors(value), 3))
+    try:
+        validator.validate(value)
+    except jsonschema_rs.ValidationError as error:
+        return [error]
+    return []
 
 
 def defaults_of(schema: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from backstay.core.calls import Outcome
 from backstay.core.errors import Failed, NotSent
-from backstay.core.redaction import Redactor
+from backstay.core.redaction import Redactor, own_credentials
 from backstay.core.release import Spec
 from backstay.core.values import MAX_TEXT_LENGTH, cut_receipt, receipt_json, storable, to_text
 
@@ -19,10 +19,10 @@ def outcome_of(error: BaseException | None, is_write: bool) -> Outcome:
 
 
 class Secrets(Redactor):
-    """The values, in this process, of the credentials that a release declares."""
+    """The values, in this process, of the credentials that a release declares, and of Backstay's own."""
 
     def __init__(self, spec: Spec) -> None:
-        super().__init__(spec.credential_names(), os.environ)
+        super().__init__([*spec.credential_names(), *own_credentials(os.environ)], os.environ)
 
     def receipt(self, receipt: Any) -> bytes:
         # Redacted before it is cut, or the cut could leave half a secret.

@@ -16,9 +16,9 @@ from backstay.core.release import Release, Spec
 from backstay.engine.endings import Secrets
 from backstay.evidence.eval_folder import EvalFolder
 from backstay.evidence.reports import read_report
-from backstay.evidence.reports.common import WHOLE_RUN, build_report, shorten
-from backstay.evidence.validation_code import PLACEHOLDER
+from backstay.evidence.reports.common import WHOLE_RUN, Found, build_report, shorten
 from backstay.manifest.modules import import_roots
+from backstay.manifest.secrets import PLACEHOLDER
 
 _REPORT_OPTIONS = {"pytest": ("--junitxml", "--junit-xml"), "promptfoo": ("-o", "--output")}
 _STDERR = 2
@@ -113,14 +113,15 @@ def _version(path: Path) -> tuple[int, int, int] | None:
 
 
 def _of_status(release: Release, command: Sequence[str], status: int) -> Report:
-    text = Secrets(release.spec).text(shlex.join([Path(command[0]).name, *command[1:]]))
+    secrets = Secrets(release.spec)
+    text = secrets.text(shlex.join([Path(command[0]).name, *command[1:]]))
     case = Case(WHOLE_RUN, "passed") if status == 0 else Case(WHOLE_RUN, "failed", _ending(status))
-    return build_report("exit status", f"command:{shorten(text)}", [case], [release.digest])
+    return build_report(Found("exit status", f"command:{shorten(text)}", [case], [release.digest]), secrets)
 
 
 def _of_file(release: Release, path: Path, status: int) -> Report:
-    report, secrets = read_report(path), Secrets(release.spec)
-    cases = [replace(case, detail=secrets.text(case.detail)) if case.detail else case for case in report.cases]
+    report = read_report(path, Secrets(release.spec))
+    cases = list(report.cases)
     if status and not any(case.status in ("failed", "errored") for case in cases):
         cases.append(Case(WHOLE_RUN, "errored", _ending(status)))
     return replace(report, cases=cases, release_digest=report.release_digest or release.digest)

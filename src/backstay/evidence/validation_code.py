@@ -10,14 +10,14 @@ from pathlib import Path
 import msgspec
 
 from backstay.core.checks import Check
-from backstay.core.release import Bundle, Spec
+from backstay.core.release import Bundle
 from backstay.engine.apart import Apart, ApartError, Context
 from backstay.engine.endings import Secrets
 from backstay.manifest.functions import describe_error
+from backstay.manifest.secrets import environment_for_imports
 
 LOAD_SECONDS = 120.0
 CHECK_SECONDS = 300.0
-PLACEHOLDER = "backstay-placeholder"
 _OUTPUT_READ = 2**16
 _OUTPUT_KEPT = 600
 
@@ -25,19 +25,12 @@ _OUTPUT_KEPT = 600
 def code_findings(bundle: Bundle) -> list[Check]:
     with (
         tempfile.TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as scratch,
-        Apart(bundle, _environment(bundle.spec, Path(scratch))) as apart,
+        Apart(bundle, environment_for_imports(bundle.spec.credential_names(), Path(scratch))) as apart,
     ):
         findings = _ask(apart, "code", "load", LOAD_SECONDS)
         if bundle.spec.runtime.check:
             findings += _ask(apart, "runtime", "run_check_command", CHECK_SECONDS)
     return findings
-
-
-def _environment(spec: Spec, scratch: Path) -> dict[str, str]:
-    """A module may read its key, or connect, as it is imported. Neither needs the real thing here."""
-    inherited = {name: value for name, value in os.environ.items() if name not in ("BACKSTAY_URL", "BACKSTAY_TOKEN")}
-    placeholders = {name: PLACEHOLDER for name in spec.credential_names() if not inherited.get(name)}
-    return inherited | placeholders | {"BACKSTAY_EVAL_STORE": str(scratch / "backstay.db")}
 
 
 def _ask(apart: Apart, part: str, function: str, timeout: float) -> list[Check]:

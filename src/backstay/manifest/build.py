@@ -16,7 +16,7 @@ from backstay.manifest.mistakes import Keys, Mistake, suggest, under
 from backstay.manifest.openclaw import CONFIG_NAME, read_config
 from backstay.manifest.openclaw_secrets import is_secret_name, refuse_secrets, refuse_tokens
 from backstay.manifest.packages import Suppliers, pin
-from backstay.manifest.secrets import SecretGuard
+from backstay.manifest.secrets import PLACEHOLDER, SecretGuard
 from backstay.manifest.shape import ContractEntry, FormatEntry, Manifest, ToolEntry
 from backstay.manifest.signatures import Request, read_signatures
 from backstay.manifest.text import as_text, read_text
@@ -146,13 +146,15 @@ class _Builder:
                     places.setdefault(reference, ("tools", name, key))
         sources = {path: self._folder.blobs[digest] for tool in derived.values() for path, digest in tool.code.items()}
         wanted = {reference: keys[-1] == "python" for reference, keys in places.items()}
-        signatures = read_signatures(Request(str(self._folder.root), sources, wanted))
+        signatures = read_signatures(Request(str(self._folder.root), sources, wanted), spec.credential_names())
         for reference, signature in signatures.items():
             with under(*places[reference]):
                 # A default, or an error, may carry what the module read from the environment.
                 self._guard.check(f"the signature of {reference}", repr(signature).encode())
                 if signature.problem:
                     raise InvalidInput(signature.problem, hint=signature.hint)
+                if PLACEHOLDER in repr(signature):
+                    raise InvalidInput("its signature holds a credential", hint="Read that inside the function.")
         tools = dict(spec.tools)
         for name, tool in derived.items():
             signature = signatures[str(tool.python)]

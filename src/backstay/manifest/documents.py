@@ -18,7 +18,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from backstay.core.errors import InvalidInput
-from backstay.manifest.limits import MAX_DEPTH, MAX_DOCUMENT_BYTES, MAX_VALUES
+from backstay.manifest.limits import MAX_DEPTH, MAX_DOCUMENT_BYTES, MAX_EXPANDED_TEXT, MAX_VALUES, MIB
 from backstay.manifest.mistakes import Keys, Mistake, dotted, suggest
 from backstay.manifest.text import read_text
 
@@ -142,9 +142,10 @@ class _Reader:
         self.lines: dict[Keys, int] = {}
         self._partial = partial
         self._values = 0
+        self._characters = 0
 
     def read(self, node: Node, wanted: types.Type, keys: Keys) -> Any:
-        self._count(keys, len(keys))
+        self._count(node, keys, len(keys))
         if _kind(node) not in _PLAIN_TAGS:
             raise Mistake(keys, f"the tag {node.tag} is not supported", hint="Put the value in quotes.")
         options = wanted.types if isinstance(wanted, types.UnionType) else (wanted,)
@@ -154,8 +155,11 @@ class _Reader:
                 return value
         raise _wrong_type(node, options, keys)
 
-    def _count(self, keys: Keys, depth: int) -> None:
+    def _count(self, node: Node, keys: Keys, depth: int) -> None:
         self._values += 1
+        self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
+        if self._characters > MAX_EXPANDED_TEXT:
+            raise Mistake(keys[:1], f"the file holds more than {MAX_EXPANDED_TEXT // MIB} MiB, with aliases expanded")
         if self._values > MAX_VALUES:
             raise Mistake(keys[:1], f"the file holds more than {MAX_VALUES:,} values, with aliases expanded")
         if depth > MAX_DEPTH:
@@ -186,7 +190,7 @@ class _Reader:
         own: dict[str, tuple[int, Node]] = {}
         merged: dict[str, Node] = {}
         for key_node, item in node.value:
-            self._count(keys, merges)
+            self._count(key_node, keys, merges)
             if not isinstance(key_node, ScalarNode):
                 raise Mistake(keys, "a key must be text", hint="Put quotes round text that holds braces.")
             key, line = _text(key_node, keys), key_node.start_mark.line + 1
@@ -194,7 +198,7 @@ class _Reader:
                 for source in item.value if isinstance(item, SequenceNode) else [item]:
                     if not isinstance(source, MappingNode):
                         raise Mistake(keys, "<< takes a mapping, or a list of mappings")
-                    self._count(keys, merges)
+                    self._count(source, keys, merges)
                     merged = self._entries(source, keys, merges + 1) | merged
             elif key in own:
                 self.lines[*keys, key] = line

@@ -9,6 +9,8 @@ MAX_DOCUMENT_BYTES = 2 * MIB
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
 """In one document, counting a YAML alias each time that it is used."""
+MAX_EXPANDED_TEXT = 16 * MIB
+"""Characters in one document, counted likewise."""
 MAX_TOOLS = 2_000
 MAX_FILES = 20_000
 MAX_FILE_BYTES = 32 * MIB

@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from backstay.core.errors import InvalidInput
+from backstay.core.redaction import own_credentials
 
+PLACEHOLDER = "backstay-placeholder"
 SHORTEST_SECRET = 8
 """A shorter value, such as `test`, turns up in ordinary text by chance."""
 
@@ -16,10 +19,17 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?---
 _HINT = "Keep secrets in the environment, and give only their names, under a tool's credentials."
 
 
+def environment_for_imports(credentials: Iterable[str], scratch: Path) -> dict[str, str]:
+    """A module may read its key, or connect, as it is imported. Neither needs the real thing for a mere look."""
+    inherited = {name: value for name, value in os.environ.items() if name not in ("BACKSTAY_URL", "BACKSTAY_TOKEN")}
+    placeholders = {name: PLACEHOLDER for name in credentials if not inherited.get(name)}
+    return inherited | placeholders | {"BACKSTAY_EVAL_STORE": str(scratch / "backstay.db")}
+
+
 class SecretGuard:
     def __init__(self, credentials: Iterable[str]) -> None:
         self._values: dict[str, bytes] = {}
-        self.add(credentials)
+        self.add([*credentials, *own_credentials(os.environ)])
 
     def add(self, credentials: Iterable[str], environment: Mapping[str, str] = os.environ) -> None:
         values = {name: environment.get(name, "").strip() for name in credentials}

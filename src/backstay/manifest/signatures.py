@@ -6,8 +6,10 @@ import os
 import subprocess
 import sys
 import traceback
+from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import CodeType
 
 import msgspec
@@ -18,6 +20,7 @@ from backstay.core.release import Schema
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import describe_error, find_function
 from backstay.manifest.modules import import_roots, module_files
+from backstay.manifest.secrets import environment_for_imports
 
 IMPORT_TIMEOUT = 120.0
 _SCHEMA_HINT = "Mend it, or give the tool `schema: FILE`."
@@ -38,18 +41,20 @@ class Signature(Record, frozen=True):
     hint: str | None = None
 
 
-def read_signatures(request: Request) -> dict[str, Signature]:
+def read_signatures(request: Request, credentials: Iterable[str]) -> dict[str, Signature]:
     """In the order asked for, up to the first that has a problem."""
     if not request.references:
         return {}
     try:
-        child = subprocess.run(
-            [sys.executable, "-B", "-P", "-m", __name__],
-            input=msgspec.json.encode(request),
-            capture_output=True,
-            timeout=IMPORT_TIMEOUT,
-            check=False,
-        )
+        with TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as scratch:
+            child = subprocess.run(
+                [sys.executable, "-B", "-P", "-m", __name__],
+                input=msgspec.json.encode(request),
+                env=environment_for_imports(credentials, Path(scratch)),
+                capture_output=True,
+                timeout=IMPORT_TIMEOUT,
+                check=False,
+            )
         output, ending = child.stdout, f"ended the process with status {child.returncode}"
     except subprocess.TimeoutExpired as error:
         output, ending = error.stdout or b"", f"took more than {IMPORT_TIMEOUT:g} s"

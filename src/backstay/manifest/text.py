@@ -1,11 +1,13 @@
 """Reading files, and the one form in which their text is kept."""
 
-import codecs
+import re
 import stat
 from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 from backstay.manifest.limits import MAX_FILE_BYTES, MIB
+
+_MARKS = re.compile(rb"\A(?:\xef\xbb\xbf)++")
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -44,6 +46,4 @@ def as_text(content: bytes) -> str | None:
 
 
 def _plain(content: bytes) -> bytes:
-    while content.startswith(codecs.BOM_UTF8):
-        content = content.removeprefix(codecs.BOM_UTF8)
-    return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return _MARKS.sub(b"", content).replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -7,7 +7,9 @@ from pathlib import Path
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Environment, Release, Spec
+from backstay.core.values import note
 from backstay.core.workers import Attestation, environment_differences, environment_mismatches, pinned_packages
+from backstay.engine.endings import Secrets
 from backstay.engine.environment import Source, observe, revision
 from backstay.engine.loading import CodeLoader
 from backstay.manifest.text import read_stored_form
@@ -38,7 +40,8 @@ class Attester:
     def mismatches(self, release: Release) -> dict[str, str]:
         """Loads the release. By component, why this process can't serve it."""
         # Loaded first, since a module may attest what it opens as it is imported.
-        problems = self.loader.mismatches(release.spec)
+        found, secrets = self.loader.mismatches(release.spec), Secrets(release.spec)
+        problems = {component: note(secrets.text(why)) for component, why in found.items()}
         self._refusals = {digest: why for digest, why in self._refusals.items() if digest != release.digest}
         if problems:
             self._refusals[release.digest] = problems

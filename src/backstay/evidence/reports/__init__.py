@@ -9,8 +9,9 @@ import msgspec
 
 from backstay.core.errors import InvalidInput
 from backstay.core.evals import Report
+from backstay.core.redaction import Redactor
 from backstay.evidence.reports import inspect_ai, junit, plain, promptfoo, pydantic_evals
-from backstay.evidence.reports.common import MAX_FILE_BYTES, MIB, Unreadable
+from backstay.evidence.reports.common import MAX_FILE_BYTES, MIB, Found, Unreadable, build_report
 
 __all__ = ["read_report"]
 
@@ -21,13 +22,13 @@ _FORMATS = (
 _RERUN = "If the file was cut off, run the eval again and let it finish."
 
 
-def read_report(path: str | Path) -> Report:
+def read_report(path: str | Path, secrets: Redactor | None = None) -> Report:
     """The report in a file, whose format is told by its content. Raises `InvalidInput`, naming the file."""
     # Parsing makes millions of objects and no cycles, so collecting would only slow it.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return _read(Path(path))
+        return build_report(_read(Path(path)), secrets or Redactor((), {}))
     except OSError as error:
         raise InvalidInput(f"{path}: {error.strerror or error}") from error
     except Unreadable as error:
@@ -38,12 +39,14 @@ def read_report(path: str | Path) -> Report:
         raise InvalidInput(f"{path}: cut off or malformed: {error}", hint=_RERUN) from error
     except RecursionError as error:
         raise InvalidInput(f"{path}: nested too deeply") from error
+    except MemoryError as error:
+        raise InvalidInput(f"{path}: too large for the memory that is free", hint="Split the suite.") from error
     finally:
         if collecting:
             gc.enable()
 
 
-def _read(path: Path) -> Report:
+def _read(path: Path) -> Found:
     with path.open("rb") as file:
         # An archive may be of any size, because only its summaries are read.
         if file.peek(2)[:2] == b"PK":
@@ -63,7 +66,7 @@ def _read(path: Path) -> Report:
     raise Unreadable("not an eval report" if first else "the file is empty", hint=_FORMATS)
 
 
-def _read_json(document: dict[str, Any]) -> Report:
+def _read_json(document: dict[str, Any]) -> Found:
     if "eval" in document:
         return inspect_ai.read(document)
     if "cases" in document:

@@ -4,10 +4,13 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from backstay.core.errors import InvalidInput
 from backstay.core.evals import Case, Report
 from backstay.core.record import Record
+from backstay.core.redaction import Redactor
+from backstay.manifest.secrets import SHORTEST_SECRET
 
 MIB = 1 << 20
 MAX_FILE_BYTES = 512 * MIB
@@ -22,6 +25,15 @@ WHOLE_RUN = "(whole run)"
 
 class Unreadable(InvalidInput):
     """What is wrong with a report. `read_report` adds the file's name."""
+
+
+class Found(NamedTuple):
+    """What a reader took from a file, before it is made safe to store."""
+
+    format: str
+    suite: str
+    cases: list[Case]
+    digests: Iterable[object]
 
 
 class Metadata(Record, frozen=True):
@@ -45,6 +57,11 @@ def shorten(text: str, limit: int = _MAX_LABEL) -> str:
     return f"{text[: limit - 11]}...{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
 
 
+def shared_name(text: str) -> str:
+    """A name that goes into many cases, cut first, or a small file could fill the memory with copies of it."""
+    return shorten(text, _MAX_TEXT)
+
+
 def label_of(names: Iterable[str]) -> str:
     """A name for a suite that has none, from what it holds."""
     return shorten(",".join(sorted(set(names))))
@@ -59,8 +76,11 @@ def cases_missing(declared: int, present: int) -> Unreadable:
     return Unreadable(f"it counts {declared} cases but holds {present}", hint="Import the report as the tool wrote it.")
 
 
-def build_report(format: str, suite: str, cases: list[Case], digests: Iterable[object]) -> Report:
+def build_report(found: Found, secrets: Redactor) -> Report:
     """A report whose case names are unique, whose text is safe to store and show, and of one release."""
+    format, suite, cases, digests = found
+    # A name must stay the same from machine to machine, so a key such as `test` is left in it.
+    in_name, in_detail = secrets.for_texts(SHORTEST_SECRET), secrets.for_texts()
     check_case_count(len(cases))
     carried = sorted({_one_line(str(digest)).lower() for digest in digests if digest is not None} - {""})
     if len(carried) > 1:
@@ -71,12 +91,12 @@ def build_report(format: str, suite: str, cases: list[Case], digests: Iterable[o
     repeats: Counter[str] = Counter()
     unique: dict[str, Case] = {}
     for case in cases:
-        name = base = shorten(_one_line(case.name), _MAX_TEXT)
+        name = base = shorten(_one_line(in_name(case.name)), _MAX_TEXT)
         while name in unique:
             repeats[base] += 1
             name = f"{base} #{repeats[base] + 1}"
-        unique[name] = Case(name, case.status, _one_line(case.detail[:_MAX_TEXT]))
-    suite = shorten(_one_line(suite), _MAX_TEXT)
+        unique[name] = Case(name, case.status, _one_line(in_detail(case.detail)[:_MAX_TEXT]))
+    suite = shorten(_one_line(in_name(suite)), _MAX_TEXT)
     return Report(format, suite, list(unique.values()), carried[0] if carried else None)
 
 

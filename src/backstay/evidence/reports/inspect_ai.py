@@ -10,18 +10,19 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from backstay.core.evals import Case, Report, worst
+from backstay.core.evals import Case, worst
 from backstay.core.record import Record
 from backstay.evidence.reports.common import (
     MIB,
     WHOLE_RUN,
+    Found,
     Metadata,
     Unreadable,
-    build_report,
     cases_missing,
     check_case_count,
     digest_in,
     label_of,
+    shared_name,
 )
 
 MAX_MEMBER_BYTES = 200 * MIB
@@ -85,7 +86,7 @@ class _Log(Record, frozen=True):
     samples: list[_Sample] | None = None
 
 
-def read_archive(file: BinaryIO) -> Report:
+def read_archive(file: BinaryIO) -> Found:
     if sys.version_info >= (3, 14):
         import zipfile
 
@@ -120,7 +121,7 @@ def read_archive(file: BinaryIO) -> Report:
     return read(header | {"samples": samples})
 
 
-def read(document: dict[str, Any]) -> Report:
+def read(document: dict[str, Any]) -> Found:
     log = msgspec.convert(document, _Log)
     if log.status == "started":
         raise Unreadable("the Inspect run has not finished", hint=_FINISH)
@@ -143,7 +144,7 @@ def read(document: dict[str, Any]) -> Report:
     ]
     arguments = label_of(f"{name}={value}" for name, value in log.eval.task_args_passed.items())
     suite = f"inspect:{log.eval.task}" + (f"({arguments})" if arguments else "")
-    return build_report("inspect", suite, cases, digests)
+    return Found("inspect", suite, cases, digests)
 
 
 def _name(sample_id: int | str, epoch: int) -> str:
@@ -154,11 +155,14 @@ def _not_run(log: _Log, logged: set[tuple[str, int]]) -> Iterator[Case]:
     planned, epochs = log.eval.dataset.sample_ids or [], log.eval.config.epochs or 1
     check_case_count(len(planned) * epochs)
     stopping = (log.results and log.results.early_stopping) or _EarlyStopping()
-    stopped = {(str(stop.id), stop.epoch) for stop in stopping.early_stops}
-    for key in ((str(sample_id), epoch) for sample_id in planned for epoch in range(1, epochs + 1)):
-        if key not in logged:
-            early = key in stopped
-            yield Case(_name(*key), "skipped" if early else "errored", "stopped early" if early else "never ran")
+    stopped = {(str(stop.id), stop.epoch) for stop in stopping.early_stops} - logged
+    for sample_id in map(str, planned):
+        name = shared_name(sample_id)
+        for epoch in range(1, epochs + 1):
+            if (sample_id, epoch) in stopped:
+                yield Case(_name(name, epoch), "skipped", "stopped early")
+            elif (sample_id, epoch) not in logged:
+                yield Case(_name(name, epoch), "errored", "never ran")
 
 
 def _case(sample: _Sample, metadata: Metadata) -> Case:
@@ -166,8 +170,9 @@ def _case(sample: _Sample, metadata: Metadata) -> Case:
     if sample.error is not None:
         return Case(name, "errored", sample.error if isinstance(sample.error, str) else sample.error.message)
     verdicts = [
-        _judge(name, scorer, value, score.reason, metadata)
+        _judge(name, shown, value, reason, metadata.pass_score_of(scorer))
         for scorer, score in (sample.scores or {}).items()
+        for shown, reason in [(shared_name(scorer), shared_name(score.reason or ""))]
         for value in _values(score.value)
     ]
     return worst(verdicts) if verdicts else Case(name, "skipped", "not scored")
@@ -178,11 +183,11 @@ def _values(value: Any) -> list[Any]:
     return parts or [None]
 
 
-def _judge(name: str, scorer: str, value: Any, reason: str | None, metadata: Metadata) -> Case:
+def _judge(name: str, scorer: str, value: Any, reason: str, least: float | None) -> Case:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         broke = reason in ("grader_failed", "scoring_failed")
         return Case(name, "errored" if broke else "skipped", f"{scorer}: {reason or 'not scored'}")
-    number, least = _number(value), metadata.pass_score_of(scorer)
+    number = _number(value)
     if number is None:
         return Case(name, "errored", f"{scorer} is {value!r}, which is neither a grade nor a number")
     if least is None and not 0 <= number <= 1:

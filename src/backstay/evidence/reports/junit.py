@@ -5,15 +5,16 @@ from collections import Counter
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from backstay.core.evals import Case, CaseStatus, Report, worst
+from backstay.core.evals import Case, CaseStatus, worst
 from backstay.evidence.reports.common import (
     MAX_CASES,
     WHOLE_RUN,
+    Found,
     Unreadable,
-    build_report,
     cases_missing,
     check_case_count,
     label_of,
+    shared_name,
 )
 
 MAX_DEPTH = 100
@@ -34,14 +35,14 @@ _DEFAULT_NAME = re.compile(r"((pytest|jest|vitest|mocha|bun|promptfoo|all|root) 
 """What a runner calls every suite, so it tells none apart."""
 
 
-def read(data: bytes) -> Report:
+def read(data: bytes) -> Found:
     root = _parse(data)
     if root.tag not in _SUITES:
         raise Unreadable(f"XML, but not JUnit: its root is <{root.tag[:40]}>, not <testsuites> or <testsuite>")
     cases: list[Case] = []
     _walk(root, "", cases)
     digests = [item.get("value", item.text) for item in root.iter("property") if item.get("name") == "release_digest"]
-    return build_report("junit", _suite_name(root), cases, digests)
+    return Found("junit", _suite_name(root), cases, digests)
 
 
 def _parse(data: bytes) -> Element:
@@ -86,7 +87,7 @@ def _walk(suite: Element, path: str, cases: list[Case]) -> Counter[str]:
     for child in suite:
         if child.tag in _SUITES:
             name = child.get("name", "")
-            seen += _walk(child, path if _DEFAULT_NAME.fullmatch(name) else name, cases)
+            seen += _walk(child, path if _DEFAULT_NAME.fullmatch(name) else shared_name(name), cases)
         elif child.tag == "testcase":
             case = _case(child, path)
             # One test is listed again for each rerun, and for a failed teardown. pytest lists a failed

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from backstay.core.evals import Case, CaseStatus, Report
+from backstay.core.evals import Case, CaseStatus
 from backstay.core.record import Record
-from backstay.evidence.reports.common import build_report
+from backstay.evidence.reports.common import Found
 
 _Name = Annotated[str, msgspec.Meta(pattern=r"\S")]
 
@@ -24,7 +24,7 @@ class _Report(Record, frozen=True, forbid_unknown_fields=True):
     release_digest: str | None = None
 
 
-def read(document: dict[str, Any]) -> Report:
+def read(document: dict[str, Any]) -> Found:
     report = msgspec.convert(document, _Report)
     cases = [Case(case.name, case.status, case.detail or "") for case in report.cases]
-    return build_report("backstay", report.suite, cases, [report.release_digest])
+    return Found("backstay", report.suite, cases, [report.release_digest])

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.evals import Case, Report
+from backstay.core.evals import Case
 from backstay.core.record import Record
-from backstay.evidence.reports.common import Metadata, build_report, cases_missing, label_of, shorten
+from backstay.evidence.reports.common import Found, Metadata, cases_missing, label_of, shared_name, shorten
 
 _FAILED_ASSERTION, _ERROR = 1, 2
 
@@ -62,7 +62,7 @@ class _Result(Record, frozen=True, rename="camel"):
         return f"test {self.test_idx + 1}"
 
     def provider_name(self) -> str:
-        return self.provider.label or self.provider.id or ""
+        return shared_name(self.provider.label or self.provider.id or "")
 
 
 class _Stats(Record, frozen=True):
@@ -87,7 +87,7 @@ class _Output(Record, frozen=True):
     config: _Config = _Config()
 
 
-def read(document: dict[str, Any]) -> Report:
+def read(document: dict[str, Any]) -> Found:
     output = msgspec.convert(document, _Output)
     config, stats = output.config, output.results.stats
     results = sorted(output.results.results, key=lambda result: (result.test_idx, result.prompt_idx))
@@ -98,7 +98,7 @@ def read(document: dict[str, Any]) -> Report:
     carriers = [config.metadata, config.tags, *(result.test_case.metadata for result in results)]
     suite = config.description or label_of(result.test_name() for result in results)
     digests = [carrier.release_digest for carrier in carriers if carrier]
-    return build_report("promptfoo", f"promptfoo:{suite}", cases, digests)
+    return Found("promptfoo", f"promptfoo:{suite}", cases, digests)
 
 
 def _column_names(results: list[_Result]) -> dict[int, str]:
