@@ -130,8 +130,12 @@ def _cases_of(tx: Transaction, release: str) -> tuple[str, dict[str, list[Case]]
     row = find_release(tx, release)
     if not (results := eval_results(tx, row.digest)):
         raise Refused(f"{row.id} has no eval record", hint=f"Make one: `backstay eval run {row.id} -- COMMAND`.")
-    decode = msgspec.json.Decoder(list[Case]).decode
-    return row.id, {name: decode(evidence.detail(tx, found)) for name, found in results.items()}
+    details = {name: evidence.detail(tx, found) for name, found in results.items()}
+    if "null" in details.values():
+        raise Refused(
+            f"the cases of {row.id} were erased", hint=f"Run them again: `backstay eval run {row.id} -- COMMAND`."
+        )
+    return row.id, {name: msgspec.json.decode(detail, type=list[Case]) for name, detail in details.items()}
 
 
 @operation(Role.VIEWER)

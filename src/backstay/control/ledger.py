@@ -7,10 +7,11 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name, checked_reason, encode
+from backstay.engine.catalog import find_release
 from backstay.engine.effects import find_intent
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.runs import find_run
-from backstay.store import events, intents, ledger
+from backstay.store import events, evidence, intents, ledger
 
 
 class LedgerPage(Record, frozen=True):
@@ -39,6 +40,7 @@ class Erasure(Record, frozen=True):
     intents: int
     payloads: int
     runs: int
+    evals: int = 0
 
 
 @operation(Role.VIEWER)
@@ -46,7 +48,7 @@ def ledger_page(context: Context, after: int = 0) -> LedgerPage:
     """The events after an id, in order. Safe to tail, although ids can commit out of order."""
     last = context.store.last_settled_event(context.agent)
     with context.read() as tx:
-        rows = ledger.page(tx, after, last)
+        rows = ledger.page(tx, min(max(after, 0), last), last)
     lines = [
         encode(
             _Line(
@@ -76,11 +78,15 @@ def erase(
     ids: tuple[str, ...] = (),
     runs: tuple[str, ...] = (),
     tenant: str | None = None,
+    evals: tuple[str, ...] = (),
 ) -> Erasure:
-    """Erase the arguments, receipts and errors of intents; and of whole runs, their state and payloads too."""
+    """Erase the arguments, receipts and errors of intents; and of whole runs, their state and payloads too.
+
+    `evals` names releases whose eval results lose their cases, and keep their counts.
+    """
     reason = checked_reason(reason)
-    if not (ids or runs or tenant):
-        raise InvalidInput("say what to erase", hint="Give intent ids, --run ID or --tenant NAME.")
+    if not (ids or runs or tenant or evals):
+        raise InvalidInput("say what to erase", hint="Give intent ids, --run ID, --tenant NAME or --evals R.")
     with context.write() as tx:
         whole = [*runs, *(ledger.runs_of_tenant(tx, checked_name(tenant, "a tenant")) if tenant else ())]
         for run in whole:
@@ -99,6 +105,7 @@ def erase(
             if erased := ledger.erase_payloads(tx, row.id):
                 intents.advance(tx, row, "erased", facts={"reason": reason})
                 payloads += erased
-        events.record(tx, "erasure", intents=len(rows), runs=len(whole), reason=reason)
+        results = sum(evidence.erase_details(tx, find_release(tx, release).digest, "eval") for release in evals)
+        events.record(tx, "erasure", intents=len(rows), runs=len(whole), evals=results, reason=reason)
     context.store.dialect.scrub()
-    return Erasure(len(rows), payloads, len(whole))
+    return Erasure(len(rows), payloads, len(whole), results)

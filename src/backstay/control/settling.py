@@ -95,5 +95,5 @@ def free_key(context: Context, intent_id: str, reason: str) -> Effect:
             raise Refused(f"{intent.id} holds no business key", hint=f"`backstay why {intent.id}` shows its history.")
         if intent.outcome in (Outcome.SENDING, Outcome.UNKNOWN):
             raise Refused(f"{intent.id} is {intent.outcome}", hint="Settle it first, with `backstay reconcile`.")
-        row = intents.advance(tx, intent, "key_freed", facts={"reason": reason}, hold=None, slot=None)
+        row = intents.advance(tx, intent, "key_freed", payload=to_text({"note": reason}), hold=None, slot=None)
         return effects_of(tx, context.catalog, [row])[0]

@@ -1,5 +1,6 @@
 """SQL, dialects, migrations and shared commits. The SQL holds no policy."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,9 @@ from backstay.store.commits import Committer
 from backstay.store.dialect import Dialect
 from backstay.store.migrate import migrate
 from backstay.store.transaction import Transaction
+
+# A scheme, which is longer than a drive's letter; libpq's keywords; or a variable that nothing expanded.
+_ADDRESS = re.compile(r"""[\s"']*(?:[\w+.-]{2,}:/*|\w+\s*=|\$)""")
 
 
 class Store:
@@ -52,16 +56,16 @@ def sqlite_path(url: str) -> Path:
 
 def open_store(url: str) -> Store:
     """`postgresql://…`, `sqlite:///PATH` or a plain path."""
-    scheme, separator, _ = url.partition("://")
     if is_postgres(url):
         try:
             from backstay.store.postgres import Postgres
         except ImportError as error:
             raise missing_extra("postgres", "PostgreSQL") from error
         return Store(Postgres(url))
-    if separator and not url.startswith("sqlite:///"):
+    # Taken for a path, a mistyped address would give a new, empty store, in which a halt halts nothing.
+    if (start := _ADDRESS.match(url)) and not url.startswith("sqlite:///"):
         raise InvalidInput(
-            f"Backstay has no store for {scheme}:// URLs",
+            f"Backstay has no store for an address that starts with {start[0]!r}",
             hint="Use postgresql://…, sqlite:///PATH, a path, or a server's https:// URL.",
         )
     from backstay.store.sqlite import Sqlite

@@ -1,4 +1,4 @@
-"""Evidence about releases. It is only ever added to."""
+"""Evidence about releases. It is only ever added to, though a detail can be erased."""
 
 from typing import Any
 
@@ -39,6 +39,11 @@ def latest(tx: Transaction, digest: str, kind: str | None = None) -> list[Eviden
         for number, digest, found, name, summary, actor, at in rows
         if kind in (None, found)
     ]
+
+
+def erase_details(tx: Transaction, digest: str, kind: str) -> int:
+    sql = "UPDATE evidence SET detail = 'null' WHERE agent = :agent AND digest = :digest AND kind = :kind"
+    return tx.execute(f"{sql} AND detail <> 'null'", digest=digest, kind=kind)
 
 
 def detail(tx: Transaction, evidence: Evidence) -> str:

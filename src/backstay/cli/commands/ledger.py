@@ -56,13 +56,18 @@ def export(shell: Shell, after: int) -> None:
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option("--run", "runs", metavar="ID", multiple=True, help="All of a run: its state and payload too.")
 @click.option("--tenant", metavar="NAME", help="All of a tenant's runs.")
+@click.option("--evals", metavar="R", multiple=True, help="The cases of a release's eval results. Their counts stay.")
 @required_reason
 @with_shell
-def erase_(shell: Shell, ids: tuple[str, ...], runs: tuple[str, ...], tenant: str | None, reason: str) -> None:
+def erase_(
+    shell: Shell, ids: tuple[str, ...], runs: tuple[str, ...], tenant: str | None, evals: tuple[str, ...], reason: str
+) -> None:
     """Erase arguments, receipts and errors for good. The ledger still verifies."""
-    shell.show(shell.call(erase, reason, ids, runs, tenant), _render_erasure)
+    shell.show(shell.call(erase, reason, ids, runs, tenant, evals), _render_erasure)
 
 
 def _render_erasure(done: Erasure) -> None:
     payloads = f"{plural(done.payloads, 'payload')} of {plural(done.intents, 'intent')}"
     output.line(f"Erased {payloads}, and the data of {plural(done.runs, 'run')}.")
+    if done.evals:
+        output.line(f"Erased the cases of {plural(done.evals, 'eval result')}.")
