@@ -1,11 +1,17 @@
 """The command line: parse, call, render. It holds no rules."""
 
+import io
 import pkgutil
+import sys
 from importlib import import_module
+from itertools import pairwise, takewhile
+from typing import Any
 
 import click
 
-from backstay.cli import commands
+from backstay.cli import commands, output
+from backstay.core.errors import InvalidInput
+from backstay.core.values import storable
 
 
 class _Commands(click.Group):
@@ -20,6 +26,26 @@ class _Commands(click.Group):
         command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            _check_is_text(ctx.meta["words"])
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            if "--json" in takewhile("--".__ne__, ctx.meta["words"]):
+                output.failure(InvalidInput(error.format_message(), hint="Add --help to see what it takes."))
+            raise
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["words"] = list(args)
+        return super().parse_args(ctx, args)
+
+
+def _check_is_text(words: list[str]) -> None:
+    for before, word in pairwise(["", *words]):
+        # A reason is mended instead, so that nothing can refuse a halt.
+        if storable(word) != word and "--reason" not in (before, word.partition("=")[0]):
+            raise click.UsageError(f"{word[:80]!a} is not UTF-8 text")
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="backstay")
@@ -29,3 +55,6 @@ def main(agent: str | None) -> None:
 
     Start with `backstay demo`. When something is wrong, start with `backstay status`.
     """
+    # A pipe on Windows, or an old locale, can't take a checklist's marks; and JSON is UTF-8.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")

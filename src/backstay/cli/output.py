@@ -11,6 +11,8 @@ import msgspec
 
 from backstay.core.calls import Effect
 from backstay.core.checks import Check
+from backstay.core.errors import BackstayError
+from backstay.core.values import storable
 from backstay.core.wording import plural
 
 T = TypeVar("T")
@@ -54,6 +56,12 @@ def safe(value: object) -> str:
 
 def line(text: object = "", colour: str | None = None, *, bold: bool = False, err: bool = False) -> None:
     click.echo(click.style(safe(text), fg=colour, bold=bold or None) if colour or bold else safe(text), err=err)
+
+
+def failure(error: BackstayError) -> None:
+    """What `--json` prints in place of a result. A message may hold a file's name, which need not be UTF-8."""
+    message, hint = storable(error.message), error.hint and storable(error.hint)
+    json({"error": type(error).__name__, "message": message, "hint": hint, "details": error.details})
 
 
 def json_text(value: Any) -> str:

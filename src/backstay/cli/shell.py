@@ -80,14 +80,7 @@ class Shell:
     def fail(self, error: BackstayError) -> NoReturn:
         details = msgspec.to_builtins(error.details)
         if self.as_json:
-            output.json(
-                {
-                    "error": type(error).__name__,
-                    "message": error.message,
-                    "hint": error.hint,
-                    "details": details,
-                }
-            )
+            output.failure(error)
         elif isinstance(details, dict) and "checks" in details:
             output.checklist(msgspec.convert(details["checks"], list[Check]))
             output.error(error.message.partition(": ")[0] + ". Nothing changed.", None)
