@@ -174,3 +174,14 @@ def test_a_canary_that_makes_no_sense_is_refused(project):
         project.cli("promote", r3, *scope, status=2)
     assert "one at a time" in project.json("promote", r3, "--percent", "5", status=1)["message"]
     assert "is active" in project.json("promote", "r1", "--percent", "5", status=1)["message"]
+
+
+def test_a_crash_counts_against_a_canary_after_its_retry_succeeds(project):
+    agent = canary(project, "--tenant", "acme")
+    project.crash(
+        "with agent.run('night', tenant='acme') as run: run.call('launch', {'case_ids': []})", "before_request"
+    )
+    with agent.run("night"):
+        pass
+
+    assert project.sql("SELECT failed FROM runs") == [(1,)]

@@ -157,3 +157,15 @@ def test_a_mistake_in_the_file_is_named_and_nothing_is_recorded(project, text, m
     file = project.write("probes.yaml", text)
     assert message in project.cli("probe", "r1", "--record", status=2).output
     assert (file.read_text(), project.json("release", "show", "r1")["evidence"]) == (text, [])
+
+
+@on_one_store
+def test_probes_count_only_under_the_rules_that_they_ran_under(project):
+    project.record_eval(project.create(launch={"python": None, "reconcile": None, "compensate": None}))
+    probe(project, "--record")
+    (project.root / "probes.yaml").unlink()
+
+    project.set_policy(canary={"failed_margin": 0.5})
+    project.cli("promote", "r1", "--dry-run")
+    project.set_policy(arguments={"launch": {"required": ["ticket"]}})
+    assert "its probes ran under p0" in project.cli("promote", "r1", status=1).stdout

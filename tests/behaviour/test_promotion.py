@@ -30,7 +30,11 @@ def test_a1_a_canary_that_cannot_load_a_tool_is_not_promoted(project):
     assert [name for name, check in checks.items() if check["status"] == "failed"] == ["workers"]
     assert "edge can't load tools.scale" in checks["workers"]["detail"]
     assert "no driver" in checks["workers"]["detail"]
+    edge.communicate("\n")
+    assert "no driver" in refusal(project, r2, *NO_PROBES)["workers"]["detail"]
     assert project.json("status")["active"] == "r1"
+    project.connect(name="edge")
+    project.cli("promote", r2, *NO_PROBES)
 
 
 def test_a2_a_promotion_that_races_lease_renewals_leaves_one_release(project):
@@ -84,6 +88,7 @@ def test_d14_another_model_answering_blocks_only_that_runs_writes(project, provi
         assert failure(run, "launch", cases("c-1")).outcome == "BLOCKED"
     assert provider.requests == []
     assert "claude-haiku-4-5-20251001" in project.cli("status").stdout
+    assert [drift["source"] for drift in project.json("status")["drift"]] == ["run rerouted"]
 
     with agent.run("as-pinned") as run:
         run.report_model(MODEL.partition("/")[2])
@@ -147,3 +152,16 @@ def test_a_new_policy_is_applied_to_an_old_validation(project):
 
     assert "pay.example.com" in invalid[r1]["detail"]
     assert "limits.retries is 5" in invalid[r1]["detail"]
+
+
+@pytest.mark.parametrize("store_kind", ["sqlite"], indirect=True)
+def test_workers_that_attest_no_environment_and_a_retired_model_are_called_out(project):
+    project.ship(model={"id": MODEL, "retires": "2020-01-01"})
+    assert "was retired on 2020-01-01" in project.json("status")["attention"][0]["problem"]
+    project.record_eval(project.create(environment={"state_path": "state"}))
+    project.connect(name="silent")
+
+    checks = {check["name"]: check for check in project.json("promote", "r2", *NO_PROBES)["checks"]}
+
+    assert checks["workers"]["status"] == "warning"
+    assert "silent doesn't attest its state_path" in checks["workers"]["detail"]

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from backstay.control.canary import report_on_canary
+from backstay.control.canary import recorded_step, report_on_canary
 from backstay.control.compatibility import check_forward, survey_forward
 from backstay.control.known_good import check_evals, check_pinned, known_good
 from backstay.control.probes import check_probes
@@ -17,7 +17,7 @@ from backstay.core.models import retirement
 from backstay.core.release import Release
 from backstay.core.widening import widenings
 from backstay.core.wording import plural
-from backstay.core.workers import Worker, cannot_serve
+from backstay.core.workers import Worker, cannot_serve, unattested
 from backstay.engine.catalog import Catalog, find_release
 from backstay.store import workers
 from backstay.store.transaction import Transaction
@@ -59,12 +59,8 @@ def notices(tx: Transaction, catalog: Catalog, release: Release) -> Iterator[Che
     active = catalog.snapshot(tx).active
     if active and (wider := widenings(active.spec, release.spec)):
         yield Check("permissions", "warning", "\n".join(f"wider than {active.id}: {change}" for change in wider))
-    ends = retirement(release.model, datetime.fromtimestamp(tx.now, UTC).date())
-    if ends and ends.days_left <= _RETIREMENT_NOTICE_DAYS:
-        when = (
-            f"was retired on {ends.on}" if ends.retired else f"retires on {ends.on}, in {plural(ends.days_left, 'day')}"
-        )
-        yield Check("model", "warning", f"{release.model.id} {when}", "Create a release with its successor.")
+    if ending := retirement_notice(release, tx.now):
+        yield Check("model", "warning", ending, "Create a release with its successor.")
     if find_release(tx, release.id).revoked:
         yield Check("history", "warning", f"{release.id} was rolled back from; promoting it clears that mark")
     if active and active.id != release.id:
@@ -77,33 +73,73 @@ def notices(tx: Transaction, catalog: Catalog, release: Release) -> Iterator[Che
         yield Check("canary", "passed" if report.verdict in ("better", "no worse") else "warning", report.reason)
 
 
+def retirement_notice(release: Release, now: float) -> str | None:
+    ends = retirement(release.model, datetime.fromtimestamp(now, UTC).date())
+    if ends is None or ends.days_left > _RETIREMENT_NOTICE_DAYS:
+        return None
+    when = f"was retired on {ends.on}" if ends.retired else f"retires on {ends.on}, in {plural(ends.days_left, 'day')}"
+    return f"{release.model.id} {when}"
+
+
 def check_workers(tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None) -> Check:
+    if broken := _broken_on_canary(tx, catalog, release):
+        return _cannot_load(broken, f"{plural(len(broken), 'worker')} failed to load it as the canary", release, True)
     live = workers.live(tx)
     if not live:
         return Check("workers", "passed", "no worker is live")
-    problems = {worker.id: cannot_serve(worker.attestation, release.digest, release.spec) for worker in live}
     asked = [worker for worker in live if scope is None or _may_get_work(scope, worker)]
     if not asked:
         fix = "`backstay status` lists the workers' names."
         return Check("workers", "warning", "no live worker is in the canary's scope, so it gets no work yet", fix)
-    unable = [worker for worker in asked if problems[worker.id]]
+    unable = [worker for worker in asked if _problems(worker, release)]
     if not unable:
-        return Check("workers", "passed", f"{len(asked):,} of {plural(len(asked), 'worker')} can serve it")
+        return _all_can_serve(asked, release)
+    headline = f"{len(unable):,} of {plural(len(asked), 'worker')} can't serve it"
+    return _cannot_load(unable, headline, release, len(unable) == len(asked))
+
+
+def _broken_on_canary(tx: Transaction, catalog: Catalog, release: Release) -> list[Worker]:
+    """The others may only seem able, since no worker loads a release before it is live."""
     canary = catalog.snapshot(tx).canary
-    broken = []
-    if canary and canary.id == release.id and canary.scope:
-        # The others may only seem able, since no worker loads a release before it is live.
-        broken = [worker for worker in asked if _failed_as_canary(worker, release, canary.scope)]
+    if not (canary and canary.id == release.id and canary.scope):
+        return []
+    broken: list[Worker] = []
+    # One that can't load its tools is likely to exit. It counts until a later one has done better.
+    for worker in workers.live(tx, since=recorded_step(tx, release.id, 0)[0].since):
+        if _failed_as_canary(worker, release, canary.scope):
+            broken.append(worker)
+        elif _may_get_work(canary.scope, worker) and not _problems(worker, release):
+            broken = [earlier for earlier in broken if earlier.expires_at > tx.now]
+    return broken
+
+
+def _problems(worker: Worker, release: Release) -> dict[str, str]:
+    return cannot_serve(worker.attestation, release.digest, release.spec)
+
+
+def _cannot_load(unable: list[Worker], headline: str, release: Release, blocks: bool) -> Check:
     lines = [
         f"{worker.name} can't load {component}: {why}"
-        for worker in (broken or unable)[:_MOST_WORKERS_NAMED]
-        for component, why in problems[worker.id].items()
+        for worker in unable[:_MOST_WORKERS_NAMED]
+        for component, why in _problems(worker, release).items()
     ]
-    detail = "\n".join([f"{len(unable):,} of {plural(len(asked), 'worker')} can't serve it", *dict.fromkeys(lines)])
+    detail = "\n".join([headline, *dict.fromkeys(lines)])
     fix = f"Start workers on its files, which `backstay release checkout {release.id} DIR` writes."
-    if broken or len(unable) == len(asked):
+    if blocks:
         return Check("workers", "failed", detail, f"{fix} Or add --waive workers --reason TEXT.")
     return Check("workers", "warning", detail, fix)
+
+
+def _all_can_serve(asked: list[Worker], release: Release) -> Check:
+    detail = f"{len(asked):,} of {plural(len(asked), 'worker')} can serve it"
+    for worker in asked:
+        parts = unattested(worker.attestation.environment, release.spec.environment)
+        if parts and not worker.attestation.supervises:
+            fix = f"Call backstay.attest({parts[0]}=...) where the agent's code opens it."
+            return Check(
+                "workers", "warning", f"{detail}, but {worker.name} doesn't attest its {', '.join(parts)}", fix
+            )
+    return Check("workers", "passed", detail)
 
 
 def _is_named(scope: Scope, worker: Worker) -> bool:

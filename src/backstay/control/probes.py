@@ -8,6 +8,7 @@ import msgspec
 
 from backstay.control.switches import show_policy
 from backstay.core.checks import Check
+from backstay.core.policy import Policy
 from backstay.core.record import Record
 from backstay.core.release import Environment, Release
 from backstay.core.values import checked_name
@@ -107,11 +108,20 @@ def check_probes(tx: Transaction, release: Release) -> Check:
     if summary is None:
         return Check("probe", "passed", "it has no write tool")
     detail = f"{plural(summary.passed, 'probe')} passed, covering {plural(len(writes), 'write tool')}"
-    if summary.policy != (today := agents.get(tx).policy):
-        fix = f"Run them under {today}: `backstay probe {release.id}`."
-        return Check("probe", "warning", f"{detail}, under the earlier policy {summary.policy}", fix)
+    today = agents.get(tx).policy
+    if _rules_on_calls(agents.policy(tx, summary.policy)) != _rules_on_calls(agents.policy(tx, today)):
+        detail = f"its probes ran under {summary.policy}, and {today} has other rules on calls"
+        return Check("probe", "failed", detail, f"Run them again: `backstay probe {release.id}`. {waiver}")
     declared = [part for part in Environment.__struct_fields__ if getattr(release.spec.environment, part)]
     if unseen := [part for part in declared if part not in summary.attested]:
         fix = f"Call backstay.attest({unseen[0]}=...) where the agent's code opens it."
         return Check("probe", "warning", f"{detail}; nothing attested its {', '.join(unseen)}", fix)
     return Check("probe", "passed", detail)
+
+
+def _rules_on_calls(policy: Policy | None) -> Policy | None:
+    """The policy, less what no probe can notice."""
+    usual = Policy()
+    return policy and msgspec.structs.replace(
+        policy, evals=usual.evals, gates=usual.gates, canary=usual.canary, drain_timeout=usual.drain_timeout
+    )

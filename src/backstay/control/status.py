@@ -6,6 +6,7 @@ from shlex import quote
 from msgspec.structs import replace
 
 from backstay.control.canary import CanaryReport, report_on_canary
+from backstay.control.gates import retirement_notice
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
 from backstay.control.steering import next_gates
@@ -25,6 +26,7 @@ from backstay.store import agents, intents, items, releases, runs, workers
 from backstay.store.agents import Drift
 
 _MOST_LISTED = 20
+_RUN = "run "
 
 
 class WorkerStatus(Record, frozen=True):
@@ -71,6 +73,7 @@ class Status(Record, frozen=True):
     awaiting_approval: int
     conflicts: list[str]
     drift: list[Drift]
+    """Of a release, or of one of its runs, as when another model answers."""
     blocked_runs: list[RunSummary]
     verdict: CanaryReport | None
     """How the canary compares with the active release."""
@@ -79,6 +82,8 @@ class Status(Record, frozen=True):
     breaches: dict[str, list[str]]
     """By live release: what it asks for that the policy refuses."""
     open_items: int
+    retiring: dict[str, str] = {}
+    """By live release: that its model is retired, or soon will be."""
     attention: list[Attention] = []
 
 
@@ -102,6 +107,12 @@ def status(context: Context) -> Status:
             for row in every
             if row.stage == Stage.DRAINING
         ]
+        held = runs.blocked(tx, _MOST_LISTED)
+        of_runs = [
+            Drift(run.release, _RUN + run.id, run.blocked or "", run.updated_at)
+            for run in held
+            if run.blocked_by == "drift" and run.status != RunStatus.CANCELLED
+        ]
         active, canary = snapshot.active, snapshot.canary
         verdict = report_on_canary(tx, context.catalog)
         found = Status(
@@ -123,12 +134,13 @@ def status(context: Context) -> Status:
             unknown=open_intents.get(Outcome.UNKNOWN, 0),
             awaiting_approval=open_intents.get(Outcome.AWAITING_APPROVAL, 0),
             conflicts=[intent.id for intent in intents.in_conflict(tx)],
-            drift=[drift for drift in agents.drift(tx) if drift.release in snapshot.live],
-            blocked_runs=[summarize(run) for run in runs.blocked(tx, _MOST_LISTED)],
+            drift=[drift for drift in agents.drift(tx) + of_runs if drift.release in snapshot.live],
+            blocked_runs=[summarize(run) for run in held],
             verdict=verdict,
             held_by=next_gates(tx, context.catalog, verdict) if verdict and verdict.is_due else [],
             breaches={release.id: beyond for release in live if (beyond := snapshot.policy.breaches(release.spec))},
             open_items=items.count_open(tx),
+            retiring={release.id: notice for release in live if (notice := retirement_notice(release, tx.now))},
         )
     return replace(found, attention=[Attention(*item) for item in _needs_a_person(found)])
 
@@ -183,6 +195,8 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
         yield from _canary_needs(status.verdict, status.held_by)
     for release, breaches in status.breaches.items():
         yield f"{release} breaks policy {status.policy}: {'; '.join(breaches)}", f"backstay validate {release}"
+    for release, notice in status.retiring.items():
+        yield f"{release} needs another model: {notice}", "backstay release create --reason TEXT"
     for drain in status.draining:
         if not drain.workers:
             yield (
@@ -201,7 +215,7 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
         yield f"{plural(status.open_items, 'effect')} left to an owner to undo", "backstay items list"
     for conflict in status.conflicts[:_MOST_LISTED]:
         yield f"a late answer contradicts how {conflict} was settled", f"backstay why {conflict}"
-    for drift in status.drift:
+    for drift in (drift for drift in status.drift if not drift.source.startswith(_RUN)):
         yield (
             f"{drift.release} has drifted, and its writes are blocked: {drift.detail}",
             capture_command(drift.source),

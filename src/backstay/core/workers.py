@@ -65,7 +65,7 @@ def environment_mismatches(attestation: Attestation, spec: Spec) -> dict[str, st
     ):
         problems["environment"] = "; ".join(differences)
     if missing := [name for name in spec.contract.migrations if name not in attestation.migrations]:
-        problems["contract"] = f"it lacks the migration {', '.join(missing)}"
+        problems["contract"] = f"it lacks the migration {', '.join(missing)}; BACKSTAY_MIGRATIONS names those done"
     return problems
 
 
@@ -77,6 +77,11 @@ def environment_differences(held: Environment, wanted: Environment) -> list[str]
         for name, has, needs in parts
         if has is not None and needs is not None and not is_same_place(has, needs)
     ]
+
+
+def unattested(held: Environment, wanted: Environment) -> list[str]:
+    """The parts that the release names, and of which the worker says nothing."""
+    return [part for part in Environment.__struct_fields__ if getattr(wanted, part) and getattr(held, part) is None]
 
 
 def is_same_place(held: str, wanted: str) -> bool:

@@ -27,11 +27,12 @@ def attest(tx: Transaction, worker_id: str, name: str, attestation: Attestation)
     )
 
 
-def live(tx: Transaction) -> list[Worker]:
+def live(tx: Transaction, since: float | None = None) -> list[Worker]:
+    """Now, or at any time since then. In the order in which they started."""
     rows = tx.rows(
         """SELECT id, name, release, attestation, expires_at FROM workers
         WHERE agent = :agent AND expires_at > :now ORDER BY id""",
-        now=tx.now,
+        now=tx.now if since is None else since,
     )
     return [
         Worker(worker_id, name, release, msgspec.json.decode(attestation, type=Attestation), expires_at)

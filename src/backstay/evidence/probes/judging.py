@@ -14,11 +14,12 @@ from backstay.evidence.probes.file import Expectation, ExpectedCall
 from backstay.evidence.probes.results import Seen, SeenCall
 
 _SHOWN = 200
+_REDIRECT = "; add it to the tool's destinations or, if a variable points there, set that under env in the probes file"
 
 
 def problems_of(seen: Seen, expect: Expectation, release: str, spec: Spec) -> list[str]:
     """Causes come first, and hide their consequences."""
-    causes = [f"it tried {what}" for what in seen.stopped]
+    causes = [f"it tried {what}{_REDIRECT * what.endswith('not a declared destination')}" for what in seen.stopped]
     misfits = environment_differences(seen.environment, spec.environment)
     causes += [f"the worker doesn't fit {release}: {why}" for why in misfits]
     if causes:
