@@ -18,7 +18,7 @@ def main():
     options = parser.parse_args()
 
     tally, steps, failures, began = Counter(), 0, 0, time.monotonic()
-    for episodes, seed in enumerate(itertools.count(options.seed), start=1):
+    for seed in itertools.count(options.seed):
         world = World(seed).run()
         tally += world.scheduler.tally
         steps += world.scheduler.steps
@@ -32,7 +32,7 @@ def main():
     for name, count in sorted(tally.items()):
         print(f"{count:>9,}  {name}")
     seconds = f"{time.monotonic() - began:.0f} s ({time.process_time():.0f} s of CPU)"
-    print(f"{steps:,} steps in {episodes:,} episodes, in {seconds}: {failures} failed")
+    print(f"{steps:,} steps over seeds {options.seed} to {seed}, in {seconds}: {failures} failed")
     sys.exit(failures > 0)
 
 

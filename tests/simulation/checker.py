@@ -6,8 +6,8 @@ Each is recognised by its exact cause and counted, and excuses only the effect t
 - FROZEN: a tool takes longer than its timeout to get its request to the provider, and meanwhile its worker's lease
   lapses (`Absent` is then believed too early) or the provider forgets its idempotency key.
 - STEPPED: the store's clock is stepped between an effect's clearance and its verdict or resend.
-- RETURNED: a model goes back to a wording that already has an intent, after another wording that has one too was
-  made and has succeeded unseen, or is on the wire. That is how a retry of two different calls looks.
+- RETURNED: with no business key, a model goes back to a wording that came to nothing, after an earlier holder's
+  rewording of it succeeded; or to a plan that it made before the rewording. Two different calls look just the same.
 """
 
 import json
@@ -52,6 +52,8 @@ class Intent:
     args: dict
     call: Call | None
     undoes: str | None
+    follows: str | None
+    inherited: object = None
     outcome: str = ""
     approver: str | None = None
     rejected: bool = False
@@ -64,7 +66,7 @@ class Intent:
 
     @property
     def applied(self):
-        return next((request.effect for request in self.requests if request.effect), None)
+        return next((request.effect for request in self.requests if request.effect), self.inherited)
 
     @property
     def may_yet_land(self):
@@ -99,6 +101,7 @@ class Checker:
         self._effects = {}
         self._approvals = []
         self._receipts = {}
+        self._keys = {}
         self._returns = set()
         self._last_switch = 0
 
@@ -124,6 +127,8 @@ class Checker:
         if result.outcome != "SUCCEEDED":
             if not result.reason:
                 self._fail(5, f"{task.name} got {result.outcome}, and no reason")
+            if result.outcome == "BLOCKED" and "reworded" in result.reason and not result.held_by:
+                self._fail(5, f"{task.name} was held, and not shown by what")
             for request in call.requests:
                 if result.outcome in _UNAPPLIED and (request.effect or request.may_yet_land) and task.tool != "look":
                     self._misled(call, request)
@@ -133,7 +138,8 @@ class Checker:
         if "key" in TOOLS[task.tool]:
             is_its_own = (made.tool, made.call.args) == (task.tool, call.args)
         else:
-            is_its_own = made.call.task is task
+            is_its_own = made.call.task is task and effect not in call.tenure.receipts
+            call.tenure.receipts.append(effect)
         if not is_its_own and not self._is_excused(intent):
             self._fail(5, f"{task.name} was lost: it got the receipt of {made.call.task.name}")
         if intent.compensated_at and intent.compensated_at <= call.began_at:
@@ -154,6 +160,9 @@ class Checker:
         clearance.used = True
         intent.requests.append(request)
         self._scheduler.note(f"sends {intent.id}")
+        before, self._keys[request.key] = self._keys.get(request.key, intent), intent
+        if before is not intent and before.outcome != "NOT_SENT" and not before.excuse:
+            self._fail(5, f"{intent.id} has the idempotency key of {before.id}, and may get that one's answer")
         if clearance.unlisted_by:
             self._fail(2, f"{intent.id} was sent after {clearance.unlisted_by} returned, which did not list it")
         if request.undoes:
@@ -183,24 +192,22 @@ class Checker:
             return
         keyed = "key" in TOOLS[request.tool]
         earlier = self._effects.setdefault(intent.fingerprint if keyed else request.call.task, [])
-        for other in earlier:
+        for other in earlier[request.call.task.twins :]:
             if not (keyed and (other.undone or other.freed)):
-                self._duplicated(self.intents[other.request.intent], intent, request)
+                self._duplicated(other, request, earlier)
         earlier.append(effect)
 
-    def _duplicated(self, first, second, request):
+    def _duplicated(self, other, request, earlier):
+        first, second = self.intents[other.request.intent], self.intents[request.intent]
         if first is second and request.landed - request.started > self._timeout:
             self._excuse(second, FROZEN)
         elif first is second and self.clock_stepped_at >= first.clearances[0].at:
             self._excuse(second, STEPPED)
-        elif first.args != second.args and self._went_back(first, second):
+        elif first.args != second.args and self._returns & {first.id, second.id}:
             self._excuse(second, RETURNED)
-        elif not (first.excuse or second.excuse):
+            first.excuse = RETURNED
+        elif not any(self.intents[one.request.intent].excuse for one in [*earlier, request.effect]):
             self._fail(4, f"{request.call.task.name} was applied twice, as {first.id} and {second.id}")
-
-    def _went_back(self, *pair):
-        first, second = sorted(pair, key=lambda intent: intent.clearances[0].place)
-        return second.fingerprint != first.fingerprint and second.id in self._returns
 
     def _misjudged(self, intent):
         """The ledger says that it was not applied, and it was."""
@@ -246,7 +253,9 @@ class Checker:
         if subject not in self.intents:
             given = (facts["run"], facts["tool"], facts["release"], payload["args"])
             call = self._scheduler.actor.call
-            self.intents[subject] = Intent(subject, self.place, *given, call, facts.get("compensates"))
+            self.intents[subject] = Intent(
+                subject, self.place, *given, call, facts.get("compensates"), facts.get("follows")
+            )
         intent = self.intents[subject]
         before, intent.outcome = intent.outcome, facts["outcome"]
         self._tally[f"ledger: {before or 'new'} > {intent.outcome} ({kind})"] += 1
@@ -270,7 +279,9 @@ class Checker:
     def _moved(self, intent, before, kind):
         if before == "UNKNOWN" and kind not in _ENDS_UNKNOWN:
             self._fail(4, f"{intent.id} stopped being UNKNOWN because it was {kind}")
-        if before == "SUCCEEDED" or (intent.outcome == "SUCCEEDED" and not intent.applied):
+        if before == "SUCCEEDED" or (
+            intent.outcome == "SUCCEEDED" and not intent.applied and not self._inherits(intent)
+        ):
             self._fail(7 if before == "SUCCEEDED" else 5, f"{intent.id} went from {before} to {intent.outcome}")
         if intent.outcome in _UNAPPLIED and intent.clearances:
             self._unsettled.pop(intent.fingerprint, None)
@@ -282,12 +293,22 @@ class Checker:
         elif intent.outcome == "SUCCEEDED" and self._unsettled.get(intent.fingerprint) is intent:
             del self._unsettled[intent.fingerprint]
 
+    def _inherits(self, intent):
+        """It has the idempotency key of an attempt that a limit excuses, so the reconciler has found that one."""
+        earlier = self.intents.get(intent.follows)
+        while earlier and not (earlier.excuse and earlier.applied):
+            earlier = self.intents.get(earlier.follows)
+        if earlier:
+            intent.excuse, intent.inherited = earlier.excuse, earlier.applied
+        return earlier is not None
+
     def _cleared(self, intent, facts):
         actor = self._scheduler.actor
         call, control = actor.call, self.control
         process = call.tenure.process if call else actor.process
         if intent.clearances and not TOOLS[intent.tool].get("idempotent"):
             self._fail(4, f"{intent.id} was cleared again, and {intent.tool} is not idempotent")
+        intent.follows = facts.get("follows", intent.follows)
         intent.clearances.append(Clearance(call, process, self.place, self._scheduler.now, facts))
         if intent.tool != "look" and (other := self._unsettled.setdefault(intent.fingerprint, intent)) is not intent:
             self._fail(7 if intent.undoes else 4, f"{intent.id} was cleared while the equal {other.id} is unsettled")
@@ -334,9 +355,11 @@ class Checker:
         if len(task.wordings) > 1:
             own = [one for one in self.intents.values() if one.call and one.call.task is task and one is not intent]
             same = [one.place for one in [intent, *own] if one.args == intent.args and one.outcome != "BLOCKED"]
-            others = [one for one in own if one.args != intent.args and one.outcome == "SUCCEEDED"]
-            if any(min(same) < other.clearances[0].place for other in others):
-                self._returns.add(intent.id)
+            for other in (one for one in own if one.args != intent.args and one.clearances):
+                made = other.clearances[0]
+                unseen = other.outcome == "SUCCEEDED" and made.call.tenure is not call.tenure
+                if (unseen and min(same) < made.place) or intent.place < made.place:
+                    self._returns.add(intent.id)
 
     # What operators are told.
 

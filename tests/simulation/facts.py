@@ -55,6 +55,8 @@ class Task:
     tool: str
     wordings: list[dict]
     step: str | None = None
+    twins: bool = False
+    """It is two equal calls, made on purpose and at the same time."""
     tried: bool = False
     awaiting: tuple[str, dict] | None = None
     """An intent that wanted approval, and its arguments."""
@@ -71,6 +73,7 @@ class Tenure:
     release: str | None = None
     entered_at: int = 0
     displaced: bool = False
+    receipts: list = field(default_factory=list)
 
 
 @dataclass(eq=False)

@@ -88,6 +88,7 @@ class Operator:
     def there_and_back(self):
         before = self.control.active
         self.promote()
+        self.scheduler.wait(self.random.expovariate(1))
         self.rollback(before)
 
     def set_policy(self, name=None):

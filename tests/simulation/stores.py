@@ -1,12 +1,14 @@
 """The real stores on the simulated clock, and a wrapper that makes their commits fail in every way."""
 
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from backstay.core.errors import StoreUnavailable
+from backstay.core.errors import BackstayError, StoreUnavailable
+from backstay.engine.io import BlockingIo, run_blocking
+from backstay.engine.operations import LocalBackend
 from backstay.store import Store
 from backstay.store.sqlite import Sqlite
 from tests.simulation.scheduler import START
@@ -47,12 +49,30 @@ def postgres(url, clock):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(dialect, "_NOW", "current_setting('simulation.now')::float8"))
-        name, definition = dialect._commit_function()
-        call = dialect._CALL_FUNCTION.replace(dialect._FUNCTION.encode(), name.encode())
-        stack.enter_context(patch.multiple(dialect, _FUNCTION=name, _DEFINITION=definition, _CALL_FUNCTION=call))
         dialect._translate.cache_clear()
         stack.callback(dialect._translate.cache_clear)
         yield Clocked(url)
+
+
+class DelayingBackend(LocalBackend):
+    """As over HTTP, a request that its caller has given up on may still be carried out, after later ones."""
+
+    def __init__(self, context, scheduler):
+        super().__init__(context)
+        self._scheduler = scheduler
+
+    def perform(self, io, operation, request):
+        scheduler = self._scheduler
+        if not scheduler.strikes("late operation", operation.name):
+            return super().perform(io, operation, request)
+
+        def carry_out():
+            with suppress(BackstayError):
+                run_blocking(operation.function(self.context, BlockingIo(), request))
+
+        delay, call = scheduler.random.uniform(0, 5) * scheduler.random.random(), scheduler.actor.call
+        scheduler.spawn(f"a late {operation.name}", scheduler.outside, carry_out, call=call, delay=delay)
+        raise StoreUnavailable("the connection broke during the request")
 
 
 class FaultyStore:

@@ -173,6 +173,8 @@ class Fleet:
         if tool in ("launch", "email") and random.random() < 0.75:
             step = name if random.random() < 0.15 else None
             return [[Task(name, tool, [{"item": name, "words": words} for words in "xyz"], step)]]
+        if tool in ("launch", "notify") and random.random() < 0.3:
+            return [[Task(name, tool, [{"item": name}], twins=True)] * 2]
         together = [name, next(names)][: random.choice([1, 1, 2])]
         return [[Task(one, tool, [{"item": one}]) for one in together]]
 
@@ -274,13 +276,15 @@ class Turn:
         )
         self.scheduler.tally[f"agent: {way}"] += 1
         self.checker.answered(call, result)
-        if result.outcome == "AWAITING_APPROVAL":
+        if result.outcome == "AWAITING_APPROVAL" and not task.twins:
             task.awaiting = (result.intent_id, args)
         return result
 
     def _accepts(self, task, result):
         """Shown that its earlier wording succeeded, the model takes that receipt."""
         for effect in result.held_by:
+            if effect.outcome == "SUCCEEDED" and self.checker.intents[effect.id].excuse:
+                run_blocking(self.holder.acknowledge(self.io, [effect.id]))
             if effect.outcome == "SUCCEEDED" and effect.args.get("item") == task.name:
                 self.scheduler.tally["agent: acknowledged a success"] += 1
                 run_blocking(self.holder.acknowledge(self.io, [effect.id]))

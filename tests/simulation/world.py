@@ -19,7 +19,7 @@ from backstay.core.checks import Check
 from backstay.core.evals import Case, Report
 from backstay.core.release import Bundle, Spec
 from backstay.core.validation import PARTS_RUN, Validation
-from backstay.engine.operations import Context, LocalBackend
+from backstay.engine.operations import Context
 from tests.simulation import stores
 from tests.simulation.checker import Checker
 from tests.simulation.facts import AGENT, RELEASES, TOOLS
@@ -36,6 +36,7 @@ FAULTS = {
     "partition": 0.002,
     "lost acknowledgement": 0.02,
     "late commit": 0.02,
+    "late operation": 0.02,
     # At each request.
     "no connection": 0.06,
     "refusal": 0.05,
@@ -60,7 +61,7 @@ _TENDER_POINTS = [
 STORM_STEPS = 3000
 _CALM_SECONDS = 240
 _READS_THE_CLOCK = (
-    "engine.ids engine.io engine.clearance store.events control.compensating "
+    "engine.ids engine.io engine.clearance engine.runs store.events control.compensating "
     "runtime.book runtime.dispatch runtime.outbox runtime.worker"
 )
 _STARTS_THREADS = "control.compensating runtime.outbox runtime.worker"
@@ -73,23 +74,23 @@ class World:
         `focus` multiplies the usual odds of those that it names, or gives the odds of a fault at one point.
         """
         self.seed = seed
-        dice, focus = random.Random(seed), focus or {}
+        dice, is_focused, focus = random.Random(seed), bool(focus), focus or {}
         usual = FAULTS | dict.fromkeys(TOOLS, 1) | LEVERS | CHORES
         self.mix = {name: odds * focus.get(name, dice.choice([0.01, 0.5, 1, 1, 3])) for name, odds in usual.items()}
-        if not focus:
+        if not is_focused:
             self.mix |= {name: 6 * usual[name] for name in dice.sample([*FAULTS][4:], 2)}
             self.mix[dice.choice(list(TOOLS))] = 10
             focus = {f"{dice.choice(['crash', 'pause', 'pause'])} {dice.choice(_TENDER_POINTS)}": 0.15}
         self.mix |= {name: odds for name, odds in focus.items() if name not in usual}
         self.timeout, self.lease = dice.choice([(1, 6), (2, 2), (3, 3), (4, 2)])
         self.key_lifetime = self.timeout * dice.choice([3, 100])
-        self._pace = dice.choice([0.7, 2, 5])
+        self._pace = 0.7 if is_focused else dice.choice([0.7, 2, 5])
         self.scheduler = Scheduler(seed, self.mix)
         self._open_dialect = open_dialect
         self.code_digests = {code: {"tools.py": digest_bytes(code.encode())} for code in "ab"}
 
     def backend(self, actor):
-        return LocalBackend(Context(self.store.store, AGENT, actor))
+        return stores.DelayingBackend(Context(self.store.store, AGENT, actor), self.scheduler)
 
     def run(self, steps=STORM_STEPS):
         scheduler = self.scheduler

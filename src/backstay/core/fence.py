@@ -32,7 +32,7 @@ class Admit(Record, frozen=True):
     resumes: IntentRow | None = None
     """The intent to move on. Without one, a new intent is recorded."""
     follows: IntentRow | None = None
-    """An attempt that was not sent, whose idempotency key the new intent keeps."""
+    """An attempt that was not sent, whose idempotency key this one keeps."""
     approver: str | None = None
     observed: str | None = None
     """Why it would have been refused, were the policy enforcing."""
@@ -107,15 +107,16 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
         return Refuse(Outcome.BLOCKED, objection, held_by)
 
     outcome = Outcome.AUTHORIZED if call.plan_only else Outcome.SENDING
+    # A business key is shared between runs, so only its latest attempt shows whether an idempotency key is unspent.
+    follows = _unsent(call, same if call.key is None else holder)
     if same and same.outcome in PENDING:
         unapproved = same.approval is None and enforcing and rules.needs_approval(call.args)
         if same.digest != call.digest or unapproved:
             return Refuse(Outcome.BLOCKED, f"the arguments differ from those recorded for {same.id}")
         if same.outcome == Outcome.AWAITING_APPROVAL or call.plan_only:
             return Repeat(same)
-        return Admit(outcome, rules, resumes=same, approver=same.approver, observed=objection)
+        return Admit(outcome, rules, resumes=same, follows=follows, approver=same.approver, observed=objection)
 
-    follows = _unsent(call, holder) or _unsent(call, same)
     approver = None
     if rules.needs_approval(call.args):
         approver = _standing_approval(snapshot, call, same) if same and same.outcome == Outcome.NOT_SENT else None

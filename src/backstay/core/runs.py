@@ -63,6 +63,8 @@ class Entry(Record, frozen=True):
     """The releases that the worker has found itself able to serve."""
     read: tuple[str, ...] = ()
     """Stamps of the records that the worker's reader has accepted."""
+    is_repeat: bool = False
+    """The first request got no answer, and may yet arrive."""
 
 
 class Earlier(Record, frozen=True, array_like=True):

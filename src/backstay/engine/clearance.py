@@ -169,6 +169,10 @@ def _resume(
     """Clears a plan, or the next attempt at an idempotent effect."""
     if history.holder and history.holder.id != intent.id:
         _take_over_key(tx, history)
+    idempotency_key = intent.idempotency_key
+    if intent.keyed and not intent.attempts:
+        # Since it was planned, another run may have spent the key that it was to inherit.
+        idempotency_key = admission.follows.idempotency_key if admission.follows else intent.id
     row = intents.advance(
         tx,
         intent,
@@ -177,6 +181,7 @@ def _resume(
         facts=_authority(snapshot, call, admission),
         payload=to_text({"observed": admission.observed}) if admission.observed else None,
         hold=call.fingerprint if call.slot else None,
+        idempotency_key=idempotency_key,
         token=call.token,
         worker=call.worker,
         checkpoint=call.checkpoint,

@@ -76,7 +76,7 @@ async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
     """Become a run's holder, displacing any earlier one."""
     _check_names(entry.run, entry.tenant)
     snapshot = context.catalog.cached
-    if snapshot and snapshot.active:
+    if snapshot and snapshot.active and not entry.is_repeat:
         release = snapshot.route(entry.run, entry.tenant, entry.place).id
         params = {
             "agent": context.agent,
@@ -95,6 +95,11 @@ async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
 def _enter_under_lock(context: Context, entry: Entry) -> Entered | Unchecked:
     with context.write() as tx:
         snapshot = context.catalog.snapshot(tx)
+        if entry.is_repeat:
+            runs.note_repeated_entry(tx, entry.holder)
+        elif runs.was_entry_repeated(tx, entry.holder):
+            # It would hand the run back to a holder that has not seen what later ones did.
+            raise Refused(f"this request to enter run {entry.run} was overtaken by its own retry")
         run = runs.get(tx, entry.run)
         if run:
             _check_may_enter(run, entry)
@@ -150,6 +155,8 @@ def _take_over(tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Hando
 
     turn = run.turn + (run.status == RunStatus.FINISHED and entry.again == "continue")
     changes: dict[str, object] = {"status": RunStatus.RUNNING, "holder": entry.holder, "worker": entry.worker}
+    if run.status == RunStatus.RUNNING and run.worker != entry.worker:
+        changes["failed"] = True  # Its worker died or hung, which a retry must not hide from a canary's verdict.
     if release.id != run.release:
         changes |= {"release": release.id, "bound_epoch": snapshot.epoch, "failed": False, "score": None}
     if run.blocked_by == "drift" and (release.id, turn) != (run.release, run.turn):

@@ -38,6 +38,11 @@ class Sender(NamedTuple):
     is_async: bool
 
 
+def _spends(answer: Clearance, token: str) -> bool:
+    """Whether the ledger now has the token, so that asking with it again would clear nothing."""
+    return isinstance(answer, Cleared) or (isinstance(answer, Result) and answer.intent_id == token)
+
+
 class Dispatcher:
     """The calls of one holder."""
 
@@ -97,7 +102,7 @@ class Dispatcher:
                 await self._settle(io, Report(answer.effect.id, call.token, "", Outcome.NOT_SENT, _NEVER_SENT))
                 call = replace(call, token=new_id(), intent=None)
             elif isinstance(answer, Unsettled):
-                call = await self._get_past(io, call, answer)
+                call = replace(await self._get_past(io, call, answer), token=new_id())
             else:
                 assert isinstance(answer, Result)
                 # A resend that is refused must not hide that an attempt before it may have been applied.
@@ -105,15 +110,29 @@ class Dispatcher:
                 return last if last and unknown else answer
 
     async def _clear(self, io: Invoker, call: Call) -> Clearance:
+        asked_twice = False
+
+        def repeat(call: Call) -> Call:
+            nonlocal asked_twice
+            asked_twice = True
+            return call
+
         try:
-            return await self._worker.perform_twice(io, clear, call)
+            answer = await self._worker.perform_twice(io, clear, call, repeat)
         except BaseException as error:
             if not isinstance(error, InvalidInput):
-                never_sent = Report(call.token, call.token, "", Outcome.NOT_SENT, _NEVER_SENT)
-                self._worker.outbox.put(settle, never_sent, _LATE_COMMIT_SECONDS)
+                self._disown(call)
             if isinstance(error, StoreUnavailable):
                 return Result(Outcome.BLOCKED, None, reason=f"the ledger can't be written: {error.message}")
             raise
+        if asked_twice and not call.plan_only and not _spends(answer, call.token):
+            self._disown(call)
+        return answer
+
+    def _disown(self, call: Call) -> None:
+        """Nothing will be sent under this token, although a request that got no answer may yet be cleared."""
+        never_sent = Report(call.token, call.token, "", Outcome.NOT_SENT, _NEVER_SENT)
+        self._worker.outbox.put(settle, never_sent, _LATE_COMMIT_SECONDS)
 
     async def _get_past(self, io: Invoker, call: Call, other: Unsettled) -> Call:
         try:

@@ -1,6 +1,7 @@
 """Holding a run. The logic is written once, over an `Invoker`; `Run` and the integrations pick the flavour."""
 
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -54,11 +55,11 @@ class Holder:
             await io.blocking(worker.start)
         if worker.outbox:
             await io.blocking(worker.outbox.flush)
-        token, place = new_id(), Place(worker.name, worker.attester.environment.workspace)
+        place = Place(worker.name, worker.attester.environment.workspace)
         read: tuple[str, ...] = ()
         while True:
-            entry = Entry(run_id, tenant, again, token, worker.id, place, worker.serves, read)
-            entered = await worker.perform_twice(io, runs.enter, entry)
+            entry = Entry(run_id, tenant, again, new_id(), worker.id, place, worker.serves, read)
+            entered = await worker.perform_twice(io, runs.enter, entry, partial(replace, is_repeat=True))
             if isinstance(entered, Entered):
                 break
             await io.blocking(worker.check, entered.release)
@@ -68,7 +69,7 @@ class Holder:
             await io.blocking(worker.catch_up)
             # After a restore of the store, the id may name another release than the one that was loaded.
             await io.blocking(worker.check, entered.release)
-        holder = cls(worker, run_id, token, entered)
+        holder = cls(worker, run_id, entry.holder, entered)
         tools = holder.release.spec.tools
         for tool, other in {(effect.tool, effect.release) for effect in entered.earlier}:
             if other != entered.release and tool in tools:

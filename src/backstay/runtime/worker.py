@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -99,8 +100,17 @@ class Worker:
             served = self._releases[release_id] = Served(self.backend.call(get_release, release_id))
         return served
 
-    async def perform_twice(self, io: Io, operation: HotOperation[Request, T], request: Request) -> T:
-        """A connection that died while idle fails once, and asking again reads back a commit whose answer was lost."""
+    async def perform_twice(
+        self,
+        io: Io,
+        operation: HotOperation[Request, T],
+        request: Request,
+        repeat: Callable[[Request], Request] | None = None,
+    ) -> T:
+        """A connection that died while idle fails once, and asking again reads back a commit whose answer was lost.
+
+        The first request may yet be carried out, after the second. `repeat` makes the second, and can provide for that.
+        """
         if isinstance(request, Call) and request.slot and (self._supervisor or self._watch(request.release)):
             await io.blocking(self._record_drift, request.release)
         began = time.monotonic()
@@ -109,7 +119,7 @@ class Worker:
         except StoreUnavailable:
             if time.monotonic() - began > QUICK_FAILURE:
                 raise
-            return await self.backend.perform(io, operation, request)
+            return await self.backend.perform(io, operation, repeat(request) if repeat else request)
 
     def check(self, release_id: str) -> None:
         """Loads the release, or raises `Refused` naming each component that differs here."""

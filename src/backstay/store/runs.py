@@ -70,6 +70,14 @@ def update(tx: Transaction, run_id: str, /, **changes: object) -> None:
     tx.execute(sql, id=run_id, **changes)
 
 
+def note_repeated_entry(tx: Transaction, holder: str) -> None:
+    tx.execute("INSERT INTO repeated_entries VALUES (:agent, :holder) ON CONFLICT DO NOTHING", holder=holder)
+
+
+def was_entry_repeated(tx: Transaction, holder: str) -> bool:
+    return bool(tx.rows("SELECT 1 FROM repeated_entries WHERE agent = :agent AND holder = :holder", holder=holder))
+
+
 def move_unfinished(tx: Transaction, release: str, status: RunStatus) -> int:
     """Parked runs stay parked."""
     return tx.execute(

@@ -1,0 +1,205 @@
+"""Faults that take a rare order of events. Each test forces that order."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import backstay
+from backstay.core.errors import StoreUnavailable
+from backstay.engine.clearance import clear
+from backstay.engine.io import run_blocking
+from backstay.engine.runs import enter
+from backstay.runtime.invoking import BLOCKING
+from tests.support.project import cases, failure, wait_until
+from tests.support.versions import BOTH_STORES, ONE_STORE
+
+FLAKY = """
+    import backstay, cluster
+
+    def launch(**args):
+        if cluster.os.environ.pop("UNREACHABLE", None):
+            raise backstay.NotSent("no connection")
+        return cluster.launch(**args)
+"""
+
+
+def intercept(agent, operation, meddle):
+    """Hands the next request of that operation to `meddle(carry_out)`, which stands for the network."""
+    backend = agent.worker.backend
+    perform = backend.perform
+
+    async def once(io, asked, request):
+        if asked is not operation:
+            return await perform(io, asked, request)
+        del backend.perform
+        return meddle(lambda: run_blocking(perform(BLOCKING, asked, request)))
+
+    backend.perform = once
+
+
+def delay_into(late):
+    def meddle(carry_out):
+        late.append(carry_out)
+        raise StoreUnavailable("the connection broke")
+
+    return meddle
+
+
+@BOTH_STORES
+def test_absent_waits_for_an_attempt_that_a_resend_overtook(project, provider):
+    project.ship(launch={"idempotent": True}, limits={"timeout": 0.1, "retries": 0})
+    agent, cleared, proceed = project.connect(), threading.Event(), threading.Event()
+
+    def freeze(carry_out):
+        answer = carry_out()
+        cleared.set()
+        proceed.wait(30)
+        return answer
+
+    with ThreadPoolExecutor() as threads, agent.run("nightly") as first:
+        intercept(agent, clear, freeze)
+        slow = threads.submit(first.call, "launch", cases("c-1"))
+        cleared.wait(30)
+        try:
+            provider.script.append("drop")
+            with agent.run("nightly") as second:
+                unknown = failure(second, "launch", cases("c-1"))
+            time.sleep(0.25)
+            assert len(provider.requests) == 1
+            assert "still sending" in project.json("reconcile")[0]["detail"]
+            assert [effect["id"] for effect in project.json("halt")["on_the_wire"]] == [unknown.intent_id]
+        finally:
+            proceed.set()
+        slow.result()
+
+    assert project.outcomes() == ["SUCCEEDED"]
+
+
+@ONE_STORE
+def test_a_worker_with_no_lease_drops_a_clearance_that_was_found_absent(project, provider):
+    project.ship(limits={"timeout": 0.1, "retries": 0})
+    agent = project.connect(lease=3600)
+
+    def pause(carry_out):
+        answer = carry_out()
+        wait_until(lambda: project.json("reconcile") and project.outcomes() == ["NOT_SENT"])
+        return answer
+
+    with agent.run("nightly") as run:
+        project.sql("UPDATE workers SET expires_at = 0")
+        agent.worker.leased_until = 0
+        intercept(agent, clear, pause)
+        assert failure(run, "launch", cases("c-1")).outcome == "NOT_SENT"
+
+    assert provider.requests == []
+
+
+@BOTH_STORES
+def test_a_clearance_that_expired_unheard_is_given_back(project, provider):
+    project.ship(launch={"reconcile": None})
+    agent = project.connect()
+
+    def lose_the_answer(carry_out):
+        carry_out()
+        project.sql("UPDATE intents SET deadline = 0")
+        raise StoreUnavailable("the connection broke")
+
+    with agent.run("nightly") as run:
+        intercept(agent, clear, lose_the_answer)
+        run.call("launch", cases("c-1"))
+
+    assert project.outcomes() == ["NOT_SENT", "SUCCEEDED"]
+    assert len(provider.requests) == 1
+
+
+@ONE_STORE
+def test_a_request_that_is_cleared_after_its_retry_was_refused_is_given_back(project, provider):
+    project.ship()
+    agent, late = project.connect(), []
+
+    with agent.run("nightly") as run:
+        plan = run.plan("launch", cases("c-1"))
+        project.cli("halt")
+        intercept(agent, clear, delay_into(late))
+        assert plan.dispatch().outcome == "BLOCKED"
+        project.cli("resume")
+        late[0]()
+        wait_until(lambda: project.outcomes() == ["NOT_SENT"], seconds=5)
+
+    assert provider.requests == []
+
+
+@BOTH_STORES
+def test_a_late_request_to_enter_does_not_hand_the_run_back(project, provider):
+    project.ship()
+    agent, late = project.connect(), []
+    intercept(agent, enter, delay_into(late))
+
+    with agent.run("nightly") as first, agent.run("nightly") as second:
+        second.call("launch", cases("c-1", "c-2"))
+        with pytest.raises(backstay.Refused, match="overtaken"):
+            late[0]()
+        assert failure(first, "launch", cases("c-2", "c-1")).outcome == "BLOCKED"
+
+    assert len(provider.requests) == 1
+
+
+@ONE_STORE
+def test_going_back_to_a_wording_that_failed_is_a_reworded_retry_too(project, provider):
+    project.ship()
+    provider.script.extend(["refuse", "lose"])
+    agent = project.connect()
+
+    with agent.run("nightly") as run:
+        assert failure(run, "launch", cases("c-1", "c-2")).outcome == "FAILED"
+        unknown = failure(run, "launch", cases("c-2", "c-1"))
+        assert failure(run, "launch", cases("c-1", "c-2")).held_by[0].id == unknown.intent_id
+        project.cli("reconcile")
+        assert failure(run, "launch", cases("c-1", "c-2")).held_by[0].receipt == {"job": "job-2"}
+
+    assert len(provider.jobs) == 1
+
+
+@ONE_STORE
+def test_a_refusal_whose_answer_was_lost_still_shows_what_held_it(project, provider):
+    project.ship(launch={"key": "rerun:{run.id}"})
+    agent = project.connect()
+
+    def lose_the_answer(carry_out):
+        carry_out()
+        raise StoreUnavailable("the connection broke")
+
+    with agent.run("nightly") as run:
+        receipt = run.call("launch", cases("c-1"))
+        intercept(agent, clear, lose_the_answer)
+        assert [effect.receipt for effect in failure(run, "launch", cases("c-2")).held_by] == [receipt]
+
+
+@ONE_STORE
+@pytest.mark.parametrize("planned_early", [False, True])
+def test_an_idempotency_key_that_another_run_has_spent_is_not_inherited(project, provider, monkeypatch, planned_early):
+    project.write("flaky.py", FLAKY)
+    project.ship(launch={"python": "flaky:launch", "key": "rerun:{case_ids}"}, limits={"retries": 0})
+    monkeypatch.setenv("UNREACHABLE", "1")
+    provider.script.append("refuse")
+    agent = project.connect()
+
+    with agent.run("first") as first, agent.run("second") as second:
+        assert failure(first, "launch", cases("c-1")).outcome == "NOT_SENT"
+        plan = first.plan("launch", cases("c-1")) if planned_early else None
+        assert failure(second, "launch", cases("c-1")).outcome == "FAILED"
+
+        assert (plan or first.plan("launch", cases("c-1"))).dispatch().outcome == "SUCCEEDED"
+
+
+@ONE_STORE
+def test_no_resend_that_could_land_after_the_provider_forgets_its_key(project, provider):
+    project.ship(launch={"idempotent": True, "key_lifetime": 45, "reconcile": None}, limits={"timeout": 30})
+    provider.script.append("lose")
+
+    with project.connect().run("nightly") as run:
+        assert failure(run, "launch", cases("c-1")).outcome == "UNKNOWN"
+
+    assert len(provider.requests) == 1

@@ -1,0 +1,250 @@
+"""Negative controls. Each takes one safeguard out of the product, in memory, and names the guarantee that must fail.
+
+A mutation is a piece of the product's own source and what to put in its place, so it fails once that source is gone.
+"""
+
+import inspect
+import textwrap
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import NamedTuple
+from unittest.mock import patch
+
+from backstay.store import sqlite
+from backstay.store.swaps import Statement
+from tests.simulation.world import FAULTS
+
+
+class Mutation(NamedTuple):
+    guarantees: tuple
+    """The checker must name one of these."""
+    focus: dict
+    """Weather in which the safeguard is soon needed."""
+    edits: list
+
+
+def mutation(guarantees, focus, *edits):
+    quiet = dict.fromkeys([*FAULTS, "look"], 0.2) | {"store clock step": 0}
+    return Mutation(guarantees if isinstance(guarantees, tuple) else (guarantees,), quiet | focus, list(edits))
+
+
+_REWORDING = {"launch": 30, "email": 30, "lost answer": 4, "exception in the agent": 3}
+_ONE_RELEASE = dict.fromkeys(["promote", "canary", "rollback", "there_and_back"], 0)
+_RESENDING = {"notify": 100, "reconcile": 5, "redelivery": 5}
+
+MUTATIONS = {
+    "a worker serves only the releases that it has loaded": mutation(
+        1, {"promote": 5}, ("engine.runs:_enter_under_lock", "release.id not in entry.serves", "False")
+    ),
+    "the epoch check": mutation((2, 8), {"halt": 20}, ("store.swaps:ADMIT", "AND epoch = :epoch", "")),
+    "the holder check in the swap": mutation(2, {"redelivery": 8}, ("store.swaps:ADMIT", "AND holder = :holder", "")),
+    "the holder check in the fence": mutation(
+        2, {"redelivery": 8}, ("core.fence:decide", "history.run.holder != call.holder", "False")
+    ),
+    "a request to enter that its retry overtook is refused": mutation(
+        (1, 2, 4, 5, "error"),
+        {"late operation enter": 0.5, "redelivery": 9, "pause between calls": 0.3, "no connection": 10},
+        ("engine.runs:_enter_under_lock", "runs.was_entry_repeated(tx, entry.holder)", "False"),
+    ),
+    "staleness that stays when a release comes back": mutation(
+        2,
+        {"there_and_back": 50, "set_policy": 0, "exception in the agent": 5},
+        ("core.snapshot:Snapshot.superseded", " or stamp.epoch < release.since", ""),
+    ),
+    "a policy change makes plans stale": mutation(
+        2,
+        {"set_policy": 50, "exception in the agent": 5},
+        ("core.snapshot:Snapshot.superseded", "stamp.epoch < self.policy_since", "False"),
+    ),
+    "a halt lists what is on the wire": mutation(
+        2,
+        {"halt": 50, "pause after admit": 0.3},
+        ("control.stages:on_the_wire", "in UNSETTLED", "== Outcome.UNKNOWN"),
+    ),
+    "intent first": mutation(
+        3,
+        {"unwritable store": 10},
+        (
+            "runtime.dispatch:Dispatcher._clear",
+            "if isinstance(error, StoreUnavailable):",
+            "if isinstance(error, StoreUnavailable):\n"
+            "            if not call.plan_only: return Cleared(call.token, '', 'p0', call.token, 0, 0)",
+        ),
+    ),
+    "the unique index on a fingerprint": mutation(
+        4, {"pay": 30}, ("schema", "CREATE UNIQUE INDEX intents_by_hold", "CREATE INDEX intents_by_hold")
+    ),
+    "the unique index on a request key": mutation(
+        4,
+        {"exception in the agent": 4},
+        ("schema", "CREATE UNIQUE INDEX intents_by_request", "CREATE INDEX intents_by_request"),
+    ),
+    "the wait before Absent": mutation(
+        4,
+        {"late landing": 4, "reconcile": 5},
+        ("engine.reconcile:_cannot_land_after", "max(last_moves) + intent.timeout", "max(last_moves)"),
+    ),
+    "no Absent while the sender's lease lasts": mutation(
+        4,
+        {"slow tool": 15, "reconcile": 5},
+        ("engine.reconcile:_cannot_land_after", "workers.lease_end(tx, worker) or 0.0", "0.0"),
+    ),
+    "Absent counts from when the reconciler was asked": mutation(
+        4,
+        {"late landing": 4, "slow reconciler": 15},
+        ("engine.reconcile:record_finding", "min(asked.as_of, tx.now)", "tx.now"),
+    ),
+    "Absent waits for an attempt that a resend overtook": mutation(
+        (2, 4),
+        _RESENDING | _ONE_RELEASE | {"slow tool": 15, "no connection": 8, "redelivery": 9, "halt": 30},
+        ("engine.clearance:_resume", "to_text(intent.under_way) if intent.under_way else None", "None"),
+    ),
+    "a clearance is dropped after a pause": mutation(
+        (2, 4),
+        {"pause after admit": 0.4, "reconcile": 5},
+        ("runtime.dispatch:Dispatcher._send", "if is_late:", "if False:"),
+    ),
+    "the reworded-retry hold": mutation(
+        4, _REWORDING, ("core.fence:_decide_new", "if held_by and not objection:", "if False:")
+    ),
+    "the hold on a return to an earlier wording": mutation(
+        4,
+        _REWORDING | {"refusal": 8, "lost answer": 8},
+        ("core.fence:_in_question", "history.same.outcome in PENDING", "True"),
+    ),
+    "UNKNOWN on an unknown exception": mutation(
+        4, {"lost answer": 3}, ("engine.endings:outcome_of", "else Outcome.UNKNOWN", "else Outcome.FAILED")
+    ),
+    "UNKNOWN when a sender is given up on": mutation(
+        4,
+        {"crash after the request": 0.2},
+        ("engine.settlement:expire", "Outcome.UNKNOWN if", "Outcome.NOT_SENT if"),
+    ),
+    "a resend only if the tool is idempotent": mutation(
+        4, {"lost answer": 3}, ("core.fence:_resend", " or not rules.tool.idempotent", "")
+    ),
+    "a resend only while the provider knows the key": mutation(
+        4,
+        {"notify": 100, "lost answer": 10, "reconcile": 0, "resolve": 0},
+        ("core.fence:_resend", "lifetime is not None", "False"),
+    ),
+    "a failed resend says nothing of the attempts before it": mutation(
+        4,
+        _RESENDING | {"lost answer": 5, "no connection": 6},
+        ("engine.settlement:record_report", "succeeded or intent.attempts == 1 else", "True else"),
+    ),
+    "a deliberate repeat is counted": mutation(
+        5, {"switch": 30}, ("runtime.book:Book.claim", "opened | self._seen.get(fingerprint, 0)", "opened")
+    ),
+    "a spent idempotency key is not inherited": mutation(
+        5,
+        {"pay": 30, "no connection": 10, "refusal": 6, "free": 20},
+        ("core.fence:_decide_new", "same if call.key is None else holder", "same"),
+    ),
+    "a save vouches only for what was seen": mutation(
+        (4, 5),
+        {"switch": 30, "exception in the agent": 4},
+        ("runtime.book:Book.resume", " and effect.slot not in not_seen", ""),
+    ),
+    "a refusal that is read back still shows what held it": mutation(
+        5,
+        _REWORDING | {"lost acknowledgement": 10},
+        ("engine.clearance:_already_answered", '.facts.get("held_by")', '.facts.get("nothing")'),
+    ),
+    "the known-good check": mutation(
+        6, {"rollback": 10}, ("control.known_good:_check_revoked", "if row.revoked:", "if False:")
+    ),
+    "the policy check of a rollback": mutation(
+        6,
+        {"set_policy": 10, "rollback": 3},
+        ("control.rollback_plan:_check_fitness", "snapshot.policy.breaches(release.spec)", "[]"),
+    ),
+    "the readable-state check of a rollback": mutation(
+        6,
+        {"there_and_back": 5, "rollback": 5, "exception in the agent": 5},
+        ("control.rollback_plan:judge", "checks += _check_records(tx, request, survey)", "pass"),
+    ),
+    "the readable-state check on entering a run": mutation(
+        6,
+        {"rollback": 5, "promote": 3, "unstick": 10, "exception in the agent": 5},
+        ("engine.handover:Handover.__init__", "problem := declared.problem(version, record.body)", "problem := None"),
+    ),
+    "compensation's hold": mutation(
+        7,
+        {"launch": 30, "compensate": 20, "lost answer": 4},
+        ("core.undoing:Position.standing", "self.attempt in (Outcome.SENDING, Outcome.UNKNOWN)", "False"),
+    ),
+    "a compensated effect is never replayed": mutation(
+        7,
+        {"launch": 30, "compensate": 20, "exception in the agent": 5},
+        ("core.fence:decide", "if earlier.compensated_by:", "if False:"),
+    ),
+    "a restore leaves its own record": mutation(
+        7,
+        {"restore": 20, "snapshot": 10},
+        ("control.state:_replace", '"state_restored"', '"state_snapshot"'),
+    ),
+    "an approval is bound to its arguments": mutation(
+        8,
+        {"refund": 30},
+        ("runtime.holder:Holder._form", '{form.fingerprint}:{form.digest}"', '{form.fingerprint}:"'),
+        ("core.fence:_decide_new", "same.digest != call.digest or unapproved", "unapproved"),
+    ),
+    "an approval is bound to its release and policy": mutation(
+        8,
+        {"refund": 30, "deploy": 30, "no connection": 10, "set_policy": 5, "decide": 3},
+        ("core.fence:_standing_approval", "bound and not snapshot.superseded(intent.stamp)", "intent.approver"),
+    ),
+    "the hash chain": mutation(8, {}, ("core.events:hash_of", "{previous}\\n", "\\n")),
+    "verifying the chain": mutation(
+        8, {}, ("control.verification:_Walk.over", "intact = digest ==", "intact = True or digest ==")
+    ),
+    "a caller says that it never used a clearance": mutation(
+        "way forward",
+        {"cancel after admit": 0.3, "crash": 0, "resolve": 0} | _ONE_RELEASE,
+        ("runtime.dispatch:Dispatcher._clear", "not isinstance(error, InvalidInput)", "False"),
+    ),
+}
+
+
+@contextmanager
+def applied(edits):
+    with ExitStack() as stack:
+        for target, old, new in edits:
+            if target == "schema":
+                _edit_schema(stack, old, new)
+            elif isinstance(found := resolve_name(f"backstay.{target}"), Statement):
+                _edit_swap(stack, found, old, new)
+            else:
+                _edit_function(stack, getattr(found, "function", found), old, new)
+        yield
+
+
+def _replaced(source, old, new):
+    assert source.count(old) == 1, f"this mutation no longer applies: {old!r} occurs {source.count(old)} times"
+    return source.replace(old, new)
+
+
+def _edit_function(stack, function, old, new):
+    """Its code is swapped, so that every name by which it was imported sees the change."""
+    source = _replaced(textwrap.dedent(inspect.getsource(function)), old, new)
+    module = compile(source, f"<mutated {function.__name__}>", "exec")
+    [code] = [one for one in module.co_consts if getattr(one, "co_name", None) == function.__name__]
+    stack.callback(setattr, function, "__code__", function.__code__)
+    function.__code__ = code
+
+
+def _edit_swap(stack, statement, old, new):
+    stack.enter_context(patch.dict(vars(statement), sql=_replaced(statement.sql, old, new)))
+    stack.enter_context(patch.object(sqlite, "_SWAP_TRIGGERS", sqlite._swap_triggers()))
+
+
+def _edit_schema(stack, old, new):
+    class Script:
+        def read_text(self, encoding):
+            return source
+
+    migrate = import_module("backstay.store.migrate")
+    source = _replaced("\n".join(path.read_text() for path in migrate.MIGRATIONS), old, new)
+    stack.enter_context(patch.object(migrate, "MIGRATIONS", [Script()]))

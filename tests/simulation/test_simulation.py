@@ -1,0 +1,86 @@
+"""The guarantees under faults, and proof that the checker would notice if they broke."""
+
+import ast
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.simulation import stores
+from tests.simulation.mutations import MUTATIONS, applied
+from tests.simulation.world import FAULTS, World
+
+_MUST_REACH = [
+    *(f"answer: {outcome}" for outcome in ("SUCCEEDED", "FAILED", "UNKNOWN", "STALE", "BLOCKED", "AWAITING_APPROVAL")),
+    *(f"fault: {fault}" for fault in FAULTS if fault != "store clock step"),
+    "answer: SUCCEEDED (replayed)",
+    "ledger: UNKNOWN > SENDING (cleared)",
+    "ledger: UNKNOWN > NOT_SENT (reconciled)",
+    "ledger: UNKNOWN > SUCCEEDED (reconciled)",
+    "ledger: UNKNOWN > SUCCEEDED (settled)",
+    "reconciler: absent, but it could still land",
+    "compensation: compensated SUCCEEDED",
+    "command: rollback refused",
+    "command: listed a write on the wire",
+    "switch: rolled_back",
+    "switch: promoted canary",
+    "entry: continue",
+    "entry: replay",
+    "agent: resumed from a save",
+    "agent: acknowledged a success",
+]
+
+
+def test_the_guarantees_hold_under_faults():
+    tally = Counter()
+    for seed in range(20):
+        world = World(seed).run()
+        assert world.scheduler.violation is None, world.story()
+        tally += world.scheduler.tally
+
+    assert [name for name in _MUST_REACH if not any(reached.startswith(name) for reached in tally)] == []
+
+
+def test_they_hold_on_postgresql(postgres):
+    url = postgres.new_database()
+    try:
+        world = World(1, open_dialect=partial(stores.postgres, url)).run(steps=1500)
+    finally:
+        postgres.drop_database(url)
+
+    assert world.scheduler.violation is None, world.story()
+    assert world.scheduler.tally["run: finished"]
+
+
+def test_a_seed_replays_exactly():
+    first, again, other = (World(seed).run(steps=1000).scheduler.trace for seed in (7, 7, 8))
+
+    assert first == again != other
+
+
+@pytest.mark.parametrize("module", ["checker", "control_checker", "facts"])
+def test_the_checker_imports_nothing_from_backstay(module):
+    nodes = list(ast.walk(ast.parse(Path(__file__).with_name(f"{module}.py").read_text())))
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+
+    assert names
+    assert not [name for name in names if name.startswith("backstay")]
+
+
+@pytest.mark.parametrize("safeguard", MUTATIONS)
+def test_the_checker_misses_no_safeguard(safeguard):
+    guarantees, focus, edits = MUTATIONS[safeguard]
+    with applied(edits):
+        violations = (World(seed, focus).run().scheduler.violation for seed in range(100))
+        assert any(violation and violation[0] in guarantees for violation in violations)
+
+
+def test_every_guarantee_has_a_negative_control():
+    assert {mutation.guarantees[0] for mutation in MUTATIONS.values()} == {*range(1, 9), "way forward"}
+
+
+def test_a_mutation_that_no_longer_applies_fails():
+    with pytest.raises(AssertionError, match="no longer applies"), applied([("core.fence:decide", "gone", "")]):
+        pass
