@@ -80,6 +80,23 @@ def test_a_rollback_runs_the_targets_reader_and_parks_nothing_unannounced(projec
 
 
 @on_sqlite
+def test_state_outside_backstay_is_judged_by_the_rehearsal_on_record_and_never_on_the_server(project, visitor):
+    project.write("checking.py", "def opens(path):\n    assert path.read_text() == 'old', 'it has been migrated'\n")
+    project.write("migrated.txt", "new")
+    state = project.write("../state.txt", "old")
+    check = {"python": "checking:opens", "path": str(state), "known_bad": "migrated.txt"}
+    project.ship(contract={"checks": {"profile": check}})
+    project.ship("Second.")
+    operator = visitor("operator")
+    state.write_text("new")
+    project.cli("rehearse", "r1", status=1)
+    state.unlink()
+    assert operator.act("/rollback/rehearse").status_code == 409
+    plan = operator.page("/rollback").text
+    assert ("it has been migrated" in plan, 'id="confirm"' in plan) == (True, False)
+
+
+@on_sqlite
 def test_a_promotion_is_of_what_was_reviewed_and_no_candidates_code_is_handed_out(project, server, visitor):
     project.ship()
     project.record_eval(project.create("A candidate."))
