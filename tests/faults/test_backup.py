@@ -74,6 +74,7 @@ def test_a_restore_keeps_everything_and_halts_until_the_operator_says_so(project
     project.cli("ledger", "verify", "--head", head)
     assert "store_sealed" in project.cli("ledger", "export", "--after", tailed).output
     assert project.json("state", "show", "saved")["state"] == {"done": 2**70}
+    assert "undone already" in project.cli("compensate", "--release", "r1", "--yes", status=1).output
     with project.connect().run("new") as run:
         assert "restored" in failure(run, "launch", cases("c")).reason
         project.cli("halt")
@@ -82,7 +83,7 @@ def test_a_restore_keeps_everything_and_halts_until_the_operator_says_so(project
         project.cli(*RECONCILED)
         run.call("launch", cases("c"))
     assert launch(project.connect(), "before", "a \\ \t é🙂") == {"job": "job-1"}
-    assert len(provider.requests) == 3
+    assert (len(provider.requests), provider.cancellations) == (3, [])
     project.ship("Evidence goes on from the restored ids.")
     project.cli("ledger", "verify")
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import Effect, Outcome
-from backstay.core.errors import InvalidInput
+from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow, Report
 from backstay.core.record import Record
 from backstay.core.release import Tool
@@ -14,7 +14,7 @@ from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.effects import effect_of, effects_of, find_intent
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.settlement import SETTLED, record_report
-from backstay.store import agents, events, intents, releases, undoing
+from backstay.store import agents, events, intents, releases, restores, undoing
 from backstay.store.transaction import Transaction
 
 LEASE_SECONDS = 4.0
@@ -184,6 +184,11 @@ def begin_compensation(context: Context, effect_id: str, token: str, using: str 
         effect = find_intent(tx, effect_id)
         row = intents.get(tx, token)
         if row is None:
+            if restores.remembers_until(tx) is not None:
+                raise Refused(
+                    "the store was restored, and may have forgotten that this effect was undone already",
+                    hint="`backstay restore` shows what to check. Then: `backstay resume --reconciled --reason TEXT`.",
+                )
             code_of = context.catalog.release(tx, using or effect.release).id
             positions = undoing.among(tx, (effect.id,))
             if not positions or standing_of(tx, context.catalog, positions[0], code_of) not in SENDABLE:
