@@ -14,12 +14,15 @@ from backstay.core.errors import InvalidInput
 from backstay.core.schemas import compile_schema, violation
 from backstay.core.values import encode
 from backstay.evidence.reports import read_report
+from backstay.manifest.build import build_bundle
 from backstay.manifest.documents import read_document
 from backstay.manifest.openclaw import read_config
 
 def read(path):
-    if path.name == "openclaw.json":
-        return read_config(path)
+    if path.suffix == ".openclaw":
+        return read_config(path).variables()
+    if path.suffix == ".manifest":
+        return build_bundle(path.resolve()).spec.digest()
     if path.name == "arguments":
         return violation(compile_schema({"items": {"type": "string"}}), [1] * 2_000_000)
     return encode(read_document(path, dict[str, Any])) if path.suffix == ".yaml" else read_report(path)
@@ -45,6 +48,10 @@ def inspect_log(details=None, **log):
     return json.dumps({"eval": {"task": "t", **(details or {})}, "status": "success", **log})
 
 
+def manifest(**parts):
+    return json.dumps({"agent": "a", "model": {"id": "m"}, "tools": {"t": {"schema": {"type": "object"}}}} | parts)
+
+
 FILES = {
     "lists.yaml": (doubling("[x, x]", "[@, @]"), "200,000 values"),
     "merges.yaml": (doubling("{x: 1}", "{<<: [@, @]}"), "200,000 values"),
@@ -67,7 +74,11 @@ FILES = {
     "epochs.json": (inspect_log({"dataset": {"sample_ids": [1]}, "config": {"epochs": 10**12}}), "1,000,000 cases"),
     "sample.json": (inspect_log({"dataset": {"sample_ids": [LONG]}, "config": {"epochs": 2000}}), "read"),
     "scorer.json": (inspect_log(samples=[{"id": 1, "scores": {LONG: {"value": [0] * 2000}}}]), "read"),
-    "openclaw.json": ("[" * 1_000_000, "nested"),
+    "deep.openclaw": ("[" * 1_000_000, "nested"),
+    "long.openclaw": (json.dumps({"description": LONG}), "read"),
+    "includes.openclaw": (json.dumps({"a": [{"$include": "long.openclaw"}] * 20_000}), "16 MiB"),
+    "prompts.manifest": (manifest(prompts={f"p{n}": "long.openclaw" for n in range(2000)}), "64 MiB"),
+    "schemas.manifest": (manifest(tools={f"t{n}": {"schema": "long.openclaw"} for n in range(1000)}), "64 MiB"),
     "arguments": ("", '0: 1 is not of type "string"'),
 }
 

@@ -12,6 +12,7 @@ from backstay.manifest.checks import check_bundle, check_reference, schema_files
 from backstay.manifest.documents import load_document, locating, read_document
 from backstay.manifest.folder import Folder
 from backstay.manifest.imports import LocalModules
+from backstay.manifest.limits import MAX_SPEC_BYTES, MIB
 from backstay.manifest.mistakes import Keys, Mistake, suggest, under
 from backstay.manifest.openclaw import CONFIG_NAME, read_config
 from backstay.manifest.openclaw_secrets import is_secret_name, refuse_secrets, refuse_tokens
@@ -59,6 +60,7 @@ class _Builder:
         self._modules = LocalModules(folder)
         self._suppliers = Suppliers()
         self._schemas: dict[str, Schema] = {}
+        self._copied = 0
 
     def build(self, manifest: Manifest) -> Bundle:
         spec = Spec(
@@ -83,7 +85,13 @@ class _Builder:
                 raise InvalidInput("expected the path of a file", hint="Put the prompt's text in a file.")
             path = self._folder.relative(written)
             self._folder.read(path)
+            self._count_copy(path)
             return Prompt(path, read_text(self._folder.root / path))
+
+    def _count_copy(self, path: str) -> None:
+        self._copied += (self._folder.root / path).stat().st_size
+        if self._copied > MAX_SPEC_BYTES:
+            raise InvalidInput(f"prompts and schemas come to more than {MAX_SPEC_BYTES // MIB} MiB, counting each use")
 
     def _tool(self, name: str, entry: ToolEntry) -> Tool:
         if entry.python is None and entry.schema is None:
@@ -134,6 +142,7 @@ class _Builder:
             if path not in self._schemas:
                 self._folder.read(path)
                 self._schemas[path] = read_document(self._folder.root / path, Schema)
+            self._count_copy(path)
         return self._schemas[path], path
 
     def _with_signatures(self, entries: dict[str, ToolEntry], spec: Spec) -> dict[str, Tool]:

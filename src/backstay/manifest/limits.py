@@ -14,6 +14,8 @@ MAX_EXPANDED_TEXT = 16 * MIB
 MAX_TOOLS = 2_000
 MAX_FILES = 20_000
 MAX_FILE_BYTES = 32 * MIB
+MAX_SPEC_BYTES = 64 * MIB
+"""Prompts and schema files, counted at each use, since each use is a copy in every worker's memory."""
 MAX_RELEASE_BYTES = 256 * MIB
 MAX_PATH_LENGTH = 1024
 MAX_SECONDS = 10 * 365 * 86_400

@@ -10,7 +10,7 @@ from typing import Any
 
 from backstay.core.errors import InvalidInput, missing_extra
 from backstay.core.release import Spec
-from backstay.manifest.limits import MAX_DEPTH, MAX_DOCUMENT_BYTES, MAX_VALUES
+from backstay.manifest.limits import MAX_DEPTH, MAX_DOCUMENT_BYTES, MAX_EXPANDED_TEXT, MAX_VALUES, MIB
 from backstay.manifest.mistakes import Keys, Mistake
 from backstay.manifest.text import read_text
 
@@ -143,6 +143,7 @@ class _Reader:
         self._parsed: dict[Path, Any] = {}
         self._roots = [os.path.realpath(root) for root in roots]
         self._values = 0
+        self._characters = 0
 
     def load(self, path: Path, above: tuple[Path, ...], depth: int) -> Any:
         if path in above:
@@ -152,6 +153,9 @@ class _Reader:
         if path not in self.texts:
             self.texts[path] = read_text(path, MAX_DOCUMENT_BYTES)
             self._parsed[path] = parse(path, self.texts[path])
+        self._characters += len(self.texts[path])
+        if self._characters > MAX_EXPANDED_TEXT:
+            raise InvalidInput(f"{above[0]} holds more than {MAX_EXPANDED_TEXT // MIB} MiB, with its includes expanded")
         return self._resolve(self._parsed[path], (*above, path), depth)
 
     def _resolve(self, value: Any, files: tuple[Path, ...], depth: int) -> Any:
