@@ -29,11 +29,12 @@ class CuttingProxy:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             answering = _in_background(self._answer, server, client)
-            while message := client.recv(1 << 16):
-                if any(mark in message for mark in self._marks) and self._random.random() < self.share:
-                    self._cut(client, server, message)
-                    break
-                server.sendall(message)
+            with suppress(OSError):
+                while message := client.recv(1 << 16):
+                    if any(mark in message for mark in self._marks) and self._random.random() < self.share:
+                        self._cut(client, server, message)
+                        break
+                    server.sendall(message)
             server.shutdown(socket.SHUT_RDWR)
             answering.join()
 

@@ -33,6 +33,8 @@ class ServerProcess:
 class PgBouncer:
     """In transaction mode, with fewer server connections than there are clients."""
 
+    SIZE = 4
+
     def __init__(self, postgres):
         self.port = free_port()
         self._folder = Path(tempfile.mkdtemp(prefix="backstay-pgbouncer-"))
@@ -40,7 +42,8 @@ class PgBouncer:
         (self._folder / "pgbouncer.ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=postgres\n[pgbouncer]\n"
             f"listen_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\nauth_type = any\n"
-            "pool_mode = transaction\ndefault_pool_size = 4\nmax_client_conn = 1000\nserver_round_robin = 1\n"
+            f"pool_mode = transaction\ndefault_pool_size = {self.SIZE}\nmax_client_conn = 1000\n"
+            "server_round_robin = 1\n"
         )
         self.start()
 

@@ -5,7 +5,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,7 @@ from backstay.drill.ledger import set_writable
 from backstay.store import commits, open_store, pool, sqlite
 from backstay.store.pool import Pool
 from tests.faults.proxy import CuttingProxy
+from tests.faults.routes import PgBouncer
 from tests.support.project import AGENT, cases, failure, wait_until
 from tests.support.versions import ONE_STORE
 
@@ -207,3 +208,17 @@ def test_an_operator_whose_commit_is_unanswered_is_told_to_look(project, postgre
             with pytest.raises(backstay.StoreUnavailable, match="may have taken effect"), store.write(AGENT, "") as tx:
                 tx.execute("UPDATE agents SET halted = 'it did'")
     wait_until(lambda: project.sql("SELECT halted FROM agents") == [("it did",)])
+
+
+@ON_POSTGRES
+def test_readers_that_vanish_do_not_keep_a_halt_out_of_the_pooler(project, postgres, monkeypatch):
+    project.ship()
+    monkeypatch.setattr("backstay.store.postgres._IDLE_READ_SECONDS", 1)
+    with closing(PgBouncer(postgres)) as pooler:
+        monkeypatch.setenv("BACKSTAY_URL", project.database_url.replace(f":{postgres.port}", f":{pooler.port}"))
+        with closing(open_store(os.environ["BACKSTAY_URL"])) as store, ExitStack() as stack:
+            for _ in range(pooler.SIZE):
+                stack.enter_context(store.read(AGENT))
+            assert project.json("halt")["halted"]
+            with pytest.raises(backstay.StoreUnavailable):
+                stack.close()

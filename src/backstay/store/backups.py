@@ -21,7 +21,7 @@ def tables_of(sqlite: Store) -> Tables:
 
 def copy(source: Store, target: Store, tables: Tables) -> float:
     """Replaces the target's rows, in one transaction, by the source's as of one moment, which it returns."""
-    with source.dialect.reading() as reader, target.dialect.migrating() as writer:
+    with target.dialect.migrating() as writer, source.dialect.reading() as reader:
         moment: float = reader.query("SELECT {now}, count(*) FROM store_format", {})[0][0]
         for table, columns in tables.items():
             writer.script(f"DELETE FROM {table}")

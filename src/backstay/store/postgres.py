@@ -41,6 +41,8 @@ _BEGIN_WRITE = (
     "BEGIN ISOLATION LEVEL READ COMMITTED; "
     f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_TIMEOUT / 2:g}s'; SELECT {_BE_DURABLE}"
 )
+# Nor may one that vanishes while it reads keep a pooler's connection for good, which a halt would queue for.
+_IDLE_READ_SECONDS = 20
 _DEADLOCK_TRIES = 5
 _MAY_HAVE_COMMITTED = "The change may have taken effect. Look at `backstay status` before you make it again."
 
@@ -165,7 +167,8 @@ class Postgres:
             raise self._unavailable(error) from error
 
     def reading(self) -> AbstractContextManager[PostgresConnection]:
-        return self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {self._settings}")
+        limit = f"SET LOCAL idle_in_transaction_session_timeout = '{_IDLE_READ_SECONDS:g}s'"
+        return self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {self._settings}; {limit}")
 
     def writing(self, agent: str) -> AbstractContextManager[PostgresConnection]:
         return self._locked(f"{self._lock_space}, hashtext({quote(agent)})")

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -85,13 +85,14 @@ class SqliteConnection:
         # Each commit writes a page of every index, so small pages mean less to sync.
         self.script("PRAGMA page_size = 2048; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         self.script("PRAGMA cache_size = -16384; PRAGMA secure_delete = ON; PRAGMA wal_autocheckpoint = 4000")
-        self._missed: set[Any] | None = None
+        self._missed: set[int] | None = None
 
     def apply(self, batch: str) -> set[int]:
         """Commits the swaps, and returns the positions of those that took no effect."""
         if self._missed is None:
             self._missed = set()
-            self.database.create_scalar_function("note_miss", self._missed.add)
+            note_miss: Callable[..., None] = self._missed.add
+            self.database.create_scalar_function("note_miss", note_miss)
             self.script(f"PRAGMA temp_store = MEMORY; {_SWAP_TRIGGERS}")
         self._missed.clear()
         self.database.execute(_COMMIT, (batch,))
