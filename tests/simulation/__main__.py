@@ -5,8 +5,12 @@ import itertools
 import sys
 import time
 from collections import Counter
+from contextlib import closing, nullcontext
+from functools import partial
 
+from tests.simulation import stores
 from tests.simulation.world import World
+from tests.support.postgres import PostgresServer
 
 
 def main():
@@ -15,11 +19,26 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first episode's seed")
     parser.add_argument("--about", action="append", help="of a failure's trace, show only lines with this word")
     parser.add_argument("--keep-going", action="store_true", help="list every seed that fails, with no trace")
+    parser.add_argument("--postgres", action="store_true", help="use a PostgreSQL server that it starts")
     options = parser.parse_args()
+    with closing(PostgresServer()) if options.postgres else nullcontext() as server:
+        simulate(options, server)
 
+
+def episode(seed, server):
+    if server is None:
+        return World(seed).run()
+    url = server.new_database()
+    try:
+        return World(seed, open_dialect=partial(stores.postgres, url)).run()
+    finally:
+        server.drop_database(url)
+
+
+def simulate(options, server):
     tally, steps, failures, began = Counter(), 0, 0, time.monotonic()
     for seed in itertools.count(options.seed):
-        world = World(seed).run()
+        world = episode(seed, server)
         tally += world.scheduler.tally
         steps += world.scheduler.steps
         if violation := world.scheduler.violation:
@@ -36,4 +55,5 @@ def main():
     sys.exit(failures > 0)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from tests.simulation.control_checker import ControlChecker
-from tests.simulation.facts import AGENT, RELEASES, TOOLS, Call, Tenure, is_forbidden, needs_approval
+from tests.simulation.facts import AGENT, RELEASES, TOOLS, Call, Request, Tenure, is_forbidden, needs_approval
 
 FROZEN = "limit: a request later than its timeout"
 STEPPED = "limit: the store's clock was stepped"
@@ -34,12 +34,12 @@ class Clearance:
     place: int
     at: float
     facts: dict
-    used: bool = False
+    request: Request | None = None
     unlisted_by: str | None = None
 
     @property
     def is_usable(self):
-        return not (self.used or self.process.dead or (self.call and self.call.over))
+        return not (self.request or self.process.dead or (self.call and self.call.over))
 
 
 @dataclass(eq=False)
@@ -153,11 +153,11 @@ class Checker:
 
     def tool_started(self, request):
         intent, call = self.intents.get(request.intent), request.call
-        mine = (one for one in (intent.clearances if intent else ()) if one.call is call and not one.used)
+        mine = (one for one in (intent.clearances if intent else ()) if one.call is call and not one.request)
         if (clearance := next(mine, None)) is None:
             self._fail(3, f"{request.intent} is being sent, and the ledger has not cleared it")
             return
-        clearance.used = True
+        clearance.request = request
         intent.requests.append(request)
         self._scheduler.note(f"sends {intent.id}")
         before, self._keys[request.key] = self._keys.get(request.key, intent), intent
@@ -370,10 +370,12 @@ class Checker:
         listed = {effect.id for effect in answer.on_the_wire}
         self._tally["command: listed a write on the wire"] += bool(listed)
         for intent in self._unsettled.values():
-            stopped = command in ("halt", "set_policy") or intent.release not in self.control.live
+            stopped = command in ("halt", "set_policy") or intent.release in self.control.stopped
             for clearance in intent.clearances:
                 if stopped and intent.id not in listed and clearance.place < self._last_switch and not intent.undoes:
                     clearance.unlisted_by = command
+                    if clearance.request and clearance.request.may_yet_land and not clearance.request.left:
+                        self._fail(2, f"the tool of {intent.id} is still running, and {command} did not list it")
 
     def explained(self, intent, why):
         cleared = [clearance.facts for clearance in intent.clearances]

@@ -24,6 +24,8 @@ class ControlChecker:
         self.live = {}
         """By release, the place in the ledger since which it has been live without a break."""
         self.revoked = set()
+        self.stopped = set()
+        """The releases that the latest promotion or rollback took out of service."""
         self.halted = False
         self.policy, self.policy_id, self.policy_since = "open", "p0", 0
         self.changed_by = {}
@@ -36,10 +38,12 @@ class ControlChecker:
         if kind in ("promoted", "rolled_back"):
             release = facts["release"]
             self.revoked.discard(release)
+            self.stopped = set()
             if facts.get("stage") != "canary":
                 self.active = release
                 drains = (facts["in_flight"] if kind == "rolled_back" else RELEASES[release].in_flight) == "drain"
-                self.live = {name: since for name, since in self.live.items() if drains or name == release}
+                self.stopped = set() if drains else self.live.keys() - {release}
+                self.live = {name: since for name, since in self.live.items() if name not in self.stopped}
             self.live.setdefault(release, place)
             self._scheduler.tally[f"switch: {kind} {facts.get('stage', 'active')}, {facts['in_flight']}"] += 1
         elif kind == "retired":

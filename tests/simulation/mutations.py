@@ -43,8 +43,8 @@ MUTATIONS = {
         2, {"redelivery": 8}, ("core.fence:decide", "history.run.holder != call.holder", "False")
     ),
     "a request to enter that its retry overtook is refused": mutation(
-        (1, 2, 4, 5, "error"),
-        {"late operation enter": 0.5, "redelivery": 9, "pause between calls": 0.3, "no connection": 10},
+        (2, 1, 4, 5, "error"),
+        {"late operation enter": 0.5, "redelivery": 9, "slow tool": 10, "promote": 3},
         ("engine.runs:_enter_under_lock", "runs.was_entry_repeated(tx, entry.holder)", "False"),
     ),
     "staleness that stays when a release comes back": mutation(
@@ -97,7 +97,7 @@ MUTATIONS = {
     ),
     "Absent waits for an attempt that a resend overtook": mutation(
         (2, 4),
-        _RESENDING | _ONE_RELEASE | {"slow tool": 15, "no connection": 8, "redelivery": 9, "halt": 30},
+        _RESENDING | _ONE_RELEASE | {"slow tool": 15, "lost request": 6, "halt": 30},
         ("engine.clearance:_resume", "to_text(intent.under_way) if intent.under_way else None", "None"),
     ),
     "a clearance is dropped after a pause": mutation(
@@ -139,8 +139,8 @@ MUTATIONS = {
     ),
     "a spent idempotency key is not inherited": mutation(
         5,
-        {"pay": 30, "no connection": 10, "refusal": 6, "free": 20},
-        ("core.fence:_decide_new", "same if call.key is None else holder", "same"),
+        {"refusal": 6},
+        ("core.fence:_unsent", "== Outcome.NOT_SENT", "in (Outcome.NOT_SENT, Outcome.FAILED)"),
     ),
     "a save vouches only for what was seen": mutation(
         (4, 5),
@@ -165,9 +165,10 @@ MUTATIONS = {
         {"there_and_back": 5, "rollback": 5, "exception in the agent": 5},
         ("control.rollback_plan:judge", "checks += _check_records(tx, request, survey)", "pass"),
     ),
-    "the readable-state check on entering a run": mutation(
+    "the readable-state checks of a promotion and of entering a run": mutation(
         6,
-        {"rollback": 5, "promote": 3, "unstick": 10, "exception in the agent": 5},
+        {"promote": 10, "rollback": 0, "there_and_back": 0, "exception in the agent": 3},
+        ("control.compatibility:record_checks", "for group in groups:", "for group in []:"),
         ("engine.handover:Handover.__init__", "problem := declared.problem(version, record.body)", "problem := None"),
     ),
     "compensation's hold": mutation(
@@ -202,7 +203,7 @@ MUTATIONS = {
     ),
     "a caller says that it never used a clearance": mutation(
         "way forward",
-        {"cancel after admit": 0.3, "crash": 0, "resolve": 0} | _ONE_RELEASE,
+        {"cancel after admit": 0.3, "crash": 0, "pause": 0, "partition": 0, "resolve": 0} | _ONE_RELEASE,
         ("runtime.dispatch:Dispatcher._clear", "not isinstance(error, InvalidInput)", "False"),
     ),
 }

@@ -165,13 +165,15 @@ class Operator:
 
     def clear_the_way(self):
         """After the storm, only what the docs tell an operator to do. `resolve` is for tools with no reconciler."""
+        # It reads all state, and most workers need no restart, which would end their leases and so hide a stuck call.
+        final = "r4" if RELEASES[self.control.active].code == "a" else "r3"
         while True:
             self._command(switches.resume)
             if self.control.policy != "careful":
                 self.set_policy("careful")
-            if self.control.active != "r3":
-                self.promote("r3")
-            for release in [other for other in self.control.live if other != "r3"]:
+            if self.control.active != final:
+                self.promote(final)
+            for release in [other for other in self.control.live if other != final]:
                 self._command(switches.retire, release)
             catch_up(self.backend.context)
             self.reconcile()

@@ -2,12 +2,11 @@
 
 import ast
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.simulation import stores
+from tests.simulation.__main__ import episode
 from tests.simulation.mutations import MUTATIONS, applied
 from tests.simulation.world import FAULTS, World
 
@@ -43,11 +42,7 @@ def test_the_guarantees_hold_under_faults():
 
 
 def test_they_hold_on_postgresql(postgres):
-    url = postgres.new_database()
-    try:
-        world = World(1, open_dialect=partial(stores.postgres, url)).run(steps=1500)
-    finally:
-        postgres.drop_database(url)
+    world = episode(1, postgres)
 
     assert world.scheduler.violation is None, world.story()
     assert world.scheduler.tally["run: finished"]
@@ -70,11 +65,15 @@ def test_the_checker_imports_nothing_from_backstay(module):
 
 
 @pytest.mark.parametrize("safeguard", MUTATIONS)
-def test_the_checker_misses_no_safeguard(safeguard):
+def test_the_checker_notices_a_missing_safeguard(safeguard):
     guarantees, focus, edits = MUTATIONS[safeguard]
     with applied(edits):
-        violations = (World(seed, focus).run().scheduler.violation for seed in range(100))
-        assert any(violation and violation[0] in guarantees for violation in violations)
+        violations = ((seed, World(seed, focus).run().scheduler.violation) for seed in range(100))
+        caught_at = next((seed for seed, found in violations if found and found[0] in guarantees), None)
+    assert caught_at is not None
+
+    intact = World(caught_at, focus).run()
+    assert intact.scheduler.violation is None, intact.story()
 
 
 def test_every_guarantee_has_a_negative_control():

@@ -267,7 +267,9 @@ class Turn:
                 actor.cancellable = False
                 self.scheduler.point("between plan and dispatch", random.expovariate(3))
                 actor.cancellable = True
-                result = run_blocking(plan.dispatch(io))
+                # A plan that was not authorised holds no place among equal calls, so its twin may have taken it up.
+                is_void = task.twins and plan.latest.outcome not in ("AUTHORIZED", "SUCCEEDED")
+                result = run_blocking(holder.send(io, task.tool, args) if is_void else plan.dispatch(io))
         finally:
             call.over, actor.call, actor.cancellable = True, None, False
         self.scheduler.note(
