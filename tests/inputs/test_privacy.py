@@ -158,3 +158,19 @@ def test_a_database_password_is_in_no_error(project, monkeypatch):
         assert not holding("plant3d", output), output
         assert all("error" in text for text in output.values()), url
         assert not list(project.root.rglob("*plant3d*"))
+
+
+@pytest.mark.parametrize("store_kind", ["http"], indirect=True)
+def test_a_token_is_in_no_error(project, server, monkeypatch):
+    with_password = server.url.replace("://", "://nobody:plant3d@")
+    for url, token in (
+        (server.url, TOKEN),
+        (server.url, f"{TOKEN}\nx"),
+        (server.url, f"{TOKEN}é"),
+        (with_password, "x"),
+    ):
+        monkeypatch.setenv("BACKSTAY_URL", url)
+        monkeypatch.setenv("BACKSTAY_TOKEN", token)
+        output = printed(project, f"status --agent {AGENT}", f"status --agent {AGENT} --json")
+        assert not holding("plant3d", output), output
+        assert all("error" in text for text in output.values()), output
