@@ -195,6 +195,17 @@ def test_an_idempotency_key_that_another_run_has_spent_is_not_inherited(project,
 
 
 @ONE_STORE
+def test_resends_that_are_refused_do_not_put_off_absent_for_ever(project, provider):
+    project.ship(launch={"idempotent": True}, limits={"timeout": 0.3, "retries": 0})
+    provider.script.extend(["drop", "refuse"])
+
+    with project.connect().run("nightly") as run:
+        wait_until(lambda: run.plan("launch", cases("c-1")).dispatch().outcome == "SUCCEEDED", seconds=10)
+
+    assert len(provider.jobs) == 1
+
+
+@ONE_STORE
 def test_no_resend_that_could_land_after_the_provider_forgets_its_key(project, provider):
     project.ship(launch={"idempotent": True, "key_lifetime": 45, "reconcile": None}, limits={"timeout": 30})
     provider.script.append("lose")

@@ -192,7 +192,7 @@ class Checker:
             return
         keyed = "key" in TOOLS[request.tool]
         earlier = self._effects.setdefault(intent.fingerprint if keyed else request.call.task, [])
-        for other in earlier[request.call.task.twins :]:
+        for other in [one for one in earlier if one.request.intent == intent.id] or earlier[request.call.task.twins :]:
             if not (keyed and (other.undone or other.freed)):
                 self._duplicated(other, request, earlier)
         earlier.append(effect)

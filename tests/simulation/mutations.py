@@ -203,7 +203,7 @@ MUTATIONS = {
     ),
     "a caller says that it never used a clearance": mutation(
         "way forward",
-        {"cancel after admit": 0.3, "crash": 0, "pause": 0, "partition": 0, "resolve": 0} | _ONE_RELEASE,
+        {"cancel after admit": 0.1, "crash": 0, "pause": 0, "partition": 0, "resolve": 0} | _ONE_RELEASE,
         ("runtime.dispatch:Dispatcher._clear", "not isinstance(error, InvalidInput)", "False"),
     ),
 }

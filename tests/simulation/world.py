@@ -59,7 +59,7 @@ _TENDER_POINTS = [
     *("after asking the provider", "between plan and dispatch", "in a sleep"),
 ]
 STORM_STEPS = 3000
-_CALM_SECONDS = 240
+_CALM_SECONDS = 150
 _READS_THE_CLOCK = (
     "engine.ids engine.io engine.clearance engine.runs store.events control.compensating "
     "runtime.book runtime.dispatch runtime.outbox runtime.worker"

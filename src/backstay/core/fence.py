@@ -204,6 +204,9 @@ def _resend(snapshot: Snapshot, call: Call, history: History, unknown: IntentRow
     lifetime = rules.tool.key_lifetime
     if objection or not rules.tool.idempotent:
         return None
+    # A provider repeats its refusal of a key, and each resend would start the wait for `Absent` again.
+    if unknown.resend_refused and rules.tool.reconcile and history.now < unknown.deadline + 2 * rules.timeout:
+        return None
     # It may take one timeout to leave, and another to land.
     if lifetime is not None and history.now + 2 * rules.timeout > unknown.first_sent_at + lifetime:
         return None

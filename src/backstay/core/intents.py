@@ -129,6 +129,7 @@ class IntentRow(Record, frozen=True):
     holds_only_equal: bool
     conflict: bool
     overtaken: str | None
+    resend_refused: bool
 
     @property
     def under_way(self) -> dict[str, str | None]:

@@ -63,6 +63,7 @@ def record_report(tx: Transaction, intent: IntentRow, report: Report) -> bool:
         # A resend that is refused, or never leaves, says nothing about the attempts before it.
         outcome = report.outcome if succeeded or intent.attempts == 1 else Outcome.UNKNOWN
         changes["holds_only_equal"] = report.holds_only_equal
+        changes["resend_refused"] = (report.outcome, outcome) == (Outcome.FAILED, Outcome.UNKNOWN)
         conclude(tx, intent, "settled", outcome, facts=facts, payload=report.payload, **changes)
     elif report.outcome == Outcome.UNKNOWN:
         if changes:
