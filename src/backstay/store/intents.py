@@ -17,6 +17,8 @@ _SELECT = f"SELECT {columns(IntentRow)} FROM intents WHERE agent = :agent"
 _SELECT_FEW = f"SELECT {columns(IntentRow)} FROM intents WHERE agent || '' = :agent"
 _OVERDUE = """outcome = 'SENDING' AND (deadline <= :now OR :now >= (
     SELECT expires_at FROM workers WHERE workers.agent = :agent AND workers.id = intents.worker))"""
+NOT_APPLIED = "outcome IN ('FAILED', 'NOT_SENT', 'STALE', 'BLOCKED')"
+"""Like `OPEN`, the condition of a partial index, which a query must repeat word for word."""
 _OPEN_OUTCOMES = {Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL, *UNSETTLED}
 
 
@@ -90,16 +92,37 @@ def writes(
 ) -> list[IntentRow]:
     """A page of writes. `equal` gives columns' values, and `beyond` the last id of the page before."""
     given = {name: value for name, value in equal.items() if value is not None}
-    conditions = "".join(f" AND {name} = :{name}" for name in given)
-    if beyond:
-        conditions += f" AND id {'<' if newest_first else '>'} :beyond"
-    is_open = given.get("outcome") in _OPEN_OUTCOMES
-    if is_open:
-        conditions += f" AND {OPEN}"
-    # Few rows are open or belong to one run: sorting those beats walking the whole ledger in order.
-    order = ("id || ''" if is_open or "run" in given else "id") + (" DESC" if newest_first else "")
-    sql = f"{_SELECT_FEW if is_open else _SELECT} AND is_write = 1{conditions} ORDER BY {order} LIMIT :limit"
+    keys, indexed, is_few = _index_for(given)
+    if "release" in keys and "release" not in given:
+        releases = tx.rows("SELECT id FROM releases WHERE agent = :agent")
+        pages = (writes(tx, given | {"release": release}, limit, newest_first, beyond) for (release,) in releases)
+        return sorted((row for page in pages for row in page), key=lambda row: row.id, reverse=newest_first)[:limit]
+    conditions = "".join(f" AND {name} = :{name}" if name in keys else f" AND {name} || '' = :{name}" for name in given)
+    # SQLite takes the primary key for `agent = :agent`. Given a range, it takes the index that has the keys first.
+    back, forth, direction = ("<", ">=", "DESC") if newest_first else (">", "<=", "ASC")
+    start = f"(agent, id) {back} (:agent, :beyond)" if beyond else f"agent {back}= :agent"
+    order = f"id || '' {direction}" if is_few else f"agent {direction}, id {direction}"
+    bounds = (
+        "agent || '' = :agent" + f" AND id {back} :beyond" * bool(beyond)
+        if is_few
+        else f"{start} AND agent {forth} :agent"
+    )
+    sql = f"""SELECT {columns(IntentRow)} FROM intents WHERE {bounds} AND is_write = 1{conditions} {indexed}
+        ORDER BY {order} LIMIT :limit"""
     return tx.all(IntentRow, sql, beyond=beyond, limit=limit, **given)
+
+
+def _index_for(given: dict[str, object]) -> tuple[tuple[str, ...], str, bool]:
+    """The columns to search by, the index's own condition, and whether the rows are few enough to sort."""
+    if "run" in given:
+        return ("run",), "", True
+    if given.get("outcome") in _OPEN_OUTCOMES:
+        return (), f"AND {OPEN}", True
+    if given.get("outcome", Outcome.SUCCEEDED) != Outcome.SUCCEEDED:
+        return ("outcome",), f"AND {NOT_APPLIED}", False
+    if "tool" in given:
+        return ("release", "tool"), "AND is_write > 0", False
+    return ("release",) if "release" in given else (), "", False
 
 
 def count_writes(tx: Transaction, release: str) -> dict[Outcome, int]:

@@ -9,8 +9,12 @@ from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.stored import Reading
 from backstay.core.values import to_text
+from backstay.store.intents import NOT_APPLIED
 from backstay.store.runs import UNFINISHED
+from backstay.store.swaps import OPEN
 from backstay.store.transaction import Transaction, columns
+
+_IN_UNDOING = "(compensates IS NOT NULL OR compensated_by IS NOT NULL)"
 
 _PAGE_SIZE = 2000
 _INLINE_BYTES = 8192
@@ -114,11 +118,16 @@ def set_rehearsed(tx: Transaction, release: str, rehearsal: Rehearsed) -> None:
 
 def standing_by_tool(tx: Transaction, release: str) -> dict[str, int]:
     """A release's successful writes, less the compensations and what they undid."""
-    # Reading its stretch of the ledger in order is quicker than looking each row up, and spares the rest.
-    own = "FROM intents WHERE agent = :agent AND release = :release"
-    sql = f"""SELECT tool, count(*) FROM intents WHERE agent = :agent
-        AND id BETWEEN (SELECT min(id) {own}) AND (SELECT max(id) {own}) AND release || '' = :release AND is_write = 1
-        AND outcome = 'SUCCEEDED' AND compensates IS NULL AND compensated_by IS NULL GROUP BY 1 ORDER BY 1"""
+    # Its writes are counted in an index alone. Each kind that doesn't stand has a small index, and is taken off.
+    less = "".join(
+        f""" UNION ALL SELECT tool || '', -count(*) FROM intents
+            WHERE agent || '' = :agent AND release || '' = :release AND is_write = 1 AND {kind} GROUP BY 1"""
+        for kind in (OPEN, NOT_APPLIED, f"outcome || '' = 'SUCCEEDED' AND {_IN_UNDOING}")
+    )
+    sql = f"""SELECT tool, CAST(sum(writes) AS BIGINT) FROM (
+        SELECT tool, count(*) AS writes FROM intents
+        WHERE release = :release AND agent BETWEEN :agent AND :agent AND is_write > 0 GROUP BY 1
+        {less}) AS parts GROUP BY 1 HAVING sum(writes) > 0 ORDER BY 1"""
     return dict(tx.rows(sql, release=release))
 
 

@@ -1,6 +1,11 @@
 """Effects that may stand, each beside its latest compensation and its open item."""
 
+from collections import Counter
+
+from backstay.core.calls import Outcome
 from backstay.core.undoing import HOLD_PREFIX, Position, Selection
+from backstay.store.stored import standing_by_tool
+from backstay.store.swaps import OPEN
 from backstay.store.transaction import Transaction, as_records
 
 _EFFECTS = """SELECT id, release, tool, outcome, compensated_by FROM intents
@@ -13,6 +18,10 @@ _ERASED = """CASE WHEN 0 < (
     SELECT count(*) FROM events v WHERE v.agent = :agent AND v.subject = e.id AND v.kind = 'erased'
 ) THEN 1 ELSE 0 END"""
 _FACTS = "e.release, e.tool, e.outcome, CASE WHEN e.compensated_by IS NULL THEN 0 ELSE 1 END, c.outcome, o.status"
+_TOUCHED = f"""SELECT id FROM intents WHERE agent || '' = :agent AND {OPEN}
+    UNION SELECT coalesce(compensates, id) FROM intents
+        WHERE agent || '' = :agent AND (compensates IS NOT NULL OR compensated_by IS NOT NULL)
+    UNION SELECT effect FROM open_items WHERE agent = :agent"""
 
 
 def _positions(conditions: str) -> str:
@@ -24,9 +33,19 @@ def counted(tx: Transaction, selection: Selection) -> list[Position]:
         return among(tx, selection.ids)
     # Most ledgers have no erasure, which saves a look-up for each effect.
     any_erased = tx.rows("SELECT 1 FROM events WHERE agent = :agent AND subject = '' AND kind = 'erasure' LIMIT 1")
+    # Without one, only effects that are open, or that someone has begun to undo, need looking at one by one.
+    which = "release = :release" if any_erased else f"release || '' = :release AND id IN ({_TOUCHED})"
     sql = f"""SELECT {_FACTS}, {_ERASED if any_erased else 0}, count(*), '', NULL
-        FROM ({_EFFECTS} AND release = :release) e {_JOINS} GROUP BY 1, 2, 3, 4, 5, 6, 7"""
-    return tx.all(Position, sql, release=selection.release)
+        FROM ({_EFFECTS} AND {which}) e {_JOINS} GROUP BY 1, 2, 3, 4, 5, 6, 7"""
+    found = tx.all(Position, sql, release=selection.release)
+    rest = Counter({} if any_erased else standing_by_tool(tx, selection.release))
+    for position in found:
+        if position.outcome == Outcome.SUCCEEDED and not position.undone:
+            rest[position.tool] -= position.count
+    return found + [
+        Position(selection.release, tool, Outcome.SUCCEEDED, False, None, None, False, count)
+        for tool, count in (+rest).items()
+    ]
 
 
 def among(tx: Transaction, ids: tuple[str, ...]) -> list[Position]:
