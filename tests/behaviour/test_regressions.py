@@ -191,7 +191,7 @@ def test_an_idempotency_key_that_another_run_has_spent_is_not_inherited(project,
         plan = first.plan("launch", cases("c-1")) if planned_early else None
         assert failure(second, "launch", cases("c-1")).outcome == "FAILED"
 
-        assert (plan or first.plan("launch", cases("c-1"))).dispatch().outcome == "SUCCEEDED"
+        assert (plan.dispatch().receipt if plan else first.call("launch", cases("c-1"))) == {"job": "job-2"}
 
 
 @ONE_STORE
