@@ -66,7 +66,7 @@ def find_owed(context: Context, tool: str, digest: str, tenant: str | None, run:
         holder = intents.by_hold(tx, fingerprint_of(tenant, tool, digest))
         rows = [
             row
-            for row in owed.equal_to(tx, storable(tool), storable(digest), tx.now - OWED_SECONDS)
+            for row in owed.equal_to(tx, storable(tool), storable(digest), OWED_SECONDS)
             if row.tenant == tenant and (row.run == run if run else (row.run or "").startswith(SESSION_PREFIX))
         ]
         if success := next((row for row in rows if row.outcome == Outcome.SUCCEEDED), None):

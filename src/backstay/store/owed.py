@@ -7,15 +7,15 @@ _MAYBE_OWED = "(was_unknown = 1 OR heard = 0 OR approval IS NOT NULL)"
 """Spelt as in the index, or SQLite won't use it."""
 
 
-def equal_to(tx: Transaction, tool: str, digest: str, since: float) -> list[IntentRow]:
-    """Those that succeeded unheard after `since`, and those that wait for an approval or to be sent with one."""
-    # The concatenation keeps the planner off the index of open intents.
+def equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[IntentRow]:
+    """Those that succeeded unheard within `seconds`, and those that wait for an approval or to be sent with one."""
+    # The concatenations keep the planner off the primary key, which reads the whole ledger, and off the open intents.
     sql = f"""SELECT {columns(IntentRow)} FROM intents
-        WHERE agent = :agent AND digest = :digest AND {_MAYBE_OWED} AND tool = :tool AND is_write = 1 AND (
+        WHERE agent || '' = :agent AND digest = :digest AND {_MAYBE_OWED} AND tool = :tool AND is_write = 1 AND (
             outcome || '' IN ('AWAITING_APPROVAL', 'AUTHORIZED')
-            OR outcome = 'SUCCEEDED' AND created_at > :since AND compensates IS NULL AND compensated_by IS NULL
-                AND coalesce(heard, 1 - was_unknown) = 0)"""
-    return sorted(tx.all(IntentRow, sql, tool=tool, digest=digest, since=since), key=lambda row: row.id)
+            OR outcome = 'SUCCEEDED' AND created_at > {{now}} - :seconds AND compensates IS NULL
+                AND compensated_by IS NULL AND coalesce(heard, 1 - was_unknown) = 0)"""
+    return sorted(tx.all(IntentRow, sql, tool=tool, digest=digest, seconds=seconds), key=lambda row: row.id)
 
 
 def set_heard(tx: Transaction, intent_id: str, heard: bool) -> None:
