@@ -1,6 +1,7 @@
 """An MCP server whose tools are in `tools.json`, one a page. It keeps every line that it gets in `received`.
 
-A call's `then` says what it does: `error`, `hang`, `die`, or `wait` until the file `go` exists.
+A call's `then` says what it does: `error`, `hang`, `die`, or `wait` until the file `go` exists. With `task`, it
+answers with a handle first.
 """
 
 import json
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 printing = threading.Lock()
+tasks = {}
 
 
 def send(**message):
@@ -21,6 +23,10 @@ def send(**message):
 def call(request, number):
     args = request["params"].get("arguments", {})
     then = args.get("then")
+    is_stateless = "io.modelcontextprotocol/protocolVersion" in request["params"].get("_meta", {})
+    if args.get("task"):
+        handle = tasks[str(number)] = {"taskId": str(number), "status": "working"}
+        send(id=request["id"], result=handle | {"resultType": "task"} if is_stateless else {"task": handle})
     if then == "die":
         os._exit(7)
     while then == "hang" or (then == "wait" and not Path("go").exists()):
@@ -28,7 +34,11 @@ def call(request, number):
     if token := request["params"].get("_meta", {}).get("progressToken"):
         send(method="notifications/progress", params={"progressToken": token, "progress": 1})
     content = [{"type": "text", "text": "no such note" if then == "error" else f"note {number}"}]
-    send(id=request["id"], result={"content": content, "structuredContent": args, "isError": then == "error"})
+    result = {"content": content, "structuredContent": args, "isError": then == "error"}
+    if args.get("task"):
+        tasks[str(number)] = handle | {"status": "completed", "result" if is_stateless else "kept": result}
+    else:
+        send(id=request["id"], result=result)
 
 
 print("starting up", flush=True)
@@ -48,6 +58,10 @@ for line in sys.stdin:
         case "tools/call":
             calls += 1
             threading.Thread(target=call, args=[request, calls], daemon=True).start()
+        case "tasks/get":
+            send(id=request["id"], result=tasks[request["params"]["taskId"]])
+        case "tasks/result":
+            send(id=request["id"], result=tasks[request["params"]["taskId"]]["kept"])
         case "environment":
             send(id=request["id"], result=dict(os.environ))
         case "echo":

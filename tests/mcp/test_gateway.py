@@ -1,7 +1,11 @@
 """The gateway on stdio, before a server that fails on cue."""
 
+import time
+
 import pytest
 
+from backstay.engine.gateway import find_owed
+from backstay.store.sqlite import SqliteConnection
 from tests.support.gateway import ship_tools, text
 from tests.support.project import wait_until
 
@@ -133,6 +137,56 @@ def test_a_cancellation_that_crosses_the_answer_causes_no_duplicate(notes):
     client.notify("notifications/cancelled", requestId=client.answer()["id"])
     assert client.call("add")["_meta"]["backstay/replayed"]
     assert text(client.call("add")) == "note 2"
+
+
+@one_store
+def test_a_client_that_gives_up_without_cancelling_and_asks_again_causes_no_duplicate(project, notes):
+    notes.ship()
+    client = notes.client()
+    client.begin("add", then="wait")
+    wait_until(notes.received)
+    for _ in range(2):
+        time.sleep(0.3)
+        client.begin("add", then="wait")
+        client.ask("echo", {})
+    project.write("go", "")
+    assert [client.answer()["result"]["content"][0]["text"] for _ in range(3)] == ["note 1"] * 3
+    assert text(client.call("add", then="wait")) == "note 2"
+
+
+@one_store
+@pytest.mark.parametrize("meta", [{}, {"io.modelcontextprotocol/protocolVersion": "2026-07-28"}])
+def test_a_write_that_becomes_a_task_ends_as_its_task_does(project, notes, meta):
+    notes.ship({"wipe": {"schema": notes.schema, "timeout": 0.3}}, on_error="failed")
+    client = notes.client()
+    client.call("add", meta, task=True, then="error")
+    wait_until(lambda: project.outcomes() == ["FAILED"])
+
+    handle = client.call("add", meta, task=True, then="wait")
+    assert handle.get("task", handle)["taskId"] == "2"
+    client.call("wipe", meta, task=True, then="wait")
+    wait_until(lambda: sorted(project.outcomes()) == ["FAILED", "SENDING", "UNKNOWN"])
+    project.write("go", "")
+    wait_until(lambda: sorted(project.outcomes()) == ["FAILED", "SUCCEEDED", "SUCCEEDED"])
+    receipts = [text(effect["receipt"]) for effect in project.effects("--outcome", "SUCCEEDED")]
+    assert sorted(receipts) == ["note 2", "note 3"]
+
+    repeat = client.call("add", meta, task=True, then="wait")
+    assert repeat.get("task", repeat)["taskId"] == "4"
+
+
+@one_store
+def test_the_look_before_each_write_does_not_read_the_whole_ledger(project, notes, monkeypatch):
+    notes.ship()
+    backend, query, plans = project.connect(worker=False).worker.backend, SqliteConnection.query, []
+
+    def explained(self, sql, params):
+        plans.extend(row[3] for row in query(self, f"EXPLAIN QUERY PLAN {sql}", params))
+        return query(self, sql, params)
+
+    monkeypatch.setattr(SqliteConnection, "query", explained)
+    backend.call(find_owed, "add", "a digest", None, None)
+    assert ["USING INDEX" in plan for plan in plans if "intents" in plan] == [True, True], plans
 
 
 def test_a_client_that_restarts_gets_the_answer_that_it_missed(project, notes):

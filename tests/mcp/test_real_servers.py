@@ -17,7 +17,8 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import ElicitResult
 
 from backstay.integrations.mcp import draft_from_server
-from tests.support.gateway import GATEWAY, HELLO, ship_draft, ship_tools, start
+from backstay.integrations.mcp.messages import CLIENT, VERSION
+from tests.support.gateway import GATEWAY, HELLO, ship_draft, ship_tools, start, text
 from tests.support.mcp_servers import filesystem_server, git_server
 from tests.support.project import wait_until
 
@@ -196,6 +197,42 @@ def test_the_example_in_the_docs(project, tmp_path):
 
     asyncio.run(use())
     assert ((project.root / "notes" / "a.txt").read_text(), project.outcomes()) == ("a", ["SUCCEEDED"])
+
+
+def test_each_stateless_client_has_its_own_run_and_its_own_view_of_the_tools(project, notes):
+    notes.ship(timeout=0.3)
+    url = on_http(project, "--", *notes.command)
+
+    def ask(client, method, **params):
+        meta = {VERSION: "2026-07-28", CLIENT: {"name": client, "version": "1"}}
+        body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params | {"_meta": meta}}
+        return httpx.post(url, json=body, timeout=30).json()["result"]
+
+    def add(client, **args):
+        return text(ask(client, "tools/call", name="add", arguments=args))
+
+    assert "UNKNOWN" in add("one", text="a", then="hang")
+    assert "reworded retry" in add("one", text="A")
+    assert "is UNKNOWN" in add("two", text="a", then="hang")
+    assert add("two", text="b") == "note 1"
+
+    for client in ("two", "three"):
+        ask(client, "tools/list")
+    notes.ship(description="")
+    assert ["STALE" in add(client, text="c") for client in ("two", "three")] == [True, True]
+
+
+def test_init_reaches_a_server_that_wants_a_credential(project, notes, tmp_path, monkeypatch):
+    notes.ship()
+    monkeypatch.setenv("BACKSTAY_MCP_TOKEN", "a-long-secret")
+    url = on_http(project, "--", *notes.command)
+    (folder := tmp_path / "second").mkdir()
+    init = [*GATEWAY[:-1], "init", "--mcp", url]
+    header = "Authorization: Bearer ${BACKSTAY_MCP_TOKEN}"
+
+    assert subprocess.run(init, cwd=folder, capture_output=True).returncode == 2
+    drafted = subprocess.run([*init, "--header", header], cwd=folder, capture_output=True, text=True, check=True)
+    assert f"--header '{header}' {url}" in drafted.stdout
 
 
 def test_only_local_clients_reach_the_http_gateway(project, notes, monkeypatch):

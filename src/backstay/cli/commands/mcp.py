@@ -1,15 +1,12 @@
 import asyncio
 import os
-import re
 from pathlib import Path
 
 import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
-from backstay.core.errors import InvalidInput, Refused, missing_extra
-
-_HEADER = re.compile(r"([!#-'*+.0-9A-Z^-z|~-]+):\s*([ -~]*)")
+from backstay.core.errors import Refused, missing_extra
 
 
 @click.command("mcp")
@@ -40,41 +37,30 @@ def command(
     if manifest:
         shell.manifest = (manifest / "backstay.yaml" if manifest.is_dir() else manifest).resolve()
         folder = shell.manifest.parent
-    upstream = Upstream.of(list(server), dict(map(_header, headers)), folder)
+    upstream = Upstream.of(list(server), headers, folder)
     if only_list:
         tools = fetch_tools(upstream).items()
         output.json({name: {"description": t.get("description"), "schema": t.get("inputSchema")} for name, t in tools})
         return
+    if port is not None:
+        try:
+            from backstay.integrations.mcp import web
+        except ModuleNotFoundError:
+            raise missing_extra("mcp", "`backstay mcp --port`") from None
     streams = stdio.take_standard_streams() if port is None else None
     with connect(shell.agent, url=shell.url, manifest=shell.manifest) as agent:
         active = agent.worker.backend.call(gateway_standing).active
         if active is None:
             raise Refused(
                 f"no release of {agent.name} is active",
-                hint="Run `backstay release create --reason TEXT`, then `backstay promote r1`.",
+                hint="`backstay init --ship` makes the manifest the first release.",
             )
         agent.worker.check(active)
         if streams:
             asyncio.run(stdio.serve_stdio(agent.worker, upstream, streams))
             return
-        try:
-            from backstay.integrations.mcp import web
-        except ModuleNotFoundError:
-            raise missing_extra("mcp", "backstay mcp --port") from None
         token = os.environ.get("BACKSTAY_MCP_TOKEN")
         with web.listen(host, port or 0, token) as listener:
             url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}{web.PATH}"
             shell.show({"url": url}, lambda _: output.line(f"Fencing {agent.name} at {url}"))
             asyncio.run(web.serve_http(agent.worker, upstream, listener, token))
-
-
-def _header(given: str) -> tuple[str, str]:
-    def expand(variable: re.Match[str]) -> str:
-        if not (value := os.environ.get(variable[1], "").strip()):
-            raise InvalidInput(f"--header names {variable[0]}, which is not set")
-        return value
-
-    match = _HEADER.fullmatch(re.sub(r"\$\{(\w+)\}", expand, given).strip())
-    if match is None:
-        raise InvalidInput("--header takes `NAME: VALUE`, in printable ASCII")
-    return match[1], match[2]

@@ -1,7 +1,6 @@
 """A session's tool calls: each one's run, whether it is a retry, the fence, and the answer."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -31,23 +30,28 @@ from backstay.runtime.worker import Worker
 RUN, TENANT, RELEASE = "backstay/run", "backstay/tenant", "backstay/release"
 
 _MOST_REENTRIES = 3
+_TOGETHER_SECONDS = 0.25
+"""Equal calls that arrive closer than this were made side by side, and neither waited for the other's answer."""
 _UNCHECKED = "the server's tools can't be checked"
 
 Identity = tuple[str, str, str | None, str | None]
 """What makes two calls equal: the tool, the digest of the arguments, the tenant and the run that is named."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     identity: Identity
     carrier: Carrier
     owed: Owed = field(default_factory=Owed)
     listing: "asyncio.Future[tuple[BaseException | None]] | None" = None
     met_drift: bool = False
+    asked_again: bool = False
+    """Its client made it again before it had the answer, so it has probably stopped waiting for this one."""
 
 
 class Calls:
-    def __init__(self, worker: Worker, link: Link, pins: Pins, seats: Seats) -> None:
+    def __init__(self, worker: Worker, link: Link, pins: Pins, seats: Seats, is_shared: bool) -> None:
+        self._is_shared = is_shared
         self._backend = worker.backend
         self._link = link
         self._pins = pins
@@ -55,7 +59,7 @@ class Calls:
         self._shown: dict[str, tuple[Stamp, Tool | None]] = {}
         self._carriers: dict[Identity, Carrier] = {}
         self._turns: dict[Identity, asyncio.Lock] = {}
-        self._waiting: Counter[Identity] = Counter()
+        self._waiting: dict[Identity, list[_Call]] = {}
         self._unrecorded: dict[str, bool] = {}
         self._recording = asyncio.Lock()
 
@@ -122,7 +126,13 @@ class Calls:
         if tool and tool.effect == "read":
             yield
             return
-        self._waiting[identity] += 1
+        waiting = self._waiting.setdefault(identity, [])
+        # Where clients share a session, each that still waits has a connection open, and is owed its own effect.
+        for earlier in () if self._is_shared else waiting:
+            request = earlier.carrier.request
+            if not request.done.done() and call.carrier.request.arrived_at - request.arrived_at > _TOGETHER_SECONDS:
+                earlier.asked_again = True
+        waiting.append(call)
         try:
             async with self._turns.setdefault(identity, asyncio.Lock()):
                 self._carriers[identity] = call.carrier
@@ -131,8 +141,8 @@ class Calls:
                 finally:
                     del self._carriers[identity]
         finally:
-            self._waiting[identity] -= 1
-            if not self._waiting[identity]:
+            waiting.remove(call)
+            if not waiting:
                 del self._waiting[identity], self._turns[identity]
 
     async def _decide(self, call: _Call) -> Result:
@@ -273,6 +283,7 @@ class Calls:
             heard = request.reply(wording.recorded(result, "outputSchema" in listed, is_keyless))
         if result.intent_id and carrier.tool and carrier.tool.effect == "write":
             request.effect = result.intent_id
+            heard = (heard or carrier.handle_heard) and not call.asked_again
             # The ledger takes an answer as heard, unless it was once unknown.
             if not heard or result.replayed or call.owed.contested or carrier.attempts > 1:
                 self.note_heard(result.intent_id, heard)

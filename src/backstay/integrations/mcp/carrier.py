@@ -8,7 +8,7 @@ from typing import Any
 from backstay.core.errors import BackstayError, Failed, NotSent, Unclear
 from backstay.core.release import Tool
 from backstay.engine.current import current
-from backstay.integrations.mcp import wording
+from backstay.integrations.mcp import jobs, wording
 from backstay.integrations.mcp.link import Exchange, Link, Lost, NeverLeft
 from backstay.integrations.mcp.messages import (
     ENVELOPE_ERRORS,
@@ -43,10 +43,13 @@ class Carrier(AsyncInvoker):
         self.before_sending: Callable[[], Awaitable[None]] | None = None
         self.objection_to_going_on: Callable[[str, str], Awaitable[str | None]] | None = None
         self.answer: Message | None = None
+        self.handle_heard = False
+        """The client was given a task's handle, and gets the answer from the server itself."""
         self.attempts = 0
         self.may_block = may_block
         self._link = link
         self._exchange: Exchange | None = None
+        self._following: asyncio.Task[Message | Lost] | None = None
         self._release: str | None = None
         self._asked_state: Any = None
         self._continuation: asyncio.Future[Request] | None = None
@@ -77,6 +80,9 @@ class Carrier(AsyncInvoker):
         is_first = True
         while True:
             answer = await self._ask()
+            if effect and isinstance(answer, Message) and (task := jobs.task_id(answer)):
+                self.handle_heard = self.request.answer(answer)
+                is_first, answer = False, await self._follow(task)
             if effect is None or isinstance(answer, Lost) or not _is_question(answer):
                 self.answer = answer if isinstance(answer, Message) else None
                 return self._receipt(answer, is_first)
@@ -102,6 +108,12 @@ class Carrier(AsyncInvoker):
             raise asyncio.CancelledError("the client cancelled it")
         self._exchange = None
         return exchange.answer.result()
+
+    async def _follow(self, task: str) -> Message | Lost:
+        self._following = asyncio.create_task(jobs.follow(self._link, task, self.request.message.envelope))
+        answer = await asyncio.shield(self._following)
+        self._following = None
+        return answer
 
     async def _wait_for_input(self, question: Message) -> None:
         self._asked_state = question.result.get("requestState")
@@ -137,6 +149,9 @@ class Carrier(AsyncInvoker):
 
     async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
         ending = await super().invoke(function, is_async, timeout)
+        following, self._following = self._following, None
+        if following:
+            return ending._replace(still_running=_late_answer(following))
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             return ending
@@ -146,26 +161,29 @@ class Carrier(AsyncInvoker):
                 self._link.cancel(exchange)
             self._link.end_exchange(exchange, Lost("nobody waits for it"))
             return ending
-        return ending._replace(still_running=self._late_answer(exchange))
-
-    def _late_answer(self, exchange: Exchange) -> Future[Any]:
-        """Only a success counts: an error that follows a cancellation may mean no more than "cancelled"."""
-        late: Future[Any] = Future()
         never = Lost("no answer ever came")
         timer = asyncio.get_running_loop().call_later(_LATE_SECONDS, self._link.end_exchange, exchange, never)
+        exchange.answer.add_done_callback(lambda _: timer.cancel())
+        return ending._replace(still_running=_late_answer(exchange.answer))
 
-        def arrived(future: "asyncio.Future[Message | Lost]") -> None:
-            timer.cancel()
-            answer = future.result()
-            if isinstance(answer, Lost):
-                late.set_exception(ConnectionError(f"the call was given up, and {answer}"))
-            elif answer.error is not None or answer.result.get("isError") or _is_question(answer):
-                late.set_exception(ConnectionError(f"the call was given up, and then: {wording.error_text(answer)}"))
-            else:
-                late.set_result(answer.result)
 
-        exchange.answer.add_done_callback(arrived)
-        return late
+def _late_answer(coming: "asyncio.Future[Message | Lost]") -> Future[Any]:
+    """Only a success counts: an error that follows a cancellation may mean no more than "cancelled"."""
+    late: Future[Any] = Future()
+
+    def arrived(_: object) -> None:
+        answer = Lost("the gateway stopped") if coming.cancelled() else coming.result()
+        if isinstance(answer, Lost):
+            late.set_exception(ConnectionError(f"the call was given up, and {answer}"))
+        elif task := jobs.task_id(answer):
+            late.set_exception(ConnectionError(f"the call was given up, and the server then began its task {task}"))
+        elif answer.error is not None or answer.result.get("isError") or _is_question(answer):
+            late.set_exception(ConnectionError(f"the call was given up, and then: {wording.error_text(answer)}"))
+        else:
+            late.set_result(answer.result)
+
+    coming.add_done_callback(arrived)
+    return late
 
 
 def _is_question(answer: Message) -> bool:

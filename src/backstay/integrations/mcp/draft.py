@@ -3,7 +3,7 @@
 import asyncio
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from backstay.integrations.drafts import Draft, agent_name_for
 from backstay.integrations.mcp.link import Link, Lost, Outlet
 from backstay.integrations.mcp.messages import (
     CAPABILITIES,
+    CLIENT,
     METHOD_NOT_FOUND,
-    RESERVED,
     VERSION,
     Message,
     as_object,
@@ -32,7 +32,7 @@ _SECONDS_TO_START = 120.0
 _TIMEOUT = 300
 
 
-def draft_from_server(upstream: list[str] | str, root: Path, headers: Mapping[str, str] | None = None) -> Draft:
+def draft_from_server(upstream: list[str] | str, root: Path, headers: Sequence[str] = ()) -> Draft:
     """`upstream` is a command, which runs in `root`, or a URL. No tool is called."""
     server = Upstream.of(upstream, headers, root)
     tools: dict[str, Any] = {}
@@ -63,7 +63,8 @@ def draft_from_server(upstream: list[str] | str, root: Path, headers: Mapping[st
         notes.append("Without `on_error: failed`, a write's error is UNKNOWN, and holds the equal call until settled.")
     agent = agent_name_for(root)
     target = [server.target] if isinstance(server.target, str) else ["--", *server.target]
-    command = shlex.join(["backstay", "mcp", "--manifest", str(root.resolve()), *target])
+    options = [word for header in headers for word in ("--header", header)]
+    command = shlex.join(["backstay", "mcp", "--manifest", str(root.resolve()), *options, *target])
     manifest = {"agent": agent, "tools": tools, "limits": {"timeout": _TIMEOUT}}
     return Draft(manifest, files, reads, unfenced, notes, [command])
 
@@ -104,4 +105,4 @@ async def _greet(link: Link) -> dict[str, Any]:
     if (await link.ask("initialize", hello, _SECONDS_TO_START)).error is None:
         link.post(Message.of(method="notifications/initialized"))
         return {}
-    return {VERSION: _STATELESS_VERSION, CAPABILITIES: {}, f"{RESERVED}clientInfo": client}
+    return {VERSION: _STATELESS_VERSION, CAPABILITIES: {}, CLIENT: client}

@@ -6,7 +6,9 @@ from typing import Any
 
 from backstay.integrations.mcp.messages import VERSION, Message, as_object
 
-_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"} | dict.fromkeys(
+    ("tasks/get", "tasks/update", "tasks/cancel"), "taskId"
+)
 
 
 def routing_headers(message: Message, schema: Any = None) -> Iterator[tuple[str, str]]:

@@ -26,6 +26,7 @@ ENVELOPE_ERRORS = (-32020, -32021, -32022)
 RESERVED = "io.modelcontextprotocol/"
 VERSION = f"{RESERVED}protocolVersion"
 CAPABILITIES = f"{RESERVED}clientCapabilities"
+CLIENT = f"{RESERVED}clientInfo"
 SUBSCRIPTION = f"{RESERVED}subscriptionId"
 TOOLS_CHANGED = "notifications/tools/list_changed"
 CANCELLED = "notifications/cancelled"
@@ -79,6 +80,12 @@ class Message:
     def is_stateless(self) -> bool:
         """From 2026-07-28 on there is no handshake, and each request names its protocol version."""
         return VERSION in self.meta
+
+    @property
+    def envelope(self) -> dict[str, Any]:
+        """The `_meta` with which a request of our own speaks as this one's client does."""
+        meta = self.meta
+        return {name: meta[name] for name in (VERSION, CAPABILITIES, CLIENT) if name in meta}
 
     def raw(self, name: str) -> Raw:
         return self._members[name]

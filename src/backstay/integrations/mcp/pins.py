@@ -13,7 +13,7 @@ from backstay.engine.drift import report_drift
 from backstay.engine.gateway import Standing, gateway_standing
 from backstay.engine.operations import Backend
 from backstay.integrations.mcp.link import Link
-from backstay.integrations.mcp.messages import RESERVED, Message
+from backstay.integrations.mcp.messages import Message
 from backstay.integrations.mcp.upstream import Definition, Listing, list_tools
 from backstay.runtime.invoking import ASYNC
 
@@ -45,11 +45,7 @@ class Pins:
 
     def follow(self, request: Message) -> None:
         """Our own requests speak the protocol version that the client does."""
-        self._envelope = {
-            name: value
-            for name, value in request.meta.items()
-            if name.startswith(RESERVED) and name.endswith(("protocolVersion", "clientCapabilities", "clientInfo"))
-        }
+        self._envelope = request.envelope
 
     def seconds_good_for(self) -> float:
         lifetime = self.listing.rest.get("ttlMs")

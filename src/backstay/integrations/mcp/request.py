@@ -1,6 +1,7 @@
 """A client's request, until it is answered or given up."""
 
 import asyncio
+import time
 from typing import Any
 
 from backstay.integrations.mcp.link import Outlet
@@ -12,6 +13,7 @@ class Request:
         loop = asyncio.get_running_loop()
         self.message = message
         self.outlet = outlet
+        self.arrived_at = time.monotonic()
         self.done: asyncio.Future[None] = loop.create_future()
         self.cancelled: asyncio.Future[Message | None] = loop.create_future()
         """With the client's notice, if it sent one."""

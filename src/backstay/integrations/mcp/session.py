@@ -36,14 +36,14 @@ _ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 
 
 class Session:
-    def __init__(self, worker: Worker, link: Link, outlet: Outlet) -> None:
-        """`outlet` takes what belongs to no request."""
+    def __init__(self, worker: Worker, link: Link, outlet: Outlet, is_shared: bool = False) -> None:
+        """`outlet` takes what belongs to no request. `is_shared` is for clients that can't be told apart."""
         self.link = link
         self._backend = worker.backend
         self._outlet = outlet
         self._pins = Pins(link, worker.backend)
         self._seats = Seats(worker)
-        self._calls = Calls(worker, link, self._pins, self._seats)
+        self._calls = Calls(worker, link, self._pins, self._seats, is_shared)
         self._tasks = Tasks()
         self.open: set[Request] = set()
         self._by_id: dict[Any, Request] = {}

@@ -1,6 +1,8 @@
 """The server behind the gateway: how to reach it, and what tools it has."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from backstay.integrations.mcp.process import ProcessLink
 Definition = dict[str, Any]
 """A tool as `tools/list` gives it."""
 
+_HEADER = re.compile(r"([!#-'*+.0-9A-Z^-z|~-]+):\s*([ -~]*)")
 _MOST_PAGES = 2000
 _SECONDS_A_PAGE = 30.0
 
@@ -25,16 +28,15 @@ class Upstream:
     cwd: Path | None = None
 
     @classmethod
-    def of(
-        cls, words: list[str] | str, headers: Mapping[str, str] | None = None, cwd: Path | None = None
-    ) -> "Upstream":
+    def of(cls, words: list[str] | str, headers: Sequence[str] = (), cwd: Path | None = None) -> "Upstream":
+        """Each header is `NAME: VALUE`, in which `${VARIABLE}` is expanded."""
         if not words:
             raise InvalidInput("no MCP server is named", hint="Give its URL, or `--` and the command that starts it.")
         if not isinstance(words, str) and len(words) == 1 and words[0].lower().startswith(("http://", "https://")):
             words = words[0]
         if headers and not isinstance(words, str):
             raise InvalidInput("--header is for a server at a URL", hint="A command inherits the environment instead.")
-        return cls(words, headers or {}, cwd)
+        return cls(words, dict(map(_header, headers)), cwd)
 
     async def connect(self) -> Link:
         link: Link
@@ -46,6 +48,18 @@ class Upstream:
             link = ProcessLink(self.target, self.cwd)
         await link.open()
         return link
+
+
+def _header(given: str) -> tuple[str, str]:
+    def expand(variable: re.Match[str]) -> str:
+        if not (value := os.environ.get(variable[1], "").strip()):
+            raise InvalidInput(f"--header names {variable[0]}, which is not set")
+        return value
+
+    match = _HEADER.fullmatch(re.sub(r"\$\{(\w+)\}", expand, given).strip())
+    if match is None:
+        raise InvalidInput("--header takes `NAME: VALUE`, in printable ASCII")
+    return match[1], match[2]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from backstay.core.errors import BackstayError, InvalidInput
-from backstay.core.values import MIB
+from backstay.core.intents import short_digest
+from backstay.core.values import MIB, encode
 from backstay.integrations.mcp import messages
 from backstay.integrations.mcp.batches import submit
 from backstay.integrations.mcp.headers import routing_headers
@@ -36,7 +37,8 @@ IDLE_SECONDS = 3600.0
 _SESSION_HEADER = "mcp-session-id"
 _MOST_QUEUED = 10_000
 _KEEP_ALIVE_SECONDS = 15.0
-_STATELESS = ""
+_STATELESS = "\n"
+"""Starts the key of a client that has no session, so that no header can name it."""
 _STATUS_OF = {messages.METHOD_NOT_FOUND: 404} | dict.fromkeys(messages.ENVELOPE_ERRORS, 400)
 
 
@@ -78,7 +80,7 @@ class _Client:
     """A session, and the responses on which the server's own messages can reach its client."""
 
     def __init__(self, worker: Worker, link: Link, is_shared: bool) -> None:
-        self.session = Session(worker, link, self._unasked)
+        self.session = Session(worker, link, self._unasked, is_shared)
         self.is_shared = is_shared
         self.standing: _Channel | None = None
         self.answering: list[_Channel] = []
@@ -104,7 +106,7 @@ class _Client:
 
 
 class Gateway:
-    """An ASGI application. Each session has a server connection of its own, and stateless requests share one."""
+    """An ASGI application. Each client has a server connection and a run of its own."""
 
     def __init__(self, worker: Worker, upstream: Upstream, token: str | None) -> None:
         self._worker = worker
@@ -163,15 +165,15 @@ class Gateway:
             # Many clients never end their session.
             for other, client in sorted(self._clients.items(), key=lambda item: item[1].used_at):
                 is_due = len(self._clients) >= MAX_SESSIONS or time.monotonic() - client.used_at > IDLE_SECONDS
-                if is_due and other != _STATELESS and not (client.standing or client.session.open):
+                if is_due and not (client.standing or client.session.open):
                     self._drop(other)
-            if session_id and len(self._clients) >= MAX_SESSIONS:
+            if len(self._clients) >= MAX_SESSIONS:
                 raise _Refusal(503, f"{MAX_SESSIONS} sessions are open; end one with DELETE")
             try:
                 link = await self._upstream.connect()
             except BackstayError as error:
                 raise _Refusal(502, error.message) from None
-            self._clients[session_id] = client = _Client(self._worker, link, session_id == _STATELESS)
+            self._clients[session_id] = client = _Client(self._worker, link, session_id.startswith(_STATELESS))
             link.ended.add_done_callback(lambda _: self._drop(session_id) if session_id in self._clients else None)
             return client
 
@@ -200,7 +202,7 @@ class Gateway:
         headers = {}
         if isinstance(sent, Message) and sent.is_request and sent.is_stateless:
             _check_routing(request, sent)
-            client = await self._open(_STATELESS)
+            client = await self._open(_stateless_client(request, sent))
             client.used_at = time.monotonic()
         elif isinstance(sent, Message) and sent.method == "initialize":
             headers[_SESSION_HEADER] = session_id = secrets.token_urlsafe(24)
@@ -271,6 +273,12 @@ async def _body(request: HttpRequest) -> bytes:
         if len(body) > MAX_MESSAGE_BYTES:
             raise too_large
     return bytes(body)
+
+
+def _stateless_client(request: HttpRequest, message: Message) -> str:
+    """Not its port, since a client that times out asks again on a new connection."""
+    address = request.client.host if request.client else None
+    return _STATELESS + short_digest(encode([address, message.meta.get(messages.CLIENT)]))
 
 
 def _check_routing(request: HttpRequest, message: Message) -> None:
