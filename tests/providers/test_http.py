@@ -177,7 +177,7 @@ def test_a_reconciler_may_not_write(project, api):
 
 def test_a_client_that_could_send_unseen_is_refused(api):
     class Retrying(httpx.HTTPTransport):
-        pass
+        __module__ = "httpx_retries.transport"
 
     with pytest.raises(InvalidInput, match="twice unseen"):
         http.Client(transport=Retrying())

@@ -230,7 +230,7 @@ async def _aarrived(response: httpx.Response) -> None:
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
     for transport in (given.get("transport"), *(given.get("mounts") or {}).values()):
-        if transport is not None and not type(transport).__module__.startswith("httpx"):
+        if transport is not None and type(transport).__module__.partition(".")[0] != "httpx":
             raise InvalidInput(
                 f"{type(transport).__name__} is not one of httpx's transports, so it could send a request twice unseen",
                 hint="Leave it out. `limits.retries` retries what is safe to retry, through the fence.",
