@@ -5,12 +5,14 @@ import json
 from tests.support.project import CASES, schema
 
 
-def test_the_same_content_is_the_same_release_and_a_checkout_gives_it_again(project, tmp_path):
+def test_the_same_content_is_the_same_release_and_a_checkout_gives_it_again(project, tmp_path, store_kind):
     first = project.ship()
     project.create("Another prompt.")
     (project.root / "cluster.py").unlink()
 
-    project.cli("release", "checkout", first, tmp_path / "again")
+    said = project.cli("release", "checkout", first, tmp_path / "again").stdout
+    # A database's URL may hold a password.
+    assert (project.database_url in said) == (store_kind == "sqlite")
     again = project.json("release", "create", tmp_path / "again", "--reason", "the old one")
 
     assert (again["id"], again["created"]) == ("r1", False)

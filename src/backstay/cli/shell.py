@@ -17,7 +17,7 @@ from backstay.core.errors import BackstayError, InvalidInput
 from backstay.engine.io import P, T
 from backstay.engine.operations import Backend, Operation
 from backstay.manifest.locate import agent_name, find_manifest
-from backstay.store import Store, open_store
+from backstay.store import Store, is_postgres, open_store, sqlite_path
 
 _INTERRUPTED = 130
 
@@ -37,6 +37,11 @@ class Shell:
     @cached_property
     def url(self) -> str:
         return store_url(self.manifest)
+
+    @property
+    def store_file(self) -> str | None:
+        """The store's path from any folder, if it is a file. Any other address may hold a password."""
+        return None if is_server(self.url) or is_postgres(self.url) else str(sqlite_path(self.url))
 
     @cached_property
     def agent(self) -> str:

@@ -28,14 +28,9 @@ def command(shell: Shell, words: tuple[str, ...], grace: float, restarts: int | 
 
     supervised = Command(words, shell.manifest.parent if shell.manifest else Path.cwd(), Path.cwd())
     link = Link(shell.backend, supervised, worker_name(), lease_seconds(), canary, _say)
-    status = Supervisor(link, supervised, Settings(_from_any_folder(shell.url), grace, restarts), _say).run()
+    status = Supervisor(link, supervised, Settings(shell.store_file or shell.url, grace, restarts), _say).run()
     shell.show({"exit_status": status}, lambda _: None)
     sys.exit(status)
-
-
-def _from_any_folder(url: str) -> str:
-    is_file = "://" not in url or url.startswith("sqlite:///")
-    return str(Path(url.removeprefix("sqlite:///")).expanduser().absolute()) if is_file else url
 
 
 def _say(text: str) -> None:

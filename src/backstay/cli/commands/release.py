@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 
 import click
@@ -180,9 +181,9 @@ def checkout(shell: Shell, release: str, directory: Path) -> None:
 
     found = shell.call(get_release, release)
     checkout(shell.call(get_bundle, release), directory)
+    file = shell.store_file
+    needs = f"BACKSTAY_URL={shlex.quote(file)}" if file else "the same BACKSTAY_URL as this command"
     shell.show(
-        {"id": found.id, "digest": found.digest, "directory": str(directory.absolute())},
-        lambda _: output.line(
-            f"{found.id} is in {directory}. A worker started there needs BACKSTAY_URL to find this store."
-        ),
+        {"id": found.id, "digest": found.digest, "directory": str(directory.absolute()), "store_file": file},
+        lambda _: output.line(f"{found.id} is in {directory}. A worker started there needs {needs}"),
     )
