@@ -47,7 +47,10 @@ class Adoption(Record, frozen=True):
     unprobed: dict[str, str]
     """Probes that could not be recorded, and why."""
     notes: list[str]
+    edits: dict[str, list[str]]
     change: list[str]
+    is_ready: bool
+    """No file of the release waits for an edit."""
     promotion: Promotion | None = None
 
 
@@ -55,7 +58,8 @@ def check_is_new(root: Path) -> None:
     if (root / MANIFEST_NAME).exists():
         raise Refused(
             f"there is a {MANIFEST_NAME} here already",
-            hint="Edit it and run `backstay release create --reason TEXT`, or remove it to start again.",
+            hint="`backstay init --ship` makes it the first release, and `backstay release create --reason TEXT` a "
+            "later one. Remove it to start again.",
         )
 
 
@@ -83,10 +87,18 @@ def write_draft(draft: Draft, root: Path, name: str | None, reads: Collection[st
         tools={tool: entry.effect for tool, entry in bundle.spec.tools.items()},
         proposed_reads=[tool for tool in draft.proposed_reads if tool not in reads],
         unfenced=draft.unfenced,
-        unprobed={probe.name: probe.problems[0] for probe in probes if probe.problems},
+        unprobed={probe.name: _with_way_out(probe.problems[0]) for probe in probes if probe.problems},
         notes=draft.notes,
+        edits=draft.edits,
         change=draft.change,
+        is_ready=not draft.edits.keys() & {MANIFEST_NAME, *bundle.spec.stored_files()},
     )
+
+
+def _with_way_out(problem: str) -> str:
+    if "only its framework can give" not in problem:
+        return problem
+    return f"{problem}. To probe it only that far, give it `expect: {{calls: [{{tool: TOOL, outcome: UNKNOWN}}]}}`"
 
 
 def ship_first_release(backend: Backend, root: Path) -> Promotion:
@@ -97,7 +109,7 @@ def ship_first_release(backend: Backend, root: Path) -> Promotion:
             f"{found.agent} has an active release already, so the draft was not shipped",
             hint="Run `backstay release create --reason TEXT`, and promote it through the gates.",
         )
-    if found.policy == DEFAULT_POLICY_ID:
+    if found.policy == DEFAULT_POLICY_ID and (root / POLICY_NAME).exists():
         backend.call(set_policy, read_policy(root / POLICY_NAME), ADOPTION_REASON)
     release = backend.call(create_release, build_bundle(root / MANIFEST_NAME), ADOPTION_REASON).id
     probes = root / PROBES_NAME

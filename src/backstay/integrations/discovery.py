@@ -1,6 +1,7 @@
 """Drafting a manifest from an agent that is already written."""
 
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -11,17 +12,21 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.errors import BackstayError, InvalidInput
-from backstay.integrations.drafts import Draft
+from backstay.core.errors import BackstayError, InvalidInput, missing_extra
+from backstay.integrations.drafts import Draft, agent_name_for
 from backstay.integrations.surveys import Found, FoundTool, survey
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.frameworks import behind, code_of
 from backstay.manifest.functions import as_function, describe_error
+from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
 from backstay.manifest.modules import import_roots
 from backstay.manifest.signatures import IMPORT_TIMEOUT
 
 _REFERENCE = re.compile(r"(?P<module>[\w./-]+?)(?:\.py)?(?::(?P<name>[\w.]+))?")
+_EXTRA_OF = {"pydantic_ai": "pydantic-ai", "agents": "openai-agents"} | dict.fromkeys(
+    ("langchain", "langchain_core", "langgraph"), "langchain"
+)
 _READ_VERBS = ("get", "list", "search", "find", "read", "fetch", "lookup", "look", "query", "describe", "show")
 
 
@@ -57,6 +62,10 @@ def _draft(reference: str, root: Path) -> Draft:
         module = import_module(module_name)
     except (Exception, SystemExit) as error:
         hint = f"Run this in the agent's folder, with the environment that it needs. {_GUARD}"
+        if isinstance(error, BackstayError):
+            raise
+        if isinstance(error, ModuleNotFoundError) and (extra := _EXTRA_OF.get(error.name or "")):
+            raise missing_extra(extra, f"{module_name} imports {error.name}, which") from None
         raise InvalidInput(f"importing {module_name} raised {describe_error(error)}", hint=hint) from None
     agent: Any = module
     for step in filter(None, (parts["name"] or "").split(".")):
@@ -67,7 +76,7 @@ def _draft(reference: str, root: Path) -> Draft:
     if not found.tools:
         raise InvalidInput(
             f"{reference} has no tool that Backstay can fence",
-            hint="Name an agent, a compiled graph, a list of functions or a module of them.",
+            hint="Name an agent, a list of functions, a module of them, or a graph that runs its tools in a ToolNode.",
         )
     return _written(found, root, module, (parts["name"] or "agent").rpartition(".")[2])
 
@@ -84,10 +93,8 @@ def _written(found: Found, root: Path, module: Any, variable: str) -> Draft:
             entry["schema"] = path
         if "python" not in entry:
             notes.append(f"{tool.name} is no function at the top of a module, so only its schema is pinned.")
-    if found.model is None:
-        notes.append("No model was found: set model.id in backstay.yaml to the one that you call.")
     manifest: dict[str, Any] = {
-        "agent": re.sub(r"[^A-Za-z0-9_.-]+", "-", root.name).strip("-.")[:128] or "agent",
+        "agent": agent_name_for(root),
         "model": {"id": found.model or "unknown", **({"fallbacks": found.fallbacks} if found.fallbacks else {})},
         "sampling": found.sampling,
         "prompts": {name: f"prompts/{name}.md" for name in found.prompts},
@@ -95,13 +102,25 @@ def _written(found: Found, root: Path, module: Any, variable: str) -> Draft:
     }
     options = f"unfenced={sorted(found.unfenced)}" if found.unfenced else ""
     words = {"agent": variable, "options": options, "more": options and f", {options}", "tool": found.tools[0].name}
+    lines, edits = [line.format_map(words) for line in found.change], {}
+    source = Path(os.path.relpath(module.__file__ or module.__name__, root)).as_posix()
+    if found.is_fenced is None:
+        notes.append(f"A release holds {source}, so an edit there takes a new release before a worker will start.")
+    elif not found.is_fenced:
+        edits[source] = lines
+    if found.model is None and found.is_fenced is None:
+        notes.append(f"No model was found: set model.id in {MANIFEST_NAME} to the one that you call.")
+    elif found.model is None:
+        # The agent would be served a model called "unknown".
+        edits[MANIFEST_NAME] = ["model: {id: PROVIDER/MODEL}  # the one that the agent calls, which was not found"]
     return Draft(
         manifest={key: value for key, value in manifest.items() if value},
         files=files,
         proposed_reads=[tool.name for tool in found.tools if tool.read_only or _reads_by_name(tool.name)],
         unfenced=found.unfenced,
         notes=notes,
-        change=[line.format_map(words) for line in found.change],
+        edits=edits,
+        change=lines if found.is_fenced is None else [],
     )
 
 
@@ -142,8 +161,6 @@ def _reference(tool: FoundTool, module: Any) -> str | None:
 
 
 if __name__ == "__main__":
-    import os
-
     _root, _answer = Path.cwd(), Path(sys.argv[2])
     _wanted = sys.argv[1]
     del sys.argv[1:]

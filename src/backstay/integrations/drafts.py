@@ -18,7 +18,9 @@ class Draft(Record, frozen=True):
     """Tools that can't be fenced, and why."""
     notes: list[str] = []
     change: list[str] = []
-    """The lines to add to the agent, or the command to run it with."""
+    """How to make the first call, once there is a release."""
+    edits: dict[str, list[str]] = {}
+    """The lines that the user has yet to change, by file. A release that held such a file would be outdated at once."""
 
 
 def agent_name_for(root: Path) -> str:

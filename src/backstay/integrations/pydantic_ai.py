@@ -124,7 +124,7 @@ class _Invocation(Backstay):
     ) -> ModelRequestContext:
         parameters = request_context.model_request_parameters
         external = [tool.name for tool in parameters.function_tools if tool.kind == "external"]
-        serving.refuse_unfenced([*external, *(tool.kind for tool in parameters.native_tools)], self.unfenced)
+        serving.refuse_unfenced([*external, *hosted_names(parameters.native_tools)], self.unfenced)
         self.mark = await self.chat.step(ASYNC, partial(_last_step, request_context.messages))
         release = self.chat.release
         tools = ctx.tool_manager.tools if ctx.tool_manager else None
@@ -278,6 +278,11 @@ def model_name(model: Model) -> tuple[str, str]:
     """Its provider and its name. Those of the first model, for a `FallbackModel`."""
     first = getattr(model, "models", [model])[0]
     return first.system, first.model_name
+
+
+def hosted_names(tools: Sequence[Any]) -> list[str]:
+    """Every agent has tool search, which only finds functions that are then fenced."""
+    return [tool.kind for tool in tools if getattr(tool, "kind", "tool_search") != "tool_search"]
 
 
 def function_of(tool: Any) -> Callable[..., Any] | None:

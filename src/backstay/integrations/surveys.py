@@ -25,6 +25,8 @@ class FoundTool(NamedTuple):
 class Found:
     change: list[str]
     """Templates, of `agent`, `tool`, `options`, and `more` for options after another argument."""
+    is_fenced: bool | None = None
+    """Whether those lines are in. None for plain functions, which any module may call."""
     tools: list[FoundTool] = field(default_factory=list)
     model: str | None = None
     fallbacks: list[str] = field(default_factory=list)
@@ -86,8 +88,8 @@ def _reads_only(hints: Any) -> bool:
 
 
 def _langgraph(graph: Any, module: ModuleType) -> Found:
-    from backstay.integrations.langchain.graphs import tool_nodes
-    from backstay.integrations.langchain.models import hosted_name, model_name
+    from backstay.integrations.langchain.graphs import is_fenced, tool_nodes
+    from backstay.integrations.langchain.models import Served, hosted_name, model_name
     from backstay.integrations.langchain.tools import schema_of
 
     tools = {name: tool for node in tool_nodes(graph) for name, tool in node.tools_by_name.items()}
@@ -102,7 +104,10 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
         bound = next((value for value in values if is_a(getattr(value, "bound", None), "BaseChatModel")), None)
         model = bound.bound if bound else next((value for value in values if is_a(value, "BaseChatModel")), None)
         system, offered = None, bound.kwargs.get("tools", ()) if bound else ()
+        if served := next((value for value in values if isinstance(value, Served)), None):
+            model, offered = served.model, served.tools
     found = Found([f"from backstay.integrations.langchain import {imported}, fence", line, "{agent} = fence({agent})"])
+    found.is_fenced = is_fenced(graph)
     found.tools = [
         FoundTool(name, behind(tool), schema_of(tool), tool.description, _reads_only(tool.metadata))
         for name, tool in tools.items()
@@ -119,12 +124,15 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
 
 
 def _pydantic_ai(agent: Any) -> Found:
-    from backstay.integrations.pydantic_ai import model_name
+    from backstay.integrations.pydantic_ai import Backstay, hosted_names, model_name
 
     found = Found(
         ["from backstay.integrations.pydantic_ai import Backstay", "Agent(..., capabilities=[Backstay({options})])"]
     )
     agent = getattr(agent, "wrapped", agent)
+    capabilities: list[Any] = []
+    agent.root_capability.apply(capabilities.append)
+    found.is_fenced = any(isinstance(each, Backstay) for each in capabilities)
     if isinstance(agent.model, str):
         found.model = agent.model.replace(":", "/", 1)
     elif agent.model is not None:
@@ -135,7 +143,7 @@ def _pydantic_ai(agent: Any) -> Found:
     texts = [*agent._system_prompts, *(each.instruction for each in agent._instructions if each.name is None)]
     if static := [text for text in texts if isinstance(text, str)]:
         found.prompts["system"] = "\n\n".join(static)
-    found.unfenced = {tool.kind: _HOSTED for tool in agent._cap_native_tools if hasattr(tool, "kind")}
+    found.unfenced = dict.fromkeys(hosted_names(agent._cap_native_tools), _HOSTED)
     for toolset in agent.toolsets:
         _add_toolset(found, toolset, "")
     return found
@@ -165,8 +173,10 @@ def _openai_agents(lead: Any) -> Found:
     from agents._run_state_agent_identity import _iter_agent_graph
 
     from backstay.integrations.openai_agents.invocation import hosted_name, model_name, prompt_name
+    from backstay.integrations.openai_agents.runner import is_fenced
 
     found = Found(["from backstay.integrations.openai_agents import fence", "{agent} = fence({agent}{more})"])
+    found.is_fenced = is_fenced(lead)
     found.model = _model_id(*model_name(lead.model))
     found.sampling = _sampling(lambda name: getattr(lead.model_settings, name, None))
     tools = {}

@@ -19,10 +19,27 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?---
 _HINT = "Keep secrets in the environment, and give only their names, under a tool's credentials."
 
 
+MODEL_KEYS = tuple(
+    f"{provider}_API_KEY"
+    for provider in (
+        "ANTHROPIC",
+        "AZURE_OPENAI",
+        "DEEPSEEK",
+        "GOOGLE",
+        "GROQ",
+        "MISTRAL",
+        "OPENAI",
+        "OPENROUTER",
+        "XAI",
+    )
+)
+"""No tool declares these, yet a module that builds its agent as it is imported raises without one."""
+
+
 def environment_for_imports(credentials: Iterable[str], scratch: Path) -> dict[str, str]:
     """A module may read its key, or connect, as it is imported. Neither needs the real thing for a mere look."""
     inherited = {name: value for name, value in os.environ.items() if name not in ("BACKSTAY_URL", "BACKSTAY_TOKEN")}
-    placeholders = {name: PLACEHOLDER for name in credentials if not inherited.get(name)}
+    placeholders = {name: PLACEHOLDER for name in (*credentials, *MODEL_KEYS) if not inherited.get(name)}
     return inherited | placeholders | {"BACKSTAY_EVAL_STORE": str(scratch / "backstay.db")}
 
 

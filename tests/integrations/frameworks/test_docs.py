@@ -71,7 +71,7 @@ def test_the_example_runs_on_its_draft_and_is_served_the_release(page, project, 
     assert draft.manifest["model"] == {"id": "openai/gpt-4.1-2025-04-14"}
     assert draft.manifest["tools"] == {"refund": {"python": "agent:refund"}}
     assert draft.files == {"prompts/system.md": "You handle refunds."}
-    assert draft.change[0] in example
+    assert (draft.edits, draft.unfenced) == ({}, {})
     newer = {"agent": AGENT, "model": {"id": "openai/gpt-4o-2024-11-20"}, "sampling": {"temperature": 0.25}}
     project.write("backstay.yaml", draft.manifest | newer)
     project.write("prompts/system.md", "You handle refunds politely.")
@@ -103,6 +103,48 @@ def test_a_missing_extra_gives_the_install_command(module, package, extra, monke
 
     with pytest.raises(InvalidInput, match=re.escape(f'pip install ".[{extra}]"')):
         import_module(f"backstay.integrations.{module}")
+
+
+def test_init_names_the_extra_that_an_agent_needs(project):
+    project.write("app.py", "import sys\nsys.modules['agents'] = None\nimport agents")
+
+    with pytest.raises(InvalidInput, match=re.escape('pip install ".[openai-agents]"')):
+        draft_from_agent("app:agent", project.root)
+
+
+def test_an_agent_that_lacks_the_lines_is_shipped_once_it_has_them_and_with_no_key(project, requests, monkeypatch):
+    example = re.search(r"```python\n(.*?)```", (DOCS / "pydantic-ai.md").read_text(), re.DOTALL)[1]
+    project.write("agent.py", re.sub(r".*# \d\n", "", example))
+
+    said = project.cli("init", "--from", "agent:agent", "--ship", "--agent", AGENT, status=1).stdout
+
+    assert "in agent.py, before it is released:\n  from backstay.integrations.pydantic_ai import Backstay" in said
+    assert project.json("release", "list") == []
+    project.write("agent.py", example)
+    with monkeypatch.context() as laptop:
+        laptop.delenv("OPENAI_API_KEY")
+        checks = project.json(*said.partition("Next:\n")[2].split()[1:])["checks"]
+    assert [check["name"] for check in checks if check["status"] == "waived"] == ["eval"]
+    subprocess.run([sys.executable, "agent.py"], cwd=project.root, check=True)
+    assert project.outcomes() == ["SUCCEEDED"]
+
+
+def test_the_model_of_a_graph_is_found_inside_serve_and_a_release_waits_for_one_that_is_not(project, requests):
+    graph = """
+        from langchain_openai import ChatOpenAI
+        from langgraph.graph import START, MessagesState, StateGraph
+        from langgraph.prebuilt import ToolNode
+        from backstay.integrations.langchain import fence, serve
+        def refund(order: str):
+            "Refund an order."
+        agent = fence(StateGraph(MessagesState).add_node(ToolNode([refund])).add_edge(START, "tools").compile())
+    """
+    project.write("bare.py", graph)
+    project.write("app.py", f"{graph}    model = serve(ChatOpenAI(model='gpt-4.1-2025-04-14'), [refund])")
+
+    assert list(draft_from_agent("bare:agent", project.root).edits) == ["backstay.yaml"]
+    draft = draft_from_agent("app:agent", project.root)
+    assert (draft.manifest["model"], draft.edits) == ({"id": "openai/gpt-4.1-2025-04-14"}, {})
 
 
 def test_a_module_of_functions_is_drafted_and_a_mistake_is_named(project):

@@ -45,6 +45,7 @@ def crash(project, chat, args, **options):
 
 
 @on("async")
+@pytest.mark.parametrize("store_kind", ["postgres"])
 def test_c1_a_crash_after_the_provider_applied_it_makes_one_job(chat, project, provider, ship, request):
     ship(reconcile="cluster:find")
     if chat.name == "langchain/graph":

@@ -12,6 +12,7 @@ from backstay.integrations.drafts import Draft
 from backstay.manifest.locate import MANIFEST_NAME
 
 if TYPE_CHECKING:
+    from backstay.control.promotion import Promotion
     from backstay.integrations.adoption import Adoption
 
 _MOST_FILES_NAMED = 8
@@ -21,18 +22,20 @@ _MOST_FILES_NAMED = 8
 @click.argument("server", metavar="[-- COMMAND | URL]", nargs=-1)
 @click.option("--from", "reference", metavar="MODULE:AGENT", help="A live agent, or a module or list of functions.")
 @click.option("--mcp", is_flag=True, help="The MCP server that COMMAND starts, or that is at URL.")
+@click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For a URL. ${NAME} is expanded.")
 @click.option(
     "--openclaw", type=click.Path(path_type=Path), metavar="CONFIG", help="An OpenClaw config, or its folder."
 )
 @click.option("--read", "reads", metavar="TOOL", multiple=True, help="A tool that changes nothing. Others are writes.")
 @click.option("--observe", is_flag=True, help="Draft a policy that records what it would refuse, and sends anyway.")
-@click.option("--ship", is_flag=True, help="Also make it the first active release, waiving evidence that it lacks.")
+@click.option("--ship", is_flag=True, help="Make the draft the first active release, waiving evidence that it lacks.")
 @with_shell
 def command(
     shell: Shell,
     server: tuple[str, ...],
     reference: str | None,
     mcp: bool,
+    headers: tuple[str, ...],
     openclaw: Path | None,
     reads: tuple[str, ...],
     observe: bool,
@@ -41,27 +44,32 @@ def command(
     """Draft a manifest, a policy and probes that work as they stand. With no source, for a small example."""
     from backstay.integrations.adoption import check_is_new, ship_first_release, write_draft
 
-    if mcp != bool(server) or sum(map(bool, (reference, mcp, openclaw))) > 1:
+    if mcp != bool(server or headers) or sum(map(bool, (reference, mcp, openclaw))) > 1:
         raise InvalidInput("give one source", hint="--from MODULE:AGENT, --mcp -- COMMAND, or --openclaw CONFIG.")
     root = Path.cwd()
+    shell.manifest = root / MANIFEST_NAME
+    if ship and shell.manifest.exists() and not (reference or mcp or openclaw or reads or observe):
+        shell.show(ship_first_release(shell.backend, root), _render_promotion)
+        return
     check_is_new(root)
-    adoption = write_draft(_draft(root, reference, server, openclaw), root, shell.named_agent, reads, observe)
-    if ship:
-        shell.manifest = root / MANIFEST_NAME
+    draft = _draft(root, reference, server, headers, openclaw)
+    adoption = write_draft(draft, root, shell.named_agent, reads, observe)
+    if ship and adoption.is_ready:
         adoption = replace(adoption, promotion=ship_first_release(shell.backend, root))
-    shell.show(adoption, _render)
+    shell.show(adoption, _render, ok=adoption.is_ready or not ship)
 
 
-def _draft(root: Path, reference: str | None, server: tuple[str, ...], openclaw: Path | None) -> Draft:
+def _draft(
+    root: Path, reference: str | None, server: tuple[str, ...], headers: tuple[str, ...], openclaw: Path | None
+) -> Draft:
     if reference:
         from backstay.integrations.discovery import draft_from_agent
 
         return draft_from_agent(reference, root)
-    if server:
+    if server or headers:
         from backstay.integrations.mcp import draft_from_server
 
-        is_url = len(server) == 1 and server[0].startswith(("http://", "https://"))
-        return draft_from_server(server[0] if is_url else list(server), root)
+        return draft_from_server(list(server), root, headers)
     if openclaw:
         from backstay.integrations.openclaw import draft_from_config
 
@@ -88,19 +96,20 @@ def _render(done: "Adoption") -> None:
         output.line(note)
     output.line()
     if done.promotion:
-        output.checklist(done.promotion.checks)
-        output.line(f"{done.promotion.release} is active. Record an eval of it, and a rollback can return to it.")
+        _render_promotion(done.promotion)
         output.line()
-    output.line("Next:", "cyan")
-    steps = (
-        []
-        if done.promotion
-        else ["backstay policy set policy.yaml", 'backstay release create --reason "as it runs today"', _promote(done)]
-    )
-    for step in (*steps, *done.change):
-        for text in step.split("\n"):
-            output.line(f"  {text}", "cyan")
+    for file, lines in done.edits.items():
+        _steps(f"Change these lines in {file}{'' if done.is_ready else ', before it is released'}:", lines)
+    _steps("Next:", done.change if done.promotion else ["backstay init --ship", *done.change])
 
 
-def _promote(done: "Adoption") -> str:
-    return f'backstay promote r1 --waive eval{" --waive probe" * bool(done.unprobed)} --reason "no evals yet"'
+def _render_promotion(promotion: "Promotion") -> None:
+    output.checklist(promotion.checks)
+    output.line(f"{promotion.release} is active. Record an eval of it, and a rollback can return to it.")
+
+
+def _steps(heading: str, steps: list[str]) -> None:
+    if steps:
+        output.line(heading, "cyan")
+    for text in "\n".join(steps).splitlines():
+        output.line(f"  {text}", "cyan")

@@ -16,6 +16,7 @@ from backstay.core.release import Bundle
 from backstay.engine.apart import DEFAULT_TIMEOUT, Apart
 from backstay.evidence.contained.fake_api import Answer, FakeApi
 from backstay.evidence.contained.guard import Rules
+from backstay.manifest.secrets import MODEL_KEYS
 
 # All that is inherited: what it takes to start Python and find programs.
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "SYSTEMROOT", "PATHEXT")
@@ -107,7 +108,8 @@ class Contained:
         home, temporary, authority = self.scratch / "home", self.scratch / "tmp", self.scratch / "authority.pem"
         home.mkdir()
         temporary.mkdir()
-        credentials = self._bundle.spec.credential_names()
+        keys = (name for name in os.environ if name.endswith("_API_KEY"))
+        credentials = (*self._bundle.spec.credential_names(), *MODEL_KEYS, *keys)
         env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | self._base_urls()
         env |= {name: f"fake-{name.lower().replace('_', '-')}" for name in credentials} | self._given
         env |= dict.fromkeys(("HOME", "USERPROFILE"), str(home)) | dict.fromkeys(("TMPDIR", "TEMP"), str(temporary))

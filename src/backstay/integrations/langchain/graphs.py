@@ -41,6 +41,10 @@ def fence(graph: Graph, *, connection: Agent | None = None) -> Graph:
     return fenced
 
 
+def is_fenced(graph: object) -> bool:
+    return isinstance(graph, _Holding)
+
+
 def tool_nodes(graph: Any) -> Iterator[ToolNode]:
     for node in getattr(graph, "nodes", {}).values():
         if tools := _tool_node(node.bound):

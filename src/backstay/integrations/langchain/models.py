@@ -91,6 +91,13 @@ class Backstay(AgentMiddleware[Any, Any, Any]):
         return result
 
 
+class Served(RunnableLambda[Any, AIMessage]):
+    """It keeps what it was made of, for `backstay init` to find."""
+
+    model: BaseChatModel
+    tools: Sequence[Any]
+
+
 def serve(model: BaseChatModel, tools: Sequence[Any] = (), **options: Any) -> Runnable[Any, AIMessage]:
     """Stands for `model.bind_tools(tools)` in a graph of your own. It takes the options of `Backstay`."""
     if not isinstance(model, BaseChatModel):
@@ -121,7 +128,9 @@ def serve(model: BaseChatModel, tools: Sequence[Any] = (), **options: Any) -> Ru
 
         return (await middleware.awrap_model_call(request_for(input), ask)).result[0]
 
-    return RunnableLambda(call, acall, name="backstay")
+    served = Served(call, acall, name="backstay")
+    served.model, served.tools = model, tools
+    return served
 
 
 def model_name(model: BaseChatModel) -> tuple[str, str]:

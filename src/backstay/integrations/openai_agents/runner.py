@@ -52,18 +52,18 @@ def _give(agent: Any, options: Options) -> None:
             tools = await invocation.serve(self, run_context, tools)
         return [fenced_tool(tool) for tool in tools]
 
-    if not _is_fenced(agent):
+    if not is_fenced(agent):
         added["get_all_tools"] = get_all_tools
     agent.__class__ = type(kind.__name__, (kind,), added)
 
 
-def _is_fenced(agent: Any) -> bool:
+def is_fenced(agent: Any) -> bool:
     return hasattr(agent, "backstay")
 
 
 def _fence_helpers(lead: Any) -> None:
     for agent in _iter_agent_graph(lead):
-        if not _is_fenced(agent):
+        if not is_fenced(agent):
             _give(agent, lead.backstay._replace(prompt=None, is_lead=False))
 
 
@@ -72,7 +72,7 @@ class _Holding:
 
     async def run(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         run = cast(Any, super()).run
-        if not _is_fenced(starting_agent):
+        if not is_fenced(starting_agent):
             return await run(starting_agent, input, **options)
         _fence_helpers(starting_agent)
         invocation = Invocation(starting_agent.backstay, input, options)
@@ -89,7 +89,7 @@ class _Holding:
 
     def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         run = cast(Any, super()).run_streamed
-        if not _is_fenced(starting_agent):
+        if not is_fenced(starting_agent):
             return run(starting_agent, input, **options)
         _fence_helpers(starting_agent)
         invocation, context = Invocation(starting_agent.backstay, input, options), copy_context()
