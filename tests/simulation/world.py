@@ -200,7 +200,7 @@ class World:
             scheduler.fail(8, f"an untouched ledger does not verify: {problems}")
         edits = [
             "UPDATE events SET actor = 'someone else' WHERE id = :id",
-            "UPDATE events SET payload = '{\"edited\":true}' WHERE id = :id",
+            "UPDATE events SET payload = '{\"edited\": true}' WHERE id = :id",
             "UPDATE events SET at = at + 1 WHERE id = :id",
             "DELETE FROM events WHERE id = :id",
         ]
