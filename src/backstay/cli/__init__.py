@@ -1,8 +1,8 @@
 """The command line: parse, call, render. It holds no rules."""
 
 import io
-import pkgutil
 import sys
+from difflib import get_close_matches
 from importlib import import_module
 from itertools import pairwise, takewhile
 from typing import Any
@@ -13,18 +13,42 @@ from backstay.cli import commands, output
 from backstay.core.errors import InvalidInput
 from backstay.core.values import storable
 
+SECTIONS = {
+    "Start": "demo init drill",
+    "Ship": "release policy validate eval probe promote retire",
+    "Run": "status watch approve reject runs mcp exec drift serve token",
+    "Recover": "halt resume rollback rehearse bridge state reconcile resolve free compensate items backup restore",
+    "Investigate": "effects why report ledger matrix bisect schema",
+}
+
 
 class _Commands(click.Group):
     """Each module of `commands` is one command, imported only when it is used."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+        return " ".join(SECTIONS.values()).split()
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
         command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        names = self.list_commands(ctx)
+        if args[0] not in names and not ctx.resilient_parsing and (near := get_close_matches(args[0], names, 1)):
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {near[0]!r}?")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in SECTIONS.items():
+            found = [(name, self.get_command(ctx, name)) for name in names.split()]
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{name:<10}", command.get_short_help_str(200)) for name, command in found if command]
+                )
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -11,10 +11,15 @@ _SHOWN = 50
 
 
 @click.command("effects")
-@click.option("--release", metavar="R")
-@click.option("--outcome", type=click.Choice([outcome.value for outcome in Outcome], case_sensitive=False))
-@click.option("--run", metavar="ID")
-@click.option("--tool", metavar="NAME")
+@click.option("--release", metavar="R", help="Only this release's.")
+@click.option(
+    "--outcome",
+    type=click.Choice([outcome.value for outcome in Outcome], case_sensitive=False),
+    metavar="OUTCOME",
+    help="Such as UNKNOWN.",
+)
+@click.option("--run", metavar="ID", help="Only this run's.")
+@click.option("--tool", metavar="NAME", help="Only this tool's.")
 @click.option("--limit", type=click.IntRange(1), help=f"Only the latest N. By default {_SHOWN}, and all with --json.")
 @with_shell
 def command(

@@ -26,8 +26,8 @@ def _pages(shell: Shell, release: str | None, owner: str | None, status: ItemSta
 
 
 @command.command("list")
-@click.option("--release", metavar="R")
-@click.option("--owner", metavar="NAME")
+@click.option("--release", metavar="R", help="Only this release's.")
+@click.option("--owner", metavar="NAME", help="Only this owner's.")
 @click.option("--closed", is_flag=True, help="The closed ones, with their notes.")
 @with_shell
 def list_(shell: Shell, release: str | None, owner: str | None, closed: bool) -> None:

@@ -19,8 +19,13 @@ def command() -> None:
 
 
 @command.command("list")
-@click.option("--release", metavar="R")
-@click.option("--status", type=click.Choice([status.value for status in RunStatus], case_sensitive=False))
+@click.option("--release", metavar="R", help="Only this release's.")
+@click.option(
+    "--status",
+    type=click.Choice([status.value for status in RunStatus], case_sensitive=False),
+    metavar="STATUS",
+    help="Such as QUEUED.",
+)
 @click.option("--limit", type=click.IntRange(1, MAX_PAGE), help=f"By default {_SHOWN}, and all with --json.")
 @with_shell
 def list_(shell: Shell, release: str | None, status: str | None, limit: int | None) -> None:
