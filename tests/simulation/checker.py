@@ -103,7 +103,7 @@ class Checker:
         self._receipts = {}
         self._keys = {}
         self._returns = set()
-        self._last_switch = 0
+        self._switches = {}
 
     # What the callers do.
 
@@ -246,7 +246,7 @@ class Checker:
             else:
                 self.control.hear(self.place, kind, facts)
                 if kind in ("halted", "promoted", "rolled_back", "policy_set"):
-                    self._last_switch = self.place
+                    self._switches[self._scheduler.actor] = self.place, self.control.stopped
         self.control.after_commit([(row[4], row[2]) for row in rows])
 
     def _hear(self, subject, kind, actor, facts, payload):
@@ -367,12 +367,13 @@ class Checker:
         self.control.returned(command, answer)
         if command not in _FENCING or not getattr(answer, "changed", getattr(answer, "applied", True)):
             return
+        switched_at, superseded = self._switches.get(self._scheduler.actor, (0, ()))
         listed = {effect.id for effect in answer.on_the_wire}
         self._tally["command: listed a write on the wire"] += bool(listed)
         for intent in self._unsettled.values():
-            stopped = command in ("halt", "set_policy") or intent.release in self.control.stopped
+            stopped = command in ("halt", "set_policy") or intent.release in superseded
             for clearance in intent.clearances:
-                if stopped and intent.id not in listed and clearance.place < self._last_switch and not intent.undoes:
+                if stopped and intent.id not in listed and clearance.place < switched_at and not intent.undoes:
                     clearance.unlisted_by = command
                     if clearance.request and clearance.request.may_yet_land and not clearance.request.left:
                         self._fail(2, f"the tool of {intent.id} is still running, and {command} did not list it")
