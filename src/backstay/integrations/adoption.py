@@ -1,6 +1,7 @@
 """Turning a draft into files that work as they stand, and into a first active release."""
 
 import io
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from backstay.core.policy import DEFAULT_POLICY_ID
 from backstay.core.record import Record
 from backstay.engine.operations import Backend
 from backstay.evidence.probes import PROBES_NAME
-from backstay.evidence.probes.drafting import draft_probes
+from backstay.evidence.probes.drafting import Drafted, draft_probes
 from backstay.evidence.probes.running import Subject
 from backstay.integrations.drafts import Draft
 from backstay.manifest.build import build_bundle
@@ -27,6 +28,12 @@ from backstay.manifest.policy import read_policy
 POLICY_NAME = "policy.yaml"
 ADOPTION_REASON = "the first release: the agent as it already ran"
 
+_MOST_PROBE_ROUNDS = 4
+# With a dot, since any other name is probably made of a probe's sample values.
+_HOST = r"([\w-]+(?:\.[\w-]+)+|localhost)"
+_UNDECLARED = re.compile(
+    rf"a connection to {_HOST}(?::\d+)?, which is not a declared|\({_HOST} is not among the destinations"
+)
 _MANIFEST_HEADING = """\
 # Everything here ships, and rolls back, as one release.
 # A tool is a write unless it says `effect: read`. Give a write `reconcile` and `compensate` to settle and undo it.
@@ -79,20 +86,39 @@ def write_draft(draft: Draft, root: Path, name: str | None, reads: Collection[st
         raise Refused(f"there is a {POLICY_NAME} here already", hint="Add `mode: observe` to it yourself.")
     written = _write_new(root, files)
 
-    bundle = build_bundle(root / MANIFEST_NAME)
-    probes = draft_probes(Subject("r1", bundle, read_policy(root / POLICY_NAME)), root / PROBES_NAME)
+    notes = list(draft.notes)
+    for rounds_left in reversed(range(_MOST_PROBE_ROUNDS)):
+        bundle = build_bundle(root / MANIFEST_NAME)
+        probes = draft_probes(Subject("r1", bundle, read_policy(root / POLICY_NAME)), root / PROBES_NAME)
+        if probes and PROBES_NAME not in written:
+            written.append(PROBES_NAME)
+        if not rounds_left or not (reached := _undeclared_hosts(probes)):
+            break
+        for tool, host in reached.items():
+            tools[tool]["destinations"] = [*tools[tool].get("destinations", ()), host]
+            notes.append(f"{tool} asked for {host}, so that is among its destinations.")
+        (root / MANIFEST_NAME).write_bytes((_MANIFEST_HEADING + _yaml(manifest)).encode())
     return Adoption(
         agent=bundle.spec.agent,
-        written=written + [PROBES_NAME] * bool(probes),
+        written=written,
         tools={tool: entry.effect for tool, entry in bundle.spec.tools.items()},
         proposed_reads=[tool for tool in draft.proposed_reads if tool not in reads],
         unfenced=draft.unfenced,
         unprobed={probe.name: _with_way_out(probe.problems[0]) for probe in probes if probe.problems},
-        notes=draft.notes,
+        notes=notes,
         edits=draft.edits,
         change=draft.change,
         is_ready=not draft.edits.keys() & {MANIFEST_NAME, *bundle.spec.stored_files()},
     )
+
+
+def _undeclared_hosts(probes: list[Drafted]) -> dict[str, str]:
+    """By tool, the host at which its probe was stopped."""
+    return {
+        drafted.probe.tool: found[1] or found[2]
+        for drafted in probes
+        if drafted.probe.tool and drafted.problems and (found := _UNDECLARED.search(drafted.problems[0]))
+    }
 
 
 def _with_way_out(problem: str) -> str:

@@ -55,8 +55,7 @@ class Supervisor:
         earlier = {name: signal.getsignal(getattr(signal, name)) for name in (*_STOPPING, *_PASSED_ON)}
         try:
             if self._link.latest[0].target is None:
-                hint = "Run `backstay release create --reason TEXT`, then `backstay promote r1`."
-                raise Refused("no release is active", hint=hint)
+                raise Refused("no release is active", hint="`backstay init --ship` makes the manifest the first.")
             for name, handler in earlier.items():
                 # As under nohup.
                 if name in _STOPPING or handler != signal.SIG_IGN:
