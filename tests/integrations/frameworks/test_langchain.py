@@ -219,3 +219,4 @@ def test_a_rollback_is_refused_if_its_graph_cant_take_up_a_saved_thread(project)
     refusal = project.cli("rollback", "--reason", "it got worse", status=1).output
 
     assert f"thread {CHAT} waits at review" in " ".join(refusal.split())
+    assert f"thread {CHAT} waits at review" in " ".join(project.cli("rehearse", "r1", status=1).output.split())
