@@ -65,7 +65,7 @@ def signed_in(folder: Path, url: str) -> Iterator[httpx.Client]:
         try:
             served = json.loads(server.stdout.readline())
             with httpx.Client(base_url=served["url"], trust_env=False, timeout=120) as client:
-                client.get(served["link"])
+                client.base_url = served["url"] + client.get(served["link"]).headers["location"]
                 yield client
         finally:
             server.terminate()
@@ -77,7 +77,7 @@ def time_pages(client: httpx.Client, pages: dict[str, str]) -> list[float]:
         times = []
         for _ in range(ROUNDS):
             started = time.perf_counter()
-            client.get(f"/console/agents/{AGENT}{path}").raise_for_status()
+            client.get(f"/agents/{AGENT}{path}").raise_for_status()
             times.append((time.perf_counter() - started) * 1000)
         medians.append(statistics.median(times))
         print(f"  {name:<40} median {medians[-1]:6.0f} ms, slowest {max(times):6.0f} ms", flush=True)

@@ -41,10 +41,20 @@ def new_page(chromium):
 
 
 class Visitor(httpx.Client):
-    """What a browser without script does. Paths are under the agent, unless they start at /console."""
+    """What a browser without script does. Paths are under the agent, unless they start at /console.
+
+    Once signed in, it puts its session's key into them, as the links of its pages do.
+    """
 
     def __init__(self, url):
         super().__init__(base_url=url, trust_env=False, follow_redirects=True, timeout=60)
+
+    @property
+    def root(self):
+        return next((each.path for each in self.cookies.jar if each.name.startswith("backstay_session")), "/console")
+
+    def request(self, method, url, **options):
+        return super().request(method, re.sub("^/console(?=/agents/|/sign-out|/theme)", self.root, url), **options)
 
     def sign_in(self, token):
         return self.post("/console/sign-in", data={"token": token})

@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect
 
 import backstay
 from tests.console.conftest import HOME
-from tests.support.project import cases, failure
+from tests.support.project import AGENT, cases, failure
 
 pytestmark = pytest.mark.parametrize("store_kind", ["sqlite"])
 expect.set_options(timeout=30_000)
@@ -36,8 +38,12 @@ def sign_in(page, server, role, path=""):
     page.goto(server.url + HOME + path)
     page.get_by_label("Token").fill(server.token(role))
     page.keyboard.press("Enter")
-    page.wait_for_url(server.url + HOME + path)
+    page.wait_for_url(lambda url: url.endswith(f"/agents/{AGENT}{path}") and "/console/s/" in url)
     return page
+
+
+def home(page):
+    return page.url.partition("/agents/")[0] + f"/agents/{AGENT}"
 
 
 def poll_now(page):
@@ -75,7 +81,7 @@ def test_an_agent_proposes_wider_permissions_and_only_an_operator_promotes_and_r
     # The operator follows the link, and reviews it. With no evidence it is refused, and each gap has its command.
     page = new_page()
     page.goto(served["link"])
-    assert page.url == served["url"] + HOME
+    assert page.url == home(page)
     assert page.evaluate("[document.cookie, document.referrer]") == ["", ""]
     page.get_by_role("link", name="r2").click()
     expect(page.locator("#widened li")).to_have_text(
@@ -91,7 +97,7 @@ def test_an_agent_proposes_wider_permissions_and_only_an_operator_promotes_and_r
     monkeypatch.setenv("BACKSTAY_TOKEN", tokens["ci"])
     project.cli("validate", "r2")
     project.record_eval("r2")
-    page.goto(f"{served['url']}{HOME}/releases/r2")
+    page.goto(f"{home(page)}/releases/r2")
     page.get_by_label("Waive probe").check()
     page.get_by_label("Reason").fill("reviewed the new host")
     page.get_by_role("button", name="Promote r2").click()
@@ -154,7 +160,7 @@ def test_an_approver_reads_the_exact_arguments_on_a_phone_with_no_script(project
     project.create("Plain words.")
     paths = ("", "/effects", f"/effects/{waiting}", "/releases", "/releases/r1", "/compare?before=r1&after=r2")
     for path in (*paths, "/rollback", "/compensation?release=r1"):
-        assert page.goto(server.url + HOME + path).ok
+        assert page.goto(home(page) + path).ok
         assert page.locator("main :is(img, script, i)").count() == 0, path
         assert not set("\u202e\u200b\x1b\U000e0041") & set(page.content()), path
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
@@ -176,7 +182,7 @@ def test_live_updates_keep_what_is_being_typed_and_say_when_they_stop(project, p
     expect(page.locator("#halted")).to_contain_text("All writes are halted: half a reason, 1 of 2, and the rest")
     assert project.json("status")["halted"]
 
-    page.goto(f"{server.url}{HOME}/effects/{unknown}")
+    page.goto(f"{home(page)}/effects/{unknown}")
     page.get_by_label("Reason").press_sequentially("the provider's log")
     project.cli("resume")
     poll_now(page)
@@ -188,7 +194,7 @@ def test_live_updates_keep_what_is_being_typed_and_say_when_they_stop(project, p
     expect(page.get_by_label("Reason")).to_have_value("the provider's log")
     expect(page.get_by_label("Reason")).to_be_focused()
 
-    page.goto(f"{server.url}{HOME}/releases/r1")
+    page.goto(f"{home(page)}/releases/r1")
     project.cli("halt", "--reason", "again")
     poll_now(page)
     expect(page.locator("#outdated")).to_be_visible()
@@ -230,3 +236,32 @@ def test_a_live_page_comes_to_equal_a_fresh_one(project, server, new_page):
     patched = page.locator("main").inner_text()
     page.reload()
     assert page.locator("main").inner_text() == patched
+
+
+def test_another_port_gets_no_cookie_and_a_shared_address_still_opens_signed_in(project, server, new_page):
+    received = []
+
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            received.append(self.headers["Cookie"] or "")
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.send_header("Set-Cookie", "backstay_session=junk; Path=/console")
+            self.end_headers()
+
+    project.ship()
+    page = sign_in(new_page(), server, "operator")
+    own = page.url
+    with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as neighbour:
+        threading.Thread(target=neighbour.serve_forever, args=[0.01], daemon=True).start()
+        for path in (HOME, "/console/s/"):
+            page.goto(f"http://127.0.0.1:{neighbour.server_port}{path}")
+        neighbour.shutdown()
+    assert set(received) == {"", "backstay_session=junk"}
+
+    for shared in (HOME, f"/console/s/{'0' * 32}/agents/{AGENT}"):
+        page.goto(f"{server.url}{shared}/effects?outcome=UNKNOWN", wait_until="commit")
+        page.wait_for_url(f"{own}/effects?outcome=UNKNOWN")
+    page.get_by_role("button", name="Sign out").click()
+    page.wait_for_url(f"{server.url}/console/sign-in?next=")
+    expect(page.get_by_label("Token")).to_be_visible()

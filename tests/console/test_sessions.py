@@ -1,17 +1,22 @@
 """Who gets in, and what a form must carry."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from backstay.server.console import sessions
+from backstay.server.console.pages import overview
 from backstay.server.console.web import PAGES
 from tests.console.conftest import HOME, Visitor
+from tests.support.project import AGENT
 from tests.support.server import ServerThread
 
 on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
 
 
 def is_signed_in(visitor):
-    return visitor.page().url.path == HOME
+    return visitor.page().url.path.endswith("/agents/" + AGENT)
 
 
 def test_a_link_works_once_on_any_replica_and_signing_out_ends_its_token(project, server, visitor, monkeypatch):
@@ -21,10 +26,10 @@ def test_a_link_works_once_on_any_replica_and_signing_out_ends_its_token(project
     first, second = visitor(), visitor()
     first.head(link)
     cookie = first.get(link).history[0].headers["set-cookie"]
-    assert all(part in cookie for part in ("HttpOnly", "SameSite=lax", "Path=/console"))
+    assert all(part in cookie for part in ("HttpOnly", "SameSite=lax", "Path=/console/s/"))
     assert "has been used" in second.get(link).text
     assert (is_signed_in(first), is_signed_in(second)) == (True, False)
-    assert first.cookies["backstay_session"] not in str(project.sql("SELECT * FROM console_sessions"))
+    assert next(iter(first.cookies.values())) not in str(project.sql("SELECT * FROM console_sessions"))
 
     replica = ServerThread(project.database_url)
     try:
@@ -79,13 +84,29 @@ def test_every_page_needs_a_session_for_its_agent_and_every_form_its_csrf_token_
         assert stranger.page(path).status_code == 403
         for action in (f"{path}/{name}{query}" for name in actions):
             assert {each.act(action, **fields).status_code for each in (viewer, agent)} == {403}, action
-            assert nobody.post(HOME + action, data=fields).url.path == "/console/sign-in"
+            assert nobody.post(HOME.replace("/console", operator.root) + action).url.path == "/console/sign-in"
             assert operator.get(HOME + action).status_code == 404
             assert operator.post(HOME + action, data=fields).status_code == 403
             assert operator.post(HOME + action, data=fields | {"csrf": "é" * 64}).status_code == 403
             for headers in ({"Sec-Fetch-Site": "same-site"}, {"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}):
                 assert operator.post(HOME + action, data=fields | {"csrf": csrf}, headers=headers).status_code == 403
     assert project.sql("SELECT max(id) FROM events") == ledger
+
+
+@on_sqlite
+def test_every_route_has_the_content_policy_and_all_but_signing_in_need_a_session(project, server, visitor):
+    project.ship()
+    nobody, operator = visitor(), visitor("operator")
+    public = ("/", "/console/", "/console/static/{name}", "/console/link/{link}", "/console/sign-in")
+    for route in server.server.app.state.console.routes():
+        method = "POST" if "POST" in route.methods else "GET"
+        values = dict.fromkeys(route.param_convertors, "icon.svg") | {"key": operator.root[-32:], "agent": AGENT}
+        path = route.path_format.format(**values)
+        answer = nobody.request(method, path)
+        assert "default-src 'none'" in answer.headers["content-security-policy"], path
+        if route.path not in public:
+            assert answer.url.path == "/console/sign-in", path
+            assert method == "GET" or "another session" in operator.post(path).text, path
 
 
 @on_sqlite
@@ -101,7 +122,33 @@ def test_signing_in_stays_on_this_site_and_off_plain_http(project, server, visit
 
     assert "unencrypted" in sign_in("http://backstay.example").text
     assert "Secure" in sign_in("https://backstay.example").headers["set-cookie"]
-    assert sign_in(server.url, "?next=//elsewhere.example/console/").headers["location"] == "/console"
+    assert "elsewhere" not in sign_in(server.url, "?next=//elsewhere.example/console/").headers["location"]
+
+
+@on_sqlite
+def test_refused_halts_and_wrong_links_do_not_hold_up_an_operator(project, server, visitor, monkeypatch):
+    project.ship()
+    agent, operator, release, real = visitor("agent"), visitor("operator"), threading.Event(), overview.needs_a_person
+    busy = threading.Semaphore(0)
+
+    def slow_for_agents(visit):
+        if visit.session.token.role == "agent":
+            busy.release()
+            release.wait(60)
+        return real(visit)
+
+    monkeypatch.setattr(overview, "needs_a_person", slow_for_agents)
+    csrf = agent.page("/pulse").text.partition('name="csrf" value="')[2][:64]
+    with ThreadPoolExecutor(4) as threads:
+        refused = [threads.submit(agent.post, f"{HOME}/halt", data={"csrf": csrf}) for _ in range(4)]
+        try:
+            assert all(busy.acquire(timeout=60) for _ in refused)
+            assert "All writes are halted" in operator.act("/halt").text
+            assert not any(each.done() for each in refused)
+        finally:
+            release.set()
+    with server.store.write("", "a test"):
+        assert "has been used" in visitor().get("/console/link/wrong").text
 
 
 @on_sqlite
@@ -126,7 +173,7 @@ def test_bad_input_gets_a_page_that_says_why_and_can_still_halt(project, visitor
         assert cause in page.text.partition('role="alert"')[2].partition("</section>")[0], path
         assert "Halt all writes" in page.text
     assert operator.page("/console/agents/nobody").status_code in (403, 404)
-    assert operator.page("/console/static/..%2fweb.py").status_code == 404
+    assert operator.page("/console/static/..%2fweb.py").url.path == "/console/sign-in"
     assert operator.act("/resume", reason="x" * 300_000).status_code == 413
     assert operator.act("/halt", reason="a\0b", next="/console/\r\nSet-Cookie: a=b").history[0].status_code == 303
     assert project.json("status")["halted"]

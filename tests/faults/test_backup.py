@@ -154,9 +154,9 @@ def test_an_export_shows_what_was_forgotten_and_those_runs_repeat_nothing(projec
     project.cli("restore", "--trust-token", leaked["id"], status=2)
     with closing(open_store(project.database_url)) as store:
         with pytest.raises(backstay.BackstayError, match="revoked"):
-            Access(store).authenticate(kept["token"])
+            Access(store, store).authenticate(kept["token"])
         project.cli("restore", "--trust-token", kept["id"])
-        assert Access(store).authenticate(kept["token"]).id == kept["id"]
+        assert Access(store, store).authenticate(kept["token"]).id == kept["id"]
 
     project.cli(*RECONCILED)
     with pytest.raises(backstay.OutcomeError, match="forgotten some of its effects"):

@@ -1,3 +1,4 @@
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,6 +6,7 @@ import pytest
 
 import backstay
 from backstay.client import open_backend
+from backstay.control import verification
 from backstay.control.status import list_agents, status
 from backstay.control.switches import halt
 from backstay.control.tokens import create_token, list_tokens, revoke_token
@@ -91,7 +93,7 @@ def test_an_agent_proposes_but_cannot_promote_and_the_ledger_names_each(project,
         patch.setenv("BACKSTAY_TOKEN", made["token"])
         proposed = project.create("Do anything.")
         refusal = project.json("promote", proposed, "--waive", "eval", "--reason", "trust me", status=1)
-        assert refusal["error"] == "Forbidden"
+        assert (refusal["error"], "role operator" in refusal["hint"]) == ("Forbidden", True)
         with project.connect().run("a") as run:
             run.call("launch", cases("c-1"))
     assert project.json("status")["active"] == "r1"
@@ -174,3 +176,18 @@ def test_a_halt_gets_through_a_flood_even_of_its_own_token(database_url, monkeyp
             halted.append(True)
     server.close()
     assert "more than 2 requests a second" in limited[0].message
+
+
+def test_an_agent_that_holds_every_connection_keeps_no_operator_from_halting(project, server, monkeypatch):
+    project.ship()
+    holding, release = threading.Semaphore(0), threading.Event()
+    monkeypatch.setattr(verification._Walk, "over", lambda *_: (holding.release(), release.wait(60)))
+    agent, operator = server.backend("agent"), server.backend("operator")
+    connections = 6 if project.database_url.startswith("postgres") else 16
+    with ThreadPoolExecutor(connections) as threads:
+        reads = [threads.submit(agent.call, verification.verify_ledger) for _ in range(connections)]
+        try:
+            assert all(holding.acquire(timeout=60) for _ in reads)
+            assert operator.call(halt, "the agent is misbehaving").halted
+        finally:
+            release.set()

@@ -13,6 +13,7 @@ from tests.support.project import AGENT
 class ServerThread:
     def __init__(self, database_url, **options):
         self.store = open_store(database_url)
+        self._for_other_roles = open_store(database_url)
         self._options = options
         self._backends = []
         self._port = 0
@@ -20,7 +21,7 @@ class ServerThread:
 
     def start(self):
         """After `stop`, it comes back on the same port."""
-        self.server = Server(self.store, port=self._port, **self._options)
+        self.server = Server(self.store, self._for_other_roles, port=self._port, **self._options)
         self.url = self.server.url
         self._port = int(self.url.rpartition(":")[2])
         self._thread = threading.Thread(target=self.server.run, daemon=True)
@@ -42,3 +43,4 @@ class ServerThread:
             backend.close()
         self.stop()
         self.store.close()
+        self._for_other_roles.close()

@@ -147,9 +147,9 @@ def status(context: Context) -> Status:
 
 @operation(Role.VIEWER)
 def list_agents(context: Context) -> list[str]:
-    """The agents in this store."""
+    """The agents in this store that the caller's token is for."""
     with context.read() as tx:
-        return agents.names(tx)
+        return [name for name in agents.names(tx) if context.scope is None or name in context.scope]
 
 
 def _worker_status(worker: Worker, live: list[Release]) -> WorkerStatus:

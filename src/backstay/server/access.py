@@ -3,7 +3,6 @@
 import time
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
-from typing import Any
 
 from backstay.client.wire import AnyOperation, Forbidden, TokenRejected
 from backstay.control.tokens import TRUST_SECONDS, Token, digest_of, token_of
@@ -19,8 +18,10 @@ _CACHED_AGENTS = 1024
 
 
 class Access:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, for_other_roles: Store) -> None:
+        """One store, opened twice: a viewer's long reads must not take the connections that a halt needs."""
         self.store = store
+        self._for_other_roles = for_other_roles
         self._trusted: dict[str, tuple[Token, float]] = {}
         self._catalog: Callable[[str], Catalog] = lru_cache(_CACHED_AGENTS)(lambda agent: Catalog())
 
@@ -55,11 +56,12 @@ class Access:
         # The same answer whether or not that agent exists.
         if not token.reaches(agent):
             raise Forbidden(f"token {token.id} is not for the agent {agent}", hint=_HOW_TO_GET_ONE)
-        return CheckedBackend(self.context(agent, token.actor, token.agents), token.role)
+        store = self.store if token.role == Role.OPERATOR else self._for_other_roles
+        return CheckedBackend(Context(store, agent, token.actor, self._catalog(agent), token.agents), token.role)
 
-    def context(self, agent: str, actor: str, scope: tuple[str, ...] | None = None) -> Context:
+    def context(self, agent: str, actor: str) -> Context:
         """Unchecked: for what the server does on its own authority."""
-        return Context(self.store, agent, actor, self._catalog(agent), scope)
+        return Context(self.store, agent, actor, self._catalog(agent))
 
 
 class CheckedBackend:
@@ -83,9 +85,8 @@ class CheckedBackend:
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         self.require(operation)
         arguments = guards.checked_arguments(self._context, self.role, operation, args, kwargs)
-        function: Callable[..., Any] = operation.function
-        result: T = guards.visible(self._context, operation, function(self._context, **arguments))
-        return result
+        function: Callable[..., T] = operation.function
+        return function(self._context, **arguments)
 
     def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
         self.require(operation)

@@ -56,13 +56,6 @@ def checked_arguments(
     return arguments
 
 
-def visible(context: Context, operation: AnyOperation, result: Any) -> Any:
-    """The one operation that looks beyond its agent shows only the agents that the token is for."""
-    if operation.name == "list_agents" and context.scope is not None:
-        return [name for name in result if name in context.scope]
-    return result
-
-
 def _check_argument(name: str, value: Any) -> None:
     match value:
         case str():

@@ -24,6 +24,7 @@ class Server:
     def __init__(
         self,
         store: Store,
+        for_other_roles: Store,
         host: str = "127.0.0.1",
         port: int = 0,
         *,
@@ -31,7 +32,7 @@ class Server:
         rate: float = REQUESTS_PER_SECOND,
         tasks: Sequence[Task] = (),
     ) -> None:
-        self.access = Access(store)
+        self.access = Access(store, for_other_roles)
         metrics = Metrics()
         self.app = create_app(self.access, metrics, rate)
         self._background = Background(self.access, metrics, tasks)

@@ -32,6 +32,12 @@ def add_link(tx: Transaction, digest: str, actor: str, seconds: float) -> None:
     tx.execute(sql, digest=digest, actor=actor, expires_at=tx.now + seconds)
 
 
+def link(tx: Transaction, digest: str) -> str | None:
+    """Who it was made for, unless it has been used."""
+    actor: str | None = tx.value("SELECT actor FROM console_links WHERE digest = :digest", digest=digest)
+    return actor
+
+
 def use_link(tx: Transaction, digest: str) -> str | None:
     """Who it was made for. Only one caller gets an answer."""
     sql = "DELETE FROM console_links WHERE digest = :digest AND expires_at > {now} RETURNING actor"

@@ -5,6 +5,7 @@ import click
 from backstay.cli import output
 from backstay.cli.outside_state import state_option
 from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.client.wire import Forbidden
 from backstay.control.gates import WAIVABLE_GATES
 from backstay.control.promotion import Promotion, prepare_and_promote
 from backstay.core.canary import Scope
@@ -56,16 +57,21 @@ def command(
     if is_scoped and to == "active":
         raise InvalidInput("an active release takes all the work, so it has no scope", hint="Use --to canary.")
     scope = Scope(percent or 0, list(tenant), list(worker), list(workspace), steps)
-    done = prepare_and_promote(
-        shell.backend,
-        release,
-        scope=scope if is_scoped or to == "canary" else None,
-        waive=waive,
-        reason=reason,
-        probes_file=probes or (shell.manifest and shell.manifest.with_name(PROBES_NAME)),
-        states=states,
-        dry_run=dry_run,
-    )
+    try:
+        done = prepare_and_promote(
+            shell.backend,
+            release,
+            scope=scope if is_scoped or to == "canary" else None,
+            waive=waive,
+            reason=reason,
+            probes_file=probes or (shell.manifest and shell.manifest.with_name(PROBES_NAME)),
+            states=states,
+            dry_run=dry_run,
+        )
+    except Forbidden as refusal:
+        # The first step that is refused may be one that needs only the role ci.
+        refusal.hint = "Promoting needs a token with the role operator, for this agent."
+        raise
     shell.show(done, _render_dry_run if dry_run else _render, ok=done.allowed)
 
 

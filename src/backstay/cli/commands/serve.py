@@ -75,10 +75,11 @@ def command(
     actor = local_actor()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
-    with closing(open_store(take_out_of_the_environment(shell.url))) as store:
+    database = take_out_of_the_environment(shell.url)
+    with closing(open_store(database)) as store, closing(open_store(database)) as for_other_roles:
         tasks = [Webhook(store, url, keys).task() for url in webhooks]
         tasks += [watching(watch_every)] if watch_every and not no_release_code else []
-        server = Server(store, host, port, tls=tls, rate=rate, tasks=tasks)
+        server = Server(store, for_other_roles, host, port, tls=tls, rate=rate, tasks=tasks)
         console = server.app.state.console
         console.runs_code = not no_release_code
         # A deployed server's output goes to a log, whose readers are not all operators.

@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from backstay.client.connections import is_loopback
 from backstay.client.wire import Forbidden, TooLarge
 from backstay.core.errors import InvalidInput
-from backstay.server.console.visit import ROOT
+from backstay.server.console.sessions import ROOT, Session
 
 SESSION, NOTICE, THEME = "backstay_session", "backstay_notice", "backstay_theme"
 MAX_FORM_BYTES = 256 * 1024
@@ -57,11 +57,23 @@ def is_local(request: Request) -> bool:
         return False
 
 
-def set_cookie(request: Request, response: Response, name: str, value: str, seconds: int) -> None:
+def session_cookie(request: Request, name: str) -> str:
+    """Its name holds the session's key, so that another port of the host can't set one in its place."""
+    key = request.path_params.get("key")
+    return request.cookies.get(f"{name}_{key}", "") if key else ""
+
+
+def set_session_cookie(
+    request: Request, response: Response, session: Session, name: str, value: str, seconds: int
+) -> None:
+    set_cookie(request, response, f"{name}_{session.key}", value, seconds, session.root)
+
+
+def set_cookie(request: Request, response: Response, name: str, value: str, seconds: int, path: str = ROOT) -> None:
     """Lax, so that a link in an alert opens signed in. No GET changes anything for a session."""
     scheme = request.headers.get("origin", request.scope["scheme"])
     secure = scheme.startswith("https") or not is_local(request)
-    response.set_cookie(name, value, seconds, path=ROOT, secure=secure, httponly=True, samesite="lax")
+    response.set_cookie(name, value, seconds, path=path, secure=secure, httponly=True, samesite="lax")
 
 
 def redirect(url: str | None) -> Response:

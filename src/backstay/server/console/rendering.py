@@ -11,7 +11,8 @@ from starlette.responses import HTMLResponse, Response
 
 from backstay.core.wording import plural
 from backstay.server.console import text
-from backstay.server.console.visit import ROOT, agent_url
+from backstay.server.console.sessions import ROOT
+from backstay.server.console.visit import agent_url
 
 HEADERS = {
     "content-security-policy": (

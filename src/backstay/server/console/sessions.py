@@ -11,6 +11,7 @@ from backstay.server.access import Access
 from backstay.store import console
 from backstay.store.transaction import Transaction
 
+ROOT = "/console"
 LINK_SECONDS = 10 * 60
 SESSION_SECONDS = 12 * 3600
 _NO_AGENT = ""
@@ -26,6 +27,15 @@ class Session(NamedTuple):
         """Pages hold this, and it gives no way back to the cookie."""
         return hmac.digest(self.secret.encode(), b"csrf", "sha256").hex()
 
+    @property
+    def key(self) -> str:
+        """In the path of its pages and cookies, since a browser gives a cookie to any port that knows its path."""
+        return hmac.digest(self.secret.encode(), b"path", "sha256").hex()[:32]
+
+    @property
+    def root(self) -> str:
+        return f"{ROOT}/s/{self.key}"
+
 
 class Sessions:
     def __init__(self, access: Access) -> None:
@@ -39,24 +49,25 @@ class Sessions:
             console.add_link(tx, digest_of(secret), actor, LINK_SECONDS)
         return secret
 
-    def begin_with_link(self, link: str) -> str:
+    def begin_with_link(self, link: str) -> Session:
         """The token is made only now, and its secret is thrown away: a link that nobody uses leaves nothing."""
-        with self._store.write(_NO_AGENT, "console") as tx:
-            actor = console.use_link(tx, digest_of(link))
+        # Anyone can get this far, so a link that is wrong takes no lock.
+        with self._store.read(_NO_AGENT) as tx:
+            actor = console.link(tx, digest_of(link))
+        if actor is not None:
+            with self._store.write(_NO_AGENT, "console") as tx:
+                actor = console.use_link(tx, digest_of(link))
         if actor is None:
             raise TokenRejected("that link has been used, or has expired", hint="Sign in with a token.")
         context = self._access.context(_NO_AGENT, actor)
         token = create_token.function(context, Role.OPERATOR, actor, SESSION_SECONDS, all_agents=True)
-        return self._begin(token, owns_token=True)
+        return self.begin(token, owns_token=True)
 
-    def begin_with_token(self, secret: str) -> str:
-        return self._begin(self._access.authenticate(secret), owns_token=False)
-
-    def _begin(self, token: Token, *, owns_token: bool) -> str:
+    def begin(self, token: Token, *, owns_token: bool = False) -> Session:
         secret = secrets.token_urlsafe(32)
         with self._store.write(_NO_AGENT, token.actor) as tx:
             console.add_session(tx, digest_of(secret), console.SessionRow(token.id, owns_token), SESSION_SECONDS)
-        return secret
+        return Session(secret, token, owns_token)
 
     def find(self, secret: str) -> Session | None:
         with self._store.read(_NO_AGENT) as tx:

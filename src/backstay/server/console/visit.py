@@ -18,7 +18,6 @@ from backstay.server.console.promoted_code import PromotedCode
 from backstay.server.console.sessions import Session
 from backstay.server.routes import routes
 
-ROOT = "/console"
 T = TypeVar("T")
 
 
@@ -59,13 +58,13 @@ class Visit:
         return PromotedCode(self.backend, allowed=self.runs_code, confirmed=confirmed)
 
     def url(self, *parts: str, **query: object) -> str:
-        return agent_url(self.backend.agent, *parts, **query)
+        return agent_url(self.session, self.backend.agent, *parts, **query)
 
 
-def agent_url(agent: str, *parts: str, **query: object) -> str:
+def agent_url(session: Session, agent: str, *parts: str, **query: object) -> str:
     path = "/".join(quote(part, safe="") for part in (agent, *parts))
     given = urlencode({name: value for name, value in query.items() if value}, doseq=True)
-    return f"{ROOT}/agents/{path}{'?' if given else ''}{given}"
+    return f"{session.root}/agents/{path}{'?' if given else ''}{given}"
 
 
 def field(values: QueryParams, name: str, kind: type[T]) -> T | None:

@@ -15,14 +15,15 @@ from starlette.routing import Route
 
 from backstay.client.wire import Forbidden, NoSuchOperation, ServerFault, TokenRejected, problem_of
 from backstay.core.errors import BackstayError
+from backstay.engine.operations import Role
 from backstay.server.access import Access
 from backstay.server.api import Lane
 from backstay.server.console import browser
 from backstay.server.console.jobs import Jobs
 from backstay.server.console.pages import compensation, effects, overview, releases, rollback
 from backstay.server.console.rendering import HEADERS, render, static_file
-from backstay.server.console.sessions import SESSION_SECONDS, Session, Sessions
-from backstay.server.console.visit import ROOT, Done, Page, Visit, agent_url
+from backstay.server.console.sessions import ROOT, SESSION_SECONDS, Session, Sessions
+from backstay.server.console.visit import Done, Page, Visit, agent_url
 from backstay.server.limits import Rates
 
 log = logging.getLogger("backstay.server")
@@ -49,6 +50,7 @@ PAGES: dict[str, tuple[View, dict[str, Action]]] = {
     "/compensation": (compensation.show, {"start": compensation.start, "stop": compensation.stop}),
 }
 """Under an agent: each page, and the forms that post to paths below it. A refused form shows its page again."""
+_OWN = "/s/{key}"
 _POLL = "backstay-poll"
 _YEAR = 365 * 86400
 
@@ -59,8 +61,8 @@ class Console:
         self._rates = rates
         self._sessions = Sessions(access)
         self._jobs = Jobs(access)
-        # A halt waits behind no slow page, and a page behind no rehearsal.
-        self._lanes = {name: Lane(f"console-{name}", 4) for name in ("sessions", "halt", "forms", "pages")}
+        # An operator's halt waits behind no slow page, a page behind no rehearsal, and neither behind another role.
+        self._lanes = {name: Lane(f"console-{name}", 4) for name in ("sessions", "halt", "forms", "pages", *Role)}
         self.runs_code = True
         """Whether promoted releases' reconcilers, compensators and readers may run here."""
 
@@ -80,17 +82,18 @@ class Console:
             self._route("GET", "/link/{link}", self._use_link),
             self._route("GET", "/sign-in", self._sign_in),
             self._route("POST", "/sign-in", self._sign_in),
-            self._route("GET", "", self._signed_in("pages", self._choose_agent)),
-            self._route("POST", "/sign-out", self._signed_in("forms", self._sign_out)),
-            self._route("POST", "/theme", self._signed_in("pages", _set_theme)),
+            self._route("GET", _OWN, self._signed_in("pages", self._choose_agent)),
+            self._route("POST", f"{_OWN}/sign-out", self._signed_in("forms", self._sign_out)),
+            self._route("POST", f"{_OWN}/theme", self._signed_in("pages", _set_theme)),
         ]
         for path, (view, actions) in PAGES.items():
-            path = "/agents/{agent}" + path
+            path = _OWN + "/agents/{agent}" + path
             found.append(self._route("GET", path, self._signed_in("pages", partial(self._visit, view, None))))
             for name, action in actions.items():
                 handler = self._signed_in("halt" if name == "halt" else "forms", partial(self._visit, view, action))
                 found.append(self._route("POST", f"{path}/{name}", handler))
-        return [*found, self._route("GET", "/{rest:path}", self._signed_in("pages", _not_found))]
+        others = (_OWN + "/{rest:path}", "", "/{rest:path}")
+        return found + [self._route("GET", path, self._signed_in("pages", _not_found)) for path in others]
 
     def _route(self, method: str, path: str, handler: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
@@ -105,9 +108,8 @@ class Console:
 
     def _signed_in(self, lane: str, handler: SignedInHandler) -> Handler:
         async def guarded(request: Request, form: QueryParams) -> Response:
-            secret = request.cookies.get(browser.SESSION)
-            finding = self._lanes["halt" if lane == "halt" else "sessions"]
-            session = await finding.blocking(self._sessions.find, secret) if secret else None
+            secret = browser.session_cookie(request, browser.SESSION)
+            session = await self._lanes["sessions"].blocking(self._sessions.find, secret) if secret else None
             if session is None:
                 return _ask_to_sign_in(request)
             request.state.session = session
@@ -115,9 +117,10 @@ class Console:
                 form.get("csrf", "").encode(), session.csrf.encode()
             ):
                 raise Forbidden("that form is from another session, so nothing was done", hint="Reload the page.")
-            if lane != "halt":
+            own = lane if session.token.role == Role.OPERATOR else session.token.role
+            if own != "halt":
                 self._rates.spend(session.token.id)
-            return await self._lanes[lane].blocking(handler, request, form, session)
+            return await self._lanes[own].blocking(handler, request, form, session)
 
         return guarded
 
@@ -126,35 +129,36 @@ class Console:
         if request.method == "HEAD":
             return browser.redirect(None)
         try:
-            secret = await self._lanes["forms"].blocking(self._sessions.begin_with_link, request.path_params["link"])
+            link = request.path_params["link"]
+            session = await self._lanes["sessions"].blocking(self._sessions.begin_with_link, link)
         except TokenRejected:
-            return browser.redirect(None if browser.SESSION in request.cookies else f"{ROOT}/sign-in?link=spent")
-        return _with_session(request, secret, None)
+            return browser.redirect(f"{ROOT}/sign-in?link=spent")
+        return _with_session(request, session)
 
     async def _sign_in(self, request: Request, form: QueryParams) -> Response:
         if request.method != "POST":
-            return _render(request, "sign_in.html", {})
+            return _render(request, "sign_in.html", {"wanted": _wanted(request)})
         try:
             if browser.is_plain_http(request) and not browser.is_local(request):
                 hint = "That token has crossed the network unencrypted: revoke it, and put TLS in front of the server."
                 raise Forbidden("the console takes plain HTTP only on loopback", hint=hint)
-            token = form.get("token", "").strip()
-            secret = await self._lanes["sessions"].blocking(self._sessions.begin_with_token, token)
+            token = await self._lanes["sessions"].blocking(self._access.authenticate, form.get("token", "").strip())
         except (TokenRejected, Forbidden) as error:
             error.hint = error.hint if isinstance(error, Forbidden) else None
-            return _render(request, "sign_in.html", {}, error)
-        return _with_session(request, secret, request.query_params.get("next"))
+            return _render(request, "sign_in.html", {"wanted": _wanted(request)}, error)
+        self._rates.spend(token.id)
+        return _with_session(request, await self._lanes[token.role].blocking(self._sessions.begin, token))
 
     def _sign_out(self, request: Request, _: QueryParams, session: Session) -> Response:
         self._sessions.end(session)
         response = browser.redirect(f"{ROOT}/sign-in")
-        browser.set_cookie(request, response, browser.SESSION, "", 0)
+        browser.set_session_cookie(request, response, session, browser.SESSION, "", 0)
         return response
 
     def _choose_agent(self, request: Request, _: QueryParams, session: Session) -> Response:
         agents = self._access.agents(session.token)
         if len(agents) == 1:
-            return browser.redirect(agent_url(agents[0]))
+            return browser.redirect(agent_url(session, agents[0]))
         return _render(request, "agents.html", {"agents": agents})
 
     def _visit(
@@ -168,7 +172,7 @@ class Console:
         request.state.visit, refusal = visit, None
         if action:
             try:
-                return _after(request, action(visit))
+                return _after(request, session, action(visit))
             except BackstayError as error:
                 refusal = error
                 vars(visit).pop("status", None)
@@ -185,10 +189,11 @@ class Console:
 
 
 def _render(request: Request, template: str, values: dict[str, Any], problem: BackstayError | None = None) -> Response:
-    notice = "" if _POLL in request.headers else unquote(request.cookies.get(browser.NOTICE, ""))
+    session = getattr(request.state, "session", None)
+    notice = "" if _POLL in request.headers else unquote(browser.session_cookie(request, browser.NOTICE))
     theme = request.cookies.get(browser.THEME)
     common = {
-        "session": getattr(request.state, "session", None),
+        "session": session,
         "visit": getattr(request.state, "visit", None),
         "status": None,
         "source": None,
@@ -200,8 +205,8 @@ def _render(request: Request, template: str, values: dict[str, Any], problem: Ba
         "problem": problem,
     }
     response = render(template, common | values, problem_of(problem)[0] if problem else 200)
-    if notice:
-        browser.set_cookie(request, response, browser.NOTICE, "", 0)
+    if notice and session:
+        browser.set_session_cookie(request, response, session, browser.NOTICE, "", 0)
     return response
 
 
@@ -211,24 +216,31 @@ def _page_url(request: Request) -> str:
     return quote(path) + (f"?{request.query_params}" if request.query_params else "")
 
 
-def _after(request: Request, done: Done) -> Response:
+def _after(request: Request, session: Session, done: Done) -> Response:
     response = browser.redirect(done.url)
     if done.message:
-        browser.set_cookie(request, response, browser.NOTICE, quote(done.message[:300]), 60)
+        browser.set_session_cookie(request, response, session, browser.NOTICE, quote(done.message[:300]), 60)
     return response
 
 
-def _with_session(request: Request, secret: str, url: str | None) -> Response:
-    response = browser.redirect(url)
-    browser.set_cookie(request, response, browser.SESSION, secret, SESSION_SECONDS)
+def _with_session(request: Request, session: Session) -> Response:
+    response = browser.redirect(session.root + _wanted(request))
+    browser.set_session_cookie(request, response, session, browser.SESSION, session.secret, SESSION_SECONDS)
     return response
+
+
+def _wanted(request: Request) -> str:
+    """The page to open after signing in, below the session's root."""
+    path = request.query_params.get("next", "")
+    return path if path.startswith("/agents/") else ""
 
 
 def _ask_to_sign_in(request: Request) -> Response:
     if _POLL in request.headers:
         return Response(status_code=401)
     undone = {"form": "lost"} if request.method == "POST" else {}
-    return browser.redirect(f"{ROOT}/sign-in?{urlencode({'next': _page_url(request)} | undone)}")
+    page = _page_url(request).removeprefix(ROOT).removeprefix(_OWN.format(key=request.path_params.get("key")))
+    return browser.redirect(f"{ROOT}/sign-in?{urlencode({'next': page} | undone)}")
 
 
 def _set_theme(request: Request, form: QueryParams, _: Session) -> Response:

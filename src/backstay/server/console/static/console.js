@@ -89,6 +89,16 @@ if (document.body.dataset.source) {
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
 }
 
+// Unlike a cookie, this storage is for one port. It lets an address without the session's key open signed in.
+const root = localStorage.getItem("backstay-root");
+const signIn = document.querySelector("[data-resume]");
+if (document.body.dataset.root) localStorage.setItem("backstay-root", document.body.dataset.root);
+else if (root && signIn) {
+  // If that session has ended, the server sends us back here.
+  localStorage.removeItem("backstay-root");
+  location.replace(root + signIn.dataset.resume);
+}
+
 if (byId("insecure")) byId("insecure").hidden = window.isSecureContext;
 
 const keys = byId("keys")?.firstElementChild;
