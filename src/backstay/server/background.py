@@ -14,6 +14,7 @@ from backstay.server.metrics import Metrics
 log = logging.getLogger("backstay.server")
 
 _STOPPING_SECONDS = 5.0
+_TURN_SECONDS = 1.0
 
 
 class Task(NamedTuple):
@@ -25,7 +26,10 @@ class Task(NamedTuple):
 
 
 class Background:
-    """A thread for each task, so a slow receiver of webhooks holds up no canary."""
+    """A thread for each task, so a slow receiver of webhooks holds up no canary.
+
+    Agents take turns. A step that outlasts its turn goes on beside the others', and its agent sits out until it ends.
+    """
 
     def __init__(self, access: Access, metrics: Metrics, tasks: Sequence[Task]) -> None:
         self._access = access
@@ -46,6 +50,7 @@ class Background:
             thread.join(_STOPPING_SECONDS)
 
     def _repeat(self, task: Task) -> None:
+        steps: dict[str, threading.Thread] = {}
         while not self._stopping.wait(task.seconds):
             try:
                 agents = self._access.agents()
@@ -53,12 +58,18 @@ class Background:
                 self._failed(task, "any agent", error)
                 continue
             for agent in agents:
-                if self._stopping.is_set():
-                    return
-                try:
-                    task.step(self._access.context(agent, SYSTEM_ACTOR), self._stopping.is_set)
-                except Exception as error:
-                    self._failed(task, agent, error)
+                if not self._stopping.is_set() and not (agent in steps and steps[agent].is_alive()):
+                    steps[agent] = threading.Thread(target=self._step, args=[task, agent], daemon=True)
+                    steps[agent].start()
+                    steps[agent].join(_TURN_SECONDS)
+        for step in steps.values():
+            step.join()
+
+    def _step(self, task: Task, agent: str) -> None:
+        try:
+            task.step(self._access.context(agent, SYSTEM_ACTOR), self._stopping.is_set)
+        except Exception as error:
+            self._failed(task, agent, error)
 
     def _failed(self, task: Task, agent: str, error: Exception) -> None:
         self._metrics.failures.labels(task.name).inc()
