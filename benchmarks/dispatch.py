@@ -109,13 +109,34 @@ def _rounds(store: str, label: str, names: list[str], rounds: int, folder: Path)
     return {name: statistics.median(values) for name, values in figures.items()}
 
 
+def _draw(figures: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "backstay", "font.size": 9})
+    labels = [label for label in next(iter(figures.values())) if label != "one caller"]
+    chart = Figure(figsize=(10, 3.8), layout="constrained")
+    chart.suptitle("Durable effects a second", fontweight="bold")
+    panels = chart.subplots(len(figures), len(labels), sharex=True, squeeze=False)
+    for row, (store, by_label) in zip(panels, figures.items(), strict=True):
+        for panel, label in zip(row, labels, strict=True):
+            names, rates = zip(*reversed(by_label[label].items()), strict=True)
+            colours = ["#1f56c4" if name == "Backstay" else "#a9b1bd" for name in names]
+            panel.bar_label(panel.barh(names, rates, color=colours), fmt="{:,.0f}", padding=3)
+            panel.set_title(f"{'SQLite' if store == 'sqlite' else 'PostgreSQL'}, {label}", loc="left")
+            panel.margins(x=0.2)
+            panel.set_xticks([])
+            panel.spines[["top", "right", "bottom"]].set_visible(False)
+    chart.savefig(path, metadata={"Date": None, "Creator": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", choices=STORES, action="append")
     parser.add_argument("--shape", choices=SHAPES, action="append")
     parser.add_argument("--peer", choices=list(CONTENDERS)[1:], action="append")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--save", type=Path, help="write the figures here, as JSON")
+    parser.add_argument("--chart", type=Path, help="draw the throughputs into this SVG file")
     parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -134,8 +155,8 @@ def main() -> None:
                 ours, unit = figures["Backstay"], "µs" if label == "one caller" else "/s"
                 peers = [f"{figures[name]:,.0f} {unit} ({ours / figures[name]:.2f}x)" for name in names[1:]]
                 print(f"| {store} | {label} | {ours:,.0f} {unit} | {' | '.join(peers)} |", flush=True)
-    if options.save:
-        options.save.write_text(json.dumps(saved, indent=1))
+    if options.chart:
+        _draw(saved, options.chart)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ def test_a3_planned_under_r1_and_dispatched_after_r2_is_stale(project, provider)
         assert (run.release.id, run.release.prompts["system"]) == ("r2", "A new prompt.")
         assert run.intent(intent.id).dispatch().outcome == "STALE"
         run.call("launch", cases("c-1"))
+    assert project.run_status("nightly") == "FINISHED"
     assert [effect["release"] for effect in project.effects("--outcome", "SUCCEEDED")] == ["r2"]
 
 
@@ -101,6 +102,7 @@ def test_c4_a_new_field_with_a_default_is_never_filled_into_an_old_plan(project,
 
     with agent.run("nightly") as run:
         assert run.intent(planned).dispatch().outcome == "STALE"
+    assert project.run_status("nightly") == "REPLAN_REQUIRED"
     assert provider.requests == []
 
 

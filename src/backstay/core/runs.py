@@ -103,6 +103,8 @@ class Exit(Record, frozen=True):
     raised: bool
     failed: bool
     """It counts against the release. Being paused, displaced or halted does not."""
+    stale: bool = False
+    """It met a plan that had gone stale, and made no call after that."""
 
 
 class Save(Record, frozen=True):

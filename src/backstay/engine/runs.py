@@ -189,13 +189,14 @@ def carried_calls(context: Context, run: str) -> list[CarriedCall]:
 
 @hot_operation
 async def leave(context: Context, io: Io, exit: Exit) -> bool:
-    """End a holder's block. The run is finished if nothing was raised, and nothing is pending or unknown."""
+    """End a holder's block. The run is finished if nothing was raised, and nothing is pending, stale or unknown."""
     params = {
         "agent": context.agent,
         "run": exit.run,
         "holder": exit.holder,
         "raised": int(exit.raised),
         "failed": int(exit.failed),
+        "stale": int(exit.stale),
     }
     return await io.commit(context.store, (LEAVE_RUN, params))
 

@@ -45,6 +45,7 @@ class Holder:
         self._saves = entered.saves
         self._book = Book(entered.turn, entered.earlier)
         self._dispatcher = Dispatcher(worker, served, self._book)
+        self.owes_replan = False
         self._rekeyed: set[tuple[str, str]] = set()
 
     @classmethod
@@ -80,7 +81,7 @@ class Holder:
 
     async def leave(self, io: Invoker, *, raised: bool, failed: bool) -> None:
         """An unavailable store is told later. Until then the run is unfinished, and a retry replays."""
-        exit = Exit(self.run_id, self._token, raised, failed)
+        exit = Exit(self.run_id, self._token, raised, failed, self.owes_replan)
         outbox = self._worker.outbox
         try:
             if outbox and not await io.blocking(outbox.flush):
@@ -175,6 +176,7 @@ class Holder:
         return await self._dispatcher.dispatch(io, replace(call, token=new_id(), checkpoint=self._saves), None)
 
     def _form(self, name: str, args: Any, step: str | None, planned: Stamp | Mark | None, plan_only: bool) -> Call:
+        self.owes_replan = False
         tool = self.release.spec.tools.get(name)
         if tool is None:
             name = storable(str(name))[:MAX_NAME_LENGTH]
@@ -272,6 +274,8 @@ class Plan:
 
     async def dispatch(self, io: Invoker) -> Result:
         if self._final:
+            # It went stale before this holder came, who may plan again without entering once more.
+            self._holder.owes_replan |= self._final.outcome == Outcome.STALE
             return self._final
         self.latest = result = await self._holder.dispatch_plan(io, self.call)
         if result.outcome not in (*_REFUSALS, *PENDING):

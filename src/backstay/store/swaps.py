@@ -80,6 +80,7 @@ LEAVE_RUN = Statement(
     UPDATE runs
     SET holder = NULL, updated_at = {{now}}, failed = CASE WHEN :failed = 1 THEN 1 ELSE failed END, status = CASE
         WHEN status <> 'RUNNING' THEN status
+        WHEN :stale = 1 THEN 'REPLAN_REQUIRED'
         WHEN :raised = 1 THEN 'INTERRUPTED'
         WHEN EXISTS (SELECT 1 FROM intents WHERE agent = :agent AND run = :run AND {OPEN}) THEN 'WAITING'
         ELSE 'FINISHED' END
@@ -111,6 +112,7 @@ NUMERIC_PARAMETERS = dict.fromkeys(
         "keyed",
         "raised",
         "revision",
+        "stale",
         "turn",
         "version",
     ),
