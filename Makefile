@@ -17,6 +17,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+soak: $(VENV)/.dev system-packages
+	$(BIN)/python -m tests.simulation --steps 1000000
+	$(BIN)/python -m tests.faults
+
+bench: $(VENV)/.bench system-packages
+	$(BIN)/python -m benchmarks.dispatch --chart docs/images/throughput.svg
+
 system-packages:
 	@.ci/system-packages
 
@@ -27,4 +34,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(INSTALL) --editable ".[dev]"
+	@touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(INSTALL) --editable ".[bench]"
 	@touch $@
