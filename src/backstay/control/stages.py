@@ -60,6 +60,6 @@ def on_the_wire(tx: Transaction, catalog: Catalog) -> list[Effect]:
     rows = [
         intent
         for intent in intents.open_ones(tx)
-        if intent.is_write and intent.outcome in UNSETTLED and intent.returned_at is None
+        if intent.is_write and intent.outcome in UNSETTLED and intent.under_way
     ]
     return effects_of(tx, catalog, rows)
