@@ -1,0 +1,41 @@
+"""What a released Backstay stored opens, whole, in this one, and its digests are the same."""
+
+import hashlib
+from pathlib import Path
+
+import apsw
+import pytest
+
+from backstay.store.migrate import MIGRATIONS
+from tests.support.project import cases, failure
+
+RELEASED_MIGRATIONS = ["ab1f6a7ddfa4cd408a171abbf1da77fd0bb480b26a2d0cff8e4bcc1ea36cdd6f"]
+HEAD = "sha256:3735c92a0796cff222d79226a79c84509cbd558b53e948c3058323b4267ad5c5"
+DIGEST = "sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753"
+
+
+def test_a_released_migration_is_never_edited():
+    digests = [hashlib.sha256(path.read_text().encode()).hexdigest() for path in MIGRATIONS]
+
+    assert digests[: len(RELEASED_MIGRATIONS)] == RELEASED_MIGRATIONS
+
+
+@pytest.mark.parametrize("store_kind", ["sqlite"])
+def test_a_store_of_format_1_opens_and_goes_on(project, provider, tmp_path):
+    Path(project.database_url).parent.mkdir()
+    database = apsw.Connection(project.database_url)
+    database.execute(Path(__file__).with_name("format_1.sql").read_text()).fetchall()
+    database.close()
+    project.describe()
+
+    assert project.json("ledger", "verify", "--head", HEAD)["ok"]
+    assert project.outcomes() == ["SUCCEEDED", "UNKNOWN"]
+    project.cli("release", "checkout", "r1", tmp_path / "r1")
+    assert project.json("release", "create", tmp_path / "r1", "--reason", "again")["digest"] == DIGEST
+
+    project.root = tmp_path / "r1"
+    with project.connect().run("nightly") as run:
+        assert (run.payload, run.load()) == ({"suite": "x"}, {"done": 1})
+        assert run.call("launch", cases("c-1")) == {"job": "job-1"}
+        assert failure(run, "launch", cases("c-2")).outcome == "UNKNOWN"
+    assert provider.requests == []
