@@ -10,7 +10,8 @@ import pytest
 
 import backstay
 from backstay.client import open_backend
-from backstay.control import compensating, compensation
+from backstay.control.compensation import ledger as compensation
+from backstay.control.compensation import procedure as compensating
 from backstay.core.calls import Outcome
 from backstay.core.intents import Report
 from backstay.core.undoing import Selection

@@ -9,8 +9,8 @@ import pytest
 
 import backstay
 from backstay.client import open_backend
-from backstay.control import rollback as rolling
-from backstay.control.rollback_plan import Request
+from backstay.control.rollback import procedure as rolling
+from backstay.control.rollback.plan import Request
 from backstay.store.sqlite import SqliteConnection
 from tests.support.project import AGENT, MODEL, cases
 from tests.support.versions import (

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
-from backstay.control.switches import resume
+from backstay.control.halting import resume
 from backstay.store.dialect import LOCK_TIMEOUT
 from tests.faults.fleet import PROCESSES, Fleet, Tally, timed
 from tests.support.postgres import PostgresServer

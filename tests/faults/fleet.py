@@ -18,11 +18,11 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from backstay.client import open_backend
+from backstay.control.halting import halt, resume
 from backstay.control.ledger import ledger_page
-from backstay.control.promotion import promote
-from backstay.control.rollback import roll_back
-from backstay.control.rollback_plan import Request
-from backstay.control.switches import halt, resume
+from backstay.control.promotion.procedure import promote
+from backstay.control.rollback.plan import Request
+from backstay.control.rollback.procedure import roll_back
 from backstay.control.verification import verify_ledger
 from tests.faults import load
 from tests.faults.proxy import CuttingProxy

@@ -19,10 +19,10 @@ import backstay
 from backstay.cli import main
 from backstay.client import open_backend
 from backstay.control.approvals import approve, reject
-from backstay.control.compensating import compensate
-from backstay.control.compensation import Selection
-from backstay.control.rollback import roll_back
-from backstay.control.rollback_plan import Request
+from backstay.control.compensation.ledger import Selection
+from backstay.control.compensation.procedure import compensate
+from backstay.control.rollback.plan import Request
+from backstay.control.rollback.procedure import roll_back
 from backstay.control.settling import resolve
 from backstay.core.calls import Outcome
 from backstay.store.sqlite import SqliteConnection

@@ -7,8 +7,8 @@ import pytest
 import backstay
 from backstay.client import open_backend
 from backstay.control import verification
+from backstay.control.halting import halt
 from backstay.control.status import list_agents, status
-from backstay.control.switches import halt
 from backstay.control.tokens import create_token, list_tokens, revoke_token
 from backstay.engine.operations import Role
 from backstay.server.routes import routes

@@ -158,17 +158,17 @@ MUTATIONS = {
     "the policy check of a rollback": mutation(
         6,
         {"set_policy": 10, "rollback": 3},
-        ("control.rollback_plan:_check_fitness", "snapshot.policy.breaches(release.spec)", "[]"),
+        ("control.rollback.plan:_check_fitness", "snapshot.policy.breaches(release.spec)", "[]"),
     ),
     "the readable-state check of a rollback": mutation(
         6,
         {"there_and_back": 5, "rollback": 5, "exception in the agent": 5},
-        ("control.rollback_plan:judge", "checks += _check_records(tx, request, survey)", "pass"),
+        ("control.rollback.plan:judge", "checks += _check_records(tx, request, survey)", "pass"),
     ),
     "the readable-state checks of a promotion and of entering a run": mutation(
         6,
         {"promote": 10, "rollback": 0, "there_and_back": 0, "exception in the agent": 3},
-        ("control.compatibility:record_checks", "for group in groups:", "for group in []:"),
+        ("control.takeover.compatibility:record_checks", "for group in groups:", "for group in []:"),
         ("engine.handover:Handover.__init__", "problem := declared.problem(version, record.body)", "problem := None"),
     ),
     "compensation's hold": mutation(

@@ -4,7 +4,11 @@ from contextlib import suppress
 
 import msgspec
 
-from backstay.control import approvals, compensating, effects, promotion, rollback, runs, settling, state, switches
+from backstay.control import approvals, effects, halting, retiring, runs, settling, state
+from backstay.control.compensation import procedure as compensating
+from backstay.control.policy import set_policy
+from backstay.control.promotion import procedure as promotion
+from backstay.control.rollback import procedure as rollback
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope
@@ -94,16 +98,16 @@ class Operator:
     def set_policy(self, name=None):
         lasts = name is not None
         name = name or self.random.choice(list(POLICIES))
-        self._command(switches.set_policy, msgspec.convert(POLICIES[name] | {"drain_timeout": 10}, Policy), name)
+        self._command(set_policy, msgspec.convert(POLICIES[name] | {"drain_timeout": 10}, Policy), name)
         if name in ("frugal", "narrow") and not lasts:
             self.scheduler.wait(self.random.expovariate(1))
             self.rollback()
             self.set_policy("careful")
 
     def halt(self):
-        self._command(switches.halt, "simulated")
+        self._command(halting.halt, "simulated")
         self.scheduler.wait(self.random.expovariate(1))
-        self._command(switches.resume)
+        self._command(halting.resume)
 
     def snapshot(self):
         self._command(state.take_snapshot)
@@ -113,7 +117,7 @@ class Operator:
             self._command(state.restore_state, "simulated", self.random.choice(taken).id)
 
     def retire(self):
-        self._command(switches.retire, self.random.choice(list(self.control.live)))
+        self._command(retiring.retire, self.random.choice(list(self.control.live)))
 
     def cancel_run(self):
         for run in self._some(self.backend.call(runs.list_runs, limit=5), 1):
@@ -168,13 +172,13 @@ class Operator:
         # It reads all state, and most workers need no restart, which would end their leases and so hide a stuck call.
         final = "r4" if RELEASES[self.control.active].code == "a" else "r3"
         while True:
-            self._command(switches.resume)
+            self._command(halting.resume)
             if self.control.policy != "careful":
                 self.set_policy("careful")
             if self.control.active != final:
                 self.promote(final)
             for release in [other for other in self.control.live if other != final]:
-                self._command(switches.retire, release)
+                self._command(retiring.retire, release)
             catch_up(self.backend.context)
             self.reconcile()
             self.resolve([one for one in self._having("UNKNOWN") if one.undoes or "reconcile" not in TOOLS[one.tool]])

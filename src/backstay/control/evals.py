@@ -183,7 +183,7 @@ def run_suite(
     """
     from tempfile import TemporaryDirectory
 
-    from backstay.control.switches import show_policy
+    from backstay.control.policy import show_policy
     from backstay.engine.releases import get_bundle, get_release
     from backstay.evidence.eval_command import run_command
     from backstay.evidence.eval_folder import EvalFolder

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from backstay.control.switches import show_policy
+from backstay.control.policy import show_policy
 from backstay.core.checks import Check
 from backstay.core.policy import Policy
 from backstay.core.record import Record

@@ -3,7 +3,7 @@
 import msgspec
 
 from backstay.control.known_good import known_good
-from backstay.control.mix_hazards import mix_hazards
+from backstay.control.mixes.hazards import mix_hazards
 from backstay.control.validation import validation_checks
 from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput, Refused

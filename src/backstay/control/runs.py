@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from backstay.control.effects import check_page_size
 from backstay.control.stages import end_plans
-from backstay.control.survey import Survey, audit
+from backstay.control.takeover.survey import Survey, audit
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.errors import InvalidInput, Refused

@@ -5,11 +5,11 @@ from shlex import quote
 
 from msgspec.structs import replace
 
-from backstay.control.canary import CanaryReport, report_on_canary
-from backstay.control.gates import retirement_notice
+from backstay.control.canary.steering import next_gates
+from backstay.control.canary.verdict import CanaryReport, report_on_canary
+from backstay.control.promotion.gates import retirement_notice
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
-from backstay.control.steering import next_gates
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from backstay.control import compatibility
+from backstay.control.canary.steering import Steering, steer_canary
 from backstay.control.settling import ask_providers, list_unknown
-from backstay.control.steering import Steering, steer_canary
+from backstay.control.takeover import compatibility
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import Outcome
 from backstay.core.errors import BackstayError, StoreUnavailable

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from backstay.control.effects import why
-from backstay.control.switches import set_policy
+from backstay.control.policy import set_policy
 from backstay.core.calls import Outcome
 from backstay.core.policy import Policy
 from backstay.drill.findings import Finding, NotExercised, Observation

@@ -16,10 +16,10 @@ from msgspec.structs import replace
 
 from backstay.control.effects import list_effects
 from backstay.control.known_good import PARTS
-from backstay.control.promotion import Promotion, carry_out
+from backstay.control.promotion.procedure import Promotion, carry_out
 from backstay.control.releases import create_release
-from backstay.control.rollback import roll_back
-from backstay.control.rollback_plan import Plan, Request
+from backstay.control.rollback.plan import Plan, Request
+from backstay.control.rollback.procedure import roll_back
 from backstay.control.settling import list_unknown
 from backstay.control.status import status
 from backstay.core.calls import Effect, Result

@@ -12,8 +12,8 @@ import msgspec
 
 from backstay.client import open_backend
 from backstay.control.approvals import approve
+from backstay.control.policy import set_policy
 from backstay.control.stages import make_live
-from backstay.control.switches import set_policy
 from backstay.core.calls import Outcome, OutcomeError, Result
 from backstay.core.errors import Refused
 from backstay.core.intents import Call, Stamp

@@ -7,12 +7,12 @@ from importlib import import_module
 from backstay.client.wire import AnyOperation
 from backstay.engine.operations import OPERATIONS
 
-_DECLARING_PACKAGES = ("backstay.engine", "backstay.evidence", "backstay.control", "backstay.runtime")
+_DECLARING_PACKAGES = ("backstay.engine", "backstay.control", "backstay.runtime")
 
 
 @cache
 def routes() -> dict[str, AnyOperation]:
     for package in map(import_module, _DECLARING_PACKAGES):
-        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             import_module(module.name)
     return OPERATIONS

@@ -4,8 +4,8 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.bisect import Bisection, Trial, bisect
 from backstay.control.evals import run_suite
+from backstay.control.mixes.bisect import Bisection, Trial, bisect
 from backstay.core.evals import Report
 from backstay.core.wording import plural
 

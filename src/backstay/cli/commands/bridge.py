@@ -5,7 +5,7 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, optional_reason, with_shell
-from backstay.control.bridges import Added, add_bridge, list_bridges, remove_bridge
+from backstay.control.takeover.bridges import Added, add_bridge, list_bridges, remove_bridge
 from backstay.core.errors import InvalidInput
 from backstay.core.stored import Bridge
 from backstay.core.wording import plural

@@ -10,8 +10,8 @@ import msgspec
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, optional_reason, with_shell
-from backstay.control.compensating import Step, compensate, missing_credentials
-from backstay.control.compensation import Plan, plan_compensation
+from backstay.control.compensation.ledger import Plan, plan_compensation
+from backstay.control.compensation.procedure import Step, compensate, missing_credentials
 from backstay.core.calls import Outcome
 from backstay.core.undoing import DEALT_WITH, SENDABLE, Selection, Standing
 from backstay.core.wording import plural

@@ -4,8 +4,8 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.control.halting import Halt, halt
 from backstay.control.releases import has_releases
-from backstay.control.switches import Halt, halt
 from backstay.core.errors import BackstayError
 
 

@@ -4,8 +4,8 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.compensation import PAGE_SIZE
-from backstay.control.items import Item, close_items, list_items
+from backstay.control.compensation.items import Item, close_items, list_items
+from backstay.control.compensation.ledger import PAGE_SIZE
 from backstay.core.errors import InvalidInput
 from backstay.core.undoing import ItemStatus
 from backstay.core.wording import plural

@@ -2,7 +2,7 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.matrix import Matrix, Mix, matrix
+from backstay.control.mixes.matrix import Matrix, Mix, matrix
 from backstay.core.mixes import Conflict
 from backstay.core.wording import plural
 

@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, optional_reason, with_shell
-from backstay.control.switches import PolicyChange, PolicyRevision, set_policy, show_policy
+from backstay.control.policy import PolicyChange, PolicyRevision, set_policy, show_policy
 from backstay.control.validation import invalid_releases
 from backstay.core.canonical import without_defaults
 from backstay.core.checks import Check

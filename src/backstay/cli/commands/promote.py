@@ -6,8 +6,8 @@ from backstay.cli import output
 from backstay.cli.outside_state import state_option
 from backstay.cli.shell import Shell, optional_reason, with_shell
 from backstay.client.wire import Forbidden
-from backstay.control.gates import WAIVABLE_GATES
-from backstay.control.promotion import Promotion, prepare_and_promote
+from backstay.control.promotion.gates import WAIVABLE_GATES
+from backstay.control.promotion.procedure import Promotion, prepare_and_promote
 from backstay.core.canary import Scope
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural

@@ -5,7 +5,7 @@ import click
 from backstay.cli import output
 from backstay.cli.outside_state import state_option
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.full_rehearsal import Rehearsal, rehearse
+from backstay.control.takeover.rehearsal import Rehearsal, rehearse
 
 
 @click.command("rehearse")

@@ -2,8 +2,8 @@ import click
 import msgspec
 
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.report import report_incident
-from backstay.control.report_text import as_markdown
+from backstay.control.report.incident import report_incident
+from backstay.control.report.markdown import as_markdown
 from backstay.control.verification import verify_ledger
 
 

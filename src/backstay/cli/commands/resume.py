@@ -2,7 +2,7 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, optional_reason, with_shell
-from backstay.control.switches import resume
+from backstay.control.halting import resume
 
 
 @click.command("resume")

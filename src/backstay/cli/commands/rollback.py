@@ -8,8 +8,8 @@ from backstay.cli import output
 from backstay.cli.outside_state import state_option
 from backstay.cli.shell import Shell, optional_reason, with_shell
 from backstay.control.known_good import PARTS
-from backstay.control.rollback import roll_back
-from backstay.control.rollback_plan import Plan, Request
+from backstay.control.rollback.plan import Plan, Request
+from backstay.control.rollback.procedure import roll_back
 from backstay.core.release import InFlight
 from backstay.core.wording import plural
 

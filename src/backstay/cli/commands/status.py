@@ -2,7 +2,7 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.canary import CanaryReport
+from backstay.control.canary.verdict import CanaryReport
 from backstay.control.status import Status, status
 from backstay.core.wording import plural
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator
 from contextlib import closing, suppress
 
-from backstay.control.compensating import Step
+from backstay.control.compensation.procedure import Step
 from backstay.control.tokens import Token
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.values import note

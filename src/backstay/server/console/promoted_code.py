@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from backstay.control.history import history
-from backstay.control.rollback_plan import Choice
+from backstay.control.rollback.plan import Choice
 from backstay.core.errors import Refused
 from backstay.core.release import Release
 from backstay.engine.io import Io, P, T

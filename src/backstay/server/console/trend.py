@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from backstay.control.canary import CanaryReport
+from backstay.control.canary.verdict import CanaryReport
 from backstay.core.sequential import Measure
 
 WIDTH, HEIGHT = 240, 72

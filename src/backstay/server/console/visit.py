@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 from starlette.datastructures import QueryParams
 
-from backstay.control.rollback_plan import Choice
+from backstay.control.rollback.plan import Choice
 from backstay.control.status import Status, status
 from backstay.core.errors import InvalidInput
 from backstay.server.access import CheckedBackend

@@ -1,7 +1,7 @@
 """What still stands of a release's effects, and undoing it."""
 
-from backstay.control.compensating import compensate, missing_credentials
-from backstay.control.compensation import announce_compensation, plan_compensation
+from backstay.control.compensation.ledger import announce_compensation, plan_compensation
+from backstay.control.compensation.procedure import compensate, missing_credentials
 from backstay.control.history import history
 from backstay.core.undoing import SENDABLE, Selection, Standing
 from backstay.core.values import checked_reason

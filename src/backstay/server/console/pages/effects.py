@@ -3,9 +3,9 @@
 import msgspec
 
 from backstay.control.approvals import approve, reject
-from backstay.control.compensation import plan_compensation
+from backstay.control.compensation.items import close_items, list_items
+from backstay.control.compensation.ledger import plan_compensation
 from backstay.control.effects import list_effects, why
-from backstay.control.items import close_items, list_items
 from backstay.control.settling import ask_providers, list_unknown, resolve
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput, Refused

@@ -1,10 +1,10 @@
 """What needs a person, what is live, and the halt switch."""
 
 from backstay.control.effects import list_effects
+from backstay.control.halting import halt, resume
 from backstay.control.history import history
 from backstay.control.releases import show_release
 from backstay.control.status import Attention
-from backstay.control.switches import halt, resume
 from backstay.core.calls import Outcome
 from backstay.core.wording import plural
 from backstay.server.console.trend import charts

@@ -5,13 +5,13 @@ from typing import Any
 from starlette.responses import PlainTextResponse, Response
 
 from backstay.control.diffs import diff_releases
-from backstay.control.gates import WAIVABLE_GATES
 from backstay.control.history import history
-from backstay.control.matrix import Mix, matrix
-from backstay.control.promotion import promote
+from backstay.control.mixes.matrix import Mix, matrix
+from backstay.control.promotion.gates import WAIVABLE_GATES
+from backstay.control.promotion.procedure import promote
 from backstay.control.releases import list_releases, show_release
-from backstay.control.report import report_incident
-from backstay.control.report_text import as_markdown
+from backstay.control.report.incident import report_incident
+from backstay.control.report.markdown import as_markdown
 from backstay.core.canary import Scope
 from backstay.core.errors import InvalidInput, Refused
 from backstay.server.console.side_by_side import tables

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from backstay.control.history import history
 from backstay.control.known_good import PARTS
-from backstay.control.rehearsal import rehearsal_needs
 from backstay.control.releases import list_releases
-from backstay.control.rollback import apply_rollback, choose_target, plan_rollback, roll_back
-from backstay.control.rollback_plan import Choice, Plan, Request
+from backstay.control.rollback.plan import Choice, Plan, Request
+from backstay.control.rollback.procedure import apply_rollback, choose_target, plan_rollback, roll_back
+from backstay.control.takeover.rehearser import rehearsal_needs
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.release import InFlight
 from backstay.core.wording import plural

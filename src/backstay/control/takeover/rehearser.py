@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from backstay.control.survey import doubted_writers, settled_time
+from backstay.control.takeover.survey import doubted_writers, settled_time
 from backstay.core.checks import Check
 from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
 from backstay.core.record import Record

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from backstay.control.rehearsal import Rehearser, States, has_outside_checks
-from backstay.control.survey import Group, Survey
+from backstay.control.takeover.rehearser import Rehearser, States, has_outside_checks
+from backstay.control.takeover.survey import Group, Survey
 from backstay.core.checks import Check
 from backstay.core.release import Release
 from backstay.core.snapshot import Stage

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from backstay.control.compatibility import record_checks, rehearsal_checks
-from backstay.control.rehearsal import Rehearser, States, recorded_calls
-from backstay.control.survey import Group, audit
+from backstay.control.takeover.compatibility import record_checks, rehearsal_checks
+from backstay.control.takeover.rehearser import Rehearser, States, recorded_calls
+from backstay.control.takeover.survey import Group, audit
 from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.stored import PROVES_NOTHING, Pending

@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from backstay.control.canary import recorded_step, report_on_canary
-from backstay.control.compatibility import check_forward, survey_forward
+from backstay.control.canary.verdict import recorded_step, report_on_canary
 from backstay.control.known_good import check_evals, check_pinned, known_good
 from backstay.control.probes import check_probes
-from backstay.control.survey import Survey
+from backstay.control.takeover.compatibility import check_forward, survey_forward
+from backstay.control.takeover.survey import Survey
 from backstay.control.validation import check_validation
 from backstay.core.canary import Scope
 from backstay.core.checks import Check, waive

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby
 from typing import Literal
 
-from backstay.control.compensation import (
+from backstay.control.compensation.items import open_items
+from backstay.control.compensation.ledger import (
     LEASE_SECONDS,
     PAGE_SIZE,
     Begun,
@@ -21,7 +22,6 @@ from backstay.control.compensation import (
     plan_compensation,
     renew_compensation,
 )
-from backstay.control.items import open_items
 from backstay.control.settling import ask_providers, list_unknown
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable

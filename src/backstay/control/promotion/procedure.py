@@ -5,15 +5,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from backstay.control import compatibility
-from backstay.control.canary import recorded_step
-from backstay.control.gates import WAIVABLE_GATES, gates, notices
-from backstay.control.mix_hazards import mix_hazards
+from backstay.control.canary.verdict import recorded_step
+from backstay.control.mixes.hazards import mix_hazards
+from backstay.control.policy import show_policy
 from backstay.control.probes import run_probes
-from backstay.control.rehearsal import States
+from backstay.control.promotion.gates import WAIVABLE_GATES, gates, notices
 from backstay.control.stages import make_live, on_the_wire, supersede
-from backstay.control.survey import Survey
-from backstay.control.switches import show_policy
+from backstay.control.takeover import compatibility
+from backstay.control.takeover.rehearser import States
+from backstay.control.takeover.survey import Survey
 from backstay.control.upkeep import catch_up
 from backstay.control.validation import validate_release
 from backstay.core.calls import Effect

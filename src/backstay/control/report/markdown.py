@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from backstay.control.report import Incident
+from backstay.control.report.incident import Incident
 from backstay.control.verification import Verification
 from backstay.core.events import Event
 from backstay.core.undoing import Standing

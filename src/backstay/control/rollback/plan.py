@@ -6,10 +6,10 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from backstay.control.compatibility import future_gaps, record_checks, rehearsal_checks
 from backstay.control.known_good import PARTS, known_good
 from backstay.control.stages import on_the_wire
-from backstay.control.survey import Group, Survey
+from backstay.control.takeover.compatibility import future_gaps, record_checks, rehearsal_checks
+from backstay.control.takeover.survey import Group, Survey
 from backstay.control.validation import check_validation
 from backstay.core.calls import PENDING, Effect, Outcome
 from backstay.core.checks import Check, waive

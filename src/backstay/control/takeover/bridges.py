@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from backstay.control.rehearsal import Rehearser, find_bridge, pages, recorded_calls
+from backstay.control.takeover.rehearser import Rehearser, find_bridge, pages, recorded_calls
 from backstay.core.canonical import digest_bytes, digest_value
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record

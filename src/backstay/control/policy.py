@@ -1,30 +1,17 @@
-"""The operator's other levers: halt, resume, retire and the policy."""
+"""Showing the policy, and putting a new one in force."""
 
-from backstay.control.stages import end_plans, on_the_wire, supersede
+from backstay.control.stages import end_plans, on_the_wire
 from backstay.core.calls import Effect, Outcome
 from backstay.core.canonical import digest_value
-from backstay.core.errors import InvalidInput, Refused
+from backstay.core.errors import InvalidInput
 from backstay.core.policy import Policy
 from backstay.core.record import Record
 from backstay.core.runs import RunStatus
 from backstay.core.schemas import compile_schema
 from backstay.core.snapshot import Stage
-from backstay.core.values import checked_reason, note, storable
-from backstay.engine.catalog import find_release
+from backstay.core.values import note, storable
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, events, intents, releases, restores, runs
-
-
-class Halt(Record, frozen=True):
-    halted: bool
-    reason: str | None
-    on_the_wire: list[Effect]
-
-
-class Retirement(Record, frozen=True):
-    release: str
-    replanned: int
-    on_the_wire: list[Effect]
+from backstay.store import agents, events, intents, releases, runs
 
 
 class PolicyRevision(Record, frozen=True):
@@ -42,59 +29,6 @@ class PolicyChange(PolicyRevision, frozen=True):
     unmatched: list[str]
     """Tools that have a rule but are in no release, which is often a typo."""
     on_the_wire: list[Effect]
-
-
-@operation(Role.OPERATOR)
-def halt(context: Context, reason: str = "") -> Halt:
-    """Stop all writes. It is never refused."""
-    reason = note(reason) or "no reason given"
-    with context.write() as tx:
-        epoch = agents.raise_epoch(tx)
-        agents.update(tx, halted=reason)
-        events.record(tx, "halted", reason=reason, epoch=epoch)
-    with context.read() as tx:
-        return Halt(True, reason, on_the_wire(tx, context.catalog))
-
-
-@operation(Role.OPERATOR)
-def resume(context: Context, reason: str = "", reconciled: bool = False) -> Halt:
-    """Let writes through again. After a restore, only on the operator's word that it has been `reconciled`."""
-    with context.write() as tx:
-        if restores.remembers_until(tx) is not None:
-            if not reconciled:
-                raise Refused(
-                    f"the store was restored, so {context.agent} may repeat effects and serve releases revoked since",
-                    hint="`backstay restore` shows what to check. Then: `backstay resume --reconciled --reason TEXT`.",
-                )
-            # The same backup may have been copied into place before, and its era used.
-            epoch = restores.start_era(tx)
-            restores.end(tx)
-            events.record(tx, "restore_reconciled", reason=checked_reason(reason), epoch=epoch)
-        if agents.get(tx).halted is not None:
-            epoch = agents.raise_epoch(tx)
-            agents.update(tx, halted=None)
-            events.record(tx, "resumed", reason=note(reason) or None, epoch=epoch)
-    return Halt(False, None, [])
-
-
-@operation(Role.OPERATOR)
-def retire(context: Context, release: str, reason: str = "") -> Retirement:
-    """Take a release out of use. Its unfinished runs are replanned."""
-    with context.write() as tx:
-        row = find_release(tx, release)
-        if row.stage == Stage.ACTIVE:
-            raise Refused(
-                f"{row.id} is active",
-                hint="Promote another release, `backstay rollback`, or stop all writes with `backstay halt`.",
-            )
-        replanned = 0
-        if row.stage != Stage.RETIRED:
-            epoch = agents.raise_epoch(tx)
-            replanned = supersede(tx, row, "replan", 0)
-            reason = note(reason)
-            events.record(tx, "retired", release=row.id, epoch=epoch, reason=reason or None, runs=replanned)
-        sent = [effect for effect in on_the_wire(tx, context.catalog) if effect.release == row.id]
-        return Retirement(row.id, replanned, sent)
 
 
 @operation(Role.VIEWER)

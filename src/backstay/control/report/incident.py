@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from backstay.control.compensation import Plan, plan_of
-from backstay.control.items import Item, items_of
+from backstay.control.compensation.items import Item, items_of
+from backstay.control.compensation.ledger import Plan, plan_of
 from backstay.control.releases import changed_components
 from backstay.control.upkeep import catch_up
 from backstay.core.events import Event

@@ -7,10 +7,10 @@ import msgspec
 
 from backstay.control.evals import check_is_of
 from backstay.control.known_good import eval_results
-from backstay.control.matrix import Pair, pair_of
+from backstay.control.mixes.matrix import Pair, pair_of
 from backstay.control.releases import compose_release
 from backstay.core.canonical import digest_value
-from backstay.core.changes import Search, members
+from backstay.core.change_sets import Search, members
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evals import Report, Tally
 from backstay.core.mixes import Conflict

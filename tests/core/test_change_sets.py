@@ -3,7 +3,7 @@
 import random
 from itertools import combinations
 
-from backstay.core.changes import Changes
+from backstay.core.change_sets import Changes
 
 
 def search(changes, fails):

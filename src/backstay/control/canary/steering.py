@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from backstay.control.canary import CanaryReport, PastVerdict, Step, recorded_step, report_on_canary
-from backstay.control.compatibility import survey_forward
-from backstay.control.gates import gates
-from backstay.control.promotion import carry_out, plan_promotion
+from backstay.control.canary.verdict import CanaryReport, PastVerdict, Step, recorded_step, report_on_canary
+from backstay.control.promotion.gates import gates
+from backstay.control.promotion.procedure import carry_out, plan_promotion
 from backstay.control.runs import park_unreadable
 from backstay.control.stages import supersede
-from backstay.control.survey import Survey
+from backstay.control.takeover.compatibility import survey_forward
+from backstay.control.takeover.survey import Survey
 from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.sequential import Verdict

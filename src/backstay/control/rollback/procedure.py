@@ -8,8 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from backstay.control.known_good import PARTS, known_good
-from backstay.control.rehearsal import Rehearser, States
-from backstay.control.rollback_plan import (
+from backstay.control.rollback.plan import (
     Choice,
     Plan,
     Request,
@@ -21,7 +20,8 @@ from backstay.control.rollback_plan import (
 )
 from backstay.control.runs import park, park_in_batches
 from backstay.control.stages import make_live, supersede
-from backstay.control.survey import Survey
+from backstay.control.takeover.rehearser import Rehearser, States
+from backstay.control.takeover.survey import Survey
 from backstay.control.upkeep import catch_up
 from backstay.control.validation import validate_release
 from backstay.core.checks import refuse_if_blocked

@@ -1,0 +1,1 @@
+"""Judging the canary, and acting on the verdict."""

@@ -1,0 +1,48 @@
+"""Stopping all writes, and letting them through again."""
+
+from backstay.control.stages import on_the_wire
+from backstay.core.calls import Effect
+from backstay.core.errors import Refused
+from backstay.core.record import Record
+from backstay.core.values import checked_reason, note
+from backstay.engine.operations import Context, Role, operation
+from backstay.store import agents, events, restores
+
+
+class Halt(Record, frozen=True):
+    halted: bool
+    reason: str | None
+    on_the_wire: list[Effect]
+
+
+@operation(Role.OPERATOR)
+def halt(context: Context, reason: str = "") -> Halt:
+    """Stop all writes. It is never refused."""
+    reason = note(reason) or "no reason given"
+    with context.write() as tx:
+        epoch = agents.raise_epoch(tx)
+        agents.update(tx, halted=reason)
+        events.record(tx, "halted", reason=reason, epoch=epoch)
+    with context.read() as tx:
+        return Halt(True, reason, on_the_wire(tx, context.catalog))
+
+
+@operation(Role.OPERATOR)
+def resume(context: Context, reason: str = "", reconciled: bool = False) -> Halt:
+    """Let writes through again. After a restore, only on the operator's word that it has been `reconciled`."""
+    with context.write() as tx:
+        if restores.remembers_until(tx) is not None:
+            if not reconciled:
+                raise Refused(
+                    f"the store was restored, so {context.agent} may repeat effects and serve releases revoked since",
+                    hint="`backstay restore` shows what to check. Then: `backstay resume --reconciled --reason TEXT`.",
+                )
+            # The same backup may have been copied into place before, and its era used.
+            epoch = restores.start_era(tx)
+            restores.end(tx)
+            events.record(tx, "restore_reconciled", reason=checked_reason(reason), epoch=epoch)
+        if agents.get(tx).halted is not None:
+            epoch = agents.raise_epoch(tx)
+            agents.update(tx, halted=None)
+            events.record(tx, "resumed", reason=note(reason) or None, epoch=epoch)
+    return Halt(False, None, [])

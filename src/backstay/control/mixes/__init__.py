@@ -1,0 +1,1 @@
+"""Releases made of the components of two others."""

@@ -1,0 +1,1 @@
+"""Promoting. `procedure.prepare_and_promote` is the way in."""

@@ -1,0 +1,1 @@
+"""Rolling back. `procedure.roll_back` is the way in."""
