@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/backstay demo
 
 test: $(VENV)/.dev system-packages
-	$(BIN)/pytest --numprocesses auto --dist worksteal -q
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -q
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

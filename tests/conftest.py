@@ -1,10 +1,14 @@
 import os
+import signal
 
 import pytest
 
 from tests.support.postgres import PostgresServer
 from tests.support.project import Project
 from tests.support.provider import Provider
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 for _name in [name for name in os.environ if name.startswith("BACKSTAY_")]:
     del os.environ[_name]
