@@ -37,14 +37,14 @@ def backend(project):
 
 def before_each_switch(monkeypatch, write):
     """Runs `write` after the long look at the records, just before the lock is taken."""
-    prepare = rolling._prepare
+    prepare = rolling._plan_or_alternative
 
     def late(*args):
         prepared = prepare(*args)
         write()
         return prepared
 
-    monkeypatch.setattr(rolling, "_prepare", late)
+    monkeypatch.setattr(rolling, "_plan_or_alternative", late)
 
 
 def test_b5_the_plan_says_what_changes_and_what_stands(project, provider, monkeypatch):

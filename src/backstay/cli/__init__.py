@@ -73,7 +73,7 @@ def _check_is_text(words: list[str]) -> None:
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="backstay")
-@click.option("--agent", help="The agent, if not that of the manifest in this folder.")
+@click.option("--agent", metavar="NAME", help="The agent, if not this folder's.")
 def main(agent: str | None) -> None:
     """Release, fence and roll back AI agents.
 

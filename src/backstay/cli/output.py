@@ -112,6 +112,12 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str 
         click.echo(click.style(text, dim=True) if heading and row is heading[0] else text)
 
 
+def and_more(count: int, where: str | None = "--json lists them all", indent: str = "  ") -> None:
+    """Ends a list, if any were left out of it."""
+    if count > 0:
+        line(f"{indent}and {count:,} more" + (f"; {where}" if where else ""))
+
+
 def fields(pairs: dict[str, object]) -> None:
     table((), [(name, value) for name, value in pairs.items() if value is not None])
 
@@ -167,8 +173,7 @@ def on_the_wire(found: Sequence[Effect]) -> None:
     if found:
         line(f"{plural(len(found), 'request')} cleared before this may still be on the wire:", "yellow")
         effects(found[:_MOST_LISTED], "  ")
-        if len(found) > _MOST_LISTED:
-            line(f"  and {len(found) - _MOST_LISTED:,} more; --json lists them all")
+        and_more(len(found) - _MOST_LISTED)
 
 
 def progress(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:

@@ -2,17 +2,15 @@
 
 import msgspec
 
+from backstay.control.paging import check_page_size
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import Effect, Outcome
-from backstay.core.errors import InvalidInput
 from backstay.core.events import Event
 from backstay.core.values import storable
 from backstay.engine.catalog import find_release
 from backstay.engine.effects import effect_of, effects_of, find_intent
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import events, intents
-
-MAX_PAGE = 1000
 
 
 class Why(Effect, frozen=True, kw_only=True):
@@ -48,11 +46,6 @@ def list_effects(
         }
         rows = intents.writes(tx, equal, limit, newest_first, beyond and storable(beyond))
         return effects_of(tx, context.catalog, rows)
-
-
-def check_page_size(limit: int) -> None:
-    if not 1 <= limit <= MAX_PAGE:
-        raise InvalidInput(f"a page holds from 1 to {MAX_PAGE} items, not {limit}")
 
 
 @operation(Role.VIEWER)

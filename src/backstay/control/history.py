@@ -1,6 +1,6 @@
 """What has been done to an agent: the events of its own chain that changed what runs."""
 
-from backstay.control.effects import check_page_size
+from backstay.control.paging import check_page_size
 from backstay.core.events import Event
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import events

@@ -15,7 +15,7 @@ from backstay.store import evidence
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
-PARTS = ("eval", "pinned", "revoked")
+KNOWN_GOOD_PARTS = ("eval", "pinned", "revoked")
 
 
 def known_good(tx: Transaction, catalog: Catalog, row: ReleaseRow) -> list[Check]:

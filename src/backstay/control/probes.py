@@ -12,7 +12,7 @@ from backstay.core.policy import Policy
 from backstay.core.record import Record
 from backstay.core.release import Environment, Release
 from backstay.core.values import checked_name
-from backstay.core.wording import plural
+from backstay.core.wording import first_few, plural
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_bundle, get_release
@@ -102,8 +102,7 @@ def check_probes(tx: Transaction, release: Release) -> Check:
         detail = "\n".join([f"{plural(len(lines), 'probe')} failed", *lines[:_MOST_NAMED]])
         return Check("probe", "failed", detail, f"`backstay probe {release.id}` shows each difference. {waiver}")
     if bare := [name for name in writes if summary is None or name not in summary.covered]:
-        more = f" and {len(bare) - _MOST_NAMED} more" if len(bare) > _MOST_NAMED else ""
-        detail = f"no passing probe sends {', '.join(bare[:_MOST_NAMED])}{more}"
+        detail = f"no passing probe sends {first_few(bare, _MOST_NAMED)}"
         return Check("probe", "failed", detail, f"Draft one: `backstay probe {release.id} --record`. {waiver}")
     if summary is None:
         return Check("probe", "passed", "it has no write tool")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from backstay.control.effects import check_page_size
+from backstay.control.paging import check_page_size
 from backstay.control.stages import end_plans
 from backstay.control.takeover.survey import Survey, audit
 from backstay.control.upkeep import catch_up

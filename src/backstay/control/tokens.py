@@ -70,7 +70,8 @@ def create_token(
     with context.read() as tx:
         now = tx.now
     expires_at = expires_in and now + expires_in
-    row = TokenRow(secrets.token_hex(4), name, role, scope and " ".join(scope), context.actor, now, expires_at, None)
+    stored_scope = None if scope is None else " ".join(scope)
+    row = TokenRow(secrets.token_hex(4), name, role, stored_scope, context.actor, now, expires_at, None)
     token = token_of(row, now)
     # On the ledgers first, so that no token works without a record.
     record_token_event(context, token, "token_created", expires_at=expires_at)

@@ -74,7 +74,7 @@ def watch_step(backend: Backend, backoff: Backoff | None = None) -> Watched:
     with _noting(errors):
         steering = backend.call(steer_canary)
         if steering and any(check.name == compatibility.GATE for check in steering.checks):
-            compatibility.prepare(backend, steering.release)
+            compatibility.rehearse_forward(backend, steering.release)
             steering = backend.call(steer_canary)
     settled, unknown = _reconcile(backend, backoff or Backoff(), errors)
     return Watched(retired, steering, settled, unknown, errors)

@@ -41,9 +41,6 @@ class Changes:
             for other in members(needed):
                 self._needed_by[other] |= 1 << index
 
-    def closure(self, changes: int) -> int:
-        return reduce(or_, (self._needs[index] for index in members(changes)), 0)
-
     def without(self, changes: int) -> int:
         """The largest closed set that has none of these."""
         return self.all & ~reduce(or_, (self._needed_by[index] for index in members(changes)), 0)

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 
+CheckStatus = Literal["passed", "failed", "waived", "warning", "off"]
+
 
 class Check(Record, frozen=True):
     name: str
-    status: Literal["passed", "failed", "waived", "warning", "off"]
+    status: CheckStatus
     detail: str
     fix: str | None = None
     """The command that closes the gap."""
@@ -21,11 +23,19 @@ class Check(Record, frozen=True):
         return self.status == "failed"
 
 
-def waive(checks: list[Check], names: Collection[str], waivable: Collection[str]) -> list[Check]:
+def check_waivable(names: Collection[str], waivable: Collection[str]) -> None:
     for name in names:
         if name not in waivable:
             raise InvalidInput(f"{name} can't be waived here", hint=f"These can: {', '.join(waivable)}.")
+
+
+def apply_waivers(checks: list[Check], names: Collection[str], waivable: Collection[str]) -> list[Check]:
+    check_waivable(names, waivable)
     return [replace(check, status="waived") if check.blocks and check.name in names else check for check in checks]
+
+
+def names_of(checks: list[Check], status: CheckStatus) -> list[str]:
+    return [check.name for check in checks if check.status == status]
 
 
 def refuse_if_blocked(action: str, checks: list[Check]) -> None:

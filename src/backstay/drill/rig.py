@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from backstay.control.effects import list_effects
-from backstay.control.known_good import PARTS
+from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.promotion.procedure import Promotion, carry_out
 from backstay.control.releases import create_release
 from backstay.control.rollback.plan import Plan, Request
@@ -89,7 +89,7 @@ class Rig:
 
     def roll_back(self, in_flight: InFlight = "replan", *, park: bool = False, dry_run: bool = False) -> Plan:
         """To r1."""
-        return roll_back(self.backend, Request("r1", in_flight, PARTS, park), REASON, dry_run=dry_run)
+        return roll_back(self.backend, Request("r1", in_flight, KNOWN_GOOD_PARTS, park), REASON, dry_run=dry_run)
 
     def worker(self, function: str, *args: Any) -> Any:
         """If the worker has died, a new process takes its place."""

@@ -14,9 +14,9 @@ from backstay.core.wording import plural
 @click.argument("good", metavar="A")
 @click.argument("bad", metavar="B")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option("--report", type=click.Path(path_type=Path), help="The report that the command writes.")
+@click.option("--report", metavar="FILE", type=click.Path(path_type=Path), help="The report that COMMAND writes.")
 @click.option("--suite", metavar="NAME", help="The suite's name. Results already recorded under it are reused.")
-@click.option("--keep", metavar="NAME", multiple=True, help="A write tool's credential that the command needs.")
+@click.option("--keep", metavar="CREDENTIAL", multiple=True, help="Pass on a credential that only writes declare.")
 @click.option("--fresh", is_flag=True, help="Reuse no recorded result, as after a change to the eval itself.")
 @with_shell
 def command(

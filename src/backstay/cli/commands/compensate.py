@@ -194,8 +194,7 @@ def _render_rest(plan: _Result) -> None:
             resolve = f"backstay resolve {effect.id} --as SUCCEEDED --reason TEXT"
             output.line(f"  Look at the provider. If it was applied: `{resolve}`; if not, --as NOT_SENT.", "cyan")
     doubts = plan.count(Standing.UNKNOWN, Standing.ON_THE_WIRE, Standing.UNDOING, Standing.UNDO_UNKNOWN)
-    if doubts > len(plan.in_doubt):
-        output.line(f"  and {doubts - len(plan.in_doubt):,} more; `backstay effects --outcome UNKNOWN` lists them")
+    output.and_more(doubts - len(plan.in_doubt), "`backstay effects --outcome UNKNOWN` lists them")
     if open_items := plan.count(Standing.OPEN_ITEM):
         output.line(f"! {plural(open_items, 'item')} open for the owner: `backstay items list`.", "yellow")
     for release in plan.live if plan.selection.release else ():

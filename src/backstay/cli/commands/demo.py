@@ -30,7 +30,9 @@ _COLOURS = {"✓": "green", "✗": "red", "!": "yellow"}
 @click.command("demo")
 @click.option("--keep", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), help="Leave its files here.")
 @click.option("--serve", is_flag=True, help="Stop at the incident, and open the console to recover from it yourself.")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="For --serve. By default, any free one.")
+@click.option(
+    "--port", metavar="PORT", type=click.IntRange(0, 65535), default=0, help="For --serve. By default, any free one."
+)
 @with_shell
 def command(shell: Shell, keep: Path | None, serve: bool, port: int) -> None:
     """Ship a bad release of an example agent, and recover from it. It needs no key and no network."""

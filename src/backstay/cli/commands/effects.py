@@ -3,11 +3,11 @@ from collections.abc import Iterator
 import click
 
 from backstay.cli import output
+from backstay.cli.listing import SHOWN, limit_option, say_if_cut
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.effects import MAX_PAGE, list_effects
+from backstay.control.effects import list_effects
+from backstay.control.paging import MAX_PAGE
 from backstay.core.calls import Effect, Outcome
-
-_SHOWN = 50
 
 
 @click.command("effects")
@@ -20,7 +20,7 @@ _SHOWN = 50
 )
 @click.option("--run", metavar="ID", help="Only this run's.")
 @click.option("--tool", metavar="NAME", help="Only this tool's.")
-@click.option("--limit", type=click.IntRange(1), help=f"Only the latest N. By default {_SHOWN}, and all with --json.")
+@limit_option()
 @with_shell
 def command(
     shell: Shell,
@@ -46,7 +46,6 @@ def command(
     if shell.as_json and limit is None:
         output.json_list(pages(None))
         return
-    latest = [effect for page in pages(limit or _SHOWN) for effect in page][::-1]
+    latest = [effect for page in pages(limit or SHOWN) for effect in page][::-1]
     shell.show(latest, output.effects if latest else lambda _: output.line("No effects."))
-    if limit is None and len(latest) == _SHOWN:
-        output.line(f"These are the latest {_SHOWN}; --limit N or --json gives more.")
+    say_if_cut(len(latest), limit)

@@ -35,7 +35,7 @@ def import_(shell: Shell, release: str, file: Path, attest: bool, suite: str | N
 
 @command.command()
 @click.argument("release")
-@click.argument("words", metavar="-- COMMAND", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="The report that COMMAND writes.")
 @click.option("--suite", metavar="NAME", help="The suite's name, if not the report's own.")
 @click.option("--keep", metavar="CREDENTIAL", multiple=True, help="Pass on a credential that only writes declare.")

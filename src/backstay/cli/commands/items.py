@@ -3,14 +3,14 @@ from collections.abc import Iterator
 import click
 
 from backstay.cli import output
+from backstay.cli.listing import SHOWN
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.compensation.items import Item, close_items, list_items
 from backstay.control.compensation.ledger import PAGE_SIZE
+from backstay.control.paging import every_page
 from backstay.core.errors import InvalidInput
 from backstay.core.undoing import ItemStatus
 from backstay.core.wording import plural
-
-_SHOWN = 50
 
 
 @click.group("items")
@@ -19,10 +19,7 @@ def command() -> None:
 
 
 def _pages(shell: Shell, release: str | None, owner: str | None, status: ItemStatus) -> Iterator[list[Item]]:
-    beyond = None
-    while page := shell.call(list_items, release, owner, status, PAGE_SIZE, beyond):
-        yield page
-        beyond = page[-1].id
+    return every_page(lambda last: shell.call(list_items, release, owner, status, PAGE_SIZE, last.id if last else None))
 
 
 @command.command("list")
@@ -36,7 +33,7 @@ def list_(shell: Shell, release: str | None, owner: str | None, closed: bool) ->
     if shell.as_json:
         output.json_list(_pages(shell, release, owner, status))
         return
-    found = shell.call(list_items, release, owner, status, _SHOWN + 1)
+    found = shell.call(list_items, release, owner, status, SHOWN + 1)
     if not found:
         output.line(f"No item is {status}.")
         return
@@ -52,11 +49,11 @@ def list_(shell: Shell, release: str | None, owner: str | None, closed: bool) ->
                 "(erased)" if item.effect.erased else output.brief(item.effect.args),
                 None if (last := item.note if closed else item.effect.receipt) is None else output.brief(last),
             )
-            for item in found[:_SHOWN]
+            for item in found[:SHOWN]
         ],
     )
-    if len(found) > _SHOWN:
-        output.line(f"These are the first {_SHOWN}; --json gives them all.")
+    if len(found) > SHOWN:
+        output.line(f"These are the first {SHOWN}; --json gives them all.")
     if not closed:
         output.next_step("once one is put right, `backstay items close ID --note TEXT`.")
 

@@ -4,7 +4,7 @@ from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.mixes.matrix import Matrix, Mix, matrix
 from backstay.core.mixes import Conflict
-from backstay.core.wording import plural
+from backstay.core.wording import first_few, plural
 
 _SCREENFUL = 32
 _MOST_COLUMNS = 6
@@ -84,10 +84,8 @@ def _render_conflicts(title: str, conflicts: list[Conflict], colour: str) -> Non
         output.line(f"    {one.reason}")
         if one.call:
             output.line(f"    It would reject a real call: `backstay why {one.call}`.")
-    if len(conflicts) > _MOST_CONFLICTS:
-        output.line(f"  and {len(conflicts) - _MOST_CONFLICTS:,} more")
+    output.and_more(len(conflicts) - _MOST_CONFLICTS, None)
 
 
 def _names(names: list[str], joint: str = ", ") -> str:
-    more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
-    return joint.join(names[:_MOST_NAMES]) + more
+    return first_few(names, _MOST_NAMES, joint)

@@ -12,8 +12,12 @@ from backstay.core.errors import Refused, missing_extra
 @click.command("mcp")
 @click.argument("server", metavar="(URL | -- COMMAND...)", nargs=-1)
 @click.option("--manifest", type=click.Path(exists=True, path_type=Path), help="The manifest. COMMAND runs beside it.")
-@click.option("--port", type=click.IntRange(0, 65535), help="Serve streamable HTTP at /mcp, in place of stdio.")
-@click.option("--host", default="127.0.0.1", help="With --port. Any but loopback needs BACKSTAY_MCP_TOKEN.")
+@click.option(
+    "--port", metavar="PORT", type=click.IntRange(0, 65535), help="Serve streamable HTTP at /mcp, in place of stdio."
+)
+@click.option(
+    "--host", metavar="ADDRESS", default="127.0.0.1", help="With --port. Any but loopback needs BACKSTAY_MCP_TOKEN."
+)
 @click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For a URL. ${NAME} is expanded.")
 @click.option("--list", "only_list", is_flag=True, help="Print the server's tools as a manifest takes them, and exit.")
 @with_shell

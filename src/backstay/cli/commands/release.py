@@ -173,7 +173,7 @@ def _render_diff(found: Diff) -> None:
 
 @command.command()
 @click.argument("release")
-@click.argument("directory", type=click.Path(path_type=Path))
+@click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
 @with_shell
 def checkout(shell: Shell, release: str, directory: Path) -> None:
     """Write a release's manifest and files into an empty folder."""

@@ -103,5 +103,4 @@ def _render_forgotten(forgotten: Forgotten) -> None:
 def _listed(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     if rows:
         output.table(headers, rows[:_MOST_LISTED], "  ")
-    if len(rows) > _MOST_LISTED:
-        output.line(f"  and {len(rows) - _MOST_LISTED:,} more; --json lists them all")
+    output.and_more(len(rows) - _MOST_LISTED)

@@ -7,13 +7,14 @@ import click
 from backstay.cli import output
 from backstay.cli.outside_state import state_option
 from backstay.cli.shell import Shell, optional_reason, with_shell
-from backstay.control.known_good import PARTS
+from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.rollback.plan import Plan, Request
 from backstay.control.rollback.procedure import roll_back
 from backstay.core.release import InFlight
 from backstay.core.wording import plural
 
 _MOST_LISTED = 8
+_TITLE_WIDTH = 13
 
 
 @click.command("rollback")
@@ -27,7 +28,7 @@ _MOST_LISTED = 8
     help="What becomes of the unfinished runs of the releases that it revokes.",
 )
 @click.option("--park", is_flag=True, help="Set aside the runs that the target can't read.")
-@click.option("--waive", type=click.Choice(PARTS), multiple=True, help="Pass over a part of known-good.")
+@click.option("--waive", type=click.Choice(KNOWN_GOOD_PARTS), multiple=True, help="Pass over a part of known-good.")
 @state_option
 @optional_reason
 @with_shell
@@ -62,20 +63,22 @@ def _render(plan: Plan) -> None:
     _section("Passed over", plan.passed_over)
     output.checklist(plan.checks)
     moves = [f"{move.count:,} {move.status} under {move.release}: {move.becomes}" for move in plan.runs]
-    moves += [f"{plural(plan.stale_plans, 'planned call')}: stale, and not sent"] * bool(plan.stale_plans)
+    if plan.stale_plans:
+        moves.append(f"{plural(plan.stale_plans, 'planned call')}: stale, and not sent")
     _section("Runs", moves or ["none in flight"])
     effects = [
         f"{effect.count:,} {effect.tool} by {effect.release}: {'reversible' if effect.reversible else 'irreversible'}, "
         + (f"owned by {effect.owner}" if effect.owner else "with no owner")
         for effect in plan.effects
     ]
-    effects += [f"{plan.unknown:,} UNKNOWN: `backstay reconcile` settles them"] * bool(plan.unknown)
+    if plan.unknown:
+        effects.append(f"{plan.unknown:,} UNKNOWN: `backstay reconcile` settles them")
     _section("Effects", effects or ["none"])
     output.on_the_wire(plan.on_the_wire)
-    stand = f"{plural(plan.standing, 'effect')} {'still' if plan.applied else 'would still'} stand"
-    stand += "s" * (plan.applied and plan.standing == 1)
+    standing = plural(plan.standing, "effect")
     if plan.applied:
-        output.line(f"{plan.target} is active. {stand}.", bold=True)
+        verb = "stands" if plan.standing == 1 else "stand"
+        output.line(f"{plan.target} is active. {standing} still {verb}.", bold=True)
         if plan.halted:
             output.next_step("writes are still halted: `backstay resume` restarts them")
         if plan.parked:
@@ -83,13 +86,13 @@ def _render(plan: Plan) -> None:
         for release in dict.fromkeys(effect.release for effect in plan.effects):
             output.next_step(f"`backstay compensate --release {release}` shows how to undo what {release} did")
     elif plan.allowed:
-        output.line(f"This rollback is allowed. {stand}. Nothing changed.", bold=True)
+        output.line(f"This rollback is allowed. {standing} would still stand. Nothing changed.", bold=True)
         output.next_step("run it again with --reason TEXT in place of --dry-run")
     else:
         output.line("This rollback would be refused. Nothing changed.", "red", bold=True)
 
 
 def _section(title: str, lines: list[str]) -> None:
-    more = [f"and {len(lines) - _MOST_LISTED} more; --json lists them all"] * (len(lines) > _MOST_LISTED)
-    for number, text in enumerate(lines[:_MOST_LISTED] + more):
-        output.line(f"{'' if number else title:<13}{text}")
+    for number, text in enumerate(lines[:_MOST_LISTED]):
+        output.line(f"{'' if number else title:<{_TITLE_WIDTH}}{text}")
+    output.and_more(len(lines) - _MOST_LISTED, indent=" " * _TITLE_WIDTH)

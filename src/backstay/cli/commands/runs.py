@@ -1,16 +1,13 @@
-from collections.abc import Iterator
-
 import click
 
 from backstay.cli import output
+from backstay.cli.listing import SHOWN, limit_option, say_if_cut
 from backstay.cli.shell import Shell, optional_reason, required_reason, with_shell
-from backstay.control.effects import MAX_PAGE
+from backstay.control.paging import MAX_PAGE, every_page
 from backstay.control.runs import RunSummary, Unparked, cancel_runs, list_runs, park_runs, unblock_run, unpark_runs
 from backstay.core.errors import InvalidInput
 from backstay.core.runs import RunStatus
 from backstay.core.wording import plural
-
-_SHOWN = 50
 
 
 @click.group("runs")
@@ -26,25 +23,21 @@ def command() -> None:
     metavar="STATUS",
     help="Such as QUEUED.",
 )
-@click.option("--limit", type=click.IntRange(1, MAX_PAGE), help=f"By default {_SHOWN}, and all with --json.")
+@limit_option(MAX_PAGE)
 @with_shell
 def list_(shell: Shell, release: str | None, status: str | None, limit: int | None) -> None:
     """List runs, newest first."""
     wanted = RunStatus(status) if status else None
 
-    def pages() -> Iterator[list[RunSummary]]:
-        last = None
-        while page := shell.call(list_runs, release, wanted, MAX_PAGE, last):
-            yield page
-            last = page[-1]
+    def page_after(last: RunSummary | None) -> list[RunSummary]:
+        return shell.call(list_runs, release, wanted, MAX_PAGE, last)
 
     if shell.as_json and limit is None:
-        output.json_list(pages())
+        output.json_list(every_page(page_after))
         return
-    latest = shell.call(list_runs, release, wanted, limit or _SHOWN)
+    latest = shell.call(list_runs, release, wanted, limit or SHOWN)
     shell.show(latest, _render)
-    if limit is None and len(latest) == _SHOWN:
-        output.line(f"These are the latest {_SHOWN}; --limit N or --json gives more.")
+    say_if_cut(len(latest), limit)
 
 
 def _render(runs: list[RunSummary]) -> None:

@@ -20,8 +20,15 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command("serve")
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8470, show_default=True, help="0 takes any free one.")
+@click.option("--host", metavar="ADDRESS", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    metavar="PORT",
+    type=click.IntRange(0, 65535),
+    default=8470,
+    show_default=True,
+    help="0 takes any free one.",
+)
 @click.option("--tls", nargs=2, type=_FILE, metavar="CERT KEY", help="Serve HTTPS with these PEM files.")
 @click.option(
     "--webhook",
@@ -31,7 +38,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     envvar="BACKSTAY_WEBHOOKS",
     help="Announce approvals wanted, unknown effects, canary verdicts and rollbacks there. Repeats.",
 )
-@click.option("--rate", type=click.IntRange(1), default=1000, show_default=True, help="Requests a second, per token.")
+@click.option(
+    "--rate", metavar="N", type=click.IntRange(1), default=1000, show_default=True, help="Requests a second, per token."
+)
 @click.option(
     "--watch-every",
     type=click.FloatRange(0, 86400),

@@ -92,8 +92,7 @@ def _render_restore(done: Restore) -> None:
     if done.effects_since:
         output.line(f"That state knows nothing of {plural(done.effects_since, 'effect')}, which no restore undoes:")
         output.effects(done.effects[:_MOST_LISTED], "  ")
-        if done.effects_since > _MOST_LISTED:
-            output.line(f"  and {done.effects_since - _MOST_LISTED:,} more; `backstay effects --run ID` lists a run's")
+        output.and_more(done.effects_since - _MOST_LISTED, "`backstay effects --run ID` lists a run's")
         output.line(f"Writes {'are' if done.applied else 'would be'} held for {plural(done.held, 'run')}.", "yellow")
         output.next_step("`backstay compensate ID...` undoes effects, `backstay runs unblock ID` accepts a run's")
 

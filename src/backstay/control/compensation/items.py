@@ -1,7 +1,7 @@
 """Open items: effects that no code can undo are handed to their owner, who closes them with a note."""
 
 from backstay.control.compensation.ledger import PAGE_SIZE, check_is_effect, standing_of
-from backstay.control.effects import check_page_size
+from backstay.control.paging import check_page_size
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow

@@ -12,7 +12,7 @@ from backstay.control.takeover.compatibility import check_forward, survey_forwar
 from backstay.control.takeover.survey import Survey
 from backstay.control.validation import check_validation
 from backstay.core.canary import Scope
-from backstay.core.checks import Check, waive
+from backstay.core.checks import Check, apply_waivers
 from backstay.core.models import retirement
 from backstay.core.release import Release
 from backstay.core.widening import widenings
@@ -51,7 +51,7 @@ def gates(
             for name, check in optional.items()
         ),
     ]
-    return waive(checks, waived, WAIVABLE_GATES)
+    return apply_waivers(checks, waived, WAIVABLE_GATES)
 
 
 def notices(tx: Transaction, catalog: Catalog, release: Release) -> Iterator[Check]:

@@ -18,8 +18,7 @@ from backstay.control.upkeep import catch_up
 from backstay.control.validation import validate_release
 from backstay.core.calls import Effect
 from backstay.core.canary import Scope
-from backstay.core.checks import Check, refuse_if_blocked
-from backstay.core.checks import waive as apply_waivers
+from backstay.core.checks import Check, check_waivable, names_of, refuse_if_blocked
 from backstay.core.errors import Refused
 from backstay.core.record import Record
 from backstay.core.release import InFlight, Release
@@ -66,7 +65,7 @@ def prepare_and_promote(
     _check_request(scope, waive, reason, dry_run)
     release_id = backend.call(get_release, release).id
     validate_release(backend, release_id)
-    compatibility.prepare(backend, release_id, states)
+    compatibility.rehearse_forward(backend, release_id, states)
     if "probe" not in waive and backend.call(show_policy).policy.gates.probe:
         run_probes(backend, release_id, probes_file)
     return backend.call(promote, release_id, tuple(waive), reason, scope, dry_run)
@@ -134,7 +133,7 @@ def carry_out(
     if is_there and (plan.scope is None or set(waive) <= set(recorded_step(tx, row.id, 0)[0].waivers)):
         return plan
     drain_seconds = catalog.snapshot(tx).policy.drain_timeout
-    compatibility.before_promotion(tx, catalog, catalog.release(tx, row.id))
+    compatibility.snapshot_if_format_changes(tx, catalog, catalog.release(tx, row.id))
     epoch = agents.raise_epoch(tx)
     others = [] if plan.scope else [other for other in releases.live(tx) if other.id != row.id]
     superseded = {other.id: supersede(tx, other, plan.in_flight, drain_seconds) for other in others}
@@ -148,8 +147,8 @@ def carry_out(
         stage=plan.stage,
         previous=plan.previous,
         epoch=epoch,
-        waived=[check.name for check in plan.checks if check.status == "waived"],
-        gates_off=[check.name for check in plan.checks if check.status == "off"],
+        waived=names_of(plan.checks, "waived"),
+        gates_off=names_of(plan.checks, "off"),
         reason=reason,
         in_flight=plan.in_flight,
         **step,
@@ -159,7 +158,7 @@ def carry_out(
 
 
 def _check_request(scope: Scope | None, waive: Collection[str], reason: str | None, dry_run: bool) -> str | None:
-    apply_waivers([], waive, WAIVABLE_GATES)
+    check_waivable(waive, WAIVABLE_GATES)
     if scope:
         scope.check()
     return checked_reason(reason) if reason or (waive and not dry_run) else None

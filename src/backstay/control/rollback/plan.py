@@ -6,13 +6,13 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from backstay.control.known_good import PARTS, known_good
+from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
 from backstay.control.stages import on_the_wire
 from backstay.control.takeover.compatibility import future_gaps, record_checks, rehearsal_checks
 from backstay.control.takeover.survey import Group, Survey
 from backstay.control.validation import check_validation
 from backstay.core.calls import PENDING, Effect, Outcome
-from backstay.core.checks import Check, waive
+from backstay.core.checks import Check, apply_waivers
 from backstay.core.models import retirement
 from backstay.core.record import Record
 from backstay.core.release import InFlight, Release
@@ -133,7 +133,7 @@ def judge(tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request, 
 
 def _check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request) -> list[Check]:
     release, snapshot = catalog.release(tx, row.id), catalog.snapshot(tx)
-    checks = waive(known_good(tx, catalog, row), request.waive, PARTS)
+    checks = apply_waivers(known_good(tx, catalog, row), request.waive, KNOWN_GOOD_PARTS)
     if breaches := snapshot.policy.breaches(release.spec):
         detail = "\n".join(f"{snapshot.policy_id}: {breach}" for breach in breaches)
         checks.append(Check("policy", "failed", detail, "Allow it with `backstay policy set FILE`, if that is safe."))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from backstay.control.known_good import PARTS, known_good
+from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
 from backstay.control.rollback.plan import (
     Choice,
     Plan,
@@ -24,8 +24,7 @@ from backstay.control.takeover.rehearser import Rehearser, States
 from backstay.control.takeover.survey import Survey
 from backstay.control.upkeep import catch_up
 from backstay.control.validation import validate_release
-from backstay.core.checks import refuse_if_blocked
-from backstay.core.checks import waive as apply_waivers
+from backstay.core.checks import apply_waivers, check_waivable, names_of, refuse_if_blocked
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.release import InFlight
 from backstay.core.snapshot import Stage
@@ -86,7 +85,7 @@ def make_saves_wait(context: Context, wait: bool) -> None:
 @operation(Role.VIEWER)
 def choose_target(context: Context, request: Request, asked_ago: float = 0) -> Choice:
     """The release that a rollback goes to. `asked_ago` is how many seconds ago the operator asked for it."""
-    apply_waivers([], request.waive, PARTS)
+    check_waivable(request.waive, KNOWN_GOOD_PARTS)
     catch_up(context)
     with context.read() as tx:
         stages = {row.stage: row.id for row in releases.live(tx)}
@@ -116,7 +115,7 @@ def _latest_good(tx: Transaction, catalog: Catalog, request: Request) -> tuple[s
         raise Refused("no earlier release was ever active", hint="`backstay halt --reason TEXT` stops all writes.")
     passed_over: list[str] = []
     for row in earlier:
-        checks = apply_waivers(known_good(tx, catalog, row), request.waive, PARTS)
+        checks = apply_waivers(known_good(tx, catalog, row), request.waive, KNOWN_GOOD_PARTS)
         if not (gaps := [check.detail for check in checks if check.blocks]):
             return row.id, passed_over
         passed_over.append(f"{row.id}: {'; '.join(gaps)}")
@@ -146,7 +145,7 @@ def _last_rollback(tx: Transaction) -> tuple[float, str | None]:
 def plan_rollback(context: Context, request: Request, choice: Choice | None = None) -> Plan:
     """What a rollback would do, and whether it would be allowed. It changes nothing."""
     choice = choice or choose_target.function(context, request)
-    plan = _prepare(context, request, choice, _survey_for(context, request, choice))
+    plan = _plan_or_alternative(context, request, choice, _survey_for(context, request, choice))
     with context.read() as tx:
         return with_standing(tx, context.catalog, plan)
 
@@ -156,7 +155,7 @@ def _survey_for(context: Context, request: Request, choice: Choice) -> Survey:
         return Survey(context.catalog, context.catalog.release(tx, choice.target), request.in_flight)
 
 
-def _prepare(context: Context, request: Request, choice: Choice, survey: Survey) -> Plan:
+def _plan_or_alternative(context: Context, request: Request, choice: Choice, survey: Survey) -> Plan:
     with context.read() as tx:
         plan = _plan(tx, context.catalog, request, choice, survey)
         return plan if plan.allowed else offer_alternative(tx, context.catalog, plan, request)
@@ -184,7 +183,7 @@ def apply_rollback(context: Context, request: Request, choice: Choice, reason: s
     """Make the chosen release active and revoke every other live one, all at once or not at all."""
     reason, request = checked_reason(reason), replace(request, unread=None)
     survey = _survey_for(context, request, choice).look_ahead(context)
-    plan = _prepare(context, request, choice, survey)
+    plan = _plan_or_alternative(context, request, choice, survey)
     if plan.allowed and not plan.done_already:
         with context.write() as tx:
             plan = _plan(tx, context.catalog, request, choice, survey)
@@ -229,7 +228,7 @@ def _switch(tx: Transaction, context: Context, plan: Plan, request: Request, par
         release=plan.target,
         revoked=plan.revoked,
         epoch=epoch,
-        waived=[check.name for check in plan.checks if check.status == "waived"],
+        waived=names_of(plan.checks, "waived"),
         reason=reason,
         previous=plan.active,
         in_flight=request.in_flight,

@@ -25,7 +25,7 @@ FRESH_SECONDS = 900
 Status = Literal["passed", "failed", "warning"]
 
 
-def prepare(backend: Backend, release_id: str, states: States | None = None) -> None:
+def rehearse_forward(backend: Backend, release_id: str, states: States | None = None) -> None:
     """On the operator's side, before a promotion. It starts no process unless the release has code to rehearse."""
     with Rehearser(backend, release_id, states=states) as rehearser:
         rehearser.run()
@@ -64,7 +64,7 @@ def check_forward(tx: Transaction, catalog: Catalog, survey: Survey) -> list[Che
     return [check if check.status == "waived" else replace(check, name=GATE) for check in gaps] or [passed]
 
 
-def before_promotion(tx: Transaction, catalog: Catalog, release: Release) -> None:
+def snapshot_if_format_changes(tx: Transaction, catalog: Catalog, release: Release) -> None:
     """Takes a snapshot before a release that changes the state version first goes live. Call it before any change."""
     active = _active(tx, catalog)
     if active is None or any(row.id == release.id for row in releases.live(tx)):

@@ -54,9 +54,9 @@ def conclude_rehearsal(context: Context, release: str, calls: list[Check], has_r
         ways = [f"Set those runs aside: `backstay runs park --unreadable-by {target.id} --reason TEXT`."]
         checks = record_checks(target, groups, ways, unread="warning" if has_read else "failed")
         checks += [*rehearsal_checks(tx, target), *calls]
-    passed = not any(check.blocks or PROVES_NOTHING in check.detail for check in checks)
+    # Names only: a detail may quote a user's record.
+    failed = [check.name for check in checks if check.blocks or PROVES_NOTHING in check.detail]
+    passed = not failed
     with context.write() as tx:
-        # Names only: a detail may quote a user's record.
-        failed = [check.name for check in checks if check.blocks or PROVES_NOTHING in check.detail]
         evidence.add(tx, target.digest, "rehearsal", "rehearsal", {"passed": passed, "failed": failed})
     return Rehearsal(target.id, passed, checks, groups)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, get_args
 from msgspec.structs import replace
 
 from backstay.control.history import history
-from backstay.control.known_good import PARTS
+from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.releases import list_releases
 from backstay.control.rollback.plan import Choice, Plan, Request
 from backstay.control.rollback.procedure import apply_rollback, choose_target, plan_rollback, roll_back
@@ -39,7 +39,7 @@ def show(visit: Visit) -> Page:
     values: dict[str, Any] = {
         "request": request,
         "options": _options(request),
-        "parts": PARTS,
+        "parts": KNOWN_GOOD_PARTS,
         "targets": [each for each in visit.backend.call(list_releases)[::-1] if each.stage != "candidate"],
         "last": next(iter(visit.backend.call(history, ("rolled_back",), 1)), None),
     }

@@ -1,0 +1,21 @@
+"""The bound on what one listing operation returns, and walking past it."""
+
+from collections.abc import Callable, Iterator
+
+from backstay.core.errors import InvalidInput
+from backstay.engine.io import T
+
+MAX_PAGE = 1000
+
+
+def check_page_size(limit: int) -> None:
+    if not 1 <= limit <= MAX_PAGE:
+        raise InvalidInput(f"a page holds from 1 to {MAX_PAGE} items, not {limit}")
+
+
+def every_page(page_after: Callable[[T | None], list[T]]) -> Iterator[list[T]]:
+    """`page_after` is given the last item so far, or None at first."""
+    last = None
+    while page := page_after(last):
+        yield page
+        last = page[-1]
