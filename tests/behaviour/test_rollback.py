@@ -11,6 +11,7 @@ import backstay
 from backstay.client import open_backend
 from backstay.control.rollback import procedure as rolling
 from backstay.control.rollback.plan import Request
+from backstay.control.rollback.target import choose_target
 from backstay.store.sqlite import SqliteConnection
 from tests.support.project import AGENT, MODEL, cases
 from tests.support.versions import (
@@ -246,7 +247,7 @@ def test_with_no_target_it_ends_the_canary(project):
 def test_two_operators_go_back_one_step(project, backend, monkeypatch):
     for prompt in ("First.", "Second.", "Third."):
         project.ship(prompt)
-    choice = backend.call(rolling.choose_target, Request())
+    choice = backend.call(choose_target, Request())
     assert rolling.roll_back(backend, Request(), "first").applied
     assert not backend.call(rolling.apply_rollback, Request(), choice, "chose before it landed").applied
     assert not rolling.roll_back(backend, Request(), "typed before it landed", asked_ago=60).applied

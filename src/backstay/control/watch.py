@@ -92,7 +92,8 @@ def _reconcile(backend: Backend, backoff: Backoff, errors: list[str]) -> tuple[l
         with _noting(errors):
             for answer in ask_providers(backend, own) if time.monotonic() < stop_at else ():
                 backoff.asked(answer.id)
-                settled += [answer] * (answer.outcome != Outcome.UNKNOWN)
+                if answer.outcome != Outcome.UNKNOWN:
+                    settled.append(answer)
                 if time.monotonic() >= stop_at:
                     break
     return settled, len(unknowns) - len(settled)

@@ -51,6 +51,6 @@ class Scope(Record, frozen=True):
 
     def describe(self) -> str:
         named = {"tenants": self.tenants, "workers": self.workers, "workspaces": self.workspaces}
-        parts = [f"{self.percent:g}% of runs"] * bool(self.percent)
+        parts = [f"{self.percent:g}% of runs"] if self.percent else []
         parts += [f"{kind} {', '.join(names)}" for kind, names in named.items() if names]
         return "; ".join(parts) + "".join(f", then {step:g}%" for step in self.ramp)

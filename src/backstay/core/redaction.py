@@ -18,7 +18,9 @@ _HAS_PASSWORD = re.compile(r"://[^/]*:[^/]*@|[?&]password=")
 def own_credentials(environment: Mapping[str, str]) -> list[str]:
     """The variables that let this process into the store. No manifest declares them."""
     names = ["BACKSTAY_TOKEN"] if environment.get("BACKSTAY_TOKEN") else []
-    return names + ["BACKSTAY_URL"] * bool(_HAS_PASSWORD.search(environment.get("BACKSTAY_URL", "")))
+    if _HAS_PASSWORD.search(environment.get("BACKSTAY_URL", "")):
+        names.append("BACKSTAY_URL")
+    return names
 
 
 class Redactor:

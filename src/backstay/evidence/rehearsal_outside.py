@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -18,6 +17,7 @@ from backstay.core.stored import PROVES_NOTHING
 from backstay.core.values import note
 from backstay.engine.apart import Apart, Context
 from backstay.engine.readers import answer_of, raised
+from backstay.evidence.check_command import run_for_tail
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.rehearsal import Bench, without_credentials
 from backstay.manifest.locate import find_manifest
@@ -34,7 +34,7 @@ def run_checks(bench: Bench, root: Path | None, states: Mapping[str, Path | None
     """Paths are relative to `root`, which is by default the folder of the nearest manifest."""
     spec = bench.spec
     root = root or (manifest.parent if (manifest := find_manifest(Path.cwd())) else Path.cwd())
-    known = [*spec.contract.checks, *[RUNTIME] * bool(spec.runtime.check)]
+    known = [*spec.contract.checks, RUNTIME] if spec.runtime.check else [*spec.contract.checks]
     for name, path in states.items():
         if name not in known:
             raise InvalidInput(f"{bench.release} has no check {name}", hint=f"It has: {', '.join(known) or 'none'}.")
@@ -175,11 +175,7 @@ def _run(child: Context, reference: str | None, command: list[str], path: str | 
 def _run_command(child: Context, command: list[str], path: str) -> tuple[bool, str]:
     arguments = [argument.replace("{path}", path) for argument in command]
     environment = os.environ | {"BACKSTAY_STATE_PATH": path}
-    # A file and not a pipe, which a daemon left behind by the command would hold open.
-    with tempfile.TemporaryFile() as log:
-        status = subprocess.call(arguments, cwd=child.root, env=environment, stdout=log, stderr=log)
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
-        printed = " ".join(log.read().decode(errors="replace").split())
+    status, tail = run_for_tail(arguments, child.root, _OUTPUT_KEPT, environment)
     if status == 0:
         return True, ""
-    return False, f"`{shlex.join(command)}` exited with {status}: {printed or 'no output'}"
+    return False, f"`{shlex.join(command)}` exited with {status}: {' '.join(tail.split()) or 'no output'}"

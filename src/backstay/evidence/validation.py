@@ -36,7 +36,8 @@ def validate(bundle: Bundle, *, download: bool = False) -> Validation:
         if not found:
             return Check(name, "passed", when_clean)
         lines = [note(secrets.text(check.detail)) for check in found[:_MOST_LISTED]]
-        lines += [f"and {len(found) - _MOST_LISTED:,} more"] * (len(found) > _MOST_LISTED)
+        if len(found) > _MOST_LISTED:
+            lines.append(f"and {len(found) - _MOST_LISTED:,} more")
         return Check(name, found[0].status, "\n".join(lines), fix)
 
     loaded = not any(check.blocks for check in findings if check.name == "code")

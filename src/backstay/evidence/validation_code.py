@@ -1,8 +1,6 @@
 """The part of validation that runs a release's code: in a child process, on a checkout."""
 
 import inspect
-import os
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +11,7 @@ from backstay.core.checks import Check
 from backstay.core.release import Bundle
 from backstay.engine.apart import Apart, ApartError, Context
 from backstay.engine.endings import Secrets
+from backstay.evidence.check_command import run_for_tail
 from backstay.manifest.functions import describe_error
 from backstay.manifest.secrets import environment_for_imports
 
@@ -77,15 +76,11 @@ def _syntax_findings(context: Context) -> Iterator[Check]:
 def run_check_command(context: Context) -> list[Check]:
     """In the child, whose end is also the end of whatever the command started."""
     command = context.spec.runtime.check
-    # A file and not a pipe, which a daemon left behind by the command would hold open.
-    with tempfile.TemporaryFile() as log:
-        try:
-            status = subprocess.call(command, cwd=context.root, stdout=log, stderr=log)
-        except (OSError, ValueError) as error:
-            return [Check("runtime", "failed", f"runtime.check can't be started: {describe_error(error)}")]
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _OUTPUT_READ))
-        printed = Secrets(context.spec).text(log.read().decode(errors="replace"))
+    try:
+        status, tail = run_for_tail(command, context.root, _OUTPUT_READ)
+    except (OSError, ValueError) as error:
+        return [Check("runtime", "failed", f"runtime.check can't be started: {describe_error(error)}")]
     if status == 0:
         return []
-    ending = " ".join(printed.split())[-_OUTPUT_KEPT:]
+    ending = " ".join(Secrets(context.spec).text(tail).split())[-_OUTPUT_KEPT:]
     return [Check("runtime", "failed", f"runtime.check ({command[0]}) exited with {status}: {ending or 'no output'}")]

@@ -53,7 +53,8 @@ def command(shell: Shell, ids: tuple[str, ...], release: str | None, using: str 
         if step.kind == "stopped":
             stopped = step.detail
         elif step.outcome == Outcome.UNKNOWN or (step.kind == "compensated" and step.outcome != Outcome.SUCCEEDED):
-            problems += [step] * (len(problems) < _MOST_PROBLEMS)
+            if len(problems) < _MOST_PROBLEMS:
+                problems.append(step)
         elif step.kind in counts:
             counts[step.kind] += 1
     plan = shell.call(plan_compensation, selection)

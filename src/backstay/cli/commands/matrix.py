@@ -66,12 +66,12 @@ def _render_mixes(found: Matrix, mixes: list[Mix]) -> None:
 
 def _summary(found: Matrix) -> str:
     never = found.total - found.passed - found.failed
-    counts = [f"{found.passed} passed", *[f"{found.failed} failed"] * bool(found.failed)]
+    counts = f"{found.passed} passed, {found.failed} failed" if found.failed else f"{found.passed} passed"
     if found.total.bit_length() > 40:
-        return f"2^{len(found.components)} tuples: {', '.join(counts)}, the rest never evaluated."
+        return f"2^{len(found.components)} tuples: {counts}, the rest never evaluated."
     some = "some" if found.incompatible is None else f"{found.incompatible:,}"
-    which = f", of which {some} can't work" * (found.incompatible != 0)
-    return f"{plural(found.total, 'tuple')}: {', '.join(counts)}, {never:,} never evaluated{which}."
+    which = f", of which {some} can't work" if found.incompatible != 0 else ""
+    return f"{plural(found.total, 'tuple')}: {counts}, {never:,} never evaluated{which}."
 
 
 def _render_conflicts(title: str, conflicts: list[Conflict], colour: str) -> None:

@@ -59,7 +59,9 @@ def _render(watched: Watched) -> None:
     if canary := watched.canary:
         state = canary.verdict if canary.action == "watching" else canary.action
         lines.append(f"canary {canary.release} is {state}: {canary.detail}")
-    for text in lines or ["nothing to do"] * (not watched.errors):
+    if not lines and not watched.errors:
+        lines.append("nothing to do")
+    for text in lines:
         output.line(f"{now}  {text}")
     if canary:
         output.checklist(canary.checks)

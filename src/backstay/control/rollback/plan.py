@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Literal
 
 from msgspec.structs import replace
@@ -219,7 +220,7 @@ def _check_workers(target: Release, live: list[Worker]) -> Check:
 
 
 def offer_alternative(tx: Transaction, catalog: Catalog, plan: Plan, request: Request) -> Plan:
-    """For a plan that is refused. The first failed check also gets the ways round the target itself."""
+    """For a plan that is refused. The last failed check also gets the ways round the target itself."""
     strict = Request(in_flight=request.in_flight)
     fit = (
         row
@@ -227,12 +228,14 @@ def offer_alternative(tx: Transaction, catalog: Catalog, plan: Plan, request: Re
         if row.id != plan.target and not any(check.blocks for check in _check_fitness(tx, catalog, row, strict))
     )
     alternative = None
-    for row, _ in zip(fit, range(_MOST_ALTERNATIVES_SURVEYED), strict=False):
+    for row in islice(fit, _MOST_ALTERNATIVES_SURVEYED):
         survey = Survey(catalog, catalog.release(tx, row.id), request.in_flight).look(tx)
         if request.park or not any((group.verdict, group.fate) == ("unreadable", "read") for group in survey.groups()):
             alternative = row.id
             break
-    ways = [f"The next good target is {alternative}: `backstay rollback {alternative} --dry-run`."] * bool(alternative)
+    ways = []
+    if alternative:
+        ways.append(f"The next good target is {alternative}: `backstay rollback {alternative} --dry-run`.")
     ways.append("To stop all writes meanwhile: `backstay halt --reason TEXT`.")
     last = [check for check in plan.checks if check.blocks][-1]
     offered = replace(last, fix="\n".join([*filter(None, [last.fix]), *ways]))

@@ -1,30 +1,19 @@
 """Rolling back, as a whole, to a release that is known to work and that can read today's state."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
-from backstay.control.rollback.plan import (
-    Choice,
-    Plan,
-    Request,
-    draft,
-    earlier_releases,
-    offer_alternative,
-    to_park,
-    with_standing,
-)
+from backstay.control.rollback.plan import Choice, Plan, Request, draft, offer_alternative, to_park, with_standing
+from backstay.control.rollback.target import choose_target, serving_now
 from backstay.control.runs import park, park_in_batches
 from backstay.control.stages import make_live, supersede
 from backstay.control.takeover.rehearser import Rehearser, States
 from backstay.control.takeover.survey import Survey
-from backstay.control.upkeep import catch_up
 from backstay.control.validation import validate_release
-from backstay.core.checks import apply_waivers, check_waivable, names_of, refuse_if_blocked
+from backstay.core.checks import names_of, refuse_if_blocked
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.release import InFlight
 from backstay.core.snapshot import Stage
@@ -34,8 +23,6 @@ from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.store import agents, events, releases
 from backstay.store.transaction import Transaction
 
-SAME_INCIDENT_SECONDS = 300
-"""For this long after someone else's rollback, one that names no target may well mean that same rollback."""
 _SAVES_WAIT_SECONDS = 5.0
 """Well inside the time that a worker gives the server to answer."""
 
@@ -83,65 +70,6 @@ def make_saves_wait(context: Context, wait: bool) -> None:
 
 
 @operation(Role.VIEWER)
-def choose_target(context: Context, request: Request, asked_ago: float = 0) -> Choice:
-    """The release that a rollback goes to. `asked_ago` is how many seconds ago the operator asked for it."""
-    check_waivable(request.waive, KNOWN_GOOD_PARTS)
-    catch_up(context)
-    with context.read() as tx:
-        stages = {row.stage: row.id for row in releases.live(tx)}
-        serving = _serving(tx)
-        if request.release:
-            row = find_release(tx, request.release)
-            return Choice(row.id, serving, unvalidated=row.activated_at_epoch is None)
-        if Stage.CANARY in stages and Stage.ACTIVE in stages:
-            return Choice(stages[Stage.ACTIVE], serving)
-        ago, who = _last_rollback(tx)
-        said = f"{who} rolled back to {stages.get(Stage.ACTIVE)} {ago:.0f} s ago"
-        if ago < asked_ago:
-            return Choice(stages[Stage.ACTIVE], serving, done_already=said)
-        target, passed_over = _latest_good(tx, context.catalog, request)
-        if ago < SAME_INCIDENT_SECONDS and who != context.actor:
-            raise Refused(
-                f"{said}, so this would go back a second step, to {target}. Nothing changed",
-                hint=f"If that is what you want, name it: `backstay rollback {target} --reason TEXT`.",
-            )
-        return Choice(target, serving, passed_over)
-
-
-def _latest_good(tx: Transaction, catalog: Catalog, request: Request) -> tuple[str, list[str]]:
-    """With the later releases that it passed over, and why."""
-    earlier = earlier_releases(tx)
-    if not earlier:
-        raise Refused("no earlier release was ever active", hint="`backstay halt --reason TEXT` stops all writes.")
-    passed_over: list[str] = []
-    for row in earlier:
-        checks = apply_waivers(known_good(tx, catalog, row), request.waive, KNOWN_GOOD_PARTS)
-        if not (gaps := [check.detail for check in checks if check.blocks]):
-            return row.id, passed_over
-        passed_over.append(f"{row.id}: {'; '.join(gaps)}")
-    # None is known-good. The refusal names the likeliest: the latest that nobody has rolled back from.
-    for row in earlier:
-        if not row.revoked:
-            return row.id, []
-    raise Refused(
-        f"no earlier release is known-good: {'; '.join(passed_over[:5])}",
-        hint="`backstay halt --reason TEXT` stops all writes. To return to one anyway, add --waive revoked.",
-    )
-
-
-def _serving(tx: Transaction) -> list[str]:
-    return [f"{row.id} {row.stage}" for row in releases.live(tx) if row.stage != Stage.DRAINING]
-
-
-def _last_rollback(tx: Transaction) -> tuple[float, str | None]:
-    """How many seconds ago it was made, and by whom. One that a promotion has followed doesn't count."""
-    for last in events.of_agent(tx, ("promoted", "rolled_back"))[-1:]:
-        if last.kind == "rolled_back":
-            return max(tx.now - last.facts["store_time"], 0), last.actor
-    return math.inf, None
-
-
-@operation(Role.VIEWER)
 def plan_rollback(context: Context, request: Request, choice: Choice | None = None) -> Plan:
     """What a rollback would do, and whether it would be allowed. It changes nothing."""
     choice = choice or choose_target.function(context, request)
@@ -168,7 +96,7 @@ def _plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choice, s
 def _done_already(tx: Transaction, choice: Choice) -> Plan | None:
     """Refuses if things have moved on in some other way since the target was chosen."""
     is_active = find_release(tx, choice.target).stage == Stage.ACTIVE
-    if (now := _serving(tx)) != choice.serving and now != [f"{choice.target} {Stage.ACTIVE}"]:
+    if (now := serving_now(tx)) != choice.serving and now != [f"{choice.target} {Stage.ACTIVE}"]:
         raise Refused(
             f"someone changed the releases meanwhile, to {', '.join(now)}, so nothing was rolled back",
             hint="Look at `backstay status`, and roll back again if it is still needed.",

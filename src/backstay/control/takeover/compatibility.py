@@ -130,10 +130,11 @@ def record_checks(
             lead = f"{target.id} can't read {count} of draining runs, so it will refuse any that outlasts the drain"
         elif group.verdict == "unreadable":
             status, lead, fix = unreadable, f"{target.id} can't read {count}", [*ways, *bridge]
-        elif group.verdict == "unread":
+        elif group.verdict == "unread" and unread == "failed":
             status, lead = unread, f"{count} not rehearsed"
-            lead += " yet; each is checked before it is handed over" * (unread != "failed")
-            fix = [f"Run `backstay rehearse {target.id}` where its code loads.", *ways] if unread == "failed" else []
+            fix = [f"Run `backstay rehearse {target.id}` where its code loads.", *ways]
+        elif group.verdict == "unread":
+            status, lead, fix = unread, f"{count} not rehearsed yet; each is checked before it is handed over", []
         elif group.verdict == "restarted":
             status, lead, fix = "warning", f"a bridge declined {count}, so their runs start again with no state", []
         else:

@@ -8,7 +8,8 @@ from backstay.control.history import history
 from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.releases import list_releases
 from backstay.control.rollback.plan import Choice, Plan, Request
-from backstay.control.rollback.procedure import apply_rollback, choose_target, plan_rollback, roll_back
+from backstay.control.rollback.procedure import apply_rollback, plan_rollback, roll_back
+from backstay.control.rollback.target import choose_target
 from backstay.control.takeover.rehearser import rehearsal_needs
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.release import InFlight

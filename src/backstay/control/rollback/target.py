@@ -1,0 +1,76 @@
+"""Choosing the release that a rollback goes to, and noticing that someone has just rolled back."""
+
+import math
+
+from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
+from backstay.control.rollback.plan import Choice, Request, earlier_releases
+from backstay.control.upkeep import catch_up
+from backstay.core.checks import apply_waivers, check_waivable
+from backstay.core.errors import Refused
+from backstay.core.snapshot import Stage
+from backstay.engine.catalog import Catalog, find_release
+from backstay.engine.operations import Context, Role, operation
+from backstay.store import events, releases
+from backstay.store.transaction import Transaction
+
+SAME_INCIDENT_SECONDS = 300
+"""For this long after someone else's rollback, one that names no target may well mean that same rollback."""
+
+
+@operation(Role.VIEWER)
+def choose_target(context: Context, request: Request, asked_ago: float = 0) -> Choice:
+    """The release that a rollback goes to. `asked_ago` is how many seconds ago the operator asked for it."""
+    check_waivable(request.waive, KNOWN_GOOD_PARTS)
+    catch_up(context)
+    with context.read() as tx:
+        stages = {row.stage: row.id for row in releases.live(tx)}
+        serving = serving_now(tx)
+        if request.release:
+            row = find_release(tx, request.release)
+            return Choice(row.id, serving, unvalidated=row.activated_at_epoch is None)
+        if Stage.CANARY in stages and Stage.ACTIVE in stages:
+            return Choice(stages[Stage.ACTIVE], serving)
+        ago, who = _last_rollback(tx)
+        said = f"{who} rolled back to {stages.get(Stage.ACTIVE)} {ago:.0f} s ago"
+        if ago < asked_ago:
+            return Choice(stages[Stage.ACTIVE], serving, done_already=said)
+        target, passed_over = _latest_good(tx, context.catalog, request)
+        if ago < SAME_INCIDENT_SECONDS and who != context.actor:
+            raise Refused(
+                f"{said}, so this would go back a second step, to {target}. Nothing changed",
+                hint=f"If that is what you want, name it: `backstay rollback {target} --reason TEXT`.",
+            )
+        return Choice(target, serving, passed_over)
+
+
+def _latest_good(tx: Transaction, catalog: Catalog, request: Request) -> tuple[str, list[str]]:
+    """With the later releases that it passed over, and why."""
+    earlier = earlier_releases(tx)
+    if not earlier:
+        raise Refused("no earlier release was ever active", hint="`backstay halt --reason TEXT` stops all writes.")
+    passed_over: list[str] = []
+    for row in earlier:
+        checks = apply_waivers(known_good(tx, catalog, row), request.waive, KNOWN_GOOD_PARTS)
+        if not (gaps := [check.detail for check in checks if check.blocks]):
+            return row.id, passed_over
+        passed_over.append(f"{row.id}: {'; '.join(gaps)}")
+    # None is known-good. The refusal names the likeliest: the latest that nobody has rolled back from.
+    for row in earlier:
+        if not row.revoked:
+            return row.id, []
+    raise Refused(
+        f"no earlier release is known-good: {'; '.join(passed_over[:5])}",
+        hint="`backstay halt --reason TEXT` stops all writes. To return to one anyway, add --waive revoked.",
+    )
+
+
+def serving_now(tx: Transaction) -> list[str]:
+    return [f"{row.id} {row.stage}" for row in releases.live(tx) if row.stage != Stage.DRAINING]
+
+
+def _last_rollback(tx: Transaction) -> tuple[float, str | None]:
+    """How many seconds ago it was made, and by whom. One that a promotion has followed doesn't count."""
+    for last in events.of_agent(tx, ("promoted", "rolled_back"))[-1:]:
+        if last.kind == "rolled_back":
+            return max(tx.now - last.facts["store_time"], 0), last.actor
+    return math.inf, None
