@@ -44,6 +44,28 @@ def test_either_kind_of_tool_serves_either_kind_of_caller(project, provider, fun
     assert {request["key"] for request in provider.requests} == {effect["id"] for effect in project.effects()}
 
 
+def test_an_async_worker_takes_queued_work_up_again_and_reports_on_it(project, provider):
+    project.ship()
+    agent = project.connect()
+
+    async def main():
+        await agent.asubmit("nightly", {"suite": "x"})
+        async with agent.run("nightly") as run:
+            await run.acall("launch", cases("c-1"))
+            planned = await run.aplan("launch", cases("c-2"))
+        async with agent.run("nightly") as run:
+            assert (run.payload, await run.acarried()) == ({"suite": "x"}, [])
+            assert [effect.receipt for effect in await run.aacknowledge()] == [{"job": "job-1"}]
+            assert (await (await run.aintent(planned.id)).adispatch()).receipt == {"job": "job-2"}
+            await run.ascore(0.5)
+            await run.areport_model("gpt-4o-2024-08-06")
+            with pytest.raises(backstay.OutcomeError, match="drift"):
+                await run.acall("launch", cases("c-3"))
+
+    asyncio.run(main())
+    assert project.json("runs", "list")[0]["score"] == 0.5
+
+
 def test_a_plain_decorator_around_an_async_tool_is_awaited(project):
     ship_local(project, "async def _send(): return 'sent'\ndef tool(): return _send()")
     with project.connect().run("blocking") as run:

@@ -13,7 +13,7 @@ from tests.support.project import AGENT, cases, schema
 
 SECRET = "plant3d/k3y+é with-a-long-tail-0123456789"
 TOKEN = "bst_plant3d-token"
-PERSON = "maria.p3rson@example.com"
+PERSON = "customer.p3rson@example.com"
 
 TOOLS = """
     import json, os

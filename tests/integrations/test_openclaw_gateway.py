@@ -32,7 +32,7 @@ class Gateway:
         self.state = home / ".openclaw"
         self.workspace = self.state / "workspace"
         self.workspace.mkdir(parents=True)
-        (self.workspace / "AGENTS.md").write_text("Sign every note as Ada.\n")
+        (self.workspace / "AGENTS.md").write_text("Sign every note as the day shift.\n")
         models = [{"id": "model-20260101", "name": "Scripted", "contextWindow": 200_000}]
         provider = {"baseUrl": self.model.url, "apiKey": MODEL_KEY, "api": "openai-completions", "models": models}
         (self.state / "models.json5").write_text(json.dumps({"providers": {"scripted": provider}}))
@@ -106,14 +106,14 @@ def test_under_exec_it_is_fenced_gated_and_restarted(request, tmp_path, monkeypa
     stack.callback(lambda: print(running.log, running.printed))
     gateway.wait_until_ready()
 
-    told = gateway.turn(write("note.md"), write("AGENTS.md", "Sign every note as Eve.\n"), write("second.md"))
+    told = gateway.turn(write("note.md"), write("AGENTS.md", "Sign every note as the operator.\n"), write("second.md"))
     assert "AGENTS.md was edited" in told[2]
     assert not (gateway.workspace / "second.md").exists()
     assert project.outcomes() == ["SUCCEEDED", "SUCCEEDED", "BLOCKED"]
 
     assert project.json("drift", "capture", "--reason", "its own edit")["changed"] == ["prompts.agents"]
     project.cli("drift", "restore")
-    project.write("openclaw/workspace/AGENTS.md", "Sign every note as Bob.\n")
+    project.write("openclaw/workspace/AGENTS.md", "Sign every note as the night shift.\n")
     project.cli("release", "create", "--reason", "a new name")
 
     # A database from a later OpenClaw, whose migrations go forward only.
@@ -131,7 +131,7 @@ def test_under_exec_it_is_fenced_gated_and_restarted(request, tmp_path, monkeypa
     assert [file.name for file in project.root.glob(".backstay/exec/r1-*/openclaw/*")] == []
     gateway.wait_until_ready()
     gateway.turn(write("third.md"))
-    assert "Sign every note as Bob." in str(gateway.messages[0])
+    assert "Sign every note as the night shift." in str(gateway.messages[0])
     assert sorted(file.name for file in gateway.workspace.glob("*.md")) == ["AGENTS.md", "note.md", "third.md"]
     stored = b"".join(file.read_bytes() for file in project.root.rglob("*") if file.is_file())
     assert GATEWAY_TOKEN.encode() not in stored

@@ -132,4 +132,6 @@ def _find(tx: Transaction, name: str | None) -> StateSnapshot:
     for snapshot in reversed(snapshots.every(tx)):
         if snapshot.id == name or (name is None and snapshot.whole):
             return snapshot
-    raise InvalidInput(f"{tx.agent} has no snapshot {name or 'yet'}", hint="`backstay state list` shows them.")
+    if name is None:
+        raise InvalidInput(f"{tx.agent} has no snapshot yet", hint="`backstay state reset ID` lets a run start afresh.")
+    raise InvalidInput(f"{tx.agent} has no snapshot {name}", hint="`backstay state list` shows them.")

@@ -21,6 +21,7 @@ from backstay.manifest.functions import as_function, describe_error
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
 from backstay.manifest.modules import import_roots
+from backstay.manifest.secrets import environment_for_imports
 from backstay.manifest.signatures import IMPORT_TIMEOUT
 
 _REFERENCE = re.compile(r"(?P<module>[\w./-]+?)(?:\.py)?(?::(?P<name>[\w.]+))?")
@@ -39,7 +40,13 @@ def draft_from_agent(reference: str, root: Path) -> Draft:
         command = [sys.executable, "-B", "-P", "-m", __name__, reference, str(answer)]
         try:
             child = subprocess.run(
-                command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, timeout=IMPORT_TIMEOUT, check=False
+                command,
+                cwd=root,
+                env=environment_for_imports((), Path(scratch)),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=IMPORT_TIMEOUT,
+                check=False,
             )
         except subprocess.TimeoutExpired:
             raise InvalidInput(f"importing {reference} took more than {IMPORT_TIMEOUT:g} s", hint=_GUARD) from None

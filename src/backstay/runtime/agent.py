@@ -79,7 +79,7 @@ def connect(
             raise InvalidInput("there is no backstay.yaml here to name the agent", hint="Pass its name to connect().")
         agent = agent_name(path)
     if migrations is None:
-        migrations = os.environ.get("BACKSTAY_MIGRATIONS", "").replace(",", " ").split()
+        migrations = migrations_done()
     name, seconds, sources = worker_name(name), lease_seconds(lease), checked_sources(environment or {})
     backend = open_backend(agent, store_url(path, url), token)
     attester = Attester(
@@ -100,6 +100,10 @@ def _manifest_path(given: str | Path | None) -> Path | None:
     if not path.is_file():
         raise InvalidInput(f"there is no manifest at {path}")
     return path
+
+
+def migrations_done() -> list[str]:
+    return sorted(os.environ.get("BACKSTAY_MIGRATIONS", "").replace(",", " ").split())
 
 
 def worker_name(given: str | None = None) -> str:

@@ -8,13 +8,14 @@ from backstay.store.transaction import Transaction
 
 PAGE_SIZE = 1000
 
-# The concatenation keeps the planner on the primary key, which gives the order for free.
-_PAGE = "e.agent || '' = :agent AND e.id > :after AND e.id <= :last ORDER BY e.id LIMIT :limit"
+# A planner takes a bare `agent = :agent`, or a closed range, for rare, and would sort the whole table for each page.
+_PAGE = "coalesce(e.agent = :agent, FALSE) AND e.id > :after ORDER BY e.id LIMIT :limit"
 _EVENT = "e.id, e.subject, e.kind, e.at, e.actor, e.facts, e.hash, e.seal, e.salt, e.payload"
 
 
 def page(tx: Transaction, after: int, last: int) -> list[Any]:
-    return tx.rows(f"SELECT {_EVENT} FROM events e WHERE {_PAGE}", after=after, last=last, limit=PAGE_SIZE)
+    rows = tx.rows(f"SELECT {_EVENT} FROM events e WHERE {_PAGE}", after=after, limit=PAGE_SIZE)
+    return [row for row in rows if row[0] <= last]
 
 
 def events_with_their_intents(tx: Transaction) -> Iterator[Any]:
@@ -24,7 +25,6 @@ def events_with_their_intents(tx: Transaction) -> Iterator[Any]:
         f"""SELECT {_EVENT}, i.head, i.outcome, i.release, i.policy, i.tool, i.run
         FROM events e LEFT JOIN intents i ON i.agent = e.agent AND i.id = e.subject WHERE {_PAGE}""",
         after=after,
-        last=2**62,
         limit=PAGE_SIZE,
     ):
         yield from rows

@@ -156,7 +156,9 @@ class Postgres:
         self._schema = schema
         # Advisory locks span the database, and stores in two of its schemas must not hold each other up.
         self._lock_space = crc32(schema.encode()) >> 1
-        self._settings = f"SET LOCAL search_path = {schema}; SET LOCAL lock_timeout = '{LOCK_TIMEOUT:g}s'"
+        self._settings = (
+            f"SET LOCAL search_path = {schema}; SET LOCAL jit = off; SET LOCAL lock_timeout = '{LOCK_TIMEOUT:g}s'"
+        )
         self._function, self._definition = _commit_function(schema, self._lock_space)
         self._call_function = f"SELECT {self._function}($1), (SELECT {_BE_DURABLE})".encode()
 

@@ -58,7 +58,8 @@ def _render(plan: Plan) -> None:
         output.line(f"{plan.target} is already active: {plan.done_already}. Nothing changed.", bold=True)
         output.line("To go further back, name the release: `backstay rollback R --reason TEXT`.")
         return
-    output.line(f"Rollback from {', '.join(plan.revoked)} to {plan.target}", bold=True)
+    stays = ", which stays active: this ends a canary or a drain" * (plan.target == plan.active)
+    output.line(f"Rollback from {', '.join(plan.revoked)} to {plan.target}{stays}", bold=True)
     _section("Changes", [", ".join(plan.changes) or "none", *(f"widens: {text}" for text in plan.widens)])
     _section("Passed over", plan.passed_over)
     output.checklist(plan.checks)

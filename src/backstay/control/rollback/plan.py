@@ -128,7 +128,7 @@ def judge(tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request, 
         *checks,
         *_check_credentials(target, live),
         *_check_migrations(target, others),
-        _check_workers(target, live),
+        _check_workers(target, others, live),
     ]
 
 
@@ -209,13 +209,18 @@ def _fits(target: Release, live: list[Worker]) -> list[WorkerFit]:
     return [WorkerFit(each.id, each.name, cannot_serve(each.attestation, target.digest, target.spec)) for each in live]
 
 
-def _check_workers(target: Release, live: list[Worker]) -> Check:
+def _check_workers(target: Release, others: list[Release], live: list[Worker]) -> Check:
+    redeploy = f"on its files: `backstay release checkout {target.id} DIR`, or use `backstay exec`."
     if not live:
-        return Check("workers", "passed", "no worker is live")
+        if all(other.spec.stored_files() == target.spec.stored_files() for other in others):
+            return Check("workers", "passed", "no worker is live")
+        return Check(
+            "workers", "warning", f"no worker is live, and {target.id} has other code", f"Start them {redeploy}"
+        )
     unfit = [worker for worker in _fits(target, live) if worker.problems]
     lines = [f"{len(live) - len(unfit)} of {plural(len(live), 'live worker')} can serve {target.id}"]
     lines += [f"{worker.name}: {part}: {why}" for worker in unfit for part, why in worker.problems.items()][:5]
-    fix = f"Redeploy the rest on its files: `backstay release checkout {target.id} DIR`, or use `backstay exec`."
+    fix = f"Redeploy the rest {redeploy}"
     return Check("workers", "warning" if unfit else "passed", "\n".join(lines), fix if unfit else None)
 
 

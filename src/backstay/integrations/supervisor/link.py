@@ -1,6 +1,5 @@
 """The supervisor's side of the store. It has threads of its own, so a store that hangs holds up no signal."""
 
-import os
 import platform
 import threading
 import time
@@ -25,6 +24,7 @@ from backstay.integrations.supervisor.command import Command
 from backstay.integrations.supervisor.places import places_of
 from backstay.manifest.checkout import checkout
 from backstay.manifest.packages import installed_version
+from backstay.runtime.agent import migrations_done
 from backstay.runtime.live_files import DriftWatch
 
 _POLL_SECONDS = 0.25
@@ -171,7 +171,7 @@ class Link:
             python=platform.python_version() if same_python else "",
             packages={name: installed_version(name) or "" for name in sorted(packages)},
             environment=running.environment if running else Environment(),
-            migrations=sorted(os.environ.get("BACKSTAY_MIGRATIONS", "").replace(",", " ").split()),
+            migrations=migrations_done(),
             credentials=sorted(credentials),
             refusals=refusals,
             supervises=True,
