@@ -73,6 +73,12 @@ class ExactlyOnce(Contender):
 
         guards = [once(store, key=lambda caller, number: f"{caller}:{number}") for store in stores]
         self.guarded = itertools.cycle([(guard(self.tool), guard(tool)) for guard in guards])
+        self._stores = len(stores)
+
+    async def start_async(self) -> None:
+        # Each store connects on first use, and fails if two tasks are first at once.
+        for store in range(self._stores):
+            await self.work_async(f"connect-{os.getpid()}-{store}", 1)
 
     def work(self, caller: str, count: int) -> None:
         send = next(self.guarded)[0]
