@@ -1,6 +1,5 @@
 """Measures check_schemas on the Pydantic models of real packages, each changed as real edits change them.
 
-    pip install jsonschema mcp openai anthropic
     python benchmarks/schemas.py [--pairs FILE.jsonl] [MODULE ...]
 
 Each edit widens a schema at one place, and is asked both ways. Narrow to wide must be compatible. Wide to
@@ -23,7 +22,7 @@ import pydantic
 
 from backstay.compat import check_schemas
 
-MODULES = ["mcp.types", "openai.types", "openai.types.chat", "openai.types.responses", "anthropic.types"]
+MODULES = ["mcp.types", "openai.types", "openai.types.chat", "openai.types.responses"]
 LIMITS = {
     "string": [
         {"maxLength": 64},

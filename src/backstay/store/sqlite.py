@@ -84,7 +84,7 @@ class SqliteConnection:
         self.database.set_busy_handler(self.patience.keep_waiting)
         # Each commit writes a page of every index, so small pages mean less to sync.
         self.script("PRAGMA page_size = 2048; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
-        self.script("PRAGMA cache_size = -16384; PRAGMA secure_delete = ON; PRAGMA wal_autocheckpoint = 4000")
+        self.script("PRAGMA cache_size = -16384; PRAGMA secure_delete = ON")
         self._missed: set[int] | None = None
 
     def apply(self, batch: str) -> set[int]:
