@@ -1,6 +1,7 @@
 """The README's and the manual's examples run, and their links lead somewhere."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -32,6 +33,18 @@ def test_the_readme_leads_from_an_empty_folder_to_a_rollback(backstay, tmp_path)
     assert (tmp_path / "notes.txt").read_text() == "Refund approved.\n"
     assert json.loads(backstay("status", "--json").stdout)["active"] == "r1"
     assert "write_note" in report.replace("\\", "")
+
+
+def test_the_walkthrough_ships_a_second_release_and_comes_back(tmp_path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = ["sh", "-e", "-c", blocks("docs/adopting.md", "sh")[0]]
+
+    printed = subprocess.run(
+        script, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+    assert re.findall(r"^(r\d) anthropic/\S+ (\w+)", printed, re.MULTILINE) == [("r2", "Write"), ("r1", "You")]
+    assert len((tmp_path / "notes.txt").read_text().splitlines()) == 2
 
 
 def test_the_python_pages_run_and_tools_launch_reconcile_and_undo_a_job(project, provider):
