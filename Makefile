@@ -3,13 +3,16 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint soak bench system-packages
+.PHONY: demo test test-openclaw lint soak bench system-packages
 
 demo: $(VENV)/.installed
 	@$(BIN)/backstay demo
 
 test: $(VENV)/.dev system-packages
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -q
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -q -m "not openclaw"
+
+test-openclaw: $(VENV)/.dev system-packages
+	$(BIN)/pytest --numprocesses 2 -q -m openclaw tests/integrations
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

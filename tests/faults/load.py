@@ -45,11 +45,19 @@ async def attempt_async(agent, run_id):
     return True
 
 
+def _connect_once_the_store_is_up(root):
+    while True:
+        try:
+            return backstay.connect(AGENT, manifest=root, worker=False)
+        except backstay.StoreUnavailable:
+            time.sleep(0.05)
+
+
 def work(root, environment, lanes, progress, surprises, stop):
     """Starts each lane at the run that its last worker had reached. Odd lanes are async."""
     os.environ.update(environment)
     logging.disable()
-    agent = backstay.connect(AGENT, manifest=root, worker=False)
+    agent = _connect_once_the_store_is_up(root)
 
     def follow(lane):
         with asyncio.Runner() as runner:

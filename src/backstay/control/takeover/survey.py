@@ -1,5 +1,6 @@
 """Which saved state and queued work a release could read, were it to take over now. It runs none of its code."""
 
+import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Literal
@@ -154,8 +155,10 @@ class Survey:
 
 
 def settled_time(context: Context) -> float:
-    """Every record with an earlier time has been committed, since its writer held the lock."""
+    """Every record with an earlier time has been committed, and every committed record has an earlier time."""
     with context.write() as tx:
+        # SQLite's clock counts milliseconds, and a record of this same one would count as unread.
+        time.sleep(0.002)
         return tx.now
 
 
