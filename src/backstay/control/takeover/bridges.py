@@ -106,7 +106,7 @@ def _files_of(manifest: Path, function: str, spec: Spec) -> dict[str, bytes]:
     from backstay.manifest.secrets import SecretGuard
 
     check_reference(function)
-    folder = Folder(manifest, SecretGuard(name for tool in spec.tools.values() for name in tool.credentials))
+    folder = Folder(manifest, SecretGuard(spec.credential_names()))
     modules, module = LocalModules(folder), function.partition(":")[0]
     if modules.path_of(module) is None:
         raise InvalidInput(f"there is no module {module} in {folder.root}", hint="Put the bridge beside the manifest.")
