@@ -12,13 +12,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from backstay.store import open_store
+from benchmarks.harness import AGENT, STORES, fresh_stores
 
-AGENT = "bench"
 STATE = json.dumps({"done": 7, "notes": [{"case": f"c-{n}", "verdict": "flaky, and worth a re-run"} for n in range(8)]})
 NOTE = {"type": "object", "properties": {"case": {"type": "string"}}, "required": ["case"]}
 SCHEMA = {"type": "object", "properties": {"done": {"type": "integer"}, "notes": {"items": NOTE}}, "required": ["done"]}
@@ -90,27 +88,14 @@ def fill(url: str, release: str, effects: int, states: int) -> None:
     store.close()
 
 
-@contextmanager
-def database(kind: str, folder: Path) -> Iterator[str]:
-    if kind == "sqlite":
-        yield str(folder / "store" / "backstay.db")
-        return
-    from tests.support.postgres import PostgresServer
-
-    server = PostgresServer(durable=True)
-    try:
-        yield server.new_database()
-    finally:
-        server.close()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--store", choices=["sqlite", "postgres"], default="sqlite")
+    parser.add_argument("--store", choices=STORES, default="sqlite")
     parser.add_argument("--effects", type=int, default=1_000_000)
     parser.add_argument("--states", type=int, default=100_000)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, database(options.store, folder := Path(scratch)) as url:
+    with tempfile.TemporaryDirectory() as scratch, fresh_stores(options.store) as new_url:
+        folder, url = Path(scratch), new_url()
         fill(url, ship(folder, url), options.effects, options.states)
         if options.store == "postgres":
             import psycopg

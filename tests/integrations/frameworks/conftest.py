@@ -4,19 +4,11 @@ import pytest
 
 from tests.integrations.frameworks import jobs
 from tests.integrations.frameworks.scripts import MODEL, driver
-from tests.support.server import ServerThread
 
 
 @pytest.fixture
 def store_kind():
     return "sqlite"
-
-
-@pytest.fixture
-def server(database_url):
-    server = ServerThread(database_url)
-    yield server
-    server.close()
 
 
 @pytest.fixture

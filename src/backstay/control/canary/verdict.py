@@ -2,13 +2,11 @@
 
 import msgspec
 
-from backstay.control.upkeep import catch_up
 from backstay.core.canary import Scope
 from backstay.core.record import Record
 from backstay.core.sequential import Margins, Measure, Observed, Verdict, judge
 from backstay.core.snapshot import Snapshot
 from backstay.engine.catalog import Catalog
-from backstay.engine.operations import Context, Role, operation
 from backstay.store import events, outcomes
 from backstay.store.transaction import Transaction
 
@@ -63,14 +61,6 @@ class CanaryReport(Record, frozen=True):
     @property
     def is_due(self) -> bool:
         return bool(self.scope.ramp) and self.verdict in ("better", "no worse") and self.waits_for is None
-
-
-@operation(Role.VIEWER)
-def canary_report(context: Context) -> CanaryReport | None:
-    """The canary's verdict as of now, with its trend. None if there is no canary."""
-    catch_up(context)
-    with context.read() as tx:
-        return report_on_canary(tx, context.catalog)
 
 
 def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
