@@ -99,7 +99,7 @@ class Fleet(ExitStack):
         if cuts:
             port = urlsplit(url).port
             self.proxy = self.enter_context(
-                closing(CuttingProxy(port, (b"COMMIT\0", b".commit_", b'"holder"', b'"token"')))
+                closing(CuttingProxy(port, (b"COMMIT\0", b"commit_", b'"holder"', b'"token"')))
             )
             url = url.replace(f":{port}", f":{self.proxy.port}")
         return variables | {"BACKSTAY_URL": url}

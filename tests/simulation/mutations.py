@@ -11,8 +11,7 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 from unittest.mock import patch
 
-from backstay.store import sqlite
-from backstay.store.swaps import Statement
+from backstay.store.statement import Statement
 from tests.simulation.world import FAULTS
 
 
@@ -238,7 +237,6 @@ def _edit_function(stack, function, old, new):
 
 def _edit_swap(stack, statement, old, new):
     stack.enter_context(patch.dict(vars(statement), sql=_replaced(statement.sql, old, new)))
-    stack.enter_context(patch.object(sqlite, "_SWAP_TRIGGERS", sqlite._swap_triggers()))
 
 
 def _edit_schema(stack, old, new):

@@ -48,7 +48,7 @@ def postgres(url, clock):
                 yield connection
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(dialect, "_NOW", "current_setting('simulation.now')::float8"))
+        stack.enter_context(patch.object(dialect.functions, "NOW", "current_setting('simulation.now')::float8"))
         dialect._translate.cache_clear()
         stack.callback(dialect._translate.cache_clear)
         yield Clocked(url)
@@ -129,7 +129,7 @@ class FaultyStore:
     def _apply(self, swap):
         [applied] = self.real.commit([swap])
         self._scheduler.tally[f"swap: {swap[0].name} {'applied' if applied else 'missed'}"] += 1
-        if applied and swap[0].logged:
+        if applied and "hash" in swap[0].parameters:
             self.watcher.after_commit()
         return applied
 

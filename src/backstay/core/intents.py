@@ -47,6 +47,8 @@ class Call(Record, frozen=True):
     planned: Stamp | None = None
     intent: str | None = None
     """The recorded plan that this call dispatches."""
+    head: str | None = None
+    """That plan's, when it was last seen."""
     asked: tuple[str, ...] = ()
     """Unknown effects that a reconciler has already failed to settle."""
 
@@ -78,6 +80,7 @@ class Unsettled(Record, frozen=True, tag=True):
 class Planned(Record, frozen=True, tag=True):
     intent_id: str
     stamp: Stamp
+    head: str
 
 
 class Report(Record, frozen=True):
@@ -144,6 +147,9 @@ class IntentRow(Record, frozen=True):
     @property
     def stamp(self) -> Stamp:
         return Stamp(self.release, self.epoch)
+
+    def as_planned(self) -> Planned:
+        return Planned(self.id, self.stamp, self.head)
 
 
 def short_digest(content: bytes) -> str:

@@ -90,6 +90,11 @@ class LiveRelease:
     scope: Scope | None = None
     drift: list[str] = field(default_factory=list)
 
+    @cached_property
+    def queue_schema(self) -> Validator | None:
+        schema = self.spec.contract.queue.schema
+        return None if schema is None else compile_schema(schema)
+
 
 @dataclass
 class Snapshot:

@@ -13,7 +13,6 @@ from backstay.core.release import Contract, Format
 from backstay.drill import sample
 from backstay.drill.findings import Finding, Observation
 from backstay.drill.rig import REASON, Rig
-from backstay.engine.runs import submit
 
 _UNGATED = ("eval", "pinned", "probe")
 _FIRST_FORMAT = Format(1, (1,), {"type": "object", "required": ["done"]})
@@ -56,7 +55,7 @@ def racing_renewal(rig: Rig) -> Iterator[Finding]:
 def queued_work(rig: Rig) -> Iterator[Finding]:
     rig.activate(rig.variant(contract=Contract(queue=_FIRST_FORMAT)))
     rig.activate(rig.variant(contract=Contract(queue=_FIRST_FORMAT)))
-    rig.backend.call(submit, "readable", {"done": 1})
+    rig.submit("readable", {"done": 1})
     rig.roll_back()
     yield Observation("work that r1 can read", "REPLAN_REQUIRED", rig.run_status("readable"))
     entered = rig.worker("enter", "readable")
@@ -65,13 +64,13 @@ def queued_work(rig: Rig) -> Iterator[Finding]:
     yield Observation("with its payload", True, entered["payload"] == {"done": 1})
 
     newer = rig.activate(rig.variant(contract=Contract(queue=_SECOND_FORMAT)))
-    rig.backend.call(submit, "unwanted", {"finished": []})
+    rig.submit("unwanted", {"finished": []})
     yield Observation("replanning work that r1 can't read is refused", True, "unwanted" in _refusal(rig.roll_back))
     rig.roll_back("cancel")
     yield Observation("with --in-flight cancel", "CANCELLED", rig.run_status("unwanted"))
 
     rig.activate(newer)
-    rig.backend.call(submit, "wanted", {"finished": []})
+    rig.submit("wanted", {"finished": []})
     rig.roll_back("drain")
     yield Observation("with --in-flight drain, it runs under", newer, rig.worker("enter", "wanted")["release"])
     yield Observation("while new work runs under", "r1", rig.worker("enter", "new")["release"])

@@ -28,7 +28,9 @@ from backstay.core.release import Bundle, InFlight
 from backstay.core.snapshot import Stage
 from backstay.drill import sample
 from backstay.engine.apart import Apart, ApartError
+from backstay.engine.io import BlockingIo, run_blocking
 from backstay.engine.operations import Context, LocalBackend
+from backstay.engine.queueing import Submission, submit
 from backstay.engine.reconcile import Finding, ask_apart, record_finding
 from backstay.evidence.contained.fake_api import Answer, FakeApi, fits
 from backstay.evidence.contained.worker import Contained
@@ -86,6 +88,9 @@ class Rig:
                 tx, self.context.catalog, Promotion(release, Stage.ACTIVE, None, None, [], in_flight, True), (), None
             )
         return release
+
+    def submit(self, run: str, payload: object) -> None:
+        run_blocking(self.backend.perform(BlockingIo(), submit, Submission(run, payload)))
 
     def roll_back(self, in_flight: InFlight = "replan", *, park: bool = False, dry_run: bool = False) -> Plan:
         """To r1."""

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from backstay.engine.io import P, T
 from backstay.store import Store
-from backstay.store.swaps import Swap
+from backstay.store.statement import Answer, Swap
 
 
 @cache
@@ -22,7 +22,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class AsyncIo:
-    def commit(self, store: Store, swap: Swap) -> Awaitable[bool]:
+    def commit(self, store: Store, swap: Swap) -> Awaitable[Answer]:
         return store.committer.commit_soon(swap, asyncio.get_running_loop())
 
     def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:

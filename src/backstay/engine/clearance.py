@@ -17,7 +17,7 @@ from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.settlement import expire_if_overdue, withdraw
 from backstay.store import events, intents, runs
-from backstay.store.swaps import ADMIT
+from backstay.store.swaps import ADMIT, CLEAR_PLAN
 from backstay.store.transaction import Transaction
 
 Clearance = Cleared | Planned | Unsettled | Result
@@ -35,13 +35,39 @@ _EVENT_KINDS = {
 async def clear(context: Context, io: Io, call: Call) -> Clearance:
     """Decide whether a call may be sent, and record it."""
     snapshot = context.catalog.cached
-    if snapshot and not (call.doubts or call.intent or call.asked):
-        verdict = decide(snapshot, call, NO_HISTORY)
-        if isinstance(verdict, Admit) and verdict.outcome != Outcome.AWAITING_APPROVAL:
-            params = _new_intent(context, snapshot, call, verdict)
-            if await io.commit(context.store, (ADMIT, params)):
-                return _admitted(snapshot, call, verdict, params["hash"], call.token)
+    if snapshot and not (call.doubts or call.asked):
+        by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
+        if clearance := await by_swap(context, io, snapshot, call):
+            return clearance
     return await io.blocking(_clear_under_lock, context, call)
+
+
+async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Clearance | None:
+    verdict = decide(snapshot, call, NO_HISTORY)
+    if not isinstance(verdict, Admit) or verdict.outcome == Outcome.AWAITING_APPROVAL:
+        return None
+    params = _new_intent(context, snapshot, call, verdict)
+    if not await io.commit(context.store, (ADMIT, params)):
+        return None
+    return _admitted(snapshot, call, verdict, params["hash"], call.token)
+
+
+async def _clear_plan_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Cleared | None:
+    """A plan of a write that nothing has happened to is cleared if the same call, made anew, would be."""
+    if not (call.intent and call.head and call.slot):
+        return None
+    verdict = decide(snapshot, replace(call, intent=None), NO_HISTORY)
+    if not isinstance(verdict, Admit) or verdict.outcome != Outcome.SENDING or verdict.observed:
+        return None
+    facts = to_text(_authority(snapshot, call, verdict))
+    params = events.new_event(context.agent, context.actor, call.intent, call.head, "cleared", facts, None)
+    params |= _columns(snapshot, call) | {"previous": call.head, "token": call.token}
+    match await io.commit(context.store, (CLEAR_PLAN, params)):
+        case [created_at]:
+            return Cleared(
+                call.intent, params["hash"], snapshot.policy_id, call.intent, created_at, verdict.rules.retries
+            )
+    return None
 
 
 @operation(Role.VIEWER)
@@ -104,7 +130,7 @@ def _already_answered(
         retries = snapshot.policy.limit(context.catalog.release(tx, row.release).spec, "retries")
         return _cleared(row, row.policy, retries)
     if row.outcome == Outcome.AUTHORIZED and call.plan_only:
-        return Planned(row.id, row.stamp)
+        return row.as_planned()
     if row.outcome in UNSETTLED and call.token in row.under_way:
         return Unsettled(effect_of(tx, context.catalog, row), call.token, tx.now)
     if row.outcome in (Outcome.AUTHORIZED, Outcome.SENDING):
@@ -117,7 +143,7 @@ def _already_answered(
 
 def _repeat(context: Context, tx: Transaction, history: History, intent: IntentRow) -> Clearance:
     if intent.outcome == Outcome.AUTHORIZED:
-        return Planned(intent.id, intent.stamp)
+        return intent.as_planned()
     plan = history.same
     if plan and plan.id != intent.id and plan.outcome in PENDING and intent.outcome == Outcome.SUCCEEDED:
         withdraw(tx, plan, Outcome.NOT_SENT, f"effect {intent.id} has its business key, and was replayed instead")
@@ -208,7 +234,7 @@ def _admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idemp
     if admission.outcome == Outcome.SENDING:
         return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
     if admission.outcome == Outcome.AUTHORIZED:
-        return Planned(call.token, Stamp(call.release, snapshot.epoch))
+        return Planned(call.token, Stamp(call.release, snapshot.epoch), head)
     return Result(admission.outcome, call.token, reason=approval_reason(call.token))
 
 
@@ -241,39 +267,41 @@ def _new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit
         payload["key"] = call.key
     if call.redacted is not None:
         payload["redacted"] = True
+    columns = _columns(snapshot, call)
     if isinstance(verdict, Admit):
-        slot, timeout = call.slot, verdict.rules.timeout
+        columns["timeout"] = verdict.rules.timeout
         if verdict.rules.defaults:
             payload["defaults"] = verdict.rules.defaults
         if verdict.observed:
             payload["observed"] = verdict.observed
     else:
-        slot, timeout = None, 0.0
+        columns |= {"slot": None, "is_write": 0, "timeout": 0.0}
         payload["reason"] = verdict.reason
-    outcome = verdict.outcome
-    sending = outcome == Outcome.SENDING
-    facts = to_text(_authority(snapshot, call, verdict))
-    params = events.new_event(
-        context.agent, context.actor, call.token, "", _EVENT_KINDS[outcome], facts, to_text(payload)
-    )
-    params.update(
-        run=call.run,
-        holder=call.holder,
-        worker=call.worker,
-        tenant=call.tenant,
-        turn=call.turn,
-        slot=slot,
-        hold=call.fingerprint if sending and slot else None,
-        digest=call.digest,
-        keyed=int(call.key is not None),
-        is_write=int(slot is not None),
-        tool=call.tool,
-        release=call.release,
-        policy=snapshot.policy_id,
-        epoch=snapshot.epoch,
-        outcome=outcome.value,
-        checkpoint=call.checkpoint,
-        attempts=int(sending),
-        timeout=timeout,
-    )
-    return params
+    if verdict.outcome != Outcome.SENDING:
+        columns |= {"outcome": verdict.outcome.value, "hold": None, "attempts": 0}
+    kind, facts = _EVENT_KINDS[verdict.outcome], to_text(_authority(snapshot, call, verdict))
+    columns |= events.new_event(context.agent, context.actor, call.token, "", kind, facts, to_text(payload))
+    return columns
+
+
+def _columns(snapshot: Snapshot, call: Call) -> dict[str, Any]:
+    """Of the call's intent once it is cleared."""
+    return {
+        "run": call.run,
+        "holder": call.holder,
+        "worker": call.worker,
+        "tenant": call.tenant,
+        "turn": call.turn,
+        "slot": call.slot,
+        "hold": call.fingerprint if call.slot else None,
+        "digest": call.digest,
+        "keyed": int(call.key is not None),
+        "is_write": int(call.slot is not None),
+        "tool": call.tool,
+        "release": call.release,
+        "policy": snapshot.policy_id,
+        "epoch": snapshot.epoch,
+        "outcome": "SENDING",
+        "checkpoint": call.checkpoint,
+        "attempts": 1,
+    }

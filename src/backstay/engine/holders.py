@@ -72,7 +72,7 @@ def recorded_call(context: Context, run: str, intent_id: str) -> RecordedCall:
             raise InvalidInput(f"intent {intent_id} belongs to run {row.run}, not to {run}")
         first = events.of_subjects(tx, [row.id])[row.id][0]
         pending = row.outcome == Outcome.AUTHORIZED
-        answer = Planned(row.id, row.stamp) if pending else result_of(effect_of(tx, context.catalog, row))
+        answer = row.as_planned() if pending else result_of(effect_of(tx, context.catalog, row))
         return RecordedCall(row, answer, first.payload or {})
 
 

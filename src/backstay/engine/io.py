@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from backstay.store import Store
-from backstay.store.swaps import Swap
+from backstay.store.statement import Answer, Swap
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Io(Protocol):
-    def commit(self, store: Store, swap: Swap) -> Awaitable[bool]: ...
+    def commit(self, store: Store, swap: Swap) -> Awaitable[Answer]: ...
 
     def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]: ...
 
@@ -22,7 +22,7 @@ class Io(Protocol):
 class BlockingIo:
     """Never suspends, so `run_blocking` needs no event loop."""
 
-    async def commit(self, store: Store, swap: Swap) -> bool:
+    async def commit(self, store: Store, swap: Swap) -> Answer:
         return store.committer.commit(swap)
 
     async def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -108,7 +108,7 @@ class LocalBackend:
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return operation.function(self.context, *args, **kwargs)
 
-    def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
+    def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Coroutine[Any, Any, T]:
         return operation.function(self.context, io, request)
 
     def close(self) -> None:

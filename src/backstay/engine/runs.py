@@ -1,30 +1,22 @@
-"""Queuing, entering and leaving runs."""
+"""Entering and leaving runs."""
 
-import time
 from typing import Any
 
 from backstay.core.calls import PENDING, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
-from backstay.core.runs import Entered, Entry, Exit, Place, RunRow, RunStatus, Unchecked
-from backstay.core.schemas import compile_schema, violation
+from backstay.core.runs import Entered, Entry, Exit, RunRow, RunStatus, Unchecked
 from backstay.core.snapshot import LiveRelease, Snapshot, Stage
-from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name, decode
+from backstay.core.values import checked_name, decode
 from backstay.engine.handover import Handover
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.settlement import expire, withdraw
-from backstay.store import agents, bridges, events, intents, runs, snapshots, stored
+from backstay.store import bridges, events, intents, runs, snapshots, stored
 from backstay.store.swaps import LEAVE_RUN, OPEN_RUN
 from backstay.store.transaction import Transaction
 
 WAITING_SAVE_POLL_SECONDS = 0.05
-
-
-class Submitted(Record, frozen=True):
-    run: str
-    release: str
-    status: RunStatus
 
 
 class CarriedCall(Record, frozen=True):
@@ -33,63 +25,38 @@ class CarriedCall(Record, frozen=True):
     args: dict[str, Any]
 
 
-@operation(Role.AGENT)
-def submit(context: Context, run: str, payload: Any, tenant: str | None = None) -> Submitted:
-    """Label queued work with the release that takes it. Submitting the same work again changes nothing."""
-    _check_names(run, tenant)
-    body = checked_json(payload, "a payload", MAX_STATE_BYTES)
-    while True:
-        with context.write() as tx:
-            until = agents.get(tx).saves_wait_until
-            if not until or until <= tx.now:
-                return _queue(tx, context.catalog.snapshot(tx), run, body, tenant)
-        time.sleep(WAITING_SAVE_POLL_SECONDS)
-
-
-def _queue(tx: Transaction, snapshot: Snapshot, run: str, body: bytes, tenant: str | None) -> Submitted:
-    if existing := runs.get(tx, run):
-        if (runs.payload(tx, run), existing.tenant) != (decode(body), tenant):
-            raise Refused(f"run {run} already exists, with another payload or tenant", hint="Use a new run id.")
-        return Submitted(run, existing.release, existing.status)
-    release = snapshot.route(run, tenant, Place())
-    queue = release.spec.contract.queue
-    if queue.schema is not None and (problem := violation(compile_schema(queue.schema), decode(body))):
-        raise InvalidInput(f"the payload does not match the queue schema of {release.id}: {problem}")
-    _take_place_in_queue(tx, snapshot.policy.limit(release.spec, "queue"))
-    runs.insert(tx, run, tenant, release.id, snapshot.epoch)
-    runs.set_payload(tx, run, body.decode(), release.id, queue.writes)
-    return Submitted(run, release.id, RunStatus.QUEUED)
-
-
-def _take_place_in_queue(tx: Transaction, limit: int) -> None:
-    queued = agents.get(tx).queued_at_most
-    if queued >= limit and (queued := runs.count_queued(tx)) >= limit:
-        raise Refused(
-            f"the queue is full: {queued} runs wait, and the limit is {limit}",
-            hint="Let workers catch up, cancel some with `backstay runs cancel`, or raise limits.queue.",
-        )
-    agents.update(tx, queued_at_most=queued + 1)
-
-
 @hot_operation
 async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
     """Become a run's holder, displacing any earlier one."""
-    _check_names(entry.run, entry.tenant)
+    check_names(entry.run, entry.tenant)
     snapshot = context.catalog.cached
     if snapshot and snapshot.active and not entry.is_repeat:
-        release = snapshot.route(entry.run, entry.tenant, entry.place).id
-        params = {
-            "agent": context.agent,
-            "run": entry.run,
-            "tenant": entry.tenant,
-            "holder": entry.holder,
-            "worker": entry.worker,
-            "release": release,
-            "epoch": snapshot.epoch,
-        }
-        if release in entry.serves and await io.commit(context.store, (OPEN_RUN, params)):
-            return Entered(release, snapshot.epoch, entry.tenant)
+        release = snapshot.route(entry.run, entry.tenant, entry.place)
+        if release.id in entry.serves:
+            params = _opening(context, snapshot, release, entry)
+            match await io.commit(context.store, (OPEN_RUN, params)):
+                case True:
+                    return Entered(release.id, snapshot.epoch, entry.tenant)
+                case [tenant, turn, saves, payload]:
+                    return Entered(release.id, snapshot.epoch, tenant, turn, saves, payload and decode(payload))
     return await io.blocking(_enter_under_lock, context, entry)
+
+
+def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: Entry) -> dict[str, Any]:
+    """The parameters of `OPEN_RUN`. Its versions are those that the release both writes and reads."""
+    state, queue = release.spec.contract.state, release.spec.contract.queue
+    return {
+        "agent": context.agent,
+        "run": entry.run,
+        "tenant": entry.tenant,
+        "holder": entry.holder,
+        "worker": entry.worker,
+        "release": release.id,
+        "epoch": snapshot.epoch,
+        "continues": int(entry.again == "continue"),
+        "version": state.writes if state.writes in state.reads else None,
+        "payload_version": queue.writes if queue.writes in queue.reads else None,
+    }
 
 
 def _enter_under_lock(context: Context, entry: Entry) -> Entered | Unchecked:
@@ -198,10 +165,10 @@ async def leave(context: Context, io: Io, exit: Exit) -> bool:
         "failed": int(exit.failed),
         "stale": int(exit.stale),
     }
-    return await io.commit(context.store, (LEAVE_RUN, params))
+    return bool(await io.commit(context.store, (LEAVE_RUN, params)))
 
 
-def _check_names(run: str, tenant: str | None) -> None:
+def check_names(run: str, tenant: str | None) -> None:
     checked_name(run, "a run id")
     if tenant is not None:
         checked_name(tenant, "a tenant")

@@ -13,11 +13,12 @@ from backstay.core.errors import InvalidInput
 from backstay.core.runs import Again
 from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name
 from backstay.engine.environment import Source, checked_sources
+from backstay.engine.io import Io, run_blocking
+from backstay.engine.queueing import Submission, Submitted, submit
 from backstay.engine.releases import get_file
-from backstay.engine.runs import Submitted, submit
 from backstay.manifest.locate import agent_name, find_manifest
 from backstay.runtime.attesting import Attester
-from backstay.runtime.invoking import ASYNC
+from backstay.runtime.invoking import ASYNC, BLOCKING
 from backstay.runtime.run import Run
 from backstay.runtime.worker import Worker
 
@@ -37,11 +38,14 @@ class Agent:
 
     def submit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
         """Labels queued work with its release. Your own queue carries the id to a worker."""
-        checked_json(payload, "a payload", MAX_STATE_BYTES)
-        return self.worker.backend.call(submit, run_id, payload, tenant)
+        return run_blocking(self._submit(BLOCKING, Submission(run_id, payload, tenant)))
 
     async def asubmit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
-        return await ASYNC.blocking(self.submit, run_id, payload, tenant=tenant)
+        return await self._submit(ASYNC, Submission(run_id, payload, tenant))
+
+    async def _submit(self, io: Io, work: Submission) -> Submitted:
+        checked_json(work.payload, "a payload", MAX_STATE_BYTES)
+        return await self.worker.perform_twice(io, submit, work)
 
     def close(self) -> None:
         """Delivers what the ledger still lacks, and ends the lease."""

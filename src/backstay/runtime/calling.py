@@ -30,7 +30,8 @@ from backstay.engine.settlement import expire_if_overdue, settle
 from backstay.runtime.book import Book
 from backstay.runtime.forming import form_call
 from backstay.store import Store, intents, runs
-from backstay.store.swaps import Swap
+from backstay.store.statement import Swap
+from backstay.store.swaps import LEAVE_RUN
 from backstay.store.transaction import Transaction
 
 Ending = Literal["SUCCEEDED", "FAILED", "NOT_SENT", "UNKNOWN", "ERROR"]
@@ -134,9 +135,9 @@ class _OneTransaction(BlockingIo):
         self._tx = tx
 
     async def commit(self, store: Store, swap: Swap) -> bool:
-        """A swap that appends an event declines, which sends its operation down its path under the lock."""
+        """Declining a swap sends its operation down its path under the lock, which only leaving lacks."""
         statement, params = swap
-        return not statement.logged and bool(self._tx.execute(statement.sql, **params))
+        return statement is LEAVE_RUN and bool(self._tx.execute(statement.sql, **params))
 
 
 class _Within(Context):

@@ -264,7 +264,7 @@ class Plan:
         self._final: Result | None = None
         if isinstance(answer, Planned):
             self.latest = Result(Outcome.AUTHORIZED, answer.intent_id)
-            call = replace(call, planned=answer.stamp)
+            call = replace(call, planned=answer.stamp, head=answer.head)
         else:
             self.latest = answer
             if answer.outcome in _REFUSALS or call.slot is None:

@@ -4,8 +4,10 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from backstay.core.errors import StoreUnavailable
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     import asyncio
 
 MAX_BATCH = 512
+_FEWEST_TO_SPLIT = 32
 _IDLE_SECONDS = 30.0
 
 Item = TypeVar("Item")
@@ -36,10 +39,11 @@ class _Failure:
 class _Waiting(Generic[Answer]):
     """A thread's place in the queue."""
 
-    __slots__ = ("answer", "answered")
+    __slots__ = ("answer", "answered", "has_left")
     answer: Answer | _Failure
 
     def __init__(self) -> None:
+        self.has_left = False
         self.answered = threading.Lock()
         self.answered.acquire()
 
@@ -54,7 +58,10 @@ class Committer(Generic[Item, Answer]):
         self._lock = threading.Lock()
         self._queue: list[tuple[Item, _Waiting[Answer] | asyncio.Future[Answer]]] = []
         self._busy = False
-        self._wake = threading.Semaphore(0)
+        self._answered: deque[_Waiting[Answer]] = deque()
+        self._work: SimpleQueue[None] = SimpleQueue()
+        self._last_commit = (0.0, 0.0)
+        """When the writer began it, and when it ended."""
         self._has_writer = False
         self._kicked: asyncio.AbstractEventLoop | None = None
 
@@ -68,10 +75,13 @@ class Committer(Generic[Item, Answer]):
                 self._busy = True
             if waiting is None:
                 return self._commit_or_give_up((item,))[0]
+            waiting.answered.acquire()
         finally:
             if waiting is None:
                 self._hand_over()
-        waiting.answered.acquire()
+            else:
+                waiting.has_left = True
+                self._wake_a_thread()
         if isinstance(waiting.answer, _Failure):
             raise waiting.answer.error()
         return waiting.answer
@@ -96,7 +106,7 @@ class Committer(Generic[Item, Answer]):
                 # Those in the queue have been behind the same lock, and would wait for it all over again.
                 with self._lock:
                     queued, self._queue = self._queue, []
-                _answer([waiter for _, waiter in queued], [_Failure(error)] * len(queued))
+                self._answer([waiter for _, waiter in queued], [_Failure(error)] * len(queued))
             raise
 
     def _kick(self) -> None:
@@ -112,54 +122,87 @@ class Committer(Generic[Item, Answer]):
             self._busy = bool(self._queue)
             if not self._busy:
                 return
-            self._wake.release()
             if self._has_writer:
-                return
+                return self._work.put(None)
             self._has_writer = True
         try:
             threading.Thread(target=self._write, name="backstay-commits", daemon=True).start()
         except RuntimeError:
             # The interpreter is shutting down, and starts no more threads.
             self._has_writer = False
-            self._wake.acquire()
             self._drain()
 
     def _write(self) -> None:
         while True:
-            if self._wake.acquire(timeout=_IDLE_SECONDS):
-                self._drain()
-                continue
+            self._drain()
+            if not self._wait_for_work():
+                return
+
+    def _wait_for_work(self) -> bool:
+        while True:
+            with suppress(Empty):
+                self._work.get(timeout=_IDLE_SECONDS)
+                return True
             with self._lock:
                 if not self._busy:
                     self._has_writer = False
-                    return
+                    return False
 
     def _drain(self) -> None:
+        size = self._size_of_first_batch()
         while True:
             with self._lock:
-                batch, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
+                batch, self._queue = self._queue[:size], self._queue[size:]
                 self._busy = bool(batch)
             if not batch:
                 return
             answers: Sequence[Answer | _Failure]
+            size, began = MAX_BATCH, time.monotonic()
             try:
                 answers = self._commit_or_give_up([item for item, _ in batch])
             except Exception as error:
                 answers = [_Failure(error)] * len(batch)
-            _answer([waiter for _, waiter in batch], answers)
+            self._last_commit = (began, time.monotonic())
+            self._answer([waiter for _, waiter in batch], answers)
 
+    def _size_of_first_batch(self) -> int:
+        """A loop's callers move in step, so the writer and the loop would idle by turns. In two halves they overlap.
 
-def _answer(waiters: list["_Waiting[Answer] | asyncio.Future[Answer]"], answers: Sequence[Answer | _Failure]) -> None:
-    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Answer], Answer | _Failure]]] = {}
-    for waiter, answer in zip(waiters, answers, strict=True):
-        if isinstance(waiter, _Waiting):
-            waiter.answer = answer
-            waiter.answered.release()
-        else:
-            by_loop.setdefault(waiter.get_loop(), []).append((waiter, answer))
-    for loop, futures in by_loop.items():
-        with suppress(RuntimeError):  # The loop has closed, and nobody waits.
-            loop.call_soon_threadsafe(_resolve, futures)
+        That costs one more sync, so it is done only where the writer has idled for about as long as a commit takes.
+        """
+        began, ended = self._last_commit
+        commit, idled = ended - began, time.monotonic() - ended
+        if len(self._queue) >= _FEWEST_TO_SPLIT and commit / 2 < idled < commit * 4:
+            return min(len(self._queue) // 2, MAX_BATCH)
+        return MAX_BATCH
+
+    def _answer(
+        self, waiters: list["_Waiting[Answer] | asyncio.Future[Answer]"], answers: Sequence[Answer | _Failure]
+    ) -> None:
+        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Answer], Answer | _Failure]]] = {}
+        for waiter, answer in zip(waiters, answers, strict=True):
+            if isinstance(waiter, _Waiting):
+                waiter.answer = answer
+                self._answered.append(waiter)
+            else:
+                by_loop.setdefault(waiter.get_loop(), []).append((waiter, answer))
+        # Two, since the main thread may be in a signal handler, and wake nobody for a while.
+        self._wake_a_thread()
+        self._wake_a_thread()
+        for loop, futures in by_loop.items():
+            with suppress(RuntimeError):  # The loop has closed, and nobody waits.
+                loop.call_soon_threadsafe(_resolve, futures)
+
+    def _wake_a_thread(self) -> None:
+        """Each thread that wakes, or is interrupted, wakes the next. Woken at once they would all fight for the GIL."""
+        while self._answered:
+            try:
+                waiting = self._answered.popleft()
+            except IndexError:
+                return
+            waiting.answered.release()
+            if not waiting.has_left:
+                return
 
 
 def _resolve(futures: list[tuple["asyncio.Future[Answer]", Answer | _Failure]]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from backstay.store.swaps import Swap
+from backstay.store.statement import Answer, Swap
 
 LOCK_TIMEOUT = 10.0
 """Seconds to wait for another writer before the store counts as unavailable."""
@@ -58,8 +58,8 @@ class Dialect(Protocol):
     def migrating(self) -> AbstractContextManager[Connection]:
         """A transaction that only one process is in at a time."""
 
-    def commit(self, swaps: Sequence[Swap]) -> list[bool]:
-        """Applies the swaps in one durable commit, and says which took effect."""
+    def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
+        """Applies the swaps durably, in one commit as a rule."""
 
     def scrub(self) -> None:
         """Drops the old copies of rows that have been overwritten, as far as the database allows."""

@@ -7,23 +7,23 @@ fairly, so a stream of dispatches can't starve a rollback.
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import lru_cache
-from hashlib import sha256
+from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import unquote
 from zlib import crc32
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.errors import error_from_result
+from psycopg.errors import DeadlockDetected, UndefinedFunction, UniqueViolation, error_from_result
+from psycopg.pq import ExecStatus
 from psycopg.sql import quote
 
 from backstay.core.errors import InvalidInput, StoreUnavailable
+from backstay.store import functions
 from backstay.store.dialect import LOCK_TIMEOUT, Params
 from backstay.store.pool import Pool
-from backstay.store.swaps import APPEND_EVENT, NUMERIC_PARAMETERS, PARAMETER, STATEMENTS, Swap, as_json
+from backstay.store.statement import PARAMETER, Answer, Swap
 
-_NOW = "date_part('epoch', clock_timestamp())"
 _SCHEMA_PARAMETER = re.compile(r"(?<=[?&])schema=([^&]*)&?")
 _SCHEMA_NAME = re.compile("backstay[a-z0-9_]{0,55}")
 _ROWS_A_FETCH = 500
@@ -43,47 +43,13 @@ _BEGIN_WRITE = (
 )
 # Nor may one that vanishes while it reads keep a pooler's connection for good, which a halt would queue for.
 _IDLE_READ_SECONDS = 20
-_DEADLOCK_TRIES = 5
+_TRIES = 5
 _MAY_HAVE_COMMITTED = "The change may have taken effect. Look at `backstay status` before you make it again."
 
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
-    return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%").replace("{now}", _NOW))
-
-
-def _commit_function(schema: str, lock_space: int) -> tuple[str, str]:
-    """The swaps as one function: a commit is one statement, planned once per server connection.
-
-    Its name comes from its text, so workers of different versions each use their own.
-    """
-    branches = "".join(
-        f"WHEN '{statement.name}' THEN {statement.sql}; applied := FOUND; "
-        + (f"IF applied THEN {APPEND_EVENT}; END IF; " if statement.logged else "")
-        for statement in STATEMENTS
-    )
-    names = sorted(set(PARAMETER.findall(branches)))
-    columns = ", ".join(f'"{name}" {NUMERIC_PARAMETERS.get(name, "text")}' for name in names)
-    branches = PARAMETER.sub(r'swap."\1"', branches).replace("{now}", _NOW)
-    definition = f"""(swaps json) RETURNS text LANGUAGE plpgsql
-        SET search_path = {schema} SET lock_timeout = '{LOCK_TIMEOUT:g}s' SET enable_seqscan = off
-        SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-        DECLARE swap record; applied boolean; answer text := ''; locked text;
-        BEGIN
-            IF current_setting('transaction_isolation') <> 'read committed' THEN
-                RAISE 'Backstay needs default_transaction_isolation = read committed for its role';
-            END IF;
-            FOR swap IN SELECT * FROM json_to_recordset(swaps) AS given (statement text, {columns}) LOOP
-                IF locked IS DISTINCT FROM swap.agent THEN
-                    PERFORM pg_advisory_xact_lock_shared({lock_space}, hashtext(swap.agent));
-                    locked := swap.agent;
-                END IF;
-                CASE swap.statement {branches} END CASE;
-                answer := answer || applied::int;
-            END LOOP;
-            RETURN answer;
-        END $$"""
-    return f"{schema}.commit_{sha256(definition.encode()).hexdigest()[:16]}", definition
+    return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%").replace("{now}", functions.NOW))
 
 
 class PostgresConnection:
@@ -91,9 +57,27 @@ class PostgresConnection:
         self.session = psycopg.connect(
             **parameters, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.ClientCursor
         )
-        # A commit must see what was committed while it waited for the lock. Its function checks this too.
-        if self.query("SHOW default_transaction_isolation", {}) != [("read committed",)]:
+        [(isolation, process)] = self.query("SELECT current_setting('transaction_isolation'), pg_backend_pid()", {})
+        if isolation != "read committed":
             self.script("SET default_transaction_isolation = 'read committed'")
+        # A pooler greets with a process id of its own making, and may lose what was prepared through it.
+        self._may_prepare = process == self.session.info.backend_pid
+        self._prepared: set[bytes] = set()
+
+    def invoke(self, function: functions.Function, arguments: list[bytes | None]) -> bytes:
+        """Through libpq itself: the driver's cursor would cost a lone caller a quarter of the commit."""
+        server = self.session.pgconn
+        if not self._may_prepare:
+            result = server.exec_params(function.call, arguments, None, function.formats)
+        else:
+            if function.name not in self._prepared:
+                if (result := server.prepare(function.name, function.call)).status != ExecStatus.COMMAND_OK:
+                    raise error_from_result(result)
+                self._prepared.add(function.name)
+            result = server.exec_prepared(function.name, arguments, function.formats)  # type: ignore[arg-type]
+        if result.status != ExecStatus.TUPLES_OK:
+            raise error_from_result(result)
+        return result.get_value(0, 0) or b""
 
     def query(self, sql: str, params: Params) -> list[Any]:
         return self.session.execute(_translate(sql), params).fetchall()
@@ -159,8 +143,10 @@ class Postgres:
         self._settings = (
             f"SET LOCAL search_path = {schema}; SET LOCAL jit = off; SET LOCAL lock_timeout = '{LOCK_TIMEOUT:g}s'"
         )
-        self._function, self._definition = _commit_function(schema, self._lock_space)
-        self._call_function = f"SELECT {self._function}($1), (SELECT {_BE_DURABLE})".encode()
+
+    @cached_property
+    def _functions(self) -> functions.Functions:
+        return functions.Functions(self._schema, self._lock_space)
 
     def _connect(self) -> PostgresConnection:
         try:
@@ -191,20 +177,20 @@ class Postgres:
                 connection.script(f"CREATE SCHEMA {self._schema}")
             yield connection
 
-    def commit(self, swaps: Sequence[Swap]) -> list[bool]:
-        batch = as_json(swaps)
-        for _ in range(_DEADLOCK_TRIES):
+    def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
+        function, arguments = self._functions.invocation(swaps)
+        for _ in range(_TRIES):
             with self._connection() as connection:
-                # The driver's cursor would cost a lone caller a tenth of the commit.
-                result = connection.session.pgconn.exec_params(self._call_function, [batch])
-                if result.status == psycopg.pq.ExecStatus.TUPLES_OK:
-                    return [flag == ord("1") for flag in result.get_value(0, 0) or b""]
-                error = error_from_result(result)
-                if not isinstance(error, psycopg.errors.UndefinedFunction | psycopg.errors.DeadlockDetected):
-                    raise error
-            if isinstance(error, psycopg.errors.UndefinedFunction):
+                try:
+                    return functions.answers_in(connection.invoke(function, arguments), len(swaps))
+                except (UndefinedFunction, DeadlockDetected, UniqueViolation) as raised:
+                    error = raised
+            if isinstance(error, UndefinedFunction):
                 with self.migrating() as connection:
-                    connection.script(f"CREATE OR REPLACE FUNCTION {self._function}{self._definition}")
+                    connection.script(function.create)
+            elif len(swaps) > 1:
+                # It crossed another process's commit. Alone, a swap that does so again holds up no other.
+                return [self.commit([swap])[0] for swap in swaps]
         raise self._unavailable(error)
 
     @contextmanager

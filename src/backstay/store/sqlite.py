@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,7 +13,8 @@ import apsw
 from backstay.core.errors import StoreUnavailable
 from backstay.store.dialect import LOCK_TIMEOUT, Params
 from backstay.store.pool import Pool
-from backstay.store.swaps import APPEND_EVENT, PARAMETER, STATEMENTS, Swap, as_json
+from backstay.store.statement import Answer, Swap
+from backstay.store.triggers import NOW, Triggers
 
 _POLL_INTERVAL = 0.001
 _WRITE_LOCK_BYTE = "120"
@@ -21,25 +22,7 @@ _WRITE_LOCK_BYTE = "120"
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
-    return sql.replace("{now}", "unixepoch('subsec')")
-
-
-def _swap_triggers() -> str:
-    """The swaps as triggers on a view, so that a commit is one statement and runs without the GIL.
-
-    Statement by statement, the writer would wait for the GIL at each one, holding the database's lock.
-    """
-    script = "CREATE TEMP VIEW swaps (position, statement, params) AS SELECT NULL, NULL, NULL;"
-    for statement in STATEMENTS:
-        event = f"{APPEND_EVENT} WHERE changes() > 0;" if statement.logged else ""
-        script += f"""
-            CREATE TEMP TRIGGER {statement.name} INSTEAD OF INSERT ON swaps WHEN NEW.statement = '{statement.name}'
-            BEGIN {statement.sql}; {event} SELECT note_miss(NEW.position) WHERE changes() = 0; END;"""
-    return PARAMETER.sub(r"(NEW.params ->> '$.\1')", _translate(script))
-
-
-_SWAP_TRIGGERS = _swap_triggers()
-_COMMIT = "INSERT INTO swaps SELECT key, value ->> '$.statement', value FROM jsonb_each(?)"
+    return sql.replace("{now}", NOW)
 
 
 class _Patience:
@@ -85,18 +68,10 @@ class SqliteConnection:
         # Each commit writes a page of every index, so small pages mean less to sync.
         self.script("PRAGMA page_size = 2048; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         self.script("PRAGMA cache_size = -16384; PRAGMA secure_delete = ON")
-        self._missed: set[int] | None = None
 
-    def apply(self, batch: str) -> set[int]:
-        """Commits the swaps, and returns the positions of those that took no effect."""
-        if self._missed is None:
-            self._missed = set()
-            note_miss: Callable[..., None] = self._missed.add
-            self.database.create_scalar_function("note_miss", note_miss)
-            self.script(f"PRAGMA temp_store = MEMORY; {_SWAP_TRIGGERS}")
-        self._missed.clear()
-        self.database.execute(_COMMIT, (batch,))
-        return self._missed.copy()
+    @cached_property
+    def triggers(self) -> Triggers:
+        return Triggers(self.database)
 
     def query(self, sql: str, params: Params) -> list[Any]:
         return self.database.execute(_translate(sql), params).fetchall()
@@ -192,15 +167,14 @@ class Sqlite:
                 if not (isinstance(error, apsw.BusyError) and connection.patience.keep_waiting()):
                     raise self._unavailable(error) from error
 
-    def commit(self, swaps: Sequence[Swap]) -> list[bool]:
-        batch = as_json(swaps).decode()
+    def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
         connection = self._take(self._writer)
         try:
-            missed = connection.apply(batch)
+            answers = connection.triggers.commit(swaps)
         except BaseException as error:
             self._discard(self._writer, connection, error)
         self._writer.give_back(connection)
-        return [position not in missed for position in range(len(swaps))]
+        return answers
 
     @contextmanager
     def _transaction(self, pool: Pool[SqliteConnection], begin: str) -> Iterator[SqliteConnection]:

@@ -1,42 +1,24 @@
-"""The compare-and-swap statements of the hot path, which concurrent callers commit together."""
+"""The compare-and-swap statements of the hot path, which concurrent callers commit together.
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+Each assumes the usual case and changes nothing if that is wrong. Its operation then decides under the agent's lock.
+"""
 
-from backstay.core.values import encode
-
-PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
-
-
-@dataclass(frozen=True, eq=False)
-class Statement:
-    name: str
-    sql: str
-    logged: bool = False
-    """If it takes effect, its event is appended too."""
-
-
-Swap = tuple[Statement, dict[str, Any]]
-
-
-def as_json(swaps: Sequence[Swap]) -> bytes:
-    for statement, params in swaps:
-        params["statement"] = statement.name
-    return encode([params for _, params in swaps])
-
+from backstay.store.statement import ITS_INTENT, Statement
 
 OPEN = "outcome IN ('AUTHORIZED', 'AWAITING_APPROVAL', 'SENDING', 'UNKNOWN')"
 """Spelt as in the index, or SQLite won't use it."""
 
-# Here and below, `|| ''` keeps the planner on the primary key and off a partial index.
-_EPOCH_IS_CURRENT = "EXISTS (SELECT 1 FROM agents WHERE agent = :agent AND epoch = :epoch)"
+# Plans are cached while the tables are still small, so the planner is left no choice. `|| ''` keeps it on the primary
+# key and off a partial index, and `(SELECT 1 …) = 1` is looked up by key where EXISTS might become a join.
+_EPOCH_IS_CURRENT = "(SELECT 1 FROM agents WHERE agent = :agent AND epoch = :epoch) = 1"
 _HELD_RUN = "FROM runs WHERE agent = :agent AND id = :run AND holder = :holder AND status || '' = 'RUNNING'"
+_MAY_CALL = f"{_EPOCH_IS_CURRENT} AND (SELECT 1 {_HELD_RUN} AND release = :release AND blocked IS NULL) = 1"
+_HAS_OPEN_INTENTS = f"EXISTS (SELECT 1 FROM intents WHERE agent = :agent AND run = :run AND {OPEN})"
 
 APPEND_EVENT = """
     INSERT INTO events (agent, subject, kind, at, actor, facts, hash, salt, payload)
     SELECT :agent, :subject, :kind, :at, :actor, :facts, :hash, :salt, :payload"""
+_LOG_IT = (f"{APPEND_EVENT} {{from_swaps}} WHERE {{applied}}",)
 
 INSERT_INTENT = """
     INSERT INTO intents (
@@ -49,29 +31,77 @@ INSERT_INTENT = """
 
 ADMIT = Statement(
     "admit",
-    f"""{INSERT_INTENT}
-    WHERE {_EPOCH_IS_CURRENT} AND EXISTS (SELECT 1 {_HELD_RUN} AND release = :release AND blocked IS NULL)
-    ON CONFLICT DO NOTHING""",
-    logged=True,
+    f"{INSERT_INTENT} {{from_swaps}} WHERE {_MAY_CALL} ON CONFLICT DO NOTHING",
+    then=_LOG_IT,
+    together=True,
+)
+
+CLEAR_PLAN = Statement(
+    "clear_plan",
+    f"""
+    UPDATE intents
+    SET outcome = 'SENDING', head = :hash, hold = :hold, token = :token, worker = :worker, checkpoint = :checkpoint,
+        attempts = 1, first_sent_at = {{now}}, deadline = {{now}} + timeout
+    WHERE {ITS_INTENT} AND head = :previous AND outcome || '' = 'AUTHORIZED'
+        AND run || '' = :run AND turn = :turn AND slot || '' = :slot AND tool || '' = :tool AND digest = :digest
+        AND approval IS NULL AND idempotency_key = id AND {_MAY_CALL}
+        AND NOT EXISTS (SELECT 1 FROM intents WHERE hold = :hold AND agent || '' = :agent)""",
+    then=_LOG_IT,
+    answer=f"SELECT {{json_array}}(created_at) FROM intents WHERE {ITS_INTENT}",
 )
 
 SETTLE = Statement(
     "settle",
-    """
+    f"""
     UPDATE intents
-    SET outcome = :outcome, head = :hash, returned_at = {now}, hold = CASE WHEN keyed = 1 THEN hold END
-    WHERE agent = :agent AND id = :subject AND head = :previous AND token = :token AND attempts = 1
+    SET outcome = :outcome, head = :hash, returned_at = {{now}}, hold = CASE WHEN keyed = 1 THEN hold END {{from_swaps}}
+    WHERE {ITS_INTENT} AND head = :previous AND token = :token AND attempts = 1
         AND outcome || '' = 'SENDING' AND compensates IS NULL""",
-    logged=True,
+    then=_LOG_IT,
+    together=True,
 )
 
+QUEUE_RUN = Statement(
+    "queue_run",
+    """
+    UPDATE agents SET queued_at_most = queued_at_most + 1
+    WHERE agent = :agent AND epoch = :epoch AND queued_at_most < :most_queued AND saves_wait_until <= {now}""",
+    then=(
+        """
+        INSERT INTO runs (
+            agent, id, tenant, release, status, bound_epoch, payload_release, payload_version, created_at, updated_at)
+        SELECT :agent, :run, :tenant, :release, 'QUEUED', :epoch, :release, :payload_version, {now}, {now}
+        WHERE {applied} ON CONFLICT DO NOTHING""",
+        """
+        INSERT INTO payloads (agent, run, body) SELECT :agent, :run, :body WHERE {applied}
+        ON CONFLICT (agent, run) DO UPDATE SET body = excluded.body""",
+    ),
+)
+
+# A run that exists is taken only if it has no holder to displace, no intent to end and no record to hand over.
 OPEN_RUN = Statement(
     "open_run",
     f"""
     INSERT INTO runs (agent, id, tenant, release, status, holder, worker, bound_epoch, created_at, updated_at)
     SELECT :agent, :run, :tenant, :release, 'RUNNING', :holder, :worker, :epoch, {{now}}, {{now}}
     WHERE {_EPOCH_IS_CURRENT}
-    ON CONFLICT DO NOTHING""",
+    ON CONFLICT (agent, id) DO UPDATE SET
+        status = 'RUNNING', holder = :holder, worker = :worker, updated_at = {{now}},
+        turn = CASE runs.status WHEN 'FINISHED' THEN runs.turn + 1 ELSE runs.turn END
+    WHERE (runs.status = 'QUEUED' OR runs.status = 'FINISHED' AND :continues = 1)
+        AND runs.release = :release AND runs.blocked IS NULL AND (:tenant IS NULL OR runs.tenant = :tenant)
+        AND (runs.payload_version IS NULL
+            OR runs.payload_release = :release AND runs.payload_version = :payload_version)
+        AND NOT EXISTS (SELECT 1 FROM states WHERE agent = :agent AND run = :run
+            AND (release <> :release OR version IS DISTINCT FROM :version))
+        AND NOT EXISTS (SELECT 1 FROM repeated_entries WHERE agent = :agent AND holder = :holder)
+        AND NOT {_HAS_OPEN_INTENTS}""",
+    answer="""
+    SELECT {json_array}(
+        tenant, turn,
+        coalesce((SELECT revision FROM states WHERE agent = :agent AND run = :run), 0),
+        (SELECT body FROM payloads WHERE agent = :agent AND run = :run AND payload_version IS NOT NULL))
+    FROM runs WHERE agent = :agent AND id = :run AND (turn + 0 > 0 OR payload_release IS NOT NULL)""",
 )
 
 LEAVE_RUN = Statement(
@@ -82,7 +112,7 @@ LEAVE_RUN = Statement(
         WHEN status <> 'RUNNING' THEN status
         WHEN :stale = 1 THEN 'REPLAN_REQUIRED'
         WHEN :raised = 1 THEN 'INTERRUPTED'
-        WHEN EXISTS (SELECT 1 FROM intents WHERE agent = :agent AND run = :run AND {OPEN}) THEN 'WAITING'
+        WHEN {_HAS_OPEN_INTENTS} THEN 'WAITING'
         ELSE 'FINISHED' END
     WHERE agent = :agent AND id = :run AND holder = :holder""",
 )
@@ -99,22 +129,13 @@ SAVE_STATE = Statement(
     WHERE states.revision <= excluded.revision""",
 )
 
-STATEMENTS = (ADMIT, SETTLE, OPEN_RUN, LEAVE_RUN, SAVE_STATE)
+STATEMENTS = (QUEUE_RUN, OPEN_RUN, ADMIT, CLEAR_PLAN, SETTLE, SAVE_STATE, LEAVE_RUN)
+"""In the order of a run's life, which is the order within a commit."""
 
-NUMERIC_PARAMETERS = dict.fromkeys(
+NUMERIC_PARAMETERS = {"timeout": "float8"} | dict.fromkeys(
     (
-        "at",
-        "attempts",
-        "checkpoint",
-        "epoch",
-        "failed",
-        "is_write",
-        "keyed",
-        "raised",
-        "revision",
-        "stale",
-        "turn",
-        "version",
+        *("at", "attempts", "checkpoint", "epoch", "most_queued", "payload_version", "revision", "turn", "version"),
+        *("continues", "failed", "is_write", "keyed", "raised", "stale"),
     ),
     "bigint",
-) | {"timeout": "float8"}
+)
