@@ -7,7 +7,7 @@ import pytest
 from backstay.core.release import Format
 from backstay.core.stored import Bridge, Declared, Stored
 from backstay.core.values import to_text
-from backstay.evidence.bridging import Converter
+from backstay.evidence.rehearsal.bridging import Converter
 
 RECORD = {"ids": ["c-1", "c-2"], "status": "open", "sha": None, "meta": {"ms": 1500, "retry": False}, "seen": []}
 OTHERS = [RECORD, RECORD | {"status": "closed", "commit": "abc123"}]

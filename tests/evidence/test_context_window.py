@@ -9,7 +9,7 @@ import pytest
 
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Model, Prompt, Spec, Tool
-from backstay.evidence.context_window import context_fit, estimate_tokens
+from backstay.evidence.validation.context_window import context_fit, estimate_tokens
 
 
 def spec(text="one two three", tools=None, sampling=None, **model):

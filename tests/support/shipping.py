@@ -3,7 +3,7 @@
 from unittest.mock import patch
 
 from backstay.core.canonical import digest_value
-from backstay.evidence.validation_code import code_findings
+from backstay.evidence.validation.code import code_findings
 
 _loaded = {}
 

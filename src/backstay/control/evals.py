@@ -185,8 +185,8 @@ def run_suite(
 
     from backstay.control.policy import show_policy
     from backstay.engine.releases import get_bundle, get_release
-    from backstay.evidence.eval_command import run_command
-    from backstay.evidence.eval_folder import EvalFolder
+    from backstay.evidence.evals.command import run_command
+    from backstay.evidence.evals.folder import EvalFolder
 
     if not command:
         raise InvalidInput("there is no command to run", hint=f"Write it after --: eval run {release_id} -- pytest")

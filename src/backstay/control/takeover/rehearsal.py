@@ -22,7 +22,7 @@ class Rehearsal(Record, frozen=True):
 
 def rehearse(backend: Backend, release: str, root: Path | None = None, states: States | None = None) -> Rehearsal:
     """Runs on the caller's side, and records the result as evidence."""
-    from backstay.evidence.rehearsal_calls import check_calls
+    from backstay.evidence.rehearsal.calls import check_calls
 
     with Rehearser(backend, release, root, states) as rehearser:
         rehearser.run()

@@ -23,7 +23,7 @@ from backstay.store import bridges, events, releases, stored
 from backstay.store.transaction import Transaction
 
 if TYPE_CHECKING:
-    from backstay.evidence.rehearsal import Bench
+    from backstay.evidence.rehearsal.bench import Bench
 
 _PAGE_RECORDS = 4000
 _PAGE_BYTES = 4 * MIB
@@ -223,7 +223,7 @@ class Rehearser:
 
     @cached_property
     def bench(self) -> "Bench":
-        from backstay.evidence.rehearsal import Bench
+        from backstay.evidence.rehearsal.bench import Bench
 
         return self._exits.enter_context(Bench(self.needs.release, self._backend.call(get_bundle, self.needs.release)))
 
@@ -238,7 +238,7 @@ class Rehearser:
             return
         checks = []
         if needs.outside or self._states:
-            from backstay.evidence.rehearsal_outside import run_checks
+            from backstay.evidence.rehearsal.outside import run_checks
 
             checks += run_checks(self.bench, self._root, self._states, is_first=needs.is_first)
         if needs.readers or needs.bridges:

@@ -19,7 +19,7 @@ from backstay.engine.apart import Apart, Context
 from backstay.engine.readers import answer_of, raised
 from backstay.evidence.check_command import run_for_tail
 from backstay.evidence.contained.worker import Contained
-from backstay.evidence.rehearsal import Bench, without_credentials
+from backstay.evidence.rehearsal.bench import Bench, without_credentials
 from backstay.manifest.locate import find_manifest
 
 Worker = Apart | Contained

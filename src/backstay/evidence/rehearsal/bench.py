@@ -19,9 +19,9 @@ from backstay.core.values import to_text
 from backstay.engine.apart import Context
 from backstay.engine.loading import CodeLoader
 from backstay.engine.readers import rejection
-from backstay.evidence.bridging import Converter
 from backstay.evidence.contained.guard import ANY_PROGRAM
 from backstay.evidence.contained.worker import Contained
+from backstay.evidence.rehearsal.bridging import Converter
 from backstay.manifest.checks import check_path
 
 PLACEHOLDER = "backstay-rehearsal-placeholder"

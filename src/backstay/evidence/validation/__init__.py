@@ -12,9 +12,9 @@ from backstay.core.validation import Validation
 from backstay.core.values import note
 from backstay.core.wording import plural
 from backstay.engine.endings import Secrets
-from backstay.evidence.context_window import context_fit
-from backstay.evidence.validation_code import code_findings
-from backstay.evidence.validation_schemas import schema_findings
+from backstay.evidence.validation.code import code_findings
+from backstay.evidence.validation.context_window import context_fit
+from backstay.evidence.validation.schemas import schema_findings
 from backstay.manifest.checkout import checkout
 from backstay.manifest.openclaw import credentials_here
 

@@ -1,0 +1,1 @@
+"""Running a user's eval command on a release's files."""

@@ -1,0 +1,1 @@
+"""Trying a release's own code on copies of real state, queued work and calls."""
