@@ -58,7 +58,7 @@ FILES = {
     "text.yaml": (f"a: &a {LONG[:200_000]}\nb: [{'*a,' * 5000}]", "16 MiB"),
     "keys.yaml": (f"a: &a\n  ? {LONG[:200_000]}\n  : 1\nb: [{'*a,' * 5000}]", "16 MiB"),
     "cycle.yaml": ("a: &a [*a]", "64 levels"),
-    "deep.yaml": ("a: " + "[" * 1_000_000, "64 levels"),
+    "deep.yaml": ("a: " + "[" * 100_000, "64 levels"),
     "large.yaml": ("#" + LONG * 3, "2 MiB"),
     "marks.yaml": ("\ufeff" * 600_000 + "a: 1", "read"),
     "entities.xml": ('<!DOCTYPE a [<!ENTITY b "bb"><!ENTITY c "&b;&b;">]><testsuite name="&c;"/>', "DOCTYPE"),

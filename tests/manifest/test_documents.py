@@ -6,6 +6,7 @@ import pytest
 
 from backstay.core.errors import InvalidInput
 from backstay.core.policy import Policy
+from backstay.manifest import syntax
 from backstay.manifest.documents import read_document
 from backstay.manifest.locate import agent_name, find_manifest
 from backstay.manifest.policy import read_policy
@@ -133,3 +134,26 @@ def test_locating_and_checking_import_nothing_heavy(project):
         "locate.agent_name(pathlib.Path(sys.argv[1])); print({'pydantic', 'ruamel.yaml'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, project(HEAD)], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "piece", "values"),
+    [
+        ("", "- a\n", 1),
+        ("", "k#: a:b\n", 2),
+        ("[", "1, ", 1),
+        ("[", '{"a":1,"b":[2]},', 6),
+        ("", "- {a: b, c: d}\n", 5),
+    ],
+)
+def test_too_many_values_are_refused_before_they_are_parsed(tmp_path, monkeypatch, start, piece, values):
+    def read(count):
+        pieces = "".join(piece.replace("#", str(number)) for number in range(count // values))
+        (path := tmp_path / "a.yaml").write_text(start + pieces + start.replace("[", "]"))
+        return read_document(path, Any)
+
+    monkeypatch.setattr(syntax, "MAX_VALUES", 300)
+    assert len(read(290)) == 290 // values
+    monkeypatch.delattr(syntax.YAML, "compose")
+    with pytest.raises(InvalidInput, match="more than 300 values"):
+        read(310)

@@ -11,24 +11,17 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import inspect as types
-from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer, MaxDepthExceededError
-from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.reader import ReaderError
 
-from backstay.core.errors import InvalidInput
 from backstay.manifest.limits import MAX_DEPTH, MAX_DOCUMENT_BYTES, MAX_EXPANDED_TEXT, MAX_VALUES, MIB
-from backstay.manifest.mistakes import Keys, Mistake, dotted, suggest
+from backstay.manifest.mistakes import Keys, Mistake, error_at, suggest
+from backstay.manifest.syntax import kind_of, line_of, parse
 from backstay.manifest.text import read_text
 
 T = TypeVar("T")
 
-_TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge", "value"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# Where JSON is not quite YAML: tabs between tokens, and characters that YAML refuses or breaks lines at.
-_JSON_AS_YAML = {9: " "} | {c: f"\\u{c:04x}" for c in (*range(0x7F, 0xA0), 0x2028, 0x2029, 0xFFFE, 0xFFFF)}
 _ANY = types.AnyType()
 _LISTS = (types.ListType, types.VarTupleType)
 _MAPPINGS = (types.DictType, types.StructType)
@@ -58,7 +51,7 @@ def read_document(path: Path, record: type[T]) -> T:
 def load_document(path: Path, record: type[T], *, partial: bool = False) -> Document[T]:
     """The record, with the line of each key for later checks. `partial` skips keys that it lacks."""
     text = read_text(path, MAX_DOCUMENT_BYTES)
-    root = _parse(path, text.translate(_JSON_AS_YAML) if path.suffix == ".json" else text)
+    root = parse(path, text)
     reader = _Reader(partial)
     with locating(path, reader.lines):
         data = reader.read(root, _type_info(record), ())
@@ -77,62 +70,7 @@ def locating(path: Path, lines: dict[Keys, int]) -> Iterator[None]:
         keys = mistake.keys
         while keys and keys not in lines:
             keys = keys[:-1]
-        raise _error(path, lines.get(keys, 1), mistake.message, mistake.hint, mistake.keys) from None
-
-
-def _error(path: Path, line: int, problem: str, hint: str | None = None, keys: Keys = ()) -> InvalidInput:
-    details = {"file": str(path), "line": line, "key": dotted(keys)}
-    return InvalidInput(f"{path}, line {line}: {problem}", hint=hint, details=details)
-
-
-class _CountingComposer(Composer):
-    """Stops at the limit, without parsing the rest."""
-
-    nodes = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.nodes += 1
-        if self.nodes > MAX_VALUES:
-            raise _TooManyValues
-        return super().compose_node(parent, index)
-
-
-class _TooManyValues(Exception):
-    pass
-
-
-def _parse(path: Path, text: str) -> Node:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Composer = _CountingComposer
-    yaml.max_depth = MAX_DEPTH
-    yaml.composer.warn_double_anchors = False
-    try:
-        root: Node | None = yaml.compose(text)
-    except _TooManyValues:
-        raise InvalidInput(f"{path} holds more than {MAX_VALUES:,} values") from None
-    except MaxDepthExceededError as error:
-        raise _error(path, error.problem_mark.line + 1, f"nested deeper than {MAX_DEPTH} levels") from None
-    except MarkedYAMLError as error:
-        line = (error.problem_mark or error.context_mark).line + 1
-        problem = ", ".join(part for part in (error.context, error.problem) if part)
-        if error.context_mark and error.context_mark.line + 1 != line:
-            problem += f" (it starts on line {error.context_mark.line + 1})"
-        hint = "Indent with spaces, and put quotes round text that holds ': ' or starts with *, {, [, @ or %."
-        if "\xa0" in text:
-            where = text.count("\n", 0, text.index("\xa0")) + 1
-            hint = f"Line {where} holds a no-break space, which YAML doesn't take for a space."
-        raise _error(path, line, problem, hint) from None
-    except ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise _error(path, line, f"the character U+{error.character:04X} is not allowed") from None
-    except (AssertionError, ValueError, OverflowError) as error:
-        # ruamel's answer to an unknown %YAML version, or to an escape beyond Unicode.
-        raise InvalidInput(f"{path} is not valid YAML: {error}") from None
-    return root or ScalarNode(_TAG + "null", "")
-
-
-def _kind(node: Node) -> str:
-    return str(node.tag).removeprefix(_TAG)
+        raise error_at(path, lines.get(keys, 1), mistake.message, mistake.hint, mistake.keys) from None
 
 
 class _Reader:
@@ -146,10 +84,12 @@ class _Reader:
 
     def read(self, node: Node, wanted: types.Type, keys: Keys) -> Any:
         self._count(node, keys, len(keys))
-        if _kind(node) not in _PLAIN_TAGS:
+        if kind_of(node) not in _PLAIN_TAGS:
             raise Mistake(keys, f"the tag {node.tag} is not supported", hint="Put the value in quotes.")
         options = wanted.types if isinstance(wanted, types.UnionType) else (wanted,)
-        for option in sorted(options, key=lambda option: not isinstance(option, types.NoneType)):
+        if kind_of(node) == "null" and isinstance(node, ScalarNode) and types.NoneType() in options:
+            return None
+        for option in options:
             value = self._read_as(node, option, keys)
             if value is not msgspec.UNSET:
                 return value
@@ -178,9 +118,9 @@ class _Reader:
             if anything or isinstance(wanted, _LISTS):
                 inner = getattr(wanted, "item_type", _ANY)
                 for index, item in enumerate(node.value):
-                    self.lines[*keys, index] = item.start_mark.line + 1
+                    self.lines[*keys, index] = line_of(item)
                 return [self.read(item, inner, (*keys, index)) for index, item in enumerate(node.value)]
-        elif _kind(node) == "null" and isinstance(wanted, types.StructType):
+        elif kind_of(node) == "null" and isinstance(wanted, types.StructType):
             return self._record({}, wanted, keys)
         else:
             return _scalar(node, wanted, keys)
@@ -188,24 +128,26 @@ class _Reader:
 
     def _entries(self, node: MappingNode, keys: Keys, merges: int = 0) -> dict[str, Node]:
         own: dict[str, tuple[int, Node]] = {}
-        merged: dict[str, Node] = {}
+        sources: list[dict[str, Node]] = []
         for key_node, item in node.value:
             self._count(key_node, keys, merges)
             if not isinstance(key_node, ScalarNode):
                 raise Mistake(keys, "a key must be text", hint="Put quotes round text that holds braces.")
-            key, line = _text(key_node, keys), key_node.start_mark.line + 1
-            if _kind(key_node) == "merge":
+            key, line = _text(key_node, keys), line_of(key_node)
+            if kind_of(key_node) == "merge":
                 for source in item.value if isinstance(item, SequenceNode) else [item]:
                     if not isinstance(source, MappingNode):
                         raise Mistake(keys, "<< takes a mapping, or a list of mappings")
                     self._count(source, keys, merges)
-                    merged = self._entries(source, keys, merges + 1) | merged
+                    sources.append(self._entries(source, keys, merges + 1))
             elif key in own:
                 self.lines[*keys, key] = line
                 raise Mistake((*keys, key), f"duplicate key, first given on line {own[key][0]}")
             else:
                 own[key] = line, item
         self.lines.update({(*keys, key): line for key, (line, _) in own.items()})
+        # Of two merged mappings, the earlier wins.
+        merged = {key: item for entries in reversed(sources) for key, item in entries.items()}
         return merged | {key: item for key, (_, item) in own.items()}
 
     def _record(self, entries: dict[str, Node], wanted: types.StructType, keys: Keys) -> dict[str, Any]:
@@ -219,7 +161,7 @@ class _Reader:
             if node is None:
                 if field.required:
                     raise Mistake(keys, f"the key {key} is required")
-            elif _kind(node) == "null" and isinstance(field.type, (*_LISTS, types.DictType)):
+            elif kind_of(node) == "null" and isinstance(field.type, (*_LISTS, types.DictType)):
                 data[key] = {} if isinstance(field.type, types.DictType) else []
             else:
                 data[key] = self.read(node, field.type, (*keys, key))
@@ -227,9 +169,9 @@ class _Reader:
 
 
 def _scalar(node: Node, wanted: types.Type, keys: Keys) -> Any:
-    kind, text = _kind(node), _text(node, keys)
+    kind, text = kind_of(node), _text(node, keys)
     if kind == "null":
-        return None if isinstance(wanted, types.AnyType | types.NoneType) else msgspec.UNSET
+        return None if isinstance(wanted, types.AnyType) else msgspec.UNSET
     if isinstance(wanted, types.IntType | types.FloatType) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text):
         kind = "float" if "." in text else "int"  # It may be in quotes.
     match wanted:
@@ -277,7 +219,7 @@ def _wrong_type(node: Node, options: tuple[types.Type, ...], keys: Keys) -> Mist
             return Mistake(keys, f"expected one of {', '.join(choices)}", hint=near)
     wanted = " or ".join(_WANTED[type(option)] for option in options if type(option) in _WANTED)
     names = {"map": "a mapping", "seq": "a list", "null": "nothing", "int": "a number", "float": "a number"}
-    found = names.get(_kind(node), "true or false" if _kind(node) == "bool" else "text")
+    found = names.get(kind_of(node), "true or false" if kind_of(node) == "bool" else "text")
     hint = None
     if wanted == "a list":
         hint = "Write it as [first, second]."

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 
@@ -27,6 +28,11 @@ def under(*keys: str | int) -> Iterator[None]:
         raise
     except InvalidInput as error:
         raise Mistake(keys, error.message, hint=error.hint) from None
+
+
+def error_at(path: Path, line: int, problem: str, hint: str | None = None, keys: Keys = ()) -> InvalidInput:
+    details = {"file": str(path), "line": line, "key": dotted(keys)}
+    return InvalidInput(f"{path}, line {line}: {problem}", hint=hint, details=details)
 
 
 def dotted(keys: Keys) -> str:
