@@ -78,7 +78,11 @@ JSON = st.recursive(
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(JSON, st.text())
-@example({"<<": ["=", "null", "1_0", "0o7", "yes", "2027-01-01", "a\x85b", "a\u2028 b", "\ufeff", 1e22]}, "\x7f\r")
+@example(
+    {"<<": ["=", "null", "1_0", "0o7", "yes", "2027-01-01", "a\x85b", "a\u2028 b", "\ufeff", 1e22]},
+    "\x7f\r",
+)
+@example(["1e3", "09", ":a", "-.5", "😀"], "1e3")
 def test_any_setting_survives_a_checkout(value, text):
     tool = Tool({"const": value}, schema_path="s.json", description=text)
     spec = Spec("a", {"t": tool}, sampling={"value": value})
@@ -150,3 +154,11 @@ def test_the_manual_s_example_builds(build):
     code = "".join(f"def {name}(case_ids): ...\n" for name in ("launch_rerun_job", "find_job", "cancel_job"))
     spec = build(example, {"cluster.py": code, "system.md": "", "agent.py": "", "skills/a.md": ""}).spec
     assert set(spec.stored_files()) == {"cluster.py", "agent.py", "skills/a.md"}
+
+
+def test_a_small_edit_of_a_long_text_is_shown_at_its_line():
+    lines = [f"line {number}\n" for number in range(1, 30_001)]
+    old, new = "".join(lines), "".join([*lines[:19_999], "edited\n", *lines[20_000:]])
+    [change] = diff_specs(*(Spec("a", {}, prompts={"p": Prompt("p.md", text)}) for text in (old, new)), bytes)
+    assert change.lines[2:4] == ["@@ -19997,7 +19997,7 @@", " line 19997"]
+    assert change.lines[6:8] == ["-line 20000", "+edited"]

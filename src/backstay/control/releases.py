@@ -8,7 +8,7 @@ from backstay.control.validation import validation_checks
 from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evidence import Evidence
-from backstay.core.mixes import GROUPS, is_named, mix
+from backstay.core.mixes import GROUPS, changed_components, is_named, mix
 from backstay.core.record import Record
 from backstay.core.release import Bundle, Spec
 from backstay.core.snapshot import Stage
@@ -65,7 +65,7 @@ def create_release(context: Context, bundle: Bundle, reason: str, parent: str | 
     check_bundle(bundle)
     if bundle.spec.agent != context.agent:
         raise InvalidInput(f"the manifest describes {bundle.spec.agent}, not {context.agent}")
-    digest, components = bundle.spec.digest(), bundle.spec.component_digests()
+    digest = bundle.spec.digest()
     with context.write() as tx:
         if existing := releases.find(tx, digest):
             release_id, parent = existing.id, existing.parent
@@ -74,9 +74,8 @@ def create_release(context: Context, bundle: Bundle, reason: str, parent: str | 
             release_id = releases.insert(tx, bundle, digest, parent, reason)
             events.record(tx, "release_created", release=release_id, digest=digest, parent=parent, reason=reason)
     with context.read() as tx:
-        before = context.catalog.release(tx, parent).spec if parent else None
+        changed = changed_components(context.catalog.release(tx, parent).spec, bundle.spec) if parent else []
         hazards = mix_hazards(tx, context.catalog, context.catalog.release(tx, release_id))
-    changed = changed_components(before, bundle.spec, components)
     return Created(release_id, digest, existing is None, parent, changed, hazards)
 
 
@@ -106,13 +105,6 @@ def compose_release(context: Context, base: str, take: dict[str, str], reason: s
         bundle = Bundle(spec, releases.blobs(tx, spec.stored_files().values()))
     taken = ", ".join(f"{name} from {source}" for name, source in take.items())
     return create_release.function(context, bundle, reason or note(f"{origin.id} with {taken}"), origin.id)
-
-
-def changed_components(before: Spec | None, after: Spec, digests: dict[str, str] | None = None) -> list[str]:
-    if before is None:
-        return []
-    old, new = before.component_digests(), digests or after.component_digests()
-    return [name for name in new | old if old.get(name) != new.get(name)]
 
 
 def _default_parent(tx: Transaction) -> str | None:

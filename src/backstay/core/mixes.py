@@ -6,6 +6,7 @@ from typing import Any
 from backstay.core.canonical import digest_bytes, digest_value
 from backstay.core.record import Record
 from backstay.core.release import Contract, Prompt, Spec, Tool
+from backstay.core.values import encode
 
 GROUPS = ("prompts", "tools")
 
@@ -90,3 +91,14 @@ def _schema_files(*owners: Any) -> dict[str, str]:
 
 def _packages(pins: list[str]) -> dict[str, str]:
     return {f"the package {pin.partition('==')[0]}": pin for pin in pins}
+
+
+def changed_components(before: Spec, after: Spec) -> list[str]:
+    """Those whose digests differ, or that only one of the two has."""
+    old, new = before.components(), after.components()
+    return [name for name in new | old if _differ(old.get(name), new.get(name))]
+
+
+def _differ(one: object, other: object) -> bool:
+    # Encoding is far quicker than a digest, and most components are spelt alike. `==` would take 1 for true.
+    return encode(one) != encode(other) and digest_value(one) != digest_value(other)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import posixpath
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,8 @@ def _write(directory: Path, files: dict[str, bytes]) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         if any(directory.iterdir()):
             raise InvalidInput(f"{directory} is not empty", hint="Check out into a new or empty folder.")
-        for folder in {(directory / path).parent for path in files}:
-            folder.mkdir(parents=True, exist_ok=True)
+        for folder in {posixpath.dirname(path) for path in files}:
+            (directory / folder).mkdir(parents=True, exist_ok=True)
         for path, content in files.items():
             file = directory / path
             # Exclusive, so that two names which this file system takes for one are an error.
@@ -55,6 +56,22 @@ def _write(directory: Path, files: dict[str, bytes]) -> None:
 
 
 def manifest_text(spec: Spec) -> str:
+    data = without_defaults(spec)
+    data["tools"] = {name: _tool_entry(tool) for name, tool in spec.tools.items()}
+    data["prompts"] = {name: prompt.path for name, prompt in spec.prompts.items()}
+    data.pop("files", None)
+    contract = data.get("contract", {})
+    contract.pop("code", None)
+    for name in contract.keys() & {"state", "queue"}:
+        contract[name] = _format_entry(getattr(spec.contract, name))
+    order = ("agent", "model", "sampling", "prompts", "tools")
+    entries = {key: data[key] for key in (*order, *data) if data.get(key) or key == "tools"}
+    # The library takes a tenth of a second for every few thousand, and each process that runs a release waits for it.
+    files = "".join(f"- {json.dumps(path)}\n" for path in sorted(spec.files))
+    return _as_yaml(entries) + (f"files:\n{files}" if files else "")
+
+
+def _as_yaml(data: dict[str, Any]) -> str:
     from ruamel.yaml import YAML
     from ruamel.yaml.representer import SafeRepresenter
 
@@ -63,24 +80,13 @@ def manifest_text(spec: Spec) -> str:
             # Only double quotes keep every kind of line break as it is.
             return super().represent_scalar(tag, value, style if value.isprintable() else '"', anchor)
 
-    data = without_defaults(spec)
-    data["tools"] = {name: _tool_entry(tool) for name, tool in spec.tools.items()}
-    data["prompts"] = {name: prompt.path for name, prompt in spec.prompts.items()}
-    data["files"] = sorted(spec.files)
-    contract = data.get("contract", {})
-    contract.pop("code", None)
-    for name in contract.keys() & {"state", "queue"}:
-        contract[name] = _format_entry(getattr(spec.contract, name))
-    order = ("agent", "model", "sampling", "prompts", "tools")
-    entries = {key: data[key] for key in (*order, *data) if data.get(key) or key == "tools"}
-
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer = Representer
     yaml.default_flow_style = False
     yaml.width = 1 << 30
     yaml.representer.sort_base_mapping_type_on_output = False
     stream = io.StringIO()
-    yaml.dump(entries, stream)
+    yaml.dump(data, stream)
     return stream.getvalue()
 
 

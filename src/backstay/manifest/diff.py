@@ -1,13 +1,16 @@
 """What differs between two releases, component by component."""
 
 import json
+import re
 from collections.abc import Callable
 from difflib import unified_diff
+from itertools import takewhile
 from typing import Any, Literal
 
 import msgspec
 
-from backstay.core.canonical import digest_value, without_defaults
+from backstay.core.canonical import without_defaults
+from backstay.core.mixes import changed_components
 from backstay.core.record import Record
 from backstay.core.release import Contract, FileDigests, Prompt, Spec, Tool
 from backstay.manifest.text import as_text
@@ -15,6 +18,7 @@ from backstay.manifest.text import as_text
 _MOST_LINES_COMPARED = 10_000
 """difflib's time grows with the square of a file's lines, at worst."""
 _CONTEXT = 3
+_LINE_NUMBER = re.compile(r"(?<=[-+])\d+")
 
 
 class ComponentChange(Record, frozen=True):
@@ -29,10 +33,8 @@ def diff_specs(a: Spec, b: Spec, read: Callable[[str], bytes]) -> list[Component
     before, after = a.components(), b.components()
     file_lines: dict[tuple[str, str | None, str | None], list[str]] = {}
     changes = []
-    for name in after | before:
+    for name in changed_components(a, b):
         old, new = before.get(name), after.get(name)
-        if digest_value(old) == digest_value(new):
-            continue
         (old_texts, old_files), (new_texts, new_files) = _parts(name, old), _parts(name, new)
         lines = []
         for label in new_texts | old_texts:
@@ -85,10 +87,25 @@ def _diff(label: str, old: str | None, new: str | None) -> list[str]:
         "+++ /dev/null" if new is None else f"+++ b/{label}",
     ]
     first, second = (old or "").splitlines(keepends=True), (new or "").splitlines(keepends=True)
-    if min(len(first), len(second)) > _MOST_LINES_COMPARED:
+    skipped, before, after = _without_equal_ends(first, second)
+    if min(len(before), len(after)) > _MOST_LINES_COMPARED:
         return [*lines, f"Too long to compare: {len(first):,} lines before, {len(second):,} after"]
-    for line in list(unified_diff(first, second, n=_CONTEXT))[2:]:
+    for line in list(unified_diff(before, after, n=_CONTEXT))[2:]:
+        if line.startswith("@@"):
+            line = _LINE_NUMBER.sub(lambda number: str(int(number[0]) + skipped), line)
         lines.append(line.splitlines()[0])
         if lines[-1] == line:
             lines.append("\\ No newline at end of file")
     return lines
+
+
+def _without_equal_ends(first: list[str], second: list[str]) -> tuple[int, list[str], list[str]]:
+    """How many lines it left out at the start, and the two middles, each with its context."""
+    head = _count_equal(first, second)
+    tail = _count_equal(first[head:][::-1], second[head:][::-1])
+    head, tail = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
+    return head, first[head : len(first) - tail], second[head : len(second) - tail]
+
+
+def _count_equal(first: list[str], second: list[str]) -> int:
+    return sum(takewhile(bool, map(str.__eq__, first, second)))

@@ -45,6 +45,7 @@ class Folder:
         self._manifests = {manifest.name, MANIFEST_NAME}
         self._guard = guard
         self._digests: dict[str, str] = {}
+        self._real_folders: set[str] = set()
         self._size = 0
 
     def relative(self, written: str) -> str:
@@ -60,7 +61,7 @@ class Folder:
         """The file's content in its stored form, once it is known to be fit for a release."""
         check_path(path)
         file = self.root / path
-        target = self._inside(file)
+        target = self._target(path, file)
         if not os.path.lexists(file):
             names = [entry.name for entry in file.parent.glob("*")] if os.path.isdir(file.parent) else []  # noqa: PTH112
             raise InvalidInput(f"there is no file {path}", hint=suggest(file.name, names))
@@ -70,6 +71,15 @@ class Folder:
             check_path(target)
             self._guard.check(target, b"")
         return content
+
+    def _target(self, path: str, file: Path) -> str:
+        """Where a file really is. Resolving is slow, so it is not repeated in a folder that proved to be no link."""
+        folder = posixpath.dirname(path)
+        if folder in self._real_folders and not os.path.islink(file):  # noqa: PTH114 - it must not raise
+            return path
+        if (target := self._inside(file)) == path:
+            self._real_folders.add(folder)
+        return target
 
     def store(self, path: str) -> str:
         """Keep the file, and give its digest."""

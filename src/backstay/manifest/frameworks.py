@@ -3,6 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Annotated, Any
 
 _PACKAGES = ("agents", "langchain", "langchain_core", "langgraph", "pydantic_ai")
@@ -20,7 +21,12 @@ _INJECTED = (
 def is_a(value: Any, *names: str) -> bool:
     """Whether this is one of a framework's classes, a subclass or an instance."""
     kind = value if isinstance(value, type) else type(value)
-    return any(base.__name__ in names and base.__module__.partition(".")[0] in _PACKAGES for base in kind.__mro__)
+    return not _framework_bases(kind).isdisjoint(names)
+
+
+@lru_cache(maxsize=1024)
+def _framework_bases(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__ if base.__module__.partition(".")[0] in _PACKAGES)
 
 
 def behind(tool: Any) -> Callable[..., Any] | None:

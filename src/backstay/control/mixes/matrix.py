@@ -4,9 +4,8 @@ from typing import Any, Literal
 
 from backstay.control.known_good import check_evals, eval_results
 from backstay.control.mixes.hazards import prompt_hazards
-from backstay.control.releases import changed_components
 from backstay.core.change_sets import Changes
-from backstay.core.mixes import Conflict, is_named, structural_conflicts
+from backstay.core.mixes import Conflict, changed_components, is_named, structural_conflicts
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.engine.catalog import Catalog

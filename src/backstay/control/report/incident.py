@@ -4,9 +4,9 @@ from typing import Literal
 
 from backstay.control.compensation.items import Item, items_of
 from backstay.control.compensation.ledger import Plan, plan_of
-from backstay.control.releases import changed_components
 from backstay.control.upkeep import catch_up
 from backstay.core.events import Event
+from backstay.core.mixes import changed_components
 from backstay.core.record import Record
 from backstay.core.undoing import Selection, Standing
 from backstay.engine.operations import Context, Role, operation
@@ -92,7 +92,7 @@ def report_incident(context: Context, release: str) -> Incident:
             "yes" if restores else "no",
             _undone(plan),
             replaced,
-            changed_components(context.catalog.release(tx, replaced).spec if replaced else None, found.spec),
+            changed_components(context.catalog.release(tx, replaced).spec, found.spec) if replaced else [],
             promotion,
             departure,
             restores[-MOST_LISTED:],
