@@ -12,12 +12,13 @@ from backstay.core.fence import how_to_settle
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.runs import Place, RunRow, RunStatus
+from backstay.core.snapshot import Snapshot
 from backstay.core.values import checked_reason, note, storable
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.handover import Handover
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.readers import unreadable
-from backstay.engine.runs import find_run
+from backstay.engine.runs import find_run, find_runs
 from backstay.store import agents, events, intents, runs
 from backstay.store.transaction import Transaction
 
@@ -48,16 +49,16 @@ def list_runs(
     release: str | None = None,
     status: RunStatus | None = None,
     limit: int = 100,
+    newest_first: bool = True,
     beyond: RunSummary | None = None,
 ) -> list[RunSummary]:
-    """A page of runs, newest first. `beyond` is the last of the page before."""
+    """A page of runs. `beyond` is the last of the page before."""
     check_page_size(limit)
     catch_up(context)
     with context.read() as tx:
         last = (beyond.created_at, storable(beyond.id)) if beyond else None
-        return [
-            summarize(run) for run in runs.newest(tx, release and find_release(tx, release).id, status, limit, last)
-        ]
+        release = release and find_release(tx, release).id
+        return [summarize(run) for run in runs.page(tx, release, status, limit, newest_first, last)]
 
 
 @operation(Role.OPERATOR)
@@ -157,25 +158,24 @@ def unpark_runs(context: Context, ids: tuple[str, ...] = (), reason: str = "", a
     with context.write() as tx:
         chosen = list(dict.fromkeys(ids)) or runs.parked_ids(tx, storable(after), _BATCH)
         back, refused, hint = [], {}, None
-        for run_id in chosen:
-            run = find_run(tx, run_id)
+        snapshot = context.catalog.snapshot(tx)
+        for run in find_runs(tx, chosen):
             if run.status != RunStatus.PARKED:
-                raise Refused(f"run {run_id} is {run.status}, not PARKED", hint="`backstay runs list --status PARKED`.")
+                raise Refused(f"run {run.id} is {run.status}, not PARKED", hint="`backstay runs list --status PARKED`.")
             try:
-                _check_readable(tx, context.catalog, run)
+                _check_readable(tx, context.catalog, snapshot, run)
             except Refused as refusal:
-                refused[run_id], hint = refusal.message, hint or refusal.hint
+                refused[run.id], hint = refusal.message, hint or refusal.hint
             else:
-                runs.unpark(tx, run_id)
-                back.append(run_id)
+                back.append(run.id)
         if back:
+            runs.unpark(tx, back)
             agents.update(tx, queued_at_most=agents.get(tx).queued_at_most + len(back))
             events.record(tx, "runs_unparked", runs=back[:_MOST_NAMED], count=len(back), reason=note(reason) or None)
         return Unparked(back, refused, hint, chosen[-1] if not ids and len(chosen) == _BATCH else None)
 
 
-def _check_readable(tx: Transaction, catalog: Catalog, run: RunRow) -> None:
-    snapshot = catalog.snapshot(tx)
+def _check_readable(tx: Transaction, catalog: Catalog, snapshot: Snapshot, run: RunRow) -> None:
     stays = [live for live in (snapshot.active, snapshot.canary) if live and live.id == run.release]
     release = catalog.release(tx, (stays[0] if stays else snapshot.route(run.id, run.tenant, Place())).id)
     for record, problem in Handover(tx, catalog, run, release).rejected:

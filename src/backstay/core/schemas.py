@@ -1,19 +1,22 @@
 """JSON Schema validation that never fetches anything."""
 
 from itertools import islice
-from typing import Any, NoReturn
-
-import jsonschema_rs
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from backstay.core.errors import InvalidInput
 from backstay.core.values import encode
 
-Validator = jsonschema_rs.Validator
+if TYPE_CHECKING:
+    import jsonschema_rs
+
+Validator: TypeAlias = "jsonschema_rs.Validator"
 
 _MOST_BYTES_EXPLAINED = 2**14
 
 
 def compile_schema(schema: Any) -> Validator:
+    import jsonschema_rs  # Most commands validate nothing.
+
     try:
         return jsonschema_rs.validator_for(schema, validate_formats=False, retriever=_refuse_to_fetch)
     except (ValueError, jsonschema_rs.ReferencingError) as error:
@@ -32,7 +35,9 @@ def violation(validator: Validator, value: Any) -> str | None:
     return "; ".join(problems)
 
 
-def _first_errors(validator: Validator, value: Any) -> list[jsonschema_rs.ValidationError]:
+def _first_errors(validator: Validator, value: Any) -> "list[jsonschema_rs.ValidationError]":
+    import jsonschema_rs
+
     # iter_errors builds every error before it yields one, which for a large value can take gigabytes.
     if len(encode(value)) <= _MOST_BYTES_EXPLAINED:
         return list(islice(validator.iter_errors(value), 3))

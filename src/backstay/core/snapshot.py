@@ -69,12 +69,12 @@ class ToolRules:
         return compile_schema(self.tool.schema)
 
     @cached_property
-    def _rule(self) -> Validator | None:
+    def _rule(self) -> "Validator | None":
         rule = self.policy.arguments.get(self.name)
         return None if rule is None else compile_schema(rule)
 
     @cached_property
-    def _approval(self) -> bool | Validator:
+    def _approval(self) -> "bool | Validator":
         rule = self.tool.approval or self.policy.approval.get(self.name, False)
         return rule if isinstance(rule, bool) else compile_schema(rule)
 

@@ -212,3 +212,8 @@ def find_run(tx: Transaction, run_id: str) -> RunRow:
     if run is None:
         raise InvalidInput(f"{tx.agent} has no run {run_id}", hint="`backstay runs list` shows them.")
     return run
+
+
+def find_runs(tx: Transaction, ids: list[str]) -> list[RunRow]:
+    found = {run.id: run for run in runs.among(tx, [checked_name(run_id, "a run id") for run_id in ids])}
+    return [found.get(run_id) or find_run(tx, run_id) for run_id in ids]

@@ -48,7 +48,7 @@ class Served:
         return {name: defaults_of(tool.schema) for name, tool in self.release.spec.tools.items()}
 
     @cached_property
-    def state_schema(self) -> Validator | None:
+    def state_schema(self) -> "Validator | None":
         schema = self.release.spec.contract.state.schema
         return None if schema is None else compile_schema(schema)
 

@@ -8,6 +8,7 @@ import msgspec
 from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.intents import IntentRow
 from backstay.core.runs import Earlier
+from backstay.core.values import to_text
 from backstay.store import events
 from backstay.store.swaps import APPEND_EVENT, INSERT_INTENT, OPEN
 from backstay.store.transaction import Transaction, as_records, assignments, columns
@@ -168,3 +169,17 @@ def advance(
         changes["hold"] = None
     update(tx, intent.id, **changes)
     return msgspec.structs.replace(intent, **changes)
+
+
+def annotate(
+    tx: Transaction, notes: Iterable[tuple[IntentRow, dict[str, Any]]], kind: str, payload: str | None = None
+) -> None:
+    """`advance`, for many different intents whose outcomes stay as they are. Each comes with its event's facts."""
+    new = [
+        events.new_event(
+            tx.agent, tx.actor, intent.id, intent.head, kind, to_text({"outcome": intent.outcome} | facts), payload
+        )
+        for intent, facts in notes
+    ]
+    tx.execute_many(APPEND_EVENT, new)
+    tx.execute_many("UPDATE intents SET head = :hash WHERE agent = :agent AND id = :subject", new)

@@ -8,13 +8,12 @@ _FROM = """FROM open_items o CROSS JOIN intents e
     WHERE o.agent = :agent AND e.agent = o.agent AND e.id = o.effect AND e.compensated_by IS NULL"""
 
 
-def put(tx: Transaction, effect_id: str, owner: str | None, status: ItemStatus) -> None:
-    tx.execute(
+def put(tx: Transaction, owners: dict[str, str | None], status: ItemStatus) -> None:
+    """`owners` is by effect."""
+    tx.execute_many(
         """INSERT INTO open_items (agent, effect, owner, status) VALUES (:agent, :effect, :owner, :status)
         ON CONFLICT (agent, effect) DO UPDATE SET status = excluded.status""",
-        effect=effect_id,
-        owner=owner,
-        status=status,
+        ({"effect": effect, "owner": owner, "status": status} for effect, owner in owners.items()),
     )
 
 
@@ -23,11 +22,18 @@ def count_open(tx: Transaction) -> int:
 
 
 def page(
-    tx: Transaction, status: ItemStatus, release: str | None, owner: str | None, beyond: str | None, limit: int
+    tx: Transaction,
+    status: ItemStatus,
+    release: str | None,
+    owner: str | None,
+    limit: int,
+    newest_first: bool = False,
+    beyond: str | None = None,
 ) -> list[str]:
-    """The effects' ids, oldest first."""
-    conditions = " AND e.release = :release" * bool(release) + " AND o.owner = :owner" * bool(owner)
-    sql = f"""SELECT o.effect {_FROM} AND o.status = :status AND o.effect > :beyond{conditions}
-        ORDER BY o.effect LIMIT :limit"""
-    rows = tx.rows(sql, status=status, release=release, owner=owner, beyond=beyond or "", limit=limit)
+    """The effects' ids."""
+    further, direction = ("<", "DESC") if newest_first else (">", "ASC")
+    conditions = {"e.release = :release": release, "o.owner = :owner": owner, f"o.effect {further} :beyond": beyond}
+    where = "".join(f" AND {condition}" for condition, applies in conditions.items() if applies)
+    sql = f"SELECT o.effect {_FROM} AND o.status = :status{where} ORDER BY o.effect {direction} LIMIT :limit"
+    rows = tx.rows(sql, status=status, release=release, owner=owner, beyond=beyond, limit=limit)
     return [effect_id for (effect_id,) in rows]

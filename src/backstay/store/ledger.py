@@ -1,9 +1,11 @@
 """The whole ledger, a page at a time, and erasing payloads from it."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from backstay.core.events import seal_of
+from backstay.core.intents import IntentRow
 from backstay.store.transaction import Transaction
 
 PAGE_SIZE = 1000
@@ -58,25 +60,29 @@ def compensations_of(tx: Transaction, ids: set[str]) -> list[str]:
     return [intent_id for intent_id, undone in tx.rows(sql) if undone in ids]
 
 
-def erase_payloads(tx: Transaction, subject: str) -> int:
-    sql = "SELECT id, salt, payload FROM events WHERE agent = :agent AND subject = :subject AND payload IS NOT NULL"
-    rows = tx.rows(sql, subject=subject)
+def erase_payloads(tx: Transaction, erased: Collection[IntentRow]) -> Counter[str]:
+    """How many payloads each intent lost."""
+    sql = """SELECT id, subject, salt, payload FROM events
+        WHERE agent = :agent AND subject IN ({values}) AND payload IS NOT NULL"""
+    seals = [
+        {"id": number, "subject": subject, "seal": seal_of(salt, payload)}
+        for number, subject, salt, payload in tx.rows_among(sql, [intent.id for intent in erased])
+    ]
+    tx.execute_many("UPDATE events SET seal = :seal, salt = NULL, payload = NULL WHERE id = :id", seals)
+    # A bridge may have made a copy of an intent's arguments.
+    sql = "SELECT run FROM readings WHERE agent = :agent AND run IN ({values})"
+    read = {run for (run,) in tx.rows_among(sql, {intent.run for intent in erased if intent.run})}
     tx.execute_many(
-        "UPDATE events SET seal = :seal, salt = NULL, payload = NULL WHERE id = :id",
-        ({"id": number, "seal": seal_of(salt, payload)} for number, salt, payload in rows),
+        "DELETE FROM readings WHERE agent = :agent AND run = :run AND kind = :id",
+        ({"run": intent.run, "id": intent.id} for intent in erased if intent.run in read),
     )
-    # A bridge may have made a copy of its arguments.
-    tx.execute(
-        """DELETE FROM readings WHERE agent = :agent AND kind = :subject
-            AND run = (SELECT run FROM intents WHERE agent = :agent AND id = :subject)""",
-        subject=subject,
-    )
-    return len(rows)
+    return Counter(seal["subject"] for seal in seals)
 
 
-def erase_run_data(tx: Transaction, run: str) -> None:
+def erase_run_data(tx: Transaction, runs: Collection[str]) -> None:
     for table in ("states", "payloads", "snapshot_states", "readings"):
-        tx.execute(f"DELETE FROM {table} WHERE agent = :agent AND run = :run", run=run)
-    # What an outside check printed may quote the run.
+        list(tx.rows_among(f"DELETE FROM {table} WHERE agent = :agent AND run IN ({{values}}) RETURNING 1", runs))
+    # What an outside check printed may quote a run.
     tx.execute("UPDATE rehearsals SET checks = '[]', checked_at = 0 WHERE agent = :agent AND checked_at > 0")
-    tx.execute("UPDATE runs SET payload_version = NULL WHERE agent = :agent AND id = :run", run=run)
+    sql = "UPDATE runs SET payload_version = NULL WHERE agent = :agent AND id IN ({values}) RETURNING 1"
+    list(tx.rows_among(sql, runs))

@@ -6,7 +6,7 @@ from typing import Any
 
 from backstay.core.runs import RunRow, RunStatus, SavedState, StateHeader
 from backstay.core.values import decode
-from backstay.store.transaction import Transaction, assignments, columns
+from backstay.store.transaction import Transaction, as_records, assignments, columns
 
 UNFINISHED = "status NOT IN ('FINISHED', 'CANCELLED')"
 """Spelt as in the index, or SQLite won't use it."""
@@ -20,22 +20,28 @@ def get(tx: Transaction, run_id: str) -> RunRow | None:
     return tx.one(RunRow, f"{_SELECT} AND id = :id", id=run_id)
 
 
-def newest(
+def among(tx: Transaction, ids: Iterable[str]) -> list[RunRow]:
+    return as_records(RunRow, list(tx.rows_among(f"{_SELECT} AND id IN ({{values}})", ids)))
+
+
+def page(
     tx: Transaction,
     release: str | None,
     status: RunStatus | None,
     limit: int,
+    newest_first: bool,
     beyond: tuple[float, str] | None,
 ) -> list[RunRow]:
+    further, direction = ("<", "DESC") if newest_first else (">", "ASC")
     conditions = {
         "release = :release": release,
         "status = :status": status,
         UNFINISHED: status not in (None, RunStatus.FINISHED, RunStatus.CANCELLED),
-        "(created_at, id) < (:created_at, :id)": beyond,
+        f"(created_at, id) {further} (:created_at, :id)": beyond,
     }
     where = "".join(f" AND {condition}" for condition, applies in conditions.items() if applies)
     created_at, run_id = beyond or (None, None)
-    sql = f"{_SELECT}{where} ORDER BY created_at DESC, id DESC LIMIT :limit"
+    sql = f"{_SELECT}{where} ORDER BY created_at {direction}, id {direction} LIMIT :limit"
     return tx.all(RunRow, sql, release=release, status=status, limit=limit, created_at=created_at, id=run_id)
 
 
@@ -151,14 +157,12 @@ def parked_ids(tx: Transaction, after: str, limit: int) -> list[str]:
     return [run_id for (run_id,) in tx.rows(sql, after=after, limit=limit)]
 
 
-def unpark(tx: Transaction, run_id: str) -> None:
+def unpark(tx: Transaction, ids: Iterable[str]) -> None:
     """A finished run is finished again. Any other is replanned."""
-    tx.execute(
-        """UPDATE runs SET parked_from = NULL, updated_at = {now},
+    sql = """UPDATE runs SET parked_from = NULL, updated_at = {now},
             status = CASE WHEN parked_from = 'FINISHED' THEN 'FINISHED' ELSE 'REPLAN_REQUIRED' END
-        WHERE agent = :agent AND id = :id AND status = 'PARKED'""",
-        id=run_id,
-    )
+        WHERE agent = :agent AND id IN ({values}) AND status || '' = 'PARKED' RETURNING 1"""
+    list(tx.rows_among(sql, ids))
 
 
 def displace(tx: Transaction, ids: Iterable[str]) -> None:

@@ -19,7 +19,9 @@ def command() -> None:
 
 
 def _pages(shell: Shell, release: str | None, owner: str | None, status: ItemStatus) -> Iterator[list[Item]]:
-    return every_page(lambda last: shell.call(list_items, release, owner, status, PAGE_SIZE, last.id if last else None))
+    return every_page(
+        lambda last: shell.call(list_items, release, owner, status, PAGE_SIZE, False, last.id if last else None)
+    )
 
 
 @command.command("list")

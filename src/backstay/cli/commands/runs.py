@@ -30,7 +30,7 @@ def list_(shell: Shell, release: str | None, status: str | None, limit: int | No
     wanted = RunStatus(status) if status else None
 
     def page_after(last: RunSummary | None) -> list[RunSummary]:
-        return shell.call(list_runs, release, wanted, MAX_PAGE, last)
+        return shell.call(list_runs, release, wanted, MAX_PAGE, True, last)
 
     if shell.as_json and limit is None:
         output.json_list(every_page(page_after))

@@ -35,8 +35,7 @@ def open_items(context: Context, ids: tuple[str, ...], using: str | None = None)
     with context.write() as tx:
         positions = undoing.among(tx, tuple(map(storable, ids)))
         new = [one.id for one in positions if standing_of(tx, context.catalog, one, using) == Standing.IRREVERSIBLE]
-        for row in intents.among(tx, new):
-            _mark(tx, context.catalog, row, "open", None)
+        _mark(tx, context.catalog, intents.among(tx, new), "open", None)
     return new
 
 
@@ -45,10 +44,11 @@ def close_items(context: Context, ids: tuple[str, ...], note: str) -> list[Item]
     """Say what was done about effects that still stand. They are not compensated after that. All or none."""
     _check_count(ids)
     if not note.strip():
-        raise InvalidInput("a note is needed, for the record", hint="Say what was done, with --note TEXT.")
+        raise InvalidInput("a note is needed, for the record", hint="Say what was done, with --reason TEXT.")
     payload = to_text({"note": checked_reason(note, "a note")})
     with context.write() as tx:
-        rows = [find_intent(tx, effect_id) for effect_id in dict.fromkeys(ids)]
+        found = {row.id: row for row in intents.among(tx, map(storable, ids))}
+        rows = [found.get(effect_id) or find_intent(tx, effect_id) for effect_id in dict.fromkeys(ids)]
         standings = {one.id: standing_of(tx, context.catalog, one) for one in undoing.among(tx, ids)}
         for row in rows:
             check_is_effect(row)
@@ -59,7 +59,7 @@ def close_items(context: Context, ids: tuple[str, ...], note: str) -> list[Item]
             if row.outcome != Outcome.SUCCEEDED or standing in (Standing.UNDONE, Standing.CLOSED):
                 cause = f"is already {standing.words}" if standing else f"is {row.outcome}, so nothing stands"
                 raise Refused(f"{row.id} {cause}", hint="`backstay items list` shows what is open.")
-            _mark(tx, context.catalog, row, "closed", payload)
+        _mark(tx, context.catalog, rows, "closed", payload)
         return items_of(tx, context.catalog, [row.id for row in rows])
 
 
@@ -68,12 +68,11 @@ def _check_count(ids: tuple[str, ...]) -> None:
         raise InvalidInput(f"at most {PAGE_SIZE} items can be given at once")
 
 
-def _mark(tx: Transaction, catalog: Catalog, row: IntentRow, status: ItemStatus, payload: str | None) -> None:
-    owner = catalog.release(tx, row.release).spec.tools[row.tool].owner
-    intents.advance(
-        tx, row, f"item_{'opened' if status == 'open' else 'closed'}", facts={"owner": owner}, payload=payload
-    )
-    items.put(tx, row.id, owner, status)
+def _mark(tx: Transaction, catalog: Catalog, rows: list[IntentRow], status: ItemStatus, payload: str | None) -> None:
+    owners = {row.id: catalog.release(tx, row.release).spec.tools[row.tool].owner for row in rows}
+    kind = "item_opened" if status == "open" else "item_closed"
+    intents.annotate(tx, ((row, {"owner": owners[row.id]}) for row in rows), kind, payload)
+    items.put(tx, owners, status)
 
 
 @operation(Role.VIEWER)
@@ -83,14 +82,17 @@ def list_items(
     owner: str | None = None,
     status: ItemStatus = "open",
     limit: int = PAGE_SIZE,
+    newest_first: bool = False,
     beyond: str | None = None,
 ) -> list[Item]:
-    """A page of items, oldest first. `beyond` is the last id of the page before."""
+    """A page of items. `beyond` is the last id of the page before."""
     check_page_size(limit)
     with context.read() as tx:
         release = release and find_release(tx, release).id
-        ids = items.page(tx, status, release, owner and storable(owner), beyond and storable(beyond), limit)
-        return items_of(tx, context.catalog, ids)
+        ids = items.page(
+            tx, status, release, owner and storable(owner), limit, newest_first, beyond and storable(beyond)
+        )
+        return sorted(items_of(tx, context.catalog, ids), key=lambda item: item.id, reverse=newest_first)
 
 
 def items_of(tx: Transaction, catalog: Catalog, ids: list[str]) -> list[Item]:

@@ -97,7 +97,7 @@ def report_incident(context: Context, release: str) -> Incident:
             departure,
             restores[-MOST_LISTED:],
             plan,
-            items_of(tx, context.catalog, items.page(tx, "closed", found.id, None, None, MOST_LISTED)),
+            items_of(tx, context.catalog, items.page(tx, "closed", found.id, None, MOST_LISTED)),
             timeline[-_MOST_EVENTS:],
             max(len(timeline) - _MOST_EVENTS, 0),
         )
