@@ -167,7 +167,7 @@ def test_unknowns_are_settled_calls_rejected_and_open_items_closed(project, prov
         "<.*?>", "", visitor("approver").act(f"/effects/{waiting}/decide", decision="reject").text
     )
 
-    console = server.server.app.state.console
+    console = server.server.console
     console.runs_code = False
     assert operator.act(f"/effects/{unknown[0]}/reconcile").status_code == 409
     console.runs_code = True

@@ -21,7 +21,7 @@ def is_signed_in(visitor):
 
 def test_a_link_works_once_on_any_replica_and_signing_out_ends_its_token(project, server, visitor, monkeypatch):
     project.create()
-    link = server.server.app.state.console.sign_in_path("on-call")
+    link = server.server.console.sign_in_path("on-call")
     assert project.json("token", "list") == []
     first, second = visitor(), visitor()
     first.head(link)
@@ -43,7 +43,7 @@ def test_a_link_works_once_on_any_replica_and_signing_out_ends_its_token(project
     assert [(token["name"], token["state"]) for token in project.json("token", "list")] == [("on-call", "revoked")]
 
     monkeypatch.setattr(sessions, "LINK_SECONDS", -1)
-    assert "has expired" in second.get(server.server.app.state.console.sign_in_path("on-call")).text
+    assert "has expired" in second.get(server.server.console.sign_in_path("on-call")).text
 
 
 def test_a_session_ends_with_its_token_or_its_time(project, visitor):
@@ -98,7 +98,7 @@ def test_every_route_has_the_content_policy_and_all_but_signing_in_need_a_sessio
     project.ship()
     nobody, operator = visitor(), visitor("operator")
     public = ("/", "/console/", "/console/static/{name}", "/console/link/{link}", "/console/sign-in")
-    for route in server.server.app.state.console.routes():
+    for route in server.server.console.routes():
         method = "POST" if "POST" in route.methods else "GET"
         values = dict.fromkeys(route.param_convertors, "icon.svg") | {"key": operator.root[-32:], "agent": AGENT}
         path = route.path_format.format(**values)

@@ -9,6 +9,7 @@ import trustme
 import backstay
 from backstay.client import open_backend
 from backstay.control.status import status
+from backstay.server.limits import MAX_BATCH_BYTES
 from tests.support.project import AGENT, cases, failure, schema, wait_until
 from tests.support.server import ServerThread
 
@@ -98,6 +99,18 @@ def test_concurrent_callers_each_get_their_own_answer_with_integers_exact(projec
     assert (refused.result.outcome, receipts) == ("BLOCKED", [{"n": n} for n in numbers])
     stored = project.effects("--outcome", "SUCCEEDED")
     assert sorted(effect["receipt"]["n"] for effect in stored) == sorted(numbers)
+
+
+def test_concurrent_callers_share_requests_that_stay_under_the_limit(project):
+    project.write("echo.py", "async def echo(text):\n    return text[:3]\n")
+    project.ship(tools={"echo": {"python": "echo:echo", "schema": schema({"text": {"type": "string"}}, ["text"])}})
+    starts = [f"{number:03}" for number in range(MAX_BATCH_BYTES // 60_000 + 1)]
+
+    async def together():
+        async with project.connect().run("a") as run:
+            return await asyncio.gather(*(run.acall("echo", {"text": start * 20_000}) for start in starts))
+
+    assert asyncio.run(together()) == starts
 
 
 def test_the_largest_state_goes_through(project):

@@ -116,7 +116,7 @@ def test_nesting_is_counted_outside_strings_only(store_kind):
     for _ in range(300):
         value, depth = None, chance.randint(1, 12)
         for _ in range(depth):
-            text = "".join(chance.choices('[]{}"\\a', k=chance.randint(0, 6)))
+            text = "".join(chance.choices('[]{}"\\an\n\0', k=chance.randint(0, 6)))
             value = chance.choice([[text, value], {text: value}, [value, text, text]])
         check_nesting(json.dumps(value).encode(), depth)
         with pytest.raises(backstay.InvalidInput):

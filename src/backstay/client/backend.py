@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from copy import copy
 from typing import Any
 
@@ -31,8 +31,11 @@ from backstay.store.commits import Committer
 _WORKER_SECONDS = 15.0
 """Longer than the server waits for its store."""
 _OPERATOR_SECONDS = 600.0
+_SLOWEST_BYTES_A_SECOND = 100_000
 _RATE_LIMIT_PATIENCE = 10.0
-_LARGEST_SHARED_BYTES = 8192
+_LARGEST_SHARED_BYTES = 64 * 1024
+_BATCH_BYTES = 768 * 1024
+"""A server reads only a few of a token's requests over 1 MiB at once, and a batch should not wait behind those."""
 _WORKERS_READS = ("get_release", "get_effects", "is_on_the_wire")
 _decode_replies = msgspec.json.Decoder(list[Reply]).decode
 
@@ -71,7 +74,7 @@ class HttpBackend:
         may_repeat = operation.role == Role.VIEWER
         while True:
             try:
-                sent = io.commit(self, part) if shared else io.blocking(self._send, part, _timeout(operation, part))
+                sent = io.commit(self, part) if shared else io.blocking(self._send, part, _patience(operation))
                 return _read(await sent, shape_of(operation).decode_result)
             except RateLimited:
                 if time.monotonic() > give_up_at:
@@ -83,14 +86,20 @@ class HttpBackend:
                 may_repeat = False
 
     def _send_together(self, parts: Sequence[Part]) -> Sequence[Reply | Exception]:
+        replies: list[Reply | Exception] = []
         try:
-            if len(parts) == 1:
-                return [self._send(parts[0], _WORKER_SECONDS)]
-            return _read(self._send(Part(BATCH, Raw(encode(parts))), _WORKER_SECONDS), _decode_replies)
+            for batch in _batches(parts):
+                if len(batch) == 1:
+                    replies.append(self._send(batch[0]))
+                else:
+                    replies += _read(self._send(Part(BATCH, Raw(encode(batch)))), _decode_replies)
         except (BackstayError, AnswerLost) as error:
-            return [copy(error) for _ in parts]
+            # Later batches would only wait for the same failure.
+            replies += [copy(error) for _ in parts[len(replies) :]]
+        return replies
 
-    def _send(self, part: Part, timeout: float) -> Reply:
+    def _send(self, part: Part, seconds: float = _WORKER_SECONDS) -> Reply:
+        timeout = seconds + len(part.request) / _SLOWEST_BYTES_A_SECOND
         path, url = f"/v1/agents/{self.agent}/{part.operation}", self._connections.url
         answer = self._connections.post(path, bytes(part.request), self._headers | part.trace, timeout)
         if answer.from_backstay:
@@ -114,9 +123,21 @@ class HttpBackend:
         )
 
 
-def _timeout(operation: AnyOperation, part: Part) -> float:
+def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    batch: list[Part] = []
+    size = 0
+    for part in parts:
+        if size + len(part.request) > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(part)
+        size += len(part.request)
+    yield batch
+
+
+def _patience(operation: AnyOperation) -> float:
     of_a_worker = operation.role == Role.AGENT or operation.name in _WORKERS_READS
-    return _WORKER_SECONDS + len(part.request) / 1e5 if of_a_worker else _OPERATOR_SECONDS
+    return _WORKER_SECONDS if of_a_worker else _OPERATOR_SECONDS
 
 
 def _read(reply: Reply | Exception, decode: Callable[[Raw], T]) -> T:

@@ -1,14 +1,9 @@
 """`POST /v1/agents/{agent}/{operation}`. It is plain ASGI, because every tool call comes through it twice."""
 
 import asyncio
-import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from contextvars import copy_context
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -16,6 +11,7 @@ from msgspec import Raw
 from opentelemetry.trace import Span
 from starlette.types import Receive, Scope, Send
 
+from backstay.client import tracing
 from backstay.client.wire import (
     BATCH,
     PROTOCOL_HEADER,
@@ -23,31 +19,34 @@ from backstay.client.wire import (
     NoSuchOperation,
     Part,
     Reply,
-    ServerFault,
     TokenRejected,
     TooLarge,
     problem_of,
     shape_of,
 )
+from backstay.control.halting import halt
 from backstay.control.tokens import Token
-from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
+from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.core.values import MIB, encode
-from backstay.engine.async_io import AsyncIo
 from backstay.engine.clearance import clear
-from backstay.engine.io import BlockingIo, P, T, run_blocking
+from backstay.engine.io import BlockingIo, T, run_blocking
 from backstay.engine.operations import HotOperation, Role
 from backstay.server.access import Access, CheckedBackend
+from backstay.server.faults import explained
+from backstay.server.lanes import Lanes
 from backstay.server.limits import MAX_BATCH_BYTES, Rates, check_nesting, max_body_bytes
 from backstay.server.metrics import Metrics
 from backstay.server.routes import routes
 from backstay.server.spans import describe, served_span
 from backstay.store.commits import MAX_BATCH
 
-log = logging.getLogger("backstay.server")
+PATH = "/v1/agents/{agent}/{operation}"
 
 _LARGE_BYTES = MIB
 _LARGE_AT_ONCE = 4
 """For each token. The bodies of the rest are not read yet, so they take no memory."""
+_AGENT_THREADS = 32
+"""Some of an agent's operations wait for an equal call to end, and the request that ends it needs a thread."""
 _STALLED_SECONDS = 60
 _HEADERS = [
     (b"content-type", b"application/json"),
@@ -59,128 +58,139 @@ _EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after"
 _decode_batch = msgspec.json.Decoder(Annotated[list[Part], msgspec.Meta(max_length=MAX_BATCH)]).decode
 
 
-class Lane(AsyncIo):
-    """A few threads for one kind of caller, so that a flood of one kind queues behind itself alone."""
-
-    def __init__(self, name: str, threads: int) -> None:
-        self.threads = ThreadPoolExecutor(threads, f"backstay-{name}")
-
-    def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
-        return asyncio.wrap_future(self.threads.submit(copy_context().run, partial(function, *args, **kwargs)))
-
-
 class Api:
-    def __init__(self, access: Access, metrics: Metrics, rate: float) -> None:
+    def __init__(self, access: Access, metrics: Metrics, rates: Rates) -> None:
         self._access = access
         self._metrics = metrics
-        self.rates = Rates(rate)
+        self._rates = rates
         self._routes = routes()
         self._large_requests: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_AT_ONCE))
-        self._lanes = {name: Lane(name, 4) for name in ("tokens", "halts", "calls", *Role)}
-        # Some of an agent's operations wait for an equal call to end, and the request that ends it needs a thread.
-        self._lanes[Role.AGENT] = Lane(Role.AGENT, 32)
+        self._lanes = Lanes("tokens", "halts", "calls", *Role, wider={Role.AGENT: _AGENT_THREADS})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        agent, name = scope["path_params"]["agent"], scope["path_params"]["operation"]
+        headers = {header.decode("latin-1"): value.decode("latin-1") for header, value in scope["headers"]}
         try:
-            reply = await self._reply(scope, receive)
+            reply = await self._reply(agent, name, headers, receive)
         except Exception as error:
-            reply = self._refusal(scope["path_params"]["operation"], error)
+            reply = self._refusal(name, error)
         status, body = reply.status, bytes(reply.body)
-        headers = [*_HEADERS, *_EXTRA_HEADERS.get(status, ()), (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": status, "headers": headers})
+        answer_headers = [*_HEADERS, *_EXTRA_HEADERS.get(status, ()), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": status, "headers": answer_headers})
         await send({"type": "http.response.body", "body": body})
 
-    async def authenticate(self, authorization: str) -> Token:
-        scheme, _, secret = authorization.partition(" ")
+    async def authenticate(self, headers: Mapping[str, str]) -> Token:
+        scheme, _, secret = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise TokenRejected("the request carries no token", hint="Send the header `Authorization: Bearer TOKEN`.")
         return self._access.recall(secret) or await self._lanes["tokens"].blocking(self._access.authenticate, secret)
 
-    async def _reply(self, scope: Scope, receive: Receive) -> Reply:
+    async def _reply(self, agent: str, name: str, headers: dict[str, str], receive: Receive) -> Reply:
         """A body is read only once its sender is known to be allowed."""
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        name = scope["path_params"]["operation"]
-        token = await self.authenticate(headers.get("authorization", ""))
-        backend = self._access.backend(token, scope["path_params"]["agent"])
-        declared = int(headers.get("content-length", 0))
-        large = name != "halt" and (declared > _LARGE_BYTES or "transfer-encoding" in headers)
-        async with self._large_requests[token.id] if large else nullcontext():
-            if name != BATCH:
-                operation = self._admit(token, backend, name)
-                body = await _read_body(receive, declared, max_body_bytes(operation))
-                return await self._carry_out(backend, operation, body, headers)
-            backend.require(clear)
-            self.rates.spend(token.id, hot=True)
-            parts = _parse(BATCH, _decode_batch, await _read_body(receive, declared, MAX_BATCH_BYTES))
-            return Reply(200, Raw(encode(await asyncio.gather(*(self._part(token, backend, each) for each in parts)))))
+        token = await self.authenticate(headers)
+        backend = self._access.backend(token, agent)
+        answer = self._batch if name == BATCH else self._alone
+        may_be_large = _declared_bytes(headers) > _LARGE_BYTES or "transfer-encoding" in headers
+        if may_be_large and name != halt.name:
+            async with self._large_requests[token.id]:
+                return await answer(token, backend, name, headers, receive)
+        return await answer(token, backend, name, headers, receive)
 
-    async def _part(self, token: Token, backend: CheckedBackend, part: Part) -> Reply:
-        try:
-            operation = self._admit(token, backend, part.operation)
-            if not isinstance(operation, HotOperation):
-                raise InvalidInput(f"{operation.name} can't be part of a batch")
-            return await self._carry_out(backend, operation, bytes(part.request), part.trace)
-        except Exception as error:
-            return self._refusal(part.operation, error)
+    async def _alone(
+        self, token: Token, backend: CheckedBackend, name: str, headers: dict[str, str], receive: Receive
+    ) -> Reply:
+        operation = self._admit(token, backend, name)
+        body = await _read_body(receive, headers, max_body_bytes(operation))
+        return await self._carry_out(backend, operation, body, headers if tracing.is_on() else None)
+
+    async def _batch(
+        self, token: Token, backend: CheckedBackend, name: str, headers: dict[str, str], receive: Receive
+    ) -> Reply:
+        backend.require(clear)
+        self._rates.spend(token.id, hot=True)
+        parts = _parse(name, _decode_batch, await _read_body(receive, headers, MAX_BATCH_BYTES))
+        is_traced = tracing.is_on()
+
+        async def reply_to(part: Part) -> Reply:
+            try:
+                operation = self._admit(token, backend, part.operation)
+                if not isinstance(operation, HotOperation):
+                    raise InvalidInput(f"{operation.name} can't be part of a batch")
+                return await self._carry_out(backend, operation, part.request, part.trace if is_traced else None)
+            except Exception as error:
+                return self._refusal(part.operation, error)
+
+        return Reply(200, Raw(encode(await asyncio.gather(*map(reply_to, parts)))))
 
     def _admit(self, token: Token, backend: CheckedBackend, name: str) -> AnyOperation:
         operation = self._routes.get(name)
         if operation is None:
             raise NoSuchOperation("this server has no such operation", hint="Use the server's version of Backstay.")
         backend.require(operation)
-        if name != "halt":
-            self.rates.spend(token.id, hot=isinstance(operation, HotOperation))
+        if operation is not halt:
+            self._rates.spend(token.id, hot=isinstance(operation, HotOperation))
         return operation
 
     async def _carry_out(
-        self, backend: CheckedBackend, operation: AnyOperation, body: bytes, headers: dict[str, str]
+        self, backend: CheckedBackend, operation: AnyOperation, body: bytes | Raw, trace: Mapping[str, str] | None
     ) -> Reply:
         started = time.perf_counter()
-        with served_span(backend.agent, operation, headers) as span:
+        with served_span(backend.agent, operation, trace) as span:
             if isinstance(operation, HotOperation) and len(body) <= _LARGE_BYTES:
-                request = _parse(operation.name, shape_of(operation).decode_request, body)
-                describe(span, request)
-                answer = _encoded(span, await backend.perform(self._lanes["calls"], operation, request))
+                request = _request(operation, body, span)
+                answer = _answer(await backend.perform(self._lanes["calls"], operation, request), span)
             else:
-                lane = self._lanes["halts" if operation.name == "halt" else backend.role]
-                answer = await lane.blocking(_call, backend, operation, body, span)
+                lane = self._lanes["halts" if operation is halt else backend.role]
+                answer = await lane.blocking(_carry_out_blocking, backend, operation, body, span)
         self._metrics.answered(operation.name, time.perf_counter() - started)
         return Reply(200, answer)
 
     def _refusal(self, name: str, error: Exception) -> Reply:
-        status, problem = problem_of(_explained(error))
+        status, problem = problem_of(explained(error))
         self._metrics.refused(name if name in self._routes else "other", status)
         return Reply(status, Raw(encode(problem)))
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.threads.shutdown(cancel_futures=True)
+        self._lanes.close()
 
 
-def _call(backend: CheckedBackend, operation: Any, body: bytes, span: Span | None) -> Raw:
-    request = _parse(operation.name, shape_of(operation).decode_request, body or b"{}")
-    describe(span, request)
+def _carry_out_blocking(backend: CheckedBackend, operation: AnyOperation, body: bytes | Raw, span: Span | None) -> Raw:
+    request = _request(operation, body or b"{}", span)
     if isinstance(operation, HotOperation):
         performing: Any = backend.perform(BlockingIo(), operation, request)
-        return _encoded(span, run_blocking(performing))
-    return _encoded(span, backend.call(operation, **msgspec.structs.asdict(request)))
+        return _answer(run_blocking(performing), span)
+    return _answer(backend.call(operation, **msgspec.structs.asdict(request)), span)
 
 
-def _encoded(span: Span | None, result: Any) -> Raw:
-    describe(span, result)
+def _request(operation: AnyOperation, body: bytes | Raw, span: Span | None) -> Any:
+    request = _parse(operation.name, shape_of(operation).decode_request, body)
+    if span:
+        describe(span, request)
+    return request
+
+
+def _answer(result: Any, span: Span | None) -> Raw:
+    if span:
+        describe(span, result)
     return Raw(encode(result))
 
 
-def _parse(name: str, decode: Callable[[bytes], T], body: bytes) -> T:
-    check_nesting(body)
+def _parse(name: str, decode: Callable[[bytes | Raw], T], body: bytes | Raw) -> T:
+    """A `Raw` is part of a batch, whose nesting was checked as a whole."""
+    if isinstance(body, bytes):
+        check_nesting(body)
     try:
         return decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidInput(f"the arguments of {name} are wrong: {str(error)[:500]}") from None
 
 
-async def _read_body(receive: Receive, declared: int, limit: int) -> bytes:
-    chunks, size = [], 0
+def _declared_bytes(headers: Mapping[str, str]) -> int:
+    return int(headers.get("content-length", 0))
+
+
+async def _read_body(receive: Receive, headers: Mapping[str, str], limit: int) -> bytes:
+    chunks, size, declared = [], 0, _declared_bytes(headers)
     while max(size, declared) <= limit:
         try:
             async with asyncio.timeout(_STALLED_SECONDS):
@@ -194,13 +204,3 @@ async def _read_body(receive: Receive, declared: int, limit: int) -> bytes:
         if not message.get("more_body") and size <= limit:
             return b"".join(chunks)
     raise TooLarge(f"this request can be at most {limit // MIB} MiB")
-
-
-def _explained(error: Exception) -> BackstayError:
-    if isinstance(error, BackstayError):
-        return error
-    log.error("an operation failed", exc_info=error)
-    return ServerFault(
-        f"the server failed with {type(error).__name__}; its log has the details",
-        hint="`backstay status` shows where things stand.",
-    )

@@ -4,52 +4,38 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
 
 from backstay.client.wire import problem_of
-from backstay.core.errors import BackstayError, StoreUnavailable
+from backstay.core.errors import StoreUnavailable
 from backstay.core.values import encode
 from backstay.server import openapi
 from backstay.server.access import Access
-from backstay.server.api import Api
+from backstay.server.api import PATH, Api
 from backstay.server.console.web import Console
+from backstay.server.faults import explained
+from backstay.server.limits import Rates
 from backstay.server.metrics import Metrics
 
-# FastAPI's own would export URLs and error messages, which can hold secrets and users' data.
-_NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
-
-def create_app(access: Access, metrics: Metrics, rate: float) -> FastAPI:
-    api = Api(access, metrics, rate)
-    console = Console(access, api.rates)
+def create_app(access: Access, metrics: Metrics, rates: Rates, console: Console) -> Router:
+    """A bare router: instrumentation for a framework's application would export URLs, which can hold secrets."""
+    api = Api(access, metrics, rates)
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: object) -> AsyncIterator[None]:
         yield
         await run_in_threadpool(console.close)
         api.close()
 
-    app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan, telemetry=_NO_TELEMETRY)
-    app.state.console = console
-    app.router.add_route("/v1/agents/{agent}/{operation}", api, ["POST"])  # type: ignore[arg-type]
-
-    @app.exception_handler(BackstayError)
-    async def explain(_: Request, error: BackstayError) -> Response:
-        status, problem = problem_of(error)
-        return _json(problem, status)
-
-    @app.get("/openapi.json")
-    def describe() -> Response:
-        return _json(openapi.document())
-
-    @app.get("/healthz")
-    async def alive() -> Response:
+    async def alive(_: Request) -> Response:
         return _json({"status": "ok"})
 
-    @app.get("/readyz")
-    def ready() -> Response:
+    def ready(_: Request) -> Response:
         try:
             with access.store.read("") as tx:
                 tx.value("SELECT 1 FROM store_format")
@@ -57,14 +43,24 @@ def create_app(access: Access, metrics: Metrics, rate: float) -> FastAPI:
             return _json({"status": "the store is unavailable"}, 503)
         return _json({"status": "ok"})
 
-    @app.get("/metrics")
     async def scrape(request: Request) -> Response:
-        token = await api.authenticate(request.headers.get("authorization", ""))
-        api.rates.spend(token.id)
-        return Response(await run_in_threadpool(metrics.scrape, access, token), media_type=CONTENT_TYPE_LATEST)
+        try:
+            token = await api.authenticate(request.headers)
+            rates.spend(token.id)
+            return Response(await run_in_threadpool(metrics.scrape, access, token), media_type=CONTENT_TYPE_LATEST)
+        except Exception as error:
+            status, problem = problem_of(explained(error))
+            return _json(problem, status)
 
-    app.router.routes += console.routes()
-    return app
+    routes = [
+        Route(PATH, api, methods=["POST"]),
+        Route("/openapi.json", lambda _: _json(openapi.document())),
+        Route("/healthz", alive),
+        Route("/readyz", ready),
+        Route("/metrics", scrape),
+        *console.routes(),
+    ]
+    return Router(routes, redirect_slashes=False, lifespan=lifespan)
 
 
 def _json(value: Any, status: int = 200) -> Response:

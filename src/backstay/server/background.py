@@ -1,6 +1,5 @@
 """What the server does unasked, for every agent."""
 
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,9 +8,8 @@ from backstay.control.upkeep import SYSTEM_ACTOR
 from backstay.core.errors import BackstayError
 from backstay.engine.operations import Context
 from backstay.server.access import Access
+from backstay.server.faults import log
 from backstay.server.metrics import Metrics
-
-log = logging.getLogger("backstay.server")
 
 _STOPPING_SECONDS = 5.0
 _TURN_SECONDS = 1.0

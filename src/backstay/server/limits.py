@@ -18,7 +18,9 @@ MAX_NESTING = MAX_DEPTH + 10
 """A user's deepest value, inside the records that carry it."""
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+"""A bracket becomes a signed byte: one level down, or one up."""
 _NEITHER_BRACKET_NOR_QUOTE = bytes(set(range(256)) - set(b'[{]}"'))
+_NOR_IN_AN_ESCAPE = bytes(set(_NEITHER_BRACKET_NOR_QUOTE) - set(b"\\/bfnrtu"))
 
 
 @cache
@@ -29,11 +31,14 @@ def max_body_bytes(operation: AnyOperation) -> int:
 
 
 def check_nesting(text: bytes, limit: int = MAX_NESTING) -> None:
-    """Before any parser recurses into it."""
+    """Before any parser recurses into it. Each pass is one call into C, and leaves less for the next."""
     if text.count(b"[") + text.count(b"{") <= limit:
         return
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NEITHER_BRACKET_NOR_QUOTE)
-    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    if b"\\" in text:
+        # An escaped quote ends no string, but a quote after an escaped backslash does.
+        text = text.translate(None, _NOR_IN_AN_ESCAPE).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    steps_and_quotes = text.translate(_STEPS, _NEITHER_BRACKET_NOR_QUOTE).replace(b'""', b"")
+    outside_strings = b"".join(steps_and_quotes.split(b'"')[::2])
     if limit + 1 in accumulate(array("b", outside_strings)):
         raise InvalidInput(f"the JSON is nested deeper than {limit} levels")
 

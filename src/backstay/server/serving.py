@@ -10,7 +10,8 @@ from backstay.core.errors import InvalidInput
 from backstay.server.access import Access
 from backstay.server.app import create_app
 from backstay.server.background import Background, Task
-from backstay.server.limits import REQUESTS_PER_SECOND
+from backstay.server.console.web import Console
+from backstay.server.limits import REQUESTS_PER_SECOND, Rates
 from backstay.server.metrics import Metrics
 from backstay.store import Store
 
@@ -31,13 +32,14 @@ class Server:
         tls: tuple[Path, Path] | None = None,
         rate: float = REQUESTS_PER_SECOND,
         tasks: Sequence[Task] = (),
+        runs_code: bool = True,
     ) -> None:
         self.access = Access(store, for_other_roles)
-        metrics = Metrics()
-        self.app = create_app(self.access, metrics, rate)
+        metrics, rates = Metrics(), Rates(rate)
+        self.console = Console(self.access, rates, runs_code=runs_code)
         self._background = Background(self.access, metrics, tasks)
         config = uvicorn.Config(
-            self.app,
+            create_app(self.access, metrics, rates, self.console),
             log_config=None,
             access_log=False,
             server_header=False,

@@ -12,8 +12,11 @@ from backstay.core.values import MAX_NAME_LENGTH
 _FIELDS = ("release", "policy", "run", "tool", "outcome", "intent_id")
 
 
-def served_span(agent: str, operation: AnyOperation, headers: Mapping[str, str]) -> AbstractContextManager[Span | None]:
-    return _span(agent, operation, headers) if tracing.is_on() else tracing.NO_SPAN
+def served_span(
+    agent: str, operation: AnyOperation, trace: Mapping[str, str] | None
+) -> AbstractContextManager[Span | None]:
+    """`trace` has the caller's trace context, as headers. It is None if this process makes no spans."""
+    return tracing.NO_SPAN if trace is None else _span(agent, operation, trace)
 
 
 @contextmanager
@@ -27,9 +30,8 @@ def _span(agent: str, operation: AnyOperation, headers: Mapping[str, str]) -> It
             raise
 
 
-def describe(span: Span | None, record: object) -> None:
+def describe(span: Span, record: object) -> None:
     """Gives the span the ids that a request or its answer holds."""
-    if span:
-        for field in _FIELDS:
-            if isinstance(value := getattr(record, field, None), str):
-                span.set_attribute(f"backstay.{field.removesuffix('_id')}", value[:MAX_NAME_LENGTH])
+    for field in _FIELDS:
+        if isinstance(value := getattr(record, field, None), str):
+            span.set_attribute(f"backstay.{field.removesuffix('_id')}", value[:MAX_NAME_LENGTH])

@@ -39,7 +39,7 @@ def command(shell: Shell, keep: Path | None, serve: bool, port: int) -> None:
     from backstay.demo.stage import Stage
     from backstay.demo.story import INCIDENT, STORY
 
-    if serve and not all(map(find_spec, ("fastapi", "uvicorn", "jinja2", "prometheus_client"))):
+    if serve and not all(map(find_spec, ("starlette", "uvicorn", "jinja2", "prometheus_client"))):
         raise missing_extra("server", "`backstay demo --serve`")
     started, scenes = time.monotonic(), []
     with Stage(keep) as stage:

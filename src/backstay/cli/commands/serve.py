@@ -73,8 +73,9 @@ def command(
     """Serve every agent in the store over HTTP, with the console, to callers who have a token."""
     try:
         from backstay.client.connections import is_loopback
+        from backstay.server.process import collect_garbage_less_often, take_out_of_the_environment
         from backstay.server.serving import Server
-        from backstay.server.watching import take_out_of_the_environment, watching
+        from backstay.server.watching import watching
         from backstay.server.webhooks import SECRET, Webhook, signing_keys
     except ModuleNotFoundError as error:
         raise missing_extra("server", "`backstay serve`") from error
@@ -88,14 +89,15 @@ def command(
     with closing(open_store(database)) as store, closing(open_store(database)) as for_other_roles:
         tasks = [Webhook(store, url, keys).task() for url in webhooks]
         tasks += [watching(watch_every)] if watch_every and not no_release_code else []
-        server = Server(store, for_other_roles, host, port, tls=tls, rate=rate, tasks=tasks)
-        console = server.app.state.console
-        console.runs_code = not no_release_code
+        server = Server(
+            store, for_other_roles, host, port, tls=tls, rate=rate, tasks=tasks, runs_code=not no_release_code
+        )
         # A deployed server's output goes to a log, whose readers are not all operators.
         wanted = (is_loopback(host) or sys.stdout.isatty()) if link is None else link
         origin = server.url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-        address = f"{origin}{console.sign_in_path(actor)}" if wanted else None
+        address = f"{origin}{server.console.sign_in_path(actor)}" if wanted else None
         shell.show({"url": server.url, "link": address}, lambda _: _announce(server, host, address))
+        collect_garbage_less_often()
         with suppress(KeyboardInterrupt):
             server.run()
 

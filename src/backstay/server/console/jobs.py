@@ -1,6 +1,5 @@
 """Compensations that go on after their request is answered. Their progress is the ledger's; this says who is at it."""
 
-import logging
 import threading
 import time
 from collections.abc import Generator
@@ -14,10 +13,9 @@ from backstay.engine.ids import new_id
 from backstay.engine.operations import Context
 from backstay.server.access import Access
 from backstay.server.console.sessions import valid_token
+from backstay.server.faults import log
 from backstay.store import console
 from backstay.store.console import Job, JobState
-
-log = logging.getLogger("backstay.server")
 
 HELD_SECONDS = 10.0
 _MOST_AT_ONCE = 8

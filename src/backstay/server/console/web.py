@@ -1,7 +1,6 @@
 """The console's routes, and what every request goes through: its session, its rate, and an answer for any error."""
 
 import hmac
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -13,20 +12,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from backstay.client.wire import Forbidden, NoSuchOperation, ServerFault, TokenRejected, problem_of
+from backstay.client.wire import Forbidden, NoSuchOperation, TokenRejected, problem_of
 from backstay.core.errors import BackstayError
 from backstay.engine.operations import Role
 from backstay.server.access import Access
-from backstay.server.api import Lane
 from backstay.server.console import browser
 from backstay.server.console.jobs import Jobs
 from backstay.server.console.pages import compensation, effects, overview, releases, rollback
 from backstay.server.console.rendering import HEADERS, render, static_file
 from backstay.server.console.sessions import ROOT, SESSION_SECONDS, Session, Sessions
 from backstay.server.console.visit import Done, Page, Visit, agent_url
+from backstay.server.faults import explained
+from backstay.server.lanes import Lanes
 from backstay.server.limits import Rates
-
-log = logging.getLogger("backstay.server")
 
 View = Callable[[Visit], Page | Response]
 Action = Callable[[Visit], Done]
@@ -56,14 +54,14 @@ _YEAR = 365 * 86400
 
 
 class Console:
-    def __init__(self, access: Access, rates: Rates) -> None:
+    def __init__(self, access: Access, rates: Rates, *, runs_code: bool) -> None:
         self._access = access
         self._rates = rates
         self._sessions = Sessions(access)
         self._jobs = Jobs(access)
         # An operator's halt waits behind no slow page, a page behind no rehearsal, and neither behind another role.
-        self._lanes = {name: Lane(f"console-{name}", 4) for name in ("sessions", "halt", "forms", "pages", *Role)}
-        self.runs_code = True
+        self._lanes = Lanes("sessions", "halt", "forms", "pages", *Role)
+        self.runs_code = runs_code
         """Whether promoted releases' reconcilers, compensators and readers may run here."""
 
     def sign_in_path(self, actor: str) -> str:
@@ -71,8 +69,7 @@ class Console:
 
     def close(self) -> None:
         self._jobs.close()
-        for lane in self._lanes.values():
-            lane.threads.shutdown(cancel_futures=True)
+        self._lanes.close()
 
     def routes(self) -> list[Route]:
         found = [
@@ -100,7 +97,7 @@ class Console:
             try:
                 response = await handler(request, await browser.read_form(request))
             except Exception as error:
-                response = _render(request, "problem.html", {}, _explained(error))
+                response = _render(request, "problem.html", {}, explained(error))
             response.headers.update(HEADERS)
             return response
 
@@ -251,10 +248,3 @@ def _set_theme(request: Request, form: QueryParams, _: Session) -> Response:
 
 def _not_found(*_: object) -> Response:
     raise NoSuchOperation("there is no such page")
-
-
-def _explained(error: Exception) -> BackstayError:
-    if isinstance(error, BackstayError):
-        return error
-    log.error("a page of the console failed", exc_info=error)
-    return ServerFault(f"the server failed with {type(error).__name__}; its log has the details")
