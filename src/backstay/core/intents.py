@@ -49,6 +49,8 @@ class Call(Record, frozen=True):
     """The recorded plan that this call dispatches."""
     asked: tuple[str, ...] = ()
     """Unknown effects that a reconciler has already failed to settle."""
+    only_if_new: bool = False
+    """Clear it by one swap or not at all, since an MCP client may be owed the answer of an equal call."""
 
 
 class Cleared(Record, frozen=True, tag=True):

@@ -1,13 +1,27 @@
 """What a chat asks of the store, beyond what any run does."""
 
 from itertools import count
+from typing import Annotated
+
+from msgspec import Meta
 
 from backstay.core.intents import IntentRow
 from backstay.core.marks import KeptMark, Mark
+from backstay.core.record import Record
 from backstay.core.runs import RunStatus
-from backstay.engine.operations import Context, Role, operation
-from backstay.engine.runs import find_run
+from backstay.core.values import checked_name, to_text
+from backstay.engine.io import Io
+from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.store import chats, runs
+from backstay.store.swaps import KEEP_MARK, NOTE_NEW_MESSAGE
+
+
+class Delivery(Record, frozen=True):
+    run: str
+    turn: Annotated[int, Meta(ge=0, le=2**53)]
+    """Bounded, since a number that the store refuses would fail every swap of its commit."""
+    message: str
+    """A digest of the message's id, which may be anything of a user's."""
 
 
 @operation(Role.AGENT)
@@ -39,14 +53,28 @@ def tools_under_approval(context: Context, release: str) -> list[str]:
     return [name for name, tool in tools.items() if tool.approval or rules.get(name, False) is not False]
 
 
-@operation(Role.AGENT)
-def keep_mark(context: Context, kept: KeptMark) -> None:
-    """Remember what a chat's model has seen, unless its turn is over."""
-    with context.read() as tx:
-        if find_run(tx, kept.mark.run).status == RunStatus.FINISHED:
-            return
+@hot_operation
+async def note_delivery(context: Context, io: Io, delivery: Delivery) -> list[int]:
+    """Remember that a turn took a message, and return the finished turns that took it before."""
+    checked_name(delivery.run, "a run id")
+    checked_name(delivery.message, "a message's digest")
+    params = {"agent": context.agent, "run": delivery.run, "body": delivery.message, "turn": delivery.turn}
+    if await io.commit(context.store, (NOTE_NEW_MESSAGE, params)):
+        return []
+    return await io.blocking(_note_redelivery, context, delivery)
+
+
+def _note_redelivery(context: Context, delivery: Delivery) -> list[int]:
     with context.write() as tx:
-        chats.set_mark(tx, kept)
+        chats.note_message(tx, delivery.run, delivery.message, delivery.turn)
+        return [turn for turn in chats.turns_of_message(tx, delivery.run, delivery.message) if turn < delivery.turn]
+
+
+@hot_operation
+async def keep_mark(context: Context, io: Io, kept: KeptMark) -> None:
+    """Remember what a chat's model has seen, unless its turn is over."""
+    params = {"agent": context.agent, "run": checked_name(kept.mark.run, "a run id"), "body": to_text(kept)}
+    await io.commit(context.store, (KEEP_MARK, params))
 
 
 @operation(Role.AGENT)

@@ -124,7 +124,7 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
 
 
 def _pydantic_ai(agent: Any) -> Found:
-    from backstay.integrations.pydantic_ai import Backstay, hosted_names, model_name
+    from backstay.integrations.pydantic_ai.capability import Backstay, hosted_names, model_name
 
     found = Found(
         ["from backstay.integrations.pydantic_ai import Backstay", "Agent(..., capabilities=[Backstay({options})])"]
@@ -172,7 +172,7 @@ def _unlisted(source: str) -> str:
 def _openai_agents(lead: Any) -> Found:
     from agents._run_state_agent_identity import _iter_agent_graph
 
-    from backstay.integrations.openai_agents.invocation import hosted_name, model_name, prompt_name
+    from backstay.integrations.openai_agents.models import hosted_name, model_name, prompt_name
     from backstay.integrations.openai_agents.runner import is_fenced
 
     found = Found(["from backstay.integrations.openai_agents import fence", "{agent} = fence({agent}{more})"])

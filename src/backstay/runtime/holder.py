@@ -101,9 +101,11 @@ class Holder:
         step: str | None = None,
         planned: Stamp | Mark | None = None,
         sender: Sender | None = None,
+        only_if_new: bool = False,
     ) -> Result:
         """`planned` is the `stamp` of the holder under whom a model planned the call, or that step's `mark`."""
-        return await self._dispatcher.dispatch(io, self._form(tool, args, step, planned, False), sender)
+        call = self._form(tool, args, step, planned, False)
+        return await self._dispatcher.dispatch(io, replace(call, only_if_new=True) if only_if_new else call, sender)
 
     async def needs_approval(self, io: Invoker, tool: str, args: Any, planned: Mark | None) -> bool:
         """Records the call, which the same `send` then takes up."""
@@ -130,10 +132,10 @@ class Holder:
         if pending.slot and not pending.keyed:
             self._book.prefer(pending.slot, pending.checkpoint)
 
-    def keep_to(self, turn: int) -> None:
-        """Makes a replay cover one turn alone. It must come before the first call."""
+    def keep_to(self, turn: int, also: Collection[int] = ()) -> None:
+        """Makes a replay cover only these turns, with new calls in `turn`. It must come before the first call."""
         self.turn = turn
-        self._book = Book(turn, [effect for effect in self.earlier if effect.turn == turn])
+        self._book = Book(turn, [effect for effect in self.earlier if effect.turn == turn or effect.turn in also])
         self._dispatcher = Dispatcher(self._worker, self._served, self._book)
 
     def identify(self, name: str, args: Any, step: str | None = None) -> Form:

@@ -4,7 +4,6 @@ import msgspec
 
 from backstay.core.intents import IntentRow
 from backstay.core.marks import KeptMark
-from backstay.core.values import to_text
 from backstay.store.transaction import Transaction, columns
 
 
@@ -13,13 +12,15 @@ def mark(tx: Transaction, run: str) -> KeptMark | None:
     return msgspec.json.decode(text, type=KeptMark) if text else None
 
 
-def set_mark(tx: Transaction, kept: KeptMark) -> None:
-    tx.execute(
-        """INSERT INTO chat_marks (agent, run, mark) VALUES (:agent, :run, :mark)
-        ON CONFLICT (agent, run) DO UPDATE SET mark = excluded.mark""",
-        run=kept.mark.run,
-        mark=to_text(kept),
-    )
+def note_message(tx: Transaction, run: str, message: str, turn: int) -> None:
+    sql = """INSERT INTO chat_messages (agent, run, message, turn) VALUES (:agent, :run, :message, :turn)
+        ON CONFLICT DO NOTHING"""
+    tx.execute(sql, run=run, message=message, turn=turn)
+
+
+def turns_of_message(tx: Transaction, run: str, message: str) -> list[int]:
+    sql = "SELECT turn FROM chat_messages WHERE agent = :agent AND run = :run AND message = :message"
+    return [turn for (turn,) in tx.rows(sql, run=run, message=message)]
 
 
 def approvals(tx: Transaction, run: str, turn: int, tool: str, digest: str) -> list[IntentRow]:

@@ -30,6 +30,11 @@ def as_json(swaps: Sequence[Swap]) -> bytes:
 OPEN = "outcome IN ('AUTHORIZED', 'AWAITING_APPROVAL', 'SENDING', 'UNKNOWN')"
 """Spelt as in the index, or SQLite won't use it."""
 
+EQUAL_AND_MAYBE_OWED = (
+    "agent || '' = :agent AND digest = :digest AND (was_unknown = 1 OR heard = 0 OR approval IS NOT NULL)"
+)
+"""Spelt as in its index too. The concatenation keeps the planner off the primary key, which reads the whole ledger."""
+
 # Here and below, `|| ''` keeps the planner on the primary key and off a partial index.
 _EPOCH_IS_CURRENT = "EXISTS (SELECT 1 FROM agents WHERE agent = :agent AND epoch = :epoch)"
 _HELD_RUN = "FROM runs WHERE agent = :agent AND id = :run AND holder = :holder AND status || '' = 'RUNNING'"
@@ -47,10 +52,14 @@ INSERT_INTENT = """
         :epoch, :outcome, :hash, :subject, :worker, :subject, :checkpoint, :attempts, :timeout, {now}, {now},
         {now} + :timeout"""
 
-ADMIT = Statement(
-    "admit",
+_MAY_ADMIT = f"{_EPOCH_IS_CURRENT} AND EXISTS (SELECT 1 {_HELD_RUN} AND release = :release AND blocked IS NULL)"
+
+ADMIT = Statement("admit", f"{INSERT_INTENT} WHERE {_MAY_ADMIT} ON CONFLICT DO NOTHING", logged=True)
+
+ADMIT_IF_NEW = Statement(
+    "admit_if_new",
     f"""{INSERT_INTENT}
-    WHERE {_EPOCH_IS_CURRENT} AND EXISTS (SELECT 1 {_HELD_RUN} AND release = :release AND blocked IS NULL)
+    WHERE {_MAY_ADMIT} AND NOT EXISTS (SELECT 1 FROM intents WHERE {EQUAL_AND_MAYBE_OWED})
     ON CONFLICT DO NOTHING""",
     logged=True,
 )
@@ -99,7 +108,24 @@ SAVE_STATE = Statement(
     WHERE states.revision <= excluded.revision""",
 )
 
-STATEMENTS = (ADMIT, SETTLE, OPEN_RUN, LEAVE_RUN, SAVE_STATE)
+KEEP_MARK = Statement(
+    "keep_mark",
+    """
+    INSERT INTO chat_marks (agent, run, mark)
+    SELECT :agent, :run, :body FROM runs WHERE agent = :agent AND id = :run AND status || '' <> 'FINISHED'
+    ON CONFLICT (agent, run) DO UPDATE SET mark = excluded.mark""",
+)
+
+NOTE_NEW_MESSAGE = Statement(
+    "note_new_message",
+    """
+    INSERT INTO chat_messages (agent, run, message, turn)
+    SELECT :agent, :run, :body, :turn
+    WHERE NOT EXISTS (SELECT 1 FROM chat_messages WHERE agent = :agent AND run = :run AND message = :body)
+    ON CONFLICT DO NOTHING""",
+)
+
+STATEMENTS = (ADMIT, ADMIT_IF_NEW, SETTLE, OPEN_RUN, LEAVE_RUN, SAVE_STATE, KEEP_MARK, NOTE_NEW_MESSAGE)
 
 NUMERIC_PARAMETERS = dict.fromkeys(
     (

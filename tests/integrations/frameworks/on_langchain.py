@@ -62,7 +62,7 @@ class Agent(Driver):
         return [tool("launch")(self.function), *[{"type": "web_search"}] * self.options.get("hosted", 0)]
 
     def send(self, text):
-        return self.invoke({"messages": [("user", text)]})
+        return self.invoke({"messages": [{"role": "user", "content": text, "id": self.labels.get("backstay_message")}]})
 
     def go_on(self, answer):
         return self.invoke(None if answer is None else Command(resume=answer))

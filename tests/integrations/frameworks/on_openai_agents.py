@@ -4,7 +4,7 @@ import uuid
 from contextlib import closing
 from itertools import takewhile
 
-from agents import Agent, Runner, RunState, SQLiteSession, WebSearchTool, function_tool
+from agents import Agent, RunConfig, Runner, RunState, SQLiteSession, WebSearchTool, function_tool
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
 from backstay.integrations.openai_agents import fence
@@ -61,20 +61,23 @@ class OpenAiAgents(Driver):
             (state.approve if answer else state.reject)(item)
         return self.run(agent, state)
 
+    def run_options(self, session):
+        return {"session": session, "run_config": RunConfig(trace_metadata=self.labels) if self.labels else None}
+
     def run(self, agent, input):
         if self.mode != "sync":
             return self.arun(agent, input)
         with self.session() as session:
-            return self.finish(Runner.run_sync(agent, input, session=session))
+            return self.finish(Runner.run_sync(agent, input, **self.run_options(session)))
 
     async def arun(self, agent, input):
         with self.session() as session:
             if self.mode == "stream":
-                result = Runner.run_streamed(agent, input, session=session)
+                result = Runner.run_streamed(agent, input, **self.run_options(session))
                 async for _ in result.stream_events():
                     pass
             else:
-                result = await Runner.run(agent, input, session=session)
+                result = await Runner.run(agent, input, **self.run_options(session))
             self.finish(result)
 
     def finish(self, result):

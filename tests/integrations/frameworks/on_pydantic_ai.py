@@ -68,7 +68,7 @@ class PydanticAi(Driver):
 
     def send(self, text):
         history = self.history
-        return self.run(text, message_history=history[:-1] if self.paused else history)
+        return self.run(text, message_history=history[:-1] if self.paused else history, metadata=self.labels)
 
     def go_on(self, answer):
         """The framework wants an answer, so one that was given in Backstay is repeated as a yes."""

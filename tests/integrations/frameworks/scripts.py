@@ -47,18 +47,15 @@ class Driver:
     """`mode` is sync, async or stream. Whatever an application would persist is kept in `folder`."""
 
     def __init__(self, folder, connection, mode, function=jobs.launch, **options):
-        self.folder, self.connection, self.mode, self.function, self.options = (
-            folder,
-            connection,
-            mode,
-            function,
-            options,
-        )
+        self.folder, self.connection, self.mode = folder, connection, mode
+        self.function, self.options = function, options
+        self.labels = {}
         self.script = Script()
         self.paused = False
 
-    def say(self, *steps):
-        """Sends a user's message. Returns the tool results that the model was shown."""
+    def say(self, *steps, message=None):
+        """Sends a user's message, perhaps with an id. Returns the tool results that the model was shown."""
+        self.labels = {"backstay_message": message} if message else {}
         return self._with(steps, lambda: self.send("Re-run the flaky cases."))
 
     def resume(self, *steps, answer=None):

@@ -1,12 +1,13 @@
 import re
+import traceback
 from pathlib import Path
 from typing import Annotated
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ToolRetryMiddleware, wrap_tool_call
+from langchain.agents.middleware import ToolRetryMiddleware, wrap_model_call, wrap_tool_call
 from langchain.tools import InjectedState, InjectedToolCallId, ToolException, ToolRuntime, tool
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.postgres import PostgresSaver
@@ -85,6 +86,35 @@ def test_a_step_that_is_retried_after_its_call_succeeded_sends_it_once(chat_on, 
     told = chat_on("langchain/agent", middleware=[ToolRetryMiddleware(initial_delay=0), flaky]).say(A)
 
     assert (told, len(provider.requests)) == (['{"job": "job-1"}'], 1)
+
+
+def test_only_an_id_that_the_caller_gave_to_the_same_words_makes_a_redelivery(chat_on, provider, ship):
+    ship()
+    chat = chat_on("langchain/agent")
+    graph = fence(chat.build(None), connection=chat.connection)
+
+    def sends(message, **labels):
+        chat.script.steps, before = [A], len(provider.requests)
+        graph.invoke({"messages": [message]}, {"configurable": {"thread_id": CHAT, **labels}})
+        return len(provider.requests) > before
+
+    nightly = HumanMessage("Go.")
+    assert [sends(nightly) for _ in range(3)] == [True] * 3
+    assert [sends(HumanMessage(text, id="1")) for text in ("Go.", "Go.", "Go on.")] == [True, False, True]
+    assert [sends("Go.", backstay_message=7) for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize("others", [0, 2])
+def test_the_middleware_runs_outside_langsmiths_wrapper_and_others_inside(chat_on, ship, others):
+    def passing(number):
+        return wrap_model_call(name=f"m{number}")(lambda request, handler: handler(request))
+
+    ship()
+    chat, files = chat_on("langchain/agent", middleware=[*map(passing, range(others))]), []
+
+    chat.say(lambda: files.extend(Path(frame.filename).name for frame in traceback.extract_stack()))
+
+    assert ("models.py" in files, files.count("run_helpers.py")) == (True, others)
 
 
 def test_parallel_approvals_are_answered_one_by_one(chat_on, provider, ship):

@@ -13,6 +13,8 @@ from tests.support.project import CASES, cases, schema, wait_until
 FRAMEWORKS = ["langchain/agent", "langchain/graph", "pydantic_ai", "openai_agents"]
 WITH_SET = schema(CASES | {"eval_set": {"type": "string", "default": "v2"}})
 A, B = cases("c-1"), cases("c-2")
+on_postgres = pytest.mark.parametrize("store_kind", ["postgres"])
+"""The other tests keep Backstay's store on SQLite."""
 
 
 def on(*modes):
@@ -45,7 +47,7 @@ def crash(project, chat, args, **options):
 
 
 @on("async")
-@pytest.mark.parametrize("store_kind", ["postgres"])
+@on_postgres
 def test_c1_a_crash_after_the_provider_applied_it_makes_one_job(chat, project, provider, ship, request):
     ship(reconcile="cluster:find")
     if chat.name == "langchain/graph":
@@ -163,6 +165,7 @@ def test_an_approved_call_is_sent_once_and_the_next_needs_its_own_approval(chat,
 
 
 @on("async")
+@on_postgres
 def test_two_equal_calls_of_one_step_are_both_sent_when_approved_one_by_one(chat, project, provider, ship):
     ship(approval=True)
     chat.say([A, A])
@@ -214,6 +217,7 @@ def test_a_repeat_is_sent_in_the_same_turn_in_parallel_and_after_the_history_was
 
 
 @on("async")
+@on_postgres
 def test_a_turn_that_ended_with_an_unknown_forgets_neither_it_nor_what_was_seen(chat, project, provider, ship):
     ship()
     provider.script.extend(["ok", "lose"])
@@ -228,6 +232,7 @@ def test_a_turn_that_ended_with_an_unknown_forgets_neither_it_nor_what_was_seen(
 
 
 @on("async")
+@on_postgres
 def test_after_an_exception_a_success_counts_as_seen_only_if_it_is_in_the_history(
     chat, project, provider, ship, tmp_path
 ):
@@ -244,6 +249,34 @@ def test_after_an_exception_a_success_counts_as_seen_only_if_it_is_in_the_histor
     chat.say(A, A)
 
     assert sent(provider) == [A, A]
+
+
+@on("async")
+@on_postgres
+def test_a_message_that_is_redelivered_replays_its_turn_and_no_other(chat, project, provider, ship):
+    ship()
+    first = chat.say(A, A, message="m-1")
+    chat.say(A, message="m-2")
+
+    assert chat.say(A, A, message="m-1") == first
+    assert sent(provider) == [A] * 3
+    chat.say(A, message="m-3")
+    assert (sent(provider), project.run_status(CHAT)) == ([A] * 4, "FINISHED")
+
+
+@on("sync")
+def test_a_redelivery_stays_one_through_a_failure_a_promotion_and_a_new_call(chat, provider, ship):
+    ship()
+    chat.say(A, message="m-1")
+    with pytest.raises(ConnectionError):
+        chat.say(A, fail, message="m-1")
+
+    told = chat.say(lambda: ship("Second."), B, B, B, message="m-1")
+
+    assert outcomes(told[-3:]) == ["STALE", "BLOCKED", "result"]
+    assert "Already done" in told[-2]
+    assert outcomes(chat.say(A, B, message="m-1")) == ["result", "result"]
+    assert sent(provider) == [A, B]
 
 
 @on("sync")

@@ -1,21 +1,22 @@
 """One invocation of an agent. Its chat is a run, and each message that is seen through to the end is a turn."""
 
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
 
 from backstay.control.approvals import approve, reject
 from backstay.core.calls import PENDING, Outcome, Result
+from backstay.core.canonical import digest_bytes
 from backstay.core.errors import Failed, NotSent, Refused, StoreUnavailable
 from backstay.core.intents import IntentRow
 from backstay.core.marks import KeptMark, Mark
 from backstay.core.release import Release
+from backstay.core.runs import Again
 from backstay.engine import chats
 from backstay.engine.current import SENDING
 from backstay.engine.ids import new_id
@@ -23,18 +24,22 @@ from backstay.engine.io import P, T
 from backstay.engine.operations import Operation
 from backstay.integrations.chats.serving import LiveTool, difference, log
 from backstay.integrations.chats.telling import tell, unseen_successes
+from backstay.integrations.chats.waiting import OUTLASTING
+from backstay.manifest.functions import is_async
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.holder import Holder
-from backstay.runtime.invoking import Invoker
+from backstay.runtime.invoking import ASYNC, Invoker
 from backstay.runtime.run import counts_as_failure
-from backstay.runtime.worker import Worker
 
 KEY = "backstay"
 """Where a mark is kept, in a framework's metadata."""
 TENANT = "backstay_tenant"
+MESSAGE = "backstay_message"
 
-_under_approval: WeakKeyDictionary[Worker, dict[str, tuple[int, list[str]]]] = WeakKeyDictionary()
+LastStep = tuple[Mark, Iterable[tuple[str, Any]]]
+"""A history's last mark, and the tool and arguments of each call of that step that it shows to have succeeded."""
+
 _connecting = threading.Lock()
 _shared_connection = cache(connect)
 
@@ -70,8 +75,8 @@ def pause_notice(result: Result, call: ToolCall) -> dict[str, Any]:
 class Chat:
     holder: Holder
 
-    def __init__(self, connection: Agent | None, chat_id: object, tenant: str | None, *, resumed: bool) -> None:
-        """`resumed` is for an invocation that brings no new message."""
+    def __init__(self, connection: Agent | None, chat_id: object, labels: Mapping[str, Any], *, resumed: bool) -> None:
+        """`labels` may give the `TENANT` and the `MESSAGE`'s id. A `resumed` invocation brings no new message."""
         self.id = new_id() if chat_id is None else str(chat_id)
         if (sending := SENDING.get()) and (effect := sending.effect()).run == self.id:
             # An agent inside a tool must not displace the one that called it.
@@ -80,36 +85,54 @@ class Chat:
         self.paused = False
         self.is_open = False
         self._connection = connection
-        self._tenant = tenant
+        self._tenant = labels.get(TENANT)
+        self._message = None if resumed else labels.get(MESSAGE)
+        self._replayed_turns: list[int] = []
+        """The finished turns that took this message before."""
         self._lock = threading.Lock()
-        self._oriented = False
-        self._stepped = False
-        self._stale = False
-        self._in_flight: list[None] = []
+        self._knows_its_turn = False
+        self._has_stepped = False
+        self._has_stale_plan = False
+        self._calls_in_flight = 0
         self._preferred: set[str] = set()
-        self._told: list[str] = []
+        self._newly_shown: list[str] = []
+        """Ids of the unseen successes that the model's next request tells it of."""
         self._rejected: set[tuple[str, str]] = set()
-        self._checked: set[tuple[str, object]] = set()
+        """Tool and digest of each rejection that the ledger would not take."""
+        self._checked_models: set[str] = set()
+        self._checked_tools: set[tuple[str, int]] = set()
         self._successes: dict[tuple[int, str, str], tuple[Any, Result]] = {}
+        """The arguments and result of each write, by step, call id and tool."""
 
     @property
     def release(self) -> Release:
         return self.holder.release
 
     async def open(self, io: Invoker) -> None:
-        self._worker = (self._connection or await io.blocking(_connect)).worker
+        """Call `close` even if this raises."""
+        self.worker = (self._connection or await io.blocking(_connect)).worker
         # Resuming what has already finished replays it.
-        again: Any = "replay" if self.resumed else "continue"
+        again: Again = "replay" if self.resumed else "continue"
         try:
-            self.holder = await Holder.enter(io, self._worker, self.id, self._tenant, again)
+            await self._enter(io, self.id, again)
         except Refused:
             run_id = await self.ask(io, chats.run_of_chat, self.id)
             if run_id == self.id:
                 raise
-            self.holder = await Holder.enter(io, self._worker, run_id, self._tenant, again)
-        if self.resumed:
-            self.holder.keep_to(self.holder.turn)
+            await self._enter(io, run_id, again)
         self.is_open = True
+        if self._message not in (None, ""):
+            digest = digest_bytes(str(self._message).encode(errors="surrogatepass"))
+            delivery = chats.Delivery(self.holder.run_id, self.holder.turn, digest)
+            self._replayed_turns = await self.worker.perform_twice(io, chats.note_delivery, delivery)
+            if self._replayed_turns:
+                await self._enter(io, self.holder.run_id, "replay")
+
+    async def _enter(self, io: Invoker, run_id: str, again: Again) -> None:
+        holder = await Holder.enter(io, self.worker, run_id, self._tenant, again)
+        if again == "replay":
+            holder.keep_to(holder.turn, self._replayed_turns)
+        self.holder = holder
 
     async def close(self, io: Invoker, error: BaseException | None) -> None:
         """A pause leaves the turn unfinished, as an exception does."""
@@ -118,92 +141,115 @@ class Chat:
             await self.holder.leave(io, raised=self.paused or error is not None, failed=counts_as_failure(error))
 
     def ask(self, io: Invoker, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
-        return io.blocking(self._worker.backend.call, operation, *args, **kwargs)
+        return io.blocking(self.worker.backend.call, operation, *args, **kwargs)
 
     async def refresh(self, io: Invoker) -> None:
         """Moves to the active release if a plan went stale. Entering would make a call in flight unknown."""
-        if self._stale and not self._in_flight:
-            self._stale = False
-            holder = await Holder.enter(io, self._worker, self.holder.run_id, self._tenant, "continue")
-            holder.take_up(self.holder.mark())
-            self.holder, self._checked = holder, set()
+        if self._has_stale_plan and not self._calls_in_flight:
+            self._has_stale_plan = False
+            before = self.holder
+            await self._enter(io, before.run_id, "replay" if self._replayed_turns else "continue")
+            self.holder.take_up(before.mark())
+            self._checked_models.clear()
+            self._checked_tools.clear()
 
-    async def step(self, io: Invoker, shown: Callable[[], tuple[Mark, Iterable[tuple[str, Any]]] | None]) -> Mark:
-        """Before a model is asked. `shown` finds the history's last mark, and that step's calls that succeeded."""
+    @property
+    def needs_history(self) -> bool:
+        """Whether the history has yet to say which earlier effects the model has seen.
+
+        For a redelivery it is not asked: what it shows of the first delivery is what must not be repeated.
+        """
+        return bool(self.holder.earlier) and not (self._has_stepped or self._replayed_turns)
+
+    async def step(self, io: Invoker, last_step: Callable[[], LastStep | None]) -> Mark:
+        """Before a model is asked. It returns the mark for the model's answer."""
         with self._lock:
-            if not self._stepped and self.holder.earlier and (last := shown()):
+            if self.needs_history and (last := last_step()):
                 self.holder.take_up(*last)
-            self._oriented = self._stepped = True
-        if self._told:
-            told, self._told = self._told, []
-            await self.holder.acknowledge(io, told)
+            self._knows_its_turn = self._has_stepped = True
+        if self._newly_shown:
+            shown, self._newly_shown = self._newly_shown, []
+            await self.holder.acknowledge(io, shown)
         await self.refresh(io)
         return self.holder.mark()
 
-    def orient(self, mark: Mark | None) -> None:
+    def _join_turn_of(self, mark: Mark | None) -> None:
         """Before a call that an earlier invocation planned: it belongs to the turn in which it was planned."""
         with self._lock:
-            if mark and not self._oriented and mark.run == self.holder.run_id:
+            if mark and not self._knows_its_turn and mark.run == self.holder.run_id:
                 if self.resumed and mark.turn < self.holder.turn:
                     self.holder.keep_to(mark.turn)
                 self.holder.take_up(mark)
-            self._oriented = True
+            self._knows_its_turn = True
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self._successes or self.holder.earlier)
 
     async def keep(self, io: Invoker, kept: KeptMark) -> None:
         """Losing a mark costs only a question to the model, so it is no reason to fail."""
-        if self._successes or self.holder.earlier:
-            with suppress(StoreUnavailable):
-                await self.ask(io, chats.keep_mark, kept)
-
-    async def tools_under_approval(self, io: Invoker) -> list[str]:
-        stamp = self.holder.stamp
-        known = _under_approval.setdefault(self._worker, {})
-        if known.get(stamp.release, (None,))[0] != stamp.epoch:
-            known[stamp.release] = (stamp.epoch, await self.ask(io, chats.tools_under_approval, stamp.release))
-        return known[stamp.release][1]
+        with suppress(StoreUnavailable):
+            await self.worker.backend.perform(io, chats.keep_mark, kept)
 
     async def answered_by(self, io: Invoker, model: str) -> None:
-        if ("", model) not in self._checked:
-            self._checked.add(("", model))
+        if model not in self._checked_models:
+            self._checked_models.add(model)
             await self.holder.report_model(io, model)
 
+    async def needs_approval(self, io: Invoker, call: ToolCall) -> bool:
+        self._join_turn_of(call.mark)
+        return await self.holder.needs_approval(io, call.name, call.args, call.mark)
+
+    def acall(self, call: ToolCall, run: Callable[[], Awaitable[Any]], *, in_thread: bool = True) -> Awaitable[Result]:
+        """`call`, on an event loop. `in_thread` is whether the framework would run a plain `def` in a thread."""
+        function = call.live and call.live.function
+        blocks = in_thread and function is not None and self.is_write(call.name) and not is_async(function)
+        return self.call(OUTLASTING if blocks else ASYNC, call, Sender(lambda **_: run(), is_async=True))
+
     async def call(self, io: Invoker, call: ToolCall, sender: Sender) -> Result:
-        self.orient(call.mark)
-        if self._rejected and (call.name, self.holder.identify(call.name, call.args).digest) in self._rejected:
+        self._join_turn_of(call.mark)
+        if self._rejected and (call.name, self._digest(call)) in self._rejected:
             return Result(Outcome.BLOCKED, None, reason="an approver rejected it")
         # A framework that retries a step makes its calls again, even those that succeeded.
         identity = (call.mark.step if call.mark else 0, call.id, call.name)
         if (done := self._successes.get(identity)) and done[0] == call.args:
             return replace(done[1], replayed=True)
-        self._in_flight.append(None)
+        with self._lock:
+            self._calls_in_flight += 1
         try:
-            await self._check(io, call)
-            if self.resumed and not self._stepped and self.holder.earlier:
+            if call.live and (checked := (call.name, id(call.live.function))) not in self._checked_tools:
+                await self._report_drift(io, call.name, call.live)
+                self._checked_tools.add(checked)
+            if self.resumed and self.needs_history:
                 await self._find_waiting_twin(io, call)
             result = await self.holder.send(io, call.name, call.args, planned=call.mark, sender=sender)
         finally:
-            self._in_flight.pop()
+            with self._lock:
+                self._calls_in_flight -= 1
         if result.outcome == Outcome.STALE:
-            self._stale = True
+            self._has_stale_plan = True
         elif result.outcome == Outcome.SUCCEEDED and self.is_write(call.name):
             self._successes[identity] = (call.args, result)
         return result
 
+    def _digest(self, call: ToolCall) -> str:
+        return self.holder.identify(call.name, call.args).digest
+
     async def _find_waiting_twin(self, io: Invoker, call: ToolCall) -> None:
+        """Of two equal calls of a step, a resume may make only the one that still waits for approval."""
         intent = await self.awaited(io, call)
         with self._lock:
             if intent and intent.outcome in PENDING and intent.id not in self._preferred:
                 self._preferred.add(intent.id)
                 self.holder.prefer(intent)
 
-    async def _check(self, io: Invoker, call: ToolCall) -> None:
-        release, live = self.release, call.live
-        if live and call.name in release.spec.tools and (call.name, id(live.function)) not in self._checked:
-            released = self._worker.attester.loader.tool(release.spec, call.name).function
-            if found := difference(release.spec.tools[call.name], released, live):
-                detail = f"the agent's tool {call.name} {found}, unlike that of {release.id}"
-                await self.holder.report_drift(io, f"tools.{call.name}", detail)
-            self._checked.add((call.name, id(live.function)))
+    async def _report_drift(self, io: Invoker, name: str, live: LiveTool) -> None:
+        spec = self.release.spec
+        if name in spec.tools:
+            released = self.worker.attester.loader.tool(spec, name).function
+            if found := difference(spec.tools[name], released, live):
+                detail = f"the agent's tool {name} {found}, unlike that of {self.release.id}"
+                await self.holder.report_drift(io, f"tools.{name}", detail)
 
     def is_write(self, name: str) -> bool:
         tool = self.release.spec.tools.get(name)
@@ -215,14 +261,13 @@ class Chat:
         return Failed(str(error)) if tool.effect == "read" or tool.on_error == "failed" else error
 
     def tell(self, result: Result) -> str:
-        self._told += [effect.id for effect in unseen_successes(result)]
+        self._newly_shown += [effect.id for effect in unseen_successes(result)]
         return tell(result)
 
     async def awaited(self, io: Invoker, call: ToolCall) -> IntentRow | None:
         """The intent for which exactly this call paused."""
-        self.orient(call.mark)
-        holder = self.holder
-        digest = holder.identify(call.name, call.args).digest
+        self._join_turn_of(call.mark)
+        holder, digest = self.holder, self._digest(call)
         return await self.ask(io, chats.asked_approval, holder.run_id, holder.turn, call.name, digest, call.mark)
 
     async def decide(self, io: Invoker, intent_id: str, call: ToolCall, *, approved: bool, reason: str = "") -> None:
@@ -232,7 +277,7 @@ class Chat:
         except Refused as refusal:
             log.warning("the answer to %s was not recorded: %s", intent_id, refusal.message)
             if not approved:
-                self._rejected.add((call.name, self.holder.identify(call.name, call.args).digest))
+                self._rejected.add((call.name, self._digest(call)))
 
     async def decide_call(self, io: Invoker, call: ToolCall, *, approved: bool, reason: str = "") -> None:
         if (intent := await self.awaited(io, call)) and intent.approval != ("approved" if approved else "rejected"):

@@ -32,14 +32,15 @@ class Switch(NamedTuple):
 
 @lru_cache(maxsize=256)
 def switch_to(wanted: str | None, provider: str, name: str) -> Switch | None:
-    """What to call in place of the agent's own model, if that is not the release's."""
+    """What to call in place of the agent's own model, `name` of `provider`, if that is not the release's."""
     if wanted is None:
         return None
     if wanted.startswith((f"{provider}/", f"{provider}:")):
         other = wanted[len(provider) + 1 :]
         return None if other == name else Switch(other, None)
-    parsed, own = parse_id(wanted), parse_id(f"{provider}/x").provider
-    other = wanted.strip()[-len(parsed.name) :]
+    parsed, own = parse_id(wanted), parse_id(f"{provider}/any").provider
+    # Cut from the id, since parsing it changes the spelling that a provider expects.
+    prefix, other = wanted.strip()[: -len(parsed.name)], wanted.strip()[-len(parsed.name) :]
     if name in (wanted, other):
         return None
     if parsed.provider in (None, own):
@@ -47,7 +48,7 @@ def switch_to(wanted: str | None, provider: str, name: str) -> Switch | None:
     # A stand-in, as in a test, is never swapped for a paid model. If it is another model, that is drift.
     if own is None or same_model(Model(wanted), name):
         return None
-    return Switch(other, wanted.strip()[: -len(other)].rstrip("/:") or parsed.provider)
+    return Switch(other, prefix.rstrip("/:") or parsed.provider)
 
 
 def cannot_build(release: Release, error: Exception) -> Refused:
@@ -65,12 +66,21 @@ def refuse_unfenced(names: Iterable[str], accepted: Collection[str]) -> None:
         )
 
 
-def offered(release: Release, name: str) -> Tool | None:
-    """A tool that the release lacks is hidden from the model."""
+class Offer(NamedTuple):
+    """What the manifest says of a tool, for the model. Where it is None, the framework's own stands."""
+
+    schema: Schema | None
+    description: str | None
+
+
+def offer(release: Release, name: str, function: Callable[..., Any] | None) -> Offer | None:
+    """None for a tool that the release lacks, which is hidden from the model."""
     tool = release.spec.tools.get(name)
     if tool is None:
         _warn_once(f"{release.id} has no tool {name}, so the model isn't offered it; add it to backstay.yaml")
-    return tool
+        return None
+    is_reworded = tool.description not in ("", _docstring(function and function.__doc__))
+    return Offer(_written_schema(tool), tool.description if is_reworded else None)
 
 
 @lru_cache(maxsize=1024)
@@ -78,13 +88,9 @@ def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def written_schema(tool: Tool) -> Schema | None:
+def _written_schema(tool: Tool) -> Schema | None:
     """A schema that the manifest gives a function. One from its signature is what the framework has already."""
     return tool.schema if tool.python and (tool.schema_path or tool.schema_inline) else None
-
-
-def written_description(tool: Tool, function: Callable[..., Any] | None) -> str | None:
-    return tool.description if tool.description not in ("", _docstring(function and function.__doc__)) else None
 
 
 @lru_cache(maxsize=4096)
@@ -94,22 +100,23 @@ def _docstring(text: str | None) -> str:
 
 def with_defaults(tool: Tool | None, args: dict[str, Any]) -> dict[str, Any]:
     """The framework knows a function's own defaults, but not the manifest's."""
-    schema = tool and written_schema(tool)
+    schema = tool and _written_schema(tool)
     defaults = defaults_of(schema) if schema else {}
     return {name: value for name, value in defaults.items() if value is not None} | args
 
 
 def difference(tool: Tool, released: Callable[..., Any], live: LiveTool) -> str | None:
+    """How the agent's tool differs from the release's, in words that follow its name."""
     if tool.python and live.function:
         return None if code_of(live.function) == code_of(released) else f"runs a function other than {tool.python}"
     if tool.python:
-        same = parameter_names(live.schema()) == parameter_names(tool.schema)
+        same = _parameter_names(live.schema()) == _parameter_names(tool.schema)
     else:
         same = _shape(live.schema()) == _shape(tool.schema)
     return None if same else "takes other arguments"
 
 
-def parameter_names(schema: Schema) -> set[str]:
+def _parameter_names(schema: Schema) -> set[str]:
     return set(schema.get("properties", ()))
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from backstay.runtime.invoking import ASYNC, AsyncInvoker, Ending, Invoker
+from backstay.runtime.invoking import AsyncInvoker, Ending
 
 _running: set["asyncio.Task[Any]"] = set()
 """A loop keeps only weak references to its tasks."""
@@ -38,8 +38,4 @@ def _pass_on(late: "Future[Any]", task: "asyncio.Task[Any]") -> None:
         late.set_result(task.result())
 
 
-_OUTLASTING = _Outlasting()
-
-
-def invoker(*, in_thread: bool) -> Invoker:
-    return _OUTLASTING if in_thread else ASYNC
+OUTLASTING = _Outlasting()

@@ -1,12 +1,14 @@
 """A graph whose every invocation holds a run."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar, cast
 
+from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableConfig
+from langchain_core.utils.utils import LC_AUTO_PREFIX
 from langgraph._internal._config import ensure_config, merge_configs
 from langgraph.callbacks import GraphCallbackHandler
 from langgraph.prebuilt import ToolNode
@@ -16,8 +18,9 @@ from langgraph.types import Command, StateSnapshot
 from backstay.core.errors import InvalidInput
 from backstay.engine.current import SENDING
 from backstay.engine.io import run_blocking
-from backstay.integrations.chats.chat import KEY, TENANT, Chat, ToolCall
-from backstay.integrations.langchain.tools import CHAT, Thread, fence_node
+from backstay.integrations.chats.chat import KEY, MESSAGE, TENANT, Chat, ToolCall
+from backstay.integrations.langchain.tools import CHAT, Thread, fence_node, messages_in
+from backstay.integrations.langchain.untraced import untrace
 from backstay.runtime.agent import Agent
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 
@@ -36,6 +39,7 @@ def fence(graph: Graph, *, connection: Agent | None = None) -> Graph:
         )
     for node in nodes:
         fence_node(node)
+    untrace(graph)
     fenced: Graph = object.__new__(_holding(type(graph)))
     vars(fenced).update(vars(graph.with_config(configurable={_CONNECTION: connection})))
     return fenced
@@ -87,7 +91,7 @@ class _Holding:
         error = None
         try:
             run_blocking(chat.open(BLOCKING))
-            if self._is_answer(input):
+            if _is_answer(input):
                 input = run_blocking(_pass_answers_on(BLOCKING, chat, input, graph.get_state(config)))
             with closing(graph.stream(input, _carrying(config, chat), **options)) as chunks:
                 yield from chunks
@@ -103,7 +107,7 @@ class _Holding:
         try:
             if chat:
                 await chat.open(ASYNC)
-                if self._is_answer(input):
+                if _is_answer(input):
                     input = await _pass_answers_on(ASYNC, chat, input, await graph.aget_state(config))
                 config = _carrying(config, chat)
             async with aclosing(graph.astream(input, config, **options)) as chunks:
@@ -125,12 +129,31 @@ class _Holding:
                 return None
             if "__pregel_task_id" in settings:
                 raise InvalidInput("a fenced graph runs inside one that is not", hint="Fence the outermost graph.")
-        tenant = settings.get(TENANT) or merged["metadata"].get(TENANT)
+        labels = {key: settings.get(key) or merged["metadata"].get(key) for key in (TENANT, MESSAGE)}
+        labels[MESSAGE] = labels[MESSAGE] or _message_id(input)
         resumed = input is None or isinstance(input, Command)
-        return Thread(settings.get(_CONNECTION), settings.get("thread_id"), tenant, resumed=resumed)
+        return Thread(settings.get(_CONNECTION), settings.get("thread_id"), labels, resumed=resumed)
 
-    def _is_answer(self, input: Any) -> bool:
-        return isinstance(input, Command) and input.resume is not None
+
+def _is_answer(input: Any) -> bool:
+    return isinstance(input, Command) and input.resume is not None
+
+
+def _message_id(input: Any) -> tuple[str, Any] | None:
+    """The id that the caller gave the user's message, with its content, since an edited message keeps its id.
+
+    One that LangChain made up proves nothing: a scheduled job may send the same object every night.
+    """
+    match messages_in(input, "messages"):
+        case [*_, HumanMessage(id=str(given)) as message] if not given.startswith(LC_AUTO_PREFIX):
+            return given, message.content
+        case [*_, {"id": str(given), "content": content} as fields] if _is_from_the_user(fields):
+            return given, content
+    return None
+
+
+def _is_from_the_user(message: Mapping[str, Any]) -> bool:
+    return message.get("role", message.get("type")) in ("user", "human")
 
 
 @cache

@@ -7,8 +7,8 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage, convert_to_messages
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as as_tool
 from langgraph.config import get_config
@@ -18,7 +18,7 @@ from backstay.core.marks import Mark
 from backstay.core.release import Release
 from backstay.engine.io import run_blocking
 from backstay.integrations.chats import serving
-from backstay.integrations.chats.chat import read_mark, written
+from backstay.integrations.chats.chat import LastStep, read_mark, written
 from backstay.integrations.langchain.tools import Thread, thread_of
 from backstay.manifest.frameworks import behind
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
@@ -44,21 +44,22 @@ class Backstay(AgentMiddleware[Any, Any, Any]):
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], ModelResponse[Any]]) -> Any:
         chat = thread_of(get_config())
-        mark, request = run_blocking(self._before(BLOCKING, chat, request))
+        mark, request = run_blocking(self.prepare(BLOCKING, chat, request))
         response = handler(request)
-        run_blocking(_after(BLOCKING, chat, mark, request.model, response.result))
+        run_blocking(_mark_answers(BLOCKING, chat, mark, request.model, response.result))
         return response
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[ModelResponse[Any]]]
     ) -> Any:
         chat = thread_of(get_config())
-        mark, request = await self._before(ASYNC, chat, request)
+        mark, request = await self.prepare(ASYNC, chat, request)
         response = await handler(request)
-        await _after(ASYNC, chat, mark, request.model, response.result)
+        await _mark_answers(ASYNC, chat, mark, request.model, response.result)
         return response
 
-    async def _before(self, io: Invoker, chat: Thread, request: ModelRequest[Any]) -> tuple[Mark, ModelRequest[Any]]:
+    async def prepare(self, io: Invoker, chat: Thread, request: ModelRequest[Any]) -> tuple[Mark, ModelRequest[Any]]:
+        """The mark for the answer, and the request as the release has it."""
         serving.refuse_unfenced(filter(None, map(hosted_name, request.tools)), self._unfenced)
         mark = await chat.step(io, partial(_last_step, request.messages))
         release = chat.release
@@ -86,51 +87,60 @@ class Backstay(AgentMiddleware[Any, Any, Any]):
                     fields |= {name: switch.name for name in _NAME_FIELDS if name in type(own).model_fields}
             except Exception as error:
                 raise serving.cannot_build(release, error) from error
-        others = {name: fields.pop(name) for name in list(fields) if name not in type(model).model_fields}
-        self._served = (own, release, result := (model.model_copy(update=fields) if fields else model, others))
-        return result
+        settings = {name: fields.pop(name) for name in list(fields) if name not in type(model).model_fields}
+        model = model.model_copy(update=fields) if fields else model
+        self._served = (own, release, (model, settings))
+        return model, settings
 
 
-class Served(RunnableLambda[Any, AIMessage]):
-    """It keeps what it was made of, for `backstay init` to find."""
+class Served(Runnable[Any, AIMessage]):
+    """What `serve` returns."""
 
-    model: BaseChatModel
-    tools: Sequence[Any]
+    def __init__(self, model: BaseChatModel, tools: Sequence[Any], middleware: Backstay) -> None:
+        self.model = model
+        self.tools = [tool if isinstance(tool, BaseTool | dict) else as_tool(tool) for tool in tools]
+        self._middleware = middleware
+        self._bound: tuple[Release, Runnable[Any, AIMessage]] | None = None
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AIMessage:
+        chat = thread_of(ensure_config(config))
+        mark, request = run_blocking(self._middleware.prepare(BLOCKING, chat, self._request(input)))
+        answer = self._model_for(chat.release, request).invoke(_with_prompt(request), config, **options)
+        run_blocking(_mark_answers(BLOCKING, chat, mark, request.model, [answer]))
+        return answer
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AIMessage:
+        chat = thread_of(ensure_config(config))
+        mark, request = await self._middleware.prepare(ASYNC, chat, self._request(input))
+        answer = await self._model_for(chat.release, request).ainvoke(_with_prompt(request), config, **options)
+        await _mark_answers(ASYNC, chat, mark, request.model, [answer])
+        return answer
+
+    def _request(self, input: Any) -> ModelRequest[Any]:
+        # The model converts a list's messages itself, and doing it twice would grow with the history.
+        messages: list[Any] = input if isinstance(input, list) else self.model._convert_input(input).to_messages()
+        system = next((each for each in convert_to_messages(messages[:1]) if isinstance(each, SystemMessage)), None)
+        rest = messages[1:] if system else messages
+        return ModelRequest(model=self.model, messages=rest, system_message=system, tools=self.tools)
+
+    def _model_for(self, release: Release, request: ModelRequest[Any]) -> Runnable[Any, AIMessage]:
+        """Bound once for each release, since binding converts every tool's schema."""
+        bound = self._bound
+        if bound is None or bound[0] is not release:
+            bind = partial(request.model.bind_tools, request.tools) if request.tools else request.model.bind
+            self._bound = bound = (release, bind(**request.model_settings))
+        return bound[1]
 
 
 def serve(model: BaseChatModel, tools: Sequence[Any] = (), **options: Any) -> Runnable[Any, AIMessage]:
     """Stands for `model.bind_tools(tools)` in a graph of your own. It takes the options of `Backstay`."""
     if not isinstance(model, BaseChatModel):
         raise InvalidInput("serve takes a chat model and its tools", hint="Write serve(model, tools).")
-    middleware = Backstay(**options)
-    tools = [tool if isinstance(tool, BaseTool | dict) else as_tool(tool) for tool in tools]
+    return Served(model, tools, Backstay(**options))
 
-    def request_for(input: Any) -> ModelRequest[Any]:
-        messages: list[Any] = model._convert_input(input).to_messages()
-        system = messages.pop(0) if messages and isinstance(messages[0], SystemMessage) else None
-        return ModelRequest(model=model, messages=messages, system_message=system, tools=list(tools))
 
-    def bound(request: ModelRequest[Any]) -> tuple[Runnable[Any, AIMessage], list[BaseMessage]]:
-        bind = partial(request.model.bind_tools, request.tools) if request.tools else request.model.bind
-        return bind(**request.model_settings), [*filter(None, [request.system_message]), *request.messages]
-
-    def call(input: Any, config: RunnableConfig) -> Any:
-        def ask(request: ModelRequest[Any]) -> ModelResponse[Any]:
-            runnable, messages = bound(request)
-            return ModelResponse([runnable.invoke(messages, config)])
-
-        return middleware.wrap_model_call(request_for(input), ask).result[0]
-
-    async def acall(input: Any, config: RunnableConfig) -> Any:
-        async def ask(request: ModelRequest[Any]) -> ModelResponse[Any]:
-            runnable, messages = bound(request)
-            return ModelResponse([await runnable.ainvoke(messages, config)])
-
-        return (await middleware.awrap_model_call(request_for(input), ask)).result[0]
-
-    served = Served(call, acall, name="backstay")
-    served.model, served.tools = model, tools
-    return served
+def _with_prompt(request: ModelRequest[Any]) -> Sequence[BaseMessage]:
+    return [request.system_message, *request.messages] if request.system_message else request.messages
 
 
 def model_name(model: BaseChatModel) -> tuple[str, str]:
@@ -149,17 +159,18 @@ def hosted_name(tool: Any) -> str | None:
 def _offer(release: Release, tool: BaseTool | dict[str, Any]) -> BaseTool | dict[str, Any] | None:
     if isinstance(tool, dict):
         return tool
-    released = serving.offered(release, tool.name)
-    if released is None:
+    offer = serving.offer(release, tool.name, behind(tool))
+    if offer is None:
         return None
-    schema, description = serving.written_schema(released), serving.written_description(released, behind(tool))
-    changes = {name: value for name, value in {"args_schema": schema, "description": description}.items() if value}
-    return tool.model_copy(update=changes) if changes else tool
+    if not any(offer):
+        return tool
+    changes = {"args_schema": offer.schema or tool.args_schema, "description": offer.description or tool.description}
+    return tool.model_copy(update=changes)
 
 
-def _last_step(messages: Sequence[BaseMessage]) -> tuple[Mark, list[tuple[str, Any]]] | None:
+def _last_step(messages: Sequence[Any]) -> LastStep | None:
     succeeded = set()
-    for message in reversed(messages):
+    for message in reversed(convert_to_messages(messages)):
         if isinstance(message, ToolMessage) and message.status == "success":
             succeeded.add(message.tool_call_id)
         elif isinstance(message, AIMessage) and (mark := read_mark(message.response_metadata)):
@@ -167,7 +178,9 @@ def _last_step(messages: Sequence[BaseMessage]) -> tuple[Mark, list[tuple[str, A
     return None
 
 
-async def _after(io: Invoker, chat: Thread, mark: Mark, model: BaseChatModel, messages: list[BaseMessage]) -> None:
+async def _mark_answers(
+    io: Invoker, chat: Thread, mark: Mark, model: BaseChatModel, messages: list[BaseMessage]
+) -> None:
     for message in messages:
         if isinstance(message, AIMessage):
             metadata = message.response_metadata = message.response_metadata | written(mark)

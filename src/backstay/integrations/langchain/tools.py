@@ -1,17 +1,16 @@
 """A `ToolNode`'s calls, through the fence."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, message_to_dict, messages_from_dict
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import BaseTool, ToolException
 from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
-from langgraph.prebuilt.tool_node import ToolCallRequest, msg_content_output
-from langgraph.types import Command, interrupt
+from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import interrupt
 from pydantic import ValidationError
 
 from backstay.core.calls import Outcome, Result
@@ -21,13 +20,14 @@ from backstay.core.release import Schema
 from backstay.engine.io import run_blocking
 from backstay.integrations.chats.chat import Chat, Paused, ToolCall, pause_notice, read_mark
 from backstay.integrations.chats.serving import LiveTool, with_defaults
-from backstay.integrations.chats.waiting import invoker
+from backstay.integrations.langchain.receipts import answer_from, receipt_of
 from backstay.manifest.frameworks import behind
-from backstay.manifest.functions import is_async
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.invoking import BLOCKING, Invoker
+from backstay.runtime.invoking import BLOCKING
 
 CHAT = "__backstay"
+_UNMARKED = Result(Outcome.STALE, None)
+"""For a plan from before Backstay was added, which the model has to make again."""
 
 
 class Thread(Chat):
@@ -47,6 +47,14 @@ def thread_of(config: Any) -> Thread:
     return chat
 
 
+def messages_in(state: Any, key: str) -> Sequence[Any]:
+    """Of a graph's state or input, which is a list of messages or has them as an item or an attribute."""
+    if isinstance(state, list):
+        return state
+    messages = state.get(key, []) if isinstance(state, dict) else getattr(state, key, [])
+    return messages if isinstance(messages, list | tuple) else [messages]
+
+
 def schema_of(tool: BaseTool) -> Schema:
     schema: Schema = convert_to_openai_function(tool).get("parameters", {"type": "object"})
     return schema
@@ -60,17 +68,13 @@ def fence_node(node: ToolNode) -> None:
 
     def wrap(request: ToolCallRequest, handler: Any) -> Any:
         def fenced(request: ToolCallRequest) -> Any:
-            attempt = _Attempt(request, handler, key)
-            return run_blocking(attempt.through_the_fence(BLOCKING, Sender(lambda **_: attempt.run(), False)))
+            return _Attempt(request, handler, key).make()
 
         return outer(request, fenced) if outer else fenced(request)
 
     async def awrap(request: ToolCallRequest, handler: Any) -> Any:
         async def fenced(request: ToolCallRequest) -> Any:
-            attempt = _Attempt(request, handler, key)
-            return await attempt.through_the_fence(
-                invoker(in_thread=attempt.blocks), Sender(lambda **_: attempt.arun(), True)
-            )
+            return await _Attempt(request, handler, key).amake()
 
         return await (async_outer(request, fenced) if async_outer else fenced(request))
 
@@ -115,40 +119,46 @@ class _Watched:
 
 
 class _Attempt:
+    """One call, from the node's request to the message that answers it."""
+
     def __init__(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any], messages_key: str) -> None:
         self._request = request
         self._handler = handler
         self._messages_key = messages_key
         self._chat = thread_of(request.runtime.config)
         self._name, self._id = request.tool_call["name"], request.tool_call["id"]
-        self._function = behind(request.tool)
         self._answer: Any = None
         self._pause: GraphBubbleUp | None = None
-
-    @property
-    def blocks(self) -> bool:
-        runs_async = getattr(self._request.tool, "coroutine", None) or not self._function or is_async(self._function)
-        return not runs_async and self._chat.is_write(self._name)
-
-    async def through_the_fence(self, io: Invoker, sender: Sender) -> Any:
-        tool, chat = self._request.tool, self._chat
+        tool, chat = request.tool, self._chat
+        live = None if tool is None else LiveTool(behind(tool), partial(schema_of, tool))
         mark = chat.marks.get(self._id) or self._saved_mark()
-        live = None if tool is None else LiveTool(self._function, partial(schema_of, tool))
-        call = ToolCall(self._id or "", self._name, self._request.tool_call["args"], mark, live)
-        result = await chat.call(io, call, sender) if mark else Result(Outcome.STALE, None)
+        self._call = ToolCall(self._id or "", self._name, request.tool_call["args"], mark, live)
+
+    def make(self) -> Any:
+        if self._call.mark is None:
+            return self._reply(_UNMARKED)
+        return self._reply(run_blocking(self._chat.call(BLOCKING, self._call, Sender(self._run, is_async=False))))
+
+    async def amake(self) -> Any:
+        if self._call.mark is None:
+            return self._reply(_UNMARKED)
+        has_coroutine = getattr(self._request.tool, "coroutine", None) is not None
+        return self._reply(await self._chat.acall(self._call, self._arun, in_thread=not has_coroutine))
+
+    def _reply(self, result: Result) -> Any:
         if self._pause:
             raise self._pause
         while result.outcome == Outcome.AWAITING_APPROVAL:
             # An answer to this pause never gets here: it goes to the ledger before the graph runs.
-            interrupt(pause_notice(result, call))
+            interrupt(pause_notice(result, self._call))
         if result.outcome != Outcome.SUCCEEDED:
-            return ToolMessage(chat.tell(result), tool_call_id=self._id, name=self._name, status="error")
-        return self._replay(result.receipt) if self._answer is None else self._answer
+            return ToolMessage(self._chat.tell(result), tool_call_id=self._id, name=self._name, status="error")
+        return answer_from(result.receipt, self._name, self._id) if self._answer is None else self._answer
 
     def _saved_mark(self) -> Mark | None:
-        state, key, chat = self._request.state, self._messages_key, self._chat
-        messages = state if isinstance(state, list) else state.get(key) if isinstance(state, dict) else None
-        plans = (each for each in reversed(messages or getattr(state, key, ())) if isinstance(each, AIMessage))
+        """The mark on the message that planned this call, in an earlier invocation."""
+        chat, messages = self._chat, messages_in(self._request.state, self._messages_key)
+        plans = (each for each in reversed(messages) if isinstance(each, AIMessage))
         plan = next((each for each in plans if any(call["id"] == self._id for call in each.tool_calls)), None)
         mark = read_mark(plan and plan.response_metadata)
         if mark is None:
@@ -160,14 +170,14 @@ class _Attempt:
             chat.unmarked = plan
         return mark
 
-    def run(self) -> Any:
+    def _run(self, /, **_: Any) -> Any:
         request, tool = self._cleared()
         try:
             return self._receipt(self._handler(request), tool)
         except Exception as error:
             self._raise(tool.error or error)
 
-    async def arun(self) -> Any:
+    async def _arun(self) -> Any:
         request, tool = self._cleared()
         try:
             return self._receipt(await self._handler(request), tool)
@@ -192,57 +202,4 @@ class _Attempt:
         if tool.error or (isinstance(answer, ToolMessage) and answer.status == "error"):
             raise tool.error or ToolException(answer.text)
         self._answer = answer
-        if not isinstance(answer, ToolMessage):
-            return {"$graph": _as_data(answer)}
-        content = _as_returned(answer.content)
-        return content if answer.artifact is None else {"$content": content, "$artifact": answer.artifact}
-
-    def _replay(self, receipt: Any) -> Any:
-        artifact = None
-        match receipt:
-            case {"$graph": data}:
-                return _from_data(data, self._id)
-            case {"$content": content, "$artifact": artifact}:
-                receipt = content
-        shown: Any = msg_content_output(receipt)
-        return ToolMessage(shown, artifact=artifact, tool_call_id=self._id, name=self._name)
-
-
-def _as_returned(content: Any) -> Any:
-    """LangChain has turned a tool's dict or list into text. A compensator wants it back."""
-    if isinstance(content, str) and content.startswith(("{", "[")):
-        try:
-            value = json.loads(content)
-        except (ValueError, RecursionError):
-            return content
-        if msg_content_output(value) == content:
-            return value
-    return content
-
-
-def _as_data(value: Any) -> Any:
-    match value:
-        case Command():
-            return {"$command": _as_data({"graph": value.graph, "update": value.update, "goto": value.goto})}
-        case BaseMessage():
-            return {"$message": message_to_dict(value)}
-        case dict():
-            return {key: _as_data(inner) for key, inner in value.items()}
-        case list() | tuple():
-            return [_as_data(inner) for inner in value]
-    return value
-
-
-def _from_data(value: Any, call_id: str | None) -> Any:
-    match value:
-        case {"$command": fields}:
-            return Command(**_from_data(fields, call_id))
-        case {"$message": data}:
-            [message] = messages_from_dict([data])
-            answers = isinstance(message, ToolMessage)
-            return message.model_copy(update={"tool_call_id": call_id, "id": None}) if answers else message
-        case dict():
-            return {key: _from_data(inner, call_id) for key, inner in value.items()}
-        case list():
-            return [_from_data(inner, call_id) for inner in value]
-    return value
+        return receipt_of(answer)

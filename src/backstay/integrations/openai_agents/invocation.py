@@ -1,17 +1,15 @@
 """One call of `Runner.run`: its chat, and the release that it is served."""
 
-import copy
+import asyncio
 import json
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
-import agents
 import msgspec
 from agents import FunctionTool, RunConfig, RunContextWrapper, RunState, ToolApprovalItem
-from agents.models import get_default_model
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.run import CallModelData, ModelInputData
 from agents.run_config import _coerce_run_config
@@ -22,22 +20,23 @@ from backstay.core.marks import KeptMark, Mark
 from backstay.engine import chats
 from backstay.engine.current import SENDING
 from backstay.integrations.chats import serving
-from backstay.integrations.chats.chat import TENANT, Chat, ToolCall, read_mark, written
+from backstay.integrations.chats.chat import Chat, LastStep, ToolCall, read_mark, written
 from backstay.integrations.chats.telling import is_refusal
+from backstay.integrations.openai_agents.models import (
+    Options,
+    hosted_name,
+    model_in_place_of,
+    model_name,
+    prompt_name,
+    settings_under,
+)
 from backstay.manifest.frameworks import behind
-from backstay.runtime.agent import Agent
 from backstay.runtime.invoking import ASYNC
+from backstay.runtime.worker import Worker
 
 CURRENT: ContextVar["Invocation | None"] = ContextVar("backstay_invocation", default=None)
 _OUTPUT = "function_call_output"
-
-
-class Options(NamedTuple):
-    connection: Agent | None
-    prompt: str | None
-    unfenced: Collection[str]
-    models: Callable[[str], agents.Model] | None
-    is_lead: bool
+_under_approval: WeakKeyDictionary[Worker, dict[str, tuple[int, list[str]]]] = WeakKeyDictionary()
 
 
 class Invocation:
@@ -58,8 +57,9 @@ class Invocation:
         self._session = given.get("session")
         self._context: RunContextWrapper[Any] | None = None
         self._anchors: list[str] = []
-        self._has_asked = False
-        self.has_news = False
+        """Ids of items that a history holds if the model got as far as `mark`."""
+        self._keeping: asyncio.Task[None] | None = None
+        self.has_new_write = False
         """A write has succeeded since the model was last asked."""
         self.under_approval: Collection[str] = ()
         self._served_as: object = None
@@ -72,8 +72,7 @@ class Invocation:
             self.mark = read_mark(saved.tool_input if saved else None)
             session = self._session.session_id if self._session else None
             chat = self.mark.run if self.mark else session or self._conversation or config.group_id
-            tenant = (config.trace_metadata or {}).get(TENANT)
-            self.chat = Chat(options.connection, chat, tenant, resumed=self._state is not None)
+            self.chat = Chat(options.connection, chat, config.trace_metadata or {}, resumed=self._state is not None)
 
     async def serve(self, agent: Any, context: RunContextWrapper[Any], tools: list[Any]) -> list[Any]:
         options, chat = agent.backstay, self.chat
@@ -85,14 +84,20 @@ class Invocation:
                 await self._pass_answer_on(context, item, tools)
         self._context = context
         await chat.refresh(ASYNC)
-        release = chat.release
-        self.under_approval = await chat.tools_under_approval(ASYNC)
-        if self._served_as != (release.id, id(agent)):
-            self._served_as = (release.id, id(agent))
-            self.config.model = await self._model(agent)
-            settings = self._own.model_settings or agents.ModelSettings()
-            self.config.model_settings = settings.resolve(_settings(release.sampling))
+        self.under_approval = await _tools_under_approval(chat)
+        if self._served_as != (chat.release.id, id(agent)):
+            self._served_as = (chat.release.id, id(agent))
+            await self._serve_model(agent)
         return [served for tool in tools if (served := self._offer(tool))]
+
+    async def _serve_model(self, agent: Any) -> None:
+        release, own = self.chat.release, self._own.model or agent.model
+        other = model_in_place_of(own, release, agent.backstay)
+        if other is None:
+            # The SDK doesn't say which model answered.
+            await self.chat.answered_by(ASYNC, model_name(own)[1])
+        self.config.model = other or self._own.model
+        self.config.model_settings = settings_under(release, self._own.model_settings)
 
     async def _pass_answer_on(self, context: RunContextWrapper[Any], item: ToolApprovalItem, tools: list[Any]) -> None:
         if nested := self._state and self._state._find_nested_approval_state(item):
@@ -112,36 +117,13 @@ class Invocation:
     def _offer(self, tool: Any) -> Any:
         if not isinstance(tool, FunctionTool) or tool._is_agent_tool:
             return tool
-        released = serving.offered(self.chat.release, tool.name)
-        if released is None:
+        offer = serving.offer(self.chat.release, tool.name, behind(tool))
+        if offer is None:
             return None
-        schema, description = serving.written_schema(released), serving.written_description(released, behind(tool))
-        changes: dict[str, Any] = {"description": description} if description else {}
-        if schema and schema != tool.params_json_schema:
-            changes |= {"params_json_schema": schema, "strict_json_schema": False}
+        changes: dict[str, Any] = {"description": offer.description} if offer.description else {}
+        if offer.schema and offer.schema != tool.params_json_schema:
+            changes |= {"params_json_schema": offer.schema, "strict_json_schema": False}
         return altered(tool, **changes) if changes else tool
-
-    async def _model(self, agent: Any) -> str | agents.Model | None:
-        release, options = self.chat.release, agent.backstay
-        own = self._own.model or agent.model
-        provider, name = model_name(own)
-        switch = serving.switch_to(release.model.id, provider, name)
-        spares = (serving.switch_to(spare, provider, name) for spare in release.model.fallbacks)
-        if switch is None or (not options.is_lead and None in spares):
-            # The SDK doesn't say which model answered.
-            await self.chat.answered_by(ASYNC, name)
-            return self._own.model
-        if options.models:
-            built: agents.Model = options.models(release.model.id)
-            return built
-        if not isinstance(own, agents.Model):
-            host = switch.provider or provider
-            return switch.name if host == "openai" else f"litellm/{host}/{switch.name}"
-        if switch.provider:
-            raise serving.cannot_build(release, ValueError(f"the agent's own model is one of {provider}"))
-        model: Any = copy.copy(own)
-        model.model = switch.name if model.model == name else f"{provider}/{switch.name}"
-        return model  # type: ignore[no-any-return]
 
     async def _before_model(self, data: CallModelData[Any]) -> ModelInputData:
         agent: Any = data.agent
@@ -164,41 +146,58 @@ class Invocation:
             # Its history is lost with its caller's step, so its calls are of that step.
             self.mark = msgspec.structs.replace(await chat.step(ASYNC, lambda: None), step=parent.mark.step)
             return
-        last = None if self._has_asked or not chat.holder.earlier else await self._last_step(history)
-        self._has_asked = True
+        last = await self._last_step(history) if chat.needs_history else None
         self.mark = await chat.step(ASYNC, lambda: last)
         if self._context and (self._context.tool_input is None or read_mark(self._context.tool_input)):
             # The one place in a saved state that an agent at the top doesn't use.
             self._context.tool_input = written(self.mark)
         self._anchors = [history[-1]["call_id"]] if history and history[-1].get("type") == _OUTPUT else []
-        if self.has_news and self._session:
-            await self._keep_mark()
-        self.has_news = False
+        if self.has_new_write and self._session:
+            self._keep_mark()
+        self.has_new_write = False
 
-    async def _last_step(self, history: list[Any]) -> tuple[Mark, list[tuple[str, Any]]] | None:
+    async def _last_step(self, history: list[Any]) -> LastStep | None:
         if self.mark:
             return self.mark, _answered(history)
         kept = await self.chat.ask(ASYNC, chats.kept_mark, self.chat.holder.run_id)
         ids = {self._conversation, self._previous, *(item.get(key) for item in history for key in ("id", "call_id"))}
         return (kept.mark, []) if kept and ids.intersection(kept.anchors) else None
 
-    async def _keep_mark(self) -> None:
-        """A history here has no metadata, so the store keeps the mark."""
-        if self.mark and self._anchors:
-            await self.chat.keep(ASYNC, KeptMark(self.mark, self._anchors))
+    def _keep_mark(self) -> None:
+        """A history here has no metadata, so the store keeps the mark. Nothing waits for that but `close`."""
+        if self.mark and self._anchors and self.chat.has_effects:
+            self._keeping = asyncio.create_task(self._keep(KeptMark(self.mark, [*self._anchors]), self._keeping))
+
+    async def _keep(self, kept: KeptMark, before: "asyncio.Task[None] | None") -> None:
+        if before:
+            await before
+        await self.chat.keep(ASYNC, kept)
 
     async def close(self, result: Any, error: BaseException | None) -> None:
         chat = self.chat
         if self._parent is None and chat.is_open:
             chat.paused = result is not None and (bool(result.interruptions) or result.final_output is None)
-            await chat.close(ASYNC, error)
             if result is not None and not chat.paused and result.raw_responses:
                 answer = result.raw_responses[-1]
                 ids = [self._conversation, answer.response_id, *(getattr(item, "id", None) for item in answer.output)]
                 self._anchors += [each for each in ids if each and each != FAKE_RESPONSES_ID]
-            await self._keep_mark()
+            # It shares the commit that leaves the run.
+            self._keep_mark()
+            await chat.close(ASYNC, error)
+        if self._keeping:
+            await self._keeping
         if self._owns_provider:
             await self.config.model_provider.aclose()
+
+
+async def _tools_under_approval(chat: Chat) -> list[str]:
+    """Asked once for each epoch, which a change of policy raises."""
+    stamp, known = chat.holder.stamp, _under_approval.setdefault(chat.worker, {})
+    epoch, tools = known.get(stamp.release, (None, []))
+    if epoch != stamp.epoch:
+        tools = await chat.ask(ASYNC, chats.tools_under_approval, stamp.release)
+        known[stamp.release] = (stamp.epoch, tools)
+    return tools
 
 
 def _answered(history: list[Any]) -> list[tuple[str, Any]]:
@@ -214,13 +213,6 @@ def _answered(history: list[Any]) -> list[tuple[str, Any]]:
     return calls
 
 
-def _settings(sampling: dict[str, Any]) -> agents.ModelSettings:
-    known = {name: value for name, value in sampling.items() if name in agents.ModelSettings.__dataclass_fields__}
-    others = {name: value for name, value in sampling.items() if name not in known}
-    settings: dict[str, Any] = {"extra_args": others or None} | known
-    return agents.ModelSettings(**settings)
-
-
 def arguments(text: str | None) -> Any:
     try:
         return json.loads(text or "{}")
@@ -233,24 +225,3 @@ def altered(tool: FunctionTool, **changes: Any) -> FunctionTool:
     other = object.__new__(type(tool))
     vars(other).update(vars(tool), **changes)
     return other
-
-
-def hosted_name(tool: Any) -> str | None:
-    """Tool search only finds functions, which are then fenced."""
-    return None if isinstance(tool, FunctionTool | agents.ToolSearchTool) else str(tool.name)
-
-
-def prompt_name(agent: Any) -> str:
-    return re.sub(r"[^a-z0-9]+", "_", agent.name.lower()).strip("_")
-
-
-def model_name(model: str | agents.Model | None) -> tuple[str, str]:
-    """Its provider and its name."""
-    if isinstance(model, agents.Model):
-        name = str(getattr(model, "model", ""))
-        if isinstance(model, agents.OpenAIResponsesModel | agents.OpenAIChatCompletionsModel):
-            return "openai", name
-        provider, _, rest = name.partition("/")
-        return (provider, rest) if rest else ("", name)
-    provider, _, rest = (name := re.sub("^(litellm|any-llm)/", "", model or get_default_model())).partition("/")
-    return (provider, rest) if rest else ("openai", name)

@@ -10,7 +10,8 @@ from agents._run_state_agent_identity import _iter_agent_graph
 from agents.run import get_default_agent_runner, set_default_agent_runner
 
 from backstay.integrations.chats.serving import PROMPT
-from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, Options
+from backstay.integrations.openai_agents.invocation import CURRENT, Invocation
+from backstay.integrations.openai_agents.models import Options
 from backstay.integrations.openai_agents.tools import fenced_tool
 from backstay.runtime.agent import Agent
 

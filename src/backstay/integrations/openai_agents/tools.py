@@ -20,11 +20,8 @@ from backstay.core.errors import Failed, Refused
 from backstay.core.values import decode, receipt_json
 from backstay.integrations.chats.chat import ToolCall
 from backstay.integrations.chats.serving import LiveTool, with_defaults
-from backstay.integrations.chats.waiting import invoker
 from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, altered, arguments
 from backstay.manifest.frameworks import behind
-from backstay.manifest.functions import is_async
-from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC
 
 
@@ -71,13 +68,12 @@ class _Fence:
     async def needs_approval(self, context: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
         invocation, tool = _invocation(), self._tool
         own = await evaluate_function_tool_approval(tool, context, json.dumps(args), call_id)
-        invocation.chat.orient(invocation.mark)
-        ours = await invocation.chat.holder.needs_approval(ASYNC, tool.name, args, invocation.mark)
+        ours = await invocation.chat.needs_approval(ASYNC, ToolCall(call_id, tool.name, args, invocation.mark))
         return ours or own.outcome != "invoke"
 
     async def invoke(self, context: ToolContext[Any], text: str) -> Any:
         invocation, tool, args = _invocation(), self._tool, arguments(text)
-        chat, function = invocation.chat, behind(tool)
+        chat = invocation.chat
         outputs: list[Any] = []
 
         async def run() -> Any:
@@ -85,13 +81,12 @@ class _Fence:
             outputs.append(await self._raising(context, text if filled == args else json.dumps(filled)))
             return _receipt(outputs[-1])
 
-        live = LiveTool(function, lambda: tool.params_json_schema)
+        live = LiveTool(behind(tool), lambda: tool.params_json_schema)
         call = ToolCall(context.tool_call_id, tool.name, args, invocation.mark, live)
-        blocks = function is not None and not is_async(function) and chat.is_write(tool.name)
-        result = await chat.call(invoker(in_thread=blocks), call, Sender(lambda **_: run(), True))
+        result = await chat.acall(call, run)
         if result.outcome != Outcome.SUCCEEDED:
             return _Refusal(chat.tell(result))
-        invocation.has_news |= chat.is_write(tool.name)
+        invocation.has_new_write |= chat.is_write(tool.name)
         return outputs[-1] if outputs else _replay(result.receipt)
 
     async def _raising(self, context: ToolContext[Any], text: str) -> Any:

@@ -1,0 +1,136 @@
+"""A toolset's calls, through the fence."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai import (
+    ApprovalRequired,
+    CallDeferred,
+    DeferredToolRequests,
+    ModelRetry,
+    RunContext,
+    ToolFailed,
+)
+from pydantic_ai.messages import (
+    ToolReturn,
+)
+from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+from pydantic_core import from_json, to_jsonable_python
+
+from backstay.core.calls import Outcome
+from backstay.core.marks import Mark
+from backstay.integrations.chats import serving
+from backstay.integrations.chats.chat import (
+    Chat,
+    Paused,
+    ToolCall,
+    pause_notice,
+)
+from backstay.runtime.invoking import ASYNC
+
+
+@dataclass
+class Calls:
+    """What a run's hooks have learnt of the calls that are on their way to the fence."""
+
+    chat: Chat = field(init=False, repr=False)
+    mark: Mark | None = None
+    given: dict[str | None, Any] = field(default_factory=dict)
+    """By call id, the arguments as the model gave them."""
+    validated: dict[str | None, Any] = field(default_factory=dict)
+
+    def arguments_of(self, call_id: str | None, passed: dict[str, Any]) -> Any:
+        """As the model gave them, with what a hook has edited since, but not the defaults that validation filled."""
+        given, validated, final = self.given.pop(call_id, None), self.validated.pop(call_id, {}), as_json(passed)
+        if validated == final:
+            return given
+        if not isinstance(given, dict):
+            return final
+        return {key: value for key, value in final.items() if key in given or validated.get(key) != value}
+
+
+@dataclass
+class Fence(WrapperToolset[Any]):
+    calls: Calls
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        calls, chat = self.calls, self.calls.chat
+        live = serving.LiveTool(function_of(tool), lambda: tool.tool_def.parameters_json_schema)
+        call = ToolCall(ctx.tool_call_id or "", name, calls.arguments_of(ctx.tool_call_id, tool_args), calls.mark, live)
+        if call.mark is None and (intent := await chat.awaited(ASYNC, call)):
+            # A history that has been through a browser may have lost its metadata.
+            mark = Mark(chat.holder.run_id, intent.release, intent.epoch, intent.turn, intent.checkpoint)
+            call = call._replace(mark=mark)
+        if ctx.tool_call_approved:
+            await chat.decide_call(ASYNC, call, approved=True)
+        endings: list[Any] = []
+
+        async def run() -> Any:
+            try:
+                endings.append(await self.wrapped.call_tool(name, tool_args, ctx, tool))
+            except CallDeferred as deferral:
+                return {"$deferred": deferral.metadata}
+            except ApprovalRequired as pause:
+                endings.append(pause)
+                raise Paused("the tool asked for approval") from pause
+            except (ModelRetry, ToolFailed) as error:
+                timed_out = isinstance(error.__context__, TimeoutError)
+                raise (error if timed_out else chat.meant_for_the_model(name, error)) from None
+            return _receipt(endings[-1])
+
+        result = await chat.acall(call, run)
+        if endings and isinstance(endings[-1], ApprovalRequired):
+            raise endings[-1]
+        if result.outcome == Outcome.AWAITING_APPROVAL and _can_pause(ctx):
+            raise ApprovalRequired(pause_notice(result, call))
+        if result.outcome != Outcome.SUCCEEDED:
+            raise ToolFailed(chat.tell(result))
+        return endings[-1] if endings else _replay(result.receipt)
+
+
+def _can_pause(ctx: RunContext[Any]) -> bool:
+    """Pausing an agent that doesn't expect it would end its run with an error."""
+    wanted = ctx.agent.output_type if ctx.agent else ()
+    handled = ctx.root_capability is not None and ctx.root_capability._handles_deferred_tool_calls(ctx)
+    return handled or _includes_requests(wanted)
+
+
+def _includes_requests(output: Any) -> bool:
+    inner = output if isinstance(output, list | tuple) else getattr(output, "__args__", ())
+    return output is DeferredToolRequests or any(map(_includes_requests, inner))
+
+
+def function_of(tool: Any) -> Callable[..., Any] | None:
+    while inner := getattr(tool, "source_tool", None):
+        tool = inner
+    return getattr(getattr(getattr(tool, "call_func", None), "__self__", None), "function", None)
+
+
+def arguments(args: Any) -> Any:
+    try:
+        return from_json(args) if args and isinstance(args, str) else as_json(args or {})
+    except ValueError:
+        return args
+
+
+def as_json(value: Any) -> Any:
+    return to_jsonable_python(value, bytes_mode="base64", serialize_unknown=True)
+
+
+def _receipt(value: Any) -> Any:
+    if isinstance(value, ToolReturn):
+        content = value.content if isinstance(value.content, str) else None
+        return as_json({"$return": value.return_value, "content": content, "metadata": value.metadata})
+    return as_json(value)
+
+
+def _replay(receipt: Any) -> Any:
+    match receipt:
+        case {"$deferred": metadata}:
+            raise CallDeferred(metadata)
+        case {"$return": value, "content": content, "metadata": metadata}:
+            return ToolReturn(value, content=content, metadata=metadata)
+    return receipt
