@@ -25,14 +25,26 @@ def test_ship_makes_existing_functions_the_active_release_with_only_the_eval_wai
         "TOOLS = [look_up, refund]\n"
     )
 
-    done = json.loads(
-        backstay("init", "--from", "desk:TOOLS", "--read", "look_up", "--observe", "--ship", "--json").stdout
-    )
+    options = ("--model", "openai/gpt-4.1-2025-04-14", "--read", "look_up", "--observe")
+
+    done = json.loads(backstay("init", "--from", "desk:TOOLS", *options, "--ship", "--json").stdout)
 
     assert done["tools"] == {"look_up": "read", "refund": "write"}
     assert [check["name"] for check in done["promotion"]["checks"] if check["status"] == "waived"] == ["eval"]
     status = json.loads(backstay("status", "--json").stdout)
     assert (status["active"], status["mode"]) == ("r1", "observe")
+
+
+def test_a_draft_whose_model_was_not_found_is_shipped_only_once_it_names_one(backstay, tmp_path):
+    (tmp_path / "desk.py").write_text("def refund(order: int):\n    return order\n")
+    manifest = tmp_path / "backstay.yaml"
+
+    assert "model: {id: PROVIDER/MODEL}" in backstay("init", "--from", "desk", "--ship", status=1).stdout
+    assert "Set model.id" in backstay("init", "--ship", status=1).stderr
+    assert json.loads(backstay("release", "list", "--json").stdout) == []
+
+    manifest.write_text(manifest.read_text().replace("id: unknown", "id: openai/gpt-4.1-2025-04-14"))
+    assert "r1 is active" in backstay("init", "--ship").stdout
 
 
 def test_the_hosts_that_a_tool_asks_for_become_its_destinations(backstay, tmp_path):

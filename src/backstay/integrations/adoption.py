@@ -15,11 +15,12 @@ from backstay.control.status import status
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.policy import DEFAULT_POLICY_ID
 from backstay.core.record import Record
+from backstay.core.release import Bundle
 from backstay.engine.operations import Backend
 from backstay.evidence.probes import PROBES_NAME
 from backstay.evidence.probes.drafting import Drafted, draft_probes
 from backstay.evidence.probes.running import Subject
-from backstay.integrations.drafts import Draft
+from backstay.integrations.drafts import UNKNOWN_MODEL, Draft
 from backstay.manifest.build import build_bundle
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
@@ -70,7 +71,9 @@ def check_is_new(root: Path) -> None:
         )
 
 
-def write_draft(draft: Draft, root: Path, name: str | None, reads: Collection[str], observe: bool) -> Adoption:
+def write_draft(
+    draft: Draft, root: Path, name: str | None, reads: Collection[str], observe: bool, model: str | None = None
+) -> Adoption:
     """Overwrites nothing. A policy or probes that are there already are kept."""
     tools = {tool: dict(entry) for tool, entry in draft.manifest["tools"].items()}
     for tool in reads:
@@ -78,6 +81,10 @@ def write_draft(draft: Draft, root: Path, name: str | None, reads: Collection[st
             raise InvalidInput(f"there is no tool {tool}", hint=suggest(tool, tools) or f"It has: {', '.join(tools)}.")
         tools[tool]["effect"] = "read"
     manifest = draft.manifest | {"agent": name or draft.manifest["agent"], "tools": tools}
+    edits = dict(draft.edits)
+    if model:
+        manifest["model"] = manifest.get("model", {}) | {"id": model}
+        edits.pop(MANIFEST_NAME, None)
     files = {MANIFEST_NAME: _MANIFEST_HEADING + _yaml(manifest)} | draft.files
     if not (root / POLICY_NAME).exists():
         policy = {"mode": "observe" if observe else "enforce", "tools": list(tools)}
@@ -86,18 +93,15 @@ def write_draft(draft: Draft, root: Path, name: str | None, reads: Collection[st
         raise Refused(f"there is a {POLICY_NAME} here already", hint="Add `mode: observe` to it yourself.")
     written = _write_new(root, files)
 
-    notes = list(draft.notes)
-    for rounds_left in reversed(range(_MOST_PROBE_ROUNDS)):
-        bundle = build_bundle(root / MANIFEST_NAME)
-        probes = draft_probes(Subject("r1", bundle, read_policy(root / POLICY_NAME)), root / PROBES_NAME)
-        if probes and PROBES_NAME not in written:
-            written.append(PROBES_NAME)
-        if not rounds_left or not (reached := _undeclared_hosts(probes)):
-            break
-        for tool, host in reached.items():
-            tools[tool]["destinations"] = [*tools[tool].get("destinations", ()), host]
-            notes.append(f"{tool} asked for {host}, so that is among its destinations.")
-        (root / MANIFEST_NAME).write_bytes((_MANIFEST_HEADING + _yaml(manifest)).encode())
+    bundle, probes = _probe_and_declare_hosts(root, manifest)
+    if probes:
+        written.append(PROBES_NAME)
+    notes = [
+        f"{tool} asked for {host}, so that is among its destinations."
+        for tool, entry in tools.items()
+        for host in entry.get("destinations", ())
+        if host not in draft.manifest["tools"][tool].get("destinations", ())
+    ]
     return Adoption(
         agent=bundle.spec.agent,
         written=written,
@@ -105,11 +109,25 @@ def write_draft(draft: Draft, root: Path, name: str | None, reads: Collection[st
         proposed_reads=[tool for tool in draft.proposed_reads if tool not in reads],
         unfenced=draft.unfenced,
         unprobed={probe.name: _with_way_out(probe.problems[0]) for probe in probes if probe.problems},
-        notes=notes,
-        edits=draft.edits,
+        notes=[*draft.notes, *notes],
+        edits=edits,
         change=draft.change,
-        is_ready=not draft.edits.keys() & {MANIFEST_NAME, *bundle.spec.stored_files()},
+        is_ready=not edits.keys() & {MANIFEST_NAME, *bundle.spec.stored_files()},
     )
+
+
+def _probe_and_declare_hosts(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, list[Drafted]]:
+    """A probe stops at the first host that its tool doesn't declare, so each round adds one to `manifest`."""
+    for rounds_left in reversed(range(_MOST_PROBE_ROUNDS)):
+        bundle = build_bundle(root / MANIFEST_NAME)
+        probes = draft_probes(Subject("r1", bundle, read_policy(root / POLICY_NAME)), root / PROBES_NAME)
+        if not rounds_left or not (reached := _undeclared_hosts(probes)):
+            break
+        for tool, host in reached.items():
+            entry = manifest["tools"][tool]
+            entry["destinations"] = [*entry.get("destinations", ()), host]
+        (root / MANIFEST_NAME).write_bytes((_MANIFEST_HEADING + _yaml(manifest)).encode())
+    return bundle, probes
 
 
 def _undeclared_hosts(probes: list[Drafted]) -> dict[str, str]:
@@ -135,9 +153,15 @@ def ship_first_release(backend: Backend, root: Path) -> Promotion:
             f"{found.agent} has an active release already, so the draft was not shipped",
             hint="Run `backstay release create --reason TEXT`, and promote it through the gates.",
         )
+    bundle = build_bundle(root / MANIFEST_NAME)
+    if bundle.spec.model.id == UNKNOWN_MODEL:
+        raise Refused(
+            f"{MANIFEST_NAME} doesn't say which model the agent calls, so the draft was not shipped",
+            hint="Set model.id there, as PROVIDER/MODEL, and run `backstay init --ship` again.",
+        )
     if found.policy == DEFAULT_POLICY_ID and (root / POLICY_NAME).exists():
         backend.call(set_policy, read_policy(root / POLICY_NAME), ADOPTION_REASON)
-    release = backend.call(create_release, build_bundle(root / MANIFEST_NAME), ADOPTION_REASON).id
+    release = backend.call(create_release, bundle, ADOPTION_REASON).id
     probes = root / PROBES_NAME
     plan = prepare_and_promote(backend, release, probes_file=probes, dry_run=True)
     lacking = {check.name for check in plan.checks if check.blocks} & {"eval", "pinned", "probe"}

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
-from backstay.integrations.drafts import Draft, agent_name_for
+from backstay.integrations.drafts import UNKNOWN_MODEL, Draft, agent_name_for
 from backstay.integrations.surveys import Found, FoundTool, survey
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.frameworks import behind, code_of
@@ -29,6 +29,7 @@ _EXTRA_OF = {"pydantic_ai": "pydantic-ai", "agents": "openai-agents"} | dict.fro
     ("langchain", "langchain_core", "langgraph"), "langchain"
 )
 _READ_VERBS = ("get", "list", "search", "find", "read", "fetch", "lookup", "look", "query", "describe", "show")
+_GUARD = 'Importing it must not run the agent: put that under `if __name__ == "__main__":`.'
 
 
 def draft_from_agent(reference: str, root: Path) -> Draft:
@@ -56,9 +57,6 @@ def draft_from_agent(reference: str, root: Path) -> Draft:
     if not isinstance(draft, Draft):
         raise InvalidInput(draft[0], hint=draft[1])
     return draft
-
-
-_GUARD = 'Importing it must not run the agent: put that under `if __name__ == "__main__":`.'
 
 
 def _draft(reference: str, root: Path) -> Draft:
@@ -94,15 +92,13 @@ def _written(found: Found, root: Path, module: Any, variable: str) -> Draft:
     for tool in found.tools:
         tools[tool.name] = entry = _entry(tool, module)
         if "schema" in entry:
-            files[path := f"schemas/{tool.name}.json"] = msgspec.json.format(
-                msgspec.json.encode(entry["schema"])
-            ).decode()
-            entry["schema"] = path
+            path = f"schemas/{tool.name}.json"
+            files[path], entry["schema"] = msgspec.json.format(msgspec.json.encode(entry["schema"])).decode(), path
         if "python" not in entry:
             notes.append(f"{tool.name} is no function at the top of a module, so only its schema is pinned.")
     manifest: dict[str, Any] = {
         "agent": agent_name_for(root),
-        "model": {"id": found.model or "unknown", **({"fallbacks": found.fallbacks} if found.fallbacks else {})},
+        "model": {"id": found.model or UNKNOWN_MODEL, **({"fallbacks": found.fallbacks} if found.fallbacks else {})},
         "sampling": found.sampling,
         "prompts": {name: f"prompts/{name}.md" for name in found.prompts},
         "tools": tools,
@@ -115,10 +111,7 @@ def _written(found: Found, root: Path, module: Any, variable: str) -> Draft:
         notes.append(f"A release holds {source}, so an edit there takes a new release before a worker will start.")
     elif not found.is_fenced:
         edits[source] = lines
-    if found.model is None and found.is_fenced is None:
-        notes.append(f"No model was found: set model.id in {MANIFEST_NAME} to the one that you call.")
-    elif found.model is None:
-        # The agent would be served a model called "unknown".
+    if found.model is None:
         edits[MANIFEST_NAME] = ["model: {id: PROVIDER/MODEL}  # the one that the agent calls, which was not found"]
     return Draft(
         manifest={key: value for key, value in manifest.items() if value},
@@ -144,14 +137,16 @@ def _entry(tool: FoundTool, module: Any) -> dict[str, Any]:
         if tool.schema is None:
             raise InvalidInput(f"{tool.name} is not at the top of a module", hint="Define it there, with def.")
         return spelt_out
-    if tool.schema is not None:
-        try:
-            derived = signature_schema(as_function(tool.function, reference))
-        except Exception:
-            derived = {"properties": {None}}
-        if set(derived.get("properties", ())) != set(tool.schema.get("properties", ())):
-            return {"python": reference} | spelt_out
-    return {"python": reference}
+    if tool.schema is None or _parameters_by_signature(tool, reference) == set(tool.schema.get("properties", ())):
+        return {"python": reference}
+    return {"python": reference} | spelt_out
+
+
+def _parameters_by_signature(tool: FoundTool, reference: str) -> set[str] | None:
+    try:
+        return set(signature_schema(as_function(tool.function, reference)).get("properties", ()))
+    except Exception:
+        return None
 
 
 def _reference(tool: FoundTool, module: Any) -> str | None:
@@ -167,18 +162,22 @@ def _reference(tool: FoundTool, module: Any) -> str | None:
     return None
 
 
-if __name__ == "__main__":
-    _root, _answer = Path.cwd(), Path(sys.argv[2])
-    _wanted = sys.argv[1]
-    del sys.argv[1:]
-    sys.path[:0] = import_roots(_root)
-    _result: object
+def _answer_as_child() -> None:
+    reference, answer = sys.argv[1:]
+    del sys.argv[1:]  # The agent's module may parse them.
+    root = Path.cwd()
+    sys.path[:0] = import_roots(root)
+    result: Draft | tuple[str, str | None]
     try:
-        _result = _draft(_wanted, _root)
-    except BackstayError as _error:
-        _result = (_error.message, _error.hint)
-    except Exception as _error:
-        _result = (f"{_wanted} can't be read: {describe_error(_error)}", None)
-    _answer.write_bytes(msgspec.json.encode(_result))
+        result = _draft(reference, root)
+    except BackstayError as error:
+        result = (error.message, error.hint)
+    except Exception as error:
+        result = (f"{reference} can't be read: {describe_error(error)}", None)
+    Path(answer).write_bytes(msgspec.json.encode(result))
     # A thread that the module started must not keep the command waiting.
     os._exit(0)
+
+
+if __name__ == "__main__":
+    _answer_as_child()

@@ -6,6 +6,9 @@ from typing import Any
 
 from backstay.core.record import Record
 
+UNKNOWN_MODEL = "unknown"
+"""Stands for `model.id` in a draft whose model was not found. Such a draft is not shipped."""
+
 
 class Draft(Record, frozen=True):
     manifest: dict[str, Any]

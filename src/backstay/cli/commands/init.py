@@ -26,6 +26,7 @@ _MOST_FILES_NAMED = 8
 @click.option(
     "--openclaw", type=click.Path(path_type=Path), metavar="CONFIG", help="An OpenClaw config, or its folder."
 )
+@click.option("--model", metavar="PROVIDER/MODEL", help="The model that the agent calls, where it can't be found.")
 @click.option("--read", "reads", metavar="TOOL", multiple=True, help="A tool that changes nothing. Others are writes.")
 @click.option("--observe", is_flag=True, help="Draft a policy that records what it would refuse, and sends anyway.")
 @click.option("--ship", is_flag=True, help="Make the draft the first active release, waiving evidence that it lacks.")
@@ -37,6 +38,7 @@ def command(
     mcp: bool,
     headers: tuple[str, ...],
     openclaw: Path | None,
+    model: str | None,
     reads: tuple[str, ...],
     observe: bool,
     ship: bool,
@@ -48,12 +50,12 @@ def command(
         raise InvalidInput("give one source", hint="--from MODULE:AGENT, --mcp -- COMMAND, or --openclaw CONFIG.")
     root = Path.cwd()
     shell.manifest = root / MANIFEST_NAME
-    if ship and shell.manifest.exists() and not (reference or mcp or openclaw or reads or observe):
+    if ship and shell.manifest.exists() and not (reference or mcp or openclaw or model or reads or observe):
         shell.show(ship_first_release(shell.backend, root), _render_promotion)
         return
     check_is_new(root)
     draft = _draft(root, reference, server, headers, openclaw)
-    adoption = write_draft(draft, root, shell.named_agent, reads, observe)
+    adoption = write_draft(draft, root, shell.named_agent, reads, observe, model)
     if ship and adoption.is_ready:
         adoption = replace(adoption, promotion=ship_first_release(shell.backend, root))
     shell.show(adoption, _render, ok=adoption.is_ready or not ship)
