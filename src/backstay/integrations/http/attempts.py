@@ -1,0 +1,94 @@
+"""What one run of a tool has sent so far, and so which error is true of it."""
+
+import threading
+import time
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import httpx
+
+from backstay.core.calls import Effect
+from backstay.core.errors import Failed, NotSent
+from backstay.core.release import Tool
+from backstay.engine.current import SENDING, current
+
+
+class ProviderError(Exception):
+    def __init__(self, message: str, response: httpx.Response | None = None) -> None:
+        super().__init__(message)
+        self.response = response
+        self.status = None if response is None else response.status_code
+
+
+class Unsent(ProviderError, NotSent):
+    """No write of this effect has left."""
+
+
+class Rejected(ProviderError, Failed):
+    """The provider refused, and nothing of this effect was applied."""
+
+
+class Uncertain(ProviderError):
+    """Some write of this effect may have been applied."""
+
+
+class _Forbidden(Unsent, Failed):
+    """Not sent, and like a refusal not worth a retry."""
+
+
+class Attempt:
+    """What one run of a tool has put on the wire, through any number of clients, threads and tasks."""
+
+    def __init__(self, effect: Effect, tool: Tool, timeout: float) -> None:
+        self.effect = effect
+        self.tool = tool
+        self.timeout = timeout
+        self.lock = threading.Lock()
+        self.writes_sent = 0
+        self.writes_refused = 0
+        self.forbidden: str | None = None
+        """Why a request of it was not let out."""
+        self._unanswered: dict[object, str] = {}
+        self._keys_given = 0
+
+    def key_for(self, signature: object) -> str:
+        """Each write has a key of its own, but one that got no verdict keeps it if the tool sends it again."""
+        with self.lock:
+            if signature not in self._unanswered:
+                self._keys_given += 1
+                suffix = f"-{self._keys_given}" if self._keys_given > 1 else ""
+                self._unanswered[signature] = self.effect.idempotency_key + suffix
+            return self._unanswered[signature]
+
+    def answered(self, signature: object) -> None:
+        with self.lock:
+            self._unanswered.pop(signature, None)
+
+    def error(self, cause: str, response: httpx.Response | None, *, is_refusal: bool) -> ProviderError:
+        if self.writes_sent > self.writes_refused:
+            return Uncertain(cause, response)
+        # A provider may keep a refusal under its key, and only FAILED gives the next attempt a new one.
+        if self.writes_refused or is_refusal:
+            return Rejected(cause, response)
+        return (_Forbidden if self.forbidden else Unsent)(cause, response)
+
+
+_attempts: "WeakKeyDictionary[Callable[[], Effect], Attempt]" = WeakKeyDictionary()
+_attempts_lock = threading.Lock()
+
+
+def current_attempt() -> Attempt:
+    effect, sending = current(), SENDING.get()
+    assert sending is not None
+    with _attempts_lock:
+        if sending.effect not in _attempts:
+            spec = sending.spec
+            _attempts[sending.effect] = Attempt(effect, spec.tools[effect.tool], spec.timeout_of(effect.tool))
+        return _attempts[sending.effect]
+
+
+def key_is_live() -> bool:
+    """Whether the provider still remembers this effect's key. If not, failing to find the key proves nothing."""
+    attempt = current_attempt()
+    lifetime = attempt.tool.key_lifetime
+    return lifetime is None or time.time() < attempt.effect.created_at + lifetime
