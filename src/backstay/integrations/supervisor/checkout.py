@@ -181,10 +181,8 @@ class Checkout:
         return found
 
     def _has_other_files(self, released: Contents) -> bool:
-        others = {file.relative_to(self.root).as_posix() for file in self._own_files()} - {
-            *self._digests,
-            MANIFEST_NAME,
-        }
+        paths = {file.relative_to(self.root).as_posix() for file in self._own_files()}
+        others = paths - {*self._digests, MANIFEST_NAME}
         # By content alone, since a runtime may keep a backup of its config.
         digests = {digest for _, digest in released}
         return any(digest_of(self.root / path) not in digests for path in others)

@@ -22,24 +22,25 @@ class Command:
     def arguments(self, release: str, spec: Spec, checkout: Path = Path()) -> list[str]:
         """A file of the release means the checkout's copy, however it is spelt. Any other stays where it is."""
         files = digests_of(spec)
-        arguments = []
-        for index, word in enumerate(self.words):
+
+        def moved(word: str, is_program: bool) -> str:
+            if is_program and os.sep not in word:
+                return word  # It is looked up on PATH.
             option, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
             path = Path(os.path.normpath(self.typed_in / value))
-            inside = path.relative_to(self.project).as_posix() if path.is_relative_to(self.project) else None
-            if index == 0 and os.sep not in word:
-                pass
-            elif inside in files:
-                value = str(checkout / str(inside))
-            elif inside and index and inside.endswith(_SCRIPTS) and os.path.isfile(path):  # noqa: PTH113
+            inside = path.relative_to(self.project).as_posix() if path.is_relative_to(self.project) else ""
+            if inside in files:
+                return f"{option}{equals}{checkout / inside}"
+            if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
+                return word
+            if inside.endswith(_SCRIPTS) and not is_program:
                 raise InvalidInput(
                     f"{inside} is not part of {release}, so it would not roll back",
                     hint="Add it to `files` in the manifest, and release that.",
                 )
-            elif os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
-                value = str(path)
-            arguments.append(option + equals + value)
-        return arguments
+            return f"{option}{equals}{path}"
+
+        return [moved(word, is_program=index == 0) for index, word in enumerate(self.words)]
 
     def uses_this_python(self) -> bool:
         found = shutil.which(self.words[0])

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from backstay.control.following import Following, follow_release
-from backstay.control.leases import renew_lease
+from backstay.control.leases import Renewal, renew_lease
 from backstay.core.errors import BackstayError
 from backstay.core.release import Bundle, Environment, Release
 from backstay.core.runs import Place
@@ -56,10 +56,15 @@ class Link:
         self._releases: dict[str, Release] = {}
         self._available: dict[str, frozenset[str]] = {}
         self._left: list[DriftWatch] = []
-        self._renewed: tuple[float, Running | None] = (0.0, None)
+        self._renew_at = 0.0
+        self._renewed_for: Running | None = None
         self._attested: Attestation | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="backstay-exec", daemon=True)
+
+    @property
+    def following(self) -> Following:
+        return self.latest[0]
 
     def start(self) -> None:
         """The first look is made here, so that a store which can't be reached is an error."""
@@ -92,7 +97,7 @@ class Link:
     def before_call(self, running: Running) -> None:
         """Any drift is on record when this returns."""
         if running.watch.check():
-            self.backend.call(renew_lease, self.id, self._name, self._lease, running.release, self._attested)
+            self._lease_as(running.release, self._attested)
             running.watch.check(again=True)
 
     def _keep_up(self) -> None:
@@ -115,7 +120,7 @@ class Link:
     def _look(self) -> None:
         running = self.running
         release = running.release if running else None
-        due = time.monotonic() >= self._renewed[0] or running is not self._renewed[1]
+        due = time.monotonic() >= self._renew_at or running is not self._renewed_for
         if due:
             self._renew(running)
         self._end_what_was_left()
@@ -135,18 +140,22 @@ class Link:
         self.latest = following, bundle
 
     def _end_what_was_left(self) -> None:
+        """Takes back the drift of each checkout that is no longer in use. If the store is down, it is tried again."""
         while self._left:
             self._left[0].check()
             self._left.pop(0)
 
     def _renew(self, running: Running | None) -> None:
         release = running.release if running else None
-        renewal = self.backend.call(renew_lease, self.id, self._name, self._lease, release)
+        renewal = self._lease_as(release)
         attestation = self._attestation(running, [self._release(other) for other in renewal.relevant])
         if attestation != self._attested or not renewal.known:
-            self.backend.call(renew_lease, self.id, self._name, self._lease, release, attestation)
+            self._lease_as(release, attestation)
         self._attested = attestation
-        self._renewed = (time.monotonic() + self._lease / 3, running)
+        self._renew_at, self._renewed_for = time.monotonic() + self._lease / 3, running
+
+    def _lease_as(self, release: str | None, attestation: Attestation | None = None) -> Renewal:
+        return self.backend.call(renew_lease, self.id, self._name, self._lease, release, attestation)
 
     def _release(self, release_id: str) -> Release:
         if release_id not in self._releases:

@@ -42,8 +42,8 @@ class Supervisor:
         self._say = say
         self._checkout: Checkout | None = None
         self._child: Child | None = None
-        self._variables: dict[str, str] = {}
-        self._own: dict[str, str] = {}
+        self._link_variables: dict[str, str] = {}
+        self._release_variables: dict[str, str] = {}
         self._stop_signal = 0
         self._passed_on: set[int] = set()
         self._crashes = 0
@@ -54,14 +54,14 @@ class Supervisor:
         self._link.start()
         earlier = {name: signal.getsignal(getattr(signal, name)) for name in (*_STOPPING, *_PASSED_ON)}
         try:
-            if self._link.latest[0].target is None:
+            if self._link.following.target is None:
                 raise Refused("no release is active", hint="`backstay init --ship` makes the manifest the first.")
             for name, handler in earlier.items():
                 # As under nohup.
                 if name in _STOPPING or handler != signal.SIG_IGN:
                     signal.signal(getattr(signal, name), self._on_signal)
             with closing(Listener(self._link)) as listener:
-                self._variables = {SUPERVISOR: listener.path, "BACKSTAY_URL": self._settings.url}
+                self._link_variables = {SUPERVISOR: listener.path, "BACKSTAY_URL": self._settings.url}
                 return self._keep_running()
         finally:
             if self._child:
@@ -89,17 +89,16 @@ class Supervisor:
                 if not self._has_worked:
                     raise
                 cause = error.message if isinstance(error, BackstayError) else error
-                self._back_off(f"{self._link.latest[0].target} can't be started: {cause}")
+                self._back_off(f"{self._link.following.target} can't be started: {cause}")
                 continue
             status = self._attend(child)
-            if time.monotonic() - child.started_at > _HEALTHY_SECONDS:
+            if status is None or time.monotonic() - child.started_at > _HEALTHY_SECONDS:
                 self._crashes, self._has_worked = 0, True
             if status is None:
-                self._crashes, self._has_worked = 0, True
-            elif self._stop_signal or status == 0 or status - 128 in self._passed_on or self._gives_up():
+                continue
+            if self._stop_signal or status == 0 or status - 128 in self._passed_on or self._gives_up():
                 return status
-            else:
-                self._back_off(f"the process exited with {status}")
+            self._back_off(f"the process exited with {status}")
         return 128 + self._stop_signal
 
     def _gives_up(self) -> bool:
@@ -112,9 +111,9 @@ class Supervisor:
         pause = min(_FIRST_BACKOFF * 2 ** min(self._crashes, 10), _LONGEST_BACKOFF)
         self._crashes += 1
         self._say(f"{cause}; trying again in {pause:g} s")
-        target = self._link.latest[0].target
-        self._wait(lambda: self._link.latest[0].target != target, pause)
-        if self._link.latest[0].target != target:
+        target = self._link.following.target
+        self._wait(lambda: self._link.following.target != target, pause)
+        if self._link.following.target != target:
             self._crashes = 0
 
     def _wait(self, is_done: Callable[[], bool], seconds: float) -> None:
@@ -135,19 +134,20 @@ class Supervisor:
         assert checkout
         arguments = self._command.arguments(checkout.about.release, checkout.spec, checkout.root)
         self._passed_on.clear()
-        self._child = Child(arguments, checkout.root, os.environ | self._variables | self._own, self._grace)
+        variables = os.environ | self._link_variables | self._release_variables
+        self._child = Child(arguments, checkout.root, variables, self._grace)
         self._say(f"running {checkout.about.release} in {checkout.root}, as process {self._child.pid}")
         return self._child
 
     def _enter(self, checkout: Checkout) -> None:
         try:
-            self._command.arguments(checkout.about.release, checkout.spec)
+            self._command.arguments(checkout.about.release, checkout.spec)  # Refuses before anything is mounted.
             places = places_of(checkout.spec, self._command.project, checkout.root)
             checkout.mount(places.mounts, self._link.released())
         except BaseException:
             checkout.remove()
             raise
-        self._own = places.variables | {
+        self._release_variables = places.variables | {
             "BACKSTAY_AGENT": checkout.spec.agent,
             "BACKSTAY_RELEASE": checkout.about.release,
             CHECKOUT: str(checkout.root),
@@ -167,7 +167,7 @@ class Supervisor:
             self._say(f"the old checkout could not be tidied away: {error}")
 
     def _is_draining(self, checkout: Checkout) -> bool:
-        following = self._link.latest[0]
+        following = self._link.following
         return following.running == checkout.about.release and following.draining
 
     def _attend(self, child: Child) -> int | None:
@@ -177,12 +177,12 @@ class Supervisor:
         release = checkout.about.release
         began_on_edits, said = bool(checkout.files.changes()), False
         while not self._stop_signal:
-            following, exited = self._link.latest[0], child.status() is not None
+            following, exited = self._link.following, child.status() is not None
             superseded = following.running == release and following.target != release
             if superseded and (not following.draining or child.status() == 0):
                 self._say(f"moving from {release} to {following.target}")
                 # The fence lets no new call out, and a signal would leave those on the wire UNKNOWN.
-                self._wait(lambda: not self._link.latest[0].on_the_wire or child.status() is not None, self._grace)
+                self._wait(lambda: not self._link.following.on_the_wire or child.status() is not None, self._grace)
                 status = self._stop(self._stop_signal or signal.SIGTERM)
                 self._leave_checkout(undo=True)
                 return status if self._stop_signal else None

@@ -28,13 +28,10 @@ class Places:
 
 def places_of(spec: Spec, project: Path, checkout: Path) -> Places:
     """Raises `Refused` if the runtime would use other places than the release names."""
-    declared = {name: getattr(spec.environment, name) for name in ("workspace", "state_path")}
-    lasting = {name: _lasting(project, written) for name, written in declared.items() if written}
-    mounts = {
-        folder: path
-        for name, path in lasting.items()
-        if (folder := posixpath.normpath(declared[name]))[0] not in "~/" and folder.partition("/")[0] not in (".", "..")
-    }
+    declared = {name: written for name in ("workspace", "state_path") if (written := getattr(spec.environment, name))}
+    lasting = {name: _lasting(project, written) for name, written in declared.items()}
+    wanted = replace(spec.environment, **{name: str(path) for name, path in lasting.items()})
+    mounts = {posixpath.normpath(at): lasting[name] for name, at in declared.items() if _is_below_the_project(at)}
     environment, variables, seen = Environment(), {}, dict(os.environ)
     if config := spec.runtime.openclaw:
         usual_state = lasting.get("state_path") or _lasting(project, "~/.openclaw")
@@ -53,7 +50,6 @@ def places_of(spec: Spec, project: Path, checkout: Path) -> Places:
             "OPENCLAW_SUPERVISOR_MODE": "external",
         }
     environment = replace(environment, **{name: str(path) for name, path in lasting.items()})
-    wanted = replace(spec.environment, **{name: str(_lasting(project, at)) for name, at in declared.items() if at})
     if differences := environment_differences(environment, wanted):
         raise Refused(
             f"OpenClaw would not run as the release says: {'; '.join(differences)}",
@@ -63,6 +59,11 @@ def places_of(spec: Spec, project: Path, checkout: Path) -> Places:
     # A folder inside another is reached through that one's link.
     mounts = {name: path for name, path in mounts.items() if not any(name.startswith(f"{up}/") for up in mounts)}
     return Places(mounts, environment, variables, frozenset(name for name, value in seen.items() if value))
+
+
+def _is_below_the_project(written: str) -> bool:
+    folder = posixpath.normpath(written)
+    return not folder.startswith(("~", "/")) and folder.partition("/")[0] not in (".", "..")
 
 
 def _lasting(project: Path, written: str) -> Path:
