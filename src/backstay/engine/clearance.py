@@ -17,10 +17,13 @@ from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.settlement import expire_if_overdue, withdraw
 from backstay.store import events, intents, runs
-from backstay.store.swaps import ADMIT
+from backstay.store.swaps import ADMIT, ADMIT_IF_NEW
 from backstay.store.transaction import Transaction
 
 Clearance = Cleared | Planned | Unsettled | Result
+
+NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left something open")
+"""For a call that is `only_if_new`. Nothing is recorded."""
 
 _EVENT_KINDS = {
     Outcome.SENDING: "cleared",
@@ -39,9 +42,9 @@ async def clear(context: Context, io: Io, call: Call) -> Clearance:
         verdict = decide(snapshot, call, NO_HISTORY)
         if isinstance(verdict, Admit) and verdict.outcome != Outcome.AWAITING_APPROVAL:
             params = _new_intent(context, snapshot, call, verdict)
-            if await io.commit(context.store, (ADMIT, params)):
+            if await io.commit(context.store, (ADMIT_IF_NEW if call.only_if_new else ADMIT, params)):
                 return _admitted(snapshot, call, verdict, params["hash"], call.token)
-    return await io.blocking(_clear_under_lock, context, call)
+    return NOT_NEW if call.only_if_new else await io.blocking(_clear_under_lock, context, call)
 
 
 @operation(Role.VIEWER)

@@ -96,7 +96,7 @@ class Dispatcher:
                     return last
                 await io.sleep(min(_FIRST_BACKOFF * 2**retried, _LONGEST_BACKOFF))
                 retried += 1
-                call = replace(call, token=new_id(), intent=None, asked=())
+                call = replace(call, token=new_id(), intent=None, asked=(), only_if_new=False)
             elif isinstance(answer, Unsettled) and answer.token == call.token:
                 # Only this caller knows that nothing was sent. No reconciler is believed while its worker lives.
                 await self._settle(io, Report(answer.effect.id, call.token, "", Outcome.NOT_SENT, _NEVER_SENT))

@@ -1,17 +1,15 @@
 """Writes whose answer an MCP client is still owed."""
 
 from backstay.core.intents import IntentRow
+from backstay.store.swaps import EQUAL_AND_MAYBE_OWED
 from backstay.store.transaction import Transaction, columns
-
-_MAYBE_OWED = "(was_unknown = 1 OR heard = 0 OR approval IS NOT NULL)"
-"""Spelt as in the index, or SQLite won't use it."""
 
 
 def equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[IntentRow]:
     """Those that succeeded unheard within `seconds`, and those that wait for an approval or to be sent with one."""
-    # The concatenations keep the planner off the primary key, which reads the whole ledger, and off the open intents.
+    # The concatenation keeps the planner off the index of open intents.
     sql = f"""SELECT {columns(IntentRow)} FROM intents
-        WHERE agent || '' = :agent AND digest = :digest AND {_MAYBE_OWED} AND tool = :tool AND is_write = 1 AND (
+        WHERE {EQUAL_AND_MAYBE_OWED} AND tool = :tool AND is_write = 1 AND (
             outcome || '' IN ('AWAITING_APPROVAL', 'AUTHORIZED')
             OR outcome = 'SUCCEEDED' AND created_at > {{now}} - :seconds AND compensates IS NULL
                 AND compensated_by IS NULL AND coalesce(heard, 1 - was_unknown) = 0)"""
