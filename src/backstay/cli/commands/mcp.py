@@ -1,4 +1,3 @@
-import asyncio
 import os
 from pathlib import Path
 
@@ -61,10 +60,10 @@ def command(
             )
         agent.worker.check(active)
         if streams:
-            asyncio.run(stdio.serve_stdio(agent.worker, upstream, streams))
+            stdio.serve_stdio(agent.worker, upstream, streams)
             return
         token = os.environ.get("BACKSTAY_MCP_TOKEN")
         with web.listen(host, port or 0, token) as listener:
             url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}{web.PATH}"
             shell.show({"url": url}, lambda _: output.line(f"Fencing {agent.name} at {url}"))
-            asyncio.run(web.serve_http(agent.worker, upstream, listener, token))
+            web.serve_http(agent.worker, upstream, listener, token)

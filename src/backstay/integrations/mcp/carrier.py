@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
+from backstay.core.calls import Effect
 from backstay.core.errors import BackstayError, Failed, NotSent, Unclear
 from backstay.core.release import Tool
 from backstay.engine.current import current
+from backstay.engine.gateway import gateway_standing
+from backstay.engine.operations import Backend
 from backstay.integrations.mcp import jobs, wording
 from backstay.integrations.mcp.link import Exchange, Link, Lost, NeverLeft
 from backstay.integrations.mcp.messages import (
@@ -20,7 +23,8 @@ from backstay.integrations.mcp.messages import (
     Message,
 )
 from backstay.integrations.mcp.request import Request
-from backstay.runtime.invoking import BLOCKING, AsyncInvoker, Ending
+from backstay.integrations.mcp.runner import Runner
+from backstay.runtime.invoking import AsyncInvoker, Ending
 from backstay.store import Store
 from backstay.store.swaps import Swap
 
@@ -33,78 +37,80 @@ class Withheld(NotSent, Failed):
     """Never sent, and like a refusal not worth a retry."""
 
 
+class _Question(NamedTuple):
+    """What the server asked in the middle of a write."""
+
+    state: Any
+    release: str
+    reply: "asyncio.Future[Request]"
+
+
 class Carrier(AsyncInvoker):
     """Both the sender and the invoker of one call, so that an answer which comes too late is still recorded."""
 
-    def __init__(self, link: Link, request: Request, may_block: Callable[[], bool]) -> None:
+    _tool: Tool
+    """Known once the call is cleared."""
+
+    def __init__(self, backend: Backend, runner: Runner, link: Link, request: Request) -> None:
         self.request = request
         """The latest of the call's requests: each answer to a question comes as a new one."""
-        self.tool: Tool | None = None
-        self.before_sending: Callable[[], Awaitable[None]] | None = None
-        self.objection_to_going_on: Callable[[str, str], Awaitable[str | None]] | None = None
         self.answer: Message | None = None
+        self.attempts = 0
         self.handle_heard = False
         """The client was given a task's handle, and gets the answer from the server itself."""
-        self.attempts = 0
-        self.may_block = may_block
+        self.asked_again = False
+        """The client made the call again before it had the answer, so it has probably stopped waiting for this one."""
+        self._backend = backend
+        self._runner = runner
         self._link = link
         self._exchange: Exchange | None = None
         self._following: asyncio.Task[Message | Lost] | None = None
-        self._release: str | None = None
-        self._asked_state: Any = None
-        self._continuation: asyncio.Future[Request] | None = None
+        self._question: _Question | None = None
 
     def continue_with(self, request: Request) -> bool:
-        waiting = self._continuation
-        if waiting is None or waiting.done() or request.message.params.get("requestState") != self._asked_state:
+        """Whether the request answers the question that this call waits on, and is taken over."""
+        question, params = self._question, request.message.params
+        if question is None or question.reply.done() or not params.keys() & {"requestState", "inputResponses"}:
             return False
-        waiting.set_result(request)
+        if params.get("requestState") != question.state:
+            return False
+        question.reply.set_result(request)
         return True
 
     def drop_question(self, live: Collection[str]) -> None:
-        if self._continuation and self._release not in live:
-            self._continuation.cancel()
+        if self._question and self._question.release not in live:
+            self._question.reply.cancel()
 
-    async def carry(self, /, **with_defaults: Any) -> Any:
-        """The server gets the client's own bytes, and applies its own defaults."""
-        assert self.tool is not None
-        self.answer = None
-        if self.before_sending:
-            await self.before_sending()
+    async def carry(self, tool: Tool) -> Any:
+        self._tool, self.answer = tool, None
         if self.request.cancelled.done():
             raise Withheld("the client cancelled it before it was sent")
         self.attempts += 1
-        is_write = self.tool.effect == "write"
-        effect = current() if is_write else None
-        self.request.effect = effect.id if effect else None
-        is_first = True
+        exchange = self._post()
+        if tool.effect == "read":
+            return self._receipt(await self._answer_to(exchange), is_first=True)
+        effect, is_first = current(), True
+        self.request.effect = effect.id
         while True:
-            answer = await self._ask()
-            if effect and isinstance(answer, Message) and (task := jobs.task_id(answer)):
+            answer = await self._answer_to(exchange)
+            if isinstance(answer, Message) and (task := jobs.task_id(answer)):
                 self.handle_heard = self.request.answer(answer)
                 is_first, answer = False, await self._follow(task)
-            if effect is None or isinstance(answer, Lost) or not _is_question(answer):
-                self.answer = answer if isinstance(answer, Message) else None
+            if isinstance(answer, Lost) or not _is_question(answer):
                 return self._receipt(answer, is_first)
-            is_first, self._release = False, effect.release
-            await self._wait_for_input(answer)
-            self.request.effect = effect.id
-            assert self.objection_to_going_on is not None
-            try:
-                objection = await self.objection_to_going_on(effect.release, effect.policy)
-            except BackstayError as error:
-                objection = error.message
-            if objection:
+            await self._wait_for_input(answer, effect)
+            if objection := await self._objection_to_going_on(effect):
                 raise self._error(f"the answer to the server's question was not sent, since {objection}")
+            is_first, exchange = False, self._post()
 
-    async def _ask(self) -> Message | Lost:
-        assert self.tool is not None
-        request = self.request
-        self._exchange = exchange = self._link.request(request.message, request.outlet, self.tool.schema)
-        either: list[asyncio.Future[Any]] = [exchange.answer, request.cancelled]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    def _post(self) -> Exchange:
+        self._exchange = self._link.request(self.request.message, self.request.outlet, self._tool.schema)
+        return self._exchange
+
+    async def _answer_to(self, exchange: Exchange) -> Message | Lost:
+        await exchange.wait(unless=self.request.cancelled)
         if not exchange.answer.done():
-            self._link.cancel(exchange, request.cancelled.result())
+            self._link.cancel(exchange, self.request.cancelled.result())
             raise asyncio.CancelledError("the client cancelled it")
         self._exchange = None
         return exchange.answer.result()
@@ -115,23 +121,37 @@ class Carrier(AsyncInvoker):
         self._following = None
         return answer
 
-    async def _wait_for_input(self, question: Message) -> None:
-        self._asked_state = question.result.get("requestState")
-        self._continuation = asyncio.get_running_loop().create_future()
+    async def _wait_for_input(self, question: Message, effect: Effect) -> None:
+        reply = asyncio.get_running_loop().create_future()
+        self._question = _Question(question.result.get("requestState"), effect.release, reply)
         try:
             if not self.request.answer(question):
-                self._continuation.cancel()
-            self.request = await self._continuation
+                reply.cancel()
+            self.request = await reply
+            self.request.effect = effect.id
         except asyncio.CancelledError:
             # The deadline passed, the client left or the release went. The server is doing nothing more.
             raise self._error("the server asked a question, and was sent no answer") from None
         finally:
-            self._continuation = None
+            self._question = None
+
+    async def _objection_to_going_on(self, effect: Effect) -> str | None:
+        try:
+            standing = await self.blocking(self._backend.call, gateway_standing)
+        except BackstayError as error:
+            return error.message
+        if standing.halted:
+            return "the agent is halted"
+        if effect.release not in standing.stages or effect.policy != standing.policy:
+            return "its release or policy was superseded"
+        return f"{effect.release} has drifted" if standing.enforcing and effect.release in standing.drift else None
 
     def _receipt(self, answer: Message | Lost, is_first: bool) -> Any:
+        """Only the first answer can show that nothing was applied."""
         if isinstance(answer, Lost):
             raise NotSent(str(answer)) if isinstance(answer, NeverLeft) and is_first else ConnectionError(str(answer))
-        if answer.error is None and not answer.result.get("isError"):
+        self.answer = answer
+        if not answer.is_error:
             return answer.result
         text, code = wording.error_text(answer), (answer.error or {}).get("code")
         if code in NO_ANSWERS:
@@ -140,12 +160,10 @@ class Carrier(AsyncInvoker):
         raise Failed(text) if is_first and code in (*_REJECTIONS, *ENVELOPE_ERRORS) else self._error(text)
 
     def _error(self, text: str) -> Exception:
-        assert self.tool is not None
-        return Failed(text) if self.tool.effect == "read" or self.tool.on_error == "failed" else Unclear(text)
+        return Failed(text) if self._tool.effect == "read" or self._tool.on_error == "failed" else Unclear(text)
 
     def commit(self, store: Store, swap: Swap) -> Awaitable[bool]:
-        """A lone call commits for itself: going to a thread and back takes longer than the commit."""
-        return BLOCKING.commit(store, swap) if self.may_block() else super().commit(store, swap)
+        return self._runner.commit(store, swap)
 
     async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
         ending = await super().invoke(function, is_async, timeout)
@@ -155,8 +173,7 @@ class Carrier(AsyncInvoker):
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             return ending
-        assert self.tool is not None
-        if self.tool.effect == "read":
+        if self._tool.effect == "read":
             if not self.request.cancelled.done():
                 self._link.cancel(exchange)
             self._link.end_exchange(exchange, Lost("nobody waits for it"))
@@ -177,7 +194,7 @@ def _late_answer(coming: "asyncio.Future[Message | Lost]") -> Future[Any]:
             late.set_exception(ConnectionError(f"the call was given up, and {answer}"))
         elif task := jobs.task_id(answer):
             late.set_exception(ConnectionError(f"the call was given up, and the server then began its task {task}"))
-        elif answer.error is not None or answer.result.get("isError") or _is_question(answer):
+        elif answer.is_error or _is_question(answer):
             late.set_exception(ConnectionError(f"the call was given up, and then: {wording.error_text(answer)}"))
         else:
             late.set_result(answer.result)

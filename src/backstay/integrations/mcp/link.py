@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from backstay.engine.io import T
 from backstay.integrations.mcp.messages import CANCELLED, SUBSCRIPTION, Message, is_id
 
 log = logging.getLogger("backstay")
@@ -41,15 +42,33 @@ class Exchange:
     """The input schema of the tool that it calls."""
     client_token: Any = None
     token: Any = None
+    """For its progress. It differs from the client's if another open request has that one."""
+    _waiter: "asyncio.Future[None] | None" = None
+
+    async def wait(self, unless: "asyncio.Future[Any] | None" = None) -> None:
+        """Until there is an answer, or `unless` is done. Cancelling this leaves the answer to come."""
+        if not self.answer.done():
+            self._waiter = self.answer.get_loop().create_future()
+            if unless:
+                unless.add_done_callback(self._wake)
+            await self._waiter
+
+    def end(self, answer: Message | Lost) -> None:
+        self.answer.set_result(answer)
+        self._wake()
+
+    def _wake(self, _: object = None) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class Tasks:
     """Keeps tasks alive, since the event loop doesn't."""
 
     def __init__(self) -> None:
-        self.running: set[asyncio.Task[None]] = set()
+        self.running: set[asyncio.Task[Any]] = set()
 
-    def start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work)
         self.running.add(task)
         task.add_done_callback(self.running.discard)
@@ -86,8 +105,8 @@ class Link(ABC):
     def request(self, message: Message, outlet: Outlet | None = None, schema: Any = None) -> Exchange:
         own_id = next(self._ids)
         answer = asyncio.get_running_loop().create_future()
-        exchange = self._open[own_id] = Exchange(message.with_value("id", value=own_id), message.id, outlet, answer)
-        exchange.schema = schema
+        exchange = Exchange(message.with_value("id", value=own_id), message.id, outlet, answer, schema)
+        self._open[own_id] = exchange
         if is_id(token := message.meta.get("progressToken")):
             exchange.client_token = token
             if token in self._by_token:
@@ -105,9 +124,9 @@ class Link(ABC):
         exchange = self.request(Message.of(id=0, method=method, params=params))
         overdue = Lost(f"the server did not answer {method} within {seconds:g} s")
         timer = asyncio.get_running_loop().call_later(seconds, self.end_exchange, exchange, overdue)
-        answer = await asyncio.shield(exchange.answer)
+        await exchange.wait()
         timer.cancel()
-        if isinstance(answer, Lost):
+        if isinstance(answer := exchange.answer.result(), Lost):
             raise answer
         return answer
 
@@ -120,7 +139,7 @@ class Link(ABC):
     def end_exchange(self, exchange: Exchange, answer: Message | Lost) -> None:
         if self._open.pop(exchange.request.id, None):
             self._by_token.pop(exchange.token, None)
-            exchange.answer.set_result(answer)
+            exchange.end(answer)
 
     def _end(self, why: str) -> None:
         if not self.ended.done():

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections import Counter
 from functools import cached_property
 from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Raw
 
-from backstay.core.values import MIB, encode
+from backstay.core.values import MIB, decode, encode
 
 MAX_MESSAGE_BYTES = 64 * MIB
 MAX_BATCH = 100
@@ -30,6 +31,7 @@ CLIENT = f"{RESERVED}clientInfo"
 SUBSCRIPTION = f"{RESERVED}subscriptionId"
 TOOLS_CHANGED = "notifications/tools/list_changed"
 CANCELLED = "notifications/cancelled"
+RUN, TENANT, RELEASE = "backstay/run", "backstay/tenant", "backstay/release"
 
 _MEMBERS = frozenset({"jsonrpc", "id", "method", "params", "result", "error"})
 _CALL_PARAMS = frozenset({"name", "arguments", "_meta"})
@@ -66,11 +68,17 @@ class Message:
 
     @cached_property
     def error(self) -> dict[str, Any] | None:
-        return as_object(self._value("error")) if bytes(self._members.get("error", b"null")) != b"null" else None
+        error = self._value("error")
+        return None if error is None else as_object(error)
 
     @property
     def meta(self) -> dict[str, Any]:
         return as_object(self.params.get("_meta"))
+
+    @property
+    def is_error(self) -> bool:
+        """Of the protocol, or of a tool."""
+        return self.error is not None or bool(self.result.get("isError"))
 
     @property
     def is_request(self) -> bool:
@@ -98,7 +106,13 @@ class Message:
         return encode(self._members).replace(b"\r", b" ").replace(b"\n", b" ")
 
     def _value(self, name: str) -> Any:
-        return json.loads(str(self._members[name], "utf-8", "replace")) if name in self._members else None
+        if name not in self._members:
+            return None
+        try:
+            return decode(self._members[name])
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            # A byte that is no UTF-8, or a number beyond a float's range, is no reason to lose an answer.
+            return json.loads(str(self._members[name], "utf-8", "replace"))
 
 
 def _replaced(members: dict[str, Raw], path: tuple[str, ...], value: Any) -> dict[str, Raw]:
@@ -145,35 +159,34 @@ def from_client(data: bytes) -> Message | list[Message]:
     if len(data) > MAX_MESSAGE_BYTES:
         raise Malformed(INVALID_REQUEST, f"a message can be at most {MAX_MESSAGE_BYTES // MIB} MiB")
     data = data.removeprefix(b"\xef\xbb\xbf")
-    repeated: list[str] = []
-
-    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        members: dict[str, Any] = {}
-        for name, value in pairs:
-            if name in members:
-                repeated.append(name)
-            members[name] = value
-        return members
-
     value = None
     try:
-        value = json.loads(data.decode(), object_pairs_hook=note_repeats, parse_constant=_no_number)
-        if repeated:
-            raise Malformed(INVALID_REQUEST, f"the key {repeated[0][:100]!a} is given twice", _id_of(value))
+        try:
+            value = _read_strictly(data.decode())
+        except KeyError as twice:
+            key, value = twice.args[0], json.loads(data)
+            raise Malformed(INVALID_REQUEST, f"the key {key[:100]!a} is given twice", _id_of(value)) from None
         if not isinstance(value, list):
-            _check(value)
-            return Message(_members(data))
+            return _checked(data, value)
         if not 0 < len(value) <= MAX_BATCH:
             raise Malformed(INVALID_REQUEST, f"a batch holds from 1 to {MAX_BATCH} messages")
-        for item in value:
-            _check(item)
-        return _split(data)
+        return list(map(_checked, _items(data), value))
     except (ValueError, msgspec.DecodeError, RecursionError) as cause:
         raise Malformed(PARSE_ERROR, f"the message is not valid JSON: {cause}", _id_of(value)) from None
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise KeyError(Counter(name for name, _ in pairs).most_common(1)[0][0])
+    return members
+
+
 def _no_number(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number")
+
+
+_read_strictly = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_no_number).decode
 
 
 def _id_of(value: Any) -> Any:
@@ -181,9 +194,12 @@ def _id_of(value: Any) -> Any:
     return found if is_id(found) and str(found).isprintable() else None
 
 
-def _check(value: Any) -> None:
+def _checked(data: bytes | Raw, value: Any) -> Message:
     if problem := _problem(value):
         raise Malformed(INVALID_REQUEST, problem, _id_of(value))
+    message = Message(_members(data))
+    message.params = as_object(value.get("params"))
+    return message
 
 
 def _problem(value: Any) -> str | None:

@@ -12,7 +12,7 @@ from backstay.core.values import canonical, encode, note
 from backstay.engine.drift import report_drift
 from backstay.engine.gateway import Standing, gateway_standing
 from backstay.engine.operations import Backend
-from backstay.integrations.mcp.link import Link
+from backstay.integrations.mcp.link import Link, Lost, Tasks
 from backstay.integrations.mcp.messages import Message
 from backstay.integrations.mcp.upstream import Definition, Listing, list_tools
 from backstay.runtime.invoking import ASYNC
@@ -31,7 +31,9 @@ class Pins:
         self._backend = backend
         self.announces_changes = False
         self.listing = Listing({}, {})
+        self._listed_json = b""
         self._envelope: dict[str, Any] = {}
+        self._tasks = Tasks()
         self._asked_at = self._void_before = -math.inf
         self._listing_now = asyncio.Lock()
         self._first_described: dict[tuple[str, str], str] = {}
@@ -65,9 +67,21 @@ class Pins:
             asked_at = time.monotonic()
             listing = await list_tools(self._link, self._envelope)
             # As text, since Python takes `true` for `1`.
-            if encode(listing.tools) != encode(self.listing.tools):
-                self._drift = {}
+            if (listed_json := encode(listing.tools)) != self._listed_json:
+                self._listed_json, self._drift = listed_json, {}
             self.listing, self._asked_at = listing, asked_at
+
+    def refresh_meanwhile(self, max_age: float) -> "asyncio.Task[Lost | None]":
+        """A failure is the task's result, since nobody may be left to wait for it."""
+
+        async def refresh() -> Lost | None:
+            try:
+                await self.refresh(max_age)
+            except Lost as lost:
+                return lost
+            return None
+
+        return self._tasks.start(refresh())
 
     def offered(self, release: Release) -> list[Definition]:
         """The server's tools that the release has, in the release's words."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 from backstay.core.values import MIB
+from backstay.integrations.mcp.lines import LineReader
 from backstay.integrations.mcp.link import Exchange, Link, NeverLeft, Tasks, log
 from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, Message, from_server
 
@@ -27,24 +28,27 @@ class ProcessLink(Link):
 
     async def open(self) -> None:
         program, *arguments = self._command
+        output, servers_end = os.pipe()
         try:
             self._process = await asyncio.create_subprocess_exec(
                 # On Windows `npx` is `npx.cmd`.
                 (shutil.which(program) if sys.platform == "win32" else None) or program,
                 *arguments,
                 stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
+                stdout=servers_end,
                 cwd=self._cwd,
                 env={name: value for name, value in os.environ.items() if name not in _WITHHELD},
-                limit=MAX_MESSAGE_BYTES,
                 start_new_session=True,
             )
         except OSError as error:
+            os.close(output)
             raise InvalidInput(
                 f"the MCP server {program} can't be started: {error.strerror}",
                 hint="After `--`, give the command that starts it, one argument a word.",
             ) from None
-        self._tasks.start(self._read())
+        finally:
+            os.close(servers_end)
+        self._output = LineReader(output, self._take)
 
     def post(self, message: Message, exchange: Exchange | None = None) -> None:
         stdin = self._process.stdin
@@ -54,25 +58,22 @@ class ProcessLink(Link):
         elif exchange:
             self.end_exchange(exchange, NeverLeft("the MCP server has closed its input"))
 
-    async def _read(self) -> None:
-        assert self._process.stdout is not None
-        try:
-            while line := await self._process.stdout.readline():
-                self._take(line)
-        except ValueError:
+    def _take(self, line: bytes | None) -> None:
+        if line is None:
+            self._tasks.start(self._end_with_status())
+        elif len(line) > MAX_MESSAGE_BYTES:
             self._end(f"the MCP server sent a message of more than {MAX_MESSAGE_BYTES // MIB} MiB")
-            return
+        else:
+            try:
+                for message in from_server(line):
+                    self._received(message)
+            except (ValueError, RecursionError):
+                log.warning("the MCP server printed %r", line.strip()[:500].decode(errors="replace"))
+
+    async def _end_with_status(self) -> None:
         await self._exits()
         status = self._process.returncode
         self._end("the MCP server " + ("closed its output" if status is None else f"exited with status {status}"))
-
-    def _take(self, line: bytes) -> None:
-        try:
-            for message in from_server(line):
-                self._received(message)
-        except (ValueError, RecursionError):
-            if line.strip():
-                log.warning("the MCP server printed %r", line.strip()[:500].decode(errors="replace"))
 
     async def _exits(self) -> bool:
         with suppress(TimeoutError):
@@ -91,5 +92,8 @@ class ProcessLink(Link):
                 else:
                     # The whole group, since `npx` and `uvx` only start the real server.
                     os.killpg(self._process.pid, signal.SIGKILL if force else signal.SIGTERM)
-        await self._tasks.finish(_SECONDS_TO_EXIT)
+        # What it wrote on its way out may be a write's late answer.
+        await asyncio.wait([self.ended], timeout=_SECONDS_TO_EXIT)
+        self._output.close()
+        await self._tasks.finish(0)
         self._end("the gateway stopped")

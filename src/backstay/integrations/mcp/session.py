@@ -7,11 +7,12 @@ from typing import Any
 from backstay.core.errors import BackstayError
 from backstay.core.snapshot import Stage
 from backstay.engine.gateway import Standing, gateway_standing
-from backstay.integrations.mcp.calls import RELEASE, Calls
+from backstay.integrations.mcp.calls import Calls
 from backstay.integrations.mcp.link import Link, Lost, Outlet, Tasks, log
 from backstay.integrations.mcp.messages import (
     CANCELLED,
     INTERNAL_ERROR,
+    RELEASE,
     SUBSCRIPTION,
     TOOLS_CHANGED,
     Message,
@@ -21,6 +22,7 @@ from backstay.integrations.mcp.messages import (
 )
 from backstay.integrations.mcp.pins import Pins
 from backstay.integrations.mcp.request import Request
+from backstay.integrations.mcp.runner import Runner
 from backstay.integrations.mcp.seats import Seats
 from backstay.runtime.holder import Holder
 from backstay.runtime.invoking import ASYNC
@@ -36,14 +38,14 @@ _ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 
 
 class Session:
-    def __init__(self, worker: Worker, link: Link, outlet: Outlet, is_shared: bool = False) -> None:
+    def __init__(self, worker: Worker, runner: Runner, link: Link, outlet: Outlet, is_shared: bool = False) -> None:
         """`outlet` takes what belongs to no request. `is_shared` is for clients that can't be told apart."""
         self.link = link
         self._backend = worker.backend
         self._outlet = outlet
         self._pins = Pins(link, worker.backend)
         self._seats = Seats(worker)
-        self._calls = Calls(worker, link, self._pins, self._seats, is_shared)
+        self._calls = Calls(worker, runner, link, self._pins, self._seats, is_shared)
         self._tasks = Tasks()
         self.open: set[Request] = set()
         self._by_id: dict[Any, Request] = {}
@@ -100,12 +102,12 @@ class Session:
             self.unheard(effect)
 
     def unheard(self, effect: str) -> None:
-        self._calls.note_heard(effect, False)
+        self._calls.hearing.note(effect, heard=False)
         self._tasks.start(self._record())
 
     async def _record(self) -> None:
         with suppress(BackstayError):
-            await self._calls.record()
+            await self._calls.hearing.record()
 
     def _relay(self, request: Request) -> None:
         message = request.message
@@ -184,7 +186,7 @@ class Session:
     async def _poll(self) -> None:
         seat = self._seats.own()
         try:
-            await self._calls.record()
+            await self._calls.hearing.record()
             await self._follow_releases()
             await self._seats.leave_idle()
             if seat.outdated and seat.is_free:

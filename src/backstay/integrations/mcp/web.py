@@ -7,8 +7,8 @@ import secrets
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -26,6 +26,7 @@ from backstay.integrations.mcp.headers import routing_headers
 from backstay.integrations.mcp.link import Link, Tasks
 from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, Malformed, Message, from_client
 from backstay.integrations.mcp.request import Request
+from backstay.integrations.mcp.runner import Runner
 from backstay.integrations.mcp.session import Session
 from backstay.integrations.mcp.upstream import Upstream
 from backstay.runtime.worker import Worker
@@ -66,7 +67,8 @@ class _Channel:
     async def next(self) -> bytes | None:
         """Empty after a silence, so that no proxy takes the stream for dead."""
         try:
-            return await asyncio.wait_for(self.lines.get(), _KEEP_ALIVE_SECONDS)
+            async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                return await self.lines.get()
         except TimeoutError:
             return b""
 
@@ -79,8 +81,8 @@ class _Channel:
 class _Client:
     """A session, and the responses on which the server's own messages can reach its client."""
 
-    def __init__(self, worker: Worker, link: Link, is_shared: bool) -> None:
-        self.session = Session(worker, link, self._unasked, is_shared)
+    def __init__(self, worker: Worker, runner: Runner, link: Link, is_shared: bool) -> None:
+        self.session = Session(worker, runner, link, self._unasked, is_shared)
         self.is_shared = is_shared
         self.standing: _Channel | None = None
         self.answering: list[_Channel] = []
@@ -108,8 +110,9 @@ class _Client:
 class Gateway:
     """An ASGI application. Each client has a server connection and a run of its own."""
 
-    def __init__(self, worker: Worker, upstream: Upstream, token: str | None) -> None:
+    def __init__(self, worker: Worker, runner: Runner, upstream: Upstream, token: str | None) -> None:
         self._worker = worker
+        self._runner = runner
         self._upstream = upstream
         self._token = token
         self._clients: dict[str, _Client] = {}
@@ -173,8 +176,15 @@ class Gateway:
                 link = await self._upstream.connect()
             except BackstayError as error:
                 raise _Refusal(502, error.message) from None
-            self._clients[session_id] = client = _Client(self._worker, link, session_id.startswith(_STATELESS))
-            link.ended.add_done_callback(lambda _: self._drop(session_id) if session_id in self._clients else None)
+            client = _Client(self._worker, self._runner, link, session_id.startswith(_STATELESS))
+            self._clients[session_id] = client
+
+            def drop(_: object) -> None:
+                # A stateless client that was dropped may be back by now, under the same key.
+                if self._clients.get(session_id) is client:
+                    self._drop(session_id)
+
+            link.ended.add_done_callback(drop)
             return client
 
     def _drop(self, session_id: str) -> None:
@@ -226,13 +236,14 @@ class Gateway:
         self, request: HttpRequest, send: Send, channel: _Channel, client: _Client, headers: dict[str, str]
     ) -> None:
         """Plain JSON if the answer comes first, and otherwise a stream."""
-        first, gone = asyncio.create_task(channel.next()), asyncio.ensure_future(request.receive())
-        await asyncio.wait([first, gone], return_when=asyncio.FIRST_COMPLETED)
+        gone = asyncio.ensure_future(request.receive())
+        gone.add_done_callback(channel.end)
+        line = await channel.next()
+        gone.remove_done_callback(channel.end)
         if not gone.cancel():
-            if not first.cancel() and (line := first.result()):
-                channel.write(line)
+            if line:
+                channel.write(line)  # Put back, to count as undelivered.
             return
-        line = await first
         if line and (answer := messages.from_server(line)[0]).method is None:
             code = (answer.error or {}).get("code")
             status = _STATUS_OF.get(code, 200) if client.is_shared and isinstance(code, int) else 200
@@ -309,20 +320,26 @@ def listen(host: str, port: int, token: str | None) -> socket.socket:
         ) from None
 
 
-async def serve_http(worker: Worker, upstream: Upstream, listener: socket.socket, token: str | None) -> None:
-    gateway = Gateway(worker, upstream, token)
+def serve_http(worker: Worker, upstream: Upstream, listener: socket.socket, token: str | None) -> None:
+    runner = Runner()
+    gateway = Gateway(worker, runner, upstream, token)
 
     class Server(uvicorn.Server):
+        @contextmanager
+        def capture_signals(self) -> Iterator[None]:
+            # uvicorn's own raises the signal again once it has stopped, which would end the process before its lease.
+            yield
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # First, or uvicorn would wait for streams that never end.
             await gateway.close()
             await super().shutdown(sockets)
 
-    # uvicorn raises the signal again once it has stopped, which would end the process before its lease.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
         gateway, lifespan="off", ws="none", log_level="warning", proxy_headers=False, timeout_graceful_shutdown=5
     )
-    await Server(config).serve([listener])
+    server = Server(config)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    runner.run(server.serve([listener]))

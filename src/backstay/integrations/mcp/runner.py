@@ -1,0 +1,89 @@
+"""The gateway's event loop, whose own thread commits for a lone call.
+
+Going to another thread and back takes longer than a commit. So the loop stops, its thread commits, and it starts again.
+If the store is slow, a standby thread runs the loop meanwhile, so that nothing else waits for the store.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from backstay.runtime.invoking import ASYNC
+from backstay.store import Store
+from backstay.store.swaps import Swap
+
+_PATIENCE_SECONDS = 0.01
+"""The loop stands still for at most twice this."""
+
+
+class Runner:
+    def __init__(self) -> None:
+        self.open_calls = 0
+        """In all sessions. Concurrent calls go to the store's writer thread, and share its commits."""
+        self._commit: tuple[Callable[[], bool], asyncio.Future[bool]] | None = None
+        self._running_the_loop = threading.Lock()
+        self._committing = threading.Event()
+        self._has_ended = False
+
+    def run(self, main: Coroutine[Any, Any, None]) -> None:
+        with asyncio.Runner() as runner, self._running_the_loop:
+            self._loop = runner.get_loop()
+            threading.Thread(target=self._stand_by, name="backstay-standby", daemon=True).start()
+            task = self._loop.create_task(main)
+            task.add_done_callback(self._end)
+            while not self._has_ended:
+                self._loop.run_forever()
+                if self._commit:
+                    self._commit_here(*self._commit)
+            task.result()
+
+    def commit(self, store: Store, swap: Swap) -> Awaitable[bool]:
+        if self.open_calls > 1 or self._commit or self._has_ended:
+            return ASYNC.commit(store, swap)
+        applied = self._loop.create_future()
+        self._commit = partial(store.committer.commit, swap), applied
+        self._loop.stop()
+        return applied
+
+    def _end(self, _: object) -> None:
+        self._has_ended = True
+        if not self._commit:
+            self._loop.stop()
+
+    def _commit_here(self, commit: Callable[[], bool], applied: "asyncio.Future[bool]") -> None:
+        self._running_the_loop.release()
+        self._committing.set()
+        outcome: bool | Exception
+        try:
+            outcome = commit()
+        except Exception as error:
+            outcome = error
+        if not self._running_the_loop.acquire(blocking=False):
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._running_the_loop.acquire()
+        self._commit = None
+        # One pass later, so that a cancellation or a hang-up that came meanwhile is read before the call goes on.
+        self._loop.call_soon(_resolve, applied, outcome)
+
+    def _stand_by(self) -> None:
+        while self._committing.wait():
+            self._committing.clear()
+            watched = self._commit
+            time.sleep(_PATIENCE_SECONDS)
+            if watched and watched is self._commit and self._running_the_loop.acquire(blocking=False):
+                try:
+                    self._loop.run_forever()
+                finally:
+                    self._running_the_loop.release()
+
+
+def _resolve(applied: "asyncio.Future[bool]", outcome: bool | Exception) -> None:
+    if applied.cancelled():
+        return
+    if isinstance(outcome, Exception):
+        applied.set_exception(outcome)
+    else:
+        applied.set_result(outcome)
