@@ -128,3 +128,22 @@ def test_rehearse_runs_real_tools_on_recorded_calls_and_sends_nothing(project, p
     assert checks["state"]["status"] == "passed"
     assert "proves nothing" in checks["reader"]["detail"]
     assert len(provider.requests) == 2
+
+
+@ONE_STORE
+def test_a_runtime_credential_reaches_no_reader_and_no_record(project, monkeypatch):
+    monkeypatch.setenv("REPLICA", "a-production-key")
+    project.write(
+        "reading.py", "import os\ndef read(_):\n    raise ValueError('I have ' + os.environ['REPLICA'][:12])\n"
+    )
+    project.write("asking.py", "import os\ndef ask(_):\n    return 'I opened ' + os.environ['REPLICA']\n")
+    project.ship()
+    save(project.connect(), "night", {})
+    contract = {"state": {"reader": "reading:read"}, "checks": {"replica": {"python": "asking:ask"}}}
+    release = project.create(runtime={"credentials": ["REPLICA"]}, contract=contract)
+
+    said = project.cli("rehearse", release, status=1).output
+
+    assert "I have backstay-reh" in said
+    assert "I opened [redacted REPLICA]" in said
+    assert "a-production" not in said

@@ -174,3 +174,15 @@ def test_a_bridge_carries_a_stale_plan_over_without_sending_it(project, provider
         run.call(call.tool, call.args)
         assert run.carried() == []
     assert [job["args"] for job in provider.jobs] == [cases("c-1")]
+
+
+@ONE_STORE
+def test_neither_a_bridge_nor_a_release_stores_a_runtime_credential(project, monkeypatch):
+    monkeypatch.setenv("REPLICA", "a-production-key")
+    runtime = {"credentials": ["REPLICA"]}
+    project.create(runtime=runtime)
+    project.create("Second.")
+    project.write("convert.py", "REPLICA = 'a-production-key'\ndef down(state): ...\n")
+    assert "the value of REPLICA" in project.cli("bridge", "add", "convert:down", *BACKWARDS, status=2).output
+    project.describe(runtime=runtime, files=["convert.py"])
+    assert "the value of REPLICA" in project.cli("release", "create", *WORSE, status=2).output

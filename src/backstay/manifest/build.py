@@ -15,7 +15,7 @@ from backstay.manifest.imports import LocalModules
 from backstay.manifest.limits import MAX_SPEC_BYTES, MIB
 from backstay.manifest.mistakes import Keys, Mistake, suggest, under
 from backstay.manifest.openclaw import CONFIG_NAME, read_config
-from backstay.manifest.openclaw_secrets import is_secret_name, refuse_secrets, refuse_tokens
+from backstay.manifest.openclaw_secrets import refuse_secrets, refuse_tokens, runtime_secrets
 from backstay.manifest.packages import Suppliers, pin
 from backstay.manifest.secrets import PLACEHOLDER, SecretGuard
 from backstay.manifest.shape import ContractEntry, FormatEntry, Manifest, ToolEntry
@@ -29,7 +29,7 @@ def build_bundle(manifest: Path) -> Bundle:
     """Raises `InvalidInput` with the file, line and key of the first mistake."""
     document = load_document(manifest, Manifest)
     guard = SecretGuard(name for tool in document.value.tools.values() for name in tool.credentials)
-    guard.add(filter(is_secret_name, document.value.runtime.credentials))
+    guard.add(runtime_secrets(document.value.runtime))
     guard.check(manifest.name, document.text.encode())
     with locating(manifest, document.lines):
         bundle = _Builder(Folder(manifest, guard), guard).build(document.value)
@@ -195,8 +195,9 @@ class _Builder:
             files = [self._folder.relative(str(file)) for file in config.texts]
         config.check_agrees_with(spec)
         credentials = _as_set([*spec.runtime.credentials, *config.variables()])
-        self._guard.add(filter(is_secret_name, credentials))
-        return replace(spec, runtime=replace(spec.runtime, openclaw=path, credentials=credentials)), files
+        runtime = replace(spec.runtime, openclaw=path, credentials=credentials)
+        self._guard.add(runtime_secrets(runtime))
+        return replace(spec, runtime=runtime), files
 
     def _contract(self, entry: ContractEntry) -> Contract:
         code: FileDigests = {}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from backstay.core.errors import InvalidInput
+from backstay.core.release import Runtime
 from backstay.manifest.mistakes import Keys, dotted
 from backstay.manifest.openclaw import VARIABLE, parse, strings
 
@@ -89,3 +90,8 @@ def _at(name: str, text: str, position: int) -> InvalidInput:
         f"{name}, line {line}, holds a secret, and a release can't store a secret",
         hint="Take it out, also from a comment, and keep it in the environment.",
     )
+
+
+def runtime_secrets(runtime: Runtime) -> list[str]:
+    """Its credentials. OpenClaw's list is of every variable in its config, so there the name tells a mere setting."""
+    return [name for name in runtime.credentials if runtime.openclaw is None or is_secret_name(name)]

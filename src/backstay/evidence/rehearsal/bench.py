@@ -23,6 +23,7 @@ from backstay.evidence.contained.guard import ANY_PROGRAM
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.rehearsal.bridging import Converter
 from backstay.manifest.checks import check_path
+from backstay.manifest.openclaw_secrets import runtime_secrets
 
 PLACEHOLDER = "backstay-rehearsal-placeholder"
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
@@ -32,15 +33,16 @@ _KNOWN_BAD = ('{"backstay": "no release wrote this"}', '"no release wrote this"'
 
 
 def without_secrets(spec: Spec) -> dict[str, str]:
-    """The caller's settings, which a module may need as it is imported, with a placeholder for what looks secret."""
-    return {
+    """The caller's settings, which a module may need as it is imported. What is or looks secret is a placeholder."""
+    settings = {
         name: PLACEHOLDER if _SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value) else value
-        for name, value in without_credentials(spec).items()
+        for name, value in without_tool_credentials(spec).items()
     }
+    return settings | dict.fromkeys(runtime_secrets(spec.runtime), PLACEHOLDER)
 
 
-def without_credentials(spec: Spec) -> dict[str, str]:
-    """The caller's environment, less the store and with a placeholder for each declared credential."""
+def without_tool_credentials(spec: Spec) -> dict[str, str]:
+    """The caller's environment, less the store. It keeps the runtime's credentials, which may open its own state."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("BACKSTAY_")}
     return inherited | {name: PLACEHOLDER for tool in spec.tools.values() for name in tool.credentials}
 

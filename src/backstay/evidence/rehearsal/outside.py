@@ -16,10 +16,11 @@ from backstay.core.release import OutsideCheck
 from backstay.core.stored import PROVES_NOTHING
 from backstay.core.values import note
 from backstay.engine.apart import Apart, Context
+from backstay.engine.endings import Secrets
 from backstay.engine.readers import answer_of, raised
 from backstay.evidence.check_command import run_for_tail
 from backstay.evidence.contained.worker import Contained
-from backstay.evidence.rehearsal.bench import Bench, without_credentials
+from backstay.evidence.rehearsal.bench import Bench, without_tool_credentials
 from backstay.manifest.locate import find_manifest
 
 Worker = Apart | Contained
@@ -69,7 +70,7 @@ def _check(bench: Bench, label: str, check: OutsideCheck, source: Path | None) -
             worker: Worker = bench.worker
             if source is None:
                 # There is nothing to copy, so the check has to reach the state itself.
-                worker = exits.enter_context(Apart(bench.bundle, without_credentials(bench.spec)))
+                worker = exits.enter_context(Apart(bench.bundle, without_tool_credentials(bench.spec)))
             passed, said = _ask(worker, check, source)
             fooled = passed and check.known_bad and _ask(worker, check, worker.root / check.known_bad)[0]
     except BackstayError as error:
@@ -162,8 +163,11 @@ def _is_database(path: str) -> bool:
 
 
 def _run(child: Context, reference: str | None, command: list[str], path: str | None) -> tuple[bool, str]:
-    if reference is None:
-        return _run_command(child, command, path or "")
+    passed, said = _run_command(child, command, path or "") if reference is None else _call(child, reference, path)
+    return passed, Secrets(child.spec).text(said)
+
+
+def _call(child: Context, reference: str, path: str | None) -> tuple[bool, str]:
     function = child.loader.contract_function(child.spec, reference)
     try:
         answer = answer_of(function, Path(path) if path else None)
