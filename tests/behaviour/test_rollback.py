@@ -38,14 +38,15 @@ def backend(project):
 
 def before_each_switch(monkeypatch, write):
     """Runs `write` after the long look at the records, just before the lock is taken."""
-    prepare = rolling._plan_or_alternative
+    make_plan, writes = rolling.make_plan, [write]
 
     def late(*args):
-        prepared = prepare(*args)
-        write()
-        return prepared
+        plan = make_plan(*args)
+        if writes:
+            writes.pop()()
+        return plan
 
-    monkeypatch.setattr(rolling, "_plan_or_alternative", late)
+    monkeypatch.setattr(rolling, "make_plan", late)
 
 
 def test_b5_the_plan_says_what_changes_and_what_stands(project, provider, monkeypatch):
@@ -323,3 +324,13 @@ def test_a_rollback_lands_among_saving_threads_and_stops_them(project, backend):
     for thread in threads:
         thread.join(30)
     assert (plan.applied, plan.parked, sorted(refused)) == (True, 0, ["a", "b", "c"])
+
+
+@ONE_STORE
+def test_the_plan_warns_of_a_runtime_credential_that_no_worker_has(project, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setenv("REPLICA", "a-production-key")
+        project.ship(runtime={"credentials": ["REPLICA"]})
+    project.ship("Second.")
+    save(project.connect(), "night", {})
+    assert "no live worker has said that it has REPLICA" in project.cli("rollback", "--dry-run").output

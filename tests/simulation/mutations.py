@@ -158,12 +158,12 @@ MUTATIONS = {
     "the policy check of a rollback": mutation(
         6,
         {"set_policy": 10, "rollback": 3},
-        ("control.rollback.plan:_check_fitness", "snapshot.policy.breaches(release.spec)", "[]"),
+        ("control.rollback.conditions:check_fitness", "check_policy(tx, catalog, release),", ""),
     ),
     "the readable-state check of a rollback": mutation(
         6,
         {"there_and_back": 5, "rollback": 5, "exception in the agent": 5},
-        ("control.rollback.plan:judge", "checks += _check_records(tx, request, survey)", "pass"),
+        ("control.rollback.conditions:judge", "checks += _check_records(tx, request, survey)", "pass"),
     ),
     "the readable-state checks of a promotion and of entering a run": mutation(
         6,

@@ -22,7 +22,8 @@ from backstay.engine.runs import find_run, find_runs
 from backstay.store import agents, events, intents, runs
 from backstay.store.transaction import Transaction
 
-_BATCH = 500
+_UNPARKED_AT_ONCE = 500
+_PARKED_AT_ONCE = 5000
 _MOST_NAMED = 20
 
 
@@ -131,10 +132,10 @@ def park_unreadable(tx: Transaction, catalog: Catalog, active: Release) -> int:
 
 def park_in_batches(context: Context, ids: Collection[str], reason: str) -> int:
     """Workers get the lock in between."""
-    ordered, count, size = sorted(ids), 0, _BATCH * 10
-    for start in range(0, len(ordered), size):
+    ordered, count = sorted(ids), 0
+    for start in range(0, len(ordered), _PARKED_AT_ONCE):
         with context.write() as tx:
-            count += park(tx, ordered[start : start + size], reason)
+            count += park(tx, ordered[start : start + _PARKED_AT_ONCE], reason)
     return count
 
 
@@ -148,7 +149,7 @@ def park_runs(context: Context, reason: str, ids: tuple[str, ...] = (), unreadab
         chosen = {find_run(tx, run_id).id for run_id in ids}
         if unreadable_by:
             survey = audit(tx, context.catalog, context.catalog.release(tx, unreadable_by))
-            chosen |= survey.runs(["unreadable"], finished=False) | survey.runs(["unreadable"], finished=True)
+            chosen |= survey.runs(["unreadable"])
     return Parked(park_in_batches(context, chosen, reason))
 
 
@@ -156,7 +157,7 @@ def park_runs(context: Context, reason: str, ids: tuple[str, ...] = (), unreadab
 def unpark_runs(context: Context, ids: tuple[str, ...] = (), reason: str = "", after: str = "") -> Unparked:
     """Bring back the parked runs that their release can now read: those named, or else the next batch of all."""
     with context.write() as tx:
-        chosen = list(dict.fromkeys(ids)) or runs.parked_ids(tx, storable(after), _BATCH)
+        chosen = list(dict.fromkeys(ids)) or runs.parked_ids(tx, storable(after), _UNPARKED_AT_ONCE)
         back, refused, hint = [], {}, None
         snapshot = context.catalog.snapshot(tx)
         for run in find_runs(tx, chosen):
@@ -172,11 +173,13 @@ def unpark_runs(context: Context, ids: tuple[str, ...] = (), reason: str = "", a
             runs.unpark(tx, back)
             agents.update(tx, queued_at_most=agents.get(tx).queued_at_most + len(back))
             events.record(tx, "runs_unparked", runs=back[:_MOST_NAMED], count=len(back), reason=note(reason) or None)
-        return Unparked(back, refused, hint, chosen[-1] if not ids and len(chosen) == _BATCH else None)
+        has_more = not ids and len(chosen) == _UNPARKED_AT_ONCE
+        return Unparked(back, refused, hint, chosen[-1] if has_more else None)
 
 
 def _check_readable(tx: Transaction, catalog: Catalog, snapshot: Snapshot, run: RunRow) -> None:
-    stays = [live for live in (snapshot.active, snapshot.canary) if live and live.id == run.release]
-    release = catalog.release(tx, (stays[0] if stays else snapshot.route(run.id, run.tenant, Place())).id)
-    for record, problem in Handover(tx, catalog, run, release).rejected:
+    stays = any(live and live.id == run.release for live in (snapshot.active, snapshot.canary))
+    release = catalog.release(tx, run.release if stays else snapshot.route(run.id, run.tenant, Place()).id)
+    if rejected := Handover(tx, catalog, run, release).rejected:
+        record, problem = rejected[0]
         raise unreadable(record, release.id, problem)

@@ -80,21 +80,21 @@ def _latest(tx: Transaction, digest: str) -> Validation | None:
 
 
 def _judge(tx: Transaction, catalog: Catalog, release: Release, validation: Validation | None) -> list[Check]:
-    policy = _check_policy(tx, catalog, release)
+    policy = check_policy(tx, catalog, release)
     if validation is None:
         fix = f"Run `backstay validate {release.id}`."
         return [Check("code", "failed", f"{release.id} has not been validated", fix), policy]
     return [*validation.checks, _check_credentials(tx, release, validation.credentials), policy]
 
 
-def _check_policy(tx: Transaction, catalog: Catalog, release: Release) -> Check:
+def check_policy(tx: Transaction, catalog: Catalog, release: Release) -> Check:
     snapshot = catalog.snapshot(tx)
     if breaches := snapshot.policy.breaches(release.spec):
         return Check(
             "policy",
             "failed",
             "\n".join(f"policy {snapshot.policy_id}: {breach}" for breach in breaches),
-            "Ask for less in the manifest, or allow it with `backstay policy set FILE`.",
+            "Use a release that asks for less or, if it is safe, allow it with `backstay policy set FILE`.",
         )
     return Check("policy", "passed", f"tools, destinations, scopes and limits are within {snapshot.policy_id}")
 

@@ -38,11 +38,11 @@ def names_of(checks: list[Check], status: CheckStatus) -> list[str]:
     return [check.name for check in checks if check.status == status]
 
 
-def refuse_if_blocked(action: str, checks: list[Check]) -> None:
-    """The refusal's details hold the whole checklist."""
+def refuse_if_blocked(action: str, checks: list[Check], /, **details: object) -> None:
+    """The refusal's details also hold the whole checklist."""
     if failed := [check for check in checks if check.blocks]:
         raise Refused(
             f"{action} was refused: " + "; ".join(f"{check.name}: {check.detail}" for check in failed),
             hint="\n".join(dict.fromkeys(check.fix for check in failed if check.fix)) or None,
-            details={"checks": checks},
+            details={"checks": checks, **details},
         )

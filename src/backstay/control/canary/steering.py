@@ -2,7 +2,14 @@
 
 from typing import Literal
 
-from backstay.control.canary.verdict import CanaryReport, PastVerdict, Step, recorded_step, report_on_canary
+from backstay.control.canary.verdict import (
+    CanaryReport,
+    PastVerdict,
+    Step,
+    current_step,
+    past_verdicts,
+    report_on_canary,
+)
 from backstay.control.promotion.gates import gates
 from backstay.control.promotion.procedure import carry_out, plan_promotion
 from backstay.control.runs import park_unreadable
@@ -46,10 +53,10 @@ def steer_canary(context: Context) -> Steering | None:
         snapshot = context.catalog.snapshot(tx)
         if snapshot.canary is None:
             return None
-        step, history = recorded_step(tx, snapshot.canary.id, snapshot.canary.since)
+        step = current_step(tx, snapshot.canary.id)
         if step.epoch != report.step:
             return None  # Another watcher, or an operator, got there first.
-        if _is_news(report, history):
+        if _is_news(report, past_verdicts(tx, snapshot.canary)):
             facts = {"step": step.epoch, "percent": step.scope.percent, "measures": report.measures}
             events.record(
                 tx, "canary_verdict", release=step.release, verdict=report.verdict, reason=report.reason, **facts

@@ -5,7 +5,7 @@ import msgspec
 from backstay.core.canary import Scope
 from backstay.core.record import Record
 from backstay.core.sequential import Margins, Measure, Observed, Verdict, judge
-from backstay.core.snapshot import Snapshot
+from backstay.core.snapshot import LiveRelease, Snapshot
 from backstay.engine.catalog import Catalog
 from backstay.store import events, outcomes
 from backstay.store.transaction import Transaction
@@ -67,7 +67,7 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
     snapshot = catalog.snapshot(tx)
     if snapshot.canary is None or snapshot.active is None:
         return None
-    step, history = recorded_step(tx, snapshot.canary.id, snapshot.canary.since)
+    step = current_step(tx, snapshot.canary.id)
     rules = snapshot.policy.canary
     margins = Margins(rules.failed_margin, rules.unknown_margin, rules.score_margin)
     width = max(tx.now - step.since, 1.0) / _TREND_POINTS
@@ -93,17 +93,21 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
         measures=judgement.measures,
         waits_for=_waits_for(snapshot, sides[step.release], tx.now - step.since),
         trend=trend,
-        history=history[-_MOST_VERDICTS:],
+        history=past_verdicts(tx, snapshot.canary)[-_MOST_VERDICTS:],
     )
 
 
-def recorded_step(tx: Transaction, release: str, live_since: int) -> tuple[Step, list[PastVerdict]]:
-    own = [event for event in events.of_agent(tx, ("promoted", "canary_verdict")) if event.facts["release"] == release]
-    step = msgspec.convert(next(event.facts for event in reversed(own) if event.kind == "promoted"), Step)
-    return step, [
+def current_step(tx: Transaction, canary: str) -> Step:
+    promotions = [event.facts for event in events.of_agent(tx, ["promoted"]) if event.facts["release"] == canary]
+    return msgspec.convert(promotions[-1], Step)
+
+
+def past_verdicts(tx: Transaction, canary: LiveRelease) -> list[PastVerdict]:
+    """Since it last became the canary."""
+    return [
         msgspec.convert(event.facts | {"at": event.at}, PastVerdict)
-        for event in own
-        if event.kind == "canary_verdict" and event.facts["step"] >= live_since
+        for event in events.of_agent(tx, ["canary_verdict"])
+        if event.facts["release"] == canary.id and event.facts["step"] >= canary.since
     ]
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from backstay.control.canary.verdict import recorded_step
+from backstay.control.canary.verdict import current_step
 from backstay.control.mixes.hazards import mix_hazards
 from backstay.control.policy import show_policy
 from backstay.control.probes import run_probes
@@ -107,7 +107,7 @@ def plan_promotion(
     release: Release,
     scope: Scope | None,
     waive: Collection[str],
-    survey: Survey | None = None,
+    survey: Survey,
 ) -> Promotion:
     snapshot = catalog.snapshot(tx)
     if scope:
@@ -130,7 +130,8 @@ def carry_out(
     """The plan is an allowed one, made in this same transaction."""
     row = find_release(tx, plan.release)
     is_there = (row.stage, row.canary_scope()) == (plan.stage, plan.scope)
-    if is_there and (plan.scope is None or set(waive) <= set(recorded_step(tx, row.id, 0)[0].waivers)):
+    # A ramp's later steps use the waivers on record, so a new one has to be recorded.
+    if is_there and (plan.scope is None or set(waive) <= set(current_step(tx, row.id).waivers)):
         return plan
     drain_seconds = catalog.snapshot(tx).policy.drain_timeout
     compatibility.snapshot_if_format_changes(tx, catalog, catalog.release(tx, row.id))

@@ -6,15 +6,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from backstay.control.rollback.plan import Choice, Plan, Request, draft, offer_alternative, to_park, with_standing
-from backstay.control.rollback.target import choose_target, serving_now
+from backstay.control.rollback.conditions import to_park
+from backstay.control.rollback.plan import Choice, Plan, Request
+from backstay.control.rollback.planning import make_plan, with_alternative, with_standing
+from backstay.control.rollback.target import choose_target
 from backstay.control.runs import park, park_in_batches
 from backstay.control.stages import make_live, supersede
 from backstay.control.takeover.rehearser import Rehearser, States
 from backstay.control.takeover.survey import Survey
 from backstay.control.validation import validate_release
 from backstay.core.checks import names_of, refuse_if_blocked
-from backstay.core.errors import Refused, StoreUnavailable
+from backstay.core.errors import StoreUnavailable
 from backstay.core.release import InFlight
 from backstay.core.snapshot import Stage
 from backstay.core.values import checked_reason
@@ -48,18 +50,25 @@ def roll_back(
         rehearser.run()
         if dry_run:
             return backend.call(plan_rollback, replace(request, unread="defer" if rehearser.has_read else None), choice)
-        if not rehearser.has_read:
+        with _all_records_read(backend, rehearser):
             return backend.call(apply_rollback, request, choice, reason)
-        # The target's code can't run under the lock, so the writers wait while it reads their last records.
+
+
+@contextmanager
+def _all_records_read(backend: Backend, rehearser: Rehearser) -> Iterator[None]:
+    """The target's code can't run under the lock, so the writers wait while it reads their last records."""
+    if not rehearser.has_read:
+        yield
+        return
+    rehearser.catch_up()
+    backend.call(make_saves_wait, True)
+    try:
         rehearser.catch_up()
-        backend.call(make_saves_wait, True)
-        try:
-            rehearser.catch_up()
-            return backend.call(apply_rollback, request, choice, reason)
-        finally:
-            # The wait also ends by itself.
-            with suppress(StoreUnavailable):
-                backend.call(make_saves_wait, False)
+        yield
+    finally:
+        # The wait also ends by itself.
+        with suppress(StoreUnavailable):
+            backend.call(make_saves_wait, False)
 
 
 @operation(Role.OPERATOR)
@@ -73,37 +82,12 @@ def make_saves_wait(context: Context, wait: bool) -> None:
 def plan_rollback(context: Context, request: Request, choice: Choice | None = None) -> Plan:
     """What a rollback would do, and whether it would be allowed. It changes nothing."""
     choice = choice or choose_target.function(context, request)
-    plan = _plan_or_alternative(context, request, choice, _survey_for(context, request, choice))
+    survey = _survey_for(context, request, choice)
     with context.read() as tx:
+        plan = make_plan(tx, context.catalog, request, choice, survey)
+        if not plan.allowed:
+            plan = with_alternative(tx, context.catalog, plan, request)
         return with_standing(tx, context.catalog, plan)
-
-
-def _survey_for(context: Context, request: Request, choice: Choice) -> Survey:
-    with context.read() as tx:
-        return Survey(context.catalog, context.catalog.release(tx, choice.target), request.in_flight)
-
-
-def _plan_or_alternative(context: Context, request: Request, choice: Choice, survey: Survey) -> Plan:
-    with context.read() as tx:
-        plan = _plan(tx, context.catalog, request, choice, survey)
-        return plan if plan.allowed else offer_alternative(tx, context.catalog, plan, request)
-
-
-def _plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choice, survey: Survey) -> Plan:
-    return _done_already(tx, choice) or draft(tx, catalog, choice, request, survey.refresh(tx))
-
-
-def _done_already(tx: Transaction, choice: Choice) -> Plan | None:
-    """Refuses if things have moved on in some other way since the target was chosen."""
-    is_active = find_release(tx, choice.target).stage == Stage.ACTIVE
-    if (now := serving_now(tx)) != choice.serving and now != [f"{choice.target} {Stage.ACTIVE}"]:
-        raise Refused(
-            f"someone changed the releases meanwhile, to {', '.join(now)}, so nothing was rolled back",
-            hint="Look at `backstay status`, and roll back again if it is still needed.",
-        )
-    if choice.done_already or now != choice.serving or (is_active and len(releases.live(tx)) == 1):
-        return Plan(choice.target, choice.target, done_already=choice.done_already or "no other release takes new work")
-    return None
 
 
 @operation(Role.OPERATOR)
@@ -111,40 +95,28 @@ def apply_rollback(context: Context, request: Request, choice: Choice, reason: s
     """Make the chosen release active and revoke every other live one, all at once or not at all."""
     reason, request = checked_reason(reason), replace(request, unread=None)
     survey = _survey_for(context, request, choice).look_ahead(context)
-    plan = _plan_or_alternative(context, request, choice, survey)
-    if plan.allowed and not plan.done_already:
+    # A refusal needs no lock, and so holds up no dispatch.
+    with context.read() as tx:
+        plan = make_plan(tx, context.catalog, request, choice, survey)
+    if plan.goes_ahead:
         with context.write() as tx:
-            plan = _plan(tx, context.catalog, request, choice, survey)
-            if plan.allowed and not plan.done_already:
-                plan = _switch(tx, context, plan, request, to_park(request, survey, finished=False), reason)
-    try:
-        refuse_if_blocked(f"rolling back to {plan.target}", plan.checks)
-    except Refused as refusal:
-        refusal.details |= {"plan": plan, "alternative": plan.alternative}
-        raise
-    with _after_the_switch(plan):
-        if plan.applied:
-            park_in_batches(context, to_park(request, survey, finished=True), reason)
-        with context.read() as tx:
-            return with_standing(tx, context.catalog, plan)
+            plan = make_plan(tx, context.catalog, request, choice, survey)
+            if plan.goes_ahead:
+                plan = _switch(tx, context.catalog, plan, request, survey, reason)
+    if not plan.allowed:
+        _refuse(context, plan, request)
+    return _finish(context, plan, request, survey, reason)
 
 
-@contextmanager
-def _after_the_switch(plan: Plan) -> Iterator[None]:
-    """An operator who took this for a failed rollback would repeat it, and go a step too far."""
-    try:
-        yield
-    except StoreUnavailable as error:
-        raise StoreUnavailable(
-            f"{plan.target} is active, but after that {error.message}",
-            hint=f"Don't roll back again. `backstay rehearse {plan.target}` shows any run that it can't read.",
-        ) from error
+def _survey_for(context: Context, request: Request, choice: Choice) -> Survey:
+    with context.read() as tx:
+        return Survey(context.catalog, context.catalog.release(tx, choice.target), request.in_flight)
 
 
-def _switch(tx: Transaction, context: Context, plan: Plan, request: Request, parking: set[str], reason: str) -> Plan:
-    drain_seconds = context.catalog.snapshot(tx).policy.drain_timeout
+def _switch(tx: Transaction, catalog: Catalog, plan: Plan, request: Request, survey: Survey, reason: str) -> Plan:
+    drain_seconds = catalog.snapshot(tx).policy.drain_timeout
     epoch = agents.raise_epoch(tx)
-    park(tx, parking, reason)
+    park(tx, to_park(request, survey, finished=False), reason)
     for row in releases.live(tx):
         if row.id != plan.target:
             supersede(tx, row, request.in_flight, drain_seconds)
@@ -164,6 +136,27 @@ def _switch(tx: Transaction, context: Context, plan: Plan, request: Request, par
         store_time=tx.now,
     )
     return replace(plan, applied=True, epoch=epoch)
+
+
+def _refuse(context: Context, plan: Plan, request: Request) -> None:
+    with context.read() as tx:
+        plan = with_alternative(tx, context.catalog, plan, request)
+    refuse_if_blocked(f"rolling back to {plan.target}", plan.checks, plan=plan, alternative=plan.alternative)
+
+
+def _finish(context: Context, plan: Plan, request: Request, survey: Survey, reason: str) -> Plan:
+    """What is too slow for the lock."""
+    try:
+        if plan.applied:
+            park_in_batches(context, to_park(request, survey, finished=True), reason)
+        with context.read() as tx:
+            return with_standing(tx, context.catalog, plan)
+    except StoreUnavailable as error:
+        # An operator who took this for a failed rollback would repeat it, and go a step too far.
+        raise StoreUnavailable(
+            f"{plan.target} is active, but after that {error.message}",
+            hint=f"Don't roll back again. `backstay rehearse {plan.target}` shows any run that it can't read.",
+        ) from error
 
 
 @operation(Role.OPERATOR)

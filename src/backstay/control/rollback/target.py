@@ -3,7 +3,7 @@
 import math
 
 from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
-from backstay.control.rollback.plan import Choice, Request, earlier_releases
+from backstay.control.rollback.plan import Choice, Request
 from backstay.control.upkeep import catch_up
 from backstay.core.checks import apply_waivers, check_waivable
 from backstay.core.errors import Refused
@@ -11,6 +11,7 @@ from backstay.core.snapshot import Stage
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import events, releases
+from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
 SAME_INCIDENT_SECONDS = 300
@@ -24,7 +25,7 @@ def choose_target(context: Context, request: Request, asked_ago: float = 0) -> C
     catch_up(context)
     with context.read() as tx:
         stages = {row.stage: row.id for row in releases.live(tx)}
-        serving = serving_now(tx)
+        serving = _serving(tx)
         if request.release:
             row = find_release(tx, request.release)
             return Choice(row.id, serving, unvalidated=row.activated_at_epoch is None)
@@ -64,7 +65,27 @@ def _latest_good(tx: Transaction, catalog: Catalog, request: Request) -> tuple[s
     )
 
 
-def serving_now(tx: Transaction) -> list[str]:
+def earlier_releases(tx: Transaction) -> list[ReleaseRow]:
+    """Those that were once active, the latest first."""
+    earlier = [row for row in releases.every(tx) if row.activated_at_epoch and row.stage != Stage.ACTIVE]
+    return sorted(earlier, key=lambda row: -(row.activated_at_epoch or 0))
+
+
+def already_done(tx: Transaction, choice: Choice) -> str | None:
+    """Why nothing is left to roll back. Refuses if things have moved on in another way since the target was chosen."""
+    serving = _serving(tx)
+    only_the_target = serving == [f"{choice.target} {Stage.ACTIVE}"]
+    has_changed = serving != choice.serving
+    if has_changed and not only_the_target:
+        raise Refused(
+            f"someone changed the releases meanwhile, to {', '.join(serving)}, so nothing was rolled back",
+            hint="Look at `backstay status`, and roll back again if it is still needed.",
+        )
+    nothing_to_revoke = only_the_target and len(releases.live(tx)) == 1
+    return choice.done_already or ("no other release takes new work" if has_changed or nothing_to_revoke else None)
+
+
+def _serving(tx: Transaction) -> list[str]:
     return [f"{row.id} {row.stage}" for row in releases.live(tx) if row.stage != Stage.DRAINING]
 
 

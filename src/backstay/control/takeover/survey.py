@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from backstay.core.record import Record
 from backstay.core.release import InFlight, Release
@@ -42,6 +42,11 @@ class Group(Record, frozen=True):
     examples: list[Example]
 
 
+class _Look(NamedTuple):
+    began: float
+    circumstances: object
+
+
 class Survey:
     """It can look again at some runs, so that only the latest writes need looking at under the lock."""
 
@@ -53,18 +58,19 @@ class Survey:
         self._audit = audit
         self._found: dict[Kind, dict[str, tuple[Verdict, Fate, str]]] = {kind: {} for kind in KINDS}
         self._examples: dict[tuple[Verdict, Fate], list[Example]] = {}
-        self._looked: tuple[float, object] | None = None
+        self._looked: _Look | None = None
 
     def look_ahead(self, context: Context) -> "Survey":
         """The long look, taken without the lock, which leaves little for `refresh` to do."""
         began = settled_time(context)
         with context.read() as tx:
-            self.look(tx)._looked = began, _circumstances(tx)
-        return self
+            self._looked = _Look(began, _circumstances(tx))
+            return self.look(tx)
 
     def refresh(self, tx: Transaction) -> "Survey":
-        if self._looked and self._looked[1] == _circumstances(tx):
-            return self.look(tx, stored.touched_since(tx, self._looked[0]))
+        """Looks again, and only at what was written since the long look if nothing else has changed."""
+        if self._looked and self._looked.circumstances == _circumstances(tx):
+            return self.look(tx, stored.touched_since(tx, self._looked.began))
         return self.look(tx)
 
     def look(self, tx: Transaction, runs: Collection[str] | None = None) -> "Survey":
@@ -144,13 +150,13 @@ class Survey:
             for _, fate, status in found.values()
         )
 
-    def runs(self, verdicts: Collection[Verdict], *, finished: bool) -> set[str]:
-        """Those with such a record that the release would be handed."""
+    def runs(self, verdicts: Collection[Verdict], *, finished: bool | None = None) -> set[str]:
+        """Those with such a record that the release would be handed: all, or only the finished or the unfinished."""
         return {
             run
             for found in self._found.values()
             for run, (verdict, fate, status) in found.items()
-            if verdict in verdicts and fate == "read" and (status == "FINISHED") == finished
+            if verdict in verdicts and fate == "read" and finished in (None, status == "FINISHED")
         }
 
 

@@ -1,0 +1,143 @@
+"""The checklist of a rollback, from the evidence on record. It runs nothing."""
+
+from collections.abc import Collection, Iterator
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
+from backstay.control.rollback.plan import Request, WorkerFit
+from backstay.control.takeover.compatibility import future_gaps, record_checks, rehearsal_checks
+from backstay.control.takeover.survey import Group, Survey
+from backstay.control.validation import check_policy, check_validation
+from backstay.core.checks import Check, CheckStatus, apply_waivers
+from backstay.core.models import retirement
+from backstay.core.release import Release
+from backstay.core.snapshot import Stage
+from backstay.core.wording import plural
+from backstay.core.workers import Worker, cannot_serve
+from backstay.engine.catalog import Catalog
+from backstay.store import releases, snapshots, workers
+from backstay.store.releases import ReleaseRow
+from backstay.store.transaction import Transaction
+
+_RETIREMENT_WARNING_DAYS = 30
+_MOST_PROBLEMS_NAMED = 5
+
+
+def judge(tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request, survey: Survey) -> list[Check]:
+    """Every condition of the rollback. Given a survey it is quick, so it is asked again under the lock."""
+    target = survey.target
+    others = [catalog.release(tx, other.id) for other in releases.live(tx) if other.id != row.id]
+    checks = [*check_fitness(tx, catalog, row, request.waive), *rehearsal_checks(tx, target)]
+    if row.stage == Stage.ACTIVE:
+        # It is serving already, so its own faults are no reason to keep a bad canary.
+        checks = [replace(check, status="warning", fix=None) if check.blocks else check for check in checks]
+    elif row.activated_at_epoch is None:
+        checks.append(check_validation(tx, catalog, target))
+    checks += _check_records(tx, request, survey)
+    if request.in_flight == "drain":
+        fix = "Runs that are unfinished at the deadline wait for a bridge, or for `backstay state restore`."
+        gaps = (gap for other in others for gap in future_gaps(other, target))
+        checks += [Check("drain", "warning", f"while it drains, {gap}", fix) for gap in gaps]
+    live = workers.live(tx)
+    return [
+        *checks,
+        *_check_credentials(target, live),
+        *_check_migrations(target, others),
+        _check_workers(target, others, live),
+    ]
+
+
+def check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, waived: Collection[str] = ()) -> list[Check]:
+    """The conditions on the release itself, whatever state it would meet."""
+    release = catalog.release(tx, row.id)
+    return [
+        *apply_waivers(known_good(tx, catalog, row), waived, KNOWN_GOOD_PARTS),
+        check_policy(tx, catalog, release),
+        *_check_model(release, tx.now),
+    ]
+
+
+def _check_model(release: Release, now: float) -> Iterator[Check]:
+    ends = retirement(release.model, datetime.fromtimestamp(now, UTC).date())
+    if ends and ends.retired:
+        yield Check("model", "failed", f"{release.model.id} was retired on {ends.on}")
+    elif ends:
+        status: CheckStatus = "warning" if ends.days_left <= _RETIREMENT_WARNING_DAYS else "passed"
+        yield Check("model", status, f"{release.model.id} retires in {plural(ends.days_left, 'day')}")
+
+
+def _check_records(tx: Transaction, request: Request, survey: Survey) -> list[Check]:
+    groups = survey.groups()
+    checks = record_checks(
+        survey.target,
+        groups,
+        list(_ways_through(tx, request, survey, groups)),
+        unread="warning" if request.unread or request.park else "failed",
+        unreadable="warning" if request.park else "failed",
+    )
+    if parked := to_park(request, survey):
+        note = Check(
+            "park", "warning", f"{plural(len(parked), 'run')} parked", "`backstay runs unpark` brings them back."
+        )
+        return [*(replace(check, fix=None) for check in checks), note]
+    return checks
+
+
+def _ways_through(tx: Transaction, request: Request, survey: Survey, groups: list[Group]) -> Iterator[str]:
+    yield "Set those runs aside, to bring back later: add --park."
+    if request.in_flight == "replan" and survey.could_drain():
+        yield "Let them finish under the release that has them: add --in-flight drain. Or cancel: --in-flight cancel."
+    examples = [example for group in groups if group.fate == "read" for example in group.examples]
+    if writers := {example.writer for example in examples if example.kind == "state"}:
+        # One that was taken while such a writer was active would hold the same records.
+        usable = [snapshot for snapshot in snapshots.every(tx) if snapshot.whole and snapshot.release not in writers]
+        if usable:
+            last = usable[-1]
+            yield f"Go back to the state of {last.id} ({last.reason}): `backstay state restore {last.id}`."
+
+
+def to_park(request: Request, survey: Survey, *, finished: bool | None = None) -> set[str]:
+    """The runs that the rollback sets aside: all, or only the finished or the unfinished."""
+    if not request.park:
+        return set()
+    return survey.runs(["unreadable"] if request.unread else ["unreadable", "unread"], finished=finished)
+
+
+def _check_credentials(target: Release, live: list[Worker]) -> Iterator[Check]:
+    """Only workers need them, and those that lack one may be about to be redeployed."""
+    attested = {name for worker in live for name in worker.attestation.credentials}
+    missing = sorted(target.spec.credential_names() - attested)
+    if missing and live:
+        detail = f"no live worker has said that it has {', '.join(missing)}"
+        yield Check("credentials", "warning", detail, f"Set it where the workers of {target.id} run.")
+
+
+def _check_migrations(target: Release, others: list[Release]) -> Iterator[Check]:
+    for other in others:
+        if later := sorted(set(other.spec.contract.migrations) - set(target.spec.contract.migrations)):
+            detail = f"{other.id} has migrated the profile or workspace ({', '.join(later)}); {target.id} predates that"
+            yield Check(
+                "migrations", "warning", detail, "A rollback undoes no migration. See that it still opens them."
+            )
+
+
+def worker_fits(target: Release, live: list[Worker]) -> list[WorkerFit]:
+    return [WorkerFit(each.id, each.name, cannot_serve(each.attestation, target.digest, target.spec)) for each in live]
+
+
+def _check_workers(target: Release, others: list[Release], live: list[Worker]) -> Check:
+    redeploy = f"on its files: `backstay release checkout {target.id} DIR`, or use `backstay exec`."
+    if not live:
+        if all(other.spec.stored_files() == target.spec.stored_files() for other in others):
+            return Check("workers", "passed", "no worker is live")
+        return Check(
+            "workers", "warning", f"no worker is live, and {target.id} has other code", f"Start them {redeploy}"
+        )
+    unfit = [worker for worker in worker_fits(target, live) if worker.problems]
+    lines = [f"{len(live) - len(unfit)} of {plural(len(live), 'live worker')} can serve {target.id}"]
+    problems = [f"{worker.name}: {part}: {why}" for worker in unfit for part, why in worker.problems.items()]
+    lines += problems[:_MOST_PROBLEMS_NAMED]
+    fix = f"Redeploy the rest {redeploy}"
+    return Check("workers", "warning" if unfit else "passed", "\n".join(lines), fix if unfit else None)
