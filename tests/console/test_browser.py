@@ -14,7 +14,7 @@ import backstay
 from tests.console.conftest import HOME
 from tests.support.project import AGENT, cases, failure
 
-pytestmark = pytest.mark.parametrize("store_kind", ["sqlite"])
+on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
 expect.set_options(timeout=30_000)
 
 NOTES_WHO_LOADS_IT = """
@@ -138,6 +138,7 @@ def test_an_agent_proposes_wider_permissions_and_only_an_operator_promotes_and_r
     ]
 
 
+@on_sqlite
 def test_an_approver_reads_the_exact_arguments_on_a_phone_with_no_script(project, provider, server, new_page):
     project.ship(HOSTILE, launch={"approval": True})
     with project.connect().run("<i>run</i>") as run:
@@ -166,6 +167,7 @@ def test_an_approver_reads_the_exact_arguments_on_a_phone_with_no_script(project
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
 
 
+@on_sqlite
 def test_live_updates_keep_what_is_being_typed_and_say_when_they_stop(project, provider, server, new_page):
     project.ship()
     page = sign_in(new_page(), server, "operator")
@@ -211,6 +213,7 @@ def test_live_updates_keep_what_is_being_typed_and_say_when_they_stop(project, p
     expect(page.locator("#stalled")).to_contain_text("you are signed out")
 
 
+@on_sqlite
 def test_a_live_page_comes_to_equal_a_fresh_one(project, server, new_page):
     project.ship()
     page = sign_in(new_page(), server, "viewer")
@@ -238,6 +241,7 @@ def test_a_live_page_comes_to_equal_a_fresh_one(project, server, new_page):
     assert page.locator("main").inner_text() == patched
 
 
+@on_sqlite
 def test_another_port_gets_no_cookie_and_a_shared_address_still_opens_signed_in(project, server, new_page):
     received = []
 

@@ -58,7 +58,6 @@ def test_a_session_ends_with_its_token_or_its_time(project, visitor):
     assert not project.json("status")["halted"]
 
 
-@on_sqlite
 def test_every_page_needs_a_session_for_its_agent_and_every_form_its_csrf_token_and_its_role(project, visitor):
     project.ship()
     project.ship("Another prompt.", launch={"approval": True})
@@ -151,7 +150,6 @@ def test_refused_halts_and_wrong_links_do_not_hold_up_an_operator(project, serve
         assert "has been used" in visitor().get("/console/link/wrong").text
 
 
-@on_sqlite
 def test_bad_input_gets_a_page_that_says_why_and_can_still_halt(project, visitor):
     project.ship()
     operator = visitor("operator")

@@ -11,7 +11,7 @@ from backstay.control.halting import halt
 from backstay.control.status import list_agents, status
 from backstay.control.tokens import create_token, list_tokens, revoke_token
 from backstay.engine.operations import Role
-from backstay.server.routes import routes
+from backstay.server.registry import all_operations
 from tests.support.project import AGENT, cases, failure
 from tests.support.server import ServerThread
 
@@ -68,7 +68,7 @@ def test_every_route_against_every_role(server, post):
     tokens = {role: server.token(role) for role in NEEDS_THAT_A_ROLE_MEETS}
     stranger = server.token("operator", "billing")
     assert set(tokens) == set(Role)
-    for name, needed in [("batch", "agent"), *((name, each.role) for name, each in routes().items())]:
+    for name, needed in [("batch", "agent"), *((name, each.role) for name, each in all_operations().items())]:
         # No operation takes a number, so an allowed caller gets as far as 400 and nothing is done.
         answers = {role: post(token, name, 7).status_code for role, token in tokens.items()}
         assert answers == {role: 400 if needed in met else 403 for role, met in NEEDS_THAT_A_ROLE_MEETS.items()}, name

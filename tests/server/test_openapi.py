@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 import backstay
-from backstay.server.routes import routes
+from backstay.server.registry import all_operations
 from tests.support.programs import installed_from_pypi
 from tests.support.project import AGENT, cases
 
@@ -19,14 +19,14 @@ SCHEMATHESIS = "schemathesis==4.32.5"
 @pytest.mark.parametrize("store_kind", ["http"])
 def test_every_operation_is_documented(server):
     document = httpx.get(f"{server.url}/openapi.json", trust_env=False).json()
-    assert {path["post"]["operationId"] for path in document["paths"].values()} == {"batch", *routes()}
+    assert {path["post"]["operationId"] for path in document["paths"].values()} == {"batch", *all_operations()}
     assert document["components"]["schemas"]["HaltArguments"]["properties"]["reason"]["type"] == "string"
 
 
 def test_a_fresh_server_finds_every_module_that_declares_operations():
     sources = "".join(path.read_text() for path in Path(backstay.__file__).parent.rglob("*.py"))
     declared = re.findall(r"^@(?:hot_)?operation.*\n(?:async )?def (\w+)", sources, re.MULTILINE)
-    script = "from backstay.server.routes import routes; print(*routes())"
+    script = "from backstay.server.registry import all_operations; print(*all_operations())"
     assert set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) == set(declared)
 
 

@@ -13,6 +13,8 @@ from backstay.client.connections import AnswerLost, Connections
 from backstay.client.tracing import trace_headers
 from backstay.client.wire import (
     BATCH,
+    HOW_TO_GET_A_TOKEN,
+    PATH,
     AnyOperation,
     Part,
     Problem,
@@ -50,7 +52,7 @@ class HttpBackend:
         if not (token and token.isascii() and token.isprintable()):
             raise TokenRejected(
                 f"the server at {self._connections.url} needs a token, and BACKSTAY_TOKEN holds none",
-                hint="An operator makes one with `backstay token create --role ROLE`.",
+                hint=HOW_TO_GET_A_TOKEN,
             )
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         # Concurrent callers share a request, just as they share a commit in a store.
@@ -68,6 +70,7 @@ class HttpBackend:
         self._connections.close()
 
     async def _ask(self, io: Any, operation: AnyOperation, request: Any) -> Any:
+        """Only a read is asked again when its answer is lost, and only once."""
         part = Part(operation.name, Raw(_encoded(request)), trace_headers())
         shared = isinstance(operation, HotOperation) and len(part.request) <= _LARGEST_SHARED_BYTES
         give_up_at, pause = time.monotonic() + _RATE_LIMIT_PATIENCE, 0.05
@@ -79,7 +82,8 @@ class HttpBackend:
             except RateLimited:
                 if time.monotonic() > give_up_at:
                     raise
-                await io.sleep(random.uniform(0, pause := min(pause * 2, 1.0)))
+                pause = min(pause * 2, 1.0)
+                await io.sleep(random.uniform(0, pause))
             except AnswerLost as lost:
                 if not may_repeat:
                     raise self._unanswered(operation, lost) from None
@@ -100,7 +104,7 @@ class HttpBackend:
 
     def _send(self, part: Part, seconds: float = _WORKER_SECONDS) -> Reply:
         timeout = seconds + len(part.request) / _SLOWEST_BYTES_A_SECOND
-        path, url = f"/v1/agents/{self.agent}/{part.operation}", self._connections.url
+        path, url = PATH.format(agent=self.agent, operation=part.operation), self._connections.url
         answer = self._connections.post(path, bytes(part.request), self._headers | part.trace, timeout)
         if answer.from_backstay:
             return Reply(answer.status, Raw(answer.body))

@@ -27,6 +27,13 @@ class Answer(NamedTuple):
     from_backstay: bool
 
 
+class _Idle(NamedTuple):
+    connection: HTTPConnection
+    process: int
+    """A forked child must not use its parent's."""
+    since: float
+
+
 class AnswerLost(Exception):
     """The request may have been carried out."""
 
@@ -42,7 +49,7 @@ def checked_url(url: str, what: str) -> SplitResult:
     """Its errors don't repeat the URL, which may hold a secret."""
     try:
         parts = urlsplit(url)
-        host, _ = parts.hostname, parts.port
+        host, _ = parts.hostname, parts.port  # Reading the port is what checks it.
     except ValueError:
         host = None
     if not host or parts.scheme not in ("http", "https") or not (url.isascii() and url.isprintable()) or " " in url:
@@ -68,7 +75,7 @@ class Connections:
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._port = parts.port or (443 if self._tls else 80)
         self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
-        self._idle: deque[tuple[HTTPConnection, int, float]] = deque()
+        self._idle: deque[_Idle] = deque()
 
     def post(self, path: str, body: bytes, headers: dict[str, str], timeout: float) -> Answer:
         connection = self._reuse() or self._connect()
@@ -84,7 +91,7 @@ class Connections:
                 raise AnswerLost(_cause(error)) from None
             raise
         if connection.sock:
-            self._idle.append((connection, os.getpid(), time.monotonic()))
+            self._idle.append(_Idle(connection, os.getpid(), time.monotonic()))
         return answer
 
     def _reuse(self) -> HTTPConnection | None:
@@ -132,6 +139,7 @@ class Connections:
 
 
 def _hung_up(connection: HTTPConnection) -> bool:
+    """An idle connection has nothing to read but its end."""
     with _Selector() as selector:
         selector.register(connection.sock, selectors.EVENT_READ)
         return bool(selector.select(0))

@@ -13,10 +13,12 @@ from backstay.engine.operations import HotOperation, Operation
 
 AnyOperation = Operation[..., Any] | HotOperation[Any, Any]
 
+PATH = "/v1/agents/{agent}/{operation}"
 BATCH = "batch"
-_FREE_TEXT = ("reason", "detail")
 PROTOCOL_HEADER = "backstay-protocol"
 """On each of the server's own answers, which tells them from a proxy's."""
+HOW_TO_GET_A_TOKEN = "An operator makes one with `backstay token create --role ROLE`; it goes in BACKSTAY_TOKEN."
+_FREE_TEXT = ("reason", "detail")
 
 
 class TokenRejected(Refused, StoreUnavailable):
@@ -91,11 +93,14 @@ def problem_of(error: BackstayError) -> tuple[int, Problem]:
 
 
 def error_of(status: int, problem: Problem) -> BackstayError:
-    kinds = [ERROR_OF_STATUS.get(status, BackstayError)]
-    for kind in kinds:
-        kinds.extend(kind.__subclasses__())
-    named = (kind for kind in kinds if kind.__name__ == problem.error and kind.__init__ is BackstayError.__init__)
-    return next(named, kinds[0])(problem.message, hint=problem.hint, details=problem.details)
+    """Of the class that the server raised, if this process has it and it is made in the usual way."""
+    general = ERROR_OF_STATUS.get(status, BackstayError)
+    usual = {kind.__name__: kind for kind in _family(general) if kind.__init__ is BackstayError.__init__}
+    return usual.get(problem.error, general)(problem.message, hint=problem.hint, details=problem.details)
+
+
+def _family(kind: type[BackstayError]) -> list[type[BackstayError]]:
+    return [kind, *(each for child in kind.__subclasses__() for each in _family(child))]
 
 
 class Shape:
@@ -104,11 +109,11 @@ class Shape:
     def __init__(self, operation: AnyOperation) -> None:
         hints = get_type_hints(operation.function)
         _, *parameters = inspect.signature(operation.function).parameters.values()
-        self.parameters = [parameter.name for parameter in parameters]
+        self._parameters = [parameter.name for parameter in parameters]
         self.untyped = {name for name, hint in hints.items() if hint is Any}
         self.result: Any = hints["return"]
         if isinstance(operation, HotOperation):
-            self.request: Any = hints[self.parameters[-1]]
+            self.request: Any = hints[self._parameters[-1]]
         else:
             fields: list[Any] = [
                 (each.name, hints[each.name], *(() if each.default is each.empty else (each.default,)))
@@ -122,7 +127,7 @@ class Shape:
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """By name. Free text is mended, since a halt must not fail on a character in its reason."""
-        named = dict(zip(self.parameters, args, strict=False)) | kwargs
+        named = dict(zip(self._parameters, args, strict=False)) | kwargs
         return named | {name: storable(named[name]) for name in _FREE_TEXT if isinstance(named.get(name), str)}
 
 

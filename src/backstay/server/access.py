@@ -1,10 +1,11 @@
 """Who is calling, and what they may do. The API and the console both come through here."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 
-from backstay.client.wire import AnyOperation, Forbidden, TokenRejected
+from backstay.client.wire import HOW_TO_GET_A_TOKEN, AnyOperation, Forbidden, TokenRejected
 from backstay.control.tokens import TRUST_SECONDS, Token, digest_of, token_of
 from backstay.engine.catalog import Catalog
 from backstay.engine.io import Io, P, T
@@ -13,7 +14,6 @@ from backstay.manifest.limits import check_name
 from backstay.server import guards
 from backstay.store import Store, agents, tokens
 
-_HOW_TO_GET_ONE = "An operator makes one with `backstay token create --role ROLE`; it goes in BACKSTAY_TOKEN."
 _CACHED_AGENTS = 1024
 
 
@@ -38,12 +38,13 @@ class Access:
         with self.store.read("") as tx:
             row, now = tokens.by_digest(tx, digest), tx.now
         if row is None:
-            raise TokenRejected("the server knows no such token", hint=_HOW_TO_GET_ONE)
+            raise TokenRejected("the server knows no such token", hint=HOW_TO_GET_A_TOKEN)
         token = token_of(row, now)
         if token.state != "valid":
             self._trusted.pop(digest, None)
-            raise TokenRejected(f"token {token.id} is {token.state}", hint=_HOW_TO_GET_ONE)
-        self._trusted[digest] = token, asked_at + min(TRUST_SECONDS, (token.expires_at or float("inf")) - now)
+            raise TokenRejected(f"token {token.id} is {token.state}", hint=HOW_TO_GET_A_TOKEN)
+        seconds_left = (token.expires_at or math.inf) - now
+        self._trusted[digest] = token, asked_at + min(TRUST_SECONDS, seconds_left)
         return token
 
     def agents(self, token: Token | None = None) -> list[str]:
@@ -55,7 +56,7 @@ class Access:
         check_name(agent)
         # The same answer whether or not that agent exists.
         if not token.reaches(agent):
-            raise Forbidden(f"token {token.id} is not for the agent {agent}", hint=_HOW_TO_GET_ONE)
+            raise Forbidden(f"token {token.id} is not for the agent {agent}", hint=HOW_TO_GET_A_TOKEN)
         store = self.store if token.role == Role.OPERATOR else self._for_other_roles
         return CheckedBackend(Context(store, agent, token.actor, self._catalog(agent), token.agents), token.role)
 

@@ -36,11 +36,9 @@ from backstay.server.faults import explained
 from backstay.server.lanes import Lanes
 from backstay.server.limits import MAX_BATCH_BYTES, Rates, check_nesting, max_body_bytes
 from backstay.server.metrics import Metrics
-from backstay.server.routes import routes
+from backstay.server.registry import all_operations
 from backstay.server.spans import describe, served_span
 from backstay.store.commits import MAX_BATCH
-
-PATH = "/v1/agents/{agent}/{operation}"
 
 _LARGE_BYTES = MIB
 _LARGE_AT_ONCE = 4
@@ -63,7 +61,7 @@ class Api:
         self._access = access
         self._metrics = metrics
         self._rates = rates
-        self._routes = routes()
+        self._operations = all_operations()
         self._large_requests: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_AT_ONCE))
         self._lanes = Lanes("tokens", "halts", "calls", *Role, wider={Role.AGENT: _AGENT_THREADS})
 
@@ -123,7 +121,7 @@ class Api:
         return Reply(200, Raw(encode(await asyncio.gather(*map(reply_to, parts)))))
 
     def _admit(self, token: Token, backend: CheckedBackend, name: str) -> AnyOperation:
-        operation = self._routes.get(name)
+        operation = self._operations.get(name)
         if operation is None:
             raise NoSuchOperation("this server has no such operation", hint="Use the server's version of Backstay.")
         backend.require(operation)
@@ -147,7 +145,7 @@ class Api:
 
     def _refusal(self, name: str, error: Exception) -> Reply:
         status, problem = problem_of(explained(error))
-        self._metrics.refused(name if name in self._routes else "other", status)
+        self._metrics.refused(name if name in self._operations else "other", status)
         return Reply(status, Raw(encode(problem)))
 
     def close(self) -> None:

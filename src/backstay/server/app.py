@@ -10,12 +10,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 
-from backstay.client.wire import problem_of
+from backstay.client.wire import PATH, problem_of
 from backstay.core.errors import StoreUnavailable
 from backstay.core.values import encode
 from backstay.server import openapi
 from backstay.server.access import Access
-from backstay.server.api import PATH, Api
+from backstay.server.api import Api
 from backstay.server.console.web import Console
 from backstay.server.faults import explained
 from backstay.server.limits import Rates

@@ -95,7 +95,7 @@ def check_record(record: Any) -> None:
         case Save():
             _check_holder(record)
             _check_counts(record.version, record.revision)
-            _check_json(record.body, "the state", MAX_STATE_BYTES, Any)
+            _check_json(record.body, "the state", MAX_STATE_BYTES)
             _require(all(map(_SLOT.fullmatch, record.unseen)), "unseen lists request slots")
         case Entry():
             _check_holder(record)
@@ -138,17 +138,23 @@ def _only_redacts(shown: Any, real: Any) -> bool:
         return isinstance(shown, dict) and _only_redacts([*shown, *shown.values()], [*real, *real.values()])
     if isinstance(real, list):
         return isinstance(shown, list) and len(shown) == len(real) and all(map(_only_redacts, shown, real))
-    if not isinstance(shown, str) or len(pieces := _REDACTION.split(shown)) == 1:
-        return type(shown) is type(real) and bool(shown == real)
-    text, position = str(real), len(pieces[0])
-    for piece in pieces[1:-1]:
+    if isinstance(shown, str) and len(kept := _REDACTION.split(shown)) > 1:
+        return _is_made_of(str(real), kept)
+    return type(shown) is type(real) and bool(shown == real)
+
+
+def _is_made_of(text: str, pieces: list[str]) -> bool:
+    """Whether the text is these pieces in order, with at least one character between each two."""
+    first, *middle, last = pieces
+    position = len(first)
+    for piece in middle:
         if (position := text.find(piece, position + 1)) < 0:
             return False
         position += len(piece)
-    return text.startswith(pieces[0]) and text[position + 1 :].endswith(pieces[-1]) and position < len(text)
+    return text.startswith(first) and text[position + 1 :].endswith(last) and position < len(text)
 
 
-def _check_json(text: str, what: str, limit: int, shape: Any) -> None:
+def _check_json(text: str, what: str, limit: int, shape: Any = Any) -> None:
     """The ledger keeps this text as it is, and exports it within a line."""
     raw = text.encode()
     _require(len(raw) <= limit, f"{what} can be at most {limit // MIB} MiB")

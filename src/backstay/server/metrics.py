@@ -1,23 +1,24 @@
 """What Prometheus scrapes. A token sees its own agents, and only one for every agent sees the server's traffic."""
 
+from collections.abc import Callable
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from backstay.control.status import status
+from backstay.control.status import Status, status
 from backstay.control.tokens import Token
 from backstay.server.access import Access
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10)
-_OF_AN_AGENT = {
-    "halted": "1 while all writes are stopped.",
-    "effects_unknown": "Effects that may have been applied, and are not yet settled.",
-    "effects_sending": "Calls on the wire.",
-    "approvals_waiting": "Calls that wait for an approver.",
-    "runs_queued": "Runs that no worker has taken up.",
-    "workers": "Workers that hold a lease.",
-    "drift": "Sources of drift in live releases.",
-    "attention": "Things that `backstay status` says need a person.",
+_OF_AN_AGENT: dict[str, tuple[str, Callable[[Status], int]]] = {
+    "halted": ("1 while all writes are stopped.", lambda now: now.halted),
+    "effects_unknown": ("Effects that may have been applied, and are not yet settled.", lambda now: now.unknown),
+    "effects_sending": ("Calls on the wire.", lambda now: now.sending),
+    "approvals_waiting": ("Calls that wait for an approver.", lambda now: now.awaiting_approval),
+    "runs_queued": ("Runs that no worker has taken up.", lambda now: now.queued),
+    "workers": ("Workers that hold a lease.", lambda now: len(now.workers)),
+    "drift": ("Sources of drift in live releases.", lambda now: len(now.drift)),
+    "attention": ("Things that `backstay status` says need a person.", lambda now: len(now.attention)),
 }
 
 
@@ -44,15 +45,13 @@ class Metrics:
 
     def scrape(self, access: Access, token: Token) -> bytes:
         registry = CollectorRegistry()
-        gauges = [Gauge(f"backstay_{name}", text, ["agent"], registry=registry) for name, text in _OF_AN_AGENT.items()]
+        statuses = {agent: access.backend(token, agent).call(status) for agent in access.agents(token)}
+        for name, (text, count) in _OF_AN_AGENT.items():
+            gauge = Gauge(f"backstay_{name}", text, ["agent"], registry=registry)
+            for agent, now in statuses.items():
+                gauge.labels(agent).set(count(now))
         live = Gauge("backstay_release", "1 for each live release.", ["agent", "release", "stage"], registry=registry)
-        for agent in access.agents(token):
-            now = access.backend(token, agent).call(status)
-            counts = (now.halted, now.unknown, now.sending, now.awaiting_approval, now.queued)
-            for gauge, value in zip(
-                gauges, (*counts, len(now.workers), len(now.drift), len(now.attention)), strict=True
-            ):
-                gauge.labels(agent).set(value)
+        for agent, now in statuses.items():
             for release, stage in now.stages.items():
                 if stage in ("active", "canary", "draining"):
                     live.labels(agent, release, stage).set(1)

@@ -1,15 +1,16 @@
 """The OpenAPI document, from the operations' annotations."""
 
 import inspect
+from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from backstay.client.wire import BATCH, ERROR_OF_STATUS, Part, Problem, Reply, shape_of
-from backstay.engine.operations import Role
-from backstay.server.routes import routes
+from backstay.client.wire import BATCH, ERROR_OF_STATUS, PATH, Part, Problem, Reply, shape_of
+from backstay.engine.operations import HotOperation, Role
+from backstay.server.registry import all_operations
 
 _AGENT = {
     "name": "agent",
@@ -19,37 +20,36 @@ _AGENT = {
 }
 
 
+class _Endpoint(NamedTuple):
+    name: str
+    role: Role
+    text: str
+    request: Any
+    result: Any
+
+
+def _endpoints() -> Iterator[_Endpoint]:
+    operations = sorted(all_operations().items())
+    hot = ", ".join(name for name, operation in operations if isinstance(operation, HotOperation))
+    yield _Endpoint(BATCH, Role.AGENT, f"Several of these at once: {hot}.", list[Part], list[Reply])
+    for name, operation in operations:
+        shape = shape_of(operation)
+        yield _Endpoint(name, operation.role, inspect.getdoc(operation.function) or "", shape.request, shape.result)
+
+
 @cache
 def document() -> dict[str, Any]:
-    described = {BATCH: (Role.AGENT, "Several of clear, settle, enter, leave and save_state, at once.")}
-    types: list[Any] = [list[Part], list[Reply]]
-    for name, operation in sorted(routes().items()):
-        described[name] = operation.role, inspect.getdoc(operation.function) or ""
-        types += shape_of(operation).request, shape_of(operation).result
-    found, components = msgspec.json.schema_components(
-        [Problem, *types],
+    endpoints = list(_endpoints())
+    (problem, *schemas), components = msgspec.json.schema_components(
+        [Problem, *(kind for each in endpoints for kind in (each.request, each.result))],
         schema_hook=lambda kind: {"description": "Any JSON value."},
         ref_template="#/components/schemas/{name}",
     )
-    schemas = iter(found)
-    problem = _json(next(schemas))
-    errors = {kind.__name__: {"description": kind.__name__, **problem} for kind in ERROR_OF_STATUS.values()}
-    failures = {
-        str(code): {"$ref": f"#/components/responses/{kind.__name__}"} for code, kind in ERROR_OF_STATUS.items()
+    paths = {
+        PATH.replace("{operation}", endpoint.name): {"post": _post(endpoint, request, result)}
+        for endpoint, request, result in zip(endpoints, schemas[::2], schemas[1::2], strict=True)
     }
-    paths = {}
-    for name, (needed, text) in described.items():
-        roles = ", ".join(role for role in Role if role.includes(needed))
-        paths[f"/v1/agents/{{agent}}/{name}"] = {
-            "post": {
-                "operationId": name,
-                "tags": [needed.value],
-                "description": f"{text}\n\nRoles: {roles}.".strip(),
-                "parameters": [_AGENT],
-                "requestBody": _json(next(schemas)),
-                "responses": {"200": {"description": "Done.", **_json(next(schemas))}, **failures},
-            }
-        }
+    errors = {kind.__name__: {"description": kind.__name__, **_json(problem)} for kind in ERROR_OF_STATUS.values()}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Backstay", "version": version("backstay")},
@@ -60,6 +60,19 @@ def document() -> dict[str, Any]:
             "responses": errors,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
+    }
+
+
+def _post(endpoint: _Endpoint, request: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    roles = ", ".join(role for role in Role if role.includes(endpoint.role))
+    errors = {str(code): {"$ref": f"#/components/responses/{kind.__name__}"} for code, kind in ERROR_OF_STATUS.items()}
+    return {
+        "operationId": endpoint.name,
+        "tags": [endpoint.role.value],
+        "description": f"{endpoint.text}\n\nRoles: {roles}.".strip(),
+        "parameters": [_AGENT],
+        "requestBody": _json(request),
+        "responses": {"200": {"description": "Done.", **_json(result)}, **errors},
     }
 
 

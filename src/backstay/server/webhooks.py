@@ -37,7 +37,7 @@ _QUIET_EVENTS = 2000
 
 
 def signing_keys(secrets: str) -> list[bytes]:
-    """Several, apart by spaces, sign together while one replaces another."""
+    """Secrets are separated by spaces. All of them sign, so that one can replace another."""
     try:
         keys = [base64.b64decode(secret.removeprefix("whsec_"), validate=True) for secret in secrets.split()]
     except ValueError:

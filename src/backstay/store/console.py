@@ -3,8 +3,7 @@
 from typing import Literal
 
 from backstay.core.record import Record
-from backstay.store.tokens import TokenRow
-from backstay.store.transaction import Transaction, columns
+from backstay.store.transaction import Transaction
 
 JobState = Literal["running", "stopping", "stopped", "finished", "failed", "interrupted"]
 _AT_WORK = "state IN ('running', 'stopping')"
@@ -32,8 +31,8 @@ def add_link(tx: Transaction, digest: str, actor: str, seconds: float) -> None:
     tx.execute(sql, digest=digest, actor=actor, expires_at=tx.now + seconds)
 
 
-def link(tx: Transaction, digest: str) -> str | None:
-    """Who it was made for, unless it has been used."""
+def actor_of_link(tx: Transaction, digest: str) -> str | None:
+    """None once it has been used."""
     actor: str | None = tx.value("SELECT actor FROM console_links WHERE digest = :digest", digest=digest)
     return actor
 
@@ -58,10 +57,6 @@ def session(tx: Transaction, digest: str) -> SessionRow | None:
 
 def end_session(tx: Transaction, digest: str) -> None:
     tx.execute("DELETE FROM console_sessions WHERE digest = :digest", digest=digest)
-
-
-def token(tx: Transaction, token_id: str) -> TokenRow | None:
-    return tx.one(TokenRow, f"SELECT {columns(TokenRow)} FROM tokens WHERE id = :id", id=token_id)
 
 
 def job(tx: Transaction, subject: str) -> Job | None:

@@ -29,6 +29,10 @@ def by_digest(tx: Transaction, digest: str) -> TokenRow | None:
     return tx.one(TokenRow, f"SELECT {_COLUMNS} FROM tokens WHERE digest = :digest", digest=digest)
 
 
+def by_id(tx: Transaction, token_id: str) -> TokenRow | None:
+    return tx.one(TokenRow, f"SELECT {_COLUMNS} FROM tokens WHERE id = :id", id=token_id)
+
+
 def every(tx: Transaction) -> list[TokenRow]:
     return tx.all(TokenRow, f"SELECT {_COLUMNS} FROM tokens ORDER BY created_at, id")
 

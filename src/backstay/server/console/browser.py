@@ -1,7 +1,7 @@
 """What a browser sends and keeps: forms, where they came from, and cookies."""
 
 import asyncio
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect, Request
@@ -43,6 +43,17 @@ def _check_origin(request: Request) -> None:
         is_ours = origin is None or origin.partition("://")[2] == request.headers.get("host")
     if not is_ours:
         raise Forbidden("that form came from another site, so nothing was done")
+
+
+def is_poll(request: Request) -> bool:
+    """A live update that the page's script asked for."""
+    return "backstay-poll" in request.headers
+
+
+def page_url(request: Request) -> str:
+    """For a form, that of the page which it is on."""
+    path = request.scope["path"].rpartition("/")[0] if request.method == "POST" else request.scope["path"]
+    return quote(path) + (f"?{request.query_params}" if request.query_params else "")
 
 
 def is_plain_http(request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""Compensations that go on after their request is answered. Their progress is the ledger's; this says who is at it."""
+"""Compensations that go on after their request is answered. Their progress is read from the ledger."""
 
 import threading
 import time
@@ -18,6 +18,7 @@ from backstay.store import console
 from backstay.store.console import Job, JobState
 
 HELD_SECONDS = 10.0
+"""A job whose replica has not renewed it for this long counts as interrupted."""
 _MOST_AT_ONCE = 8
 _STOPPING_SECONDS = 15.0
 Steps = Generator[Step, None, None]

@@ -1,16 +1,19 @@
 """Templates and static files, and the headers that every answer carries."""
 
-from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from backstay.client.wire import problem_of
+from backstay.core.errors import BackstayError
 from backstay.core.wording import plural
-from backstay.server.console import text
+from backstay.server.console import browser, text
 from backstay.server.console.sessions import ROOT
 from backstay.server.console.visit import agent_url
 
@@ -30,8 +33,27 @@ _HERE = Path(__file__).parent
 _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 
 
-def render(template: str, values: dict[str, Any], status: int = 200) -> Response:
-    return HTMLResponse(_templates().get_template(template).render(values), status)
+def render(request: Request, template: str, values: dict[str, Any], problem: BackstayError | None = None) -> Response:
+    session = getattr(request.state, "session", None)
+    notice = "" if browser.is_poll(request) else unquote(browser.session_cookie(request, browser.NOTICE))
+    theme = request.cookies.get(browser.THEME)
+    common = {
+        "session": session,
+        "visit": getattr(request.state, "visit", None),
+        "status": None,
+        "source": None,
+        "live": False,
+        "here": browser.page_url(request),
+        "query": request.query_params,
+        "theme": theme if theme in ("light", "dark") else "auto",
+        "notice": notice,
+        "problem": problem,
+    }
+    html = _templates().get_template(template).render(common | values)
+    response = HTMLResponse(html, problem_of(problem)[0] if problem else 200)
+    if notice and session:
+        browser.set_session_cookie(request, response, session, browser.NOTICE, "", 0)
+    return response
 
 
 def static_file(name: str) -> Response:
@@ -62,16 +84,6 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    filters: tuple[Callable[..., Any], ...] = (
-        text.marked,
-        text.exact,
-        text.oddities,
-        text.brief,
-        text.summary,
-        text.advice,
-        text.sentence,
-    )
-    filters += (text.clock, text.ago)
-    environment.filters |= {each.__name__: each for each in filters} | {"plural": plural, "number": "{:,}".format}
+    environment.filters |= text.FILTERS | {"plural": plural, "number": "{:,}".format}
     environment.globals |= {"root": ROOT, "static": _static_url, "agent_url": agent_url}
     return environment

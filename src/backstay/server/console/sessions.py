@@ -8,7 +8,7 @@ from backstay.client.wire import TokenRejected
 from backstay.control.tokens import Token, create_token, digest_of, revoke_token, token_of
 from backstay.engine.operations import Role
 from backstay.server.access import Access
-from backstay.store import console
+from backstay.store import console, tokens
 from backstay.store.transaction import Transaction
 
 ROOT = "/console"
@@ -26,6 +26,9 @@ class Session(NamedTuple):
     def csrf(self) -> str:
         """Pages hold this, and it gives no way back to the cookie."""
         return hmac.digest(self.secret.encode(), b"csrf", "sha256").hex()
+
+    def issued(self, csrf: str) -> bool:
+        return hmac.compare_digest(csrf.encode(), self.csrf.encode())
 
     @property
     def key(self) -> str:
@@ -51,9 +54,9 @@ class Sessions:
 
     def begin_with_link(self, link: str) -> Session:
         """The token is made only now, and its secret is thrown away: a link that nobody uses leaves nothing."""
-        # Anyone can get this far, so a link that is wrong takes no lock.
+        # Anyone can get this far, so a wrong link must take no lock.
         with self._store.read(_NO_AGENT) as tx:
-            actor = console.link(tx, digest_of(link))
+            actor = console.actor_of_link(tx, digest_of(link))
         if actor is not None:
             with self._store.write(_NO_AGENT, "console") as tx:
                 actor = console.use_link(tx, digest_of(link))
@@ -84,6 +87,6 @@ class Sessions:
 
 
 def valid_token(tx: Transaction, token_id: str) -> Token | None:
-    row = console.token(tx, token_id)
+    row = tokens.by_id(tx, token_id)
     token = token_of(row, tx.now) if row else None
     return token if token and token.state == "valid" else None

@@ -21,7 +21,7 @@ _LONGEST_LAID_OUT = 100_000
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
 
-def hidden_in(text: str) -> set[str]:
+def _hidden_in(text: str) -> set[str]:
     """Control and format characters, those that turn text around, and spaces that are not the plain one."""
     if text.isascii() and text.isprintable():
         return set()
@@ -29,7 +29,7 @@ def hidden_in(text: str) -> set[str]:
 
 
 def _replace_hidden(text: str, show: Callable[[str], str]) -> str:
-    hidden = hidden_in(text)
+    hidden = _hidden_in(text)
     return text.translate({ord(each): show(each) for each in hidden}) if hidden else text
 
 
@@ -55,18 +55,17 @@ def exact(value: Any) -> Markup:
     if len(text) > _LONGEST_LAID_OUT:
         return marked(text)
     parts = _JSON_STRING.split(msgspec.json.format(text, indent=2))
-    return Markup().join(
-        Markup('<span class="{}">{}</span>').format("key" if parts[index + 1][:1] == ":" else "string", marked(part))
-        if index % 2
-        else part
-        for index, part in enumerate(parts)
-    )
+    shown = [parts[0]]
+    for string, after in zip(parts[1::2], parts[2::2], strict=True):
+        kind = "key" if after.startswith(":") else "string"
+        shown += Markup('<span class="{}">{}</span>').format(kind, marked(string)), after
+    return Markup().join(shown)
 
 
 def oddities(value: Any) -> str | None:
     """What an approver should know before trusting their eyes."""
     text = to_text(value)
-    if hidden_in(text):
+    if _hidden_in(text):
         return "These arguments hold characters that draw nothing or reorder text. Each is shown by its code point."
     if not text.isascii():
         return "These arguments hold characters outside ASCII, which can look like others. Check names and addresses."
@@ -118,3 +117,8 @@ def ago(at: float) -> Markup:
 def _time(moment: datetime, words: str) -> Markup:
     template = Markup('<time datetime="{}" title="{}">{}</time>')
     return template.format(moment.isoformat(timespec="seconds"), f"{moment:%Y-%m-%d %H:%M:%S} UTC", words)
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    each.__name__: each for each in (marked, exact, oddities, brief, summary, advice, sentence, clock, ago)
+}

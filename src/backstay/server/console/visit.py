@@ -16,7 +16,7 @@ from backstay.server.access import CheckedBackend
 from backstay.server.console.jobs import Jobs
 from backstay.server.console.promoted_code import PromotedCode
 from backstay.server.console.sessions import Session
-from backstay.server.routes import routes
+from backstay.server.registry import all_operations
 
 T = TypeVar("T")
 
@@ -47,12 +47,15 @@ class Visit:
     def status(self) -> Status:
         return self.backend.call(status)
 
+    def forget_status(self) -> None:
+        vars(self).pop("status", None)
+
     @property
     def reason(self) -> str:
         return self.form.get("reason", "").strip()
 
     def may(self, operation: str) -> bool:
-        return self.backend.may(routes()[operation])
+        return self.backend.may(all_operations()[operation])
 
     def with_code(self, confirmed: Choice | None = None) -> PromotedCode:
         return PromotedCode(self.backend, allowed=self.runs_code, confirmed=confirmed)

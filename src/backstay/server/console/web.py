@@ -1,18 +1,16 @@
 """The console's routes, and what every request goes through: its session, its rate, and an answer for any error."""
 
-import hmac
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import quote
 
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from backstay.client.wire import Forbidden, NoSuchOperation, TokenRejected, problem_of
+from backstay.client.wire import Forbidden, NoSuchOperation
 from backstay.core.errors import BackstayError
 from backstay.engine.operations import Role
 from backstay.server.access import Access
@@ -20,7 +18,8 @@ from backstay.server.console import browser
 from backstay.server.console.jobs import Jobs
 from backstay.server.console.pages import compensation, effects, overview, releases, rollback
 from backstay.server.console.rendering import HEADERS, render, static_file
-from backstay.server.console.sessions import ROOT, SESSION_SECONDS, Session, Sessions
+from backstay.server.console.sessions import ROOT, Session, Sessions
+from backstay.server.console.signing_in import SigningIn, ask_to_sign_in
 from backstay.server.console.visit import Done, Page, Visit, agent_url
 from backstay.server.faults import explained
 from backstay.server.lanes import Lanes
@@ -48,8 +47,7 @@ PAGES: dict[str, tuple[View, dict[str, Action]]] = {
     "/compensation": (compensation.show, {"start": compensation.start, "stop": compensation.stop}),
 }
 """Under an agent: each page, and the forms that post to paths below it. A refused form shows its page again."""
-_OWN = "/s/{key}"
-_POLL = "backstay-poll"
+_SESSION = "/s/{key}"
 _YEAR = 365 * 86400
 
 
@@ -61,6 +59,7 @@ class Console:
         self._jobs = Jobs(access)
         # An operator's halt waits behind no slow page, a page behind no rehearsal, and neither behind another role.
         self._lanes = Lanes("sessions", "halt", "forms", "pages", *Role)
+        self._signing_in = SigningIn(access, self._sessions, rates, self._lanes)
         self.runs_code = runs_code
         """Whether promoted releases' reconcilers, compensators and readers may run here."""
 
@@ -76,20 +75,21 @@ class Console:
             Route("/", lambda _: browser.redirect(None)),
             Route(f"{ROOT}/", lambda _: browser.redirect(None)),
             Route(f"{ROOT}/static/{{name}}", lambda request: static_file(request.path_params["name"])),
-            self._route("GET", "/link/{link}", self._use_link),
-            self._route("GET", "/sign-in", self._sign_in),
-            self._route("POST", "/sign-in", self._sign_in),
-            self._route("GET", _OWN, self._signed_in("pages", self._choose_agent)),
-            self._route("POST", f"{_OWN}/sign-out", self._signed_in("forms", self._sign_out)),
-            self._route("POST", f"{_OWN}/theme", self._signed_in("pages", _set_theme)),
+            self._route("GET", "/link/{link}", self._signing_in.with_link),
+            self._route("GET", "/sign-in", self._signing_in.show_form),
+            self._route("POST", "/sign-in", self._signing_in.with_token),
+            self._route("GET", _SESSION, self._signed_in("pages", self._choose_agent)),
+            self._route("POST", f"{_SESSION}/sign-out", self._signed_in("forms", self._signing_in.sign_out)),
+            self._route("POST", f"{_SESSION}/theme", self._signed_in("pages", _set_theme)),
         ]
         for path, (view, actions) in PAGES.items():
-            path = _OWN + "/agents/{agent}" + path
+            path = _SESSION + "/agents/{agent}" + path
             found.append(self._route("GET", path, self._signed_in("pages", partial(self._visit, view, None))))
             for name, action in actions.items():
                 handler = self._signed_in("halt" if name == "halt" else "forms", partial(self._visit, view, action))
                 found.append(self._route("POST", f"{path}/{name}", handler))
-        others = (_OWN + "/{rest:path}", "", "/{rest:path}")
+        # Without a session's key no cookie is found, so the last two always ask to sign in.
+        others = (_SESSION + "/{rest:path}", "", "/{rest:path}")
         return found + [self._route("GET", path, self._signed_in("pages", _not_found)) for path in others]
 
     def _route(self, method: str, path: str, handler: Handler) -> Route:
@@ -97,66 +97,33 @@ class Console:
             try:
                 response = await handler(request, await browser.read_form(request))
             except Exception as error:
-                response = _render(request, "problem.html", {}, explained(error))
+                response = render(request, "problem.html", {}, explained(error))
             response.headers.update(HEADERS)
             return response
 
         return Route(ROOT + path, endpoint, methods=[method])
 
-    def _signed_in(self, lane: str, handler: SignedInHandler) -> Handler:
+    def _signed_in(self, operators_lane: str, handler: SignedInHandler) -> Handler:
         async def guarded(request: Request, form: QueryParams) -> Response:
             secret = browser.session_cookie(request, browser.SESSION)
             session = await self._lanes["sessions"].blocking(self._sessions.find, secret) if secret else None
             if session is None:
-                return _ask_to_sign_in(request)
+                return ask_to_sign_in(request)
             request.state.session = session
-            if request.method == "POST" and not hmac.compare_digest(
-                form.get("csrf", "").encode(), session.csrf.encode()
-            ):
+            if request.method == "POST" and not session.issued(form.get("csrf", "")):
                 raise Forbidden("that form is from another session, so nothing was done", hint="Reload the page.")
-            own = lane if session.token.role == Role.OPERATOR else session.token.role
-            if own != "halt":
+            lane = operators_lane if session.token.role == Role.OPERATOR else session.token.role
+            if lane != "halt":
                 self._rates.spend(session.token.id)
-            return await self._lanes[own].blocking(handler, request, form, session)
+            return await self._lanes[lane].blocking(handler, request, form, session)
 
         return guarded
-
-    async def _use_link(self, request: Request, _: QueryParams) -> Response:
-        """It always redirects, so the link is never the address of a page, nor the Referer of anything."""
-        if request.method == "HEAD":
-            return browser.redirect(None)
-        try:
-            link = request.path_params["link"]
-            session = await self._lanes["sessions"].blocking(self._sessions.begin_with_link, link)
-        except TokenRejected:
-            return browser.redirect(f"{ROOT}/sign-in?link=spent")
-        return _with_session(request, session)
-
-    async def _sign_in(self, request: Request, form: QueryParams) -> Response:
-        if request.method != "POST":
-            return _render(request, "sign_in.html", {"wanted": _wanted(request)})
-        try:
-            if browser.is_plain_http(request) and not browser.is_local(request):
-                hint = "That token has crossed the network unencrypted: revoke it, and put TLS in front of the server."
-                raise Forbidden("the console takes plain HTTP only on loopback", hint=hint)
-            token = await self._lanes["sessions"].blocking(self._access.authenticate, form.get("token", "").strip())
-        except (TokenRejected, Forbidden) as error:
-            error.hint = error.hint if isinstance(error, Forbidden) else None
-            return _render(request, "sign_in.html", {"wanted": _wanted(request)}, error)
-        self._rates.spend(token.id)
-        return _with_session(request, await self._lanes[token.role].blocking(self._sessions.begin, token))
-
-    def _sign_out(self, request: Request, _: QueryParams, session: Session) -> Response:
-        self._sessions.end(session)
-        response = browser.redirect(f"{ROOT}/sign-in")
-        browser.set_session_cookie(request, response, session, browser.SESSION, "", 0)
-        return response
 
     def _choose_agent(self, request: Request, _: QueryParams, session: Session) -> Response:
         agents = self._access.agents(session.token)
         if len(agents) == 1:
             return browser.redirect(agent_url(session, agents[0]))
-        return _render(request, "agents.html", {"agents": agents})
+        return render(request, "agents.html", {"agents": agents})
 
     def _visit(
         self, view: View, action: Action | None, request: Request, form: QueryParams, session: Session
@@ -166,51 +133,27 @@ class Console:
             raise NoSuchOperation(f"this store has no agent {backend.agent}")
         visit = Visit(session, backend, request.path_params, request.query_params, form, self._jobs, self.runs_code)
         # The page of an error keeps its halt button.
-        request.state.visit, refusal = visit, None
+        request.state.visit = visit
+        refusal = None
         if action:
             try:
                 return _after(request, session, action(visit))
             except BackstayError as error:
                 refusal = error
-                vars(visit).pop("status", None)
+                visit.forget_status()
         try:
             page = view(visit)
         except BackstayError as error:
             page, refusal = Page("problem.html", {}), refusal or error
         if isinstance(page, Response):
             return page
-        values = page.values | {"source": _page_url(request) if page.live else visit.url("pulse"), "live": page.live}
+        values = page.values | {
+            "source": browser.page_url(request) if page.live else visit.url("pulse"),
+            "live": page.live,
+        }
         with suppress(BackstayError):
             values["status"] = visit.status
-        return _render(request, page.template, values, refusal)
-
-
-def _render(request: Request, template: str, values: dict[str, Any], problem: BackstayError | None = None) -> Response:
-    session = getattr(request.state, "session", None)
-    notice = "" if _POLL in request.headers else unquote(browser.session_cookie(request, browser.NOTICE))
-    theme = request.cookies.get(browser.THEME)
-    common = {
-        "session": session,
-        "visit": getattr(request.state, "visit", None),
-        "status": None,
-        "source": None,
-        "live": False,
-        "here": _page_url(request),
-        "query": request.query_params,
-        "theme": theme if theme in ("light", "dark") else "auto",
-        "notice": notice,
-        "problem": problem,
-    }
-    response = render(template, common | values, problem_of(problem)[0] if problem else 200)
-    if notice and session:
-        browser.set_session_cookie(request, response, session, browser.NOTICE, "", 0)
-    return response
-
-
-def _page_url(request: Request) -> str:
-    """For a form, that of the page which it is on."""
-    path = request.scope["path"].rpartition("/")[0] if request.method == "POST" else request.scope["path"]
-    return quote(path) + (f"?{request.query_params}" if request.query_params else "")
+        return render(request, page.template, values, refusal)
 
 
 def _after(request: Request, session: Session, done: Done) -> Response:
@@ -218,26 +161,6 @@ def _after(request: Request, session: Session, done: Done) -> Response:
     if done.message:
         browser.set_session_cookie(request, response, session, browser.NOTICE, quote(done.message[:300]), 60)
     return response
-
-
-def _with_session(request: Request, session: Session) -> Response:
-    response = browser.redirect(session.root + _wanted(request))
-    browser.set_session_cookie(request, response, session, browser.SESSION, session.secret, SESSION_SECONDS)
-    return response
-
-
-def _wanted(request: Request) -> str:
-    """The page to open after signing in, below the session's root."""
-    path = request.query_params.get("next", "")
-    return path if path.startswith("/agents/") else ""
-
-
-def _ask_to_sign_in(request: Request) -> Response:
-    if _POLL in request.headers:
-        return Response(status_code=401)
-    undone = {"form": "lost"} if request.method == "POST" else {}
-    page = _page_url(request).removeprefix(ROOT).removeprefix(_OWN.format(key=request.path_params.get("key")))
-    return browser.redirect(f"{ROOT}/sign-in?{urlencode({'next': page} | undone)}")
 
 
 def _set_theme(request: Request, form: QueryParams, _: Session) -> Response:

@@ -1,5 +1,7 @@
 """The ledger of effects, what allowed each, and the decisions that wait for a person."""
 
+from typing import Any
+
 import msgspec
 
 from backstay.control.approvals import approve, reject
@@ -18,17 +20,16 @@ PAGE = 50
 
 
 def index(visit: Visit) -> Page:
-    filters = {name: field(visit.query, name, str) for name in ("release", "tool", "run")}
-    outcome, newer_than = field(visit.query, "outcome", Outcome), field(visit.query, "newer", str)
+    filters: dict[str, Any] = {name: field(visit.query, name, str) for name in ("release", "tool", "run")}
+    filters["outcome"] = field(visit.query, "outcome", Outcome)
+    newer_than = field(visit.query, "newer", str)
     beyond = newer_than or field(visit.query, "older", str)
-    found = visit.backend.call(
-        list_effects, filters["release"], outcome, filters["run"], filters["tool"], PAGE + 1, not newer_than, beyond
-    )
+    found = visit.backend.call(list_effects, limit=PAGE + 1, newest_first=not newer_than, beyond=beyond, **filters)
     effects, has_more = sorted(found[:PAGE], key=lambda effect: effect.id, reverse=True), len(found) > PAGE
     has_newer, has_older = (has_more, True) if newer_than else (bool(beyond), has_more)
     values = {
         "effects": effects,
-        "filters": filters | {"outcome": outcome},
+        "filters": filters,
         "outcomes": list(Outcome),
         "newer": effects[0].id if effects and has_newer else None,
         "older": effects[-1].id if effects and has_older else None,
@@ -67,11 +68,12 @@ def decide(visit: Visit) -> Done:
 
 def reconcile(visit: Visit) -> Done:
     visit.backend.require(resolve)
-    for answer in list(ask_providers(visit.with_code(), visit.backend.call(list_unknown, (visit.path["effect"],)))):
-        if answer.outcome == Outcome.UNKNOWN:
-            raise Refused(f"it is still unknown: {answer.detail}", hint="Look at the provider, and settle it by hand.")
-        return _done(visit, f"The provider has settled it as {answer.outcome}.")
-    return _done(visit, "It had been settled already.")
+    answers = list(ask_providers(visit.with_code(), visit.backend.call(list_unknown, (visit.path["effect"],))))
+    if not answers:
+        return _done(visit, "It had been settled already.")
+    if answers[0].outcome == Outcome.UNKNOWN:
+        raise Refused(f"it is still unknown: {answers[0].detail}", hint="Look at the provider, and settle it by hand.")
+    return _done(visit, f"The provider has settled it as {answers[0].outcome}.")
 
 
 def settle(visit: Visit) -> Done:

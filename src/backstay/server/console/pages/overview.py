@@ -1,5 +1,7 @@
 """What needs a person, what is live, and the halt switch."""
 
+from collections.abc import Sized
+
 from backstay.control.effects import list_effects
 from backstay.control.halting import halt, resume
 from backstay.control.history import history
@@ -56,8 +58,11 @@ def pulse(visit: Visit) -> Page:
 
 def halt_writes(visit: Visit) -> Done:
     sent = visit.backend.call(halt, visit.reason).on_the_wire
-    late = f" {plural(len(sent), 'request')} left before that, and may still land." if sent else ""
-    return Done(visit.form.get("next") or visit.url(), f"Halted. No new write will be sent.{late}")
+    return Done(visit.form.get("next") or visit.url(), f"Halted. No new write will be sent.{may_still_land(sent)}")
+
+
+def may_still_land(on_the_wire: Sized) -> str:
+    return f" {plural(len(on_the_wire), 'request')} left before that, and may still land." if on_the_wire else ""
 
 
 def resume_writes(visit: Visit) -> Done:

@@ -14,6 +14,7 @@ from backstay.control.takeover.rehearser import rehearsal_needs
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.release import InFlight
 from backstay.core.wording import plural
+from backstay.server.console.pages.overview import may_still_land
 from backstay.server.console.visit import Done, Page, Visit
 
 
@@ -79,9 +80,9 @@ def apply(visit: Visit) -> Done:
     message = f"Rolled back: {plan.target} is active, and {', '.join(plan.revoked)} can send nothing new."
     if request.in_flight == "drain":
         message = f"Rolled back: {plan.target} is active, and the unfinished runs of {', '.join(plan.revoked)} drain."
-    message += f" {plural(plan.parked, 'run')} parked." * bool(plan.parked)
-    if plan.on_the_wire:
-        message += f" {plural(len(plan.on_the_wire), 'request')} left before that, and may still land."
+    if plan.parked:
+        message += f" {plural(plan.parked, 'run')} parked."
+    message += may_still_land(plan.on_the_wire)
     release = plan.effects[0].release if plan.effects else plan.revoked[-1]
     return Done(visit.url("compensation", release=release), message)
 

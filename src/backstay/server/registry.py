@@ -1,4 +1,4 @@
-"""The route table: every operation that any module declares."""
+"""Every operation that any module declares. Each is a route of the API."""
 
 import pkgutil
 from functools import cache
@@ -11,7 +11,7 @@ _DECLARING_PACKAGES = ("backstay.engine", "backstay.control", "backstay.runtime"
 
 
 @cache
-def routes() -> dict[str, AnyOperation]:
+def all_operations() -> dict[str, AnyOperation]:
     for package in map(import_module, _DECLARING_PACKAGES):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             import_module(module.name)
