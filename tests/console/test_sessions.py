@@ -21,7 +21,7 @@ def is_signed_in(visitor):
 
 def test_a_link_works_once_on_any_replica_and_signing_out_ends_its_token(project, server, visitor, monkeypatch):
     project.create()
-    link = server.server.app.state.console.sign_in_path("on-call")
+    link = server.server.console.sign_in_path("on-call")
     assert project.json("token", "list") == []
     first, second = visitor(), visitor()
     first.head(link)
@@ -43,7 +43,7 @@ def test_a_link_works_once_on_any_replica_and_signing_out_ends_its_token(project
     assert [(token["name"], token["state"]) for token in project.json("token", "list")] == [("on-call", "revoked")]
 
     monkeypatch.setattr(sessions, "LINK_SECONDS", -1)
-    assert "has expired" in second.get(server.server.app.state.console.sign_in_path("on-call")).text
+    assert "has expired" in second.get(server.server.console.sign_in_path("on-call")).text
 
 
 def test_a_session_ends_with_its_token_or_its_time(project, visitor):
@@ -58,7 +58,6 @@ def test_a_session_ends_with_its_token_or_its_time(project, visitor):
     assert not project.json("status")["halted"]
 
 
-@on_sqlite
 def test_every_page_needs_a_session_for_its_agent_and_every_form_its_csrf_token_and_its_role(project, visitor):
     project.ship()
     project.ship("Another prompt.", launch={"approval": True})
@@ -98,7 +97,7 @@ def test_every_route_has_the_content_policy_and_all_but_signing_in_need_a_sessio
     project.ship()
     nobody, operator = visitor(), visitor("operator")
     public = ("/", "/console/", "/console/static/{name}", "/console/link/{link}", "/console/sign-in")
-    for route in server.server.app.state.console.routes():
+    for route in server.server.console.routes():
         method = "POST" if "POST" in route.methods else "GET"
         values = dict.fromkeys(route.param_convertors, "icon.svg") | {"key": operator.root[-32:], "agent": AGENT}
         path = route.path_format.format(**values)
@@ -151,7 +150,6 @@ def test_refused_halts_and_wrong_links_do_not_hold_up_an_operator(project, serve
         assert "has been used" in visitor().get("/console/link/wrong").text
 
 
-@on_sqlite
 def test_bad_input_gets_a_page_that_says_why_and_can_still_halt(project, visitor):
     project.ship()
     operator = visitor("operator")

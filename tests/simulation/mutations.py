@@ -97,7 +97,7 @@ MUTATIONS = {
     "Absent waits for an attempt that a resend overtook": mutation(
         (2, 4),
         _RESENDING | _ONE_RELEASE | {"slow tool": 15, "lost request": 6, "halt": 30},
-        ("engine.clearance:_resume", "to_text(intent.under_way) if intent.under_way else None", "None"),
+        ("engine.clearance.under_lock:_resume", "to_text(intent.under_way) if intent.under_way else None", "None"),
     ),
     "a clearance is dropped after a pause": mutation(
         (2, 4),
@@ -149,7 +149,7 @@ MUTATIONS = {
     "a refusal that is read back still shows what held it": mutation(
         5,
         _REWORDING | {"lost acknowledgement": 10},
-        ("engine.clearance:_already_answered", '.facts.get("held_by")', '.facts.get("nothing")'),
+        ("engine.clearance.under_lock:_already_answered", '.facts.get("held_by")', '.facts.get("nothing")'),
     ),
     "the known-good check": mutation(
         6, {"rollback": 10}, ("control.known_good:_check_revoked", "if row.revoked:", "if False:")
@@ -157,12 +157,12 @@ MUTATIONS = {
     "the policy check of a rollback": mutation(
         6,
         {"set_policy": 10, "rollback": 3},
-        ("control.rollback.plan:_check_fitness", "snapshot.policy.breaches(release.spec)", "[]"),
+        ("control.rollback.conditions:check_fitness", "check_policy(tx, catalog, release),", ""),
     ),
     "the readable-state check of a rollback": mutation(
         6,
         {"there_and_back": 5, "rollback": 5, "exception in the agent": 5},
-        ("control.rollback.plan:judge", "checks += _check_records(tx, request, survey)", "pass"),
+        ("control.rollback.conditions:judge", "checks += _check_records(tx, request, survey)", "pass"),
     ),
     "the readable-state checks of a promotion and of entering a run": mutation(
         6,

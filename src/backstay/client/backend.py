@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from copy import copy
 from typing import Any
 
@@ -13,6 +13,8 @@ from backstay.client.connections import AnswerLost, Connections
 from backstay.client.tracing import trace_headers
 from backstay.client.wire import (
     BATCH,
+    HOW_TO_GET_A_TOKEN,
+    PATH,
     AnyOperation,
     Part,
     Problem,
@@ -31,8 +33,11 @@ from backstay.store.commits import Committer
 _WORKER_SECONDS = 15.0
 """Longer than the server waits for its store."""
 _OPERATOR_SECONDS = 600.0
+_SLOWEST_BYTES_A_SECOND = 100_000
 _RATE_LIMIT_PATIENCE = 10.0
-_LARGEST_SHARED_BYTES = 8192
+_LARGEST_SHARED_BYTES = 64 * 1024
+_BATCH_BYTES = 768 * 1024
+"""A server reads only a few of a token's requests over 1 MiB at once, and a batch should not wait behind those."""
 _WORKERS_READS = ("get_release", "get_effects", "is_on_the_wire")
 _decode_replies = msgspec.json.Decoder(list[Reply]).decode
 
@@ -47,7 +52,7 @@ class HttpBackend:
         if not (token and token.isascii() and token.isprintable()):
             raise TokenRejected(
                 f"the server at {self._connections.url} needs a token, and BACKSTAY_TOKEN holds none",
-                hint="An operator makes one with `backstay token create --role ROLE`.",
+                hint=HOW_TO_GET_A_TOKEN,
             )
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         # Concurrent callers share a request, just as they share a commit in a store.
@@ -65,33 +70,41 @@ class HttpBackend:
         self._connections.close()
 
     async def _ask(self, io: Any, operation: AnyOperation, request: Any) -> Any:
+        """Only a read is asked again when its answer is lost, and only once."""
         part = Part(operation.name, Raw(_encoded(request)), trace_headers())
         shared = isinstance(operation, HotOperation) and len(part.request) <= _LARGEST_SHARED_BYTES
         give_up_at, pause = time.monotonic() + _RATE_LIMIT_PATIENCE, 0.05
         may_repeat = operation.role == Role.VIEWER
         while True:
             try:
-                sent = io.commit(self, part) if shared else io.blocking(self._send, part, _timeout(operation, part))
+                sent = io.commit(self, part) if shared else io.blocking(self._send, part, _patience(operation))
                 return _read(await sent, shape_of(operation).decode_result)
             except RateLimited:
                 if time.monotonic() > give_up_at:
                     raise
-                await io.sleep(random.uniform(0, pause := min(pause * 2, 1.0)))
+                pause = min(pause * 2, 1.0)
+                await io.sleep(random.uniform(0, pause))
             except AnswerLost as lost:
                 if not may_repeat:
                     raise self._unanswered(operation, lost) from None
                 may_repeat = False
 
     def _send_together(self, parts: Sequence[Part]) -> Sequence[Reply | Exception]:
+        replies: list[Reply | Exception] = []
         try:
-            if len(parts) == 1:
-                return [self._send(parts[0], _WORKER_SECONDS)]
-            return _read(self._send(Part(BATCH, Raw(encode(parts))), _WORKER_SECONDS), _decode_replies)
+            for batch in _batches(parts):
+                if len(batch) == 1:
+                    replies.append(self._send(batch[0]))
+                else:
+                    replies += _read(self._send(Part(BATCH, Raw(encode(batch)))), _decode_replies)
         except (BackstayError, AnswerLost) as error:
-            return [copy(error) for _ in parts]
+            # Later batches would only wait for the same failure.
+            replies += [copy(error) for _ in parts[len(replies) :]]
+        return replies
 
-    def _send(self, part: Part, timeout: float) -> Reply:
-        path, url = f"/v1/agents/{self.agent}/{part.operation}", self._connections.url
+    def _send(self, part: Part, seconds: float = _WORKER_SECONDS) -> Reply:
+        timeout = seconds + len(part.request) / _SLOWEST_BYTES_A_SECOND
+        path, url = PATH.format(agent=self.agent, operation=part.operation), self._connections.url
         answer = self._connections.post(path, bytes(part.request), self._headers | part.trace, timeout)
         if answer.from_backstay:
             return Reply(answer.status, Raw(answer.body))
@@ -114,9 +127,21 @@ class HttpBackend:
         )
 
 
-def _timeout(operation: AnyOperation, part: Part) -> float:
+def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    batch: list[Part] = []
+    size = 0
+    for part in parts:
+        if size + len(part.request) > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(part)
+        size += len(part.request)
+    yield batch
+
+
+def _patience(operation: AnyOperation) -> float:
     of_a_worker = operation.role == Role.AGENT or operation.name in _WORKERS_READS
-    return _WORKER_SECONDS + len(part.request) / 1e5 if of_a_worker else _OPERATOR_SECONDS
+    return _WORKER_SECONDS if of_a_worker else _OPERATOR_SECONDS
 
 
 def _read(reply: Reply | Exception, decode: Callable[[Raw], T]) -> T:

@@ -51,6 +51,8 @@ class Call(Record, frozen=True):
     """That plan's, when it was last seen."""
     asked: tuple[str, ...] = ()
     """Unknown effects that a reconciler has already failed to settle."""
+    only_if_new: bool = False
+    """Clear it by one swap or not at all, since an MCP client may be owed the answer of an equal call."""
 
 
 class Cleared(Record, frozen=True, tag=True):

@@ -13,7 +13,8 @@ from backstay.core.calls import Effect, Outcome, Result
 from backstay.core.errors import Failed, InvalidInput, NotSent, StoreUnavailable, Unclear
 from backstay.core.intents import Call, Cleared, Planned, Report, Unsettled, request_key
 from backstay.core.values import decode, encode, to_text
-from backstay.engine.clearance import Clearance, clear, is_on_the_wire
+from backstay.engine.clearance import clear, is_on_the_wire
+from backstay.engine.clearance.recording import Clearance
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.effects import unknown_reason
 from backstay.engine.endings import outcome_of
@@ -96,7 +97,7 @@ class Dispatcher:
                     return last
                 await io.sleep(min(_FIRST_BACKOFF * 2**retried, _LONGEST_BACKOFF))
                 retried += 1
-                call = replace(call, token=new_id(), intent=None, asked=())
+                call = replace(call, token=new_id(), intent=None, asked=(), only_if_new=False)
             elif isinstance(answer, Unsettled) and answer.token == call.token:
                 # Only this caller knows that nothing was sent. No reconciler is believed while its worker lives.
                 await self._settle(io, Report(answer.effect.id, call.token, "", Outcome.NOT_SENT, _NEVER_SENT))

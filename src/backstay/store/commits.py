@@ -121,7 +121,7 @@ class Committer(Generic[Item, Answer]):
         with self._lock:
             self._busy = bool(self._queue)
             if not self._busy:
-                return
+                return None
             if self._has_writer:
                 return self._work.put(None)
             self._has_writer = True

@@ -8,6 +8,11 @@ from backstay.store.statement import ITS_INTENT, Statement
 OPEN = "outcome IN ('AUTHORIZED', 'AWAITING_APPROVAL', 'SENDING', 'UNKNOWN')"
 """Spelt as in the index, or SQLite won't use it."""
 
+EQUAL_AND_MAYBE_OWED = (
+    "agent || '' = :agent AND digest = :digest AND (was_unknown = 1 OR heard = 0 OR approval IS NOT NULL)"
+)
+"""Spelt as in its index too. The concatenation keeps the planner off the primary key, which reads the whole ledger."""
+
 # Plans are cached while the tables are still small, so the planner is left no choice. `|| ''` keeps it on the primary
 # key and off a partial index, and `(SELECT 1 …) = 1` is looked up by key where EXISTS might become a join.
 _EPOCH_IS_CURRENT = "(SELECT 1 FROM agents WHERE agent = :agent AND epoch = :epoch) = 1"
@@ -34,6 +39,14 @@ ADMIT = Statement(
     f"{INSERT_INTENT} {{from_swaps}} WHERE {_MAY_CALL} ON CONFLICT DO NOTHING",
     then=_LOG_IT,
     together=True,
+)
+
+ADMIT_IF_NEW = Statement(
+    "admit_if_new",
+    f"""{INSERT_INTENT}
+    WHERE {_MAY_CALL} AND NOT EXISTS (SELECT 1 FROM intents WHERE {EQUAL_AND_MAYBE_OWED})
+    ON CONFLICT DO NOTHING""",
+    then=_LOG_IT,
 )
 
 CLEAR_PLAN = Statement(
@@ -129,7 +142,35 @@ SAVE_STATE = Statement(
     WHERE states.revision <= excluded.revision""",
 )
 
-STATEMENTS = (QUEUE_RUN, OPEN_RUN, ADMIT, CLEAR_PLAN, SETTLE, SAVE_STATE, LEAVE_RUN)
+KEEP_MARK = Statement(
+    "keep_mark",
+    """
+    INSERT INTO chat_marks (agent, run, mark)
+    SELECT :agent, :run, :body FROM runs WHERE agent = :agent AND id = :run AND status || '' <> 'FINISHED'
+    ON CONFLICT (agent, run) DO UPDATE SET mark = excluded.mark""",
+)
+
+NOTE_NEW_MESSAGE = Statement(
+    "note_new_message",
+    """
+    INSERT INTO chat_messages (agent, run, message, turn)
+    SELECT :agent, :run, :body, :turn
+    WHERE NOT EXISTS (SELECT 1 FROM chat_messages WHERE agent = :agent AND run = :run AND message = :body)
+    ON CONFLICT DO NOTHING""",
+)
+
+STATEMENTS = (
+    QUEUE_RUN,
+    OPEN_RUN,
+    NOTE_NEW_MESSAGE,
+    ADMIT,
+    ADMIT_IF_NEW,
+    CLEAR_PLAN,
+    SETTLE,
+    SAVE_STATE,
+    KEEP_MARK,
+    LEAVE_RUN,
+)
 """In the order of a run's life, which is the order within a commit."""
 
 NUMERIC_PARAMETERS = {"timeout": "float8"} | dict.fromkeys(

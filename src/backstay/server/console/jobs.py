@@ -1,6 +1,5 @@
-"""Compensations that go on after their request is answered. Their progress is the ledger's; this says who is at it."""
+"""Compensations that go on after their request is answered. Their progress is read from the ledger."""
 
-import logging
 import threading
 import time
 from collections.abc import Generator
@@ -14,12 +13,12 @@ from backstay.engine.ids import new_id
 from backstay.engine.operations import Context
 from backstay.server.access import Access
 from backstay.server.console.sessions import valid_token
+from backstay.server.faults import log
 from backstay.store import console
 from backstay.store.console import Job, JobState
 
-log = logging.getLogger("backstay.server")
-
 HELD_SECONDS = 10.0
+"""A job whose replica has not renewed it for this long counts as interrupted."""
 _MOST_AT_ONCE = 8
 _STOPPING_SECONDS = 15.0
 Steps = Generator[Step, None, None]

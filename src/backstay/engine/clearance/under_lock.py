@@ -1,84 +1,25 @@
-"""Clearing a call: the fence's verdict, put on disk before anything is sent."""
+"""Any call that is not plainly new: decided under the agent's lock, with what the store really holds."""
 
-import time
 from typing import Any
 
 from msgspec.structs import replace
 
 from backstay.core.calls import PENDING, UNSETTLED, Outcome, Result
 from backstay.core.errors import InvalidInput
-from backstay.core.fence import NO_HISTORY, Admit, Await, History, Refuse, Repeat, decide
-from backstay.core.intents import Call, Cleared, IntentRow, Planned, Stamp, Unsettled, short_digest
-from backstay.core.runs import RunStatus
+from backstay.core.fence import Admit, Await, History, Refuse, Repeat, decide
+from backstay.core.intents import Call, Cleared, IntentRow, Unsettled, short_digest
+from backstay.core.runs import RunRow, RunStatus
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import canonical, encode, to_text
-from backstay.engine.effects import approval_reason, effect_of, effects_of, result_of
-from backstay.engine.io import Io
-from backstay.engine.operations import Context, Role, hot_operation, operation
+from backstay.engine.clearance.recording import Clearance, admitted, authority, new_intent
+from backstay.engine.effects import effect_of, effects_of, result_of
+from backstay.engine.operations import Context
 from backstay.engine.settlement import expire_if_overdue, withdraw
 from backstay.store import events, intents, runs
-from backstay.store.swaps import ADMIT, CLEAR_PLAN
 from backstay.store.transaction import Transaction
 
-Clearance = Cleared | Planned | Unsettled | Result
 
-_EVENT_KINDS = {
-    Outcome.SENDING: "cleared",
-    Outcome.AUTHORIZED: "planned",
-    Outcome.AWAITING_APPROVAL: "approval_wanted",
-    Outcome.BLOCKED: "refused",
-    Outcome.STALE: "refused",
-}
-
-
-@hot_operation
-async def clear(context: Context, io: Io, call: Call) -> Clearance:
-    """Decide whether a call may be sent, and record it."""
-    snapshot = context.catalog.cached
-    if snapshot and not (call.doubts or call.asked):
-        by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
-        if clearance := await by_swap(context, io, snapshot, call):
-            return clearance
-    return await io.blocking(_clear_under_lock, context, call)
-
-
-async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Clearance | None:
-    verdict = decide(snapshot, call, NO_HISTORY)
-    if not isinstance(verdict, Admit) or verdict.outcome == Outcome.AWAITING_APPROVAL:
-        return None
-    params = _new_intent(context, snapshot, call, verdict)
-    if not await io.commit(context.store, (ADMIT, params)):
-        return None
-    return _admitted(snapshot, call, verdict, params["hash"], call.token)
-
-
-async def _clear_plan_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Cleared | None:
-    """A plan of a write that nothing has happened to is cleared if the same call, made anew, would be."""
-    if not (call.intent and call.head and call.slot):
-        return None
-    verdict = decide(snapshot, replace(call, intent=None), NO_HISTORY)
-    if not isinstance(verdict, Admit) or verdict.outcome != Outcome.SENDING or verdict.observed:
-        return None
-    facts = to_text(_authority(snapshot, call, verdict))
-    params = events.new_event(context.agent, context.actor, call.intent, call.head, "cleared", facts, None)
-    params |= _columns(snapshot, call) | {"previous": call.head, "token": call.token}
-    match await io.commit(context.store, (CLEAR_PLAN, params)):
-        case [created_at]:
-            return Cleared(
-                call.intent, params["hash"], snapshot.policy_id, call.intent, created_at, verdict.rules.retries
-            )
-    return None
-
-
-@operation(Role.VIEWER)
-def is_on_the_wire(context: Context, intent_id: str) -> bool:
-    """Whether an equal call still has to wait for this one."""
-    with context.read() as tx:
-        row = intents.get(tx, intent_id)
-        return bool(row and row.outcome == Outcome.SENDING and not intents.is_overdue(tx, intent_id))
-
-
-def _clear_under_lock(context: Context, call: Call) -> Clearance:
+def clear_under_lock(context: Context, call: Call) -> Clearance:
     # An approval binds the digest, so it must be that of the arguments which the approver is shown.
     if not call.problem and call.digest != short_digest(canonical(encode(call.args))):
         raise InvalidInput("the call's digest is not that of its arguments")
@@ -100,10 +41,15 @@ def _clear_under_lock(context: Context, call: Call) -> Clearance:
                 return _admit(context, tx, snapshot, call, history, admission)
 
 
-def _history(tx: Transaction, call: Call) -> History:
+def run_of(tx: Transaction, call: Call) -> RunRow:
     run = runs.get(tx, call.run)
     if run is None or (run.holder == call.holder and (run.release, run.tenant) != (call.release, call.tenant)):
         raise InvalidInput(f"the call does not belong to run {call.run}")
+    return run
+
+
+def _history(tx: Transaction, call: Call) -> History:
+    run = run_of(tx, call)
     if call.slot is None:
         # A read has no request key, so only its id finds its plan.
         plan = intents.get(tx, call.intent) if call.intent else None
@@ -164,7 +110,7 @@ def _refuse(
     else:
         intent_id = call.token
         tool = context.catalog.release(tx, call.release).spec.tools.get(call.tool)
-        params = _new_intent(context, snapshot, call, refusal)
+        params = new_intent(context, snapshot, call, refusal)
         intents.insert(tx, params | {"is_write": tool is None or tool.effect == "write"})
     held_by = effects_of(tx, context.catalog, refusal.held_by)
     return Result(refusal.outcome, intent_id, reason=refusal.reason, held_by=held_by)
@@ -184,9 +130,9 @@ def _admit(
         extra |= {"approval": "approved", "approver": admission.approver}
     elif admission.outcome == Outcome.AWAITING_APPROVAL:
         extra["approval"] = "wanted"
-    params = _new_intent(context, snapshot, call, admission)
+    params = new_intent(context, snapshot, call, admission)
     intents.insert(tx, params, **extra)
-    return _admitted(snapshot, call, admission, params["hash"], extra.get("idempotency_key", call.token))
+    return admitted(snapshot, call, admission, params["hash"], extra.get("idempotency_key", call.token))
 
 
 def _resume(
@@ -204,7 +150,7 @@ def _resume(
         intent,
         "cleared",
         Outcome.SENDING,
-        facts=_authority(snapshot, call, admission),
+        facts=authority(snapshot, call, admission),
         payload=to_text({"observed": admission.observed}) if admission.observed else None,
         hold=call.fingerprint if call.slot else None,
         idempotency_key=idempotency_key,
@@ -228,80 +174,3 @@ def _take_over_key(tx: Transaction, history: History) -> None:
     # A business key stays with its last effect even if that failed, so that the next can learn from it.
     if history.holder:
         intents.update(tx, history.holder.id, hold=None)
-
-
-def _admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempotency_key: str) -> Clearance:
-    if admission.outcome == Outcome.SENDING:
-        return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
-    if admission.outcome == Outcome.AUTHORIZED:
-        return Planned(call.token, Stamp(call.release, snapshot.epoch), head)
-    return Result(admission.outcome, call.token, reason=approval_reason(call.token))
-
-
-def _authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
-    facts = {
-        "outcome": verdict.outcome,
-        "run": call.run,
-        "tool": call.tool,
-        "release": call.release,
-        "policy": snapshot.policy_id,
-        "epoch": snapshot.epoch,
-        "worker": call.worker,
-    }
-    if isinstance(verdict, Admit):
-        if verdict.approver:
-            facts["approver"] = verdict.approver
-        if verdict.follows:
-            facts["follows"] = verdict.follows.id
-        if verdict.observed:
-            facts["observed"] = True
-    elif verdict.held_by:
-        facts["held_by"] = [effect.id for effect in verdict.held_by]
-    return facts
-
-
-def _new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
-    """The parameters of `ADMIT`. A refusal is recorded too, but takes no request key."""
-    payload: dict[str, Any] = {"args": call.args if call.redacted is None else call.redacted}
-    if call.key is not None:
-        payload["key"] = call.key
-    if call.redacted is not None:
-        payload["redacted"] = True
-    columns = _columns(snapshot, call)
-    if isinstance(verdict, Admit):
-        columns["timeout"] = verdict.rules.timeout
-        if verdict.rules.defaults:
-            payload["defaults"] = verdict.rules.defaults
-        if verdict.observed:
-            payload["observed"] = verdict.observed
-    else:
-        columns |= {"slot": None, "is_write": 0, "timeout": 0.0}
-        payload["reason"] = verdict.reason
-    if verdict.outcome != Outcome.SENDING:
-        columns |= {"outcome": verdict.outcome.value, "hold": None, "attempts": 0}
-    kind, facts = _EVENT_KINDS[verdict.outcome], to_text(_authority(snapshot, call, verdict))
-    columns |= events.new_event(context.agent, context.actor, call.token, "", kind, facts, to_text(payload))
-    return columns
-
-
-def _columns(snapshot: Snapshot, call: Call) -> dict[str, Any]:
-    """Of the call's intent once it is cleared."""
-    return {
-        "run": call.run,
-        "holder": call.holder,
-        "worker": call.worker,
-        "tenant": call.tenant,
-        "turn": call.turn,
-        "slot": call.slot,
-        "hold": call.fingerprint if call.slot else None,
-        "digest": call.digest,
-        "keyed": int(call.key is not None),
-        "is_write": int(call.slot is not None),
-        "tool": call.tool,
-        "release": call.release,
-        "policy": snapshot.policy_id,
-        "epoch": snapshot.epoch,
-        "outcome": "SENDING",
-        "checkpoint": call.checkpoint,
-        "attempts": 1,
-    }
