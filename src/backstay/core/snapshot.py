@@ -91,7 +91,7 @@ class LiveRelease:
     drift: list[str] = field(default_factory=list)
 
     @cached_property
-    def queue_schema(self) -> Validator | None:
+    def queue_schema(self) -> "Validator | None":
         schema = self.spec.contract.queue.schema
         return None if schema is None else compile_schema(schema)
 
