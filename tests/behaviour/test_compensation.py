@@ -238,7 +238,7 @@ def test_irreversible_and_erased_effects_become_items_that_a_note_closes(project
     ship(project, tools=EMAIL)
     [email], [erased, by_hand] = launch(project, 1, "email", "mail"), launch(project, 2)
     project.cli("ledger", "erase", erased, "--reason", "asked to")
-    project.cli("items", "close", by_hand, "--note", "cancelled in the console")
+    project.cli("items", "close", by_hand, "--reason", "cancelled in the console")
 
     assert undo(project)["handed_over"] == 2
     assert undo(project)["handed_over"] == 0
@@ -248,8 +248,8 @@ def test_irreversible_and_erased_effects_become_items_that_a_note_closes(project
         (email, "support"),
         (erased, "eval-infra"),
     ]
-    project.cli("items", "close", "--release", "r1", "--owner", "support", "--note", "apologised")
-    project.cli("items", "close", email, "--note", "again", status=1)
+    project.cli("items", "close", "--release", "r1", "--owner", "support", "--reason", "apologised")
+    project.cli("items", "close", email, "--reason", "again", status=1)
     assert [item["id"] for item in project.json("items", "list")] == [erased]
     assert project.json("items", "list", "--closed")[0]["note"] == "apologised"
     assert [event["kind"] for event in project.json("why", email)["events"]][-2:] == ["item_opened", "item_closed"]

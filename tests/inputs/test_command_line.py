@@ -62,7 +62,8 @@ def test_odd_values_in_every_command(project, monkeypatch):
         run.call("launch", cases("c-1"))
     effect = project.effects()[0]["id"]
     monkeypatch.setattr("backstay.evidence.validation.code_findings", lambda bundle: [])
-    sound = {"reason": "a test", "ids": effect, "intent_id": effect, "run": "night", "outcome": "FAILED"}
+    sound = {"reason": "a test", "effects": effect, "effect": effect, "run": "night", "outcome": "FAILED"}
+    sound |= {"runs": "night", "name": "bash"}
     sound |= {"file": "../report.xml", "words": "true", "role": "viewer", "take": "model=r1", "directory": "../out"}
     faults = []
     with chdir(project.root):

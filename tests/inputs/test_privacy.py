@@ -128,7 +128,7 @@ def test_erased_data_is_in_no_table(project, monkeypatch):
     )
     undoing = project.effects("--outcome", "UNKNOWN")[0]["id"]
     project.cli("resolve", undoing, "--as", "FAILED", "--reason", PERSON)
-    output |= printed(project, f"items close {ids['SUCCEEDED']} --note {PERSON}", "runs cancel night")
+    output |= printed(project, f"items close {ids['SUCCEEDED']} --reason {PERSON}", "runs cancel night")
     assert {"events", "states", "payloads", "snapshot_states", "evidence"} <= {*holding("p3rson", stored(project))}
 
     project.cli("ledger", "erase", "--tenant", "acme", "--evals", "r2", "--reason", "asked to")

@@ -1,7 +1,11 @@
 """The command line: parse, call, render. It holds no rules."""
 
+import atexit
+import gc
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from itertools import pairwise, takewhile
@@ -9,12 +13,13 @@ from typing import Any
 
 import click
 
-from backstay.cli import commands, output
+from backstay.cli import output
+from backstay.cli.groups import Group
 from backstay.core.errors import InvalidInput
 from backstay.core.values import storable
 
 SECTIONS = {
-    "Start": "demo init drill",
+    "Start": "demo init drill completion",
     "Ship": "release policy validate eval probe promote retire",
     "Run": "status watch approve reject runs mcp exec drift serve token",
     "Recover": "halt resume rollback rehearse bridge state reconcile resolve free compensate items backup restore",
@@ -22,8 +27,16 @@ SECTIONS = {
 }
 
 
-class _Commands(click.Group):
+class _Backstay(Group):
     """Each module of `commands` is one command, imported only when it is used."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Collecting all that was imported, only to exit, would take a tenth of a short command's time.
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **kwargs)
+
+    def sections(self, ctx: click.Context) -> dict[str, list[str]]:
+        return {title: names.split() for title, names in SECTIONS.items()}
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return " ".join(SECTIONS.values()).split()
@@ -31,7 +44,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
+        command: click.Command = import_module(f"backstay.cli.commands.{cmd_name}").command
         return command
 
     def resolve_command(
@@ -42,26 +55,31 @@ class _Commands(click.Group):
             ctx.fail(f"No such command {args[0]!r}. Did you mean {near[0]!r}?")
         return super().resolve_command(ctx, args)
 
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, names in SECTIONS.items():
-            found = [(name, self.get_command(ctx, name)) for name in names.split()]
-            with formatter.section(title):
-                formatter.write_dl(
-                    [(f"{name:<10}", command.get_short_help_str(200)) for name, command in found if command]
-                )
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            _check_is_text(ctx.meta["words"])
-            return super().invoke(ctx)
-        except click.UsageError as error:
-            if "--json" in takewhile("--".__ne__, ctx.meta["words"]):
-                output.failure(InvalidInput(error.format_message(), hint="Add --help to see what it takes."))
-            raise
-
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["words"] = list(args)
-        return super().parse_args(ctx, args)
+        with _usage_errors_as_ours(ctx):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _usage_errors_as_ours(ctx):
+            _check_is_text(ctx.meta["words"])
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _usage_errors_as_ours(root: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as mistake:
+        message = mistake.format_message().replace("\t", "  ")
+        hint = f"`{(mistake.ctx or root).command_path} --help` shows what it takes."
+        error = InvalidInput(message[0].lower() + message[1:].removesuffix("."), hint=hint)
+        if "--json" in takewhile(lambda word: word != "--", root.meta["words"]):
+            output.failure(error)
+        output.error(error.message, error.hint)
+        sys.exit(error.exit_status)
 
 
 def _check_is_text(words: list[str]) -> None:
@@ -71,7 +89,9 @@ def _check_is_text(words: list[str]) -> None:
             raise click.UsageError(f"{word[:80]!a} is not UTF-8 text")
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    "backstay", cls=_Backstay, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.version_option(package_name="backstay")
 @click.option("--agent", metavar="NAME", help="The agent, if not this folder's.")
 def main(agent: str | None) -> None:

@@ -1,19 +1,41 @@
-"""How much of a long list a command shows."""
+"""Every list is shown alike: oldest first, so that the newest is beside the prompt, and only the latest of many."""
 
-from collections.abc import Callable
-
-import click
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from backstay.cli import output
+from backstay.cli.shell import Shell
+from backstay.control.paging import MAX_PAGE
+
+T = TypeVar("T")
+Render = Callable[[Sequence[T]], None]
+Page = Callable[[int, bool, T | None], list[T]]
+"""Takes a size, whether the newest come first, and the last item of the page before."""
 
 SHOWN = 50
 
 
-def limit_option(most: int | None = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    about = f"Only the latest N. By default {SHOWN}, and all with --json."
-    return click.option("--limit", type=click.IntRange(1, most), metavar="N", help=about)
-
-
-def say_if_cut(shown: int, limit: int | None) -> None:
-    if limit is None and shown == SHOWN:
+def show_list(shell: Shell, found: Sequence[T], limit: int | None, render: Render[T], if_empty: str) -> None:
+    """`found` is oldest first."""
+    latest = found if shell.as_json and limit is None else found[-(limit or SHOWN) :]
+    shell.show(latest, render if latest else lambda _: output.line(if_empty))
+    if limit is None and len(latest) < len(found):
         output.line(f"These are the latest {SHOWN}; --limit N or --json gives more.")
+
+
+def show_pages(shell: Shell, page: Page[T], limit: int | None, render: Render[T], if_empty: str) -> None:
+    """For a list too long to fetch at once."""
+    if shell.as_json and limit is None:
+        output.json_list(_pages(page, newest_first=False))
+        return
+    latest = [item for items in _pages(page, newest_first=True, most=limit or SHOWN + 1) for item in items]
+    show_list(shell, latest[::-1], limit, render, if_empty)
+
+
+def _pages(page: Page[T], *, newest_first: bool, most: int | None = None) -> Iterator[list[T]]:
+    last, fetched = None, 0
+    while size := MAX_PAGE if most is None else min(most - fetched, MAX_PAGE):
+        yield (items := page(size, newest_first, last))
+        if len(items) < size:
+            return
+        last, fetched = items[-1], fetched + size

@@ -1,21 +1,19 @@
 """Printing. Much of what is printed came from a model, so all of it goes through here and stays text."""
 
 import re
-import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import click
 import msgspec
 
+from backstay.cli import progress
 from backstay.core.calls import Effect
 from backstay.core.checks import Check
 from backstay.core.errors import BackstayError
 from backstay.core.values import storable
 from backstay.core.wording import plural
-
-T = TypeVar("T")
 
 # Control characters, and those that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,14 +33,23 @@ _COLOURS = {
     "red": ("FAILED", "BLOCKED", "INTERRUPTED", "failed", "incompatible"),
 }
 _COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
-_MARKS = {
+MARKS = {
     "passed": ("✓", "green"),
     "failed": ("✗", "red"),
     "waived": ("~", "yellow"),
     "warning": ("!", "yellow"),
     "off": ("-", None),
+    "skipped": ("-", None),
+    "not exercised": ("-", "yellow"),
 }
-_MOST_LISTED = 20
+_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+MOST_LISTED = 20
+"""Of a list within a longer result."""
+
+
+def _echo(message: str | bytes, *, nl: bool = True, err: bool = False) -> None:
+    progress.end()
+    click.echo(message, nl=nl, err=err)
 
 
 def _escape(match: re.Match[str]) -> str:
@@ -55,7 +62,12 @@ def safe(value: object) -> str:
 
 
 def line(text: object = "", colour: str | None = None, *, bold: bool = False, err: bool = False) -> None:
-    click.echo(click.style(safe(text), fg=colour, bold=bold or None) if colour or bold else safe(text), err=err)
+    _echo(click.style(safe(text), fg=colour, bold=bold or None) if colour or bold else safe(text), err=err)
+
+
+def verbatim(text: str) -> None:
+    """For a document that has done its own escaping."""
+    _echo(text.encode(), nl=False)
 
 
 def failure(error: BackstayError) -> None:
@@ -69,12 +81,12 @@ def json_text(value: Any) -> str:
 
 
 def json(value: Any) -> None:
-    click.echo(json_text(value).encode())
+    _echo(json_text(value).encode())
 
 
 def json_lines(lines: str) -> None:
     plain = lines.isascii() and "\x7f" not in lines
-    click.echo((lines if plain else _UNSAFE_IN_JSON.sub(_escape, lines)).encode(), nl=False)
+    verbatim(lines if plain else _UNSAFE_IN_JSON.sub(_escape, lines))
 
 
 def json_list(pages: Iterable[Sequence[Any]]) -> None:
@@ -82,9 +94,9 @@ def json_list(pages: Iterable[Sequence[Any]]) -> None:
     opening = "["
     for page in pages:
         if page:
-            click.echo((opening + json_text(page)[1:-1]).encode(), nl=False)
+            verbatim(opening + json_text(page)[1:-1])
             opening = ","
-    click.echo("[]" if opening == "[" else "]")
+    _echo("[]" if opening == "[" else "]")
 
 
 def error(message: str, hint: str | None) -> None:
@@ -94,8 +106,12 @@ def error(message: str, hint: str | None) -> None:
         line(f"  {text}", err=True)
 
 
+def warning(text: str, indent: str = "", *, err: bool = False) -> None:
+    line(f"{indent}! {text}", "yellow", err=err)
+
+
 def next_step(text: str) -> None:
-    line(f"Next: {text}", "cyan")
+    line(f"Next: {text.removesuffix('.')}.", "cyan")
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
@@ -109,7 +125,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str 
             for cell, width in zip(row, widths, strict=True)
         ]
         text = indent + "  ".join(padded).rstrip()
-        click.echo(click.style(text, dim=True) if heading and row is heading[0] else text)
+        _echo(click.style(text, dim=True) if heading and row is heading[0] else text)
 
 
 def and_more(count: int, where: str | None = "--json lists them all", indent: str = "  ") -> None:
@@ -125,9 +141,9 @@ def fields(pairs: dict[str, object]) -> None:
 def checklist(checks: Sequence[Check]) -> None:
     width = max((len(check.name) for check in checks), default=0)
     for check in checks:
-        mark, colour = _MARKS[check.status]
+        mark, colour = MARKS[check.status]
         first, *rest = (f"waived: {check.detail}" if check.status == "waived" else check.detail).split("\n")
-        click.echo(f"  {click.style(mark, fg=colour)} {safe(check.name):<{width}}  {safe(first)}")
+        _echo(f"  {click.style(mark, fg=colour)} {safe(check.name):<{width}}  {safe(first)}")
         for text in rest:
             line(f"{'':<{width + 6}}{text}")
         if check.fix and check.status in ("failed", "warning"):
@@ -136,8 +152,9 @@ def checklist(checks: Sequence[Check]) -> None:
 
 
 def diff(lines: Iterable[str]) -> None:
-    for text in lines:
-        line(f"  {text}", {"+": "green", "-": "red", "@": "cyan"}.get(text[:1]))
+    # Printed as one, since a diff of thousands of files would spend its time flushing.
+    painted = (click.style(f"  {safe(text)}", fg=_DIFF_COLOURS.get(text[:1])) for text in lines)
+    _echo("".join(f"{text}\n" for text in painted), nl=False)
 
 
 def brief(value: Any, width: int = 48) -> str:
@@ -145,8 +162,16 @@ def brief(value: Any, width: int = 48) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def short_digest(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:12]
+
+
 def when(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(seconds))
+
+
+def arguments(effect: Effect) -> str:
+    return "(erased)" if effect.erased else brief(effect.args)
 
 
 def effects(found: Sequence[Effect], indent: str = "") -> None:
@@ -160,7 +185,7 @@ def effects(found: Sequence[Effect], indent: str = "") -> None:
                 effect.run and brief(effect.run, 32),
                 f"undo {effect.tool}" if effect.compensates else effect.tool,
                 f"{effect.outcome}, undone" if effect.compensated_by else effect.outcome,
-                "(erased)" if effect.erased else brief(effect.args),
+                arguments(effect),
                 brief(effect.receipt) if effect.receipt is not None else effect.reason and brief(effect.reason),
             )
             for effect in found
@@ -172,19 +197,8 @@ def effects(found: Sequence[Effect], indent: str = "") -> None:
 def on_the_wire(found: Sequence[Effect]) -> None:
     if found:
         line(f"{plural(len(found), 'request')} cleared before this may still be on the wire:", "yellow")
-        effects(found[:_MOST_LISTED], "  ")
-        and_more(len(found) - _MOST_LISTED)
-
-
-def progress(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
-    """A bar on standard error, if that is a terminal."""
-    if not sys.stderr.isatty():
-        yield from items
-        return
-    from rich.console import Console
-    from rich.progress import track
-
-    yield from track(items, label, total, console=Console(stderr=True), transient=True)
+        effects(found[:MOST_LISTED], "  ")
+        and_more(len(found) - MOST_LISTED)
 
 
 def decision(effect: Effect) -> None:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn
@@ -10,13 +11,13 @@ from typing import Any, Concatenate, NoReturn
 import click
 import msgspec
 
-from backstay.cli import output
+from backstay.cli import output, progress
 from backstay.client import is_server, open_backend, store_url
 from backstay.core.checks import Check
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.engine.io import P, T
 from backstay.engine.operations import Backend, Operation
-from backstay.manifest.locate import agent_name, find_manifest
+from backstay.manifest.locate import MANIFEST_NAME, agent_name, find_manifest
 from backstay.store import Store, is_postgres, open_store, sqlite_path
 
 _INTERRUPTED = 130
@@ -25,14 +26,25 @@ _INTERRUPTED = 130
 class Shell:
     """One invocation of one command."""
 
-    def __init__(self, agent: str | None, as_json: bool) -> None:
-        self.named_agent = agent
+    def __init__(self, context: click.Context, agent: str | None, as_json: bool) -> None:
+        self.context = context
+        self.named_agent = context.find_root().params.get("agent") or agent
         self.as_json = as_json
 
     @cached_property
     def manifest(self) -> Path | None:
         """A command that is given a manifest sets this before it uses the backend."""
         return find_manifest(Path.cwd())
+
+    @property
+    def project(self) -> Path | None:
+        """The manifest's folder."""
+        return self.manifest and self.manifest.parent
+
+    @property
+    def folder(self) -> Path:
+        """The manifest's folder or, with no manifest, the current one."""
+        return self.project or Path.cwd()
 
     @cached_property
     def url(self) -> str:
@@ -57,7 +69,7 @@ class Shell:
     @cached_property
     def backend(self) -> Backend:
         backend = open_backend(self.agent, self.url)
-        click.get_current_context().call_on_close(backend.close)
+        self.context.call_on_close(backend.close)
         return backend
 
     @cached_property
@@ -67,7 +79,7 @@ class Shell:
             hint = "For this command, set it to the database's URL or path."
             raise InvalidInput("BACKSTAY_URL names a server", hint=hint)
         store = open_store(self.url)
-        click.get_current_context().call_on_close(store.close)
+        self.context.call_on_close(store.close)
         return store
 
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -82,6 +94,11 @@ class Shell:
         if not ok:
             sys.exit(1)
 
+    def tell(self, value: T, render: Callable[[T], None]) -> None:
+        """Prints something besides the result, for a person alone."""
+        if not self.as_json:
+            render(value)
+
     def fail(self, error: BackstayError) -> NoReturn:
         details = msgspec.to_builtins(error.details)
         if self.as_json:
@@ -95,15 +112,16 @@ class Shell:
 
 
 def with_shell(function: Callable[Concatenate[Shell, P], None]) -> Callable[..., None]:
-    """Adds `--json` and `--agent`, and passes the command a `Shell`. It goes directly above the function."""
+    """Adds `--json`, `--agent` and progress, and passes the command a `Shell`. It goes directly above the function."""
 
     @click.option("--agent", metavar="NAME", envvar="BACKSTAY_AGENT", help="The agent, if not this folder's.")
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
     @wraps(function)
     def run(agent: str | None, as_json: bool, *args: Any, **params: Any) -> None:
-        shell = Shell(click.get_current_context().find_root().params.get("agent") or agent, as_json)
+        shell = Shell(click.get_current_context(), agent, as_json)
         try:
-            function(shell, *args, **params)
+            with nullcontext() if as_json else progress.shown(shell.context.command_path):
+                function(shell, *args, **params)
         except BackstayError as error:
             shell.fail(error)
         except KeyboardInterrupt:
@@ -118,5 +136,6 @@ def with_shell(function: Callable[Concatenate[Shell, P], None]) -> Callable[...,
     return run
 
 
-required_reason = click.option("--reason", metavar="TEXT", required=True, help="Why, for the record.")
-optional_reason = click.option("--reason", metavar="TEXT", default="", help="Why, for the record.")
+def manifest_at(path: Path) -> Path:
+    """Wherever a manifest can be named, so can its folder."""
+    return (path / MANIFEST_NAME if path.is_dir() else path).absolute()

@@ -2,14 +2,14 @@ from pathlib import Path
 
 import click
 
-from backstay.cli import output
+from backstay.cli import options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client import local_actor
 from backstay.control.backup import Backup, back_up
 
 
 @click.command("backup")
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", type=options.FILE)
 @with_shell
 def command(shell: Shell, file: Path) -> None:
     """Copy the whole store, with every agent in it, to a new file. Workers can keep running."""

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from backstay.cli import output
+from backstay.cli import ids, options, output, progress
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.evals import run_suite
 from backstay.control.mixes.bisect import Bisection, Trial, bisect
@@ -11,12 +11,12 @@ from backstay.core.wording import plural
 
 
 @click.command("bisect")
-@click.argument("good", metavar="A")
-@click.argument("bad", metavar="B")
-@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option("--report", metavar="FILE", type=click.Path(path_type=Path), help="The report that COMMAND writes.")
-@click.option("--suite", metavar="NAME", help="The suite's name. Results already recorded under it are reused.")
-@click.option("--keep", metavar="CREDENTIAL", multiple=True, help="Pass on a credential that only writes declare.")
+@click.argument("good", type=ids.RELEASE)
+@click.argument("bad", type=ids.RELEASE)
+@options.eval_command
+@options.eval_report
+@options.eval_suite
+@options.kept_credentials
 @click.option("--fresh", is_flag=True, help="Reuse no recorded result, as after a change to the eval itself.")
 @with_shell
 def command(
@@ -29,34 +29,34 @@ def command(
     keep: tuple[str, ...],
     fresh: bool,
 ) -> None:
-    """Find the smallest set of changes from A to B that makes an eval fail.
+    """Find the smallest set of changes from release GOOD to release BAD that makes an eval fail.
 
     It runs COMMAND on a few mixes, as `eval run` does, and skips those that can't work. Its results count
-    for no gate.
+    for no gate. It reuses any that the same COMMAND, or the same --suite, has recorded.
     """
-    project = shell.manifest.parent if shell.manifest else None
+    progress.end()
 
     def evaluate(release: str) -> Report:
-        return run_suite(shell.backend, release, words, project, report, suite, keep)[0]
+        return run_suite(shell.backend, release, words, shell.project, report, suite, keep)[0]
 
     for found in bisect(shell.backend, good, bad, words, evaluate, suite=suite, reuse=not fresh):
         if isinstance(found, Trial):
-            _render_trial(found, good, bad, err=shell.as_json)
+            shell.tell(found, lambda trial: _render_trial(trial, good, bad))
         else:
             shell.show(found, _render)
 
 
-def _render_trial(trial: Trial, good: str, bad: str, err: bool) -> None:
+def _render_trial(trial: Trial, good: str, bad: str) -> None:
     changes = output.brief(", ".join(trial.changes), 80)
     mix = "" if trial.release in (good, bad) else f" ({good} with {bad}'s {changes})"
     verdict = f"fails ({trial.shortfall})" if trial.shortfall else "passes"
-    recorded = ", as recorded" * (trial.source == "recorded")
-    output.line(f"{trial.release}{mix} {verdict}{recorded}", "red" if trial.shortfall else "green", err=err)
+    recorded = ", as recorded" if trial.source == "recorded" else ""
+    output.line(f"{trial.release}{mix} {verdict}{recorded}", "red" if trial.shortfall else "green")
 
 
 def _render(found: Bisection) -> None:
     output.line()
-    together = " together" * (len(found.cause) > 1)
+    together = " together" if len(found.cause) > 1 else ""
     output.line(f"The regression comes from {found.bad}'s {' and '.join(found.cause)}{together}.", bold=True)
     for conflict in found.bound:
         names = dict.fromkeys((*conflict.first_components, *conflict.second_components))

@@ -1,10 +1,12 @@
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Literal
 
 import click
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.cli import ids, options, output
+from backstay.cli.groups import Group
+from backstay.cli.listing import show_list
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.takeover.bridges import Added, add_bridge, list_bridges, remove_bridge
 from backstay.core.errors import InvalidInput
 from backstay.core.stored import Bridge
@@ -18,19 +20,19 @@ _IF_DECLINED = {
 }
 
 
-@click.group("bridge")
+@click.group("bridge", cls=Group)
 def command() -> None:
     """Convert one release's state, queued work or tool arguments for another."""
 
 
 @command.command()
 @click.argument("function", metavar="MODULE:FUNCTION")
-@click.option("--from", "source", metavar="R", required=True, help="The release that wrote the records.")
-@click.option("--to", "target", metavar="R", required=True, help="The release that must read them.")
+@click.option("--from", "source", type=ids.RELEASE, required=True, help="The release that wrote the records.")
+@click.option("--to", "target", type=ids.RELEASE, required=True, help="The release that must read them.")
 @click.option("--state", is_flag=True, help="It converts saved state. This is the default.")
 @click.option("--queue", is_flag=True, help="It converts queued payloads.")
-@click.option("--tool", metavar="NAME", help="It converts this tool's arguments.")
-@optional_reason
+@click.option("--tool", type=ids.TOOL, help="It converts this tool's arguments.")
+@options.optional_reason
 @with_shell
 def add(
     shell: Shell, function: str, source: str, target: str, state: bool, queue: bool, tool: str | None, reason: str
@@ -42,7 +44,7 @@ def add(
     if state + queue + bool(tool) > 1:
         raise InvalidInput("a bridge converts one kind of record", hint="Give one of --state, --queue and --tool.")
     kind: Literal["state", "queue", "tool"] = "tool" if tool else "queue" if queue else "state"
-    manifest = shell.manifest or Path.cwd() / MANIFEST_NAME
+    manifest = shell.folder / MANIFEST_NAME
     shell.show(add_bridge(shell.backend, manifest, function, source, target, kind, tool, reason), _render)
 
 
@@ -58,23 +60,33 @@ def _render(added: Added) -> None:
 
 
 @command.command("list")
+@options.limit
 @with_shell
-def list_(shell: Shell) -> None:
+def list_(shell: Shell, limit: int | None) -> None:
     """List the bridges in use."""
-    shell.show(shell.call(list_bridges), _render_list)
+    show_list(shell, shell.call(list_bridges), limit, _render_list, "No bridges.")
 
 
-def _render_list(found: list[Bridge]) -> None:
-    if not found:
-        output.line("No bridges.")
-        return
-    rows = [(b.id, b.function, b.tool or f"{b.kind} v{b.version}", b.source, b.target, b.digest[:19]) for b in found]
-    output.table(("id", "function", "converts", "from", "to", "digest"), rows)
+def _render_list(bridges: Sequence[Bridge]) -> None:
+    output.table(
+        ("id", "digest", "function", "converts", "from", "to"),
+        [
+            (
+                bridge.id,
+                output.short_digest(bridge.digest),
+                bridge.function,
+                bridge.tool or f"{bridge.kind} v{bridge.version}",
+                bridge.source,
+                bridge.target,
+            )
+            for bridge in bridges
+        ],
+    )
 
 
 @command.command()
-@click.argument("bridge", metavar="ID")
-@optional_reason
+@click.argument("bridge", type=ids.BRIDGE)
+@options.optional_reason
 @with_shell
 def remove(shell: Shell, bridge: str, reason: str) -> None:
     """Stop using a bridge."""

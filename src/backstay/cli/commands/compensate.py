@@ -1,15 +1,12 @@
 import shlex
-import signal
-import threading
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from itertools import chain, groupby
+from contextlib import closing
 
 import click
 import msgspec
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.cli import ids, options, output, progress, signals
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.compensation.ledger import Plan, plan_compensation
 from backstay.control.compensation.procedure import Step, compensate, missing_credentials
 from backstay.core.calls import Outcome
@@ -30,18 +27,22 @@ class _Result(Plan, frozen=True, kw_only=True):
 
 
 @click.command("compensate")
-@click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option("--release", metavar="R", help="Every effect of this release.")
-@click.option("--using", metavar="R", help="Run this release's compensators, not those that came with each effect.")
+@click.argument("effects", metavar="[EFFECT]...", nargs=-1, type=ids.EFFECT)
+@click.option("--release", type=ids.RELEASE, help="Every effect of this release.")
+@click.option(
+    "--using", type=ids.RELEASE, help="Run this release's compensators, not those that came with each effect."
+)
 @click.option("--yes", is_flag=True, help="Carry the plan out.")
-@optional_reason
+@options.optional_reason
 @with_shell
-def command(shell: Shell, ids: tuple[str, ...], release: str | None, using: str | None, yes: bool, reason: str) -> None:
+def command(
+    shell: Shell, effects: tuple[str, ...], release: str | None, using: str | None, yes: bool, reason: str
+) -> None:
     """Undo effects, newest first. Without --yes it only shows the plan.
 
     It is safe to stop and to run again: nothing is sent twice. What can't be undone goes to its owner.
     """
-    selection = Selection(release, ids, using)
+    selection = Selection(release, effects, using)
     if not yes:
         plan = shell.call(plan_compensation, selection)
         shell.show(_Result(**msgspec.structs.asdict(plan), applied=False), _render_plan)
@@ -49,7 +50,8 @@ def command(shell: Shell, ids: tuple[str, ...], release: str | None, using: str 
     counts = {"compensated": 0, "reconciled": 0, "handed_over": 0}
     problems: list[Step] = []
     stopped = None
-    for step in _with_bars(_until_interrupted(compensate(shell.backend, selection, reason))):
+    for step in _until_interrupted(compensate(shell.backend, selection, reason)):
+        progress.report("Reconciling" if step.kind == "reconciled" else "Undoing", step.done, step.total)
         if step.kind == "stopped":
             stopped = step.detail
         elif step.outcome == Outcome.UNKNOWN or (step.kind == "compensated" and step.outcome != Outcome.SUCCEEDED):
@@ -65,46 +67,12 @@ def command(shell: Shell, ids: tuple[str, ...], release: str | None, using: str 
 
 def _until_interrupted(steps: Generator[Step, None, None]) -> Iterator[Step]:
     """Most of the time a request is on the wire, so stopping at once would leave it unknown."""
-    with _stop_request() as asked_to_stop, closing(steps):
+    with signals.stop_request() as asked_to_stop, closing(steps):
         for step in steps:
             yield step
             if asked_to_stop.is_set():
                 yield msgspec.structs.replace(step, kind="stopped", detail="it was interrupted")
                 return
-
-
-@contextmanager
-def _stop_request() -> Iterator[threading.Event]:
-    """Set by the first Ctrl-C or SIGTERM. A second one acts as usual."""
-    asked = threading.Event()
-    is_main = threading.current_thread() is threading.main_thread()
-    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-    def ask(*_: object) -> None:
-        asked.set()
-        restore()
-
-    for number in usual:
-        signal.signal(number, ask)
-    try:
-        yield asked
-    finally:
-        restore()
-
-
-def _with_bars(steps: Iterator[Step]) -> Iterator[Step]:
-    for _, phase in groupby(steps, key=lambda step: step.kind == "reconciled"):
-        yield from _with_bar(phase)
-
-
-def _with_bar(steps: Iterator[Step]) -> Iterator[Step]:
-    first = next(steps)
-    label = "Reconciling" if first.kind == "reconciled" else "Undoing"
-    return output.progress(chain([first], steps), label, first.total)
 
 
 def _render_plan(plan: _Result) -> None:
@@ -126,7 +94,7 @@ def _render_plan(plan: _Result) -> None:
             "and will go to the owner as open items."
         )
     if missing := missing_credentials(plan):
-        output.line(f"! The compensators need {', '.join(missing)}, which is not set here.", "yellow")
+        output.warning(f"The compensators need {', '.join(missing)}, which is not set here.")
     _render_rest(plan)
     if plan.count(*SENDABLE, Standing.UNKNOWN, Standing.IRREVERSIBLE):
         output.next_step(f"`{_again(plan.selection)}` carries it out.")
@@ -158,7 +126,7 @@ def _render_result(result: _Result) -> None:
             [(step.effect, step.tool, step.outcome, output.brief(step.detail, 80)) for step in failures],
             "  ",
         )
-        output.line("  If one is dealt with another way: `backstay items close EFFECT --note TEXT`.", "cyan")
+        output.line("  If one is dealt with another way: `backstay items close EFFECT --reason TEXT`.", "cyan")
     _render_rest(result)
     if not finished:
         output.next_step(f"`{_again(result.selection)}` goes on from here.")
@@ -188,21 +156,21 @@ def _render_rest(plan: _Result) -> None:
     for effect in plan.in_doubt:
         what = f"Compensation {effect.id} of {effect.compensates}" if effect.compensates else f"Effect {effect.id}"
         if effect.outcome == Outcome.SENDING:
-            output.line(f"! {what} is on the wire. If its sender has died, it will become UNKNOWN.", "yellow")
+            output.warning(f"{what} is on the wire. If its sender has died, it will become UNKNOWN.")
         elif effect.compensates or plan.applied:
             cause = findings.get(effect.id) or effect.reason or "no answer came"
-            output.line(f"! {what} is UNKNOWN: {output.brief(cause, 120)}.", "yellow")
+            output.warning(f"{what} is UNKNOWN: {output.brief(cause, 120)}.")
             resolve = f"backstay resolve {effect.id} --as SUCCEEDED --reason TEXT"
             output.line(f"  Look at the provider. If it was applied: `{resolve}`; if not, --as NOT_SENT.", "cyan")
     doubts = plan.count(Standing.UNKNOWN, Standing.ON_THE_WIRE, Standing.UNDOING, Standing.UNDO_UNKNOWN)
     output.and_more(doubts - len(plan.in_doubt), "`backstay effects --outcome UNKNOWN` lists them")
     if open_items := plan.count(Standing.OPEN_ITEM):
-        output.line(f"! {plural(open_items, 'item')} open for the owner: `backstay items list`.", "yellow")
+        output.warning(f"{plural(open_items, 'item')} open for the owner: `backstay items list`.")
     for release in plan.live if plan.selection.release else ():
-        output.line(f"! {release} is still live, and may make more. `backstay rollback` or `halt` stops it.", "yellow")
+        output.warning(f"{release} is still live, and may make more. `backstay rollback` or `halt` stops it.")
 
 
 def _again(selection: Selection) -> str:
     what = ["--release", selection.release] if selection.release else [*selection.ids]
     using = ["--using", selection.using] if selection.using else []
-    return shlex.join(["backstay", "compensate", *(what if len(what) <= 3 else ["ID..."]), *using, "--yes"])
+    return shlex.join(["backstay", "compensate", *(what if len(what) <= 3 else ["EFFECT..."]), *using, "--yes"])

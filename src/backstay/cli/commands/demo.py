@@ -2,7 +2,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import sys
 import textwrap
 import time
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from backstay.cli import output
+from backstay.cli import options, output, signals
 from backstay.cli.shell import Shell, with_shell
 from backstay.core.errors import missing_extra
 from backstay.core.wording import plural
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from backstay.demo.stage import Stage
     from backstay.demo.story import Step
 
+_OPENING = "Real commands (their output trimmed), real workers, a job cluster on loopback, a scripted model."
 _WIDEST = 120
 _CHECK = re.compile(r"[✓✗!] \w+ +")
 _COLOURS = {"✓": "green", "✗": "red", "!": "yellow"}
@@ -30,9 +30,7 @@ _COLOURS = {"✓": "green", "✗": "red", "!": "yellow"}
 @click.command("demo")
 @click.option("--keep", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), help="Leave its files here.")
 @click.option("--serve", is_flag=True, help="Stop at the incident, and open the console to recover from it yourself.")
-@click.option(
-    "--port", metavar="PORT", type=click.IntRange(0, 65535), default=0, help="For --serve. By default, any free one."
-)
+@click.option("--port", metavar="PORT", type=options.PORT, default=0, help="For --serve. By default, any free one.")
 @with_shell
 def command(shell: Shell, keep: Path | None, serve: bool, port: int) -> None:
     """Ship a bad release of an example agent, and recover from it. It needs no key and no network."""
@@ -42,20 +40,14 @@ def command(shell: Shell, keep: Path | None, serve: bool, port: int) -> None:
     if serve and not all(map(find_spec, ("starlette", "uvicorn", "jinja2", "prometheus_client"))):
         raise missing_extra("server", "`backstay demo --serve`")
     started, scenes = time.monotonic(), []
-    with Stage(keep) as stage:
-        if not shell.as_json:
-            output.line(
-                "Real commands (their output trimmed), real workers, a job cluster on loopback, a scripted model."
-            )
+    with signals.sigterm_as_ctrl_c(), Stage(keep) as stage:
+        shell.tell(_OPENING, output.line)
         for number, scene in enumerate(INCIDENT if serve else STORY, 1):
             steps = []
-            if not shell.as_json:
-                output.line()
-                output.line(f"{number}. {scene.title}", "cyan", bold=True)
+            shell.tell(f"{number}. {scene.title}", _render_title)
             for step in scene.play(stage):
                 steps.append(step)
-                if not shell.as_json:
-                    _render(step)
+                shell.tell(step, _render)
             scenes.append({"name": scene.name, "title": scene.title, "steps": steps})
         if serve:
             _serve(shell, stage, port)
@@ -67,8 +59,6 @@ def command(shell: Shell, keep: Path | None, serve: bool, port: int) -> None:
 
 
 def _serve(shell: Shell, stage: "Stage", port: int) -> None:
-    # However it is told to end, its server and its workers end with it.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         server, link = stage.serve(port)
         shell.show({"link": link, "cluster": stage.cluster.url}, lambda _: _invite(link))
@@ -82,6 +72,11 @@ def _invite(link: str) -> None:
     output.line("Your turn. r2 is still active, and its jobs are running: roll it back, then undo them.", bold=True)
     output.line(f"Console: {link}")
     output.line("         That link works once. Ctrl-C ends the demo.")
+
+
+def _render_title(title: str) -> None:
+    output.line()
+    output.line(title, "cyan", bold=True)
 
 
 def _render(step: "Step") -> None:
@@ -117,5 +112,5 @@ def _render_ending(seconds: float, keep: Path | None) -> None:
     if keep is None:
         output.next_step("`backstay demo --keep DIR` leaves it to explore; `backstay init` starts on your own agent.")
         return
-    unset = "unset BACKSTAY_URL; " * ("BACKSTAY_URL" in os.environ)
-    output.next_step(f"`{unset}cd {shlex.quote(str(keep))}`, then `backstay effects`, `why ID` or `report r2`.")
+    unset = "unset BACKSTAY_URL; " if "BACKSTAY_URL" in os.environ else ""
+    output.next_step(f"`{unset}cd {shlex.quote(str(keep))}`, then `backstay effects`, `why EFFECT` or `report r2`.")

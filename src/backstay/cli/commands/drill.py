@@ -1,19 +1,16 @@
-import signal
 import time
 from contextlib import closing
 from pathlib import Path
 
 import click
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli import options, output, signals
+from backstay.cli.shell import Shell, manifest_at, with_shell
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
 from backstay.drill.findings import Outcome, Value
-from backstay.manifest.locate import MANIFEST_NAME
 
-_NAMES = click.Choice([f"A{number}" for number in range(1, 9)], case_sensitive=False)
-_MARKS = {"passed": ("✓", "green"), "failed": ("✗", "red"), "not exercised": ("-", "yellow")}
+_NAMES = options.Words([f"A{number}" for number in range(1, 9)])
 
 
 @click.command("drill")
@@ -34,20 +31,16 @@ def command(shell: Shell, folder: Path | None, postgres: str | None, only: tuple
     """
     from backstay.drill.running import drill
 
-    manifest = folder / MANIFEST_NAME if folder and folder.is_dir() else folder
+    manifest = folder and manifest_at(folder)
     if manifest and not manifest.is_file():
         raise InvalidInput(
             f"there is no {manifest}", hint="Name the agent's folder, or none for the drill's own agent."
         )
-    # A CI job that is cancelled gets SIGTERM, and must drop its schemas too.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
     began, outcomes = time.monotonic(), []
-    with closing(drill(postgres, manifest and manifest.resolve(), only)) as drilled:
+    with signals.sigterm_as_ctrl_c(), closing(drill(postgres, manifest and manifest.resolve(), only)) as drilled:
         for outcome in drilled:
             outcomes.append(outcome)
-            if not shell.as_json:
-                _render(outcome)
+            shell.tell(outcome, _render)
     ok = all(outcome.status != "failed" for outcome in outcomes)
     store, seconds = "PostgreSQL" if postgres else "SQLite", round(time.monotonic() - began, 1)
     report = {"ok": ok, "store": store, "seconds": seconds, "boundaries": outcomes}
@@ -55,7 +48,7 @@ def command(shell: Shell, folder: Path | None, postgres: str | None, only: tuple
 
 
 def _render(outcome: Outcome) -> None:
-    mark, colour = _MARKS[outcome.status]
+    mark, colour = output.MARKS[outcome.status]
     whose = f", with {outcome.tool}" if outcome.tool else ""
     output.line(f"{mark} {outcome.boundary}  {outcome.title}{whose}", colour, bold=True)
     for seen in outcome.observations:
@@ -72,7 +65,8 @@ def _shown(value: Value) -> str:
 def _render_ending(outcomes: list[Outcome], store: str, seconds: float, has_own: bool) -> None:
     failed, skipped = sum(one.status == "failed" for one in outcomes), sum(len(one.not_exercised) for one in outcomes)
     counts = f"{sum(one.status == 'passed' for one in outcomes)} held, {failed} failed"
-    counts += f", {plural(skipped, 'part')} not exercised" * bool(skipped)
+    if skipped:
+        counts += f", {plural(skipped, 'part')} not exercised"
     output.line()
     output.line(f"{counts}; on {store}, in {seconds:g} s.", "red" if failed else None, bold=True)
     if not has_own:

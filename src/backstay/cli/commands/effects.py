@@ -1,51 +1,30 @@
-from collections.abc import Iterator
-
 import click
 
-from backstay.cli import output
-from backstay.cli.listing import SHOWN, limit_option, say_if_cut
+from backstay.cli import ids, options, output
+from backstay.cli.listing import show_pages
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.effects import list_effects
-from backstay.control.paging import MAX_PAGE
 from backstay.core.calls import Effect, Outcome
 
 
 @click.command("effects")
-@click.option("--release", metavar="R", help="Only this release's.")
+@options.only_release
 @click.option(
     "--outcome",
-    type=click.Choice([outcome.value for outcome in Outcome], case_sensitive=False),
+    type=options.Words(list(Outcome)),
     metavar="OUTCOME",
-    help="Such as UNKNOWN.",
+    help=f"Only those that are: {', '.join(Outcome)}.",
 )
-@click.option("--run", metavar="ID", help="Only this run's.")
-@click.option("--tool", metavar="NAME", help="Only this tool's.")
-@limit_option()
+@click.option("--run", type=ids.RUN, help="Only this run's.")
+@click.option("--tool", type=ids.TOOL, help="Only this tool's.")
+@options.limit
 @with_shell
 def command(
-    shell: Shell,
-    release: str | None,
-    outcome: str | None,
-    run: str | None,
-    tool: str | None,
-    limit: int | None,
+    shell: Shell, release: str | None, outcome: Outcome | None, run: str | None, tool: str | None, limit: int | None
 ) -> None:
-    """List the writes in the ledger, oldest first."""
-    wanted = Outcome(outcome) if outcome else None
+    """List the writes in the ledger."""
 
-    def pages(most: int | None) -> Iterator[list[Effect]]:
-        beyond, left = None, most
-        while left != 0:
-            size = min(left or MAX_PAGE, MAX_PAGE)
-            page = shell.call(list_effects, release, wanted, run, tool, size, most is not None, beyond)
-            yield page
-            if len(page) < size:
-                return
-            beyond, left = page[-1].id, left and left - len(page)
+    def page(size: int, newest_first: bool, last: Effect | None) -> list[Effect]:
+        return shell.call(list_effects, release, outcome, run, tool, size, newest_first, last.id if last else None)
 
-    if shell.as_json and limit is None:
-        output.json_list(pages(None))
-        return
-    latest = [effect for page in pages(limit or SHOWN) for effect in page][::-1]
-    shell.show(latest, output.effects if latest else lambda _: output.line("No effects."))
-    say_if_cut(len(latest), limit)
+    show_pages(shell, page, limit, output.effects, "No effects.")

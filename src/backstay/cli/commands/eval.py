@@ -3,24 +3,23 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, required_reason, with_shell
+from backstay.cli import ids, options, output, progress
+from backstay.cli.groups import Group
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.evals import EvalComparison, RecordedEval, compare_evals, record_eval, run_eval, withdraw_eval
 from backstay.core.wording import plural
 
-_MOST_LISTED = 20
 
-
-@click.group("eval")
+@click.group("eval", cls=Group)
 def command() -> None:
     """Record eval results against a release's digest."""
 
 
 @command.command("import")
-@click.argument("release")
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("release", type=ids.RELEASE)
+@click.argument("file", type=options.FILE)
 @click.option("--attest", is_flag=True, help="Vouch that a report with no release_digest tested this release.")
-@click.option("--suite", metavar="NAME", help="The suite's name, if not the report's own.")
+@options.eval_suite
 @with_shell
 def import_(shell: Shell, release: str, file: Path, attest: bool, suite: str | None) -> None:
     """Record a report. A failing one is recorded too, and exits with 1."""
@@ -34,11 +33,11 @@ def import_(shell: Shell, release: str, file: Path, attest: bool, suite: str | N
 
 
 @command.command()
-@click.argument("release")
-@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="The report that COMMAND writes.")
-@click.option("--suite", metavar="NAME", help="The suite's name, if not the report's own.")
-@click.option("--keep", metavar="CREDENTIAL", multiple=True, help="Pass on a credential that only writes declare.")
+@click.argument("release", type=ids.RELEASE)
+@options.eval_command
+@options.eval_report
+@options.eval_suite
+@options.kept_credentials
 @with_shell
 def run(
     shell: Shell, release: str, words: tuple[str, ...], report: Path | None, suite: str | None, keep: tuple[str, ...]
@@ -47,14 +46,14 @@ def run(
 
     COMMAND may write its report to $BACKSTAY_EVAL_REPORT. With no report, its exit status is the one case.
     """
-    project = shell.manifest.parent if shell.manifest else None
-    recorded = run_eval(shell.backend, release, words, project=project, report=report, suite=suite, keep=keep)
+    progress.end()
+    recorded = run_eval(shell.backend, release, words, project=shell.project, report=report, suite=suite, keep=keep)
     shell.show(recorded, _render, ok=recorded.passed)
 
 
 @command.command()
-@click.argument("before")
-@click.argument("after")
+@click.argument("before", type=ids.RELEASE)
+@click.argument("after", type=ids.RELEASE)
 @click.option("--strict", is_flag=True, help="Exit with 1 if a case regressed.")
 @with_shell
 def compare(shell: Shell, before: str, after: str, strict: bool) -> None:
@@ -64,9 +63,9 @@ def compare(shell: Shell, before: str, after: str, strict: bool) -> None:
 
 
 @command.command()
-@click.argument("release")
+@click.argument("release", type=ids.RELEASE)
 @click.argument("suite")
-@required_reason
+@options.required_reason
 @with_shell
 def withdraw(shell: Shell, release: str, suite: str, reason: str) -> None:
     """Stop counting the result of a suite that can't be run again. The ledger keeps it, and the reason."""
@@ -79,12 +78,13 @@ def withdraw(shell: Shell, release: str, suite: str, reason: str) -> None:
 
 def _render_comparison(found: EvalComparison) -> None:
     output.line(f"{found.before} → {found.after}: {plural(found.regressed, 'case')} regressed", bold=True)
+    most = output.MOST_LISTED
     for suite in found.suites:
         output.line(f"{suite.suite}: " + ", ".join(f"{count:,} {kind}" for kind, count in suite.counts.items()))
         rows: list[tuple[str, str, str, str]] = []
-        rows += [("regressed", change.name, change.after, change.detail) for change in suite.regressed[:_MOST_LISTED]]
-        rows += [("fixed", change.name, change.after, "") for change in suite.fixed[:_MOST_LISTED]]
-        rows += [("missing", case.name, f"was {case.status}", "") for case in suite.missing[:_MOST_LISTED]]
+        rows += [("regressed", change.name, change.after, change.detail) for change in suite.regressed[:most]]
+        rows += [("fixed", change.name, change.after, "") for change in suite.fixed[:most]]
+        rows += [("missing", case.name, f"was {case.status}", "") for case in suite.missing[:most]]
         output.table((), [(*row[:3], output.brief(row[3], 72)) for row in rows], "  ")
         if len(rows) < sum(suite.counts.values()) - suite.counts["added"]:
             output.line("  and more; --json lists up to 1,000 of each kind")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from backstay.cli import output
+from backstay.cli import output, progress
 from backstay.cli.shell import Shell, with_shell
 from backstay.core.errors import InvalidInput
 
@@ -12,7 +12,12 @@ from backstay.core.errors import InvalidInput
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
 @click.option(
-    "--grace", type=click.FloatRange(0, 86_400), default=30, metavar="SECONDS", help="From signal to kill (30)."
+    "--grace",
+    type=click.FloatRange(0, 86_400),
+    default=30,
+    show_default=True,
+    metavar="SECONDS",
+    help="From the signal to stop until the kill.",
 )
 @click.option("--restarts", type=click.IntRange(0), metavar="N", help="Give up after this many restarts in a row.")
 @click.option("--canary", is_flag=True, help="Run the canary, while there is one.")
@@ -26,7 +31,8 @@ def command(shell: Shell, words: tuple[str, ...], grace: float, restarts: int | 
     from backstay.integrations.supervisor.loop import Settings, Supervisor
     from backstay.runtime.agent import lease_seconds, worker_name
 
-    supervised = Command(words, shell.manifest.parent if shell.manifest else Path.cwd(), Path.cwd())
+    progress.end()
+    supervised = Command(words, shell.folder, Path.cwd())
     link = Link(shell.backend, supervised, worker_name(), lease_seconds(), canary, _say)
     status = Supervisor(link, supervised, Settings(shell.store_file or shell.url, grace, restarts), _say).run()
     shell.show({"exit_status": status}, lambda _: None)

@@ -2,15 +2,15 @@ from contextlib import suppress
 
 import click
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.cli import options, output
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.halting import Halt, halt
 from backstay.control.releases import has_releases
 from backstay.core.errors import BackstayError
 
 
 @click.command("halt")
-@optional_reason
+@options.optional_reason
 @with_shell
 def command(shell: Shell, reason: str) -> None:
     """Stop all writes, now. It is never refused."""
@@ -28,5 +28,4 @@ def _warn_if_unknown(shell: Shell) -> None:
     """A misspelt name, or the wrong store, must not pass for the halt that was meant."""
     with suppress(BackstayError):
         if not shell.call(has_releases):
-            warning = f"warning: {shell.agent} has no release in this store. Check the agent's name and BACKSTAY_URL."
-            output.line(warning, "yellow", err=True)
+            output.warning(f"{shell.agent} has no release in this store. Check its name and BACKSTAY_URL.", err=True)

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
-from backstay.cli import output
+from backstay.cli import options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.core.errors import InvalidInput
-from backstay.core.wording import plural
+from backstay.core.wording import first_few
 from backstay.integrations.drafts import Draft
 from backstay.manifest.locate import MANIFEST_NAME
 
@@ -19,15 +19,17 @@ _MOST_FILES_NAMED = 8
 
 
 @click.command("init")
-@click.argument("server", metavar="[-- COMMAND | URL]", nargs=-1)
+@click.argument("server", metavar="[URL | -- COMMAND...]", nargs=-1)
 @click.option("--from", "reference", metavar="MODULE:AGENT", help="A live agent, or a module or list of functions.")
 @click.option("--mcp", is_flag=True, help="The MCP server that COMMAND starts, or that is at URL.")
-@click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For a URL. ${NAME} is expanded.")
+@options.headers
 @click.option(
     "--openclaw", type=click.Path(path_type=Path), metavar="CONFIG", help="An OpenClaw config, or its folder."
 )
 @click.option("--model", metavar="PROVIDER/MODEL", help="The model that the agent calls, where it can't be found.")
-@click.option("--read", "reads", metavar="TOOL", multiple=True, help="A tool that changes nothing. Others are writes.")
+@click.option(
+    "--read", "reads", metavar="TOOL", multiple=True, help="A tool that changes nothing; others are writes. Repeats."
+)
 @click.option("--observe", is_flag=True, help="Draft a policy that records what it would refuse, and sends anyway.")
 @click.option("--ship", is_flag=True, help="Make the draft the first active release, waiving evidence that it lacks.")
 @with_shell
@@ -82,18 +84,15 @@ def _draft(
 
 
 def _render(done: "Adoption") -> None:
-    named, more = done.written[:_MOST_FILES_NAMED], len(done.written) - _MOST_FILES_NAMED
-    output.line(
-        f"Drafted {done.agent}: {', '.join(named)}" + f" and {plural(more, 'more file')}" * (more > 0), bold=True
-    )
+    output.line(f"Drafted {done.agent}: {first_few(done.written, _MOST_FILES_NAMED)}", bold=True)
     hint = "hinted as read-only; if it is, give it `effect: read`"
     output.table(
-        (), [(tool, effect, hint * (tool in done.proposed_reads)) for tool, effect in done.tools.items()], "  "
+        (), [(tool, effect, hint if tool in done.proposed_reads else "") for tool, effect in done.tools.items()], "  "
     )
     for tool, why in done.unfenced.items():
-        output.line(f"! {tool} can't be fenced: {why}", "yellow")
+        output.warning(f"{tool} can't be fenced: {why}")
     for probe, why in done.unprobed.items():
-        output.line(f"! the probe {probe} needs your help in probes.yaml: {why}", "yellow")
+        output.warning(f"the probe {probe} needs your help in probes.yaml: {why}")
     for note in done.notes:
         output.line(note)
     output.line()

@@ -3,14 +3,15 @@ from collections.abc import Iterator
 import click
 from msgspec import Raw
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, required_reason, with_shell
+from backstay.cli import ids, options, output
+from backstay.cli.groups import Group
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.ledger import Erasure, erase, ledger_page
 from backstay.control.verification import Verification, verify_ledger
 from backstay.core.wording import plural
 
 
-@click.group("ledger")
+@click.group("ledger", cls=Group)
 def command() -> None:
     """Verify the ledger, export it, and erase payloads from it."""
 
@@ -33,7 +34,9 @@ def _render_verification(found: Verification) -> None:
 
 
 @command.command()
-@click.option("--after", type=click.IntRange(0), default=0, metavar="ID", help="Only events after this one.")
+@click.option(
+    "--after", type=click.IntRange(0), default=0, metavar="EVENT", help="Only events after the one with this id."
+)
 @with_shell
 def export(shell: Shell, after: int) -> None:
     """Print every event as a line of JSON, or with --json as one list."""
@@ -53,17 +56,22 @@ def export(shell: Shell, after: int) -> None:
 
 
 @command.command("erase")
-@click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option("--run", "runs", metavar="ID", multiple=True, help="All of a run: its state and payload too.")
+@click.argument("effects", metavar="[EFFECT]...", nargs=-1, type=ids.EFFECT)
+@click.option("--run", "runs", type=ids.RUN, multiple=True, help="All of a run: its state and payload too. Repeats.")
 @click.option("--tenant", metavar="NAME", help="All of a tenant's runs.")
-@click.option("--evals", metavar="R", multiple=True, help="The cases of a release's eval results. Their counts stay.")
-@required_reason
+@click.option("--evals", type=ids.RELEASE, multiple=True, help="A release's eval cases, but not their counts. Repeats.")
+@options.required_reason
 @with_shell
 def erase_(
-    shell: Shell, ids: tuple[str, ...], runs: tuple[str, ...], tenant: str | None, evals: tuple[str, ...], reason: str
+    shell: Shell,
+    effects: tuple[str, ...],
+    runs: tuple[str, ...],
+    tenant: str | None,
+    evals: tuple[str, ...],
+    reason: str,
 ) -> None:
     """Erase arguments, receipts and errors for good. The ledger still verifies."""
-    shell.show(shell.call(erase, reason, ids, runs, tenant, evals), _render_erasure)
+    shell.show(shell.call(erase, reason, effects, runs, tenant, evals), _render_erasure)
 
 
 def _render_erasure(done: Erasure) -> None:

@@ -1,6 +1,6 @@
 import click
 
-from backstay.cli import output
+from backstay.cli import ids, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.mixes.matrix import Matrix, Mix, matrix
 from backstay.core.mixes import Conflict
@@ -13,12 +13,12 @@ _MOST_NAMES = 8
 
 
 @click.command("matrix")
-@click.argument("first", metavar="A")
-@click.argument("second", metavar="B")
+@click.argument("before", type=ids.RELEASE)
+@click.argument("after", type=ids.RELEASE)
 @with_shell
-def command(shell: Shell, first: str, second: str) -> None:
+def command(shell: Shell, before: str, after: str) -> None:
     """List the mixes of two releases' components: evaluated, incompatible or untested."""
-    found = shell.call(matrix, first, second)
+    found = shell.call(matrix, before, after)
     shell.show(found.mixes, lambda _: _render(found))
     if shell.as_json and len(found.mixes) < found.total:
         output.line(f"{_summary(found)} Only those that are stored releases are listed.", err=True)

@@ -3,21 +3,23 @@ from pathlib import Path
 
 import click
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli import options, output, progress
+from backstay.cli.shell import Shell, manifest_at, with_shell
 from backstay.core.errors import Refused, missing_extra
 
 
 @click.command("mcp")
 @click.argument("server", metavar="(URL | -- COMMAND...)", nargs=-1)
 @click.option("--manifest", type=click.Path(exists=True, path_type=Path), help="The manifest. COMMAND runs beside it.")
+@click.option("--port", metavar="PORT", type=options.PORT, help="Serve streamable HTTP at /mcp, in place of stdio.")
 @click.option(
-    "--port", metavar="PORT", type=click.IntRange(0, 65535), help="Serve streamable HTTP at /mcp, in place of stdio."
+    "--host",
+    metavar="ADDRESS",
+    default="127.0.0.1",
+    show_default=True,
+    help="With --port. Any but loopback needs BACKSTAY_MCP_TOKEN.",
 )
-@click.option(
-    "--host", metavar="ADDRESS", default="127.0.0.1", help="With --port. Any but loopback needs BACKSTAY_MCP_TOKEN."
-)
-@click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For a URL. ${NAME} is expanded.")
+@options.headers
 @click.option("--list", "only_list", is_flag=True, help="Print the server's tools as a manifest takes them, and exit.")
 @with_shell
 def command(
@@ -36,9 +38,10 @@ def command(
     from backstay.integrations.mcp.upstream import Upstream
     from backstay.runtime.agent import connect
 
+    progress.end()
     folder = None
     if manifest:
-        shell.manifest = (manifest / "backstay.yaml" if manifest.is_dir() else manifest).resolve()
+        shell.manifest = manifest_at(manifest).resolve()
         folder = shell.manifest.parent
     upstream = Upstream.of(list(server), headers, folder)
     if only_list:

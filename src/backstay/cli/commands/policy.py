@@ -4,8 +4,9 @@ from pathlib import Path
 import click
 from msgspec.structs import asdict
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.cli import options, output
+from backstay.cli.groups import Group
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.policy import PolicyChange, PolicyRevision, set_policy, show_policy
 from backstay.control.validation import invalid_releases
 from backstay.core.canonical import without_defaults
@@ -13,17 +14,17 @@ from backstay.core.checks import Check
 from backstay.core.wording import plural
 
 
-@click.group("policy")
+@click.group("policy", cls=Group)
 def command() -> None:
     """Set and show the operator's rules."""
 
 
 @command.command("set")
-@click.argument("source", metavar="FILE_OR_ID")
-@optional_reason
+@click.argument("source", metavar="(FILE | POLICY)", type=click.Path())
+@options.optional_reason
 @with_shell
 def set_(shell: Shell, source: str, reason: str) -> None:
-    """Put a policy file in force, or an earlier policy by its id. Plans made before it go stale."""
+    """Put a policy file in force, or an earlier policy such as p1. Plans made before it go stale."""
     from backstay.manifest.policy import read_policy
 
     is_id = re.fullmatch(r"p\d+", source) and not Path(source).exists()
@@ -34,7 +35,7 @@ def set_(shell: Shell, source: str, reason: str) -> None:
 
 
 @command.command()
-@click.argument("policy_id", metavar="[ID]", required=False)
+@click.argument("policy_id", metavar="[POLICY]", required=False)
 @with_shell
 def show(shell: Shell, policy_id: str | None) -> None:
     """Show the policy in force, or an earlier one."""
@@ -50,12 +51,12 @@ def _render_change(change: PolicyChange, invalid: dict[str, Check]) -> None:
         )
     for release, breaches in change.breaches.items():
         for breach in breaches:
-            output.line(f"! {release} is live, and is now refused this: {breach}", "yellow")
+            output.warning(f"{release} is live, and is now refused this: {breach}")
     for release, check in invalid.items():
         if release not in change.breaches:
-            output.line(f"! {release} fails validation: {'; '.join(check.detail.splitlines())}", "yellow")
+            output.warning(f"{release} fails validation: {'; '.join(check.detail.splitlines())}")
     for tool in change.unmatched:
-        output.line(f"! the policy has a rule for {tool}, and no release in use has such a tool", "yellow")
+        output.warning(f"the policy has a rule for {tool}, and no release in use has such a tool")
     output.on_the_wire(change.on_the_wire)
 
 

@@ -3,12 +3,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from backstay.cli import output
+from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.probes import ProbeReport, record_expectations, run_probes
 from backstay.control.releases import list_releases
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.wording import plural
+from backstay.core.wording import first_few, plural
 from backstay.evidence.probes import PROBES_NAME
 from backstay.evidence.probes.results import ProbeResult
 
@@ -16,28 +16,26 @@ if TYPE_CHECKING:
     from backstay.evidence.probes.drafting import Drafted
 
 _DECISIONS = {"allowed": "allowed", "approval": "needs approval", "blocked": "blocked"}
-_MARKS = {"passed": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-", None)}
 
 
 @click.command("probe")
-@click.argument("release", required=False)
-@click.option("--file", type=click.Path(dir_okay=False, path_type=Path), help=f"If not the manifest's {PROBES_NAME}.")
+@click.argument("release", required=False, type=ids.RELEASE)
+@options.probes
 @click.option("--record", is_flag=True, help="First draft the missing probes and expectations into the file.")
-@click.option("--again", metavar="PROBE", multiple=True, help="Record this probe's expectations afresh.")
+@click.option("--again", metavar="PROBE", multiple=True, help="Record this probe's expectations afresh. Repeats.")
 @with_shell
-def command(shell: Shell, release: str | None, file: Path | None, record: bool, again: tuple[str, ...]) -> None:
-    """Run a release's real tools against a fake API, and record the result. The default is the latest."""
+def command(shell: Shell, release: str | None, probes_file: Path | None, record: bool, again: tuple[str, ...]) -> None:
+    """Run a release's real tools against a fake API, and record the result. By default, the latest release's."""
     release = release or _latest(shell)
-    path = file or (shell.manifest.with_name(PROBES_NAME) if shell.manifest else Path(PROBES_NAME))
+    path = probes_file or shell.folder / PROBES_NAME
     if record or again:
         drafts = record_expectations(shell.backend, release, path, again)
-        if not shell.as_json:
-            _render_drafts(drafts, path)
+        shell.tell(drafts, lambda _: _render_drafts(drafts, path))
         if not path.exists():
             return shell.show({"release": release, "results": []}, lambda _: None)
     report = run_probes(shell.backend, release, path)
     if report is None:
-        error = InvalidInput if file else Refused
+        error = InvalidInput if probes_file else Refused
         raise error(f"there is no {path}", hint=f"Draft it: `backstay probe {release} --record`.")
     return shell.show(report, _render, ok=not report.check.blocks)
 
@@ -60,7 +58,7 @@ def _render_drafts(drafts: "list[Drafted]", path: Path) -> None:
 def _render(report: ProbeReport) -> None:
     width = max((len(result.name) for result in report.results), default=0)
     for result in report.results:
-        mark, colour = _MARKS[result.status]
+        mark, colour = output.MARKS[result.status]
         first, *rest = result.problems or [_summary(result)]
         output.line(f"  {mark} {result.name:<{width}}  {first}", colour)
         for problem in rest:
@@ -79,6 +77,5 @@ def _render(report: ProbeReport) -> None:
 def _summary(result: ProbeResult) -> str:
     seen = result.seen
     calls = [f"{call.effect or 'call'} {_DECISIONS[call.decision]}" for call in seen.calls]
-    traffic = seen.requests + seen.browser
-    shown = traffic[:2] + [f"{len(traffic) - 2} more"] * (len(traffic) > 2)
-    return "; ".join(filter(None, [", ".join(calls), ", ".join(shown) or "no request"]))
+    shown = first_few(seen.requests + seen.browser, 2)
+    return "; ".join(filter(None, [", ".join(calls), shown or "no request"]))

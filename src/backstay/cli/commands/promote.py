@@ -2,9 +2,8 @@ from pathlib import Path
 
 import click
 
-from backstay.cli import output
-from backstay.cli.outside_state import state_option
-from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.cli import ids, options, output
+from backstay.cli.shell import Shell, with_shell
 from backstay.client.wire import Forbidden
 from backstay.control.promotion.gates import WAIVABLE_GATES
 from backstay.control.promotion.procedure import Promotion, prepare_and_promote
@@ -21,18 +20,18 @@ _FATES = {
 
 
 @click.command("promote")
-@click.argument("release")
+@click.argument("release", type=ids.RELEASE)
 @click.option("--to", type=click.Choice(["active", "canary"]), help="The stage. A scope implies canary.")
 @click.option("--percent", type=float, metavar="N", help="Canary: this share of runs, picked by run id.")
 @click.option("--ramp", metavar="5,25,100", help="Canary: percentages that `backstay watch` steps through.")
-@click.option("--tenant", multiple=True, metavar="NAME", help="Canary: this tenant's runs.")
-@click.option("--worker", multiple=True, metavar="NAME", help="Canary: runs that this worker starts.")
-@click.option("--workspace", multiple=True, metavar="NAME", help="Canary: runs started in this workspace.")
-@click.option("--probes", type=click.Path(exists=True, path_type=Path), help="If not probes.yaml by the manifest.")
-@click.option("--waive", type=click.Choice(WAIVABLE_GATES), multiple=True, help="Pass over a gate, on the record.")
-@click.option("--dry-run", is_flag=True, help="Gather the evidence and print the checklist, but promote nothing.")
-@state_option
-@optional_reason
+@click.option("--tenant", multiple=True, metavar="NAME", help="Canary: this tenant's runs. Repeats.")
+@click.option("--worker", multiple=True, metavar="NAME", help="Canary: runs that this worker starts. Repeats.")
+@click.option("--workspace", multiple=True, metavar="NAME", help="Canary: runs started in this workspace. Repeats.")
+@options.probes
+@options.waive(WAIVABLE_GATES, "gate")
+@options.outside_state
+@options.dry_run
+@options.optional_reason
 @with_shell
 def command(
     shell: Shell,
@@ -43,13 +42,15 @@ def command(
     tenant: tuple[str, ...],
     worker: tuple[str, ...],
     workspace: tuple[str, ...],
-    probes: Path | None,
+    probes_file: Path | None,
     waive: tuple[str, ...],
     dry_run: bool,
     states: dict[str, Path | None],
     reason: str,
 ) -> None:
-    """Put a release into service, if it passes the gates. It runs those that it can."""
+    """Put a release into service, if it passes the gates. It runs those that it can, even in a dry run."""
+    if probes_file and not probes_file.is_file():
+        raise InvalidInput(f"there is no {probes_file}", hint=f"Draft it: `backstay probe {release} --record`.")
     steps = _percentages(ramp)
     if percent is None and steps and not (tenant or worker or workspace):
         percent = steps.pop(0)
@@ -64,7 +65,7 @@ def command(
             scope=scope if is_scoped or to == "canary" else None,
             waive=waive,
             reason=reason,
-            probes_file=probes or (shell.manifest and shell.manifest.with_name(PROBES_NAME)),
+            probes_file=probes_file or (shell.project and shell.project / PROBES_NAME),
             states=states,
             dry_run=dry_run,
         )

@@ -1,6 +1,6 @@
 import click
 
-from backstay.cli import output
+from backstay.cli import ids, output, progress
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.settling import ask_providers, list_unknown
 from backstay.core.calls import Outcome
@@ -9,17 +9,20 @@ from backstay.engine.reconcile import Reconciled
 
 
 @click.command("reconcile")
-@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.argument("effects", metavar="[EFFECT]...", nargs=-1, type=ids.UNKNOWN_EFFECT)
 @with_shell
-def command(shell: Shell, ids: tuple[str, ...]) -> None:
+def command(shell: Shell, effects: tuple[str, ...]) -> None:
     """Ask the provider about each unknown effect, through the reconciler of the release that made it."""
-    unknowns = shell.call(list_unknown, ids)
-    shell.show(list(output.progress(ask_providers(shell.backend, unknowns), "Reconciling", len(unknowns))), _render)
+    unknowns, results = shell.call(list_unknown, effects), []
+    for result in ask_providers(shell.backend, unknowns):
+        results.append(result)
+        progress.report("Reconciling", len(results), len(unknowns))
+    shell.show(results, _render)
 
 
 def _render(results: list[Reconciled]) -> None:
     if not results:
-        output.line("Nothing is unknown.")
+        output.line("No unknown effects.")
         return
     output.table(
         ("id", "tool", "outcome", "detail"),
@@ -27,4 +30,6 @@ def _render(results: list[Reconciled]) -> None:
     )
     if left := [item for item in results if item.outcome == Outcome.UNKNOWN]:
         output.line(f"{plural(len(left), 'effect')} still unknown.", "yellow")
-        output.next_step("reconcile again later, or `backstay resolve ID --as OUTCOME --reason TEXT` once you know.")
+        output.next_step(
+            "reconcile again later, or `backstay resolve EFFECT --as OUTCOME --reason TEXT` once you know."
+        )

@@ -2,15 +2,14 @@ from pathlib import Path
 
 import click
 
-from backstay.cli import output
-from backstay.cli.outside_state import state_option
+from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.takeover.rehearsal import Rehearsal, rehearse
 
 
 @click.command("rehearse")
-@click.argument("release")
-@state_option
+@click.argument("release", type=ids.RELEASE)
+@options.outside_state
 @with_shell
 def command(shell: Shell, release: str, states: dict[str, Path | None]) -> None:
     """Try a release's code on copies of real state, queued work and calls. Nothing is sent."""

@@ -1,10 +1,13 @@
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, optional_reason, required_reason, with_shell
+from backstay.cli import ids, options, output
+from backstay.cli.groups import Group
+from backstay.cli.listing import show_list
+from backstay.cli.shell import Shell, manifest_at, with_shell
 from backstay.control.diffs import Diff, diff_releases
 from backstay.control.releases import (
     Created,
@@ -20,21 +23,21 @@ from backstay.engine.releases import get_bundle, get_release
 from backstay.manifest.locate import MANIFEST_NAME
 
 
-@click.group("release")
+@click.group("release", cls=Group)
 def command() -> None:
     """Create releases, look at them, and check them out again."""
 
 
 @command.command()
 @click.argument("manifest", type=click.Path(path_type=Path), required=False)
-@required_reason
+@options.required_reason
 @with_shell
 def create(shell: Shell, manifest: Path | None, reason: str) -> None:
     """Store the manifest and its files as a candidate. The same content gives the same release."""
     from backstay.manifest.build import build_bundle
 
     if manifest:
-        shell.manifest = (manifest / MANIFEST_NAME if manifest.is_dir() else manifest).absolute()
+        shell.manifest = manifest_at(manifest)
     if shell.manifest is None:
         raise InvalidInput(
             f"there is no {MANIFEST_NAME} in this folder or above it", hint="`backstay init` drafts one."
@@ -44,15 +47,15 @@ def create(shell: Shell, manifest: Path | None, reason: str) -> None:
 
 
 @command.command()
-@click.argument("release")
+@click.argument("release", type=ids.RELEASE)
 @click.option(
     "--take",
-    metavar="COMPONENT=R",
+    metavar="COMPONENT=RELEASE",
     multiple=True,
     required=True,
-    help="Such as model=r1 or prompts.system=r1; `prompts` and `tools` take them all. It repeats.",
+    help="Such as model=r1 or prompts.system=r1; `prompts` and `tools` take them all. Repeats.",
 )
-@optional_reason
+@options.optional_reason
 @with_shell
 def compose(shell: Shell, release: str, take: tuple[str, ...], reason: str) -> None:
     """Store a release with some components of others, as a candidate that needs its own eval."""
@@ -60,7 +63,9 @@ def compose(shell: Shell, release: str, take: tuple[str, ...], reason: str) -> N
     for choice in take:
         name, _, source = choice.rpartition("=")
         if not name or not source:
-            raise InvalidInput(f"--take {choice} is not COMPONENT=R", hint="For example: --take prompts.system=r1")
+            raise InvalidInput(
+                f"--take {choice} is not COMPONENT=RELEASE", hint="For example: --take prompts.system=r1"
+            )
         if sources.setdefault(name, source) != source:
             raise InvalidInput(f"{name} can't come from both {sources[name]} and {source}")
     shell.show(shell.call(compose_release, release, sources, reason), render_created)
@@ -79,19 +84,20 @@ def render_created(created: Created) -> None:
 
 
 @command.command("list")
+@options.limit
 @with_shell
-def list_(shell: Shell) -> None:
-    """List every release."""
-    shell.show(shell.call(list_releases), _render_list)
+def list_(shell: Shell, limit: int | None) -> None:
+    """List the releases."""
+    show_list(shell, shell.call(list_releases), limit, _render_list, "No releases.")
 
 
-def _render_list(releases: list[ReleaseSummary]) -> None:
+def _render_list(releases: Sequence[ReleaseSummary]) -> None:
     output.table(
         ("id", "digest", "stage", "known-good", "model", "created", "by", "reason"),
         [
             (
                 release.id,
-                release.digest[7:19],
+                output.short_digest(release.digest),
                 release.stage,
                 "yes" if release.known_good else "revoked" if release.revoked else "no",
                 release.model,
@@ -105,7 +111,7 @@ def _render_list(releases: list[ReleaseSummary]) -> None:
 
 
 @command.command()
-@click.argument("release")
+@click.argument("release", type=ids.RELEASE)
 @with_shell
 def show(shell: Shell, release: str) -> None:
     """Show a release: its components, and whether it is known-good."""
@@ -134,11 +140,13 @@ def _render_detail(release: ReleaseDetail) -> None:
         output.line("Hazards:")
         output.checklist(release.hazards)
     output.line()
-    output.table(("component", "digest"), [(name, digest[7:19]) for name, digest in release.components.items()])
+    output.table(
+        ("component", "digest"), [(name, output.short_digest(digest)) for name, digest in release.components.items()]
+    )
     if release.evidence:
         output.line()
         output.table(
-            ("evidence", "name", "recorded", "by", "summary"),
+            ("evidence", "name", "when", "by", "summary"),
             [
                 (
                     found.kind,
@@ -153,8 +161,8 @@ def _render_detail(release: ReleaseDetail) -> None:
 
 
 @command.command()
-@click.argument("before")
-@click.argument("after")
+@click.argument("before", type=ids.RELEASE)
+@click.argument("after", type=ids.RELEASE)
 @with_shell
 def diff(shell: Shell, before: str, after: str) -> None:
     """Show which components changed between two releases, line by line."""
@@ -164,7 +172,7 @@ def diff(shell: Shell, before: str, after: str) -> None:
 def _render_diff(found: Diff) -> None:
     output.line(f"{found.before} → {found.after}: {', '.join(found.changed) or 'no difference'}", bold=True)
     for widening in found.widens:
-        output.line(f"! widens its permissions: {widening}", "yellow")
+        output.warning(f"widens its permissions: {widening}")
     for change in found.components:
         output.line()
         output.line(f"{change.component} ({change.change})", bold=True)
@@ -172,7 +180,7 @@ def _render_diff(found: Diff) -> None:
 
 
 @command.command()
-@click.argument("release")
+@click.argument("release", type=ids.RELEASE)
 @click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
 @with_shell
 def checkout(shell: Shell, release: str, directory: Path) -> None:

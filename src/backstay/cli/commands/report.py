@@ -1,6 +1,7 @@
 import click
 import msgspec
 
+from backstay.cli import ids, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.report.incident import report_incident
 from backstay.control.report.markdown import as_markdown
@@ -8,7 +9,7 @@ from backstay.control.verification import verify_ledger
 
 
 @click.command("report")
-@click.argument("release")
+@click.argument("release", type=ids.RELEASE)
 @click.option("--no-verify", is_flag=True, help="Don't verify the whole ledger, which takes a while if it is large.")
 @with_shell
 def command(shell: Shell, release: str, no_verify: bool) -> None:
@@ -21,6 +22,6 @@ def command(shell: Shell, release: str, no_verify: bool) -> None:
     markdown = as_markdown(incident, verification)
     shell.show(
         msgspec.structs.asdict(incident) | {"ledger": verification, "markdown": markdown},
-        lambda _: click.echo(markdown.encode(), nl=False),
+        lambda _: output.verbatim(markdown),
         ok=verification is None or verification.ok,
     )

@@ -1,8 +1,8 @@
 import click
 import msgspec
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, required_reason, with_shell
+from backstay.cli import ids, options, output
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.settling import resolve
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
@@ -10,21 +10,22 @@ from backstay.engine.settlement import SETTLED
 
 
 @click.command("resolve")
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.argument("effects", metavar="EFFECT...", nargs=-1, required=True, type=ids.UNKNOWN_EFFECT)
 @click.option(
     "--as",
     "outcome",
     required=True,
-    type=click.Choice([outcome.value for outcome in SETTLED], case_sensitive=False),
-    help="After FAILED or NOT_SENT the call may be sent again.",
+    type=options.Words(list(SETTLED)),
+    metavar="OUTCOME",
+    help="SUCCEEDED; or FAILED or NOT_SENT, after which the call may be sent again.",
 )
 @click.option("--receipt", metavar="JSON", default="null", help="What a repeat of the call is to be given.")
-@required_reason
+@options.required_reason
 @with_shell
-def command(shell: Shell, ids: tuple[str, ...], outcome: str, receipt: str, reason: str) -> None:
+def command(shell: Shell, effects: tuple[str, ...], outcome: Outcome, receipt: str, reason: str) -> None:
     """Settle unknown effects on your own word."""
     try:
         value = msgspec.json.decode(receipt)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"--receipt is not JSON: {error}") from None
-    shell.show(shell.call(resolve, ids, Outcome(outcome), reason, value), output.effects)
+    shell.show(shell.call(resolve, effects, outcome, reason, value), output.effects)

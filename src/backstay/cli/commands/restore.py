@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from backstay.cli import output
+from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client import local_actor
 from backstay.control.backup import Review, restore, review, seal, trust_tokens
@@ -11,18 +11,16 @@ from backstay.control.forgotten import Forgotten, take_in_exports
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_MOST_LISTED = 30
 _NOT_SHOWN = ("epoch", "digest", "store_time", "outcome")
 
 
 @click.command("restore")
-@click.argument("file", required=False, type=_FILE)
+@click.argument("file", required=False, type=options.EXISTING_FILE)
 @click.option("--in-place", is_flag=True, help="The database was restored by other means: halt it, as a backup is.")
 @click.option(
-    "--export", "exports", metavar="FILE", type=_FILE, multiple=True, help="A newer `ledger export`. Repeats."
+    "--export", "exports", type=options.EXISTING_FILE, multiple=True, help="A newer `ledger export`. Repeats."
 )
-@click.option("--trust-token", "trusted", metavar="ID", multiple=True, help="Let this token work again. Repeats.")
+@click.option("--trust-token", "trusted", type=ids.TOKEN, multiple=True, help="Let this token work again. Repeats.")
 @with_shell
 def command(
     shell: Shell, file: Path | None, in_place: bool, exports: tuple[Path, ...], trusted: tuple[str, ...]
@@ -63,7 +61,7 @@ def _render(found: Review, forgotten: Forgotten | None) -> None:
     if forgotten:
         _render_forgotten(forgotten)
     if found.suspended_tokens:
-        output.line("Suspended, as they may have been revoked since; `--trust-token ID` brings one back:", bold=True)
+        output.line("Suspended, as they may have been revoked since; `--trust-token TOKEN` brings one back:", bold=True)
         _listed(("id", "name", "role"), [(token.id, token.name, token.role) for token in found.suspended_tokens])
     if not found.agents:
         output.line("No agent is halted by a restore.")
@@ -92,7 +90,7 @@ def _render_forgotten(forgotten: Forgotten) -> None:
             f"{name}={output.brief(fact)}" for name, fact in action.facts.items() if fact and name not in _NOT_SHOWN
         ]
         actions.append((output.when(action.at), action.agent, action.actor, action.kind, " ".join(facts)))
-    _listed(("when", "agent", "who", "action", "facts"), actions)
+    _listed(("when", "agent", "by", "action", "facts"), actions)
     if forgotten.held_runs or forgotten.cancelled_runs:
         output.line(
             f"So that they don't repeat those effects: {plural(forgotten.held_runs, 'run')} held until `backstay runs "
@@ -102,5 +100,5 @@ def _render_forgotten(forgotten: Forgotten) -> None:
 
 def _listed(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     if rows:
-        output.table(headers, rows[:_MOST_LISTED], "  ")
-    output.and_more(len(rows) - _MOST_LISTED)
+        output.table(headers, rows[: output.MOST_LISTED], "  ")
+    output.and_more(len(rows) - output.MOST_LISTED)

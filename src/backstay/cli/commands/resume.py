@@ -1,13 +1,13 @@
 import click
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.cli import options, output
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.halting import resume
 
 
 @click.command("resume")
 @click.option("--reconciled", is_flag=True, help="After a restore: you have dealt with what the store forgot.")
-@optional_reason
+@options.optional_reason
 @with_shell
 def command(shell: Shell, reconciled: bool, reason: str) -> None:
     """Let writes through again after a halt."""

@@ -1,14 +1,14 @@
 import click
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.cli import ids, options, output
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.retiring import Retirement, retire
 from backstay.core.wording import plural
 
 
 @click.command("retire")
-@click.argument("release")
-@optional_reason
+@click.argument("release", type=ids.RELEASE)
+@options.optional_reason
 @with_shell
 def command(shell: Shell, release: str, reason: str) -> None:
     """Take a release that is not active out of use. Its unfinished runs are replanned."""

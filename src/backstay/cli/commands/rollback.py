@@ -4,9 +4,8 @@ from pathlib import Path
 
 import click
 
-from backstay.cli import output
-from backstay.cli.outside_state import state_option
-from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.cli import ids, options, output
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.rollback.plan import Plan, Request
 from backstay.control.rollback.procedure import roll_back
@@ -18,8 +17,7 @@ _TITLE_WIDTH = 13
 
 
 @click.command("rollback")
-@click.argument("release", required=False)
-@click.option("--dry-run", is_flag=True, help="Show the plan and change nothing.")
+@click.argument("release", required=False, type=ids.RELEASE)
 @click.option(
     "--in-flight",
     type=click.Choice(["replan", "drain", "cancel"]),
@@ -28,9 +26,10 @@ _TITLE_WIDTH = 13
     help="What becomes of the unfinished runs of the releases that it revokes.",
 )
 @click.option("--park", is_flag=True, help="Set aside the runs that the target can't read.")
-@click.option("--waive", type=click.Choice(KNOWN_GOOD_PARTS), multiple=True, help="Pass over a part of known-good.")
-@state_option
-@optional_reason
+@options.waive(KNOWN_GOOD_PARTS, "part of known-good")
+@options.outside_state
+@options.dry_run
+@options.optional_reason
 @with_shell
 def command(
     shell: Shell,
@@ -46,7 +45,7 @@ def command(
 
     With no RELEASE it ends the canary if there is one, or else takes the latest earlier release that is known-good.
     """
-    # The time that this process took to start has passed since the command was typed, at the least.
+    # Another rollback may have landed since this one was typed, which was at least as long ago as start-up took.
     asked_ago = time.process_time() if command.name in sys.argv[1:4] else 0
     request = Request(release, in_flight, waive, park)
     plan = roll_back(shell.backend, request, reason, dry_run=dry_run, states=states, asked_ago=asked_ago)
@@ -58,7 +57,7 @@ def _render(plan: Plan) -> None:
         output.line(f"{plan.target} is already active: {plan.done_already}. Nothing changed.", bold=True)
         output.line("To go further back, name the release: `backstay rollback R --reason TEXT`.")
         return
-    stays = ", which stays active: this ends a canary or a drain" * (plan.target == plan.active)
+    stays = ", which stays active: this ends a canary or a drain" if plan.target == plan.active else ""
     output.line(f"Rollback from {', '.join(plan.revoked)} to {plan.target}{stays}", bold=True)
     _section("Changes", [", ".join(plan.changes) or "none", *(f"widens: {text}" for text in plan.widens)])
     _section("Passed over", plan.passed_over)

@@ -1,46 +1,39 @@
+from collections.abc import Sequence
+from functools import partial
+
 import click
 
-from backstay.cli import output
-from backstay.cli.listing import SHOWN, limit_option, say_if_cut
-from backstay.cli.shell import Shell, optional_reason, required_reason, with_shell
-from backstay.control.paging import MAX_PAGE, every_page
+from backstay.cli import ids, options, output
+from backstay.cli.groups import Group
+from backstay.cli.listing import show_pages
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.runs import RunSummary, Unparked, cancel_runs, list_runs, park_runs, unblock_run, unpark_runs
 from backstay.core.errors import InvalidInput
 from backstay.core.runs import RunStatus
 from backstay.core.wording import plural
 
 
-@click.group("runs")
+@click.group("runs", cls=Group)
 def command() -> None:
     """List runs, and cancel, park or unblock them."""
 
 
 @command.command("list")
-@click.option("--release", metavar="R", help="Only this release's.")
+@options.only_release
 @click.option(
     "--status",
-    type=click.Choice([status.value for status in RunStatus], case_sensitive=False),
+    type=options.Words(list(RunStatus)),
     metavar="STATUS",
-    help="Such as QUEUED.",
+    help=f"Only those that are: {', '.join(RunStatus)}.",
 )
-@limit_option(MAX_PAGE)
+@options.limit
 @with_shell
-def list_(shell: Shell, release: str | None, status: str | None, limit: int | None) -> None:
-    """List runs, newest first."""
-    wanted = RunStatus(status) if status else None
-
-    def page_after(last: RunSummary | None) -> list[RunSummary]:
-        return shell.call(list_runs, release, wanted, MAX_PAGE, True, last)
-
-    if shell.as_json and limit is None:
-        output.json_list(every_page(page_after))
-        return
-    latest = shell.call(list_runs, release, wanted, limit or SHOWN)
-    shell.show(latest, _render)
-    say_if_cut(len(latest), limit)
+def list_(shell: Shell, release: str | None, status: RunStatus | None, limit: int | None) -> None:
+    """List the runs."""
+    show_pages(shell, partial(shell.call, list_runs, release, status), limit, _render, "No runs.")
 
 
-def _render(runs: list[RunSummary]) -> None:
+def _render(runs: Sequence[RunSummary]) -> None:
     output.table(
         ("id", "release", "status", "tenant", "updated", "held"),
         [(run.id, run.release, run.status, run.tenant, output.when(run.updated_at), run.blocked) for run in runs],
@@ -48,19 +41,19 @@ def _render(runs: list[RunSummary]) -> None:
 
 
 @command.command()
-@click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option("--release", metavar="R", help="Every unfinished run of this release.")
-@optional_reason
+@click.argument("runs", metavar="[RUN]...", nargs=-1, type=ids.RUN)
+@click.option("--release", type=ids.RELEASE, help="Every unfinished run of this release.")
+@options.optional_reason
 @with_shell
-def cancel(shell: Shell, ids: tuple[str, ...], release: str | None, reason: str) -> None:
+def cancel(shell: Shell, runs: tuple[str, ...], release: str | None, reason: str) -> None:
     """Give up unfinished runs. What they have already done stands."""
-    cancelled = shell.call(cancel_runs, ids, release, reason)
+    cancelled = shell.call(cancel_runs, runs, release, reason)
     shell.show({"cancelled": cancelled}, lambda _: output.line(f"Cancelled {plural(len(cancelled), 'run')}."))
 
 
 @command.command()
-@click.argument("run", metavar="ID")
-@required_reason
+@click.argument("run", type=ids.RUN)
+@options.required_reason
 @with_shell
 def unblock(shell: Shell, run: str, reason: str) -> None:
     """Let a held run write again."""
@@ -68,30 +61,30 @@ def unblock(shell: Shell, run: str, reason: str) -> None:
 
 
 @command.command()
-@click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option("--unreadable-by", metavar="R", help="Every run whose state or payload this release can't read.")
-@required_reason
+@click.argument("runs", metavar="[RUN]...", nargs=-1, type=ids.RUN)
+@click.option("--unreadable-by", type=ids.RELEASE, help="Every run whose state or payload this release can't read.")
+@options.required_reason
 @with_shell
-def park(shell: Shell, ids: tuple[str, ...], unreadable_by: str | None, reason: str) -> None:
+def park(shell: Shell, runs: tuple[str, ...], unreadable_by: str | None, reason: str) -> None:
     """Set runs aside, with their state and payload, until they are brought back."""
     shell.show(
-        shell.call(park_runs, reason, ids, unreadable_by),
+        shell.call(park_runs, reason, runs, unreadable_by),
         lambda done: output.line(f"Parked {plural(done.count, 'run')}. `backstay runs unpark` brings a run back."),
     )
 
 
 @command.command()
-@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.argument("runs", metavar="[RUN]...", nargs=-1, type=ids.PARKED_RUN)
 @click.option("--all", "every", is_flag=True, help="Every parked run.")
-@optional_reason
+@options.optional_reason
 @with_shell
-def unpark(shell: Shell, ids: tuple[str, ...], every: bool, reason: str) -> None:
+def unpark(shell: Shell, runs: tuple[str, ...], every: bool, reason: str) -> None:
     """Bring back parked runs that the active release can read. The rest stay parked."""
-    if every == bool(ids):
+    if every == bool(runs):
         raise InvalidInput("say which runs to bring back", hint="Give their ids, or --all.")
-    batches = [shell.call(unpark_runs, ids, reason)]
+    batches = [shell.call(unpark_runs, runs, reason)]
     while after := batches[-1].after:
-        batches.append(shell.call(unpark_runs, ids, reason, after))
+        batches.append(shell.call(unpark_runs, runs, reason, after))
     refused = {run: why for batch in batches for run, why in batch.refused.items()}
     hint = next((batch.hint for batch in batches if batch.hint), None)
     done = Unparked([run for batch in batches for run in batch.runs], refused, hint, None)

@@ -3,7 +3,8 @@ from typing import Any
 
 import click
 
-from backstay.cli import output
+from backstay.cli import options, output
+from backstay.cli.groups import Group
 from backstay.cli.shell import Shell, with_shell
 from backstay.compat import SchemaCheck, check_schemas
 from backstay.core.release import Schema
@@ -12,14 +13,14 @@ from backstay.manifest.documents import read_document
 _SCHEMA: Any = Schema | bool
 
 
-@click.group("schema")
+@click.group("schema", cls=Group)
 def command() -> None:
     """Compare JSON Schemas. It needs no agent and no store."""
 
 
 @command.command()
-@click.argument("writer", type=click.Path(path_type=Path))
-@click.argument("reader", type=click.Path(path_type=Path))
+@click.argument("writer", type=options.FILE)
+@click.argument("reader", type=options.FILE)
 @with_shell
 def check(shell: Shell, writer: Path, reader: Path) -> None:
     """Decide whether READER accepts everything that WRITER emits. It exits with 1 unless that is proved.
@@ -37,4 +38,4 @@ def _render(found: SchemaCheck) -> None:
     if found.verdict == "incompatible":
         output.line(f"  Witness: {output.json_text(found.witness)}")
     for hazard in found.hazards:
-        output.line(f"  ! {hazard.message}", "yellow")
+        output.warning(f"{hazard.message}", "  ")

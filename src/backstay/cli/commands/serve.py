@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from backstay.cli import output
+from backstay.cli import options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client import is_server, local_actor
 from backstay.core.errors import InvalidInput, missing_extra
@@ -16,20 +16,20 @@ from backstay.store import open_store
 if TYPE_CHECKING:
     from backstay.server.serving import Server
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-
 
 @click.command("serve")
 @click.option("--host", metavar="ADDRESS", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",
     metavar="PORT",
-    type=click.IntRange(0, 65535),
+    type=options.PORT,
     default=8470,
     show_default=True,
     help="0 takes any free one.",
 )
-@click.option("--tls", nargs=2, type=_FILE, metavar="CERT KEY", help="Serve HTTPS with these PEM files.")
+@click.option(
+    "--tls", nargs=2, type=options.EXISTING_FILE, metavar="CERT KEY", help="Serve HTTPS with these PEM files."
+)
 @click.option(
     "--webhook",
     "webhooks",
@@ -44,9 +44,10 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option(
     "--watch-every",
     type=click.FloatRange(0, 86400),
-    default=10.0,
+    default=10,
+    show_default=True,
     metavar="SECONDS",
-    help="Between rounds of `watch`; 10 by default. 0 leaves watching to another process.",
+    help="Between rounds of `watch`. 0 leaves watching to another process.",
 )
 @click.option(
     "--no-release-code",
@@ -111,5 +112,4 @@ def _announce(server: "Server", host: str, link: str | None) -> None:
     output.line(f"Console: {link or server.url + '/console'}")
     if link:
         output.line("         That link signs in as an operator. It works once, within 10 minutes.")
-    output.next_step("`backstay token create --role agent`; give the agent this URL and that token,")
-    output.line("      as BACKSTAY_URL and BACKSTAY_TOKEN.", "cyan")
+    output.next_step("`backstay token create --role agent`; give the agent BACKSTAY_URL and that BACKSTAY_TOKEN.")

@@ -1,7 +1,11 @@
+from collections.abc import Sequence
+
 import click
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, optional_reason, required_reason, with_shell
+from backstay.cli import ids, options, output
+from backstay.cli.groups import Group
+from backstay.cli.listing import show_list
+from backstay.cli.shell import Shell, with_shell
 from backstay.control.state import (
     Restore,
     State,
@@ -15,16 +19,14 @@ from backstay.control.state import (
 from backstay.core.wording import plural
 from backstay.store.snapshots import StateSnapshot
 
-_MOST_LISTED = 20
 
-
-@click.group("state")
+@click.group("state", cls=Group)
 def command() -> None:
     """Snapshot and restore what runs have saved."""
 
 
 @command.command()
-@optional_reason
+@options.optional_reason
 @with_shell
 def snapshot(shell: Shell, reason: str) -> None:
     """Copy every run's saved state."""
@@ -33,22 +35,20 @@ def snapshot(shell: Shell, reason: str) -> None:
 
 
 @command.command("list")
+@options.limit
 @with_shell
-def list_(shell: Shell) -> None:
+def list_(shell: Shell, limit: int | None) -> None:
     """List the snapshots."""
-    shell.show(shell.call(list_snapshots), _render_list)
+    show_list(shell, shell.call(list_snapshots), limit, _render_list, "No snapshots.")
 
 
-def _render_list(found: list[StateSnapshot]) -> None:
-    if not found:
-        output.line("No snapshots.")
-        return
-    rows = [(each.id, output.when(each.created_at), each.release, f"{each.states:,}", each.reason) for each in found]
-    output.table(("id", "taken", "active", "states", "reason"), rows)
+def _render_list(snapshots: Sequence[StateSnapshot]) -> None:
+    rows = [(one.id, one.release, f"{one.states:,}", output.when(one.created_at), one.reason) for one in snapshots]
+    output.table(("id", "release", "states", "created", "reason"), rows)
 
 
 @command.command()
-@click.argument("run", metavar="ID")
+@click.argument("run", type=ids.RUN)
 @with_shell
 def show(shell: Shell, run: str) -> None:
     """Print a run's saved state."""
@@ -61,10 +61,10 @@ def _render_state(found: State) -> None:
 
 
 @command.command()
-@click.argument("snapshot", required=False)
-@click.option("--run", "only", metavar="ID", multiple=True, help="Only this run. It repeats.")
-@click.option("--dry-run", is_flag=True, help="Show what it would do and change nothing.")
-@optional_reason
+@click.argument("snapshot", required=False, type=ids.SNAPSHOT)
+@click.option("--run", "only", type=ids.RUN, multiple=True, help="Only this run. Repeats.")
+@options.dry_run
+@options.optional_reason
 @with_shell
 def restore(shell: Shell, snapshot: str | None, only: tuple[str, ...], dry_run: bool, reason: str) -> None:
     """Put back a snapshot, by default the latest of all runs. It needs a --reason, unless it is a dry run."""
@@ -72,12 +72,12 @@ def restore(shell: Shell, snapshot: str | None, only: tuple[str, ...], dry_run: 
 
 
 @command.command()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
-@required_reason
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=ids.RUN)
+@options.required_reason
 @with_shell
-def reset(shell: Shell, ids: tuple[str, ...], reason: str) -> None:
+def reset(shell: Shell, runs: tuple[str, ...], reason: str) -> None:
     """Let runs start again with no saved state. What they had is kept."""
-    shell.show(shell.call(reset_state, ids, reason), _render_restore)
+    shell.show(shell.call(reset_state, runs, reason), _render_restore)
 
 
 def _render_restore(done: Restore) -> None:
@@ -91,15 +91,17 @@ def _render_restore(done: Restore) -> None:
         output.line(f"This would restore {goal}. Nothing changed.", bold=True)
     if done.effects_since:
         output.line(f"That state knows nothing of {plural(done.effects_since, 'effect')}, which no restore undoes:")
-        output.effects(done.effects[:_MOST_LISTED], "  ")
-        output.and_more(done.effects_since - _MOST_LISTED, "`backstay effects --run ID` lists a run's")
+        output.effects(done.effects[: output.MOST_LISTED], "  ")
+        output.and_more(done.effects_since - output.MOST_LISTED, "`backstay effects --run RUN` lists a run's")
         output.line(f"Writes {'are' if done.applied else 'would be'} held for {plural(done.held, 'run')}.", "yellow")
-        output.next_step("`backstay compensate ID...` undoes effects, `backstay runs unblock ID` accepts a run's")
+        output.next_step(
+            "`backstay compensate EFFECT...` undoes effects, `backstay runs unblock RUN --reason TEXT` accepts a run's"
+        )
 
 
 @command.command()
-@click.argument("snapshot")
-@required_reason
+@click.argument("snapshot", type=ids.SNAPSHOT)
+@options.required_reason
 @with_shell
 def delete(shell: Shell, snapshot: str, reason: str) -> None:
     """Delete a snapshot, for good."""

@@ -22,6 +22,7 @@ def _render(found: Status) -> None:
         for drain in found.draining
     ]
     candidates = [release for release, stage in found.stages.items() if stage == "candidate"]
+    observing = ", in observe mode: it records refusals and sends anyway" if found.mode == "observe" else ""
     output.fields(
         {
             "active": found.active or "none",
@@ -29,8 +30,7 @@ def _render(found: Status) -> None:
             "verdict": found.verdict and _verdict(found.verdict),
             "draining": ", ".join(drains) or None,
             "candidates": ", ".join(candidates[-10:]) or None,
-            "policy": found.policy
-            + (", in observe mode: it records refusals and sends anyway" * (found.mode == "observe")),
+            "policy": f"{found.policy}{observing}",
             "queued": found.queued,
             "effects": f"{found.sending} on the wire, {found.unknown} unknown, "
             f"{found.awaiting_approval} awaiting approval",
@@ -42,8 +42,8 @@ def _render(found: Status) -> None:
         output.line()
     if found.workers:
         output.table(
-            ("worker", "id", "release", "can't serve"),
-            [(worker.name, worker.id, worker.release, _problems(worker.cannot_serve)) for worker in found.workers],
+            ("id", "worker", "release", "can't serve"),
+            [(worker.id, worker.name, worker.release, _problems(worker.cannot_serve)) for worker in found.workers],
         )
     else:
         output.line("No live workers.")
@@ -56,7 +56,7 @@ def _render(found: Status) -> None:
     if found.attention:
         output.line()
     for item in found.attention:
-        output.line(f"! {item.problem}", "yellow")
+        output.warning(f"{item.problem}")
         output.line(f"    {item.command}", "cyan")
 
 

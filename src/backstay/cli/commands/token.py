@@ -1,10 +1,13 @@
 import re
 import time
+from collections.abc import Sequence
 
 import click
 
-from backstay.cli import output
-from backstay.cli.shell import Shell, optional_reason, with_shell
+from backstay.cli import ids, options, output
+from backstay.cli.groups import Group
+from backstay.cli.listing import show_list
+from backstay.cli.shell import Shell, with_shell
 from backstay.client import is_server
 from backstay.control.tokens import TRUST_SECONDS, NewToken, Token, create_token, list_tokens, revoke_token
 from backstay.core.errors import InvalidInput
@@ -13,13 +16,19 @@ from backstay.engine.operations import Role
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-@click.group("token")
+@click.group("token", cls=Group)
 def command() -> None:
     """Make, list and revoke the server's tokens."""
 
 
 @command.command("create")
-@click.option("--role", type=click.Choice([role.value for role in Role]), required=True, help="What it may do.")
+@click.option(
+    "--role",
+    type=click.Choice([role.value for role in Role]),
+    metavar="ROLE",
+    required=True,
+    help=f"What it may do: {', '.join(Role)}.",
+)
 @click.option("--name", metavar="NAME", help="Who the ledger will name. The default is the role.")
 @click.option("--expires", metavar="TIME", help="How long it lasts, such as 12h or 90d. The default is until revoked.")
 @click.option("--also", metavar="AGENT", multiple=True, help="Another agent that it is for. Repeats.")
@@ -42,26 +51,24 @@ def create(
 
 
 @command.command("list")
+@options.limit
 @with_shell
-def list_(shell: Shell) -> None:
+def list_(shell: Shell, limit: int | None) -> None:
     """List the tokens, without their secrets."""
-
-    def render(found: list[Token]) -> None:
-        if not found:
-            output.line("There are no tokens. `backstay token create --role ROLE` makes one.")
-            return
-        output.table(
-            ("id", "name", "role", "agents", "state", "expires", "made by"),
-            [(each.id, each.name, each.role, _agents(each), each.state, _expiry(each), each.creator) for each in found],
-        )
-
     _need_no_agent(shell)
-    shell.show(shell.call(list_tokens), render)
+    show_list(shell, shell.call(list_tokens), limit, _render_list, "No tokens.")
+
+
+def _render_list(tokens: Sequence[Token]) -> None:
+    output.table(
+        ("id", "name", "role", "agents", "state", "expires", "by"),
+        [(one.id, one.name, one.role, _agents(one), one.state, _expiry(one), one.creator) for one in tokens],
+    )
 
 
 @command.command("revoke")
-@click.argument("token_id", metavar="ID")
-@optional_reason
+@click.argument("token_id", metavar="TOKEN", type=ids.TOKEN)
+@options.optional_reason
 @with_shell
 def revoke(shell: Shell, token_id: str, reason: str) -> None:
     """Revoke a token. Once this returns, no replica accepts it."""

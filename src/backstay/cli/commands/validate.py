@@ -1,12 +1,12 @@
 import click
 
-from backstay.cli import output
+from backstay.cli import ids, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.validation import Validated, validate_release
 
 
 @click.command("validate")
-@click.argument("release")
+@click.argument("release", type=ids.RELEASE)
 @click.option("--download", is_flag=True, help="Fetch the declared tokenizer if it is not on this machine.")
 @with_shell
 def command(shell: Shell, release: str, download: bool) -> None:

@@ -13,7 +13,12 @@ from backstay.core.wording import plural
 @click.command("watch")
 @click.option("--once", is_flag=True, help="Do one round and exit, as from cron.")
 @click.option(
-    "--every", type=click.FloatRange(0.1, 86400), default=10.0, metavar="SECONDS", help="Between rounds; 10 by default."
+    "--every",
+    type=click.FloatRange(0.1, 86400),
+    default=10,
+    show_default=True,
+    metavar="SECONDS",
+    help="Between rounds.",
 )
 @with_shell
 def command(shell: Shell, once: bool, every: float) -> None:
@@ -37,14 +42,10 @@ def _keep_watching(shell: Shell, every: float) -> None:
             watched = watch_step(backend, backoff)
         except StoreUnavailable as error:
             watched = Watched([], None, [], 0, [error.message])
-        canary = watched.canary and (watched.canary.release, watched.canary.action, watched.canary.verdict)
-        gist = (canary, watched.unknown, watched.errors)
-        if (
-            gist != last
-            or watched.retired
-            or watched.settled
-            or (watched.canary and watched.canary.action == "widened")
-        ):
+        canary = watched.canary
+        gist = (canary and (canary.release, canary.action, canary.verdict), watched.unknown, watched.errors)
+        has_acted = watched.retired or watched.settled or (canary and canary.action == "widened")
+        if has_acted or gist != last:
             shell.show(watched, _render)
         last = gist
         time.sleep(every)

@@ -1,6 +1,6 @@
 import click
 
-from backstay.cli import output
+from backstay.cli import ids, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.effects import Why, why
 from backstay.core.calls import Outcome
@@ -10,11 +10,11 @@ from backstay.engine.effects import approval_reason
 
 
 @click.command("why")
-@click.argument("intent_id", metavar="ID")
+@click.argument("effect", type=ids.EFFECT)
 @with_shell
-def command(shell: Shell, intent_id: str) -> None:
+def command(shell: Shell, effect: str) -> None:
     """Show an effect's history, and the release, policy and approval that allowed it."""
-    found = shell.call(why, intent_id)
+    found = shell.call(why, effect)
     shell.show(found, _render, ok=found.intact)
 
 
@@ -28,7 +28,7 @@ def _render(found: Why) -> None:
             "run": found.run,
             "tenant": found.tenant,
             "request key": found.request_key,
-            "release": f"{found.release} ({found.release_digest[:19]}){_by(found.promotion)}",
+            "release": f"{found.release} ({output.short_digest(found.release_digest)}){_by(found.promotion)}",
             "policy": f"{found.policy}{_by(found.policy_set)}",
             "approval": found.approval and found.approval + (f" by {found.approver}" if found.approver else ""),
             "compensates": found.compensates,

@@ -1,0 +1,69 @@
+"""The options that several commands take, so that each is spelt and explained alike everywhere."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from backstay.cli import ids
+from backstay.cli.listing import SHOWN
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+PORT = click.IntRange(0, 65535)
+
+
+class Words(click.Choice[str]):
+    """Upper-case words, such as outcomes, which may be typed in any case."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        super().__init__(words, case_sensitive=False)
+
+    def normalize_choice(self, choice: Any, ctx: click.Context | None) -> str:
+        return str(choice).upper()
+
+
+def _states_by_check(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Path | None]:
+    states: dict[str, Path | None] = {}
+    for text in given:
+        name, _, path = text.partition("=")
+        if not (name and path):
+            raise click.BadParameter(f"write it as CHECK=PATH, not {text!r}")
+        states[name] = None if path == "none" else Path(path).expanduser().absolute()
+    return states
+
+
+def waive(waivable: Sequence[str], what: str) -> Decorator:
+    about = f"Pass over a {what}, on the record: {', '.join(waivable)}. Repeats."
+    return click.option("--waive", type=click.Choice(waivable), metavar="NAME", multiple=True, help=about)
+
+
+required_reason = click.option("--reason", metavar="TEXT", required=True, help="Why, for the record.")
+optional_reason = click.option("--reason", metavar="TEXT", default="", help="Why, for the record.")
+dry_run = click.option("--dry-run", is_flag=True, help="Show what it would do, and don't do it.")
+only_release = click.option("--release", type=ids.RELEASE, help="Only this release's.")
+limit = click.option(
+    "--limit", type=click.IntRange(1), metavar="N", help=f"Only the latest N. By default {SHOWN}, and all with --json."
+)
+probes = click.option("--probes", "probes_file", type=FILE, help="The probes, if not probes.yaml beside the manifest.")
+outside_state = click.option(
+    "--state",
+    "states",
+    metavar="CHECK=PATH",
+    multiple=True,
+    callback=_states_by_check,
+    help="Where this machine has the state that a check of the contract reads, or `none` if there is none. Repeats.",
+)
+headers = click.option(
+    "--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For a URL. ${NAME} is expanded. Repeats."
+)
+
+eval_command = click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+eval_report = click.option("--report", type=FILE, help="The report that COMMAND writes.")
+eval_suite = click.option("--suite", metavar="NAME", help="The suite's name, if not the report's own.")
+kept_credentials = click.option(
+    "--keep", metavar="CREDENTIAL", multiple=True, help="Pass on a credential that only writes declare. Repeats."
+)

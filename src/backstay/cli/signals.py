@@ -1,0 +1,37 @@
+"""How long commands take Ctrl-C and SIGTERM."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+
+@contextmanager
+def _handled(handler: Callable[..., Any], *numbers: signal.Signals) -> Iterator[None]:
+    may_handle = threading.current_thread() is threading.main_thread()
+    usual = {number: signal.signal(number, handler) for number in numbers if may_handle}
+    try:
+        yield
+    finally:
+        for number, previous in usual.items():
+            signal.signal(number, previous)
+
+
+def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
+    """So that a command cleans up however it is told to end, as when its CI job is cancelled."""
+    return _handled(signal.default_int_handler, signal.SIGTERM)
+
+
+@contextmanager
+def stop_request() -> Iterator[threading.Event]:
+    """Set by the first Ctrl-C or SIGTERM. A second one interrupts."""
+    asked = threading.Event()
+
+    def ask(*_: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    with _handled(ask, signal.SIGINT, signal.SIGTERM):
+        yield asked
