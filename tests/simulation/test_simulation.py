@@ -24,6 +24,8 @@ _MUST_REACH = [
     "command: listed a write on the wire",
     "switch: rolled_back",
     "switch: promoted canary",
+    "swap: clear_plan applied",
+    "swap: clear_plan missed",
     "entry: continue",
     "entry: replay",
     "agent: resumed from a save",

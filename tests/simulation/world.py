@@ -61,7 +61,7 @@ _TENDER_POINTS = [
 STORM_STEPS = 3000
 _CALM_SECONDS = 150
 _READS_THE_CLOCK = (
-    "engine.ids engine.io engine.clearance engine.runs store.events control.compensation.procedure "
+    "engine.ids engine.io engine.clearance.recording store.events control.compensation.procedure "
     "runtime.book runtime.dispatch runtime.outbox runtime.worker"
 )
 _STARTS_THREADS = "control.compensation.procedure runtime.outbox runtime.worker"

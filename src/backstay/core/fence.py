@@ -234,8 +234,7 @@ def _in_question(call: Call, history: History) -> list[IntentRow]:
         return doubts
     if history.same.outcome in PENDING:
         return []
-    # A retry of the run must be able to make a failed call again before it reaches the successes that followed.
-    return [doubt for doubt in doubts if doubt.outcome in UNSETTLED or doubt.id in call.own_doubts]
+    return [doubt for doubt in doubts if doubt.outcome in UNSETTLED or doubt.id in call.firm_doubts]
 
 
 def _reworded_retry(call: Call, held_by: list[IntentRow]) -> str:

@@ -39,8 +39,8 @@ class Call(Record, frozen=True):
     """What the ledger keeps in place of `args`, if they hold a credential."""
     doubts: tuple[str, ...] = ()
     """Effects of this tool in this run that the caller has not seen succeed."""
-    own_doubts: tuple[str, ...] = ()
-    """Those of them that this holder made itself."""
+    firm_doubts: tuple[str, ...] = ()
+    """Those of them that hold even a call that has been made before, and failed."""
     problem: str | None = None
     """Why the caller could not even form the call."""
     plan_only: bool = False

@@ -41,7 +41,7 @@ class Holder:
         self._token = token
         self.turn = entered.turn
         self.earlier = entered.earlier
-        self._earlier_ids = {effect.id for effect in entered.earlier}
+        self._step_of_earlier = {effect.id: effect.checkpoint for effect in entered.earlier}
         self._saves = entered.saves
         self._book = Book(entered.turn, entered.earlier)
         self._dispatcher = Dispatcher(worker, served, self._book)
@@ -184,6 +184,7 @@ class Holder:
             name = storable(str(name))[:MAX_NAME_LENGTH]
         form = self.identify(name, args, step)
         slot, turn, planned_at = None, self.turn, None
+        by_model = isinstance(planned, Mark)
         if isinstance(planned, Mark):
             planned_at = planned.step if (planned.run, planned.turn) == (self.run_id, turn) else None
             planned = planned.stamp
@@ -212,11 +213,19 @@ class Holder:
             key=form.key,
             redacted=form.redacted,
             doubts=doubts,
-            own_doubts=doubts and tuple(doubt for doubt in doubts if doubt not in self._earlier_ids),
+            firm_doubts=doubts and self._firm(doubts, by_model, planned_at),
             problem=form.problem,
             plan_only=plan_only,
             planned=planned,
         )
+
+    def _firm(self, doubts: tuple[str, ...], by_model: bool, step: int | None) -> tuple[str, ...]:
+        """Code that is run again must get past a call that failed before it comes to the successes that followed.
+
+        A model may instead be going back to words that it has since reworded, unless one step made both calls.
+        """
+        earlier = self._step_of_earlier
+        return tuple(doubt for doubt in doubts if doubt not in earlier or (by_model and earlier[doubt] != step))
 
     async def save(self, io: Invoker, state: Any) -> None:
         body = checked_json(state, "the state", MAX_STATE_BYTES)
