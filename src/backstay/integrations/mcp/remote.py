@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
-import httpx
+import httpx2
 
 from backstay.core.errors import InvalidInput
 from backstay.core.values import MIB
@@ -12,7 +13,7 @@ from backstay.integrations.mcp.headers import header_value, routing_headers
 from backstay.integrations.mcp.link import Exchange, Link, Lost, NeverLeft, Tasks, log
 from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, NO_ANSWERS, Message, from_server
 
-_NEVER_LEFT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
+_NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _TURNED_AWAY = frozenset({307, 308, 400, 401, 403, 404, 405, 406, 413, 415, 429})
 _RECONNECT_SECONDS = 1.0
 _MOST_RESUMPTIONS = 100
@@ -22,14 +23,14 @@ class RemoteLink(Link):
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         super().__init__()
         try:
-            self._url = httpx.URL(url)
-        except httpx.InvalidURL as error:
+            self._url = httpx2.URL(url)
+        except httpx2.InvalidURL as error:
             raise InvalidInput(f"the MCP server's URL is not valid: {error}") from None
-        self._client = httpx.AsyncClient(
+        self._client = httpx2.AsyncClient(
             headers={"accept": "application/json, text/event-stream", **headers},
-            timeout=httpx.Timeout(None, connect=10),
+            timeout=httpx2.Timeout(None, connect=10),
             # A server may close an idle connection just as a write goes out on it, which would leave that unknown.
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
         )
         self._session: dict[str, str] = {}
         self._in_order = asyncio.Lock()
@@ -66,7 +67,7 @@ class RemoteLink(Link):
     async def _post(self, message: Message, exchange: Exchange | None) -> None:
         headers = {"content-type": "application/json"} | self._session
         headers.update(routing_headers(message, exchange.schema if exchange else None))
-        timeout = httpx.USE_CLIENT_DEFAULT if exchange else 10
+        timeout = httpx2.USE_CLIENT_DEFAULT if exchange else 10
         stream = _Stream()
         lost = Lost("the MCP server's stream ended with no answer")
         try:
@@ -79,7 +80,7 @@ class RemoteLink(Link):
                 await self._read(response, stream, exchange)
         except _NEVER_LEFT as error:
             lost = NeverLeft(f"the MCP server at {self._url.host} can't be reached: {error}")
-        except (httpx.HTTPError, ValueError, RecursionError) as error:
+        except (httpx2.HTTPError, ValueError, RecursionError) as error:
             lost = Lost(f"the connection to the MCP server broke: {error or type(error).__name__}")
         if exchange:
             await self._resume(stream, exchange)
@@ -87,7 +88,7 @@ class RemoteLink(Link):
         elif message.method == "notifications/initialized" and "mcp-session-id" in self._session:
             self._tasks.start(self._listen())
 
-    def _turned_away(self, response: httpx.Response) -> Lost:
+    def _turned_away(self, response: httpx2.Response) -> Lost:
         why = f"the MCP server answered HTTP {response.status_code}"
         if response.status_code == 404 and "mcp-session-id" in self._session and not self.ended.done():
             self.ended.set_result("the MCP server ended the session")
@@ -97,9 +98,8 @@ class RemoteLink(Link):
             why += f"; give the gateway the URL that it points to, {response.headers['location']}"
         return NeverLeft(why) if response.status_code in _TURNED_AWAY else Lost(why)
 
-    async def _read(self, response: httpx.Response, stream: "_Stream", exchange: Exchange | None) -> None:
-        is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
-        async for data in stream.events(response) if is_stream else _whole(response):
+    async def _read(self, response: httpx2.Response, stream: "_Stream", exchange: Exchange | None) -> None:
+        async for data in stream.bodies(response):
             try:
                 messages = from_server(data)
             except ValueError:
@@ -136,7 +136,7 @@ class RemoteLink(Link):
                 if response.is_success:
                     await self._read(response, stream, exchange)
                 return response.is_success or response.is_server_error
-        except (httpx.HTTPError, ValueError, RecursionError) as error:
+        except (httpx2.HTTPError, ValueError, RecursionError) as error:
             log.debug("the MCP server's stream broke: %s", error)
             return exchange is None
 
@@ -144,54 +144,35 @@ class RemoteLink(Link):
         await self._tasks.finish(0.1)
         self._end("the gateway stopped")
         if "mcp-session-id" in self._session:
-            with suppress(httpx.HTTPError):
+            with suppress(httpx2.HTTPError):
                 await self._client.delete(self._url, headers=self._session, timeout=1)
         await self._client.aclose()
 
 
+@dataclass
 class _Stream:
-    """Server-sent events, and where to take them up again."""
+    """What a request is answered with, and where to take that up again."""
 
-    def __init__(self) -> None:
-        self.last_id = ""
-        self.retry = _RECONNECT_SECONDS
+    last_id: str = ""
+    retry: float = _RECONNECT_SECONDS
 
-    async def events(self, response: httpx.Response) -> AsyncIterator[bytes]:
-        data = bytearray()
-        async for line in _lines(response):
-            field, _, value = line.partition(b":")
-            if field == b"data":
-                data += value + b"\n"
-                _check_size(data)
-            elif field == b"id":
-                self.last_id = value.strip().decode("ascii", "ignore")
-            elif field == b"retry" and value.strip().isdigit():
-                self.retry = int(value) / 1000
-            elif not line and data:
-                yield bytes(data)
-                data.clear()
+    async def bodies(self, response: httpx2.Response) -> AsyncIterator[bytes]:
+        """Each server-sent event, or else the whole body."""
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            yield await _whole(response)
+            return
+        response.encoding = "utf-8"
+        async for event in httpx2.EventSource(response, MAX_MESSAGE_BYTES):
+            self.last_id = event.id or self.last_id
+            if event.retry is not None:
+                self.retry = event.retry / 1000
+            yield event.data.encode()
 
 
-async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
-    # Not httpx's own, which also ends a line at U+2028, in the middle of a JSON string.
-    line = bytearray()
-    async for chunk in response.aiter_bytes():
-        *ends, rest = chunk.split(b"\n")
-        for end in ends:
-            yield bytes(line + end).removesuffix(b"\r")
-            line.clear()
-        line += rest
-        _check_size(line)
-
-
-async def _whole(response: httpx.Response) -> AsyncIterator[bytes]:
+async def _whole(response: httpx2.Response) -> bytes:
     body = bytearray()
     async for chunk in response.aiter_bytes():
         body += chunk
-        _check_size(body)
-    yield bytes(body)
-
-
-def _check_size(data: bytearray) -> None:
-    if len(data) > MAX_MESSAGE_BYTES:
-        raise ValueError(f"it sent a message of more than {MAX_MESSAGE_BYTES // MIB} MiB")
+        if len(body) > MAX_MESSAGE_BYTES:
+            raise ValueError(f"it sent a message of more than {MAX_MESSAGE_BYTES // MIB} MiB")
+    return bytes(body)
