@@ -1,12 +1,16 @@
 """The gateway on stdio, before a server that fails on cue."""
 
+import json
+import subprocess
 import time
+from contextlib import closing
 
 import pytest
 
 from backstay.engine.gateway import find_owed
 from backstay.store.sqlite import SqliteConnection
-from tests.support.gateway import ship_tools, text
+from backstay.store.swaps import ADMIT_IF_NEW, PARAMETER
+from tests.support.gateway import GATEWAY, ship_tools, start, text
 from tests.support.project import wait_until
 
 one_store = pytest.mark.parametrize("store_kind", ["sqlite"])
@@ -129,7 +133,7 @@ def test_a_cancelled_call_is_unknown_until_its_late_answer_which_the_retry_gets(
     assert text(client.call("add", text="A")) == "note 3"
 
 
-@one_store
+@pytest.mark.parametrize("store_kind", ["sqlite", "postgres", "http"], indirect=True)
 def test_a_cancellation_that_crosses_the_answer_causes_no_duplicate(notes):
     notes.ship()
     client = notes.client()
@@ -137,6 +141,38 @@ def test_a_cancellation_that_crosses_the_answer_causes_no_duplicate(notes):
     client.notify("notifications/cancelled", requestId=client.answer()["id"])
     assert client.call("add")["_meta"]["backstay/replayed"]
     assert text(client.call("add")) == "note 2"
+
+
+@one_store
+def test_a_store_that_is_locked_holds_up_no_other_request(project, notes):
+    notes.ship()
+    client = notes.client()
+    client.call("add", text="a")
+    with closing(SqliteConnection(project.database_url)) as lock:
+        lock.script("BEGIN IMMEDIATE")
+        request = client.begin("add", text="b")
+        wait_until(lambda: len(notes.received("tools/list")) == 6)
+        time.sleep(0.1)
+        client.notify("notifications/cancelled", requestId=request)
+        assert client.ask("echo", {"n": 1})["result"] == {"n": 1}
+    assert text(client.call("add", text="c")) == "note 2"
+    wait_until(lambda: sorted(project.outcomes()) == ["NOT_SENT", "SUCCEEDED", "SUCCEEDED"])
+
+
+@one_store
+def test_a_client_may_write_all_before_it_reads_or_be_a_file(project, notes):
+    notes.ship()
+    echo = {"jsonrpc": "2.0", "method": "echo", "params": {"text": "x" * 100_000}}
+    requests = "\r\n".join(json.dumps(echo | {"id": number}) for number in range(50)).encode()
+    gateway = start(project, "--", *notes.command)
+    gateway.stdin.write(requests)
+    gateway.stdin.close()
+    answers = gateway.stdout.read()
+    assert [json.loads(line)["result"] for line in answers.splitlines()] == [echo["params"]] * 50
+
+    (project.root / "requests").write_bytes(requests)
+    with (project.root / "requests").open() as file:
+        assert subprocess.check_output([*GATEWAY, "--", *notes.command], stdin=file, cwd=project.root) == answers
 
 
 @one_store
@@ -176,7 +212,7 @@ def test_a_write_that_becomes_a_task_ends_as_its_task_does(project, notes, meta)
 
 
 @one_store
-def test_the_look_before_each_write_does_not_read_the_whole_ledger(project, notes, monkeypatch):
+def test_the_look_for_an_owed_answer_does_not_read_the_whole_ledger(project, notes, monkeypatch):
     notes.ship()
     backend, query, plans = project.connect(worker=False).worker.backend, SqliteConnection.query, []
 
@@ -186,7 +222,9 @@ def test_the_look_before_each_write_does_not_read_the_whole_ledger(project, note
 
     monkeypatch.setattr(SqliteConnection, "query", explained)
     backend.call(find_owed, "add", "a digest", None, None)
-    assert ["USING INDEX" in plan for plan in plans if "intents" in plan] == [True, True], plans
+    with closing(SqliteConnection(project.database_url)) as connection:
+        connection.query(ADMIT_IF_NEW.sql, dict.fromkeys(PARAMETER.findall(ADMIT_IF_NEW.sql)))
+    assert [" INDEX intents_" in plan for plan in plans if "intents" in plan] == [True] * 3, plans
 
 
 def test_a_client_that_restarts_gets_the_answer_that_it_missed(project, notes):

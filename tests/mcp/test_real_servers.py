@@ -177,6 +177,32 @@ def test_the_answer_to_a_question_is_fenced_too(project, shop, change):
     assert (folder / "applied").read_text() == ""
 
 
+def test_tasks_on_the_typescript_sdk(project, monkeypatch):
+    modules = Path(filesystem_server(".")[0]).parents[1]
+    monkeypatch.setenv("NODE_PATH", str(modules))
+    sdk = ["node", str(Path(__file__).with_name("sdk_tasks.cjs"))]
+    ship_draft(project, draft_from_server(sdk, project.root))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    project.processes.append(client := subprocess.Popen([*sdk, *GATEWAY, "--", *sdk], cwd=project.root, **pipes))
+
+    def build(target):
+        print(target, file=client.stdin, flush=True)
+        return json.loads(client.stdout.readline())
+
+    assert [build("site"), build("site")] == ["built site"] * 2
+    assert build("broken").endswith("failed")
+    assert "backstay resolve" in build("broken")
+    assert build("endless").endswith("was cancelled")
+    assert "Backstay: UNKNOWN" in build("endless")
+    assert project.outcomes() == ["SUCCEEDED", "SUCCEEDED", "UNKNOWN", "UNKNOWN"]
+
+    project.cli("resolve", project.effects()[-1]["id"], "--as", "SUCCEEDED", "--reason", "it was built")
+    assert "this call was not sent again" in build("endless")
+    assert (project.root / "applied").read_text().split() == ["site", "site", "broken", "endless"]
+    client.stdin.close()
+    assert client.wait(30) == 0
+
+
 def test_the_example_in_the_docs(project, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "mcp.md").read_text()
     commands, settings = (re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("sh", "json"))

@@ -18,6 +18,7 @@ from backstay.integrations.mcp import wording
 from backstay.integrations.mcp.carrier import Carrier, Withheld
 from backstay.integrations.mcp.equals import Identity, Queues
 from backstay.integrations.mcp.hearing import Hearing
+from backstay.integrations.mcp.jobs import OwnTasks
 from backstay.integrations.mcp.link import Link, Lost, log
 from backstay.integrations.mcp.messages import RELEASE, as_object, misspelt
 from backstay.integrations.mcp.pins import TRUSTED_SECONDS, Pins, gateway_tool
@@ -57,6 +58,7 @@ class _Call:
 class Calls:
     def __init__(self, worker: Worker, runner: Runner, link: Link, pins: Pins, seats: Seats, is_shared: bool) -> None:
         self.hearing = Hearing(worker.backend)
+        self.own_tasks = OwnTasks()
         self._backend = worker.backend
         self._runner = runner
         self._link = link
@@ -84,7 +86,7 @@ class Calls:
         try:
             identity = Identity.of(request.message)
         except BackstayError as error:
-            request.reply(wording.refusal(Result(Outcome.BLOCKED, None, reason=error.message)))
+            self.own_tasks.reply(request, wording.refusal(Result(Outcome.BLOCKED, None, reason=error.message)))
             return
         if (earlier := self._queues.first(identity)) and earlier.continue_with(request):
             return
@@ -237,14 +239,14 @@ class Calls:
             if answer and result.outcome in (Outcome.FAILED, Outcome.UNKNOWN):
                 request.answer(wording.with_hold(answer, result) if result.outcome == Outcome.UNKNOWN else answer)
             else:
-                request.reply(wording.refusal(result))
+                self.own_tasks.reply(request, wording.refusal(result))
             return
         if answer and not result.replayed:
             heard = request.answer(answer)
         else:
             listed = self._pins.listing.tools.get(call.identity.tool, {})
             is_keyless = call.tool is not None and call.tool.key is None
-            heard = request.reply(wording.recorded(result, "outputSchema" in listed, is_keyless))
+            heard = self.own_tasks.reply(request, wording.recorded(result, "outputSchema" in listed, is_keyless))
         if result.intent_id and call.is_write:
             request.effect = result.intent_id
             heard = (heard or carrier.handle_heard) and not carrier.asked_again

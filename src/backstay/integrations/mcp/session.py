@@ -75,7 +75,7 @@ class Session:
         self._by_id[message.id] = request
         if message.method in ("tools/call", "tools/list"):
             self._tasks.start(self._serve(request))
-        else:
+        elif not self._calls.own_tasks.answer(request):
             self._relay(request)
         return request
 
