@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from backstay.engine.current import SENDING
 from backstay.engine.ids import new_id
 from backstay.engine.io import P, T
 from backstay.engine.operations import Operation
-from backstay.integrations.chats.serving import LiveTool, difference, log
+from backstay.integrations.chats.serving import LiveTool, Offers, difference, log
 from backstay.integrations.chats.telling import tell, unseen_successes
 from backstay.integrations.chats.waiting import OUTLASTING
 from backstay.manifest.functions import is_async
@@ -31,6 +32,7 @@ from backstay.runtime.dispatch import Sender
 from backstay.runtime.holder import Holder
 from backstay.runtime.invoking import ASYNC, Invoker
 from backstay.runtime.run import counts_as_failure
+from backstay.runtime.worker import Served
 
 KEY = "backstay"
 """Where a mark is kept, in a framework's metadata."""
@@ -40,6 +42,7 @@ MESSAGE = "backstay_message"
 LastStep = tuple[Mark, Iterable[tuple[str, Any]]]
 """A history's last mark, and the tool and arguments of each call of that step that it shows to have succeeded."""
 
+_offers: WeakKeyDictionary[Served, Offers] = WeakKeyDictionary()
 _connecting = threading.Lock()
 _shared_connection = cache(connect)
 
@@ -74,6 +77,7 @@ def pause_notice(result: Result, call: ToolCall) -> dict[str, Any]:
 
 class Chat:
     holder: Holder
+    offers: Offers
 
     def __init__(self, connection: Agent | None, chat_id: object, labels: Mapping[str, Any], *, resumed: bool) -> None:
         """`labels` may give the `TENANT` and the `MESSAGE`'s id. A `resumed` invocation brings no new message."""
@@ -133,6 +137,7 @@ class Chat:
         if again == "replay":
             holder.keep_to(holder.turn, self._replayed_turns)
         self.holder = holder
+        self.offers = _offers.setdefault(self.worker.served(holder.release.id), Offers(holder.release))
 
     async def close(self, io: Invoker, error: BaseException | None) -> None:
         """A pause leaves the turn unfinished, as an exception does."""

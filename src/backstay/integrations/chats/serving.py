@@ -10,6 +10,7 @@ from backstay.core.errors import Refused
 from backstay.core.models import parse_id, same_model
 from backstay.core.release import Model, Release, Schema, Tool
 from backstay.core.schemas import defaults_of
+from backstay.engine.io import T
 from backstay.manifest.frameworks import code_of
 
 log = logging.getLogger("backstay")
@@ -73,29 +74,31 @@ class Offer(NamedTuple):
     description: str | None
 
 
-def offer(release: Release, name: str, function: Callable[..., Any] | None) -> Offer | None:
-    """None for a tool that the release lacks, which is hidden from the model."""
-    tool = release.spec.tools.get(name)
-    if tool is None:
-        _warn_once(f"{release.id} has no tool {name}, so the model isn't offered it; add it to backstay.yaml")
-        return None
-    is_reworded = tool.description not in ("", _docstring(function and function.__doc__))
-    return Offer(_written_schema(tool), tool.description if is_reworded else None)
+class Offers:
+    """A release's offers. Each is worked out once, since every step of every chat asks for them all."""
 
+    def __init__(self, release: Release) -> None:
+        self._release = release
+        self._known: dict[str, Offer | None] = {}
 
-@lru_cache(maxsize=1024)
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
+    def of(self, name: str, tool: T, function_of: Callable[[T], Callable[..., Any] | None]) -> Offer | None:
+        """None for a tool that the release lacks, which is hidden from the model."""
+        if name not in self._known:
+            self._known[name] = self._work_out(name, function_of(tool))
+        return self._known[name]
+
+    def _work_out(self, name: str, function: Callable[..., Any] | None) -> Offer | None:
+        release = self._release
+        if (tool := release.spec.tools.get(name)) is None:
+            log.warning("%s has no tool %s, so the model isn't offered it; add it to backstay.yaml", release.id, name)
+            return None
+        docstring = inspect.cleandoc((function and function.__doc__) or "").strip()
+        return Offer(_written_schema(tool), None if tool.description in ("", docstring) else tool.description)
 
 
 def _written_schema(tool: Tool) -> Schema | None:
     """A schema that the manifest gives a function. One from its signature is what the framework has already."""
     return tool.schema if tool.python and (tool.schema_path or tool.schema_inline) else None
-
-
-@lru_cache(maxsize=4096)
-def _docstring(text: str | None) -> str:
-    return inspect.cleandoc(text or "").strip()
 
 
 def with_defaults(tool: Tool | None, args: dict[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class Backstay(AgentMiddleware[Any, Any, Any]):
         system = request.system_message
         if prompt and not (system and system.text == prompt.text):
             system = SystemMessage(prompt.text)
-        tools = [served for tool in request.tools if (served := _offer(release, tool))]
+        tools = [served for tool in request.tools if (served := _offer(chat.offers, tool))]
         settings = request.model_settings | settings
         return mark, request.override(model=model, model_settings=settings, system_message=system, tools=tools)
 
@@ -156,10 +156,10 @@ def hosted_name(tool: Any) -> str | None:
     return str(tool.get("name") or tool.get("type") or next(iter(tool), ""))
 
 
-def _offer(release: Release, tool: BaseTool | dict[str, Any]) -> BaseTool | dict[str, Any] | None:
+def _offer(offers: serving.Offers, tool: BaseTool | dict[str, Any]) -> BaseTool | dict[str, Any] | None:
     if isinstance(tool, dict):
         return tool
-    offer = serving.offer(release, tool.name, behind(tool))
+    offer = offers.of(tool.name, tool, behind)
     if offer is None:
         return None
     if not any(offer):

@@ -117,7 +117,7 @@ class Invocation:
     def _offer(self, tool: Any) -> Any:
         if not isinstance(tool, FunctionTool) or tool._is_agent_tool:
             return tool
-        offer = serving.offer(self.chat.release, tool.name, behind(tool))
+        offer = self.chat.offers.of(tool.name, tool, behind)
         if offer is None:
             return None
         changes: dict[str, Any] = {"description": offer.description} if offer.description else {}

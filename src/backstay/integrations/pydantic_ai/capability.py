@@ -103,7 +103,7 @@ class _Invocation(Backstay):
         self.calls.mark = await self.chat.step(ASYNC, partial(_last_step, request_context.messages))
         release = self.chat.release
         tools = (ctx.tool_manager and ctx.tool_manager.tools) or {}
-        offers = [_offer(release, tool, tools.get(tool.name)) for tool in parameters.function_tools]
+        offered = [_offer(self.chat.offers, tool, tools.get(tool.name)) for tool in parameters.function_tools]
         parts = parameters.instruction_parts
         if prompt := release.spec.prompts.get(self.prompt or ""):
             others = [part for part in parts or () if part.dynamic or str(part.id) != "agent"]
@@ -111,7 +111,7 @@ class _Invocation(Backstay):
             if ctx.agent and ctx.agent._system_prompts:
                 _drop_own_prompt(request_context.messages, ctx.agent._system_prompts)
         request_context.model_request_parameters = replace(
-            parameters, function_tools=[tool for tool in offers if tool], instruction_parts=parts
+            parameters, function_tools=[tool for tool in offered if tool], instruction_parts=parts
         )
         if release.spec.sampling:
             settings: Any = {**(request_context.model_settings or {}), **release.sampling}
@@ -200,10 +200,10 @@ def hosted_names(tools: Sequence[Any]) -> list[str]:
     return [tool.kind for tool in tools if getattr(tool, "kind", "tool_search") != "tool_search"]
 
 
-def _offer(release: Release, definition: ToolDefinition, tool: ToolsetTool[Any] | None) -> ToolDefinition | None:
+def _offer(offers: serving.Offers, definition: ToolDefinition, tool: ToolsetTool[Any] | None) -> ToolDefinition | None:
     if definition.kind == "external":
         return definition
-    offer = serving.offer(release, definition.name, function_of(tool))
+    offer = offers.of(definition.name, tool, function_of)
     if offer is None:
         return None
     if not any(offer):
