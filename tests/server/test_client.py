@@ -157,7 +157,8 @@ def test_a_token_goes_only_where_it_is_safe(store_kind):
         open_backend(AGENT, "https://backstay.invalid")
 
 
-def test_tls_is_verified(database_url, tmp_path, monkeypatch):
+def test_tls_is_verified_and_an_idle_client_does_not_hold_up_a_shutdown(database_url, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("backstay.server.serving._SHUTDOWN_SECONDS", 5)
     authority, pem = trustme.CA(), tmp_path / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     server = ServerThread(database_url, tls=(pem, pem))
@@ -168,6 +169,8 @@ def test_tls_is_verified(database_url, tmp_path, monkeypatch):
         monkeypatch.setenv(ssl.get_default_verify_paths().openssl_cafile_env, str(tmp_path / "authority.pem"))
         trusting = server.backend("viewer")
         assert [trusting.call(status).agent for _ in range(2)] == [AGENT, AGENT]
+        server.stop()
+        assert "graceful shutdown exceeded" not in caplog.text
     finally:
         server.close()
 

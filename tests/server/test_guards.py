@@ -3,6 +3,7 @@
 import json
 import random
 
+import httpx
 import msgspec
 import pytest
 from msgspec.structs import replace
@@ -109,6 +110,12 @@ def test_size_nesting_and_odd_arguments(server, post):
     ):
         answer = post(token, operation, content=content)
         assert (answer.status_code, words in answer.text) == (status, True), answer.text
+
+
+def test_a_wrong_method_or_path_is_told_the_right_one(server):
+    for method, path in (("GET", "/v1/agents/a/status"), ("POST", "/v1/agents/a/status/"), ("POST", "/v1/status")):
+        answer = httpx.request(method, server.url + path, trust_env=False)
+        assert (answer.status_code, "POST /v1/agents/AGENT/OPERATION" in answer.json()["hint"]) == (404, True)
 
 
 def test_nesting_is_counted_outside_strings_only(store_kind):

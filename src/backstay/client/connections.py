@@ -110,13 +110,8 @@ class Connections:
             connection.connect()
         except (OSError, HTTPException) as error:
             connection.close()
-            untrusted = isinstance(error, ssl.SSLCertVerificationError)
-            raise StoreUnavailable(
-                f"the server at {self.url} can't be reached: {_cause(error)}",
-                hint="To trust a private authority, set SSL_CERT_FILE to its certificate."
-                if untrusted
-                else "Nothing changed. Check BACKSTAY_URL, and that `backstay serve` is running.",
-            ) from None
+            message = f"the server at {self.url} can't be reached: {_cause(error)}"
+            raise StoreUnavailable(message, hint=_how_to_connect(error)) from None
         return connection
 
     def _unconnected(self) -> HTTPConnection:
@@ -143,6 +138,14 @@ def _hung_up(connection: HTTPConnection) -> bool:
     with _Selector() as selector:
         selector.register(connection.sock, selectors.EVENT_READ)
         return bool(selector.select(0))
+
+
+def _how_to_connect(error: Exception) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "To trust a private authority, set SSL_CERT_FILE to its certificate."
+    if isinstance(error, ssl.SSLError):
+        return "Check BACKSTAY_URL. https:// needs `backstay serve --tls`, or a proxy that ends TLS."
+    return "Nothing changed. Check BACKSTAY_URL, and that `backstay serve` is running."
 
 
 def _cause(error: BaseException) -> str:

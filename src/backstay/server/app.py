@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 
-from backstay.client.wire import PATH, problem_of
-from backstay.core.errors import StoreUnavailable
+from backstay.client.wire import PATH, NoSuchOperation, problem_of
+from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.values import encode
 from backstay.server import openapi
 from backstay.server.access import Access
@@ -49,11 +49,11 @@ def create_app(access: Access, metrics: Metrics, rates: Rates, console: Console)
             rates.spend(token.id)
             return Response(await run_in_threadpool(metrics.scrape, access, token), media_type=CONTENT_TYPE_LATEST)
         except Exception as error:
-            status, problem = problem_of(explained(error))
-            return _json(problem, status)
+            return _refusal(explained(error))
 
     routes = [
         Route(PATH, api, methods=["POST"]),
+        Route("/v1/{rest:path}", _no_such_route, methods=["GET", "POST", "PUT", "PATCH", "DELETE"]),
         Route("/openapi.json", lambda _: _json(openapi.document())),
         Route("/healthz", alive),
         Route("/readyz", ready),
@@ -61,6 +61,16 @@ def create_app(access: Access, metrics: Metrics, rates: Rates, console: Console)
         *console.routes(),
     ]
     return Router(routes, redirect_slashes=False, lifespan=lifespan)
+
+
+async def _no_such_route(_: Request) -> Response:
+    hint = "Each is `POST /v1/agents/AGENT/OPERATION`, and `GET /openapi.json` lists them."
+    return _refusal(NoSuchOperation("no operation has that method and path", hint=hint))
+
+
+def _refusal(error: BackstayError) -> Response:
+    status, problem = problem_of(error)
+    return _json(problem, status)
 
 
 def _json(value: Any, status: int = 200) -> Response:

@@ -1,5 +1,6 @@
 """A listening server, with the loops that run beside it."""
 
+import asyncio
 import socket
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from backstay.store import Store
 
 _KEEP_ALIVE_SECONDS = 75
 _SHUTDOWN_SECONDS = 15
+_LAST_ANSWERS_SECONDS = 1.0
 
 
 class Server:
@@ -52,8 +54,11 @@ class Server:
         try:
             config.load()
         except OSError as error:
-            raise InvalidInput(f"the certificate and its key can't be used: {error}") from None
-        self._uvicorn = uvicorn.Server(config)
+            raise InvalidInput(
+                f"the certificate and its key can't be used: {error}",
+                hint="Give two PEM files: the certificate, then its key.",
+            ) from None
+        self._uvicorn = (_TlsServer if tls else uvicorn.Server)(config)
         self._socket = _listen(host, port)
         shown = f"[{host}]" if ":" in host else host
         self.url = f"{'https' if tls else 'http'}://{shown}:{self._socket.getsockname()[1]}"
@@ -67,14 +72,29 @@ class Server:
         self._uvicorn.should_exit = True
 
 
+class _TlsServer(uvicorn.Server):
+    """Closing a TLS connection waits for the other side to agree, which an idle client never does."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        hanging_up = asyncio.create_task(self._hang_up_once_answered())
+        await super().shutdown(sockets)
+        hanging_up.cancel()
+
+    async def _hang_up_once_answered(self) -> None:
+        while self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks)
+        await asyncio.sleep(_LAST_ANSWERS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        raise InvalidInput(
-            f"can't listen on {host}:{port}: {error.strerror}", hint="Choose another --port or --host."
-        ) from None
+        cause = str(error.strerror).partition(" (while attempting")[0]
+        raise InvalidInput(f"can't listen on {host}:{port}: {cause}", hint="Choose another --port or --host.") from None
     # Connections inherit it. Without it, each answer's body would wait 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
