@@ -49,8 +49,8 @@ def postgres(url, clock):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(dialect.functions, "NOW", "current_setting('simulation.now')::float8"))
-        dialect._translate.cache_clear()
-        stack.callback(dialect._translate.cache_clear)
+        dialect.connection._translate.cache_clear()
+        stack.callback(dialect.connection._translate.cache_clear)
         yield Clocked(url)
 
 

@@ -1,11 +1,13 @@
 """What a released Backstay stored opens, whole, in this one, and its digests are the same."""
 
 import hashlib
+from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 
 import apsw
-import pytest
 
+from backstay.store import is_postgres, open_store
 from backstay.store.migrate import MIGRATIONS
 from tests.support.project import cases, failure
 
@@ -20,12 +22,29 @@ def test_a_released_migration_is_never_edited():
     assert digests[: len(RELEASED_MIGRATIONS)] == RELEASED_MIGRATIONS
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
-def test_a_store_of_format_1_opens_and_goes_on(project, provider, tmp_path):
-    Path(project.database_url).parent.mkdir()
-    database = apsw.Connection(project.database_url)
-    database.execute(Path(__file__).with_name("format_1.sql").read_text()).fetchall()
-    database.close()
+def write_format_1(url, monkeypatch):
+    """The fixture is SQLite's. PostgreSQL gets the same rows, in the tables of the first migration."""
+    is_sqlite = not is_postgres(url)
+    if is_sqlite:
+        Path(url).parent.mkdir()
+    with closing(apsw.Connection(url if is_sqlite else ":memory:")) as fixture:
+        fixture.execute(Path(__file__).with_name("format_1.sql").read_text()).fetchall()
+        if is_sqlite:
+            return
+        with monkeypatch.context() as released:
+            released.setattr(import_module("backstay.store.migrate"), "MIGRATIONS", MIGRATIONS[:1])
+            store = open_store(url)
+        with closing(store), store.dialect.migrating() as connection:
+            for (table,) in fixture.execute("SELECT name FROM sqlite_schema WHERE type = 'table'").fetchall():
+                columns = [column[1] for column in fixture.execute(f"PRAGMA table_info({table})")]
+                connection.script(f"DELETE FROM {table}")
+                connection.load(table, columns, fixture.execute(f"SELECT * FROM {table}"))
+            for table in ("events", "evidence"):
+                connection.continue_ids(table)
+
+
+def test_a_store_of_format_1_opens_and_goes_on(project, provider, tmp_path, monkeypatch):
+    write_format_1(project.database_url, monkeypatch)
     project.describe()
 
     assert project.json("ledger", "verify", "--head", HEAD)["ok"]

@@ -335,3 +335,16 @@ def test_a_hosted_tool_runs_only_if_it_is_named_as_unfenced(chat, ship):
     chat.options["unfenced"] = ["web_search"]
     chat.say()
     assert len(chat.script.requests) == 1
+
+
+@on("sync")
+def test_a_model_that_goes_back_to_words_that_failed_is_held_behind_its_rewording(chat, project, provider, ship):
+    ship(reconcile="cluster:find")
+    provider.script.extend(["refuse", "lose"])
+    chat.options = {"durability": "exit"}
+    with pytest.raises(ConnectionError):
+        chat.say(A, B, lambda: project.cli("reconcile"), fail)
+    assert project.outcomes() == ["FAILED", "SUCCEEDED"]
+
+    assert outcomes(chat.say(A))[-1] == "BLOCKED"
+    assert sent(provider) == [A, B]

@@ -7,3 +7,7 @@ CREATE TABLE chat_messages (
     turn BIGINT NOT NULL,
     PRIMARY KEY (agent, run, message, turn)
 ){clustered};
+
+-- With the agent in it, PostgreSQL could plan to find a run's state by reading the whole of this index.
+DROP INDEX states_by_age;
+CREATE INDEX states_by_age ON states (saved_at);

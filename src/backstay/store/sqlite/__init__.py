@@ -13,8 +13,8 @@ import apsw
 from backstay.core.errors import StoreUnavailable
 from backstay.store.dialect import LOCK_TIMEOUT, Params
 from backstay.store.pool import Pool
+from backstay.store.sqlite.triggers import NOW, Triggers
 from backstay.store.statement import Answer, Swap
-from backstay.store.triggers import NOW, Triggers
 
 _POLL_INTERVAL = 0.001
 _WRITE_LOCK_BYTE = "120"

@@ -5,28 +5,27 @@ fairly, so a stream of dispatches can't starve a rollback.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 from zlib import crc32
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.errors import DeadlockDetected, UndefinedFunction, UniqueViolation, error_from_result
-from psycopg.pq import ExecStatus
+from psycopg.errors import DeadlockDetected, UndefinedFunction, UniqueViolation
 from psycopg.sql import quote
 
 from backstay.core.errors import InvalidInput, StoreUnavailable
-from backstay.store import functions
-from backstay.store.dialect import LOCK_TIMEOUT, Params
+from backstay.store.dialect import LOCK_TIMEOUT
 from backstay.store.pool import Pool
-from backstay.store.statement import PARAMETER, Answer, Swap
+from backstay.store.postgres.connection import PostgresConnection
+from backstay.store.postgres.functions import Functions, answers_in
+from backstay.store.statement import Answer, Swap
 
 _SCHEMA_PARAMETER = re.compile(r"(?<=[?&])schema=([^&]*)&?")
 _SCHEMA_NAME = re.compile("backstay[a-z0-9_]{0,55}")
-_ROWS_A_FETCH = 500
 _CONNECTION_DEFAULTS = {
     "application_name": "backstay",
     "connect_timeout": 10,
@@ -45,73 +44,6 @@ _BEGIN_WRITE = (
 _IDLE_READ_SECONDS = 20
 _TRIES = 5
 _MAY_HAVE_COMMITTED = "The change may have taken effect. Look at `backstay status` before you make it again."
-
-
-@lru_cache(maxsize=512)
-def _translate(sql: str) -> str:
-    return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%").replace("{now}", functions.NOW))
-
-
-class PostgresConnection:
-    def __init__(self, parameters: dict[str, Any]) -> None:
-        self.session = psycopg.connect(
-            **parameters, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.ClientCursor
-        )
-        [(isolation, process)] = self.query("SELECT current_setting('transaction_isolation'), pg_backend_pid()", {})
-        if isolation != "read committed":
-            self.script("SET default_transaction_isolation = 'read committed'")
-        # A pooler greets with a process id of its own making, and may lose what was prepared through it.
-        self._may_prepare = process == self.session.info.backend_pid
-        self._prepared: set[bytes] = set()
-
-    def invoke(self, function: functions.Function, arguments: list[bytes | None]) -> bytes:
-        """Through libpq itself: the driver's cursor would cost a lone caller a quarter of the commit."""
-        server = self.session.pgconn
-        if not self._may_prepare:
-            result = server.exec_params(function.call, arguments, None, function.formats)
-        else:
-            if function.name not in self._prepared:
-                if (result := server.prepare(function.name, function.call)).status != ExecStatus.COMMAND_OK:
-                    raise error_from_result(result)
-                self._prepared.add(function.name)
-            result = server.exec_prepared(function.name, arguments, function.formats)  # type: ignore[arg-type]
-        if result.status != ExecStatus.TUPLES_OK:
-            raise error_from_result(result)
-        return result.get_value(0, 0) or b""
-
-    def query(self, sql: str, params: Params) -> list[Any]:
-        return self.session.execute(_translate(sql), params).fetchall()
-
-    def execute(self, sql: str, params: Params) -> int:
-        return self.session.execute(_translate(sql), params).rowcount
-
-    def execute_many(self, sql: str, rows: Sequence[Params]) -> None:
-        self.session.cursor().executemany(_translate(sql), rows)
-
-    def script(self, sql: str) -> None:
-        self.session.execute(sql)
-
-    def has_table(self, name: str) -> bool:
-        sql = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = :name"
-        return bool(self.query(sql, {"name": name}))
-
-    def stream(self, sql: str) -> Iterator[Any]:
-        self.script(f"DECLARE streamed NO SCROLL CURSOR FOR {sql}")
-        while rows := self.query(f"FETCH {_ROWS_A_FETCH} FROM streamed", {}):
-            yield from rows
-        self.script("CLOSE streamed")
-
-    def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        with self.session.cursor().copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN") as copy:
-            for row in rows:
-                copy.write_row(row)
-
-    def continue_ids(self, table: str) -> None:
-        sequence = f"pg_get_serial_sequence('{table}', 'id')"
-        self.script(f"SELECT setval({sequence}, greatest(max(id), nextval({sequence}))) FROM {table}")
-
-    def close(self) -> None:
-        self.session.close()
 
 
 class Postgres:
@@ -145,8 +77,8 @@ class Postgres:
         )
 
     @cached_property
-    def _functions(self) -> functions.Functions:
-        return functions.Functions(self._schema, self._lock_space)
+    def _functions(self) -> Functions:
+        return Functions(self._schema, self._lock_space)
 
     def _connect(self) -> PostgresConnection:
         try:
@@ -182,7 +114,7 @@ class Postgres:
         for _ in range(_TRIES):
             with self._connection() as connection:
                 try:
-                    return functions.answers_in(connection.invoke(function, arguments), len(swaps))
+                    return answers_in(connection.invoke(function, arguments), len(swaps))
                 except (UndefinedFunction, DeadlockDetected, UniqueViolation) as raised:
                     error = raised
             if isinstance(error, UndefinedFunction):
@@ -198,7 +130,7 @@ class Postgres:
         with self._connection(begin) as connection:
             yield connection
             try:
-                connection.script("COMMIT")
+                connection.promptly("COMMIT")
             except psycopg.OperationalError as error:
                 raise self._unavailable(error, if_unanswered) from error
 
@@ -208,13 +140,13 @@ class Postgres:
         try:
             if begin:
                 try:
-                    connection.script(begin)
+                    connection.promptly(begin)
                 except psycopg.OperationalError:
                     if not connection.session.broken:
                         raise
                     # It died while idle, as all do when the server restarts. Nothing has been done yet.
                     connection = self._connect()
-                    connection.script(begin)
+                    connection.promptly(begin)
             yield connection
         except BaseException as error:
             self._recover(connection, error)
@@ -228,7 +160,7 @@ class Postgres:
         try:
             if isinstance(error, Exception) and not isinstance(error, psycopg.Error):
                 with suppress(psycopg.Error):
-                    connection.script("ROLLBACK")
+                    connection.promptly("ROLLBACK")
                     reusable = True
         finally:
             if not reusable:
