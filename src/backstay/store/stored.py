@@ -1,6 +1,7 @@
 """Walking saved state and queued work, and keeping what rehearsals made of them."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,11 +20,17 @@ _IN_UNDOING = "(compensates IS NOT NULL OR compensated_by IS NOT NULL)"
 _PAGE_SIZE = 2000
 _INLINE_BYTES = 8192
 """A longer body is fetched by itself, so that a page stays small."""
+_NO_READING = (None, None, None, None)
+
+
+def _of_run(column: str) -> str:
+    return f"(SELECT r.{column} FROM runs r WHERE r.agent = :agent AND r.id = s.run)"
+
 
 # The table, then its writer, version, revision and time.
 _SOURCES = {
     "state": ("states", "s.release", "s.version", "s.revision", "s.saved_at"),
-    "queue": ("payloads", "r.payload_release", "r.payload_version", "0", "r.created_at"),
+    "queue": ("payloads", _of_run("payload_release"), _of_run("payload_version"), "0", _of_run("created_at")),
 }
 
 
@@ -41,24 +48,37 @@ def walk(
     Each is its run, the run's release and status, its writer, version, revision, time and body (None if long or not
     asked for), then the stamp, verdict and bridge of the release's reading of it and, unless converted, the reason.
     """
-    table, writer, version, revision, at = _SOURCES[kind]
-    body = f"CASE WHEN octet_length(s.body) <= {_INLINE_BYTES} THEN s.body END" if bodies else "NULL"
-    # Each table is given the page's range, so that a page costs a page's worth whichever join the planner picks.
-    sql = f"""SELECT s.run, r.release, r.status, {writer}, {version}, {revision}, {at}, {body},
-            g.stamp, g.verdict, g.bridge, CASE WHEN g.verdict <> 'converted' THEN g.detail END
-        FROM {table} s JOIN runs r ON r.agent = :agent AND r.id = s.run AND {{r}}
-        LEFT JOIN readings g ON g.agent = :agent AND g.run = s.run AND g.release = :release AND g.kind = :kind AND {{g}}
-        WHERE s.agent = :agent AND {{s}} AND r.status <> 'CANCELLED' AND {writer} <> :release ORDER BY s.run"""
     if runs is not None:
-        chosen = sql.format(s="s.run IN ({values})", r="1 = 1", g="1 = 1")
-        yield from tx.rows_among(chosen, sorted(runs), release=release, kind=kind)
+        yield from _page(kind, release, bodies, partial(_among, tx, sorted(runs)))
         return
-    ranges = {name[0]: f"{name} > :after AND {name} <= :last" for name in ("s.run", "r.id", "g.run")}
     page_end = f"""SELECT max(run) FROM (
-        SELECT run FROM {table} WHERE agent = :agent AND run > :after ORDER BY run LIMIT {_PAGE_SIZE}) page"""
+        SELECT run FROM {_SOURCES[kind][0]} WHERE agent = :agent AND run > :after ORDER BY run LIMIT {_PAGE_SIZE}) p"""
     while last := tx.value(page_end, after=after):
-        yield from tx.rows(sql.format(**ranges), release=release, kind=kind, after=after, last=last)
+        yield from _page(kind, release, bodies, partial(_between, tx, after, last))
         after = last
+
+
+def _page(kind: str, release: str, bodies: bool, select: Callable[..., Iterable[Any]]) -> Iterator[Any]:
+    """With no join: on tables that have no statistics yet, PostgreSQL would pair every row with every other."""
+    table, writer, version, revision, at = _SOURCES[kind]
+    body = f"CASE WHEN octet_length(body) <= {_INLINE_BYTES} THEN body END" if bodies else "NULL"
+    records = f"""SELECT run, {_of_run("release")}, {_of_run("status")}, {writer}, {version}, {revision}, {at}, {body}
+        FROM {table} s WHERE agent = :agent"""
+    readings = """SELECT run, stamp, verdict, bridge, CASE WHEN verdict <> 'converted' THEN detail END
+        FROM readings WHERE agent = :agent AND release = :release AND kind = :kind"""
+    said = {row[0]: row[1:] for row in select(readings, release=release, kind=kind)}
+    for record in select(records):
+        run, _, status, written_by = record[:4]
+        if status != "CANCELLED" and written_by not in (release, None):
+            yield record + said.get(run, _NO_READING)
+
+
+def _among(tx: Transaction, runs: list[str], sql: str, **params: str) -> Iterable[Any]:
+    return tx.rows_among(f"{sql} AND run IN ({{values}}) ORDER BY run", runs, **params)
+
+
+def _between(tx: Transaction, after: str, last: str, sql: str, **params: str) -> Iterable[Any]:
+    return tx.rows(f"{sql} AND run > :after AND run <= :last ORDER BY run", after=after, last=last, **params)
 
 
 def body(tx: Transaction, kind: str, run: str) -> str:
