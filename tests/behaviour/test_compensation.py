@@ -10,7 +10,7 @@ import pytest
 
 import backstay
 from backstay.client import open_backend
-from backstay.control.compensation import ledger as compensation
+from backstay.control.compensation import attempts, ledger, sender
 from backstay.control.compensation import procedure as compensating
 from backstay.core.calls import Outcome
 from backstay.core.intents import Report
@@ -36,6 +36,17 @@ def cancel(effect):
 
 async def cancel_async(effect):
     return cancel(effect)
+
+def lose(effect):
+    if effect.args["case_ids"] != [os.environ.get("NEVER_LEAVES")]:
+        cancel(effect)
+    if os.environ.get("NEVER_LEAVES"):
+        raise ConnectionResetError
+
+def find_cancellation(effect):
+    assert backstay.current().compensates == effect.id
+    gone = _post("/cancelled", {"job": effect.receipt["job"], "key": backstay.current().idempotency_key})
+    return backstay.Found(gone) if gone else backstay.Absent()
 
 def broken(effect, force): ...
 """
@@ -68,8 +79,7 @@ def start_undoing(project):
 
 
 def test_b6_forty_launches_are_cancelled_once_by_the_releases_own_code(project, provider, monkeypatch):
-    for module in (compensation, compensating):
-        monkeypatch.setattr(module, "PAGE_SIZE", 7)
+    monkeypatch.setattr(ledger, "PAGE_SIZE", 7)
     project.ship()
     ship(project)
     launches = launch(project, 40)
@@ -147,7 +157,7 @@ def test_a_slow_compensation_is_not_given_up_on_while_its_sender_lives(project, 
     project.ship()
     ship(project)
     launch(project, 1)
-    for module in (compensation, compensating):
+    for module in (attempts, sender, compensating):
         monkeypatch.setattr(module, "LEASE_SECONDS", 1.0)
     monkeypatch.setenv("TROUBLE", "slow:c-1")
     monkeypatch.setenv("SLOW", "1.6")
@@ -166,10 +176,10 @@ def test_an_effect_stands_again_if_its_compensation_turns_out_to_have_failed(pro
     ship(project)
     [effect] = launch(project, 1)
     with closing(open_backend(AGENT, project.database_url)) as backend:
-        backend.call(compensation.begin_compensation, effect, "first")
-        backend.call(compensation.end_compensation, Report("first", "first", "", Outcome.UNKNOWN, "{}", returned=False))
+        backend.call(attempts.begin_compensation, effect, "first")
+        backend.call(attempts.end_compensation, Report("first", "first", "", Outcome.UNKNOWN, "{}", returned=False))
         project.cli("resolve", "first", "--as", "SUCCEEDED", "--reason", "it seems gone")
-        backend.call(compensation.end_compensation, Report("first", "first", "", Outcome.FAILED, "{}"))
+        backend.call(attempts.end_compensation, Report("first", "first", "", Outcome.FAILED, "{}"))
     assert undo(project)["compensated"] == 0
 
     project.cli("resolve", "first", "--as", "FAILED", "--reason", "it was refused after all")
@@ -198,9 +208,9 @@ def test_a_failed_compensation_is_tried_again_and_no_credential_is_kept(project,
     assert cancelled(provider) == ["job-1", "job-2"]
     [refused], [unsent] = project.effects("--outcome", "FAILED"), project.effects("--outcome", "NOT_SENT")
     assert refused["idempotency_key"] != provider.cancellations[1]["key"] == unsent["idempotency_key"]
-    ledger = project.cli("ledger", "export").stdout
-    assert "s3cret-value" not in ledger
-    assert ledger.count("[redacted TOKEN]") == 4
+    exported = project.cli("ledger", "export").stdout
+    assert "s3cret-value" not in exported
+    assert exported.count("[redacted TOKEN]") == 4
 
 
 def test_unknown_effects_are_reconciled_first(project, provider):
@@ -214,6 +224,28 @@ def test_unknown_effects_are_reconciled_first(project, provider):
 
     assert (result["reconciled"], result["counts"]) == (1, {"unknown": 1, "undone": 1})
     assert cancelled(provider) == ["job-1"]
+
+
+def test_an_unknown_compensation_is_put_to_its_own_reconciler(project, provider, monkeypatch):
+    provider.cancelled = lambda asked: (200, any(asked.items() <= sent.items() for sent in provider.cancellations))
+    ship(project)
+    launch(project, 2)
+    project.create(launch={"compensate": "undo:lose", "reconcile_compensation": "undo:find_cancellation"})
+    using = ("--release", "r1", "--using", "r2")
+    monkeypatch.setenv("NEVER_LEAVES", "c-1")
+
+    assert undo(project, *using, status=1)["counts"] == {"undo_unknown": 1, "undone": 1}
+
+    monkeypatch.delenv("NEVER_LEAVES")
+    project.sql("UPDATE intents SET returned_at = returned_at - 10")
+    assert "could land for another" in project.json("reconcile")[0]["detail"]
+    project.sql("UPDATE intents SET returned_at = returned_at - 30")
+    project.cli("watch", "--once")
+    [unknown] = project.effects("--outcome", "UNKNOWN")
+    assert undo(project, *using)["counts"] == {"undone": 2}
+    assert cancelled(provider) == ["job-2", "job-1"]
+    assert provider.cancellations[1]["key"] == unknown["idempotency_key"]
+    project.cli("ledger", "verify")
 
 
 def test_a_broken_compensator_stops_early_and_another_releases_can_be_used(project, provider, monkeypatch):

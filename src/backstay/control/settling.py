@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
+from backstay.control.effects import why
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow, Unsettled
 from backstay.core.undoing import HOLD_PREFIX
 from backstay.core.values import MAX_RECEIPT_BYTES, checked_json, checked_reason, to_text
+from backstay.engine.catalog import Catalog
 from backstay.engine.effects import effects_of, find_intent
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.reconcile import Reconciled, ask_apart, cannot_ask, record_finding
@@ -26,8 +28,12 @@ def list_unknown(context: Context, ids: tuple[str, ...] = (), release: str | Non
     with context.read() as tx:
         rows = [find_intent(tx, intent_id) for intent_id in ids] or intents.open_ones(tx)
         rows = [row for row in rows if row.outcome == Outcome.UNKNOWN and release in (None, row.release)]
-        effects = effects_of(tx, context.catalog, rows)
-        return [Unsettled(effect, row.token, tx.now) for row, effect in zip(rows, effects, strict=True)]
+        return as_unsettled(tx, context.catalog, rows)
+
+
+def as_unsettled(tx: Transaction, catalog: Catalog, rows: list[IntentRow]) -> list[Unsettled]:
+    effects = effects_of(tx, catalog, rows)
+    return [Unsettled(effect, row.token, tx.now) for row, effect in zip(rows, effects, strict=True)]
 
 
 def ask_providers(backend: Backend, unknowns: Iterable[Unsettled]) -> Iterator[Reconciled]:
@@ -39,9 +45,13 @@ def ask_providers(backend: Backend, unknowns: Iterable[Unsettled]) -> Iterator[R
         bundle = backend.call(get_bundle, release)
         with Apart(bundle, keep_cwd=True) as apart:
             for unknown in group:
-                finding = cannot_ask(bundle.spec, unknown.effect) or ask_apart(apart, bundle.spec, unknown.effect)
+                effect, spec = unknown.effect, bundle.spec
+                if effect.compensates and spec.tools[effect.tool].reconcile_compensation:
+                    finding = ask_apart(apart, spec, effect, undoes=backend.call(why, effect.compensates))
+                else:
+                    finding = cannot_ask(spec, effect) or ask_apart(apart, spec, effect)
                 if finding.answer == "cannot_tell":
-                    yield Reconciled(unknown.effect.id, unknown.effect.tool, Outcome.UNKNOWN, finding.detail or "")
+                    yield Reconciled(effect.id, effect.tool, Outcome.UNKNOWN, finding.detail or "")
                 else:
                     yield backend.call(record_finding, unknown, finding)
 

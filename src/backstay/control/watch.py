@@ -83,7 +83,8 @@ def watch_step(backend: Backend, backoff: Backoff | None = None) -> Watched:
 def _reconcile(backend: Backend, backoff: Backoff, errors: list[str]) -> tuple[list[Reconciled], int]:
     unknowns = backend.call(list_unknown)
     backoff.keep_only({unknown.effect.id for unknown in unknowns})
-    due = [unknown for unknown in unknowns if backoff.is_due(unknown.effect.id)]
+    # A compensation may have used a release that was never promoted, whose code only an operator's command may run.
+    due = [unknown for unknown in unknowns if not unknown.effect.compensates and backoff.is_due(unknown.effect.id)]
     due.sort(key=lambda unknown: backoff.due_at(unknown.effect.id))
     settled: list[Reconciled] = []
     stop_at = time.monotonic() + _RECONCILING_SECONDS

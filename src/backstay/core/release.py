@@ -36,18 +36,11 @@ class Prompt(Content, frozen=True):
     text: str
 
 
-class Tool(Content, frozen=True):
-    schema: Schema
+class ToolSettings(Content, frozen=True, kw_only=True):
+    """What a manifest and a release say of a tool in the same words."""
+
     python: str | None = None
     """`module:name`. Without it the caller sends the request, as the MCP gateway does."""
-    schema_path: str | None = None
-    schema_inline: bool = False
-    """The manifest itself holds the schema. With neither this nor a path, it came from the signature."""
-    description: str = ""
-    code: FileDigests = {}
-    """The modules of the tool, its reconciler and its compensator, and the local modules they import."""
-    packages: list[str] = []
-    """`name==version` of each installed package that supplies one of those three functions."""
     effect: Literal["read", "write"] = "write"
     key: str | None = None
     idempotent: bool = False
@@ -55,6 +48,7 @@ class Tool(Content, frozen=True):
     """Seconds for which the provider remembers an idempotency key."""
     reconcile: str | None = None
     compensate: str | None = None
+    reconcile_compensation: str | None = None
     owner: str | None = None
     approval: bool = False
     destinations: list[str] = []
@@ -63,9 +57,27 @@ class Tool(Content, frozen=True):
     on_error: Literal["unknown", "failed"] = "unknown"
     """What an MCP server's `isError` answer means."""
 
+    def functions(self) -> dict[str, str]:
+        """Each `module:name` that the tool names, by its key in the manifest."""
+        keys = ("python", "reconcile", "compensate", "reconcile_compensation")
+        return {key: reference for key in keys if (reference := getattr(self, key)) is not None}
+
     def references(self) -> list[str]:
-        """Each `module:name` that the tool names."""
-        return [name for name in (self.python, self.reconcile, self.compensate) if name]
+        return list(self.functions().values())
+
+
+class Tool(ToolSettings, frozen=True):
+    """With what the release found in the manifest's folder."""
+
+    schema: Schema
+    schema_path: str | None = None
+    schema_inline: bool = False
+    """The manifest itself holds the schema. With neither this nor a path, it came from the signature."""
+    description: str = ""
+    code: FileDigests = {}
+    """The modules of its functions, and the local modules they import."""
+    packages: list[str] = []
+    """`name==version` of each installed package that supplies one of its functions."""
 
 
 class Limits(Content, frozen=True):

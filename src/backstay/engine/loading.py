@@ -51,6 +51,7 @@ class LoadedTool:
     is_async: bool
     reconciler: Function | None
     compensator: Function | None
+    compensation_reconciler: Function | None
 
 
 class RuntimeFacts(Record, frozen=True):
@@ -146,8 +147,8 @@ class CodeLoader:
             taking_json = _taking_json(function)
         except Exception as error:
             raise _Mismatch(f"the signature of {tool.python} can't be read: {describe_error(error)}") from None
-        reconciler, compensator = found.get(tool.reconcile or ""), found.get(tool.compensate or "")
-        loaded = LoadedTool(taking_json, is_async(function), reconciler, compensator)
+        others = (tool.reconcile, tool.compensate, tool.reconcile_compensation)
+        loaded = LoadedTool(taking_json, is_async(function), *(found.get(name or "") for name in others))
         self._tools[name] = tool, loaded, [self._sources[path] for path in tool.code]
         return loaded
 

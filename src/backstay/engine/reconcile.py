@@ -50,8 +50,9 @@ def finding_from(secrets: Secrets, answer: Any, error: BaseException | None) -> 
 
 
 def cannot_ask(spec: Spec, effect: Effect) -> Finding | None:
+    """Why the tool's own reconciler can't settle it."""
     if effect.compensates:
-        return Finding("cannot_tell", detail="a compensation has no reconciler")
+        return Finding("cannot_tell", detail=f"{effect.tool} has no reconcile_compensation in {effect.release}")
     if not spec.tools[effect.tool].reconcile:
         return Finding("cannot_tell", detail=f"{effect.tool} has no reconciler in {effect.release}")
     if effect.erased:
@@ -59,22 +60,24 @@ def cannot_ask(spec: Spec, effect: Effect) -> Finding | None:
     return None
 
 
-def ask_apart(apart: "Apart", spec: Spec, effect: Effect) -> Finding:
+def ask_apart(apart: "Apart", spec: Spec, effect: Effect, undoes: Effect | None = None) -> Finding:
+    """A compensation's reconciler is given the effect that it `undoes`, as its compensator was."""
     try:
         # The first call also starts the process and imports the release's code.
         timeout = spec.timeout_of(effect.tool) + 30
-        answer = apart.call(f"{__name__}:_ask_in_child", msgspec.to_builtins(effect), timeout=timeout)
+        answer = apart.call(f"{__name__}:_ask_in_child", effect, undoes, timeout=timeout)
     except BackstayError as error:
         return Finding("cannot_tell", detail=Secrets(spec).text(f"the reconciler could not run: {error.message}"))
     return msgspec.convert(answer, Finding)
 
 
-def _ask_in_child(child: Any, effect_data: Any) -> Any:
-    effect = msgspec.convert(effect_data, Effect)
+def _ask_in_child(child: Any, *effects: Any) -> Any:
+    effect, undoes = msgspec.convert(effects, tuple[Effect, Effect | None])
     answer, error = None, None
     SENDING.set(Sending(child.spec, lambda: effect))
     try:
-        answer = call_to_the_end(child.loader.tool(child.spec, effect.tool).reconciler, effect)
+        tool = child.loader.tool(child.spec, effect.tool)
+        answer = call_to_the_end(tool.compensation_reconciler if undoes else tool.reconciler, undoes or effect)
     except Exception as raised:
         error = raised
     return msgspec.to_builtins(finding_from(Secrets(child.spec), answer, error))

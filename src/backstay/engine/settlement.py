@@ -109,7 +109,8 @@ def expire(tx: Transaction, intent: IntentRow, cause: str) -> IntentRow:
 
 
 def expire_overdue(tx: Transaction, intent: IntentRow) -> IntentRow:
-    passed = intent.deadline <= tx.now
+    # A compensation's deadline is its sender's lease.
+    passed = intent.deadline <= tx.now and not intent.compensates
     return expire(tx, intent, f"no answer within {intent.timeout:g} s" if passed else "its worker's lease ended")
 
 

@@ -22,8 +22,6 @@ from backstay.manifest.shape import ContractEntry, FormatEntry, Manifest, ToolEn
 from backstay.manifest.signatures import Request, read_signatures
 from backstay.manifest.text import as_text, read_text
 
-__all__ = ["build_bundle", "check_bundle"]
-
 
 def build_bundle(manifest: Path) -> Bundle:
     """Raises `InvalidInput` with the file, line and key of the first mistake."""
@@ -98,12 +96,11 @@ class _Builder:
             raise Mistake(("tools", name), "give `python: module:function`, or `schema` for an MCP server's tool")
         code: FileDigests = {}
         packages: list[str] = []
-        for key in ("python", "reconcile", "compensate"):
-            if (reference := getattr(entry, key)) is not None:
-                with under("tools", name, key):
-                    found, pins = self._code(reference)
-                code |= found
-                packages += pins
+        for key, reference in entry.functions().items():
+            with under("tools", name, key):
+                found, pins = self._code(reference)
+            code |= found
+            packages += pins
         schema, schema_path = self._schema(entry.schema, "tools", name, "schema")
         derived: dict[str, Any] = {
             "schema": schema or {},
@@ -149,12 +146,11 @@ class _Builder:
         """Import the tools that give no schema. Their reconcilers and compensators are checked on the way."""
         derived = {name: tool for name, tool in spec.tools.items() if entries[name].schema is None}
         places: dict[str, Keys] = {}
-        for key in ("python", "reconcile", "compensate"):
-            for name, tool in derived.items():
-                if reference := getattr(tool, key):
-                    places.setdefault(reference, ("tools", name, key))
+        for name, tool in derived.items():
+            for key, reference in tool.functions().items():
+                places.setdefault(reference, ("tools", name, key))
         sources = {path: self._folder.blobs[digest] for tool in derived.values() for path, digest in tool.code.items()}
-        wanted = {reference: keys[-1] == "python" for reference, keys in places.items()}
+        wanted = dict.fromkeys(places, False) | {str(tool.python): True for tool in derived.values()}
         signatures = read_signatures(Request(str(self._folder.root), sources, wanted), spec.credential_names())
         for reference, signature in signatures.items():
             with under(*places[reference]):

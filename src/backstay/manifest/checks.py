@@ -141,10 +141,11 @@ def _check_model(spec: Spec) -> None:
 def _check_tool(name: str, tool: Tool) -> None:
     with under("tools", name):
         check_name(name)
-    for key in ("python", "reconcile", "compensate"):
-        if (reference := getattr(tool, key)) is not None:
-            with under("tools", name, key):
-                check_reference(reference)
+    for key, reference in tool.functions().items():
+        with under("tools", name, key):
+            check_reference(reference)
+    if tool.reconcile_compensation and not tool.compensate:
+        raise Mistake(("tools", name, "reconcile_compensation"), "the tool has no `compensate` for it to ask about")
     with under("tools", name, "schema"):
         _check_schema(tool.schema)
     if tool.key is not None:

@@ -1,27 +1,14 @@
 """The manifest as it is written. `build` turns it into a `Spec`."""
 
-from typing import Any, Literal
+from typing import Any
 
 from backstay.core.record import Record
-from backstay.core.release import Environment, InFlight, Limits, Model, OutsideCheck, Runtime, Schema
+from backstay.core.release import Environment, InFlight, Limits, Model, OutsideCheck, Runtime, Schema, ToolSettings
 
 
-class ToolEntry(Record, frozen=True):
-    python: str | None = None
+class ToolEntry(ToolSettings, frozen=True):
     schema: str | Schema | None = None
     description: str | None = None
-    effect: Literal["read", "write"] = "write"
-    key: str | None = None
-    idempotent: bool = False
-    key_lifetime: float | None = None
-    reconcile: str | None = None
-    compensate: str | None = None
-    owner: str | None = None
-    approval: bool = False
-    destinations: list[str] = []
-    credentials: dict[str, list[str]] = {}
-    timeout: float | None = None
-    on_error: Literal["unknown", "failed"] = "unknown"
 
 
 class FormatEntry(Record, frozen=True):

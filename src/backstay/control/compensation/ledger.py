@@ -1,24 +1,22 @@
-"""The ledger's side of compensation: the plan, and each compensation as an effect of its own."""
+"""What the ledger says there is to undo, and how far that has got."""
 
 from collections import Counter
 
+from backstay.control.settling import as_unsettled
 from backstay.control.upkeep import catch_up
 from backstay.core.calls import Effect, Outcome
-from backstay.core.errors import InvalidInput, Refused
-from backstay.core.intents import IntentRow, Report
+from backstay.core.errors import InvalidInput
+from backstay.core.intents import IntentRow, Unsettled
 from backstay.core.record import Record
 from backstay.core.release import Tool
-from backstay.core.undoing import HOLD_PREFIX, SENDABLE, Position, Selection, Standing
-from backstay.core.values import checked_name, note, storable, to_text
+from backstay.core.undoing import Position, Selection, Standing
+from backstay.core.values import note, storable
 from backstay.engine.catalog import Catalog, find_release
-from backstay.engine.effects import effect_of, effects_of, find_intent
+from backstay.engine.effects import effects_of, find_intent
 from backstay.engine.operations import Context, Role, operation
-from backstay.engine.settlement import SETTLED, record_report
-from backstay.store import agents, events, intents, releases, restores, undoing
+from backstay.store import events, intents, releases, undoing
 from backstay.store.transaction import Transaction
 
-LEASE_SECONDS = 4.0
-"""A compensation is `UNKNOWN` this long after its sender last said that it was still waiting."""
 PAGE_SIZE = 500
 MAX_IDS = 10_000
 _SHOWN = 10
@@ -64,13 +62,6 @@ class Task(Record, frozen=True):
     standing: Standing
 
 
-class Begun(Record, frozen=True):
-    """The compensation is on disk as `SENDING`: send it, once."""
-
-    effect: Effect
-    compensation: Effect
-
-
 @operation(Role.VIEWER)
 def plan_compensation(context: Context, selection: Selection) -> Plan:
     """What undoing these effects would do, and how far it has got."""
@@ -94,18 +85,17 @@ def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int 
     rows = intents.among(tx, [found for position in newest for found in (position.id, position.attempt_id) if found])
     effects = {effect.id: effect for effect in effects_of(tx, catalog, rows)}
     involved = {tool.release for tool in tools}
+    remaining = [
+        Remaining(effects[one.id], standing_of(tx, catalog, one, selection.using), effects.get(one.attempt_id or ""))
+        for one in newest
+    ]
     return Plan(
-        selection,
-        _sorted(sum(by_tool.values(), Counter())),
-        tools,
-        [
-            Remaining(
-                effects[one.id], standing_of(tx, catalog, one, selection.using), effects.get(one.attempt_id or "")
-            )
-            for one in newest
-        ],
-        effects_of(tx, catalog, _in_doubt(tx, selection)[:shown]),
-        [row.id for row in releases.live(tx) if row.id in involved],
+        selection=selection,
+        counts=_sorted(sum(by_tool.values(), Counter())),
+        tools=tools,
+        newest=remaining,
+        in_doubt=effects_of(tx, catalog, _in_doubt(tx, selection)[:shown]),
+        live=[row.id for row in releases.live(tx) if row.id in involved],
     )
 
 
@@ -152,6 +142,20 @@ def _in_doubt(tx: Transaction, selection: Selection) -> list[IntentRow]:
 
 
 @operation(Role.VIEWER)
+def compensation_doubts(context: Context, selection: Selection) -> list[Unsettled]:
+    """The unknown ones among these effects, and those of their compensations that a reconciler can be asked about."""
+    catch_up(context)
+    with context.read() as tx:
+        rows = [
+            row
+            for row in _in_doubt(tx, _checked(tx, selection))
+            if row.outcome == Outcome.UNKNOWN
+            and (not row.compensates or _tool(tx, context.catalog, row.release, row.tool).reconcile_compensation)
+        ]
+        return as_unsettled(tx, context.catalog, rows)
+
+
+@operation(Role.VIEWER)
 def compensation_tasks(context: Context, selection: Selection, beyond: str | None = None) -> list[Task]:
     """A page of the effects that are not undone, newest first. `beyond` is the last id of the page before."""
     with context.read() as tx:
@@ -171,85 +175,3 @@ def announce_compensation(context: Context, selection: Selection, effects: int, 
         selection = _checked(tx, selection)
         facts = {"release": selection.release, "using": selection.using, "effects": effects}
         events.record(tx, "compensation_started", **facts, reason=note(reason) or None)
-
-
-@operation(Role.OPERATOR)
-def begin_compensation(context: Context, effect_id: str, token: str, using: str | None = None) -> Begun | None:
-    """Record a compensation as `SENDING`, with the token as its id. None if the effect is not the caller's to undo.
-
-    No fence applies: it is the operator's act, so it also runs for a retired release and during a halt.
-    """
-    checked_name(token, "a compensation's id")
-    with context.write() as tx:
-        effect = find_intent(tx, effect_id)
-        row = intents.get(tx, token)
-        if row is None:
-            if restores.remembers_until(tx) is not None:
-                raise Refused(
-                    "the store was restored, and may have forgotten that this effect was undone already",
-                    hint="`backstay restore` shows what to check. Then: `backstay resume --reconciled --reason TEXT`.",
-                )
-            code_of = context.catalog.release(tx, using or effect.release).id
-            positions = undoing.among(tx, (effect.id,))
-            if not positions or standing_of(tx, context.catalog, positions[0], code_of) not in SENDABLE:
-                return None
-            row = _insert(tx, effect, token, code_of)
-        # The same token again means that the first answer was lost on its way.
-        elif (row.compensates, row.outcome) != (effect.id, Outcome.SENDING):
-            return None
-        return Begun(*effects_of(tx, context.catalog, [effect, row]))
-
-
-def _insert(tx: Transaction, effect: IntentRow, token: str, code_of: str) -> IntentRow:
-    hold, agent = HOLD_PREFIX + effect.id, agents.get(tx)
-    idempotency_key = token
-    if before := intents.by_hold(tx, hold):
-        intents.update(tx, before.id, hold=None)
-        # A provider caches a failure under its key, so only an attempt that never got there passes its key on.
-        if before.outcome == Outcome.NOT_SENT and not before.conflict:
-            idempotency_key = before.idempotency_key
-    facts = {
-        "outcome": Outcome.SENDING.value,
-        "run": None,
-        "tool": effect.tool,
-        "release": code_of,
-        "policy": agent.policy,
-        "epoch": agent.epoch,
-        "worker": None,
-    }
-    payload = to_text({"args": {"effect": effect.id}})
-    event = events.new_event(
-        tx.agent, tx.actor, token, "", "cleared", to_text(facts | {"compensates": effect.id}), payload
-    )
-    # Keyed, so that the hold stays with it however it ends, and leads from the effect to its latest attempt.
-    columns = {"tenant": effect.tenant, "turn": 0, "slot": None, "hold": hold, "digest": "", "keyed": 1, "is_write": 1}
-    sending = {"checkpoint": 0, "attempts": 1, "timeout": LEASE_SECONDS}
-    intents.insert(tx, event | facts | columns | sending, compensates=effect.id, idempotency_key=idempotency_key)
-    return find_intent(tx, token)
-
-
-@operation(Role.OPERATOR)
-def renew_compensation(context: Context, compensation_id: str) -> bool:
-    """Say that a compensation's sender is alive. False if it has been given up on."""
-    with context.write() as tx:
-        row = _find_compensation(tx, compensation_id)
-        if row.outcome == Outcome.SENDING:
-            intents.update(tx, row.id, deadline=tx.now + LEASE_SECONDS)
-        return row.outcome == Outcome.SENDING
-
-
-@operation(Role.OPERATOR)
-def end_compensation(context: Context, report: Report) -> Effect:
-    """Record how a compensation ended. Asking twice does it once."""
-    if report.outcome not in (*SETTLED, Outcome.UNKNOWN):
-        raise InvalidInput(f"a compensation can't end as {report.outcome}")
-    with context.write() as tx:
-        record_report(tx, _find_compensation(tx, report.intent_id), report)
-        return effect_of(tx, context.catalog, find_intent(tx, report.intent_id))
-
-
-def _find_compensation(tx: Transaction, intent_id: str) -> IntentRow:
-    row = find_intent(tx, intent_id)
-    if not row.compensates:
-        raise InvalidInput(f"{row.id} is not a compensation")
-    return row
