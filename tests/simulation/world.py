@@ -62,9 +62,9 @@ STORM_STEPS = 3000
 _CALM_SECONDS = 150
 _READS_THE_CLOCK = (
     "engine.ids engine.io engine.clearance engine.runs store.events control.compensation.procedure "
-    "runtime.book runtime.dispatch runtime.outbox runtime.worker"
+    "control.compensation.sender runtime.book runtime.dispatch runtime.outbox runtime.worker"
 )
-_STARTS_THREADS = "control.compensation.procedure runtime.outbox runtime.worker"
+_STARTS_THREADS = "control.compensation.sender runtime.outbox runtime.worker"
 
 
 class World:
@@ -109,7 +109,7 @@ class World:
         clock, threads = self.scheduler.time_module(), self.scheduler.threading_module()
         stand_ins = {f"{module}.time": clock for module in _READS_THE_CLOCK.split()}
         stand_ins |= {f"{module}.threading": threads for module in _STARTS_THREADS.split()}
-        stand_ins |= {"engine.apart.Apart": self._apart, "control.compensation.procedure.Apart": self._apart}
+        stand_ins |= {"engine.apart.Apart": self._apart, "control.compensation.sender.Apart": self._apart}
         stand_ins |= {"engine.ids._sequence": itertools.count(), "runtime.worker._running": set()}
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(f"backstay.{name}", stand_in))
