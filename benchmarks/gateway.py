@@ -67,6 +67,7 @@ def relay(**_):
     server.stdin.write(line)
     server.stdin.flush()
     answer = server.stdout.readline() if "id" in request else b""
+    return answer and json.loads(answer)["result"]
 
 for line in sys.stdin.buffer:
     request = json.loads(line)

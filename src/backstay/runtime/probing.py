@@ -100,10 +100,12 @@ class _WatchedHolder(Holder):
         step: str | None = None,
         planned: Stamp | Mark | None = None,
         sender: Sender | None = None,
+        only_if_new: bool = False,
     ) -> Result:
         if sender is None and tool in self.release.spec.tools and self.release.spec.tools[tool].python is None:
             sender = Sender(lambda **args: {"sent": False}, is_async=False)
-        return await self._watch(tool, args or {}, partial(super().send, io, tool, args, step, planned, sender))
+        send = partial(super().send, io, tool, args, step, planned, sender, only_if_new)
+        return await self._watch(tool, args or {}, send)
 
     async def dispatch_plan(self, io: Invoker, call: Call) -> Result:
         return await self._watch(call.tool, call.args, partial(super().dispatch_plan, io, call))

@@ -200,7 +200,8 @@ class Calls:
         call.drift_counts = standing is None or standing.enforcing
 
     async def _owed(self, call: _Call) -> Owed:
-        return await ASYNC.blocking(self._backend.call, find_owed, *call.identity)
+        tool, digest, tenant, run = call.identity
+        return await ASYNC.blocking(self._backend.call, find_owed, tool, digest, tenant, run)
 
     async def _replay(self, holder: Holder, effect: Effect) -> Result:
         await holder.acknowledge(ASYNC, [effect.id])

@@ -13,6 +13,7 @@ from backstay.core.values import MIB, decode, encode
 
 MAX_MESSAGE_BYTES = 64 * MIB
 MAX_BATCH = 100
+TOO_LARGE = f"a message can be at most {MAX_MESSAGE_BYTES // MIB} MiB"
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -157,7 +158,7 @@ def _split(data: bytes) -> list[Message]:
 def from_client(data: bytes) -> Message | list[Message]:
     """Raises `Malformed` for anything that two parsers could read in two ways."""
     if len(data) > MAX_MESSAGE_BYTES:
-        raise Malformed(INVALID_REQUEST, f"a message can be at most {MAX_MESSAGE_BYTES // MIB} MiB")
+        raise Malformed(INVALID_REQUEST, TOO_LARGE)
     data = data.removeprefix(b"\xef\xbb\xbf")
     value = None
     try:

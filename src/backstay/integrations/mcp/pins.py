@@ -34,16 +34,20 @@ class Pins:
         self._listed_json = b""
         self._envelope: dict[str, Any] = {}
         self._tasks = Tasks()
-        self._asked_at = self._void_before = -math.inf
+        self._asked_at = -math.inf
+        self._changed_at = -math.inf
+        """When the server last announced a change."""
         self._listing_now = asyncio.Lock()
         self._first_described: dict[tuple[str, str], str] = {}
         self._drift: dict[str, dict[str, str]] = {}
         """By release and tool, as the current listing has it."""
         self._reported: dict[str, dict[str, str]] = {}
+        """By release, the very dict of `_drift` that the ledger was last told of."""
         self._confirmed: set[str] = set()
+        """The releases whose drift on the ledger has been looked at since the epoch last rose."""
 
     def changed(self) -> None:
-        self._void_before = time.monotonic()
+        self._changed_at = time.monotonic()
 
     def follow(self, request: Message) -> None:
         """Our own requests speak the protocol version that the client does."""
@@ -56,13 +60,13 @@ class Pins:
         return TRUSTED_SECONDS if self.announces_changes else 0.0
 
     def is_fresh(self, max_age: float) -> bool:
-        return self._asked_at > max(time.monotonic() - max_age, self._void_before)
+        return self._asked_at > max(time.monotonic() - max_age, self._changed_at)
 
     async def refresh(self, max_age: float) -> None:
         """Concurrent callers share a request. Raises `Lost`."""
         oldest = time.monotonic() - max_age
         async with self._listing_now:
-            if self._asked_at > max(oldest, self._void_before):
+            if self._asked_at > max(oldest, self._changed_at):
                 return
             asked_at = time.monotonic()
             listing = await list_tools(self._link, self._envelope)

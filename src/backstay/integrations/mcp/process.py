@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from backstay.core.errors import InvalidInput
-from backstay.core.values import MIB
 from backstay.integrations.mcp.lines import LineReader
 from backstay.integrations.mcp.link import Exchange, Link, NeverLeft, Tasks, log
-from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, Message, from_server
+from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, TOO_LARGE, Message, from_server
 
 # With these the server could promote a release, or call past the fence as the gateway's own client.
 _WITHHELD = ("BACKSTAY_TOKEN", "BACKSTAY_URL", "BACKSTAY_MCP_TOKEN")
@@ -62,7 +61,7 @@ class ProcessLink(Link):
         if line is None:
             self._tasks.start(self._end_with_status())
         elif len(line) > MAX_MESSAGE_BYTES:
-            self._end(f"the MCP server sent a message of more than {MAX_MESSAGE_BYTES // MIB} MiB")
+            self._end(f"the MCP server sent too much: {TOO_LARGE}")
         else:
             try:
                 for message in from_server(line):

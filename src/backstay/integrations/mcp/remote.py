@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import httpx2
 
 from backstay.core.errors import InvalidInput
-from backstay.core.values import MIB
 from backstay.integrations.mcp.headers import header_value, routing_headers
 from backstay.integrations.mcp.link import Exchange, Link, Lost, NeverLeft, Tasks, log
-from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, NO_ANSWERS, Message, from_server
+from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, NO_ANSWERS, TOO_LARGE, Message, from_server
 
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _TURNED_AWAY = frozenset({307, 308, 400, 401, 403, 404, 405, 406, 413, 415, 429})
@@ -174,5 +173,5 @@ async def _whole(response: httpx2.Response) -> bytes:
     async for chunk in response.aiter_bytes():
         body += chunk
         if len(body) > MAX_MESSAGE_BYTES:
-            raise ValueError(f"it sent a message of more than {MAX_MESSAGE_BYTES // MIB} MiB")
+            raise ValueError(TOO_LARGE)
     return bytes(body)

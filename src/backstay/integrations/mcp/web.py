@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import secrets
 import signal
 import socket
@@ -17,17 +16,17 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from backstay.client.connections import is_loopback
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.intents import short_digest
-from backstay.core.values import MIB, encode
+from backstay.core.values import encode
 from backstay.integrations.mcp import messages
 from backstay.integrations.mcp.batches import submit
+from backstay.integrations.mcp.channels import Channel, Client
 from backstay.integrations.mcp.headers import routing_headers
-from backstay.integrations.mcp.link import Link, Tasks
-from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, Malformed, Message, from_client
-from backstay.integrations.mcp.request import Request
+from backstay.integrations.mcp.link import Tasks
+from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, TOO_LARGE, Malformed, Message, from_client
 from backstay.integrations.mcp.runner import Runner
-from backstay.integrations.mcp.session import Session
 from backstay.integrations.mcp.upstream import Upstream
 from backstay.runtime.worker import Worker
 
@@ -36,8 +35,6 @@ MAX_SESSIONS = 100
 IDLE_SECONDS = 3600.0
 
 _SESSION_HEADER = "mcp-session-id"
-_MOST_QUEUED = 10_000
-_KEEP_ALIVE_SECONDS = 15.0
 _STATELESS = "\n"
 """Starts the key of a client that has no session, so that no header can name it."""
 _STATUS_OF = {messages.METHOD_NOT_FOUND: 404} | dict.fromkeys(messages.ENVELOPE_ERRORS, 400)
@@ -48,65 +45,6 @@ class _Refusal(Exception):
         self.response = _json(messages.error(None, messages.INVALID_REQUEST, reason).line(), status)
 
 
-class _Channel:
-    """The messages of one HTTP response."""
-
-    def __init__(self) -> None:
-        self.lines: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self.is_open = True
-
-    def write(self, line: bytes) -> bool:
-        if not self.is_open or self.lines.qsize() >= _MOST_QUEUED:
-            return False
-        self.lines.put_nowait(line)
-        return True
-
-    def end(self, _: object = None) -> None:
-        self.lines.put_nowait(None)
-
-    async def next(self) -> bytes | None:
-        """Empty after a silence, so that no proxy takes the stream for dead."""
-        try:
-            async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                return await self.lines.get()
-        except TimeoutError:
-            return b""
-
-    async def events(self, line: bytes | None) -> AsyncIterator[bytes]:
-        while line is not None:
-            yield b"data: " + line + b"\n\n" if line else b":\n\n"
-            line = await self.next()
-
-
-class _Client:
-    """A session, and the responses on which the server's own messages can reach its client."""
-
-    def __init__(self, worker: Worker, runner: Runner, link: Link, is_shared: bool) -> None:
-        self.session = Session(worker, runner, link, self._unasked, is_shared)
-        self.is_shared = is_shared
-        self.standing: _Channel | None = None
-        self.answering: list[_Channel] = []
-        self.used_at = time.monotonic()
-        self._held_back: list[bytes] = []
-
-    def _unasked(self, message: Message) -> bool:
-        if self.is_shared:
-            # There is no telling which client it is for.
-            return False
-        if channel := self.standing or next(reversed(self.answering), None):
-            return channel.write(message.line())
-        self._held_back = [*self._held_back[-99:], message.line()]
-        return True
-
-    def listen(self) -> _Channel:
-        if self.standing:
-            self.standing.end()
-        self.standing = channel = _Channel()
-        while self._held_back:
-            channel.write(self._held_back.pop(0))
-        return channel
-
-
 class Gateway:
     """An ASGI application. Each client has a server connection and a run of its own."""
 
@@ -115,7 +53,7 @@ class Gateway:
         self._runner = runner
         self._upstream = upstream
         self._token = token
-        self._clients: dict[str, _Client] = {}
+        self._clients: dict[str, Client] = {}
         self._opening = asyncio.Lock()
         self._closing = Tasks()
 
@@ -161,7 +99,7 @@ class Gateway:
         self._clients[session_id].used_at = time.monotonic()
         return session_id
 
-    async def _open(self, session_id: str) -> _Client:
+    async def _open(self, session_id: str) -> Client:
         async with self._opening:
             if session_id in self._clients:
                 return self._clients[session_id]
@@ -176,7 +114,7 @@ class Gateway:
                 link = await self._upstream.connect()
             except BackstayError as error:
                 raise _Refusal(502, error.message) from None
-            client = _Client(self._worker, self._runner, link, session_id.startswith(_STATELESS))
+            client = Client(self._worker, self._runner, link, session_id.startswith(_STATELESS))
             self._clients[session_id] = client
 
             def drop(_: object) -> None:
@@ -219,7 +157,7 @@ class Gateway:
             client = await self._open(session_id)
         else:
             client = self._clients[self._session_id(request)]
-        channel = _Channel()
+        channel = Channel()
         requests = submit(client.session, sent, channel.write)
         if not requests:
             await Response(status_code=202)(request.scope, request.receive, send)
@@ -229,11 +167,10 @@ class Gateway:
         try:
             await self._respond(request, send, channel, client, headers)
         finally:
-            client.answering.remove(channel)
-            self._hung_up(client, channel, requests)
+            client.hung_up(channel, requests)
 
     async def _respond(
-        self, request: HttpRequest, send: Send, channel: _Channel, client: _Client, headers: dict[str, str]
+        self, request: HttpRequest, send: Send, channel: Channel, client: Client, headers: dict[str, str]
     ) -> None:
         """Plain JSON if the answer comes first, and otherwise a stream."""
         gone = asyncio.ensure_future(request.receive())
@@ -252,17 +189,6 @@ class Gateway:
             response = _stream(channel.events(line), headers)
         await response(request.scope, request.receive, send)
 
-    def _hung_up(self, client: _Client, channel: _Channel, requests: list[Request]) -> None:
-        channel.is_open = False
-        undelivered = any(channel.lines.get_nowait() for _ in range(channel.lines.qsize()))
-        for request in requests:
-            if not request.done.done():
-                # Without sessions, hanging up is how a client cancels. With them, the call goes on.
-                if client.is_shared:
-                    request.cancel()
-            elif undelivered and request.effect:
-                client.session.unheard(request.effect)
-
 
 def _json(body: bytes, status: int, headers: dict[str, str] | None = None) -> Response:
     return Response(body, status, headers, "application/json")
@@ -275,14 +201,13 @@ def _stream(events: AsyncIterator[bytes], headers: dict[str, str]) -> Response:
 async def _body(request: HttpRequest) -> bytes:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise _Refusal(415, "the body must be application/json")
-    too_large = _Refusal(413, f"a message can be at most {MAX_MESSAGE_BYTES // MIB} MiB")
     if int(request.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
-        raise too_large
+        raise _Refusal(413, TOO_LARGE)
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_MESSAGE_BYTES:
-            raise too_large
+            raise _Refusal(413, TOO_LARGE)
     return bytes(body)
 
 
@@ -301,13 +226,12 @@ def _check_routing(request: HttpRequest, message: Message) -> None:
 
 def _names_loopback(url: str) -> bool:
     with suppress(ValueError):
-        host = urlsplit(url).hostname or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+        return is_loopback(urlsplit(url).hostname or "")
     return False
 
 
 def listen(host: str, port: int, token: str | None) -> socket.socket:
-    if not token and not _names_loopback(f"//[{host}]" if ":" in host else f"//{host}"):
+    if not token and not is_loopback(host):
         raise InvalidInput(
             f"anyone who can reach {host} could call the tools",
             hint="Set BACKSTAY_MCP_TOKEN to a secret that clients send as a bearer token, or leave --host out.",

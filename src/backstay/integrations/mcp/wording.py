@@ -10,9 +10,7 @@ from backstay.integrations.mcp.messages import Message, as_object
 OUTCOME = "backstay/outcome"
 
 _ADVICE = {
-    Outcome.BLOCKED: "This call was not sent: {reason}.",
-    Outcome.STALE: "This call was not sent: {reason}.",
-    Outcome.NOT_SENT: "This call was not sent: {reason}.",
+    **dict.fromkeys((Outcome.BLOCKED, Outcome.STALE, Outcome.NOT_SENT), "This call was not sent: {reason}."),
     Outcome.FAILED: "This call failed: {reason}.",
     Outcome.AWAITING_APPROVAL: (
         "This call was not sent yet: {reason}. Tell the user. Once it is approved, make exactly the same call again."
