@@ -206,14 +206,14 @@ def test_tasks_on_the_typescript_sdk(project, monkeypatch):
 def test_the_example_in_the_docs(project, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "mcp.md").read_text()
     commands, settings = (re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("sh", "json"))
-    (project.root / "notes").mkdir()
 
     def installed(words):
         words = [str(project.root) if word == "/srv/notes-agent" else word for word in words]
         return [*words[: words.index("npx")], *filesystem_server(words[-1])] if "npx" in words else words
 
-    for line in commands.splitlines():
-        project.cli(*installed(shlex.split(line))[1:])
+    prepare, init = commands.splitlines()
+    subprocess.run(shlex.split(prepare), cwd=project.root, check=True)
+    project.cli(*installed(shlex.split(init))[1:])
     arguments = installed(json.loads(settings)["mcpServers"]["notes"]["args"])
 
     async def use():
