@@ -18,8 +18,8 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from backstay.client import open_backend
+from backstay.control.exports import ledger_page
 from backstay.control.halting import halt, resume
-from backstay.control.ledger import ledger_page
 from backstay.control.promotion.procedure import promote
 from backstay.control.rollback.plan import Request
 from backstay.control.rollback.procedure import roll_back

@@ -168,6 +168,50 @@ def test_an_export_shows_what_was_forgotten_and_those_runs_repeat_nothing(projec
     launch(agent, "known", "d")
 
 
+def test_forgotten_effects_hold_their_business_keys_and_are_undone_once(project, provider, backup):
+    def call(run_id, case):
+        with project.connect().run(run_id, tenant="acme") as run:
+            return run.plan("launch", cases(case)).dispatch()
+
+    keyed = {"launch": {"key": "rerun:{case_ids}"}}
+    project.ship(**keyed)
+    before = call("before", "before")
+    with project.connect().run("planning", tenant="acme") as run:
+        plan = run.plan("launch", cases("planned"))
+        project.cli("backup", backup)
+        plan.dispatch()
+    provider.script.append("lose")
+    sent = {case: call(case, case) for case in ("lost", "done", "undone", "freed", "private")}
+    project.cli("compensate", before.intent_id, sent["undone"].intent_id, "--yes")
+    project.cli("free", sent["freed"].intent_id, "--reason", "it may be sent again")
+    project.ship("Later.", **keyed)
+    call("later", "later")
+    exports = [project.write("1.jsonl", project.cli("ledger", "export").stdout)]
+    project.cli("ledger", "erase", "--run", "private", "--reason", "asked to")
+    exports.append(project.write("2.jsonl", project.cli("ledger", "export").stdout))
+    taking_in = ("--export", exports[0], "--export", exports[1])
+    lose_the_store(project)
+
+    effects = project.json("restore", backup, *taking_in)["forgotten"]["effects"]
+    assert [effect["run"] for effect in effects if effect["left_out"]] == ["later"]
+    project.create("Another r2.", **keyed)
+    assert "the store lacks r2" in project.cli("restore", *taking_in).output
+    assert project.create("Later.", **keyed) == "r3"
+    assert [effect["left_out"] for effect in project.json("restore", *taking_in)["forgotten"]["effects"]] == [None]
+    assert [effect["run"] for effect in project.effects("--release", "r3")] == ["later"]
+    assert project.json("why", sent["private"].intent_id)["args"] is None
+    assert [found["outcome"] for found in project.json("reconcile")] == ["SUCCEEDED"]
+    project.cli(*RECONCILED)
+
+    cases_sent = ("planned", "lost", "done", "private", "later", "freed", "undone", "before")
+    again = {case: call(f"{case} again", case) for case in cases_sent}
+    assert [case for case, result in again.items() if not result.replayed] == ["freed", "undone", "before"]
+    assert again["done"].receipt == sent["done"].receipt
+    project.cli("compensate", before.intent_id, sent["undone"].intent_id, sent["done"].intent_id, "--yes")
+    assert [request["job"] for request in provider.cancellations] == ["job-5", "job-1", "job-4"]
+    project.cli("ledger", "verify")
+
+
 def test_a_database_restored_by_other_means_is_halted_in_place(project, provider):
     project.ship()
     provider.script.append("lose")

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from backstay.control.exports import Line, read_export
+from backstay.control.recovery import RECOVERED, Recovery
 from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.events import AGENT_SUBJECT
@@ -18,8 +21,8 @@ from backstay.store import Store, agents, events, intents, releases, restores, r
 from backstay.store.transaction import Transaction
 
 _LINES_A_LOOKUP = 500
-_LONGEST_LINE = 32 << 20
 _DECISIONS_ON_AN_EFFECT = ("rejected", "resolved", "erased", "key_freed", "compensated")
+_MAY_STAND = (Outcome.SUCCEEDED, *UNSETTLED)
 _HELD = "the restored store has forgotten some of its effects, and would send them again"
 
 
@@ -36,6 +39,8 @@ class ForgottenEffect(Record, frozen=True):
     key: str | None
     args: Any
     receipt: Any
+    left_out: str | None = None
+    """Why it is not back on the ledger, so that its business key is free."""
 
 
 class ForgottenAction(Record, frozen=True):
@@ -55,21 +60,9 @@ class Forgotten(Record, frozen=True):
     """The export's last event. Nothing is known of what came later."""
 
 
-class _Line(msgspec.Struct):
-    id: Annotated[int, msgspec.Meta(ge=0, le=2**53)]
-    agent: str
-    subject: str
-    kind: str
-    at: Annotated[int, msgspec.Meta(ge=0, le=2**53)]
-    actor: str
-    facts: dict[str, Any]
-    hash: str
-    payload: dict[str, Any] | None = None
-
-
 def take_in_exports(store: Store, paths: list[Path], actor: str) -> Forgotten:
-    """Lists what was forgotten, and keeps the runs that made those effects from making them again."""
-    chains: dict[str, dict[str, list[_Line]]] = {}
+    """Lists what was forgotten, puts those effects back, and keeps their runs from making them again."""
+    chains: dict[str, dict[str, list[Line]]] = {}
     actions, last_at = [], 0
     for line, is_known in _compared(store, paths):
         last_at = max(last_at, line.at)
@@ -83,13 +76,13 @@ def take_in_exports(store: Store, paths: list[Path], actor: str) -> Forgotten:
 
     effects, held, cancelled = [], 0, 0
     for agent, of_agent in chains.items():
-        with store.read(checked_name(agent, "an agent")) as tx:
-            catalog = Catalog()
-            found = [effect for chain in of_agent.values() if (effect := _effect_of(tx, catalog, chain))]
+        creations = (action.facts for action in actions if (action.agent, action.kind) == (agent, "release_created"))
+        created = {str(facts.get("release")): str(facts.get("digest")) for facts in creations}
+        with store.write(checked_name(agent, "an agent"), actor) as tx:
+            found, tenants = _take_in(tx, list(of_agent.values()), created)
+            newly_held, newly_cancelled = _fence_runs(tx, tenants)
         effects += found
-        with store.write(agent, actor) as tx:
-            counts = _fence_runs(tx, {effect.run for effect in found if effect.run})
-        held, cancelled = held + counts[0], cancelled + counts[1]
+        held, cancelled = held + newly_held, cancelled + newly_cancelled
     with store.write("", actor) as tx:
         for action in actions:
             if action.kind == "token_revoked":
@@ -97,9 +90,9 @@ def take_in_exports(store: Store, paths: list[Path], actor: str) -> Forgotten:
     return Forgotten(effects, actions, held, cancelled, last_at / 1e6 or None)
 
 
-def _compared(store: Store, paths: list[Path]) -> Iterator[tuple[_Line, bool]]:
+def _compared(store: Store, paths: list[Path]) -> Iterator[tuple[Line, bool]]:
     """Each event with whether it is known: to the store, or from an export that overlaps this one."""
-    lines, listed = (line for path in paths for line in _read(path)), set()
+    lines, listed = (line for path in paths for line in read_export(path)), set()
     while page := list(islice(lines, _LINES_A_LOOKUP)):
         with store.read("") as tx:
             stored = restores.event_hashes(tx, (line.id for line in page))
@@ -109,56 +102,63 @@ def _compared(store: Store, paths: list[Path]) -> Iterator[tuple[_Line, bool]]:
                 listed.add(line.hash)
 
 
-def _read(path: Path) -> Iterator[_Line]:
-    decode, number = msgspec.json.Decoder(_Line).decode, 1
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            while text := file.readline(_LONGEST_LINE):
-                if text.strip():
-                    yield decode(text)
-                number += 1
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidInput(
-            f"{path}, line {number}, is not an event in UTF-8: {error}",
-            hint="Give it the lines of `backstay ledger export`, without --json. Remove a last line that was cut off.",
-        ) from None
+def _take_in(
+    tx: Transaction, chains: list[list[Line]], created: dict[str, str]
+) -> tuple[list[ForgottenEffect], dict[str, str | None]]:
+    """The effects among one agent's forgotten chains, and by run of theirs its tenant."""
+    catalog = Catalog()
+    recovery = Recovery(tx, catalog, created)
+    effects, tenants = [], {}
+    for chain in sorted((sorted(chain, key=lambda line: line.id) for chain in chains), key=_when_sent):
+        payload = {name: value for line in chain for name, value in (line.payload or {}).items()}
+        try:
+            if (effect := _effect_of(tx, catalog, chain, payload)) is None:
+                continue
+            effects.append(replace(effect, left_out=recovery.put_back(chain, effect.outcome, payload)))
+        except msgspec.ValidationError as error:
+            raise InvalidInput(f"event {chain[0].id} of the export is malformed: {error}") from None
+        if effect.run:
+            tenants[effect.run] = next((line.write.tenant for line in chain if line.write), None)
+    return effects, tenants
 
 
-def _effect_of(tx: Transaction, catalog: Catalog, chain: list[_Line]) -> ForgottenEffect | None:
-    chain.sort(key=lambda line: line.id)
-    known = intents.get(tx, chain[0].subject)
-    if known and (known.outcome == Outcome.SUCCEEDED or known.outcome in UNSETTLED):
+def _when_sent(chain: list[Line]) -> int:
+    return next((line.id for line in chain if line.kind == "cleared"), chain[0].id)
+
+
+def _effect_of(tx: Transaction, catalog: Catalog, chain: list[Line], payload: dict[str, Any]) -> ForgottenEffect | None:
+    """None unless it is a write that may stand, and the store doesn't know that."""
+    known = intents.get(tx, checked_name(chain[0].subject, "an effect's id"))
+    if known and (known.outcome in _MAY_STAND or _was_recovered(tx, known.id)):
         return None
     facts: dict[str, Any] = {"run": known.run, "release": known.release, "tool": known.tool} if known else {}
-    payload: dict[str, Any] = {}
     for line in chain:
         facts |= line.facts
-        payload |= line.payload or {}
-    if facts.get("outcome") not in (Outcome.SUCCEEDED, *UNSETTLED):
+    if facts.get("outcome") not in _MAY_STAND:
         return None
     fields = {name: facts.get(name) for name in ("run", "release", "tool", "outcome")}
     fields |= {name: payload.get(name) for name in ("key", "args", "receipt")}
-    try:
-        effect = msgspec.convert(
-            fields | {"agent": tx.agent, "id": chain[0].subject, "at": chain[0].at / 1e6}, ForgottenEffect
-        )
-    except msgspec.ValidationError as error:
-        raise InvalidInput(f"event {chain[0].id} of the export is malformed: {error}") from None
-    if effect.release and effect.tool and releases.find(tx, effect.release):
+    fields |= {"agent": tx.agent, "id": chain[0].subject, "at": chain[0].at / 1e6}
+    effect = msgspec.convert(fields, ForgottenEffect)
+    if effect.release and effect.tool and releases.find(tx, effect.release) and not any(line.write for line in chain):
         tool = catalog.release(tx, effect.release).spec.tools.get(effect.tool)
         if tool and tool.effect == "read":
             return None
     return effect
 
 
-def _fence_runs(tx: Transaction, ids: set[str]) -> tuple[int, int]:
-    """How many it held, and how many of those that the store never knew it entered as cancelled."""
+def _was_recovered(tx: Transaction, effect_id: str) -> bool:
+    return any(event.kind == RECOVERED for event in events.of_subjects(tx, [effect_id])[effect_id])
+
+
+def _fence_runs(tx: Transaction, tenants: dict[str, str | None]) -> tuple[int, int]:
+    """How many of these runs it held, and how many that the store never knew it entered as cancelled."""
     every, epoch = releases.every(tx), agents.get(tx).epoch
     held = cancelled = 0
-    for run_id in ids if every else ():
+    for run_id, tenant in tenants.items() if every else ():
         run = runs.get(tx, checked_name(run_id, "a run id"))
         if run is None:
-            runs.insert(tx, run_id, None, every[-1].id, epoch)
+            runs.insert(tx, run_id, tenant and checked_name(tenant, "a tenant"), every[-1].id, epoch)
             runs.update(tx, run_id, status=RunStatus.CANCELLED)
             cancelled += 1
         elif run.status != RunStatus.CANCELLED and run.blocked != _HELD:

@@ -6,7 +6,8 @@ from msgspec import Raw
 from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.ledger import Erasure, erase, ledger_page
+from backstay.control.erasing import Erasure, erase
+from backstay.control.exports import ledger_page
 from backstay.control.verification import Verification, verify_ledger
 from backstay.core.wording import plural
 
@@ -76,6 +77,7 @@ def erase_(
 
 def _render_erasure(done: Erasure) -> None:
     payloads = f"{plural(done.payloads, 'payload')} of {plural(done.intents, 'intent')}"
-    output.line(f"Erased {payloads}, and the data of {plural(done.runs, 'run')}.")
+    if done.intents or done.runs or not done.evals:
+        output.line(f"Erased {payloads}, and the data of {plural(done.runs, 'run')}.")
     if done.evals:
         output.line(f"Erased the cases of {plural(done.evals, 'eval result')}.")

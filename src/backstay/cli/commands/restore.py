@@ -1,3 +1,4 @@
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,8 +28,8 @@ def command(
 ) -> None:
     """Restore a backup into an empty store, halted, and show what to check before resuming.
 
-    With no FILE it shows that again. With --export it lists what the store has forgotten, and keeps those runs from
-    repeating their effects.
+    With no FILE it shows that again. With --export it lists what the store has forgotten, and puts those effects back
+    on the ledger, so that they are not repeated.
     """
     if file and in_place:
         raise InvalidInput("--in-place is for a store that is restored already", hint="Give either it or a FILE.")
@@ -84,6 +85,13 @@ def _render_forgotten(forgotten: Forgotten) -> None:
         for one in forgotten.effects
     ]
     _listed(("when", "agent", "run", "tool", "outcome", "business key or arguments"), effects)
+    for why, count in Counter(effect.left_out for effect in forgotten.effects).items():
+        if why:
+            output.line(
+                f"! {plural(count, 'effect')} left off the ledger, with any business key free: {why}.", "yellow"
+            )
+        else:
+            output.line(f"{plural(count, 'effect')} back on the ledger, with any business key held.")
     actions = []
     for action in forgotten.actions:
         facts = [

@@ -1,15 +1,13 @@
-"""Exporting the ledger, and erasing payloads from it."""
+"""Erasing payloads from the ledger."""
 
 from collections.abc import Iterable, Iterator
-
-from msgspec import Raw
 
 from backstay.core.calls import PENDING, UNSETTLED
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow
 from backstay.core.record import Record
 from backstay.core.runs import RunStatus
-from backstay.core.values import checked_name, checked_reason, encode
+from backstay.core.values import checked_name, checked_reason
 from backstay.engine.catalog import find_release
 from backstay.engine.effects import find_intent
 from backstay.engine.operations import Context, Role, operation
@@ -20,61 +18,11 @@ from backstay.store.transaction import Transaction
 _ERASED_AT_ONCE = 500
 
 
-class LedgerPage(Record, frozen=True):
-    lines: str
-    """One JSON object a line."""
-    after: int
-    """Pass it back for the next page. No event with a lower id can still appear."""
-    more: bool
-
-
-class _Line(Record, frozen=True):
-    id: int
-    agent: str
-    subject: str
-    kind: str
-    at: int
-    actor: str
-    facts: Raw
-    hash: str
-    seal: str | None
-    salt: str | None
-    payload: Raw
-
-
 class Erasure(Record, frozen=True):
     intents: int
     payloads: int
     runs: int
     evals: int = 0
-
-
-@operation(Role.VIEWER)
-def ledger_page(context: Context, after: int = 0) -> LedgerPage:
-    """The events after an id, in order. Safe to tail, although ids can commit out of order."""
-    last = context.store.last_settled_event(context.agent)
-    with context.read() as tx:
-        rows = ledger.page(tx, min(max(after, 0), last), last)
-    lines = [
-        encode(
-            _Line(
-                number,
-                context.agent,
-                subject,
-                kind,
-                at,
-                actor,
-                Raw(facts),
-                digest,
-                seal,
-                salt,
-                Raw(payload or "null"),
-            )
-        )
-        for number, subject, kind, at, actor, facts, digest, seal, salt, payload in rows
-    ]
-    more = len(rows) == ledger.PAGE_SIZE
-    return LedgerPage(b"\n".join([*lines, b""]).decode(), rows[-1][0] if more else max(last, after), more)
 
 
 @operation(Role.OPERATOR)
