@@ -223,7 +223,7 @@ def states(desk: Desk, scale: int) -> None:
     desk.time("rehearse", "r1")
     desk.time("rollback", "--reason x")
     desk.time("bridge remove", "b1")
-    desk.time("runs cancel", "--release r1")
+    desk.time("runs cancel", "--release r2")
 
 
 @scene("100 effects to undo, and 100 for their owner")

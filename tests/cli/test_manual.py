@@ -87,3 +87,9 @@ def test_every_link_leads_to_a_page_and_the_readme_reaches_each():
             if page == ROOT / "README.md":
                 reached.add(target)
     assert set(ROOT.glob("docs/*.md")) <= reached
+
+
+def test_the_schemas_page_gets_the_answers_in_its_comments():
+    example = re.sub(r"^(.+)  # (.+)$", r"assert \1 == \2", blocks("docs/schemas.md", "python")[0], flags=re.MULTILINE)
+    assert example.count("assert") == 3
+    exec(example, {})

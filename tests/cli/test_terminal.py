@@ -1,4 +1,4 @@
-"""Completion in a real bash, and progress on a real terminal."""
+"""Completion in a real bash; tables and progress on a real terminal."""
 
 import os
 import pty
@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import click
 import pytest
 
 from tests.support.project import cases
@@ -58,19 +59,15 @@ def test_tab_completes_ids_from_the_store_and_creates_none(project):
     assert dict(zip(expected, offered(project, *expected), strict=True)) == expected
 
 
-def test_progress_shows_on_a_terminal_and_never_with_json(project):
-    project.write("slow.py", "import time\ntime.sleep(1.2)\ndef launch(case_ids): pass\n")
-    project.create(launch={"python": "slow:launch"})
+def on_a_terminal(project, *args, stream, **variables):
+    """Starts a command, and returns a function that waits for all that it draws on that stream."""
+    ours, theirs = pty.openpty()
+    streams = {"stdout": subprocess.DEVNULL, stream: theirs}
+    environment = os.environ | {"TERM": "xterm"} | variables
+    process = subprocess.Popen([sys.executable, "-m", "backstay", *args], cwd=project.root, env=environment, **streams)
+    os.close(theirs)
 
-    def start(*options):
-        ours, theirs = pty.openpty()
-        command = [sys.executable, "-m", "backstay", "validate", "r1", *options]
-        environment = os.environ | {"TERM": "xterm"}
-        process = subprocess.Popen(command, cwd=project.root, env=environment, stdout=subprocess.DEVNULL, stderr=theirs)
-        os.close(theirs)
-        return ours, process
-
-    def drawn(ours, process):
+    def drawn():
         text = b""
         # Linux raises at the end of a terminal's output.
         with suppress(OSError):
@@ -78,10 +75,29 @@ def test_progress_shows_on_a_terminal_and_never_with_json(project):
                 text += more
         os.close(ours)
         assert process.wait() == 0
-        return text
+        return text.decode()
 
-    for_a_person, as_json = (drawn(*started) for started in [start(), start("--json")])
+    return drawn
 
-    assert b"backstay validate (1 s)" in for_a_person
-    assert for_a_person.endswith(b"\x1b[2K")
-    assert as_json == b""
+
+def test_a_table_shortens_free_text_to_fit_the_terminal_and_keeps_its_ids(project):
+    project.ship()
+    with project.connect().run("night") as run:
+        run.call("launch", cases("c" * 100))
+
+    lines = click.unstyle(on_a_terminal(project, "effects", stream="stdout", COLUMNS="110")()).splitlines()
+
+    assert max(map(len, lines)) == 110 < max(map(len, project.cli("effects").stdout.splitlines()))
+    assert lines[1].startswith(project.effects()[0]["id"])
+
+
+def test_progress_shows_on_a_terminal_and_never_with_json(project):
+    project.write("slow.py", "import time\ntime.sleep(1.2)\ndef launch(case_ids): pass\n")
+    project.create(launch={"python": "slow:launch"})
+
+    started = [on_a_terminal(project, "validate", "r1", *more, stream="stderr") for more in ([], ["--json"])]
+    for_a_person, as_json = (drawn() for drawn in started)
+
+    assert "backstay validate (1 s)" in for_a_person
+    assert for_a_person.endswith("\x1b[2K"), "the line is not cleared"
+    assert as_json == ""

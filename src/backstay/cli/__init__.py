@@ -73,7 +73,7 @@ def _usage_errors_as_ours(root: click.Context) -> Iterator[None]:
     except click.exceptions.NoArgsIsHelpError:
         raise
     except click.UsageError as mistake:
-        message = mistake.format_message().replace("\t", "  ")
+        message = mistake.format_message().replace("\n\t", " ")
         hint = f"`{(mistake.ctx or root).command_path} --help` shows what it takes."
         error = InvalidInput(message[0].lower() + message[1:].removesuffix("."), hint=hint)
         if "--json" in takewhile(lambda word: word != "--", root.meta["words"]):

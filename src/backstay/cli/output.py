@@ -1,6 +1,7 @@
 """Printing. Much of what is printed came from a model, so all of it goes through here and stays text."""
 
 import re
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -42,6 +43,9 @@ MARKS = {
     "skipped": ("-", None),
     "not exercised": ("-", "yellow"),
 }
+_FREE_TEXT = ("arguments", "receipt", "reason", "receipt or reason", "summary")
+_NARROWEST = 12
+_GAP = "  "
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 MOST_LISTED = 20
 """Of a list within a longer result."""
@@ -117,15 +121,34 @@ def next_step(text: str) -> None:
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
     """Empty headers leave the header line out."""
     cells = [["-" if cell is None else safe(cell) for cell in row] for row in rows]
-    heading = [[header.upper() for header in headers]] if headers else []
-    widths = [max(map(len, column)) for column in zip(*heading, *cells, strict=True)]
-    for row in heading + cells:
-        padded = [
-            (click.style(cell, fg=_COLOUR_OF[cell]) if cell in _COLOUR_OF else cell) + " " * (width - len(cell))
-            for cell, width in zip(row, widths, strict=True)
-        ]
-        text = indent + "  ".join(padded).rstrip()
-        _echo(click.style(text, dim=True) if heading and row is heading[0] else text)
+    heading = [header.upper() for header in headers]
+    widths = [max(map(len, column)) for column in zip(*([heading] if heading else []), *cells, strict=True)]
+    if sys.stdout.isatty():
+        from shutil import get_terminal_size
+
+        _narrow(widths, headers, get_terminal_size().columns - len(indent))
+    if heading:
+        _echo(click.style(indent + _row(heading, widths), dim=True))
+    for row in cells:
+        _echo(indent + _row(row, widths))
+
+
+def _narrow(widths: list[int], headers: Sequence[str], room: int) -> None:
+    """A row that wraps is hard to read, so columns of free text give way, the widest first."""
+    free = [index for index, header in enumerate(headers) if header in _FREE_TEXT]
+    while free and sum(widths) + len(_GAP) * (len(widths) - 1) > room:
+        widest = max(free, key=lambda index: widths[index])
+        if widths[widest] <= _NARROWEST:
+            return
+        widths[widest] -= 1
+
+
+def _row(cells: Sequence[str], widths: list[int]) -> str:
+    shown = []
+    for cell, width in zip(cells, widths, strict=True):
+        text, colour = brief(cell, width), _COLOUR_OF.get(cell)
+        shown.append((click.style(text, fg=colour) if colour else text) + " " * (width - len(text)))
+    return _GAP.join(shown).rstrip()
 
 
 def and_more(count: int, where: str | None = "--json lists them all", indent: str = "  ") -> None:

@@ -33,9 +33,10 @@ def capture(shell: Shell, checkout: Path | None, reason: str) -> None:
             hint="`backstay status` names the machine and the folder.",
         )
     chosen = found[0]
-    shell.show(shell.call(create_release, chosen.capture(), reason, chosen.about.release), render_created)
+    created = shell.call(create_release, chosen.capture(), reason, chosen.about.release)
     changes = describe(chosen.files.changes())
     shell.tell(f"Taken from {chosen.root}: {changes}. Your own folder lacks that.", output.line)
+    shell.show(created, render_created)
 
 
 @command.command()

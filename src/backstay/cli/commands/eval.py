@@ -92,7 +92,7 @@ def _render_comparison(found: EvalComparison) -> None:
 
 def _render(recorded: RecordedEval) -> None:
     tally = recorded.tally
-    counts = f"{tally.passed} passed, {tally.failed} failed, {tally.errored} errored, {tally.skipped} skipped"
+    counts = f"{tally.passed:,} passed, {tally.failed:,} failed, {tally.errored:,} errored, {tally.skipped:,} skipped"
     verdict = "passes" if recorded.passed else f"fails ({recorded.shortfall})"
     output.table((), [(case.status, case.name, output.brief(case.detail, 72)) for case in recorded.gaps], "  ")
     if recorded.unsent:

@@ -93,8 +93,8 @@ def _render(done: Promotion) -> None:
     already = "" if done.changed else " already"
     if done.scope:
         output.line(f"{done.release} is{already} the canary, for {done.scope.describe()}.", bold=True)
-        goes_on = "widens it as it proves no worse" if done.scope.ramp else "judges it"
-        output.next_step(f"keep `backstay watch` running: it {goes_on}, and revokes it if it is worse.")
+        widens = "follow the ramp and " if done.scope.ramp else ""
+        output.next_step(f"keep `backstay watch` running, to {widens}end the canary if it is worse.")
         return
     output.line(f"{done.release} is{already} active.", bold=True)
     for old, count in done.superseded.items():

@@ -84,11 +84,12 @@ def _render_restore(done: Restore) -> None:
     if not done.runs:
         output.line("No run's state differs from that. Nothing changed.")
         return
-    goal = f"the state of {plural(done.runs, 'run')} to {done.snapshot or 'nothing'}"
+    whose = f"the state of {plural(done.runs, 'run')}"
     if done.applied:
-        output.line(f"Restored {goal}. What it replaced is kept as {done.kept_as}.", bold=True)
+        what = f"Restored {whose} to {done.snapshot}" if done.snapshot else f"Reset {whose}"
+        output.line(f"{what}. What it replaced is kept as {done.kept_as}.", bold=True)
     else:
-        output.line(f"This would restore {goal}. Nothing changed.", bold=True)
+        output.line(f"This would restore {whose} to {done.snapshot}. Nothing changed.", bold=True)
     if done.effects_since:
         output.line(f"That state knows nothing of {plural(done.effects_since, 'effect')}, which no restore undoes:")
         output.effects(done.effects[: output.MOST_LISTED], "  ")

@@ -4,7 +4,9 @@ from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.canary.verdict import CanaryReport
 from backstay.control.status import Status, status
-from backstay.core.wording import plural
+from backstay.core.wording import first_few, plural
+
+_MOST_CANDIDATES = 10
 
 
 @click.command("status")
@@ -29,7 +31,7 @@ def _render(found: Status) -> None:
             "canary": found.scope and f"{found.canary} ({found.scope.describe()})",
             "verdict": found.verdict and _verdict(found.verdict),
             "draining": ", ".join(drains) or None,
-            "candidates": ", ".join(candidates[-10:]) or None,
+            "candidates": first_few(candidates[::-1], _MOST_CANDIDATES) or None,
             "policy": f"{found.policy}{observing}",
             "queued": found.queued,
             "effects": f"{found.sending} on the wire, {found.unknown} unknown, "
