@@ -172,7 +172,7 @@ class Committer(Generic[Item, Answer]):
         """
         began, ended = self._last_commit
         commit, idled = ended - began, time.monotonic() - ended
-        if len(self._queue) >= _FEWEST_TO_SPLIT and commit / 2 < idled < commit * 4:
+        if len(self._queue) >= _FEWEST_TO_SPLIT and commit / 4 < idled < commit * 4:
             return min(len(self._queue) // 2, MAX_BATCH)
         return MAX_BATCH
 
