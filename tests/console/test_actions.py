@@ -33,6 +33,16 @@ WAITS_TO_CANCEL = """
             time.sleep(0.02)
         return cluster.cancel(effect)
 """
+LOSES_ITS_ANSWER = """
+    import os
+    import backstay
+
+    def cancel(effect):
+        raise ConnectionResetError
+
+    def find(effect):
+        return backstay.Found({"asked": os.environ["PROVIDER_IS_BACK"]})
+"""
 
 
 def active(project):
@@ -185,6 +195,19 @@ def test_unknowns_are_settled_calls_rejected_and_open_items_closed(project, prov
     wait_until(lambda: unknown[1] in operator.page("/items").text)
     operator.submit(operator.page(f"/effects/{unknown[1]}"), "close", reason="phoned them")
     assert "None is open" in operator.page("/items").text
+
+
+@on_sqlite
+def test_the_provider_can_be_asked_about_a_compensation(project, visitor, monkeypatch):
+    project.write("losing.py", LOSES_ITS_ANSWER)
+    project.ship(launch={"compensate": "losing:cancel", "reconcile_compensation": "losing:find"})
+    with project.connect().run("a") as run:
+        run.call("launch", cases("c-1"))
+    project.json("compensate", "--release", "r1", "--yes", status=1)
+    [unknown] = project.effects("--outcome", "UNKNOWN")
+    monkeypatch.setenv("PROVIDER_IS_BACK", "1")
+    operator = visitor("operator")
+    assert "settled it as SUCCEEDED" in operator.submit(operator.page(f"/effects/{unknown['id']}"), "reconcile").text
 
 
 def test_paging_reaches_every_effect_once_in_both_directions(project, visitor):
