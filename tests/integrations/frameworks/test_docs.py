@@ -68,7 +68,7 @@ def test_the_example_runs_on_its_draft_and_is_served_the_release(page, project, 
 
     draft = draft_from_agent("agent:agent", project.root)
 
-    assert draft.manifest["model"] == {"id": "openai/gpt-4.1-2025-04-14"}
+    assert draft.manifest["model"] == {"id": "openai/gpt-5.6-sol"}
     assert draft.manifest["tools"] == {"refund": {"python": "agent:refund"}}
     assert draft.files == {"prompts/system.md": "You handle refunds."}
     assert (draft.edits, draft.unfenced) == ({}, {})

@@ -280,6 +280,15 @@ def test_a_redelivery_stays_one_through_a_failure_a_promotion_and_a_new_call(cha
 
 
 @on("sync")
+def test_a_redelivery_needs_no_second_approval(chat, provider, ship):
+    ship(approval=True)
+    chat.say(A, message="m-1")
+    first = chat.resume(answer=True)
+
+    assert (chat.say(A, message="m-1"), chat.paused, sent(provider)) == (first, False, [A])
+
+
+@on("sync")
 def test_a_cancelled_run_doesnt_end_its_chat(chat, project, provider, ship):
     ship()
     with pytest.raises(ConnectionError):
