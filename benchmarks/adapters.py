@@ -35,6 +35,7 @@ TOOLS = {"def": "write", "async": "awrite"}
 OTHER_TOOLS = [f"other_{number}" for number in range(8)]
 CALLS_A_TURN = {"step": 8, "turn": 1}
 WARM_UP_ROUNDS = 2
+FEWEST_ROUNDS = 8
 
 
 class Contender(NamedTuple):
@@ -118,7 +119,7 @@ def measure(racing: dict[str, Contender], unit: str, seconds: float) -> dict[str
     gc.freeze()
     rounds: dict[str, list[float]] = defaultdict(list)
     stop_at = time.monotonic() + seconds
-    while time.monotonic() < stop_at:
+    while time.monotonic() < stop_at or len(rounds["plain"]) < FEWEST_ROUNDS:
         gc.collect()
         shuffler.shuffle(order)
         for name in order:
@@ -166,7 +167,7 @@ def main() -> None:
     parser.add_argument("--framework", choices=FRAMEWORKS, nargs="+", default=FRAMEWORKS)
     parser.add_argument("--tool", choices=TOOLS, nargs="+", default=TOOLS)
     parser.add_argument("--messages", type=int, nargs="+", default=(0, 1000), help="the length of the history")
-    parser.add_argument("--seconds", type=float, default=10, help="for each row")
+    parser.add_argument("--seconds", type=float, default=5, help="for each row")
     args = parser.parse_args()
     os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false")
     gc.disable()
