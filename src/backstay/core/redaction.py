@@ -27,7 +27,7 @@ class Redactor:
     """Reads the values anew each time, so a credential can be rotated in a running process."""
 
     def __init__(self, names: Iterable[str], environment: Mapping[str, str]) -> None:
-        self._names = sorted(set(names))
+        self._names = tuple(sorted(set(names)))
         self._environment = environment
 
     def text(self, text: str) -> str:
@@ -45,15 +45,17 @@ class Redactor:
         return encode(_replace_within(decode(text), found)) if found else text
 
     def _spellings(self) -> list[tuple[str, str]]:
-        spellings = {
-            spelling: f"[redacted {name}]"
-            for name in self._names
-            for spelling in _spellings_of(self._environment.get(name, ""))
-        }
-        return sorted(spellings.items(), key=lambda pair: -len(pair[0]))
+        return _marks_by_spelling(self._names, tuple(map(self._environment.get, self._names)))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
+def _marks_by_spelling(names: tuple[str, ...], values: tuple[str | None, ...]) -> list[tuple[str, str]]:
+    """The longest first, so that a secret within another leaves nothing of it."""
+    pairs = zip(names, values, strict=True)
+    marks = {spelling: f"[redacted {name}]" for name, value in pairs for spelling in _spellings_of(value or "")}
+    return sorted(marks.items(), key=lambda pair: -len(pair[0]))
+
+
 def _spellings_of(value: str) -> set[str]:
     """As it appears in a URL, in a form, in a repr and in JSON inside a string, too."""
     value = storable(value).strip()

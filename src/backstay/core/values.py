@@ -72,7 +72,7 @@ def _check(value: Any, depth: int) -> None:
     if not depth:
         raise ValueError(f"the nesting is deeper than {MAX_DEPTH} levels")
     for item in items:
-        if type(item) not in _SCALARS:
+        if type(item) not in _SCALARS and not (type(item) is float and math.isfinite(item)):
             _check(item, depth - 1)
 
 

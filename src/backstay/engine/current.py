@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from backstay.core.calls import Effect
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Spec
 
 
-class Sending(NamedTuple):
+class Sending(Struct, frozen=True):
     spec: Spec
     effect: Callable[[], Effect]
     """Built on request: most tools never ask."""

@@ -29,7 +29,7 @@ async def settle(context: Context, io: Io, report: Report) -> bool:
             _FACTS[report.outcome],
             report.payload,
         )
-        params.update(outcome=report.outcome.value, previous=report.head, token=report.token)
+        params |= {"outcome": str(report.outcome), "previous": report.head, "token": report.token}
         if await io.commit(context.store, (SETTLE, params)):
             return True
     return await io.blocking(_settle_under_lock, context, report)

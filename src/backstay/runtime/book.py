@@ -4,7 +4,8 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 from itertools import chain, islice
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from backstay.core.calls import Outcome
 from backstay.core.runs import Earlier
@@ -13,7 +14,7 @@ _SUCCESSES_NAMED = 20
 """One unseen success is enough to hold a call, so a long run's retry names only a few."""
 
 
-class Doubt(NamedTuple):
+class Doubt(Struct, frozen=True):
     intent_id: str
     release: str
     slot: str

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from backstay.core.calls import Outcome, Result
 from backstay.core.errors import Failed, InvalidInput, NotSent, Refused, Unclear
@@ -242,7 +242,7 @@ def _form(context: _Within, request: _Request, run: RunRow) -> Call:
         slot=slot,
         checkpoint=_UNSEEN,
         doubts=tuple(doubts),
-        **form._asdict(),
+        **asdict(form),
     )
 
 

@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from backstay.client import tracing
@@ -32,7 +33,7 @@ _LATE_COMMIT_SECONDS = 30.0
 _NEVER_SENT = to_text({"reason": "its caller never learnt that it was cleared"})
 
 
-class Sender(NamedTuple):
+class Sender(Struct, frozen=True):
     """Carries a cleared call out, in place of the release's own function. Integrations pass one."""
 
     function: Callable[..., Any]
@@ -234,10 +235,9 @@ class Dispatcher:
         )
 
     def _report(self, call: Call, cleared: Cleared, ending: Ending) -> Report:
-        value, error, still_running = ending
-        outcome = outcome_of(error, is_write=call.slot is not None)
-        payload = self._secrets.payload(value, error)
-        returned, unclear = still_running is None, isinstance(error, Unclear)
+        outcome = outcome_of(ending.error, is_write=call.slot is not None)
+        payload = self._secrets.payload(ending.value, ending.error)
+        returned, unclear = ending.still_running is None, isinstance(ending.error, Unclear)
         return Report(cleared.intent_id, call.token, cleared.head, outcome, payload, returned, unclear)
 
     def _report_late(self, call: Call, cleared: Cleared, thread: Future[Any]) -> None:

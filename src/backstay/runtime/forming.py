@@ -1,6 +1,8 @@
 """Turning a caller's arguments into a call: its identity, and what the ledger may keep of it."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from backstay.core.errors import InvalidInput
 from backstay.core.intents import fingerprint_of, short_digest
@@ -11,7 +13,7 @@ from backstay.core.values import MAX_ARGUMENTS_BYTES, canonical, checked_json, c
 from backstay.engine.endings import Secrets
 
 
-class Form(NamedTuple):
+class Form(Struct, frozen=True):
     args: Any
     """A private copy: what the caller or a hook does to its own afterwards is never sent."""
     digest: str

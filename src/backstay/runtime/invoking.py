@@ -8,14 +8,16 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct
 
 from backstay.core.errors import NotSent
 from backstay.engine.async_io import AsyncIo, threads
 from backstay.engine.io import BlockingIo, Io
 
 
-class Ending(NamedTuple):
+class Ending(Struct, frozen=True):
     value: Any = None
     error: BaseException | None = None
     still_running: "Future[Any] | None" = None

@@ -18,8 +18,10 @@ def new_event(
 ) -> dict[str, Any]:
     """The parameters of `APPEND_EVENT`."""
     at = time.time_ns() // 1000
-    salt = os.urandom(16).hex()
-    seal = "" if payload is None else seal_of(salt, payload)
+    salt, seal = None, ""
+    if payload is not None:
+        salt = os.urandom(16).hex()
+        seal = seal_of(salt, payload)
     return {
         "agent": agent,
         "subject": subject,
@@ -27,7 +29,7 @@ def new_event(
         "at": at,
         "actor": actor,
         "facts": facts,
-        "salt": None if payload is None else salt,
+        "salt": salt,
         "payload": payload,
         "hash": hash_of(previous, agent, subject, kind, at, actor, facts, seal),
     }
