@@ -84,6 +84,7 @@ def test_a_mistake_in_usage_reads_like_any_other_error(project):
         assert re.fullmatch(r"error: [a-z].*[^.]", cause)
         assert re.match(r"  .*`backstay ", hint)
     assert "'rollback'" in project.cli("rolback", status=2).stderr
+    assert "put `--` before" in project.cli("eval", "run", "r1", "pytest", "-q", status=2).stderr
     assert project.json("why", status=2)["message"] == "missing argument 'EFFECT'"
 
 

@@ -74,7 +74,10 @@ def _usage_errors_as_ours(root: click.Context) -> Iterator[None]:
         raise
     except click.UsageError as mistake:
         message = mistake.format_message().replace("\n\t", " ")
-        hint = f"`{(mistake.ctx or root).command_path} --help` shows what it takes."
+        where = mistake.ctx or root
+        hint = f"`{where.command_path} --help` shows what it takes."
+        if isinstance(mistake, click.NoSuchOption) and "-- COMMAND" in where.get_usage():
+            hint = f"If that is COMMAND's own option, put `--` before COMMAND. {hint}"
         error = InvalidInput(message[0].lower() + message[1:].removesuffix("."), hint=hint)
         if "--json" in takewhile(lambda word: word != "--", root.meta["words"]):
             output.failure(error)

@@ -14,7 +14,6 @@ from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.record import Record
 from backstay.demo.cluster import Cluster
 
-AGENT = "eval-ops"
 _EXAMPLE = Path(__file__).with_name("example")
 
 
@@ -38,12 +37,10 @@ class Stage:
             if any(folder.iterdir()):
                 raise InvalidInput(f"{folder} is not empty", hint="Give --keep a new or empty folder.")
             self.folder = folder.resolve()
-            self.url = str(self.folder / ".backstay" / "backstay.db")
             self.cluster = Cluster()
             stack.callback(self.cluster.close)
             stack.callback(self._stop_workers)
             self.env = self._environment()
-            """What a process needs to reach the story's store and its cluster."""
             self.put("common")
             self._stack = stack.pop_all()
         return self
@@ -123,5 +120,6 @@ class Stage:
             for name, value in os.environ.items()
             if not name.startswith(("BACKSTAY_", "OTEL_")) and not name.lower().endswith("_proxy")
         }
-        ours = {"BACKSTAY_URL": self.url, "BACKSTAY_ACTOR": "demo", "PYTHONIOENCODING": "utf-8", "no_proxy": "*"}
+        store = str(self.folder / ".backstay" / "backstay.db")
+        ours = {"BACKSTAY_URL": store, "BACKSTAY_ACTOR": "demo", "PYTHONIOENCODING": "utf-8", "no_proxy": "*"}
         return env | ours | {"CLUSTER_URL": self.cluster.url, "CLUSTER_TOKEN": "not-a-real-token"}

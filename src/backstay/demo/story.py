@@ -118,20 +118,26 @@ STORY: Sequence[Scene] = (*INCIDENT, *RECOVERY)
 
 
 def _run(stage: Stage, arguments: str, *, status: int = 0, fold: str | None = None) -> Command:
-    """Blank lines and advice are left out. Lines that match `fold`, and those indented under them, become a "…"."""
+    """Blank lines and advice are left out."""
     command = stage.backstay(arguments, status=status)
+    lines = [line for line in command.output if line.strip() and not _ADVICE.match(line)]
+    return replace(command, output=_folded(lines, fold) if fold else lines)
+
+
+def _folded(lines: list[str], pattern: str) -> list[str]:
+    """Lines that match, with those indented under them, become one "…"."""
     kept: list[str] = []
-    folded_at = None
-    for line in command.output:
+    folded_indent = None
+    for line in lines:
         indent = len(line) - len(line.lstrip())
-        if not line.strip() or _ADVICE.match(line) or (folded_at is not None and indent > folded_at):
+        if folded_indent is not None and indent > folded_indent:
             continue
-        folded_at = indent if fold and re.search(fold, line) else None
-        if folded_at is None:
+        folded_indent = indent if re.search(pattern, line) else None
+        if folded_indent is None:
             kept.append(line)
         elif kept[-1:] != ["  …"]:
             kept.append("  …")
-    return replace(command, output=kept)
+    return kept
 
 
 def _work(stage: Stage, worker: str, night: str) -> Work:

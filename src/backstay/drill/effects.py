@@ -26,15 +26,15 @@ def _plan(rig: Rig, run: str) -> str:
 
 
 def late_dispatch(rig: Rig) -> Iterator[Finding]:
-    rig.activate(rig.variant())
+    rig.ship()
     _plan(rig, "late")
-    rig.activate(rig.variant())
+    rig.ship()
     yield Observation("planned under r1, dispatched under r2", "STALE", rig.worker("dispatch", "late")["outcome"])
     yield Observation("its run", "REPLAN_REQUIRED", rig.run_status("late"))
 
     draining = replace(rig.subject.bundle.spec.contract, in_flight="drain")
     _plan(rig, "forbidden")
-    rig.activate(rig.variant(contract=draining))
+    rig.ship(contract=draining)
     rig.backend.call(set_policy, Policy(tools=[]))
     outcome = rig.worker("dispatch", "forbidden")["outcome"]
     yield Observation("its release drains, but the policy now forbids it", "STALE", outcome)
@@ -42,7 +42,7 @@ def late_dispatch(rig: Rig) -> Iterator[Finding]:
 
     rig.backend.call(set_policy, Policy())
     _plan(rig, "drained")
-    rig.activate(rig.variant(contract=draining))
+    rig.ship(contract=draining)
     yield Observation(
         "its release drains, and the policy allows it", "SUCCEEDED", rig.worker("dispatch", "drained")["outcome"]
     )
@@ -53,15 +53,13 @@ def late_dispatch(rig: Rig) -> Iterator[Finding]:
 def death_before_the_request(rig: Rig) -> Iterator[Finding]:
     spec, name = rig.subject.bundle.spec, rig.subject.tool
     # An absent effect is given up on one timeout after its worker's lease has ended.
-    rig.activate(rig.variant(tools=spec.tools | {name: replace(spec.tools[name], timeout=_SHORT_TIMEOUT)}))
+    rig.ship(tools=spec.tools | {name: replace(spec.tools[name], timeout=_SHORT_TIMEOUT)})
     planned = _plan(rig, "killed")
     yield Observation("the worker is killed before dispatch", True, rig.dies_in("die"))
     rig.worker("start", _SHORT_LEASE)
     rig.worker("enter", "killed")
-    if spec.tools[name].approval:
-        yield Observation("its approved plan", "AUTHORIZED", rig.backend.call(why, planned).outcome)
-    else:
-        yield Observation("its plan", "NOT_SENT", rig.backend.call(why, planned).outcome)
+    what, expected = ("its approved plan", "AUTHORIZED") if spec.tools[name].approval else ("its plan", "NOT_SENT")
+    yield Observation(what, expected, rig.backend.call(why, planned).outcome)
 
     died = rig.dies_in("call", "killed", name, rig.subject.args, "killed once cleared")
     yield Observation("the next is killed after dispatch", True, died)
@@ -70,6 +68,10 @@ def death_before_the_request(rig: Rig) -> Iterator[Finding]:
     if not spec.tools[name].reconcile:
         yield _no_reconciler(name)
         return
+    yield from _reconciled_as_absent(rig)
+
+
+def _reconciled_as_absent(rig: Rig) -> Iterator[Finding]:
     rig.script(Answer(status=404))
     if (finding := rig.reconcile(record=False)).answer != "cannot_tell":
         yield Observation("the reconciler, when every answer is 404", "absent", finding.answer)
@@ -105,9 +107,9 @@ def _emptied(value: object) -> object:
 
 def lost_answer(rig: Rig) -> Iterator[Finding]:
     spec, name = rig.subject.bundle.spec, rig.subject.tool
-    rig.activate(rig.variant())
+    rig.ship()
     # An idempotent tool would be resent at once, and leave nothing unknown.
-    rig.activate(rig.variant(limits=replace(spec.limits, retries=0)))
+    rig.ship(limits=replace(spec.limits, retries=0))
     rig.script(Answer(rig.subject.request, drop=True))
     rig.worker("enter", "lost")
     yield Observation("the caller hears", "UNKNOWN", rig.call("lost").outcome)
@@ -115,7 +117,8 @@ def lost_answer(rig: Rig) -> Iterator[Finding]:
     rig.script(None)
     yield Observation("requests (a client that retries by itself makes more)", 1, rig.requests())
     rig.roll_back()
-    yield Observation("after a rollback it is", "UNKNOWN", (outcome := rig.effect().outcome))
+    outcome = rig.effect().outcome
+    yield Observation("after a rollback it is", "UNKNOWN", outcome)
     if outcome != Outcome.UNKNOWN:
         return
     if not spec.tools[name].reconcile:
@@ -137,7 +140,7 @@ def lost_answer(rig: Rig) -> Iterator[Finding]:
 
 
 def unwritable_ledger(rig: Rig) -> Iterator[Finding]:
-    rig.activate(rig.variant())
+    rig.ship()
     rig.worker("enter", "unrecorded")
     set_writable(rig.store, False)
     yield Observation("a call", "BLOCKED", rig.call("unrecorded").outcome)

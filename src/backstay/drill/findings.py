@@ -25,7 +25,7 @@ class NotExercised(Record, frozen=True):
 Finding = Observation | NotExercised
 
 
-class Outcome(Record, frozen=True):
+class Verdict(Record, frozen=True):
     """Of one boundary, for the drill's own agent or for one of the user's tools."""
 
     boundary: str

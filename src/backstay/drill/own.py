@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from backstay.core.calls import Outcome
 from backstay.core.release import Bundle, Contract
+from backstay.drill.findings import NotExercised
 from backstay.drill.rig import Rig, Subject
 from backstay.evidence.contained.fake_api import Answer, fits
 from backstay.evidence.contained.worker import Contained
@@ -29,7 +30,7 @@ class OwnTool(NamedTuple):
     folder: Path
 
 
-def own_tools(manifest: Path) -> dict[str, OwnTool | str]:
+def own_tools(manifest: Path) -> dict[str, OwnTool | NotExercised]:
     """Each write tool, or why it can't be drilled."""
     bundle, path = build_bundle(manifest), manifest.with_name(PROBES_NAME)
     file = read_probes(path) if path.is_file() else ProbesFile()
@@ -40,23 +41,27 @@ def own_tools(manifest: Path) -> dict[str, OwnTool | str]:
     return {name: _own_tool(bundle, name, file, manifest.parent) for name in writes}
 
 
-def _own_tool(bundle: Bundle, name: str, file: ProbesFile, folder: Path) -> OwnTool | str:
+def _own_tool(bundle: Bundle, name: str, file: ProbesFile, folder: Path) -> OwnTool | NotExercised:
     if bundle.spec.tools[name].python is None:
-        return "it names no Python function, and the drill starts no MCP server"
+        return _left_out("it names no Python function, and the drill starts no MCP server")
     probes = [
         probe
         for probe in file.probes.values()
         if probe.tool == name and all(call.ending == Outcome.SUCCEEDED for call in probe.expect.calls or ())
     ]
     if not probes:
-        return "no probe makes a call of it that succeeds; `backstay probe --record` drafts one"
+        return _left_out("no probe makes a call of it that succeeds; `backstay probe --record` drafts one")
     for probe in probes:
         if requests := [expected.request for expected in probe.expect.requests or ()]:
             # A tool may log in or look something up first.
             effect = ([line for line in requests if not line.startswith(_READING)] or requests)[-1]
             repeats = sum(fits(effect, line) for line in requests)
             return OwnTool(Subject(bundle, name, probe.args, effect, repeats), probe, file, folder)
-    return "its probe expects no HTTP request, so there is nothing for the fake to count or to lose"
+    return _left_out("its probe expects no HTTP request, so there is nothing for the fake to count or to lose")
+
+
+def _left_out(why: str) -> NotExercised:
+    return NotExercised("any of them", why)
 
 
 @contextmanager

@@ -29,7 +29,7 @@ def _refusal(action: Callable[[], object]) -> str:
 
 
 def unloadable_tool(rig: Rig) -> Iterator[Finding]:
-    rig.activate(rig.variant())
+    rig.ship()
     candidate = rig.create(sample.bundle_in(rig.folder, scale="gpu:scale"))
     canary = prepare_and_promote(rig.backend, candidate, scope=Scope(workers=["edge"]), waive=_UNGATED, reason=REASON)
     yield Observation("r2 validates, and becomes", "canary", canary.stage)
@@ -41,7 +41,7 @@ def unloadable_tool(rig: Rig) -> Iterator[Finding]:
 
 
 def racing_renewal(rig: Rig) -> Iterator[Finding]:
-    rig.activate(rig.variant())
+    rig.ship()
     candidate = rig.variant()
     rig.worker("start_renewing")
     rig.activate(candidate)
@@ -53,8 +53,8 @@ def racing_renewal(rig: Rig) -> Iterator[Finding]:
 
 
 def queued_work(rig: Rig) -> Iterator[Finding]:
-    rig.activate(rig.variant(contract=Contract(queue=_FIRST_FORMAT)))
-    rig.activate(rig.variant(contract=Contract(queue=_FIRST_FORMAT)))
+    rig.ship(contract=Contract(queue=_FIRST_FORMAT))
+    rig.ship(contract=Contract(queue=_FIRST_FORMAT))
     rig.submit("readable", {"done": 1})
     rig.roll_back()
     yield Observation("work that r1 can read", "REPLAN_REQUIRED", rig.run_status("readable"))
@@ -63,7 +63,7 @@ def queued_work(rig: Rig) -> Iterator[Finding]:
     yield Observation("it runs under", "r1", entered["release"])
     yield Observation("with its payload", True, entered["payload"] == {"done": 1})
 
-    newer = rig.activate(rig.variant(contract=Contract(queue=_SECOND_FORMAT)))
+    newer = rig.ship(contract=Contract(queue=_SECOND_FORMAT))
     rig.submit("unwanted", {"finished": []})
     yield Observation("replanning work that r1 can't read is refused", True, "unwanted" in _refusal(rig.roll_back))
     rig.roll_back("cancel")
@@ -77,9 +77,9 @@ def queued_work(rig: Rig) -> Iterator[Finding]:
 
 
 def newer_state(rig: Rig) -> Iterator[Finding]:
-    rig.activate(rig.variant(contract=Contract(state=_FIRST_FORMAT)))
+    rig.ship(contract=Contract(state=_FIRST_FORMAT))
     _save(rig, {"done": 1})
-    rig.activate(rig.variant(contract=Contract(state=_SECOND_FORMAT)))
+    rig.ship(contract=Contract(state=_SECOND_FORMAT))
     _save(rig, {"finished": ["a", "b"]})
     refusal = _refusal(rig.roll_back)
     yield Observation("the rollback is refused", True, bool(refusal))

@@ -76,9 +76,12 @@ class Rig:
         return self.backend.call(create_release, replace(bundle, spec=replace(bundle.spec, **changes)), REASON).id
 
     def variant(self, **changes: Any) -> str:
-        """A new release with the same tools."""
+        """A new release with the same tools. A queue limit that no other has makes its digest new."""
         limits = changes.pop("limits", self.subject.bundle.spec.limits)
         return self.create(limits=replace(limits, queue=1000 + len(self.backend.call(status).stages)), **changes)
+
+    def ship(self, **changes: Any) -> str:
+        return self.activate(self.variant(**changes))
 
     def activate(self, release: str) -> str:
         """The switch that a promotion makes, without its gates."""
@@ -164,6 +167,7 @@ def scratch_url(folder: Path, postgres: str | None) -> Iterator[str]:
         from backstay.store.postgres import Postgres
 
         assert isinstance(store.dialect, Postgres)
+        # The schema is made, and an idle connection would only take a place from the workers.
         store.close()
         try:
             yield url

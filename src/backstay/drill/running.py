@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from backstay.core.errors import BackstayError
 from backstay.drill import effects, releases
-from backstay.drill.findings import Finding, NotExercised, Observation, Outcome
-from backstay.drill.own import own_rig, own_tools
+from backstay.drill.findings import Finding, NotExercised, Observation, Verdict
+from backstay.drill.own import OwnTool, own_rig, own_tools
 from backstay.drill.rig import Rig, sample_rig
 from backstay.evidence.contained.worker import Contained
 
@@ -39,18 +39,13 @@ BOUNDARIES = (
 
 def drill(
     postgres: str | None = None, manifest: Path | None = None, only: tuple[str, ...] = ()
-) -> Generator[Outcome, None, None]:
+) -> Generator[Verdict, None, None]:
     """Closing the iterator stops the workers and removes the scratch stores."""
     stopping = threading.Event()
     chosen = [boundary for boundary in BOUNDARIES if not only or boundary.name in only]
     jobs = [partial(_play, boundary, None, partial(sample_rig, postgres, stopping)) for boundary in chosen]
-    for name, tool in (own_tools(manifest) if manifest else {}).items():
-        fitting = [boundary for boundary in chosen if boundary.fits_any_tool]
-        if not isinstance(tool, str):
-            jobs += [partial(_play, boundary, name, partial(own_rig, tool, stopping)) for boundary in fitting]
-        elif fitting:
-            names, skipped = ", ".join(boundary.name for boundary in fitting), [NotExercised("any of them", tool)]
-            jobs.append(partial(Outcome, names, "Its boundaries", name, "not exercised", [], skipped))
+    if manifest:
+        jobs += _own_jobs(manifest, [boundary for boundary in chosen if boundary.fits_any_tool], stopping)
     pool = ThreadPoolExecutor(_AT_ONCE)
     try:
         for future in [pool.submit(job) for job in jobs]:
@@ -60,10 +55,20 @@ def drill(
         pool.shutdown(cancel_futures=True)
 
 
-def _play(boundary: Boundary, tool: str | None, set_up: Callable[[], AbstractContextManager[Rig]]) -> Outcome:
+def _own_jobs(manifest: Path, boundaries: list[Boundary], stopping: threading.Event) -> Iterator[partial[Verdict]]:
+    for name, tool in own_tools(manifest).items():
+        if isinstance(tool, OwnTool):
+            yield from (partial(_play, boundary, name, partial(own_rig, tool, stopping)) for boundary in boundaries)
+        elif boundaries:
+            names = ", ".join(boundary.name for boundary in boundaries)
+            yield partial(Verdict, names, "Its boundaries", name, "not exercised", [], [tool])
+
+
+def _play(boundary: Boundary, tool: str | None, set_up: Callable[[], AbstractContextManager[Rig]]) -> Verdict:
     findings: list[Finding] = []
     with set_up() as rig:
         try:
+            # One at a time, so that an error keeps what was found before it.
             for finding in boundary.play(rig):
                 findings.append(finding)
         except BackstayError as error:
@@ -73,4 +78,4 @@ def _play(boundary: Boundary, tool: str | None, set_up: Callable[[], AbstractCon
     observations = [finding for finding in findings if isinstance(finding, Observation)]
     skipped = [finding for finding in findings if isinstance(finding, NotExercised)]
     holds = all(observation.holds for observation in observations)
-    return Outcome(boundary.name, boundary.title, tool, "passed" if holds else "failed", observations, skipped)
+    return Verdict(boundary.name, boundary.title, tool, "passed" if holds else "failed", observations, skipped)

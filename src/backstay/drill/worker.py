@@ -23,8 +23,8 @@ from backstay.store import open_store
 
 _holders: dict[str, Holder] = {}
 _plans: dict[str, Plan] = {}
-_racing = ExitStack()
-_held: list[str | None] = []
+_renewing = ExitStack()
+_releases_held: list[str | None] = []
 
 
 @cache
@@ -64,7 +64,7 @@ def save(context: Context, run: str, state: Any) -> None:
 
 def plan(context: Context, run: str, tool: str, args: Any) -> str | None:
     _plans[run] = planned = run_blocking(_holders[run].plan(BLOCKING, tool, args, None))
-    _approved(context, planned.latest)
+    _approve_if_asked(context, planned.latest)
     return planned.latest.intent_id
 
 
@@ -87,11 +87,12 @@ def call(context: Context, run: str, tool: str, args: Any, fault: str | None = N
     def send() -> Result:
         return run_blocking(_holders[run].send(BLOCKING, tool, args, sender=senders[fault] if fault else None))
 
-    return send() if _approved(context, result := send()) else result
+    result = send()
+    return send() if _approve_if_asked(context, result) else result
 
 
-def _approved(context: Context, result: Result) -> bool:
-    """A call that needs approval gets it, so that its code runs too."""
+def _approve_if_asked(context: Context, result: Result) -> bool:
+    """A call that needs approval gets it, so that its code runs too. Returns whether it did."""
     if result.outcome != Outcome.AWAITING_APPROVAL or not result.intent_id:
         return False
     _agent(context).worker.backend.call(approve, result.intent_id)
@@ -105,16 +106,16 @@ def start_renewing(context: Context) -> None:
     def renew() -> None:
         while not stop.is_set():
             worker.catch_up()
-            _held.append(worker.holds)
+            _releases_held.append(worker.holds)
             time.sleep(0.002)
 
-    _held.append(worker.holds)
+    _releases_held.append(worker.holds)
     thread = threading.Thread(target=renew, daemon=True)
     thread.start()
-    _racing.callback(thread.join)
-    _racing.callback(stop.set)
+    _renewing.callback(thread.join)
+    _renewing.callback(stop.set)
 
 
 def stop_renewing(context: Context) -> list[str | None]:
-    _racing.close()
-    return [*_held, _agent(context).worker.holds]
+    _renewing.close()
+    return [*_releases_held, _agent(context).worker.holds]

@@ -1,9 +1,10 @@
 import shlex
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
 import click
-import msgspec
+from msgspec.structs import asdict, replace
 
 from backstay.cli import ids, options, output, progress, signals
 from backstay.cli.shell import Shell, with_shell
@@ -17,13 +18,18 @@ _MOST_PROBLEMS = 10
 
 
 class _Result(Plan, frozen=True, kw_only=True):
+    """Where things stand afterwards, and what this command did."""
+
     applied: bool
     compensated: int = 0
-    """By this command, as are the rest."""
     reconciled: int = 0
     handed_over: int = 0
     problems: list[Step] = []
     stopped: str | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.counts.keys() <= DEALT_WITH
 
 
 @click.command("compensate")
@@ -43,26 +49,37 @@ def command(
     It is safe to stop and to run again: nothing is sent twice. What can't be undone goes to its owner.
     """
     selection = Selection(release, effects, using)
-    if not yes:
-        plan = shell.call(plan_compensation, selection)
-        shell.show(_Result(**msgspec.structs.asdict(plan), applied=False), _render_plan)
-        return
-    counts = {"compensated": 0, "reconciled": 0, "handed_over": 0}
+    if yes:
+        result = _carry_out(shell, selection, reason)
+        shell.show(result, _render_result, ok=result.is_finished)
+    else:
+        shell.show(_Result(**asdict(shell.call(plan_compensation, selection)), applied=False), _render_plan)
+
+
+def _carry_out(shell: Shell, selection: Selection, reason: str) -> _Result:
+    done: Counter[str] = Counter()
     problems: list[Step] = []
     stopped = None
     for step in _until_interrupted(compensate(shell.backend, selection, reason)):
         progress.report("Reconciling" if step.kind == "reconciled" else "Undoing", step.done, step.total)
+        went_wrong = step.outcome == Outcome.UNKNOWN or (
+            step.kind == "compensated" and step.outcome != Outcome.SUCCEEDED
+        )
         if step.kind == "stopped":
             stopped = step.detail
-        elif step.outcome == Outcome.UNKNOWN or (step.kind == "compensated" and step.outcome != Outcome.SUCCEEDED):
-            if len(problems) < _MOST_PROBLEMS:
-                problems.append(step)
-        elif step.kind in counts:
-            counts[step.kind] += 1
-    plan = shell.call(plan_compensation, selection)
-    result = _Result(**msgspec.structs.asdict(plan), applied=True, problems=problems, stopped=stopped)
-    result = msgspec.structs.replace(result, **counts)
-    shell.show(result, _render_result, ok=plan.counts.keys() <= DEALT_WITH)
+        elif not went_wrong:
+            done[step.kind] += 1
+        elif len(problems) < _MOST_PROBLEMS:
+            problems.append(step)
+    return _Result(
+        **asdict(shell.call(plan_compensation, selection)),
+        applied=True,
+        compensated=done["compensated"],
+        reconciled=done["reconciled"],
+        handed_over=done["handed_over"],
+        problems=problems,
+        stopped=stopped,
+    )
 
 
 def _until_interrupted(steps: Generator[Step, None, None]) -> Iterator[Step]:
@@ -71,7 +88,7 @@ def _until_interrupted(steps: Generator[Step, None, None]) -> Iterator[Step]:
         for step in steps:
             yield step
             if asked_to_stop.is_set():
-                yield msgspec.structs.replace(step, kind="stopped", detail="it was interrupted")
+                yield replace(step, kind="stopped", detail="it was interrupted")
                 return
 
 
@@ -95,10 +112,10 @@ def _render_plan(plan: _Result) -> None:
         )
     if missing := missing_credentials(plan):
         output.warning(f"The compensators need {', '.join(missing)}, which is not set here.")
-    _render_rest(plan)
+    _render_what_is_left(plan)
     if plan.count(*SENDABLE, Standing.UNKNOWN, Standing.IRREVERSIBLE):
-        output.next_step(f"`{_again(plan.selection)}` carries it out.")
-    elif plan.counts.keys() <= DEALT_WITH:
+        output.next_step(f"`{_command_line(plan.selection)}` carries it out.")
+    elif plan.is_finished:
         output.line("Nothing is left to send.")
 
 
@@ -112,8 +129,7 @@ def _render_result(result: _Result) -> None:
         )
         if count
     ]
-    finished = result.counts.keys() <= DEALT_WITH
-    nothing = "Nothing is left to send." if finished else "Nothing was undone."
+    nothing = "Nothing is left to send." if result.is_finished else "Nothing was undone."
     output.line(f"{', '.join(done).capitalize()}." if done else nothing, bold=True)
     if result.tools:
         _render_tools(result)
@@ -127,9 +143,9 @@ def _render_result(result: _Result) -> None:
             "  ",
         )
         output.line("  If one is dealt with another way: `backstay items close EFFECT --reason TEXT`.", "cyan")
-    _render_rest(result)
-    if not finished:
-        output.next_step(f"`{_again(result.selection)}` goes on from here.")
+    _render_what_is_left(result)
+    if not result.is_finished:
+        output.next_step(f"`{_command_line(result.selection)}` goes on from here.")
     elif result.selection.release:
         output.next_step(f"`backstay report {result.selection.release}` writes the incident report.")
 
@@ -151,7 +167,7 @@ def _render_tools(plan: Plan) -> None:
     )
 
 
-def _render_rest(plan: _Result) -> None:
+def _render_what_is_left(plan: _Result) -> None:
     findings = {step.effect: step.detail for step in plan.problems if step.kind == "reconciled"}
     for effect in plan.in_doubt:
         what = f"Compensation {effect.id} of {effect.compensates}" if effect.compensates else f"Effect {effect.id}"
@@ -170,7 +186,7 @@ def _render_rest(plan: _Result) -> None:
         output.warning(f"{release} is still live, and may make more. `backstay rollback` or `halt` stops it.")
 
 
-def _again(selection: Selection) -> str:
+def _command_line(selection: Selection) -> str:
     what = ["--release", selection.release] if selection.release else [*selection.ids]
     using = ["--using", selection.using] if selection.using else []
     return shlex.join(["backstay", "compensate", *(what if len(what) <= 3 else ["EFFECT..."]), *using, "--yes"])

@@ -8,7 +8,7 @@ from backstay.cli import options, output, signals
 from backstay.cli.shell import Shell, manifest_at, with_shell
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
-from backstay.drill.findings import Outcome, Value
+from backstay.drill.findings import Value, Verdict
 
 _NAMES = options.Words([f"A{number}" for number in range(1, 9)])
 
@@ -36,25 +36,25 @@ def command(shell: Shell, folder: Path | None, postgres: str | None, only: tuple
         raise InvalidInput(
             f"there is no {manifest}", hint="Name the agent's folder, or none for the drill's own agent."
         )
-    began, outcomes = time.monotonic(), []
+    began, verdicts = time.monotonic(), []
     with signals.sigterm_as_ctrl_c(), closing(drill(postgres, manifest and manifest.resolve(), only)) as drilled:
-        for outcome in drilled:
-            outcomes.append(outcome)
-            shell.tell(outcome, _render)
-    ok = all(outcome.status != "failed" for outcome in outcomes)
+        for verdict in drilled:
+            verdicts.append(verdict)
+            shell.tell(verdict, _render)
+    ok = all(verdict.status != "failed" for verdict in verdicts)
     store, seconds = "PostgreSQL" if postgres else "SQLite", round(time.monotonic() - began, 1)
-    report = {"ok": ok, "store": store, "seconds": seconds, "boundaries": outcomes}
-    shell.show(report, lambda _: _render_ending(outcomes, store, seconds, manifest is not None), ok=ok)
+    report = {"ok": ok, "store": store, "seconds": seconds, "boundaries": verdicts}
+    shell.show(report, lambda _: _render_ending(verdicts, store, seconds, manifest is not None), ok=ok)
 
 
-def _render(outcome: Outcome) -> None:
-    mark, colour = output.MARKS[outcome.status]
-    whose = f", with {outcome.tool}" if outcome.tool else ""
-    output.line(f"{mark} {outcome.boundary}  {outcome.title}{whose}", colour, bold=True)
-    for seen in outcome.observations:
+def _render(verdict: Verdict) -> None:
+    mark, colour = output.MARKS[verdict.status]
+    whose = f", with {verdict.tool}" if verdict.tool else ""
+    output.line(f"{mark} {verdict.boundary}  {verdict.title}{whose}", colour, bold=True)
+    for seen in verdict.observations:
         text = f"    {seen.what:<58} expected {_shown(seen.expected):<16} observed {_shown(seen.observed)}"
         output.line(text if seen.holds else f"  ✗{text[3:]}", None if seen.holds else "red")
-    for skipped in outcome.not_exercised:
+    for skipped in verdict.not_exercised:
         output.line(f"    not exercised: {skipped.what}: {skipped.why}", "yellow")
 
 
@@ -62,16 +62,16 @@ def _shown(value: Value) -> str:
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
 
-def _render_ending(outcomes: list[Outcome], store: str, seconds: float, has_own: bool) -> None:
-    failed, skipped = sum(one.status == "failed" for one in outcomes), sum(len(one.not_exercised) for one in outcomes)
-    counts = f"{sum(one.status == 'passed' for one in outcomes)} held, {failed} failed"
+def _render_ending(verdicts: list[Verdict], store: str, seconds: float, has_own: bool) -> None:
+    failed, skipped = sum(one.status == "failed" for one in verdicts), sum(len(one.not_exercised) for one in verdicts)
+    counts = f"{sum(one.status == 'passed' for one in verdicts)} held, {failed} failed"
     if skipped:
         counts += f", {plural(skipped, 'part')} not exercised"
     output.line()
     output.line(f"{counts}; on {store}, in {seconds:g} s.", "red" if failed else None, bold=True)
     if not has_own:
         output.next_step("`backstay drill .` in your agent's folder also drills its tools and reconcilers")
-    elif any(one.tool for one in outcomes):
+    elif any(one.tool for one in verdicts):
         output.line("Your tools ran on SQLite, under the default policy. A1, A2, A6 and A7 used the drill's own agent,")
         output.line("so they say nothing of your state, queue or workers: `backstay rehearse` tries those.")
     else:

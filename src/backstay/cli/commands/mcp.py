@@ -1,11 +1,19 @@
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from backstay.cli import options, output, progress
 from backstay.cli.shell import Shell, manifest_at, with_shell
-from backstay.core.errors import Refused, missing_extra
+from backstay.core.errors import InvalidInput, Refused, missing_extra
+from backstay.manifest.locate import MANIFEST_NAME
+
+if TYPE_CHECKING:
+    from backstay.integrations.mcp.upstream import Upstream
+    from backstay.runtime.worker import Worker
 
 
 @click.command("mcp")
@@ -32,41 +40,53 @@ def command(
     only_list: bool,
 ) -> None:
     """Stand between an MCP client and a server, and fence each tool call."""
-    from backstay.engine.gateway import gateway_standing
     from backstay.integrations.mcp import stdio
     from backstay.integrations.mcp.draft import fetch_tools
     from backstay.integrations.mcp.upstream import Upstream
-    from backstay.runtime.agent import connect
 
     progress.end()
-    folder = None
     if manifest:
         shell.manifest = manifest_at(manifest).resolve()
-        folder = shell.manifest.parent
-    upstream = Upstream.of(list(server), headers, folder)
+    upstream = Upstream.of(list(server), headers, shell.project if manifest else None)
     if only_list:
         tools = fetch_tools(upstream).items()
         output.json({name: {"description": t.get("description"), "schema": t.get("inputSchema")} for name, t in tools})
-        return
-    if port is not None:
-        try:
-            from backstay.integrations.mcp import web
-        except ModuleNotFoundError:
-            raise missing_extra("mcp", "`backstay mcp --port`") from None
-    streams = stdio.take_standard_streams() if port is None else None
+    elif port is None:
+        streams = stdio.take_standard_streams()
+        with _worker(shell) as worker:
+            stdio.serve_stdio(worker, upstream, streams)
+    else:
+        _serve_http(shell, upstream, host, port)
+
+
+def _serve_http(shell: Shell, upstream: "Upstream", host: str, port: int) -> None:
+    try:
+        from backstay.integrations.mcp import web
+    except ModuleNotFoundError:
+        raise missing_extra("mcp", "`backstay mcp --port`") from None
+    token = os.environ.get("BACKSTAY_MCP_TOKEN")
+    with _worker(shell) as worker, web.listen(host, port, token) as listener:
+        address = f"[{host}]" if ":" in host else host
+        url = f"http://{address}:{listener.getsockname()[1]}{web.PATH}"
+        shell.show({"url": url}, lambda _: output.line(f"Fencing {shell.agent} at {url}"))
+        web.serve_http(worker, upstream, listener, token)
+
+
+@contextmanager
+def _worker(shell: Shell) -> "Iterator[Worker]":
+    """One that can serve the active release."""
+    from backstay.engine.gateway import gateway_standing
+    from backstay.runtime.agent import connect
+
+    if shell.manifest is None and not shell.named_agent:
+        # A desktop client starts it in a folder of its own choosing.
+        raise InvalidInput(
+            f"there is no {MANIFEST_NAME} in {Path.cwd()} or above it", hint="Name the agent's folder: --manifest DIR."
+        )
     with connect(shell.agent, url=shell.url, manifest=shell.manifest) as agent:
         active = agent.worker.backend.call(gateway_standing).active
         if active is None:
-            raise Refused(
-                f"no release of {agent.name} is active",
-                hint="`backstay init --ship` makes the manifest the first release.",
-            )
+            hint = "`backstay init --ship` makes the manifest the first release."
+            raise Refused(f"no release of {agent.name} is active", hint=hint)
         agent.worker.check(active)
-        if streams:
-            stdio.serve_stdio(agent.worker, upstream, streams)
-            return
-        token = os.environ.get("BACKSTAY_MCP_TOKEN")
-        with web.listen(host, port or 0, token) as listener:
-            url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}{web.PATH}"
-            shell.show({"url": url}, lambda _: output.line(f"Fencing {agent.name} at {url}"))
-            web.serve_http(agent.worker, upstream, listener, token)
+        yield agent.worker

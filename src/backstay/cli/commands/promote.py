@@ -51,18 +51,14 @@ def command(
     """Put a release into service, if it passes the gates. It runs those that it can, even in a dry run."""
     if probes_file and not probes_file.is_file():
         raise InvalidInput(f"there is no {probes_file}", hint=f"Draft it: `backstay probe {release} --record`.")
-    steps = _percentages(ramp)
-    if percent is None and steps and not (tenant or worker or workspace):
-        percent = steps.pop(0)
-    is_scoped = percent is not None or bool(steps or tenant or worker or workspace)
-    if is_scoped and to == "active":
+    scope = _scope(percent, _percentages(ramp), list(tenant), list(worker), list(workspace))
+    if scope is not None and to == "active":
         raise InvalidInput("an active release takes all the work, so it has no scope", hint="Use --to canary.")
-    scope = Scope(percent or 0, list(tenant), list(worker), list(workspace), steps)
     try:
         done = prepare_and_promote(
             shell.backend,
             release,
-            scope=scope if is_scoped or to == "canary" else None,
+            scope=Scope() if scope is None and to == "canary" else scope,
             waive=waive,
             reason=reason,
             probes_file=probes_file or (shell.project and shell.project / PROBES_NAME),
@@ -74,6 +70,15 @@ def command(
         refusal.hint = "Promoting needs a token with the role operator, for this agent."
         raise
     shell.show(done, _render_dry_run if dry_run else _render, ok=done.allowed)
+
+
+def _scope(
+    percent: float | None, ramp: list[float], tenants: list[str], workers: list[str], workspaces: list[str]
+) -> Scope | None:
+    """A ramp by itself starts at its first step. With any other option, it follows that."""
+    if percent is not None or tenants or workers or workspaces:
+        return Scope(percent or 0, tenants, workers, workspaces, ramp)
+    return Scope(ramp[0], ramp=ramp[1:]) if ramp else None
 
 
 def _percentages(ramp: str | None) -> list[float]:
