@@ -37,6 +37,7 @@ def fresh_stores(kind: str) -> Iterator[Callable[[], str]]:
     if kind == "postgres":
         server = PostgresServer(durable=True, parent=DISK)
         try:
+            _run_in(server)
             yield server.new_database
         finally:
             server.close()
@@ -44,6 +45,16 @@ def fresh_stores(kind: str) -> Iterator[Callable[[], str]]:
     numbers = itertools.count()
     with tempfile.TemporaryDirectory(prefix="backstay-bench-", dir=DISK) as folder:
         yield lambda: f"{folder}/{next(numbers)}.db"
+
+
+def _run_in(server: PostgresServer) -> None:
+    """A new server has yet to create its log files and touch its buffers, which one in use has long since done."""
+    server.execute("ALTER SYSTEM SET min_wal_size = '512MB'")
+    server.execute("SELECT pg_reload_conf()")
+    server.execute("CREATE TABLE filler (line text)")
+    server.execute("INSERT INTO filler SELECT repeat('x', 1500) FROM generate_series(1, 150000)")
+    server.execute("DROP TABLE filler")
+    server.execute("CHECKPOINT")
 
 
 def backstay(folder: Path, url: str, *args: str) -> bytes:

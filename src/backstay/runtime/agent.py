@@ -80,7 +80,10 @@ def connect(
     path = _manifest_path(manifest)
     if agent is None:
         if path is None:
-            raise InvalidInput("there is no backstay.yaml here to name the agent", hint="Pass its name to connect().")
+            raise InvalidInput(
+                "there is no backstay.yaml here to name the agent",
+                hint="Draft one with `backstay init`, or pass the agent's name to connect().",
+            )
         agent = agent_name(path)
     if migrations is None:
         migrations = migrations_done()

@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from backstay.runtime.invoking import AsyncInvoker, Ending
 
 _running: set["asyncio.Task[Any]"] = set()
@@ -25,7 +27,7 @@ class _Outlasting(AsyncInvoker):
         late: Future[Any] = Future()
         _running.add(task)
         task.add_done_callback(partial(_pass_on, late))
-        return ending._replace(still_running=late)
+        return replace(ending, still_running=late)
 
 
 def _pass_on(late: "Future[Any]", task: "asyncio.Task[Any]") -> None:

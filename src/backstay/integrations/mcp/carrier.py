@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from backstay.core.calls import Effect
 from backstay.core.errors import BackstayError, Failed, NotSent, Unclear
 from backstay.core.release import Tool
@@ -169,7 +171,7 @@ class Carrier(AsyncInvoker):
         ending = await super().invoke(function, is_async, timeout)
         following, self._following = self._following, None
         if following:
-            return ending._replace(still_running=_late_answer(following))
+            return replace(ending, still_running=_late_answer(following))
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             return ending
@@ -181,7 +183,7 @@ class Carrier(AsyncInvoker):
         never = Lost("no answer ever came")
         timer = asyncio.get_running_loop().call_later(_LATE_SECONDS, self._link.end_exchange, exchange, never)
         exchange.answer.add_done_callback(lambda _: timer.cancel())
-        return ending._replace(still_running=_late_answer(exchange.answer))
+        return replace(ending, still_running=_late_answer(exchange.answer))
 
 
 def _late_answer(coming: "asyncio.Future[Message | Lost]") -> Future[Any]:

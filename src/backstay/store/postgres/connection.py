@@ -55,7 +55,7 @@ class PostgresConnection:
         self._result()
 
     def _result(self) -> PGresult:
-        last = self.session.wait(generators.execute(self.session.pgconn), timeout=ANSWER_SECONDS)[-1]
+        last: PGresult = self.session.wait(generators.execute(self.session.pgconn), timeout=ANSWER_SECONDS)[-1]
         if last.status == ExecStatus.FATAL_ERROR:
             raise error_from_result(last)
         return last
