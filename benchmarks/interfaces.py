@@ -15,11 +15,11 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 
 from benchmarks.contenders import Backstay
-from benchmarks.harness import AGENT, STORES, backstay, fresh_stores, ship, write_agent
-from benchmarks.scale import timed_command
+from benchmarks.harness import STORES, backstay, fresh_stores, ship, write_agent
 from tests.support.postgres import free_port
 from tests.support.project import wait_until
 
+_TEXT = 'Some "words", é, and\nso on. '
 _numbers = itertools.count()
 
 
@@ -51,6 +51,8 @@ def _one_caller(worker: Backstay) -> dict[str, float]:
         return _medians(
             {
                 "run.call": lambda: run.call("send", _arguments()),
+                "run.call, 10 KB": lambda: run.call("send", _arguments() | {"caller": _TEXT * 400}),
+                "run.call, 300 KB": lambda: run.call("send", _arguments() | {"caller": _TEXT * 12_000}),
                 "plan, then dispatch": lambda: run.plan("send", _arguments()).dispatch(),
                 "a replay": lambda: run.call("send", {"caller": "replayed", "number": 0}, step="one"),
                 "run.save": lambda: run.save(_arguments()),
@@ -79,9 +81,8 @@ def _served(folder: Path, url: str) -> Iterator[str]:
     import httpx
 
     port = free_port()
-    os.environ["BACKSTAY_TOKEN"] = json.loads(backstay(folder, url, "token", "create", "--role", "agent", "--json"))[
-        "token"
-    ]
+    created = backstay(folder, url, "token", "create", "--role", "agent", "--json")
+    os.environ["BACKSTAY_TOKEN"] = json.loads(created)["token"]
     command = [sys.executable, "-m", "backstay", "serve", "--port", str(port), "--rate", "1000000"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     server = subprocess.Popen(command, cwd=folder, env=os.environ | {"BACKSTAY_URL": url}, **quiet)
@@ -115,35 +116,22 @@ def _runtime(folder: Path, url: str) -> None:
             worker.agent.close()
 
 
-def _large_release(url: str) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "skills").mkdir()
-        for number in range(200):
-            (folder / f"tool_{number}.py").write_text(f"def send(text: str, count: int = {number}):\n    return text\n")
-        tools = {f"tool_{number}": {"python": f"tool_{number}:send"} for number in range(200)}
-        model = {"id": "anthropic/claude-sonnet-4-6"}
-        manifest = {"agent": f"{AGENT}-large", "model": model, "tools": tools, "files": ["skills/**"]}
-        (folder / "backstay.yaml").write_text(json.dumps(manifest))
-        (folder / "eval.xml").write_text("<testsuite name='suite'><testcase name='case'/></testsuite>")
-        times = {}
-        for release in ("r1", "r2"):
-            for number in range(2000):
-                (folder / "skills" / f"{number}.md").write_text(f"Skill {number}.\n" * 200 + release)
-            times["release create"] = timed_command(folder, url, "release", "create", "--reason", "large")[0]
-            backstay(folder, url, "eval", "import", release, "eval.xml", "--attest")
-            times["promote"] = timed_command(folder, url, "promote", release, "--waive", "probe", "--reason", "large")[
-                0
-            ]
-        for args in (
-            "release list",
-            "release diff r1 r2",
-            "release checkout r1 old",
-            "status",
-            "rollback --reason large",
-        ):
-            times[args] = timed_command(folder, url, *args.split())[0]
-        print("  200 tools and 2,000 files:", "; ".join(f"{name} {seconds:.2f} s" for name, seconds in times.items()))
+def _with_live_files(url: str) -> None:
+    """Each write first looks at the release's data files, for drift."""
+    for files in (20, 2000):
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            write_agent(folder := Path(scratch))
+            manifest = json.loads((folder / "backstay.yaml").read_text()) | {"files": ["*.md"]}
+            (folder / "backstay.yaml").write_text(json.dumps(manifest))
+            for number in range(files):
+                (folder / f"{number}.md").write_text(f"Skill {number}.\n" * 200)
+            ship(folder, url)
+            time.sleep(2)  # A file that is any newer is read each time.
+            worker = Backstay(url)
+            with worker.agent.run(f"timed-{next(_numbers)}") as run:
+                [alone] = _medians({"": lambda run=run: run.call("send", _arguments())}).values()
+            print(f"  with {files:,} data files: {alone:,.0f} µs alone, {_throughput(worker, 60):,.0f} /s for 64")
+            worker.agent.close()
 
 
 def main() -> None:
@@ -156,7 +144,7 @@ def main() -> None:
                 print(store)
                 ship(folder, url := new_url())
                 _runtime(folder, url)
-                _large_release(url)
+                _with_live_files(url)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,7 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from backstay.runtime.live_files import LiveFiles
 from tests.support.project import cases, failure, wait_until
 
 
@@ -41,3 +45,26 @@ def test_one_workers_drift_holds_the_others_until_that_worker_sees_it_end(projec
         (tmp_path / "other/config.json").write_text("1")
         wait_until(lambda: not project.json("status")["drift"])
         run.call("launch", cases("a"))
+
+
+def test_a_look_at_the_disk_that_began_before_an_edit_vouches_for_no_later_write(project, provider, monkeypatch):
+    project.write("config.json", "1")
+    project.ship(files=["config.json"])
+    looked, proceed, changes = threading.Event(), threading.Event(), LiveFiles.changes
+
+    def slow_changes(files):
+        found = changes(files)
+        looked.set()
+        proceed.wait(30)
+        return found
+
+    with project.connect().run("a") as run, ThreadPoolExecutor(5) as threads:
+        monkeypatch.setattr(LiveFiles, "changes", slow_changes)
+        threads.submit(run.call, "launch", cases("before"))
+        looked.wait(30)
+        project.write("config.json", "2")
+        later = [threads.submit(failure, run, "launch", cases(f"after {number}")) for number in range(4)]
+        wait_until(lambda: all(call.running() for call in later))
+        proceed.set()
+        assert {call.result().outcome for call in later} == {"BLOCKED"}
+    assert [request["args"] for request in provider.requests] in ([], [cases("before")])

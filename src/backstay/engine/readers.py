@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextvars import copy_context
 from shlex import quote
 from typing import Any
 
@@ -22,7 +23,7 @@ def answer_of(function: Callable[[Any], Any], value: Any) -> Any:
 
     # On a thread of its own, since the caller's may have a loop running.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, answer).result()
+        return pool.submit(copy_context().run, asyncio.run, answer).result()
 
 
 def raised(error: BaseException) -> str:

@@ -1,7 +1,5 @@
 """Settling an unknown effect by asking the provider, through the code that made the effect."""
 
-import inspect
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -16,6 +14,7 @@ from backstay.engine.current import SENDING, Sending
 from backstay.engine.effects import find_intent
 from backstay.engine.endings import Secrets
 from backstay.engine.operations import Context, Role, operation
+from backstay.engine.readers import answer_of
 from backstay.engine.settlement import conclude
 from backstay.store import workers
 from backstay.store.transaction import Transaction
@@ -77,20 +76,10 @@ def _ask_in_child(child: Any, *effects: Any) -> Any:
     SENDING.set(Sending(child.spec, lambda: effect))
     try:
         tool = child.loader.tool(child.spec, effect.tool)
-        answer = call_to_the_end(tool.compensation_reconciler if undoes else tool.reconciler, undoes or effect)
+        answer = answer_of(tool.compensation_reconciler if undoes else tool.reconciler, undoes or effect)
     except Exception as raised:
         error = raised
     return msgspec.to_builtins(finding_from(Secrets(child.spec), answer, error))
-
-
-def call_to_the_end(function: Callable[[Effect], Any], effect: Effect) -> Any:
-    """For a process of its own, which has no event loop."""
-    answer = function(effect)
-    if not inspect.iscoroutine(answer):
-        return answer
-    import asyncio
-
-    return asyncio.run(answer)
 
 
 @operation(Role.AGENT)

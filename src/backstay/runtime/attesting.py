@@ -4,15 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from backstay.core.canonical import digest_bytes
-from backstay.core.errors import InvalidInput
 from backstay.core.release import Environment, Release, Spec
 from backstay.core.values import note
 from backstay.core.workers import Attestation, environment_differences, environment_mismatches, pinned_packages
 from backstay.engine.endings import Secrets
 from backstay.engine.environment import Source, observe, revision
 from backstay.engine.loading import CodeLoader
-from backstay.manifest.text import read_stored_form
+from backstay.runtime.live_files import Digests
 
 
 class Attester:
@@ -26,7 +24,7 @@ class Attester:
         self._observed = (-1, Environment())
         self._migrations = sorted(migrations)
         self._refusals: dict[str, dict[str, str]] = {}
-        self._on_disk: dict[str, tuple[tuple[int, int], str]] = {}
+        self._on_disk = Digests()
 
     @property
     def environment(self) -> Environment:
@@ -63,7 +61,7 @@ class Attester:
         credentials = {name for spec in specs for name in spec.credential_names()}
         facts = self.loader.runtime_facts(packages)
         return Attestation(
-            files={path: loaded.get(path) or self._digest_on_disk(path) for path in sorted(paths)},
+            files={path: loaded.get(path) or self._on_disk.of(str(self.root / path)) or "" for path in sorted(paths)},
             python=facts.python,
             packages={name: facts.packages.get(name) or "" for name in sorted(packages)},
             environment=self.observe(specs),
@@ -71,13 +69,3 @@ class Attester:
             credentials=sorted(name for name in credentials if os.environ.get(name)),
             refusals=self._refusals,
         )
-
-    def _digest_on_disk(self, path: str) -> str:
-        try:
-            stat = (self.root / path).stat()
-            version = (stat.st_ctime_ns, stat.st_size)
-            if self._on_disk.get(path, (None,))[0] != version:
-                self._on_disk[path] = (version, digest_bytes(read_stored_form(self.root / path)))
-        except (OSError, InvalidInput):
-            return ""
-        return self._on_disk[path][1]

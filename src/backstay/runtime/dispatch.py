@@ -6,14 +6,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from backstay.client import tracing
 from backstay.core.calls import Effect, Outcome, Result
 from backstay.core.errors import Failed, InvalidInput, NotSent, StoreUnavailable, Unclear
 from backstay.core.intents import Call, Cleared, Planned, Report, Unsettled, request_key
-from backstay.core.values import decode, encode, to_text
+from backstay.core.values import to_text
 from backstay.engine.clearance import clear, is_on_the_wire
 from backstay.engine.clearance.recording import Clearance
 from backstay.engine.current import SENDING, Sending
@@ -213,7 +213,7 @@ class Dispatcher:
 
     def _arguments(self, call: Call) -> dict[str, Any]:
         """A copy, so that what a tool does to its arguments reaches neither a retry nor the next call."""
-        arguments: dict[str, Any] = decode(encode(self._served.defaults[call.tool] | call.args))
+        arguments: dict[str, Any] = to_builtins(self._served.defaults[call.tool] | call.args)
         return arguments
 
     def _effect(self, call: Call, cleared: Cleared) -> Effect:

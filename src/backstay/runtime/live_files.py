@@ -35,29 +35,14 @@ def digest_of(file: str | Path) -> str:
         return ""
 
 
-class LiveFiles:
-    def __init__(
-        self, root: Path, digests: FileDigests, patterns: Sequence[str], elsewhere: Sequence[str] = ()
-    ) -> None:
-        """A file that matches a pattern is new, unless it has a digest or is accounted for `elsewhere`."""
-        self._files = [(path, str(root / path), digest) for path, digest in digests.items()]
-        self._known = {*digests, *elsewhere}
-        self._patterns = patterns
-        self._folder = Folder(root / MANIFEST_NAME, SecretGuard(()), confined=False)
+class Digests:
+    """Of files on disk. A file is read again only once `stat` shows a change."""
+
+    def __init__(self) -> None:
         self._seen: dict[str, tuple[tuple[int, int, int], str]] = {}
 
-    def changes(self) -> dict[str, str]:
-        """By path: `edited`, `removed` or `added`. It costs one `stat` a file."""
-        changes = {}
-        for path, file, wanted in self._files:
-            if (held := self._digest(file)) != wanted:
-                changes[path] = "removed" if held is None else "edited"
-        return changes | dict.fromkeys(self.added(), "added")
-
-    def added(self) -> list[str]:
-        return [path for path in self._folder.watched(self._patterns) if path not in self._known]
-
-    def _digest(self, file: str) -> str | None:
+    def of(self, file: str) -> str | None:
+        """None for a file that is gone."""
         try:
             stat = os.stat(file)  # noqa: PTH116 - it runs before every write
         except OSError:
@@ -71,6 +56,29 @@ class LiveFiles:
         if is_settled and digest:
             self._seen[file] = (version, digest)
         return digest
+
+
+class LiveFiles:
+    def __init__(
+        self, root: Path, digests: FileDigests, patterns: Sequence[str], elsewhere: Sequence[str] = ()
+    ) -> None:
+        """A file that matches a pattern is new, unless it has a digest or is accounted for `elsewhere`."""
+        self._files = [(path, str(root / path), digest) for path, digest in digests.items()]
+        self._known = {*digests, *elsewhere}
+        self._patterns = patterns
+        self._folder = Folder(root / MANIFEST_NAME, SecretGuard(()), confined=False)
+        self._digests = Digests()
+
+    def changes(self) -> dict[str, str]:
+        """By path: `edited`, `removed` or `added`. It costs one `stat` a file."""
+        changes = {}
+        for path, file, wanted in self._files:
+            if (held := self._digests.of(file)) != wanted:
+                changes[path] = "removed" if held is None else "edited"
+        return changes | dict.fromkeys(self.added(), "added")
+
+    def added(self) -> list[str]:
+        return [path for path in self._folder.watched(self._patterns) if path not in self._known]
 
 
 def describe(changes: dict[str, str]) -> str:
@@ -88,11 +96,17 @@ class DriftWatch:
         self._files: LiveFiles | None = files
         self._advice = advice
         self._lock = threading.Lock()
+        self._checks_begun = self._latest_finished = 0
         self.reported: str | None = None
 
     def check(self, *, again: bool = False) -> bool:
         """Whether there is drift. `again` reports it even so, since the store drops it when a lease lapses."""
+        begun_before = self._checks_begun
         with self._lock:
+            # One that began after this was asked for is as good, so concurrent writes share their look at the disk.
+            if self._latest_finished > begun_before and not again:
+                return self.reported is not None
+            self._checks_begun += 1
             changes = self._files and self._files.changes()
             detail = note(f"{describe(changes)} {self._advice}") if changes else None
             if detail != self.reported or (again and detail):
@@ -100,6 +114,7 @@ class DriftWatch:
                 self.reported = ""
                 self._backend.call(report_drift, self._release, self._source, detail)
                 self.reported = detail
+            self._latest_finished = self._checks_begun
             return detail is not None
 
     def abandon(self) -> None:

@@ -17,7 +17,7 @@ import msgspec
 
 from backstay.core.errors import BackstayError, InvalidInput, Refused, StoreUnavailable
 from backstay.core.release import Bundle
-from backstay.engine.apart_child import MARK, Answer, Context, Request
+from backstay.engine.apart.child import MARK, Answer, Context, Request
 from backstay.manifest.checkout import checkout
 
 __all__ = ["Apart", "ApartError", "Context"]
@@ -106,7 +106,7 @@ class _Child:
         self._silent = False
         """The channel has closed, so all that the child said has been heard."""
         self._killed = False
-        arguments = ["-B", "-P", "-u", "-m", "backstay.engine.apart_child", str(root), str(os.getpid())]
+        arguments = ["-B", "-P", "-u", "-m", "backstay.engine.apart.child", str(root), str(os.getpid())]
         try:
             with self._log.open("wb") as log:
                 self._process = subprocess.Popen(

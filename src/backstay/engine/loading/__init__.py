@@ -17,9 +17,9 @@ from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput, NotSent, Refused
 from backstay.core.record import Record
 from backstay.core.release import FileDigests, Runtime, Spec, Tool
-from backstay.engine import pinning
-from backstay.engine.live_code import LiveCode
-from backstay.engine.pinning import Namespace, Source
+from backstay.engine.loading import pinning
+from backstay.engine.loading.live_code import LiveCode
+from backstay.engine.loading.pinning import Namespace, Source
 from backstay.manifest.arguments import converter
 from backstay.manifest.functions import describe_error, find_function, is_async
 from backstay.manifest.modules import module_files, module_names
