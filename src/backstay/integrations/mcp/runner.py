@@ -23,7 +23,7 @@ class Runner:
     def __init__(self) -> None:
         self.open_calls = 0
         """In all sessions. Concurrent calls go to the store's writer thread, and share its commits."""
-        self._commit: tuple[Callable[[], bool], asyncio.Future[bool]] | None = None
+        self._commit: tuple[Callable[[], Answer], asyncio.Future[Answer]] | None = None
         self._running_the_loop = threading.Lock()
         self._committing = threading.Event()
         self._has_ended = False
@@ -43,20 +43,20 @@ class Runner:
     def commit(self, store: Store, swap: Swap) -> Awaitable[Answer]:
         if self.open_calls > 1 or self._commit or self._has_ended:
             return ASYNC.commit(store, swap)
-        applied = self._loop.create_future()
-        self._commit = partial(store.committer.commit, swap), applied
+        answer = self._loop.create_future()
+        self._commit = partial(store.committer.commit, swap), answer
         self._loop.stop()
-        return applied
+        return answer
 
     def _end(self, _: object) -> None:
         self._has_ended = True
         if not self._commit:
             self._loop.stop()
 
-    def _commit_here(self, commit: Callable[[], bool], applied: "asyncio.Future[bool]") -> None:
+    def _commit_here(self, commit: Callable[[], Answer], answer: "asyncio.Future[Answer]") -> None:
         self._running_the_loop.release()
         self._committing.set()
-        outcome: bool | Exception
+        outcome: Answer | Exception
         try:
             outcome = commit()
         except Exception as error:
@@ -66,7 +66,7 @@ class Runner:
             self._running_the_loop.acquire()
         self._commit = None
         # One pass later, so that a cancellation or a hang-up that came meanwhile is read before the call goes on.
-        self._loop.call_soon(_resolve, applied, outcome)
+        self._loop.call_soon(_resolve, answer, outcome)
 
     def _stand_by(self) -> None:
         while self._committing.wait():
@@ -80,10 +80,10 @@ class Runner:
                     self._running_the_loop.release()
 
 
-def _resolve(applied: "asyncio.Future[bool]", outcome: bool | Exception) -> None:
-    if applied.cancelled():
+def _resolve(answer: "asyncio.Future[Answer]", outcome: Answer | Exception) -> None:
+    if answer.cancelled():
         return
     if isinstance(outcome, Exception):
-        applied.set_exception(outcome)
+        answer.set_exception(outcome)
     else:
-        applied.set_result(outcome)
+        answer.set_result(outcome)
