@@ -7,8 +7,8 @@ import pytest
 import backstay
 from backstay.engine import environment
 from tests.support.project import cases, failure, schema
+from tests.support.versions import BOTH_STORES, ONE_STORE
 
-on_one_store = pytest.mark.parametrize("store_kind", ["sqlite"], indirect=True)
 LOOPBACK = {"destinations": ["127.0.0.1"]}
 
 
@@ -34,7 +34,7 @@ def test_a_recorded_probe_opens_the_gate_and_sends_nothing(project, provider):
     assert (provider.requests, project.effects()) == ([], [])
 
 
-@on_one_store
+@ONE_STORE
 def test_a_probe_sees_each_kind_of_change(project, provider):
     with_default = schema({"case_ids": {"type": "array"}, "suite": {"default": "nightly"}})
     tools = {"ticket": {"schema": schema(), "approval": True}, "look": {"schema": schema(), "effect": "read"}}
@@ -86,7 +86,7 @@ BROWSING = """
 """
 
 
-@on_one_store
+@ONE_STORE
 def test_a_probe_catches_yesterdays_browser_profile(project):
     def create(profile):
         project.write("wiki.py", BROWSING.replace("PROFILE", profile))
@@ -107,7 +107,7 @@ def test_a_probe_catches_yesterdays_browser_profile(project):
     assert problems["post"] == "the worker doesn't fit r2: its browser_profile is profiles/ops-yesterday, not ops"
 
 
-@on_one_store
+@ONE_STORE
 def test_a_worker_serves_only_while_it_has_the_releases_environment(project, provider, tmp_path):
     project.write("opening.py", "import backstay\n\ndef open_(path):\n    backstay.attest(state_path=path)\n")
     tools = {"open": {"python": "opening:open_", "schema": {"type": "object"}, "effect": "read"}}
@@ -128,7 +128,7 @@ def test_a_worker_serves_only_while_it_has_the_releases_environment(project, pro
         pass
 
 
-@on_one_store
+@ONE_STORE
 @pytest.mark.skipif(not any(Path("/proc/self/task").glob("*/children")), reason="only Linux shows child processes")
 def test_a_running_browser_outranks_what_the_worker_says(project, tmp_path):
     project.ship(environment={"browser_profile": "ops"})
@@ -143,7 +143,7 @@ def test_a_running_browser_outranks_what_the_worker_says(project, tmp_path):
         pass
 
 
-@on_one_store
+@ONE_STORE
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -159,7 +159,7 @@ def test_a_mistake_in_the_file_is_named_and_nothing_is_recorded(project, text, m
     assert (file.read_text(), project.json("release", "show", "r1")["evidence"]) == (text, [])
 
 
-@on_one_store
+@BOTH_STORES
 def test_probes_count_only_under_the_rules_that_they_ran_under(project):
     project.record_eval(project.create(launch={"python": None, "reconcile": None, "compensate": None}))
     probe(project, "--record")
@@ -169,3 +169,5 @@ def test_probes_count_only_under_the_rules_that_they_ran_under(project):
     project.cli("promote", "r1", "--dry-run")
     project.set_policy(arguments={"launch": {"required": ["ticket"]}})
     assert "its probes ran under p0" in project.cli("promote", "r1", status=1).stdout
+    project.write("probes.yaml", {"probes": {"launch": {"tool": "launch", "args": cases("c-1")}}})
+    assert "1 probe failed" in project.cli("promote", "r1", status=1).stdout

@@ -153,6 +153,7 @@ def test_a_bridge_converts_queued_work_until_it_is_removed(project):
     agent.submit("job", {"finished": ["a"]})
     with agent.run("job") as run:
         assert run.payload == {"done": 1}
+    assert [bridge["id"] for bridge in project.json("bridge", "list")] == ["b1"]
     project.cli("bridge", "remove", "b1")
     with pytest.raises(backstay.Refused, match="version 2"), agent.run("other"):
         pass

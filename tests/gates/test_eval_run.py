@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+from tests.support.versions import BOTH_STORES
+
 PYTHON = sys.executable
 TESTS = """
 import os, pathlib, backstay, cluster
@@ -100,6 +102,7 @@ def test_a_crash_is_replaced_by_the_same_commands_next_result(project):
     assert eval_gate(project)["detail"] == "smoke: 1 passed"
 
 
+@BOTH_STORES
 def test_a_suite_that_is_gone_is_withdrawn_on_the_record(project):
     project.create()
     project.cli("eval", "import", "r1", project.write("a.json", report("old one", a="failed")), "--attest", status=1)
@@ -114,6 +117,7 @@ def test_a_suite_that_is_gone_is_withdrawn_on_the_record(project):
     assert eval_gate(project)["status"] == "failed"
 
 
+@BOTH_STORES
 def test_compare_lists_what_regressed(project):
     before, after = report(a="passed", b="failed", c="passed"), report(a="errored", b="passed")
     for prompt, found in (("one", before), ("two", after)):
