@@ -53,4 +53,5 @@ def test_a_canary_that_another_promotion_swept_away_is_no_longer_in_service(proj
     promote(project, "r2", "--percent", 5)
     project.ship("Third.")
 
+    assert "scope 5% of runs" in project.cli("report", "r2").stdout
     assert "replaced it by promoting r3" in project.cli("report", "r2").stdout

@@ -17,6 +17,7 @@ BASE_STEPS = 500_000
 STEPS_PER_BYTE = 2
 
 Verdict = Literal["compatible", "incompatible", "undecided"]
+_BEST_FIRST: list[Verdict] = ["compatible", "undecided", "incompatible"]
 _Answer = tuple[Verdict, Any, str]
 _COMPATIBLE: _Answer = ("compatible", None, "The reader accepts everything that the writer emits.")
 
@@ -76,8 +77,7 @@ def check_tools(writer: Mapping[str, Any], reader: Mapping[str, Any]) -> ToolsCh
         except InvalidInput as error:
             raise InvalidInput(f"Tool {name}: {error.message}", hint=error.hint) from None
     verdicts = [check.verdict for check in tools.values()]
-    worst = max(verdicts, key=["compatible", "undecided", "incompatible"].index, default=_COMPATIBLE[0])
-    return ToolsCheck(worst, tools, removed)
+    return ToolsCheck(max(verdicts, key=_BEST_FIRST.index, default=_BEST_FIRST[0]), tools, removed)
 
 
 def _decide(schemas: Schemas, writer: Document, reader: Document) -> _Answer:

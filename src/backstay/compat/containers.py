@@ -141,10 +141,10 @@ class _Object:
 
 
 class _Tally(NamedTuple):
-    """From `start` on, at least (or at most) `count_` items meet `node`."""
+    """From `start` on, at least (or at most) `bound` items meet `node`."""
 
     node: Node
-    count_: int
+    bound: int
     at_least: bool
     start: int = 0
 
@@ -155,7 +155,7 @@ class _Array:
         self.least, self.most = logic.size_range(facts)
         self.items: list[Items] = []
         self.tallies: list[_Tally] = []
-        self.unique: set[bool] = set()
+        self.unique: set[bool] = set()  # True: the items must all differ. False: two must be equal.
         for node, wanted in facts.items():
             match node:
                 case Items() if wanted:
@@ -173,9 +173,9 @@ class _Array:
         self.tail = max([0, *(n.stop or n.start for n in self.items), *(t.start for t in self.tallies)])
 
     def build(self) -> Any:
-        if len(self.unique) == 2 or self.least > self.most or any(t.count_ < 0 for t in self.tallies):
+        if self.unique == {True, False} or self.least > self.most or any(t.bound < 0 for t in self.tallies):
             return NO_VALUE
-        if (goals := self._goals(max(self.least, 2 * (False in self.unique)))) is None:
+        if (goals := self._goals(max(self.least, 2 if False in self.unique else 0))) is None:
             return NO_VALUE
         if not self.unique:
             return [self._find(goal) for goal in goals]
@@ -193,7 +193,7 @@ class _Array:
         seen = set()
         while queue:
             length, counts, trail = queue.popleft()
-            done = all(n >= t.count_ for t, n in zip(self.tallies, counts, strict=True) if t.at_least)
+            done = all(n >= t.bound for t, n in zip(self.tallies, counts, strict=True) if t.at_least)
             if done and least <= length <= self.most:
                 goals = []
                 while trail:
@@ -233,7 +233,7 @@ class _Array:
 
 def _moves(tally: _Tally, count: int, index: int) -> list[tuple[Goal, int]]:
     """What the item at `index` may be asked for the tally's sake, each with the count that follows."""
-    has_room = count < tally.count_ and index >= tally.start
+    has_room = count < tally.bound and index >= tally.start
     if tally.at_least:
-        return [((tally.node,), count + 1)] * has_room + [((), count)]
-    return [((~tally.node,), count)] + [((), count + 1)] * has_room
+        return [((tally.node,), count + 1), ((), count)] if has_room else [((), count)]
+    return [((~tally.node,), count), ((), count + 1)] if has_room else [((~tally.node,), count)]

@@ -38,13 +38,7 @@ def references(text: bytes) -> list[bytes]:
 class Document:
     def __init__(self, schema: Any, role: str) -> None:
         try:
-            _check_nesting(schema)
-            try:
-                text = msgspec.json.encode(schema)
-            except (TypeError, ValueError) as error:
-                raise InvalidInput(f"not JSON: {error}") from None
-            if len(text) > MAX_BYTES:
-                raise InvalidInput(f"larger than the limit of {MAX_BYTES:,} bytes")
+            self.text = text = _as_json(schema)
             # A copy, in which no subschema stands in two places.
             self.root = msgspec.json.decode(text)
             if not isinstance(self.root, dict | bool):
@@ -52,17 +46,15 @@ class Document:
             self.validator = compile_schema(self.root)
         except InvalidInput as error:
             raise InvalidInput(f"The {role}'s schema is {error.message}", hint=error.hint) from None
-        self.text = text
         self.draft = _DRAFTS.get(type(self.validator), 4)
         self._resources: dict[str, Any] = {_ROOT_ADDRESS: self.root}
         self._bases: dict[int, str] = {}
         self._mixes_drafts = False
-        if b'"$id"' in text or b'nchor"' in text or text.count(b'"$schema"') > self._declares_draft:
+        # Most schemas name none of their parts and have one draft, which saves a walk.
+        has_names = any(keyword in text for keyword in (b'"$id"', b'"$anchor"', b'"$dynamicAnchor"'))
+        declares_draft = isinstance(self.root, dict) and "$schema" in self.root
+        if has_names or text.count(b'"$schema"') > int(declares_draft):
             self._index(self.root, _ROOT_ADDRESS)
-
-    @property
-    def _declares_draft(self) -> bool:
-        return isinstance(self.root, dict) and "$schema" in self.root
 
     @cached_property
     def has_one_base(self) -> bool:
@@ -144,6 +136,17 @@ def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
             value = list(value.values())
         if keyword not in _DATA:
             yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict))
+
+
+def _as_json(schema: Any) -> bytes:
+    _check_nesting(schema)
+    try:
+        text = msgspec.json.encode(schema)
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"not JSON: {error}") from None
+    if len(text) > MAX_BYTES:
+        raise InvalidInput(f"larger than the limit of {MAX_BYTES:,} bytes")
+    return text
 
 
 def _check_nesting(schema: Any) -> None:

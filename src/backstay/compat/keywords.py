@@ -12,6 +12,7 @@ from backstay.compat.document import Document, references, spell, unchanged_refe
 from backstay.compat.logic import AllOf, AnyOf, Emits, Entries, Goal, Items, Node, Opposite, Required, Unknown
 from backstay.compat.unions import Branch, union
 
+_MOST_COVERS = 256
 _INTEGER = logic.MultipleOf(Fraction(1))
 _SIZES = {"Length": "string", "Items": "array", "Properties": "object"}
 _SINCE_2019 = {
@@ -269,6 +270,8 @@ class _Unlisted(Exception):
 
 
 class _Cover(NamedTuple):
+    """If the conditions hold, these keys or first items count as evaluated; with `total`, all do."""
+
     conditions: Goal = ()
     names: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()
@@ -285,7 +288,7 @@ class _Cover(NamedTuple):
 def _combine(factors: list[list[_Cover]]) -> list[_Cover]:
     covers = [_Cover()]
     for factor in factors:
-        if len(covers) * len(factor) > 256:
+        if len(covers) * len(factor) > _MOST_COVERS:
             raise _Unlisted
         covers = [
             _Cover(

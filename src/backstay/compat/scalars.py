@@ -13,12 +13,17 @@ from backstay.compat.patterns import Unsupported, parse
 
 NO_VALUE: Any = object()
 MAX_WITNESS_LENGTH = 1_100_000
+_MOST_DECIMALS = 330
+"""Past the smallest double."""
+_MOST_STRINGS_TRIED = 16
 _FILLERS = "x0X- é"
 
 Facts = Mapping[Node, bool]
 
 
 class Finder(Protocol):
+    """`search.Search`, as the builders that it calls see it."""
+
     budget: Budget
     gaps: list[str]
 
@@ -36,7 +41,7 @@ def find_number(facts: Facts, search: Finder) -> Any:
     elif low is not None and high is not None and low >= high:
         return _written(low) if _agrees(_written(low), facts) else NO_VALUE
     else:
-        grids = (Fraction(1, parts * 10**digits) for digits in range(330) for parts in (1, 2))
+        grids = (Fraction(1, parts * 10**digits) for digits in range(_MOST_DECIMALS) for parts in (1, 2))
     if (unused := _count_excluded(facts)) and _agrees(unused, facts):
         return unused
     complete = bool(needed)
@@ -68,6 +73,7 @@ def _multiples(step: Fraction, low: Fraction | None, high: Fraction | None) -> I
 
 
 def _written(number: Fraction) -> float:
+    """As JSON would hold it."""
     return int(number) if number.denominator == 1 or abs(number) > 2**53 else float(number)
 
 
@@ -96,7 +102,7 @@ def find_string(facts: Facts, search: Finder) -> Any:
         if isinstance(node, Scalars):
             automaton.exclude(value for value in node.values.values() if isinstance(value, str))
     # The automaton admits too much if a rule is unread, so then a few of its strings are tried.
-    for _ in range(16):
+    for _ in range(_MOST_STRINGS_TRIED):
         if (found := automaton.shortest(length, longest)) is None:
             return NO_VALUE
         if length < shortest:

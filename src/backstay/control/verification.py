@@ -64,19 +64,8 @@ class _Walk:
         tips: dict[str, str] = {}
         unexplained_erasures: set[str] = set()
         chains = 0
-        for (
-            number,
-            subject,
-            kind,
-            at,
-            actor,
-            facts,
-            digest,
-            seal,
-            salt,
-            payload,
-            *row,
-        ) in ledger.events_with_their_intents(tx):
+        for event in ledger.events_with_their_intents(tx):
+            number, subject, kind, at, actor, facts, digest, seal, salt, payload, *row = event
             self.count += 1
             previous = tips.pop(subject, "")
             if payload is not None:

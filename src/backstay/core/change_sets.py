@@ -14,6 +14,12 @@ Search = Generator[int, bool, int]
 """Yields a set to try, is sent whether it fails, and returns the set that it found."""
 
 
+def as_bits(chosen: Iterable[str], every: list[str]) -> int:
+    """Those of `every` change that are chosen."""
+    names = set(chosen)
+    return sum(1 << index for index, name in enumerate(every) if name in names)
+
+
 def members(changes: int) -> Iterator[int]:
     while changes:
         lowest = changes & -changes

@@ -2,6 +2,7 @@
 
 import re
 from datetime import date
+from functools import lru_cache
 from typing import Literal
 
 from backstay.core.errors import InvalidInput
@@ -69,6 +70,7 @@ class ModelId(Record, frozen=True):
     latest: bool
 
 
+@lru_cache(maxsize=256)
 def parse_id(model_id: str) -> ModelId:
     provider, name = _split_provider(model_id.strip().lower())
     family, _, revision = name.partition("@")

@@ -27,8 +27,7 @@ def check_bundle(bundle: Bundle) -> None:
     """Raise `InvalidInput` unless the bundle is whole, within limits and safe to check out."""
     check_spec(bundle.spec)
     files = bundle.spec.stored_files()
-    if len(files) > limits.MAX_FILES:
-        raise InvalidInput(f"the release has more than {limits.MAX_FILES:,} files")
+    check_file_count(len(files))
     sizes = {prompt.path: len(prompt.text) for prompt in bundle.spec.prompts.values()}
     for path, digest in files.items():
         if digest not in bundle.blobs:
@@ -44,6 +43,11 @@ def check_bundle(bundle: Bundle) -> None:
         if digest_bytes(content) != digest:
             path = next(path for path in files if files[path] == digest)
             raise InvalidInput(f"the content of {path} doesn't match its digest")
+
+
+def check_file_count(count: int) -> None:
+    if count > limits.MAX_FILES:
+        raise InvalidInput(f"the release has more than {limits.MAX_FILES:,} files")
 
 
 def check_total_size(size: int) -> None:

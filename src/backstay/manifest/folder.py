@@ -10,7 +10,7 @@ from pathlib import Path
 
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput
-from backstay.manifest.checks import check_path, check_total_size
+from backstay.manifest.checks import check_file_count, check_path, check_total_size
 from backstay.manifest.limits import MAX_FILES
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
@@ -84,8 +84,7 @@ class Folder:
     def store(self, path: str) -> str:
         """Keep the file, and give its digest."""
         if path not in self._digests:
-            if len(self._digests) >= MAX_FILES:
-                raise InvalidInput(f"the release has more than {MAX_FILES:,} files")
+            check_file_count(len(self._digests) + 1)
             content = self.read(path)
             self._size += len(content)
             check_total_size(self._size)
@@ -116,6 +115,7 @@ class Folder:
         return sorted(set(islice(found, MAX_FILES + 1)) - self._manifests)
 
     def _walk(self, prefix: str, steps: list[str], above: tuple[str, ...], seen: set[tuple[str, int]]) -> Iterator[str]:
+        """The files under `prefix` that match the rest of a pattern. `above` ends a loop of links."""
         folder = self.root / prefix
         if (prefix, len(steps)) in seen or (prefix and is_virtualenv(folder)):
             return

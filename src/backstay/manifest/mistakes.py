@@ -11,7 +11,7 @@ Keys = tuple[str | int, ...]
 
 
 class Mistake(InvalidInput):
-    """Wrong input under a key. A `Document` adds the file and the line."""
+    """Wrong input under a key. `documents.locating` adds the file and the line."""
 
     def __init__(self, keys: Keys, problem: str, *, hint: str | None = None) -> None:
         where = dotted(keys)

@@ -52,7 +52,8 @@ def variable_for(keys: Keys) -> str:
 
 
 def refuse_secrets(name: str, text: str) -> None:
-    for keys, _ in literal_secrets(parse(name, text)):
+    if found := next(literal_secrets(parse(name, text)), None):
+        keys, _ = found
         raise InvalidInput(
             f"{name} holds a secret at {dotted(keys)}, and a release can't store a secret",
             hint=f'Write "${{{variable_for(keys)}}}" there, and set that variable where OpenClaw runs.',

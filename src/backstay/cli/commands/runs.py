@@ -7,7 +7,8 @@ from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_pages
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.runs import RunSummary, Unparked, cancel_runs, list_runs, park_runs, unblock_run, unpark_runs
+from backstay.control.parking import Unparked, park_runs, unpark_runs
+from backstay.control.runs import RunSummary, cancel_runs, list_runs, unblock_run
 from backstay.core.errors import InvalidInput
 from backstay.core.runs import RunStatus
 from backstay.core.wording import plural

@@ -10,9 +10,9 @@ from backstay.control.canary.verdict import (
     past_verdicts,
     report_on_canary,
 )
+from backstay.control.parking import park_unreadable
 from backstay.control.promotion.gates import gates
 from backstay.control.promotion.procedure import carry_out, plan_promotion
-from backstay.control.runs import park_unreadable
 from backstay.control.stages import supersede
 from backstay.control.takeover.compatibility import survey_forward
 from backstay.control.takeover.survey import Survey

@@ -10,7 +10,7 @@ from backstay.control.known_good import eval_results
 from backstay.control.mixes.matrix import Pair, pair_of
 from backstay.control.releases import compose_release
 from backstay.core.canonical import digest_value
-from backstay.core.change_sets import Search, members
+from backstay.core.change_sets import Search, as_bits, members
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evals import Report, Tally
 from backstay.core.mixes import Conflict
@@ -160,8 +160,7 @@ class _Trials:
         self._pair = pair
         self._evaluate = evaluate
         self._command = command
-        bits = {name: 1 << index for index, name in enumerate(pair.components)}
-        self._known = {sum(bits[name] for name in trial.changes): trial for trial in recorded}
+        self._known = {as_bits(trial.changes, pair.components): trial for trial in recorded}
         self.used: dict[int, Trial] = {}
 
     def is_cleared(self, changes: int) -> bool:

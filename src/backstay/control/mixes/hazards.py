@@ -37,18 +37,16 @@ def mix_hazards(tx: Transaction, catalog: Catalog, release: Release) -> list[Che
     fix = f"Only its own eval can show that the mix works: `backstay eval run {release.id} -- COMMAND`."
     details: dict[tuple[str, str], list[str]] = {}
     for name, text in release.prompts.items():
-        origins = [other for other in earlier if other.prompts.get(name) == text]
+        had_it = [other for other in earlier if other.prompts.get(name) == text]
         # A draft that merely had the same pair doesn't vouch for it.
-        origins = [
-            other for other in origins if other.id in served or not check_evals(tx, other, thresholds).blocks
-        ] or origins[-1:]
-        origins.sort(key=lambda other: other.id not in served)
+        proven = [other for other in had_it if other.id in served or not check_evals(tx, other, thresholds).blocks]
+        origins = sorted(proven or had_it[-1:], key=lambda other: other.id not in served)
         for tool_name, tool in release.spec.tools.items():
             met = [other for other in origins if tool_name in other.spec.tools]
-            if met and all(other.spec.tools[tool_name].schema != tool.schema for other in met):
+            is_new_to_it = met and all(other.spec.tools[tool_name].schema != tool.schema for other in met)
+            if is_new_to_it and (met[0].id, tool_name) not in details:
                 found = _warnings(tx, name, met[0], release, tool_name, callers, has_passed)
-                if (met[0].id, tool_name) not in details:
-                    details[met[0].id, tool_name] = list(found)
+                details[met[0].id, tool_name] = list(found)
     warnings = [detail for found in details.values() for detail in found][:_MOST_WARNINGS]
     return [Check("mix", "warning", detail, None if has_passed else fix) for detail in warnings]
 
@@ -70,12 +68,11 @@ def _warnings(
             + (f"\nIt would reject {origin.id}'s recorded call {call}." if call else "")
         )
     for hazard in check.hazards:
+        warning = f"{intro} {_in_our_words(hazard.message, origin.id, release.id)}"
         if hazard.kind == "default_added":
-            yield f"{intro} {_in_our_words(hazard.message, origin.id, release.id)}" + _always_carried(
-                tx, callers, tool, hazard.path.removeprefix("$.")
-            )
+            yield warning + _always_carried(tx, callers, tool, hazard.path.removeprefix("$."))
         elif not has_passed:
-            yield f"{intro} {_in_our_words(hazard.message, origin.id, release.id)}"
+            yield warning
 
 
 def _always_carried(tx: Transaction, callers: list[Release], tool: str, argument: str) -> str:

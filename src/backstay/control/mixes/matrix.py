@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from backstay.control.known_good import check_evals, eval_results
 from backstay.control.mixes.hazards import prompt_hazards
-from backstay.core.change_sets import Changes
+from backstay.core.change_sets import Changes, as_bits, members
 from backstay.core.mixes import Conflict, changed_components, is_named, structural_conflicts
 from backstay.core.record import Record
 from backstay.core.release import Release
@@ -31,15 +31,11 @@ class Pair(Record, frozen=True):
 
     def sides(self, conflict: Conflict, components: list[str]) -> tuple[int, int]:
         """The components that the conflict needs from the second release, and from the first."""
-        bits = {name: 1 << index for index, name in enumerate(components)}
-        one, other = (
-            sum(bits.get(name, 0) for name in names)
-            for names in (conflict.first_components, conflict.second_components)
-        )
+        one, other = as_bits(conflict.first_components, components), as_bits(conflict.second_components, components)
         return (one, other) if conflict.first == self.second else (other, one)
 
     def changes(self, components: list[str], *, avoid_hazards: bool = False) -> Changes:
-        ties = self.conflicts + self.hazards * avoid_hazards
+        ties = self.conflicts + self.hazards if avoid_hazards else self.conflicts
         return Changes(len(components), [self.sides(tie, components) for tie in ties])
 
     def sources(self, changes: int, components: list[str]) -> dict[str, str]:
@@ -145,8 +141,8 @@ def _stored_mixes(tx: Transaction, catalog: Catalog, pair: Pair) -> dict[int, Re
         release = catalog.release(tx, row.id)
         digests = release.spec.component_digests()
         if all(digests.get(name) in (ours.get(name), theirs.get(name)) for name in digests | ours | theirs):
-            taken = (digests.get(name) == theirs.get(name) for name in pair.components)
-            found[sum(is_taken << index for index, is_taken in enumerate(taken))] = release
+            taken = [name for name in pair.components if digests.get(name) == theirs.get(name)]
+            found[as_bits(taken, pair.components)] = release
     return found
 
 
@@ -155,11 +151,10 @@ def _known(
 ) -> dict[int, Mix]:
     """Stored mixes that differ only in independent components share a row, and a pass of any is its pass."""
     thresholds = catalog.snapshot(tx).policy.evals
-    places = [pair.components.index(name) for name in components]
     rank = ["untested", "failed", "passed"].index
     known: dict[int, Mix] = {}
     for every, release in stored.items():
-        changes = sum((every >> place & 1) << index for index, place in enumerate(places))
+        changes = as_bits((pair.components[index] for index in members(every)), components)
         found = Mix(pair.sources(changes, components), "untested", release.id)
         if eval_results(tx, release.digest):
             check = check_evals(tx, release, thresholds)

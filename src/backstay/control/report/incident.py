@@ -1,6 +1,7 @@
 """An incident, as the ledger tells it. A rollback, a restore and compensation are three separate findings."""
 
-from typing import Literal
+import math
+from typing import Literal, NamedTuple
 
 from backstay.control.compensation.items import Item, items_of
 from backstay.control.compensation.ledger import Plan, plan_of
@@ -8,6 +9,7 @@ from backstay.control.upkeep import catch_up
 from backstay.core.events import Event
 from backstay.core.mixes import changed_components
 from backstay.core.record import Record
+from backstay.core.release import Release
 from backstay.core.undoing import Selection, Standing
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import events, items
@@ -52,55 +54,73 @@ class Incident(Record, frozen=True):
     events_left_out: int
 
 
+class _Story(NamedTuple):
+    timeline: list[Event]
+    promotion: Event | None = None
+    departure: Event | None = None
+    replaced: str | None = None
+
+
 @operation(Role.VIEWER)
 def report_incident(context: Context, release: str) -> Incident:
     """What a release did, and what has been done about it."""
     catch_up(context)
     with context.read() as tx:
         found = context.catalog.release(tx, release)
-        history = events.of_agent(tx, (*_OF_A_RELEASE, *_OF_THE_AGENT))
-        arrivals = [event for event in history if _puts_in(event) == found.id]
-        # A canary's steps, and a rollback that only ends another's canary, are one spell of service.
-        left = [
-            event.id for event in history if arrivals and event.id < arrivals[-1].id and _takes_out(event, found.id)
-        ]
-        promotion = next((event for event in arrivals if event.id > max(left, default=0)), None)
-        later = [event for event in history if promotion and event.id > promotion.id]
-        departures = [event for event in later if _takes_out(event, found.id)]
-        # A release that was left to drain can still be rolled back from.
-        departure = next((event for event in departures if event.kind == "rolled_back"), next(iter(departures), None))
-        # What the operators did after the next promotion belongs to that release's story.
-        end = next((e.id for e in later if departure and e.id > departure.id and e.kind == "promoted"), float("inf"))
-        during = {event.id for event in history if arrivals and arrivals[0].id < event.id < end}
-        timeline = [
-            event
-            for event in history
-            if event is departure
-            or _concerns(event, found.id, found.digest)
-            or (event.id in during and _is_general(event))
-        ]
-        restores = [event for event in timeline if event.kind == "state_restored"]
-        actives = [event for event in history if arrivals and event.id < arrivals[0].id and _makes_active(event)]
-        replaced = _puts_in(actives[-1]) if actives else None
+        story = _story_of(found, events.of_agent(tx, (*_OF_A_RELEASE, *_OF_THE_AGENT)))
+        restores = [event for event in story.timeline if event.kind == "state_restored"]
+        before = context.catalog.release(tx, story.replaced).spec if story.replaced else None
         plan = plan_of(tx, context.catalog, Selection(found.id), MOST_LISTED)
         return Incident(
-            context.agent,
-            found.id,
-            found.digest,
-            tx.now,
-            "yes" if departure and departure.kind == "rolled_back" else "no" if promotion else "not needed",
-            "yes" if restores else "no",
-            _undone(plan),
-            replaced,
-            changed_components(context.catalog.release(tx, replaced).spec, found.spec) if replaced else [],
-            promotion,
-            departure,
-            restores[-MOST_LISTED:],
-            plan,
-            items_of(tx, context.catalog, items.page(tx, "closed", found.id, None, MOST_LISTED)),
-            timeline[-_MOST_EVENTS:],
-            max(len(timeline) - _MOST_EVENTS, 0),
+            agent=context.agent,
+            release=found.id,
+            digest=found.digest,
+            written_at=tx.now,
+            rolled_back=_rolled_back(story),
+            state_restored="yes" if restores else "no",
+            effects_undone=_undone(plan),
+            replaced=story.replaced,
+            changed=changed_components(before, found.spec) if before else [],
+            promotion=story.promotion,
+            departure=story.departure,
+            restores=restores[-MOST_LISTED:],
+            effects=plan,
+            closed=items_of(tx, context.catalog, items.page(tx, "closed", found.id, None, MOST_LISTED)),
+            timeline=story.timeline[-_MOST_EVENTS:],
+            events_left_out=max(len(story.timeline) - _MOST_EVENTS, 0),
         )
+
+
+def _story_of(release: Release, history: list[Event]) -> _Story:
+    arrivals = [event for event in history if _puts_in(event) == release.id]
+    if not arrivals:
+        return _Story([event for event in history if _concerns(event, release)])
+    first, last = arrivals[0], arrivals[-1]
+    departures = [event for event in history if _takes_out(event, release.id)]
+    # A canary's steps, and a rollback that only ends another's canary, are one spell of service.
+    last_spell_after = max((event.id for event in departures if event.id < last.id), default=0)
+    promotion = next(event for event in arrivals if event.id > last_spell_after)
+    since = [event for event in departures if event.id > promotion.id]
+    # A release that was left to drain can still be rolled back from.
+    departure = next((event for event in since if event.kind == "rolled_back"), since[0] if since else None)
+    # What the operators did after the next promotion belongs to that release's story.
+    next_promotions = (
+        event.id for event in history if departure and event.id > departure.id and event.kind == "promoted"
+    )
+    end = next(next_promotions, math.inf)
+    timeline = [
+        event
+        for event in history
+        if event is departure or _concerns(event, release) or (first.id < event.id < end and _is_general(event))
+    ]
+    active_before = [_puts_in(event) for event in history if event.id < first.id and _makes_active(event)]
+    return _Story(timeline, promotion, departure, active_before[-1] if active_before else None)
+
+
+def _rolled_back(story: _Story) -> Answer:
+    if story.promotion is None:
+        return "not needed"
+    return "yes" if story.departure and story.departure.kind == "rolled_back" else "no"
 
 
 def _puts_in(event: Event) -> str | None:
@@ -119,12 +139,12 @@ def _takes_out(event: Event, release: str) -> bool:
     return event.kind == "retired" and event.facts["release"] == release
 
 
-def _concerns(event: Event, release: str, digest: str) -> bool:
+def _concerns(event: Event, release: Release) -> bool:
     if event.kind == "evidence":
-        return bool(event.facts["digest"] == digest)
-    if event.kind == "promoted":
-        return event.facts["release"] == release or (_makes_active(event) and event.facts.get("previous") == release)
-    return event.facts.get("release") == release or _takes_out(event, release)
+        return bool(event.facts["digest"] == release.digest)
+    if event.kind == "promoted" and _makes_active(event) and event.facts.get("previous") == release.id:
+        return True
+    return event.facts.get("release") == release.id or (event.kind != "promoted" and _takes_out(event, release.id))
 
 
 def _is_general(event: Event) -> bool:

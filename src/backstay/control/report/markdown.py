@@ -3,17 +3,22 @@
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import Any
+
+import msgspec
 
 from backstay.control.report.incident import Incident
 from backstay.control.verification import Verification
+from backstay.core.canary import Scope
 from backstay.core.events import Event
 from backstay.core.undoing import Standing
 from backstay.core.values import to_text
 from backstay.core.wording import plural
 
 _LONGEST = 300
-_NOT_SHOWN = ("epoch", "digest", "store_time", "checks", "reason")
+_NOT_SHOWN = ("epoch", "digest", "store_time", "since", "checks", "reason")
+_FOLLOWED_BY_THE_RELEASE = ("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "drift")
 _HAPPENINGS = {
     "release_created": "Created",
     "promoted": "Promoted",
@@ -144,24 +149,25 @@ def _happening(event: Event) -> str:
         shown = ("passed", "withdrawn")
         counts = {key: value for key, value in summary.items() if key in shown or (isinstance(value, int) and value)}
         return f"Recorded {_code(facts['kind'])}{name}{_listed(counts)}"
-    names_release = event.kind in ("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "drift")
-    subject = f" {facts['release']}" if names_release else ""
-    return f"{_HAPPENINGS[event.kind]}{subject}{_facts(event, *['release'] * names_release)}"
+    if event.kind in _FOLLOWED_BY_THE_RELEASE:
+        return f"{_HAPPENINGS[event.kind]} {facts['release']}{_facts(event, 'release')}"
+    return f"{_HAPPENINGS[event.kind]}{_facts(event)}"
 
 
 def _facts(event: Event, *said: str) -> str:
-    return _listed({key: value for key, value in event.facts.items() if value and key not in (*_NOT_SHOWN, *said)})
+    shown = {key: value for key, value in event.facts.items() if value and key not in (*_NOT_SHOWN, *said)}
+    if "scope" in shown:
+        shown["scope"] = msgspec.convert(shown["scope"], Scope).describe()
+    return _listed(shown)
 
 
 def _listed(facts: dict[str, Any]) -> str:
-    def plain(value: Any) -> str:
-        return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    def words(key: str, value: Any) -> str:
+        if value is True:
+            return key
+        return f"{key} {', '.join(map(str, value)) if isinstance(value, list) else value}"
 
-    return (
-        ": " + _code("; ".join(key if value is True else f"{key} {plain(value)}" for key, value in facts.items()))
-        if facts
-        else ""
-    )
+    return f": {_code('; '.join(starmap(words, facts.items())))}" if facts else ""
 
 
 def _code(value: Any) -> str:
@@ -184,5 +190,7 @@ def _when(seconds: float) -> str:
 
 
 def _duration(seconds: float) -> str:
-    size, unit = next((u for u in ((86400, "days"), (3600, "h"), (60, "min")) if seconds >= 2 * u[0]), (1, "s"))
-    return f"{seconds / size:.0f} {unit}"
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from backstay.control.parking import park, park_in_batches
 from backstay.control.rollback.conditions import to_park
 from backstay.control.rollback.plan import Choice, Plan, Request
 from backstay.control.rollback.planning import make_plan, with_alternative, with_standing
 from backstay.control.rollback.target import choose_target
-from backstay.control.runs import park, park_in_batches
 from backstay.control.stages import make_live, supersede
 from backstay.control.takeover.rehearser import Rehearser, States
 from backstay.control.takeover.survey import Survey

@@ -8,7 +8,8 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from backstay.control.takeover.rehearser import Rehearser, find_bridge, pages, recorded_calls
+from backstay.control.takeover.records import plan_pages, record_pages, recorded_calls
+from backstay.control.takeover.rehearser import Rehearser, find_bridge
 from backstay.core.canonical import digest_bytes, digest_value
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
@@ -56,10 +57,18 @@ def add_bridge(
     files = _files_of(manifest, function, reader.spec)
     version = 0 if kind == "tool" else format_of(writer.spec, kind).writes
     bridge = Bridge("", _digest(function, files), function, kind, tool, writer.id, version, reader.id)
+    added = backend.call(record_bridge, bridge, files, _try_out(backend, bridge, files), reason)
     with Rehearser(backend, reader.id) as rehearser:
+        rehearser.read_records()
+    return added
+
+
+def _try_out(backend: Backend, bridge: Bridge, files: dict[str, bytes]) -> Trial:
+    """Refuses a bridge that fails on any record, or converts none."""
+    verdicts: Counter[str] = Counter()
+    failures: list[str] = []
+    with Rehearser(backend, bridge.target) as rehearser:
         rehearser.bench.install(bridge, files)
-        verdicts: Counter[str] = Counter()
-        failures: list[str] = []
         for records in _real_records(backend, bridge):
             for reading in rehearser.bench.read(records, [bridge]):
                 if reading.bridge is not None:
@@ -67,36 +76,29 @@ def add_bridge(
                     if reading.verdict == "rejected" and len(failures) < _EXAMPLES:
                         failures.append(f"the {NOUNS.get(reading.kind, 'call')} of run {reading.run}: {reading.detail}")
     if failures:
-        raise Refused(
-            "\n".join(
-                [f"{function} failed on {verdicts['rejected']:,} of {plural(verdicts.total(), 'record')}", *failures]
-            ),
-            hint="It was not added. Mend it, or make it return None for a record that it can't convert.",
-        )
+        headline = f"{bridge.function} failed on {verdicts['rejected']:,} of {plural(verdicts.total(), 'record')}"
+        hint = "It was not added. Mend it, or make it return None for a record that it can't convert."
+        raise Refused("\n".join([headline, *failures]), hint=hint)
     if not verdicts["converted"]:
-        why = (
-            "it declined every record"
-            if verdicts
-            else f"{reader.id} reads every such record as it stands, or none exists"
-        )
-        raise Refused(
-            f"{function} converted no real record, so nothing shows that it works: {why}", hint="It was not added."
-        )
-    added = backend.call(record_bridge, bridge, files, Trial(verdicts["converted"], verdicts["declined"]), reason)
-    with Rehearser(backend, reader.id) as rehearser:
-        rehearser.read_records()
-    return added
+        none_needs_it = f"{bridge.target} reads every such record as it stands, or none exists"
+        why = "it declined every record" if verdicts else none_needs_it
+        message = f"{bridge.function} converted no real record, so nothing shows that it works: {why}"
+        raise Refused(message, hint="It was not added.")
+    return Trial(verdicts["converted"], verdicts["declined"])
 
 
 def _real_records(backend: Backend, bridge: Bridge) -> Iterator[list[Pending]]:
-    plans = set()
-    for records in pages(backend, bridge.target, [bridge]):
-        plans |= {pending.record.kind for pending in records}
+    """For a tool, its unsent plans and then its other recorded calls."""
+    if bridge.kind != "tool":
+        yield from record_pages(backend, bridge.target, bridge.kind, has_bridge=True)
+        return
+    plan_ids = set()
+    for records in plan_pages(backend, bridge):
+        plan_ids |= {pending.record.kind for pending in records}
         yield records
-    if bridge.tool:
-        calls = backend.call(recorded_calls, bridge.source).get(bridge.tool, [])
-        if sent := [pending for pending in calls if pending.record.kind not in plans]:
-            yield sent
+    calls = backend.call(recorded_calls, bridge.source).get(bridge.tool or "", [])
+    if sent := [pending for pending in calls if pending.record.kind not in plan_ids]:
+        yield sent
 
 
 def _files_of(manifest: Path, function: str, spec: Spec) -> dict[str, bytes]:

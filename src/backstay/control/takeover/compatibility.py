@@ -42,9 +42,10 @@ def check_forward(tx: Transaction, catalog: Catalog, survey: Survey) -> list[Che
     # Busy workers always save something after the rehearsal. Those records are read when their runs are entered.
     rehearsed = stored.rehearsed(tx, release.id)
     lenient = bool(rehearsed and tx.now - rehearsed.read_until < FRESH_SECONDS)
+    or_drains = ", or that has `in_flight: drain`" if survey.could_drain() else ""
     ways = [
         f"Set those runs aside: `backstay runs park --unreadable-by {release.id} --reason TEXT`.",
-        "Or make a release that reads them" + ", or that has `in_flight: drain`" * survey.could_drain() + ".",
+        f"Or make a release that reads them{or_drains}.",
     ]
     checks = record_checks(release, groups, ways, unread="warning" if lenient else "failed")
     # Unlike the target of a rollback, a candidate can still be mended.
@@ -83,17 +84,17 @@ def future_gaps(writer: Release, reader: Release) -> Iterator[str]:
     """What the writer may yet store that the reader's contract rules out."""
     for kind in KINDS:
         writes, reads = format_of(writer.spec, kind), format_of(reader.spec, kind)
-        lead = f"{writer.id} writes a {NOUNS[kind]} that {reader.id} can't read"
-        if problem := Declared(reader.id, reads).problem(writes.writes, None):
-            yield f"{lead}: {problem}"
-        elif Declared(reader.id, reads).needs_body(writes):
+        declared, record = Declared(reader.id, reads), f"a {NOUNS[kind]} that {reader.id} can't read"
+        if problem := declared.problem(writes.writes, None):
+            yield f"{writer.id} writes {record}: {problem}"
+        elif declared.needs_body(writes):
             from backstay.compat import check_schemas
 
             found = check_schemas(True if writes.schema is None else writes.schema, reads.schema)
             if found.verdict == "incompatible":
-                yield f"{lead.replace('writes', 'may write')}, such as {to_text(found.witness)[:200]}"
+                yield f"{writer.id} may write {record}, such as {to_text(found.witness)[:200]}"
             elif found.verdict == "undecided":
-                yield f"{lead.replace('writes', 'may write')}. {found.reason}"
+                yield f"{writer.id} may write {record}. {found.reason}"
 
 
 def rehearsal_checks(tx: Transaction, target: Release) -> list[Check]:

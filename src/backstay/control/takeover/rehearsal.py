@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from backstay.control.takeover.compatibility import record_checks, rehearsal_checks
-from backstay.control.takeover.rehearser import Rehearser, States, recorded_calls
+from backstay.control.takeover.records import recorded_calls
+from backstay.control.takeover.rehearser import Rehearser, States
 from backstay.control.takeover.survey import Group, audit
 from backstay.core.checks import Check
 from backstay.core.record import Record

@@ -4,6 +4,7 @@ import io
 import json
 import os
 from collections.abc import Collection
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +50,8 @@ def draft_probes(subject: Subject, path: Path, again: Collection[str] = ()) -> l
     """
     file = read_probes(path) if path.exists() else ProbesFile()
     tools = subject.bundle.spec.tools
-    for name in set(again) - file.probes.keys():
-        raise InvalidInput(f"{path} has no probe {name}", hint=suggest(name, file.probes))
+    if unknown := [name for name in again if name not in file.probes]:
+        raise InvalidInput(f"{path} has no probe {unknown[0]}", hint=suggest(unknown[0], file.probes))
     wanted = {
         name: probe
         for name, probe in file.probes.items()
@@ -121,7 +122,7 @@ class _Guesses:
             self._level[key], self._last = f"{key}-1", key
         else:
             return False
-        self.probe = replace(self.probe, answers=[Answer(json=json.loads(json.dumps(self._answer)))])
+        self.probe = replace(self.probe, answers=[Answer(json=deepcopy(self._answer))])
         return True
 
 

@@ -19,7 +19,7 @@ _REDIRECT = "; add it to the tool's destinations or, if a variable points there,
 
 def problems_of(seen: Seen, expect: Expectation, release: str, spec: Spec) -> list[str]:
     """Causes come first, and hide their consequences."""
-    causes = [f"it tried {what}{_REDIRECT * what.endswith('not a declared destination')}" for what in seen.stopped]
+    causes = [f"it tried {what}{_REDIRECT if what.endswith('declared destination') else ''}" for what in seen.stopped]
     misfits = environment_differences(seen.environment, spec.environment)
     causes += [f"the worker doesn't fit {release}: {why}" for why in misfits]
     if causes:
@@ -87,8 +87,12 @@ def _differs(what: str, value: Any, wanted: Any) -> str:
     # From just before the first difference, so that a long value still shows it.
     same = next((index for index, pair in enumerate(zip(has, needs, strict=False)) if pair[0] != pair[1]), 0)
     start = max(same - _SHOWN // 2, 0)
-    has, needs = ("…" * bool(start) + t[start : start + _SHOWN] + "…" * (len(t) > start + _SHOWN) for t in (has, needs))
-    return f"{what}: got {has}, expected {needs}"
+    return f"{what}: got {_excerpt(has, start)}, expected {_excerpt(needs, start)}"
+
+
+def _excerpt(text: str, start: int) -> str:
+    end = start + _SHOWN
+    return ("…" if start else "") + text[start:end] + ("…" if len(text) > end else "")
 
 
 def missing_key(reason: str | None) -> str | None:

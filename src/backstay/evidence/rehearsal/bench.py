@@ -80,8 +80,8 @@ class Bench(AbstractContextManager["Bench"]):
         answer = self.worker.call(f"{__name__}:_read", self.release, records, bridges, timeout=_PAGE_SECONDS)
         return msgspec.convert(answer, list[Reading])
 
-    def control(self, kind: str) -> list[Check]:
-        """The negative control."""
+    def check_can_fail(self, kind: str) -> list[Check]:
+        """A warning if the reader accepts a record that no release wrote."""
         if self.worker.call(f"{__name__}:_rejects_nonsense", kind):
             return []
         detail = f"the reader of a {NOUNS[kind]} accepts {_KNOWN_BAD[0]}, so it {PROVES_NOTHING}"

@@ -57,7 +57,8 @@ def _check_tool(worker: Contained, release: str, bundle: Bundle, name: str, call
             cause = next((f"Backstay stopped {what}" for what in worker.stopped() if what not in stopped), problem)
             lines.append(f"on {call.kind} of {call.writer} it got no further than this: {cause}")
             return Check(label, "failed" if is_sure else "warning", "\n".join(lines))
-    lines[0] += f"; its code took {len(tried)}, against a fake API" * bool(tried)
+    if tried:
+        lines[0] += f"; its code took {len(tried)}, against a fake API"
     return Check(label, "warning" if doubtful else "passed", "\n".join(lines))
 
 

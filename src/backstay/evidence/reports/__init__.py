@@ -10,8 +10,9 @@ import msgspec
 from backstay.core.errors import InvalidInput
 from backstay.core.evals import Report
 from backstay.core.redaction import Redactor
+from backstay.core.values import MIB
 from backstay.evidence.reports import inspect_ai, junit, plain, promptfoo, pydantic_evals
-from backstay.evidence.reports.common import MAX_FILE_BYTES, MIB, Found, Unreadable, build_report
+from backstay.evidence.reports.common import MAX_FILE_BYTES, Found, Unreadable, build_report
 
 __all__ = ["read_report"]
 

@@ -10,9 +10,9 @@ from backstay.core.errors import InvalidInput
 from backstay.core.evals import Case, Report
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
+from backstay.core.values import MIB
 from backstay.manifest.secrets import SHORTEST_SECRET
 
-MIB = 1 << 20
 MAX_FILE_BYTES = 512 * MIB
 MAX_CASES = 1_000_000
 _MAX_TEXT = 300

@@ -12,8 +12,8 @@ import msgspec
 
 from backstay.core.evals import Case, worst
 from backstay.core.record import Record
+from backstay.core.values import MIB
 from backstay.evidence.reports.common import (
-    MIB,
     WHOLE_RUN,
     Found,
     Metadata,

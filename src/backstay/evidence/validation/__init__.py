@@ -7,7 +7,7 @@ from pathlib import Path
 
 from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Bundle
+from backstay.core.release import Bundle, Runtime
 from backstay.core.validation import Validation
 from backstay.core.values import note
 from backstay.core.wording import plural
@@ -27,9 +27,6 @@ def validate(bundle: Bundle, *, download: bool = False) -> Validation:
     spec, secrets = bundle.spec, Secrets(bundle.spec)
     findings = [*schema_findings(spec), *code_findings(bundle)]
     functions = {name for tool in spec.tools.values() for name in tool.references()} | {*spec.contract.references()}
-    runtime = f"loads on Python {platform.python_version()}"
-    runtime += f", with {plural(len(spec.runtime.packages), 'pinned package')}" * bool(spec.runtime.packages)
-    runtime += "; its check command passed" * bool(spec.runtime.check)
 
     def part(name: str, when_clean: str, fix: str) -> Check:
         found = sorted((check for check in findings if check.name == name), key=lambda check: not check.blocks)
@@ -45,9 +42,15 @@ def validate(bundle: Bundle, *, download: bool = False) -> Validation:
         part("schemas", f"{plural(len(spec.tools), 'tool')}; schemas, defaults and keys are sound", _NEW_RELEASE),
         part("code", f"{plural(len(functions), 'function')} imported", _NEW_RELEASE),
         _check_context(bundle, download),
-        part("runtime", runtime if loaded else f"Python {platform.python_version()}", _RUNTIME_FIX),
+        part("runtime", _loads_on(spec.runtime) if loaded else f"Python {platform.python_version()}", _RUNTIME_FIX),
     ]
     return Validation(spec.digest(), checks, credentials_here(spec))
+
+
+def _loads_on(runtime: Runtime) -> str:
+    packages = f", with {plural(len(runtime.packages), 'pinned package')}" if runtime.packages else ""
+    checked = "; its check command passed" if runtime.check else ""
+    return f"loads on Python {platform.python_version()}{packages}{checked}"
 
 
 def _check_context(bundle: Bundle, download: bool) -> Check:

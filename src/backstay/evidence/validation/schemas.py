@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import jsonschema_rs
 
-from backstay.core.checks import Check
+from backstay.core.checks import Check, CheckStatus
 from backstay.core.release import Schema, Spec, Tool
 from backstay.core.schemas import violation
 
@@ -21,7 +21,7 @@ def schema_findings(spec: Spec) -> Iterator[Check]:
     for name, tool in spec.tools.items():
         for path, default, problem in _bad_defaults(tool.schema):
             place = ".".join(step for step in path if step != "properties")
-            status: Any = "warning" if default is None and not _is_written_out(tool) else "failed"
+            status: CheckStatus = "warning" if default is None and not _is_written_out(tool) else "failed"
             yield Check("schemas", status, f"tools.{name}: the default of {place} breaks its own rule: {problem}")
     for name, form in (("state", spec.contract.state), ("queue", spec.contract.queue)):
         if form.writes not in form.reads:
