@@ -61,6 +61,23 @@ def test_the_hosts_that_a_tool_asks_for_become_its_destinations(backstay, tmp_pa
     assert [tools[name]["destinations"] for name in ("refund", "notify")] == [["pay.example.com"], ["chat.example.com"]]
 
 
+def test_a_secret_that_a_tool_reads_becomes_its_credential_and_stays_out_of_the_ledger(backstay, tmp_path, monkeypatch):
+    monkeypatch.setenv("PAY_TOKEN", "a-real-value-1234")
+    monkeypatch.setenv("PAY_REGION", "eu-west")
+    (tmp_path / "pay.py").write_text(
+        "import os\ndef refund():\n    return [os.environ['PAY_TOKEN'], os.environ['PAY_REGION']]\n"
+    )
+
+    said = backstay("init", "--from", "pay", "--model", "openai/gpt-5.6-sol", "--ship").stdout
+
+    assert "refund read PAY_TOKEN" in said
+    assert YAML().load(tmp_path / "backstay.yaml")["tools"]["refund"]["credentials"] == {"PAY_TOKEN": []}
+    code = "import backstay\nwith backstay.connect().run('one') as run:\n    run.call('refund')"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    effects = backstay("effects", "--json").stdout
+    assert ("eu-west" in effects, "a-real-value" in effects) == (True, False)
+
+
 def test_init_overwrites_nothing(backstay, tmp_path):
     (tmp_path / "system.md").write_text("Mine.")
 

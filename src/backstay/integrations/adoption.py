@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from backstay.integrations.drafts import UNKNOWN_MODEL, Draft
 from backstay.manifest.build import build_bundle
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
+from backstay.manifest.openclaw_secrets import is_secret_name
 from backstay.manifest.policy import read_policy
 
 POLICY_NAME = "policy.yaml"
@@ -80,7 +82,7 @@ def write_draft(
         if tool not in tools:
             raise InvalidInput(f"there is no tool {tool}", hint=suggest(tool, tools) or f"It has: {', '.join(tools)}.")
         tools[tool]["effect"] = "read"
-    manifest = draft.manifest | {"agent": name or draft.manifest["agent"], "tools": tools}
+    manifest: dict[str, Any] = draft.manifest | {"agent": name or draft.manifest["agent"], "tools": tools}
     edits = dict(draft.edits)
     if model:
         manifest["model"] = manifest.get("model", {}) | {"id": model}
@@ -93,15 +95,9 @@ def write_draft(
         raise Refused(f"there is a {POLICY_NAME} here already", hint="Add `mode: observe` to it yourself.")
     written = _write_new(root, files)
 
-    bundle, probes = _probe_and_declare_hosts(root, manifest)
+    bundle, probes, notes = _probe_and_declare(root, manifest)
     if probes:
         written.append(PROBES_NAME)
-    notes = [
-        f"{tool} asked for {host}, so that is among its destinations."
-        for tool, entry in tools.items()
-        for host in entry.get("destinations", ())
-        if host not in draft.manifest["tools"][tool].get("destinations", ())
-    ]
     return Adoption(
         agent=bundle.spec.agent,
         written=written,
@@ -116,27 +112,35 @@ def write_draft(
     )
 
 
-def _probe_and_declare_hosts(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, list[Drafted]]:
-    """A probe stops at the first host that its tool doesn't declare, so each round adds one to `manifest`."""
+def _probe_and_declare(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, list[Drafted], list[str]]:
+    """Adds to `manifest` what its tools turn out to use, with a note for each. A probe stops at its first new host."""
+    notes: list[str] = []
+    again: list[str] = []
     for rounds_left in reversed(range(_MOST_PROBE_ROUNDS)):
         bundle = build_bundle(root / MANIFEST_NAME)
-        probes = draft_probes(Subject("r1", bundle, read_policy(root / POLICY_NAME)), root / PROBES_NAME)
-        if not rounds_left or not (reached := _undeclared_hosts(probes)):
+        probes = draft_probes(Subject("r1", bundle, read_policy(root / POLICY_NAME)), root / PROBES_NAME, again)
+        declared = {each.name: _declare(manifest["tools"], each) for each in probes if rounds_left}
+        if not (again := [name for name, news in declared.items() if news]):
             break
-        for tool, host in reached.items():
-            entry = manifest["tools"][tool]
-            entry["destinations"] = [*entry.get("destinations", ()), host]
+        notes += chain(*declared.values())
         (root / MANIFEST_NAME).write_bytes((_MANIFEST_HEADING + _yaml(manifest)).encode())
-    return bundle, probes
+    return bundle, probes, notes
 
 
-def _undeclared_hosts(probes: list[Drafted]) -> dict[str, str]:
-    """By tool, the host at which its probe was stopped."""
-    return {
-        drafted.probe.tool: found[1] or found[2]
-        for drafted in probes
-        if drafted.probe.tool and drafted.problems and (found := _UNDECLARED.search(drafted.problems[0]))
-    }
+def _declare(tools: dict[str, Any], drafted: Drafted) -> list[str]:
+    """Gives a probe's tool the host at which it was stopped, and the secrets that it read. It returns the notes."""
+    if not (tool := drafted.probe.tool):
+        return []
+    entry, notes = tools[tool], []
+    found = _UNDECLARED.search(drafted.problems[0]) if drafted.problems else None
+    if found and (host := found[1] or found[2]) not in entry.get("destinations", ()):
+        entry["destinations"] = [*entry.get("destinations", ()), host]
+        notes.append(f"{tool} asked for {host}, so that is among its destinations.")
+    for variable in drafted.probe.env:
+        if is_secret_name(variable) and variable not in entry.get("credentials", ()):
+            entry["credentials"] = entry.get("credentials", {}) | {variable: []}
+            notes.append(f"{tool} read {variable}, so that is among its credentials, and must be set to ship.")
+    return notes
 
 
 def _with_way_out(problem: str) -> str:

@@ -56,6 +56,7 @@ def _is_agent(value: Any) -> bool:
 def _functions(holder: Any) -> Found:
     found = Found(
         [
+            "# In your agent's Python:",
             "import backstay",
             "with backstay.connect().run(RUN_ID) as run:",
             '    run.call("{tool}", ARGUMENTS)  # in place of {tool}(**ARGUMENTS)',
