@@ -69,7 +69,7 @@ class HttpBackend:
     def close(self) -> None:
         self._connections.close()
 
-    async def _ask(self, io: Any, operation: AnyOperation, request: Any) -> Any:
+    async def _ask(self, io: Io, operation: AnyOperation, request: Any) -> Any:
         """Only a read is asked again when its answer is lost, and only once."""
         part = Part(operation.name, Raw(_encoded(request)), trace_headers())
         shared = isinstance(operation, HotOperation) and len(part.request) <= _LARGEST_SHARED_BYTES

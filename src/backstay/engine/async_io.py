@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
 from backstay.engine.io import P, T
-from backstay.store import Store
-from backstay.store.statement import Answer, Swap
+from backstay.store.commits import Answer, Item, Sharing
 
 
 @cache
@@ -22,8 +21,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class AsyncIo:
-    def commit(self, store: Store, swap: Swap) -> Awaitable[Answer]:
-        return store.committer.commit_soon(swap, asyncio.get_running_loop())
+    def commit(self, target: Sharing[Item, Answer], item: Item) -> Awaitable[Answer]:
+        return target.committer.commit_soon(item, asyncio.get_running_loop())
 
     def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
         return asyncio.wrap_future(threads().submit(partial(function, *args, **kwargs)))

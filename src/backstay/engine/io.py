@@ -4,15 +4,14 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-from backstay.store import Store
-from backstay.store.statement import Answer, Swap
+from backstay.store.commits import Answer, Item, Sharing
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Io(Protocol):
-    def commit(self, store: Store, swap: Swap) -> Awaitable[Answer]: ...
+    def commit(self, target: Sharing[Item, Answer], item: Item) -> Awaitable[Answer]: ...
 
     def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]: ...
 
@@ -22,8 +21,8 @@ class Io(Protocol):
 class BlockingIo:
     """Never suspends, so `run_blocking` needs no event loop."""
 
-    async def commit(self, store: Store, swap: Swap) -> Answer:
-        return store.committer.commit(swap)
+    async def commit(self, target: Sharing[Item, Answer], item: Item) -> Answer:
+        return target.committer.commit(item)
 
     async def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return function(*args, **kwargs)

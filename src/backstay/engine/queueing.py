@@ -36,7 +36,7 @@ async def submit(context: Context, io: Io, work: Submission) -> Submitted:
     snapshot = context.catalog.cached
     if snapshot and snapshot.active:
         release = snapshot.route(work.run, work.tenant, Place())
-        params = {
+        params: dict[str, Any] = {
             "agent": context.agent,
             "run": work.run,
             "tenant": work.tenant,

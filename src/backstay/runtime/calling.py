@@ -29,8 +29,7 @@ from backstay.engine.operations import Context, Role, operation
 from backstay.engine.settlement import expire_if_overdue, settle
 from backstay.runtime.book import Book
 from backstay.runtime.forming import form_call
-from backstay.store import Store, intents, runs
-from backstay.store.statement import Swap
+from backstay.store import intents, runs
 from backstay.store.swaps import LEAVE_RUN
 from backstay.store.transaction import Transaction
 
@@ -134,9 +133,9 @@ class _OneTransaction(BlockingIo):
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
 
-    async def commit(self, store: Store, swap: Swap) -> bool:
+    async def commit(self, target: object, item: Any) -> Any:
         """Declining a swap sends its operation down its path under the lock, which only leaving lacks."""
-        statement, params = swap
+        statement, params = item
         return statement is LEAVE_RUN and bool(self._tx.execute(statement.sql, **params))
 
 

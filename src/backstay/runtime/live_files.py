@@ -96,17 +96,11 @@ class DriftWatch:
         self._files: LiveFiles | None = files
         self._advice = advice
         self._lock = threading.Lock()
-        self._checks_begun = self._latest_finished = 0
         self.reported: str | None = None
 
     def check(self, *, again: bool = False) -> bool:
         """Whether there is drift. `again` reports it even so, since the store drops it when a lease lapses."""
-        begun_before = self._checks_begun
         with self._lock:
-            # One that began after this was asked for is as good, so concurrent writes share their look at the disk.
-            if self._latest_finished > begun_before and not again:
-                return self.reported is not None
-            self._checks_begun += 1
             changes = self._files and self._files.changes()
             detail = note(f"{describe(changes)} {self._advice}") if changes else None
             if detail != self.reported or (again and detail):
@@ -114,7 +108,6 @@ class DriftWatch:
                 self.reported = ""
                 self._backend.call(report_drift, self._release, self._source, detail)
                 self.reported = detail
-            self._latest_finished = self._checks_begun
             return detail is not None
 
     def abandon(self) -> None:

@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -27,6 +27,7 @@ from backstay.manifest.checkout import digests_of
 from backstay.runtime.attesting import Attester
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR, DriftWatch, LiveFiles, ask_supervisor
 from backstay.runtime.outbox import Outbox
+from backstay.store.commits import Committer
 from backstay.store.dialect import QUICK_FAILURE
 from backstay.store.restores import era_of
 
@@ -66,6 +67,8 @@ class Worker:
         # `backstay exec` watches every file of its checkout, and speaks for the process that runs in it.
         self._supervisor = os.environ.get(SUPERVISOR)
         self._is_in_checkout = bool(self._supervisor) and os.environ.get(CHECKOUT) == str(attester.root)
+        self.committer = Committer(self._record_drift)
+        """Concurrent writes share one look at the disk, which begins after each has asked."""
         self._reset()
 
     def _reset(self) -> None:
@@ -112,7 +115,7 @@ class Worker:
         The first request may yet be carried out, after the second. `repeat` makes the second, and can provide for that.
         """
         if isinstance(request, Call) and request.slot and (self._supervisor or self._watch(request.release)):
-            await io.blocking(self._record_drift, request.release)
+            await io.commit(self, request.release)
         began = time.monotonic()
         try:
             return await self.backend.perform(io, operation, request)
@@ -163,14 +166,16 @@ class Worker:
             self._watches.setdefault(release_id, watch)
         return self._watches[release_id]
 
-    def _record_drift(self, release_id: str) -> None:
+    def _record_drift(self, releases: Sequence[str]) -> Sequence[str]:
         """Before a write is cleared, so that an edit made just before it counts."""
         if self._supervisor:
             ask_supervisor(self._supervisor)
-        if (watch := self._watch(release_id)) and watch.check():
-            self._renew()
-            watch.check(again=True)
-            self.outbox.filled.set()
+        for release in set(releases):
+            if (watch := self._watch(release)) and watch.check():
+                self._renew()
+                watch.check(again=True)
+                self.outbox.filled.set()
+        return releases
 
     def _look_for_drift(self, *, renewed: bool) -> bool:
         """Whether the active release or the canary has any, which is then looked at often to see it end."""

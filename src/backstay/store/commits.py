@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from backstay.core.errors import StoreUnavailable
 from backstay.store.dialect import QUICK_FAILURE
@@ -203,6 +203,13 @@ class Committer(Generic[Item, Answer]):
             waiting.answered.release()
             if not waiting.has_left:
                 return
+
+
+class Sharing(Protocol[Item, Answer]):
+    """A store, or anything else whose concurrent callers are served together."""
+
+    @property
+    def committer(self) -> Committer[Item, Answer]: ...
 
 
 def _resolve(futures: list[tuple["asyncio.Future[Answer]", Answer | _Failure]]) -> None:

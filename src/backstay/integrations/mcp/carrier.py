@@ -27,8 +27,7 @@ from backstay.integrations.mcp.messages import (
 from backstay.integrations.mcp.request import Request
 from backstay.integrations.mcp.runner import Runner
 from backstay.runtime.invoking import AsyncInvoker, Ending
-from backstay.store import Store
-from backstay.store.statement import Answer, Swap
+from backstay.store.commits import Answer, Item, Sharing
 
 _URL_ELICITATION_REQUIRED = -32042
 _REJECTIONS = (PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, _URL_ELICITATION_REQUIRED)
@@ -164,8 +163,8 @@ class Carrier(AsyncInvoker):
     def _error(self, text: str) -> Exception:
         return Failed(text) if self._tool.effect == "read" or self._tool.on_error == "failed" else Unclear(text)
 
-    def commit(self, store: Store, swap: Swap) -> Awaitable[Answer]:
-        return self._runner.commit(store, swap)
+    def commit(self, target: Sharing[Item, Answer], item: Item) -> Awaitable[Answer]:
+        return self._runner.commit(target, item)
 
     async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
         ending = await super().invoke(function, is_async, timeout)

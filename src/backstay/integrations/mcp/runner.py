@@ -12,8 +12,7 @@ from functools import partial
 from typing import Any
 
 from backstay.runtime.invoking import ASYNC
-from backstay.store import Store
-from backstay.store.statement import Answer, Swap
+from backstay.store.commits import Answer, Item, Sharing
 
 _PATIENCE_SECONDS = 0.01
 """The loop stands still for at most twice this."""
@@ -23,7 +22,7 @@ class Runner:
     def __init__(self) -> None:
         self.open_calls = 0
         """In all sessions. Concurrent calls go to the store's writer thread, and share its commits."""
-        self._commit: tuple[Callable[[], Answer], asyncio.Future[Answer]] | None = None
+        self._commit: tuple[Callable[[], Any], asyncio.Future[Any]] | None = None
         self._running_the_loop = threading.Lock()
         self._committing = threading.Event()
         self._has_ended = False
@@ -40,11 +39,11 @@ class Runner:
                     self._commit_here(*self._commit)
             task.result()
 
-    def commit(self, store: Store, swap: Swap) -> Awaitable[Answer]:
+    def commit(self, target: Sharing[Item, Answer], item: Item) -> Awaitable[Answer]:
         if self.open_calls > 1 or self._commit or self._has_ended:
-            return ASYNC.commit(store, swap)
+            return ASYNC.commit(target, item)
         answer = self._loop.create_future()
-        self._commit = partial(store.committer.commit, swap), answer
+        self._commit = partial(target.committer.commit, item), answer
         self._loop.stop()
         return answer
 
