@@ -26,7 +26,8 @@ def test_the_readme_leads_from_an_empty_folder_to_a_rollback(backstay, tmp_path)
         backstay("eval", "import", release, "eval.xml", "--attest")
     backstay("promote", "r2")
 
-    subprocess.run([sys.executable, "-c", blocks("README.md", "python")[0]], cwd=tmp_path, check=True)
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", blocks("README.md", "python")[0]], cwd=tmp_path, check=True)
     for line in blocks("README.md", "sh")[1].splitlines():
         report = backstay(*shlex.split(line, comments=True)[1:]).stdout
 
