@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import msgspec
 
-from backstay.control import approvals, effects, halting, retiring, runs, settling, state
+from backstay.control import approvals, effects, halting, parking, retiring, runs, settling, state
 from backstay.control.compensation import procedure as compensating
 from backstay.control.policy import set_policy
 from backstay.control.promotion import procedure as promotion
@@ -159,7 +159,7 @@ class Operator:
             self._command(settling.free_key, intent.id, "simulated")
 
     def unstick(self):
-        self._command(runs.unpark_runs)
+        self._command(parking.unpark_runs)
         for (run,) in self.world.store.sql("SELECT id FROM runs WHERE blocked IS NOT NULL ORDER BY id"):
             self._command(runs.unblock_run, run, "accepted")
 
