@@ -36,7 +36,7 @@ async def submit(context: Context, io: Io, work: Submission) -> Submitted:
     snapshot = context.catalog.cached
     if snapshot and snapshot.active:
         release = snapshot.route(work.run, work.tenant, Place())
-        params: dict[str, Any] = {
+        params = {
             "agent": context.agent,
             "run": work.run,
             "tenant": work.tenant,
@@ -46,7 +46,7 @@ async def submit(context: Context, io: Io, work: Submission) -> Submitted:
             "payload_version": release.spec.contract.queue.writes,
             "body": body,
         }
-        if not _mismatch(release, body) and await io.commit(context.store, (QUEUE_RUN, params)):
+        if not _mismatch(release, body) and (await io.commit(context.store, (QUEUE_RUN, params))) is True:
             return Submitted(work.run, release.id, RunStatus.QUEUED)
     while not (submitted := await io.blocking(_submit_under_lock, context, work, body)):
         await io.sleep(WAITING_SAVE_POLL_SECONDS)
