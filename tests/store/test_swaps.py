@@ -13,10 +13,12 @@ import psycopg
 import pytest
 
 import backstay
-from backstay.core.values import decode
+from backstay.core.values import MIB, decode
 from backstay.engine import queueing, runs
 from backstay.engine.clearance import under_lock
-from backstay.store import commits, open_store
+from backstay.store import commits, open_store, postgres
+from backstay.store.postgres import functions
+from backstay.store.sqlite import triggers
 from backstay.store.swaps import LEAVE_RUN
 from tests.support.project import AGENT, cases, failure, wait_until
 
@@ -63,6 +65,36 @@ def test_a_runs_usual_life_never_takes_the_agents_lock(project, agent, monkeypat
     assert project.sql("SELECT DISTINCT status, turn FROM runs") == [("FINISHED", 1)]
     assert all(decode(body) == {"again": run} for run, body in project.sql("SELECT run, body FROM states"))
     assert project.json("ledger", "verify")["ok"]
+
+
+def test_long_values_that_arrive_together_never_travel_as_one(project, agent, monkeypatch):
+    """Both databases refuse a value of 1 GB, which 32 of the longest payloads would make."""
+    payload, names = "x" * MIB, [f"long-{number}" for number in range(3)]
+    together(whole_life(agent, "first"))
+    lengths = []
+
+    def measuring(function):
+        def measured(value, *rest):
+            result = function(value, *rest)
+            lengths.append(max(len(value), len(result or "")))
+            return result
+
+        return measured
+
+    async def take(name):
+        async with agent.run(name) as run:
+            await run.asave(run.payload)
+            return await run.aload() == payload
+
+    monkeypatch.setattr(triggers, "to_text", measuring(triggers.to_text))
+    monkeypatch.setattr(functions, "encode", measuring(functions.encode))
+    monkeypatch.setattr(postgres, "answers_in", measuring(postgres.answers_in))
+
+    submitted = together(*(agent.asubmit(name, payload) for name in names), agent.asubmit("short"))
+
+    assert [answer.run for answer in submitted] == [*names, "short"]
+    assert together(*map(take, names)) == [True] * 3
+    assert max(lengths) < 2 * MIB
 
 
 @pytest.mark.parametrize("way", ["call", "plan"])

@@ -37,8 +37,11 @@ async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
             match await io.commit(context.store, (OPEN_RUN, params)):
                 case True:
                     return Entered(release.id, snapshot.epoch, entry.tenant)
-                case [tenant, turn, saves, payload]:
-                    return Entered(release.id, snapshot.epoch, tenant, turn, saves, payload and decode(payload))
+                case [tenant, turn, saves, ""]:
+                    payload = await io.blocking(_long_payload, context, entry.run)
+                    return Entered(release.id, snapshot.epoch, tenant, turn, saves, payload)
+                case [tenant, turn, saves, body]:
+                    return Entered(release.id, snapshot.epoch, tenant, turn, saves, body and decode(body))
     return await io.blocking(_enter_under_lock, context, entry)
 
 
@@ -57,6 +60,11 @@ def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: 
         "version": state.writes if state.writes in state.reads else None,
         "payload_version": queue.writes if queue.writes in queue.reads else None,
     }
+
+
+def _long_payload(context: Context, run: str) -> Any:
+    with context.read() as tx:
+        return runs.payload(tx, run)
 
 
 def _enter_under_lock(context: Context, entry: Entry) -> Entered | Unchecked:

@@ -9,6 +9,8 @@ from typing import Any
 
 PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 
+_PORTION_LENGTH = 2**20
+
 ITS_INTENT = "agent = :agent AND id = :subject"
 """How a statement that goes `together` finds the row that it updates."""
 
@@ -38,6 +40,21 @@ Swap = tuple[Statement, dict[str, Any]]
 
 Answer = bool | list[Any]
 """Whether a swap took effect. If it did and its `answer` found a row, that row's array."""
+
+
+def commit_in_portions(commit: Callable[[Sequence[Swap]], list[Answer]], swaps: Sequence[Swap]) -> list[Answer]:
+    """Swaps that share a commit travel as one JSON text, which a database refuses if it is too long."""
+    if len(swaps) == 1:
+        return commit(swaps)
+    answers: list[Answer] = []
+    start = total = 0
+    for position, (_, params) in enumerate(swaps):
+        length = len(params.get("payload") or params.get("body") or "")
+        total += length
+        if total > _PORTION_LENGTH and position > start:
+            answers += commit(swaps[start:position])
+            start, total = position, length
+    return answers + commit(swaps[start:])
 
 
 def by_statement(swaps: Sequence[Swap]) -> dict[Statement, list[dict[str, Any]]]:

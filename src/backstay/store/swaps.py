@@ -109,11 +109,14 @@ OPEN_RUN = Statement(
             AND (release <> :release OR version IS DISTINCT FROM :version))
         AND NOT EXISTS (SELECT 1 FROM repeated_entries WHERE agent = :agent AND holder = :holder)
         AND NOT {_HAS_OPEN_INTENTS}""",
+    # A long payload is left out, as '': PostgreSQL holds the commit's locks until the whole answer has been read.
+    # A run with no earlier turn and no payload is new, and gets a plain `true`.
     answer="""
     SELECT {json_array}(
         tenant, turn,
         coalesce((SELECT revision FROM states WHERE agent = :agent AND run = :run), 0),
-        (SELECT body FROM payloads WHERE agent = :agent AND run = :run AND payload_version IS NOT NULL))
+        (SELECT CASE WHEN octet_length(body) <= 16384 THEN body ELSE '' END
+            FROM payloads WHERE agent = :agent AND run = :run AND payload_version IS NOT NULL))
     FROM runs WHERE agent = :agent AND id = :run AND (turn + 0 > 0 OR payload_release IS NOT NULL)""",
 )
 

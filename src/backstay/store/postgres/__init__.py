@@ -22,7 +22,7 @@ from backstay.store.dialect import LOCK_TIMEOUT
 from backstay.store.pool import Pool
 from backstay.store.postgres.connection import PostgresConnection
 from backstay.store.postgres.functions import Functions, answers_in
-from backstay.store.statement import Answer, Swap
+from backstay.store.statement import Answer, Swap, commit_in_portions
 
 _SCHEMA_PARAMETER = re.compile(r"(?<=[?&])schema=([^&]*)&?")
 _SCHEMA_NAME = re.compile("backstay[a-z0-9_]{0,55}")
@@ -110,6 +110,9 @@ class Postgres:
             yield connection
 
     def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
+        return commit_in_portions(self._commit, swaps)
+
+    def _commit(self, swaps: Sequence[Swap]) -> list[Answer]:
         function, arguments = self._functions.invocation(swaps)
         for _ in range(_TRIES):
             with self._connection() as connection:
@@ -122,7 +125,7 @@ class Postgres:
                     connection.script(function.create)
             elif len(swaps) > 1:
                 # It crossed another process's commit. Alone, a swap that does so again holds up no other.
-                return [self.commit([swap])[0] for swap in swaps]
+                return [self._commit([swap])[0] for swap in swaps]
         raise self._unavailable(error)
 
     @contextmanager

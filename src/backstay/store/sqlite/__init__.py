@@ -14,7 +14,7 @@ from backstay.core.errors import StoreUnavailable
 from backstay.store.dialect import LOCK_TIMEOUT, Params
 from backstay.store.pool import Pool
 from backstay.store.sqlite.triggers import NOW, Triggers
-from backstay.store.statement import Answer, Swap
+from backstay.store.statement import Answer, Swap, commit_in_portions
 
 _POLL_INTERVAL = 0.001
 _WRITE_LOCK_BYTE = "120"
@@ -168,6 +168,9 @@ class Sqlite:
                     raise self._unavailable(error) from error
 
     def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
+        return commit_in_portions(self._commit, swaps)
+
+    def _commit(self, swaps: Sequence[Swap]) -> list[Answer]:
         connection = self._take(self._writer)
         try:
             answers = connection.triggers.commit(swaps)
