@@ -181,6 +181,26 @@ def test_plans_made_for_a_small_store_read_no_more_of_a_large_one(project, agent
 
 
 @ON_POSTGRES
+def test_a_role_that_may_only_use_the_tables_can_make_every_swap(project, agent, monkeypatch):
+    project.sql("CREATE ROLE tables_only LOGIN")
+    project.sql("GRANT USAGE ON SCHEMA backstay TO tables_only")
+    project.sql("GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA backstay TO tables_only")
+    monkeypatch.setenv("BACKSTAY_URL", project.database_url.replace("postgres@", "tables_only@"))
+    worker = project.connect()
+
+    assert together(whole_life(worker, "alone")) == [None]
+    assert together(whole_life(worker, "one"), whole_life(worker, "another")) == [None] * 2
+
+    # Another version of Backstay has other functions.
+    [(function,)] = project.sql("SELECT proname FROM pg_proc WHERE proname LIKE 'commit_queue_run%'")
+    project.sql(f"DROP FUNCTION {function}")
+    with pytest.raises(backstay.StoreUnavailable) as refusal:
+        worker.submit("refused")
+    project.sql(refusal.value.hint.split("`")[1].replace("ROLE", "tables_only"))
+    assert worker.submit("granted").status == "QUEUED"
+
+
+@ON_POSTGRES
 def test_a_commit_is_synced_whatever_the_databases_default(project):
     project.ship()
     project.sql(f"ALTER DATABASE {project.database_url.rpartition('/')[2]} SET synchronous_commit = off")

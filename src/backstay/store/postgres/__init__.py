@@ -14,7 +14,7 @@ from zlib import crc32
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.errors import DeadlockDetected, UndefinedFunction, UniqueViolation
+from psycopg.errors import DeadlockDetected, InsufficientPrivilege, UndefinedFunction, UniqueViolation
 from psycopg.sql import quote
 
 from backstay.core.errors import InvalidInput, StoreUnavailable
@@ -108,6 +108,19 @@ class Postgres:
             if not connection.query("SELECT 1 FROM pg_namespace WHERE nspname = :name", {"name": self._schema}):
                 connection.script(f"CREATE SCHEMA {self._schema}")
             yield connection
+            self._create_missing_functions(connection)
+
+    def _create_missing_functions(self, connection: PostgresConnection) -> None:
+        """All at once, so that a role which may only use the tables lacks none of them later."""
+        sql = "SELECT proname FROM pg_proc WHERE pronamespace = CAST(:schema AS regnamespace)"
+        present = {name.encode() for (name,) in connection.query(sql, {"schema": self._schema})}
+        try:
+            for function in self._functions:
+                if function.name not in present:
+                    connection.script(function.create)
+        except InsufficientPrivilege as error:
+            hint = f"This version has functions to add. Allow that: `GRANT CREATE ON SCHEMA {self._schema} TO ROLE`."
+            raise self._unavailable(error, hint) from error
 
     def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
         return commit_in_portions(self._commit, swaps)
@@ -121,8 +134,8 @@ class Postgres:
                 except (UndefinedFunction, DeadlockDetected, UniqueViolation) as raised:
                     error = raised
             if isinstance(error, UndefinedFunction):
-                with self.migrating() as connection:
-                    connection.script(function.create)
+                with self._locked(str(self._lock_space)) as connection:
+                    self._create_missing_functions(connection)
             elif len(swaps) > 1:
                 # It crossed another process's commit. Alone, a swap that does so again holds up no other.
                 return [self._commit([swap])[0] for swap in swaps]

@@ -1,6 +1,6 @@
 """The swaps as PostgreSQL functions, so that a commit is one statement, planned once for each server connection."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -45,6 +45,9 @@ class Functions:
         self._for_one = {statement: self._one(statement) for statement in STATEMENTS}
         self._for_many = self._many()
 
+    def __iter__(self) -> Iterator[Function]:
+        return iter([*self._for_one.values(), self._for_many])
+
     def invocation(self, swaps: Sequence[Swap]) -> Invocation:
         if len(swaps) == 1:
             statement, params = swaps[0]
@@ -83,7 +86,7 @@ class Functions:
         places = ", ".join(f"${number + 1}" for number in range(len(arguments)))
         return Function(
             name.encode(),
-            f"CREATE OR REPLACE FUNCTION {self._schema}.{name}{definition}",
+            f"CREATE FUNCTION {self._schema}.{name}{definition}",
             f"SELECT {self._schema}.{name}({places})".encode(),
             # As text, a value would be cut short at a NUL, where it must be refused.
             [Format.BINARY if kind == "text" else Format.TEXT for kind in arguments.values()],
