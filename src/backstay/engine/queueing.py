@@ -80,6 +80,7 @@ def _mismatch(release: LiveRelease, body: str) -> str | None:
 
 
 def _take_place_in_queue(tx: Transaction, limit: int) -> None:
+    """`queued_at_most` only counts up, so the runs are really counted once it reaches the limit."""
     queued = agents.get(tx).queued_at_most
     if queued >= limit and (queued := runs.count_queued(tx)) >= limit:
         raise Refused(

@@ -46,7 +46,7 @@ async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
 
 
 def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: Entry) -> dict[str, Any]:
-    """The parameters of `OPEN_RUN`. Its versions are those that the release both writes and reads."""
+    """The parameters of `OPEN_RUN`. A version that the release writes but can't read is None, and matches nothing."""
     state, queue = release.spec.contract.state, release.spec.contract.queue
     return {
         "agent": context.agent,

@@ -1,4 +1,12 @@
-"""What a swap is: a compare-and-swap statement and its parameters. Each dialect compiles the statements its own way."""
+"""What a swap is: a compare-and-swap statement and its parameters.
+
+Each dialect compiles the statements its own way, and fills in these:
+
+- `{now}`: the store's clock.
+- `{applied}`: whether the step before changed a row.
+- `{from_swaps}`: a FROM clause that joins in many swaps' parameters, or nothing for a single swap.
+- `{json_array}`: the function that makes one.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -20,11 +28,11 @@ class Statement:
     name: str
     sql: str
     then: tuple[str, ...] = ()
-    """Further steps, each with `{applied}` in its WHERE: whether the step before it changed a row."""
+    """Further steps, each with `{applied}` in its WHERE. The swap takes effect if its last step changes a row."""
     answer: str | None = None
     """A query for a `{json_array}`, made if the swap takes effect."""
     together: bool = False
-    """Many may be applied as a set, joined in at `{from_swaps}`. Each sets an intent's head, and appends its event."""
+    """Many may be applied as a set. Each sets an intent's head, and appends its event."""
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:

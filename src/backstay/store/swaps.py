@@ -1,6 +1,7 @@
 """The compare-and-swap statements of the hot path, which concurrent callers commit together.
 
-Each assumes the usual case and changes nothing if that is wrong. Its operation then decides under the agent's lock.
+Each assumes the usual case and misses if that is wrong. Its operation then decides under the agent's lock.
+`statement.py` explains the names in braces. `:subject` is an intent's id, and `:hash` that of the swap's event.
 """
 
 from backstay.store.statement import ITS_INTENT, Statement
@@ -48,6 +49,7 @@ ADMIT_IF_NEW = Statement(
     ON CONFLICT DO NOTHING""",
     then=_LOG_IT,
 )
+"""For the MCP gateway, whose client may be owed the answer of an equal call."""
 
 CLEAR_PLAN = Statement(
     "clear_plan",
@@ -62,6 +64,7 @@ CLEAR_PLAN = Statement(
     then=_LOG_IT,
     answer=f"SELECT {{json_array}}(created_at) FROM intents WHERE {ITS_INTENT}",
 )
+"""Only a plan that nothing has happened to, that needed no approval and that inherits no idempotency key."""
 
 SETTLE = Statement(
     "settle",
@@ -90,6 +93,7 @@ QUEUE_RUN = Statement(
         ON CONFLICT (agent, run) DO UPDATE SET body = excluded.body""",
     ),
 )
+"""It misses if the run exists. The count has then gone up all the same, which an upper bound may."""
 
 # A run that exists is taken only if it has no holder to displace, no intent to end and no record to hand over.
 OPEN_RUN = Statement(

@@ -23,11 +23,14 @@ NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left some
 async def clear(context: Context, io: Io, call: Call) -> Clearance:
     """Decide whether a call may be sent, and record it."""
     snapshot = context.catalog.cached
+    # A swap can't weigh the call against earlier effects.
     if snapshot and not (call.doubts or call.asked):
         by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
         if clearance := await by_swap(context, io, snapshot, call):
             return clearance
-    return NOT_NEW if call.only_if_new else await io.blocking(_clear_with_history, context, call)
+    if call.only_if_new:
+        return NOT_NEW
+    return await io.blocking(_clear_with_history, context, call)
 
 
 async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Clearance | None:

@@ -1,6 +1,6 @@
-"""PostgreSQL through psycopg 3. No state outlives a transaction, so it works behind PgBouncer.
+"""PostgreSQL through psycopg 3. Behind a pooler such as PgBouncer, no state outlives a transaction.
 
-Dispatch takes an agent's advisory lock shared, and everything else takes it exclusively. Unlike a row lock it queues
+A swap takes an agent's advisory lock shared, and everything else takes it exclusively. Unlike a row lock it queues
 fairly, so a stream of dispatches can't starve a rollback.
 """
 
