@@ -1,5 +1,6 @@
 """What a chat asks of the store, beyond what any run does."""
 
+from collections import defaultdict
 from itertools import count
 from typing import Annotated
 
@@ -55,7 +56,7 @@ def tools_under_approval(context: Context, release: str) -> list[str]:
 
 @hot_operation
 async def note_delivery(context: Context, io: Io, delivery: Delivery) -> list[int]:
-    """Remember that a turn took a message, and return the finished turns that took it before."""
+    """Remember that a turn took a message, and return the turns that took it before, which may include that one."""
     checked_name(delivery.run, "a run id")
     checked_name(delivery.message, "a message's digest")
     params = {"agent": context.agent, "run": delivery.run, "body": delivery.message, "turn": delivery.turn}
@@ -66,8 +67,23 @@ async def note_delivery(context: Context, io: Io, delivery: Delivery) -> list[in
 
 def _note_redelivery(context: Context, delivery: Delivery) -> list[int]:
     with context.write() as tx:
+        before = chats.turns_of_message(tx, delivery.run, delivery.message)
         chats.note_message(tx, delivery.run, delivery.message, delivery.turn)
-        return [turn for turn in chats.turns_of_message(tx, delivery.run, delivery.message) if turn < delivery.turn]
+        return before
+
+
+@operation(Role.AGENT)
+def redeliveries(context: Context, run: str) -> dict[int, list[int]]:
+    """For each turn that took only messages which had come before, the turns that took them then."""
+    with context.read() as tx:
+        messages = chats.messages(tx, run)
+    turns_of: defaultdict[str, list[int]] = defaultdict(list)
+    replayed: defaultdict[int, list[int]] = defaultdict(list)
+    for message, turn in messages:
+        replayed[turn] += turns_of[message]
+        turns_of[message].append(turn)
+    with_a_new_message = {turns[0] for turns in turns_of.values()}
+    return {turn: before for turn, before in replayed.items() if turn not in with_a_new_message}
 
 
 @hot_operation

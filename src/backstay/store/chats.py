@@ -23,6 +23,12 @@ def turns_of_message(tx: Transaction, run: str, message: str) -> list[int]:
     return [turn for (turn,) in tx.rows(sql, run=run, message=message)]
 
 
+def messages(tx: Transaction, run: str) -> list[tuple[str, int]]:
+    """Each message and a turn that took it, in the order of turns."""
+    sql = "SELECT message, turn FROM chat_messages WHERE agent = :agent AND run = :run ORDER BY turn"
+    return [(message, turn) for message, turn in tx.rows(sql, run=run)]
+
+
 def approvals(tx: Transaction, run: str, turn: int, tool: str, digest: str) -> list[IntentRow]:
     """The intents that asked for this call to be approved, newest first."""
     sql = f"""SELECT {columns(IntentRow)} FROM intents

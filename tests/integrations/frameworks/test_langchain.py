@@ -104,6 +104,42 @@ def test_only_an_id_that_the_caller_gave_to_the_same_words_makes_a_redelivery(ch
     assert [sends("Go.", backstay_message=7) for _ in range(2)] == [True, False]
 
 
+def test_a_redelivery_that_was_killed_and_is_resumed_repeats_nothing(chat_on, project, provider, ship):
+    ship()
+    chat = chat_on("langchain/agent")
+    chat.say(A, message="m-1")
+    code = f"""
+        import os, signal
+        from pathlib import Path
+        from tests.integrations.frameworks.scripts import driver
+        chat = driver("langchain/agent", Path({str(chat.folder)!r}), agent, "sync", durability="sync")
+        chat.say(lambda: os.kill(os.getpid(), signal.SIGKILL), message="m-1")
+    """
+    project.crash(code, at="no tool", PYTHONPATH=str(Path(__file__).parents[3]))
+
+    assert "job-1" in chat.resume(A)[0]
+    assert len(provider.requests) == 1
+
+
+def test_an_agent_inside_a_tool_doesnt_inherit_its_callers_message(behaving, behave, chat_on):
+    helper, launched = chat_on("langchain/agent", function=jobs.behaving), []
+    helper_graph = fence(helper.build(None), connection=helper.connection)
+
+    def delegate(ids):
+        if ids == B["case_ids"]:
+            return launched.append(ids)
+        helper.script.steps = [B]
+        return helper_graph.invoke(HELLO, {"configurable": {"thread_id": "helper"}})["messages"][-1].text
+
+    behave(delegate)
+    behaving.script.steps = [A, A]
+    graph = fence(behaving.build(None), connection=behaving.connection)
+
+    graph.invoke(HELLO, CONFIG | {"metadata": {"backstay_message": "m-1"}})
+
+    assert len(launched) == 2
+
+
 @pytest.mark.parametrize("others", [0, 2])
 def test_the_middleware_runs_outside_langsmiths_wrapper_and_others_inside(chat_on, ship, others):
     def passing(number):

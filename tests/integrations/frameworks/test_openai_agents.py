@@ -58,6 +58,17 @@ def test_a_state_that_is_resumed_twice_sends_once(chat_on, provider, ship):
     assert len(provider.requests) == 1
 
 
+def test_a_redelivery_during_another_messages_pause_doesnt_make_that_one_a_replay(chat_on, provider, ship):
+    ship(approval=True)
+    chat = chat_on("openai_agents")
+    chat.say(A, message="m-1")
+    chat.resume(answer=True)
+    chat.say(A, message="m-2")
+    chat.say(message="m-1")
+
+    assert "job-2" in chat.resume(answer=True)[0]
+
+
 def test_c4_a_call_that_the_sdks_own_rule_paused_goes_stale(chat_on, provider, ship):
     ship()
     chat = chat_on("openai_agents")

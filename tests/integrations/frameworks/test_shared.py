@@ -280,12 +280,25 @@ def test_a_redelivery_stays_one_through_a_failure_a_promotion_and_a_new_call(cha
 
 
 @on("sync")
-def test_a_redelivery_needs_no_second_approval(chat, provider, ship):
+def test_a_redelivery_needs_an_approval_only_for_what_is_new(chat, provider, ship):
     ship(approval=True)
     chat.say(A, message="m-1")
     first = chat.resume(answer=True)
 
     assert (chat.say(A, message="m-1"), chat.paused, sent(provider)) == (first, False, [A])
+    chat.say(B, B, message="m-1")
+    chat.resume(answer=True)
+    assert (chat.paused, sent(provider)) == (False, [A, B])
+
+
+@on("async")
+def test_a_message_that_is_redelivered_because_its_turn_failed_repeats_nothing(chat, provider, ship):
+    ship()
+    with pytest.raises(ConnectionError):
+        chat.say(A, fail, message="m-1")
+
+    assert outcomes(chat.say(A, B, message="m-1"))[-2:] == ["result", "result"]
+    assert sent(provider) == [A, B]
 
 
 @on("sync")

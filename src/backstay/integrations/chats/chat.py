@@ -92,7 +92,9 @@ class Chat:
         self._tenant = labels.get(TENANT)
         self._message = None if resumed else labels.get(MESSAGE)
         self._replayed_turns: list[int] = []
-        """The finished turns that took this message before."""
+        """The turns that took this message before."""
+        self._redeliveries: dict[int, list[int]] = {}
+        """For a resumed invocation: what each turn that a redelivery began replays."""
         self._lock = threading.Lock()
         self._knows_its_turn = False
         self._has_stepped = False
@@ -125,7 +127,10 @@ class Chat:
                 raise
             await self._enter(io, run_id, again)
         self.is_open = True
-        if self._message not in (None, ""):
+        if self.resumed and self.holder.earlier:
+            self._redeliveries = await self.ask(io, chats.redeliveries, self.holder.run_id)
+            self._resume_turn(self.holder.turn)
+        elif self._message not in (None, ""):
             digest = digest_bytes(str(self._message).encode(errors="surrogatepass"))
             delivery = chats.Delivery(self.holder.run_id, self.holder.turn, digest)
             self._replayed_turns = await self.worker.perform_twice(io, chats.note_delivery, delivery)
@@ -138,6 +143,10 @@ class Chat:
             holder.keep_to(holder.turn, self._replayed_turns)
         self.holder = holder
         self.offers = _offers.setdefault(self.worker.served(holder.release.id), Offers(holder.release))
+
+    def _resume_turn(self, turn: int) -> None:
+        self._replayed_turns = self._redeliveries.get(turn, [])
+        self.holder.keep_to(turn, self._replayed_turns)
 
     async def close(self, io: Invoker, error: BaseException | None) -> None:
         """A pause leaves the turn unfinished, as an exception does."""
@@ -183,7 +192,7 @@ class Chat:
         with self._lock:
             if mark and not self._knows_its_turn and mark.run == self.holder.run_id:
                 if self.resumed and mark.turn < self.holder.turn:
-                    self.holder.keep_to(mark.turn)
+                    self._resume_turn(mark.turn)
                 self.holder.take_up(mark)
             self._knows_its_turn = True
 
@@ -225,7 +234,7 @@ class Chat:
             if call.live and (checked := (call.name, id(call.live.function))) not in self._checked_tools:
                 await self._report_drift(io, call.name, call.live)
                 self._checked_tools.add(checked)
-            if self.resumed and self.needs_history:
+            if self.resumed and self.holder.earlier and not self._has_stepped:
                 await self._find_waiting_twin(io, call)
             result = await self.holder.send(io, call.name, call.args, planned=call.mark, sender=sender)
         finally:

@@ -129,8 +129,11 @@ class _Holding:
                 return None
             if "__pregel_task_id" in settings:
                 raise InvalidInput("a fenced graph runs inside one that is not", hint="Fence the outermost graph.")
-        labels = {key: settings.get(key) or merged["metadata"].get(key) for key in (TENANT, MESSAGE)}
-        labels[MESSAGE] = labels[MESSAGE] or _message_id(input)
+        labels = {
+            TENANT: settings.get(TENANT) or merged["metadata"].get(TENANT),
+            # Not from the metadata, which an agent inside a tool inherits for every message that it is sent.
+            MESSAGE: settings.get(MESSAGE) or _message_id(input),
+        }
         resumed = input is None or isinstance(input, Command)
         return Thread(settings.get(_CONNECTION), settings.get("thread_id"), labels, resumed=resumed)
 
