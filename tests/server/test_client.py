@@ -8,7 +8,9 @@ import trustme
 
 import backstay
 from backstay.client import open_backend
+from backstay.client.wire import PROTOCOL, PROTOCOL_HEADER
 from backstay.control.status import status
+from backstay.server import api
 from backstay.server.limits import MAX_BATCH_BYTES
 from tests.support.project import AGENT, cases, failure, schema, wait_until
 from tests.support.server import ServerThread
@@ -71,6 +73,30 @@ def test_a_command_whose_answer_was_lost_says_so_and_is_not_repeated(project, fa
     assert project.sql("SELECT count(*) FROM events WHERE kind = 'halted'") == [(1,)]
     faults["status"].extend([307, "lose"])
     assert "Redirects are not followed" in project.json("status", status=3)["hint"]
+    assert project.json("status")["halted"]
+
+
+def test_a_server_of_another_protocol_is_refused_but_for_a_halt(project, server, monkeypatch):
+    project.ship()
+    monkeypatch.setattr(api, "_HEADERS", [(PROTOCOL_HEADER.encode(), b"1")])
+
+    refusal = project.json("status", status=1)
+
+    assert f"speaks protocol 1, and this client {PROTOCOL}" in refusal["message"]
+    assert "same version of Backstay" in refusal["hint"]
+    with pytest.raises(backstay.Refused, match="speaks protocol 1"), project.connect().run("a"):
+        pass
+    project.cli("halt")
+
+
+def test_a_client_of_another_protocol_is_refused_before_anything_is_done_but_for_a_halt(project, server):
+    project.ship()
+    headers = {"Authorization": f"Bearer {server.token('operator')}", PROTOCOL_HEADER: "99"}
+    with httpx.Client(base_url=f"{server.url}/v1/agents/{AGENT}", headers=headers, trust_env=False) as client:
+        assert client.post("/halt", json={"reason": "an incident"}).status_code == 200
+        refusal = client.post("/resume", json={"reason": "it is over"})
+
+    assert (refusal.status_code, refusal.json()["error"]) == (409, "OtherProtocol")
     assert project.json("status")["halted"]
 
 

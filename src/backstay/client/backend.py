@@ -15,12 +15,15 @@ from backstay.client.wire import (
     BATCH,
     HOW_TO_GET_A_TOKEN,
     PATH,
+    PROTOCOL,
+    PROTOCOL_HEADER,
     AnyOperation,
     Part,
     Problem,
     RateLimited,
     Reply,
     TokenRejected,
+    check_protocols,
     error_of,
     shape_of,
 )
@@ -54,7 +57,11 @@ class HttpBackend:
                 f"the server at {self._connections.url} needs a token, and BACKSTAY_TOKEN holds none",
                 hint=HOW_TO_GET_A_TOKEN,
             )
-        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        self._headers = {
+            "Authorization": f"Bearer {token}",
+            "Content-Type": "application/json",
+            PROTOCOL_HEADER: PROTOCOL,
+        }
         # Concurrent callers share a request, just as they share a commit in a store.
         self.committer = Committer(self._send_together)
 
@@ -106,7 +113,8 @@ class HttpBackend:
         timeout = seconds + len(part.request) / _SLOWEST_BYTES_A_SECOND
         path, url = PATH.format(agent=self.agent, operation=part.operation), self._connections.url
         answer = self._connections.post(path, bytes(part.request), self._headers | part.trace, timeout)
-        if answer.from_backstay:
+        if answer.protocol:
+            check_protocols(part.operation, server=answer.protocol, client=PROTOCOL)
             return Reply(answer.status, Raw(answer.body))
         if answer.status == 429:
             raise RateLimited(f"a proxy in front of {url} limits the rate of requests")

@@ -24,7 +24,8 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 class Answer(NamedTuple):
     status: int
     body: bytes
-    from_backstay: bool
+    protocol: str | None
+    """None if something other than Backstay answered."""
 
 
 class _Idle(NamedTuple):
@@ -84,7 +85,7 @@ class Connections:
             with suppress(ConnectionError):  # A server that refuses a request early has already said why.
                 connection.request("POST", self._prefix + path, body, headers)
             response = connection.getresponse()
-            answer = Answer(response.status, response.read(), PROTOCOL_HEADER in response.headers)
+            answer = Answer(response.status, response.read(), response.getheader(PROTOCOL_HEADER))
         except BaseException as error:
             connection.close()
             if isinstance(error, OSError | HTTPException):

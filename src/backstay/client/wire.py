@@ -16,13 +16,22 @@ AnyOperation = Operation[..., Any] | HotOperation[Any, Any]
 PATH = "/v1/agents/{agent}/{operation}"
 BATCH = "batch"
 PROTOCOL_HEADER = "backstay-protocol"
-"""On each of the server's own answers, which tells them from a proxy's."""
+"""On each request, and on each of the server's own answers, which tells them from a proxy's."""
+PROTOCOL = "2"
+"""Raise it when one side would misread or ignore what the other says, as an unknown field of a record is ignored."""
+_IN_EVERY_PROTOCOL = "halt"
 HOW_TO_GET_A_TOKEN = "An operator makes one with `backstay token create --role ROLE`; it goes in BACKSTAY_TOKEN."
 _FREE_TEXT = ("reason", "detail")
 
 
 class TokenRejected(Refused, StoreUnavailable):
     """To a worker this is an outage: its writes are `BLOCKED`, and it keeps its receipts."""
+
+    exit_status = 1
+
+
+class OtherProtocol(Refused, StoreUnavailable):
+    """To a worker this is an outage too."""
 
     exit_status = 1
 
@@ -85,6 +94,16 @@ class Reply(Record, frozen=True):
 
     status: int
     body: msgspec.Raw
+
+
+def check_protocols(operation: str, *, server: str, client: str) -> None:
+    if server != client and operation != _IN_EVERY_PROTOCOL:
+        # A server of any later protocol refuses before it does anything.
+        caveat = f"; it may have carried {operation} out" if server == "1" else ""
+        raise OtherProtocol(
+            f"the server speaks protocol {server[:10]}, and this client {client[:10]}{caveat}",
+            hint="Run the same version of Backstay on both. Until then only `backstay halt` works.",
+        )
 
 
 def problem_of(error: BackstayError) -> tuple[int, Problem]:

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from backstay.client import tracing
 from backstay.client.wire import (
     BATCH,
+    PROTOCOL,
     PROTOCOL_HEADER,
     AnyOperation,
     NoSuchOperation,
@@ -21,6 +22,7 @@ from backstay.client.wire import (
     Reply,
     TokenRejected,
     TooLarge,
+    check_protocols,
     problem_of,
     shape_of,
 )
@@ -50,7 +52,7 @@ _HEADERS = [
     (b"content-type", b"application/json"),
     (b"cache-control", b"no-store"),
     (b"x-content-type-options", b"nosniff"),
-    (PROTOCOL_HEADER.encode(), b"1"),
+    (PROTOCOL_HEADER.encode(), PROTOCOL.encode()),
 ]
 _EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
 _decode_batch = msgspec.json.Decoder(Annotated[list[Part], msgspec.Meta(max_length=MAX_BATCH)]).decode
@@ -86,6 +88,7 @@ class Api:
     async def _reply(self, agent: str, name: str, headers: dict[str, str], receive: Receive) -> Reply:
         """A body is read only once its sender is known to be allowed."""
         token = await self.authenticate(headers)
+        check_protocols(name, server=PROTOCOL, client=headers.get(PROTOCOL_HEADER, PROTOCOL))
         backend = self._access.backend(token, agent)
         answer = self._batch if name == BATCH else self._alone
         may_be_large = _declared_bytes(headers) > _LARGE_BYTES or "transfer-encoding" in headers
