@@ -19,6 +19,7 @@ from tests.support.project import AGENT, cases, failure, schema, wait_until
 from tests.support.versions import ONE_STORE, OVER_HTTP, save
 
 RECONCILED = ("resume", "--reconciled", "--reason", "I asked the provider")
+KEYED = {"launch": {"key": "rerun:{case_ids}"}}
 
 
 def lose_the_store(project):
@@ -126,6 +127,15 @@ def test_a_backup_copied_into_place_is_halted_and_repeats_no_epoch_or_release(pr
     assert len(epochs) == 2
 
 
+def dispatch(project, run_id, case):
+    with project.connect().run(run_id) as run:
+        return run.plan("launch", cases(case)).dispatch()
+
+
+def export(project, name="export.jsonl"):
+    return project.write(name, project.cli("ledger", "export").stdout)
+
+
 def test_an_export_shows_what_was_forgotten_and_those_runs_repeat_nothing(project, provider, backup):
     read = {"look": {"python": "cluster:launch", "schema": schema(), "effect": "read"}}
     project.ship(tools=read)
@@ -140,17 +150,17 @@ def test_an_export_shows_what_was_forgotten_and_those_runs_repeat_nothing(projec
         run.call("look", cases("c"))
     project.cli("rollback", "--reason", "it got worse")
     project.cli("token", "revoke", leaked["id"])
-    export = project.root / "export.jsonl"
-    export.write_text(project.cli("ledger", "export").stdout, encoding="utf-8-sig", newline="\r\n")
+    newer = project.root / "export.jsonl"
+    newer.write_text(project.cli("ledger", "export").stdout, encoding="utf-8-sig", newline="\r\n")
     lose_the_store(project)
 
-    forgotten = project.json("restore", backup, "--export", export, "--export", export)["forgotten"]
+    forgotten = project.json("restore", backup, "--export", newer, "--export", newer)["forgotten"]
     assert [(effect["run"], effect["args"]) for effect in forgotten["effects"]] == [
         ("known", cases("a")),
         ("forgotten", cases("b")),
     ]
     assert [action["kind"] for action in forgotten["actions"]] == ["rolled_back", "token_revoked"]
-    assert "rolled_back" in project.cli("restore", "--export", export).output
+    assert "rolled_back" in project.cli("restore", "--export", newer).output
     project.cli("restore", "--trust-token", leaked["id"], status=2)
     with closing(open_store(project.database_url)) as store:
         with pytest.raises(backstay.BackstayError, match="revoked"):
@@ -173,8 +183,7 @@ def test_forgotten_effects_hold_their_business_keys_and_are_undone_once(project,
         with project.connect().run(run_id, tenant="acme") as run:
             return run.plan("launch", cases(case)).dispatch()
 
-    keyed = {"launch": {"key": "rerun:{case_ids}"}}
-    project.ship(**keyed)
+    project.ship(**KEYED)
     before = call("before", "before")
     with project.connect().run("planning", tenant="acme") as run:
         plan = run.plan("launch", cases("planned"))
@@ -184,19 +193,19 @@ def test_forgotten_effects_hold_their_business_keys_and_are_undone_once(project,
     sent = {case: call(case, case) for case in ("lost", "done", "undone", "freed", "private")}
     project.cli("compensate", before.intent_id, sent["undone"].intent_id, "--yes")
     project.cli("free", sent["freed"].intent_id, "--reason", "it may be sent again")
-    project.ship("Later.", **keyed)
+    project.ship("Later.", **KEYED)
     call("later", "later")
-    exports = [project.write("1.jsonl", project.cli("ledger", "export").stdout)]
+    exports = [export(project, "1.jsonl")]
     project.cli("ledger", "erase", "--run", "private", "--reason", "asked to")
-    exports.append(project.write("2.jsonl", project.cli("ledger", "export").stdout))
+    exports.append(export(project, "2.jsonl"))
     taking_in = ("--export", exports[0], "--export", exports[1])
     lose_the_store(project)
 
     effects = project.json("restore", backup, *taking_in)["forgotten"]["effects"]
     assert [effect["run"] for effect in effects if effect["left_out"]] == ["later"]
-    project.create("Another r2.", **keyed)
+    project.create("Another r2.", **KEYED)
     assert "the store lacks r2" in project.cli("restore", *taking_in).output
-    assert project.create("Later.", **keyed) == "r3"
+    assert project.create("Later.", **KEYED) == "r3"
     assert [effect["left_out"] for effect in project.json("restore", *taking_in)["forgotten"]["effects"]] == [None]
     assert [effect["run"] for effect in project.effects("--release", "r3")] == ["later"]
     assert project.json("why", sent["private"].intent_id)["args"] is None
@@ -210,6 +219,100 @@ def test_forgotten_effects_hold_their_business_keys_and_are_undone_once(project,
     project.cli("compensate", before.intent_id, sent["undone"].intent_id, sent["done"].intent_id, "--yes")
     assert [request["job"] for request in provider.cancellations] == ["job-5", "job-1", "job-4"]
     project.cli("ledger", "verify")
+
+
+def test_an_export_settles_what_the_backup_knows_only_as_unknown(project, provider, backup):
+    project.ship(launch=KEYED["launch"] | {"reconcile": None})
+    provider.script.extend(["lose", "drop"])
+    landed, dropped = (dispatch(project, case, case).intent_id for case in ("landed", "dropped"))
+    project.cli("backup", backup)
+    project.cli("resolve", landed, "--as", "SUCCEEDED", "--receipt", '{"job": "job-1"}', "--reason", "it is there")
+    project.cli("resolve", dropped, "--as", "NOT_SENT", "--reason", "it is not")
+    dispatch(project, "again", "dropped")
+    newer = export(project)
+    lose_the_store(project)
+
+    assert project.json("restore", backup, "--export", newer)["agents"][0]["unknown"] == 0
+    project.cli(*RECONCILED)
+    project.cli("compensate", "--release", "r1", "--yes")
+    assert [request["job"] for request in provider.cancellations] == ["job-3", "job-1"]
+    project.cli("ledger", "verify")
+
+
+@ONE_STORE
+def test_an_effect_that_is_put_back_late_leaves_the_key_with_a_newer_one(project, provider, backup):
+    project.ship(**KEYED)
+    project.cli("backup", backup)
+    project.ship("Worse.", **KEYED)
+    dispatch(project, "worse", "a")
+    project.cli("rollback", "--reason", "it got worse")
+    project.cli("compensate", "--release", "r2", "--yes")
+    dispatch(project, "mended", "a")
+    newer = export(project)
+    lose_the_store(project)
+
+    project.cli("restore", backup, "--export", newer)
+    project.create("Worse.", **KEYED)
+    assert "2 effects back on the ledger" in project.cli("restore", "--export", newer).output
+    project.cli(*RECONCILED)
+    assert dispatch(project, "retry", "a").receipt == {"job": "job-2"}
+
+
+@ONE_STORE
+def test_what_was_closed_or_erased_since_the_backup_is_not_compensated(project, provider, backup):
+    project.ship()
+    known = dispatch(project, "known", "a").intent_id
+    with project.connect().run("private") as run:
+        plan = run.plan("launch", cases("a-private-case"))
+        project.cli("backup", backup)
+        plan.dispatch()
+    project.cli("items", "close", known, dispatch(project, "forgotten", "b").intent_id, "--reason", "undone by hand")
+    project.cli("ledger", "erase", plan.id, "--reason", "asked to")
+    newer = export(project)
+    lose_the_store(project)
+
+    project.cli("restore", backup, "--export", newer)
+    project.cli("restore", "--export", newer)
+    project.cli(*RECONCILED)
+    assert project.json("compensate", "--release", "r1")["counts"] == {"irreversible": 1, "closed": 2}
+    events = project.cli("ledger", "export").stdout
+    assert (events.count("undone by hand"), events.count("a-private-case")) == (2, 0)
+    project.cli("ledger", "verify")
+
+
+@ONE_STORE
+def test_another_store_s_export_is_refused(project, provider, backup, monkeypatch, tmp_path):
+    project.ship(**KEYED)
+    project.cli("backup", backup)
+    with monkeypatch.context() as patched:
+        patched.setenv("BACKSTAY_URL", str(tmp_path / "staging.db"))
+        project.ship(**KEYED)
+        dispatch(project, "trial", "a")
+        staging = export(project)
+    lose_the_store(project)
+
+    assert "another store" in project.cli("restore", backup, "--export", staging, status=2).output
+    project.cli(*RECONCILED)
+    assert not dispatch(project, "real", "a").replayed
+
+
+@ONE_STORE
+def test_a_release_id_that_an_earlier_restore_gave_out_again_is_not_mistaken(project, provider, backup):
+    project.ship()
+    project.cli("backup", backup)
+    project.ship("Forgotten.")
+    first = export(project, "first.jsonl")
+    lose_the_store(project)
+    project.cli("restore", backup)
+    project.cli(*RECONCILED)
+    assert project.ship("Also r2.") == "r2"
+    project.cli("backup", later := backup.with_name("later.db"))
+    dispatch(project, "night", "a")
+    second = export(project, "second.jsonl")
+    lose_the_store(project)
+
+    project.cli("restore", later, "--export", first, "--export", second)
+    assert [effect["release"] for effect in project.effects()] == ["r2"]
 
 
 def test_a_database_restored_by_other_means_is_halted_in_place(project, provider):

@@ -9,10 +9,11 @@ import msgspec
 from msgspec.structs import replace
 
 from backstay.control.exports import Line, read_export
-from backstay.control.recovery import RECOVERED, Recovery
-from backstay.core.calls import UNSETTLED, Outcome
+from backstay.control.recovery import MAY_STAND, RECOVERED, Recovery
+from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.events import AGENT_SUBJECT
+from backstay.core.intents import IntentRow
 from backstay.core.record import Record
 from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name
@@ -21,8 +22,7 @@ from backstay.store import Store, agents, events, intents, releases, restores, r
 from backstay.store.transaction import Transaction
 
 _LINES_A_LOOKUP = 500
-_DECISIONS_ON_AN_EFFECT = ("rejected", "resolved", "erased", "key_freed", "compensated")
-_MAY_STAND = (Outcome.SUCCEEDED, *UNSETTLED)
+_DECISIONS_ON_AN_EFFECT = ("rejected", "resolved", "erased", "key_freed", "compensated", "item_closed")
 _HELD = "the restored store has forgotten some of its effects, and would send them again"
 
 
@@ -63,9 +63,12 @@ class Forgotten(Record, frozen=True):
 def take_in_exports(store: Store, paths: list[Path], actor: str) -> Forgotten:
     """Lists what was forgotten, puts those effects back, and keeps their runs from making them again."""
     chains: dict[str, dict[str, list[Line]]] = {}
+    creations: dict[str, list[Line]] = {}
     actions, last_at = [], 0
     for line, is_known in _compared(store, paths):
         last_at = max(last_at, line.at)
+        if line.kind == "release_created":
+            creations.setdefault(line.agent, []).append(line)
         if is_known:
             continue
         if line.subject != AGENT_SUBJECT:
@@ -74,12 +77,14 @@ def take_in_exports(store: Store, paths: list[Path], actor: str) -> Forgotten:
             facts = ({"effect": line.subject} if line.subject else {}) | line.facts
             actions.append(ForgottenAction(line.agent, line.at / 1e6, line.actor, line.kind, facts))
 
+    for agent, created in creations.items():
+        with store.read(checked_name(agent, "an agent")) as tx:
+            _check_is_of_this_store(tx, created, last_at / 1e6)
+
     effects, held, cancelled = [], 0, 0
     for agent, of_agent in chains.items():
-        creations = (action.facts for action in actions if (action.agent, action.kind) == (agent, "release_created"))
-        created = {str(facts.get("release")): str(facts.get("digest")) for facts in creations}
         with store.write(checked_name(agent, "an agent"), actor) as tx:
-            found, tenants = _take_in(tx, list(of_agent.values()), created)
+            found, tenants = _take_in(tx, list(of_agent.values()), creations.get(agent, []))
             newly_held, newly_cancelled = _fence_runs(tx, tenants)
         effects += found
         held, cancelled = held + newly_held, cancelled + newly_cancelled
@@ -102,23 +107,41 @@ def _compared(store: Store, paths: list[Path]) -> Iterator[tuple[Line, bool]]:
                 listed.add(line.hash)
 
 
+def _check_is_of_this_store(tx: Transaction, creations: list[Line], exported_until: float) -> None:
+    """Another store's effects, such as those of staging, would hold their keys here and never be sent."""
+    every = releases.every(tx)
+    # An agent that is newer than the backup is created again only after the export's end.
+    if not every or every[0].created_at > exported_until:
+        return
+    theirs = [line for line in creations if line.facts.get("release") == every[0].id]
+    if theirs and restores.event_hashes(tx, (line.id for line in theirs)).isdisjoint(line.hash for line in theirs):
+        raise InvalidInput(
+            f"the export is of another store, which created its own {every[0].id} of {tx.agent}",
+            hint="Give it the export of the store that was lost.",
+        )
+
+
 def _take_in(
-    tx: Transaction, chains: list[list[Line]], created: dict[str, str]
+    tx: Transaction, chains: list[list[Line]], creations: list[Line]
 ) -> tuple[list[ForgottenEffect], dict[str, str | None]]:
     """The effects among one agent's forgotten chains, and by run of theirs its tenant."""
     catalog = Catalog()
-    recovery = Recovery(tx, catalog, created)
+    recovery = Recovery(tx, catalog, creations)
     effects, tenants = [], {}
     for chain in sorted((sorted(chain, key=lambda line: line.id) for chain in chains), key=_when_sent):
         payload = {name: value for line in chain for name, value in (line.payload or {}).items()}
+        known = intents.get(tx, checked_name(chain[0].subject, "an effect's id"))
         try:
-            if (effect := _effect_of(tx, catalog, chain, payload)) is None:
-                continue
-            effects.append(replace(effect, left_out=recovery.put_back(chain, effect.outcome, payload)))
+            if known and known.outcome == Outcome.UNKNOWN:
+                recovery.settle(known, chain, payload)
+            elif effect := _effect_of(tx, catalog, known, chain, payload):
+                effects.append(replace(effect, left_out=recovery.put_back(chain, effect.outcome, payload)))
+                if effect.run:
+                    tenants[effect.run] = next((line.write.tenant for line in chain if line.write), None)
         except msgspec.ValidationError as error:
             raise InvalidInput(f"event {chain[0].id} of the export is malformed: {error}") from None
-        if effect.run:
-            tenants[effect.run] = next((line.write.tenant for line in chain if line.write), None)
+        recovery.close_item(chain)
+    recovery.finish()
     return effects, tenants
 
 
@@ -126,15 +149,16 @@ def _when_sent(chain: list[Line]) -> int:
     return next((line.id for line in chain if line.kind == "cleared"), chain[0].id)
 
 
-def _effect_of(tx: Transaction, catalog: Catalog, chain: list[Line], payload: dict[str, Any]) -> ForgottenEffect | None:
+def _effect_of(
+    tx: Transaction, catalog: Catalog, known: IntentRow | None, chain: list[Line], payload: dict[str, Any]
+) -> ForgottenEffect | None:
     """None unless it is a write that may stand, and the store doesn't know that."""
-    known = intents.get(tx, checked_name(chain[0].subject, "an effect's id"))
-    if known and (known.outcome in _MAY_STAND or _was_recovered(tx, known.id)):
+    if known and (known.outcome in MAY_STAND or _was_recovered(tx, known.id)):
         return None
     facts: dict[str, Any] = {"run": known.run, "release": known.release, "tool": known.tool} if known else {}
     for line in chain:
         facts |= line.facts
-    if facts.get("outcome") not in _MAY_STAND:
+    if facts.get("outcome") not in MAY_STAND:
         return None
     fields = {name: facts.get(name) for name in ("run", "release", "tool", "outcome")}
     fields |= {name: payload.get(name) for name in ("key", "args", "receipt")}

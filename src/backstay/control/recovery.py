@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from backstay.control.compensation.items import mark_items
 from backstay.control.exports import Line
 from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.intents import IntentRow
@@ -12,12 +13,14 @@ from backstay.core.release import Release
 from backstay.core.values import checked_name, to_text
 from backstay.engine.catalog import Catalog
 from backstay.engine.effects import find_intent
-from backstay.engine.settlement import conclude
-from backstay.store import events, intents, releases, restores
+from backstay.engine.settlement import SETTLED, conclude
+from backstay.store import events, intents, ledger, releases, restores, undoing
 from backstay.store.restores import Identity
 from backstay.store.transaction import Transaction
 
 RECOVERED = "recovered"
+MAY_STAND = (Outcome.SUCCEEDED, *UNSETTLED)
+_ERASED = "the export shows that it was erased"
 
 
 class _Authority(Record, frozen=True, omit_defaults=True):
@@ -45,58 +48,99 @@ class _LeftOut(Exception):
 
 
 class Recovery:
-    """Of one agent, in one transaction. `created` has the digest of each release that the store has forgotten."""
+    """Of one agent, in one transaction. `creations` are the export's events that created its releases."""
 
-    def __init__(self, tx: Transaction, catalog: Catalog, created: dict[str, str]) -> None:
+    def __init__(self, tx: Transaction, catalog: Catalog, creations: list[Line]) -> None:
         self._tx = tx
         self._catalog = catalog
-        self._created = created
+        self._creations: dict[str, list[Line]] = {}
+        for line in sorted(creations, key=lambda line: line.id):
+            self._creations.setdefault(str(line.facts.get("release")), []).append(line)
         self._remembers_until = restores.remembers_until(tx)
+        self._erased = 0
+
+    def settle(self, unknown: IntentRow, chain: list[Line], payload: dict[str, Any]) -> None:
+        """With the answer that came after the backup, or after an earlier export's end."""
+        outcome = chain[-1].facts.get("outcome")
+        if self._remembers_until is not None and outcome in SETTLED:
+            receipt = to_text({"receipt": payload["receipt"]}) if "receipt" in payload else None
+            self._conclude(unknown, chain, Outcome(outcome), receipt)
+
+    def close_item(self, chain: list[Line]) -> None:
+        """It may have been undone by hand, and must not be compensated as well."""
+        closed = next((line for line in chain if line.kind == "item_closed"), None)
+        if closed is None or self._remembers_until is None:
+            return
+        if any(position.item != "closed" for position in undoing.among(self._tx, (closed.subject,))):
+            note = str((closed.payload or {}).get("note", ""))
+            payload = to_text({"note": note}) if note and not _was_erased(chain) else None
+            mark_items(self._tx, self._catalog, [find_intent(self._tx, closed.subject)], "closed", payload)
 
     def put_back(self, chain: list[Line], outcome: Outcome, payload: dict[str, Any]) -> str | None:
-        """Says why not, if it can't. Effects must come oldest first, as a later one takes an earlier one's key."""
+        """Says why not, if it can't. Effects must come oldest first, as a compensation needs its effect."""
         try:
             self._put_back(chain, Outcome.UNKNOWN if outcome in UNSETTLED else outcome, payload)
         except _LeftOut as why:
             return str(why)
         return None
 
+    def finish(self) -> None:
+        """A plan of compensations looks for erased effects only on a ledger that has an erasure."""
+        if self._erased:
+            events.record(self._tx, "erasure", intents=self._erased, runs=0, evals=0, reason=_ERASED)
+
     def _put_back(self, chain: list[Line], outcome: Outcome, payload: dict[str, Any]) -> None:
-        tx, kinds = self._tx, {line.kind for line in chain}
+        tx = self._tx
         if self._remembers_until is None:
             raise _LeftOut(f"{tx.agent} is not halted by a restore")
         cleared = next((line for line in chain if line.write), None)
         if cleared is None or cleared.write is None:
             raise _LeftOut("the export doesn't say how they were cleared, or an earlier Backstay wrote it")
         write = cleared.write
-        kept = None if "erased" in kinds else to_text(msgspec.convert(payload, _Payload))
+        kept = None if _was_erased(chain) else to_text(msgspec.convert(payload, _Payload))
         # The store knows a plan that was sent after the backup.
         row = intents.get(tx, cleared.subject) or self._insert(cleared, write, kept)
-        holds = write.fingerprint and "key_freed" not in kinds and (write.keyed or outcome == Outcome.UNKNOWN)
-        hold = checked_name(write.fingerprint or "", "a fingerprint") if holds else None
-        if hold and (earlier := intents.by_hold(tx, hold)):
-            intents.update(tx, earlier.id, hold=None)
-        row = conclude(
-            tx,
+        was_freed = any(line.kind == "key_freed" for line in chain)
+        holds = write.fingerprint and not was_freed and (write.keyed or outcome == Outcome.UNKNOWN)
+        self._conclude(
             row,
-            RECOVERED,
+            chain,
             outcome,
-            facts={"exported_head": chain[-1].hash},
-            payload=kept,
-            hold=hold,
+            kept,
+            hold=self._take_hold(write.fingerprint, cleared) if holds else None,
             attempts=1,
             idempotency_key=checked_name(write.idempotency_key, "an idempotency key"),
             first_sent_at=cleared.at / 1e6,
             returned_at=tx.now,
         )
-        if kept is None:
-            intents.advance(tx, row, "erased", facts={"reason": "the export shows that it was erased"})
+
+    def _take_hold(self, fingerprint: str | None, cleared: Line) -> str | None:
+        """Not from a newer effect that stands, as when this one had to wait for its release to be created again."""
+        hold = checked_name(fingerprint, "a fingerprint")
+        if holder := intents.by_hold(self._tx, hold):
+            if holder.outcome in MAY_STAND and not holder.compensated_by and holder.first_sent_at > cleared.at / 1e6:
+                return None
+            intents.update(self._tx, holder.id, hold=None)
+        return hold
+
+    def _conclude(
+        self, row: IntentRow, chain: list[Line], outcome: Outcome, payload: str | None, **changes: Any
+    ) -> None:
+        tx, facts = self._tx, {"exported_head": chain[-1].hash}
+        if not _was_erased(chain):
+            conclude(tx, row, RECOVERED, outcome, facts=facts, payload=payload, **changes)
+            return
+        row = conclude(tx, row, RECOVERED, outcome, facts=facts, **changes)
+        # The backup may hold its arguments.
+        ledger.erase_payloads(tx, [row])
+        intents.advance(tx, row, "erased", facts={"reason": _ERASED})
+        self._erased += 1
 
     def _insert(self, cleared: Line, write: Identity, payload: str | None) -> IntentRow:
         tx, authority = self._tx, msgspec.convert(cleared.facts, _Authority)
         for text in (cleared.subject, authority.policy, authority.run, authority.approver, write.tenant, write.digest):
             checked_name(text or "-", f"a name in event {cleared.id} of the export")
-        release = self._release_of(authority)
+        release = self._release_of(authority, cleared.id)
         facts = msgspec.to_builtins(authority) | {"outcome": Outcome.SENDING.value, "release": release.id}
         event = events.new_event(tx.agent, tx.actor, cleared.subject, "", RECOVERED, to_text(facts), payload)
         # With no request key: its run is held or cancelled, and replays nothing.
@@ -112,8 +156,11 @@ class Recovery:
         )
         return find_intent(tx, cleared.subject)
 
-    def _release_of(self, authority: _Authority) -> Release:
-        release = self._same_release(authority.release)
+    def _release_of(self, authority: _Authority, cleared: int) -> Release:
+        # After each restore an id may come to name another release.
+        created = [line for line in self._creations.get(authority.release, ()) if line.id < cleared]
+        digest = str(created[-1].facts.get("digest")) if created else None
+        release = self._same_release(authority.release, digest)
         if authority.compensates:
             undone = intents.get(self._tx, checked_name(authority.compensates, "an effect's id"))
             if undone is None:
@@ -121,14 +168,16 @@ class Recovery:
             # Whatever release's code sent it, leaving it out would have the effect undone twice.
             release = release or self._catalog.release(self._tx, undone.release)
         if release is None or authority.tool not in release.spec.tools:
-            digest = f" ({self._created[authority.release]})" if authority.release in self._created else ""
-            raise _LeftOut(f"the store lacks {authority.release}{digest}; create it again, and repeat this")
+            lacked = f"{authority.release} ({digest})" if digest else authority.release
+            raise _LeftOut(f"the store lacks {lacked}; create it again, and repeat this")
         return release
 
-    def _same_release(self, name: str) -> Release | None:
-        """An id that was given out after the backup may now name another release."""
-        digest = self._created.get(name)
+    def _same_release(self, name: str, digest: str | None) -> Release | None:
         row = releases.find(self._tx, checked_name(digest or name, "a release"))
         if row is None or (digest is None and row.created_at > (self._remembers_until or 0)):
             return None
         return self._catalog.release(self._tx, row.id)
+
+
+def _was_erased(chain: list[Line]) -> bool:
+    return any(line.kind == "erased" for line in chain)

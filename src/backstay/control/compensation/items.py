@@ -35,7 +35,7 @@ def open_items(context: Context, ids: tuple[str, ...], using: str | None = None)
     with context.write() as tx:
         positions = undoing.among(tx, tuple(map(storable, ids)))
         new = [one.id for one in positions if standing_of(tx, context.catalog, one, using) == Standing.IRREVERSIBLE]
-        _mark(tx, context.catalog, intents.among(tx, new), "open", None)
+        mark_items(tx, context.catalog, intents.among(tx, new), "open", None)
     return new
 
 
@@ -59,7 +59,7 @@ def close_items(context: Context, ids: tuple[str, ...], note: str) -> list[Item]
             if row.outcome != Outcome.SUCCEEDED or standing in (Standing.UNDONE, Standing.CLOSED):
                 cause = f"is already {standing.words}" if standing else f"is {row.outcome}, so nothing stands"
                 raise Refused(f"{row.id} {cause}", hint="`backstay items list` shows what is open.")
-        _mark(tx, context.catalog, rows, "closed", payload)
+        mark_items(tx, context.catalog, rows, "closed", payload)
         return items_of(tx, context.catalog, [row.id for row in rows])
 
 
@@ -68,7 +68,9 @@ def _check_count(ids: tuple[str, ...]) -> None:
         raise InvalidInput(f"at most {PAGE_SIZE} items can be given at once")
 
 
-def _mark(tx: Transaction, catalog: Catalog, rows: list[IntentRow], status: ItemStatus, payload: str | None) -> None:
+def mark_items(
+    tx: Transaction, catalog: Catalog, rows: list[IntentRow], status: ItemStatus, payload: str | None
+) -> None:
     owners = {row.id: catalog.release(tx, row.release).spec.tools[row.tool].owner for row in rows}
     kind = "item_opened" if status == "open" else "item_closed"
     intents.annotate(tx, ((row, {"owner": owners[row.id]}) for row in rows), kind, payload)
