@@ -144,6 +144,9 @@ def test_locating_and_checking_import_nothing_heavy(project):
         ("[", "1, ", 1),
         ("[", '{"a":1,"b":[2]},', 6),
         ("", "- {a: b, c: d}\n", 5),
+        ("", "- |\n  id,name\n\n  1,a: b\n", 1),
+        ("", "- 'it''s 1, 2: [3]'\n", 1),
+        ("[", r'{"a, b":"\", c: d"},', 3),
     ],
 )
 def test_too_many_values_are_refused_before_they_are_parsed(tmp_path, monkeypatch, start, piece, values):

@@ -18,6 +18,14 @@ from backstay.manifest.mistakes import error_at
 _TAG_PREFIX = "tag:yaml.org,2002:"
 # Where JSON is not quite YAML: tabs between tokens, and characters that YAML refuses or breaks lines at.
 _JSON_AS_YAML = {9: " "} | {c: f"\\u{c:04x}" for c in (*range(0x7F, 0xA0), 0x2028, 0x2029, 0xFFFE, 0xFFFF)}
+# It may take in too much, since the composer counts what this hides.
+_TEXT = re.compile(
+    r"""(?<![^\s\[{,:]) (?:
+      "(?:[^"\\]++|\\[\s\S])*+"? | '(?:[^']++|'')*+'?  # in quotes
+    | [|>][-+0-9]*+\n++([ ]++).*+(?:\n++\1.*+)*+       # a block
+    )""",
+    re.VERBOSE,
+)
 _SIGN_OF_A_VALUE = re.compile(
     r"""(?=:\s|(?<="):) | :\s | (?<="):   # a key, and then its value
     | (?<!\S)[-?]\s | \[(?!\])           # an item of a list
@@ -61,7 +69,7 @@ def parse(path: Path, text: str) -> Node:
     yaml.composer.warn_double_anchors = False
     try:
         # Counted by their punctuation first, since parsing that many takes seconds.
-        if any(islice(_SIGN_OF_A_VALUE.finditer(text), MAX_VALUES, None)):
+        if _has_too_many_signs(text) and _has_too_many_signs(_TEXT.sub('""', text)):
             raise _TooManyValues
         root: Node | None = yaml.compose(text)
     except _TooManyValues:
@@ -77,6 +85,10 @@ def parse(path: Path, text: str) -> Node:
         # ruamel's answer to an unknown %YAML version, or to an escape beyond Unicode.
         raise InvalidInput(f"{path} is not valid YAML: {error}") from None
     return root or ScalarNode(_TAG_PREFIX + "null", "")
+
+
+def _has_too_many_signs(text: str) -> bool:
+    return any(islice(_SIGN_OF_A_VALUE.finditer(text), MAX_VALUES, None))
 
 
 def _syntax_error(path: Path, text: str, error: MarkedYAMLError) -> InvalidInput:
