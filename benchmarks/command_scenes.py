@@ -93,16 +93,18 @@ def files(desk: Desk, scale: int) -> None:
         desk.time("drift restore")
 
 
-@scene("20 releases of 20 tools, 20 policies and tokens")
+@scene("20 releases of 20 tools; 5 policies and tokens")
 def history(desk: Desk, scale: int) -> None:
     tools = {f"send_{number}": tool() for number in range(20)}
     desk.ship(tools=tools)
     desk.ship(tools=tools, sampling={"seed": 0})
-    for number in range(1, 20 * scale - 1):
-        desk.create(tools=tools, sampling={"seed": number})
+    # Policies come first, since setting one looks at every release.
+    for number in range(5 * scale):
         desk.write("../policy.json", {"drain_timeout": 1000 + number})
         desk.do("policy set ../policy.json")
         desk.do("token create --role agent")
+    for number in range(1, 20 * scale - 1):
+        desk.create(tools=tools, sampling={"seed": number})
     desk.describe(tools=tools, sampling={"seed": -1})
     desk.time("release create", "--reason x")
     desk.time("release list")

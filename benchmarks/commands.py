@@ -29,7 +29,7 @@ def _every_command(group: click.Group = root_command) -> list[str]:
 
 
 def _row(title: str, cells: list[str]) -> None:
-    print(f"{title:<40}" + "".join(f"{cell:>8}" for cell in cells), flush=True)
+    print(f"{title:<40}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
 
 
 def _cells(by_scale: dict[int, float]) -> list[str]:
