@@ -78,6 +78,15 @@ def test_a_secret_that_a_tool_reads_becomes_its_credential_and_stays_out_of_the_
     assert ("eu-west" in effects, "a-real-value" in effects) == (True, False)
 
 
+def test_a_draft_that_a_gate_refuses_is_still_described(backstay, tmp_path):
+    (tmp_path / "pay.py").write_text("import os\ndef refund():\n    return len(os.environ['UNSET_PAY_TOKEN'])\n")
+
+    said = backstay("init", "--from", "pay", "--model", "openai/gpt-5.6-sol", "--ship", status=1).stdout
+
+    assert "refund read UNSET_PAY_TOKEN" in said
+    assert "backstay init --ship" in said
+
+
 def test_init_overwrites_nothing(backstay, tmp_path):
     (tmp_path / "system.md").write_text("Mine.")
 

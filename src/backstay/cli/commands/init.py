@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from backstay.cli import options, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.core.errors import InvalidInput
+from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.wording import first_few
 from backstay.integrations.drafts import Draft
 from backstay.manifest.locate import MANIFEST_NAME
@@ -59,7 +59,12 @@ def command(
     draft = _draft(root, reference, server, headers, openclaw)
     adoption = write_draft(draft, root, shell.named_agent, reads, observe, model)
     if ship and adoption.is_ready:
-        adoption = replace(adoption, promotion=ship_first_release(shell.backend, root))
+        try:
+            adoption = replace(adoption, promotion=ship_first_release(shell.backend, root))
+        except BackstayError:
+            # The draft stands, and what it says may be why.
+            shell.tell(adoption, _render)
+            raise
     shell.show(adoption, _render, ok=adoption.is_ready or not ship)
 
 
