@@ -163,7 +163,8 @@ def test_a_killed_supervisor_leaves_no_process_and_no_drift(project, supervise):
     pids = killed.next()
     other.next()
     for running in (killed, other):
-        Path(re.search(r"running r1 in (\S+),", running.log)[1], "system.md").write_text("edited")
+        said = wait_until(lambda running=running: re.search(r"running r1 in (\S+),", running.log))
+        Path(said[1], "system.md").write_text("edited")
     wait_until(lambda: len(drift(project)) == 2)
     killed.process.kill()
     wait_until(lambda: not any(map(is_alive, pids)))

@@ -37,6 +37,10 @@ MUTATIONS = {
         1, {"promote": 5}, ("engine.runs:_enter_under_lock", "release.id not in entry.serves", "False")
     ),
     "the epoch check": mutation((2, 8), {"halt": 20}, ("store.swaps:ADMIT", "AND epoch = :epoch", "")),
+    "the epoch check of a plan": mutation(2, {"halt": 30}, ("store.swaps:CLEAR_PLAN", "AND epoch = :epoch", "")),
+    "a finished run is taken only for its next turn": mutation(
+        "way forward", {"redelivery": 8}, ("store.swaps:OPEN_RUN", ":continues = 1", "(:continues = 1 OR TRUE)")
+    ),
     "the holder check in the swap": mutation(2, {"redelivery": 8}, ("store.swaps:ADMIT", "AND holder = :holder", "")),
     "the holder check in the fence": mutation(
         2, {"redelivery": 8}, ("core.fence:decide", "history.run.holder != call.holder", "False")
@@ -48,7 +52,7 @@ MUTATIONS = {
     ),
     "staleness that stays when a release comes back": mutation(
         2,
-        {"there_and_back": 50, "set_policy": 0, "exception in the agent": 5},
+        {"there_and_back": 100, "set_policy": 0, "exception in the agent": 10, "redelivery": 5},
         ("core.snapshot:Snapshot.superseded", " or stamp.epoch < release.since", ""),
     ),
     "a policy change makes plans stale": mutation(

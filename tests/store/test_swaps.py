@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from unittest.mock import Mock
+from unittest.mock import DEFAULT, Mock
 
 import psycopg
 import pytest
@@ -95,6 +95,23 @@ def test_long_values_that_arrive_together_never_travel_as_one(project, agent, mo
     assert [answer.run for answer in submitted] == [*names, "short"]
     assert together(*map(take, names)) == [True] * 3
     assert max(lengths) < 2 * MIB
+
+
+@pytest.mark.parametrize("store_kind", ["sqlite", "postgres", "http"])
+def test_odd_values_come_back_the_same_from_a_lone_commit_and_a_shared_one(agent):
+    values = [-1, [1, -2], 2**70, "a\0b", "\\u0000", "{now} :agent %s $$ '\"\\", 0, False, "", {}, None, 1e308, "null"]
+
+    async def life(name, value):
+        await agent.asubmit(name, value, tenant=name)
+        async with agent.run(name) as run:
+            await run.asave(value)
+            receipt = await run.acall("echo", {"value": value})
+            return repr((run.tenant == name, run.payload, await run.aload(), receipt["value"]))
+
+    lone = [together(life(str(number), value))[0] for number, value in enumerate(values)]
+    shared = together(*(life(f'[{number}e0, "{{now}}"]', value) for number, value in enumerate(values)))
+
+    assert lone == shared == [repr((True, value, value, value)) for value in values]
 
 
 @pytest.mark.parametrize("way", ["call", "plan"])
@@ -264,6 +281,17 @@ def test_a_thread_that_is_interrupted_strands_none_of_those_it_would_wake(monkey
     proceed.set()
 
     wait_until(lambda: sorted(answers) == [*range(7)])
+
+
+def test_a_lone_caller_that_is_interrupted_after_its_commit_leaves_the_way_free(monkeypatch):
+    committer = commits.Committer(lambda items: items)
+    monkeypatch.setattr(
+        committer, "_hand_over", Mock(wraps=committer._hand_over, side_effect=[KeyboardInterrupt, DEFAULT])
+    )
+    with pytest.raises(KeyboardInterrupt):
+        committer.commit("interrupted")
+
+    assert not committer._busy
 
 
 def test_nul_in_a_swap_is_never_cut_short(project, agent):

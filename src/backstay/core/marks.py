@@ -1,7 +1,7 @@
 """What is written on a model's answer, so that it can be acted on after a pause or a crash."""
 
 from backstay.core.intents import Stamp
-from backstay.core.record import Record
+from backstay.core.record import Count, Record
 
 
 class Mark(Record, frozen=True):
@@ -9,9 +9,9 @@ class Mark(Record, frozen=True):
 
     run: str
     release: str
-    epoch: int
-    turn: int
-    step: int
+    epoch: Count
+    turn: Count
+    step: Count
     unseen: list[str] = []
     """Slots."""
 

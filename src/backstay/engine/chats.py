@@ -2,13 +2,10 @@
 
 from collections import defaultdict
 from itertools import count
-from typing import Annotated
-
-from msgspec import Meta
 
 from backstay.core.intents import IntentRow
 from backstay.core.marks import KeptMark, Mark
-from backstay.core.record import Record
+from backstay.core.record import Count, Record
 from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name, to_text
 from backstay.engine.io import Io
@@ -19,8 +16,7 @@ from backstay.store.swaps import KEEP_MARK, NOTE_NEW_MESSAGE
 
 class Delivery(Record, frozen=True):
     run: str
-    turn: Annotated[int, Meta(ge=0, le=2**53)]
-    """Bounded, since a number that the store refuses would fail every swap of its commit."""
+    turn: Count
     message: str
     """A digest of the message's id, which may be anything of a user's."""
 

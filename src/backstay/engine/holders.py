@@ -11,10 +11,12 @@ from backstay.core.values import to_text
 from backstay.engine.effects import effect_of, effects_of, find_intent, result_of
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
-from backstay.engine.runs import WAITING_SAVE_POLL_SECONDS, find_run
+from backstay.engine.runs import find_run
 from backstay.store import events, intents, runs
 from backstay.store.swaps import SAVE_STATE
 from backstay.store.transaction import Transaction
+
+WAITING_SAVE_POLL_SECONDS = 0.05
 
 
 class RecordedCall(Record, frozen=True):

@@ -8,9 +8,10 @@ from backstay.core.runs import Place, RunStatus
 from backstay.core.schemas import violation
 from backstay.core.snapshot import LiveRelease
 from backstay.core.values import MAX_STATE_BYTES, checked_json, decode
+from backstay.engine.holders import WAITING_SAVE_POLL_SECONDS
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, hot_operation
-from backstay.engine.runs import WAITING_SAVE_POLL_SECONDS, check_names
+from backstay.engine.runs import check_names
 from backstay.store import agents, runs
 from backstay.store.swaps import QUEUE_RUN
 from backstay.store.transaction import Transaction

@@ -16,8 +16,6 @@ from backstay.store import bridges, events, intents, runs, snapshots, stored
 from backstay.store.swaps import LEAVE_RUN, OPEN_RUN
 from backstay.store.transaction import Transaction
 
-WAITING_SAVE_POLL_SECONDS = 0.05
-
 
 class CarriedCall(Record, frozen=True):
     intent_id: str

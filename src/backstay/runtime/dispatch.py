@@ -120,6 +120,8 @@ class Dispatcher:
             return call
 
         try:
+            if call.slot and self._worker.has_live_files(call.release):
+                await io.commit(self._worker, call.release)
             answer = await self._worker.perform_twice(io, clear, call, repeat)
         except BaseException as error:
             if not isinstance(error, InvalidInput):

@@ -13,7 +13,6 @@ from typing import Any
 from backstay.client import EVAL_STORE
 from backstay.control.leases import Renewal, renew_lease
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
-from backstay.core.intents import Call
 from backstay.core.release import Release, Spec
 from backstay.core.schemas import Validator, compile_schema, defaults_of
 from backstay.core.workers import Attestation
@@ -114,8 +113,6 @@ class Worker:
 
         The first request may yet be carried out, after the second. `repeat` makes the second, and can provide for that.
         """
-        if isinstance(request, Call) and request.slot and (self._supervisor or self._watch(request.release)):
-            await io.commit(self, request.release)
         began = time.monotonic()
         try:
             return await self.backend.perform(io, operation, request)
@@ -123,6 +120,10 @@ class Worker:
             if time.monotonic() - began > QUICK_FAILURE:
                 raise
             return await self.backend.perform(io, operation, repeat(request) if repeat else request)
+
+    def has_live_files(self, release_id: str) -> bool:
+        """If so, a write first asks `committer` to look at them."""
+        return bool(self._supervisor or self._watch(release_id))
 
     def check(self, release_id: str) -> None:
         """Loads the release, or raises `Refused` naming each component that differs here."""

@@ -26,6 +26,7 @@ from backstay.core.values import (
 from backstay.core.workers import Attestation
 from backstay.engine.effects import effect_of, find_intent
 from backstay.engine.operations import Context, Role
+from backstay.engine.queueing import Submission
 from backstay.engine.reconcile import Finding, cannot_ask, record_finding
 from backstay.server.limits import check_nesting
 
@@ -100,6 +101,8 @@ def check_record(record: Any) -> None:
         case Entry():
             _check_holder(record)
             _check_ids(record.worker)
+        case Submission():
+            pass  # Its payload is any JSON, and `submit` checks that and the names.
         case Exit():
             _check_holder(record)
         case _:

@@ -75,10 +75,17 @@ class Committer(Generic[Item, Answer]):
                 self._busy = True
             if waiting is None:
                 return self._commit_or_give_up((item,))[0]
-            waiting.answered.acquire()
+            # It looks for itself now and then, since the thread that was to wake it may have been interrupted.
+            while not (waiting.answered.acquire(timeout=1) or hasattr(waiting, "answer")):
+                pass
         finally:
             if waiting is None:
-                self._hand_over()
+                try:
+                    self._hand_over()
+                except BaseException:
+                    # Interrupted, as by Ctrl-C. Left busy, it would keep every later caller waiting for good.
+                    self._hand_over()
+                    raise
             else:
                 waiting.has_left = True
                 self._wake_a_thread()
