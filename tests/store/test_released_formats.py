@@ -6,13 +6,20 @@ from importlib import import_module
 from pathlib import Path
 
 import apsw
+import pytest
 
 from backstay.store import is_postgres, open_store
 from backstay.store.migrate import MIGRATIONS
 from tests.support.project import cases, failure
 
-RELEASED_MIGRATIONS = ["ab1f6a7ddfa4cd408a171abbf1da77fd0bb480b26a2d0cff8e4bcc1ea36cdd6f"]
-HEAD = "sha256:3735c92a0796cff222d79226a79c84509cbd558b53e948c3058323b4267ad5c5"
+RELEASED_MIGRATIONS = [
+    "ab1f6a7ddfa4cd408a171abbf1da77fd0bb480b26a2d0cff8e4bcc1ea36cdd6f",
+    "4a081bee52ebeb4b9fdc4fe62886b7b03016dce73b2f9c7a50763a0e3f508330",
+]
+HEADS = {
+    1: "sha256:3735c92a0796cff222d79226a79c84509cbd558b53e948c3058323b4267ad5c5",
+    2: "sha256:2ead84bca48d67ea860c9f073b1d29ea1bb6ad828464390671faaa32786252cf",
+}
 DIGEST = "sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753"
 
 
@@ -22,17 +29,17 @@ def test_a_released_migration_is_never_edited():
     assert digests[: len(RELEASED_MIGRATIONS)] == RELEASED_MIGRATIONS
 
 
-def write_format_1(url, monkeypatch):
-    """The fixture is SQLite's. PostgreSQL gets the same rows, in the tables of the first migration."""
+def write_store(version, url, monkeypatch):
+    """The fixture is SQLite's. PostgreSQL gets the same rows, in the tables of that format."""
     is_sqlite = not is_postgres(url)
     if is_sqlite:
         Path(url).parent.mkdir()
     with closing(apsw.Connection(url if is_sqlite else ":memory:")) as fixture:
-        fixture.execute(Path(__file__).with_name("format_1.sql").read_text()).fetchall()
+        fixture.execute(Path(__file__).with_name(f"format_{version}.sql").read_text()).fetchall()
         if is_sqlite:
             return
         with monkeypatch.context() as released:
-            released.setattr(import_module("backstay.store.migrate"), "MIGRATIONS", MIGRATIONS[:1])
+            released.setattr(import_module("backstay.store.migrate"), "MIGRATIONS", MIGRATIONS[:version])
             store = open_store(url)
         with closing(store), store.dialect.migrating() as connection:
             for (table,) in fixture.execute("SELECT name FROM sqlite_schema WHERE type = 'table'").fetchall():
@@ -43,11 +50,12 @@ def write_format_1(url, monkeypatch):
                 connection.continue_ids(table)
 
 
-def test_a_store_of_format_1_opens_and_goes_on(project, provider, tmp_path, monkeypatch):
-    write_format_1(project.database_url, monkeypatch)
+@pytest.mark.parametrize("version", HEADS)
+def test_a_store_of_each_format_opens_and_goes_on(project, provider, tmp_path, monkeypatch, version):
+    write_store(version, project.database_url, monkeypatch)
     project.describe()
 
-    assert project.json("ledger", "verify", "--head", HEAD)["ok"]
+    assert project.json("ledger", "verify", "--head", HEADS[version])["ok"]
     assert project.outcomes() == ["SUCCEEDED", "UNKNOWN"]
     project.cli("release", "checkout", "r1", tmp_path / "r1")
     assert project.json("release", "create", tmp_path / "r1", "--reason", "again")["digest"] == DIGEST
