@@ -10,8 +10,7 @@ from msgspec import Raw
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import ledger, restores
-from backstay.store.restores import Identity
+from backstay.store import ledger
 
 _LONGEST_LINE = 32 << 20
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
@@ -23,6 +22,17 @@ class LedgerPage(Record, frozen=True):
     after: int
     """Pass it back for the next page. No event with a lower id can still appear."""
     more: bool
+
+
+class Identity(Record, frozen=True):
+    """What makes a write the same as another. Its events don't say, so an export carries it for a restore."""
+
+    tenant: str | None
+    fingerprint: str | None
+    """None once its key has been freed or taken over."""
+    digest: str
+    keyed: bool
+    idempotency_key: str
 
 
 class _Written(Record, frozen=True, omit_defaults=True):
@@ -60,15 +70,17 @@ def ledger_page(context: Context, after: int = 0) -> LedgerPage:
     last = context.store.last_settled_event(context.agent)
     with context.read() as tx:
         rows = ledger.page(tx, min(max(after, 0), last), last)
-        writes = restores.identities(tx, (subject for _, subject, kind, *_ in rows if kind == "cleared"))
-    lines = []
-    for number, subject, kind, at, actor, facts, digest, seal, salt, payload in rows:
-        content = Raw(facts), digest, seal, salt, Raw(payload or "null")
-        write = writes.get(subject) if kind == "cleared" else None
-        lines.append(_Written(number, context.agent, subject, kind, at, actor, *content, write))
     more = len(rows) == ledger.PAGE_SIZE
-    text = msgspec.json.Encoder().encode_lines(lines).decode()
+    text = msgspec.json.Encoder().encode_lines([_written(context.agent, row) for row in rows]).decode()
     return LedgerPage(text, rows[-1][0] if more else max(last, after), more)
+
+
+def _written(agent: str, row: Any) -> _Written:
+    number, subject, kind, at, actor, facts, hashed, seal, salt, payload, tenant, fingerprint, digest, keyed, key = row
+    write = None if key is None else Identity(tenant, fingerprint, digest, bool(keyed), key)
+    return _Written(
+        number, agent, subject, kind, at, actor, Raw(facts), hashed, seal, salt, Raw(payload or "null"), write
+    )
 
 
 def read_export(path: Path) -> Iterator[Line]:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from backstay.control.compensation.items import mark_items
-from backstay.control.exports import Line
+from backstay.control.exports import Identity, Line
 from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.intents import IntentRow
 from backstay.core.record import Record
@@ -15,7 +15,6 @@ from backstay.engine.catalog import Catalog
 from backstay.engine.effects import find_intent
 from backstay.engine.settlement import SETTLED, conclude
 from backstay.store import events, intents, ledger, releases, restores, undoing
-from backstay.store.restores import Identity
 from backstay.store.transaction import Transaction
 
 RECOVERED = "recovered"

@@ -16,7 +16,13 @@ _EVENT = "e.id, e.subject, e.kind, e.at, e.actor, e.facts, e.hash, e.seal, e.sal
 
 
 def page(tx: Transaction, after: int, last: int) -> list[Any]:
-    rows = tx.rows(f"SELECT {_EVENT} FROM events e WHERE {_PAGE}", after=after, limit=PAGE_SIZE)
+    """Each event and then, if it clears a write, that write's tenant, fingerprint, digest, `keyed` and key."""
+    # A slot starts with the fingerprint, as in `IntentRow.fingerprint`. A compensation has only a hold.
+    sql = f"""SELECT {_EVENT}, i.tenant, coalesce(substr(i.slot, 1, 32), i.hold), i.digest, i.keyed, i.idempotency_key
+        FROM events e LEFT JOIN intents i
+            ON i.agent = e.agent AND i.id = CASE WHEN e.kind = 'cleared' THEN e.subject END AND i.is_write <> 0
+        WHERE {_PAGE}"""
+    rows = tx.rows(sql, after=after, limit=PAGE_SIZE)
     return [row for row in rows if row[0] <= last]
 
 

@@ -5,22 +5,10 @@ It can't know which epochs and event ids were given out after its backup, so it 
 
 from collections.abc import Iterable
 
-from backstay.core.record import Record
 from backstay.store import agents
 from backstay.store.transaction import Transaction
 
 _EPOCHS_AN_ERA = 1_000_000
-
-
-class Identity(Record, frozen=True):
-    """What makes a write the same as another. Its events don't say, so an export carries it for a restore."""
-
-    tenant: str | None
-    fingerprint: str | None
-    """None once its key has been freed or taken over."""
-    digest: str
-    keyed: bool
-    idempotency_key: str
 
 
 def era_of(epoch: int) -> int:
@@ -81,15 +69,3 @@ def suspended_tokens(tx: Transaction) -> set[str]:
 def end_suspension(tx: Transaction, token: str, *, trusted: bool) -> None:
     if tx.execute("DELETE FROM suspended_tokens WHERE id = :id", id=token) and trusted:
         tx.execute("UPDATE tokens SET revoked_at = NULL WHERE id = :id", id=token)
-
-
-def identities(tx: Transaction, ids: Iterable[str]) -> dict[str, Identity]:
-    """Of those that are writes."""
-    # A slot starts with the fingerprint, as in `IntentRow.fingerprint`. A compensation has only a hold.
-    sql = """SELECT id, is_write, tenant, coalesce(substr(slot, 1, 32), hold), digest, keyed, idempotency_key
-        FROM intents WHERE agent = :agent AND id IN ({values})"""
-    return {
-        intent_id: Identity(tenant, fingerprint, digest, bool(keyed), idempotency_key)
-        for intent_id, is_write, tenant, fingerprint, digest, keyed, idempotency_key in tx.rows_among(sql, ids)
-        if is_write
-    }
