@@ -60,6 +60,7 @@ class Runner:
             outcome = commit()
         except Exception as error:
             outcome = error
+        self._committing.clear()
         if not self._running_the_loop.acquire(blocking=False):
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._running_the_loop.acquire()
@@ -69,7 +70,6 @@ class Runner:
 
     def _stand_by(self) -> None:
         while self._committing.wait():
-            self._committing.clear()
             watched = self._commit
             time.sleep(_PATIENCE_SECONDS)
             if watched and watched is self._commit and self._running_the_loop.acquire(blocking=False):
