@@ -17,7 +17,7 @@ from langgraph.types import Command, interrupt
 from pydantic import TypeAdapter
 
 import backstay
-from backstay.integrations.langchain import check_threads, fence
+from backstay.integrations.langchain import Backstay, check_threads, fence
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import as_function
 from tests.integrations.frameworks import jobs
@@ -151,6 +151,22 @@ def test_the_middleware_runs_outside_langsmiths_wrapper_and_others_inside(chat_o
     chat.say(lambda: files.extend(Path(frame.filename).name for frame in traceback.extract_stack()))
 
     assert ("models.py" in files, files.count("run_helpers.py")) == (True, others)
+
+
+def test_the_async_middleware_runs_in_its_nodes_own_task(chat_on, ship, monkeypatch):
+    """LangSmith's wrapper would start another."""
+    prepare, files = Backstay.prepare, []
+
+    def watched(*args):
+        files.extend(Path(frame.filename).name for frame in traceback.extract_stack())
+        return prepare(*args)
+
+    monkeypatch.setattr(Backstay, "prepare", watched)
+    ship()
+
+    chat_on("langchain/agent", "async").say()
+
+    assert "factory.py" in files
 
 
 def test_parallel_approvals_are_answered_one_by_one(chat_on, provider, ship):
