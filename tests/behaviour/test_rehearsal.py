@@ -147,3 +147,21 @@ def test_a_runtime_credential_reaches_no_reader_and_no_record(project, monkeypat
     assert "I have backstay-reh" in said
     assert "I opened [redacted REPLICA]" in said
     assert "a-production" not in said
+
+
+@ONE_STORE
+def test_no_part_of_a_runtime_credential_is_left_where_a_check_s_words_are_cut(project, monkeypatch):
+    monkeypatch.setenv("REPLICA", "private\n" * 300)
+    project.write("raising.py", "import os\ndef ask(_):\n    raise ValueError(os.environ['REPLICA'])\n")
+    project.write("loading.py", "import os\ndef ask(_): ...\nint(os.environ['LOGIN'])\n")
+    monkeypatch.setenv("LOGIN", "a-private-login")
+    printing = {"command": ["sh", "-c", 'printf %s "$REPLICA"; exit 1']}
+    checks = {"raising": {"python": "raising:ask"}, "printing": printing}
+    runtime = {"credentials": ["REPLICA", "LOGIN"]}
+    first = project.create(runtime=runtime, contract={"checks": checks})
+    second = project.create(runtime=runtime, contract={"checks": {"loading": {"python": "loading:ask"}}})
+
+    said = "".join(project.cli("rehearse", release, status=1).output for release in (first, second))
+
+    assert "private" not in said
+    assert (said.count("[redacted REPLICA]"), said.count("[redacted LOGIN]")) == (2, 1)

@@ -4,15 +4,21 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+
+from backstay.engine.apart import Context
+from backstay.engine.endings import Secrets
+
+_OUTPUT_READ = 2**16
 
 
 def run_for_tail(
-    command: Sequence[str], cwd: Path, tail_bytes: int, environment: Mapping[str, str] | None = None
+    child: Context, command: Sequence[str], length: int, environment: Mapping[str, str] | None = None
 ) -> tuple[int, str]:
-    """Its exit status, and the end of what it printed on either stream."""
+    """Its exit status, and the end of what it printed on either stream, on one line and with no credential."""
     # A file and not a pipe, which a daemon left behind by the command would hold open.
     with tempfile.TemporaryFile() as log:
-        status = subprocess.call(command, cwd=cwd, env=environment, stdout=log, stderr=log)
-        log.seek(max(0, log.seek(0, os.SEEK_END) - tail_bytes))
-        return status, log.read().decode(errors="replace")
+        status = subprocess.call(command, cwd=child.root, env=environment, stdout=log, stderr=log)
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _OUTPUT_READ))
+        # Redacted before it is cut, or the cut could leave half a secret.
+        printed = Secrets(child.spec).text(log.read().decode(errors="replace"))
+    return status, " ".join(printed.split())[-length:] or "no output"

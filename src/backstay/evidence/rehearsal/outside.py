@@ -14,13 +14,14 @@ from backstay.core.checks import Check
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.release import OutsideCheck
 from backstay.core.stored import PROVES_NOTHING
-from backstay.core.values import note
+from backstay.core.values import note, storable
 from backstay.engine.apart import Apart, Context
 from backstay.engine.endings import Secrets
-from backstay.engine.readers import answer_of, raised
+from backstay.engine.readers import answer_of
 from backstay.evidence.check_command import run_for_tail
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.rehearsal.bench import Bench, without_tool_credentials
+from backstay.manifest.functions import describe_error
 from backstay.manifest.locate import find_manifest
 
 Worker = Apart | Contained
@@ -74,7 +75,7 @@ def _check(bench: Bench, label: str, check: OutsideCheck, source: Path | None) -
             passed, said = _ask(worker, check, source)
             fooled = passed and check.known_bad and _ask(worker, check, worker.root / check.known_bad)[0]
     except BackstayError as error:
-        return _could_not_run(label, release, error)
+        return _could_not_run(label, bench, error)
     if not passed:
         fix = f"Put that state in a form that {release} reads. Backstay doesn't hold it, so it can't park it."
         return Check(label, "failed", f"{release} can't read {check.path or 'its state'}: {said}", fix)
@@ -101,17 +102,16 @@ def _check_runtime(bench: Bench, source: Path | None) -> tuple[Check, Path | Non
     try:
         passed, said = _ask(bench.worker, OutsideCheck(command=spec.runtime.check), None if absent else source, place)
     except BackstayError as error:
-        return _could_not_run(RUNTIME, bench.release, error), absent
+        return _could_not_run(RUNTIME, bench, error), absent
     if not passed:
         fix = f"Put the config back as the runtime of {bench.release} has it, from a backup or by hand."
         return Check(RUNTIME, "failed", said, fix), absent
     return Check(RUNTIME, "passed", f"`{shlex.join(spec.runtime.check)}` passed"), absent
 
 
-def _could_not_run(label: str, release: str, error: BackstayError) -> Check:
-    return Check(
-        label, "failed", f"it could not be run: {error.message}", f"Run this where the code of {release} runs."
-    )
+def _could_not_run(label: str, bench: Bench, error: BackstayError) -> Check:
+    detail = Secrets(bench.spec).text(f"it could not be run: {error.message}")
+    return Check(label, "failed", detail, f"Run this where the code of {bench.release} runs.")
 
 
 def _ask(worker: Worker, check: OutsideCheck, source: Path | None, place: Path | None = None) -> tuple[bool, str]:
@@ -163,23 +163,22 @@ def _is_database(path: str) -> bool:
 
 
 def _run(child: Context, reference: str | None, command: list[str], path: str | None) -> tuple[bool, str]:
-    passed, said = _run_command(child, command, path or "") if reference is None else _call(child, reference, path)
-    return passed, Secrets(child.spec).text(said)
-
-
-def _call(child: Context, reference: str, path: str | None) -> tuple[bool, str]:
-    function = child.loader.contract_function(child.spec, reference)
+    if reference is None:
+        return _run_command(child, command, path or "")
+    function, secrets = child.loader.contract_function(child.spec, reference), Secrets(child.spec)
     try:
         answer = answer_of(function, Path(path) if path else None)
     except Exception as error:
-        return False, raised(error)
-    return (False, "it returned False") if answer is False else (True, answer if isinstance(answer, str) else "")
+        return False, secrets.text(storable(describe_error(error)))[:_OUTPUT_KEPT]
+    if answer is False:
+        return False, "it returned False"
+    return True, secrets.text(answer) if isinstance(answer, str) else ""
 
 
 def _run_command(child: Context, command: list[str], path: str) -> tuple[bool, str]:
     arguments = [argument.replace("{path}", path) for argument in command]
     environment = os.environ | {"BACKSTAY_STATE_PATH": path}
-    status, tail = run_for_tail(arguments, child.root, _OUTPUT_KEPT, environment)
+    status, tail = run_for_tail(child, arguments, _OUTPUT_KEPT, environment)
     if status == 0:
         return True, ""
-    return False, f"`{shlex.join(command)}` exited with {status}: {' '.join(tail.split()) or 'no output'}"
+    return False, f"`{shlex.join(command)}` exited with {status}: {tail}"

@@ -10,14 +10,12 @@ import msgspec
 from backstay.core.checks import Check
 from backstay.core.release import Bundle
 from backstay.engine.apart import Apart, ApartError, Context
-from backstay.engine.endings import Secrets
 from backstay.evidence.check_command import run_for_tail
 from backstay.manifest.functions import describe_error
 from backstay.manifest.secrets import environment_for_imports
 
 LOAD_SECONDS = 120.0
 CHECK_SECONDS = 300.0
-_OUTPUT_READ = 2**16
 _OUTPUT_KEPT = 600
 
 
@@ -77,10 +75,9 @@ def run_check_command(context: Context) -> list[Check]:
     """In the child, whose end is also the end of whatever the command started."""
     command = context.spec.runtime.check
     try:
-        status, tail = run_for_tail(command, context.root, _OUTPUT_READ)
+        status, tail = run_for_tail(context, command, _OUTPUT_KEPT)
     except (OSError, ValueError) as error:
         return [Check("runtime", "failed", f"runtime.check can't be started: {describe_error(error)}")]
     if status == 0:
         return []
-    ending = " ".join(Secrets(context.spec).text(tail).split())[-_OUTPUT_KEPT:]
-    return [Check("runtime", "failed", f"runtime.check ({command[0]}) exited with {status}: {ending or 'no output'}")]
+    return [Check("runtime", "failed", f"runtime.check ({command[0]}) exited with {status}: {tail}")]
