@@ -97,10 +97,10 @@ def measure(name: str, url: str, label: str, folder: Path) -> float:
     return count * callers / (max(one["ended"] for one in results) - min(one["started"] for one in results))
 
 
-def _rounds(store: str, label: str, names: list[str], rounds: int, folder: Path) -> dict[str, float]:
+def _rounds(store: str, label: str, names: list[str], options: argparse.Namespace, folder: Path) -> dict[str, float]:
     figures: dict[str, list[float]] = {name: [] for name in names}
-    with fresh_stores(store) as new_url:
-        for _ in range(rounds):
+    with fresh_stores(store, server_apart=options.server_apart) as new_url:
+        for _ in range(options.rounds):
             for name in names:
                 url = new_url()
                 if name == "Backstay":
@@ -135,7 +135,8 @@ def main() -> None:
     parser.add_argument("--store", choices=STORES, action="append")
     parser.add_argument("--shape", choices=SHAPES, action="append")
     parser.add_argument("--peer", choices=list(CONTENDERS)[1:], action="append")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--server-apart", action="store_true", help="give PostgreSQL cores of its own")
     parser.add_argument("--chart", type=Path, help="draw the throughputs into this SVG file")
     parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -150,7 +151,7 @@ def main() -> None:
         write_agent(Path(folder))
         for store in options.store or STORES:
             for label in options.shape or SHAPES:
-                figures = _rounds(store, label, names, options.rounds, Path(folder))
+                figures = _rounds(store, label, names, options, Path(folder))
                 saved.setdefault(store, {})[label] = figures
                 ours, unit = figures["Backstay"], "µs" if label == "one caller" else "/s"
                 peers = [f"{figures[name]:,.0f} {unit} ({ours / figures[name]:.2f}x)" for name in names[1:]]

@@ -32,14 +32,22 @@ async def send_async(caller: str, number: int):
 
 
 @contextmanager
-def fresh_stores(kind: str) -> Iterator[Callable[[], str]]:
-    """Gives a function that returns the URL, or for SQLite the path, of an empty database."""
+def fresh_stores(kind: str, *, server_apart: bool = False) -> Iterator[Callable[[], str]]:
+    """Gives a function that returns the URL, or for SQLite the path, of an empty database.
+
+    `server_apart` keeps PostgreSQL to half of the cores and its clients to the rest, as if on two machines.
+    """
     if kind == "postgres":
         server = PostgresServer(durable=True, parent=DISK)
+        cores = sorted(os.sched_getaffinity(0))
         try:
             _run_in(server)
+            if server_apart:
+                os.sched_setaffinity(server.process.pid, cores[len(cores) // 2 :])
+                os.sched_setaffinity(0, cores[: len(cores) // 2])
             yield server.new_database
         finally:
+            os.sched_setaffinity(0, cores)
             server.close()
         return
     numbers = itertools.count()
