@@ -12,6 +12,8 @@ from backstay.client.wire import PROTOCOL, PROTOCOL_HEADER
 from backstay.control.status import status
 from backstay.server import api
 from backstay.server.limits import MAX_BATCH_BYTES
+from tests.mcp.conftest import Notes
+from tests.support.gateway import text
 from tests.support.project import AGENT, cases, failure, schema, wait_until
 from tests.support.server import ServerThread
 
@@ -48,6 +50,16 @@ def test_lost_and_repeated_requests_send_once(project, provider, faults):
     assert len(provider.requests) == 2
     assert [effect["receipt"] for effect in project.effects()] == receipts
     assert project.run_status("a") == "FINISHED"
+
+
+def test_a_gateways_clearance_that_is_lost_or_repeated_is_the_same_clearance(project, faults):
+    notes = Notes(project)
+    notes.ship(timeout=2)
+    client = notes.client()
+    faults["clear"].extend([None, "repeat", "lose"])
+
+    assert [text(client.call("add")) for _ in range(3)] == ["note 1", "note 2", "note 3"]
+    assert project.outcomes() == ["SUCCEEDED"] * 3
 
 
 def test_a_clearance_that_never_arrives_is_not_sent_and_can_be_made_again(project, provider, faults):

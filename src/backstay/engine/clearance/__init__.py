@@ -28,8 +28,6 @@ async def clear(context: Context, io: Io, call: Call) -> Clearance:
         by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
         if clearance := await by_swap(context, io, snapshot, call):
             return clearance
-    if call.only_if_new:
-        return NOT_NEW
     return await io.blocking(_clear_with_history, context, call)
 
 
@@ -70,6 +68,11 @@ def is_on_the_wire(context: Context, intent_id: str) -> bool:
 
 
 def _clear_with_history(context: Context, call: Call) -> Clearance:
+    if call.only_if_new:
+        with context.read() as tx:
+            # A request that was repeated on its way must get the clearance that it got before.
+            if intents.get(tx, call.token) is None:
+                return NOT_NEW
     return _replay(context, call) or clear_under_lock(context, call)
 
 
