@@ -13,7 +13,7 @@ CREATE TABLE agents (
     -- Until then no state is saved and no work queued, so that a rollback's check can catch up with the workers.
     saves_wait_until REAL NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
-INSERT INTO "agents" VALUES('eval-ops',2,NULL,'p1',2,'16e758e82569160de0dcb7b73ba27777b2d7b3ed79994fc98f9af463c952f44f',1,0.0);
+INSERT INTO "agents" VALUES('eval-ops',2,NULL,'p1',2,'82c1d45d64fcb053974b85858292016cf4db0b91cd2e10b4a26a89431440316a',1,0.0);
 CREATE TABLE blobs (
     agent TEXT NOT NULL,
     digest TEXT NOT NULL,
@@ -42,9 +42,11 @@ CREATE TABLE chat_messages (
     run TEXT NOT NULL,
     message TEXT NOT NULL,
     turn BIGINT NOT NULL,
+    -- Whether it had come before, in an earlier turn or in this one.
+    again INTEGER NOT NULL,
     PRIMARY KEY (agent, run, message, turn)
 ) WITHOUT ROWID;
-INSERT INTO "chat_messages" VALUES('eval-ops','nightly','00000000000000000000000000000000',0);
+INSERT INTO "chat_messages" VALUES('eval-ops','nightly','00000000000000000000000000000000',0,0);
 CREATE TABLE console_jobs (
     agent TEXT NOT NULL,
     subject TEXT NOT NULL,
@@ -89,15 +91,15 @@ CREATE TABLE events (
     salt TEXT,
     payload TEXT
 );
-INSERT INTO "events" VALUES(1,'eval-ops','','release_created',1798893063650491,'operator','{"release":"r1","digest":"sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753","parent":null,"reason":"a test"}','6b5201a25f27692f4f217a8bc12dd86f69eaee25362113f9b9a83655f956d3b9',NULL,NULL,NULL);
-INSERT INTO "events" VALUES(2,'eval-ops','','evidence',1798893063674699,'operator','{"digest":"sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753","kind":"eval","name":"junit:reruns","summary":{"passed":1,"failed":0,"errored":0,"skipped":0,"format":"junit","attested":true},"detail":"sha256:44d43b4a0e43bdba053b40b183db5793737630a1459cb4c9368b623ab369906c"}','caf0186b07adf99efef62f64b927bb2ac6b00e2d53f4e3945f709969a513f58f',NULL,NULL,NULL);
-INSERT INTO "events" VALUES(3,'eval-ops','','evidence',1798893063933216,'operator','{"digest":"sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753","kind":"validation","name":"validation","summary":{"passed":true,"failed":[]},"detail":"sha256:86d526f5a74bf89cc3558c1e6e7db67eb61f5467c371c3c629fa61d88d0e608f"}','d1e12899a37ba2758a5fb33102a1f59659a63f60cad32826ecb5d0c09056128d',NULL,NULL,NULL);
-INSERT INTO "events" VALUES(4,'eval-ops','','promoted',1798893063937642,'operator','{"release":"r1","stage":"active","previous":null,"epoch":1,"waived":["probe"],"gates_off":[],"reason":"a test","in_flight":"replan"}','b77c1d136cd522b0c59872c11904540deb00284fb8ef7a62726b195a2231574a',NULL,NULL,NULL);
-INSERT INTO "events" VALUES(5,'eval-ops','','policy_set',1798893063947541,'operator','{"policy":"p1","digest":"sha256:53b54e2810a50f02ea204787e09d2777995bf305e563fb896cead79d3ccf7170","epoch":2,"reason":null}','16e758e82569160de0dcb7b73ba27777b2d7b3ed79994fc98f9af463c952f44f',NULL,NULL,NULL);
-INSERT INTO "events" VALUES(6,'eval-ops','1a2d661cf31cf51a798bf','cleared',1798893063985278,'operator','{"outcome":"SENDING","run":"nightly","tool":"launch","release":"r1","policy":"p1","epoch":2,"worker":"1a2d661cf28cf51a798bd"}','0ebfa85bbe68b00b9b03f581a99ee561932902ba2f1c99d0dfc617735fdd100a',NULL,'aa77e83558c0090c65805c15ebffb114','{"args":{"case_ids":["c-1"]}}');
-INSERT INTO "events" VALUES(7,'eval-ops','1a2d661cf31cf51a798bf','settled',1798893063990927,'operator','{"outcome":"SUCCEEDED"}','fa881b0690402e8ca39b263c5f851d1eedd7cd6e0b481bee59463070ebdc6d8e',NULL,'e9f4869b9014497b8ce04f797a519388','{"receipt":{"job":"job-1"}}');
-INSERT INTO "events" VALUES(8,'eval-ops','1a2d661cf38cf51a798c0','cleared',1798893063992438,'operator','{"outcome":"SENDING","run":"nightly","tool":"launch","release":"r1","policy":"p1","epoch":2,"worker":"1a2d661cf28cf51a798bd"}','9eaecd520bf4fef652eae17ad6d2280018457c267e4d571445b76cc090108e33',NULL,'e92b4a5a9585210f6862f0fcacdbbb6b','{"args":{"case_ids":["c-2"]}}');
-INSERT INTO "events" VALUES(9,'eval-ops','1a2d661cf38cf51a798c0','settled',1798893063994267,'operator','{"outcome":"UNKNOWN"}','5c7c1bbd7c08b7cfcdcb5f2f074434d3f2d19ad2995794b0b9c11bfa89141097',NULL,'5947e5169907032ed25a80cf4159e12e','{"reason":"RemoteDisconnected: Remote end closed connection without response"}');
+INSERT INTO "events" VALUES(1,'eval-ops','','release_created',1798895216011954,'operator','{"release":"r1","digest":"sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753","parent":null,"reason":"a test"}','8be0123dda44b2535cbf30af2b026f541c24a5f1e5d6a22a46d5070ced7485c3',NULL,NULL,NULL);
+INSERT INTO "events" VALUES(2,'eval-ops','','evidence',1798895216054121,'operator','{"digest":"sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753","kind":"eval","name":"junit:reruns","summary":{"passed":1,"failed":0,"errored":0,"skipped":0,"format":"junit","attested":true},"detail":"sha256:44d43b4a0e43bdba053b40b183db5793737630a1459cb4c9368b623ab369906c"}','f9ce04d1ca5dc721ba8db3152f1f1570dd863f631a5d6cb652b92e431522619a',NULL,NULL,NULL);
+INSERT INTO "events" VALUES(3,'eval-ops','','evidence',1798895216342242,'operator','{"digest":"sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753","kind":"validation","name":"validation","summary":{"passed":true,"failed":[]},"detail":"sha256:86d526f5a74bf89cc3558c1e6e7db67eb61f5467c371c3c629fa61d88d0e608f"}','ea60527092114525415fc5f2a5081ab70694c9bcda947bb994b4ab3986e5926b',NULL,NULL,NULL);
+INSERT INTO "events" VALUES(4,'eval-ops','','promoted',1798895216346929,'operator','{"release":"r1","stage":"active","previous":null,"epoch":1,"waived":["probe"],"gates_off":[],"reason":"a test","in_flight":"replan"}','886bd42941d0e620ac9ad51f901d06dd87c55ae2b152c89bd1eed479d08add31',NULL,NULL,NULL);
+INSERT INTO "events" VALUES(5,'eval-ops','','policy_set',1798895216355770,'operator','{"policy":"p1","digest":"sha256:53b54e2810a50f02ea204787e09d2777995bf305e563fb896cead79d3ccf7170","epoch":2,"reason":null}','82c1d45d64fcb053974b85858292016cf4db0b91cd2e10b4a26a89431440316a',NULL,NULL,NULL);
+INSERT INTO "events" VALUES(6,'eval-ops','1a2d682a70b94bd73b648','cleared',1798895216395958,'operator','{"outcome":"SENDING","run":"nightly","tool":"launch","release":"r1","policy":"p1","epoch":2,"worker":"1a2d682a70394bd73b646"}','eae3357215860bab6bf090117f7304a2dbdd9c2e31849f105a38f3c7bb126e15',NULL,'226d84a62409d794d084f1828f60f069','{"args":{"case_ids":["c-1"]}}');
+INSERT INTO "events" VALUES(7,'eval-ops','1a2d682a70b94bd73b648','settled',1798895216398114,'operator','{"outcome":"SUCCEEDED"}','99c2aabd70cbdc666cc2a598d5937ad4388cae39b23d886a4428dcd9189d51b6',NULL,'0d160db1ac16f705c57fe32e0cf9545f','{"receipt":{"job":"job-1"}}');
+INSERT INTO "events" VALUES(8,'eval-ops','1a2d682a70f94bd73b649','cleared',1798895216399125,'operator','{"outcome":"SENDING","run":"nightly","tool":"launch","release":"r1","policy":"p1","epoch":2,"worker":"1a2d682a70394bd73b646"}','c402aad5d7a7d128baaf50f7c5324ce77a5a0347f6ee8cff4cc0a89db84dcfc2',NULL,'7a98b81c2ab3a1aa1d25a6a19bbb2844','{"args":{"case_ids":["c-2"]}}');
+INSERT INTO "events" VALUES(9,'eval-ops','1a2d682a70f94bd73b649','settled',1798895216400605,'operator','{"outcome":"UNKNOWN"}','8ef6113a63ca88d881e4dd982152846e3e348ac91440610ac6f8afa0b05d82e0',NULL,'bc144998b05c3a91f032689d2099642f','{"reason":"RemoteDisconnected: Remote end closed connection without response"}');
 CREATE TABLE evidence (
     id INTEGER PRIMARY KEY,
     agent TEXT NOT NULL,
@@ -109,8 +111,8 @@ CREATE TABLE evidence (
     summary TEXT NOT NULL,
     detail TEXT NOT NULL
 );
-INSERT INTO "evidence" VALUES(1,'eval-ops','sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753','eval','junit:reruns','operator',1798893063.674,'{"passed":1,"failed":0,"errored":0,"skipped":0,"format":"junit","attested":true}','[["flaky case","passed",""]]');
-INSERT INTO "evidence" VALUES(2,'eval-ops','sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753','validation','validation','operator',1798893063.933,'{"passed":true,"failed":[]}','{"digest":"sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753","checks":[{"name":"schemas","status":"passed","detail":"1 tool; schemas, defaults and keys are sound","fix":null},{"name":"code","status":"passed","detail":"2 functions imported","fix":null},{"name":"context","status":"passed","detail":"111 tokens (a cautious estimate: prompts 9, tools 102, max_tokens 0) fit the window of 200,000 (genai-prices)","fix":null},{"name":"runtime","status":"passed","detail":"loads on Python 3.11.7","fix":null}],"credentials":[]}');
+INSERT INTO "evidence" VALUES(1,'eval-ops','sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753','eval','junit:reruns','operator',1798895216.054,'{"passed":1,"failed":0,"errored":0,"skipped":0,"format":"junit","attested":true}','[["flaky case","passed",""]]');
+INSERT INTO "evidence" VALUES(2,'eval-ops','sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753','validation','validation','operator',1798895216.342,'{"passed":true,"failed":[]}','{"digest":"sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753","checks":[{"name":"schemas","status":"passed","detail":"1 tool; schemas, defaults and keys are sound","fix":null},{"name":"code","status":"passed","detail":"2 functions imported","fix":null},{"name":"context","status":"passed","detail":"111 tokens (a cautious estimate: prompts 9, tools 102, max_tokens 0) fit the window of 200,000 (genai-prices)","fix":null},{"name":"runtime","status":"passed","detail":"loads on Python 3.11.7","fix":null}],"credentials":[]}');
 CREATE TABLE intents (
     agent TEXT NOT NULL,
     id TEXT NOT NULL,
@@ -152,8 +154,8 @@ CREATE TABLE intents (
     resend_refused INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (agent, id)
 ) WITHOUT ROWID;
-INSERT INTO "intents" VALUES('eval-ops','1a2d661cf31cf51a798bf','nightly',NULL,0,'0b40864628bfd0177185764cf084cb2c.0',NULL,'dd22dedf6ef92c147be695fc87323b64',0,1,'launch','r1','p1',2,'SUCCEEDED','fa881b0690402e8ca39b263c5f851d1eedd7cd6e0b481bee59463070ebdc6d8e','1a2d661cf31cf51a798bf','1a2d661cf28cf51a798bd','1a2d661cf31cf51a798bf',0,1,30.0,1798893063.985,1798893063.985,1798893093.985,1798893063.991,NULL,NULL,NULL,NULL,0,0,0,NULL,NULL,0);
-INSERT INTO "intents" VALUES('eval-ops','1a2d661cf38cf51a798c0','nightly',NULL,0,'21bd23834d2b2a478d4c21540939c8d2.0','21bd23834d2b2a478d4c21540939c8d2','4d0605909750f7f947793215ea6545ed',0,1,'launch','r1','p1',2,'UNKNOWN','5c7c1bbd7c08b7cfcdcb5f2f074434d3f2d19ad2995794b0b9c11bfa89141097','1a2d661cf38cf51a798c0','1a2d661cf28cf51a798bd','1a2d661cf38cf51a798c0',1,1,30.0,1798893063.992,1798893063.992,1798893093.992,1798893063.994,NULL,NULL,NULL,NULL,1,0,0,NULL,NULL,0);
+INSERT INTO "intents" VALUES('eval-ops','1a2d682a70b94bd73b648','nightly',NULL,0,'0b40864628bfd0177185764cf084cb2c.0',NULL,'dd22dedf6ef92c147be695fc87323b64',0,1,'launch','r1','p1',2,'SUCCEEDED','99c2aabd70cbdc666cc2a598d5937ad4388cae39b23d886a4428dcd9189d51b6','1a2d682a70b94bd73b648','1a2d682a70394bd73b646','1a2d682a70b94bd73b648',0,1,30.0,1798895216.396,1798895216.396,1798895246.396,1798895216.398,NULL,NULL,NULL,NULL,0,0,0,NULL,NULL,0);
+INSERT INTO "intents" VALUES('eval-ops','1a2d682a70f94bd73b649','nightly',NULL,0,'21bd23834d2b2a478d4c21540939c8d2.0','21bd23834d2b2a478d4c21540939c8d2','4d0605909750f7f947793215ea6545ed',0,1,'launch','r1','p1',2,'UNKNOWN','8ef6113a63ca88d881e4dd982152846e3e348ac91440610ac6f8afa0b05d82e0','1a2d682a70f94bd73b649','1a2d682a70394bd73b646','1a2d682a70f94bd73b649',1,1,30.0,1798895216.399,1798895216.399,1798895246.399,1798895216.4,NULL,NULL,NULL,NULL,1,0,0,NULL,NULL,0);
 CREATE TABLE open_items (
     agent TEXT NOT NULL,
     effect TEXT NOT NULL,
@@ -178,7 +180,7 @@ CREATE TABLE policies (
     PRIMARY KEY (agent, id),
     UNIQUE (agent, digest)
 );
-INSERT INTO "policies" VALUES('eval-ops','p1','sha256:53b54e2810a50f02ea204787e09d2777995bf305e563fb896cead79d3ccf7170','operator',1798893063.947,'{"tools":["launch"],"destinations":null,"credentials":null,"limits":{"timeout":null,"retries":null,"queue":null},"arguments":{},"approval":{},"evals":{"min_passed":1,"max_failed":null,"max_errored":0,"min_pass_rate":null,"suites":[]},"gates":{"eval":true,"pinned":true,"probe":true,"workers":true},"canary":{"failed_margin":0.05,"unknown_margin":0.03,"score_margin":0.05,"min_seconds":0.0},"drain_timeout":3600.0,"mode":"enforce"}');
+INSERT INTO "policies" VALUES('eval-ops','p1','sha256:53b54e2810a50f02ea204787e09d2777995bf305e563fb896cead79d3ccf7170','operator',1798895216.355,'{"tools":["launch"],"destinations":null,"credentials":null,"limits":{"timeout":null,"retries":null,"queue":null},"arguments":{},"approval":{},"evals":{"min_passed":1,"max_failed":null,"max_errored":0,"min_pass_rate":null,"suites":[]},"gates":{"eval":true,"pinned":true,"probe":true,"workers":true},"canary":{"failed_margin":0.05,"unknown_margin":0.03,"score_margin":0.05,"min_seconds":0.0},"drain_timeout":3600.0,"mode":"enforce"}');
 CREATE TABLE readings (
     agent TEXT NOT NULL,
     run TEXT NOT NULL,
@@ -218,7 +220,7 @@ CREATE TABLE releases (
     PRIMARY KEY (agent, id),
     UNIQUE (agent, digest)
 );
-INSERT INTO "releases" VALUES('eval-ops','r1',1,'sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753',NULL,'operator','a test',1798893063.65,1,'active',1,1,0,NULL,NULL,'{"agent":"eval-ops","tools":{"launch":{"schema":{"type":"object","properties":{"case_ids":{"type":"array","items":{"type":"string"}}},"required":["case_ids"],"additionalProperties":false},"schema_path":null,"schema_inline":true,"description":"","code":{"cluster.py":"sha256:949f954af3f9b63a1d4126893f21592b7cc53077bd7fdf387f5e3eeaa045a5db"},"packages":[],"python":"cluster:launch","effect":"write","key":null,"idempotent":false,"key_lifetime":null,"reconcile":null,"compensate":"cluster:cancel","reconcile_compensation":null,"owner":"eval-infra","approval":false,"destinations":[],"credentials":{},"timeout":null,"on_error":"unknown"}},"model":{"id":"anthropic/claude-sonnet-4-5-20250929","pinned":null,"context_window":null,"tokenizer":null,"retires":null,"fallbacks":[]},"sampling":{"temperature":0.2},"prompts":{"system":{"path":"system.md","text":"Re-run the flaky cases."}},"limits":{"timeout":30.0,"retries":2,"queue":1000},"runtime":{"python":null,"packages":[],"check":[],"watch":[],"openclaw":null,"credentials":[]},"environment":{"workspace":null,"browser_profile":null,"network":null,"state_path":null},"files":{},"contract":{"state":{"writes":1,"reads":[1],"schema":null,"schema_path":null,"reader":null},"queue":{"writes":1,"reads":[1],"schema":null,"schema_path":null,"reader":null},"checks":{},"code":{},"migrations":[],"in_flight":"replan","independent":[]}}');
+INSERT INTO "releases" VALUES('eval-ops','r1',1,'sha256:4d6f7d56441ede9acdc55efcc7f12a734831ef0522859001a32c0ca66304b753',NULL,'operator','a test',1798895216.011,1,'active',1,1,0,NULL,NULL,'{"agent":"eval-ops","tools":{"launch":{"schema":{"type":"object","properties":{"case_ids":{"type":"array","items":{"type":"string"}}},"required":["case_ids"],"additionalProperties":false},"schema_path":null,"schema_inline":true,"description":"","code":{"cluster.py":"sha256:949f954af3f9b63a1d4126893f21592b7cc53077bd7fdf387f5e3eeaa045a5db"},"packages":[],"python":"cluster:launch","effect":"write","key":null,"idempotent":false,"key_lifetime":null,"reconcile":null,"compensate":"cluster:cancel","reconcile_compensation":null,"owner":"eval-infra","approval":false,"destinations":[],"credentials":{},"timeout":null,"on_error":"unknown"}},"model":{"id":"anthropic/claude-sonnet-4-5-20250929","pinned":null,"context_window":null,"tokenizer":null,"retires":null,"fallbacks":[]},"sampling":{"temperature":0.2},"prompts":{"system":{"path":"system.md","text":"Re-run the flaky cases."}},"limits":{"timeout":30.0,"retries":2,"queue":1000},"runtime":{"python":null,"packages":[],"check":[],"watch":[],"openclaw":null,"credentials":[]},"environment":{"workspace":null,"browser_profile":null,"network":null,"state_path":null},"files":{},"contract":{"state":{"writes":1,"reads":[1],"schema":null,"schema_path":null,"reader":null},"queue":{"writes":1,"reads":[1],"schema":null,"schema_path":null,"reader":null},"checks":{},"code":{},"migrations":[],"in_flight":"replan","independent":[]}}');
 CREATE TABLE repeated_entries (
     agent TEXT NOT NULL,
     holder TEXT NOT NULL,
@@ -251,7 +253,7 @@ CREATE TABLE runs (
     restored_to REAL,
     PRIMARY KEY (agent, id)
 ) WITHOUT ROWID;
-INSERT INTO "runs" VALUES('eval-ops','nightly',NULL,'r1','WAITING',0,NULL,'1a2d661cf28cf51a798bd',2,NULL,NULL,0,NULL,'r1',1,1798893063.984,1798893063.995,NULL,NULL);
+INSERT INTO "runs" VALUES('eval-ops','nightly',NULL,'r1','WAITING',0,NULL,'1a2d682a70394bd73b646',2,NULL,NULL,0,NULL,'r1',1,1798895216.394,1798895216.401,NULL,NULL);
 CREATE TABLE snapshot_states (
     agent TEXT NOT NULL,
     run TEXT NOT NULL,
@@ -287,7 +289,7 @@ CREATE TABLE states (
     body TEXT NOT NULL,
     PRIMARY KEY (agent, run)
 );
-INSERT INTO "states" VALUES('eval-ops','nightly','r1',1,1,1798893063.991,'[]','{"done":1}');
+INSERT INTO "states" VALUES('eval-ops','nightly','r1',1,1,1798895216.398,'[]','{"done":1}');
 CREATE TABLE store_format (version INTEGER NOT NULL);
 INSERT INTO "store_format" VALUES(1);
 INSERT INTO "store_format" VALUES(2);
@@ -324,7 +326,7 @@ CREATE TABLE workers (
     attestation TEXT NOT NULL,
     PRIMARY KEY (agent, id)
 );
-INSERT INTO "workers" VALUES('eval-ops','1a2d661cf28cf51a798bd','worker','r1',1798893063.997,'{"files":{"cluster.py":"sha256:949f954af3f9b63a1d4126893f21592b7cc53077bd7fdf387f5e3eeaa045a5db"},"python":"3.11.7","packages":{},"environment":{"workspace":null,"browser_profile":null,"network":null,"state_path":null},"migrations":[],"credentials":[],"refusals":{},"supervises":false}');
+INSERT INTO "workers" VALUES('eval-ops','1a2d682a70394bd73b646','worker','r1',1798895216.403,'{"files":{"cluster.py":"sha256:949f954af3f9b63a1d4126893f21592b7cc53077bd7fdf387f5e3eeaa045a5db"},"python":"3.11.7","packages":{},"environment":{"workspace":null,"browser_profile":null,"network":null,"state_path":null},"migrations":[],"credentials":[],"refusals":{},"supervises":false}');
 CREATE INDEX evidence_by_digest ON evidence (agent, digest, kind, name);
 CREATE INDEX runs_unfinished ON runs (agent, release, status) WHERE status NOT IN ('FINISHED', 'CANCELLED');
 CREATE INDEX runs_blocked ON runs (agent) WHERE blocked IS NOT NULL;

@@ -64,22 +64,22 @@ async def note_delivery(context: Context, io: Io, delivery: Delivery) -> list[in
 def _note_redelivery(context: Context, delivery: Delivery) -> list[int]:
     with context.write() as tx:
         before = chats.turns_of_message(tx, delivery.run, delivery.message)
-        chats.note_message(tx, delivery.run, delivery.message, delivery.turn)
+        chats.note_redelivery(tx, delivery.run, delivery.message, delivery.turn)
         return before
 
 
 @operation(Role.AGENT)
 def redeliveries(context: Context, run: str) -> dict[int, list[int]]:
-    """For each turn that took only messages which had come before, the turns that took them then."""
+    """For each turn that took only messages which had come before, the turns that have taken them."""
     with context.read() as tx:
-        messages = chats.messages(tx, run)
+        deliveries = chats.deliveries(tx, run)
     turns_of: defaultdict[str, list[int]] = defaultdict(list)
     replayed: defaultdict[int, list[int]] = defaultdict(list)
-    for message, turn in messages:
-        replayed[turn] += turns_of[message]
+    for message, turn, _ in deliveries:
         turns_of[message].append(turn)
-    with_a_new_message = {turns[0] for turns in turns_of.values()}
-    return {turn: before for turn, before in replayed.items() if turn not in with_a_new_message}
+        replayed[turn] += turns_of[message]
+    with_a_new_message = {turn for _, turn, again in deliveries if not again}
+    return {turn: turns for turn, turns in replayed.items() if turn not in with_a_new_message}
 
 
 @hot_operation

@@ -12,9 +12,9 @@ def mark(tx: Transaction, run: str) -> KeptMark | None:
     return msgspec.json.decode(text, type=KeptMark) if text else None
 
 
-def note_message(tx: Transaction, run: str, message: str, turn: int) -> None:
-    sql = """INSERT INTO chat_messages (agent, run, message, turn) VALUES (:agent, :run, :message, :turn)
-        ON CONFLICT DO NOTHING"""
+def note_redelivery(tx: Transaction, run: str, message: str, turn: int) -> None:
+    sql = """INSERT INTO chat_messages (agent, run, message, turn, again) VALUES (:agent, :run, :message, :turn, 1)
+        ON CONFLICT (agent, run, message, turn) DO UPDATE SET again = 1"""
     tx.execute(sql, run=run, message=message, turn=turn)
 
 
@@ -23,10 +23,10 @@ def turns_of_message(tx: Transaction, run: str, message: str) -> list[int]:
     return [turn for (turn,) in tx.rows(sql, run=run, message=message)]
 
 
-def messages(tx: Transaction, run: str) -> list[tuple[str, int]]:
-    """Each message and a turn that took it, in the order of turns."""
-    sql = "SELECT message, turn FROM chat_messages WHERE agent = :agent AND run = :run ORDER BY turn"
-    return [(message, turn) for message, turn in tx.rows(sql, run=run)]
+def deliveries(tx: Transaction, run: str) -> list[tuple[str, int, int]]:
+    """Message, turn and whether it had come before, in the order of turns."""
+    sql = "SELECT message, turn, again FROM chat_messages WHERE agent = :agent AND run = :run ORDER BY turn"
+    return tx.rows(sql, run=run)
 
 
 def approvals(tx: Transaction, run: str, turn: int, tool: str, digest: str) -> list[IntentRow]:

@@ -160,8 +160,8 @@ KEEP_MARK = Statement(
 NOTE_NEW_MESSAGE = Statement(
     "note_new_message",
     """
-    INSERT INTO chat_messages (agent, run, message, turn)
-    SELECT :agent, :run, :body, :turn
+    INSERT INTO chat_messages (agent, run, message, turn, again)
+    SELECT :agent, :run, :body, :turn, 0
     WHERE NOT EXISTS (SELECT 1 FROM chat_messages WHERE agent = :agent AND run = :run AND message = :body)
     ON CONFLICT DO NOTHING""",
 )

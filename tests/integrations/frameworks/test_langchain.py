@@ -121,6 +121,17 @@ def test_a_redelivery_that_was_killed_and_is_resumed_repeats_nothing(chat_on, pr
     assert len(provider.requests) == 1
 
 
+def test_a_failed_turns_redelivery_that_fails_too_and_is_resumed_repeats_nothing(chat_on, provider, ship):
+    ship()
+    chat = chat_on("langchain/agent")
+    for steps in ((A, fail), (fail,)):
+        with pytest.raises(ConnectionError):
+            chat.say(*steps, message="m-1")
+
+    assert "job-1" in chat.resume(A)[-1]
+    assert len(provider.requests) == 1
+
+
 def test_an_agent_inside_a_tool_doesnt_inherit_its_callers_message(behaving, behave, chat_on):
     helper, launched = chat_on("langchain/agent", function=jobs.behaving), []
     helper_graph = fence(helper.build(None), connection=helper.connection)

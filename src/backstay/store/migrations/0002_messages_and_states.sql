@@ -5,6 +5,8 @@ CREATE TABLE chat_messages (
     run {text} NOT NULL,
     message {text} NOT NULL,
     turn BIGINT NOT NULL,
+    -- Whether it had come before, in an earlier turn or in this one.
+    again INTEGER NOT NULL,
     PRIMARY KEY (agent, run, message, turn)
 ){clustered};
 
