@@ -16,7 +16,7 @@ import backstay
 from backstay.core.values import MIB, decode
 from backstay.engine import queueing, runs
 from backstay.engine.clearance import under_lock
-from backstay.store import commits, open_store, postgres
+from backstay.store import commits, intents, open_store, postgres
 from backstay.store.postgres import functions
 from backstay.store.sqlite import triggers
 from backstay.store.swaps import LEAVE_RUN
@@ -215,6 +215,17 @@ def test_a_role_that_may_only_use_the_tables_can_make_every_swap(project, agent,
         worker.submit("refused")
     project.sql(refusal.value.hint.split("`")[1].replace("ROLE", "tables_only"))
     assert worker.submit("granted").status == "QUEUED"
+
+
+@ON_POSTGRES
+def test_a_page_of_a_ledger_that_was_never_analysed_reads_only_that_page(project, agent):
+    together(*(whole_life(agent, f"filler {number}") for number in range(100)))
+    sql = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname LIKE 'intents%'"
+
+    with closing(open_store(project.database_url)) as store, store.read(AGENT) as tx:
+        for filters in ({}, {"release": "r1"}, {"outcome": "SUCCEEDED"}):
+            assert len(intents.writes(tx, filters, 5, True, None)) == 5
+        assert 15 <= tx.value(sql) < 100
 
 
 @ON_POSTGRES

@@ -10,7 +10,7 @@ _LATEST = 200
 
 def latest_arguments(tx: Transaction, release: str, tool: str) -> dict[str, dict[str, Any]]:
     """By intent, as the caller gave them: the tool's successes among the release's latest calls."""
-    rows = tx.rows(
+    rows = tx.page(
         """SELECT id FROM (
             SELECT id, tool, outcome, compensates FROM intents WHERE agent = :agent AND release = :release
             ORDER BY id DESC LIMIT :limit

@@ -110,7 +110,7 @@ def writes(
     )
     sql = f"""SELECT {columns(IntentRow)} FROM intents WHERE {bounds} AND is_write = 1{conditions} {indexed}
         ORDER BY {order} LIMIT :limit"""
-    return tx.all(IntentRow, sql, beyond=beyond, limit=limit, **given)
+    return as_records(IntentRow, (tx.rows if is_few else tx.page)(sql, beyond=beyond, limit=limit, **given))
 
 
 def _index_for(given: dict[str, object]) -> tuple[tuple[str, ...], str, bool]:

@@ -42,7 +42,8 @@ def page(
     where = "".join(f" AND {condition}" for condition, applies in conditions.items() if applies)
     created_at, run_id = beyond or (None, None)
     sql = f"{_SELECT}{where} ORDER BY created_at {direction}, id {direction} LIMIT :limit"
-    return tx.all(RunRow, sql, release=release, status=status, limit=limit, created_at=created_at, id=run_id)
+    query = tx.rows if conditions[UNFINISHED] else tx.page
+    return as_records(RunRow, query(sql, release=release, status=status, limit=limit, created_at=created_at, id=run_id))
 
 
 def unfinished_ids(tx: Transaction, release: str) -> list[str]:

@@ -155,7 +155,7 @@ def latest_calls(tx: Transaction, release: str, limit: int) -> list[tuple[str, s
     """Id, run and tool of a release's latest calls that were sent or planned."""
     sql = """SELECT id, run, tool FROM intents WHERE agent = :agent AND release = :release AND run IS NOT NULL
         AND outcome <> 'BLOCKED' ORDER BY id DESC LIMIT :limit"""
-    return tx.rows(sql, release=release, limit=limit)
+    return tx.page(sql, release=release, limit=limit)
 
 
 def unsent_plans(tx: Transaction, release: str, tool: str, run: str | None = None) -> list[tuple[str, str, str]]:

@@ -46,6 +46,10 @@ class Transaction:
     def rows(self, sql: str, /, **params: Any) -> list[Any]:
         return self._connection.query(sql, self._bind(params))
 
+    def page(self, sql: str, /, **params: Any) -> list[Any]:
+        """The first rows in the order of an index."""
+        return self._connection.query_page(sql, self._bind(params))
+
     def value(self, sql: str, /, **params: Any) -> Any:
         rows = self.rows(sql, **params)
         return rows[0][0] if rows else None

@@ -63,6 +63,13 @@ class PostgresConnection:
     def query(self, sql: str, params: Params) -> list[Any]:
         return self.session.execute(_translate(sql), params).fetchall()
 
+    def query_page(self, sql: str, params: Params) -> list[Any]:
+        # Until a table has been analysed, the planner expects few rows, and would sort them all.
+        unsorted = f"SET LOCAL enable_sort = off; {_translate(sql)}; SET LOCAL enable_sort = on"
+        results = self.session.execute(unsorted, params)
+        results.nextset()
+        return results.fetchall()
+
     def execute(self, sql: str, params: Params) -> int:
         return self.session.execute(_translate(sql), params).rowcount
 

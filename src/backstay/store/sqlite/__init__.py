@@ -76,6 +76,8 @@ class SqliteConnection:
     def query(self, sql: str, params: Params) -> list[Any]:
         return self.database.execute(_translate(sql), params).fetchall()
 
+    query_page = query
+
     def execute(self, sql: str, params: Params) -> int:
         self.query(sql, params)
         return self.database.changes()
