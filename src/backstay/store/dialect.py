@@ -20,8 +20,8 @@ class Connection(Protocol):
 
     def query(self, sql: str, params: Params) -> list[Any]: ...
 
-    def query_page(self, sql: str, params: Params) -> list[Any]:
-        """For an ORDER BY with a LIMIT that an index gives. It is read from that index, whatever the statistics say."""
+    def query_by_index(self, sql: str, params: Params, *, in_order: bool) -> list[Any]:
+        """For rows that an index finds, or also puts `in_order`. It is used whatever the statistics say."""
 
     def execute(self, sql: str, params: Params) -> int:
         """Returns the number of rows changed."""

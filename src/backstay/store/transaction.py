@@ -48,7 +48,7 @@ class Transaction:
 
     def page(self, sql: str, /, **params: Any) -> list[Any]:
         """The first rows in the order of an index."""
-        return self._connection.query_page(sql, self._bind(params))
+        return self._connection.query_by_index(sql, self._bind(params), in_order=True)
 
     def value(self, sql: str, /, **params: Any) -> Any:
         rows = self.rows(sql, **params)
@@ -66,7 +66,8 @@ class Transaction:
         remaining = iter(values)
         while chunk := list(islice(remaining, _LIST_SIZE)):
             named = {f"value_{index}": value for index, value in enumerate(chunk)}
-            yield from self.rows(sql.replace("{values}", ", ".join(f":{name}" for name in named)), **named, **params)
+            listed = sql.replace("{values}", ", ".join(f":{name}" for name in named))
+            yield from self._connection.query_by_index(listed, self._bind(named | params), in_order=False)
 
     def _bind(self, params: Params) -> dict[str, Any]:
         return {"agent": self.agent} | {name: _plain(value) for name, value in params.items()}

@@ -63,10 +63,10 @@ class PostgresConnection:
     def query(self, sql: str, params: Params) -> list[Any]:
         return self.session.execute(_translate(sql), params).fetchall()
 
-    def query_page(self, sql: str, params: Params) -> list[Any]:
-        # Until a table has been analysed, the planner expects few rows, and would sort them all.
-        unsorted = f"SET LOCAL enable_sort = off; {_translate(sql)}; SET LOCAL enable_sort = on"
-        results = self.session.execute(unsorted, params)
+    def query_by_index(self, sql: str, params: Params, *, in_order: bool) -> list[Any]:
+        # Until a table has been analysed the planner guesses, and may read all of it for a few rows.
+        setting = "SET LOCAL enable_sort" if in_order else "SET LOCAL enable_seqscan"
+        results = self.session.execute(f"{setting} = off; {_translate(sql)}; {setting} = on", params)
         results.nextset()
         return results.fetchall()
 

@@ -76,7 +76,8 @@ class SqliteConnection:
     def query(self, sql: str, params: Params) -> list[Any]:
         return self.database.execute(_translate(sql), params).fetchall()
 
-    query_page = query
+    def query_by_index(self, sql: str, params: Params, *, in_order: bool) -> list[Any]:
+        return self.query(sql, params)
 
     def execute(self, sql: str, params: Params) -> int:
         self.query(sql, params)
