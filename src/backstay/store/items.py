@@ -3,9 +3,11 @@
 from backstay.core.undoing import ItemStatus
 from backstay.store.transaction import Transaction
 
-# An item whose effect has since been compensated needs nobody.
-_FROM = """FROM open_items o CROSS JOIN intents e
-    WHERE o.agent = :agent AND e.agent = o.agent AND e.id = o.effect AND e.compensated_by IS NULL"""
+# An item whose effect has since been compensated needs nobody. It is a subquery, because a planner with no statistics
+# would turn a join into a scan for each item.
+_RELEASE_IF_STANDING = """(SELECT release FROM intents e
+    WHERE e.agent = o.agent AND e.id = o.effect AND e.compensated_by IS NULL)"""
+_FROM = f"FROM open_items o WHERE o.agent = :agent AND {_RELEASE_IF_STANDING} IS NOT NULL"
 
 
 def put(tx: Transaction, owners: dict[str, str | None], status: ItemStatus) -> None:
@@ -32,7 +34,11 @@ def page(
 ) -> list[str]:
     """The effects' ids."""
     further, direction = ("<", "DESC") if newest_first else (">", "ASC")
-    conditions = {"e.release = :release": release, "o.owner = :owner": owner, f"o.effect {further} :beyond": beyond}
+    conditions = {
+        f"{_RELEASE_IF_STANDING} = :release": release,
+        "o.owner = :owner": owner,
+        f"o.effect {further} :beyond": beyond,
+    }
     where = "".join(f" AND {condition}" for condition, applies in conditions.items() if applies)
     sql = f"SELECT o.effect {_FROM} AND o.status = :status{where} ORDER BY o.effect {direction} LIMIT :limit"
     rows = tx.rows(sql, status=status, release=release, owner=owner, beyond=beyond, limit=limit)
