@@ -3,6 +3,7 @@
 from collections import defaultdict
 from itertools import count
 
+from backstay.core.calls import Outcome
 from backstay.core.intents import IntentRow
 from backstay.core.marks import KeptMark, Mark
 from backstay.core.record import Count, Record
@@ -31,11 +32,14 @@ def run_of_chat(context: Context, chat: str) -> str:
 
 @operation(Role.AGENT)
 def asked_approval(
-    context: Context, run: str, turn: int, tool: str, digest: str, mark: Mark | None
+    context: Context, run: str, turn: int, tool: str, digest: str, mark: Mark | None, outcomes: tuple[Outcome, ...] = ()
 ) -> IntentRow | None:
-    """The intent for which a call paused. It is never one that a later step or another release planned."""
+    """The intent for which a call paused. It is never one that a later step or another release planned.
+
+    Of equal calls it is the latest, of those with one of `outcomes` if any are given.
+    """
     with context.read() as tx:
-        rows = chats.approvals(tx, run, turn, tool, digest)
+        rows = [row for row in chats.approvals(tx, run, turn, tool, digest) if not outcomes or row.outcome in outcomes]
     return next(
         (row for row in rows if not mark or (row.release == mark.release and row.checkpoint <= mark.step)), None
     )

@@ -166,12 +166,13 @@ def test_an_approved_call_is_sent_once_and_the_next_needs_its_own_approval(chat,
 
 @on("async")
 @on_postgres
-def test_two_equal_calls_of_one_step_are_both_sent_when_approved_one_by_one(chat, project, provider, ship):
+@pytest.mark.parametrize("first", [0, -1])
+def test_two_equal_calls_of_one_step_are_both_sent_when_approved_one_by_one(chat, project, provider, ship, first):
     ship(approval=True)
     chat.say([A, A])
 
     while chat.paused:
-        project.cli("approve", project.effects("--outcome", "AWAITING_APPROVAL")[0]["id"])
+        project.cli("approve", project.effects("--outcome", "AWAITING_APPROVAL")[first]["id"])
         chat.resume()
 
     assert (sent(provider), project.run_status(CHAT)) == ([A, A], "FINISHED")

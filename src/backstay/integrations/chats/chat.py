@@ -251,9 +251,9 @@ class Chat:
 
     async def _find_waiting_twin(self, io: Invoker, call: ToolCall) -> None:
         """Of two equal calls of a step, a resume may make only the one that still waits for approval."""
-        intent = await self.awaited(io, call)
+        intent = await self.awaited(io, call, *PENDING)
         with self._lock:
-            if intent and intent.outcome in PENDING and intent.id not in self._preferred:
+            if intent and intent.id not in self._preferred:
                 self._preferred.add(intent.id)
                 self.holder.prefer(intent)
 
@@ -278,11 +278,11 @@ class Chat:
         self._newly_shown += [effect.id for effect in unseen_successes(result)]
         return tell(result)
 
-    async def awaited(self, io: Invoker, call: ToolCall) -> IntentRow | None:
+    async def awaited(self, io: Invoker, call: ToolCall, *outcomes: Outcome) -> IntentRow | None:
         """The intent for which exactly this call paused."""
         self._join_turn_of(call.mark)
-        holder, digest = self.holder, self._digest(call)
-        return await self.ask(io, chats.asked_approval, holder.run_id, holder.turn, call.name, digest, call.mark)
+        run, turn, digest = self.holder.run_id, self.holder.turn, self._digest(call)
+        return await self.ask(io, chats.asked_approval, run, turn, call.name, digest, call.mark, outcomes)
 
     async def decide(self, io: Invoker, intent_id: str, call: ToolCall, *, approved: bool, reason: str = "") -> None:
         """Passes on a resume value. If the ledger won't take it, a yes counts for nothing, and a no still holds."""

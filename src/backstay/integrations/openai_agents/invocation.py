@@ -111,7 +111,9 @@ class Invocation:
             await self.chat.decide_call(ASYNC, call, approved=approved, reason=reason)
         elif any(tool.name == name and getattr(tool, "needs_approval", True) is False for tool in tools):
             intent = await self.chat.awaited(ASYNC, call)
-            if intent and intent.outcome != Outcome.AWAITING_APPROVAL:
+            # Equal calls of a step can't be told apart here, so they go on once all are settled.
+            undecided = await self.chat.awaited(ASYNC, call, Outcome.AWAITING_APPROVAL)
+            if intent and not (undecided and undecided.checkpoint == intent.checkpoint):
                 context.approve_tool(item)  # It was settled in Backstay, so the fence has the answer.
 
     def _offer(self, tool: Any) -> Any:
