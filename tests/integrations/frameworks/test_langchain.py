@@ -1,4 +1,5 @@
 import re
+import threading
 import traceback
 from pathlib import Path
 from typing import Annotated
@@ -130,6 +131,20 @@ def test_a_failed_turns_redelivery_that_fails_too_and_is_resumed_repeats_nothing
 
     assert "job-1" in chat.resume(A)[-1]
     assert len(provider.requests) == 1
+
+
+def test_a_pause_for_one_call_waits_for_the_others_of_its_node(chat_on, project, provider, ship):
+    ship(approval=True)
+    chat = chat_on("langchain/graph", "async")
+    chat.say([A, B])
+    project.cli("approve", next(effect["id"] for effect in project.effects() if effect["args"] == B))
+    provider.script.append("hang")
+    threading.Timer(0.5, provider.proceed.set).start()
+
+    chat.resume()
+
+    assert chat.paused
+    assert sorted(project.outcomes()) == ["AWAITING_APPROVAL", "SUCCEEDED"]
 
 
 def test_an_agent_inside_a_tool_doesnt_inherit_its_callers_message(behaving, behave, chat_on):

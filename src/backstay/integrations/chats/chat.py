@@ -42,6 +42,8 @@ MESSAGE = "backstay_message"
 LastStep = tuple[Mark, Iterable[tuple[str, Any]]]
 """A history's last mark, and the tool and arguments of each call of that step that it shows to have succeeded."""
 
+_POLL_SECONDS = 0.005
+
 _offers: WeakKeyDictionary[Served, Offers] = WeakKeyDictionary()
 _connecting = threading.Lock()
 _shared_connection = cache(connect)
@@ -245,6 +247,11 @@ class Chat:
         elif result.outcome == Outcome.SUCCEEDED and self.is_write(call.name):
             self._successes[identity] = (call.args, result)
         return result
+
+    async def let_calls_end(self, io: Invoker) -> None:
+        """Not from inside a tool, whose own call is one of them."""
+        while self._calls_in_flight and SENDING.get() is None:
+            await io.sleep(_POLL_SECONDS)
 
     def _digest(self, call: ToolCall) -> str:
         return self.holder.identify(call.name, call.args).digest

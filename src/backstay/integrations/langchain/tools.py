@@ -23,7 +23,7 @@ from backstay.integrations.chats.serving import LiveTool, with_defaults
 from backstay.integrations.langchain.receipts import answer_from, receipt_of
 from backstay.manifest.frameworks import behind
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.invoking import BLOCKING
+from backstay.runtime.invoking import ASYNC, BLOCKING
 
 CHAT = "__backstay"
 _UNMARKED = Result(Outcome.STALE, None)
@@ -143,7 +143,11 @@ class _Attempt:
         if self._call.mark is None:
             return self._reply(_UNMARKED)
         has_coroutine = getattr(self._request.tool, "coroutine", None) is not None
-        return self._reply(await self._chat.acall(self._call, self._arun, in_thread=not has_coroutine))
+        result = await self._chat.acall(self._call, self._arun, in_thread=not has_coroutine)
+        if self._pause or result.outcome == Outcome.AWAITING_APPROVAL:
+            # A ToolNode that is interrupted abandons its other calls, which would leave their effects unknown.
+            await self._chat.let_calls_end(ASYNC)
+        return self._reply(result)
 
     def _reply(self, result: Result) -> Any:
         if self._pause:
