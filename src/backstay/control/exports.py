@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from backstay.core.errors import InvalidInput
-from backstay.core.record import Record
+from backstay.core.record import Count, Record
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import ledger
 
 _LONGEST_LINE = 32 << 20
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
 class LedgerPage(Record, frozen=True):
@@ -51,11 +50,11 @@ class _Written(Record, frozen=True, omit_defaults=True):
 
 
 class Line(Record, frozen=True):
-    id: _Count
+    id: Count
     agent: str
     subject: str
     kind: str
-    at: _Count
+    at: Count
     actor: str
     facts: dict[str, Any]
     hash: str

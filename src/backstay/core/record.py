@@ -4,7 +4,9 @@ from typing import Annotated
 
 import msgspec
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+LARGEST_COUNT = 2**53
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]
 """For a number from outside. One that the store refuses would fail every swap of its commit."""
 
 

@@ -8,7 +8,7 @@ import msgspec
 from backstay.client.wire import AnyOperation, Forbidden, shape_of
 from backstay.core.errors import InvalidInput
 from backstay.core.intents import Call, Report, fingerprint_of, short_digest
-from backstay.core.record import Record
+from backstay.core.record import LARGEST_COUNT, Record
 from backstay.core.runs import Entry, Exit, Save
 from backstay.core.values import (
     MAX_ARGUMENTS_BYTES,
@@ -34,7 +34,6 @@ _ID = re.compile("[0-9a-f]{21}")
 _HEX = re.compile("[0-9a-f]{0,64}")
 _SLOT = re.compile("[0-9a-f]{32}[.:][0-9a-f]{1,32}")
 _REDACTION = re.compile(r"\[redacted \w{1,128}\]")
-_LARGEST_COUNT = 2**53
 _MAX_ATTESTATION_BYTES = 8 * MIB
 
 
@@ -62,7 +61,7 @@ def _check_argument(name: str, value: Any) -> None:
         case str():
             _require("\0" not in value, f"{name} can't hold a NUL character")
         case int():
-            _require(0 <= value <= _LARGEST_COUNT, f"{name} is a whole number from 0 to {_LARGEST_COUNT}")
+            _require(0 <= value <= LARGEST_COUNT, f"{name} is a whole number from 0 to {LARGEST_COUNT}")
         case list() | tuple():
             for item in value:
                 _check_argument(name, item)
@@ -181,7 +180,7 @@ def _check_ids(*ids: str) -> None:
 
 
 def _check_counts(*counts: int) -> None:
-    _require(all(0 <= count <= _LARGEST_COUNT for count in counts), "a count is negative or too large")
+    _require(all(0 <= count <= LARGEST_COUNT for count in counts), "a count is negative or too large")
 
 
 def _require(condition: object, message: str) -> None:
