@@ -12,7 +12,8 @@ from backstay.core.release import Spec
 from backstay.core.values import to_text
 from backstay.engine.apart import Apart, ApartError, Context
 from backstay.engine.current import SENDING, Sending
-from backstay.engine.endings import Secrets, outcome_of
+from backstay.engine.endings import outcome_of
+from backstay.engine.secrets import Secrets
 
 
 def load_compensator(apart: Apart, tool: str) -> None:

@@ -1,13 +1,7 @@
-"""What the end of an attempt means, and what of it the ledger may keep."""
-
-import os
-from typing import Any
+"""What the end of an attempt means."""
 
 from backstay.core.calls import Outcome
 from backstay.core.errors import Failed, NotSent
-from backstay.core.redaction import Redactor, own_credentials
-from backstay.core.release import Spec
-from backstay.core.values import MAX_TEXT_LENGTH, cut_receipt, receipt_json, storable, to_text
 
 
 def outcome_of(error: BaseException | None, is_write: bool) -> Outcome:
@@ -16,29 +10,3 @@ def outcome_of(error: BaseException | None, is_write: bool) -> Outcome:
     if isinstance(error, NotSent):
         return Outcome.NOT_SENT
     return Outcome.FAILED if isinstance(error, Failed) or not is_write else Outcome.UNKNOWN
-
-
-class Secrets(Redactor):
-    """The values, in this process, of the credentials that a release declares, and of Backstay's own."""
-
-    def __init__(self, spec: Spec) -> None:
-        super().__init__([*spec.credential_names(), *own_credentials(os.environ)], os.environ)
-
-    def receipt(self, receipt: Any) -> bytes:
-        # Redacted before it is cut, or the cut could leave half a secret.
-        return cut_receipt(self.json(receipt_json(receipt)))
-
-    def describe(self, error: BaseException) -> str:
-        try:
-            message = str(error)
-        except Exception:
-            message = ""
-        if not message or not isinstance(error, Failed | NotSent):
-            message = f"{type(error).__name__}: {message}".removesuffix(": ")
-        return self.text(storable(message))[:MAX_TEXT_LENGTH]
-
-    def payload(self, receipt: Any, error: BaseException | None) -> str:
-        """A report's payload."""
-        if error is None:
-            return f'{{"receipt":{self.receipt(receipt).decode()}}}'
-        return to_text({"reason": self.describe(error)})

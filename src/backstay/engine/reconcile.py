@@ -12,9 +12,9 @@ from backstay.core.release import Spec
 from backstay.core.values import to_text
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.effects import find_intent
-from backstay.engine.endings import Secrets
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.readers import answer_of
+from backstay.engine.secrets import Secrets
 from backstay.engine.settlement import conclude
 from backstay.store import workers
 from backstay.store.transaction import Transaction

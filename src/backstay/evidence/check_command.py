@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from backstay.engine.apart import Context
-from backstay.engine.endings import Secrets
+from backstay.engine.secrets import Secrets
 
 _OUTPUT_READ = 2**16
 

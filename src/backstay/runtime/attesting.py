@@ -7,9 +7,9 @@ from pathlib import Path
 from backstay.core.release import Environment, Release, Spec
 from backstay.core.values import note
 from backstay.core.workers import Attestation, environment_differences, environment_mismatches, pinned_packages
-from backstay.engine.endings import Secrets
 from backstay.engine.environment import Source, observe, revision
 from backstay.engine.loading import CodeLoader
+from backstay.engine.secrets import Secrets
 from backstay.runtime.live_files import Digests
 
 

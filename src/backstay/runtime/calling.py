@@ -22,10 +22,11 @@ from backstay.core.values import checked_name, note, to_text
 from backstay.engine import runs as entering
 from backstay.engine.clearance import clear, is_on_the_wire
 from backstay.engine.effects import effect_of, result_of
-from backstay.engine.endings import Secrets, outcome_of
+from backstay.engine.endings import outcome_of
 from backstay.engine.ids import new_id
 from backstay.engine.io import BlockingIo, run_blocking
 from backstay.engine.operations import Context, Role, operation
+from backstay.engine.secrets import Secrets
 from backstay.engine.settlement import expire_if_overdue, settle
 from backstay.runtime.book import Book
 from backstay.runtime.forming import form_call

@@ -10,7 +10,7 @@ from backstay.core.keys import render_key
 from backstay.core.release import Tool
 from backstay.core.schemas import defaults_of
 from backstay.core.values import MAX_ARGUMENTS_BYTES, canonical, checked_json, checked_name, decode, encode
-from backstay.engine.endings import Secrets
+from backstay.engine.secrets import Secrets
 
 
 class Form(Struct, frozen=True):

@@ -16,11 +16,11 @@ from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.release import Release, Spec
 from backstay.core.schemas import Validator, compile_schema, defaults_of
 from backstay.core.workers import Attestation
-from backstay.engine.endings import Secrets
 from backstay.engine.ids import new_id
 from backstay.engine.io import Io, T
 from backstay.engine.operations import Backend, HotOperation, Request
 from backstay.engine.releases import get_release
+from backstay.engine.secrets import Secrets
 from backstay.engine.worker_drift import FILES
 from backstay.manifest.checkout import digests_of
 from backstay.runtime.attesting import Attester

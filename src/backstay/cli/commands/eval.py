@@ -23,8 +23,8 @@ def command() -> None:
 @with_shell
 def import_(shell: Shell, release: str, file: Path, attest: bool, suite: str | None) -> None:
     """Record a report. A failing one is recorded too, and exits with 1."""
-    from backstay.engine.endings import Secrets
     from backstay.engine.releases import get_release
+    from backstay.engine.secrets import Secrets
     from backstay.evidence.reports import read_report
 
     report = read_report(file, Secrets(shell.call(get_release, release).spec))

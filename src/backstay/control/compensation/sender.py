@@ -21,10 +21,10 @@ from backstay.core.intents import Report
 from backstay.core.release import Spec
 from backstay.engine.apart import Apart
 from backstay.engine.compensators import load_compensator, send_compensation, unanswered
-from backstay.engine.endings import Secrets
 from backstay.engine.ids import new_id
 from backstay.engine.operations import Backend
 from backstay.engine.releases import get_bundle
+from backstay.engine.secrets import Secrets
 
 _RECORDING_PAUSES = (0.2, 1.0, 3.0, 10.0)
 

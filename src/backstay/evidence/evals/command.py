@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evals import Case, Report
 from backstay.core.release import Release, Spec
-from backstay.engine.endings import Secrets
+from backstay.engine.secrets import Secrets
 from backstay.evidence.evals.folder import EvalFolder
 from backstay.evidence.reports import read_report
 from backstay.evidence.reports.common import WHOLE_RUN, Found, build_report, shorten

@@ -16,8 +16,8 @@ from backstay.core.release import OutsideCheck
 from backstay.core.stored import PROVES_NOTHING
 from backstay.core.values import note, storable
 from backstay.engine.apart import Apart, Context
-from backstay.engine.endings import Secrets
 from backstay.engine.readers import answer_of
+from backstay.engine.secrets import Secrets
 from backstay.evidence.check_command import run_for_tail
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.rehearsal.bench import Bench, without_tool_credentials

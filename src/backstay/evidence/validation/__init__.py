@@ -11,7 +11,7 @@ from backstay.core.release import Bundle, Runtime
 from backstay.core.validation import Validation
 from backstay.core.values import note
 from backstay.core.wording import plural
-from backstay.engine.endings import Secrets
+from backstay.engine.secrets import Secrets
 from backstay.evidence.validation.code import code_findings
 from backstay.evidence.validation.context_window import context_fit
 from backstay.evidence.validation.schemas import schema_findings
