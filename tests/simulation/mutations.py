@@ -106,7 +106,7 @@ MUTATIONS = {
     "a clearance is dropped after a pause": mutation(
         (2, 4),
         {"pause after admit": 0.4, "reconcile": 5},
-        ("runtime.dispatch:Dispatcher._send", "if is_late:", "if False:"),
+        ("runtime.sending:Attempts.send", "if self._is_late(call, cleared, asked_at, leased_until):", "if False:"),
     ),
     "the reworded-retry hold": mutation(
         4, _REWORDING, ("core.fence:_decide_new", "if held_by and not objection:", "if False:")

@@ -1,29 +1,22 @@
 """One call, from the caller's arguments to its result: clear it, send it, settle it."""
 
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from functools import partial
-from typing import Any
 
-from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
-from backstay.client import tracing
-from backstay.core.calls import Effect, Outcome, Result
-from backstay.core.errors import Failed, InvalidInput, NotSent, StoreUnavailable, Unclear
-from backstay.core.intents import Call, Cleared, Planned, Report, Unsettled, request_key
+from backstay.core.calls import Outcome, Result
+from backstay.core.errors import InvalidInput, StoreUnavailable
+from backstay.core.intents import Call, Cleared, Planned, Report, Unsettled
 from backstay.core.values import to_text
 from backstay.engine.clearance import clear, is_on_the_wire
 from backstay.engine.clearance.recording import Clearance
-from backstay.engine.current import SENDING, Sending
-from backstay.engine.effects import unknown_reason
-from backstay.engine.endings import outcome_of
 from backstay.engine.ids import new_id
 from backstay.engine.settlement import settle
 from backstay.runtime.book import Book, Doubt
-from backstay.runtime.invoking import Ending, Invoker
+from backstay.runtime.invoking import Invoker
 from backstay.runtime.reconciling import reconcile
+from backstay.runtime.sending import Attempts
+from backstay.runtime.sending import Sender as Sender
 from backstay.runtime.worker import Served, Worker
 
 _FIRST_BACKOFF = 0.05
@@ -31,13 +24,6 @@ _LONGEST_BACKOFF = 2.0
 _LONGEST_POLL = 0.1
 _LATE_COMMIT_SECONDS = 30.0
 _NEVER_SENT = to_text({"reason": "its caller never learnt that it was cleared"})
-
-
-class Sender(Struct, frozen=True):
-    """Carries a cleared call out, in place of the release's own function. Integrations pass one."""
-
-    function: Callable[..., Any]
-    is_async: bool
 
 
 def _spends(answer: Clearance, token: str) -> bool:
@@ -52,9 +38,8 @@ class Dispatcher:
         self._worker = worker
         self._backend = worker.backend
         self._book = book
-        self._served = served
         self._spec = served.release.spec
-        self._secrets = served.secrets
+        self._attempts = Attempts(worker, served)
         self._unclear: set[str] = set()
 
     async def plan(self, io: Invoker, call: Call) -> Planned | Result:
@@ -92,16 +77,22 @@ class Dispatcher:
             asked_at, leased_until = time.monotonic(), self._worker.leased_until
             answer = await self._clear(io, call)
             if isinstance(answer, Cleared):
-                is_late = self._is_late(call, answer, asked_at, leased_until)
-                last, worth_retrying = await self._send(io, call, answer, sender, is_late)
-                if not worth_retrying or retried >= answer.retries:
+                if call.slot:
+                    doubt = Doubt(answer.intent_id, call.release, call.slot)
+                    self._book.sending(call.tool, doubt, self._spec.timeout_of(call.tool))
+                sent = await self._attempts.send(io, call, answer, sender, asked_at, leased_until)
+                if sent.holds_only_equal:
+                    self._unclear.add(answer.intent_id)
+                last = sent.result
+                if not sent.may_retry or retried >= answer.retries:
                     return last
                 await io.sleep(min(_FIRST_BACKOFF * 2**retried, _LONGEST_BACKOFF))
                 retried += 1
                 call = replace(call, token=new_id(), intent=None, asked=(), only_if_new=False)
             elif isinstance(answer, Unsettled) and answer.token == call.token:
                 # Only this caller knows that nothing was sent. No reconciler is believed while its worker lives.
-                await self._settle(io, Report(answer.effect.id, call.token, "", Outcome.NOT_SENT, _NEVER_SENT))
+                never_sent = Report(answer.effect.id, call.token, "", Outcome.NOT_SENT, _NEVER_SENT)
+                await self._attempts.settle(io, never_sent)
                 call = replace(call, token=new_id(), intent=None)
             elif isinstance(answer, Unsettled):
                 call = replace(await self._get_past(io, call, answer), token=new_id())
@@ -150,99 +141,3 @@ class Dispatcher:
         except StoreUnavailable:
             pass  # The next clearance says so.
         return call
-
-    def _is_late(self, call: Call, cleared: Cleared, asked_at: float, leased_until: float) -> bool:
-        """After a pause, the effect may have been found absent and sent by another, or its key forgotten."""
-        now = time.monotonic()
-        if now - asked_at <= self._spec.timeout_of(call.tool):
-            return False
-        # A lease that has not lapsed since it asked keeps `Absent` from being believed.
-        leased = now < min(leased_until, self._worker.leased_until, asked_at + self._worker.lease / 2)
-        return cleared.is_resend or not leased
-
-    async def _settle(self, io: Invoker, report: Report) -> None:
-        try:
-            await self._backend.perform(io, settle, report)
-        except BaseException as error:
-            self._worker.outbox.put(settle, report)
-            if not isinstance(error, Exception):
-                raise
-
-    async def _send(
-        self, io: Invoker, call: Call, cleared: Cleared, sender: Sender | None, is_late: bool
-    ) -> tuple[Result, bool]:
-        """The attempt's result, and whether `limits.retries` may be spent on another."""
-        tool, timeout = self._spec.tools[call.tool], self._spec.timeout_of(call.tool)
-        if call.slot:
-            self._book.sending(call.tool, Doubt(cleared.intent_id, call.release, call.slot), timeout)
-        if is_late:
-            ending = Ending(error=NotSent("its clearance came too late to be used"))
-        elif call.slot and not self._worker.sends_writes:
-            ending = Ending({"sent": False, "effect": cleared.intent_id})
-        else:
-            token = SENDING.set(Sending(self._spec, partial(self._effect, call, cleared)))
-            try:
-                with tracing.tool_span(self._backend.agent, call, cleared) as span:
-                    ending = await self._invoke(io, call, sender, timeout)
-                    if span:
-                        span.set_attribute("backstay.outcome", outcome_of(ending.error, call.slot is not None).value)
-            finally:
-                SENDING.reset(token)
-
-        report = self._report(call, cleared, ending)
-        if ending.still_running:
-            ending.still_running.add_done_callback(partial(self._report_late, call, cleared))
-        await self._settle(io, report)
-        if report.holds_only_equal:
-            self._unclear.add(cleared.intent_id)
-        if ending.error is None:
-            return Result(Outcome.SUCCEEDED, cleared.intent_id, ending.value), False
-        if not isinstance(ending.error, Exception):
-            raise ending.error
-        outcome, reason = report.outcome, self._secrets.describe(ending.error)
-        if outcome == Outcome.UNKNOWN or cleared.is_resend:
-            result = Result(Outcome.UNKNOWN, cleared.intent_id, reason=unknown_reason(cleared.intent_id, reason))
-            return result, tool.idempotent and not isinstance(ending.error, Failed | Unclear)
-        return Result(outcome, cleared.intent_id, reason=reason), not isinstance(ending.error, Failed | Unclear)
-
-    async def _invoke(self, io: Invoker, call: Call, sender: Sender | None, timeout: float) -> Ending:
-        if sender is None:
-            if self._spec.tools[call.tool].python is None:
-                return Ending(error=NotSent(f"{call.tool} names no Python function to call"))
-            loaded = self._worker.attester.loader.tool(self._spec, call.tool)
-            sender = Sender(loaded.function, loaded.is_async)
-        return await io.invoke(partial(sender.function, **self._arguments(call)), sender.is_async, timeout)
-
-    def _arguments(self, call: Call) -> dict[str, Any]:
-        """A copy, so that what a tool does to its arguments reaches neither a retry nor the next call."""
-        arguments: dict[str, Any] = to_builtins(self._served.defaults[call.tool] | call.args)
-        return arguments
-
-    def _effect(self, call: Call, cleared: Cleared) -> Effect:
-        tool = self._spec.tools[call.tool]
-        return Effect(
-            id=cleared.intent_id,
-            tool=call.tool,
-            release=call.release,
-            policy=cleared.policy,
-            outcome=Outcome.SENDING,
-            run=call.run,
-            tenant=call.tenant,
-            args=self._arguments(call),
-            request_key=request_key(call.run, call.turn, call.slot, call.key, cleared.intent_id),
-            idempotency_key=cleared.idempotency_key,
-            reversible=tool.compensate is not None,
-            owner=tool.owner,
-            created_at=cleared.created_at,
-        )
-
-    def _report(self, call: Call, cleared: Cleared, ending: Ending) -> Report:
-        outcome = outcome_of(ending.error, is_write=call.slot is not None)
-        payload = self._secrets.payload(ending.value, ending.error)
-        returned, unclear = ending.still_running is None, isinstance(ending.error, Unclear)
-        return Report(cleared.intent_id, call.token, cleared.head, outcome, payload, returned, unclear)
-
-    def _report_late(self, call: Call, cleared: Cleared, thread: Future[Any]) -> None:
-        error = NotSent("it was cancelled before it started") if thread.cancelled() else thread.exception()
-        ending = Ending(error=error) if error else Ending(thread.result())
-        self._worker.outbox.put(settle, self._report(call, cleared, ending))
