@@ -56,11 +56,11 @@ import json, subprocess, sys
 from backstay.engine.io import run_blocking
 from backstay.runtime.agent import connect
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.holder import Holder
+from backstay.runtime.session import RunSession
 from backstay.runtime.invoking import BLOCKING
 
 server = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-holder = run_blocking(Holder.enter(BLOCKING, connect().worker, "floor", None, None))
+holder = run_blocking(RunSession.enter(BLOCKING, connect().worker, "floor", None, None))
 
 def relay(**_):
     global answer

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from backstay.engine.gateway import find_owed
+from backstay.engine.gateway import find_undelivered
 from backstay.store.sqlite import SqliteConnection
 from backstay.store.statement import PARAMETER
 from backstay.store.swaps import ADMIT_IF_NEW
@@ -222,7 +222,7 @@ def test_the_look_for_an_owed_answer_does_not_read_the_whole_ledger(project, not
         return query(self, sql, params)
 
     monkeypatch.setattr(SqliteConnection, "query", explained)
-    backend.call(find_owed, "add", "a digest", None, None)
+    backend.call(find_undelivered, "add", "a digest", None, None)
     with closing(SqliteConnection(project.database_url)) as connection:
         connection.query(ADMIT_IF_NEW.sql, dict.fromkeys(PARAMETER.findall(ADMIT_IF_NEW.sql)))
     assert [" INDEX intents_" in plan for plan in plans if "intents" in plan] == [True] * 3, plans

@@ -138,7 +138,7 @@ MUTATIONS = {
         ("engine.settlement:record_report", "succeeded or intent.attempts == 1 else", "True else"),
     ),
     "a deliberate repeat is counted": mutation(
-        5, {"switch": 30}, ("runtime.book:Book.claim", "opened | self._seen.get(fingerprint, 0)", "opened")
+        5, {"switch": 30}, ("core.tracker:CallTracker.claim", "opened | self._seen.get(fingerprint, 0)", "opened")
     ),
     "a spent idempotency key is not inherited": mutation(
         5,
@@ -148,7 +148,7 @@ MUTATIONS = {
     "a save vouches only for what was seen": mutation(
         (4, 5),
         {"switch": 30, "exception in the agent": 4},
-        ("runtime.book:Book.resume", " and effect.slot not in not_seen", ""),
+        ("core.tracker:CallTracker.resume", " and effect.slot not in not_seen", ""),
     ),
     "a refusal that is read back still shows what held it": mutation(
         5,
@@ -192,7 +192,7 @@ MUTATIONS = {
     "an approval is bound to its arguments": mutation(
         8,
         {"refund": 30},
-        ("runtime.holder:Holder._form", '{form.fingerprint}:{form.digest}"', '{form.fingerprint}:"'),
+        ("runtime.session:RunSession._form", '{form.fingerprint}:{form.digest}"', '{form.fingerprint}:"'),
         ("core.fence:_decide_new", "same.digest != call.digest or unapproved", "unapproved"),
     ),
     "an approval is bound to its release and policy": mutation(

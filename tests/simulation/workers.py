@@ -1,4 +1,4 @@
-"""Worker processes: the real `Worker` and `Holder`, driven by an agent that retries, rewords and resumes."""
+"""Worker processes: the real `Worker` and `RunSession`, driven by an agent that retries, rewords and resumes."""
 
 import asyncio
 from concurrent.futures import Future
@@ -11,8 +11,8 @@ from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.release import Environment
 from backstay.core.workers import Attestation
 from backstay.engine.io import run_blocking
-from backstay.runtime.holder import Holder
 from backstay.runtime.invoking import BLOCKING, BlockingInvoker, Ending
+from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Worker
 from tests.simulation.facts import RELEASES, TOOLS, Task
 from tests.simulation.scheduler import Event, Process
@@ -123,7 +123,7 @@ class Fleet:
         again, job.again = job.again, None
         tenure = self.checker.entering(job.run)
         try:
-            holder = run_blocking(Holder.enter(io, worker, job.run, None, again))
+            holder = run_blocking(RunSession.enter(io, worker, job.run, None, again))
         except Refused as refusal:
             return self._turned_away(worker, job, refusal.message)
         self.checker.entered(tenure, holder.release.id, holder.release.prompts["system"])

@@ -17,7 +17,7 @@ class History(Record, frozen=True):
     """The latest intent with the call's request key."""
     holder: IntentRow | None = None
     """The intent that holds the call's fingerprint."""
-    doubts: Sequence[IntentRow] = ()
+    unconfirmed_effects: Sequence[IntentRow] = ()
     now: float = 0.0
 
 
@@ -99,7 +99,7 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
 
     if holder and _may_stand(holder) and not holder.compensated_by and not call.plan_only:
         return _behind(call, holder) or _held(call, holder)
-    held_by = _in_question(call, history) if history.doubts else []
+    held_by = _in_question(call, history) if history.unconfirmed_effects else []
     if held_by and not objection:
         objection = _reworded_retry(call, held_by)
     enforcing = snapshot.policy.mode == "enforce"
@@ -229,12 +229,12 @@ def _unsent(call: Call, intent: IntentRow | None) -> IntentRow | None:
 
 
 def _in_question(call: Call, history: History) -> list[IntentRow]:
-    doubts = [doubt for doubt in history.doubts if _may_stand(doubt) and not doubt.holds_only_equal]
+    doubts = [doubt for doubt in history.unconfirmed_effects if _may_stand(doubt) and not doubt.holds_only_equal]
     if history.same is None:
         return doubts
     if history.same.outcome in PENDING:
         return []
-    return [doubt for doubt in doubts if doubt.outcome in UNSETTLED or doubt.id in call.firm_doubts]
+    return [doubt for doubt in doubts if doubt.outcome in UNSETTLED or doubt.id in call.firm_effects]
 
 
 def _reworded_retry(call: Call, held_by: list[IntentRow]) -> str:

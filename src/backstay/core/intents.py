@@ -10,7 +10,7 @@ from backstay.core.values import decode, encode
 _SHORT_DIGEST_LENGTH = 32
 
 
-class Stamp(Record, frozen=True):
+class PlannedAt(Record, frozen=True):
     """When something was planned. An epoch, so that a plan stays stale when its release comes back."""
 
     release: str
@@ -37,14 +37,14 @@ class Call(Record, frozen=True):
     key: str | None = None
     redacted: Any = None
     """What the ledger keeps in place of `args`, if they hold a credential."""
-    doubts: tuple[str, ...] = ()
+    unconfirmed_effects: tuple[str, ...] = ()
     """Effects of this tool in this run that the caller has not seen succeed."""
-    firm_doubts: tuple[str, ...] = ()
+    firm_effects: tuple[str, ...] = ()
     """Those of them that hold even a call that has been made before, and failed."""
     problem: str | None = None
     """Why the caller could not even form the call."""
     plan_only: bool = False
-    planned: Stamp | None = None
+    planned: PlannedAt | None = None
     intent: str | None = None
     """The recorded plan that this call dispatches."""
     head: str | None = None
@@ -81,7 +81,7 @@ class Unsettled(Record, frozen=True, tag=True):
 
 class Planned(Record, frozen=True, tag=True):
     intent_id: str
-    stamp: Stamp
+    stamp: PlannedAt
     head: str
 
 
@@ -147,8 +147,8 @@ class IntentRow(Record, frozen=True):
         return (self.slot or self.hold or "")[:_SHORT_DIGEST_LENGTH]
 
     @property
-    def stamp(self) -> Stamp:
-        return Stamp(self.release, self.epoch)
+    def stamp(self) -> PlannedAt:
+        return PlannedAt(self.release, self.epoch)
 
     def as_planned(self) -> Planned:
         return Planned(self.id, self.stamp, self.head)

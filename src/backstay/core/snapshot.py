@@ -7,7 +7,7 @@ from typing import Any
 
 from backstay.core.canary import Scope
 from backstay.core.errors import Refused
-from backstay.core.intents import Stamp
+from backstay.core.intents import PlannedAt
 from backstay.core.policy import Policy
 from backstay.core.release import Spec, Tool
 from backstay.core.runs import Place
@@ -128,7 +128,7 @@ class Snapshot:
             )
         return self.active
 
-    def superseded(self, stamp: Stamp) -> str | None:
+    def superseded(self, stamp: PlannedAt) -> str | None:
         """What has been superseded since the stamp, if anything."""
         release = self.live.get(stamp.release)
         if release is None or stamp.epoch < release.since:

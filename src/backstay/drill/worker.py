@@ -17,11 +17,11 @@ from backstay.engine.apart import Context
 from backstay.engine.io import run_blocking
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.holder import Holder, Plan
 from backstay.runtime.invoking import BLOCKING
+from backstay.runtime.session import Plan, RunSession
 from backstay.store import open_store
 
-_holders: dict[str, Holder] = {}
+_holders: dict[str, RunSession] = {}
 _plans: dict[str, Plan] = {}
 _renewing = ExitStack()
 _releases_held: list[str | None] = []
@@ -46,7 +46,7 @@ def die(*context: object, **arguments: object) -> None:
 
 
 def enter(context: Context, run: str) -> dict[str, Any]:
-    _holders[run] = holder = run_blocking(Holder.enter(BLOCKING, _agent(context).worker, run, None, "replay"))
+    _holders[run] = holder = run_blocking(RunSession.enter(BLOCKING, _agent(context).worker, run, None, "replay"))
     return {
         "release": holder.release.id,
         "payload": holder.payload,

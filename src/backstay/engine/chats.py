@@ -4,8 +4,8 @@ from collections import defaultdict
 from itertools import count
 
 from backstay.core.calls import Outcome
+from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
 from backstay.core.intents import IntentRow
-from backstay.core.marks import KeptMark, Mark
 from backstay.core.record import Count, Record
 from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name, to_text
@@ -32,7 +32,13 @@ def run_of_chat(context: Context, chat: str) -> str:
 
 @operation(Role.AGENT)
 def asked_approval(
-    context: Context, run: str, turn: int, tool: str, digest: str, mark: Mark | None, outcomes: tuple[Outcome, ...] = ()
+    context: Context,
+    run: str,
+    turn: int,
+    tool: str,
+    digest: str,
+    mark: StepCheckpoint | None,
+    outcomes: tuple[Outcome, ...] = (),
 ) -> IntentRow | None:
     """The intent for which a call paused. It is never one that a later step or another release planned.
 
@@ -87,14 +93,14 @@ def redeliveries(context: Context, run: str) -> dict[int, list[int]]:
 
 
 @hot_operation
-async def keep_mark(context: Context, io: Io, kept: KeptMark) -> None:
+async def keep_mark(context: Context, io: Io, kept: KeptCheckpoint) -> None:
     """Remember what a chat's model has seen, unless its turn is over."""
     params = {"agent": context.agent, "run": checked_name(kept.mark.run, "a run id"), "body": to_text(kept)}
     await io.commit(context.store, (KEEP_MARK, params))
 
 
 @operation(Role.AGENT)
-def kept_mark(context: Context, run: str) -> KeptMark | None:
+def kept_mark(context: Context, run: str) -> KeptCheckpoint | None:
     """What `keep_mark` last kept."""
     with context.read() as tx:
         return chats.mark(tx, run)

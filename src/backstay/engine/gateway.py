@@ -10,7 +10,7 @@ from backstay.core.snapshot import Stage
 from backstay.core.values import storable
 from backstay.engine.effects import effect_of
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, intents, owed, runs, workers
+from backstay.store import agents, intents, runs, undelivered, workers
 from backstay.store.transaction import Transaction
 
 SESSION_PREFIX = "mcp-session-"
@@ -29,7 +29,7 @@ class Standing(Record, frozen=True):
     """By release, then by source."""
 
 
-class Owed(Record, frozen=True):
+class Undelivered(Record, frozen=True):
     success: Effect | None = None
     """An equal call that succeeded, with no client to hear of it."""
     approval_run: str | None = None
@@ -59,21 +59,21 @@ def gateway_standing(context: Context) -> Standing:
 
 
 @operation(Role.AGENT)
-def find_owed(context: Context, tool: str, digest: str, tenant: str | None, run: str | None) -> Owed:
+def find_undelivered(context: Context, tool: str, digest: str, tenant: str | None, run: str | None) -> Undelivered:
     """What equal calls have left open: in this run or, with none, in any session."""
     with context.read() as tx:
         # First, so that an effect which succeeds between the two reads shows in one of them.
         holder = intents.by_hold(tx, fingerprint_of(tenant, tool, digest))
         rows = [
             row
-            for row in owed.equal_to(tx, storable(tool), storable(digest), OWED_SECONDS)
+            for row in undelivered.equal_to(tx, storable(tool), storable(digest), OWED_SECONDS)
             if row.tenant == tenant and (row.run == run if run else (row.run or "").startswith(SESSION_PREFIX))
         ]
         if success := next((row for row in rows if row.outcome == Outcome.SUCCEEDED), None):
-            return Owed(effect_of(tx, context.catalog, success))
+            return Undelivered(effect_of(tx, context.catalog, success))
         rows.sort(key=lambda row: row.approval != "approved")
         left = None if run else next((row.run for row in rows if _is_left(tx, row)), None)
-        return Owed(None, left, holder is not None and holder.outcome in UNSETTLED)
+        return Undelivered(None, left, holder is not None and holder.outcome in UNSETTLED)
 
 
 def _is_left(tx: Transaction, intent: IntentRow) -> bool:
@@ -85,4 +85,4 @@ def _is_left(tx: Transaction, intent: IntentRow) -> bool:
 def note_heard(context: Context, intent_id: str, heard: bool) -> None:
     """Record whether a client got a write's answer."""
     with context.write() as tx:
-        owed.set_heard(tx, storable(intent_id), heard)
+        undelivered.set_heard(tx, storable(intent_id), heard)

@@ -18,6 +18,7 @@ from backstay.core.record import Record
 from backstay.core.redaction import Redactor
 from backstay.core.release import Spec
 from backstay.core.runs import Entry, Exit, Place, RunRow, RunStatus, Unchecked
+from backstay.core.tracker import CallTracker
 from backstay.core.values import checked_name, note, to_text
 from backstay.engine import runs as entering
 from backstay.engine.clearance import clear, is_on_the_wire
@@ -28,7 +29,6 @@ from backstay.engine.io import BlockingIo, run_blocking
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.secrets import Secrets
 from backstay.engine.settlement import expire_if_overdue, settle
-from backstay.runtime.book import Book
 from backstay.runtime.forming import form_call
 from backstay.store import intents, runs
 from backstay.store.swaps import LEAVE_RUN
@@ -226,10 +226,10 @@ def _form(context: _Within, request: _Request, run: RunRow) -> Call:
     form = form_call(request.tool, tool, request.args, None, run.id, run.tenant, secrets)
     slot, doubts = None, []
     if tool and tool.effect == "write" and not form.problem:
-        book = Book(run.turn, intents.earlier(context.tx, run.id, run.turn))
-        book.resume(_UNSEEN, ())
-        slot = f"{form.fingerprint}:{form.digest}" if form.key else book.claim(form.fingerprint)
-        doubts = [] if form.key else [doubt.intent_id for doubt in book.doubts(request.tool)]
+        tracker = CallTracker(run.turn, intents.earlier(context.tx, run.id, run.turn))
+        tracker.resume(_UNSEEN, ())
+        slot = f"{form.fingerprint}:{form.digest}" if form.key else tracker.claim(form.fingerprint)
+        doubts = [] if form.key else [doubt.intent_id for doubt in tracker.unconfirmed_effects(request.tool)]
     return Call(
         token=new_id(),
         run=run.id,
@@ -241,7 +241,7 @@ def _form(context: _Within, request: _Request, run: RunRow) -> Call:
         turn=run.turn,
         slot=slot,
         checkpoint=_UNSEEN,
-        doubts=tuple(doubts),
+        unconfirmed_effects=tuple(doubts),
         **asdict(form),
     )
 

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from backstay.core.calls import Outcome, Result
 from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.core.intents import Call, Cleared, Planned, Report, Unsettled
+from backstay.core.tracker import CallTracker, UnconfirmedEffect
 from backstay.core.values import to_text
 from backstay.engine.clearance import clear, is_on_the_wire
 from backstay.engine.clearance.recording import Clearance
 from backstay.engine.ids import new_id
 from backstay.engine.settlement import settle
-from backstay.runtime.book import Book, Doubt
 from backstay.runtime.invoking import Invoker
 from backstay.runtime.reconciling import reconcile
 from backstay.runtime.sending import Attempts
@@ -34,10 +34,10 @@ def _spends(answer: Clearance, token: str) -> bool:
 class Dispatcher:
     """The calls of one holder."""
 
-    def __init__(self, worker: Worker, served: Served, book: Book) -> None:
+    def __init__(self, worker: Worker, served: Served, tracker: CallTracker) -> None:
         self._worker = worker
         self._backend = worker.backend
-        self._book = book
+        self._tracker = tracker
         self._spec = served.release.spec
         self._attempts = Attempts(worker, served)
         self._unclear: set[str] = set()
@@ -67,8 +67,8 @@ class Dispatcher:
             return
         unknown = None
         if result and result.outcome == Outcome.UNKNOWN and result.intent_id and result.intent_id not in self._unclear:
-            unknown = Doubt(result.intent_id, call.release, call.slot)
-        self._book.close(call.tool, call.slot, result.outcome if result else None, unknown)
+            unknown = UnconfirmedEffect(result.intent_id, call.release, call.slot)
+        self._tracker.close(call.tool, call.slot, result.outcome if result else None, unknown)
 
     async def _until_answered(self, io: Invoker, call: Call, sender: Sender | None) -> Result:
         retried = 0
@@ -78,8 +78,8 @@ class Dispatcher:
             answer = await self._clear(io, call)
             if isinstance(answer, Cleared):
                 if call.slot:
-                    doubt = Doubt(answer.intent_id, call.release, call.slot)
-                    self._book.sending(call.tool, doubt, self._spec.timeout_of(call.tool))
+                    doubt = UnconfirmedEffect(answer.intent_id, call.release, call.slot)
+                    self._tracker.sending(call.tool, doubt, self._spec.timeout_of(call.tool))
                 sent = await self._attempts.send(io, call, answer, sender, asked_at, leased_until)
                 if sent.holds_only_equal:
                     self._unclear.add(answer.intent_id)

@@ -15,9 +15,9 @@ from backstay.control.approvals import approve
 from backstay.control.policy import set_policy
 from backstay.control.stages import make_live
 from backstay.core.calls import Outcome, OutcomeError, Result
+from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import Refused
-from backstay.core.intents import Call, Stamp
-from backstay.core.marks import Mark
+from backstay.core.intents import Call, PlannedAt
 from backstay.core.policy import Policy
 from backstay.core.release import Bundle
 from backstay.core.schemas import defaults_of
@@ -33,9 +33,9 @@ from backstay.evidence.probes.results import Decision, Seen, SeenCall
 from backstay.manifest.functions import describe_error
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.holder import Holder
 from backstay.runtime.invoking import BLOCKING, Invoker
 from backstay.runtime.run import Run
+from backstay.runtime.session import RunSession
 from backstay.store import agents, releases
 
 _RUN = "probe"
@@ -85,11 +85,11 @@ def perform(context: Context, given: dict[str, Any], run_id: str = _RUN) -> Seen
 
 class _WatchedRun(Run):
     def __enter__(self) -> Self:
-        self._holder = run_blocking(_WatchedHolder.enter(BLOCKING, *self._entry))
+        self._session = run_blocking(_WatchedSession.enter(BLOCKING, *self._entry))
         return self
 
 
-class _WatchedHolder(Holder):
+class _WatchedSession(RunSession):
     """Notes each call, and grants approvals so that the tool's code runs too."""
 
     async def send(
@@ -98,7 +98,7 @@ class _WatchedHolder(Holder):
         tool: str,
         args: Any,
         step: str | None = None,
-        planned: Stamp | Mark | None = None,
+        planned: PlannedAt | StepCheckpoint | None = None,
         sender: Sender | None = None,
         only_if_new: bool = False,
     ) -> Result:

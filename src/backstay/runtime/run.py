@@ -1,4 +1,4 @@
-"""A run as users hold it: each method of the holder, both blocking and async."""
+"""A run as users hold it: each method of the session, both blocking and async."""
 
 from typing import Any, Self
 
@@ -8,8 +8,8 @@ from backstay.core.release import Release
 from backstay.core.runs import Again
 from backstay.engine.io import run_blocking
 from backstay.engine.runs import CarriedCall
-from backstay.runtime.holder import Holder, Plan
 from backstay.runtime.invoking import ASYNC, BLOCKING
+from backstay.runtime.session import Plan, RunSession
 from backstay.runtime.worker import Worker
 
 
@@ -45,13 +45,13 @@ class Run:
     def __init__(self, worker: Worker, run_id: str, tenant: str | None, again: Again | None) -> None:
         self.id = run_id
         self._entry = (worker, run_id, tenant, again)
-        self._holder: Holder | None = None
+        self._session: RunSession | None = None
 
     @property
-    def _held(self) -> Holder:
-        if self._holder is None:
+    def _held(self) -> RunSession:
+        if self._session is None:
             raise InvalidInput("the run has not been entered", hint="Use `with agent.run(...) as run:`.")
-        return self._holder
+        return self._session
 
     @property
     def release(self) -> Release:
@@ -67,11 +67,11 @@ class Run:
         return self._held.payload
 
     def __enter__(self) -> Self:
-        self._holder = run_blocking(Holder.enter(BLOCKING, *self._entry))
+        self._session = run_blocking(RunSession.enter(BLOCKING, *self._entry))
         return self
 
     async def __aenter__(self) -> Self:
-        self._holder = await Holder.enter(ASYNC, *self._entry)
+        self._session = await RunSession.enter(ASYNC, *self._entry)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -95,7 +95,7 @@ class Run:
         return Intent(await self._held.plan(ASYNC, tool, args, step))
 
     def intent(self, intent_id: str) -> Intent:
-        """An intent of this run, even one that an earlier holder planned."""
+        """An intent of this run, even one that an earlier session planned."""
         return Intent(run_blocking(self._held.recorded_plan(BLOCKING, intent_id)))
 
     async def aintent(self, intent_id: str) -> Intent:

@@ -111,7 +111,9 @@ def check_record(record: Any) -> None:
 
 def _check_call(call: Call) -> None:
     _check_holder(call)
-    _check_ids(call.token, call.worker, *call.doubts, *call.asked, *([] if call.intent is None else [call.intent]))
+    _check_ids(
+        call.token, call.worker, *call.unconfirmed_effects, *call.asked, *([] if call.intent is None else [call.intent])
+    )
     _check_counts(call.turn, call.checkpoint, call.planned.epoch if call.planned else 0)
     for name in (call.release, call.tenant, call.planned and call.planned.release):
         if name is not None:

@@ -2,14 +2,14 @@
 
 import msgspec
 
+from backstay.core.checkpoints import KeptCheckpoint
 from backstay.core.intents import IntentRow
-from backstay.core.marks import KeptMark
 from backstay.store.transaction import Transaction, columns
 
 
-def mark(tx: Transaction, run: str) -> KeptMark | None:
+def mark(tx: Transaction, run: str) -> KeptCheckpoint | None:
     text = tx.value("SELECT mark FROM chat_marks WHERE agent = :agent AND run = :run", run=run)
-    return msgspec.json.decode(text, type=KeptMark) if text else None
+    return msgspec.json.decode(text, type=KeptCheckpoint) if text else None
 
 
 def note_redelivery(tx: Transaction, run: str, message: str, turn: int) -> None:

@@ -24,7 +24,7 @@ async def clear(context: Context, io: Io, call: Call) -> Clearance:
     """Decide whether a call may be sent, and record it."""
     snapshot = context.catalog.cached
     # A swap can't weigh the call against earlier effects.
-    if snapshot and not (call.doubts or call.asked):
+    if snapshot and not (call.unconfirmed_effects or call.asked):
         by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
         if clearance := await by_swap(context, io, snapshot, call):
             return clearance

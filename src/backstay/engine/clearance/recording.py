@@ -5,7 +5,7 @@ from typing import Any
 
 from backstay.core.calls import Outcome, Result
 from backstay.core.fence import Admit, Refuse
-from backstay.core.intents import Call, Cleared, Planned, Stamp, Unsettled
+from backstay.core.intents import Call, Cleared, Planned, PlannedAt, Unsettled
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
 from backstay.engine.effects import approval_reason
@@ -27,7 +27,7 @@ def admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempo
     if admission.outcome == Outcome.SENDING:
         return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
     if admission.outcome == Outcome.AUTHORIZED:
-        return Planned(call.token, Stamp(call.release, snapshot.epoch), head)
+        return Planned(call.token, PlannedAt(call.release, snapshot.epoch), head)
     return Result(admission.outcome, call.token, reason=approval_reason(call.token))
 
 

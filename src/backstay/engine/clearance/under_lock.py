@@ -59,7 +59,7 @@ def _history(tx: Transaction, call: Call) -> History:
     holder = expire_if_overdue(tx, intents.by_hold(tx, call.fingerprint))
     if any(row and row.tool != call.tool for row in (same, holder)):
         raise InvalidInput("the call's request key belongs to another tool")
-    return History(run, same, holder, intents.among(tx, call.doubts), tx.now)
+    return History(run, same, holder, intents.among(tx, call.unconfirmed_effects), tx.now)
 
 
 def _already_answered(

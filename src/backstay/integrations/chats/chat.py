@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from backstay.control.approvals import approve, reject
 from backstay.core.calls import PENDING, Outcome, Result
 from backstay.core.canonical import digest_bytes
+from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
 from backstay.core.errors import Failed, NotSent, Refused, StoreUnavailable
 from backstay.core.intents import IntentRow
-from backstay.core.marks import KeptMark, Mark
+from backstay.core.model_messages import tell, unseen_successes
 from backstay.core.release import Release
 from backstay.core.runs import Again
 from backstay.engine import chats
@@ -24,14 +25,13 @@ from backstay.engine.ids import new_id
 from backstay.engine.io import P, T
 from backstay.engine.operations import Operation
 from backstay.integrations.chats.serving import LiveTool, Offers, difference, log
-from backstay.integrations.chats.telling import tell, unseen_successes
 from backstay.integrations.chats.waiting import OUTLASTING
 from backstay.manifest.functions import is_async
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.holder import Holder
 from backstay.runtime.invoking import ASYNC, Invoker
 from backstay.runtime.run import counts_as_failure
+from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Served
 
 KEY = "backstay"
@@ -39,7 +39,7 @@ KEY = "backstay"
 TENANT = "backstay_tenant"
 MESSAGE = "backstay_message"
 
-LastStep = tuple[Mark, Iterable[tuple[str, Any]]]
+LastStep = tuple[StepCheckpoint, Iterable[tuple[str, Any]]]
 """A history's last mark, and the tool and arguments of each call of that step that it shows to have succeeded."""
 
 _POLL_SECONDS = 0.005
@@ -57,18 +57,18 @@ class ToolCall(NamedTuple):
     id: str
     name: str
     args: Any
-    mark: Mark | None
+    mark: StepCheckpoint | None
     live: LiveTool | None = None
 
 
-def read_mark(metadata: Any) -> Mark | None:
+def read_mark(metadata: Any) -> StepCheckpoint | None:
     try:
-        return msgspec.convert(metadata[KEY], Mark)
+        return msgspec.convert(metadata[KEY], StepCheckpoint)
     except (TypeError, KeyError, msgspec.ValidationError):
         return None
 
 
-def written(mark: Mark) -> dict[str, Any]:
+def written(mark: StepCheckpoint) -> dict[str, Any]:
     return {KEY: msgspec.to_builtins(mark)}
 
 
@@ -78,7 +78,7 @@ def pause_notice(result: Result, call: ToolCall) -> dict[str, Any]:
 
 
 class Chat:
-    holder: Holder
+    session: RunSession
     offers: Offers
 
     def __init__(self, connection: Agent | None, chat_id: object, labels: Mapping[str, Any], *, resumed: bool) -> None:
@@ -114,7 +114,7 @@ class Chat:
 
     @property
     def release(self) -> Release:
-        return self.holder.release
+        return self.session.release
 
     async def open(self, io: Invoker) -> None:
         """Call `close` even if this raises."""
@@ -129,32 +129,32 @@ class Chat:
                 raise
             await self._enter(io, run_id, again)
         self.is_open = True
-        if self.resumed and self.holder.earlier:
-            self._redeliveries = await self.ask(io, chats.redeliveries, self.holder.run_id)
-            self._resume_turn(self.holder.turn)
+        if self.resumed and self.session.earlier:
+            self._redeliveries = await self.ask(io, chats.redeliveries, self.session.run_id)
+            self._resume_turn(self.session.turn)
         elif self._message not in (None, ""):
             digest = digest_bytes(str(self._message).encode(errors="surrogatepass"))
-            delivery = chats.Delivery(self.holder.run_id, self.holder.turn, digest)
+            delivery = chats.Delivery(self.session.run_id, self.session.turn, digest)
             self._replayed_turns = await self.worker.perform_twice(io, chats.note_delivery, delivery)
             if self._replayed_turns:
-                await self._enter(io, self.holder.run_id, "replay")
+                await self._enter(io, self.session.run_id, "replay")
 
     async def _enter(self, io: Invoker, run_id: str, again: Again) -> None:
-        holder = await Holder.enter(io, self.worker, run_id, self._tenant, again)
+        session = await RunSession.enter(io, self.worker, run_id, self._tenant, again)
         if again == "replay":
-            holder.keep_to(holder.turn, self._replayed_turns)
-        self.holder = holder
-        self.offers = _offers.setdefault(self.worker.served(holder.release.id), Offers(holder.release))
+            session.keep_to(session.turn, self._replayed_turns)
+        self.session = session
+        self.offers = _offers.setdefault(self.worker.served(session.release.id), Offers(session.release))
 
     def _resume_turn(self, turn: int) -> None:
         self._replayed_turns = self._redeliveries.get(turn, [])
-        self.holder.keep_to(turn, self._replayed_turns)
+        self.session.keep_to(turn, self._replayed_turns)
 
     async def close(self, io: Invoker, error: BaseException | None) -> None:
         """A pause leaves the turn unfinished, as an exception does."""
         if self.is_open:
             self.is_open = False
-            await self.holder.leave(io, raised=self.paused or error is not None, failed=counts_as_failure(error))
+            await self.session.leave(io, raised=self.paused or error is not None, failed=counts_as_failure(error))
 
     def ask(self, io: Invoker, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
         return io.blocking(self.worker.backend.call, operation, *args, **kwargs)
@@ -163,9 +163,9 @@ class Chat:
         """Moves to the active release if a plan went stale. Entering would make a call in flight unknown."""
         if self._has_stale_plan and not self._calls_in_flight:
             self._has_stale_plan = False
-            before = self.holder
+            before = self.session
             await self._enter(io, before.run_id, "replay" if self._replayed_turns else "continue")
-            self.holder.take_up(before.mark())
+            self.session.take_up(before.mark())
             self._checked_models.clear()
             self._checked_tools.clear()
 
@@ -175,34 +175,34 @@ class Chat:
 
         For a redelivery it is not asked: what it shows of the first delivery is what must not be repeated.
         """
-        return bool(self.holder.earlier) and not (self._has_stepped or self._replayed_turns)
+        return bool(self.session.earlier) and not (self._has_stepped or self._replayed_turns)
 
-    async def step(self, io: Invoker, last_step: Callable[[], LastStep | None]) -> Mark:
+    async def step(self, io: Invoker, last_step: Callable[[], LastStep | None]) -> StepCheckpoint:
         """Before a model is asked. It returns the mark for the model's answer."""
         with self._lock:
             if self.needs_history and (last := last_step()):
-                self.holder.take_up(*last)
+                self.session.take_up(*last)
             self._knows_its_turn = self._has_stepped = True
         if self._newly_shown:
             shown, self._newly_shown = self._newly_shown, []
-            await self.holder.acknowledge(io, shown)
+            await self.session.acknowledge(io, shown)
         await self.refresh(io)
-        return self.holder.mark()
+        return self.session.mark()
 
-    def _join_turn_of(self, mark: Mark | None) -> None:
+    def _join_turn_of(self, mark: StepCheckpoint | None) -> None:
         """Before a call that an earlier invocation planned: it belongs to the turn in which it was planned."""
         with self._lock:
-            if mark and not self._knows_its_turn and mark.run == self.holder.run_id:
-                if self.resumed and mark.turn < self.holder.turn:
+            if mark and not self._knows_its_turn and mark.run == self.session.run_id:
+                if self.resumed and mark.turn < self.session.turn:
                     self._resume_turn(mark.turn)
-                self.holder.take_up(mark)
+                self.session.take_up(mark)
             self._knows_its_turn = True
 
     @property
     def has_effects(self) -> bool:
-        return bool(self._successes or self.holder.earlier)
+        return bool(self._successes or self.session.earlier)
 
-    async def keep(self, io: Invoker, kept: KeptMark) -> None:
+    async def keep(self, io: Invoker, kept: KeptCheckpoint) -> None:
         """Losing a mark costs only a question to the model, so it is no reason to fail."""
         with suppress(StoreUnavailable):
             await self.worker.backend.perform(io, chats.keep_mark, kept)
@@ -210,11 +210,11 @@ class Chat:
     async def answered_by(self, io: Invoker, model: str) -> None:
         if model not in self._checked_models:
             self._checked_models.add(model)
-            await self.holder.report_model(io, model)
+            await self.session.report_model(io, model)
 
     async def needs_approval(self, io: Invoker, call: ToolCall) -> bool:
         self._join_turn_of(call.mark)
-        return await self.holder.needs_approval(io, call.name, call.args, call.mark)
+        return await self.session.needs_approval(io, call.name, call.args, call.mark)
 
     def acall(self, call: ToolCall, run: Callable[[], Awaitable[Any]], *, in_thread: bool = True) -> Awaitable[Result]:
         """`call`, on an event loop. `in_thread` is whether the framework would run a plain `def` in a thread."""
@@ -236,9 +236,9 @@ class Chat:
             if call.live and (checked := (call.name, id(call.live.function))) not in self._checked_tools:
                 await self._report_drift(io, call.name, call.live)
                 self._checked_tools.add(checked)
-            if self.resumed and self.holder.earlier and not self._has_stepped:
+            if self.resumed and self.session.earlier and not self._has_stepped:
                 await self._find_waiting_twin(io, call)
-            result = await self.holder.send(io, call.name, call.args, planned=call.mark, sender=sender)
+            result = await self.session.send(io, call.name, call.args, planned=call.mark, sender=sender)
         finally:
             with self._lock:
                 self._calls_in_flight -= 1
@@ -254,7 +254,7 @@ class Chat:
             await io.sleep(_POLL_SECONDS)
 
     def _digest(self, call: ToolCall) -> str:
-        return self.holder.identify(call.name, call.args).digest
+        return self.session.identify(call.name, call.args).digest
 
     async def _find_waiting_twin(self, io: Invoker, call: ToolCall) -> None:
         """Of two equal calls of a step, a resume may make only the one that still waits for approval."""
@@ -262,7 +262,7 @@ class Chat:
         with self._lock:
             if intent and intent.id not in self._preferred:
                 self._preferred.add(intent.id)
-                self.holder.prefer(intent)
+                self.session.prefer(intent)
 
     async def _report_drift(self, io: Invoker, name: str, live: LiveTool) -> None:
         spec = self.release.spec
@@ -270,7 +270,7 @@ class Chat:
             released = self.worker.attester.loader.tool(spec, name).function
             if found := difference(spec.tools[name], released, live):
                 detail = f"the agent's tool {name} {found}, unlike that of {self.release.id}"
-                await self.holder.report_drift(io, f"tools.{name}", detail)
+                await self.session.report_drift(io, f"tools.{name}", detail)
 
     def is_write(self, name: str) -> bool:
         tool = self.release.spec.tools.get(name)
@@ -288,7 +288,7 @@ class Chat:
     async def awaited(self, io: Invoker, call: ToolCall, *outcomes: Outcome) -> IntentRow | None:
         """The intent for which exactly this call paused."""
         self._join_turn_of(call.mark)
-        run, turn, digest = self.holder.run_id, self.holder.turn, self._digest(call)
+        run, turn, digest = self.session.run_id, self.session.turn, self._digest(call)
         return await self.ask(io, chats.asked_approval, run, turn, call.name, digest, call.mark, outcomes)
 
     async def decide(self, io: Invoker, intent_id: str, call: ToolCall, *, approved: bool, reason: str = "") -> None:

@@ -13,8 +13,8 @@ from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as as_tool
 from langgraph.config import get_config
 
+from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import InvalidInput
-from backstay.core.marks import Mark
 from backstay.core.release import Release
 from backstay.engine.io import run_blocking
 from backstay.integrations.chats import serving
@@ -58,7 +58,9 @@ class Backstay(AgentMiddleware[Any, Any, Any]):
         await _mark_answers(ASYNC, chat, mark, request.model, response.result)
         return response
 
-    async def prepare(self, io: Invoker, chat: Thread, request: ModelRequest[Any]) -> tuple[Mark, ModelRequest[Any]]:
+    async def prepare(
+        self, io: Invoker, chat: Thread, request: ModelRequest[Any]
+    ) -> tuple[StepCheckpoint, ModelRequest[Any]]:
         """The mark for the answer, and the request as the release has it."""
         serving.refuse_unfenced(filter(None, map(hosted_name, request.tools)), self._unfenced)
         mark = await chat.step(io, partial(_last_step, request.messages))
@@ -179,7 +181,7 @@ def _last_step(messages: Sequence[Any]) -> LastStep | None:
 
 
 async def _mark_answers(
-    io: Invoker, chat: Thread, mark: Mark, model: BaseChatModel, messages: list[BaseMessage]
+    io: Invoker, chat: Thread, mark: StepCheckpoint, model: BaseChatModel, messages: list[BaseMessage]
 ) -> None:
     for message in messages:
         if isinstance(message, AIMessage):

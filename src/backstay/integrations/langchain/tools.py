@@ -14,8 +14,8 @@ from langgraph.types import interrupt
 from pydantic import ValidationError
 
 from backstay.core.calls import Outcome, Result
+from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import Failed, InvalidInput
-from backstay.core.marks import Mark
 from backstay.core.release import Schema
 from backstay.engine.io import run_blocking
 from backstay.integrations.chats.chat import Chat, Paused, ToolCall, pause_notice, read_mark
@@ -36,7 +36,7 @@ class Thread(Chat):
 
     def __init__(self, *args: Any, resumed: bool) -> None:
         super().__init__(*args, resumed=resumed)
-        self.marks: dict[str | None, Mark] = {}
+        self.marks: dict[str | None, StepCheckpoint] = {}
         """By call id, for a node that is sent calls without their messages."""
 
 
@@ -159,7 +159,7 @@ class _Attempt:
             return ToolMessage(self._chat.tell(result), tool_call_id=self._id, name=self._name, status="error")
         return answer_from(result.receipt, self._name, self._id) if self._answer is None else self._answer
 
-    def _saved_mark(self) -> Mark | None:
+    def _saved_mark(self) -> StepCheckpoint | None:
         """The mark on the message that planned this call, in an earlier invocation."""
         chat, messages = self._chat, messages_in(self._request.state, self._messages_key)
         plans = (each for each in reversed(messages) if isinstance(each, AIMessage))

@@ -10,24 +10,24 @@ from msgspec.structs import replace
 
 from backstay.core.calls import Effect, Outcome, Result
 from backstay.core.errors import BackstayError, StoreUnavailable
-from backstay.core.intents import Stamp
+from backstay.core.intents import PlannedAt
 from backstay.core.release import Release, Tool
 from backstay.engine.clearance import NOT_NEW
-from backstay.engine.gateway import Owed, find_owed
+from backstay.engine.gateway import Undelivered, find_undelivered
 from backstay.integrations.mcp import wording
 from backstay.integrations.mcp.carrier import Carrier, Withheld
+from backstay.integrations.mcp.delivery_acks import DeliveryAcks
 from backstay.integrations.mcp.equals import Identity, Queues
-from backstay.integrations.mcp.hearing import Hearing
 from backstay.integrations.mcp.jobs import OwnTasks
 from backstay.integrations.mcp.link import Link, Lost, log
 from backstay.integrations.mcp.messages import RELEASE, as_object, misspelt
 from backstay.integrations.mcp.pins import TRUSTED_SECONDS, Pins, gateway_tool
 from backstay.integrations.mcp.request import Request
+from backstay.integrations.mcp.run_pool import PooledRun, RunPool
 from backstay.integrations.mcp.runner import Runner
-from backstay.integrations.mcp.seats import Seat, Seats
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.holder import Holder
 from backstay.runtime.invoking import ASYNC
+from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Worker
 
 _MOST_REENTRIES = 3
@@ -39,7 +39,7 @@ class _Call:
     identity: Identity
     carrier: Carrier
     tool: Tool | None = None
-    owed: Owed = field(default_factory=Owed)
+    undelivered: Undelivered = field(default_factory=Undelivered)
     listing: "asyncio.Task[Lost | None] | None" = None
     """The server's tools, which it lists while the call is being cleared."""
     drift_counts: bool = True
@@ -56,21 +56,23 @@ class _Call:
 
 
 class Calls:
-    def __init__(self, worker: Worker, runner: Runner, link: Link, pins: Pins, seats: Seats, is_shared: bool) -> None:
-        self.hearing = Hearing(worker.backend)
+    def __init__(
+        self, worker: Worker, runner: Runner, link: Link, pins: Pins, run_pool: RunPool, is_shared: bool
+    ) -> None:
+        self.delivery_acks = DeliveryAcks(worker.backend)
         self.own_tasks = OwnTasks()
         self._backend = worker.backend
         self._runner = runner
         self._link = link
         self._pins = pins
-        self._seats = seats
+        self._run_pool = run_pool
         self._queues = Queues(is_shared)
-        self._shown: dict[str, tuple[Stamp, Tool | None]] = {}
+        self._shown: dict[str, tuple[PlannedAt, Tool | None]] = {}
         """Each tool as the client last saw it, and under which release."""
 
-    def show(self, holder: Holder) -> None:
+    def show(self, session: RunSession) -> None:
         """The client has been given this release's tools, and its model will plan with them."""
-        self._shown = {name: (holder.stamp, tool) for name, tool in holder.release.spec.tools.items()}
+        self._shown = {name: (session.stamp, tool) for name, tool in session.release.spec.tools.items()}
 
     def drop_questions(self, live: Collection[str] = ()) -> None:
         """Ends the calls that wait for the client's input, unless their release is still live."""
@@ -116,16 +118,16 @@ class Calls:
             result = Result(Outcome.BLOCKED, None, reason=str(error))
         self._answer(call, result)
         try:
-            await self.hearing.record()
+            await self.delivery_acks.record()
         except StoreUnavailable as error:
             log.warning("the ledger can't be written yet: %s", error.message)
 
     async def _decide(self, call: _Call) -> Result:
         name, _, tenant, run = call.identity
-        seat = self._seats.named(run, tenant) if run else self._seats.own(tenant)
+        pooled = self._run_pool.named(run, tenant) if run else self._run_pool.own(tenant)
         for _ in range(_MOST_REENTRIES):
-            async with seat.held() as holder:
-                result = await self._send(call, holder, seat)
+            async with pooled.held() as session:
+                result = await self._send(call, session, pooled)
             if call.met_drift:
                 # Once the drift is on the ledger, the fence decides what it means for this call.
                 call.met_drift = False
@@ -133,57 +135,57 @@ class Calls:
             if result.outcome != Outcome.STALE:
                 break
             # The session goes on under the active release, and so does the call if it means the same there.
-            seat.outdated = True
-            async with seat.held() as holder:
-                if self._planned(call, holder):
-                    tool = gateway_tool(holder.release, name)
-                    self._shown[name] = holder.stamp, tool
-                    return replace(result, reason=wording.redefined(name, holder.release.id, tool))
+            pooled.outdated = True
+            async with pooled.held() as session:
+                if self._planned(call, session):
+                    tool = gateway_tool(session.release, name)
+                    self._shown[name] = session.stamp, tool
+                    return replace(result, reason=wording.redefined(name, session.release.id, tool))
         return result
 
-    def _planned(self, call: _Call, holder: Holder) -> Stamp | None:
-        """The release that the call was planned under, if it isn't fit for the holder's."""
-        release, name = holder.release, call.identity.tool
+    def _planned(self, call: _Call, session: RunSession) -> PlannedAt | None:
+        """The release that the call was planned under, if it isn't fit for the session's."""
+        release, name = session.release, call.identity.tool
         claimed = call.carrier.request.message.meta.get(RELEASE)
         if isinstance(claimed, str) and claimed != release.id:
-            return Stamp(claimed[:20], holder.stamp.epoch)
+            return PlannedAt(claimed[:20], session.stamp.epoch)
         stamp, shown = self._shown.get(name, (None, None))
         if stamp is None or shown is None or stamp.release == release.id:
             return None
         tool = release.spec.tools.get(name)
         return None if tool and (tool.schema, tool.description) == (shown.schema, shown.description) else stamp
 
-    async def _send(self, call: _Call, holder: Holder, seat: Seat) -> Result:
-        name, carrier, release = call.identity.tool, call.carrier, holder.release
+    async def _send(self, call: _Call, session: RunSession, pooled: PooledRun) -> Result:
+        name, carrier, release = call.identity.tool, call.carrier, session.release
         call.tool = release.spec.tools.get(name)
-        call.owed = Owed()
+        call.undelivered = Undelivered()
         if call.tool:
             await self._check_tools(call, release)
-        sender, planned = Sender(partial(self._carry, call, release), True), self._planned(call, holder)
+        sender, planned = Sender(partial(self._carry, call, release), True), self._planned(call, session)
         if call.is_write:
-            await self.hearing.record()
+            await self.delivery_acks.record()
             # Most writes have no equal that left anything open, and then the ledger needn't be read.
-            result = await holder.send(carrier, name, call.args, planned=planned, sender=sender, only_if_new=True)
+            result = await session.send(carrier, name, call.args, planned=planned, sender=sender, only_if_new=True)
             if result != NOT_NEW:
                 return result
-            call.owed = await self._owed(call)
-            if call.owed.success:
-                return await self._replay(holder, call.owed.success)
+            call.undelivered = await self._undelivered(call)
+            if call.undelivered.success:
+                return await self._replay(session, call.undelivered.success)
 
-        if (asked_in := call.owed.approval_run) and asked_in != seat.run_id and not planned:
+        if (asked_in := call.undelivered.approval_run) and asked_in != pooled.run_id and not planned:
             # An approval binds one intent of one run, so the call is made again where it was first made.
-            earlier = self._seats.named(asked_in, call.identity.tenant, is_redelivery=False)
+            earlier = self._run_pool.named(asked_in, call.identity.tenant, is_redelivery=False)
             try:
                 async with earlier.held() as resumed:
                     if resumed.release.id == release.id:
                         return await resumed.send(carrier, name, call.args, sender=sender)
             finally:
                 await earlier.vacate()
-        result = await holder.send(carrier, name, call.args, planned=planned, sender=sender)
-        if call.owed.success:
-            return await self._replay(holder, call.owed.success)
+        result = await session.send(carrier, name, call.args, planned=planned, sender=sender)
+        if call.undelivered.success:
+            return await self._replay(session, call.undelivered.success)
         # The refusal shows these to the model, so they hold no other call from here on.
-        if (unseen := _unseen_successes(result)) and (told := await holder.acknowledge(ASYNC, unseen)):
+        if (unseen := _unseen_successes(result)) and (told := await session.acknowledge(ASYNC, unseen)):
             return replace(result, reason=wording.after_unseen(told))
         return result
 
@@ -199,12 +201,12 @@ class Calls:
         standing = await pins.report(release, for_a_call=True)
         call.drift_counts = standing is None or standing.enforcing
 
-    async def _owed(self, call: _Call) -> Owed:
+    async def _undelivered(self, call: _Call) -> Undelivered:
         tool, digest, tenant, run = call.identity
-        return await ASYNC.blocking(self._backend.call, find_owed, tool, digest, tenant, run)
+        return await ASYNC.blocking(self._backend.call, find_undelivered, tool, digest, tenant, run)
 
-    async def _replay(self, holder: Holder, effect: Effect) -> Result:
-        await holder.acknowledge(ASYNC, [effect.id])
+    async def _replay(self, session: RunSession, effect: Effect) -> Result:
+        await session.acknowledge(ASYNC, [effect.id])
         return Result(Outcome.SUCCEEDED, effect.id, effect.receipt, replayed=True)
 
     async def _carry(self, call: _Call, release: Release, /, **with_defaults: Any) -> Any:
@@ -224,13 +226,13 @@ class Calls:
             raise Withheld(drift)
         if problem := misspelt(as_object(call.args), as_object(tool.schema.get("properties"))):
             raise Withheld(f"the argument {problem}")
-        if call.owed.contested and not call.carrier.attempts:
+        if call.undelivered.contested and not call.carrier.attempts:
             try:
-                call.owed = await self._owed(call)
+                call.undelivered = await self._undelivered(call)
             except BackstayError as error:
                 raise Withheld(error.message) from None
-            if call.owed.success:
-                raise Withheld(f"it is a retry of {call.owed.success.id}, whose answer was given again")
+            if call.undelivered.success:
+                raise Withheld(f"it is a retry of {call.undelivered.success.id}, whose answer was given again")
         return await call.carrier.carry(tool)
 
     def _answer(self, call: _Call, result: Result) -> None:
@@ -252,8 +254,8 @@ class Calls:
             request.effect = result.intent_id
             heard = (heard or carrier.handle_heard) and not carrier.asked_again
             # The ledger takes an answer as heard, unless it was once unknown.
-            if not heard or result.replayed or call.owed.contested or carrier.attempts > 1:
-                self.hearing.note(result.intent_id, heard)
+            if not heard or result.replayed or call.undelivered.contested or carrier.attempts > 1:
+                self.delivery_acks.note(result.intent_id, heard)
 
 
 def _unseen_successes(result: Result) -> list[str]:

@@ -17,19 +17,19 @@ from backstay.integrations.mcp.messages import (
 )
 from backstay.integrations.mcp.pins import Pins
 from backstay.integrations.mcp.request import Request
-from backstay.integrations.mcp.seats import Seats
+from backstay.integrations.mcp.run_pool import RunPool
 from backstay.integrations.mcp.upstream import Definition
-from backstay.runtime.holder import Holder
 from backstay.runtime.invoking import ASYNC
+from backstay.runtime.session import RunSession
 
 POLL_SECONDS = 1.0
 
 
 class Offer:
-    def __init__(self, backend: Backend, pins: Pins, seats: Seats, calls: Calls, outlet: Outlet) -> None:
+    def __init__(self, backend: Backend, pins: Pins, run_pool: RunPool, calls: Calls, outlet: Outlet) -> None:
         self._backend = backend
         self._pins = pins
-        self._seats = seats
+        self._run_pool = run_pool
         self._calls = calls
         self._outlet = outlet
         self._listeners: set[Request] = set()
@@ -66,36 +66,36 @@ class Offer:
         try:
             await self._pins.refresh(0)
             await self._follow_releases()
-            async with self._seats.own().held() as holder:
-                await self._pins.report(holder.release)
+            async with self._run_pool.own().held() as session:
+                await self._pins.report(session.release)
         except Lost as lost:
             request.answer(lost.answer or error(None, INTERNAL_ERROR, str(lost)))
             return
         except BackstayError as problem:
             request.answer(error(None, INTERNAL_ERROR, f"Backstay can't list the tools: {problem}"))
             return
-        self._calls.show(holder)
-        self._offered = tools = self._pins.offered(holder.release)
+        self._calls.show(session)
+        self._offered = tools = self._pins.offered(session.release)
         rest = self._pins.listing.rest
-        meta = as_object(rest.get("_meta")) | {RELEASE: holder.release.id}
+        meta = as_object(rest.get("_meta")) | {RELEASE: session.release.id}
         # No cache may outlive a rollback.
         uncached = {"ttlMs": 0, "cacheScope": "private"} if request.message.is_stateless else {}
         request.reply(rest | uncached | {"tools": tools, "_meta": meta})
 
     async def look_for_changes(self) -> None:
         """Raises `BackstayError` or `Lost`."""
-        own = self._seats.own()
+        own = self._run_pool.own()
         await self._follow_releases()
-        await self._seats.leave_idle()
+        await self._run_pool.leave_idle()
         if own.outdated and own.is_free:
             async with own.held():
                 pass  # It is now under the active release.
-        for seat in self._seats.every():
-            if seat.holder:
-                await self._check_tools(seat.holder, is_listed=seat is own)
+        for pooled in self._run_pool.every():
+            if pooled.session:
+                await self._check_tools(pooled.session, is_listed=pooled is own)
 
-    async def _check_tools(self, holder: Holder, is_listed: bool) -> None:
-        release = holder.release
+    async def _check_tools(self, session: RunSession, is_listed: bool) -> None:
+        release = session.release
         if not self._pins.listing.tools:
             return
         await self._pins.refresh(POLL_SECONDS / 2 if self._pins.drift(release) else float("inf"))
@@ -111,11 +111,11 @@ class Offer:
         self._epoch = standing.epoch
         self._pins.recheck()
         self._calls.drop_questions(standing.stages)
-        for seat in self._seats.every():
-            if seat.holder:
-                stage = standing.stages.get(seat.holder.release.id)
+        for pooled in self._run_pool.every():
+            if pooled.session:
+                stage = standing.stages.get(pooled.session.release.id)
                 # A named run may finish on a draining release, but a session has no end to drain to.
-                seat.outdated |= stage is None or (stage == Stage.DRAINING and seat.is_own)
+                pooled.outdated |= stage is None or (stage == Stage.DRAINING and pooled.is_own)
 
     def _announce(self) -> None:
         if self._has_handshake:

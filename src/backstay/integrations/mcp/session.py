@@ -11,8 +11,8 @@ from backstay.integrations.mcp.messages import CANCELLED, INTERNAL_ERROR, TOOLS_
 from backstay.integrations.mcp.offer import POLL_SECONDS, Offer
 from backstay.integrations.mcp.pins import Pins
 from backstay.integrations.mcp.request import Request
+from backstay.integrations.mcp.run_pool import RunPool
 from backstay.integrations.mcp.runner import Runner
-from backstay.integrations.mcp.seats import Seats
 from backstay.runtime.worker import Worker
 
 MAX_OPEN_REQUESTS = 1000
@@ -30,9 +30,9 @@ class Session:
         self.link = link
         self._outlet = outlet
         self._pins = Pins(link, worker.backend)
-        self._seats = Seats(worker)
-        self._calls = Calls(worker, runner, link, self._pins, self._seats, is_shared)
-        self._offer = Offer(worker.backend, self._pins, self._seats, self._calls, outlet)
+        self._run_pool = RunPool(worker)
+        self._calls = Calls(worker, runner, link, self._pins, self._run_pool, is_shared)
+        self._offer = Offer(worker.backend, self._pins, self._run_pool, self._calls, outlet)
         self._tasks = Tasks()
         self.open: set[Request] = set()
         self._by_id: dict[Any, Request] = {}
@@ -84,12 +84,12 @@ class Session:
             self.unheard(effect)
 
     def unheard(self, effect: str) -> None:
-        self._calls.hearing.note(effect, heard=False)
+        self._calls.delivery_acks.note(effect, heard=False)
         self._tasks.start(self._record())
 
     async def _record(self) -> None:
         with suppress(BackstayError):
-            await self._calls.hearing.record()
+            await self._calls.delivery_acks.record()
 
     def _relay(self, request: Request) -> None:
         message = request.message
@@ -134,7 +134,7 @@ class Session:
 
     async def _poll(self) -> None:
         try:
-            await self._calls.hearing.record()
+            await self._calls.delivery_acks.record()
             await self._offer.look_for_changes()
         except (BackstayError, Lost) as problem:
             log.debug("the gateway could not look for changes: %s", problem)
@@ -159,6 +159,6 @@ class Session:
         await self._tasks.finish(_SECONDS_TO_SETTLE)
         await self._record()
         await self.link.close()
-        for seat in self._seats.every():
+        for pooled in self._run_pool.every():
             with suppress(BackstayError):
-                await seat.leave()
+                await pooled.leave()

@@ -15,13 +15,13 @@ from agents.run import CallModelData, ModelInputData
 from agents.run_config import _coerce_run_config
 
 from backstay.core.calls import Outcome
+from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
 from backstay.core.errors import Refused
-from backstay.core.marks import KeptMark, Mark
+from backstay.core.model_messages import is_refusal
 from backstay.engine import chats
 from backstay.engine.current import SENDING
 from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import Chat, LastStep, ToolCall, read_mark, written
-from backstay.integrations.chats.telling import is_refusal
 from backstay.integrations.openai_agents.models import (
     Options,
     hosted_name,
@@ -63,7 +63,7 @@ class Invocation:
         """A write has succeeded since the model was last asked."""
         self.under_approval: Collection[str] = ()
         self._served_as: object = None
-        self.mark: Mark | None
+        self.mark: StepCheckpoint | None
         if self._parent:
             self.chat: Chat = self._parent.chat
             self.mark = self._parent.mark
@@ -161,16 +161,16 @@ class Invocation:
     async def _last_step(self, history: list[Any]) -> LastStep | None:
         if self.mark:
             return self.mark, _answered(history)
-        kept = await self.chat.ask(ASYNC, chats.kept_mark, self.chat.holder.run_id)
+        kept = await self.chat.ask(ASYNC, chats.kept_mark, self.chat.session.run_id)
         ids = {self._conversation, self._previous, *(item.get(key) for item in history for key in ("id", "call_id"))}
         return (kept.mark, []) if kept and ids.intersection(kept.anchors) else None
 
     def _keep_mark(self) -> None:
         """A history here has no metadata, so the store keeps the mark. Nothing waits for that but `close`."""
         if self.mark and self._anchors and self.chat.has_effects:
-            self._keeping = asyncio.create_task(self._keep(KeptMark(self.mark, [*self._anchors]), self._keeping))
+            self._keeping = asyncio.create_task(self._keep(KeptCheckpoint(self.mark, [*self._anchors]), self._keeping))
 
-    async def _keep(self, kept: KeptMark, before: "asyncio.Task[None] | None") -> None:
+    async def _keep(self, kept: KeptCheckpoint, before: "asyncio.Task[None] | None") -> None:
         if before:
             await before
         await self.chat.keep(ASYNC, kept)
@@ -194,7 +194,7 @@ class Invocation:
 
 async def _tools_under_approval(chat: Chat) -> list[str]:
     """Asked once for each epoch, which a change of policy raises."""
-    stamp, known = chat.holder.stamp, _under_approval.setdefault(chat.worker, {})
+    stamp, known = chat.session.stamp, _under_approval.setdefault(chat.worker, {})
     epoch, tools = known.get(stamp.release, (None, []))
     if epoch != stamp.epoch:
         tools = await chat.ask(ASYNC, chats.tools_under_approval, stamp.release)

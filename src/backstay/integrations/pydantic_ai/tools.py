@@ -19,7 +19,7 @@ from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import from_json, to_jsonable_python
 
 from backstay.core.calls import Outcome
-from backstay.core.marks import Mark
+from backstay.core.checkpoints import StepCheckpoint
 from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import (
     Chat,
@@ -35,7 +35,7 @@ class Calls:
     """What a run's hooks have learnt of the calls that are on their way to the fence."""
 
     chat: Chat = field(init=False, repr=False)
-    mark: Mark | None = None
+    mark: StepCheckpoint | None = None
     given: dict[str | None, Any] = field(default_factory=dict)
     """By call id, the arguments as the model gave them."""
     validated: dict[str | None, Any] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class Fence(WrapperToolset[Any]):
         call = ToolCall(ctx.tool_call_id or "", name, calls.arguments_of(ctx.tool_call_id, tool_args), calls.mark, live)
         if call.mark is None and (intent := await chat.awaited(ASYNC, call)):
             # A history that has been through a browser may have lost its metadata.
-            mark = Mark(chat.holder.run_id, intent.release, intent.epoch, intent.turn, intent.checkpoint)
+            mark = StepCheckpoint(chat.session.run_id, intent.release, intent.epoch, intent.turn, intent.checkpoint)
             call = call._replace(mark=mark)
         if ctx.tool_call_approved:
             await chat.decide_call(ASYNC, call, approved=True)

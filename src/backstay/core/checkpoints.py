@@ -1,10 +1,10 @@
 """What is written on a model's answer, so that it can be acted on after a pause or a crash."""
 
-from backstay.core.intents import Stamp
+from backstay.core.intents import PlannedAt
 from backstay.core.record import Count, Record
 
 
-class Mark(Record, frozen=True):
+class StepCheckpoint(Record, frozen=True):
     """When a model was asked, and what it had been shown: its turn's earlier steps, less `unseen`."""
 
     run: str
@@ -16,11 +16,11 @@ class Mark(Record, frozen=True):
     """Slots."""
 
     @property
-    def stamp(self) -> Stamp:
-        return Stamp(self.release, self.epoch)
+    def stamp(self) -> PlannedAt:
+        return PlannedAt(self.release, self.epoch)
 
 
-class KeptMark(Record, frozen=True):
-    mark: Mark
+class KeptCheckpoint(Record, frozen=True):
+    mark: StepCheckpoint
     anchors: list[str]
     """The mark holds for a history that has an item with one of these ids."""

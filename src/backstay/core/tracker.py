@@ -14,13 +14,13 @@ _SUCCESSES_NAMED = 20
 """One unseen success is enough to hold a call, so a long run's retry names only a few."""
 
 
-class Doubt(Struct, frozen=True):
+class UnconfirmedEffect(Struct, frozen=True):
     intent_id: str
     release: str
     slot: str
 
 
-class Book:
+class CallTracker:
     """A keyless slot is `FINGERPRINT.ORDINAL`: the lowest ordinal that is neither seen to succeed nor open.
 
     A keyed slot is `FINGERPRINT:DIGEST`, and never counts up.
@@ -35,13 +35,13 @@ class Book:
         self._seen: dict[str, int] = {}
         self._open: dict[str, int] = {}
         # By tool, then by slot.
-        self._unseen: dict[str, dict[str, Doubt]] = {}
-        self._unknown: dict[str, dict[str, Doubt]] = {}
-        self._sending: dict[str, dict[str, tuple[float, Doubt]]] = {}
+        self._unseen: dict[str, dict[str, UnconfirmedEffect]] = {}
+        self._unknown: dict[str, dict[str, UnconfirmedEffect]] = {}
+        self._sending: dict[str, dict[str, tuple[float, UnconfirmedEffect]]] = {}
         self._by_step: dict[tuple[str, int], list[str]] = {}
         for effect in sorted(earlier, key=lambda effect: effect.turn):
             doubts = self._unseen if effect.outcome == Outcome.SUCCEEDED else self._unknown
-            doubts.setdefault(effect.tool, {})[effect.slot] = Doubt(effect.id, effect.release, effect.slot)
+            doubts.setdefault(effect.tool, {})[effect.slot] = UnconfirmedEffect(effect.id, effect.release, effect.slot)
             # A replay covers every turn, and a call is matched with the latest that made it.
             fingerprint = effect.slot.partition(".")[0]
             self._turn_of[fingerprint] = effect.turn
@@ -69,11 +69,11 @@ class Book:
     def turn_of(self, slot: str) -> int:
         return self._turn_of.get(slot.partition(".")[0], self._turn) if self._turn_of else self._turn
 
-    def sending(self, tool: str, doubt: Doubt, timeout: float) -> None:
+    def sending(self, tool: str, doubt: UnconfirmedEffect, timeout: float) -> None:
         with self._lock:
             self._sending.setdefault(tool, {})[doubt.slot] = (time.monotonic() + timeout, doubt)
 
-    def close(self, tool: str, slot: str, outcome: Outcome | None, unknown: Doubt | None = None) -> None:
+    def close(self, tool: str, slot: str, outcome: Outcome | None, unknown: UnconfirmedEffect | None = None) -> None:
         """The caller has its answer. With no outcome it got an exception, and has seen nothing."""
         with self._lock:
             sent = self._sending[tool].pop(slot, None) if tool in self._sending else None
@@ -87,10 +87,10 @@ class Book:
             if ordinal and (rest := self._open.pop(fingerprint, 0) & ~(1 << int(ordinal))):
                 self._open[fingerprint] = rest
 
-    def doubts(self, tool: str) -> list[Doubt]:
+    def unconfirmed_effects(self, tool: str) -> list[UnconfirmedEffect]:
         """The effects that a new call of this tool might be a reworded retry of."""
         with self._lock:
-            doubts: list[Doubt] = []
+            doubts: list[UnconfirmedEffect] = []
             if self._unknown or self._unseen:
                 doubts += self._unknown.get(tool, {}).values()
                 doubts += islice(self._unseen.get(tool, {}).values(), _SUCCESSES_NAMED)

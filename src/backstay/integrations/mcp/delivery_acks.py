@@ -7,7 +7,7 @@ from backstay.engine.operations import Backend
 from backstay.runtime.invoking import ASYNC
 
 
-class Hearing:
+class DeliveryAcks:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._unrecorded: dict[str, bool] = {}
