@@ -110,7 +110,7 @@ class World:
         stand_ins = {f"{module}.time": clock for module in _READS_THE_CLOCK.split()}
         stand_ins |= {f"{module}.threading": threads for module in _STARTS_THREADS.split()}
         stand_ins |= {"engine.apart.Apart": self._apart, "control.compensation.sender.Apart": self._apart}
-        stand_ins |= {"engine.ids._sequence": itertools.count(), "runtime.worker._running": set()}
+        stand_ins |= {"engine.ids._sequence": itertools.count(), "runtime.worker._workers": set()}
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(f"backstay.{name}", stand_in))
         logging.disable(logging.ERROR)

@@ -257,7 +257,7 @@ def test_a_frozen_server_blocks_a_call_instead_of_hanging_it(project, provider, 
     agent = project.connect()
     with agent.run("night") as run:
         run.call("launch", cases("a"))
-        process = agent.worker.backend.context.store.dialect._pool._idle[-1].session.info.backend_pid
+        process = agent.worker.backend.context.store.dialect._pool._idle[-1][0].session.info.backend_pid
         os.kill(process, signal.SIGSTOP)
         try:
             assert "ledger can't be written" in failure(run, "launch", cases("b")).reason

@@ -8,12 +8,14 @@ import textwrap
 import time
 from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from click.testing import CliRunner
 
 import backstay
 from backstay.cli import main
+from backstay.runtime import sharing
 from backstay.store import open_store
 from tests.support.shipping import promote
 
@@ -108,7 +110,9 @@ class Project:
         return next(run["status"] for run in self.json("runs", "list") if run["id"] == run_id)
 
     def connect(self, **options):
-        self.agents.append(backstay.connect(AGENT, manifest=self.root, **options))
+        """A worker of its own each time, as another process would have."""
+        with patch.dict(sharing._workers, clear=True):
+            self.agents.append(backstay.connect(AGENT, manifest=self.root, **options))
         return self.agents[-1]
 
     def spawn(self, code, *, cwd=None, **environment):
@@ -144,3 +148,4 @@ class Project:
             process.stdin.close()
         for agent in self.agents:
             agent.close()
+            agent.worker.disconnect()

@@ -31,13 +31,14 @@ def is_server(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
-def open_backend(agent: str, url: str, token: str | None = None) -> Backend:
+def open_backend(agent: str, url: str, token: str | None = None, *, for_workers: bool = False) -> Backend:
+    """Open the store or the server at this URL."""
     check_name(agent)
     if is_server(url):
         from backstay.client.backend import HttpBackend
 
         return HttpBackend(agent, url, os.environ.get(TOKEN, "") if token is None else token)
-    return LocalBackend(Context(open_store(url), agent, local_actor()))
+    return LocalBackend(Context(open_store(url, for_workers=for_workers), agent, local_actor()))
 
 
 def local_actor() -> str:

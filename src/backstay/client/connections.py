@@ -18,6 +18,8 @@ from backstay.core.errors import InvalidInput, StoreUnavailable
 _CONNECT_SECONDS = 5.0
 _IDLE_SECONDS = 30.0
 """Less than servers and load balancers keep an idle connection."""
+_MOST_IDLE = 32
+"""A burst must not leave this process with hundreds of the server's connections."""
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -91,8 +93,10 @@ class Connections:
             if isinstance(error, OSError | HTTPException):
                 raise AnswerLost(_cause(error)) from None
             raise
-        if connection.sock:
+        if connection.sock and len(self._idle) < _MOST_IDLE:
             self._idle.append(_Idle(connection, os.getpid(), time.monotonic()))
+        else:
+            connection.close()
         return answer
 
     def _reuse(self) -> HTTPConnection | None:

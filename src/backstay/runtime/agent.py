@@ -5,9 +5,9 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-from backstay.client import open_backend, store_url
+from backstay.client import TOKEN, open_backend, store_url
 from backstay.control.leases import MAX_LEASE_SECONDS
 from backstay.core.errors import InvalidInput
 from backstay.core.runs import Again
@@ -17,8 +17,10 @@ from backstay.engine.io import Io, run_blocking
 from backstay.engine.queueing import Submission, Submitted, submit
 from backstay.engine.releases import get_file
 from backstay.manifest.locate import agent_name, find_manifest
+from backstay.runtime import sharing
 from backstay.runtime.attesting import Attester
 from backstay.runtime.invoking import ASYNC, BLOCKING
+from backstay.runtime.live_files import CHECKOUT, SUPERVISOR
 from backstay.runtime.run import Run
 from backstay.runtime.worker import Worker
 
@@ -26,11 +28,12 @@ LEASE_SECONDS = 30.0
 
 
 class Agent:
-    """Safe to share between threads and tasks. It closes itself when the process exits."""
+    """A connection to Backstay. Threads, tasks and forked children can share it, and it closes at exit."""
 
     def __init__(self, worker: Worker) -> None:
         self.name = worker.backend.agent
         self.worker = worker
+        self._is_closed = False
 
     def run(self, run_id: str, *, tenant: str | None = None, again: Again | None = None) -> Run:
         """One unit of work, to enter with `with` or `async with`. Entering an unfinished run retries it."""
@@ -48,10 +51,12 @@ class Agent:
         return await self.worker.perform_twice(io, submit, work)
 
     def close(self) -> None:
-        """Delivers what the ledger still lacks, and ends the lease."""
-        self.worker.close()
-        self.worker.attester.loader.close()
-        self.worker.backend.close()
+        """Close this connection. The last one of a worker delivers what the ledger lacks, and ends the lease."""
+        was_closed, self._is_closed = self._is_closed, True
+        sharing.release(self.worker, users=0 if was_closed else 1)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a connection to Backstay can't be pickled; call backstay.connect() in the other process")
 
     def __enter__(self) -> Self:
         return self
@@ -74,6 +79,7 @@ def connect(
 ) -> Agent:
     """Connects this process as a worker, which holds a lease and attests the code that it has loaded.
 
+    Calls with the same arguments share one worker, so it can be called for each request.
     A process that only submits work passes `worker=False`. `environment` takes what `backstay.attest` does.
     `url` and `token` outrank `BACKSTAY_URL` and `BACKSTAY_TOKEN`.
     """
@@ -88,13 +94,28 @@ def connect(
     if migrations is None:
         migrations = migrations_done()
     name, seconds, sources = worker_name(name), lease_seconds(lease), checked_sources(environment or {})
-    backend = open_backend(agent, store_url(path, url), token)
-    attester = Attester(
-        path.parent if path else Path.cwd(), lambda digest: backend.call(get_file, digest), sources, migrations
+    url, root = store_url(path, url), path.parent if path else Path.cwd()
+
+    def create() -> Worker:
+        backend = open_backend(agent, url, token, for_workers=True)
+        attester = Attester(root, lambda digest: backend.call(get_file, digest), sources, migrations)
+        return Worker(backend, attester, name, seconds)
+
+    # A lambda in a request's handler is a new function each time, so a function counts by its code.
+    attested = frozenset(
+        (part, getattr(source, "__code__", type(source)) if callable(source) else source)
+        for part, source in sources.items()
     )
-    connected = Agent(Worker(backend, attester, name, seconds))
-    if worker:
-        connected.worker.start()
+    variables = tuple(map(os.environ.get, (TOKEN, "BACKSTAY_ACTOR", SUPERVISOR, CHECKOUT)))
+    settings = (agent, url, token, root, name, seconds, attested, tuple(migrations), variables)
+    connected = Agent(sharing.acquire(settings, create))
+    connected.worker.attester.sources = sources
+    try:
+        if worker:
+            connected.worker.start()
+    except BaseException:
+        connected.close()
+        raise
     return connected
 
 

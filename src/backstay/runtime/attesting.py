@@ -19,7 +19,7 @@ class Attester:
     ) -> None:
         self.root = root
         self.loader = CodeLoader(root, stored)
-        self._sources = sources
+        self.sources = sources
         self._profiles: list[str] = []
         self._observed = (-1, Environment())
         self._migrations = sorted(migrations)
@@ -49,7 +49,7 @@ class Attester:
     def observe(self, specs: Iterable[Spec]) -> Environment:
         wanted = [profile for spec in specs if (profile := spec.environment.browser_profile)]
         self._profiles = wanted or self._profiles
-        self._observed = (revision(), observe(self._sources, self._profiles))
+        self._observed = (revision(), observe(self.sources, self._profiles))
         return self._observed[1]
 
     def attestation(self, specs: Iterable[Spec]) -> Attestation:

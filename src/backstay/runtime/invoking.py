@@ -104,8 +104,14 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+def _forget_the_parents_loop() -> None:
+    global _starting
+    _starting = threading.Lock()
+    _start_loop.cache_clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_loop.cache_clear)
+    os.register_at_fork(after_in_child=_forget_the_parents_loop)
 
 BLOCKING = BlockingInvoker()
 ASYNC = AsyncInvoker()

@@ -1,6 +1,6 @@
 """A run as users hold it: each method of the session, both blocking and async."""
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from backstay.core.calls import Effect, Outcome, OutcomeError, Result
 from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
@@ -65,6 +65,9 @@ class Run:
     def payload(self) -> Any:
         """What `agent.submit` queued, or None."""
         return self._held.payload
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"run {self.id} can't be pickled; give the other process a run id of its own to enter")
 
     def __enter__(self) -> Self:
         self._session = run_blocking(RunSession.enter(BLOCKING, *self._entry))

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -68,15 +69,20 @@ class Worker:
         self._is_in_checkout = bool(self._supervisor) and os.environ.get(CHECKOUT) == str(attester.root)
         self.committer = Committer(self._record_drift)
         """Concurrent writes share one look at the disk, which begins after each has asked."""
+        self._become_a_new_worker()
+        _workers.add(self)
+
+    def _become_a_new_worker(self) -> None:
+        """Also in a forked child, which leaves the lease and the outbox to its parent."""
+        self.id = new_id()
+        self._lock = threading.RLock()
         self._reset()
 
     def _reset(self) -> None:
-        self.id = new_id()
         self.outbox = Outbox(self.backend)
-        self.started = False
+        self.started = self._is_starting = False
         self.leased_until = 0.0
         """By the monotonic clock, how long the store surely counts it as alive."""
-        self._lock = threading.RLock()
         self._stopping = threading.Event()
         self._attested: Attestation | None = None
         self._latest = Renewal(False, 0, None, None, [])
@@ -88,13 +94,20 @@ class Worker:
         return tuple(release for release, spec in self._loaded.copy().items() if self.attester.fits(spec))
 
     def start(self) -> None:
+        """Take a lease and load the live releases, unless that is done."""
+        if self.started:
+            return
         with self._lock:
-            if self.started:
+            # Loading a tool imports its module, which may call `connect` in its turn.
+            if self.started or self._is_starting:
                 return
-            self._renew()
-            self._follow_the_active_release()
+            self._is_starting = True
+            try:
+                self._renew()
+                self._follow_the_active_release()
+            finally:
+                self._is_starting = False
             self.started = True
-            _running.add(self)
             threading.Thread(target=self._keep_lease, name="backstay-lease", daemon=True).start()
 
     def served(self, release_id: str) -> Served:
@@ -232,14 +245,24 @@ class Worker:
             except Exception as error:
                 log.warning("worker %s could not renew its lease: %s", self.name, error)
 
+    def has_reported_all(self) -> bool:
+        """Try once to deliver what the ledger lacks, and return whether nothing is left."""
+        return self.outbox.flush()
+
+    def disconnect(self) -> None:
+        """Close the worker, and give up its files and connections."""
+        self.close()
+        self.attester.loader.close()
+        self.backend.close()
+
     def close(self) -> None:
+        """Deliver what the ledger still lacks, and end the lease. The next run starts it again."""
         with self._lock:
             if not self.started:
                 return
             self._stopping.set()
             self.leased_until = 0.0
             self.outbox.filled.set()
-            _running.discard(self)
             give_up_at = time.monotonic() + _CLOSING_SECONDS
             while not self.outbox.flush():
                 if time.monotonic() > give_up_at:
@@ -252,18 +275,18 @@ class Worker:
             self._reset()
 
 
-_running: set[Worker] = set()
+_workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
 
 @atexit.register
 def _close_all() -> None:
-    for worker in list(_running):
+    for worker in list(_workers):
         worker.close()
 
 
 def _leave_the_leases_to_the_parent() -> None:
-    while _running:
-        _running.pop()._reset()
+    for worker in list(_workers):
+        worker._become_a_new_worker()
 
 
 if hasattr(os, "register_at_fork"):

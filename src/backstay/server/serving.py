@@ -2,10 +2,12 @@
 
 import asyncio
 import socket
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import uvicorn
+from starlette.types import Message, Receive, Scope, Send
 
 from backstay.core.errors import InvalidInput
 from backstay.server.access import Access
@@ -40,8 +42,11 @@ class Server:
         metrics, rates = Metrics(), Rates(rate)
         self.console = Console(self.access, rates, runs_code=runs_code)
         self._background = Background(self.access, metrics, tasks)
+        self._app = create_app(self.access, metrics, rates, self.console)
+        self._most_kept_alive = _most_open_files() // 2
         config = uvicorn.Config(
-            create_app(self.access, metrics, rates, self.console),
+            self._answer,
+            interface="asgi3",
             log_config=None,
             access_log=False,
             server_header=False,
@@ -62,6 +67,17 @@ class Server:
         self._socket = _listen(host, port)
         shown = f"[{host}]" if ":" in host else host
         self.url = f"{'https' if tls else 'http'}://{shown}:{self._socket.getsockname()[1]}"
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Hang up after the answer if connections are scarce, so that idle workers can't keep a halt out."""
+
+        async def send_and_hang_up(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]}
+            await send(message)
+
+        is_crowded = len(self._uvicorn.server_state.connections) > self._most_kept_alive
+        await self._app(scope, receive, send_and_hang_up if is_crowded else send)
 
     def run(self) -> None:
         """Until `stop`, or in the main thread until SIGINT or SIGTERM. Requests in progress are finished."""
@@ -86,6 +102,15 @@ class _TlsServer(uvicorn.Server):
         await asyncio.sleep(_LAST_ANSWERS_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+def _most_open_files() -> int:
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def _listen(host: str, port: int) -> socket.socket:

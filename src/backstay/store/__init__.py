@@ -54,14 +54,14 @@ def sqlite_path(url: str) -> Path:
     return path / "backstay.db" if path.is_dir() else path
 
 
-def open_store(url: str) -> Store:
-    """`postgresql://…`, `sqlite:///PATH` or a plain path."""
+def open_store(url: str, *, for_workers: bool = False) -> Store:
+    """`postgresql://…`, `sqlite:///PATH` or a plain path. Workers leave the last connections to operators."""
     if is_postgres(url):
         try:
             from backstay.store.postgres import Postgres
         except ImportError as error:
             raise missing_extra("postgres", "PostgreSQL") from error
-        return Store(Postgres(url))
+        return Store(Postgres(url, for_workers=for_workers))
     # Taken for a path, a mistyped address would give a new, empty store, in which a halt halts nothing.
     if (start := _ADDRESS.match(url)) and not url.startswith("sqlite:///"):
         raise InvalidInput(

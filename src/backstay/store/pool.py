@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -17,8 +18,17 @@ class Closable(Protocol):
 
 C = TypeVar("C", bound=Closable)
 
+_IDLE_SECONDS = 10.0
+_NO_ROOM_SECONDS = 5.0
+
+
+class NoRoom(StoreUnavailable):
+    """The database has no further connection to give."""
+
 
 class Pool(Generic[C]):
+    """Lends up to `size` connections. It closes those that a burst left idle, so that other processes can have them."""
+
     def __init__(self, connect: Callable[[], C], size: int) -> None:
         self._connect = connect
         self._size = size
@@ -26,8 +36,13 @@ class Pool(Generic[C]):
         _pools.add(self)
 
     def _reset(self) -> None:
-        self._idle: list[C] = []
+        self._idle: list[tuple[C, float]] = []
+        """Each with the time when it was given back, the latest last."""
+        self._reduced = (self._size, 0.0)
+        """How many connections the database had room for, and until when to ask it for no more."""
         self._lent = 0
+        """Places that are taken, including those of callers who are still connecting."""
+        self._in_use = 0
         self._forks = 0
         self._queue: deque[threading.Event] = deque()
         self._lock = threading.Lock()
@@ -35,11 +50,25 @@ class Pool(Generic[C]):
 
     def take(self) -> C:
         """First come, first served, so that a busy committer can't starve a halt."""
+        while True:
+            try:
+                connection = self._take()
+            except NoRoom:
+                with self._lock:
+                    if not (opened := self._in_use + len(self._idle)):
+                        raise
+                    self._reduced = (opened, time.monotonic() + _NO_ROOM_SECONDS)
+            else:
+                with self._lock:
+                    self._in_use += 1
+                return connection
+
+    def _take(self) -> C:
         with self._lock:
             if self._has_room():
                 self._lent += 1
                 if self._idle:
-                    return self._idle.pop()
+                    return self._idle.pop()[0]
                 turn = None
             else:
                 self._queue.append(turn := threading.Event())
@@ -48,34 +77,43 @@ class Pool(Generic[C]):
                 raise StoreUnavailable("the store is busy: no connection came free")
             with self._lock:
                 if self._idle:
-                    return self._idle.pop()
+                    return self._idle.pop()[0]
             return self._connect()
         except BaseException:
             with self._lock:
                 if turn and not turn.is_set():
                     self._queue.remove(turn)
                     raise
-            self.give_back(None)
+                self._free_a_place()
             raise
 
     def give_back(self, connection: C | None) -> None:
         """None stands for a connection that broke."""
+        now = time.monotonic()
         with self._lock:
-            self._lent -= 1
+            self._in_use -= 1
             if connection is not None:
-                self._idle.append(connection)
-            if self._forks:
-                self._all_back.notify_all()
-            self._serve_the_queue()
+                self._idle.append((connection, now))
+            while self._idle and now - self._idle[0][1] > _IDLE_SECONDS:
+                # Under the lock, so that no fork can inherit it.
+                self._idle.pop(0)[0].close()
+            self._free_a_place()
+
+    def _free_a_place(self) -> None:
+        self._lent -= 1
+        if self._forks:
+            self._all_back.notify_all()
+        self._serve_the_queue()
 
     def close_idle(self) -> None:
         with self._lock:
             idle, self._idle = self._idle, []
-        for connection in idle:
+        for connection, _ in idle:
             connection.close()
 
     def _has_room(self) -> bool:
-        return self._lent < self._size and not self._forks
+        room, until = self._reduced
+        return self._lent < (room if until and time.monotonic() < until else self._size) and not self._forks
 
     def _serve_the_queue(self) -> None:
         while self._queue and self._has_room():

@@ -1,11 +1,12 @@
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import click
 
 from backstay.cli import output, progress
 from backstay.cli.shell import Shell, with_shell
+from backstay.client import open_backend
 from backstay.core.errors import InvalidInput
 
 
@@ -33,7 +34,8 @@ def command(shell: Shell, words: tuple[str, ...], grace: float, restarts: int | 
 
     progress.end()
     supervised = Command(words, shell.folder, Path.cwd())
-    link = Link(shell.backend, supervised, worker_name(), lease_seconds(), canary, _say)
+    backend = shell.context.with_resource(closing(open_backend(shell.agent, shell.url, for_workers=True)))
+    link = Link(backend, supervised, worker_name(), lease_seconds(), canary, _say)
     status = Supervisor(link, supervised, Settings(shell.store_file or shell.url, grace, restarts), _say).run()
     shell.show({"exit_status": status}, lambda _: None)
     sys.exit(status)

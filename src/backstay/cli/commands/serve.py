@@ -87,7 +87,7 @@ def command(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
     database = take_out_of_the_environment(shell.url)
-    with closing(open_store(database)) as store, closing(open_store(database)) as for_other_roles:
+    with closing(open_store(database)) as store, closing(open_store(database, for_workers=True)) as for_other_roles:
         tasks = [Webhook(store, url, keys).task() for url in webhooks]
         tasks += [watching(watch_every)] if watch_every and not no_release_code else []
         server = Server(

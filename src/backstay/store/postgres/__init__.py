@@ -5,6 +5,7 @@ fairly, so a stream of dispatches can't starve a rollback.
 """
 
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
@@ -19,7 +20,8 @@ from psycopg.sql import quote
 
 from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.store.dialect import LOCK_TIMEOUT
-from backstay.store.pool import Pool
+from backstay.store.pool import NoRoom, Pool
+from backstay.store.postgres import capacity
 from backstay.store.postgres.connection import PostgresConnection
 from backstay.store.postgres.functions import Functions, answers_in
 from backstay.store.statement import Answer, Swap, commit_in_portions
@@ -43,11 +45,13 @@ _BEGIN_WRITE = (
 # Nor may one that vanishes while it reads keep a pooler's connection for good, which a halt would queue for.
 _IDLE_READ_SECONDS = 20
 _TRIES = 5
+_FULL_POLL_SECONDS = 0.02
 _MAY_HAVE_COMMITTED = "The change may have taken effect. Look at `backstay status` before you make it again."
 
 
 class Postgres:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, for_workers: bool = False) -> None:
+        self._for_workers = for_workers
         schema = unquote(["backstay", *_SCHEMA_PARAMETER.findall(url)][-1])
         if not _SCHEMA_NAME.fullmatch(schema):
             raise InvalidInput("the URL's schema must start with backstay, and hold only a-z, 0-9 and _")
@@ -81,10 +85,27 @@ class Postgres:
         return Functions(self._schema, self._lock_space)
 
     def _connect(self) -> PostgresConnection:
+        give_up_at = time.monotonic() + LOCK_TIMEOUT
+        while True:
+            try:
+                return self._connect_once()
+            except psycopg.Error as error:
+                if not capacity.is_full(error):
+                    raise self._unavailable(error) from error
+                if self._for_workers or time.monotonic() > give_up_at:
+                    raise NoRoom(self._unavailable(error).message, hint=capacity.HINT) from error
+            # A worker holds one of the last connections only for as long as it takes to find that out.
+            time.sleep(_FULL_POLL_SECONDS)
+
+    def _connect_once(self) -> PostgresConnection:
+        connection = PostgresConnection(self._parameters, self._for_workers)
         try:
-            return PostgresConnection(self._parameters)
-        except psycopg.Error as error:
-            raise self._unavailable(error) from error
+            if self._for_workers:
+                capacity.check_room(connection, self.location)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     def reading(self) -> AbstractContextManager[PostgresConnection]:
         limit = f"SET LOCAL idle_in_transaction_session_timeout = '{_IDLE_READ_SECONDS:g}s'"
@@ -161,6 +182,7 @@ class Postgres:
                     if not connection.session.broken:
                         raise
                     # It died while idle, as all do when the server restarts. Nothing has been done yet.
+                    connection.close()
                     connection = self._connect()
                     connection.promptly(begin)
             yield connection

@@ -1,13 +1,14 @@
 """One connection to PostgreSQL, or to a pooler in front of it."""
 
+import selectors
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import psycopg
-from psycopg import generators
-from psycopg.errors import error_from_result
-from psycopg.pq import ExecStatus
+from psycopg.adapt import Transformer
+from psycopg.pq import DiagnosticField, ExecStatus, PipelineStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from backstay.store.dialect import LOCK_TIMEOUT, Params
@@ -16,8 +17,11 @@ from backstay.store.statement import PARAMETER
 
 ANSWER_SECONDS = 3 * LOCK_TIMEOUT
 """For a begin or a commit. TCP notices nothing if the server is frozen, or waits for a replica that is gone."""
+WORKER_SECONDS = 1.2 * LOCK_TIMEOUT
+"""For any statement of a worker, whose users are waiting. An operator's query may take as long as it needs."""
 
 _ROWS_A_FETCH = 500
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 @lru_cache(maxsize=512)
@@ -25,53 +29,127 @@ def _translate(sql: str) -> str:
     return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%").replace("{now}", functions.NOW))
 
 
+def _error_in(result: PGresult) -> psycopg.Error:
+    kind: type[psycopg.Error] = psycopg.OperationalError
+    with suppress(KeyError):
+        kind = psycopg.errors.lookup((result.error_field(DiagnosticField.SQLSTATE) or b"").decode())
+    message = result.error_field(DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+    return kind(message.decode(errors="replace"))
+
+
 class PostgresConnection:
-    def __init__(self, parameters: dict[str, Any]) -> None:
+    """It sets nothing for the session, which a pooler would pass on to its other clients.
+
+    Most statements go through libpq's asynchronous interface, because the driver's cursor can't time out.
+    """
+
+    def __init__(self, parameters: dict[str, Any], for_workers: bool) -> None:
         self.session = psycopg.connect(
             **parameters, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.ClientCursor
         )
-        [(isolation, process)] = self.query("SELECT current_setting('transaction_isolation'), pg_backend_pid()", {})
-        if isolation != "read committed":
-            self.script("SET default_transaction_isolation = 'read committed'")
-        # A pooler greets with a process id of its own making, and may lose what was prepared through it.
-        self._may_prepare = process == self.session.info.backend_pid
+        self._server = self.session.pgconn
+        self._query_seconds = WORKER_SECONDS if for_workers else None
+        self._answer_seconds = min(ANSWER_SECONDS, self._query_seconds or ANSWER_SECONDS)
+        self._cursor = psycopg.ClientCursor(self.session)
+        self._selector = _Selector()
+        self._selector.register(self._server.socket, selectors.EVENT_READ)
         self._prepared: set[bytes] = set()
+        try:
+            [(isolation, process)] = self.query("SELECT current_setting('transaction_isolation'), pg_backend_pid()", {})
+        except BaseException:
+            self.close()
+            raise
+        # A pooler greets with a process id of its own making.
+        self.is_pooled: bool = process != self.session.info.backend_pid
+        self._is_read_committed = isolation == "read committed"
 
     def invoke(self, function: functions.Function, arguments: list[Any]) -> bytes:
-        """Past the driver's cursor, which would cost a lone caller a quarter of the commit."""
-        server = self.session.pgconn
-        if not self._may_prepare:
-            server.send_query_params(function.call, arguments, None, function.formats)
-        else:
-            if function.name not in self._prepared:
-                server.send_prepare(function.name, function.call)
-                self._result()
-                self._prepared.add(function.name)
-            server.send_query_prepared(function.name, arguments, function.formats)
-        return self._result().get_value(0, 0) or b""
+        """Call the function in a transaction of its own, at the isolation level that it needs."""
+        if self.is_pooled or not self._is_read_committed:
+            return self._invoke_in_pipeline(function, arguments)
+        if function.name not in self._prepared:
+            self._server.send_prepare(function.name, function.call)
+            self._results(self._answer_seconds)
+            self._prepared.add(function.name)
+        self._server.send_query_prepared(function.name, arguments, function.formats)
+        return self._results(self._answer_seconds)[0].get_value(0, 0) or b""
+
+    def _invoke_in_pipeline(self, function: functions.Function, arguments: list[Any]) -> bytes:
+        """The three statements travel together, so the server never holds the lock while it waits for this process."""
+        server = self._server
+        server.enter_pipeline_mode()
+        server.send_query_params(b"BEGIN ISOLATION LEVEL READ COMMITTED", None)
+        server.send_query_params(function.call, arguments, None, function.formats)
+        server.send_query_params(b"COMMIT", None)
+        server.pipeline_sync()
+        try:
+            return self._results(self._answer_seconds)[1].get_value(0, 0) or b""
+        except psycopg.Error:
+            if server.transaction_status == TransactionStatus.INERROR:
+                self.promptly("ROLLBACK")
+            raise
 
     def promptly(self, sql: str) -> None:
-        self.session.pgconn.send_query(sql.encode())
-        self._result()
+        """Run a statement that must not take long, even for an operator."""
+        self._server.send_query(sql.encode())
+        self._results(self._answer_seconds)
 
-    def _result(self) -> PGresult:
-        last: PGresult = self.session.wait(generators.execute(self.session.pgconn), timeout=ANSWER_SECONDS)[-1]
-        if last.status == ExecStatus.FATAL_ERROR:
-            raise error_from_result(last)
-        return last
+    def _results(self, seconds: float | None) -> list[PGresult]:
+        """Send what is queued and return every result, or raise the first error. `seconds` bounds each silence."""
+        server, results = self._server, []
+        while server.flush():
+            self._selector.modify(server.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            self._wait(seconds)
+            self._selector.modify(server.socket, selectors.EVENT_READ)
+        try:
+            while True:
+                while server.is_busy():
+                    self._wait(seconds)
+                result = server.get_result()
+                if result is None:
+                    # In a pipeline this ends one statement's results, and more follow unless the connection is lost.
+                    if server.pipeline_status == PipelineStatus.OFF or self.session.broken:
+                        break
+                elif result.status == ExecStatus.PIPELINE_SYNC:
+                    server.exit_pipeline_mode()
+                    break
+                else:
+                    results.append(result)
+        except psycopg.OperationalError:
+            # A server that hangs up has usually said why first.
+            if not any(result.status == ExecStatus.FATAL_ERROR for result in results):
+                raise
+        for result in results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise _error_in(result)
+        if self.session.broken:
+            raise psycopg.OperationalError("the connection was lost")
+        return results
+
+    def _wait(self, seconds: float | None) -> None:
+        if not self._selector.select(seconds):
+            raise psycopg.OperationalError(f"no answer within {seconds:g} s")
+        self._server.consume_input()
+
+    def _run(self, sql: str, params: Params) -> list[PGresult]:
+        self._server.send_query(self._cursor.mogrify(sql, params).encode())
+        return self._results(self._query_seconds)
+
+    def _rows(self, result: PGresult) -> list[Any]:
+        transformer = Transformer(self.session)
+        transformer.set_pgresult(result)
+        return transformer.load_rows(0, result.ntuples, tuple)
 
     def query(self, sql: str, params: Params) -> list[Any]:
-        return self.session.execute(_translate(sql), params).fetchall()
+        return self._rows(self._run(_translate(sql), params)[0])
 
     def query_by_index(self, sql: str, params: Params, *, in_order: bool) -> list[Any]:
         # Until a table has been analysed the planner guesses, and may read all of it for a few rows.
         setting = "SET LOCAL enable_sort" if in_order else "SET LOCAL enable_seqscan"
-        results = self.session.execute(f"{setting} = off; {_translate(sql)}; {setting} = on", params)
-        results.nextset()
-        return results.fetchall()
+        return self._rows(self._run(f"{setting} = off; {_translate(sql)}; {setting} = on", params)[1])
 
     def execute(self, sql: str, params: Params) -> int:
-        return self.session.execute(_translate(sql), params).rowcount
+        return self._run(_translate(sql), params)[0].command_tuples or 0
 
     def execute_many(self, sql: str, rows: Sequence[Params]) -> None:
         self.session.cursor().executemany(_translate(sql), rows)
