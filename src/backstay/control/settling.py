@@ -14,7 +14,7 @@ from backstay.core.values import MAX_RECEIPT_BYTES, checked_json, checked_reason
 from backstay.engine.catalog import Catalog
 from backstay.engine.effects import effects_of, find_intent
 from backstay.engine.operations import Backend, Context, Role, operation
-from backstay.engine.reconcile import Reconciled, ask_apart, cannot_ask, record_finding
+from backstay.engine.reconcile import Reconciled, ask_child, cannot_ask, record_finding
 from backstay.engine.releases import get_bundle
 from backstay.engine.settlement import SETTLED, conclude
 from backstay.store import intents
@@ -38,18 +38,18 @@ def as_unsettled(tx: Transaction, catalog: Catalog, rows: list[IntentRow]) -> li
 
 def ask_providers(backend: Backend, unknowns: Iterable[Unsettled]) -> Iterator[Reconciled]:
     """Each reconciler runs on the caller's side, from the stored files of the release that made the effect."""
-    from backstay.engine.apart import Apart
+    from backstay.engine.release_process import ReleaseProcess
 
     by_release = sorted(unknowns, key=lambda unknown: unknown.effect.release)
     for release, group in groupby(by_release, key=lambda unknown: unknown.effect.release):
         bundle = backend.call(get_bundle, release)
-        with Apart(bundle, keep_cwd=True) as apart:
+        with ReleaseProcess(bundle, keep_cwd=True) as process:
             for unknown in group:
                 effect, spec = unknown.effect, bundle.spec
                 if effect.compensates and spec.tools[effect.tool].reconcile_compensation:
-                    finding = ask_apart(apart, spec, effect, undoes=backend.call(why, effect.compensates))
+                    finding = ask_child(process, spec, effect, undoes=backend.call(why, effect.compensates))
                 else:
-                    finding = cannot_ask(spec, effect) or ask_apart(apart, spec, effect)
+                    finding = cannot_ask(spec, effect) or ask_child(process, spec, effect)
                 if finding.answer == "cannot_tell":
                     yield Reconciled(effect.id, effect.tool, Outcome.UNKNOWN, finding.detail or "")
                 else:

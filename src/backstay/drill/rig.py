@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 from msgspec.structs import replace
 
+from backstay.child_process import ChildError
 from backstay.control.effects import list_effects
 from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.promotion.procedure import Promotion, carry_out
@@ -27,11 +28,11 @@ from backstay.core.errors import InvalidInput
 from backstay.core.release import Bundle, InFlight
 from backstay.core.snapshot import Stage
 from backstay.drill import sample
-from backstay.engine.apart import Apart, ApartError
 from backstay.engine.io import BlockingIo, run_blocking
 from backstay.engine.operations import Context, LocalBackend
 from backstay.engine.queueing import Submission, submit
-from backstay.engine.reconcile import Finding, ask_apart, record_finding
+from backstay.engine.reconcile import Finding, ask_child, record_finding
+from backstay.engine.release_process import ReleaseProcess
 from backstay.evidence.contained.fake_api import Answer, FakeApi, fits
 from backstay.evidence.contained.worker import Contained
 from backstay.store import Store, is_postgres, open_store, runs
@@ -59,7 +60,7 @@ class Subject:
 class Rig:
     subject: Subject
     store: Store
-    process: Apart | Contained
+    process: ReleaseProcess | Contained
     provider: FakeApi
     answers: list[Answer]
     """The provider's script. Its first entry is the drill's, and matches nothing unless a boundary sets it."""
@@ -107,7 +108,7 @@ class Rig:
     def dies_in(self, function: str, *args: Any) -> bool:
         try:
             self.worker(function, *args)
-        except ApartError as error:
+        except ChildError as error:
             if error.cause != "exited":
                 raise
             return True
@@ -135,7 +136,7 @@ class Rig:
     def reconcile(self, *, record: bool = True) -> Finding:
         """Asks the release's reconciler about the unknown effect."""
         [unknown], before = self.backend.call(list_unknown), self.requests()
-        finding = ask_apart(cast(Apart, self.process), self.subject.bundle.spec, unknown.effect)
+        finding = ask_child(cast(ReleaseProcess, self.process), self.subject.bundle.spec, unknown.effect)
         self._asked_by_reconcilers += self.requests() - before
         if record:
             self.backend.call(record_finding, unknown, finding)
@@ -187,5 +188,5 @@ def sample_rig(postgres: str | None, stopping: threading.Event) -> Iterator[Rig]
         env = {name: value for name, value in os.environ.items() if not name.startswith(("BACKSTAY_", "OTEL_"))}
         env |= {"BACKSTAY_URL": url, "DRILL_PORT": str(provider.port)}
         # The worker has the files of every release that a boundary makes.
-        process = stack.enter_context(Apart(sample.bundle_in(folder, scale="gpu:scale"), env))
+        process = stack.enter_context(ReleaseProcess(sample.bundle_in(folder, scale="gpu:scale"), env))
         yield Rig(subject, store, process, provider, answers, folder, stopping)

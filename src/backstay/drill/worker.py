@@ -13,8 +13,8 @@ from typing import Any
 from backstay.control.approvals import approve
 from backstay.core.calls import Outcome, Result
 from backstay.drill.ledger import set_writable
-from backstay.engine.apart import Context
 from backstay.engine.io import run_blocking
+from backstay.engine.release_process import Context
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import BLOCKING

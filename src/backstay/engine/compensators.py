@@ -5,29 +5,30 @@ from typing import Any
 
 import msgspec
 
+from backstay.child_process import ChildError
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import BackstayError, NotSent, Refused
 from backstay.core.intents import Report
 from backstay.core.release import Spec
 from backstay.core.values import to_text
-from backstay.engine.apart import Apart, ApartError, Context
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.endings import outcome_of
+from backstay.engine.release_process import Context, ReleaseProcess
 from backstay.engine.secrets import Secrets
 
 
-def load_compensator(apart: Apart, tool: str) -> None:
+def load_compensator(process: ReleaseProcess, tool: str) -> None:
     """Raises unless the compensator can be called with an effect. It sends nothing."""
-    apart.call(f"{__name__}:_load_in_child", tool)
+    process.call(f"{__name__}:_load_in_child", tool)
 
 
-def send_compensation(apart: Apart, spec: Spec, effect: Effect, compensation: Effect) -> Report:
+def send_compensation(process: ReleaseProcess, spec: Spec, effect: Effect, compensation: Effect) -> Report:
     try:
-        outcome, payload = apart.call(
+        outcome, payload = process.call(
             f"{__name__}:_send_in_child", effect, compensation, timeout=spec.timeout_of(effect.tool)
         )
     except BackstayError as error:
-        started = not isinstance(error, ApartError) or error.started
+        started = not isinstance(error, ChildError) or error.started
         return unanswered(
             compensation, Outcome.UNKNOWN if started else Outcome.NOT_SENT, Secrets(spec).text(error.message)
         )

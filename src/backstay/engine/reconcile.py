@@ -20,7 +20,7 @@ from backstay.store import workers
 from backstay.store.transaction import Transaction
 
 if TYPE_CHECKING:
-    from backstay.engine.apart import Apart
+    from backstay.engine.release_process import ReleaseProcess
 
 
 class Finding(Record, frozen=True):
@@ -59,12 +59,12 @@ def cannot_ask(spec: Spec, effect: Effect) -> Finding | None:
     return None
 
 
-def ask_apart(apart: "Apart", spec: Spec, effect: Effect, undoes: Effect | None = None) -> Finding:
+def ask_child(process: "ReleaseProcess", spec: Spec, effect: Effect, undoes: Effect | None = None) -> Finding:
     """A compensation's reconciler is given the effect that it `undoes`, as its compensator was."""
     try:
         # The first call also starts the process and imports the release's code.
         timeout = spec.timeout_of(effect.tool) + 30
-        answer = apart.call(f"{__name__}:_ask_in_child", effect, undoes, timeout=timeout)
+        answer = process.call(f"{__name__}:_ask_in_child", effect, undoes, timeout=timeout)
     except BackstayError as error:
         return Finding("cannot_tell", detail=Secrets(spec).text(f"the reconciler could not run: {error.message}"))
     return msgspec.convert(answer, Finding)

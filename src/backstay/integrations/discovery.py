@@ -3,7 +3,6 @@
 import inspect
 import os
 import re
-import subprocess
 import sys
 import tempfile
 from importlib import import_module
@@ -12,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from backstay.child_process import ChildError, ChildProcess
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
 from backstay.integrations.drafts import UNKNOWN_MODEL, Draft, agent_name_for
 from backstay.integrations.surveys import Found, FoundTool, survey
@@ -22,7 +22,7 @@ from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
 from backstay.manifest.modules import import_roots
 from backstay.manifest.secrets import environment_for_imports
-from backstay.manifest.signatures import IMPORT_TIMEOUT
+from backstay.manifest.signatures import IMPORT_TIMEOUT, import_failure
 
 _REFERENCE = re.compile(r"(?P<module>[\w./-]+?)(?:\.py)?(?::(?P<name>[\w.]+))?")
 _EXTRA_OF = {"pydantic_ai": "pydantic-ai", "agents": "openai-agents"} | dict.fromkeys(
@@ -36,27 +36,24 @@ def draft_from_agent(reference: str, root: Path) -> Draft:
     """`reference` is `MODULE:AGENT`, or a module of functions. It is imported in a child process, and never run."""
     if not _REFERENCE.fullmatch(reference):
         raise InvalidInput(f"{reference!r} doesn't name an agent", hint="Write it as MODULE:AGENT, such as app:agent.")
-    with tempfile.TemporaryDirectory() as scratch:
-        answer = Path(scratch) / "draft.json"
-        command = [sys.executable, "-B", "-P", "-m", __name__, reference, str(answer)]
+    with (
+        tempfile.TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as scratch,
+        ChildProcess(Path(scratch), environment_for_imports((), Path(scratch)), root) as child,
+    ):
         try:
-            child = subprocess.run(
-                command,
-                cwd=root,
-                env=environment_for_imports((), Path(scratch)),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=IMPORT_TIMEOUT,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            raise InvalidInput(f"importing {reference} took more than {IMPORT_TIMEOUT:g} s", hint=_GUARD) from None
-        if not answer.exists():
-            raise InvalidInput(f"importing {reference} ended the process with status {child.returncode}", hint=_GUARD)
-        draft = msgspec.json.decode(answer.read_bytes(), type=Draft | tuple[str, str | None])
-    if not isinstance(draft, Draft):
-        raise InvalidInput(draft[0], hint=draft[1])
-    return draft
+            return msgspec.convert(child.call(f"{__name__}:_draft_in_child", reference, timeout=IMPORT_TIMEOUT), Draft)
+        except ChildError as error:
+            if error.cause == "raised":
+                raise InvalidInput(f"{reference} can't be read: {error.message}") from None
+            raise InvalidInput(f"importing {reference} {import_failure(error)}", hint=_GUARD) from None
+        except BackstayError as error:
+            raise InvalidInput(error.message, hint=error.hint) from None
+
+
+def _draft_in_child(reference: str) -> Draft:
+    root = Path.cwd()
+    sys.path[:0] = import_roots(root)
+    return _draft(reference, root)
 
 
 def _draft(reference: str, root: Path) -> Draft:
@@ -160,24 +157,3 @@ def _reference(tool: FoundTool, module: Any) -> str | None:
             if function and code_of(function) is wanted and getattr(function, "__self__", None) is owner:
                 return f"{home.__name__}:{name}"
     return None
-
-
-def _answer_as_child() -> None:
-    reference, answer = sys.argv[1:]
-    del sys.argv[1:]  # The agent's module may parse them.
-    root = Path.cwd()
-    sys.path[:0] = import_roots(root)
-    result: Draft | tuple[str, str | None]
-    try:
-        result = _draft(reference, root)
-    except BackstayError as error:
-        result = (error.message, error.hint)
-    except Exception as error:
-        result = (f"{reference} can't be read: {describe_error(error)}", None)
-    Path(answer).write_bytes(msgspec.json.encode(result))
-    # A thread that the module started must not keep the command waiting.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _answer_as_child()

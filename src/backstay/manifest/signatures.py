@@ -1,9 +1,8 @@
-"""Schemas from signatures. Tools are imported in a child process, which this module also is."""
+"""Reads schemas from signatures. Tools are imported in a child process."""
 
 import importlib
 import inspect
 import os
-import subprocess
 import sys
 import traceback
 from collections.abc import Iterable
@@ -11,9 +10,11 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import CodeType
+from typing import Any
 
 import msgspec
 
+from backstay.child_process import ChildError, ChildProcess
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.core.release import Schema
@@ -42,30 +43,38 @@ class Signature(Record, frozen=True):
 
 
 def read_signatures(request: Request, credentials: Iterable[str]) -> dict[str, Signature]:
-    """In the order asked for, up to the first that has a problem."""
+    """Returns the signatures in the order asked for, up to the first that has a problem."""
+    signatures: dict[str, Signature] = {}
     if not request.references:
-        return {}
-    try:
-        with TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as scratch:
-            child = subprocess.run(
-                [sys.executable, "-B", "-P", "-m", __name__],
-                input=msgspec.json.encode(request),
-                env=environment_for_imports(credentials, Path(scratch)),
-                capture_output=True,
-                timeout=IMPORT_TIMEOUT,
-                check=False,
-            )
-        output, ending = child.stdout, f"ended the process with status {child.returncode}"
-    except subprocess.TimeoutExpired as error:
-        output, ending = error.stdout or b"", f"took more than {IMPORT_TIMEOUT:g} s"
-    lines = [line for line in output.splitlines() if line.startswith(b"{")]
-    answers = [msgspec.json.decode(line, type=Signature) for line in lines]
-    answers.append(Signature(problem=f"importing it {ending}", hint=_SCHEMA_HINT))
-    return dict(zip(request.references, answers, strict=False))
+        return signatures
+    with (
+        TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as scratch,
+        ChildProcess(Path(scratch), environment_for_imports(credentials, Path(scratch))) as child,
+    ):
+        for reference, wants_schema in request.references.items():
+            try:
+                if not signatures:
+                    child.call(f"{__name__}:_use_sources", request)
+                answer = child.call(
+                    f"{__name__}:_describe", reference, wants_schema, request.root, timeout=IMPORT_TIMEOUT
+                )
+                signatures[reference] = msgspec.convert(answer, Signature)
+            except ChildError as error:
+                signatures[reference] = Signature(problem=f"importing it {import_failure(error)}", hint=_SCHEMA_HINT)
+            if signatures[reference].problem:
+                break
+    return signatures
 
 
-def _describe(reference: str, wants_schema: bool, root: Path) -> Signature:
-    name = reference.partition(":")[0]
+def import_failure(error: ChildError) -> str:
+    """Finishes the sentence "importing it ..." for a child that gave no result."""
+    if error.cause == "timeout":
+        return f"took more than {IMPORT_TIMEOUT:g} s"
+    return f"failed: {error.message}" if error.status is None else f"ended the process with status {error.status}"
+
+
+def _describe(reference: str, wants_schema: bool, folder: str) -> Signature:
+    name, root = reference.partition(":")[0], Path(folder)
     try:
         module = importlib.import_module(name)
     except BaseException as error:
@@ -84,10 +93,9 @@ def _describe(reference: str, wants_schema: bool, root: Path) -> Signature:
         return Signature(problem=f"its signature can't be read: {describe_error(error)}", hint=_SCHEMA_HINT)
 
 
-def _serve() -> None:
-    request = msgspec.json.decode(sys.stdin.buffer.read(), type=Request)
-    channel = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+def _use_sources(given: dict[str, Any]) -> None:
+    """Makes the child import the user's modules from the request's sources."""
+    request = msgspec.convert(given, Request)
     # Before the user's folder can shadow anything that pydantic needs.
     signature_schema(lambda: None)
     root = Path(request.root)
@@ -106,15 +114,3 @@ def _serve() -> None:
     for name in {reference.partition(":")[0] for reference in request.references}:
         if any(path in request.sources for path in module_files(name)):
             sys.modules.pop(name, None)
-    for reference, wants_schema in request.references.items():
-        signature = _describe(reference, wants_schema, root)
-        channel.write(b"\n" + msgspec.json.encode(signature) + b"\n")
-        channel.flush()
-        if signature.problem:
-            break
-    # A thread that a module started must not keep the command waiting.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _serve()

@@ -23,11 +23,11 @@ from backstay.core.release import Bundle
 from backstay.core.schemas import defaults_of
 from backstay.core.snapshot import Stage
 from backstay.core.values import decode, encode
-from backstay.engine.apart import Context
 from backstay.engine.catalog import find_release
 from backstay.engine.effects import unknown_reason
 from backstay.engine.io import run_blocking
 from backstay.engine.operations import LocalBackend
+from backstay.engine.release_process import Context
 from backstay.evidence.probes.file import Probe
 from backstay.evidence.probes.results import Decision, Seen, SeenCall
 from backstay.manifest.functions import describe_error

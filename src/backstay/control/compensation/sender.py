@@ -19,10 +19,10 @@ from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.intents import Report
 from backstay.core.release import Spec
-from backstay.engine.apart import Apart
 from backstay.engine.compensators import load_compensator, send_compensation, unanswered
 from backstay.engine.ids import new_id
 from backstay.engine.operations import Backend
+from backstay.engine.release_process import ReleaseProcess
 from backstay.engine.releases import get_bundle
 from backstay.engine.secrets import Secrets
 
@@ -35,7 +35,7 @@ class Sender:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._stack = ExitStack()
-        self._children: dict[str, tuple[Apart, Spec]] = {}
+        self._children: dict[str, tuple[ReleaseProcess, Spec]] = {}
         self._loaded: set[tuple[str, str]] = set()
         self._on_the_wire: Effect | None = None
         self._closed = threading.Event()
@@ -48,33 +48,33 @@ class Sender:
         self._closed.set()
         self._stack.close()
 
-    def prepare(self, release: str, tool: str) -> tuple[Apart, Spec]:
+    def prepare(self, release: str, tool: str) -> tuple[ReleaseProcess, Spec]:
         """Raises unless the tool's compensator loads here."""
         if release not in self._children:
             bundle = self._backend.call(get_bundle, release)
-            self._children[release] = self._stack.enter_context(Apart(bundle, keep_cwd=True)), bundle.spec
-        apart, spec = self._children[release]
+            self._children[release] = self._stack.enter_context(ReleaseProcess(bundle, keep_cwd=True)), bundle.spec
+        process, spec = self._children[release]
         if (release, tool) not in self._loaded:
             try:
-                load_compensator(apart, tool)
+                load_compensator(process, tool)
             except BackstayError as error:
                 raise Refused(
                     Secrets(spec).text(f"{release}'s compensator for {tool} can't run here: {error.message}"),
                     hint="Install what it needs, or create a release with a working one and add --using R.",
                 ) from None
             self._loaded.add((release, tool))
-        return apart, spec
+        return process, spec
 
     def undo(self, task: Task) -> Report | None:
         """None if someone else has dealt with the effect meanwhile."""
-        apart, spec = self.prepare(task.code_of, task.tool)
+        process, spec = self.prepare(task.code_of, task.tool)
         asked_at = time.monotonic()
         begun = self._backend.call(begin_compensation, task.effect, new_id(), task.code_of)
         if begun is None:
             return None
         report = unanswered(begun.compensation, Outcome.UNKNOWN, "the operator interrupted it")
         try:
-            report = self._send(apart, spec, begun, asked_at)
+            report = self._send(process, spec, begun, asked_at)
         finally:
             self._on_the_wire = None
             self._record(report)
@@ -83,14 +83,14 @@ class Sender:
             self._loaded.clear()
         return report
 
-    def _send(self, apart: Apart, spec: Spec, begun: Begun, asked_at: float) -> Report:
+    def _send(self, process: ReleaseProcess, spec: Spec, begun: Begun, asked_at: float) -> Report:
         compensation = begun.compensation
         # After a pause it may have been given up on, resolved, and sent by another.
         paused = time.monotonic() - asked_at > LEASE_SECONDS / 2
         if paused and not self._renew(compensation):
             return unanswered(compensation, Outcome.NOT_SENT, "its clearance came too late to be used")
         self._on_the_wire = compensation
-        return send_compensation(apart, spec, begun.effect, compensation)
+        return send_compensation(process, spec, begun.effect, compensation)
 
     def _renew(self, compensation: Effect) -> bool:
         with suppress(BackstayError):

@@ -18,7 +18,7 @@ from backstay.evidence.contained.browser import MockBrowser
 from backstay.evidence.contained.hosts import is_declared
 
 if TYPE_CHECKING:
-    from backstay.engine.apart import Context
+    from backstay.engine.release_process import Context
 
 ANY_PROGRAM = "*"
 # Python's own `platform` and `ctypes` start these, on behalf of many libraries.

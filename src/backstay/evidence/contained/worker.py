@@ -11,9 +11,10 @@ from typing import Any, Self
 
 import msgspec
 
+from backstay.child_process import DEFAULT_TIMEOUT
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Bundle
-from backstay.engine.apart import DEFAULT_TIMEOUT, Apart
+from backstay.engine.release_process import ReleaseProcess
 from backstay.evidence.contained.fake_api import Answer, FakeApi
 from backstay.evidence.contained.guard import Rules
 from backstay.manifest.secrets import MODEL_KEYS
@@ -27,7 +28,7 @@ _BASE_URL = re.compile(r"https?://[\w.-]+(:\d+)?(/(api|rest|v\d+))*/?", re.ASCII
 
 
 class Contained:
-    """`Apart`, with a fake API at the release's destinations and a guard against everything else.
+    """`ReleaseProcess`, with a fake API at the release's destinations and a guard against everything else.
 
     `env` adds variables, and `hosts` destinations. `programs` may be started, and the guard can't see inside them.
     """
@@ -53,8 +54,8 @@ class Contained:
         with ExitStack() as stack:
             self.api = FakeApi(self._destinations, self._answers, self._stopped_here.append)
             stack.callback(self.api.close)
-            self._apart = stack.enter_context(Apart(self._bundle, self._env))
-            self.root = self._apart.root
+            self._process = stack.enter_context(ReleaseProcess(self._bundle, self._env))
+            self.root = self._process.root
             """The checkout, and the worker's current folder."""
             self.scratch = self.root.parent
             """All that the worker may write to. It holds the checkout."""
@@ -68,12 +69,12 @@ class Contained:
         self._stack.close()
 
     def call(self, function: str, *args: Any, timeout: float = DEFAULT_TIMEOUT) -> Any:
-        """As `Apart.call`."""
+        """As `ReleaseProcess.call`."""
         api = self.api
         rules = Rules(
             str(self.scratch), str(self._journal), api.port, self._destinations, self._programs, api.certificate
         )
-        return self._apart.call("backstay.evidence.contained.guard:guarded", rules, function, *args, timeout=timeout)
+        return self._process.call("backstay.evidence.contained.guard:guarded", rules, function, *args, timeout=timeout)
 
     def stopped(self) -> list[str]:
         """What was kept from happening, even if the release's code caught the error."""

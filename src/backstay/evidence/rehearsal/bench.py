@@ -1,4 +1,4 @@
-"""A release's readers, and the bridges to it, run apart on copies of records."""
+"""A release's readers, and the bridges to it, run in a contained worker on copies of records."""
 
 import os
 import re
@@ -16,9 +16,9 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.core.release import Bundle, Contract, Format, Spec
 from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, Bridge, Declared, Pending, Reading, format_of
 from backstay.core.values import to_text
-from backstay.engine.apart import Context
 from backstay.engine.loading import CodeLoader
 from backstay.engine.readers import rejection
+from backstay.engine.release_process import Context
 from backstay.evidence.contained.guard import ANY_PROGRAM
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.rehearsal.bridging import Converter

@@ -11,9 +11,9 @@ from backstay.core.schemas import compile_schema, defaults_of, violation
 from backstay.core.stored import Pending, Stored
 from backstay.core.values import decode
 from backstay.core.wording import plural
-from backstay.engine.apart import Context
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.readers import raised
+from backstay.engine.release_process import Context
 from backstay.evidence.contained.worker import Contained
 
 _RUN_PER_TOOL = 5

@@ -15,8 +15,8 @@ from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.release import OutsideCheck
 from backstay.core.stored import PROVES_NOTHING
 from backstay.core.values import note, storable
-from backstay.engine.apart import Apart, Context
 from backstay.engine.readers import answer_of
+from backstay.engine.release_process import Context, ReleaseProcess
 from backstay.engine.secrets import Secrets
 from backstay.evidence.check_command import run_for_tail
 from backstay.evidence.contained.worker import Contained
@@ -24,7 +24,7 @@ from backstay.evidence.rehearsal.bench import Bench, without_tool_credentials
 from backstay.manifest.functions import describe_error
 from backstay.manifest.locate import find_manifest
 
-Worker = Apart | Contained
+Worker = ReleaseProcess | Contained
 
 RUNTIME = "runtime"
 _CHECK_SECONDS = 300.0
@@ -71,7 +71,7 @@ def _check(bench: Bench, label: str, check: OutsideCheck, source: Path | None) -
             worker: Worker = bench.worker
             if source is None:
                 # There is nothing to copy, so the check has to reach the state itself.
-                worker = exits.enter_context(Apart(bench.bundle, without_tool_credentials(bench.spec)))
+                worker = exits.enter_context(ReleaseProcess(bench.bundle, without_tool_credentials(bench.spec)))
             passed, said = _ask(worker, check, source)
             fooled = passed and check.known_bad and _ask(worker, check, worker.root / check.known_bad)[0]
     except BackstayError as error:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import msgspec
 
+from backstay.child_process import ChildError
 from backstay.core.checks import Check
 from backstay.core.release import Bundle
-from backstay.engine.apart import Apart, ApartError, Context
+from backstay.engine.release_process import Context, ReleaseProcess
 from backstay.evidence.check_command import run_for_tail
 from backstay.manifest.functions import describe_error
 from backstay.manifest.secrets import environment_for_imports
@@ -22,18 +23,18 @@ _OUTPUT_KEPT = 600
 def code_findings(bundle: Bundle) -> list[Check]:
     with (
         tempfile.TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as scratch,
-        Apart(bundle, environment_for_imports(bundle.spec.credential_names(), Path(scratch))) as apart,
+        ReleaseProcess(bundle, environment_for_imports(bundle.spec.credential_names(), Path(scratch))) as process,
     ):
-        findings = _ask(apart, "code", "load", LOAD_SECONDS)
+        findings = _ask(process, "code", "load", LOAD_SECONDS)
         if bundle.spec.runtime.check:
-            findings += _ask(apart, "runtime", "run_check_command", CHECK_SECONDS)
+            findings += _ask(process, "runtime", "run_check_command", CHECK_SECONDS)
     return findings
 
 
-def _ask(apart: Apart, part: str, function: str, timeout: float) -> list[Check]:
+def _ask(process: ReleaseProcess, part: str, function: str, timeout: float) -> list[Check]:
     try:
-        return msgspec.convert(apart.call(f"{__name__}:{function}", timeout=timeout), list[Check])
-    except ApartError as error:
+        return msgspec.convert(process.call(f"{__name__}:{function}", timeout=timeout), list[Check])
+    except ChildError as error:
         return [Check(part, "failed", error.message)]
 
 

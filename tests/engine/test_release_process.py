@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from backstay.child_process import ChildError
 from backstay.core.errors import Refused
-from backstay.engine.apart import Apart, ApartError
+from backstay.engine.release_process import ReleaseProcess
 from backstay.manifest.build import build_bundle
 
 TOOLS = """
@@ -47,53 +48,53 @@ def is_running(pid):
 
 def test_one_child_runs_the_stored_code_for_many_calls(bundle, tmp_path):
     (tmp_path / "tools.py").write_text("raise SystemExit('the newer code')")
-    with Apart(bundle) as apart:
-        first = apart.call("calls:call", "")
-        assert (first["cwd"], first["big"]) == (str(apart.root), 2**63 - 1)
-        assert apart.call("calls:later", ["é\n" * 100_000]) == ["é\n" * 100_000]
+    with ReleaseProcess(bundle) as process:
+        first = process.call("calls:call", "")
+        assert (first["cwd"], first["big"]) == (str(process.root), 2**63 - 1)
+        assert process.call("calls:later", ["é\n" * 100_000]) == ["é\n" * 100_000]
         with pytest.raises(Refused, match="no tool other"):
-            apart.call("calls:call", "", "other")
-        with pytest.raises(ApartError, match="KeyError: 'oops'") as raised:
-            apart.call("calls:call", "raise")
-        with pytest.raises(ApartError) as missing:
-            apart.call("calls:missing")
+            process.call("calls:call", "", "other")
+        with pytest.raises(ChildError, match="KeyError: 'oops'") as raised:
+            process.call("calls:call", "raise")
+        with pytest.raises(ChildError) as missing:
+            process.call("calls:missing")
         assert (raised.value.started, missing.value.started) == (True, False)
-        assert apart.call("calls:call", "") == first
+        assert process.call("calls:call", "") == first
     assert not is_running(first["pid"])
-    assert not apart.root.exists()
+    assert not process.root.exists()
 
 
 def test_environment_and_folder(bundle):
-    with Apart(bundle, os.environ | {"WHO": "me"}, keep_cwd=True) as apart:
-        answer = apart.call("calls:call", "")
+    with ReleaseProcess(bundle, os.environ | {"WHO": "me"}, keep_cwd=True) as process:
+        answer = process.call("calls:call", "")
     assert (answer["who"], answer["cwd"]) == ("me", str(Path.cwd()))
 
 
 @pytest.mark.parametrize(("do", "cause"), [("exit", "exited"), ("crash", "exited"), ("hang", "timeout")])
 def test_a_lost_child_is_reported_and_replaced(bundle, do, cause):
-    with Apart(bundle) as apart:
-        pid = apart.call("calls:call", "")["pid"]
-        with pytest.raises(ApartError) as caught:
-            apart.call("calls:call", do, timeout=0.2 if do == "hang" else 30)
+    with ReleaseProcess(bundle) as process:
+        pid = process.call("calls:call", "")["pid"]
+        with pytest.raises(ChildError) as caught:
+            process.call("calls:call", do, timeout=0.2 if do == "hang" else 30)
         assert (caught.value.cause, caught.value.started) == (cause, True)
         assert not is_running(pid)
-        assert apart.call("calls:call", "")["pid"] != pid
+        assert process.call("calls:call", "")["pid"] != pid
 
 
 def test_a_child_that_cannot_start_ran_nothing(bundle):
-    with Apart(bundle, os.environ | {"PYTHONHASHSEED": "bad"}) as apart, pytest.raises(ApartError) as caught:
-        apart.call("calls:call", "")
+    with ReleaseProcess(bundle, os.environ | {"PYTHONHASHSEED": "bad"}) as process, pytest.raises(ChildError) as caught:
+        process.call("calls:call", "")
     assert (caught.value.cause, caught.value.started) == ("exited", False)
     assert "PYTHONHASHSEED" in caught.value.output
 
 
 PARENT = """
 import pathlib, sys
-from backstay.engine.apart import Apart
+from backstay.engine.release_process import ReleaseProcess
 from backstay.manifest.build import build_bundle
-with Apart(build_bundle(pathlib.Path(sys.argv[1]))) as apart:
-    print(apart.call("calls:call", "")["pid"], flush=True)
-    apart.call("calls:call", "hang")
+with ReleaseProcess(build_bundle(pathlib.Path(sys.argv[1]))) as process:
+    print(process.call("calls:call", "")["pid"], flush=True)
+    process.call("calls:call", "hang")
 """
 
 
