@@ -109,24 +109,25 @@ class World:
         clock, threads = self.scheduler.time_module(), self.scheduler.threading_module()
         stand_ins = {f"{module}.time": clock for module in _READS_THE_CLOCK.split()}
         stand_ins |= {f"{module}.threading": threads for module in _STARTS_THREADS.split()}
-        stand_ins |= {"engine.apart.Apart": self._apart, "control.compensation.sender.Apart": self._apart}
+        for module in ("engine.release_process", "control.compensation.sender"):
+            stand_ins[f"{module}.ReleaseProcess"] = self._release_process
         stand_ins |= {"engine.ids._sequence": itertools.count(), "runtime.worker._workers": set()}
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(f"backstay.{name}", stand_in))
         logging.disable(logging.ERROR)
         stack.callback(logging.disable, logging.NOTSET)
 
-    def _apart(self, bundle, keep_cwd):
+    def _release_process(self, bundle, keep_cwd):
         """In place of a child process on a checkout."""
         [code] = bundle.blobs.values()
         child = SimpleNamespace(spec=bundle.spec, loader=self.provider.loader(code.decode()))
 
-        class Apart(ExitStack):
+        class InProcess(ExitStack):
             def call(self, reference, *args, timeout=None):
                 module, _, name = reference.partition(":")
                 return getattr(importlib.import_module(module), name)(child, *msgspec.to_builtins(args))
 
-        return Apart()
+        return InProcess()
 
     def _direct(self, steps):
         scheduler = self.scheduler
