@@ -1,14 +1,24 @@
-"""Business key templates, such as `rerun:{run.id}:{case_ids}`."""
+"""Business key templates, such as `rerun:{run.id}:{case_ids}` or `block:{context.customer}`."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from string import Formatter
 from typing import Any
 
-import msgspec
-
 from backstay.core.errors import InvalidInput
+from backstay.core.release import Tool
+from backstay.core.shapes import shape_of
+from backstay.core.values import canonical, encode
 
 RUN_FIELDS = ("run.id", "run.tenant")
+CONTEXT = "context"
+
+Key = tuple[str, list[str]]
+"""A key as people read it, and its parts, which tell `a:b` + `c` from `a` + `b:c`."""
+
+
+class Contexts(tuple[Any, ...]):
+    """Several objects that a framework gives a tool. A field is read from the first that has it."""
 
 
 @lru_cache(maxsize=1024)
@@ -23,18 +33,50 @@ def _parse(template: str) -> list[tuple[str, str | None]]:
 
 
 def key_fields(template: str) -> list[str]:
+    """The names in a template's braces."""
     return [name for _, name in _parse(template) if name is not None]
 
 
-def render_key(template: str, args: dict[str, Any], run_id: str, tenant: str | None) -> tuple[str, list[str]]:
-    """The key as people read it, and its parts, which tell `a:b` + `c` from `a` + `b:c`."""
-    scope = args | {"run": {"id": run_id, "tenant": tenant}}
+def context_fields(template: str | None, schema: dict[str, Any]) -> list[str]:
+    """The paths in a tool's context that its key names. An argument called `context` comes first."""
+    if not template or f"{{{CONTEXT}." not in template or CONTEXT in schema.get("properties", ()):
+        return []
+    return [path for first, _, path in (name.partition(".") for name in key_fields(template)) if first == CONTEXT]
+
+
+def read_context(context: Any, paths: list[str]) -> dict[str, Any]:
+    """The part of a context that these paths name, as nested dicts."""
+    found: dict[str, Any] = {}
+    sources = context if isinstance(context, Contexts) else (context,)
+    # The longer of two paths comes first, so that nothing is written into the context's own values.
+    for path in sorted(paths, reverse=True):
+        value = next((value for source in sources if (value := _field(source, path)) is not None), None)
+        if value is None:
+            raise InvalidInput(f"the business key needs {CONTEXT}.{path}, and the call's context has none")
+        *parents, last = path.split(".")
+        level = found
+        for step in parents:
+            level = level.setdefault(step, {})
+        level[last] = value
+    return found
+
+
+def key_of(tool: Tool, args: dict[str, Any], run_id: str, tenant: str | None, context: Any = None) -> Key:
+    """A tool's key for a call, from the normal form of its arguments and the recorded part of its context."""
+    shape = shape_of(tool.schema)
+    values = shape.normal(shape.filled(args))
+    return render_key(tool.key or "", values | {CONTEXT: context} if context else values, run_id, tenant)
+
+
+def render_key(template: str, args: dict[str, Any], run_id: str, tenant: str | None) -> Key:
+    """Fills a template with arguments as they are spelt."""
+    run = {"run": {"id": run_id, "tenant": tenant}}
     parts = []
     for text, name in _parse(template):
         parts.append(text)
         if name is not None:
-            value = _look_up(scope if name in RUN_FIELDS else args, name)
-            parts.append(value if isinstance(value, str) else msgspec.json.encode(value, order="sorted").decode())
+            value = _look_up(run if name in RUN_FIELDS else args, name)
+            parts.append(value if isinstance(value, str) else canonical(encode(value)).decode())
     return "".join(parts), parts
 
 
@@ -43,4 +85,10 @@ def _look_up(value: Any, path: str) -> Any:
         if not isinstance(value, dict) or step not in value:
             raise InvalidInput(f"the business key needs the argument {path}")
         value = value[step]
+    return value
+
+
+def _field(value: Any, path: str) -> Any:
+    for step in path.split("."):
+        value = value.get(step) if isinstance(value, Mapping) else getattr(value, step, None)
     return value

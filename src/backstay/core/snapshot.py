@@ -12,6 +12,7 @@ from backstay.core.policy import Policy
 from backstay.core.release import Spec, Tool
 from backstay.core.runs import Place
 from backstay.core.schemas import Validator, compile_schema, defaults_of, violation
+from backstay.core.shapes import NotANumber, Shape, shape_of
 
 
 class Stage(StrEnum):
@@ -50,33 +51,47 @@ class ToolRules:
         """Why the release or the policy forbids these arguments."""
         if self._breaches:
             return f"the policy forbids it: {'; '.join(self._breaches)}"
-        if problem := violation(self._schema, args):
+        if problem := violation(self._shape.validator, args):
             return f"invalid arguments for {self.name}: {problem}"
-        if self._rule and (problem := violation(self._rule, self.defaults | args)):
+        if self._rule and (problem := self._violation(self._rule, args)):
             return f"the policy forbids these arguments for {self.name}: {problem}"
         return None
 
     def needs_approval(self, args: dict[str, Any]) -> bool:
         rule = self._approval
-        return rule if isinstance(rule, bool) else rule.is_valid(self.defaults | args)
+        if isinstance(rule, bool):
+            return rule
+        try:
+            return rule.validator.is_valid(self._as_judged(rule, args))
+        except NotANumber:
+            return True
+
+    def _violation(self, rule: Shape, args: dict[str, Any]) -> str | None:
+        try:
+            return violation(rule.validator, self._as_judged(rule, args))
+        except NotANumber as error:
+            return str(error)
+
+    def _as_judged(self, rule: Shape, args: dict[str, Any]) -> Any:
+        return rule.comparable(self._shape.filled(args), self._shape)
 
     @cached_property
     def _breaches(self) -> list[str]:
         return self.policy.tool_breaches(self.spec, self.name)
 
     @cached_property
-    def _schema(self) -> Validator:
-        return compile_schema(self.tool.schema)
+    def _shape(self) -> Shape:
+        return shape_of(self.tool.schema)
 
     @cached_property
-    def _rule(self) -> "Validator | None":
+    def _rule(self) -> Shape | None:
         rule = self.policy.arguments.get(self.name)
-        return None if rule is None else compile_schema(rule)
+        return None if rule is None else shape_of(rule)
 
     @cached_property
-    def _approval(self) -> "bool | Validator":
+    def _approval(self) -> bool | Shape:
         rule = self.tool.approval or self.policy.approval.get(self.name, False)
-        return rule if isinstance(rule, bool) else compile_schema(rule)
+        return rule if isinstance(rule, bool) else shape_of(rule)
 
 
 @dataclass

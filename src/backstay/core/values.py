@@ -41,7 +41,7 @@ def to_text(value: Any) -> str:
 def checked_json(value: Any, what: str, limit: int) -> bytes:
     """The value as JSON that reads back equal, or an error that says why it has none."""
     try:
-        _check(value, MAX_DEPTH)
+        check_json(value)
         text = encode(value)
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"{what} can't be stored as JSON: {error}") from None
@@ -55,7 +55,8 @@ def canonical(text: bytes) -> bytes:
     return _encode_sorted(_decode_whole_numbers(text))
 
 
-def _check(value: Any, depth: int) -> None:
+def check_json(value: Any, depth: int = MAX_DEPTH) -> None:
+    """Raises TypeError or ValueError for a value that is not plain JSON."""
     if isinstance(value, dict):
         for key in value:
             if not isinstance(key, str):
@@ -73,17 +74,17 @@ def _check(value: Any, depth: int) -> None:
         raise ValueError(f"the nesting is deeper than {MAX_DEPTH} levels")
     for item in items:
         if type(item) not in _SCALARS and not (type(item) is float and math.isfinite(item)):
-            _check(item, depth - 1)
+            check_json(item, depth - 1)
 
 
 def receipt_json(receipt: Any) -> bytes:
     """Whatever a tool returned, as JSON. The effect has happened, so this never fails."""
     try:
         try:
-            _check(receipt, MAX_DEPTH)
+            check_json(receipt)
         except TypeError:
             receipt = msgspec.to_builtins(receipt, enc_hook=_as_data, str_keys=True)
-            _check(receipt, MAX_DEPTH)
+            check_json(receipt)
         return encode(receipt)
     except Exception:
         return encode({"$repr": _describe(receipt)})

@@ -4,13 +4,16 @@ import inspect
 import typing
 from collections.abc import Callable
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
 import msgspec
 
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Schema
 from backstay.manifest.functions import parameters
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 Converter = Callable[[dict[str, Any]], dict[str, Any]]
 _PLAIN = (Any, object, str, int, float, bool, NoneType, list, dict)
@@ -66,8 +69,8 @@ def converter(function: Callable[..., Any]) -> Converter | None:
     for parameter in declared:
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             continue
-        if not _is_plain(parameter.annotation) and (adapter := _adapter(parameter.annotation)):
-            adapters[parameter.name] = adapter
+        if not is_plain(parameter.annotation) and (adapter := adapter_of(parameter.annotation)):
+            adapters[parameter.name] = adapter.validate_json
         if _has_field_default(parameter):
             factories[parameter.name] = parameter.default
     if not adapters and not factories:
@@ -91,23 +94,25 @@ def _has_field_default(parameter: inspect.Parameter) -> bool:
     return type(parameter.default).__module__ == "pydantic.fields" and not parameter.default.is_required()
 
 
-def _adapter(annotation: Any) -> Callable[[bytes], Any] | None:
+def adapter_of(annotation: Any) -> "TypeAdapter[Any] | None":
+    """pydantic's adapter for a type, if it knows the type."""
     from pydantic import PydanticUserError, TypeAdapter
 
     try:
-        return TypeAdapter(annotation).validate_json
+        return TypeAdapter(annotation)
     except PydanticUserError:
         return None  # The manifest gave this tool's schema, and the function gets the JSON.
 
 
-def _is_plain(annotation: Any) -> bool:
+def is_plain(annotation: Any) -> bool:
+    """Whether JSON has values of this type as they are."""
     if isinstance(annotation, str) or annotation in _PLAIN:
         return True
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         return all(type(value) in _PLAIN for value in inner)
     if origin is Annotated:
-        return _is_plain(inner[0]) and all(isinstance(note, str) for note in inner[1:])
+        return is_plain(inner[0]) and all(isinstance(note, str) for note in inner[1:])
     if origin is dict and inner and inner[0] not in (str, Any):
         return False
-    return origin in (list, dict, Union, UnionType) and all(map(_is_plain, inner))
+    return origin in (list, dict, Union, UnionType) and all(map(is_plain, inner))

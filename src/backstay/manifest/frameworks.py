@@ -49,7 +49,17 @@ def code_of(function: Callable[..., Any]) -> object:
 
 def is_injected(annotation: Any) -> bool:
     """Whether the framework, and not the model, gives a parameter of this type."""
+    return injected_kind(annotation) is not None
+
+
+def injected_kind(annotation: Any) -> Any:
+    """The framework's class, or its marker, by which a parameter of this type is injected."""
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated or type(None) in inner:
-        return any(map(is_injected, inner))
-    return is_a(origin or annotation, *_INJECTED)
+        return next((kind for each in reversed(inner) if (kind := injected_kind(each)) is not None), None)
+    return (origin or annotation) if is_a(origin or annotation, *_INJECTED) else None
+
+
+def is_context(kind: Any) -> bool:
+    """Whether what is injected can say whom or what a call is for. A call's id and its callbacks can't."""
+    return not is_a(kind, "InjectedToolCallId", "CallbackManagerForToolRun", "AsyncCallbackManagerForToolRun")

@@ -8,8 +8,9 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from backstay.core.errors import InvalidInput
-from backstay.manifest.frameworks import behind, is_injected
+from backstay.manifest.frameworks import behind, injected_kind, is_context, is_injected
 from backstay.manifest.mistakes import suggest
+from backstay.manifest.stand_ins import stand_ins
 
 
 def find_function(module: ModuleType, reference: str) -> Callable[..., Any]:
@@ -33,18 +34,6 @@ def as_function(found: Any, reference: str) -> Callable[..., Any]:
     return _without_injected(function)
 
 
-class _NoContext:
-    """Stands in for what a framework injects, when a tool runs outside it, as in a probe."""
-
-    def __init__(self, name: str) -> None:
-        self.__name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        raise RuntimeError(f"the tool uses its parameter {self.__name}, which only its framework can give")
-
-    __getitem__ = __getattr__
-
-
 def _without_injected(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
         declared = parameters(function)
@@ -53,19 +42,25 @@ def _without_injected(function: Callable[..., Any]) -> Callable[..., Any]:
     injected = [parameter for parameter in declared if is_injected(parameter.annotation)]
     if not injected:
         return function
-    absent = {each.name: _NoContext(each.name) for each in injected if each.default is each.empty}
 
     @wraps(function)
     def call(**args: Any) -> Any:
-        return function(**args | absent)
+        return function(**args | stand_ins(injected))
 
     @wraps(function)
     async def acall(**args: Any) -> Any:
         return await call(**args)
 
     wrapper: Any = acall if is_async(function) else call
-    wrapper.__signature__ = inspect.Signature([parameter for parameter in declared if parameter not in injected])
+    own = [parameter for parameter in declared if parameter not in injected]
+    wrapper.__signature__ = inspect.signature(function).replace(parameters=own)
+    wrapper.backstay_takes_context = any(is_context(injected_kind(each.annotation)) for each in injected)
     return typing.cast(Callable[..., Any], wrapper)
+
+
+def takes_context(function: Callable[..., Any]) -> bool:
+    """Whether a function that `as_function` returned is given context by its framework."""
+    return bool(getattr(function, "backstay_takes_context", False))
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -75,16 +70,28 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """Each parameter, with its annotation evaluated, or left as a string if it can't be."""
-    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    scope = getattr(inner, "__globals__", None) or getattr(inspect.getmodule(inner), "__dict__", {})
+    scope = _scope_of(function)
     return [
         parameter.replace(annotation=_evaluate(parameter.annotation, scope))
         for parameter in inspect.signature(function).parameters.values()
     ]
 
 
+def return_type(function: Callable[..., Any]) -> Any:
+    """The type that a function declares it returns, or `Any` if that can't be read."""
+    try:
+        return _evaluate(inspect.signature(function).return_annotation, _scope_of(function))
+    except Exception:
+        return Any
+
+
 def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def _scope_of(function: Callable[..., Any]) -> dict[str, Any]:
+    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    return getattr(inner, "__globals__", None) or getattr(inspect.getmodule(inner), "__dict__", {})
 
 
 def _evaluate(annotation: Any, scope: dict[str, Any]) -> Any:

@@ -21,6 +21,7 @@ import backstay
 from backstay.integrations.langchain import Backstay, check_threads, fence
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import as_function
+from backstay.manifest.stand_ins import giving
 from tests.integrations.frameworks import jobs
 from tests.integrations.frameworks.on_langchain import CONFIG
 from tests.integrations.frameworks.scripts import CHAT, fail
@@ -46,13 +47,14 @@ def test_a_decorated_tool_is_its_function_less_what_is_injected():
         config: RunnableConfig,
     ):
         """Refund."""
-        return runtime.context if order == "mine" else order
+        return runtime.context.customer if order == "mine" else order
 
     function = as_function(refund, "agent:refund")
 
     assert list(signature_schema(function)["properties"]) == ["order"]
-    assert function(order="17") == "17"
-    with pytest.raises(RuntimeError, match="parameter runtime"):
+    with giving({"user": {}, "customer": "c-1"}):
+        assert (function(order="17"), function(order="mine")) == ("17", "c-1")
+    with giving({"user": {}}), pytest.raises(AttributeError, match="context has no field customer"):
         function(order="mine")
 
 

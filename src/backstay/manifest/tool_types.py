@@ -1,0 +1,209 @@
+"""A tool's annotations at work: the JSON of the values that it will receive, and its receipts as their own type."""
+
+import dataclasses
+import typing
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import cache, cached_property
+from pathlib import PurePath
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, Union
+from uuid import UUID
+
+import msgspec
+
+from backstay.core.errors import InvalidInput
+from backstay.core.receipts import with_floats
+from backstay.core.release import Schema
+from backstay.core.shapes import shape_of
+from backstay.core.values import MAX_DEPTH, canonical, check_json, encode
+from backstay.manifest.arguments import adapter_of, is_plain
+from backstay.manifest.functions import parameters, return_type, takes_context
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+_WRITTEN_AS_TEXT = (Decimal, UUID, date, time, timedelta, PurePath)
+
+
+class ToolTypes:
+    """What one tool's function declares. Without a function, only the tool's schema is known."""
+
+    def __init__(self, function: Callable[..., Any] | None, schema: Schema) -> None:
+        self._function = function
+        self._schema = schema
+        self.shape = shape_of(schema)
+        self.takes_context = function is not None and takes_context(function)
+        try:
+            self._parameters = None if function is None else parameters(function)
+        except ValueError:
+            self._parameters = None  # Some functions written in C have no signature.
+        self._adapters: dict[str, TypeAdapter[Any]] = {}
+        for each in self._parameters or ():
+            if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) or each.annotation is Any:
+                continue
+            # The schema alone converts to a plain type, unless it leaves the type open.
+            is_needed = not (is_plain(each.annotation) and self.shape.member(each.name).types)
+            if is_needed and not isinstance(each.annotation, str) and (adapter := adapter_of(each.annotation)):
+                self._adapters[each.name] = adapter
+
+    def spares(self, args: dict[str, Any]) -> set[str]:
+        """The arguments that the schema forbids and the function doesn't take."""
+        return set() if self._names is None else args.keys() - self._names
+
+    def from_python(self, args: dict[str, Any]) -> dict[str, Any]:
+        """Arguments with each Decimal, UUID, date, model and the like written as JSON."""
+        return {name: self._from_python(name, value) for name, value in args.items()}
+
+    def converted(self, args: dict[str, Any]) -> dict[str, Any]:
+        """JSON arguments as the tool will receive them. It returns the same object if they are that already.
+
+        An argument that doesn't fit is left as it is, for the fence or the tool's own validation to refuse.
+        """
+        shape = self.shape
+        if not shape.validator.is_valid(args):
+            args = shape.converted(args)
+        for name, adapter in self._adapters.items():
+            if args.get(name) is None:
+                continue
+            try:
+                received = _as_received(adapter, args[name])
+            except Exception:
+                continue
+            place = shape.member(name)
+            # A value that is only spelt otherwise stays as it was given: a provider may want "5.00".
+            if received is not args[name] and _text(place.identity(received)) != _text(place.identity(args[name])):
+                changed = args | {name: received}
+                if shape.validator.is_valid(changed) or not shape.validator.is_valid(args):
+                    args = changed
+        return args
+
+    def restored(self, receipt: Any) -> Any:
+        """A stored receipt as the type that the tool declares, or as it is if it doesn't fit that."""
+        return _restored(self._returns, with_floats(receipt))
+
+    @cached_property
+    def _returns(self) -> Any:
+        return Any if self._function is None else return_type(self._function)
+
+    @cached_property
+    def _names(self) -> set[str] | None:
+        declared = self._parameters
+        if declared is None or any(each.kind is each.VAR_KEYWORD for each in declared):
+            return None
+        if self._schema.get("additionalProperties") is not False or "patternProperties" in self._schema:
+            return None
+        return {*(each.name for each in declared), *self._schema.get("properties", ())}
+
+    def _from_python(self, name: str, value: Any) -> Any:
+        with suppress(TypeError):
+            check_json(value)
+            return value
+        adapter = self._adapters.get(name)
+        try:
+            typed = value if adapter is None else adapter.validate_python(value)
+        except ValueError:
+            adapter = None
+        if adapter is None:
+            return as_json(value)
+        # A field that was left unset is left out, unless its default is new each time.
+        for exclude_unset in (True, False):
+            with suppress(ValueError, TypeError):
+                written = _dump(adapter, typed, exclude_unset)
+                if adapter.validate_json(encode(written)) == typed:
+                    return written
+        raise InvalidInput(f"the argument {name} has no JSON that reads back as the same {type(value).__name__}")
+
+
+def as_json(value: Any, is_typed: bool = False, depth: int = MAX_DEPTH) -> Any:
+    """A value with what JSON writes as text, and each model or dataclass, written so. All else is left in place.
+
+    `is_typed` says that the reader knows the type, so sets, bytes and other keys than text will read back too.
+    """
+    from pydantic import BaseModel
+    from pydantic_core import to_jsonable_python
+
+    if not depth or value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Enum):
+        return as_json(value.value, is_typed, depth - 1)
+    if isinstance(value, BaseModel):
+        return as_json(value.model_dump(by_alias=True, round_trip=True), True, depth)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        names = to_jsonable_python(dict.fromkeys(value)) if is_typed else value
+        return dict(zip(names, (as_json(item, is_typed, depth - 1) for item in value.values()), strict=True))
+    if isinstance(value, list | tuple):
+        return [as_json(item, is_typed, depth - 1) for item in value]
+    if is_typed and isinstance(value, set | frozenset):
+        # A set's own order differs from one process to the next.
+        return sorted((as_json(item, is_typed, depth - 1) for item in value), key=encode)
+    return to_jsonable_python(value) if is_typed or isinstance(value, _WRITTEN_AS_TEXT) else value
+
+
+def _text(value: Any) -> bytes:
+    return canonical(encode(value))
+
+
+def _dump(adapter: "TypeAdapter[Any]", value: Any, exclude_unset: bool) -> Any:
+    data = adapter.dump_python(value, by_alias=True, exclude_unset=exclude_unset, round_trip=True, warnings=False)
+    return as_json(data, is_typed=True)
+
+
+def _as_received(adapter: "TypeAdapter[Any]", given: Any) -> Any:
+    """The JSON of the value that validation makes of `given`, if the tool would get that same value from it."""
+    text = encode(given)
+    value = adapter.validate_json(text)
+    written = _dump(adapter, value, exclude_unset=True)
+    again = encode(written)
+    # A secret is written as stars, and a validator may change a value each time that it runs.
+    return given if again == text or adapter.validate_json(again) != value else written
+
+
+def _restored(annotation: Any, value: Any) -> Any:
+    if is_plain(annotation):
+        return value
+    for read in (_read_with_msgspec, _read_with_pydantic, _read_by_field):
+        with suppress(Exception):
+            typed = read(annotation, value)
+            # A TypedDict drops the keys that it doesn't name.
+            return value | typed if type(typed) is dict and type(value) is dict else typed
+    return value
+
+
+def _read_with_msgspec(annotation: Any, value: Any) -> Any:
+    """The inverse of how a receipt is stored, for all but pydantic's models."""
+    return msgspec.convert(value, annotation, str_keys=True, dec_hook=_read_with_pydantic)
+
+
+def _read_with_pydantic(annotation: Any, value: Any) -> Any:
+    return _cached_adapter(annotation).validate_python(value, by_alias=True, by_name=True, strict=False)
+
+
+@cache
+def _cached_adapter(annotation: Any) -> Any:
+    return adapter_of(annotation)
+
+
+def _read_by_field(annotation: Any, value: Any) -> Any:
+    """A model or a dataclass of which a field could not be stored. That field holds its marker."""
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (Union, UnionType):
+        [annotation] = [each for each in inner if each is not NoneType]
+    elif origin is list and isinstance(value, list):
+        return [_restored(inner[0], item) for item in value]
+    if hasattr(annotation, "model_construct"):
+        build = annotation.model_construct
+        fields = {name: field.annotation for name, field in annotation.model_fields.items()}
+        required = {name for name, field in annotation.model_fields.items() if field.is_required()}
+    elif dataclasses.is_dataclass(annotation):
+        build, fields, required = annotation, typing.get_type_hints(annotation), set()
+    else:
+        return value
+    if not required <= value.keys() or fields.keys().isdisjoint(value):
+        return value
+    return build(**{name: _restored(fields[name], item) for name, item in value.items() if name in fields})
