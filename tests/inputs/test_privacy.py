@@ -82,7 +82,9 @@ def report(project, text):
 
 
 @pytest.mark.parametrize("store_kind", ["sqlite"], indirect=True)
-def test_secrets_are_in_no_table_and_no_output(project, monkeypatch):
+@pytest.mark.parametrize("credentials", [{"API_KEY": []}, {}], ids=["declared", "undeclared"])
+def test_secrets_are_in_no_table_and_no_output(project, monkeypatch, credentials):
+    monkeypatch.setitem(SEND, "credentials", credentials)
     monkeypatch.setenv("API_KEY", SECRET)
     monkeypatch.setenv("BACKSTAY_TOKEN", TOKEN)
     project.write("tools.py", TOOLS)

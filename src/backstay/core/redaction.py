@@ -1,81 +1,196 @@
-"""Keeping the values of declared credentials out of the ledger."""
+"""Replacing secrets in arguments, receipts and errors with marks."""
 
+import base64
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, partial
-from typing import Any
-from urllib.parse import quote, quote_plus
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import quote, quote_plus, unquote
 
-from backstay.core.values import decode, encode, storable
+from backstay.core.errors import Failed, NotSent
+from backstay.core.secret_names import Scope, is_secret_name, looks_random, scope_of
+from backstay.core.secret_patterns import MAY_HOLD_SECRET, in_data, in_message, is_secret_field, mark, without
+from backstay.core.values import MAX_TEXT_LENGTH, cut_receipt, decode, encode, receipt_json, storable, to_text
 
-# A shorter value is no secret, and would match all over an ordinary receipt.
-MIN_SECRET_LENGTH = 4
-
-_HAS_PASSWORD = re.compile(r"://[^/]*:[^/]*@|[?&]password=")
+_SCHEME = re.compile(r"(?:bearer|basic|token|bot) +(\S+)", re.IGNORECASE)
+_URL_TAIL = re.compile(r"https?://[^/]+/(?:[^?#]*/)?([^/?#]+)/?")
 
 
-def own_credentials(environment: Mapping[str, str]) -> list[str]:
-    """The variables that let this process into the store. No manifest declares them."""
-    names = ["BACKSTAY_TOKEN"] if environment.get("BACKSTAY_TOKEN") else []
-    if _HAS_PASSWORD.search(environment.get("BACKSTAY_URL", "")):
-        names.append("BACKSTAY_URL")
-    return names
+class Secret(NamedTuple):
+    """A value to redact, and the name that its mark shows."""
+
+    name: str
+    value: str
+    scope: Scope
+
+
+def secrets_in(variables: Iterable[tuple[str, str]], declared: Collection[str] = ()) -> list[Secret]:
+    """The secrets among named values: those that are declared or named like one, and those inside any value."""
+    return [secret for name, value in variables for secret in _secrets_of(name, value, name in declared)]
+
+
+@lru_cache(maxsize=4096)
+def _secrets_of(name: str, value: str, declared: bool) -> tuple[Secret, ...]:
+    value = storable(value).strip()
+    found = []
+    if declared or is_secret_name(name):
+        bare = scheme[1] if (scheme := _SCHEME.fullmatch(value)) else value
+        found.append(Secret(name, bare, scope_of(name, bare, declared=declared)))
+        # A webhook's secret is the end of its path, and HTTP clients quote the path without the host.
+        if (url := _URL_TAIL.fullmatch(value)) and looks_random(url[1]):
+            found.append(Secret(name, url[1], Scope.EVERYWHERE))
+    for span in in_message(value):
+        inner = value[span.start : span.end]
+        # In `postgresql://shop:shop@db/shop`, the password is also a name that errors must be able to show.
+        if value.count(inner) == 1 or looks_random(inner):
+            found += [Secret(name, each, scope_of("password", each)) for each in (inner, unquote(inner))]
+    return tuple(secret for secret in found if secret.scope)
+
+
+class KnownSecrets:
+    """A fixed set of secrets, prepared for searching."""
+
+    def __init__(self, secrets: Iterable[Secret]) -> None:
+        self.secrets = list(secrets)
+
+    @cached_property
+    def in_data(self) -> list[tuple[str, str]]:
+        """Each spelling and its mark. The longest is first, so that a secret within another leaves nothing of it."""
+        return self._marks(Scope.EVERYWHERE, _spellings)
+
+    @cached_property
+    def in_json(self) -> list[bytes]:
+        """The same spellings, as they appear in encoded JSON."""
+        return [encode(spelling)[1:-1] for spelling, _ in self.in_data]
+
+    @cached_property
+    def _encoded(self) -> list[tuple[str, str]]:
+        return self._marks(Scope.EVERYWHERE, _in_base64)
+
+    @cached_property
+    def _words(self) -> list[tuple[str, str]]:
+        return self._marks(Scope.MESSAGES, _spellings)
+
+    def _marks(self, scope: Scope, spell: Callable[[str], set[str]]) -> list[tuple[str, str]]:
+        # Of two names for one value, the first is shown.
+        wanted = (secret for secret in reversed(self.secrets) if secret.scope == scope)
+        marks = {spelling: mark(secret.name) for secret in wanted for spelling in spell(secret.value)}
+        return sorted(marks.items(), key=lambda pair: -len(pair[0]))
+
+    def replace(self, text: str) -> str:
+        """Redacts these secrets, and nothing else."""
+        return _replace(text, self.in_data)
+
+    def data(self, text: str) -> str:
+        """Redacts text that code may depend on."""
+        text = self.replace(text)
+        return without(text, in_data(text))
+
+    def message(self, text: str) -> str:
+        """Redacts text that is only read."""
+        text = _replace(self.replace(text), self._encoded)
+        for word, marked in self._words:
+            if word in text:
+                text = re.sub(rf"(?<!\w)(?<!\[redacted ){re.escape(word)}(?!\w)", marked, text)
+        return without(text, in_message(text))
 
 
 class Redactor:
-    """Reads the values anew each time, so a credential can be rotated in a running process."""
+    """Redacts the secrets among `variables`, and whatever has the shape or the label of a secret."""
 
-    def __init__(self, names: Iterable[str], environment: Mapping[str, str]) -> None:
-        self._names = tuple(sorted(set(names)))
-        self._environment = environment
+    def __init__(self, declared: Collection[str], variables: Mapping[str, str]) -> None:
+        self._known = KnownSecrets(secrets_in(variables.items(), declared))
+
+    def known(self) -> KnownSecrets:
+        """The secrets whose values are known now."""
+        return self._known
+
+    def _known_at(self, error: BaseException | None) -> KnownSecrets:
+        return self._known
 
     def text(self, text: str) -> str:
-        return _replace(text, self._spellings())
-
-    def for_texts(self, shortest: int = MIN_SECRET_LENGTH) -> Callable[[str], str]:
-        """As `text`, for very many at once."""
-        return partial(_replace, spellings=[pair for pair in self._spellings() if len(pair[0]) >= shortest])
+        """Redacts a message."""
+        return self._known_at(None).message(text)
 
     def json(self, text: bytes) -> bytes:
-        """Returns the same object when there is nothing to hide."""
-        if not self._names:
+        """Redacts arguments or a receipt. It returns the same object when there is nothing to hide."""
+        known = self.known()
+        if not (MAY_HOLD_SECRET.search(text) or _holds_any(text, known.in_json)):
             return text
-        found = [(secret, mark) for secret, mark in self._spellings() if encode(secret)[1:-1] in text]
-        return encode(_replace_within(decode(text), found)) if found else text
+        value = decode(text)
+        redacted = _redact_within(value, known.data, is_secret_field)
+        return text if redacted == value else encode(redacted)
 
-    def _spellings(self) -> list[tuple[str, str]]:
-        return _marks_by_spelling(self._names, tuple(map(self._environment.get, self._names)))
+    def for_model(self, result: Any) -> Any:
+        """A tool's result without this process's own secrets. What the provider issued, the model may need."""
+        known = self.known()
+        if known.in_json and _holds_any(text := receipt_json(result), known.in_json):
+            return _redact_within(decode(text), known.replace, lambda name, value: False)
+        return result
+
+    def receipt(self, receipt: Any) -> bytes:
+        """What the ledger keeps of a tool's result."""
+        # Redacted before it is cut, or the cut could leave half a secret.
+        return cut_receipt(self.json(receipt_json(receipt)))
+
+    def describe(self, error: BaseException) -> str:
+        """What the ledger keeps of an error, and what a model is told of it."""
+        try:
+            message = str(error)
+        except Exception:
+            message = ""
+        message = self._known_at(error).message(storable(message))
+        if not message or not isinstance(error, Failed | NotSent):
+            message = f"{type(error).__name__}: {message}".removesuffix(": ")
+        return message[:MAX_TEXT_LENGTH]
+
+    def payload(self, receipt: Any, error: BaseException | None) -> str:
+        """The payload of the event that records how an attempt ended."""
+        if error is None:
+            return f'{{"receipt":{self.receipt(receipt).decode()}}}'
+        return to_text({"reason": self.describe(error)})
 
 
-@lru_cache(maxsize=256)
-def _marks_by_spelling(names: tuple[str, ...], values: tuple[str | None, ...]) -> list[tuple[str, str]]:
-    """The longest first, so that a secret within another leaves nothing of it."""
-    pairs = zip(names, values, strict=True)
-    marks = {spelling: f"[redacted {name}]" for name, value in pairs for spelling in _spellings_of(value or "")}
-    return sorted(marks.items(), key=lambda pair: -len(pair[0]))
+def _holds_any(text: bytes, needles: list[bytes]) -> bool:
+    # `in` first tries its operand as an integer, which costs more than a short search.
+    return any(text.find(needle) >= 0 for needle in needles)
 
 
-def _spellings_of(value: str) -> set[str]:
-    """As it appears in a URL, in a form, in a repr and in JSON inside a string, too."""
-    value = storable(value).strip()
-    if len(value) < MIN_SECRET_LENGTH:
-        return set()
-    quoted = (repr(value), encode(value).decode(), json.dumps(value))
+@lru_cache(maxsize=1024)
+def _spellings(value: str) -> set[str]:
+    """The value as it appears in a URL, in a form, in a repr and in JSON inside a string."""
+    quoted = (repr(value), encode(value).decode(), json.dumps(value), json.dumps(value).replace("/", "\\/"))
     return {value, quote(value), quote(value, safe=""), quote_plus(value), *(text[1:-1] for text in quoted)}
 
 
-def _replace(text: str, spellings: list[tuple[str, str]]) -> str:
-    for secret, mark in spellings:
-        text = text.replace(secret, mark)
+def _in_base64(value: str) -> set[str]:
+    """The characters that the value alone decides, at each of the three offsets at which it can be encoded."""
+    raw = value.encode()
+    return {base64.b64encode(raw[skip : len(raw) - (len(raw) - skip) % 3]).decode() for skip in range(3)}
+
+
+def _replace(text: str, marks: list[tuple[str, str]]) -> str:
+    for spelling, marked in marks:
+        text = text.replace(spelling, marked)
     return text
 
 
-def _replace_within(value: Any, spellings: list[tuple[str, str]]) -> Any:
-    if isinstance(value, dict):
-        return {_replace(key, spellings): _replace_within(item, spellings) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_replace_within(item, spellings) for item in value]
+def _redact_within(value: Any, redact: Callable[[str], str], is_secret: Callable[[str, str], bool]) -> Any:
     if isinstance(value, str):
-        return _replace(value, spellings)
-    return next((mark for secret, mark in spellings if secret == str(value)), value)
+        return redact(value)
+    if isinstance(value, list):
+        return [_redact_within(item, redact, is_secret) for item in value]
+    if isinstance(value, dict):
+        fields: dict[str, Any] = {}
+        for key, item in value.items():
+            shown = _redact_within(item, redact, is_secret)
+            if shown == item and isinstance(item, str) and is_secret(key, item):
+                shown = mark(key)
+            # Two keys may redact to the same text, and neither may be lost.
+            name = redact(key)
+            fields[mark(f"key_{len(fields)}") if name in fields else name] = shown
+        return fields
+    if type(value) is int and abs(value) > 9_999_999 and (shown := redact(str(value))).endswith("]"):
+        return shown if shown.startswith("[") else value
+    return value

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,14 @@ from backstay.engine.operations import Backend
 from backstay.evidence.probes import PROBES_NAME
 from backstay.evidence.probes.drafting import Drafted, draft_probes
 from backstay.evidence.probes.running import Subject
+from backstay.integrations.credentials import find_credentials, is_credential
 from backstay.integrations.drafts import UNKNOWN_MODEL, Draft
 from backstay.manifest.build import build_bundle
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
-from backstay.manifest.openclaw_secrets import is_secret_name
+from backstay.manifest.openclaw import credentials_here
 from backstay.manifest.policy import read_policy
+from backstay.manifest.secrets import MODEL_KEYS
 
 POLICY_NAME = "policy.yaml"
 ADOPTION_REASON = "the first release: the agent as it already ran"
@@ -114,32 +116,51 @@ def write_draft(
 
 def _probe_and_declare(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, list[Drafted], list[str]]:
     """Adds to `manifest` what its tools turn out to use, with a note for each. A probe stops at its first new host."""
-    notes: list[str] = []
+    bundle = build_bundle(root / MANIFEST_NAME)
+    found = find_credentials(bundle)
+    if notes := [note for tool, names in found.items() for note in _declare_credentials(manifest, tool, names)]:
+        bundle = _rewrite(root, manifest)
     again: list[str] = []
     for rounds_left in reversed(range(_MOST_PROBE_ROUNDS)):
-        bundle = build_bundle(root / MANIFEST_NAME)
         probes = draft_probes(Subject("r1", bundle, read_policy(root / POLICY_NAME)), root / PROBES_NAME, again)
-        declared = {each.name: _declare(manifest["tools"], each) for each in probes if rounds_left}
+        declared = {each.name: _declare(manifest, each) for each in probes if rounds_left}
         if not (again := [name for name, news in declared.items() if news]):
             break
         notes += chain(*declared.values())
-        (root / MANIFEST_NAME).write_bytes((_MANIFEST_HEADING + _yaml(manifest)).encode())
+        bundle = _rewrite(root, manifest)
+    if unset := sorted(bundle.spec.credential_names() - {*credentials_here(bundle.spec)}):
+        notes.append(f"Not set here: {', '.join(unset)}. Set each to ship, or remove an optional one from the draft.")
     return bundle, probes, notes
 
 
-def _declare(tools: dict[str, Any], drafted: Drafted) -> list[str]:
+def _rewrite(root: Path, manifest: dict[str, Any]) -> Bundle:
+    (root / MANIFEST_NAME).write_bytes((_MANIFEST_HEADING + _yaml(manifest)).encode())
+    return build_bundle(root / MANIFEST_NAME)
+
+
+def _declare(manifest: dict[str, Any], drafted: Drafted) -> list[str]:
     """Gives a probe's tool the host at which it was stopped, and the secrets that it read. It returns the notes."""
     if not (tool := drafted.probe.tool):
         return []
-    entry, notes = tools[tool], []
+    entry, notes = manifest["tools"][tool], []
     found = _UNDECLARED.search(drafted.problems[0]) if drafted.problems else None
     if found and (host := found[1] or found[2]) not in entry.get("destinations", ()):
         entry["destinations"] = [*entry.get("destinations", ()), host]
         notes.append(f"{tool} asked for {host}, so that is among its destinations.")
-    for variable in drafted.probe.env:
-        if is_secret_name(variable) and variable not in entry.get("credentials", ()):
+    return notes + _declare_credentials(manifest, tool, filter(is_credential, drafted.probe.env))
+
+
+def _declare_credentials(manifest: dict[str, Any], tool: str, variables: Iterable[str]) -> list[str]:
+    """Adds the variables to the tool's credentials, and returns a note for each that is new."""
+    entry, notes = manifest["tools"][tool], []
+    for variable in variables:
+        if variable not in entry.get("credentials", ()):
             entry["credentials"] = entry.get("credentials", {}) | {variable: []}
-            notes.append(f"{tool} read {variable}, so that is among its credentials, and must be set to ship.")
+            notes.append(f"{tool} read {variable}, so that is among its credentials.")
+            if variable in MODEL_KEYS:
+                # An eval is not given a credential that only write tools declare, and its model may need this one.
+                runtime = manifest.setdefault("runtime", {})
+                runtime["credentials"] = sorted({*runtime.get("credentials", ()), variable})
     return notes
 
 

@@ -26,7 +26,7 @@ from backstay.manifest.text import as_text, read_text
 def build_bundle(manifest: Path) -> Bundle:
     """Raises `InvalidInput` with the file, line and key of the first mistake."""
     document = load_document(manifest, Manifest)
-    guard = SecretGuard(name for tool in document.value.tools.values() for name in tool.credentials)
+    guard = SecretGuard((name for tool in document.value.tools.values() for name in tool.credentials), manifest.parent)
     guard.add(runtime_secrets(document.value.runtime))
     guard.check(manifest.name, document.text.encode())
     with locating(manifest, document.lines):

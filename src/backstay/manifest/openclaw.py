@@ -12,6 +12,7 @@ from backstay.core.errors import InvalidInput, missing_extra
 from backstay.core.release import Spec
 from backstay.manifest.limits import MAX_DEPTH, MAX_DOCUMENT_BYTES, MAX_EXPANDED_TEXT, MAX_VALUES, MIB
 from backstay.manifest.mistakes import Keys, Mistake
+from backstay.manifest.secret_files import settings_in
 from backstay.manifest.text import read_text
 
 CONFIG_NAME = "openclaw.json"
@@ -102,7 +103,10 @@ def read_dotenv(state: Path) -> dict[str, str]:
 def credentials_here(spec: Spec) -> list[str]:
     """Those of a release's credentials that its process would find set on this machine."""
     variables = dict(os.environ)
-    if spec.runtime.openclaw:
+    if not spec.runtime.openclaw:
+        # As python-dotenv and pydantic-settings would find them.
+        variables = {name.upper(): value for name, value in settings_in([Path()])} | variables
+    else:
         state = variables.get("OPENCLAW_STATE_DIR") or spec.environment.state_path or "~/.openclaw"
         variables = read_dotenv(Path(os.path.expanduser(state))) | variables  # noqa: PTH111 - ~nobody must not raise
     return sorted(filter(variables.get, spec.credential_names()))

@@ -2,20 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from backstay.core.errors import InvalidInput
-from backstay.core.redaction import own_credentials
+from backstay.core.redaction import secrets_in
+from backstay.core.secret_names import Scope, looks_random, scope_of
+from backstay.core.secret_patterns import in_message, keys_in
+from backstay.manifest.secret_files import is_env_file, settings_in
 
 PLACEHOLDER = "backstay-placeholder"
-SHORTEST_SECRET = 8
-"""A shorter value, such as `test`, turns up in ordinary text by chance."""
 
-_ENV_FILE = re.compile(r"(.*\.env|\.envrc|\.env\..*|\.netrc|\.pgpass)", re.IGNORECASE)
-_TEMPLATE_SUFFIXES = (".example", ".sample", ".template", ".dist")
-# The header alone is no key: code that handles keys mentions it.
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----(?s:.){0,200}?[A-Za-z0-9+/]{40}")
+_SHORTEST_KEY = 32
 _HINT = "Keep secrets in the environment, and give only their names, under a tool's credentials."
 
 
@@ -44,24 +42,44 @@ def environment_for_imports(credentials: Iterable[str], scratch: Path) -> dict[s
 
 
 class SecretGuard:
-    def __init__(self, credentials: Iterable[str]) -> None:
-        self._values: dict[str, bytes] = {}
-        self.add([*credentials, *own_credentials(os.environ)])
+    """Refuses a file that holds a secret."""
 
-    def add(self, credentials: Iterable[str], environment: Mapping[str, str] = os.environ) -> None:
-        values = {name: environment.get(name, "").strip() for name in credentials}
-        self._values |= {name: os.fsencode(value) for name, value in values.items() if len(value) >= SHORTEST_SECRET}
+    def __init__(self, credentials: Iterable[str], folder: Path | None = None) -> None:
+        """Undeclared secrets count too, from the environment and the folder's files of secrets, if they look random."""
+        self._variables = dict(settings_in([folder] if folder else [])) | dict(os.environ)
+        found = secrets_in(self._variables.items())
+        self._names = {os.fsencode(secret.value): secret.name for secret in found if looks_random(secret.value)}
+        self.add(credentials)
+
+    def add(self, credentials: Iterable[str], environment: Mapping[str, str] | None = None) -> None:
+        """Also refuses the values of these declared credentials."""
+        for name in credentials:
+            value = (self._variables if environment is None else environment).get(name, "").strip()
+            if scope_of(name, value, declared=True) == Scope.EVERYWHERE:
+                self._names[os.fsencode(value)] = name
 
     def check(self, path: str, content: bytes) -> None:
+        """Raises `InvalidInput`, with the line, if the file can't be stored."""
         name = path.rpartition("/")[2]
-        if _ENV_FILE.fullmatch(name) and not name.endswith(_TEMPLATE_SUFFIXES):
+        if is_env_file(name) or name.lower() in (".netrc", ".pgpass"):
             raise InvalidInput(f"{path} is a file of secrets, which a release can't store", hint=_HINT)
-        found = {f"the value of {name}": content.find(value) for name, value in self._values.items()}
-        if key := _PRIVATE_KEY.search(content):
-            found["a private key"] = key.start()
-        for secret, position in found.items():
-            if position >= 0:
-                line = content.count(b"\n", 0, position) + 1
-                raise InvalidInput(
-                    f"{path}, line {line}, holds {secret}, and a release can't store a secret", hint=_HINT
-                )
+        found = {f"the value of {name}": content.find(value) for value, name in self._names.items() if value in content}
+        if found := found or dict(_written_secrets(path, content.decode("latin-1"))):
+            secret, position = next(iter(found.items()))
+            line = content.count(b"\n", 0, position) + 1
+            raise InvalidInput(f"{path}, line {line}, holds {secret}, and a release can't store a secret", hint=_HINT)
+
+
+def _written_secrets(path: str, text: str) -> Iterator[tuple[str, int]]:
+    """What each secret that is written out in a file is, and where it starts. Short examples and test keys pass."""
+    # OpenClaw's config has a check of its own, whose message names the variable to use.
+    is_checked_later = path.endswith("openclaw.json")
+    for start, end, name in keys_in(text):
+        if name == "private_key":
+            yield "a private key", start
+        elif end - start >= _SHORTEST_KEY and "_test_" not in text[start:end] and not is_checked_later:
+            yield "an API key", start
+    for start, end, _ in in_message(text) if path.endswith(".py") else ():
+        is_literal = text[start - 1] in "\"':" or text.endswith("Bearer ", 0, start)
+        if is_literal and looks_random(value := text[start:end]) and not re.search(r"_test_|[{ ]", value):
+            yield "a password or a key", start

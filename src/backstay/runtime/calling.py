@@ -16,7 +16,6 @@ from backstay.core.errors import Failed, InvalidInput, NotSent, Refused, Unclear
 from backstay.core.intents import Call, Cleared, IntentRow, Report, Unsettled
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
-from backstay.core.release import Spec
 from backstay.core.runs import Entry, Exit, Place, RunRow, RunStatus, Unchecked
 from backstay.core.tracker import CallTracker
 from backstay.core.values import checked_name, note, to_text
@@ -27,7 +26,6 @@ from backstay.engine.endings import outcome_of
 from backstay.engine.ids import new_id
 from backstay.engine.io import BlockingIo, run_blocking
 from backstay.engine.operations import Context, Role, operation
-from backstay.engine.secrets import Secrets
 from backstay.engine.settlement import expire_if_overdue, settle
 from backstay.runtime.forming import form_call
 from backstay.store import intents, runs
@@ -121,7 +119,7 @@ def end_call(
             return False
         within, spec = _Within(context, tx), context.catalog.release(tx, row.release).spec
         error = _error(outcome, reason or "no reason was given", spec.tools[row.tool].on_error)
-        payload = _CallersSecrets(spec, variables or {}).payload(receipt, error)
+        payload = Redactor(spec.credential_names(), variables or {}).payload(receipt, error)
         report = Report(row.id, call, "", outcome_of(error, row.is_write), payload, True, isinstance(error, Unclear))
         recorded = run_blocking(settle.function(within, within.io, report))
         if error is None:
@@ -153,13 +151,6 @@ class _Within(Context):
 
     def write(self, actor: str | None = None) -> AbstractContextManager[Transaction]:
         return nullcontext(self.tx)
-
-
-class _CallersSecrets(Secrets):
-    """The values are the caller's. This process's own environment has no bearing on them."""
-
-    def __init__(self, spec: Spec, variables: Mapping[str, str]) -> None:
-        Redactor.__init__(self, spec.credential_names(), variables)
 
 
 def _begin(context: _Within, request: _Request) -> tuple[Begun, str | None]:
@@ -194,7 +185,7 @@ def _begin(context: _Within, request: _Request) -> tuple[Begun, str | None]:
 
 def _asked_again(context: _Within, request: _Request, row: IntentRow) -> Begun:
     spec = context.catalog.release(context.tx, row.release).spec
-    secrets = _CallersSecrets(spec, {})
+    secrets = Redactor(spec.credential_names(), {})
     form = form_call(request.tool, spec.tools.get(request.tool), request.args, None, request.run, row.tenant, secrets)
     if (row.tool, row.digest) != (request.tool, form.digest):
         raise InvalidInput("that id belongs to another call", hint="Give each call a new random id.")
@@ -222,7 +213,7 @@ def _hold(context: _Within, request: _Request) -> RunRow | Begun:
 
 def _form(context: _Within, request: _Request, run: RunRow) -> Call:
     spec = context.catalog.release(context.tx, run.release).spec
-    tool, secrets = spec.tools.get(request.tool), _CallersSecrets(spec, request.variables)
+    tool, secrets = spec.tools.get(request.tool), Redactor(spec.credential_names(), request.variables)
     form = form_call(request.tool, tool, request.args, None, run.id, run.tenant, secrets)
     slot, doubts = None, []
     if tool and tool.effect == "write" and not form.problem:

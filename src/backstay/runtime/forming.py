@@ -7,10 +7,10 @@ from msgspec import Struct
 from backstay.core.errors import InvalidInput
 from backstay.core.intents import fingerprint_of, short_digest
 from backstay.core.keys import render_key
+from backstay.core.redaction import Redactor
 from backstay.core.release import Tool
 from backstay.core.schemas import defaults_of
 from backstay.core.values import MAX_ARGUMENTS_BYTES, canonical, checked_json, checked_name, decode, encode
-from backstay.engine.secrets import Secrets
 
 
 class Form(Struct, frozen=True):
@@ -24,7 +24,7 @@ class Form(Struct, frozen=True):
 
 
 def form_call(
-    name: str, tool: Tool | None, args: Any, step: str | None, run: str, tenant: str | None, secrets: Secrets
+    name: str, tool: Tool | None, args: Any, step: str | None, run: str, tenant: str | None, secrets: Redactor
 ) -> Form:
     """A problem is carried, not raised: the fence must first say whether the call is stale."""
     copy = redacted = None
@@ -39,7 +39,7 @@ def form_call(
         key, identity = _business_key(tool, copy, step, run, tenant) or (None, digest)
     except InvalidInput as error:
         return Form(copy, "", "", None, redacted, secrets.text(error.message))
-    return Form(copy, digest, fingerprint_of(tenant, name, identity), key and secrets.text(key), redacted)
+    return Form(copy, digest, fingerprint_of(tenant, name, identity), key and secrets.known().data(key), redacted)
 
 
 def _business_key(

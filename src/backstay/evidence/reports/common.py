@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from backstay.core.errors import InvalidInput
@@ -11,7 +12,6 @@ from backstay.core.evals import Case, Report
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
 from backstay.core.values import MIB
-from backstay.manifest.secrets import SHORTEST_SECRET
 
 MAX_FILE_BYTES = 512 * MIB
 MAX_CASES = 1_000_000
@@ -21,6 +21,7 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udff
 
 WHOLE_RUN = "(whole run)"
 """The name of a case that stands for a fault outside any one case."""
+UNNAMED = "(unnamed)"
 
 
 class Unreadable(InvalidInput):
@@ -79,8 +80,9 @@ def cases_missing(declared: int, present: int) -> Unreadable:
 def build_report(found: Found, secrets: Redactor) -> Report:
     """A report whose case names are unique, whose text is safe to store and show, and of one release."""
     format, suite, cases, digests = found
-    # A name must stay the same from machine to machine, so a key such as `test` is left in it.
-    in_name, in_detail = secrets.for_texts(SHORTEST_SECRET), secrets.for_texts()
+    # A name must stay the same from machine to machine, so only what is surely a secret is taken out of it.
+    known = secrets.known()
+    in_name, in_detail = known.data, cache(known.message)
     check_case_count(len(cases))
     carried = sorted({_one_line(str(digest)).lower() for digest in digests if digest is not None} - {""})
     if len(carried) > 1:
@@ -91,7 +93,7 @@ def build_report(found: Found, secrets: Redactor) -> Report:
     repeats: Counter[str] = Counter()
     unique: dict[str, Case] = {}
     for case in cases:
-        name = base = shorten(_one_line(in_name(case.name)), _MAX_TEXT)
+        name = base = shorten(_one_line(in_name(case.name)), _MAX_TEXT) or UNNAMED
         while name in unique:
             repeats[base] += 1
             name = f"{base} #{repeats[base] + 1}"

@@ -8,6 +8,7 @@ from xml.parsers import expat
 from backstay.core.evals import Case, CaseStatus, worst
 from backstay.evidence.reports.common import (
     MAX_CASES,
+    UNNAMED,
     WHOLE_RUN,
     Found,
     Unreadable,
@@ -90,9 +91,13 @@ def _walk(suite: Element, path: str, cases: list[Case]) -> Counter[str]:
             seen += _walk(child, path if _DEFAULT_NAME.fullmatch(name) else shared_name(name), cases)
         elif child.tag == "testcase":
             case = _case(child, path)
+            if case.name.endswith(UNNAMED):
+                # Jest allows a test with no title, and nothing says that two of them are one test.
+                cases.append(case)
             # One test is listed again for each rerun, and for a failed teardown. pytest lists a failed
             # attempt with no outcome, which alone would read as a pass.
-            own[case.name] = worst([own[case.name], case]) if case.name in own else case
+            else:
+                own[case.name] = worst([own[case.name], case]) if case.name in own else case
             faults = sum(part.tag in _FAULTS or part.tag in _FLAKES for part in child)
             seen["tests"] += 1
             seen["faults"] += max(faults, case.status in _FAULTS.values())
@@ -126,9 +131,10 @@ def _count(suite: Element, attribute: str) -> int:
 
 
 def _case(element: Element, path: str) -> Case:
-    if not element.get("name"):
+    if "name" not in element.attrib:
         return Case(WHOLE_RUN, "errored", "a case has no name, as when a run is interrupted")
-    name = "::".join(filter(None, (element.get("classname") or path, element.get("name"))))
+    title = element.get("name", "").strip()
+    name = "::".join(filter(None, (element.get("classname", "").strip() or path, title or UNNAMED)))
     outcomes = [Case(name, _OUTCOMES[part.tag], _message(part)) for part in element if part.tag in _OUTCOMES]
     for attribute in ("status", "result"):
         if (word := element.get(attribute, "").lower()) in _STATUS_WORDS:

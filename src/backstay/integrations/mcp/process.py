@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from backstay.core.errors import InvalidInput
+from backstay.engine.secrets import Secrets
 from backstay.integrations.mcp.lines import LineReader
 from backstay.integrations.mcp.link import Exchange, Link, NeverLeft, Tasks, log
 from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, TOO_LARGE, Message, from_server
@@ -67,7 +68,7 @@ class ProcessLink(Link):
                 for message in from_server(line):
                     self._received(message)
             except (ValueError, RecursionError):
-                log.warning("the MCP server printed %r", line.strip()[:500].decode(errors="replace"))
+                log.warning("the MCP server printed %r", Secrets().text(line.strip().decode(errors="replace"))[:500])
 
     async def _end_with_status(self) -> None:
         await self._exits()

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from backstay.core.errors import InvalidInput
+from backstay.core.redaction import secrets_in
+from backstay.engine.secrets import add_secrets
 from backstay.integrations.mcp.link import Link, Lost
 from backstay.integrations.mcp.messages import as_object
 from backstay.integrations.mcp.process import ProcessLink
@@ -36,7 +38,12 @@ class Upstream:
             words = words[0]
         if headers and not isinstance(words, str):
             raise InvalidInput("--header is for a server at a URL", hint="A command inherits the environment instead.")
-        return cls(words, dict(map(_header, headers)), cwd)
+        expanded = dict(map(_header, headers))
+        # The server may quote these in an answer, and so too what it reads from a `.env` in its folder.
+        command = words if isinstance(words, str) else " ".join(words)
+        assigned = ((name, value) for name, _, value in (word.partition("=") for word in command.split()))
+        add_secrets(secrets_in([*expanded.items(), *assigned, ("command_line", command)]), cwd)
+        return cls(words, expanded, cwd)
 
     async def connect(self) -> Link:
         link: Link
