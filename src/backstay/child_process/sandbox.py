@@ -40,19 +40,20 @@ class NoContainment(Refused):
 def enforced(sandbox: Sandbox) -> Sandbox | None:
     """Returns the sandbox to apply, or None if the user turned containment off."""
     require_containment()
-    return None if _is_turned_off() else sandbox
+    return None if is_turned_off() else sandbox
 
 
 def require_containment() -> None:
     """Raises `NoContainment` unless a release's code can be contained or the user turned containment off."""
-    if not _is_turned_off() and (reason := why_unavailable()):
+    if not is_turned_off() and (reason := why_unavailable()):
         raise NoContainment(
             f"the release's code was not run, because this machine can't contain it ({reason}). Use Linux 5.13 or "
             "later with Landlock, or pass --uncontained if the code can reach nothing that matters from here"
         )
 
 
-def _is_turned_off() -> bool:
+def is_turned_off() -> bool:
+    """Tells whether the user chose to run code uncontained."""
     return os.environ.get(UNCONTAINED) == "1"
 
 

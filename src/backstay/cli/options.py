@@ -1,5 +1,6 @@
 """The options that several commands take, so that each is spelt and explained alike everywhere."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,15 @@ def _states_by_check(ctx: click.Context, param: click.Parameter, given: tuple[st
     return states
 
 
+def _turn_containment_off(ctx: click.Context, param: click.Parameter, given: bool) -> None:
+    if given:
+        from backstay.child_process.sandbox import UNCONTAINED
+
+        before = os.environ.get(UNCONTAINED, "")
+        ctx.call_on_close(lambda: os.environ.update({UNCONTAINED: before}))
+        os.environ[UNCONTAINED] = "1"
+
+
 def waive(waivable: Sequence[str], what: str) -> Decorator:
     about = f"Pass over a {what}, on the record: {', '.join(waivable)}. Repeats."
     return click.option("--waive", type=click.Choice(waivable), metavar="NAME", multiple=True, help=about)
@@ -49,6 +59,13 @@ limit = click.option(
     "--limit", type=click.IntRange(1), metavar="N", help=f"Only the latest N. By default {SHOWN}, and all with --json."
 )
 probes = click.option("--probes", "probes_file", type=FILE, help="The probes, if not probes.yaml beside the manifest.")
+uncontained = click.option(
+    "--uncontained",
+    is_flag=True,
+    expose_value=False,
+    callback=_turn_containment_off,
+    help="Run the release's code without the operating system's containment. It may then change real things.",
+)
 outside_state = click.option(
     "--state",
     "states",

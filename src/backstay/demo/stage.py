@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
+from backstay.child_process.sandbox import UNCONTAINED, why_unavailable
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.record import Record
 from backstay.demo.cluster import Cluster
@@ -122,4 +123,6 @@ class Stage:
         }
         store = str(self.folder / ".backstay" / "backstay.db")
         ours = {"BACKSTAY_URL": store, "BACKSTAY_ACTOR": "demo", "PYTHONIOENCODING": "utf-8", "no_proxy": "*"}
+        # The demo runs only its own example, which is safe on a machine that can't contain it.
+        ours |= {UNCONTAINED: "1"} if why_unavailable() else {}
         return env | ours | {"CLUSTER_URL": self.cluster.url, "CLUSTER_TOKEN": "not-a-real-token"}

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from backstay.child_process.sandbox import require_containment
 from backstay.core.calls import Outcome
 from backstay.core.release import Bundle, Contract
 from backstay.drill.findings import NotExercised
 from backstay.drill.rig import Rig, Subject
 from backstay.evidence.contained.fake_api import Answer, fits
-from backstay.evidence.contained.worker import Contained
 from backstay.evidence.probes import PROBES_NAME
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
-from backstay.evidence.probes.running import fixture_place
+from backstay.evidence.probes.workers import ProbeWorkers
 from backstay.manifest.build import build_bundle
 from backstay.store import open_store
 
@@ -26,27 +26,30 @@ _READING = ("GET ", "HEAD ", "OPTIONS ")
 class OwnTool(NamedTuple):
     subject: Subject
     probe: Probe
-    file: ProbesFile
-    folder: Path
+    workers: ProbeWorkers
 
 
-def own_tools(manifest: Path) -> dict[str, OwnTool | NotExercised]:
-    """Each write tool, or why it can't be drilled."""
+@contextmanager
+def own_tools(manifest: Path) -> Iterator[dict[str, OwnTool | NotExercised]]:
+    """Yields each write tool, or why it can't be drilled."""
     bundle, path = build_bundle(manifest), manifest.with_name(PROBES_NAME)
     file = read_probes(path) if path.is_file() else ProbesFile()
     # Readers and outside checks would look at the user's real state when the drill rolls back.
     contract = Contract(migrations=bundle.spec.contract.migrations, code=bundle.spec.contract.code)
     bundle = replace(bundle, spec=replace(bundle.spec, contract=contract))
     writes = [name for name, tool in bundle.spec.tools.items() if tool.effect == "write"]
-    return {name: _own_tool(bundle, name, file, manifest.parent) for name in writes}
+    if any(bundle.spec.tools[name].python for name in writes):
+        require_containment()
+    with closing(ProbeWorkers(file, manifest.parent, "backstay.drill.worker")) as workers:
+        yield {name: _own_tool(bundle, name, workers) for name in writes}
 
 
-def _own_tool(bundle: Bundle, name: str, file: ProbesFile, folder: Path) -> OwnTool | NotExercised:
+def _own_tool(bundle: Bundle, name: str, workers: ProbeWorkers) -> OwnTool | NotExercised:
     if bundle.spec.tools[name].python is None:
         return _left_out("it names no Python function, and the drill starts no MCP server")
     probes = [
         probe
-        for probe in file.probes.values()
+        for probe in workers.file.probes.values()
         if probe.tool == name and all(call.ending == Outcome.SUCCEEDED for call in probe.expect.calls or ())
     ]
     if not probes:
@@ -56,7 +59,7 @@ def _own_tool(bundle: Bundle, name: str, file: ProbesFile, folder: Path) -> OwnT
             # A tool may log in or look something up first.
             effect = ([line for line in requests if not line.startswith(_READING)] or requests)[-1]
             repeats = sum(fits(effect, line) for line in requests)
-            return OwnTool(Subject(bundle, name, probe.args, effect, repeats), probe, file, folder)
+            return OwnTool(Subject(bundle, name, probe.args, effect, repeats), probe, workers)
     return _left_out("its probe expects no HTTP request, so there is nothing for the fake to count or to lose")
 
 
@@ -66,10 +69,10 @@ def _left_out(why: str) -> NotExercised:
 
 @contextmanager
 def own_rig(tool: OwnTool, stopping: threading.Event) -> Iterator[Rig]:
-    subject, probe, file, folder = tool
-    answers, env = [Answer(request=""), *probe.answers], file.env | probe.env
-    with Contained(subject.bundle, env=env, answers=answers, hosts=file.hosts, programs=file.programs) as worker:
-        if file.fixture is not None:
-            worker.copy_in(folder / file.fixture, fixture_place(subject.bundle.spec.environment.workspace))
-        with closing(open_store(str(worker.scratch / "backstay.db"))) as store:
-            yield Rig(subject, store, worker, worker.api, answers, worker.scratch, stopping)
+    subject, probe, workers = tool
+    answers = [Answer(request=""), *probe.answers]
+    with (
+        workers.open(subject.bundle, probe, answers) as worker,
+        closing(open_store(str(worker.scratch / "backstay.db"))) as store,
+    ):
+        yield Rig(subject, store, worker, worker.api, answers, worker.scratch, stopping)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -34,7 +34,6 @@ from backstay.engine.queueing import Submission, submit
 from backstay.engine.reconcile import Finding, ask_child, record_finding
 from backstay.engine.release_process import ReleaseProcess
 from backstay.evidence.contained.fake_api import Answer, FakeApi, fits
-from backstay.evidence.contained.worker import Contained
 from backstay.store import Store, is_postgres, open_store, runs
 
 T = TypeVar("T")
@@ -60,7 +59,7 @@ class Subject:
 class Rig:
     subject: Subject
     store: Store
-    process: ReleaseProcess | Contained
+    process: ReleaseProcess
     provider: FakeApi
     answers: list[Answer]
     """The provider's script. Its first entry is the drill's, and matches nothing unless a boundary sets it."""
@@ -136,7 +135,7 @@ class Rig:
     def reconcile(self, *, record: bool = True) -> Finding:
         """Asks the release's reconciler about the unknown effect."""
         [unknown], before = self.backend.call(list_unknown), self.requests()
-        finding = ask_child(cast(ReleaseProcess, self.process), self.subject.bundle.spec, unknown.effect)
+        finding = ask_child(self.process, self.subject.bundle.spec, unknown.effect)
         self._asked_by_reconcilers += self.requests() - before
         if record:
             self.backend.call(record_finding, unknown, finding)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -44,19 +44,22 @@ def drill(
     stopping = threading.Event()
     chosen = [boundary for boundary in BOUNDARIES if not only or boundary.name in only]
     jobs = [partial(_play, boundary, None, partial(sample_rig, postgres, stopping)) for boundary in chosen]
-    if manifest:
-        jobs += _own_jobs(manifest, [boundary for boundary in chosen if boundary.fits_any_tool], stopping)
-    pool = ThreadPoolExecutor(_AT_ONCE)
-    try:
-        for future in [pool.submit(job) for job in jobs]:
-            yield future.result()
-    finally:
-        stopping.set()
-        pool.shutdown(cancel_futures=True)
+    with ExitStack() as stack:
+        tools = stack.enter_context(own_tools(manifest)) if manifest else {}
+        jobs += _own_jobs(tools, [boundary for boundary in chosen if boundary.fits_any_tool], stopping)
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        try:
+            for future in [pool.submit(job) for job in jobs]:
+                yield future.result()
+        finally:
+            stopping.set()
+            pool.shutdown(cancel_futures=True)
 
 
-def _own_jobs(manifest: Path, boundaries: list[Boundary], stopping: threading.Event) -> Iterator[partial[Verdict]]:
-    for name, tool in own_tools(manifest).items():
+def _own_jobs(
+    tools: dict[str, OwnTool | NotExercised], boundaries: list[Boundary], stopping: threading.Event
+) -> Iterator[partial[Verdict]]:
+    for name, tool in tools.items():
         if isinstance(tool, OwnTool):
             yield from (partial(_play, boundary, name, partial(own_rig, tool, stopping)) for boundary in boundaries)
         elif boundaries:
@@ -74,7 +77,7 @@ def _play(boundary: Boundary, tool: str | None, set_up: Callable[[], AbstractCon
         except BackstayError as error:
             findings.append(Observation("the boundary is played", "to its end", error.message))
         if isinstance(rig.process, Contained) and (stopped := rig.process.stopped()):
-            findings.append(Observation("the guard stopped", "nothing", "; ".join(stopped)))
+            findings.append(Observation("containment stopped", "nothing", "; ".join(stopped)))
     observations = [finding for finding in findings if isinstance(finding, Observation)]
     skipped = [finding for finding in findings if isinstance(finding, NotExercised)]
     holds = all(observation.holds for observation in observations)

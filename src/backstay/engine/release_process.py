@@ -1,8 +1,10 @@
 """Runs a release's own code in a child process, on a temporary checkout."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +14,7 @@ import msgspec
 
 from backstay.child_process import DEFAULT_TIMEOUT, ChildProcess
 from backstay.child_process.child import Request
+from backstay.child_process.sandbox import Sandbox
 from backstay.core.release import Bundle, Spec
 from backstay.engine.loading import CodeLoader
 from backstay.manifest.checkout import checkout
@@ -28,31 +31,34 @@ class Context:
 
 
 class ReleaseProcess:
-    """A checkout of a release, and a child process that is not contained. `env` is the child's whole environment."""
+    """A checkout of a release, and a child process with the caller's network. `env` is its whole environment.
 
-    def __init__(self, bundle: Bundle, env: Mapping[str, str] | None = None, *, keep_cwd: bool = False) -> None:
+    With `read_only`, the child can change no file outside its temporary folder.
+    """
+
+    def __init__(
+        self, bundle: Bundle, env: Mapping[str, str] | None = None, *, keep_cwd: bool = False, read_only: bool = False
+    ) -> None:
         self._bundle = bundle
         self._env = env
         self._keep_cwd = keep_cwd
+        self._read_only = read_only
 
     def __enter__(self) -> Self:
-        self._folder = tempfile.TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True)
-        self.scratch = Path(self._folder.name).resolve()
-        """The temporary folder that holds the checkout."""
-        self.root = self.scratch / "release"
-        """The checkout."""
-        try:
+        with ExitStack() as self._exits:
+            folder = tempfile.TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True)
+            self.scratch = Path(self._exits.enter_context(folder)).resolve()
+            """The temporary folder that holds the checkout."""
+            self.root = self.scratch / "release"
+            """The checkout."""
             checkout(self._bundle, self.root)
             self.root.with_name("spec.json").write_bytes(msgspec.json.encode(self._bundle.spec))
-            self._child = self._make_child()
-        except BaseException:
-            self._clean_up()
-            raise
+            self._child = self._exits.enter_context(self._make_child())
+            self._exits = self._exits.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._child.stop()
-        self._clean_up()
+        self._exits.close()
 
     def call(self, function: str, *args: Any, timeout: float = DEFAULT_TIMEOUT) -> Any:
         """Calls `function(context, *args)` in the child, as `ChildProcess.call` does."""
@@ -60,10 +66,11 @@ class ReleaseProcess:
         return self._child.call(function, *args, timeout=timeout, context=context)
 
     def _make_child(self) -> ChildProcess:
-        return ChildProcess(self.scratch, self._env, None if self._keep_cwd else self.root)
-
-    def _clean_up(self) -> None:
-        self._folder.cleanup()
+        env, sandbox = self._env, None
+        if self._read_only:
+            env = {**(os.environ if env is None else env), "TMPDIR": str(self.scratch)}
+            sandbox = Sandbox([str(self.scratch)])
+        return ChildProcess(self.scratch, env, None if self._keep_cwd else self.root, sandbox)
 
 
 @cache

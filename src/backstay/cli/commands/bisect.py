@@ -18,6 +18,7 @@ from backstay.core.wording import plural
 @options.eval_suite
 @options.kept_credentials
 @click.option("--fresh", is_flag=True, help="Reuse no recorded result, as after a change to the eval itself.")
+@options.uncontained
 @with_shell
 def command(
     shell: Shell,

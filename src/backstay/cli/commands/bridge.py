@@ -33,6 +33,7 @@ def command() -> None:
 @click.option("--queue", is_flag=True, help="It converts queued payloads.")
 @click.option("--tool", type=ids.TOOL, help="It converts this tool's arguments.")
 @options.optional_reason
+@options.uncontained
 @with_shell
 def add(
     shell: Shell, function: str, source: str, target: str, state: bool, queue: bool, tool: str | None, reason: str

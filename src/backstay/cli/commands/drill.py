@@ -22,6 +22,7 @@ _NAMES = options.Words([f"A{number}" for number in range(1, 9)])
     help="Use throwaway schemas in this database, in place of SQLite.",
 )
 @click.option("--only", type=_NAMES, metavar="A1..A8", multiple=True, help="Just this boundary. Repeats.")
+@options.uncontained
 @with_shell
 def command(shell: Shell, folder: Path | None, postgres: str | None, only: tuple[str, ...]) -> None:
     """Cause eight faults in scratch stores, and compare what happens with what should.

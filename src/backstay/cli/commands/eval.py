@@ -38,6 +38,7 @@ def import_(shell: Shell, release: str, file: Path, attest: bool, suite: str | N
 @options.eval_report
 @options.eval_suite
 @options.kept_credentials
+@options.uncontained
 @with_shell
 def run(
     shell: Shell, release: str, words: tuple[str, ...], report: Path | None, suite: str | None, keep: tuple[str, ...]

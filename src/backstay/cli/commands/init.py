@@ -32,6 +32,7 @@ _MOST_FILES_NAMED = 8
 )
 @click.option("--observe", is_flag=True, help="Draft a policy that records what it would refuse, and sends anyway.")
 @click.option("--ship", is_flag=True, help="Make the draft the first active release, waiving evidence that it lacks.")
+@options.uncontained
 @with_shell
 def command(
     shell: Shell,

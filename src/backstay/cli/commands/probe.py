@@ -23,6 +23,7 @@ _DECISIONS = {"allowed": "allowed", "approval": "needs approval", "blocked": "bl
 @options.probes
 @click.option("--record", is_flag=True, help="First draft the missing probes and expectations into the file.")
 @click.option("--again", metavar="PROBE", multiple=True, help="Record this probe's expectations afresh. Repeats.")
+@options.uncontained
 @with_shell
 def command(shell: Shell, release: str | None, probes_file: Path | None, record: bool, again: tuple[str, ...]) -> None:
     """Run a release's real tools against a fake API, and record the result. By default, the latest release's."""
@@ -77,5 +78,6 @@ def _render(report: ProbeReport) -> None:
 def _summary(result: ProbeResult) -> str:
     seen = result.seen
     calls = [f"{call.effect or 'call'} {_DECISIONS[call.decision]}" for call in seen.calls]
-    shown = first_few(seen.requests + seen.browser, 2)
-    return "; ".join(filter(None, [", ".join(calls), shown or "no request"]))
+    shown = first_few(seen.requests + seen.browser + [f"used {name}" for name in seen.databases], 2)
+    unseen = "uncontained, so only what Python did was seen" if seen.uncontained else ""
+    return "; ".join(filter(None, [", ".join(calls), shown, unseen, "" if shown or unseen else "no request"]))

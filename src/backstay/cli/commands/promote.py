@@ -32,6 +32,7 @@ _FATES = {
 @options.outside_state
 @options.dry_run
 @options.optional_reason
+@options.uncontained
 @with_shell
 def command(
     shell: Shell,

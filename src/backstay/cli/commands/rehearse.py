@@ -10,6 +10,7 @@ from backstay.control.takeover.rehearsal import Rehearsal, rehearse
 @click.command("rehearse")
 @click.argument("release", type=ids.RELEASE)
 @options.outside_state
+@options.uncontained
 @with_shell
 def command(shell: Shell, release: str, states: dict[str, Path | None]) -> None:
     """Try a release's code on copies of real state, queued work and calls. Nothing is sent."""

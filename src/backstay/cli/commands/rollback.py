@@ -30,6 +30,7 @@ _TITLE_WIDTH = 13
 @options.outside_state
 @options.dry_run
 @options.optional_reason
+@options.uncontained
 @with_shell
 def command(
     shell: Shell,

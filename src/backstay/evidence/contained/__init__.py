@@ -1,4 +1,4 @@
-"""A disposable worker: a checkout, a fake API, a guard, and none of the caller's credentials.
+"""A disposable worker: a checkout, a fake API, scratch databases, and none of the caller's credentials.
 
-It is there to catch mistakes in code that means no harm. It is no sandbox; docs/probes.md says where it stops.
+The operating system contains it. docs/containment.md says how, and where that ends.
 """

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler
+from io import BufferedReader
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import msgspec
@@ -22,6 +23,8 @@ DEFAULT_ANSWER = {"id": "probe-1", "ok": True}
 MAX_REQUESTS = 1000
 _BODY_KEPT = 1 << 20
 _TLS_HANDSHAKE = b"\x16"
+_REQUEST_START = re.compile(rb"[A-Z\r\n]|$")
+_NOT_HTTP = "a connection that sent something other than an ordinary HTTP/1.1 request"
 
 
 class Answer(Record, frozen=True):
@@ -69,7 +72,14 @@ class FakeApi:
         self._tls = _Tls(destinations) if destinations else None
         self._server = _Server(("127.0.0.1", 0), partial(_Handler, self))
         self.port: int = self._server.server_address[1]
-        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+        self.address = f"127.0.0.1:{self.port}"
+        self._closing = False
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while not self._closing:
+            self._server.handle_request()
 
     @property
     def certificate(self) -> str | None:
@@ -99,7 +109,10 @@ class FakeApi:
         return Answer(json=DEFAULT_ANSWER)
 
     def close(self) -> None:
-        self._server.shutdown()
+        self._closing = True
+        # A connection wakes the thread at once, where `shutdown` would wait for its next poll.
+        socket.create_connection(("127.0.0.1", self.port)).close()
+        self._thread.join()
         self._server.server_close()
 
 
@@ -146,6 +159,18 @@ class _Handler(BaseHTTPRequestHandler):
     def setup(self) -> None:
         self.request = self._api.secure(self.request)
         super().setup()
+
+    def handle_one_request(self) -> None:
+        # A binary protocol may never send the newline that the parser waits for.
+        if _REQUEST_START.match(cast(BufferedReader, self.rfile).peek(1)):
+            return super().handle_one_request()
+        self.close_connection = True
+        return self._api.stop(_NOT_HTTP)
+
+    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
+        if code != 403:
+            self._api.stop(_NOT_HTTP)
+        super().send_error(code, message, explain)
 
     def finish(self) -> None:
         super().finish()

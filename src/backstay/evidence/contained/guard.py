@@ -1,4 +1,7 @@
-"""Inside a contained worker: leads declared connections to the fake API, and stops the rest before they start."""
+"""The guard inside a contained worker's Python, which leads declared connections to the fake API.
+
+It also stops other actions before the operating system has to, because here they have better names, such as a host's.
+"""
 
 import os
 import pkgutil
@@ -24,7 +27,9 @@ ANY_PROGRAM = "*"
 # Python's own `platform` and `ctypes` start these, on behalf of many libraries.
 _HARMLESS_PROGRAMS = ("uname", "file", "ldconfig", "lsb_release", "sw_vers")
 # What a declared name resolves to. Nothing ever connects to it.
-_STAND_IN = "127.66.83.1"
+STAND_IN = "127.66.83.1"
+# On these ports the server speaks first, so a client would wait on the fake until its timeout.
+_GREETING_PORTS = (21, 22, 25, 110, 143, 465, 587, 993, 995, 2525, 3306)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LOOKUPS = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo")
 _SENDS = ("socket.connect", "socket.sendto", "socket.sendmsg")
@@ -38,6 +43,8 @@ _CHANGES = {
 
 
 class Rules(Record, frozen=True):
+    """What the guard allows."""
+
     scratch: str
     journal: str
     """A file of `[kind, text]` lines. It outlives a crash, and code that swallows the guard's error."""
@@ -45,6 +52,8 @@ class Rules(Record, frozen=True):
     destinations: list[str]
     programs: list[str]
     certificate: str | None
+    databases: list[str]
+    """The `IP:PORT` or Unix socket of each scratch database."""
 
 
 class Stopped(PermissionError):
@@ -55,6 +64,7 @@ _guard: "Guard | None" = None
 
 
 def guarded(context: "Context", rules: dict[str, Any], function: str, *args: Any) -> Any:
+    """Calls the function, with the guard installed."""
     global _guard
     if _guard is None:
         _guard = Guard(msgspec.convert(rules, Rules))
@@ -63,10 +73,13 @@ def guarded(context: "Context", rules: dict[str, Any], function: str, *args: Any
 
 
 class Guard:
+    """The patches and the audit hook of one worker."""
+
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._scratch = Path(rules.scratch)
         self._fake = ("127.0.0.1", rules.port)
+        self._resolved: dict[int, str] = {}
         self._journal = os.open(rules.journal, os.O_WRONLY | os.O_APPEND)
 
     def install(self) -> None:
@@ -91,7 +104,7 @@ class Guard:
         raise Stopped(f"Backstay stopped {what}")
 
     def _visit(self, host: str, port: int | None) -> None:
-        if host != _STAND_IN and (host, port) != self._fake and not is_declared(self._rules.destinations, host, port):
+        if host != STAND_IN and (host, port) != self._fake and not is_declared(self._rules.destinations, host, port):
             self._stop(f"a connection to {host}{f':{port}' if port else ''}, which is not a declared destination")
 
     def _getaddrinfo(
@@ -99,19 +112,31 @@ class Guard:
     ) -> list[Any]:
         name = os.fsdecode(host or "localhost")
         number = int(port or 0) if str(port or 0).isdecimal() else socket.getservbyname(os.fsdecode(port))
-        if number or name not in ("localhost", socket.gethostname()):
-            self._visit(name, number or None)
-        address = self._fake if (name, number) == self._fake else (_STAND_IN, number)
+        address = (name, number)
+        if not self._is_reachable(address):
+            if number or name not in ("localhost", socket.gethostname()):
+                self._visit(name, number or None)
+            address, self._resolved[number] = (STAND_IN, number), name
+            self._note("resolved", f"{name}:{number}")
         return [(socket.AF_INET, socket.SocketKind(type or socket.SOCK_STREAM), proto, "", address)]
+
+    def _is_reachable(self, address: tuple[Any, ...]) -> bool:
+        host, port = str(address[0]).removeprefix("::ffff:"), address[1]
+        return (host, port) == self._fake or f"{host}:{port}" in self._rules.databases
 
     def _redirecting(self, connect: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(connect)
         def redirected(connection: socket.socket, address: Any) -> Any:
-            if connection.family in (socket.AF_INET, socket.AF_INET6):
+            if connection.family in (socket.AF_INET, socket.AF_INET6) and not self._is_reachable(address):
                 # Before the real call, which would look a name up ahead of its audit event.
                 self._visit(os.fsdecode(address[0]), address[1])
+                host, port = address[:2]
+                target = f"{self._resolved.get(port, host) if host == STAND_IN else host}:{port}"
                 if connection.type != socket.SOCK_STREAM:
-                    self._stop(f"a datagram to {address[0]}:{address[1]}")
+                    self._stop(f"a datagram to {target}")
+                if port in _GREETING_PORTS:
+                    self._stop(f"a connection to {target}")
+                self._note("connected", target)
                 address = self._fake if connection.family == socket.AF_INET else ("::ffff:127.0.0.1", self._fake[1])
             return connect(connection, address)
 
@@ -143,10 +168,12 @@ class Guard:
 
     def _check_address(self, address: Any) -> None:
         if isinstance(address, tuple):
-            if (str(address[0]).removeprefix("::ffff:"), address[1]) != self._fake:
+            if not self._is_reachable(address):
                 self._stop(f"a connection to {address[0]}:{address[1]}, made round the fake API")
-        elif address is not None and ("\0" in (path := os.fsdecode(address)) or not self._is_inside(path)):
-            self._stop(f"a connection to the socket {path!r}")
+        elif address is not None:
+            path = os.fsdecode(address).replace("\0", "@")
+            if path not in self._rules.databases and (path.startswith("@") or not self._is_inside(path)):
+                self._stop(f"a connection to the socket {path}")
 
     def _check_path(self, path: Any) -> None:
         if isinstance(path, int):
@@ -155,7 +182,7 @@ class Guard:
         if name.startswith("file:"):
             name = unquote(name.removeprefix("file:").partition("?")[0])
         if name not in (os.devnull, "/dev/stdout", "/dev/stderr") and not self._is_inside(name):
-            self._stop(f"a change to {name}, which is outside the worker's own folder")
+            self._stop(f"a change to {name}, which is outside its scratch folder")
 
     def _is_inside(self, path: str) -> bool:
         return Path(os.path.realpath(path)).is_relative_to(self._scratch)

@@ -5,18 +5,20 @@ import re
 import shutil
 import site
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import msgspec
 
-from backstay.child_process import DEFAULT_TIMEOUT
-from backstay.core.errors import InvalidInput
+from backstay.child_process import DEFAULT_TIMEOUT, ChildProcess
+from backstay.child_process.fork_server import ForkServer
+from backstay.child_process.sandbox import Sandbox, why_unavailable
+from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.release import Bundle
 from backstay.engine.release_process import ReleaseProcess
+from backstay.evidence.contained.databases import Opened, ScratchDatabases
 from backstay.evidence.contained.fake_api import Answer, FakeApi
-from backstay.evidence.contained.guard import Rules
+from backstay.evidence.contained.guard import STAND_IN, Rules
 from backstay.manifest.secrets import MODEL_KEYS
 
 # All that is inherited: what it takes to start Python and find programs.
@@ -27,10 +29,20 @@ _TRUST = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAIN
 _BASE_URL = re.compile(r"https?://[\w.-]+(:\d+)?(/(api|rest|v\d+))*/?", re.ASCII)
 
 
-class Contained:
-    """`ReleaseProcess`, with a fake API at the release's destinations and a guard against everything else.
+class Connections(NamedTuple):
+    """Where a worker connected."""
 
-    `env` adds variables, and `hosts` destinations. `programs` may be started, and the guard can't see inside them.
+    faked: list[str]
+    """Each `HOST:PORT` that led to the fake API."""
+    databases: list[str]
+    """The variable of each scratch database."""
+
+
+class Contained(ReleaseProcess):
+    """A release's process that can change only its scratch folder, and reach only a fake API and scratch databases.
+
+    `env` adds variables, `hosts` destinations, and `programs` what it may start. Unless it `runs_code` of the user's,
+    it also works on a machine that can't contain it.
     """
 
     def __init__(
@@ -41,47 +53,70 @@ class Contained:
         answers: Sequence[Answer] = (),
         hosts: Sequence[str] = (),
         programs: Sequence[str] = (),
+        databases: ScratchDatabases | None = None,
+        forks: ForkServer | None = None,
+        runs_code: bool = True,
     ) -> None:
-        self._bundle = bundle
+        super().__init__(bundle)
         self._given = dict(env or {})
         self._answers = answers
         self._programs = list(programs)
+        self._source_of_databases = databases
+        self._forks = forks
+        self._runs_code = runs_code
         self._destinations = sorted({*hosts, *(host for t in bundle.spec.tools.values() for host in t.destinations)})
-        self._env: dict[str, str] = {}
-        self._stopped_here: list[str] = []
+        self._stopped_by_fake: list[str] = []
+        self._connections_forgotten = 0
 
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            self.api = FakeApi(self._destinations, self._answers, self._stopped_here.append)
-            stack.callback(self.api.close)
-            self._process = stack.enter_context(ReleaseProcess(self._bundle, self._env))
-            self.root = self._process.root
-            """The checkout, and the worker's current folder."""
-            self.scratch = self.root.parent
-            """All that the worker may write to. It holds the checkout."""
-            self._journal = self.scratch / "journal"
-            self._journal.touch()
-            self._env.update(self._environment())
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._stack.close()
+    def _make_child(self) -> ChildProcess:
+        self.api = api = FakeApi(self._destinations, self._answers, self._stopped_by_fake.append)
+        self._exits.callback(api.close)
+        source = self._source_of_databases
+        self._databases: dict[str, Opened] = self._exits.enter_context(source.open(self.scratch)) if source else {}
+        self._journal = self.scratch / "journal"
+        self._journal.touch()
+        addresses = [opened.address for opened in self._databases.values() if opened.address]
+        scratch, journal = str(self.scratch), str(self._journal)
+        self._rules = Rules(scratch, journal, api.port, self._destinations, self._programs, api.certificate, addresses)
+        sandbox = Sandbox([scratch], [api.address, *addresses]) if self._runs_code or not why_unavailable() else None
+        return ChildProcess(self.scratch, self._environment(), self.root, sandbox, self._forks)
 
     def call(self, function: str, *args: Any, timeout: float = DEFAULT_TIMEOUT) -> Any:
-        """As `ReleaseProcess.call`."""
-        api = self.api
-        rules = Rules(
-            str(self.scratch), str(self._journal), api.port, self._destinations, self._programs, api.certificate
-        )
-        return self._process.call("backstay.evidence.contained.guard:guarded", rules, function, *args, timeout=timeout)
+        """Calls the function as `ReleaseProcess.call` does. An error also names what was stopped meanwhile."""
+        before = self.stopped()
+        try:
+            guarded = "backstay.evidence.contained.guard:guarded"
+            return super().call(guarded, self._rules, function, *args, timeout=timeout)
+        except BackstayError as error:
+            if what := next((what for what in self.stopped() if what not in before), None):
+                error.message += "" if what in error.message else f" (Backstay stopped {what})"
+            raise
 
     def stopped(self) -> list[str]:
-        """What was kept from happening, even if the release's code caught the error."""
-        return list(dict.fromkeys(self._noted("stopped") + self._stopped_here))
+        """Describes each action that was stopped, even if the release's code caught the error."""
+        denied = self._child.activity.stopped
+        # A C driver connects to the address that Python resolved for it, which would mean nothing to a reader.
+        for resolved in reversed(self._noted("resolved") if denied else ()):
+            denied = [what.replace(f"{STAND_IN}:{resolved.rpartition(':')[2]}", resolved) for what in denied]
+        return list(dict.fromkeys(self._noted("stopped") + denied + self._stopped_by_fake))
+
+    def connections(self) -> Connections:
+        """Lists the connections that were allowed, since the last `forget_traffic`."""
+        reached = self._child.activity.reached
+        faked = self._noted("connected")[self._connections_forgotten :] or ["the fake API"] * (
+            self.api.address in reached
+        )
+        return Connections(faked, [name for name, opened in self._databases.items() if opened.address in reached])
+
+    def forget_traffic(self) -> None:
+        """Drops the requests, and the connections to the fake API, that were made so far."""
+        self.api.requests.clear()
+        reached = self._child.activity.reached
+        reached[:] = [address for address in reached if address != self.api.address]
+        self._connections_forgotten = len(self._noted("connected"))
 
     def browser(self) -> list[str]:
-        """What the mock browser was told to do."""
+        """Lists what the mock browser was told to do."""
         return self._noted("browser")
 
     def copy_in(self, source: Path, target: str) -> None:
@@ -113,8 +148,9 @@ class Contained:
         credentials = (*self._bundle.spec.credential_names(), *MODEL_KEYS, *keys)
         env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | self._base_urls()
         env |= {name: f"fake-{name.lower().replace('_', '-')}" for name in credentials} | self._given
+        env |= {name: opened.value for name, opened in self._databases.items()}
         env |= dict.fromkeys(("HOME", "USERPROFILE"), str(home)) | dict.fromkeys(("TMPDIR", "TEMP"), str(temporary))
-        env |= dict.fromkeys(_PROXIES, f"http://127.0.0.1:{self.api.port}") | {"no_proxy": "", "NO_PROXY": ""}
+        env |= dict.fromkeys(_PROXIES, f"http://{self.api.address}") | {"no_proxy": "", "NO_PROXY": ""}
         if certificate := self.api.certificate:
             authority.write_text(certificate)
             env |= dict.fromkeys(_TRUST, str(authority))

@@ -4,6 +4,7 @@ import io
 import json
 import os
 from collections.abc import Collection
+from contextlib import closing
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,9 @@ from backstay.evidence.contained.fake_api import DEFAULT_ANSWER, Answer
 from backstay.evidence.probes.file import Expectation, ExpectedCall, ExpectedRequest, Probe, ProbesFile, read_probes
 from backstay.evidence.probes.judging import missing_key, problems_of
 from backstay.evidence.probes.results import Seen
-from backstay.evidence.probes.running import Subject, observe, observe_decisions, side_by_side
+from backstay.evidence.probes.running import Subject, observe, observe_decisions, probe_workers, side_by_side
 from backstay.evidence.probes.samples import sample_arguments
+from backstay.evidence.probes.workers import ProbeWorkers
 from backstay.manifest.limits import MAX_DOCUMENT_BYTES
 from backstay.manifest.mistakes import suggest
 from backstay.manifest.text import read_text
@@ -63,15 +65,17 @@ def draft_probes(subject: Subject, path: Path, again: Collection[str] = ()) -> l
             arguments = sample_arguments(tool.schema, subject.policy.arguments.get(name))
             names = (f"{name}-{number}" if number > 1 else name for number in range(1, len(file.probes) + 2))
             wanted[next(free for free in names if free not in file.probes)] = Probe(name, arguments)
-    decided = observe_decisions(subject, file, wanted)
+    workers = probe_workers(file, path.parent)
 
     def draft(name: str) -> Drafted:
         seen = decided.get(name)
         if seen and not problems_of(seen, Expectation(), subject.release, subject.bundle.spec):
             return Drafted(name, replace(wanted[name], expect=_expectation(seen, seen)), [])
-        return _record(subject, file, path.parent, name, wanted[name])
+        return _record(subject, workers, name, wanted[name])
 
-    drafts = side_by_side(draft, wanted)
+    with closing(workers):
+        decided = observe_decisions(subject, workers, wanted)
+        drafts = side_by_side(draft, wanted)
     if drafts:
         _save(path, file, drafts)
     return drafts
@@ -82,14 +86,14 @@ def _tools_sent(probe: Probe) -> list[str | None]:
     return [probe.tool] if calls is None else [call.tool for call in calls if call.ending != Outcome.BLOCKED]
 
 
-def _record(subject: Subject, file: ProbesFile, folder: Path, name: str, probe: Probe) -> Drafted:
+def _record(subject: Subject, workers: ProbeWorkers, name: str, probe: Probe) -> Drafted:
     guesses = _Guesses(probe)
     for _ in range(_MOST_GUESSES):
-        seen = observe(subject, file, folder, tried := guesses.probe)
+        seen = observe(subject, workers, tried := guesses.probe)
         problems = problems_of(seen, Expectation(), subject.release, subject.bundle.spec)
         if not problems:
             # A second run tells what is fixed from what is an id or a time.
-            expect = _expectation(seen, observe(subject, file, folder, tried))
+            expect = _expectation(seen, observe(subject, workers, tried))
             return Drafted(name, replace(tried, expect=expect), [])
         if seen.stopped or not guesses.learn(problems[0], answered=bool(seen.requests)):
             break

@@ -9,6 +9,7 @@ from msgspec import field
 from backstay.core.calls import Outcome
 from backstay.core.record import Record
 from backstay.core.release import Environment
+from backstay.evidence.contained.databases import Database
 from backstay.evidence.contained.fake_api import Answer
 from backstay.evidence.probes.results import Decision
 from backstay.manifest.checks import check_count, check_reference
@@ -65,6 +66,8 @@ class ProbesFile(Record, frozen=True):
     programs: list[str] = []
     hosts: list[str] = []
     """Faked besides the tools' destinations, as a task needs for its model."""
+    databases: dict[str, Database] = {}
+    """By the variable in which a tool finds each."""
     probes: dict[str, Probe] = {}
 
 
@@ -77,6 +80,9 @@ def read_probes(path: Path) -> ProbesFile:
         if file.fixture is not None and not (path.parent / file.fixture).is_dir():
             raise Mistake(("fixture",), f"there is no folder {file.fixture}", hint="It is relative to this file.")
         _check_variables(file.env, "env")
+        _check_variables({name: database.url or "" for name, database in file.databases.items()}, "databases")
+        for name, database in file.databases.items():
+            _check_database(name, database, path.parent)
         for name, probe in file.probes.items():
             with under("probes", name):
                 _check_probe(name, probe)
@@ -95,6 +101,16 @@ def _check_probe(name: str, probe: Probe) -> None:
         if not 200 <= answer.status <= 599:
             raise Mistake(("probes", name, "answers", index, "status"), "must be from 200 to 599")
         check_count(answer.times, "probes", name, "answers", least=1)
+
+
+def _check_database(name: str, database: Database, folder: Path) -> None:
+    if (database.kind is None) == (database.url is None) or (database.url and (database.setup or database.scheme)):
+        raise Mistake(("databases", name), "give either kind, with any setup and scheme, or url")
+    if database.url is not None and not re.match(r"[\w+]+://([^/?#]*@)?[\w.-]+:[1-9]\d{0,3}\d?($|[/?])", database.url):
+        raise Mistake(("databases", name, "url"), "must name a host and a port, as in redis://127.0.0.1:6380/0")
+    if database.setup is not None and not (folder / database.setup).is_file():
+        hint = "It is relative to this file."
+        raise Mistake(("databases", name, "setup"), f"there is no file {database.setup}", hint=hint)
 
 
 def _check_variables(variables: dict[str, str], *keys: str) -> None:

@@ -15,11 +15,13 @@ from backstay.evidence.probes.results import Seen, SeenCall
 
 _SHOWN = 200
 _REDIRECT = "; add it to the tool's destinations or, if a variable points there, set that under env in the probes file"
+_USE_DATABASE = "; that was stopped. If it needs a database, give it a scratch one under databases in the probes file"
+_MAYBE_DATABASE = re.compile(r"a connection|a DNS lookup|a change to .*\.(db|sqlite3?|duckdb),")
 
 
 def problems_of(seen: Seen, expect: Expectation, release: str, spec: Spec) -> list[str]:
     """Causes come first, and hide their consequences."""
-    causes = [f"it tried {what}{_REDIRECT if what.endswith('declared destination') else ''}" for what in seen.stopped]
+    causes = [f"it tried {what}{_way_out(what)}" for what in seen.stopped]
     misfits = environment_differences(seen.environment, spec.environment)
     causes += [f"the worker doesn't fit {release}: {why}" for why in misfits]
     if causes:
@@ -27,6 +29,12 @@ def problems_of(seen: Seen, expect: Expectation, release: str, spec: Spec) -> li
     if seen.error:
         return [seen.error + _advice(seen.error)]
     return list(_calls(seen.calls, expect.calls, release)) or [*_traffic(seen, expect), *_environment(seen, expect)]
+
+
+def _way_out(stopped: str) -> str:
+    if stopped.endswith("declared destination"):
+        return _REDIRECT
+    return _USE_DATABASE if _MAYBE_DATABASE.match(stopped) else ""
 
 
 def _calls(calls: list[SeenCall], expected: list[ExpectedCall] | None, release: str) -> Iterator[str]:

@@ -29,7 +29,11 @@ class Seen(Record, frozen=True):
     browser: list[str] = []
     environment: Environment = Environment()
     stopped: list[str] = []
-    """What the guard kept from happening."""
+    """What containment kept from happening."""
+    databases: list[str] = []
+    """The variable of each scratch database that it connected to."""
+    uncontained: bool = False
+    """The user turned containment off, so a C driver or a program may have acted unseen."""
     error: str | None = None
     """Why the probe didn't run to its end."""
 

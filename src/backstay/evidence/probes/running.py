@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from backstay.child_process.sandbox import is_turned_off, require_containment
 from backstay.core.errors import BackstayError
 from backstay.core.policy import Policy
 from backstay.core.release import Bundle
@@ -18,6 +19,7 @@ from backstay.evidence.contained.worker import Contained
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
 from backstay.evidence.probes.judging import problems_of
 from backstay.evidence.probes.results import ProbeResult, Seen
+from backstay.evidence.probes.workers import ProbeWorkers, runs_code
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,19 +39,29 @@ class Subject(NamedTuple):
 
 
 def run_file(subject: Subject, path: Path) -> list[ProbeResult]:
+    """Runs and judges every probe of the file. It raises `NoContainment` if their code can't be run here."""
     file = read_probes(path)
-    decided = observe_decisions(subject, file, file.probes)
+    if any(runs_code(subject.bundle.spec, probe) for probe in file.probes.values()):
+        require_containment()
+    workers = probe_workers(file, path.parent)
 
     def run(name: str) -> ProbeResult:
         probe = file.probes[name]
         if probe.tool is not None and probe.tool not in subject.bundle.spec.tools:
             # One file serves every release. A renamed write tool is still caught, as one with no probe.
             return ProbeResult(name, "skipped", [f"{subject.release} has no tool {probe.tool}"], Seen())
-        seen = decided.get(name) or observe(subject, file, path.parent, probe)
+        seen = decided.get(name) or observe(subject, workers, probe)
         problems = problems_of(seen, probe.expect, subject.release, subject.bundle.spec)
         return ProbeResult(name, "failed" if problems else "passed", problems, seen)
 
-    return side_by_side(run, file.probes)
+    with closing(workers):
+        decided = observe_decisions(subject, workers, file.probes)
+        return side_by_side(run, file.probes)
+
+
+def probe_workers(file: ProbesFile, folder: Path) -> ProbeWorkers:
+    """Returns the source of workers that `observe` needs. The caller closes it."""
+    return ProbeWorkers(file, folder, _WORKER)
 
 
 def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -60,17 +72,17 @@ def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         pool.shutdown(cancel_futures=True)
 
 
-def observe_decisions(subject: Subject, file: ProbesFile, probes: dict[str, Probe]) -> dict[str, Seen]:
+def observe_decisions(subject: Subject, workers: ProbeWorkers, probes: dict[str, Probe]) -> dict[str, Seen]:
     """A release with no code has only the fence's decisions to show, so one worker can take a probe of each tool."""
     spec = subject.bundle.spec
-    if any(tool.references() for tool in spec.tools.values()) or spec.contract.references():
+    if runs_code(spec, Probe()):
         return {}
     plain = {probe.tool: name for name, probe in probes.items() if probe.payload is None and not probe.env}
     names = [name for tool, name in plain.items() if tool in spec.tools]
     if len(names) < 2:
         return {}
     # If it fails, each probe runs by itself, and says why.
-    with suppress(BackstayError), Contained(subject.bundle, env=file.env) as worker:
+    with suppress(BackstayError), workers.open(subject.bundle, Probe(), ()) as worker:
         worker.call(f"{_WORKER}:start", subject.release, subject.policy)
         answers = {
             name: worker.call(f"{_WORKER}:perform", probes[name], f"probe-{names.index(name)}") for name in names
@@ -79,18 +91,15 @@ def observe_decisions(subject: Subject, file: ProbesFile, probes: dict[str, Prob
     return {}
 
 
-def observe(subject: Subject, file: ProbesFile, folder: Path, probe: Probe) -> Seen:
-    spec = subject.bundle.spec
+def observe(subject: Subject, workers: ProbeWorkers, probe: Probe) -> Seen:
+    """Runs one probe in a new worker."""
+    spec, file = subject.bundle.spec, workers.file
     timeout = min(spec.timeout_of(probe.tool) + 2, _LONGEST_PROBE) if probe.tool else _LONGEST_PROBE
-    with Contained(
-        subject.bundle, env=file.env | probe.env, answers=probe.answers, hosts=file.hosts, programs=file.programs
-    ) as worker:
-        if file.fixture is not None:
-            worker.copy_in(folder / file.fixture, fixture_place(spec.environment.workspace))
+    with workers.open(subject.bundle, probe, probe.answers) as worker:
         try:
             worker.call(f"{_WORKER}:start", subject.release, subject.policy)
             # What a module sends as it is imported belongs to no one tool.
-            worker.api.requests.clear()
+            worker.forget_traffic()
             seen = msgspec.convert(worker.call(f"{_WORKER}:perform", probe, timeout=timeout), Seen)
         except BackstayError as error:
             seen = Seen(error=error.message)
@@ -101,19 +110,19 @@ def observe(subject: Subject, file: ProbesFile, folder: Path, probe: Probe) -> S
             for request in requests
             if seen.calls and not is_declared(own + file.hosts, request.host, request.port)
         ]
+        stopped, connections = worker.stopped() + astray, worker.connections()
+        if connections.faked and not requests and not stopped:
+            stopped = [f"a connection to {connections.faked[0]}, on which no HTTP request arrived"]
         seen = replace(
             seen,
             requests=[request.line for request in requests],
             bodies=[request.body for request in requests],
             browser=worker.browser(),
-            stopped=list(dict.fromkeys(worker.stopped() + astray)),
+            stopped=list(dict.fromkeys(stopped)),
+            databases=connections.databases,
+            uncontained=is_turned_off() and runs_code(spec, probe),
         )
         return _without_scratch(seen, worker)
-
-
-def fixture_place(workspace: str | None) -> str:
-    path = PurePosixPath(workspace or "workspace")
-    return "workspace" if path.is_absolute() or {"..", "~"} & set(path.parts) else str(path)
 
 
 def _without_scratch(seen: Seen, worker: Contained) -> Seen:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
@@ -20,7 +20,7 @@ from backstay.engine.loading import CodeLoader
 from backstay.engine.readers import rejection
 from backstay.engine.release_process import Context
 from backstay.evidence.contained.guard import ANY_PROGRAM
-from backstay.evidence.contained.worker import Contained
+from backstay.evidence.probes.workers import rehearsal_worker
 from backstay.evidence.rehearsal.bridging import Converter
 from backstay.manifest.checks import check_path
 from backstay.manifest.openclaw_secrets import runtime_secrets
@@ -54,15 +54,17 @@ class Bench(AbstractContextManager["Bench"]):
         self.release = release
         self.bundle = bundle
         self.spec = bundle.spec
-        self.worker = Contained(bundle, env=without_secrets(bundle.spec), programs=[ANY_PROGRAM])
+        self._exits = ExitStack()
         self._installed: set[str] = set()
 
     def __enter__(self) -> Self:
-        self.worker.__enter__()
+        self.worker = self._exits.enter_context(
+            rehearsal_worker(self.bundle, without_secrets(self.spec), [ANY_PROGRAM])
+        )
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.worker.__exit__(*error)
+        self._exits.close()
 
     def has(self, bridge: Bridge) -> bool:
         return bridge.digest in self._installed

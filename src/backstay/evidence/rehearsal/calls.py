@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from backstay.child_process.sandbox import require_containment
 from backstay.core.calls import Effect, Outcome
 from backstay.core.checks import Check
 from backstay.core.errors import BackstayError
@@ -15,6 +16,7 @@ from backstay.engine.current import SENDING, Sending
 from backstay.engine.readers import raised
 from backstay.engine.release_process import Context
 from backstay.evidence.contained.worker import Contained
+from backstay.evidence.probes.workers import rehearsal_worker
 
 _RUN_PER_TOOL = 5
 _LONGEST_CALL = 20.0
@@ -22,7 +24,9 @@ _LONGEST_CALL = 20.0
 
 def check_calls(release: str, bundle: Bundle, calls: dict[str, list[Pending]]) -> list[Check]:
     """A line a tool. A call that the validator rejects is only a warning: no release is sent another's plan."""
-    with Contained(bundle) as worker:
+    if any(tool.python for name, tool in bundle.spec.tools.items() if name in calls):
+        require_containment()
+    with rehearsal_worker(bundle, {}) as worker:
         return [
             _check_tool(worker, release, bundle, name, [pending.record for pending in found])
             for name, found in sorted(calls.items())
@@ -47,7 +51,8 @@ def _check_tool(worker: Contained, release: str, bundle: Bundle, name: str, call
         try:
             worker.call(f"{__name__}:_load", name)
         except BackstayError as error:
-            return Check(label, "failed", error.message)
+            # A module that was stopped as it connected may load well in production.
+            return Check(label, "warning" if worker.stopped() else "failed", error.message)
         try:
             problem, is_sure = worker.call(f"{__name__}:_call", release, name, args, timeout=timeout)
         except BackstayError as error:

@@ -19,12 +19,9 @@ from backstay.engine.readers import answer_of
 from backstay.engine.release_process import Context, ReleaseProcess
 from backstay.engine.secrets import Secrets
 from backstay.evidence.check_command import run_for_tail
-from backstay.evidence.contained.worker import Contained
 from backstay.evidence.rehearsal.bench import Bench, without_tool_credentials
 from backstay.manifest.functions import describe_error
 from backstay.manifest.locate import find_manifest
-
-Worker = ReleaseProcess | Contained
 
 RUNTIME = "runtime"
 _CHECK_SECONDS = 300.0
@@ -68,10 +65,11 @@ def _check(bench: Bench, label: str, check: OutsideCheck, source: Path | None) -
     release = bench.release
     try:
         with ExitStack() as exits:
-            worker: Worker = bench.worker
+            worker: ReleaseProcess = bench.worker
             if source is None:
                 # There is nothing to copy, so the check has to reach the state itself.
-                worker = exits.enter_context(ReleaseProcess(bench.bundle, without_tool_credentials(bench.spec)))
+                env = without_tool_credentials(bench.spec)
+                worker = exits.enter_context(ReleaseProcess(bench.bundle, env, read_only=True))
             passed, said = _ask(worker, check, source)
             fooled = passed and check.known_bad and _ask(worker, check, worker.root / check.known_bad)[0]
     except BackstayError as error:
@@ -114,7 +112,9 @@ def _could_not_run(label: str, bench: Bench, error: BackstayError) -> Check:
     return Check(label, "failed", detail, f"Run this where the code of {bench.release} runs.")
 
 
-def _ask(worker: Worker, check: OutsideCheck, source: Path | None, place: Path | None = None) -> tuple[bool, str]:
+def _ask(
+    worker: ReleaseProcess, check: OutsideCheck, source: Path | None, place: Path | None = None
+) -> tuple[bool, str]:
     with tempfile.TemporaryDirectory(dir=worker.root.parent, ignore_cleanup_errors=True) as scratch:
         copy = None
         if source:
