@@ -1,5 +1,6 @@
 """What a tool returned, as the JSON that the ledger keeps. A value that can't be kept spoils only itself."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ from backstay.core.values import MAX_DEPTH, MAX_RECEIPT_BYTES, check_json, decod
 _LONGEST_START = 2**16
 _MARKER_BYTES = 100
 _FEW_ITEMS = 100
+_DEEPEST_CUT = 10
 _MOST_REVISITS = 100_000
 _LONGEST_INTEGER_BITS = 14_000
 """Python refuses to write an integer of more than 4,300 digits."""
@@ -30,7 +32,9 @@ def receipt_json(receipt: Any) -> bytes:
 
 def cut_receipt(text: bytes) -> bytes:
     """The receipt within the ledger's limit. Its largest values give way to markers, and the rest is kept."""
-    return text if len(text) <= MAX_RECEIPT_BYTES else encode(_cut(decode(text), text, MAX_RECEIPT_BYTES, MAX_DEPTH))
+    if len(text) <= MAX_RECEIPT_BYTES:
+        return text
+    return encode(_cut(decode(text), text, MAX_RECEIPT_BYTES, _DEEPEST_CUT))
 
 
 def is_whole(receipt: Any) -> bool:
@@ -78,7 +82,11 @@ class _Copier:
                 return {_key(name): self.copy(item, depth - 1) for name, item in value.items()}
             if isinstance(value, list | tuple):
                 return [self.copy(item, depth - 1) for item in value]
-            return self.copy(msgspec.to_builtins(value, enc_hook=_as_data, str_keys=True), depth)
+            try:
+                data = msgspec.to_builtins(value, enc_hook=_as_data, str_keys=True)
+            except (TypeError, RecursionError):
+                data = _as_data(value)  # It has keys that JSON lacks, or contains itself.
+            return self.copy(data, depth)
         except Exception:
             return _described(value)
         finally:
@@ -109,6 +117,8 @@ def _as_data(value: Any) -> Any:
         return dict(value)
     if isinstance(value, str):
         return str.__str__(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     # Looked up on the class, since some SDKs answer for any attribute, or fetch it.
     if hasattr(type(value), "model_dump"):
         try:
@@ -137,7 +147,7 @@ def _cut(value: Any, text: bytes, room: int, depth: int) -> Any:
         return value
     marker = {"$truncated": True, "bytes": len(text)}
     room -= _MARKER_BYTES
-    if not isinstance(value, dict | list) or depth <= 2:
+    if not isinstance(value, dict | list) or not depth:
         # Escaping may double its length.
         return marker | {"start": text[: min(_LONGEST_START, room // 2)].decode(errors="ignore")}
     members = value if isinstance(value, dict) else dict(enumerate(value))

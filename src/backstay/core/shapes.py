@@ -109,22 +109,18 @@ class Shape:
 
     def comparable(self, value: Any, tool: "Shape") -> Any:
         """The value as this rule must see it: JSON Schema's bounds pass all text, and its constants are spellings."""
-        if isinstance(value, str):
-            return self._comparable_text(value, tool)
-        if isinstance(value, dict) and self._branches:
+        if not self._branches:
+            return value
+        if isinstance(value, dict):
             return {name: self.member(name).comparable(item, tool.member(name)) for name, item in value.items()}
         if isinstance(value, list) and self._compares_items:
             return [self._item(index).comparable(item, tool._item(index)) for index, item in enumerate(value)]
-        return value
+        if self._constants and tool._respell and value not in self._constants:
+            normal = tool.normal(value)
+            value = next((each for each in self._constants if _is_same(tool.normal(each), normal)), value)
+        return self._as_number(value) if isinstance(value, str) and value not in self._constants else value
 
-    def _comparable_text(self, text: str, tool: "Shape") -> Any:
-        if text in self._constants:
-            return text
-        if self._constants and tool._respell:
-            normal = tool.normal(text)
-            for constant in self._constants:
-                if isinstance(constant, str) and tool.normal(constant) == normal:
-                    return constant
+    def _as_number(self, text: str) -> Decimal | str:
         if (self._has_bounds or self.types & _NUMBERS) and (number := _decimal(text)) is not None:
             return number
         if self._has_bounds and not any(map(_accepts_text, self._branches)):
