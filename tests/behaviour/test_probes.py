@@ -167,7 +167,7 @@ def test_probes_count_only_under_the_rules_that_they_ran_under(project):
 
     project.set_policy(canary={"failed_margin": 0.5})
     project.cli("promote", "r1", "--dry-run")
-    project.set_policy(arguments={"launch": {"required": ["ticket"]}})
+    project.set_policy(arguments={"launch": {"properties": {"case_ids": {"minItems": 2}}}})
     assert "its probes ran under p0" in project.cli("promote", "r1", status=1).stdout
     project.write("probes.yaml", {"probes": {"launch": {"tool": "launch", "args": cases("c-1")}}})
     assert "1 probe failed" in project.cli("promote", "r1", status=1).stdout

@@ -93,7 +93,7 @@ def test_policy(project):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("arguments:\n  pay: {type: integr}\n", "line 2: arguments.pay: not a valid JSON Schema"),
+        ("approval:\n  pay_*: true\n", "line 2: approval.pay_*: takes one tool's name"),
         ("limits: {timeout: -1}", "limits.timeout: must be"),
         ("evals: {min_pass_rate: 95}", "0.95"),
         ("gates: {evals: false}", "Did you mean eval?"),

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from backstay.client.connections import AnswerLost, Connections
 from backstay.client.tracing import trace_headers
@@ -27,10 +28,14 @@ from backstay.client.wire import (
     error_of,
     shape_of,
 )
-from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
+from backstay.core.canonical import digest_bytes
+from backstay.core.damage import file_damage, spec_damage
+from backstay.core.errors import BackstayError, Damaged, InvalidInput, StoreUnavailable
+from backstay.core.release import Bundle, Release
 from backstay.core.values import encode
 from backstay.engine.io import BlockingIo, Io, P, T, run_blocking
 from backstay.engine.operations import HotOperation, Operation, Request, Role
+from backstay.engine.releases import get_release
 from backstay.store.commits import Committer
 
 _WORKER_SECONDS = 15.0
@@ -68,7 +73,23 @@ class HttpBackend:
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         arguments = shape_of(operation).arguments(args, kwargs)
         result: T = run_blocking(self._ask(BlockingIo(), operation, arguments))
+        if isinstance(result, Release | Bundle):
+            self._verify(result, arguments.get("release", ""))
         return result
+
+    def _verify(self, loaded: Release | Bundle, name: str) -> None:
+        """The server checks what it reads from its store. This checks that the same has arrived here."""
+        if isinstance(loaded, Release):
+            damage = spec_damage(loaded)
+        else:
+            release = replace(self.call(get_release, name), spec=loaded.spec)
+            intact = {digest for digest, content in loaded.blobs.items() if digest_bytes(content) == digest}
+            damage = spec_damage(release) or file_damage(release, intact)
+        if damage:
+            raise Damaged(
+                f"as {self._connections.url} sent it, {damage.message}",
+                hint="Run the same version of Backstay here as on the server, and check any proxy in between.",
+            )
 
     def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
         return self._ask(io, operation, request)

@@ -6,6 +6,8 @@ from backstay.engine.operations import Context, Role, operation
 from backstay.manifest.diff import ComponentChange, diff_specs
 from backstay.store import releases
 
+_DAMAGED = b"(damaged: it no longer matches its digest)\n"
+
 
 class Diff(Record, frozen=True):
     before: str
@@ -24,6 +26,6 @@ def diff_releases(context: Context, before: str, after: str) -> Diff:
         old_files, new_files = old.spec.stored_files().items(), new.spec.stored_files().items()
         blobs = releases.blobs(tx, (digest for _, digest in old_files ^ new_files))
         components = diff_specs(
-            old.spec, new.spec, lambda digest: blobs.get(digest) or releases.blobs(tx, [digest])[digest]
+            old.spec, new.spec, lambda digest: blobs.get(digest) or releases.blobs(tx, [digest]).get(digest, _DAMAGED)
         )
     return Diff(old.id, new.id, [change.component for change in components], components, widenings(old.spec, new.spec))

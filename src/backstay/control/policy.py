@@ -3,15 +3,20 @@
 from backstay.control.stages import end_plans, on_the_wire
 from backstay.core.calls import Effect, Outcome
 from backstay.core.canonical import digest_value
+from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput
-from backstay.core.policy import Policy
+from backstay.core.policy import Fault, Policy
 from backstay.core.record import Record
+from backstay.core.release import Release
 from backstay.core.runs import RunStatus
-from backstay.core.schemas import compile_schema
-from backstay.core.snapshot import Stage
 from backstay.core.values import note, storable
+from backstay.engine.catalog import Catalog, check_intact
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, events, intents, releases, runs
+from backstay.manifest.mistakes import dotted
+from backstay.store import agents, events, intents, runs
+from backstay.store.transaction import Transaction
+
+_MOST_LISTED = 20
 
 
 class PolicyRevision(Record, frozen=True):
@@ -26,8 +31,8 @@ class PolicyChange(PolicyRevision, frozen=True):
     """Runs whose plans went stale."""
     breaches: dict[str, list[str]]
     """By live release: what it asks for that is now refused."""
-    unmatched: list[str]
-    """Tools that have a rule but are in no release, which is often a typo."""
+    faults: list[Fault]
+    """Those that didn't stop it: gaps that may be intended, and faults of rules that were stored before."""
     on_the_wire: list[Effect]
 
 
@@ -44,15 +49,24 @@ def show_policy(context: Context, policy_id: str | None = None) -> PolicyRevisio
 
 @operation(Role.OPERATOR)
 def set_policy(context: Context, policy: Policy, reason: str = "") -> PolicyChange:
-    """Put a policy in force. Every plan made under the one before goes stale."""
-    for schema in (*policy.arguments.values(), *policy.approval.values()):
-        compile_schema(schema)
+    """Put a policy in force, unless a rule doesn't do what it says. Every plan made under the one before goes stale."""
+    from backstay.manifest.policy import checked_policy
+
+    # Checked outside the lock, so that a halt needn't wait. A promotion in between shows in `status`.
+    with context.read() as tx:
+        is_new = agents.policy_with_digest(tx, digest_value(policy)) is None
+        policy = checked_policy(policy) if is_new else policy
+        faults = policy_faults(tx, context.catalog, policy)
+        if is_new and (refused := _refused(tx, context.catalog, policy, faults)):
+            lines = [describe(fault) for fault in refused[:_MOST_LISTED]]
+            raise InvalidInput("\n".join(lines), details={"faults": refused[:_MOST_LISTED]})
     digest = digest_value(policy)
     with context.write() as tx:
         snapshot = context.catalog.snapshot(tx)
+        was_intact = not check_intact(tx, context.catalog, policy=True)
         policy_id = agents.store_policy(tx, policy, digest)
         replanned: set[str] = set()
-        if policy_id != snapshot.policy_id:
+        if policy_id != snapshot.policy_id or not was_intact:
             epoch = agents.raise_epoch(tx)
             agents.update(tx, policy=policy_id, policy_since=epoch)
             replanned = end_plans(
@@ -67,8 +81,52 @@ def set_policy(context: Context, policy: Policy, reason: str = "") -> PolicyChan
             reason = note(reason)
             events.record(tx, "policy_set", policy=policy_id, digest=digest, epoch=epoch, reason=reason or None)
         breaches = {live.id: found for live in snapshot.live.values() if (found := policy.breaches(live.spec))}
-        in_use = [row for row in releases.every(tx) if row.stage != Stage.RETIRED]
-        tools = {tool for row in in_use for tool in context.catalog.release(tx, row.id).spec.tools}
-        unmatched = sorted({*policy.arguments, *policy.approval} - tools) if in_use else []
         sent = on_the_wire(tx, context.catalog)
-    return PolicyChange(policy_id, digest, policy, snapshot.policy_id, len(replanned), breaches, unmatched, sent)
+    return PolicyChange(policy_id, digest, policy, snapshot.policy_id, len(replanned), breaches, faults, sent)
+
+
+def policy_faults(tx: Transaction, catalog: Catalog, policy: Policy, release: Release | None = None) -> list[Fault]:
+    """The faults of a policy's rules for one release, or else for the agent as it stands."""
+    if not (policy.arguments or policy.approval):
+        return []
+    from backstay.control.policy_checks.releases import Checker  # It is slow to import.
+
+    checker = Checker(tx, catalog, policy)
+    return checker.of_release(release) if release else checker.of_policy()
+
+
+def check_rules(tx: Transaction, catalog: Catalog, release: Release) -> list[Check]:
+    """A checklist's line on the rules in force that wouldn't do what they say for a release, if there are any."""
+    snapshot = catalog.snapshot(tx)
+    faults = policy_faults(tx, catalog, snapshot.policy, release)
+    blocking = [fault for fault in faults if fault.blocks]
+    lines = [f"policy {snapshot.policy_id}: {describe(fault)}" for fault in (blocking or faults)[:_MOST_LISTED]]
+    if blocking:
+        return [Check("rules", "failed", "\n".join(lines), "Mend the policy, and run `backstay policy set FILE`.")]
+    return [Check("rules", "warning", "\n".join(lines))] if faults else []
+
+
+def describe(fault: Fault) -> str:
+    """A fault in one line, with its place in the policy and its hint."""
+    return f"{dotted(fault.keys)}: {fault.problem}" + (f". {fault.hint}" if fault.hint else "")
+
+
+def _refused(tx: Transaction, catalog: Catalog, policy: Policy, faults: list[Fault]) -> list[Fault]:
+    """The faults for which a new policy is refused."""
+    if not (blocking := [fault for fault in faults if fault.blocks]):
+        return []
+    from backstay.control.policy_checks.releases import Checker
+
+    snapshot = catalog.snapshot(tx)
+    new, old = Checker(tx, catalog, policy), Checker(tx, catalog, snapshot.policy)
+
+    def is_excused(section: str, tool: str, release: str | None) -> bool:
+        # A rule that is in force already must not hold up another change, such as one that a rollback needs.
+        if old.rules.get((section, tool)) == new.rules[section, tool]:
+            return True
+        # A rule may be set ahead of its candidate, unless a live release would lose a rule that works.
+        if release not in snapshot.live or not new.suits_a_candidate(section, tool):
+            return False
+        return not old.suits(section, tool, catalog.release(tx, str(release)))
+
+    return [fault for fault in blocking if not is_excused(str(fault.keys[0]), str(fault.keys[1]), fault.release)]

@@ -6,16 +6,17 @@ from backstay.control.known_good import known_good
 from backstay.control.mixes.hazards import mix_hazards
 from backstay.control.validation import validation_checks
 from backstay.core.checks import Check
+from backstay.core.damage import spec_damage
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evidence import Evidence
 from backstay.core.mixes import GROUPS, changed_components, is_named, mix
 from backstay.core.record import Record
 from backstay.core.release import Bundle, Spec
 from backstay.core.snapshot import Stage
-from backstay.core.values import checked_reason, note
+from backstay.core.values import checked_reason, note, to_text
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import events, evidence, releases
+from backstay.store import agents, events, evidence, releases
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
@@ -66,9 +67,16 @@ def create_release(context: Context, bundle: Bundle, reason: str, parent: str | 
     if bundle.spec.agent != context.agent:
         raise InvalidInput(f"the manifest describes {bundle.spec.agent}, not {context.agent}")
     digest = bundle.spec.digest()
+    with context.read() as tx:
+        intact = releases.blobs(tx, bundle.blobs).keys()
     with context.write() as tx:
+        # Creating a release again mends whatever of it is damaged in the store.
+        releases.write_blobs(tx, {key: content for key, content in bundle.blobs.items() if key not in intact})
         if existing := releases.find(tx, digest):
             release_id, parent = existing.id, existing.parent
+            if spec_damage(releases.load(tx, existing)):
+                releases.update(tx, release_id, spec=to_text(bundle.spec))
+                events.record(tx, "release_mended", release=release_id, digest=digest, epoch=agents.raise_epoch(tx))
         else:
             parent = find_release(tx, parent).id if parent else _default_parent(tx)
             release_id = releases.insert(tx, bundle, digest, parent, reason)
@@ -86,11 +94,11 @@ def compose_release(context: Context, base: str, take: dict[str, str], reason: s
     from backstay.manifest.mistakes import suggest
 
     with context.read() as tx:
-        origin = context.catalog.release(tx, base)
+        origin = context.catalog.verified(tx, base)
         sources: dict[str, Spec] = {}
         # A group first, so that one of its members can be taken from elsewhere.
         for name in sorted(take, key=lambda name: name not in GROUPS):
-            source = context.catalog.release(tx, take[name])
+            source = context.catalog.verified(tx, take[name])
             known = list(origin.spec.components() | source.spec.components())
             if name not in (*known, *GROUPS):
                 message = f"neither {origin.id} nor {source.id} has a component {name}"

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from backstay.control.canary.steering import next_gates
 from backstay.control.canary.verdict import CanaryReport, report_on_canary
+from backstay.control.policy import describe, policy_faults
 from backstay.control.promotion.gates import retirement_notice
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
@@ -14,12 +15,14 @@ from backstay.control.upkeep import catch_up
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope
 from backstay.core.checks import Check
+from backstay.core.policy import Fault
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
 from backstay.core.wording import plural
 from backstay.core.workers import Worker, cannot_serve
+from backstay.engine.catalog import check_intact
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.worker_drift import capture_command
 from backstay.store import agents, intents, items, releases, runs, workers
@@ -84,6 +87,10 @@ class Status(Record, frozen=True):
     open_items: int
     retiring: dict[str, str] = {}
     """By live release: that its model is retired, or soon will be."""
+    faults: list[Fault] = []
+    """The rules in force that don't do what they say."""
+    damage: list[Check] = []
+    """The live releases and the policy, if they don't match their digests."""
     attention: list[Attention] = []
 
 
@@ -139,6 +146,8 @@ def status(context: Context) -> Status:
             verdict=verdict,
             held_by=next_gates(tx, context.catalog, verdict) if verdict and verdict.is_due else [],
             breaches={release.id: beyond for release in live if (beyond := snapshot.policy.breaches(release.spec))},
+            faults=[fault for fault in policy_faults(tx, context.catalog, snapshot.policy) if fault.blocks],
+            damage=check_intact(tx, context.catalog, *snapshot.live, policy=True),
             open_items=items.count_open(tx),
             retiring={release.id: notice for release in live if (notice := retirement_notice(release, tx.now))},
         )
@@ -180,6 +189,8 @@ def _canary_needs(report: CanaryReport, held_by: list[Check]) -> Iterator[tuple[
 def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
     if status.halted:
         yield f"all writes are halted: {status.halt_reason}", "backstay resume"
+    for check in status.damage:
+        yield f"no call is sent: {check.detail}", check.fix or ""
     if status.active is None:
         command = (
             f"backstay promote {list(status.stages)[-1]}" if status.stages else "backstay release create --reason TEXT"
@@ -195,6 +206,8 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
         yield from _canary_needs(status.verdict, status.held_by)
     for release, breaches in status.breaches.items():
         yield f"{release} breaks policy {status.policy}: {'; '.join(breaches)}", f"backstay validate {release}"
+    for fault in status.faults[:_MOST_LISTED]:
+        yield f"policy {status.policy} has a faulty rule: {describe(fault)}", "backstay policy set FILE"
     for release, notice in status.retiring.items():
         yield f"{release} needs another model: {notice}", "backstay release create --reason TEXT"
     for drain in status.draining:

@@ -22,6 +22,10 @@ class Refused(BackstayError):
     """The request was understood, but a rule forbids it. Nothing changed."""
 
 
+class Damaged(Refused):
+    """Something that was stored no longer matches its digest, so it was not used."""
+
+
 class InvalidInput(BackstayError):
     """A file, an argument or a name is wrong. Nothing changed."""
 

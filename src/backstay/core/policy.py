@@ -3,12 +3,17 @@
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from backstay.core.record import Record
 from backstay.core.release import Content, Schema, Spec
 
 DEFAULT_POLICY_ID = "p0"
 
 
-class Bounds(Content, frozen=True):
+class _Settings(Content, frozen=True, forbid_unknown_fields=True):
+    """Part of a policy. A misspelt key is refused over HTTP too, since ignoring it would remove a limit."""
+
+
+class Bounds(_Settings, frozen=True):
     """The most that a release's `limits` may ask for."""
 
     timeout: float | None = None
@@ -16,7 +21,7 @@ class Bounds(Content, frozen=True):
     queue: int | None = None
 
 
-class EvalThresholds(Content, frozen=True):
+class EvalThresholds(_Settings, frozen=True):
     """What each suite's latest result must meet."""
 
     min_passed: int = 1
@@ -28,7 +33,7 @@ class EvalThresholds(Content, frozen=True):
     """Suites that must have a result."""
 
 
-class Gates(Content, frozen=True):
+class Gates(_Settings, frozen=True):
     """The gates that a promotion must pass. Validation and compatibility can't be turned off."""
 
     eval: bool = True
@@ -37,7 +42,7 @@ class Gates(Content, frozen=True):
     workers: bool = True
 
 
-class CanaryRules(Content, frozen=True):
+class CanaryRules(_Settings, frozen=True):
     """What a canary must show before a ramp moves on. A margin is how much worse still counts as no worse."""
 
     failed_margin: float = 0.05
@@ -53,7 +58,7 @@ class CanaryRules(Content, frozen=True):
             raise ValueError("min_seconds must be 0 or more")
 
 
-class Policy(Content, frozen=True):
+class Policy(_Settings, frozen=True):
     """`None` allows whatever the release declares."""
 
     tools: list[str] | None = None
@@ -69,6 +74,8 @@ class Policy(Content, frozen=True):
     canary: CanaryRules = CanaryRules()
     drain_timeout: float = 3600.0
     mode: Literal["enforce", "observe"] = "enforce"
+    offline: float = 900.0
+    """For how many seconds turns and reads go on while the store is down. 0 stops them at once."""
 
     def tool_breaches(self, spec: Spec, name: str) -> list[str]:
         """Why this policy forbids one of a release's tools, whatever its arguments."""
@@ -109,6 +116,19 @@ class Policy(Content, frozen=True):
         asked: int = getattr(spec.limits, name)
         bound: int | None = getattr(self.limits, name)
         return asked if bound is None else min(asked, bound)
+
+
+class Fault(Record, frozen=True):
+    """A place in a policy that doesn't do what it says."""
+
+    keys: tuple[str | int, ...]
+    """The way to it, from the top of the policy."""
+    problem: str
+    hint: str | None = None
+    release: str | None = None
+    """The release for which it is a fault, or None if it is one for any."""
+    blocks: bool = True
+    """False for a gap that may be intended."""
 
 
 def _allows(patterns: list[str] | None, name: str) -> bool:

@@ -3,6 +3,8 @@
 from functools import cached_property
 from typing import Any, Literal
 
+from backstay.core.canonical import digest_bytes, digest_value
+from backstay.core.errors import Damaged
 from backstay.core.record import Record
 from backstay.core.release import Format, Spec
 from backstay.core.schemas import Validator, compile_schema, violation
@@ -51,6 +53,17 @@ class Bridge(Record, frozen=True):
     target: str
     keeps: str | None = None
     """The snapshot that keeps each state as it was before this bridge replaced it."""
+
+    def damage(self, files: dict[str, bytes]) -> Damaged | None:
+        """The error to raise if these are not the files that it was added with."""
+        if bridge_digest(self.function, files) == self.digest:
+            return None
+        return Damaged(f"bridge {self.id} no longer matches its digest", hint="Add it again: `backstay bridge add`.")
+
+
+def bridge_digest(function: str, files: dict[str, bytes]) -> str:
+    """The digest of a bridge's function and code."""
+    return digest_value({"function": function, "code": {path: digest_bytes(code) for path, code in files.items()}})
 
 
 class Pending(Record, frozen=True, array_like=True, gc=False):

@@ -1,6 +1,9 @@
 """What one process remembers of an agent: its releases, which never change, and its latest snapshot."""
 
-from backstay.core.errors import InvalidInput
+from backstay.core.checks import Check
+from backstay.core.damage import spec_damage
+from backstay.core.errors import Damaged, InvalidInput
+from backstay.core.policy import Policy
 from backstay.core.release import Release
 from backstay.core.snapshot import LiveRelease, Snapshot, ToolRules
 from backstay.core.values import storable
@@ -14,13 +17,32 @@ class Catalog:
         self.cached: Snapshot | None = None
         """It may be out of date, so only a swap that checks its epoch may rely on it."""
         self._releases: dict[str, Release] = {}
+        self._intact: set[str] = set()
         self._era = 0
 
     def release(self, tx: Transaction, name: str) -> Release:
+        """A release by id or digest, unchecked: a damaged one must not stop a halt, a rollback or a listing."""
         if (release := self._releases.get(name)) is None:
             row = find_release(tx, name)
             release = self._releases[row.id] = releases.load(tx, row)
         return release
+
+    def damage(self, tx: Transaction, name: str) -> Damaged | None:
+        """The error to raise if a release doesn't match its digest."""
+        release = self.release(tx, name)
+        if release.id not in self._intact and spec_damage(release):
+            # Read afresh, since it may have been mended after it was cached.
+            release = self._releases[release.id] = releases.load(tx, find_release(tx, release.id))
+            if damage := spec_damage(release):
+                return damage
+        self._intact.add(release.id)
+        return None
+
+    def verified(self, tx: Transaction, name: str) -> Release:
+        """A release that is to be served, run or copied. Raises `Damaged` if it doesn't match its digest."""
+        if damage := self.damage(tx, name):
+            raise damage
+        return self.release(tx, name)
 
     def snapshot(self, tx: Transaction) -> Snapshot:
         """Don't call it after raising the epoch: the transaction may yet be undone."""
@@ -29,19 +51,37 @@ class Catalog:
         if cached and cached.epoch == agent.epoch:
             return cached
         if (era := restores.era_of(agent.epoch)) != self._era:
-            self._releases, self._era = {}, era
-        policy = agents.policy(tx, agent.policy)
-        assert policy is not None
+            self._releases, self._intact, self._era = {}, set(), era
+        policy, policy_damage = _policy_in_force(tx, agent.policy)
         live = {}
         for row in releases.live(tx):
+            damage = self.damage(tx, row.id) or policy_damage
             spec = self.release(tx, row.id).spec
-            tools = {name: ToolRules(name, spec, policy) for name in spec.tools}
+            # With no tools, the fence clears no call.
+            tools = {} if damage else {name: ToolRules(name, spec, policy) for name in spec.tools}
             live[row.id] = LiveRelease(row.id, row.stage, row.live_since or 0, spec, tools, row.canary_scope())
         for drift in agents.drift(tx):
             if drift.release in live:
                 live[drift.release].drift.append(drift.detail)
         self.cached = snapshot = Snapshot(agent.epoch, agent.halted, agent.policy, agent.policy_since, policy, live)
         return snapshot
+
+
+def check_intact(tx: Transaction, catalog: Catalog, *names: str, policy: bool = False) -> list[Check]:
+    """A failed check for each of these releases, and for the policy in force, that doesn't match its digest."""
+    found = [catalog.damage(tx, name) for name in names]
+    found += [_policy_in_force(tx, agents.get(tx).policy)[1]] if policy else []
+    return [Check("digest", "failed", damage.message, damage.hint) for damage in found if damage]
+
+
+def _policy_in_force(tx: Transaction, policy_id: str) -> tuple[Policy, Damaged | None]:
+    """The default policy stands in for a damaged one, so that an operator's commands still work."""
+    try:
+        if policy := agents.policy(tx, policy_id):
+            return policy, None
+        return Policy(), Damaged(f"policy {policy_id} is missing", hint="Run `backstay policy set FILE`.")
+    except Damaged as damage:
+        return Policy(), damage
 
 
 def find_release(tx: Transaction, name: str) -> ReleaseRow:

@@ -1,5 +1,6 @@
 """Fetching a release, which workers and operators both do."""
 
+from backstay.core.damage import file_damage
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Bundle, Release
 from backstay.core.values import storable
@@ -11,15 +12,18 @@ from backstay.store import releases
 def get_release(context: Context, release: str) -> Release:
     """A release, by id or by digest."""
     with context.read() as tx:
-        return context.catalog.release(tx, release)
+        return context.catalog.verified(tx, release)
 
 
 @operation(Role.VIEWER)
 def get_bundle(context: Context, release: str) -> Bundle:
     """A release with its stored files."""
     with context.read() as tx:
-        spec = context.catalog.release(tx, release).spec
-        return Bundle(spec, releases.blobs(tx, spec.stored_files().values()))
+        found = context.catalog.verified(tx, release)
+        bundle = Bundle(found.spec, releases.blobs(tx, found.spec.stored_files().values()))
+    if damage := file_damage(found, bundle.blobs):
+        raise damage
+    return bundle
 
 
 @operation(Role.VIEWER)
@@ -28,5 +32,5 @@ def get_file(context: Context, digest: str) -> bytes:
     with context.read() as tx:
         content = releases.blobs(tx, [storable(digest)]).get(digest)
     if content is None:
-        raise InvalidInput(f"no release of {context.agent} has a file with the digest {digest}")
+        raise InvalidInput(f"no release of {context.agent} has an intact file with the digest {digest}")
     return content

@@ -43,6 +43,16 @@ class Document(Generic[T]):
     value: T
     lines: dict[Keys, int]
 
+    def line_of(self, keys: Keys) -> int:
+        """The line of a key, or of the nearest one above it that the file has."""
+        return _line_of(self.lines, keys)
+
+
+def _line_of(lines: dict[Keys, int], keys: Keys) -> int:
+    while keys and keys not in lines:
+        keys = keys[:-1]
+    return lines.get(keys, 1)
+
 
 def read_document(path: Path, record: type[T]) -> T:
     return load_document(path, record).value
@@ -67,10 +77,7 @@ def locating(path: Path, lines: dict[Keys, int]) -> Iterator[None]:
     try:
         yield
     except Mistake as mistake:
-        keys = mistake.keys
-        while keys and keys not in lines:
-            keys = keys[:-1]
-        raise error_at(path, lines.get(keys, 1), mistake.message, mistake.hint, mistake.keys) from None
+        raise error_at(path, _line_of(lines, mistake.keys), mistake.message, mistake.hint, mistake.keys) from None
 
 
 class _Reader:

@@ -1,7 +1,11 @@
 """The agent's row: its epoch, its halt and its policy."""
 
+from contextlib import suppress
+
 import msgspec
 
+from backstay.core.canonical import digest_value
+from backstay.core.errors import Damaged
 from backstay.core.policy import DEFAULT_POLICY_ID, Policy
 from backstay.core.record import Record
 from backstay.core.values import to_text
@@ -48,19 +52,30 @@ def update(tx: Transaction, **changes: object) -> None:
 
 
 def policy(tx: Transaction, policy_id: str) -> Policy | None:
+    """None if there is no such policy. Raises `Damaged` if it doesn't match its digest."""
     if policy_id == DEFAULT_POLICY_ID:
         return Policy()
-    body = tx.value("SELECT body FROM policies WHERE agent = :agent AND id = :id", id=policy_id)
-    return None if body is None else msgspec.json.decode(body, type=Policy)
+    for body, digest in tx.rows("SELECT body, digest FROM policies WHERE agent = :agent AND id = :id", id=policy_id):
+        with suppress(msgspec.DecodeError):
+            if digest_value(rules := msgspec.json.decode(body, type=Policy)) == digest:
+                return rules
+        raise Damaged(f"policy {policy_id} no longer matches its digest", hint="Run `backstay policy set FILE`.")
+    return None
+
+
+def policy_with_digest(tx: Transaction, digest: str) -> str | None:
+    """The id of the stored policy that has this digest."""
+    found: str | None = tx.value("SELECT id FROM policies WHERE agent = :agent AND digest = :digest", digest=digest)
+    return found
 
 
 def store_policy(tx: Transaction, rules: Policy, digest: str) -> str:
-    """The same rules keep the same id."""
+    """The same rules keep the same id. They are written again, which mends a damaged copy."""
     if rules == Policy():
         return DEFAULT_POLICY_ID
-    known = tx.value("SELECT id FROM policies WHERE agent = :agent AND digest = :digest", digest=digest)
-    if known:
-        return str(known)
+    if known := policy_with_digest(tx, digest):
+        tx.execute("UPDATE policies SET body = :body WHERE agent = :agent AND id = :id", id=known, body=to_text(rules))
+        return known
     policy_id = f"p{tx.value('SELECT count(*) + 1 FROM policies WHERE agent = :agent')}"
     tx.execute(
         """INSERT INTO policies (agent, id, digest, creator, created_at, body)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from backstay.core.canary import Scope
+from backstay.core.canonical import digest_bytes
 from backstay.core.record import Record
 from backstay.core.release import MANIFEST_VERSION, Bundle, Release, Spec
 from backstay.core.snapshot import Stage
@@ -50,8 +51,12 @@ def live(tx: Transaction) -> list[ReleaseRow]:
 
 
 def load(tx: Transaction, row: ReleaseRow) -> Release:
+    """A release as it is stored, unchecked. One that can't be read has an empty spec, which fails its digest."""
     text = tx.value("SELECT spec FROM releases WHERE agent = :agent AND id = :id", id=row.id)
-    spec = msgspec.json.decode(text, type=Spec)
+    try:
+        spec = msgspec.json.decode(text, type=Spec)
+    except msgspec.DecodeError:
+        spec = Spec(tx.agent, {})
     return Release(row.id, row.digest, spec, row.parent, row.creator, row.reason, row.created_at, row.manifest_version)
 
 
@@ -71,11 +76,17 @@ def insert(tx: Transaction, bundle: Bundle, digest: str, parent: str | None, rea
     )
     sql = "SELECT digest FROM blobs WHERE agent = :agent AND digest IN ({values})"
     stored = {known for (known,) in tx.rows_among(sql, bundle.blobs)}
-    tx.execute_many(
-        "INSERT INTO blobs (agent, digest, content) VALUES (:agent, :digest, :content)",
-        ({"digest": key, "content": content} for key, content in bundle.blobs.items() if key not in stored),
-    )
+    write_blobs(tx, {key: content for key, content in bundle.blobs.items() if key not in stored})
     return f"r{number}"
+
+
+def write_blobs(tx: Transaction, contents: dict[str, bytes]) -> None:
+    """Stores files by digest, in place of any that are there."""
+    tx.execute_many(
+        """INSERT INTO blobs (agent, digest, content) VALUES (:agent, :digest, :content)
+        ON CONFLICT (agent, digest) DO UPDATE SET content = excluded.content""",
+        ({"digest": digest, "content": content} for digest, content in contents.items()),
+    )
 
 
 def update(tx: Transaction, release_id: str, /, **changes: object) -> None:
@@ -84,5 +95,6 @@ def update(tx: Transaction, release_id: str, /, **changes: object) -> None:
 
 
 def blobs(tx: Transaction, digests: Iterable[str]) -> dict[str, bytes]:
+    """Stored files, by digest. One that doesn't match its digest is left out, as a missing one is."""
     sql = "SELECT digest, content FROM blobs WHERE agent = :agent AND digest IN ({values})"
-    return dict(tx.rows_among(sql, set(digests)))
+    return {digest: content for digest, content in tx.rows_among(sql, set(digests)) if digest_bytes(content) == digest}

@@ -1,17 +1,25 @@
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+import msgspec
 from msgspec.structs import asdict
 
 from backstay.cli import options, output
 from backstay.cli.groups import Group
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.policy import PolicyChange, PolicyRevision, set_policy, show_policy
+from backstay.control.policy import PolicyChange, PolicyRevision, describe, set_policy, show_policy
 from backstay.control.validation import invalid_releases
 from backstay.core.canonical import without_defaults
 from backstay.core.checks import Check
+from backstay.core.errors import InvalidInput
+from backstay.core.policy import Fault, Policy
 from backstay.core.wording import plural
+from backstay.manifest.mistakes import dotted
+
+if TYPE_CHECKING:
+    from backstay.manifest.documents import Document
 
 
 @click.group("policy", cls=Group)
@@ -25,13 +33,21 @@ def command() -> None:
 @with_shell
 def set_(shell: Shell, source: str, reason: str) -> None:
     """Put a policy file in force, or an earlier policy such as p1. Plans made before it go stale."""
-    from backstay.manifest.policy import read_policy
+    from backstay.manifest.policy import load_policy
 
     is_id = re.fullmatch(r"p\d+", source) and not Path(source).exists()
-    policy = shell.call(show_policy, source).policy if is_id else read_policy(Path(source))
-    change = shell.call(set_policy, policy, reason)
+    document = None if is_id else load_policy(Path(source))
+    try:
+        change = shell.call(set_policy, document.value if document else shell.call(show_policy, source).policy, reason)
+    except InvalidInput as error:
+        if document is None or "faults" not in (error.details or ()):
+            raise
+        faults = msgspec.convert(msgspec.to_builtins(error.details["faults"]), list[Fault])
+        first = {"file": source, "line": document.line_of(faults[0].keys), "key": dotted(faults[0].keys)}
+        message = "\n".join(_located(document, fault) for fault in faults)
+        raise InvalidInput(message, hint="The policy was not set.", details=first | error.details) from None
     invalid = shell.call(invalid_releases)
-    shell.show(asdict(change) | {"invalid": invalid}, lambda _: _render_change(change, invalid))
+    shell.show(asdict(change) | {"invalid": invalid}, lambda _: _render_change(change, invalid, document))
 
 
 @command.command()
@@ -42,7 +58,12 @@ def show(shell: Shell, policy_id: str | None) -> None:
     shell.show(shell.call(show_policy, policy_id), _render)
 
 
-def _render_change(change: PolicyChange, invalid: dict[str, Check]) -> None:
+def _located(document: "Document[Policy] | None", fault: Fault) -> str:
+    place = f"{document.path}, line {document.line_of(fault.keys)}: " if document else ""
+    return place + describe(fault)
+
+
+def _render_change(change: PolicyChange, invalid: dict[str, Check], document: "Document[Policy] | None") -> None:
     if change.id == change.previous:
         output.line(f"{change.id} is in force already.")
     else:
@@ -55,8 +76,8 @@ def _render_change(change: PolicyChange, invalid: dict[str, Check]) -> None:
     for release, check in invalid.items():
         if release not in change.breaches:
             output.warning(f"{release} fails validation: {'; '.join(check.detail.splitlines())}")
-    for tool in change.unmatched:
-        output.warning(f"the policy has a rule for {tool}, and no release in use has such a tool")
+    for fault in change.faults:
+        output.warning(_located(document, fault))
     output.on_the_wire(change.on_the_wire)
 
 

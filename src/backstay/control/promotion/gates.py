@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from backstay.control.canary.verdict import report_on_canary
 from backstay.control.known_good import check_evals, check_pinned, known_good
+from backstay.control.policy import check_rules
 from backstay.control.probes import check_probes
 from backstay.control.promotion.workers import check_workers
 from backstay.control.takeover.compatibility import check_forward, survey_forward
@@ -16,7 +17,7 @@ from backstay.core.models import retirement
 from backstay.core.release import Release
 from backstay.core.widening import widenings
 from backstay.core.wording import plural
-from backstay.engine.catalog import Catalog, find_release
+from backstay.engine.catalog import Catalog, check_intact, find_release
 from backstay.store.transaction import Transaction
 
 WAIVABLE_GATES = ("eval", "pinned", "probe", "workers")
@@ -40,7 +41,9 @@ def gates(
         "workers": lambda: check_workers(tx, catalog, release, scope),
     }
     checks = [
+        *check_intact(tx, catalog, release.id, policy=True),
         check_validation(tx, catalog, release),
+        *check_rules(tx, catalog, release),
         *check_forward(tx, catalog, survey or survey_forward(catalog, release)),
         *(
             check() if getattr(policy.gates, name) else Check(name, "off", "the policy turns this gate off")

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
+from backstay.control.policy import check_rules
 from backstay.control.rollback.plan import Request, WorkerFit
 from backstay.control.takeover.compatibility import future_gaps, record_checks, rehearsal_checks
 from backstay.control.takeover.survey import Group, Survey
@@ -16,7 +17,7 @@ from backstay.core.release import Release
 from backstay.core.snapshot import Stage
 from backstay.core.wording import plural
 from backstay.core.workers import Worker, cannot_serve
-from backstay.engine.catalog import Catalog
+from backstay.engine.catalog import Catalog, check_intact
 from backstay.store import releases, snapshots, workers
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
@@ -35,6 +36,8 @@ def judge(tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request, 
         checks = [replace(check, status="warning", fix=None) if check.blocks else check for check in checks]
     elif row.activated_at_epoch is None:
         checks.append(check_validation(tx, catalog, target))
+    # A faulty rule is worth knowing of, but never a reason to keep a bad release.
+    checks += [replace(check, status="warning") for check in check_rules(tx, catalog, target)]
     checks += _check_records(tx, request, survey)
     if request.in_flight == "drain":
         fix = "Runs that are unfinished at the deadline wait for a bridge, or for `backstay state restore`."
@@ -53,6 +56,7 @@ def check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, waived: Co
     """The conditions on the release itself, whatever state it would meet."""
     release = catalog.release(tx, row.id)
     return [
+        *check_intact(tx, catalog, row.id),
         *apply_waivers(known_good(tx, catalog, row), waived, KNOWN_GOOD_PARTS),
         check_policy(tx, catalog, release),
         *_check_model(release, tx.now),

@@ -10,11 +10,10 @@ from msgspec.structs import replace
 
 from backstay.control.takeover.records import plan_pages, record_pages, recorded_calls
 from backstay.control.takeover.rehearser import Rehearser, find_bridge
-from backstay.core.canonical import digest_bytes, digest_value
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.release import Spec
-from backstay.core.stored import NOUNS, Bridge, Pending, format_of
+from backstay.core.stored import NOUNS, Bridge, Pending, bridge_digest, format_of
 from backstay.core.values import note
 from backstay.core.wording import plural
 from backstay.engine.operations import Backend, Context, Role, operation
@@ -56,7 +55,7 @@ def add_bridge(
             raise InvalidInput(f"{release.id} has no tool {tool}", hint=f"It has: {', '.join(release.spec.tools)}.")
     files = _files_of(manifest, function, reader.spec)
     version = 0 if kind == "tool" else format_of(writer.spec, kind).writes
-    bridge = Bridge("", _digest(function, files), function, kind, tool, writer.id, version, reader.id)
+    bridge = Bridge("", bridge_digest(function, files), function, kind, tool, writer.id, version, reader.id)
     added = backend.call(record_bridge, bridge, files, _try_out(backend, bridge, files), reason)
     with Rehearser(backend, reader.id) as rehearser:
         rehearser.read_records()
@@ -115,14 +114,10 @@ def _files_of(manifest: Path, function: str, spec: Spec) -> dict[str, bytes]:
     return {path: folder.blobs[digest] for path, digest in modules.code_of(module).items()}
 
 
-def _digest(function: str, files: dict[str, bytes]) -> str:
-    return digest_value({"function": function, "code": {path: digest_bytes(code) for path, code in files.items()}})
-
-
 @operation(Role.OPERATOR)
 def record_bridge(context: Context, bridge: Bridge, files: dict[str, bytes], trial: Trial, reason: str = "") -> Added:
     """Put a bridge that has passed into use, in place of any other for the same records and target."""
-    if bridge.digest != _digest(bridge.function, files) or trial.converted < 1:
+    if bridge.digest != bridge_digest(bridge.function, files) or trial.converted < 1:
         raise InvalidInput("a bridge comes with its own files, and must have converted a real record")
     with context.write() as tx:
         source, target = (context.catalog.release(tx, name) for name in (bridge.source, bridge.target))

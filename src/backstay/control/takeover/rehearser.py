@@ -70,7 +70,11 @@ def begin_reading(context: Context) -> float:
 def bridge_files(context: Context, bridge: str) -> dict[str, bytes]:
     """The code of a bridge that is in use, by path."""
     with context.read() as tx:
-        return bridges.files(tx, find_bridge(tx, bridge).id)
+        found = find_bridge(tx, bridge)
+        files = bridges.files(tx, found.id)
+    if damage := found.damage(files):
+        raise damage
+    return files
 
 
 def find_bridge(tx: Transaction, bridge_id: str) -> Bridge:

@@ -1,0 +1,201 @@
+"""One rule of a policy, and the faults that it has whatever tool it is for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from backstay.compat.document import Document
+from backstay.control.policy_checks.schemas import ITEM, Path, Solver, declared_kinds
+from backstay.core.errors import InvalidInput
+from backstay.core.schemas import compile_schema
+from backstay.manifest.mistakes import Keys, suggest
+
+KEYWORDS_BY_KIND = {
+    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+    "string": "minLength maxLength pattern",
+    "array": "items prefixItems additionalItems unevaluatedItems contains minContains maxContains minItems maxItems "
+    "uniqueItems",
+    "object": "properties required additionalProperties patternProperties unevaluatedProperties propertyNames "
+    "minProperties maxProperties dependentRequired dependentSchemas dependencies",
+}
+KIND_OF_KEYWORD = {keyword: kind for kind, keywords in KEYWORDS_BY_KIND.items() for keyword in keywords.split()}
+LOGIC = frozenset({"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"})
+NOUNS = {"number": "a number", "string": "text", "array": "a list", "object": "a mapping", "boolean": "true or false"}
+_ANNOTATIONS = frozenset(
+    {"title", "description", "examples", "default", "deprecated", "readOnly", "writeOnly", "definitions"}
+    | {"$comment", "$schema", "$id", "$anchor", "$defs"}
+)
+_SYNONYMS = {
+    "maximum": "max le lte max_value at_most",
+    "minimum": "min ge gte min_value at_least",
+    "exclusiveMaximum": "lt below",
+    "exclusiveMinimum": "gt above",
+    "pattern": "regex regexp matches",
+    "const": "eq equals",
+    "enum": "in choices allowed values",
+}
+_NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
+_SINCE = {
+    **dict.fromkeys(("const", "contains", "propertyNames"), 6),
+    **dict.fromkeys(("if", "then", "else"), 7),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas", "minContains", "maxContains"), 2019),
+    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), 2019),
+    "prefixItems": 2020,
+}
+_MOST_PARTS = 20_000
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong at one place in a rule."""
+
+    keys: Keys
+    problem: str
+    hint: str | None = None
+    blocks: bool = True
+
+
+@dataclass(frozen=True)
+class Part:
+    """One subschema of a rule."""
+
+    keys: Keys
+    schema: Any
+    path: Path | None
+    """The argument that it judges, or None if that is no one argument."""
+    allows: bool
+    """True if matching it lets a call through. In `approval`, `not` and `if`, matching is what catches a call."""
+    always: bool = True
+    """False if it is one of several subschemas that judge the same value."""
+    parent: "Part | None" = None
+
+
+class Rule:
+    """A schema from a policy's `arguments` or `approval`. If it has `faults`, it can't be compared with a tool."""
+
+    def __init__(self, schema: dict[str, Any], *, allows: bool) -> None:
+        self.allows = allows
+        self.parts: list[Part] = []
+        try:
+            compile_schema(schema)
+            self.document = Document(schema, "rule")
+        except InvalidInput as error:
+            self.faults = [Finding(tuple(getattr(error.__context__, "instance_path", ())), error.message)]
+            return
+        self.parts = list(islice(self._walk(Part((), self.document.root, (), allows)), _MOST_PARTS + 1))
+        if len(self.parts) > _MOST_PARTS:
+            self.faults = [Finding((), f"has more than {_MOST_PARTS:,} subschemas, with references expanded")]
+            return
+        parts = list({part.keys: part for part in self.parts if isinstance(part.schema, dict)}.values())
+        self.faults = [fault for part in parts for fault in self._ignored_keywords(part)] or self._trivial(parts)
+
+    def _walk(self, part: Part) -> Iterator[Part]:
+        yield part
+        if isinstance(part.schema, dict):
+            for child in self._children(part):
+                yield from self._walk(replace(child, parent=part))
+
+    def _children(self, part: Part) -> Iterator[Part]:
+        def inside(step: str) -> Path | None:
+            return None if part.path is None else (*part.path, step)
+
+        for keyword, value in part.schema.items():
+            here = replace(part, keys=(*part.keys, keyword), schema=value)
+            match keyword:
+                case "properties":
+                    yield from (replace(child, path=inside(str(child.keys[-1]))) for child in _entries(here))
+                case "items" | "prefixItems" | "additionalItems" | "unevaluatedItems" | "contains":
+                    here = replace(here, path=inside(ITEM), always=part.always and keyword == "items")
+                    yield from _entries(replace(here, always=False)) if isinstance(value, list) else [here]
+                case "allOf" | "anyOf" | "oneOf" | "dependentSchemas" | "dependencies":
+                    yield from _entries(replace(here, always=False))
+                case "not" | "if" | "then" | "else":
+                    allows = {"not": not part.allows, "if": False}.get(keyword, part.allows)
+                    yield replace(here, allows=allows, always=False)
+                case "additionalProperties" | "unevaluatedProperties" | "propertyNames":
+                    yield replace(here, path=None)
+                case "patternProperties" | "$defs" | "definitions":
+                    yield from _entries(replace(here, path=None))
+                case "$ref":
+                    target = self.document.target(value, part.schema)
+                    if not any(above.schema is target for above in ancestry(part)):
+                        keys = tuple(value.split("/")[1:]) if value.startswith("#/") else here.keys
+                        yield replace(here, keys=keys, schema=target, always=part.always and len(part.schema) == 1)
+
+    def _ignored_keywords(self, part: Part) -> Iterator[Finding]:
+        schema, draft = part.schema, self.document.draft
+        for keyword, value in schema.items():
+            keys, kind = (*part.keys, keyword), KIND_OF_KEYWORD.get(keyword)
+            if keyword in _ANNOTATIONS or keyword.startswith("x-"):
+                continue
+            if keyword == "format":
+                yield Finding(keys, "formats are not checked, so this would be ignored", "Use pattern or enum.")
+            elif not kind and keyword not in LOGIC:
+                yield Finding(keys, "unknown keyword, which would be ignored", _meant(keyword, value))
+            elif draft < _SINCE.get(keyword, 0) or (draft <= 7 and "$ref" in schema and keyword != "$ref"):
+                yield Finding(keys, f"would be ignored here in draft {draft}", "Remove $schema from the rule.")
+            elif keyword in _NEEDS and _NEEDS[keyword] not in schema:
+                yield Finding(keys, f"would be ignored, as there is no {_NEEDS[keyword]} beside it")
+            elif keyword == "if" and not schema.keys() & {"then", "else"}:
+                yield Finding(keys, "would be ignored, as there is no then or else beside it")
+            elif keyword == "additionalItems" and not isinstance(schema.get("items"), list):
+                yield Finding(keys, "would be ignored", "Use items.")
+            elif kind and kind != "object" and part.path == ():
+                hint = f"Put it under an argument: properties: {{NAME: {{{keyword}: …}}}}"
+                yield Finding(keys, f"applies to {NOUNS[kind]}, and here it is given all the arguments", hint)
+            elif kind and kind not in declared_kinds(schema):
+                yield Finding(keys, f"applies only to {NOUNS[kind]}, which the type beside it rules out")
+
+    def _trivial(self, parts: list[Part]) -> list[Finding]:
+        """The innermost subschemas that match every value or none."""
+        solver, found = Solver(self.document), list[Finding]()
+        for part in reversed(parts):
+            if _is_deliberate(part) or any(fault.keys[: len(part.keys)] == part.keys for fault in found):
+                continue
+            schema, is_root = (self.document, part.schema), part.parent is None
+            kind, what = ("object", "call") if is_root else (None, "value")
+            bounded = {KIND_OF_KEYWORD[keyword] for keyword in part.schema if keyword in KIND_OF_KEYWORD}
+            if solver.is_empty(kind=kind, failing=schema):
+                hint: str | None = (
+                    "If that is meant, write true." if is_root and not self.allows else "Give it a bound."
+                )
+                found.append(Finding(part.keys, f"matches every {what}", hint))
+            elif any(solver.is_empty(schema, kind=each) for each in bounded or [kind]):
+                hint = "To forbid a tool, leave it out of `tools`." if self.allows and is_root else None
+                found.append(Finding(part.keys, f"matches no {what}: its conditions contradict each other", hint))
+        return found[::-1]
+
+
+def ancestry(part: Part | None) -> Iterator[Part]:
+    """A part, and then each part that it is inside."""
+    while part:
+        yield part
+        part = part.parent
+
+
+def _entries(part: Part) -> Iterator[Part]:
+    for key, schema in enumerate(part.schema) if isinstance(part.schema, list) else part.schema.items():
+        yield replace(part, keys=(*part.keys, key), schema=schema)
+
+
+def _is_deliberate(part: Part) -> bool:
+    """Whether it is a usual way to write "anything" or "nothing", as `true` and `false` are."""
+    if part.parent is None:
+        return False
+    if part.schema in ({"not": {}}, {"not": True}):
+        return True
+    is_argument = part.keys[-2:-1] == ("properties",)
+    lists_allowed = bool(part.parent.schema.keys() & {"additionalProperties", "unevaluatedProperties"})
+    return part.schema.keys() <= _ANNOTATIONS and (lists_allowed or not is_argument)
+
+
+def _meant(keyword: str, value: Any) -> str | None:
+    known = [*KIND_OF_KEYWORD, *sorted(LOGIC)]
+    if meant := next((name for name, others in _SYNONYMS.items() if keyword.lower() in others.split()), None):
+        return f"Did you mean {meant}?"
+    near = suggest(keyword, known)
+    if isinstance(value, dict) and (not near or not value.keys().isdisjoint(known)):
+        nested = f"If {keyword[:140]} is an argument, put it under properties: {{properties: {{{keyword[:140]}: …}}}}"
+        return f"{near} {nested}" if near else nested
+    return near
