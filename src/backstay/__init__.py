@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from backstay.core.calls import Absent, Effect, Found, Outcome, OutcomeError, Result
+from backstay.core.calls import Absent, Effect, Found, Outcome, OutcomeError, RefusalCode, Result
 from backstay.core.errors import BackstayError, Failed, InvalidInput, NotSent, Refused, StoreUnavailable
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ __all__ = [
     "NotSent",
     "Outcome",
     "OutcomeError",
+    "RefusalCode",
     "Refused",
     "Release",
     "Result",

@@ -48,7 +48,9 @@ def test_repeats_are_sent_and_parallel_calls_share_a_run(project, caller):
         caller.end(caller.begin(case), receipt={"job": case})
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(make, ["on", "off", "on", "on", "off", "a", "b"]))
+        list(pool.map(make, "abcd"))
+    for state in ("on", "off", "on"):
+        make(state)
     caller.end(slow)
     make("on")
     assert project.outcomes() == ["SUCCEEDED"] * 9
@@ -77,7 +79,7 @@ def test_an_unended_call_is_unknown_and_holds_its_retries(project, caller):
     answers = [caller.begin("a"), caller.begin("reworded"), caller.begin("a", run="other")]
     assert [(answer.send, answer.outcome) for answer in answers] == [(False, "UNKNOWN"), *[(False, "BLOCKED")] * 2]
     project.cli("resolve", lost.intent_id, "--as", "SUCCEEDED", "--reason", "it ran")
-    assert "SUCCEEDED earlier" in caller.begin("a").message
+    assert "already succeeded" in caller.begin("a").message
     assert caller.begin("a").send
 
 

@@ -128,7 +128,7 @@ def test_a_cancelled_call_is_unknown_until_its_late_answer_which_the_retry_gets(
 
     project.write("go", "")
     wait_until(lambda: "SUCCEEDED" in project.outcomes())
-    assert "succeeded without your seeing it" in text(client.call("add", text="A"))
+    assert "Already done" in text(client.call("add", text="A"))
     assert text(client.call("add", text="a", then="wait")).startswith("note 1 Backstay: this call was not sent again")
     assert text(client.call("add", text="a", then="wait")) == "note 2"
     assert text(client.call("add", text="A")) == "note 3"
@@ -375,7 +375,7 @@ def test_the_rest_passes_through_exactly(project, notes, monkeypatch):
 def test_concurrent_calls_are_each_sent_once(project, notes):
     notes.ship()
     client = notes.client()
-    asked = {client.begin("add", text=str(number % 20)): str(number % 20) for number in range(100)}
+    asked = {client.begin("add", text=str(number)): str(number) for number in range(100)}
     answers = [client.answer() for _ in asked]
     assert {answer["id"]: answer["result"]["structuredContent"]["text"] for answer in answers} == asked
     assert (len(notes.received()), project.outcomes()) == (100, ["SUCCEEDED"] * 100)

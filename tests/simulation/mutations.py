@@ -34,7 +34,7 @@ _RESENDING = {"notify": 100, "reconcile": 5, "redelivery": 5}
 
 MUTATIONS = {
     "a worker serves only the releases that it has loaded": mutation(
-        1, {"promote": 5}, ("engine.runs:_enter_under_lock", "release.id not in entry.serves", "False")
+        1, {"promote": 5}, ("engine.runs:enter_in", "release.id not in entry.serves", "False")
     ),
     "the epoch check": mutation((2, 8), {"halt": 20}, ("store.swaps:ADMIT", "AND epoch = :epoch", "")),
     "the epoch check of a plan": mutation(2, {"halt": 30}, ("store.swaps:CLEAR_PLAN", "AND epoch = :epoch", "")),
@@ -48,7 +48,7 @@ MUTATIONS = {
     "a request to enter that its retry overtook is refused": mutation(
         (2, 1, 4, 5, "error"),
         {"late operation enter": 0.5, "redelivery": 9, "slow tool": 10, "promote": 3},
-        ("engine.runs:_enter_under_lock", "runs.was_entry_repeated(tx, entry.holder)", "False"),
+        ("engine.runs:enter_in", "runs.was_entry_repeated(tx, entry.holder)", "False"),
     ),
     "staleness that stays when a release comes back": mutation(
         2,
@@ -114,7 +114,7 @@ MUTATIONS = {
     "the hold on a return to an earlier wording": mutation(
         4,
         _REWORDING | {"refusal": 8, "lost answer": 8},
-        ("core.fence:_in_question", "history.same.outcome in PENDING", "True"),
+        ("core.fence:_might_repeat", "history.same.outcome in PENDING", "True"),
     ),
     "UNKNOWN on an unknown exception": mutation(
         4, {"lost answer": 3}, ("engine.endings:outcome_of", "else Outcome.UNKNOWN", "else Outcome.FAILED")
@@ -138,7 +138,9 @@ MUTATIONS = {
         ("engine.settlement:record_report", "succeeded or intent.attempts == 1 else", "True else"),
     ),
     "a deliberate repeat is counted": mutation(
-        5, {"switch": 30}, ("core.tracker:CallTracker.claim", "opened | self._seen.get(fingerprint, 0)", "opened")
+        5,
+        {"switch": 30},
+        ("core.tracker:CallTracker._next_position", " | self._confirmed.get((self.turn, identity), 0)", ""),
     ),
     "a spent idempotency key is not inherited": mutation(
         5,
@@ -148,7 +150,7 @@ MUTATIONS = {
     "a save vouches only for what was seen": mutation(
         (4, 5),
         {"switch": 30, "exception in the agent": 4},
-        ("core.tracker:CallTracker.resume", " and effect.slot not in not_seen", ""),
+        ("core.tracker:CallTracker.confirm_before", " and effect.id not in left_out", ""),
     ),
     "a refusal that is read back still shows what held it": mutation(
         5,
@@ -192,7 +194,7 @@ MUTATIONS = {
     "an approval is bound to its arguments": mutation(
         8,
         {"refund": 30},
-        ("runtime.session:RunSession._form", '{form.fingerprint}:{form.digest}"', '{form.fingerprint}:"'),
+        ("core.tracker:CallTracker.build", '{form.fingerprint}:{form.digest}"', '{form.fingerprint}:"'),
         ("core.fence:_decide_new", "same.digest != call.digest or unapproved", "unapproved"),
     ),
     "an approval is bound to its release and policy": mutation(

@@ -62,7 +62,7 @@ STORM_STEPS = 3000
 _CALM_SECONDS = 150
 _READS_THE_CLOCK = (
     "engine.ids engine.io engine.clearance.recording store.events control.compensation.procedure "
-    "control.compensation.sender core.tracker runtime.dispatch runtime.outbox runtime.worker"
+    "control.compensation.sender runtime.session runtime.sending runtime.dispatch runtime.outbox runtime.worker"
 )
 _STARTS_THREADS = "control.compensation.sender runtime.outbox runtime.worker"
 

@@ -23,6 +23,41 @@ PENDING = frozenset({Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL})
 UNSETTLED = frozenset({Outcome.SENDING, Outcome.UNKNOWN})
 
 
+class RefusalCode(StrEnum):
+    """Why a call was not sent. A program reads this, and a person reads the reason that goes with it."""
+
+    HALTED = "halted"
+    POLICY = "policy"
+    INVALID_ARGUMENTS = "invalid_arguments"
+    NO_SUCH_TOOL = "no_such_tool"
+    DRIFT = "drift"
+    RESTORED = "restored"
+    """The run's state was restored to a time before effects that still stand."""
+    SUPERSEDED = "superseded"
+    """The release, policy or plan that the call was made under has been replaced."""
+    WRONG_RELEASE = "wrong_release"
+    """The caller runs, or was shown the tools of, another release than its run has."""
+    NEEDS_APPROVAL = "needs_approval"
+    REJECTED = "rejected"
+    ARGUMENTS_CHANGED = "arguments_changed"
+    """The arguments are not those that were planned or approved."""
+    KEY_TAKEN = "key_taken"
+    COMPENSATED = "compensated"
+    EQUAL_UNSETTLED = "equal_unsettled"
+    """An equal call is on the wire, or is unknown in another run."""
+    UNKNOWN_EFFECT = "unknown_effect"
+    """The call may be a reworded retry of an effect that is unknown."""
+    UNSEEN_SUCCESS = "unseen_success"
+    """The call may be a reworded retry of a success that its caller has not seen."""
+    STUTTER = "stutter"
+    """An equal call was made at the same time, and only that one counts."""
+    DISPLACED = "displaced"
+    """The run was left, or another caller has entered it."""
+    RUN_REFUSED = "run_refused"
+    """The run is cancelled or parked, or can't be entered."""
+    STORE_UNAVAILABLE = "store_unavailable"
+
+
 class Effect(Record, frozen=True):
     """An intent as the ledger knows it."""
 
@@ -50,6 +85,7 @@ class Effect(Record, frozen=True):
     conflict: bool = False
     """A late answer contradicts how it was settled."""
     erased: bool = False
+    code: RefusalCode | None = None
 
 
 class Result(Record, frozen=True, tag=True):
@@ -59,6 +95,8 @@ class Result(Record, frozen=True, tag=True):
     replayed: bool = False
     reason: str | None = None
     held_by: list[Effect] = []
+    code: RefusalCode | None = None
+    """Set if the outcome is `BLOCKED`, `STALE` or `AWAITING_APPROVAL`."""
 
 
 class Found(Record, frozen=True):

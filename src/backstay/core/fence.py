@@ -1,12 +1,12 @@
 """The fence: whether a call may be sent. One pure function of a snapshot, the call and what the store holds."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from backstay.core.calls import PENDING, UNSETTLED, Outcome
+from backstay.core.calls import PENDING, UNSETTLED, Outcome, RefusalCode
 from backstay.core.intents import Call, IntentRow
 from backstay.core.record import Record
 from backstay.core.runs import RunRow, RunStatus
-from backstay.core.snapshot import Snapshot, ToolRules
+from backstay.core.snapshot import LiveRelease, Snapshot, ToolRules
 
 
 class History(Record, frozen=True):
@@ -19,6 +19,8 @@ class History(Record, frozen=True):
     """The intent that holds the call's fingerprint."""
     unconfirmed_effects: Sequence[IntentRow] = ()
     now: float = 0.0
+    sent_after_same: Collection[str] = ()
+    """Those of the unconfirmed effects that were cleared after `same` was recorded."""
 
 
 NO_HISTORY = History()
@@ -39,9 +41,16 @@ class Admit(Record, frozen=True):
 
 
 class Refuse(Record, frozen=True):
-    outcome: Outcome
+    """The call is not sent."""
+
+    code: RefusalCode
     reason: str
     held_by: Sequence[IntentRow] = ()
+
+    @property
+    def outcome(self) -> Outcome:
+        """`STALE` if the call must be planned again, and otherwise `BLOCKED`."""
+        return Outcome.STALE if self.code == RefusalCode.SUPERSEDED else Outcome.BLOCKED
 
 
 class Repeat(Record, frozen=True):
@@ -61,14 +70,14 @@ Verdict = Admit | Refuse | Repeat | Await
 
 def decide(snapshot: Snapshot, call: Call, history: History) -> Verdict:
     if history.run and history.run.holder != call.holder:
-        return Refuse(Outcome.BLOCKED, f"run {call.run} was left, or a later holder has taken it over")
+        return Refuse(RefusalCode.DISPLACED, f"run {call.run} was left, or a later holder has taken it over")
     # What has happened outranks staleness: an effect is no less applied, or unknown, after a rollback.
     earlier = _same_effect(call, history)
     if earlier is None:
         return _decide_new(snapshot, call, history)
     if earlier.compensated_by:
         reason = f"effect {earlier.id} was compensated, so this run may not repeat it; a new run may"
-        return Refuse(Outcome.BLOCKED, reason, [earlier])
+        return Refuse(RefusalCode.COMPENSATED, reason, [earlier])
     if earlier.outcome not in UNSETTLED or call.plan_only:
         return Repeat(earlier)
     return _behind(call, earlier) or _resend(snapshot, call, history, earlier) or _held(call, earlier)
@@ -99,23 +108,26 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
 
     if holder and _may_stand(holder) and not holder.compensated_by and not call.plan_only:
         return _behind(call, holder) or _held(call, holder)
-    held_by = _in_question(call, history) if history.unconfirmed_effects else []
+    if call.stutter and not objection:
+        objection = Refuse(RefusalCode.STUTTER, "an equal call was made at the same time, and only that one counts")
+    held_by = _might_repeat(history) if history.unconfirmed_effects else []
     if held_by and not objection:
         objection = _reworded_retry(call, held_by)
     enforcing = snapshot.policy.mode == "enforce"
     if objection and enforcing:
-        return Refuse(Outcome.BLOCKED, objection, held_by)
+        return objection
 
+    observed = objection.reason if objection else None
     outcome = Outcome.AUTHORIZED if call.plan_only else Outcome.SENDING
     # A business key is shared between runs, so only its latest attempt shows whether an idempotency key is unspent.
     follows = _unsent(call, same if call.key is None else holder)
     if same and same.outcome in PENDING:
         unapproved = same.approval is None and enforcing and rules.needs_approval(call.args)
         if same.digest != call.digest or unapproved:
-            return Refuse(Outcome.BLOCKED, f"the arguments differ from those recorded for {same.id}")
+            return Refuse(RefusalCode.ARGUMENTS_CHANGED, f"the arguments differ from those recorded for {same.id}")
         if same.outcome == Outcome.AWAITING_APPROVAL or call.plan_only:
             return Repeat(same)
-        return Admit(outcome, rules, resumes=same, follows=follows, approver=same.approver, observed=objection)
+        return Admit(outcome, rules, resumes=same, follows=follows, approver=same.approver, observed=observed)
 
     approver = None
     if rules.needs_approval(call.args):
@@ -123,38 +135,60 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
         if approver is None and enforcing:
             outcome = Outcome.AWAITING_APPROVAL
         elif approver is None:
-            objection = objection or "it needs approval"
-    return Admit(outcome, rules, None, follows, approver, objection)
+            observed = observed or "it needs approval"
+    return Admit(outcome, rules, None, follows, approver, observed)
 
 
-def _check(snapshot: Snapshot, call: Call, history: History) -> Refuse | tuple[ToolRules, str | None]:
+def _check(snapshot: Snapshot, call: Call, history: History) -> Refuse | tuple[ToolRules, Refuse | None]:
     """A refusal that always holds, or else the tool's rules and an objection that observe mode only notes."""
     run = history.run
     stale = _staleness(snapshot, call, history)
     if run and run.status in (RunStatus.CANCELLED, RunStatus.PARKED):
-        outcome = Outcome.BLOCKED if call.release in snapshot.live else Outcome.STALE
-        return Refuse(outcome, f"run {call.run} was {run.status.lower()}")
+        code = RefusalCode.RUN_REFUSED if call.release in snapshot.live else RefusalCode.SUPERSEDED
+        return Refuse(code, f"run {call.run} was {run.status.lower()}")
     if stale:
-        return Refuse(Outcome.STALE, f"{stale}; enter run {call.run} again to plan under the active release")
+        return Refuse(RefusalCode.SUPERSEDED, f"{stale}; enter run {call.run} again to plan under the active release")
     release = snapshot.live[call.release]
     rules = release.tools.get(call.tool)
     if rules is None:
         tools = ", ".join(release.tools) or "none"
-        return Refuse(Outcome.BLOCKED, f"{call.release} has no tool {call.tool}; it has: {tools}")
+        return Refuse(RefusalCode.NO_SUCH_TOOL, f"{call.release} has no tool {call.tool}; it has: {tools}")
     if call.problem or (call.slot is None) != (rules.tool.effect == "read"):
-        return Refuse(Outcome.BLOCKED, call.problem or "only a write has a request key, and each has one")
+        return Refuse(RefusalCode.INVALID_ARGUMENTS, call.problem or "only a write has a request key, and each has one")
     sends_write = rules.tool.effect == "write" and not call.plan_only
     if sends_write and snapshot.halted is not None:
-        return Refuse(Outcome.BLOCKED, f"the agent is halted ({snapshot.halted}); `backstay resume` lifts it")
-    objection = rules.objection(call.args)
-    if objection and call.redacted is not None:
-        objection = rules.objection(call.redacted) or "an argument that holds a credential is not allowed"
-    if sends_write and not objection:
-        if release.drift:
-            objection = f"{call.release} has drifted: {'; '.join(release.drift)}"
-        elif run and run.blocked:
-            objection = f"run {call.run} is held: {run.blocked}"
-    return rules, objection
+        return _halted(snapshot)
+    if found := rules.objection(call.args):
+        code, reason = found
+        if call.redacted is not None:
+            code, reason = rules.objection(call.redacted) or (
+                code,
+                "an argument that holds a credential is not allowed",
+            )
+        return rules, Refuse(code, reason)
+    return rules, _drift(release, run) if sends_write else None
+
+
+def recheck(snapshot: Snapshot, intent: IntentRow, run: RunRow | None) -> Refuse | None:
+    """Returns what forbids a write that was cleared to send a further request now, if anything does."""
+    if snapshot.halted is not None:
+        return _halted(snapshot)
+    if superseded := snapshot.superseded(intent.stamp):
+        return Refuse(RefusalCode.SUPERSEDED, superseded)
+    return _drift(snapshot.live[intent.release], run) if snapshot.policy.mode == "enforce" else None
+
+
+def _halted(snapshot: Snapshot) -> Refuse:
+    return Refuse(RefusalCode.HALTED, f"the agent is halted ({snapshot.halted}); `backstay resume` lifts it")
+
+
+def _drift(release: LiveRelease, run: RunRow | None) -> Refuse | None:
+    if release.drift:
+        return Refuse(RefusalCode.DRIFT, f"{release.id} has drifted: {'; '.join(release.drift)}")
+    if run and run.blocked:
+        code = RefusalCode.RESTORED if run.blocked_by == "restore" else RefusalCode.DRIFT
+        return Refuse(code, f"run {run.id} is held: {run.blocked}")
+    return None
 
 
 def _staleness(snapshot: Snapshot, call: Call, history: History) -> str | None:
@@ -182,6 +216,7 @@ def _behind(call: Call, other: IntentRow) -> Await | None:
 
 def _held(call: Call, other: IntentRow) -> Repeat | Refuse:
     if other.digest != call.digest:
+        code = RefusalCode.KEY_TAKEN
         reason = (
             f"its business key belongs to effect {other.id} ({other.outcome}), which has other arguments; "
             f"`backstay why {other.id}` shows them"
@@ -189,8 +224,9 @@ def _held(call: Call, other: IntentRow) -> Repeat | Refuse:
     elif other.run == call.run:
         return Repeat(other)
     else:
+        code = RefusalCode.EQUAL_UNSETTLED
         reason = f"the equal effect {other.id} of run {other.run} is UNKNOWN; {how_to_settle(other.id)}"
-    return Refuse(Outcome.BLOCKED, reason, [other])
+    return Refuse(code, reason, [other])
 
 
 def _resend(snapshot: Snapshot, call: Call, history: History, unknown: IntentRow) -> Admit | None:
@@ -228,26 +264,30 @@ def _unsent(call: Call, intent: IntentRow | None) -> IntentRow | None:
     return None
 
 
-def _in_question(call: Call, history: History) -> list[IntentRow]:
-    doubts = [doubt for doubt in history.unconfirmed_effects if _may_stand(doubt) and not doubt.holds_only_equal]
+def _might_repeat(history: History) -> list[IntentRow]:
+    """Returns the effects that the call might repeat in other words."""
+    effects = [each for each in history.unconfirmed_effects if _may_stand(each) and not each.holds_only_equal]
     if history.same is None:
-        return doubts
+        return effects
     if history.same.outcome in PENDING:
         return []
-    return [doubt for doubt in doubts if doubt.outcome in UNSETTLED or doubt.id in call.firm_effects]
+    # The call was made before, and came to nothing. Only a success that followed it can be its rewording.
+    return [each for each in effects if each.outcome in UNSETTLED or each.id in history.sent_after_same]
 
 
-def _reworded_retry(call: Call, held_by: list[IntentRow]) -> str:
-    first = next((effect for effect in held_by if effect.outcome in UNSETTLED), None)
-    if first:
-        return (
+def _reworded_retry(call: Call, held_by: list[IntentRow]) -> Refuse:
+    if first := next((effect for effect in held_by if effect.outcome in UNSETTLED), None):
+        reason = (
             f"this may be a reworded retry of {first.id}, an earlier {call.tool} call of this run that may have "
             f"been applied; {how_to_settle(first.id)}"
         )
-    return (
+        return Refuse(RefusalCode.UNKNOWN_EFFECT, reason, held_by)
+    reason = (
         f"this may be a reworded retry of {held_by[0].id}, an earlier {call.tool} call of this run that "
-        "succeeded unseen; repeat that call to get its receipt, or accept it with run.acknowledge()"
+        "succeeded unseen; repeat that call to get its receipt, or accept it with run.acknowledge(). If code makes "
+        "these calls, and no model, give each a step= or give the tool a key"
     )
+    return Refuse(RefusalCode.UNSEEN_SUCCESS, reason, held_by)
 
 
 def how_to_settle(intent_id: str) -> str:

@@ -17,6 +17,18 @@ class PlannedAt(Record, frozen=True):
     epoch: int
 
 
+class Form(Record, frozen=True):
+    """A call's arguments, and the identity that follows from them."""
+
+    args: Any
+    """A private copy: what the caller or a hook does to its own afterwards is never sent."""
+    digest: str
+    fingerprint: str
+    key: str | None = None
+    redacted: Any = None
+    problem: str | None = None
+
+
 class Call(Record, frozen=True):
     token: str
     """Names this attempt, so that asking twice clears it once. A new intent takes it as its id."""
@@ -39,8 +51,8 @@ class Call(Record, frozen=True):
     """What the ledger keeps in place of `args`, if they hold a credential."""
     unconfirmed_effects: tuple[str, ...] = ()
     """Effects of this tool in this run that the caller has not seen succeed."""
-    firm_effects: tuple[str, ...] = ()
-    """Those of them that hold even a call that has been made before, and failed."""
+    stutter: bool = False
+    """An equal call was made in the same model message, or at the same time."""
     problem: str | None = None
     """Why the caller could not even form the call."""
     plan_only: bool = False
@@ -135,6 +147,8 @@ class IntentRow(Record, frozen=True):
     conflict: bool
     overtaken: str | None
     resend_refused: bool
+    carried_to: int | None = None
+    """The latest turn that began while its caller had not seen it succeed."""
 
     @property
     def under_way(self) -> dict[str, str | None]:

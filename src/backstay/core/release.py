@@ -57,6 +57,11 @@ class ToolSettings(Content, frozen=True, kw_only=True):
     on_error: Literal["unknown", "failed"] = "unknown"
     """What an MCP server's `isError` answer means."""
 
+    @property
+    def error_is_failure(self) -> bool:
+        """Whether the tool's own error answer shows that nothing was applied."""
+        return self.effect == "read" or self.on_error == "failed"
+
     def functions(self) -> dict[str, str]:
         """Each `module:name` that the tool names, by its key in the manifest."""
         keys = ("python", "reconcile", "compensate", "reconcile_compensation")

@@ -1,9 +1,11 @@
 """A run: one unit of work, and what its holder and the store say to each other about it."""
 
+from collections.abc import Collection
 from enum import StrEnum
 from typing import Any, Literal
 
 from backstay.core.calls import Outcome
+from backstay.core.canonical import digest_bytes
 from backstay.core.record import Record
 from backstay.core.stored import Stored
 
@@ -52,6 +54,22 @@ class Place(Record, frozen=True):
     workspace: str | None = None
 
 
+class Message(Record, frozen=True):
+    """The user's message that a run is entered for."""
+
+    digest: str | None
+    """Of its id, which tells a redelivery from a new message. None if it has no id."""
+    has_history: bool = False
+    """The caller has a model's history, which shows what was seen of an earlier turn that broke off."""
+
+    @classmethod
+    def with_id(cls, message_id: object, *, has_history: bool = False) -> "Message":
+        """Only a digest is kept, because an id may hold anything of a user's."""
+        if message_id in (None, ""):
+            return cls(None, has_history)
+        return cls(digest_bytes(str(message_id).encode(errors="surrogatepass")), has_history)
+
+
 class Entry(Record, frozen=True):
     run: str
     tenant: str | None
@@ -65,10 +83,11 @@ class Entry(Record, frozen=True):
     """Stamps of the records that the worker's reader has accepted."""
     is_repeat: bool = False
     """The first request got no answer, and may yet arrive."""
+    message: Message | None = None
 
 
 class Earlier(Record, frozen=True, array_like=True):
-    """A write of an earlier holder that was applied, or may have been."""
+    """A write of an earlier holder that may have been applied, or that was carried into a later turn."""
 
     id: str
     tool: str
@@ -77,6 +96,25 @@ class Earlier(Record, frozen=True, array_like=True):
     slot: str
     outcome: Outcome
     checkpoint: int
+    carried_to: int | None = None
+    delivered: bool = True
+    """It succeeded, and as far as the ledger knows a caller got that answer."""
+
+    @property
+    def may_stand(self) -> bool:
+        """Whether it was applied, or may have been."""
+        return self.outcome in (Outcome.SUCCEEDED, Outcome.UNKNOWN)
+
+    @property
+    def fingerprint(self) -> str:
+        """Its slot, without the ordinal or the digest."""
+        return self.slot.partition(".")[0].partition(":")[0]
+
+    def counts_in(self, turns: Collection[int]) -> bool:
+        """Whether it bears on the calls of any of these turns. An unknown effect bears on all."""
+        if self.outcome == Outcome.UNKNOWN or self.turn in turns:
+            return True
+        return self.carried_to is not None and any(self.turn < turn <= self.carried_to for turn in turns)
 
 
 class Entered(Record, frozen=True, tag=True):
@@ -87,6 +125,10 @@ class Entered(Record, frozen=True, tag=True):
     saves: int = 0
     payload: Any = None
     earlier: list[Earlier] = []
+    rekeyed: list[str] = []
+    """Those of them that were made under another key template than this release has."""
+    replays: list[int] = []
+    """The turns that took this turn's message before."""
 
 
 class Unchecked(Record, frozen=True, tag=True):

@@ -5,6 +5,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from backstay.core.calls import RefusalCode
 from backstay.core.canary import Scope
 from backstay.core.errors import Refused
 from backstay.core.intents import PlannedAt
@@ -47,14 +48,14 @@ class ToolRules:
     def defaults(self) -> dict[str, Any]:
         return defaults_of(self.tool.schema)
 
-    def objection(self, args: dict[str, Any]) -> str | None:
+    def objection(self, args: dict[str, Any]) -> tuple[RefusalCode, str] | None:
         """Why the release or the policy forbids these arguments."""
         if self._breaches:
-            return f"the policy forbids it: {'; '.join(self._breaches)}"
+            return RefusalCode.POLICY, f"the policy forbids it: {'; '.join(self._breaches)}"
         if problem := violation(self._shape.validator, args):
-            return f"invalid arguments for {self.name}: {problem}"
+            return RefusalCode.INVALID_ARGUMENTS, f"invalid arguments for {self.name}: {problem}"
         if self._rule and (problem := self._violation(self._rule, args)):
-            return f"the policy forbids these arguments for {self.name}: {problem}"
+            return RefusalCode.POLICY, f"the policy forbids these arguments for {self.name}: {problem}"
         return None
 
     def needs_approval(self, args: dict[str, Any]) -> bool:

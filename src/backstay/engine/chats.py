@@ -1,25 +1,16 @@
 """What a chat asks of the store, beyond what any run does."""
 
-from collections import defaultdict
 from itertools import count
 
-from backstay.core.calls import Outcome
 from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
 from backstay.core.intents import IntentRow
-from backstay.core.record import Count, Record
 from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name, to_text
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
+from backstay.engine.turns import redeliveries_of
 from backstay.store import chats, runs
-from backstay.store.swaps import KEEP_MARK, NOTE_NEW_MESSAGE
-
-
-class Delivery(Record, frozen=True):
-    run: str
-    turn: Count
-    message: str
-    """A digest of the message's id, which may be anything of a user's."""
+from backstay.store.swaps import KEEP_MARK
 
 
 @operation(Role.AGENT)
@@ -32,20 +23,11 @@ def run_of_chat(context: Context, chat: str) -> str:
 
 @operation(Role.AGENT)
 def asked_approval(
-    context: Context,
-    run: str,
-    turn: int,
-    tool: str,
-    digest: str,
-    mark: StepCheckpoint | None,
-    outcomes: tuple[Outcome, ...] = (),
+    context: Context, run: str, turn: int, tool: str, digest: str, mark: StepCheckpoint | None
 ) -> IntentRow | None:
-    """The intent for which a call paused. It is never one that a later step or another release planned.
-
-    Of equal calls it is the latest, of those with one of `outcomes` if any are given.
-    """
+    """The latest intent for which a call paused. It is never one that a later step or another release planned."""
     with context.read() as tx:
-        rows = [row for row in chats.approvals(tx, run, turn, tool, digest) if not outcomes or row.outcome in outcomes]
+        rows = chats.approvals(tx, run, turn, tool, digest)
     return next(
         (row for row in rows if not mark or (row.release == mark.release and row.checkpoint <= mark.step)), None
     )
@@ -60,36 +42,11 @@ def tools_under_approval(context: Context, release: str) -> list[str]:
     return [name for name, tool in tools.items() if tool.approval or rules.get(name, False) is not False]
 
 
-@hot_operation
-async def note_delivery(context: Context, io: Io, delivery: Delivery) -> list[int]:
-    """Remember that a turn took a message, and return the turns that took it before, which may include that one."""
-    checked_name(delivery.run, "a run id")
-    checked_name(delivery.message, "a message's digest")
-    params = {"agent": context.agent, "run": delivery.run, "body": delivery.message, "turn": delivery.turn}
-    if await io.commit(context.store, (NOTE_NEW_MESSAGE, params)):
-        return []
-    return await io.blocking(_note_redelivery, context, delivery)
-
-
-def _note_redelivery(context: Context, delivery: Delivery) -> list[int]:
-    with context.write() as tx:
-        before = chats.turns_of_message(tx, delivery.run, delivery.message)
-        chats.note_redelivery(tx, delivery.run, delivery.message, delivery.turn)
-        return before
-
-
 @operation(Role.AGENT)
 def redeliveries(context: Context, run: str) -> dict[int, list[int]]:
     """For each turn that took only messages which had come before, the turns that have taken them."""
     with context.read() as tx:
-        deliveries = chats.deliveries(tx, run)
-    turns_of: defaultdict[str, list[int]] = defaultdict(list)
-    replayed: defaultdict[int, list[int]] = defaultdict(list)
-    for message, turn, _ in deliveries:
-        turns_of[message].append(turn)
-        replayed[turn] += turns_of[message]
-    with_a_new_message = {turn for _, turn, again in deliveries if not again}
-    return {turn: turns for turn, turns in replayed.items() if turn not in with_a_new_message}
+        return redeliveries_of(tx, run)
 
 
 @hot_operation

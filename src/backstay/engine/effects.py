@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from backstay.core.calls import Effect, Outcome, Result
+from backstay.core.calls import Effect, Outcome, RefusalCode, Result
 from backstay.core.errors import InvalidInput
 from backstay.core.events import Event
 from backstay.core.fence import how_to_settle
@@ -60,6 +60,18 @@ def _effect(tx: Transaction, catalog: Catalog, row: IntentRow, chain: list[Event
         compensated_by=row.compensated_by,
         conflict=row.conflict,
         erased=any(event.kind == "erased" for event in chain),
+        code=_code(row, chain),
+    )
+
+
+def _code(row: IntentRow, chain: list[Event]) -> RefusalCode | None:
+    """Returns why an intent is not sent. A call that 0.2.0 blocked has no code."""
+    if row.approval == "rejected":
+        return RefusalCode.REJECTED
+    if row.outcome == Outcome.BLOCKED:
+        return next((RefusalCode(event.facts["code"]) for event in reversed(chain) if "code" in event.facts), None)
+    return {Outcome.STALE: RefusalCode.SUPERSEDED, Outcome.AWAITING_APPROVAL: RefusalCode.NEEDS_APPROVAL}.get(
+        row.outcome
     )
 
 
@@ -70,11 +82,11 @@ def result_of(effect: Effect) -> Result:
     if effect.outcome == Outcome.UNKNOWN:
         return Result(effect.outcome, effect.id, reason=unknown_reason(effect.id, effect.reason), held_by=[effect])
     if effect.outcome == Outcome.AWAITING_APPROVAL:
-        return Result(effect.outcome, effect.id, reason=approval_reason(effect.id))
+        return Result(effect.outcome, effect.id, reason=approval_reason(effect.id), code=effect.code)
     if effect.approval == "rejected":
         why = f": {effect.reason}" if effect.reason else ""
-        return Result(Outcome.BLOCKED, effect.id, reason=f"{effect.approver} rejected it{why}")
-    return Result(effect.outcome, effect.id, reason=effect.reason)
+        return Result(Outcome.BLOCKED, effect.id, reason=f"{effect.approver} rejected it{why}", code=effect.code)
+    return Result(effect.outcome, effect.id, reason=effect.reason, code=effect.code)
 
 
 def unknown_reason(intent_id: str, cause: str | None) -> str:

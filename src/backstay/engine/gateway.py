@@ -19,9 +19,7 @@ OWED_SECONDS = 24 * 3600
 
 class Standing(Record, frozen=True):
     epoch: int
-    halted: bool
     enforcing: bool
-    policy: str
     active: str | None
     stages: dict[str, Stage]
     """Of the live releases."""
@@ -49,9 +47,7 @@ def gateway_standing(context: Context) -> Standing:
                 drift.setdefault(row.release, {})[row.source] = row.detail
     return Standing(
         snapshot.epoch,
-        snapshot.halted is not None,
         snapshot.policy.mode == "enforce",
-        snapshot.policy_id,
         snapshot.active.id if snapshot.active else None,
         {release.id: release.stage for release in snapshot.live.values()},
         drift,

@@ -2,18 +2,21 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from backstay.core.calls import PENDING, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.runs import Entered, Entry, Exit, RunRow, RunStatus, Unchecked
 from backstay.core.snapshot import LiveRelease, Snapshot, Stage
 from backstay.core.values import checked_name, decode
+from backstay.engine import turns
 from backstay.engine.handover import Handover
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.settlement import expire, withdraw
-from backstay.store import bridges, events, intents, runs, snapshots, stored
-from backstay.store.swaps import LEAVE_RUN, OPEN_RUN
+from backstay.store import bridges, chats, events, intents, runs, snapshots, stored
+from backstay.store.swaps import LEAVE_RUN, NOTE_NEW_MESSAGE, OPEN_RUN
 from backstay.store.transaction import Transaction
 
 
@@ -27,6 +30,15 @@ class CarriedCall(Record, frozen=True):
 async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
     """Become a run's holder, displacing any earlier one."""
     check_names(entry.run, entry.tenant)
+    entered = await _open_by_swap(context, io, entry)
+    if entered and entry.message and entry.message.digest:
+        params = {"agent": context.agent, "run": entry.run, "body": entry.message.digest, "turn": entered.turn}
+        if not await io.commit(context.store, (NOTE_NEW_MESSAGE, params)):
+            entered = None  # The message is a redelivery, so this turn needs the effects of the first.
+    return entered or await io.blocking(_enter_under_lock, context, entry)
+
+
+async def _open_by_swap(context: Context, io: Io, entry: Entry) -> Entered | None:
     snapshot = context.catalog.cached
     if snapshot and snapshot.active and not entry.is_repeat:
         release = snapshot.route(entry.run, entry.tenant, entry.place)
@@ -40,7 +52,7 @@ async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
                     return Entered(release.id, snapshot.epoch, tenant, turn, saves, payload)
                 case [tenant, turn, saves, body]:
                     return Entered(release.id, snapshot.epoch, tenant, turn, saves, body and decode(body))
-    return await io.blocking(_enter_under_lock, context, entry)
+    return None
 
 
 def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: Entry) -> dict[str, Any]:
@@ -67,26 +79,35 @@ def _long_payload(context: Context, run: str) -> Any:
 
 def _enter_under_lock(context: Context, entry: Entry) -> Entered | Unchecked:
     with context.write() as tx:
-        snapshot = context.catalog.snapshot(tx)
-        if entry.is_repeat:
-            runs.note_repeated_entry(tx, entry.holder)
-        elif runs.was_entry_repeated(tx, entry.holder):
-            # It would hand the run back to a holder that has not seen what later ones did.
-            raise Refused(f"this request to enter run {entry.run} was overtaken by its own retry")
-        run = runs.get(tx, entry.run)
-        if run:
-            _check_may_enter(run, entry)
-        release = _release_for(snapshot, run, entry)
-        if release.id not in entry.serves:
-            return Unchecked(release.id)
-        if run is None:
-            runs.insert(tx, entry.run, entry.tenant, release.id, snapshot.epoch)
-            runs.update(tx, entry.run, status=RunStatus.RUNNING, holder=entry.holder, worker=entry.worker)
-            return Entered(release.id, snapshot.epoch, entry.tenant)
-        handover = Handover(tx, context.catalog, run, context.catalog.release(tx, release.id))
-        if any(record.stamp not in entry.read for record in handover.for_the_reader):
-            return Unchecked(release.id, handover.for_the_reader)
-        return _take_over(tx, snapshot, run, handover, entry)
+        return enter_in(context, tx, entry)
+
+
+def enter_in(context: Context, tx: Transaction, entry: Entry) -> Entered | Unchecked:
+    """Enters a run inside a transaction that holds the agent's lock."""
+    snapshot = context.catalog.snapshot(tx)
+    if entry.is_repeat:
+        runs.note_repeated_entry(tx, entry.holder)
+    elif runs.was_entry_repeated(tx, entry.holder):
+        # It would hand the run back to a holder that has not seen what later ones did.
+        raise Refused(f"this request to enter run {entry.run} was overtaken by its own retry")
+    run = runs.get(tx, entry.run)
+    if run:
+        _check_may_enter(run, entry)
+    turn = turns.next_turn(tx, run, entry) if run else 0
+    release = _release_for(snapshot, run, entry, turn)
+    if release.id not in entry.serves:
+        return Unchecked(release.id)
+    if run is None:
+        runs.insert(tx, entry.run, entry.tenant, release.id, snapshot.epoch)
+        runs.update(tx, entry.run, status=RunStatus.RUNNING, holder=entry.holder, worker=entry.worker)
+        if entry.message and entry.message.digest:
+            chats.note_message(tx, entry.run, entry.message.digest, turn)
+        return Entered(release.id, snapshot.epoch, entry.tenant)
+    handover = Handover(tx, context.catalog, run, context.catalog.release(tx, release.id))
+    if any(record.stamp not in entry.read for record in handover.for_the_reader):
+        return Unchecked(release.id, handover.for_the_reader)
+    entered = _take_over(tx, snapshot, run, handover, entry, turn)
+    return replace(entered, rekeyed=turns.rekeyed(tx, context.catalog, handover.release, entered.earlier))
 
 
 def _check_may_enter(run: RunRow, entry: Entry) -> None:
@@ -103,17 +124,19 @@ def _check_may_enter(run: RunRow, entry: Entry) -> None:
         raise Refused(f"run {run.id} is parked", hint=f"`backstay runs unpark {run.id}` brings it back.")
 
 
-def _release_for(snapshot: Snapshot, run: RunRow | None, entry: Entry) -> LiveRelease:
+def _release_for(snapshot: Snapshot, run: RunRow | None, entry: Entry, turn: int) -> LiveRelease:
     """A run stays with its release while that is live, but a draining one takes no new turn and no replan."""
     release = snapshot.live.get(run.release) if run else None
     if run and release:
-        is_new_work = run.status in (RunStatus.FINISHED, RunStatus.REPLAN_REQUIRED)
+        is_new_work = turn != run.turn or run.status in (RunStatus.FINISHED, RunStatus.REPLAN_REQUIRED)
         if not (is_new_work and release.stage == Stage.DRAINING):
             return release
     return snapshot.route(entry.run, run.tenant if run else entry.tenant, entry.place)
 
 
-def _take_over(tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Handover, entry: Entry) -> Entered:
+def _take_over(
+    tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Handover, entry: Entry, turn: int
+) -> Entered:
     release = handover.release
     state = runs.state_header(tx, run.id)
     payload = handover.complete(tx)
@@ -126,7 +149,6 @@ def _take_over(tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Hando
         elif intent.outcome in PENDING and intent.approval is None:
             withdraw(tx, intent, Outcome.NOT_SENT, "its holder never dispatched it")
 
-    turn = run.turn + (run.status == RunStatus.FINISHED and entry.again == "continue")
     changes: dict[str, object] = {"status": RunStatus.RUNNING, "holder": entry.holder, "worker": entry.worker}
     if run.status == RunStatus.RUNNING and run.worker != entry.worker:
         changes["failed"] = True  # Its worker died or hung, which a retry must not hide from a canary's verdict.
@@ -139,9 +161,9 @@ def _take_over(tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Hando
         events.record(tx, "run_unblocked", run=run.id, held_for=run.blocked, reason="none of those effects stands")
     runs.update(tx, run.id, turn=turn, **changes)
 
-    earlier = intents.earlier(tx, run.id, 0 if entry.again == "replay" else turn)
+    earlier, replays = turns.begin_turn(tx, run, entry, turn)
     saves = max([state.revision if state else 0, *(effect.checkpoint for effect in earlier)])
-    return Entered(release.id, snapshot.epoch, run.tenant, turn, saves, payload, earlier)
+    return Entered(release.id, snapshot.epoch, run.tenant, turn, saves, payload, earlier, replays=replays)
 
 
 @operation(Role.AGENT)
@@ -163,15 +185,22 @@ def carried_calls(context: Context, run: str) -> list[CarriedCall]:
 @hot_operation
 async def leave(context: Context, io: Io, exit: Exit) -> bool:
     """End a holder's block. The run is finished if nothing was raised, and nothing is pending, stale or unknown."""
-    params = {
-        "agent": context.agent,
+    return bool(await io.commit(context.store, (LEAVE_RUN, {"agent": context.agent} | _leaving(exit))))
+
+
+def leave_in(tx: Transaction, exit: Exit) -> None:
+    """Leaves a run inside a transaction."""
+    tx.execute(LEAVE_RUN.sql, **_leaving(exit))
+
+
+def _leaving(exit: Exit) -> dict[str, Any]:
+    return {
         "run": exit.run,
         "holder": exit.holder,
         "raised": int(exit.raised),
         "failed": int(exit.failed),
         "stale": int(exit.stale),
     }
-    return bool(await io.commit(context.store, (LEAVE_RUN, params)))
 
 
 def check_names(run: str, tenant: str | None) -> None:

@@ -4,10 +4,10 @@ import time
 
 from msgspec.structs import replace
 
-from backstay.core.calls import Outcome, Result
+from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.core.intents import Call, Cleared, Planned, Report, Unsettled
-from backstay.core.tracker import CallTracker, UnconfirmedEffect
+from backstay.core.tracker import CallTracker
 from backstay.core.values import to_text
 from backstay.engine.clearance import clear, is_on_the_wire
 from backstay.engine.clearance.recording import Clearance
@@ -43,32 +43,26 @@ class Dispatcher:
         self._unclear: set[str] = set()
 
     async def plan(self, io: Invoker, call: Call) -> Planned | Result:
+        """Records a call without sending it."""
         try:
             answer = await self._clear(io, call)
         except BaseException:
-            self._close(call, None)
+            self._tracker.answered(call, None)
             raise
         assert isinstance(answer, Planned | Result)
         # A plan that will be replayed keeps its slot open, but is seen only once it is dispatched.
         if isinstance(answer, Result) and answer.outcome != Outcome.SUCCEEDED:
-            self._close(call, answer)
+            self._tracker.answered(call, answer)
         return answer
 
     async def dispatch(self, io: Invoker, call: Call, sender: Sender | None) -> Result:
+        """Clears a call, sends it and records how it ended."""
         result = None
         try:
             result = await self._until_answered(io, call, sender)
             return result
         finally:
-            self._close(call, result)
-
-    def _close(self, call: Call, result: Result | None) -> None:
-        if call.slot is None:
-            return
-        unknown = None
-        if result and result.outcome == Outcome.UNKNOWN and result.intent_id and result.intent_id not in self._unclear:
-            unknown = UnconfirmedEffect(result.intent_id, call.release, call.slot)
-        self._tracker.close(call.tool, call.slot, result.outcome if result else None, unknown)
+            self._tracker.answered(call, result, not (result and result.intent_id in self._unclear))
 
     async def _until_answered(self, io: Invoker, call: Call, sender: Sender | None) -> Result:
         retried = 0
@@ -77,9 +71,8 @@ class Dispatcher:
             asked_at, leased_until = time.monotonic(), self._worker.leased_until
             answer = await self._clear(io, call)
             if isinstance(answer, Cleared):
-                if call.slot:
-                    doubt = UnconfirmedEffect(answer.intent_id, call.release, call.slot)
-                    self._tracker.sending(call.tool, doubt, self._spec.timeout_of(call.tool))
+                deadline = time.monotonic() + self._spec.timeout_of(call.tool)
+                self._tracker.sending(call, answer.intent_id, deadline, answer.is_resend)
                 sent = await self._attempts.send(io, call, answer, sender, asked_at, leased_until)
                 if sent.holds_only_equal:
                     self._unclear.add(answer.intent_id)
@@ -118,7 +111,8 @@ class Dispatcher:
             if not isinstance(error, InvalidInput):
                 self._disown(call)
             if isinstance(error, StoreUnavailable):
-                return Result(Outcome.BLOCKED, None, reason=f"the ledger can't be written: {error.message}")
+                reason = f"the ledger can't be written: {error.message}"
+                return Result(Outcome.BLOCKED, None, reason=reason, code=RefusalCode.STORE_UNAVAILABLE)
             raise
         if asked_twice and not call.plan_only and not _spends(answer, call.token):
             self._disown(call)

@@ -2,25 +2,13 @@
 
 from typing import Any
 
-from msgspec import Struct
-
 from backstay.core.errors import InvalidInput
-from backstay.core.intents import fingerprint_of, short_digest
+from backstay.core.intents import Form, fingerprint_of, short_digest
 from backstay.core.keys import render_key
 from backstay.core.redaction import Redactor
 from backstay.core.release import Tool
 from backstay.core.schemas import defaults_of
 from backstay.core.values import MAX_ARGUMENTS_BYTES, canonical, checked_json, checked_name, decode, encode
-
-
-class Form(Struct, frozen=True):
-    args: Any
-    """A private copy: what the caller or a hook does to its own afterwards is never sent."""
-    digest: str
-    fingerprint: str
-    key: str | None = None
-    redacted: Any = None
-    problem: str | None = None
 
 
 def form_call(

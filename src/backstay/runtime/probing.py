@@ -15,13 +15,13 @@ from backstay.control.approvals import approve
 from backstay.control.policy import set_policy
 from backstay.control.stages import make_live
 from backstay.core.calls import Outcome, OutcomeError, Result
-from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import Refused
 from backstay.core.intents import Call, PlannedAt
 from backstay.core.policy import Policy
 from backstay.core.release import Bundle
 from backstay.core.schemas import defaults_of
 from backstay.core.snapshot import Stage
+from backstay.core.tracker import ModelCall
 from backstay.core.values import decode, encode
 from backstay.engine.catalog import find_release
 from backstay.engine.effects import unknown_reason
@@ -98,13 +98,13 @@ class _WatchedSession(RunSession):
         tool: str,
         args: Any,
         step: str | None = None,
-        planned: PlannedAt | StepCheckpoint | None = None,
+        planned: PlannedAt | ModelCall | None = None,
         sender: Sender | None = None,
-        only_if_new: bool = False,
+        **options: bool,
     ) -> Result:
         if sender is None and tool in self.release.spec.tools and self.release.spec.tools[tool].python is None:
             sender = Sender(lambda **args: {"sent": False}, is_async=False)
-        send = partial(super().send, io, tool, args, step, planned, sender, only_if_new)
+        send = partial(super().send, io, tool, args, step, planned, sender, **options)
         return await self._watch(tool, args or {}, send)
 
     async def dispatch_plan(self, io: Invoker, call: Call) -> Result:

@@ -100,6 +100,8 @@ def check_record(record: Any) -> None:
         case Entry():
             _check_holder(record)
             _check_ids(record.worker)
+            if record.message and record.message.digest is not None:
+                checked_name(record.message.digest, "a message's digest")
         case Submission():
             pass  # Its payload is any JSON, and `submit` checks that and the names.
         case Exit():

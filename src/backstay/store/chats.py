@@ -12,10 +12,13 @@ def mark(tx: Transaction, run: str) -> KeptCheckpoint | None:
     return msgspec.json.decode(text, type=KeptCheckpoint) if text else None
 
 
-def note_redelivery(tx: Transaction, run: str, message: str, turn: int) -> None:
-    sql = """INSERT INTO chat_messages (agent, run, message, turn, again) VALUES (:agent, :run, :message, :turn, 1)
+def note_message(tx: Transaction, run: str, message: str, turn: int) -> list[int]:
+    """Records that a turn took a message. Returns the turns that took it before, which may include that one."""
+    before = turns_of_message(tx, run, message)
+    sql = """INSERT INTO chat_messages (agent, run, message, turn, again) VALUES (:agent, :run, :message, :turn, :again)
         ON CONFLICT (agent, run, message, turn) DO UPDATE SET again = 1"""
-    tx.execute(sql, run=run, message=message, turn=turn)
+    tx.execute(sql, run=run, message=message, turn=turn, again=int(bool(before)))
+    return before
 
 
 def turns_of_message(tx: Transaction, run: str, message: str) -> list[int]:
@@ -32,7 +35,7 @@ def deliveries(tx: Transaction, run: str) -> list[tuple[str, int, int]]:
 def approvals(tx: Transaction, run: str, turn: int, tool: str, digest: str) -> list[IntentRow]:
     """The intents that asked for this call to be approved, newest first."""
     sql = f"""SELECT {columns(IntentRow)} FROM intents
-        WHERE agent = :agent AND run = :run AND turn = :turn AND tool = :tool AND digest = :digest
-            AND approval IS NOT NULL
+        WHERE agent = :agent AND run = :run AND tool = :tool AND digest = :digest AND approval IS NOT NULL
+            AND turn <= :turn AND coalesce(carried_to, turn) >= :turn
         ORDER BY created_at DESC, id DESC"""
     return tx.all(IntentRow, sql, run=run, turn=turn, tool=tool, digest=digest)

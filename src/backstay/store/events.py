@@ -60,6 +60,14 @@ def of_subjects(tx: Transaction, subjects: Iterable[str]) -> dict[str, list[Even
     return chains
 
 
+def cleared_after(tx: Transaction, subject: str, others: Iterable[str]) -> set[str]:
+    """Returns those of the other intents that were cleared after this one was first recorded."""
+    sql = "SELECT id, subject, kind FROM events WHERE agent = :agent AND subject IN ({values})"
+    rows = list(tx.rows_among(sql, [subject, *others]))
+    first = min(number for number, each, _ in rows if each == subject)
+    return {each for number, each, kind in rows if kind == "cleared" and number > first}
+
+
 def of_agent(tx: Transaction, kinds: Iterable[str]) -> list[Event]:
     sql = f"SELECT {_COLUMNS} FROM events WHERE agent = :agent AND subject = '' AND kind IN ({{values}})"
     return [_as_event(row) for row in sorted(tx.rows_among(sql, kinds))]

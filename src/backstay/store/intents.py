@@ -20,6 +20,8 @@ _OVERDUE = """outcome = 'SENDING' AND (deadline <= :now OR :now >= (
     SELECT expires_at FROM workers WHERE workers.agent = :agent AND workers.id = intents.worker))"""
 NOT_APPLIED = "outcome IN ('FAILED', 'NOT_SENT', 'STALE', 'BLOCKED')"
 """Like `OPEN`, the condition of a partial index, which a query must repeat word for word."""
+_WRITES_OF_RUN = "agent = :agent AND run = :run AND slot IS NOT NULL AND is_write = 1"
+_DELIVERED = "coalesce(heard, 1 - was_unknown)"
 _OPEN_OUTCOMES = {Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL, *UNSETTLED}
 
 
@@ -78,13 +80,30 @@ def in_conflict(tx: Transaction) -> list[IntentRow]:
 
 
 def earlier(tx: Transaction, run: str, from_turn: int) -> list[Earlier]:
+    """Returns the run's writes that bear on this turn or a later one, in the order in which they were sent."""
     return tx.all(
         Earlier,
-        f"""SELECT {columns(Earlier)} FROM intents
-        WHERE agent = :agent AND run = :run AND turn >= :turn AND slot IS NOT NULL AND is_write = 1
-            AND outcome IN ('SUCCEEDED', 'UNKNOWN')""",
+        f"""SELECT id, tool, release, turn, slot, outcome, checkpoint, carried_to,
+            CASE WHEN outcome = 'SUCCEEDED' THEN {_DELIVERED} ELSE 0 END
+        FROM intents WHERE {_WRITES_OF_RUN} AND (outcome = 'UNKNOWN'
+            OR coalesce(carried_to, turn) >= :turn AND (outcome = 'SUCCEEDED' OR carried_to IS NOT NULL))
+        ORDER BY first_sent_at""",
         run=run,
         turn=from_turn,
+    )
+
+
+def carry_over(tx: Transaction, run: str, turn: int, *, successes: bool) -> None:
+    """Makes a new turn inherit what is pending, unknown or undelivered and, if asked, the last turn's successes."""
+    tx.execute(
+        f"""UPDATE intents SET carried_to = :turn WHERE {_WRITES_OF_RUN} AND (
+            outcome || '' IN ('UNKNOWN', 'AUTHORIZED', 'AWAITING_APPROVAL')
+            OR coalesce(carried_to, turn) + 1 = :turn AND (
+                outcome || '' IN ('SUCCEEDED', 'NOT_SENT') AND {_DELIVERED} = 0
+                OR outcome = 'SUCCEEDED' AND :successes = 1))""",
+        run=run,
+        turn=turn,
+        successes=int(successes),
     )
 
 

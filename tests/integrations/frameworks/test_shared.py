@@ -166,16 +166,15 @@ def test_an_approved_call_is_sent_once_and_the_next_needs_its_own_approval(chat,
 
 @on("async")
 @on_postgres
-@pytest.mark.parametrize("first", [0, -1])
-def test_two_equal_calls_of_one_step_are_both_sent_when_approved_one_by_one(chat, project, provider, ship, first):
+def test_equal_calls_of_one_message_need_one_approval_and_are_sent_once(chat, project, provider, ship):
     ship(approval=True)
     chat.say([A, A])
+    [waiting] = project.effects("--outcome", "AWAITING_APPROVAL")
+    project.cli("approve", waiting["id"])
 
-    while chat.paused:
-        project.cli("approve", project.effects("--outcome", "AWAITING_APPROVAL")[first]["id"])
-        chat.resume()
+    chat.resume()
 
-    assert (sent(provider), project.run_status(CHAT)) == ([A, A], "FINISHED")
+    assert (sent(provider), chat.paused, project.run_status(CHAT)) == ([A], False, "FINISHED")
 
 
 @on("async")
@@ -207,13 +206,13 @@ def test_a_new_message_can_follow_a_call_that_awaits_approval(chat, project, pro
 
 
 @on("sync", "stream")
-def test_a_repeat_is_sent_in_the_same_turn_in_parallel_and_after_the_history_was_trimmed(chat, project, provider, ship):
+def test_a_repeat_is_sent_in_the_same_turn_and_after_the_history_was_trimmed(chat, project, provider, ship):
     ship()
-    chat.say(A, [A, A, B])
+    chat.say(A, [A, B])
     chat.trim()
     chat.say(A)
 
-    assert sorted(args["case_ids"][0] for args in sent(provider)) == ["c-1"] * 4 + ["c-2"]
+    assert sorted(args["case_ids"][0] for args in sent(provider)) == ["c-1"] * 3 + ["c-2"]
     assert project.run_status(CHAT) == "FINISHED"
 
 

@@ -3,16 +3,16 @@
 from msgspec.structs import replace
 
 from backstay.core.calls import Outcome, Result
-from backstay.core.fence import NO_HISTORY, Admit, History, Repeat, decide
+from backstay.core.fence import NO_HISTORY, Admit, History, Repeat, decide, recheck
 from backstay.core.intents import Call, Cleared
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
 from backstay.engine.clearance.recording import Clearance, admitted, authority, columns_of, new_intent
 from backstay.engine.clearance.under_lock import clear_under_lock, run_of
-from backstay.engine.effects import effect_of, result_of
+from backstay.engine.effects import effect_of, find_intent, result_of
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
-from backstay.store import events, intents
+from backstay.store import events, intents, runs
 from backstay.store.swaps import ADMIT, ADMIT_IF_NEW, CLEAR_PLAN
 
 NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left something open")
@@ -65,6 +65,15 @@ def is_on_the_wire(context: Context, intent_id: str) -> bool:
     with context.read() as tx:
         row = intents.get(tx, intent_id)
         return bool(row and row.outcome == Outcome.SENDING and not intents.is_overdue(tx, intent_id))
+
+
+@operation(Role.AGENT)
+def recheck_call(context: Context, intent_id: str) -> Result | None:
+    """Why a write that was cleared may not send a further request, or None if it may."""
+    with context.read() as tx:
+        intent = find_intent(tx, intent_id)
+        refusal = recheck(context.catalog.snapshot(tx), intent, runs.get(tx, intent.run or ""))
+    return Result(refusal.outcome, intent_id, reason=refusal.reason, code=refusal.code) if refusal else None
 
 
 def _clear_with_history(context: Context, call: Call) -> Clearance:

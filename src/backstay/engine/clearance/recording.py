@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from backstay.core.calls import Outcome, Result
+from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.fence import Admit, Refuse
 from backstay.core.intents import Call, Cleared, Planned, PlannedAt, Unsettled
 from backstay.core.snapshot import Snapshot
@@ -28,7 +28,7 @@ def admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempo
         return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
     if admission.outcome == Outcome.AUTHORIZED:
         return Planned(call.token, PlannedAt(call.release, snapshot.epoch), head)
-    return Result(admission.outcome, call.token, reason=approval_reason(call.token))
+    return Result(admission.outcome, call.token, reason=approval_reason(call.token), code=RefusalCode.NEEDS_APPROVAL)
 
 
 def authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
@@ -48,8 +48,10 @@ def authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[s
             facts["follows"] = verdict.follows.id
         if verdict.observed:
             facts["observed"] = True
-    elif verdict.held_by:
-        facts["held_by"] = [effect.id for effect in verdict.held_by]
+    else:
+        facts["code"] = verdict.code
+        if verdict.held_by:
+            facts["held_by"] = [effect.id for effect in verdict.held_by]
     return facts
 
 

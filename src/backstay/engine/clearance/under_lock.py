@@ -20,25 +20,31 @@ from backstay.store.transaction import Transaction
 
 
 def clear_under_lock(context: Context, call: Call) -> Clearance:
+    """Decides a call in a transaction of its own."""
     # An approval binds the digest, so it must be that of the arguments which the approver is shown.
     if not call.problem and call.digest != short_digest(canonical(encode(call.args))):
         raise InvalidInput("the call's digest is not that of its arguments")
     with context.write() as tx:
-        snapshot = context.catalog.snapshot(tx)
-        history = _history(tx, call)
-        if answer := _already_answered(context, tx, snapshot, call, history):
-            return answer
-        match decide(snapshot, call, history):
-            case Await(intent):
-                return Unsettled(effect_of(tx, context.catalog, intent), intent.token, tx.now)
-            case Repeat(intent):
-                return _repeat(context, tx, history, intent)
-            case Refuse() as refusal:
-                return _refuse(context, tx, snapshot, call, history, refusal)
-            case Admit(resumes=IntentRow() as intent) as admission:
-                return _resume(tx, snapshot, call, history, admission, intent)
-            case admission:
-                return _admit(context, tx, snapshot, call, history, admission)
+        return clear_in(context, tx, call)
+
+
+def clear_in(context: Context, tx: Transaction, call: Call) -> Clearance:
+    """Decides a call, and records the verdict."""
+    snapshot = context.catalog.snapshot(tx)
+    history = _history(tx, call)
+    if answer := _already_answered(context, tx, snapshot, call, history):
+        return answer
+    match decide(snapshot, call, history):
+        case Await(intent):
+            return Unsettled(effect_of(tx, context.catalog, intent), intent.token, tx.now)
+        case Repeat(intent):
+            return _repeat(context, tx, history, intent)
+        case Refuse() as refusal:
+            return _refuse(context, tx, snapshot, call, history, refusal)
+        case Admit(resumes=IntentRow() as intent) as admission:
+            return _resume(tx, snapshot, call, history, admission, intent)
+        case admission:
+            return _admit(context, tx, snapshot, call, history, admission)
 
 
 def run_of(tx: Transaction, call: Call) -> RunRow:
@@ -59,7 +65,8 @@ def _history(tx: Transaction, call: Call) -> History:
     holder = expire_if_overdue(tx, intents.by_hold(tx, call.fingerprint))
     if any(row and row.tool != call.tool for row in (same, holder)):
         raise InvalidInput("the call's request key belongs to another tool")
-    return History(run, same, holder, intents.among(tx, call.unconfirmed_effects), tx.now)
+    later = events.cleared_after(tx, same.id, call.unconfirmed_effects) if same and call.unconfirmed_effects else ()
+    return History(run, same, holder, intents.among(tx, call.unconfirmed_effects), tx.now, later)
 
 
 def _already_answered(
@@ -106,14 +113,16 @@ def _refuse(
     if plan and (plan.outcome in PENDING or (plan.id == call.intent and plan.outcome == refusal.outcome)):
         # A plan that is only held up stays pending, so that a halt doesn't cost it its approval.
         intent_id, payload = plan.id, to_text({"reason": refusal.reason})
-        intents.advance(tx, plan, "refused", Outcome.STALE if stale else None, payload=payload)
+        intents.advance(
+            tx, plan, "refused", Outcome.STALE if stale else None, facts={"code": refusal.code}, payload=payload
+        )
     else:
         intent_id = call.token
         tool = context.catalog.release(tx, call.release).spec.tools.get(call.tool)
         params = new_intent(context, snapshot, call, refusal)
         intents.insert(tx, params | {"is_write": tool is None or tool.effect == "write"})
     held_by = effects_of(tx, context.catalog, refusal.held_by)
-    return Result(refusal.outcome, intent_id, reason=refusal.reason, held_by=held_by)
+    return Result(refusal.outcome, intent_id, reason=refusal.reason, held_by=held_by, code=refusal.code)
 
 
 def _admit(
@@ -124,6 +133,8 @@ def _admit(
     if admission.outcome == Outcome.SENDING:
         _take_over_key(tx, history)
     extra: dict[str, Any] = {}
+    if history.same and history.same.carried_to:
+        extra["carried_to"] = history.same.carried_to
     if admission.follows:
         extra["idempotency_key"] = admission.follows.idempotency_key
     if admission.approver:

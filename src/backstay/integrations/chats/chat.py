@@ -1,24 +1,23 @@
-"""One invocation of an agent. Its chat is a run, and each message that is seen through to the end is a turn."""
+"""One invocation of an agent. Its chat is a run, and each new message is a turn."""
 
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
-from msgspec.structs import replace
 
 from backstay.control.approvals import approve, reject
-from backstay.core.calls import PENDING, Outcome, Result
-from backstay.core.canonical import digest_bytes
+from backstay.core.calls import Effect, Outcome, RefusalCode, Result
 from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
 from backstay.core.errors import Failed, NotSent, Refused, StoreUnavailable
 from backstay.core.intents import IntentRow
-from backstay.core.model_messages import tell, unseen_successes
+from backstay.core.model_messages import shown_successes, tell
 from backstay.core.release import Release
-from backstay.core.runs import Again
+from backstay.core.runs import Again, Message
+from backstay.core.tracker import ModelCall
 from backstay.engine import chats
 from backstay.engine.current import SENDING
 from backstay.engine.ids import new_id
@@ -59,6 +58,13 @@ class ToolCall(NamedTuple):
     args: Any
     mark: StepCheckpoint | None
     live: LiveTool | None = None
+    message: Hashable = None
+    """Tells apart a sub-agent's answers, if they all have the checkpoint of its caller."""
+
+    @property
+    def source(self) -> ModelCall:
+        """Where the call stands in the model's answer."""
+        return ModelCall(self.id, self.mark, self.message)
 
 
 def read_mark(metadata: Any) -> StepCheckpoint | None:
@@ -90,27 +96,28 @@ class Chat:
         self.resumed = resumed
         self.paused = False
         self.is_open = False
+        self.is_sub_agent = False
+        """It runs inside a tool, and shares the session of the agent that called the tool."""
         self._connection = connection
         self._tenant = labels.get(TENANT)
-        self._message = None if resumed else labels.get(MESSAGE)
-        self._replayed_turns: list[int] = []
+        self._message = None if resumed else Message.with_id(labels.get(MESSAGE), has_history=True)
+        self._replays: list[int] = []
         """The turns that took this message before."""
         self._redeliveries: dict[int, list[int]] = {}
         """For a resumed invocation: what each turn that a redelivery began replays."""
+        self._resumed_turns: tuple[int, Collection[int]] | None = None
         self._lock = threading.Lock()
         self._knows_its_turn = False
         self._has_stepped = False
         self._has_stale_plan = False
         self._calls_in_flight = 0
-        self._preferred: set[str] = set()
-        self._newly_shown: list[str] = []
-        """Ids of the unseen successes that the model's next request tells it of."""
+        self._has_written = False
+        self._newly_shown: list[Effect] = []
+        """The unseen successes that the model's next request tells it of."""
         self._rejected: set[tuple[str, str]] = set()
         """Tool and digest of each rejection that the ledger would not take."""
         self._checked_models: set[str] = set()
         self._checked_tools: set[tuple[str, int]] = set()
-        self._successes: dict[tuple[int, str, str], tuple[Any, Result]] = {}
-        """The arguments and result of each write, by step, call id and tool."""
 
     @property
     def release(self) -> Release:
@@ -119,41 +126,44 @@ class Chat:
     async def open(self, io: Invoker) -> None:
         """Call `close` even if this raises."""
         self.worker = (self._connection or await io.blocking(_connect)).worker
-        # Resuming what has already finished replays it.
-        again: Again = "replay" if self.resumed else "continue"
+        if caller := RunSession.of_calling_tool(self.worker, self._tenant):
+            self.is_open = self.is_sub_agent = self._knows_its_turn = self._has_stepped = True
+            self._use(caller)
+        else:
+            await self._open_own_run(io)
+
+    async def _open_own_run(self, io: Invoker) -> None:
         try:
-            await self._enter(io, self.id, again)
+            await self._enter(io, self.id, self._message)
         except Refused:
             run_id = await self.ask(io, chats.run_of_chat, self.id)
             if run_id == self.id:
                 raise
-            await self._enter(io, run_id, again)
-        self.is_open = True
+            await self._enter(io, run_id, self._message)
+        self.is_open, self.is_sub_agent = True, False
+        self._replays = self.session.replays
         if self.resumed and self.session.earlier:
             self._redeliveries = await self.ask(io, chats.redeliveries, self.session.run_id)
             self._resume_turn(self.session.turn)
-        elif self._message not in (None, ""):
-            digest = digest_bytes(str(self._message).encode(errors="surrogatepass"))
-            delivery = chats.Delivery(self.session.run_id, self.session.turn, digest)
-            self._replayed_turns = await self.worker.perform_twice(io, chats.note_delivery, delivery)
-            if self._replayed_turns:
-                await self._enter(io, self.session.run_id, "replay")
 
-    async def _enter(self, io: Invoker, run_id: str, again: Again) -> None:
-        session = await RunSession.enter(io, self.worker, run_id, self._tenant, again)
-        if again == "replay":
-            session.keep_to(session.turn, self._replayed_turns)
+    async def _enter(self, io: Invoker, run_id: str, message: Message | None = None) -> None:
+        # Resuming what has already finished replays it.
+        again: Again = "replay" if self.resumed else "continue"
+        self._use(await RunSession.enter(io, self.worker, run_id, self._tenant, again, message))
+
+    def _use(self, session: RunSession) -> None:
         self.session = session
         self.offers = _offers.setdefault(self.worker.served(session.release.id), Offers(session.release))
 
-    def _resume_turn(self, turn: int) -> None:
-        self._replayed_turns = self._redeliveries.get(turn, [])
-        self.session.keep_to(turn, self._replayed_turns)
+    def _resume_turn(self, turn: int, also: Collection[int] = ()) -> None:
+        self._replays = self._redeliveries.get(turn, [])
+        self._resumed_turns = (turn, [*self._replays, *also])
+        self.session.limit_to(*self._resumed_turns)
 
     async def close(self, io: Invoker, error: BaseException | None) -> None:
-        """A pause leaves the turn unfinished, as an exception does."""
-        if self.is_open:
-            self.is_open = False
+        """Leaves the run. A pause leaves the turn unfinished, as an exception does."""
+        was_open, self.is_open = self.is_open, False
+        if was_open and not self.is_sub_agent:
             await self.session.leave(io, raised=self.paused or error is not None, failed=counts_as_failure(error))
 
     def ask(self, io: Invoker, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
@@ -161,46 +171,62 @@ class Chat:
 
     async def refresh(self, io: Invoker) -> None:
         """Moves to the active release if a plan went stale. Entering would make a call in flight unknown."""
-        if self._has_stale_plan and not self._calls_in_flight:
+        if self.is_sub_agent:
+            if self.session.has_left:
+                # The tool started it in the background, and it has outlived its caller.
+                await self._open_own_run(io)
+        elif self._has_stale_plan and not self._calls_in_flight:
             self._has_stale_plan = False
             before = self.session
-            await self._enter(io, before.run_id, "replay" if self._replayed_turns else "continue")
-            self.session.take_up(before.mark())
+            await self._enter(io, before.run_id)
+            if self.resumed:
+                self.session.limit_to(*self._resumed_turns or (before.turn, ()))
+            self.session.confirm_before(before.checkpoint())
             self._checked_models.clear()
             self._checked_tools.clear()
 
     @property
     def needs_history(self) -> bool:
-        """Whether the history has yet to say which earlier effects the model has seen.
-
-        For a redelivery it is not asked: what it shows of the first delivery is what must not be repeated.
-        """
-        return bool(self.session.earlier) and not (self._has_stepped or self._replayed_turns)
+        """Whether the history has yet to say which earlier effects the model has seen."""
+        return bool(self.session.earlier) and not self._has_stepped
 
     async def step(self, io: Invoker, last_step: Callable[[], LastStep | None]) -> StepCheckpoint:
-        """Before a model is asked. It returns the mark for the model's answer."""
+        """Prepares for a request to the model, and returns the checkpoint for its answer."""
         with self._lock:
-            if self.needs_history and (last := last_step()):
-                self.session.take_up(*last)
+            if self.needs_history:
+                self._read_history(last_step())
             self._knows_its_turn = self._has_stepped = True
         if self._newly_shown:
             shown, self._newly_shown = self._newly_shown, []
-            await self.session.acknowledge(io, shown)
+            self.session.confirm(shown)
         await self.refresh(io)
-        return self.session.mark()
+        return self.session.checkpoint()
+
+    def _read_history(self, last: LastStep | None) -> None:
+        session = self.session
+        last_turn = last[0].turn if last and last[0].run == session.run_id else 0
+        if self._replays:
+            if last_turn >= min(self._replays):
+                return  # What the history shows of a message's first delivery is what must not be repeated.
+        elif self.resumed and not self._knows_its_turn and last_turn < session.turn:
+            # The chat may be run again from an old checkpoint. The model has then seen nothing that came after it.
+            self._resume_turn(session.turn, range(last_turn, session.turn))
+        if last:
+            session.confirm_before(*last)
 
     def _join_turn_of(self, mark: StepCheckpoint | None) -> None:
-        """Before a call that an earlier invocation planned: it belongs to the turn in which it was planned."""
+        """Puts a call that an earlier invocation planned in the turn in which it was planned."""
         with self._lock:
             if mark and not self._knows_its_turn and mark.run == self.session.run_id:
                 if self.resumed and mark.turn < self.session.turn:
                     self._resume_turn(mark.turn)
-                self.session.take_up(mark)
+                self.session.confirm_before(mark)
             self._knows_its_turn = True
 
     @property
     def has_effects(self) -> bool:
-        return bool(self._successes or self.session.earlier)
+        """Whether a later invocation may need to know what the model has seen."""
+        return not self.is_sub_agent and bool(self._has_written or self.session.earlier)
 
     async def keep(self, io: Invoker, kept: KeptCheckpoint) -> None:
         """Losing a mark costs only a question to the model, so it is no reason to fail."""
@@ -214,7 +240,7 @@ class Chat:
 
     async def needs_approval(self, io: Invoker, call: ToolCall) -> bool:
         self._join_turn_of(call.mark)
-        return await self.session.needs_approval(io, call.name, call.args, call.mark)
+        return await self.session.needs_approval(io, call.name, call.args, call.source)
 
     def acall(self, call: ToolCall, run: Callable[[], Awaitable[Any]], *, in_thread: bool = True) -> Awaitable[Result]:
         """`call`, on an event loop. `in_thread` is whether the framework would run a plain `def` in a thread."""
@@ -225,27 +251,21 @@ class Chat:
     async def call(self, io: Invoker, call: ToolCall, sender: Sender) -> Result:
         self._join_turn_of(call.mark)
         if self._rejected and (call.name, self._digest(call)) in self._rejected:
-            return Result(Outcome.BLOCKED, None, reason="an approver rejected it")
-        # A framework that retries a step makes its calls again, even those that succeeded.
-        identity = (call.mark.step if call.mark else 0, call.id, call.name)
-        if (done := self._successes.get(identity)) and done[0] == call.args:
-            return replace(done[1], replayed=True)
+            return Result(Outcome.BLOCKED, None, reason="an approver rejected it", code=RefusalCode.REJECTED)
         with self._lock:
             self._calls_in_flight += 1
         try:
             if call.live and (checked := (call.name, id(call.live.function))) not in self._checked_tools:
                 await self._report_drift(io, call.name, call.live)
                 self._checked_tools.add(checked)
-            if self.resumed and self.session.earlier and not self._has_stepped:
-                await self._find_waiting_twin(io, call)
-            result = await self.session.send(io, call.name, call.args, planned=call.mark, sender=sender)
+            result = await self.session.send(io, call.name, call.args, planned=call.source, sender=sender)
         finally:
             with self._lock:
                 self._calls_in_flight -= 1
         if result.outcome == Outcome.STALE:
             self._has_stale_plan = True
         elif result.outcome == Outcome.SUCCEEDED and self.is_write(call.name):
-            self._successes[identity] = (call.args, result)
+            self._has_written = True
         return result
 
     async def let_calls_end(self, io: Invoker) -> None:
@@ -255,14 +275,6 @@ class Chat:
 
     def _digest(self, call: ToolCall) -> str:
         return self.session.identify(call.name, call.args).digest
-
-    async def _find_waiting_twin(self, io: Invoker, call: ToolCall) -> None:
-        """Of two equal calls of a step, a resume may make only the one that still waits for approval."""
-        intent = await self.awaited(io, call, *PENDING)
-        with self._lock:
-            if intent and intent.id not in self._preferred:
-                self._preferred.add(intent.id)
-                self.session.prefer(intent)
 
     async def _report_drift(self, io: Invoker, name: str, live: LiveTool) -> None:
         spec = self.release.spec
@@ -278,18 +290,18 @@ class Chat:
 
     def meant_for_the_model(self, name: str, error: Exception) -> Exception:
         """A framework's own kind of tool error proves no more than any other, unless the manifest says so."""
-        tool = self.release.spec.tools[name]
-        return Failed(str(error)) if tool.effect == "read" or tool.on_error == "failed" else error
+        return Failed(str(error)) if self.release.spec.tools[name].error_is_failure else error
 
     def tell(self, result: Result) -> str:
-        self._newly_shown += [effect.id for effect in unseen_successes(result)]
-        return tell(result)
+        """Returns the text that the model gets for a call that did not succeed."""
+        self._newly_shown += shown_successes(result)
+        return tell(result, to_sub_agent=self.is_sub_agent)
 
-    async def awaited(self, io: Invoker, call: ToolCall, *outcomes: Outcome) -> IntentRow | None:
+    async def awaited(self, io: Invoker, call: ToolCall) -> IntentRow | None:
         """The intent for which exactly this call paused."""
         self._join_turn_of(call.mark)
         run, turn, digest = self.session.run_id, self.session.turn, self._digest(call)
-        return await self.ask(io, chats.asked_approval, run, turn, call.name, digest, call.mark, outcomes)
+        return await self.ask(io, chats.asked_approval, run, turn, call.name, digest, call.mark)
 
     async def decide(self, io: Invoker, intent_id: str, call: ToolCall, *, approved: bool, reason: str = "") -> None:
         """Passes on a resume value. If the ledger won't take it, a yes counts for nothing, and a no still holds."""

@@ -13,7 +13,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import interrupt
 from pydantic import ValidationError
 
-from backstay.core.calls import Outcome, Result
+from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import Failed, InvalidInput
 from backstay.core.release import Schema
@@ -26,7 +26,7 @@ from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC, BLOCKING
 
 CHAT = "__backstay"
-_UNMARKED = Result(Outcome.STALE, None)
+_UNMARKED = Result(Outcome.STALE, None, code=RefusalCode.SUPERSEDED)
 """For a plan from before Backstay was added, which the model has to make again."""
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from backstay.core.calls import Effect, Outcome, Result
+from backstay.core import model_messages
+from backstay.core.calls import Effect, Outcome, RefusalCode, Result
 from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.intents import PlannedAt
 from backstay.core.release import Release, Tool
@@ -88,7 +89,8 @@ class Calls:
         try:
             identity = Identity.of(request.message)
         except BackstayError as error:
-            self.own_tasks.reply(request, wording.refusal(Result(Outcome.BLOCKED, None, reason=error.message)))
+            result = Result(Outcome.BLOCKED, None, reason=error.message, code=RefusalCode.RUN_REFUSED)
+            self.own_tasks.reply(request, wording.refusal(result))
             return
         if (earlier := self._queues.first(identity)) and earlier.continue_with(request):
             return
@@ -115,7 +117,8 @@ class Calls:
         except Lost as lost:
             result = Result(Outcome.NOT_SENT, None, reason=f"{_UNCHECKED}: {lost}")
         except BackstayError as error:
-            result = Result(Outcome.BLOCKED, None, reason=str(error))
+            code = RefusalCode.STORE_UNAVAILABLE if isinstance(error, StoreUnavailable) else RefusalCode.RUN_REFUSED
+            result = Result(Outcome.BLOCKED, None, reason=str(error), code=code)
         self._answer(call, result)
         try:
             await self.delivery_acks.record()
@@ -140,7 +143,8 @@ class Calls:
                 if self._planned(call, session):
                     tool = gateway_tool(session.release, name)
                     self._shown[name] = session.stamp, tool
-                    return replace(result, reason=wording.redefined(name, session.release.id, tool))
+                    reason = model_messages.tool_changed(name, session.release.id, tool)
+                    return replace(result, reason=reason, code=RefusalCode.WRONG_RELEASE)
         return result
 
     def _planned(self, call: _Call, session: RunSession) -> PlannedAt | None:
@@ -162,15 +166,16 @@ class Calls:
         if call.tool:
             await self._check_tools(call, release)
         sender, planned = Sender(partial(self._carry, call, release), True), self._planned(call, session)
+        send = partial(RunSession.send, io=carrier, tool=name, args=call.args, sender=sender, stutter=carrier.stutter)
         if call.is_write:
             await self.delivery_acks.record()
             # Most writes have no equal that left anything open, and then the ledger needn't be read.
-            result = await session.send(carrier, name, call.args, planned=planned, sender=sender, only_if_new=True)
+            result = await send(session, planned=planned, only_if_new=True)
             if result != NOT_NEW:
                 return result
             call.undelivered = await self._undelivered(call)
             if call.undelivered.success:
-                return await self._replay(session, call.undelivered.success)
+                return self._replay(session, call.undelivered.success)
 
         if (asked_in := call.undelivered.approval_run) and asked_in != pooled.run_id and not planned:
             # An approval binds one intent of one run, so the call is made again where it was first made.
@@ -178,15 +183,14 @@ class Calls:
             try:
                 async with earlier.held() as resumed:
                     if resumed.release.id == release.id:
-                        return await resumed.send(carrier, name, call.args, sender=sender)
+                        return await send(resumed)
             finally:
                 await earlier.vacate()
-        result = await session.send(carrier, name, call.args, planned=planned, sender=sender)
+        result = await send(session, planned=planned)
         if call.undelivered.success:
-            return await self._replay(session, call.undelivered.success)
+            return self._replay(session, call.undelivered.success)
         # The refusal shows these to the model, so they hold no other call from here on.
-        if (unseen := _unseen_successes(result)) and (told := await session.acknowledge(ASYNC, unseen)):
-            return replace(result, reason=wording.after_unseen(told))
+        session.confirm(model_messages.shown_successes(result))
         return result
 
     async def _check_tools(self, call: _Call, release: Release) -> None:
@@ -205,8 +209,8 @@ class Calls:
         tool, digest, tenant, run = call.identity
         return await ASYNC.blocking(self._backend.call, find_undelivered, tool, digest, tenant, run)
 
-    async def _replay(self, session: RunSession, effect: Effect) -> Result:
-        await session.acknowledge(ASYNC, [effect.id])
+    def _replay(self, session: RunSession, effect: Effect) -> Result:
+        session.confirm([effect])
         return Result(Outcome.SUCCEEDED, effect.id, effect.receipt, replayed=True)
 
     async def _carry(self, call: _Call, release: Release, /, **with_defaults: Any) -> Any:
@@ -248,18 +252,10 @@ class Calls:
             heard = request.answer(answer)
         else:
             listed = self._pins.listing.tools.get(call.identity.tool, {})
-            is_keyless = call.tool is not None and call.tool.key is None
-            heard = self.own_tasks.reply(request, wording.recorded(result, "outputSchema" in listed, is_keyless))
+            heard = self.own_tasks.reply(request, wording.recorded(result, "outputSchema" in listed, call.tool))
         if result.intent_id and call.is_write:
             request.effect = result.intent_id
             heard = (heard or carrier.handle_heard) and not carrier.asked_again
             # The ledger takes an answer as heard, unless it was once unknown.
             if not heard or result.replayed or call.undelivered.contested or carrier.attempts > 1:
                 self.delivery_acks.note(result.intent_id, heard)
-
-
-def _unseen_successes(result: Result) -> list[str]:
-    """The effects that a call was refused for, as their reworded retry, if all of them succeeded."""
-    if "reworded retry" in (result.reason or "") and all(e.outcome == Outcome.SUCCEEDED for e in result.held_by):
-        return [effect.id for effect in result.held_by]
-    return []

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from backstay.core.calls import Effect
 from backstay.core.errors import BackstayError, Failed, NotSent, Unclear
 from backstay.core.release import Tool
+from backstay.engine.clearance import recheck_call
 from backstay.engine.current import current
-from backstay.engine.gateway import gateway_standing
 from backstay.engine.operations import Backend
 from backstay.integrations.mcp import jobs, wording
 from backstay.integrations.mcp.link import Exchange, Link, Lost, NeverLeft
@@ -61,6 +61,8 @@ class Carrier(AsyncInvoker):
         """The client was given a task's handle, and gets the answer from the server itself."""
         self.asked_again = False
         """The client made the call again before it had the answer, so it has probably stopped waiting for this one."""
+        self.stutter = False
+        """The client made an equal call at the same time, just before this one."""
         self._backend = backend
         self._runner = runner
         self._link = link
@@ -138,14 +140,10 @@ class Carrier(AsyncInvoker):
 
     async def _objection_to_going_on(self, effect: Effect) -> str | None:
         try:
-            standing = await self.blocking(self._backend.call, gateway_standing)
+            refusal = await self.blocking(self._backend.call, recheck_call, effect.id)
         except BackstayError as error:
             return error.message
-        if standing.halted:
-            return "the agent is halted"
-        if effect.release not in standing.stages or effect.policy != standing.policy:
-            return "its release or policy was superseded"
-        return f"{effect.release} has drifted" if standing.enforcing and effect.release in standing.drift else None
+        return refusal.reason if refusal else None
 
     def _receipt(self, answer: Message | Lost, is_first: bool) -> Any:
         """Only the first answer can show that nothing was applied."""
@@ -161,7 +159,7 @@ class Carrier(AsyncInvoker):
         raise Failed(text) if is_first and code in (*_REJECTIONS, *ENVELOPE_ERRORS) else self._error(text)
 
     def _error(self, text: str) -> Exception:
-        return Failed(text) if self._tool.effect == "read" or self._tool.on_error == "failed" else Unclear(text)
+        return Failed(text) if self._tool.error_is_failure else Unclear(text)
 
     def commit(self, target: Sharing[Item, Answer], item: Item) -> Awaitable[Answer]:
         return self._runner.commit(target, item)

@@ -54,10 +54,13 @@ class Queues:
 
     async def wait_for_turn(self, identity: Identity, carrier: Carrier) -> None:
         queue = self._queues.setdefault(identity, {})
-        # Where clients share a session, each that still waits has a connection open, and is owed its own effect.
-        for earlier in () if self._is_shared else queue:
-            waited = carrier.request.arrived_at - earlier.request.arrived_at
-            if waited > _TOGETHER_SECONDS and not earlier.request.done.done():
+        for earlier in queue:
+            if earlier.stutter or earlier.request.done.done():
+                continue
+            # Where clients share a session, each that still waits has a connection open, so it has not given up.
+            if self._is_shared or carrier.request.arrived_at - earlier.request.arrived_at <= _TOGETHER_SECONDS:
+                carrier.stutter = True
+            else:
                 earlier.asked_again = True
         queue[carrier] = is_first = asyncio.Event()
         if len(queue) > 1:

@@ -64,6 +64,8 @@ class Invocation:
         self.under_approval: Collection[str] = ()
         self._served_as: object = None
         self.mark: StepCheckpoint | None
+        self.message = object() if self._parent else None
+        """Stands for the latest answer of an agent that is used as a tool."""
         if self._parent:
             self.chat: Chat = self._parent.chat
             self.mark = self._parent.mark
@@ -111,9 +113,7 @@ class Invocation:
             await self.chat.decide_call(ASYNC, call, approved=approved, reason=reason)
         elif any(tool.name == name and getattr(tool, "needs_approval", True) is False for tool in tools):
             intent = await self.chat.awaited(ASYNC, call)
-            # Equal calls of a step can't be told apart here, so they go on once all are settled.
-            undecided = await self.chat.awaited(ASYNC, call, Outcome.AWAITING_APPROVAL)
-            if intent and not (undecided and undecided.checkpoint == intent.checkpoint):
+            if intent and intent.outcome != Outcome.AWAITING_APPROVAL:
                 context.approve_tool(item)  # It was settled in Backstay, so the fence has the answer.
 
     def _offer(self, tool: Any) -> Any:
@@ -147,6 +147,7 @@ class Invocation:
         if parent and parent.mark:
             # Its history is lost with its caller's step, so its calls are of that step.
             self.mark = msgspec.structs.replace(await chat.step(ASYNC, lambda: None), step=parent.mark.step)
+            self.message = object()
             return
         last = await self._last_step(history) if chat.needs_history else None
         self.mark = await chat.step(ASYNC, lambda: last)

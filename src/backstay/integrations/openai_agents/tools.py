@@ -68,7 +68,8 @@ class _Fence:
     async def needs_approval(self, context: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
         invocation, tool = _invocation(), self._tool
         own = await evaluate_function_tool_approval(tool, context, json.dumps(args), call_id)
-        ours = await invocation.chat.needs_approval(ASYNC, ToolCall(call_id, tool.name, args, invocation.mark))
+        call = ToolCall(call_id, tool.name, args, invocation.mark, message=invocation.message)
+        ours = await invocation.chat.needs_approval(ASYNC, call)
         return ours or own.outcome != "invoke"
 
     async def invoke(self, context: ToolContext[Any], text: str) -> Any:
@@ -82,7 +83,7 @@ class _Fence:
             return _receipt(outputs[-1])
 
         live = LiveTool(behind(tool), lambda: tool.params_json_schema)
-        call = ToolCall(context.tool_call_id, tool.name, args, invocation.mark, live)
+        call = ToolCall(context.tool_call_id, tool.name, args, invocation.mark, live, invocation.message)
         result = await chat.acall(call, run)
         if result.outcome != Outcome.SUCCEEDED:
             return _Refusal(chat.tell(result))

@@ -1,0 +1,63 @@
+"""Which turn a run is entered in, and which earlier effects count in it."""
+
+from collections import defaultdict
+
+from backstay.core.release import Release
+from backstay.core.runs import Earlier, Entry, RunRow, RunStatus
+from backstay.engine.catalog import Catalog
+from backstay.store import chats, intents
+from backstay.store.transaction import Transaction
+
+
+def next_turn(tx: Transaction, run: RunRow, entry: Entry) -> int:
+    """Returns the turn to enter. A new message starts a new one, whatever became of the last."""
+    finished, message = run.status == RunStatus.FINISHED, entry.message
+    if message is None:
+        return run.turn + (finished and entry.again == "continue")
+    if run.holder == entry.holder or run.status == RunStatus.QUEUED:
+        return run.turn
+    is_retry = not finished and message.digest and run.turn in chats.turns_of_message(tx, run.id, message.digest)
+    return run.turn + (not is_retry)
+
+
+def begin_turn(tx: Transaction, run: RunRow, entry: Entry, number: int) -> tuple[list[Earlier], list[int]]:
+    """Carries over what an unfinished turn left unconfirmed, and records the entry's message.
+
+    Returns the earlier effects that bear on the turn, and the turns that took its message before.
+    """
+    message = entry.message
+    if message and number != run.turn and run.status != RunStatus.FINISHED:
+        # A turn that broke off may have successes that the model never saw. Its history will say which.
+        intents.carry_over(tx, run.id, number, successes=message.has_history and run.status != RunStatus.WAITING)
+    if message and message.digest:
+        replays = chats.note_message(tx, run.id, message.digest, number)
+    else:
+        replays = [] if number != run.turn else redeliveries_of(tx, run.id).get(number, [])
+    if entry.again == "replay":
+        return intents.earlier(tx, run.id, 0), replays
+    turns = {number, *replays}
+    return [each for each in intents.earlier(tx, run.id, min(turns)) if each.counts_in(turns)], replays
+
+
+def redeliveries_of(tx: Transaction, run: str) -> dict[int, list[int]]:
+    """Returns, for each turn that took only messages which had come before, the turns that have taken them."""
+    deliveries = chats.deliveries(tx, run)
+    turns_of: defaultdict[str, list[int]] = defaultdict(list)
+    replayed: defaultdict[int, list[int]] = defaultdict(list)
+    for message, turn, _ in deliveries:
+        turns_of[message].append(turn)
+        replayed[turn] += turns_of[message]
+    with_a_new_message = {turn for _, turn, again in deliveries if not again}
+    return {turn: turns for turn, turns in replayed.items() if turn not in with_a_new_message}
+
+
+def rekeyed(tx: Transaction, catalog: Catalog, release: Release, earlier: list[Earlier]) -> list[str]:
+    """Returns the effects whose tool had another key template than it has in this release."""
+    tools = release.spec.tools
+    return [
+        effect.id
+        for effect in earlier
+        if effect.release != release.id
+        and effect.tool in tools
+        and catalog.release(tx, effect.release).spec.tools[effect.tool].key != tools[effect.tool].key
+    ]
