@@ -100,6 +100,10 @@ def test_real_pytest_subtests_teardowns_and_interrupts(tmp_path):
         ('errors="1"', '<testcase name="a"/><error message="setup"/>', Tally(passed=1, errored=1)),
         ('tests="1" failures="1"', '<testcase name="a"/>', Tally(passed=1, errored=1)),
         ('tests="2" skipped="1"', '<testcase name="a"/>', Tally(passed=1, skipped=1)),
+        ('tests="2"', '<testcase classname="a" name=""/><testcase classname="a" name=""/>', Tally(passed=2)),
+        ("", '<testcase classname=" " name=" "/><testcase name=""><failure/></testcase>', Tally(passed=1, failed=1)),
+        ('tests="1"', '<testcase name="a" time="1"/><testcase name="to do" time="0"/>', Tally(passed=1, skipped=1)),
+        ('failures="1"', '<testcase name="a"><skipped type="todo"/><failure/></testcase>', Tally(skipped=1)),
         (
             'tests="2" failures="1"',
             '<testsuite name="x"><testcase name="a"/><testsuite name="y" failures="1">'
@@ -110,6 +114,18 @@ def test_real_pytest_subtests_teardowns_and_interrupts(tmp_path):
 )
 def test_junit_dialects(read, counts, body, tally):
     assert read(f'<testsuites {counts}><testsuite name="s" {counts}>{body}</testsuite></testsuites>').tally() == tally
+
+
+def test_mochas_pending_tests_are_skipped_if_the_root_counts_them(read):
+    report = '<testsuites tests="3" skipped="{}"><testsuite tests="3"><testcase name="a"/></testsuite></testsuites>'
+    assert read(report.format(2)).tally() == Tally(passed=1, skipped=2)
+    with pytest.raises(InvalidInput, match="counts 3 cases but holds 1"):
+        read(report.format(1))
+
+
+def test_a_detail_loses_its_colours(read):
+    report = read({"suite": "s", "cases": [{"name": "a", "status": "failed", "detail": "\x1b[31mtwice\x1b[39m"}]})
+    assert report.cases[0].detail == "twice"
 
 
 def test_junit_suites_with_the_runners_default_name_are_told_apart(read):

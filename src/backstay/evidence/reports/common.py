@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 512 * MIB
 MAX_CASES = 1_000_000
 _MAX_TEXT = 300
 _MAX_LABEL = 80
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 WHOLE_RUN = "(whole run)"
@@ -97,7 +98,7 @@ def build_report(found: Found, secrets: Redactor) -> Report:
         while name in unique:
             repeats[base] += 1
             name = f"{base} #{repeats[base] + 1}"
-        unique[name] = Case(name, case.status, _one_line(in_detail(case.detail)[:_MAX_TEXT]))
+        unique[name] = Case(name, case.status, _one_line(in_detail(_COLOUR.sub("", case.detail))[:_MAX_TEXT]))
     suite = shorten(_one_line(in_name(suite)), _MAX_TEXT)
     return Report(format, suite, list(unique.values()), carried[0] if carried else None)
 

@@ -41,7 +41,9 @@ def read(data: bytes) -> Found:
     if root.tag not in _SUITES:
         raise Unreadable(f"XML, but not JUnit: its root is <{root.tag[:40]}>, not <testsuites> or <testsuite>")
     cases: list[Case] = []
-    _walk(root, "", cases)
+    seen = _walk(root, "", cases, "skipped" in root.attrib)
+    if seen["assumed"] and seen["skipped"] > _count(root, "skipped"):
+        raise cases_missing(seen["tests"], seen["tests"] - seen["assumed"])
     digests = [item.get("value", item.text) for item in root.iter("property") if item.get("name") == "release_digest"]
     return Found("junit", _suite_name(root), cases, digests)
 
@@ -80,17 +82,20 @@ def _parse(data: bytes) -> Element:
     return builder.close()
 
 
-def _walk(suite: Element, path: str, cases: list[Case]) -> Counter[str]:
+def _walk(suite: Element, path: str, cases: list[Case], root_counts_skips: bool) -> Counter[str]:
     """Add a suite's cases, and return how many tests, faults and skips it accounts for."""
     seen: Counter[str] = Counter()
     own: dict[str, Case] = {}
     whole = f"{path} {WHOLE_RUN}"
+    to_do = _jest_to_dos(suite)
     for child in suite:
         if child.tag in _SUITES:
             name = child.get("name", "")
-            seen += _walk(child, path if _DEFAULT_NAME.fullmatch(name) else shared_name(name), cases)
+            seen += _walk(child, path if _DEFAULT_NAME.fullmatch(name) else shared_name(name), cases, root_counts_skips)
         elif child.tag == "testcase":
             case = _case(child, path)
+            if child in to_do:
+                case = Case(case.name, "skipped", "to do")
             if case.name.endswith(UNNAMED):
                 # Jest allows a test with no title, and nothing says that two of them are one test.
                 cases.append(case)
@@ -111,6 +116,10 @@ def _walk(suite: Element, path: str, cases: list[Case]) -> Counter[str]:
     faults = max(0, _count(suite, "failures") + _count(suite, "errors") - seen["faults"])
     skips = max(0, _count(suite, "skipped") - seen["skipped"])
     unlisted = max(0, _count(suite, "tests") - seen["tests"])
+    if root_counts_skips and "skipped" not in suite.attrib and unlisted > faults:
+        # Mocha leaves pending tests out, and counts them as skipped only at the root.
+        skips = unlisted - faults
+        seen["assumed"] += skips
     check_case_count(len(cases) + faults + skips)
     if unlisted > faults + skips and not _counts_subtests(suite):
         raise cases_missing(_count(suite, "tests"), seen["tests"])
@@ -119,6 +128,13 @@ def _walk(suite: Element, path: str, cases: list[Case]) -> Counter[str]:
     cases += [Case(whole, "errored", "the suite counts a failure that no case shows")] * faults
     cases += [Case(whole, "skipped", "the suite counts a skipped case that it doesn't list")] * skips
     return seen + Counter(tests=unlisted, faults=faults, skipped=skips)
+
+
+def _jest_to_dos(suite: Element) -> set[Element]:
+    """Jest lists a to-do as a pass that took no time, and leaves it out of its count. A quick pass looks the same."""
+    listed = suite.findall("testcase")
+    instant = {case for case in listed if case.get("time") == "0" and len(case) == 0}
+    return instant if "tests" in suite.attrib and len(listed) - _count(suite, "tests") == len(instant) else set()
 
 
 def _counts_subtests(suite: Element) -> bool:
@@ -133,8 +149,11 @@ def _count(suite: Element, attribute: str) -> int:
 def _case(element: Element, path: str) -> Case:
     if "name" not in element.attrib:
         return Case(WHOLE_RUN, "errored", "a case has no name, as when a run is interrupted")
-    title = element.get("name", "").strip()
-    name = "::".join(filter(None, (element.get("classname", "").strip() or path, title or UNNAMED)))
+    group, title = element.get("classname", ""), element.get("name", "")
+    name = "::".join(filter(None, (group if group.strip() else path, title if title.strip() else UNNAMED)))
+    if element.find("skipped[@type='todo']") is not None:
+        # Node's runner runs a to-do test, and ignores its failure.
+        return Case(name, "skipped", "to do")
     outcomes = [Case(name, _OUTCOMES[part.tag], _message(part)) for part in element if part.tag in _OUTCOMES]
     for attribute in ("status", "result"):
         if (word := element.get(attribute, "").lower()) in _STATUS_WORDS:
