@@ -179,3 +179,13 @@ def test_a_release_stores_no_secret_that_is_written_in_its_code(project, monkeyp
     else:
         with pytest.raises(InvalidInput, match=f"settings.py, line 2, holds {problem}"):
             build_bundle(project.root / "backstay.yaml")
+
+
+@on_sqlite
+def test_a_key_that_an_operator_pastes_into_a_reason_is_not_kept(project):
+    project.ship()
+    project.ship("Another prompt.")
+    for command in ("halt", "rollback"):
+        project.cli(command, "--reason", f"Stripe says: Expired API Key sk_live_{VALUE}")
+    assert VALUE not in exported(project)
+    assert exported(project).count("Expired API Key [redacted key]") == 2

@@ -10,7 +10,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from backstay.core.errors import Failed, NotSent
 from backstay.core.secret_names import Scope, is_secret_name, looks_random, scope_of
-from backstay.core.secret_patterns import MAY_HOLD_SECRET, in_data, in_message, is_secret_field, mark, without
+from backstay.core.secret_patterns import in_data, in_message, is_secret_field, mark, may_hold_secret, without
 from backstay.core.values import MAX_TEXT_LENGTH, cut_receipt, decode, encode, receipt_json, storable, to_text
 
 _SCHEME = re.compile(r"(?:bearer|basic|token|bot) +(\S+)", re.IGNORECASE)
@@ -116,7 +116,7 @@ class Redactor:
     def json(self, text: bytes) -> bytes:
         """Redacts arguments or a receipt. It returns the same object when there is nothing to hide."""
         known = self.known()
-        if not (MAY_HOLD_SECRET.search(text) or _holds_any(text, known.in_json)):
+        if not (may_hold_secret(text) or _holds_any(text, known.in_json)):
             return text
         value = decode(text)
         redacted = _redact_within(value, known.data, is_secret_field)
@@ -153,8 +153,7 @@ class Redactor:
 
 
 def _holds_any(text: bytes, needles: list[bytes]) -> bool:
-    # `in` first tries its operand as an integer, which costs more than a short search.
-    return any(text.find(needle) >= 0 for needle in needles)
+    return bool(needles) and max(map(text.find, needles)) >= 0
 
 
 @lru_cache(maxsize=1024)

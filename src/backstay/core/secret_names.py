@@ -17,7 +17,7 @@ class Scope(IntEnum):
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SUFFIXES = re.compile(r"prod|production|live|test|dev|staging|sandbox|old|new|base|b|v|value|str")
 _CREDENTIAL_ENDING = re.compile(
-    r"(pass(word|wd|phrase)|(api|private|secret|secret_access|signing|encryption|subscription)_?key"
+    r"(pass(word|wd|phrase)|(api|private|secret|secret_?access|signing|encryption|subscription)_?key"
     r"|(access|refresh|auth|bearer|api|bot|id|security|private)_?token|(client|api|app|webhook|signing)_?secret)$"
 )
 _SECRET_ENDING = re.compile(

@@ -44,20 +44,45 @@ _QUOTED_FIELD = re.compile(r"""(["'])([\w-]{3,60})\1: ?(["'])((?:(?!\3)[^\\\n]|\
 _LABELLED = re.compile(
     r"""(?i:(key|token|secret|pass(?:word|wd|phrase)?|pwd|authorization|cookie)(?: provided)?)\\?["']?"""
     r"""( ?[:=] ?|, (?=b?["'])| (?=["']))(?:b?\\?(["'])((?:(?!\3)[^\n]){1,4096}?)\\?\3"""
-    r"""|(?:(?i:token|bot|api-?key) )?([^\s&"'<>,;]*[^\s&"'<>,;.:)}\]]))"""
+    r"""|(?:(?i:token|bot|api-?key) )?([^\s&"'<>,;]{0,4096}[^\s&"'<>,;.:)}\]]))"""
 )
 _FLAG = re.compile(r"--([\w-]{3,60}) +([^\s\"'-][^\s\"']*)")
 _LABEL_START = re.compile(r"(?:[A-Za-z]+ )?[\w-]*$")
-_SIGNED_TOKEN = re.compile(r"eyJ[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]{8,}|(?<=/bot)\d{6,12}:[\w-]{30,}", re.ASCII)
+_SIGNED_TOKEN = re.compile(r"(?<![\w-])eyJ[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]{8,}|(?<=/bot)\d{6,12}:[\w-]{30,}", re.ASCII)
 _SIGNATURES = ("sig", "signature", "x-amz-signature", "x-goog-signature", "appid")
 # Stripe gives this to the customer's browser, which a replayed receipt must still be able to do.
 _CHECKOUT_SECRET = re.compile(r"(pi|seti|cs)_\w+_secret_\w+")
 
-_FIELD_ENDINGS = "(?:assw(?:or)?d|ASSW(?:OR)?D|hrase|HRASE|ey|EY|oken|OKEN|ecret|ECRET)"
-_HINT = rf"""{_PREFIX}|PRIVATE KEY|earer |Basic |://[^/\s@]{{0,200}}:[^/\s]{{1,500}}@|{_FIELD_ENDINGS}[\\"'=]"""
-MAY_HOLD_SECRET = re.compile(_HINT.encode())
-"""A quick test of JSON. Where it finds nothing, neither `in_data` nor `is_secret_field` would."""
-_MAY_HOLD_SECRET = re.compile(_HINT)
+_LABEL_ENDS = [(word, re.compile(word + rb"""(?=[\\"'=])""")) for word in (b"key", b"token", b"secret")]
+_PLAIN_HINTS = (b"passw", b"passphrase", b"bearer ", b"basic ", b"private key")
+_ANY_HINT = re.compile(rb"key|token|secret|pass|b(?:earer|asic) |@")
+_SHORT_TEXT = 200
+_URL_LOGIN = re.compile(rb"://[^/\s:@]{0,200}+:[^/\s@]{0,500}+@")
+_PREFIX_BYTES = [prefix.encode() for prefix in _KEY_PREFIXES]
+_KEY_CHARACTERS = bytes(1 if chr(byte).isalnum() or chr(byte) in "_-./" else 0 for byte in range(256))
+_KEY_RUN = b"\1" * 19
+
+
+def may_hold_secret(text: bytes) -> bool:
+    """A quick test of text or JSON. If it is false, neither `in_data` nor `is_secret_field` would find anything.
+
+    Every call pays for it, and plain searches are many times faster than one regular expression.
+    """
+    lower = text.lower()
+    if len(text) < _SHORT_TEXT and not _ANY_HINT.search(lower) and not _has_long_run(text):
+        return False
+    if max(map(lower.find, _PLAIN_HINTS)) >= 0 or (lower.find(b"@") >= 0 and _URL_LOGIN.search(lower)):
+        return True
+    for word, pattern in _LABEL_ENDS:
+        if lower.find(word) >= 0:
+            labels = {lower[max(0, found.end() - 20) : found.end()] for found in pattern.finditer(lower)}
+            if any(is_credential_field(label.decode("latin-1")) for label in labels):
+                return True
+    return _has_long_run(text) and max(map(text.find, _PREFIX_BYTES)) >= 0
+
+
+def _has_long_run(text: bytes) -> bool:
+    return text.translate(_KEY_CHARACTERS).find(_KEY_RUN) >= 0
 
 
 def mark(name: str) -> str:
@@ -83,7 +108,7 @@ def keys_in(text: str) -> Iterator[Span]:
 
 def in_data(text: str) -> Iterator[Span]:
     """Finds what is a secret beyond doubt. A compensator or a replay may need everything else."""
-    if not _MAY_HOLD_SECRET.search(text):
+    if not may_hold_secret(text.encode(errors="replace")):
         return
     yield from keys_in(text)
     for match in _URL_PASSWORD.finditer(text):
@@ -116,7 +141,8 @@ def in_message(text: str) -> Iterator[Span]:
     while found := _LABELLED.search(text, position):
         start = _LABEL_START.search(text, max(0, found.start() - 40), found.start())
         name, group = (start[0] if start else "") + found[1], 4 if found[3] else 5
-        position = found.end(2)
+        # A value that is no secret may itself hold a label, as in "key: token=…".
+        position = max(found.end(2), found.end() - 200)
         if is_secret_name(name) and not is_plain_key(name) and "[redacted" not in found[group]:
             # In "password: too short" the plain word is prose.
             is_assigned = is_credential_field(name) and (found[2] == "=" or bool(found[3]) or not found[5].isalpha())

@@ -127,9 +127,17 @@ def checked_reason(reason: str | None, what: str = "a reason") -> str:
         raise InvalidInput(f"{what} is needed, for the record", hint="Add --reason TEXT.")
     if len(reason) > MAX_TEXT_LENGTH:
         raise InvalidInput(f"{what} can be at most {MAX_TEXT_LENGTH} characters")
-    return storable(reason)
+    return _without_keys(reason)
 
 
 def note(text: str) -> str:
     """Free text that must never be the cause of a refusal, cut to fit."""
-    return storable(text).strip()[:MAX_TEXT_LENGTH]
+    return _without_keys(text).strip()[:MAX_TEXT_LENGTH]
+
+
+def _without_keys(text: str) -> str:
+    """An operator may paste a provider's error into a reason, which can't be erased and goes out in webhooks."""
+    # Imported here, since most commands never need its regular expressions.
+    from backstay.core.secret_patterns import in_data, without
+
+    return storable(without(text, in_data(text)))

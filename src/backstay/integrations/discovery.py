@@ -13,6 +13,7 @@ import msgspec
 
 from backstay.child_process import ChildError, ChildProcess
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
+from backstay.engine.secrets import Secrets
 from backstay.integrations.drafts import UNKNOWN_MODEL, Draft, agent_name_for
 from backstay.integrations.surveys import Found, FoundTool, survey
 from backstay.manifest.arguments import signature_schema
@@ -68,7 +69,9 @@ def _draft(reference: str, root: Path) -> Draft:
             raise
         if isinstance(error, ModuleNotFoundError) and (extra := _EXTRA_OF.get(error.name or "")):
             raise missing_extra(extra, f"{module_name} imports {error.name}, which") from None
-        raise InvalidInput(f"importing {module_name} raised {describe_error(error)}", hint=hint) from None
+        raise InvalidInput(
+            f"importing {module_name} raised {Secrets().text(describe_error(error))}", hint=hint
+        ) from None
     agent: Any = module
     for step in filter(None, (parts["name"] or "").split(".")):
         if not hasattr(agent, step):
