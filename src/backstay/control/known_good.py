@@ -7,7 +7,7 @@ import msgspec
 from backstay.core.checks import Check
 from backstay.core.evals import Tally
 from backstay.core.evidence import Evidence
-from backstay.core.models import classify
+from backstay.core.models import classify_all
 from backstay.core.policy import EvalThresholds
 from backstay.core.release import Release
 from backstay.engine.catalog import Catalog
@@ -50,9 +50,7 @@ def check_evals(tx: Transaction, release: Release, thresholds: EvalThresholds) -
 
 
 def check_pinned(release: Release) -> Check:
-    if release.model.id is None:
-        return Check("pinned", "passed", "the host picks the model")
-    model = classify(release.model)
+    model = classify_all(release.spec)
     if model.kind == "moving":
         return Check("pinned", "failed", model.reason, "Name a pinned model id. Or add --waive pinned --reason TEXT.")
     return Check("pinned", "passed" if model.kind == "pinned" else "warning", model.reason)

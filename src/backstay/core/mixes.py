@@ -5,10 +5,10 @@ from typing import Any
 
 from backstay.core.canonical import digest_bytes, digest_value
 from backstay.core.record import Record
-from backstay.core.release import Contract, Prompt, Spec, Tool
+from backstay.core.release import Contract, Entry, Prompt, Spec, Tool
 from backstay.core.values import encode
 
-GROUPS = ("prompts", "tools")
+GROUPS = ("models", "prompts", "tools")
 
 
 class Conflict(Record, frozen=True):
@@ -42,7 +42,7 @@ def mix(base: Spec, sources: Mapping[str, Spec]) -> Spec:
 
 
 def is_named(component: str, names: list[str]) -> bool:
-    """`prompts` and `tools` name all of theirs."""
+    """Whether the names include the component, or its group: `models`, `prompts` or `tools`."""
     return component in names or component.partition(".")[0] in names
 
 
@@ -78,6 +78,8 @@ def _held_by(name: str, part: Any) -> dict[str, str]:
         return {part.path: digest_bytes(part.text.encode())}
     if isinstance(part, Tool):
         return part.code | _schema_files(part) | _packages(part.packages)
+    if isinstance(part, Entry):
+        return part.code | _packages(part.packages)
     if isinstance(part, Contract):
         return part.code | _schema_files(part.state, part.queue)
     if name == "runtime":

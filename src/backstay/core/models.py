@@ -7,10 +7,11 @@ from typing import Literal
 
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
-from backstay.core.release import Model
+from backstay.core.release import Model, Release, Spec
 
 Kind = Literal["pinned", "moving", "unverifiable"]
 
+_WEAKEST_LAST: tuple[Kind, ...] = ("pinned", "unverifiable", "moving")
 _SPELLINGS = {
     "anthropic": "anthropic",
     "openai": "openai openai-chat openai-responses",
@@ -137,12 +138,24 @@ def classify(model: Model) -> ModelClass:
         return ModelClass("moving", "the manifest says `pinned: false`")
     classes = [_classify_id(model.id) if model.id else ModelClass("unverifiable", "the host picks the model")]
     classes += [ModelClass(c.kind, f"fallback {c.reason}") for c in map(_classify_id, model.fallbacks)]
-    weakest = max(classes, key=lambda found: ("pinned", "unverifiable", "moving").index(found.kind))
+    weakest = max(classes, key=lambda found: _WEAKEST_LAST.index(found.kind))
     if model.pinned and weakest.kind == "moving":
         return ModelClass("moving", f"{weakest.reason}, whatever `pinned: true` says")
     if model.pinned and model.id and weakest.kind == "unverifiable":
         return ModelClass("pinned", f"the manifest vouches for it, though {weakest.reason}")
     return weakest
+
+
+def classify_all(spec: Spec) -> ModelClass:
+    """Returns the weakest promise among a release's models. A model that the host picks is left out."""
+    classes = [
+        (classify(model), "" if component == "model" else f"{component}: ")
+        for component, model in spec.every_model().items()
+        if model.id
+    ]
+    kind: Kind = max((found.kind for found, _ in classes), key=_WEAKEST_LAST.index, default="pinned")
+    reasons = "; ".join(label + found.reason for found, label in classes if found.kind == kind)
+    return ModelClass(kind, reasons or "the host picks the model")
 
 
 def _classify_id(model_id: str) -> ModelClass:
@@ -195,6 +208,23 @@ def retirement(model: Model, today: date) -> Retirement | None:
             f"model.retires is {model.retires!r}, which is not a date", hint="Write it as YYYY-MM-DD."
         ) from None
     return Retirement(on, (on - today).days)
+
+
+def retirements(spec: Spec, today: date) -> dict[str, Retirement]:
+    """Returns the retirement of each of a release's models that has a date, by model id, soonest first."""
+    dated = [(ends, str(model.id)) for model in spec.every_model().values() if (ends := retirement(model, today))]
+    found: dict[str, Retirement] = {}
+    for ends, model_id in sorted(dated, key=lambda pair: pair[0].on):
+        found.setdefault(model_id, ends)
+    return found
+
+
+def model_drift(release: Release, answered: str, name: str | None = None) -> str | None:
+    """Says how an answer contradicts the named model or, with no name, every model of the release."""
+    models = [release.model_for(name)] if name else [release.model, *release.spec.models.values()]
+    if any(same_model(model, answered) for model in models):
+        return None
+    return f"model {answered} answered, and {release.id} has {', '.join(str(model.id) for model in models)}"
 
 
 def same_model(model: Model, answered: str) -> bool:

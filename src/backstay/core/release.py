@@ -3,9 +3,12 @@
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from backstay.core.canonical import digest_value
+from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
+from backstay.core.templates import fill
 
 MANIFEST_VERSION = 1
 
@@ -31,9 +34,28 @@ class Model(Content, frozen=True):
     fallbacks: list[str] = []
 
 
+class NamedModel(Model, frozen=True):
+    """A model together with its own sampling."""
+
+    sampling: dict[str, Any] = {}
+
+
 class Prompt(Content, frozen=True):
     path: str
     text: str
+    variables: list[str] | None = None
+    """The names that a template needs values for. None for a plain text."""
+
+
+class Entry(Content, frozen=True):
+    """The agent's own code."""
+
+    python: str
+    """`module:name`, or a module alone."""
+    code: FileDigests = {}
+    """Its module, and every module of the project that it imports."""
+    packages: list[str] = []
+    """`name==version` of each installed package that the release's code imports."""
 
 
 class ToolSettings(Content, frozen=True, kw_only=True):
@@ -163,16 +185,22 @@ class Spec(Content, frozen=True):
     environment: Environment = Environment()
     files: FileDigests = {}
     contract: Contract = Contract()
+    models: dict[str, NamedModel] = {}
+    entry: Entry | None = None
 
     def digest(self) -> str:
-        return digest_value({"agent": self.agent, "components": self.component_digests()})
+        """The release's identity. With an entry, it is the same for a flat and a `src` layout."""
+        spec = _without_src(self) if self.entry else self
+        return digest_value({"agent": self.agent, "components": spec.component_digests()})
 
     def components(self) -> dict[str, Any]:
         return {
             "model": self.model,
             "sampling": self.sampling,
+            **{f"models.{name}": model for name, model in sorted(self.models.items())},
             **{f"prompts.{name}": prompt for name, prompt in sorted(self.prompts.items())},
             **{f"tools.{name}": tool for name, tool in sorted(self.tools.items())},
+            **({"entry": self.entry} if self.entry else {}),
             "limits": self.limits,
             "runtime": self.runtime,
             "environment": self.environment,
@@ -186,13 +214,39 @@ class Spec(Content, frozen=True):
     def stored_files(self) -> FileDigests:
         """Every file kept as bytes. Prompts and schemas are kept in the spec itself."""
         code = {path: digest for tool in self.tools.values() for path, digest in tool.code.items()}
-        return code | self.contract.code | self.files
+        return code | (self.entry.code if self.entry else {}) | self.contract.code | self.files
+
+    def every_model(self) -> dict[str, NamedModel]:
+        """The main model and each named one, with their sampling, by component."""
+        main = NamedModel(**asdict(self.model), sampling=self.sampling)
+        return {"model": main} | {f"models.{name}": model for name, model in sorted(self.models.items())}
 
     def credential_names(self) -> set[str]:
         return {*self.runtime.credentials, *(name for tool in self.tools.values() for name in tool.credentials)}
 
     def timeout_of(self, tool: str) -> float:
         return self.tools[tool].timeout or self.limits.timeout
+
+
+def _without_src(spec: Spec) -> Spec:
+    """Returns the spec with the paths that its files have in a wheel."""
+    stored = spec.stored_files()
+
+    def path(written: Any) -> Any:
+        flat = written and written.removeprefix("src/")
+        return written if flat in stored else flat
+
+    def files(digests: FileDigests) -> FileDigests:
+        return {path(written): digest for written, digest in digests.items()}
+
+    return replace(
+        spec,
+        entry=spec.entry and replace(spec.entry, code=files(spec.entry.code)),
+        tools={n: replace(t, code=files(t.code), schema_path=path(t.schema_path)) for n, t in spec.tools.items()},
+        prompts={name: replace(prompt, path=path(prompt.path)) for name, prompt in spec.prompts.items()},
+        files=files(spec.files),
+        contract=replace(spec.contract, code=files(spec.contract.code)),
+    )
 
 
 class Bundle(Record, frozen=True):
@@ -218,7 +272,24 @@ class Release(Record, frozen=True):
 
     @property
     def prompts(self) -> dict[str, str]:
+        """Each prompt as it is written. `prompt` fills a template."""
         return {name: prompt.text for name, prompt in self.spec.prompts.items()}
+
+    def prompt(self, name: str, /, **values: object) -> str:
+        """Returns a prompt, with its variables filled. Values that it doesn't use are ignored."""
+        prompt = self.spec.prompts.get(name)
+        if prompt is None:
+            raise InvalidInput(f"{self.id} has no prompt {name}; it has {', '.join(self.spec.prompts) or 'none'}")
+        if prompt.variables is None:
+            return prompt.text
+        if missing := [variable for variable in prompt.variables if variable not in values]:
+            raise InvalidInput(f"prompts.{name} of {self.id} needs a value for {', '.join(missing)}")
+        return fill(prompt.text, values)
+
+    def model_for(self, name: str | None = None) -> NamedModel:
+        """Returns the named model with its sampling, or the main one if the release has none of that name."""
+        model = self.spec.models.get(name or "") or self.spec.every_model()["model"]
+        return msgspec.json.decode(msgspec.json.encode(model), type=NamedModel)  # A copy that the caller may change.
 
     @property
     def sampling(self) -> dict[str, Any]:

@@ -36,6 +36,7 @@ def cannot_serve(attestation: Attestation, digest: str, spec: Spec) -> dict[str,
     """By component, what the attestation shows to differ. What it does not mention counts as fitting."""
     problems = dict(attestation.refusals.get(digest, {}))
     groups = {f"tools.{name}": tool.code for name, tool in spec.tools.items()}
+    groups["entry"] = spec.entry.code if spec.entry else {}
     for component, files in (groups | {"files": spec.files, "contract": spec.contract.code}).items():
         for path, wanted in files.items():
             if (held := attestation.files.get(path, wanted)) != wanted:
@@ -52,6 +53,7 @@ def cannot_serve(attestation: Attestation, digest: str, spec: Spec) -> dict[str,
 def pinned_packages(spec: Spec) -> Iterator[tuple[str, str, str]]:
     """Component, name and version."""
     groups = {f"tools.{name}": tool.packages for name, tool in spec.tools.items()}
+    groups["entry"] = spec.entry.packages if spec.entry else []
     for component, pins in (groups | {"runtime": spec.runtime.packages}).items():
         for pin in pins:
             name, _, version = pin.partition("==")

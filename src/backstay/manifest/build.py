@@ -18,7 +18,7 @@ from backstay.manifest.openclaw import CONFIG_NAME, read_config
 from backstay.manifest.openclaw_secrets import refuse_secrets, refuse_tokens, runtime_secrets
 from backstay.manifest.packages import Suppliers, pin
 from backstay.manifest.secrets import PLACEHOLDER, SecretGuard
-from backstay.manifest.shape import ContractEntry, FormatEntry, Manifest, ToolEntry
+from backstay.manifest.shape import ContractEntry, FormatEntry, Manifest, PromptEntry, ToolEntry
 from backstay.manifest.signatures import Request, read_signatures
 from backstay.manifest.text import as_text, read_text
 
@@ -66,7 +66,8 @@ class _Builder:
             tools={name: self._tool(name, entry) for name, entry in manifest.tools.items()},
             model=manifest.model,
             sampling=manifest.sampling,
-            prompts={name: self._prompt(name, path) for name, path in manifest.prompts.items()},
+            models=manifest.models,
+            prompts={name: self._prompt(name, entry) for name, entry in manifest.prompts.items()},
             limits=manifest.limits,
             runtime=self._runtime(manifest.runtime),
             environment=manifest.environment,
@@ -77,14 +78,15 @@ class _Builder:
         spec = replace(spec, files=files, tools=self._with_signatures(manifest.tools, spec))
         return Bundle(spec, self._folder.blobs)
 
-    def _prompt(self, name: str, written: str) -> Prompt:
+    def _prompt(self, name: str, entry: str | PromptEntry) -> Prompt:
+        written, variables = (entry, None) if isinstance(entry, str) else (entry.file, entry.variables)
         with under("prompts", name):
             if "\n" in written or len(written) > 255:
                 raise InvalidInput("expected the path of a file", hint="Put the prompt's text in a file.")
             path = self._folder.relative(written)
             self._folder.read(path)
             self._count_copy(path)
-            return Prompt(path, read_text(self._folder.root / path))
+            return Prompt(path, read_text(self._folder.root / path), variables and _as_set(variables))
 
     def _count_copy(self, path: str) -> None:
         self._copied += (self._folder.root / path).stat().st_size

@@ -58,13 +58,17 @@ def _write(directory: Path, files: dict[str, bytes]) -> None:
 def manifest_text(spec: Spec) -> str:
     data = without_defaults(spec)
     data["tools"] = {name: _tool_entry(tool) for name, tool in spec.tools.items()}
-    data["prompts"] = {name: prompt.path for name, prompt in spec.prompts.items()}
+    data["prompts"] = {
+        name: prompt.path if prompt.variables is None else {"file": prompt.path, "variables": prompt.variables}
+        for name, prompt in spec.prompts.items()
+    }
+    data["entry"] = spec.entry and spec.entry.python
     data.pop("files", None)
     contract = data.get("contract", {})
     contract.pop("code", None)
     for name in contract.keys() & {"state", "queue"}:
         contract[name] = _format_entry(getattr(spec.contract, name))
-    order = ("agent", "model", "sampling", "prompts", "tools")
+    order = ("agent", "entry", "model", "sampling", "models", "prompts", "tools")
     entries = {key: data[key] for key in (*order, *data) if data.get(key) or key == "tools"}
     # The library takes a tenth of a second for every few thousand, and each process that runs a release waits for it.
     files = "".join(f"- {json.dumps(path)}\n" for path in sorted(spec.files))

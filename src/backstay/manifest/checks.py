@@ -9,8 +9,9 @@ from typing import Any
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput
 from backstay.core.keys import RUN_FIELDS, key_fields
-from backstay.core.release import Bundle, Contract, Schema, Spec, Tool
+from backstay.core.release import Bundle, Contract, NamedModel, Prompt, Schema, Spec, Tool
 from backstay.core.schemas import compile_schema
+from backstay.core.templates import template_variables
 from backstay.manifest import limits
 from backstay.manifest.limits import check_name
 from backstay.manifest.locate import MANIFEST_NAME
@@ -62,12 +63,15 @@ def check_spec(spec: Spec) -> None:
         raise Mistake(("tools",), f"there are more than {limits.MAX_TOOLS:,} tools")
     for name, tool in spec.tools.items():
         _check_tool(name, tool)
-    for name in spec.prompts:
+    for name, prompt in spec.prompts.items():
         with under("prompts", name):
             check_name(name)
-    _check_model(spec)
-    with under("sampling"):
-        _check_size(spec.sampling)
+            _check_variables(prompt)
+    _check_models(spec)
+    if spec.entry:
+        with under("entry"):
+            check_entry(spec.entry.python)
+        _check_pins(spec.entry.packages, "entry")
     check_seconds(spec.limits.timeout, "limits", "timeout")
     check_count(spec.limits.retries, "limits", "retries")
     check_count(spec.limits.queue, "limits", "queue")
@@ -103,6 +107,15 @@ def check_reference(reference: str) -> None:
         raise InvalidInput("expected module:function", hint="Name the module by its file, without .py.")
 
 
+def check_entry(entry: str) -> None:
+    """An entry is `module:name`, or a module alone."""
+    module, colon, name = entry.partition(":")
+    is_named = all(part.isidentifier() for part in (*module.split("."), *(name.split(".") if colon else ())))
+    if not is_named or module.endswith(".py") or module == "__main__":
+        hint = "For graph in src/shop/agent.py, write shop.agent:graph. For a script main.py, write main."
+        raise InvalidInput("expected module:name, or a module", hint=hint)
+
+
 def check_path(path: str) -> None:
     """A stored path is relative, and means the same on every platform."""
     parts = path.split("/")
@@ -129,17 +142,41 @@ def schema_files(spec: Spec) -> Iterator[tuple[Keys, str, Schema]]:
             yield ("contract", name, "schema"), form.schema_path, form.schema or {}
 
 
-def _check_model(spec: Spec) -> None:
+def _check_variables(prompt: Prompt) -> None:
+    if prompt.variables is None:
+        return
+    used = template_variables(prompt.text)
+    for name in sorted({*used} - {*prompt.variables}):
+        hint = suggest(name, prompt.variables) or "Add it, or write {{ and }} for braces that the model should see."
+        raise InvalidInput(f"{prompt.path} uses {{{name}}}, which is not among its variables", hint=hint)
+    for name in sorted({*prompt.variables} - {*used}):
+        hint = f"Write {{{name}}} where its value belongs, in single braces, or take it out of `variables`."
+        raise InvalidInput(f"{prompt.path} never uses the variable {name}", hint=hint)
+
+
+def _check_models(spec: Spec) -> None:
     if not (spec.model.id or "").strip() and any(tool.python for tool in spec.tools.values()):
         raise Mistake(
             ("model", "id"), "this key is required", hint="Add, for example: model: {id: provider/model-name}"
         )
-    check_count(spec.model.context_window, "model", "context_window", least=1)
-    if spec.model.retires is not None:
+    _check_model(spec.every_model()["model"], ("model",), ("sampling",))
+    for name, model in spec.models.items():
+        with under("models", name):
+            check_name(name)
+        if not (model.id or "").strip():
+            raise Mistake(("models", name), "the key id is required")
+        _check_model(model, ("models", name), ("models", name, "sampling"))
+
+
+def _check_model(model: NamedModel, keys: tuple[str, ...], sampling_keys: Keys) -> None:
+    with under(*sampling_keys):
+        _check_size(model.sampling)
+    check_count(model.context_window, *keys, "context_window", least=1)
+    if model.retires is not None:
         try:
-            date.fromisoformat(spec.model.retires)
+            date.fromisoformat(model.retires)
         except ValueError:
-            raise Mistake(("model", "retires"), "expected a date such as 2027-09-29") from None
+            raise Mistake((*keys, "retires"), "expected a date such as 2027-09-29") from None
 
 
 def _check_tool(name: str, tool: Tool) -> None:
@@ -200,7 +237,7 @@ def _check_contract(contract: Contract, components: list[str]) -> None:
     with under("contract"):
         for reference in contract.references():
             check_reference(reference)
-    known = {*components, "prompts", "tools"}
+    known = {*components, "models", "prompts", "tools"}
     for name in contract.independent:
         if name not in known:
             raise Mistake(("contract", "independent"), f"{name} is not a component", hint=suggest(name, components))
@@ -237,6 +274,7 @@ def _check_layout(spec: Spec) -> None:
     groups: list[tuple[Keys, dict[str, str]]] = [
         (("files",), spec.files),
         (("contract",), spec.contract.code),
+        (("entry",), spec.entry.code if spec.entry else {}),
     ]
     groups += [(("tools", name), tool.code) for name, tool in spec.tools.items()]
     claims += [(keys, path, digest) for keys, files in groups for path, digest in files.items()]

@@ -3,12 +3,29 @@
 from typing import Any
 
 from backstay.core.record import Record
-from backstay.core.release import Environment, InFlight, Limits, Model, OutsideCheck, Runtime, Schema, ToolSettings
+from backstay.core.release import (
+    Environment,
+    InFlight,
+    Limits,
+    Model,
+    NamedModel,
+    OutsideCheck,
+    Runtime,
+    Schema,
+    ToolSettings,
+)
 
 
 class ToolEntry(ToolSettings, frozen=True):
     schema: str | Schema | None = None
     description: str | None = None
+
+
+class PromptEntry(Record, frozen=True):
+    """A prompt that is a template."""
+
+    file: str
+    variables: list[str] | None = None
 
 
 class FormatEntry(Record, frozen=True):
@@ -33,7 +50,8 @@ class Manifest(Record, frozen=True):
     tools: dict[str, ToolEntry]
     model: Model = Model()
     sampling: dict[str, Any] = {}
-    prompts: dict[str, str] = {}
+    models: dict[str, NamedModel] = {}
+    prompts: dict[str, str | PromptEntry] = {}
     limits: Limits = Limits()
     runtime: Runtime = Runtime()
     environment: Environment = Environment()

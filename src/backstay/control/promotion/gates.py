@@ -13,7 +13,7 @@ from backstay.control.takeover.survey import Survey
 from backstay.control.validation import check_validation
 from backstay.core.canary import Scope
 from backstay.core.checks import Check, apply_waivers
-from backstay.core.models import retirement
+from backstay.core.models import retirements
 from backstay.core.release import Release
 from backstay.core.widening import widenings
 from backstay.core.wording import plural
@@ -73,8 +73,12 @@ def notices(tx: Transaction, catalog: Catalog, release: Release) -> Iterator[Che
 
 
 def retirement_notice(release: Release, now: float) -> str | None:
-    ends = retirement(release.model, datetime.fromtimestamp(now, UTC).date())
-    if ends is None or ends.days_left > _RETIREMENT_NOTICE_DAYS:
-        return None
-    when = f"was retired on {ends.on}" if ends.retired else f"retires on {ends.on}, in {plural(ends.days_left, 'day')}"
-    return f"{release.model.id} {when}"
+    """Names each of the release's models that is retired, or soon will be."""
+    notices = [
+        f"{model} was retired on {ends.on}"
+        if ends.retired
+        else f"{model} retires on {ends.on}, in {plural(ends.days_left, 'day')}"
+        for model, ends in retirements(release.spec, datetime.fromtimestamp(now, UTC).date()).items()
+        if ends.days_left <= _RETIREMENT_NOTICE_DAYS
+    ]
+    return "; ".join(notices) or None

@@ -12,7 +12,7 @@ from backstay.control.takeover.compatibility import future_gaps, record_checks, 
 from backstay.control.takeover.survey import Group, Survey
 from backstay.control.validation import check_policy, check_validation
 from backstay.core.checks import Check, CheckStatus, apply_waivers
-from backstay.core.models import retirement
+from backstay.core.models import retirements
 from backstay.core.release import Release
 from backstay.core.snapshot import Stage
 from backstay.core.wording import plural
@@ -64,12 +64,12 @@ def check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, waived: Co
 
 
 def _check_model(release: Release, now: float) -> Iterator[Check]:
-    ends = retirement(release.model, datetime.fromtimestamp(now, UTC).date())
-    if ends and ends.retired:
-        yield Check("model", "failed", f"{release.model.id} was retired on {ends.on}")
-    elif ends:
-        status: CheckStatus = "warning" if ends.days_left <= _RETIREMENT_WARNING_DAYS else "passed"
-        yield Check("model", status, f"{release.model.id} retires in {plural(ends.days_left, 'day')}")
+    for model, ends in retirements(release.spec, datetime.fromtimestamp(now, UTC).date()).items():
+        if ends.retired:
+            yield Check("model", "failed", f"{model} was retired on {ends.on}")
+        else:
+            status: CheckStatus = "warning" if ends.days_left <= _RETIREMENT_WARNING_DAYS else "passed"
+            yield Check("model", status, f"{model} retires in {plural(ends.days_left, 'day')}")
 
 
 def _check_records(tx: Transaction, request: Request, survey: Survey) -> list[Check]:

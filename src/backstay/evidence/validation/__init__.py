@@ -5,9 +5,12 @@ import platform
 import tempfile
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Bundle, Runtime
+from backstay.core.release import Bundle, Runtime, Spec
+from backstay.core.templates import apparent_variables
 from backstay.core.validation import Validation
 from backstay.core.values import note
 from backstay.core.wording import plural
@@ -41,7 +44,7 @@ def validate(bundle: Bundle, *, download: bool = False) -> Validation:
     checks = [
         part("schemas", f"{plural(len(spec.tools), 'tool')}; schemas, defaults and keys are sound", _NEW_RELEASE),
         part("code", f"{plural(len(functions), 'function')} imported", _NEW_RELEASE),
-        _check_context(bundle, download),
+        _check_contexts(bundle, download),
         part("runtime", _loads_on(spec.runtime) if loaded else f"Python {platform.python_version()}", _RUNTIME_FIX),
     ]
     return Validation(spec.digest(), checks, credentials_here(spec))
@@ -53,18 +56,40 @@ def _loads_on(runtime: Runtime) -> str:
     return f"loads on Python {platform.python_version()}{packages}{checked}"
 
 
-def _check_context(bundle: Bundle, download: bool) -> Check:
+def _check_templates(spec: Spec) -> list[Check]:
+    """Warns of a plain prompt that looks like a template."""
+    lines = [
+        note(f"prompts.{name} has {', '.join(f'{{{each}}}' for each in names)}, which Backstay sends as written")
+        for name, prompt in spec.prompts.items()
+        if prompt.variables is None and (names := apparent_variables(prompt.text))
+    ]
+    fix = "If it is a template, declare it: `NAME: {file: FILE, variables: [NAMES]}`."
+    return [Check("context", "warning", "\n".join(lines[:_MOST_LISTED]), fix)] if lines else []
+
+
+def _check_contexts(bundle: Bundle, download: bool) -> Check:
+    """Judges what each model is sent. The status and the fix are those of the worst finding."""
+    checks = [_check_context(bundle, None, download), *_check_templates(bundle.spec)]
+    for name in bundle.spec.models:
+        check = _check_context(bundle, name, download)
+        checks.append(replace(check, detail=f"models.{name}: {check.detail}"))
+    worst = max(checks, key=lambda check: ("passed", "warning", "failed").index(check.status))
+    return replace(worst, detail="\n".join(check.detail for check in checks))
+
+
+def _check_context(bundle: Bundle, name: str | None, download: bool) -> Check:
     spec = bundle.spec
+    model = spec.models[name] if name else spec.model
     with tempfile.TemporaryDirectory(prefix="backstay-") as scratch:
-        if (spec.model.tokenizer or "").startswith("huggingface:"):
+        if (model.tokenizer or "").startswith("huggingface:"):
             checkout(bundle, Path(scratch))  # It may name one of the release's files.
         try:
-            fit = context_fit(spec, download=download, root=Path(scratch))
+            fit = context_fit(spec, name, download=download, root=Path(scratch))
         except InvalidInput as error:
             return Check("context", "failed", error.message.replace(f"{scratch}{os.sep}", ""), error.hint)
     if fit.fits is False:
         fix = "Shorten the prompts or lower max_tokens; or set model.tokenizer or model.context_window."
         return Check("context", "failed", fit.describe(), f"{fit.hint}\n{fix}" if fit.hint else fix)
-    if spec.model.id is None and fit.window is None:
+    if model.id is None and fit.window is None:
         return Check("context", "passed", "the host picks the model")
     return Check("context", "warning" if fit.hint or fit.fits is None else "passed", fit.describe(), fit.hint)

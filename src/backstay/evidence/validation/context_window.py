@@ -10,7 +10,7 @@ from pathlib import Path
 from backstay.core.errors import InvalidInput
 from backstay.core.models import parse_id
 from backstay.core.record import Record
-from backstay.core.release import Model, Spec
+from backstay.core.release import Model, NamedModel, Spec
 
 Count = Callable[[str], int]
 
@@ -57,27 +57,30 @@ class _Unavailable(Exception):
     """The tokenizer is well named, but not on this machine."""
 
 
-def context_fit(spec: Spec, *, download: bool = False, root: Path = Path()) -> ContextFit:
-    """Count all prompts as if sent together. A tokenizer's path is relative to `root`.
+def context_fit(spec: Spec, name: str | None = None, *, download: bool = False, root: Path = Path()) -> ContextFit:
+    """Counts what the main model, or the named one, is sent. A tokenizer's path is relative to `root`.
 
+    A named model is counted with the prompt of the same name. The main one has all other prompts, and the tools.
     A tokenizer that is not installed, or not downloaded, gives the estimate and a hint.
     """
     count: Count = estimate_tokens
     counted_with, hint = ESTIMATE, None
-    if spec.model.tokenizer:
+    model = spec.models[name] if name else spec.every_model()["model"]
+    if model.tokenizer:
         try:
-            count, counted_with = _load(spec.model.tokenizer, download, root), spec.model.tokenizer
+            count, counted_with = _load(model.tokenizer, download, root), model.tokenizer
         except _Unavailable as error:
-            hint = f"{spec.model.tokenizer} {error}"
+            hint = f"{model.tokenizer} {error}"
+    prompts = (prompt for key, prompt in spec.prompts.items() if (key == name if name else key not in spec.models))
     tools = (
-        json.dumps({"name": name, "description": tool.description, "parameters": tool.schema}, ensure_ascii=False)
-        for name, tool in spec.tools.items()
+        json.dumps({"name": key, "description": tool.description, "parameters": tool.schema}, ensure_ascii=False)
+        for key, tool in spec.tools.items()
     )
-    window, source = _window(spec.model)
+    window, source = _window(model)
     return ContextFit(
-        prompts=sum(count(prompt.text) for prompt in spec.prompts.values()),
-        tools=sum(map(count, tools)),
-        max_tokens=max(_answer_limit(spec, name) for name in _ANSWER_LIMITS),
+        prompts=sum(count(prompt.text) for prompt in prompts),
+        tools=0 if name else sum(map(count, tools)),
+        max_tokens=max(_answer_limit(model, setting) for setting in _ANSWER_LIMITS),
         window=window,
         window_source=source,
         counted_with=counted_with,
@@ -91,8 +94,8 @@ def estimate_tokens(text: str) -> int:
     return _ASCII_PIECE.subn("", text)[1] + math.ceil(other_bytes * _TOKENS_PER_OTHER_BYTE)
 
 
-def _answer_limit(spec: Spec, name: str) -> int:
-    value = spec.sampling.get(name) or 0
+def _answer_limit(model: NamedModel, name: str) -> int:
+    value = model.sampling.get(name) or 0
     if isinstance(value, bool) or not isinstance(value, int | float) or value % 1:
         raise InvalidInput(f"sampling.{name} is {value!r}, which is not a whole number")
     return max(0, int(value))  # Some local servers take -1 for no limit.
