@@ -8,12 +8,13 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
-from backstay.core.errors import Failed, NotSent
+from backstay.core.errors import Failed, InvalidInput, NotSent
 from backstay.core.secret_names import Scope, is_secret_name, looks_random, scope_of
 from backstay.core.secret_patterns import in_data, in_message, is_secret_field, mark, may_hold_secret, without
 from backstay.core.values import MAX_TEXT_LENGTH, cut_receipt, decode, encode, receipt_json, storable, to_text
 
 _SCHEME = re.compile(r"(?:bearer|basic|token|bot) +(\S+)", re.IGNORECASE)
+_REDACTED_SETTING = re.compile(rb"""(?:"|\\n)(?:export )?([A-Z][A-Z0-9_]{0,99}) ?= ?[^\s\[]{0,200}?\[redacted \1\]""")
 _URL_TAIL = re.compile(r"https?://[^/]+/(?:[^?#]*/)?([^/?#]+)/?")
 
 
@@ -122,6 +123,10 @@ class Redactor:
         redacted = _redact_within(value, known.data, is_secret_field)
         return text if redacted == value else encode(redacted)
 
+    def error_for_model(self, error: Any) -> Any:
+        """An error that is JSON data, with each text in it redacted as a message."""
+        return _redact_within(error, self._known_at(None).message, is_secret_field)
+
     def for_model(self, result: Any) -> Any:
         """A tool's result without this process's own secrets. What the provider issued, the model may need."""
         known = self.known()
@@ -150,6 +155,15 @@ class Redactor:
         if error is None:
             return f'{{"receipt":{self.receipt(receipt).decode()}}}'
         return to_text({"reason": self.describe(error)})
+
+
+def refuse_redacted_settings(arguments: bytes) -> None:
+    """Stops a model that was shown a redacted `.env` from writing it back over the real one."""
+    if arguments.find(b"[redacted ") >= 0 and (found := _REDACTED_SETTING.search(arguments)):
+        raise InvalidInput(
+            f"the arguments set {found[1].decode()} to the mark that hides its value, which would destroy that secret. "
+            "Leave that line as it is, and change only the others"
+        )
 
 
 def _holds_any(text: bytes, needles: list[bytes]) -> bool:

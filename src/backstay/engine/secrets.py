@@ -14,6 +14,7 @@ from backstay.manifest.secret_files import paths_named_by, settings_in
 _RESCAN_SECONDS = 1.0
 _MOST_FORMER_SECRETS = 32
 
+_all_declared: set[str] = set()
 _given: dict[Secret, None] = {}
 _given_folders: set[Path] = set()
 
@@ -34,7 +35,9 @@ class Secrets(Redactor):
 
     def __init__(self, spec: Spec | None = None) -> None:
         super().__init__((), {})
-        self._declared = spec.credential_names() if spec else set()
+        # With no release given, it takes the credentials of every release that this process has met.
+        self._declared = spec.credential_names() if spec else _all_declared
+        _all_declared.update(self._declared)
         self._files = set(spec.stored_files()) if spec else set()
         self._rescan_at = 0.0
         self._environment: tuple[int, list[str], list[str | None]] = (0, [], [])

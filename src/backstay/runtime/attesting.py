@@ -1,6 +1,5 @@
 """What a worker says about itself."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from backstay.core.workers import Attestation, environment_differences, environm
 from backstay.engine.environment import Source, observe, revision
 from backstay.engine.loading import CodeLoader
 from backstay.engine.secrets import Secrets
+from backstay.manifest.openclaw import credentials_here
 from backstay.runtime.live_files import Digests
 
 
@@ -58,7 +58,6 @@ class Attester:
         loaded = self.loader.attest()
         paths = {path for spec in specs for path in spec.stored_files()}
         packages = {name for spec in specs for _, name, _ in pinned_packages(spec)}
-        credentials = {name for spec in specs for name in spec.credential_names()}
         facts = self.loader.runtime_facts(packages)
         return Attestation(
             files={path: loaded.get(path) or self._on_disk.of(str(self.root / path)) or "" for path in sorted(paths)},
@@ -66,6 +65,6 @@ class Attester:
             packages={name: facts.packages.get(name) or "" for name in sorted(packages)},
             environment=self.observe(specs),
             migrations=self._migrations,
-            credentials=sorted(name for name in credentials if os.environ.get(name)),
+            credentials=sorted({name for spec in specs for name in credentials_here(spec)}),
             refusals=self._refusals,
         )

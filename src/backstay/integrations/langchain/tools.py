@@ -157,7 +157,9 @@ class _Attempt:
             interrupt(pause_notice(result, self._call))
         if result.outcome != Outcome.SUCCEEDED:
             return ToolMessage(self._chat.tell(result), tool_call_id=self._id, name=self._name, status="error")
-        return answer_from(result.receipt, self._name, self._id) if self._answer is None else self._answer
+        shown = self._chat.worker.served(self._chat.release.id).secrets.for_model(result.receipt)
+        is_whole = self._answer is not None and shown is result.receipt
+        return self._answer if is_whole else answer_from(shown, self._name, self._id)
 
     def _saved_mark(self) -> StepCheckpoint | None:
         """The mark on the message that planned this call, in an earlier invocation."""

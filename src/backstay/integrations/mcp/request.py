@@ -2,10 +2,14 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
 
+from backstay.engine.secrets import Secrets
 from backstay.integrations.mcp.link import Outlet
 from backstay.integrations.mcp.messages import Message
+
+_secrets = Secrets()
 
 
 class Request:
@@ -25,7 +29,7 @@ class Request:
         if self.done.done():
             return False
         self.done.set_result(None)
-        return self.outlet(message.with_value("id", value=self.message.raw("id")))
+        return self.outlet(_redacted(message).with_value("id", value=self.message.raw("id")))
 
     def reply(self, result: dict[str, Any]) -> bool:
         kind = {"resultType": "complete"} if self.message.is_stateless else {}
@@ -35,3 +39,13 @@ class Request:
         if not self.done.done():
             self.done.set_result(None)
             self.cancelled.set_result(notice)
+
+
+def _redacted(answer: Message) -> Message:
+    """The answer without secrets, since a model may read it. One that holds none keeps its own bytes."""
+    member, value = ("result", answer.result) if answer.error is None else ("error", answer.error)
+    with suppress(RecursionError):
+        shown = _secrets.error_for_model(value) if answer.is_error else _secrets.for_model(value)
+        if shown is not value and shown != value:
+            return answer.with_value(member, value=shown)
+    return answer

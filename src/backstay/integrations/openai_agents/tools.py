@@ -88,7 +88,8 @@ class _Fence:
         if result.outcome != Outcome.SUCCEEDED:
             return _Refusal(chat.tell(result))
         invocation.has_new_write |= chat.is_write(tool.name)
-        return outputs[-1] if outputs else _replay(result.receipt)
+        shown = chat.worker.served(chat.release.id).secrets.for_model(result.receipt)
+        return outputs[-1] if outputs and shown is result.receipt else _replay(shown)
 
     async def _raising(self, context: ToolContext[Any], text: str) -> Any:
         """The SDK's own handler would turn a lost answer into "please try again"."""

@@ -88,7 +88,8 @@ class Fence(WrapperToolset[Any]):
             raise ApprovalRequired(pause_notice(result, call))
         if result.outcome != Outcome.SUCCEEDED:
             raise ToolFailed(chat.tell(result))
-        return endings[-1] if endings else _replay(result.receipt)
+        shown = chat.worker.served(chat.release.id).secrets.for_model(result.receipt)
+        return endings[-1] if endings and shown is result.receipt else _replay(shown)
 
 
 def _can_pause(ctx: RunContext[Any]) -> bool:
