@@ -12,6 +12,7 @@ from backstay.core.values import canonical, encode
 
 RUN_FIELDS = ("run.id", "run.tenant")
 CONTEXT = "context"
+MISSING_FIELD = "the call's context has no field "
 
 Key = tuple[str, list[str]]
 """A key as people read it, and its parts, which tell `a:b` + `c` from `a` + `b:c`."""
@@ -52,7 +53,7 @@ def read_context(context: Any, paths: list[str]) -> dict[str, Any]:
     for path in sorted(paths, reverse=True):
         value = next((value for source in sources if (value := _field(source, path)) is not None), None)
         if value is None:
-            raise InvalidInput(f"the business key needs {CONTEXT}.{path}, and the call's context has none")
+            raise InvalidInput(f"{MISSING_FIELD}{path}, which the business key needs")
         *parents, last = path.split(".")
         level = found
         for step in parents:

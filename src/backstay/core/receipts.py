@@ -48,6 +48,20 @@ def with_floats(receipt: Any) -> Any:
     return receipt if is_whole(receipt) else _with_floats(receipt)
 
 
+def with_text(output: Any, shown: str) -> Any:
+    """The receipt of a value that a model was shown as text: its data for a compensator, its text for a replay."""
+    data = decode(receipt_json(output))
+    return data | {"$text": shown} if isinstance(data, dict) else {"$value": data, "$text": shown}
+
+
+def split_text(receipt: Any) -> tuple[Any, str | None]:
+    """The data of a receipt, and the text that `with_text` put beside it, unless that was too long to keep."""
+    match receipt:
+        case {"$value": data, "$text": text} | {"$text": text, **data}:
+            return data, text if isinstance(text, str) else None
+    return receipt, None
+
+
 def _with_floats(value: Any) -> Any:
     match value:
         case {"$repr": "nan" | "inf" | "-inf" as name}:

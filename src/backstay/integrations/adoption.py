@@ -106,7 +106,7 @@ def write_draft(
         tools={tool: entry.effect for tool, entry in bundle.spec.tools.items()},
         proposed_reads=[tool for tool in draft.proposed_reads if tool not in reads],
         unfenced=draft.unfenced,
-        unprobed={probe.name: _with_way_out(probe.problems[0]) for probe in probes if probe.problems},
+        unprobed={probe.name: probe.problems[0] for probe in probes if probe.problems},
         notes=[*draft.notes, *notes],
         edits=edits,
         change=draft.change,
@@ -162,12 +162,6 @@ def _declare_credentials(manifest: dict[str, Any], tool: str, variables: Iterabl
                 runtime = manifest.setdefault("runtime", {})
                 runtime["credentials"] = sorted({*runtime.get("credentials", ()), variable})
     return notes
-
-
-def _with_way_out(problem: str) -> str:
-    if "only its framework can give" not in problem:
-        return problem
-    return f"{problem}. To probe it only that far, give it `expect: {{calls: [{{tool: TOOL, outcome: UNKNOWN}}]}}`"
 
 
 def ship_first_release(backend: Backend, root: Path) -> Promotion:

@@ -7,9 +7,8 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
+from backstay.core.keys import MISSING_FIELD
 from backstay.manifest.frameworks import injected_kind, is_a, is_context
-
-MISSING_FIELD = "the call's context has no field "
 
 _context: ContextVar[Any] = ContextVar("backstay_context", default=None)
 

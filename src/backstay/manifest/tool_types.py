@@ -99,7 +99,7 @@ class ToolTypes:
         return {*(each.name for each in declared), *self._schema.get("properties", ())}
 
     def _from_python(self, name: str, value: Any) -> Any:
-        with suppress(TypeError):
+        with suppress(TypeError, ValueError):
             check_json(value)
             return value
         adapter = self._adapters.get(name)
@@ -108,7 +108,9 @@ class ToolTypes:
         except ValueError:
             adapter = None
         if adapter is None:
-            return as_json(value)
+            with suppress(TypeError, ValueError):
+                return as_json(value)
+            return value
         # A field that was left unset is left out, unless its default is new each time.
         for exclude_unset in (True, False):
             with suppress(ValueError, TypeError):
@@ -126,8 +128,10 @@ def as_json(value: Any, is_typed: bool = False, depth: int = MAX_DEPTH) -> Any:
     from pydantic import BaseModel
     from pydantic_core import to_jsonable_python
 
-    if not depth or value is None or type(value) in (str, int, float, bool):
+    if value is None or type(value) in (str, int, float, bool):
         return value
+    if not depth:
+        raise ValueError(f"the nesting is deeper than {MAX_DEPTH} levels")
     if isinstance(value, Enum):
         return as_json(value.value, is_typed, depth - 1)
     if isinstance(value, BaseModel):

@@ -27,7 +27,3 @@ def pydantic_ai(ctx: RunContext[Customer]) -> dict:
 def openai_agents(ctx: RunContextWrapper[Customer]) -> dict:
     """Block the customer's card."""
     return cluster.launch(customer=ctx.context.customer)
-
-
-def find(effect):
-    cluster.launch(asked_about=effect.context)

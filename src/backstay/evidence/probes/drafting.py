@@ -20,7 +20,7 @@ from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.evidence.contained.fake_api import DEFAULT_ANSWER, Answer
 from backstay.evidence.probes.file import Expectation, ExpectedCall, ExpectedRequest, Probe, ProbesFile, read_probes
-from backstay.evidence.probes.judging import missing_key, problems_of
+from backstay.evidence.probes.judging import missing_context, missing_key, problems_of
 from backstay.evidence.probes.results import Seen
 from backstay.evidence.probes.running import Subject, observe, observe_decisions, probe_workers, side_by_side
 from backstay.evidence.probes.samples import sample_arguments
@@ -101,7 +101,7 @@ def _record(subject: Subject, workers: ProbeWorkers, name: str, probe: Probe) ->
 
 
 class _Guesses:
-    """Grows a probe's variables and its answer by what the tool turned out to ask for."""
+    """Grows a probe's variables, its context and its answer by what the tool turned out to ask for."""
 
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
@@ -111,6 +111,16 @@ class _Guesses:
         self._last = "id"
 
     def learn(self, problem: str, answered: bool) -> bool:
+        if (path := missing_context(problem)) and not isinstance(self.probe.context, str):
+            level = context = deepcopy(self.probe.context or {})
+            *parents, field = path.split(".")
+            for step in parents:
+                level = level.setdefault(step, {})
+            if not isinstance(level, dict):
+                return False
+            level[field] = f"{field}-1"
+            self.probe = replace(self.probe, context=context)
+            return True
         key = missing_key(problem)
         if key and key.isupper() and key not in self.probe.env:
             self.probe = replace(self.probe, env=self.probe.env | {key: f"{key.lower()}-1"})

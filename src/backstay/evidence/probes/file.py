@@ -52,6 +52,8 @@ class Expectation(Record, frozen=True):
 class Probe(Record, frozen=True):
     tool: str | None = None
     args: dict[str, Any] = {}
+    context: dict[str, Any] | str | None = None
+    """What a framework would inject into the tool: its fields, or a `module:function` that returns it."""
     task: str | None = None
     """`module:function`, which is given the run."""
     payload: Any = None
@@ -96,6 +98,11 @@ def _check_probe(name: str, probe: Probe) -> None:
     if probe.task is not None:
         with under("probes", name, "task"):
             check_reference(probe.task)
+    if isinstance(probe.context, str):
+        with under("probes", name, "context"):
+            check_reference(probe.context)
+    if probe.context is not None and probe.tool is None:
+        raise Mistake(("probes", name, "context"), "a task gives its own calls their context, with context=")
     _check_variables(probe.env, "probes", name, "env")
     for index, answer in enumerate(probe.answers):
         if not 200 <= answer.status <= 599:

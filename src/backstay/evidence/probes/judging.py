@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from backstay.core.keys import MISSING_FIELD
 from backstay.core.release import Environment, Spec
 from backstay.core.values import canonical, encode
 from backstay.core.workers import environment_differences
@@ -108,7 +109,15 @@ def missing_key(reason: str | None) -> str | None:
     return found[1] if found else None
 
 
+def missing_context(reason: str) -> str | None:
+    """The path of the field that a tool, or its key, looked for in the call's context."""
+    found = re.search(rf"{MISSING_FIELD}([\w.-]+)", reason)
+    return found[1] if found else None
+
+
 def _advice(reason: str) -> str:
+    if field := missing_context(reason):
+        return f"; give {field} under context, or name a module:function there that builds the context"
     key = missing_key(reason)
     if key is None:
         return ""
