@@ -85,6 +85,8 @@ class Effect(Record, frozen=True):
     conflict: bool = False
     """A late answer contradicts how it was settled."""
     erased: bool = False
+    context: dict[str, Any] | None = None
+    """The fields of the call's context that the tool's key names."""
     code: RefusalCode | None = None
 
 

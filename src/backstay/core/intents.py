@@ -17,6 +17,13 @@ class PlannedAt(Record, frozen=True):
     epoch: int
 
 
+class Identity(Record, frozen=True):
+    """The digest of a call's arguments, and its fingerprint."""
+
+    digest: str
+    fingerprint: str
+
+
 class Form(Record, frozen=True):
     """A call's arguments, and the identity that follows from them."""
 
@@ -27,6 +34,10 @@ class Form(Record, frozen=True):
     key: str | None = None
     redacted: Any = None
     problem: str | None = None
+    context: Any = None
+    """The fields of its context that its key names."""
+    as_given: Identity | None = None
+    """The identity of the arguments before they were converted, if it is another. An older effect may have it."""
 
 
 class Call(Record, frozen=True):
@@ -65,6 +76,8 @@ class Call(Record, frozen=True):
     """Unknown effects that a reconciler has already failed to settle."""
     only_if_new: bool = False
     """Clear it by one swap or not at all, since an MCP client may be owed the answer of an equal call."""
+    context: Any = None
+    as_given: Identity | None = None
 
 
 class Cleared(Record, frozen=True, tag=True):
@@ -175,6 +188,11 @@ def short_digest(content: bytes) -> str:
 def fingerprint_of(tenant: str | None, tool: str, identity: str | list[str]) -> str:
     """What makes two writes the same effect. The release is no part of it, or a rollback would repeat all."""
     return short_digest(encode((tenant, tool, identity)))
+
+
+def within_run(run: str, digest: str) -> list[str]:
+    """The identity of a write that is equal only to writes of its own run."""
+    return ["run", run, digest]
 
 
 def request_key(run: str | None, turn: int, slot: str | None, key: str | None, intent_id: str) -> str:

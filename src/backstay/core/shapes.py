@@ -61,10 +61,14 @@ class Shape:
         """The shape of one member of an object."""
         return self._members.get(name) or self._other_members
 
-    def converted(self, value: Any) -> Any:
-        """The value with text turned into the number or boolean that the schema asks for."""
+    def converted(self, args: dict[str, Any]) -> dict[str, Any]:
+        """Arguments that the whole schema refuses, with text turned into the numbers and booleans that it asks for."""
+        converted: dict[str, Any] = args if self.validator.is_valid(args) else self._converted(args)
+        return converted
+
+    def _converted(self, value: Any) -> Any:
         if isinstance(value, dict | list):
-            return self._map(value, Shape.converted)
+            return self._map(value, Shape._converted)
         if isinstance(value, str) and "string" not in self.types and (number := _decimal(value)) is not None:
             if self.types & _NUMBERS and _INTEGER.fullmatch(value):
                 return int(number)
@@ -83,7 +87,7 @@ class Shape:
 
     def normal(self, value: Any) -> Any:
         """One spelling for equal decimals, UUIDs and times."""
-        if not self._has_spellings:
+        if not self.has_spellings:
             return value
         if isinstance(value, str) and self._respell:
             with suppress(ValueError, OverflowError):
@@ -207,7 +211,8 @@ class Shape:
         )
 
     @cached_property
-    def _has_spellings(self) -> bool:
+    def has_spellings(self) -> bool:
+        """Whether `normal` can change a value."""
         return any(_is_decimal(schema) or schema.get("format") in _NORMAL_FORMS for schema in self._within())
 
     @cached_property

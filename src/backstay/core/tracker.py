@@ -145,6 +145,8 @@ class CallTracker:
             problem=form.problem,
             plan_only=plan_only,
             planned=planned,
+            context=form.context,
+            as_given=form.as_given,
         )
 
     def _next_position(self, identity: str) -> _Position:

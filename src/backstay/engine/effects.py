@@ -60,6 +60,7 @@ def _effect(tx: Transaction, catalog: Catalog, row: IntentRow, chain: list[Event
         compensated_by=row.compensated_by,
         conflict=row.conflict,
         erased=any(event.kind == "erased" for event in chain),
+        context=known.get("context"),
         code=_code(row, chain),
     )
 

@@ -55,21 +55,36 @@ def gateway_standing(context: Context) -> Standing:
 
 
 @operation(Role.AGENT)
-def find_undelivered(context: Context, tool: str, digest: str, tenant: str | None, run: str | None) -> Undelivered:
-    """What equal calls have left open: in this run or, with none, in any session."""
+def find_undelivered(
+    context: Context,
+    tool: str,
+    digest: str,
+    tenant: str | None,
+    run: str | None,
+    given_digest: str | None = None,
+    fingerprint: str | None = None,
+) -> Undelivered:
+    """What equal calls have left open: in this run or, with none, in any session.
+
+    `given_digest` is that of the unconverted arguments. A call that has a context also needs an equal `fingerprint`.
+    """
+    digests = {digest, given_digest or digest}
     with context.read() as tx:
         # First, so that an effect which succeeds between the two reads shows in one of them.
-        holder = intents.by_hold(tx, fingerprint_of(tenant, tool, digest))
+        holds = [storable(fingerprint)] if fingerprint else [fingerprint_of(tenant, tool, each) for each in digests]
+        contested = any(holder.outcome in UNSETTLED for hold in holds if (holder := intents.by_hold(tx, hold)))
         rows = [
             row
-            for row in undelivered.equal_to(tx, storable(tool), storable(digest), OWED_SECONDS)
+            for each in sorted(digests)
+            for row in undelivered.equal_to(tx, storable(tool), storable(each), OWED_SECONDS)
+            if fingerprint in (None, row.fingerprint)
             if row.tenant == tenant and (row.run == run if run else (row.run or "").startswith(SESSION_PREFIX))
         ]
         if success := next((row for row in rows if row.outcome == Outcome.SUCCEEDED), None):
             return Undelivered(effect_of(tx, context.catalog, success))
         rows.sort(key=lambda row: row.approval != "approved")
         left = None if run else next((row.run for row in rows if _is_left(tx, row)), None)
-        return Undelivered(None, left, holder is not None and holder.outcome in UNSETTLED)
+        return Undelivered(None, left, contested)
 
 
 def _is_left(tx: Transaction, intent: IntentRow) -> bool:

@@ -64,8 +64,7 @@ class ToolTypes:
         An argument that doesn't fit is left as it is, for the fence or the tool's own validation to refuse.
         """
         shape = self.shape
-        if not shape.validator.is_valid(args):
-            args = shape.converted(args)
+        args = shape.converted(args)
         for name, adapter in self._adapters.items():
             if args.get(name) is None:
                 continue

@@ -42,6 +42,16 @@ ADMIT = Statement(
     together=True,
 )
 
+ADMIT_UNLESS_HELD = Statement(
+    "admit_unless_held",
+    f"""{INSERT_INTENT} {{from_swaps}}
+    WHERE {_MAY_CALL} AND (SELECT 1 FROM intents WHERE hold = :other_hold AND agent || '' = :agent) IS NULL
+    ON CONFLICT DO NOTHING""",
+    then=_LOG_IT,
+    together=True,
+)
+"""For a call that has a second fingerprint, which an older effect may hold."""
+
 ADMIT_IF_NEW = Statement(
     "admit_if_new",
     f"""{INSERT_INTENT}
@@ -171,6 +181,7 @@ STATEMENTS = (
     OPEN_RUN,
     NOTE_NEW_MESSAGE,
     ADMIT,
+    ADMIT_UNLESS_HELD,
     ADMIT_IF_NEW,
     CLEAR_PLAN,
     SETTLE,

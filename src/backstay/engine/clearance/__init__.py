@@ -13,7 +13,7 @@ from backstay.engine.effects import effect_of, find_intent, result_of
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.store import events, intents, runs
-from backstay.store.swaps import ADMIT, ADMIT_IF_NEW, CLEAR_PLAN
+from backstay.store.swaps import ADMIT, ADMIT_IF_NEW, ADMIT_UNLESS_HELD, CLEAR_PLAN
 
 NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left something open")
 """For a call that is `only_if_new`. Nothing is recorded."""
@@ -36,14 +36,19 @@ async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Cal
     if not isinstance(verdict, Admit) or verdict.outcome == Outcome.AWAITING_APPROVAL:
         return None
     params = new_intent(context, snapshot, call, verdict)
-    if not await io.commit(context.store, (ADMIT_IF_NEW if call.only_if_new else ADMIT, params)):
+    statement = ADMIT_IF_NEW if call.only_if_new else ADMIT
+    if call.as_given and call.only_if_new:
+        return None
+    if call.as_given:
+        statement, params["other_hold"] = ADMIT_UNLESS_HELD, call.as_given.fingerprint
+    if not await io.commit(context.store, (statement, params)):
         return None
     return admitted(snapshot, call, verdict, params["hash"], call.token)
 
 
 async def _clear_plan_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Cleared | None:
     """A plan of a write that nothing has happened to is cleared if the same call, made anew, would be."""
-    if not (call.intent and call.head and call.slot):
+    if not (call.intent and call.head and call.slot) or call.as_given:
         return None
     verdict = decide(snapshot, replace(call, intent=None), NO_HISTORY)
     if not isinstance(verdict, Admit) or verdict.outcome != Outcome.SENDING or verdict.observed:

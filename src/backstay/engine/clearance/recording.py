@@ -60,6 +60,8 @@ def new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit 
     payload: dict[str, Any] = {"args": call.args if call.redacted is None else call.redacted}
     if call.key is not None:
         payload["key"] = call.key
+    if call.context is not None:
+        payload["context"] = call.context
     if call.redacted is not None:
         payload["redacted"] = True
     columns = columns_of(snapshot, call)

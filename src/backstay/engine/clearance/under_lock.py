@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from backstay.core.calls import PENDING, UNSETTLED, Outcome, Result
 from backstay.core.errors import InvalidInput
 from backstay.core.fence import Admit, Await, History, Refuse, Repeat, decide
-from backstay.core.intents import Call, Cleared, IntentRow, Unsettled, short_digest
+from backstay.core.intents import Call, Cleared, Identity, IntentRow, Unsettled
 from backstay.core.runs import RunRow, RunStatus
+from backstay.core.shapes import digest_of, is_digest_of
 from backstay.core.snapshot import Snapshot
-from backstay.core.values import canonical, encode, to_text
+from backstay.core.values import to_text
 from backstay.engine.clearance.recording import Clearance, admitted, authority, new_intent
 from backstay.engine.effects import effect_of, effects_of, result_of
 from backstay.engine.operations import Context
@@ -21,10 +22,13 @@ from backstay.store.transaction import Transaction
 
 def clear_under_lock(context: Context, call: Call) -> Clearance:
     """Decides a call in a transaction of its own."""
-    # An approval binds the digest, so it must be that of the arguments which the approver is shown.
-    if not call.problem and call.digest != short_digest(canonical(encode(call.args))):
-        raise InvalidInput("the call's digest is not that of its arguments")
+    is_as_spelt = call.problem or call.digest == digest_of(call.args)
     with context.write() as tx:
+        # An approval binds the digest, so it must be that of the arguments which the approver is shown.
+        if not is_as_spelt:
+            tool = context.catalog.release(tx, call.release).spec.tools.get(call.tool)
+            if not (tool and is_digest_of(call.digest, call.args, tool.schema)):
+                raise InvalidInput("the call's digest is not that of its arguments")
         return clear_in(context, tx, call)
 
 
@@ -63,10 +67,28 @@ def _history(tx: Transaction, call: Call) -> History:
         return History(run, plan if mine else None)
     same = expire_if_overdue(tx, intents.by_request(tx, call.run, call.turn, call.slot))
     holder = expire_if_overdue(tx, intents.by_hold(tx, call.fingerprint))
+    if call.as_given:
+        holder = _holder_as_given(tx, call, call.as_given, holder)
     if any(row and row.tool != call.tool for row in (same, holder)):
         raise InvalidInput("the call's request key belongs to another tool")
     later = events.cleared_after(tx, same.id, call.unconfirmed_effects) if same and call.unconfirmed_effects else ()
     return History(run, same, holder, intents.among(tx, call.unconfirmed_effects), tx.now, later)
+
+
+def _holder_as_given(tx: Transaction, call: Call, given: Identity, holder: IntentRow | None) -> IntentRow | None:
+    """The effect that holds the call, which may have been recorded under the call's unconverted arguments."""
+
+    def stands(row: IntentRow | None) -> bool:
+        if row is None or (row.compensated_by and row.run != call.run):
+            return False
+        return row.outcome == Outcome.SUCCEEDED or row.outcome in UNSETTLED
+
+    if not stands(holder) and stands(other := expire_if_overdue(tx, intents.by_hold(tx, given.fingerprint))):
+        holder = other
+    # The caller's word is enough for a replay or a hold, but not for a resend under an approval of other arguments.
+    if holder and holder.digest == given.digest and not (holder.run == call.run and holder.outcome in UNSETTLED):
+        return replace(holder, digest=call.digest)
+    return holder
 
 
 def _already_answered(

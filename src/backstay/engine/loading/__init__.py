@@ -25,6 +25,7 @@ from backstay.manifest.functions import describe_error, find_function, is_async
 from backstay.manifest.modules import module_files, module_names
 from backstay.manifest.packages import installed_version, same_version
 from backstay.manifest.text import read_stored_form
+from backstay.manifest.tool_types import ToolTypes
 
 Function = Callable[..., Any]
 
@@ -52,6 +53,7 @@ class LoadedTool:
     reconciler: Function | None
     compensator: Function | None
     compensation_reconciler: Function | None
+    types: ToolTypes
 
 
 class RuntimeFacts(Record, frozen=True):
@@ -145,10 +147,13 @@ class CodeLoader:
         function = found.get(tool.python or "", _no_function)
         try:
             taking_json = _taking_json(function)
+            types = ToolTypes(function if tool.python else None, tool.schema)
         except Exception as error:
             raise _Mismatch(f"the signature of {tool.python} can't be read: {describe_error(error)}") from None
-        others = (tool.reconcile, tool.compensate, tool.reconcile_compensation)
-        loaded = LoadedTool(taking_json, is_async(function), *(found.get(name or "") for name in others))
+        reconciler, compensator, compensation_reconciler = (
+            found.get(name or "") for name in (tool.reconcile, tool.compensate, tool.reconcile_compensation)
+        )
+        loaded = LoadedTool(taking_json, is_async(function), reconciler, compensator, compensation_reconciler, types)
         self._tools[name] = tool, loaded, [self._sources[path] for path in tool.code]
         return loaded
 

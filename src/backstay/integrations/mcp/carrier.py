@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from backstay.core.calls import Effect
 from backstay.core.errors import BackstayError, Failed, NotSent, Unclear
 from backstay.core.release import Tool
+from backstay.core.shapes import shape_of
 from backstay.engine.clearance import recheck_call
 from backstay.engine.current import current
 from backstay.engine.operations import Backend
@@ -107,7 +108,12 @@ class Carrier(AsyncInvoker):
             is_first, exchange = False, self._post()
 
     def _post(self) -> Exchange:
-        self._exchange = self._link.request(self.request.message, self.request.outlet, self._tool.schema)
+        message, shape = self.request.message, shape_of(self._tool.schema)
+        given = message.params.get("arguments") or {}
+        # The server must get the values that the fence judged, whether or not it would convert them itself.
+        if (converted := shape.converted(given)) is not given:
+            message = message.with_value("params", "arguments", value=converted)
+        self._exchange = self._link.request(message, self.request.outlet, self._tool.schema)
         return self._exchange
 
     async def _answer_to(self, exchange: Exchange) -> Message | Lost:

@@ -33,6 +33,7 @@ SUBSCRIPTION = f"{RESERVED}subscriptionId"
 TOOLS_CHANGED = "notifications/tools/list_changed"
 CANCELLED = "notifications/cancelled"
 RUN, TENANT, RELEASE = "backstay/run", "backstay/tenant", "backstay/release"
+CONTEXT = "backstay/context"
 
 _MEMBERS = frozenset({"jsonrpc", "id", "method", "params", "result", "error"})
 _CALL_PARAMS = frozenset({"name", "arguments", "_meta"})

@@ -4,6 +4,7 @@ from typing import Any
 
 from backstay.core import model_messages
 from backstay.core.calls import Result
+from backstay.core.receipts import is_whole
 from backstay.core.release import Tool
 from backstay.core.values import to_text
 from backstay.integrations.mcp.messages import Message, as_object
@@ -30,10 +31,10 @@ def refusal(result: Result) -> dict[str, Any]:
 
 
 def recorded(result: Result, has_output_schema: bool, tool: Tool | None) -> dict[str, Any]:
-    """A success from the ledger. A receipt that an operator or a reconciler gave is no tool result as it stands."""
+    """A success from the ledger. A receipt that was cut, or came from an operator or reconciler, is no tool result."""
     receipt = as_object(result.receipt)
     notes = [_note(model_messages.replay_note(result, tool))] if result.replayed else []
-    if not isinstance(receipt.get("content"), list):
+    if not isinstance(receipt.get("content"), list) or not is_whole(receipt):
         # Clients throw away a result that lacks the structured content which its tool declares, unless it is an error.
         receipt = {"content": [_text(to_text(result.receipt))], "isError": has_output_schema}
     meta = as_object(receipt.get("_meta")) | _meta(result)

@@ -53,6 +53,7 @@ export default {
         if (begun.send !== true) return { block: true, blockReason: `Backstay: ${begun.message}` };
         if (begun.is_write && BACKSTAY_EVAL_STORE) throw new Error("an eval sends no write");
         if (event.runId) open.set(`${event.runId} ${event.toolCallId}`, { call, intent_id: begun.intent_id });
+        if (begun.args) return { params: begun.args };
       } catch (error) {
         void end({ call, outcome: "NOT_SENT", reason: error.message });
         return { block: true, blockReason: `Backstay: BLOCKED: not sent: ${error.message}` };
