@@ -46,6 +46,10 @@ class NotSent(Exception):
     """Raised by a tool when the request provably never left."""
 
 
+class Withheld(NotSent):
+    """The request was not sent, and must not be retried."""
+
+
 class Unclear(Exception):
     """Raised for an error that the provider gave and the model will read.
 

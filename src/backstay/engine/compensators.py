@@ -12,7 +12,8 @@ from backstay.core.intents import Report
 from backstay.core.release import Spec
 from backstay.core.values import to_text
 from backstay.engine.current import SENDING, Sending
-from backstay.engine.endings import outcome_of
+from backstay.engine.endings import conclude
+from backstay.engine.outgoing import WATCH, Watch
 from backstay.engine.release_process import Context, ReleaseProcess
 from backstay.engine.secrets import Secrets
 
@@ -54,11 +55,18 @@ def _send_in_child(child: Context, effect_data: Any, compensation_data: Any) -> 
     effect, compensation = msgspec.convert([effect_data, compensation_data], tuple[Effect, Effect])
     secrets = Secrets(child.spec)
 
+    # What the manifest says of the tool's errors and results, it doesn't say of the compensator's.
+    tool = msgspec.structs.replace(child.spec.tools[effect.tool], failed_on=[], failed_when=None, idempotent=False)
+    watch: Watch | None = None
+
     def ended(receipt: Any, error: Exception | None) -> tuple[Outcome, str]:
-        return outcome_of(error, is_write=True), secrets.payload(receipt, error)
+        WATCH.set(None)
+        conclusion = conclude(tool, watch, receipt, error)
+        return conclusion.outcome, conclusion.payload(secrets, receipt, error)
 
     async def awaited(pending: Any) -> tuple[Outcome, str]:
         SENDING.set(sending)
+        WATCH.set(watch)
         try:
             return ended(await pending, None)
         except Exception as error:
@@ -70,8 +78,10 @@ def _send_in_child(child: Context, effect_data: Any, compensation_data: Any) -> 
     except Exception as error:
         return ended(None, NotSent(f"the compensator can't be loaded: {error}"))
     SENDING.set(sending := Sending(child.spec, lambda: compensation))
+    WATCH.set(watch := Watch(tool, compensator))
     try:
         receipt = compensator(effect)
     except Exception as error:
         return ended(None, error)
+    WATCH.set(None)
     return awaited(receipt) if inspect.isawaitable(receipt) else ended(receipt, None)

@@ -1,12 +1,201 @@
-"""What the end of an attempt means."""
+"""Turns the end of an attempt, and the watch's record of it, into an outcome and a report's payload."""
+
+import os
+import socket
+import traceback
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from msgspec import Struct
 
 from backstay.core.calls import Outcome
-from backstay.core.errors import Failed, NotSent
+from backstay.core.errors import Failed, NotSent, Unclear
+from backstay.core.outcomes import Action, Answer, End, judge
+from backstay.core.release import Tool
+from backstay.core.schemas import Validator, compile_schema
+from backstay.core.values import decode, encode, receipt_json, storable, to_text
+from backstay.engine.outgoing import Watch
+from backstay.engine.secrets import Secrets
+
+_MOST_ACTIONS_KEPT = 20
+_MOST_ERRORS = 20
+_LONGEST_ACTION = 200
+
+
+class Conclusion(Struct, frozen=True):
+    """The outcome of one attempt, with its evidence."""
+
+    outcome: Outcome
+    actions: list[Action] = []
+    cause: Action | None = None
+    """The action that decided the outcome."""
+    advice: str | None = None
+    """The line of the manifest that would settle such an ending next time."""
+
+    def reason(self, secrets: Secrets, error: BaseException | None) -> str:
+        """Says why the attempt did not succeed, starting with the tool's own error."""
+        parts = ["the tool returned" if error is None else secrets.describe(error)]
+        if self.cause and (error is None or self.outcome == Outcome.UNKNOWN):
+            parts.append(_text(secrets, self.cause))
+        elif error is None:
+            parts = ["the tool's result reports a failure"]
+        return "; ".join([*parts, self.advice] if self.advice else parts)
+
+    def payload(self, secrets: Secrets, value: Any, error: BaseException | None) -> str:
+        """Returns the JSON object that the ledger keeps."""
+        if self.outcome == Outcome.SUCCEEDED or error is not None:
+            fields = secrets.payload(value, None) if error is None else to_text({"reason": self.reason(secrets, error)})
+        else:
+            fields = f'{{"reason":{to_text(self.reason(secrets, None))},"returned":{secrets.receipt(value).decode()}}}'
+        if not self.actions:
+            return fields
+        seen = [_text(secrets, action) for action in self.actions[:_MOST_ACTIONS_KEPT]]
+        if more := self.actions[_MOST_ACTIONS_KEPT:]:
+            seen.append(f"and {len(more)} more")
+        return f'{fields[:-1]},"seen":{to_text(seen)}}}'
+
+
+def _text(secrets: Secrets, action: Action) -> str:
+    return secrets.text(storable(str(action)))[:_LONGEST_ACTION]
 
 
 def outcome_of(error: BaseException | None, is_write: bool) -> Outcome:
+    """Returns the outcome of an attempt that was not watched."""
     if error is None:
         return Outcome.SUCCEEDED
     if isinstance(error, NotSent):
         return Outcome.NOT_SENT
     return Outcome.FAILED if isinstance(error, Failed) or not is_write else Outcome.UNKNOWN
+
+
+def conclude(tool: Tool, watch: Watch | None, value: Any, error: BaseException | None) -> Conclusion:
+    """Decides how an attempt ended, and closes its watch. What the tool or its manifest says outranks what was seen."""
+    is_write = tool.effect == "write"
+    if error is None:
+        is_declared = is_write and tool.failed_when is not None and _matches(tool.failed_when, value)
+    else:
+        is_declared = not isinstance(error, NotSent | Unclear | TimeoutError) and _is_named(error, tool.failed_on)
+    if watch is None or is_declared or isinstance(error, Failed | NotSent | Unclear):
+        outcome = Outcome.FAILED if is_declared else outcome_of(error, is_write)
+        return Conclusion(outcome, watch.close() if watch else [])
+
+    flag = _failure_flag(value) if type(value) is dict else None
+    end: End = "returned" if error is None else "raised"
+    # A plain TimeoutError may be the call's own deadline, unless it came from connecting.
+    if (
+        error is not None
+        and (not isinstance(error, Exception) or type(error) is TimeoutError)
+        and error is not watch.connect_error
+    ):
+        end = "interrupted"
+    if flag == "ok":
+        watch.note_slack_receipt(value.get("error"))
+    actions = watch.close()
+    # After a command or a file write, such a flag is news of the result, as of tests that ran and failed.
+    if flag and all(action.is_request for action in actions if action.is_change and action.answer in _APPLIED):
+        end = "raised"
+    if end == "returned" and not actions:
+        return _PLAIN_SUCCESS
+    verdict = judge(actions, end)
+    if verdict.outcome in (Outcome.FAILED, Outcome.NOT_SENT) or (error is not None and verdict.cause):
+        actions += _implied_by(watch, error, verdict.outcome != Outcome.UNKNOWN)
+        verdict = judge(actions, end)
+    advice = _advice(tool, actions, verdict.cause, error, flag) if verdict.outcome == Outcome.UNKNOWN else None
+    return Conclusion(verdict.outcome, actions, verdict.cause, advice)
+
+
+_APPLIED = (Answer.ACCEPTED, Answer.MADE, Answer.UNSEEN)
+_PLAIN_SUCCESS = Conclusion(Outcome.SUCCEEDED)
+
+
+def _failure_flag(receipt: dict[Any, Any]) -> str | None:
+    """Returns the key by which a receipt says that the call failed, as `{"ok": false}` does."""
+    return "ok" if receipt.get("ok") is False else "success" if receipt.get("success") is False else None
+
+
+def _implied_by(watch: Watch, error: BaseException | None, would_be_freed: bool) -> Iterator[Action]:
+    """Yields what the tool's error and its code add to the record."""
+    from backstay.engine.outgoing.reach import unseen_channel  # Only a failure needs it.
+
+    errors, actions = _chain(error), watch.actions
+    changes = [action for action in actions if action.is_change]
+    # An audit event comes before the system call, so only the error shows that a path was never opened or run.
+    if changes and changes[-1].answer == Answer.MADE and _was_denied(changes[-1], errors):
+        changes[-1].answer = Answer.REFUSED
+        would_be_freed = True
+    if not would_be_freed:
+        return
+    if not any(action.answer in (Answer.NO_CONNECTION, Answer.UNANSWERED) for action in actions):
+        if any(isinstance(each, ConnectionRefusedError | socket.gaierror) for each in errors):
+            yield Action("connect", "a socket", Answer.NO_CONNECTION, is_change=False)
+        elif not actions and any(isinstance(each, ConnectionError | TimeoutError) for each in errors):
+            # The error is about a connection, and none was seen.
+            yield Action("use", "a connection", Answer.UNSEEN)
+    frames = [frame for each in errors for frame, _ in traceback.walk_tb(each.__traceback__)]
+    if channel := unseen_channel(watch.function, frames, errors):
+        yield Action("use", channel, Answer.UNSEEN)
+
+
+def _was_denied(action: Action, errors: list[BaseException]) -> bool:
+    denials = FileNotFoundError | FileExistsError | PermissionError | IsADirectoryError | NotADirectoryError
+    paths = [str(each.filename) for each in errors if isinstance(each, denials)]
+    names = [*paths, *map(os.path.basename, paths)] if action.verb == "run" else paths
+    return action.status is None and action.target in names
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """Lists an error, its causes and the members of its groups."""
+    errors = [] if error is None else [error]
+    for each in errors:
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for other in (each.__cause__, each.__context__, *members):
+            if other is not None and len(errors) < _MOST_ERRORS and not any(other is known for known in errors):
+                errors.append(other)
+    return errors
+
+
+def _advice(
+    tool: Tool, actions: list[Action], cause: Action | None, error: BaseException | None, flag: str | None
+) -> str | None:
+    if cause is None:
+        return None
+    if cause.answer in (Answer.UNANSWERED, Answer.IN_FLIGHT):
+        hosts = {action.target for action in actions if action.answer == Answer.ACCEPTED and action.is_request}
+        if error is None and not tool.destinations and hosts and cause.is_request and cause.target not in hosts:
+            line = f"destinations: [{', '.join(sorted(hosts))}]"
+            return f"if {cause.target} is no part of the effect, give the tool `{line}`"
+    elif error is None:
+        schema = f"{{properties: {{{flag}: {{const: false}}}}}}" if flag else "SCHEMA"
+        return f"if such a result means that nothing changed, give the tool `failed_when: {schema}`"
+    elif cause.answer != Answer.ACCEPTED and not isinstance(error, TimeoutError):
+        name = type(error).__name__
+        return f"if {name} always means that nothing changed, give the tool `failed_on: [{name}]`"
+    return None
+
+
+def _is_named(error: BaseException, names: list[str]) -> bool:
+    """Says whether the error's class, or a base of it, is listed as `Name` or as `package.Name`."""
+    return isinstance(error, Exception) and any(
+        name == kind.__name__ and (not module or module.partition(".")[0] == kind.__module__.partition(".")[0])
+        for module, _, name in (listed.replace(":", ".").rpartition(".") for listed in names)
+        for kind in type(error).__mro__
+    )
+
+
+def _matches(schema: dict[str, Any], receipt: Any) -> bool:
+    value = decode(receipt_json(receipt))
+    # In JSON Schema, `properties` and `pattern` pass any value of another type, which would make None a failure.
+    if "type" not in schema:
+        for keywords, kind in ((("properties", "required"), dict), (("pattern",), str)):
+            if any(keyword in schema for keyword in keywords) and not isinstance(value, kind):
+                return False
+    # Likewise, `properties` alone would pass an object that lacks them.
+    if "required" not in schema and isinstance(value, dict) and not value.keys() >= schema.get("properties", {}).keys():
+        return False
+    return _validator(encode(schema)).is_valid(value)
+
+
+@lru_cache(maxsize=256)
+def _validator(schema: bytes) -> Validator:
+    return compile_schema(decode(schema))

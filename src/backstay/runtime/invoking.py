@@ -100,7 +100,8 @@ def _background_loop() -> asyncio.AbstractEventLoop:
 @cache
 def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="backstay-tools", daemon=True).start()
+    # In an empty context, or the loop's thread would count as one that the first tool left running.
+    contextvars.Context().run(threading.Thread(target=loop.run_forever, name="backstay-tools", daemon=True).start)
     return loop
 
 

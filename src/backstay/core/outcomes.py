@@ -1,0 +1,103 @@
+"""The outcome of a write, from what its tool was seen to do and how the tool ended."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from backstay.core.calls import Outcome
+
+SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
+
+End = Literal["returned", "raised", "interrupted"]
+"""How a tool ended. A timeout or a cancellation is `interrupted`."""
+
+
+class Answer(StrEnum):
+    """What became of an action."""
+
+    ACCEPTED = "accepted"
+    MADE = "made"
+    """It was done, on a channel that gives no answer that we can read, such as a file or a raw socket."""
+    REFUSED = "refused"
+    NO_CONNECTION = "no connection"
+    STOPPED = "stopped by Backstay"
+    IN_FLIGHT = "still in flight"
+    UNANSWERED = "no clear answer"
+    UNSEEN = "can't be watched"
+    """It may or may not have changed anything."""
+
+
+class Action(Struct):
+    """One thing that a tool did outside its process. It holds no body, header, query or SQL value."""
+
+    verb: str
+    """An HTTP method, an SQL keyword, or a word such as `mail`."""
+    target: str
+    """A host, a path or a program."""
+    answer: Answer
+    is_change: bool = True
+    status: int | str | None = None
+    is_undeclared: bool = False
+    """The tool declares its destinations, and this request went elsewhere."""
+    is_request: bool = False
+    """It is an HTTP request."""
+
+    def __str__(self) -> str:
+        status = "" if self.status is None else f" ({self.status})"
+        return f"{self.verb} {self.target}: {self.answer}{status}"
+
+
+class Verdict(Struct, frozen=True):
+    """An outcome, and the action that decided it if one did."""
+
+    outcome: Outcome
+    cause: Action | None = None
+
+
+def answer_of_status(status: int, has_key: bool) -> Answer:
+    """Says what an HTTP status proves about a change. `has_key` is whether the request had an idempotency key."""
+    # 408 and 499 are timeouts. With a key, 409 means that an earlier request is still being worked on.
+    # After a 301, clients go on with a GET, whose answer says nothing about the change.
+    if status >= 500 or status in (301, 408, 499) or (status == 409 and has_key):
+        return Answer.UNANSWERED
+    return Answer.REFUSED if status >= 400 or status in (307, 308) else Answer.ACCEPTED
+
+
+def judge(actions: Sequence[Action], end: End) -> Verdict:
+    """Decides a write's outcome. It is `FAILED` or `NOT_SENT` only if no change can have been applied."""
+    if end == "interrupted":
+        return Verdict(Outcome.UNKNOWN)
+    changes = [action for action in actions if action.is_change]
+    declared = [action for action in changes if not action.is_undeclared]
+    if end == "returned" and _first(declared, Answer.ACCEPTED, Answer.MADE):
+        changes = declared
+    if open_change := _first(changes, Answer.UNANSWERED, Answer.IN_FLIGHT):
+        return Verdict(Outcome.UNKNOWN, open_change)
+
+    applied = _first(changes, Answer.ACCEPTED) or _first(changes, Answer.MADE)
+    if end == "returned" and applied and not (applied.is_undeclared and _first(declared, *_NOT_APPLIED)):
+        return Verdict(Outcome.SUCCEEDED)
+    not_applied = _first(changes, Answer.REFUSED) or _first(changes, *_NOT_APPLIED)
+    if not_applied is None and actions:
+        # The tool may have failed to connect before it got as far as a change.
+        last = next((action for action in reversed(actions) if action.answer != Answer.UNSEEN), actions[-1])
+        not_applied = last if last.answer == Answer.NO_CONNECTION else None
+    if end == "returned" and not_applied is None:
+        return Verdict(Outcome.SUCCEEDED)
+    if possible := applied or _first(changes, Answer.UNSEEN):
+        return Verdict(Outcome.UNKNOWN, possible)
+    if not_applied and not_applied.answer != Answer.REFUSED:
+        return Verdict(Outcome.NOT_SENT, not_applied)
+    return Verdict(Outcome.FAILED, not_applied)
+
+
+_NOT_APPLIED = (Answer.REFUSED, Answer.NO_CONNECTION, Answer.STOPPED)
+
+
+def _first(actions: Sequence[Action], *answers: Answer) -> Action | None:
+    for action in actions:
+        if action.answer in answers:
+            return action
+    return None

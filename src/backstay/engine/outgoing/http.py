@@ -1,0 +1,266 @@
+"""Observes HTTP requests: `http.client` (and so urllib, requests and botocore), httpx, httpx2 and aiohttp."""
+
+import re
+from collections.abc import Hashable, Iterable
+from functools import partial, wraps
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from backstay.core.hosts import is_declared
+from backstay.core.outcomes import SAFE_METHODS, Action, Answer, answer_of_status
+from backstay.engine.outgoing.patching import Steps, connecting, observe, when_imported
+from backstay.engine.outgoing.watch import SLACK_CALLS, WATCH, Stopped, Watch
+
+WRITES = "backstay_writes"
+"""An httpx request extension that says whether the request changes anything, whatever its method."""
+KEY = "backstay_key"
+"""An httpx request extension that holds an idempotency key which travels under an unusual header."""
+
+_KEY_HEADER = re.compile(r"idempoten|^paypal-request-id$|^repeatability-request-id$", re.IGNORECASE)
+_SLACK_METHOD = re.compile(r"/[a-z]+(\.[a-zA-Z0-9]+)+(\?|$)")
+
+
+class _Request(Struct):
+    """A request on its way out. All but the method, the host and the status is forgotten when the call ends."""
+
+    method: str
+    host: str
+    port: int | None
+    path: str
+    body: Hashable = None
+    """A hash of the body or, for a stream, its length. It tells a resend from another request to the same URL."""
+    key: str | None = None
+    writes: bool | None = None
+    action: Action | None = None
+
+    def leave(self, watch: Watch) -> None:
+        """Records the request. Raises `Stopped` if it would send an unanswered change again."""
+        tool = watch.tool
+        writes = self.writes
+        if writes is None:
+            writes = self.method not in SAFE_METHODS or (tool.gets_write and self.method == "GET")
+        is_undeclared = bool(tool.destinations) and not is_declared(tool.destinations, self.host, self.port)
+        action = Action(self.method, self.host, Answer.IN_FLIGHT, writes, None, is_undeclared, is_request=True)
+        if writes and not (self.key or tool.idempotent) and self._unanswered(watch):
+            action.answer = Answer.STOPPED
+            watch.note(action)
+            raise Stopped(f"{self.method} {self.host} got no clear answer, so Backstay did not let it be sent again")
+        self.action = watch.begin(action)
+
+    def answered(self, watch: Watch, status: int) -> None:
+        if self.action is None:
+            return
+        self.action.status = status
+        self.action.answer = answer_of_status(status, self.key is not None)
+        if status == 101:
+            watch.note(Action("WebSocket to", self.host, Answer.UNSEEN))
+        if self.action.answer == Answer.UNANSWERED:
+            self.lost(watch)
+        elif self.action.answer == Answer.ACCEPTED and self.action.is_change:
+            # The provider applies a key once, so this answer also settles the earlier tries.
+            for earlier in self._unanswered(watch) if self.key or watch.tool.idempotent else ():
+                earlier.is_change = False
+            if _SLACK_METHOD.search(self.path):
+                watch.state.setdefault(SLACK_CALLS, []).append(self.action)
+
+    def lost(self, watch: Watch) -> None:
+        if self.action:
+            self.action.answer = Answer.UNANSWERED
+            watch.state.setdefault(self._identity(), []).append(self.action)
+
+    def _identity(self) -> Hashable:
+        return self.method, self.host, self.port, self.path, self.key or self.body
+
+    def _unanswered(self, watch: Watch) -> list[Action]:
+        return [action for action in watch.state.get(self._identity(), ()) if action.answer == Answer.UNANSWERED]
+
+
+def _key_in(headers: Iterable[tuple[str, str]]) -> str | None:
+    return next((value for name, value in headers if _KEY_HEADER.search(name)), None)
+
+
+def _hash_of(body: object) -> int | None:
+    return hash(body) if isinstance(body, bytes | str) else None
+
+
+def install() -> None:
+    """Wraps each client that is imported, now or later."""
+    when_imported("http.client", _patch_http_client)
+    when_imported("urllib3.connection", _patch_urllib3)
+    when_imported("httpx", _patch_httpx)
+    when_imported("httpx2", _patch_httpx)
+    when_imported("aiohttp", _patch_aiohttp)
+    when_imported("slack_sdk.web.slack_response", lambda module: observe(module.SlackResponse, "validate", _slack))
+    when_imported(
+        "slack_sdk.web.async_slack_response", lambda module: observe(module.AsyncSlackResponse, "validate", _slack)
+    )
+
+
+def _patch_http_client(module: Any) -> None:
+    connection = module.HTTPConnection
+    _patch_connect(module)
+    _before(connection, "putrequest", _start_request)
+    _before(connection, "putheader", _read_header)
+    _before(connection, "endheaders", _read_body)
+    observe(connection, "send", _send)
+    observe(connection, "getresponse", _get_response)
+
+
+def _patch_connect(module: Any) -> None:
+    for kind in (module.HTTPConnection, module.HTTPSConnection):
+        observe(kind, "connect", connecting(lambda connection: connection.host))
+
+
+def _patch_urllib3(module: Any) -> None:
+    _patch_connect(module)
+    _before(module.HTTPConnection, "request", _keep_body)
+
+
+def _before(owner: Any, name: str, prepare: Any) -> None:
+    """A lighter wrapper than `observe`, for the methods that only assemble a request."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        if (watch := WATCH.get()) and watch.is_open:
+            prepare(watch, *args, **options)
+        return original(*args, **options)
+
+    setattr(owner, name, wrapper)
+
+
+def _keep_body(watch: Watch, connection: Any, method: str, url: str, body: Any = None, *_: Any, **__: Any) -> None:
+    # urllib3 sends the body after the headers, which is too late to stop a resend.
+    watch.state["body", id(connection)] = _hash_of(body)
+
+
+def _start_request(watch: Watch, connection: Any, method: str, url: str, *_: Any, **__: Any) -> None:
+    body = watch.state.pop(("body", id(connection)), None)
+    watch.state[id(connection)] = _Request(method.upper(), connection.host, connection.port, url, body)
+
+
+def _read_header(watch: Watch, connection: Any, header: str | bytes, *values: Any) -> None:
+    request = watch.state.get(id(connection))
+    if request is None or not values:
+        return
+    name = _text(header).lower()
+    if name == "host":
+        # Through a proxy, only this header names the real destination.
+        try:
+            address = urlsplit(f"//{_text(values[0])}")
+            if address.hostname and address.hostname != request.host:
+                request.host, request.port = address.hostname, address.port or connection.default_port
+        except ValueError:
+            pass  # The server will refuse it.
+    elif name == "content-length" and request.body is None:
+        request.body = _text(values[0])
+    elif _KEY_HEADER.search(name):
+        request.key = _text(values[0])
+
+
+def _text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+
+def _read_body(watch: Watch, connection: Any, message_body: Any = None, **_: Any) -> None:
+    if message_body and (request := watch.state.get(id(connection))):
+        request.body = _hash_of(message_body) or request.body
+
+
+def _send(watch: Watch, connection: Any, data: Any) -> Steps:
+    request = watch.state.get(id(connection))
+    if request is None:
+        # The request was begun before the call.
+        request = watch.state[id(connection)] = _Request("send", connection.host, connection.port, "")
+    if request.action is None:
+        if connection.sock is None and connection.auto_open:
+            # `send` would connect by itself. Connecting first tells a request that never left from one that was lost.
+            connection.connect()
+        try:
+            request.leave(watch)
+        except Stopped:
+            connection.close()
+            raise
+    try:
+        yield
+    except BaseException:
+        request.lost(watch)
+        raise
+
+
+def _get_response(watch: Watch, connection: Any) -> Steps:
+    request = watch.state.pop(id(connection), None) or _Request("", "", None, "")
+    try:
+        response = yield
+    except BaseException:
+        request.lost(watch)
+        raise
+    request.answered(watch, response.status)
+
+
+def _patch_httpx(httpx: Any) -> None:
+    observe(httpx.HTTPTransport, "handle_request", partial(_httpx, httpx))
+    observe(httpx.AsyncHTTPTransport, "handle_async_request", partial(_httpx, httpx))
+
+
+def never_left(httpx: Any) -> tuple[type[Exception], ...]:
+    """Returns the errors of httpx or httpx2 that come before any byte of a request is sent."""
+    return httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.UnsupportedProtocol
+
+
+def _httpx(httpx: Any, watch: Watch, transport: Any, request: Any) -> Steps:
+    url, headers, extensions = request.url, request.headers, request.extensions
+    is_whole = isinstance(request.stream, httpx.ByteStream)
+    body = hash(b"".join(request.stream)) if is_whole else headers.get("content-length")
+    key = extensions.get(KEY) or _key_in(headers.items())
+    port = url.port or (443 if url.scheme == "https" else 80)
+    sent = _Request(request.method, url.host, port, _text(url.raw_path), body, key, extensions.get(WRITES))
+    sent.leave(watch)
+    try:
+        response = yield
+    except never_left(httpx):
+        assert sent.action is not None
+        sent.action.answer = Answer.NO_CONNECTION
+        raise
+    except BaseException:
+        sent.lost(watch)
+        raise
+    sent.answered(watch, response.status_code)
+
+
+def _patch_aiohttp(aiohttp: Any) -> None:
+    observe(aiohttp.BaseConnector, "connect", connecting(lambda _, req, *args, **options: req.url.host))
+    observe(aiohttp.ClientRequest, "send", partial(_aiohttp_send, aiohttp))
+    observe(aiohttp.ClientResponse, "start", _aiohttp_start)
+
+
+def _aiohttp_send(aiohttp: Any, watch: Watch, request: Any, conn: Any) -> Steps:
+    url, headers = request.url, request.headers
+    is_whole = isinstance(request.body, aiohttp.BytesPayload)
+    body = hash(request.body.decode("latin-1")) if is_whole else headers.get("content-length")
+    sent = _Request(request.method, url.host, url.port, url.raw_path_qs, body, _key_in(headers.items()))
+    sent.leave(watch)
+    try:
+        response = yield
+    except BaseException:
+        sent.lost(watch)
+        raise
+    watch.state[id(response)] = sent
+
+
+def _aiohttp_start(watch: Watch, response: Any, connection: Any) -> Steps:
+    sent = watch.state.pop(id(response), None) or _Request("", "", None, "")
+    try:
+        yield
+    except BaseException:
+        sent.lost(watch)
+        raise
+    sent.answered(watch, response.status)
+
+
+def _slack(watch: Watch, response: Any) -> Steps:
+    if response.status_code == 200 and isinstance(response.data, dict) and response.data.get("ok") is False:
+        watch.note_slack_error(response.data.get("error"))
+    yield

@@ -1,0 +1,106 @@
+"""Follows a tool into the threads, pools and tasks that it starts, and notes those that outlive it."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+from typing import Any
+
+from backstay.core.outcomes import Action, Answer
+from backstay.engine.outgoing.patching import when_imported
+from backstay.engine.outgoing.watch import WATCH, Watch, active
+
+
+def install() -> None:
+    """Wraps the ways to start concurrent work."""
+    _patch_thread()
+    _patch_pool()
+    _follow_results(asyncio.BaseEventLoop, "create_task")
+    _follow_results(asyncio, "run_coroutine_threadsafe")
+    when_imported("uvloop", _patch_uvloop)
+
+
+def _under(watch: Watch | None, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    token = WATCH.set(watch)
+    try:
+        return function(*args, **options)
+    finally:
+        WATCH.reset(token)
+
+
+def _follow(watch: Watch, what: str, is_done: Callable[[], bool]) -> None:
+    def check() -> None:
+        if not is_done():
+            watch.note(Action(what, "that is still running", Answer.UNSEEN))
+
+    watch.at_end.append(check)
+
+
+def _patch_thread() -> None:
+    original = threading.Thread.start
+
+    @wraps(original)
+    def start(thread: threading.Thread) -> None:
+        if WATCH.get() is None:
+            original(thread)
+            return
+        # anyio's workers wait for more work when they are done, and each job brings its own context.
+        if not type(thread).__module__.startswith("anyio.") and (watch := active()):
+            run = thread.run
+
+            def watched_run(*_: object) -> None:  # Sentry's wrapper may pass the thread.
+                _under(watch, run)
+
+            thread.run = watched_run  # type: ignore[method-assign]
+            _follow(watch, "a thread", lambda: not thread.is_alive())
+        _under(None, original, thread)
+
+    threading.Thread.start = start  # type: ignore[method-assign,assignment]
+
+
+def _patch_pool() -> None:
+    original: Any = ThreadPoolExecutor.submit
+
+    @wraps(original)
+    def submit(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        if WATCH.get() is None:
+            return original(pool, function, *args, **options)
+        watch = active()
+        # The job belongs to this call. A worker thread that the pool starts for it does not.
+        future = _under(None, original, pool, partial(_under, watch, function), *args, **options)
+        if watch:
+            _follow(watch, "a job in a pool", future.done)
+        return future
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
+
+
+def _follow_results(owner: Any, name: str) -> None:
+    """Wraps a function that returns a task or a future. Those inherit the context, and with it the watch."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def start(*args: Any, **options: Any) -> Any:
+        task = original(*args, **options)
+        if WATCH.get() and (watch := active()):
+            _follow(watch, "a task", task.done)
+        return task
+
+    setattr(owner, name, start)
+
+
+def _patch_uvloop(uvloop: Any) -> None:
+    _follow_results(uvloop.Loop, "create_task")
+    # uvloop starts children in C, where no audit event is raised.
+    for name in ("subprocess_exec", "subprocess_shell"):
+        setattr(uvloop.Loop, name, _noting_child(getattr(uvloop.Loop, name)))
+
+
+def _noting_child(original: Callable[..., Any]) -> Callable[..., Any]:
+    def start(*args: Any, **options: Any) -> Any:
+        if watch := active():
+            watch.note_once("run", "a child process")
+        return original(*args, **options)
+
+    return start
