@@ -78,17 +78,17 @@ class ToolSettings(Content, frozen=True, kw_only=True):
     timeout: float | None = None
     on_error: Literal["unknown", "failed"] = "unknown"
     """What an MCP server's `isError` answer means."""
-
-    @property
-    def error_is_failure(self) -> bool:
-        """Whether the tool's own error answer shows that nothing was applied."""
-        return self.effect == "read" or self.on_error == "failed"
     failed_on: list[str] = []
     """Names of the exceptions that the tool raises only when it has changed nothing."""
     failed_when: Schema | None = None
     """Matches the results that the tool returns only when it has changed nothing."""
     gets_write: bool = False
     """The tool changes things by HTTP GET."""
+
+    @property
+    def error_is_failure(self) -> bool:
+        """Whether the tool's own error answer shows that nothing was applied."""
+        return self.effect == "read" or self.on_error == "failed"
 
     def functions(self) -> dict[str, str]:
         """Each `module:name` that the tool names, by its key in the manifest."""

@@ -136,6 +136,8 @@ def _channel(value: Any, module: str, is_held_by_own: bool) -> str | None:
         return None if was_watched else "a SQLite connection"
     if issubclass(kind, threading.Thread) and value.is_alive():
         return None if value in (threading.current_thread(), threading.main_thread()) else "an older thread"
+    if _is_open_for_writing(value):
+        return "an open file or pipe"
     if not is_held_by_own:
         return None
     if name.startswith(_UNSEEN_IF_OWN) and kind.__name__ != "Loop":
@@ -144,7 +146,7 @@ def _channel(value: Any, module: str, is_held_by_own: bool) -> str | None:
         return "a queue"
     if value is os.write or (kind is BuiltinMethodType and issubclass(type(value.__self__), socket.socket)):
         return "an open file or socket"
-    return "an open file or pipe" if _is_open_for_writing(value) else None
+    return None
 
 
 def _is_open_for_writing(value: Any) -> bool:
@@ -174,8 +176,6 @@ def _inside_library(value: Any, module: str) -> list[Any]:
     if _is_framework(module):
         # A framework's context leads to its checkpointer and its model, which the tool doesn't use.
         return [getattr(value, name, None) for name in _FROM_FRAMEWORKS]
-    if module == "subprocess":
-        return [*_referents(value), *([os.write] if getattr(value, "stdin", None) else [])]
     return _referents(value)
 
 
