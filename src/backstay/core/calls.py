@@ -99,6 +99,10 @@ class Result(Record, frozen=True, tag=True):
     held_by: list[Effect] = []
     code: RefusalCode | None = None
     """Set if the outcome is `BLOCKED`, `STALE` or `AWAITING_APPROVAL`."""
+    returned: bool = False
+    """The call did not succeed, but its tool returned. What it returned is in `receipt`."""
+    only_gets: bool = False
+    """A write succeeded, and all that its tool was seen to do was to send HTTP GETs."""
 
 
 class Found(Record, frozen=True):

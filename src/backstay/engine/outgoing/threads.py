@@ -73,7 +73,7 @@ def _patch_pool() -> None:
             _follow(watch, "a job in a pool", future.done)
         return future
 
-    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign,assignment]
 
 
 def _follow_results(owner: Any, name: str) -> None:
