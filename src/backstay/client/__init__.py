@@ -6,17 +6,18 @@ from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 from backstay.core.values import checked_name
+from backstay.engine.eval_scope import EVAL_STORE as EVAL_STORE
+from backstay.engine.eval_scope import join_eval
 from backstay.engine.operations import Backend, Context, LocalBackend
 from backstay.manifest.limits import check_name
 from backstay.store import open_store
 
 TOKEN = "BACKSTAY_TOKEN"
-EVAL_STORE = "BACKSTAY_EVAL_STORE"
-"""Set for the command of `eval run`. This scratch store outranks any URL in the code, and no write is sent."""
 
 
 def store_url(manifest: Path | None, url: str | None = None) -> str:
-    """The given URL, else `BACKSTAY_URL`, else the embedded store beside the manifest."""
+    """Returns an eval's scratch store, else the given URL, else `BACKSTAY_URL`, else the store beside the manifest."""
+    join_eval()
     if url := os.environ.get(EVAL_STORE) or url or os.environ.get("BACKSTAY_URL"):
         return url
     if manifest is None:

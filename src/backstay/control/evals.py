@@ -13,10 +13,12 @@ from backstay.core.canonical import digest_value
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evals import Case, Change, Report, Tally, compare
 from backstay.core.record import Record
+from backstay.core.release import Release
+from backstay.core.snapshot import Stage
 from backstay.core.values import checked_name, checked_reason
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
-from backstay.store import evidence, intents, releases
+from backstay.store import evidence, intents, releases, workers
 from backstay.store.releases import ReleaseRow
 from backstay.store.scratch import scratch_store
 from backstay.store.transaction import Transaction
@@ -183,6 +185,7 @@ def run_suite(
     """
     from tempfile import TemporaryDirectory
 
+    from backstay.child_process.sandbox import require_containment
     from backstay.control.policy import show_policy
     from backstay.engine.releases import get_bundle, get_release
     from backstay.evidence.evals.command import run_command
@@ -192,6 +195,7 @@ def run_suite(
         raise InvalidInput("there is no command to run", hint=f"Write it after --: eval run {release_id} -- pytest")
     if suite is not None:
         checked_name(suite, "a suite's name")
+    require_containment()
     release, bundle = backend.call(get_release, release_id), backend.call(get_bundle, release_id)
     with TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
@@ -199,5 +203,22 @@ def run_suite(
         with scratch_store(scratch / "eval.db", release, bundle, backend.call(show_policy).policy) as store:
             found = run_command(release, folder, scratch / "eval.db", command, report, keep)
             with store.read(backend.agent) as tx:
+                _check_ran_under(tx, release)
                 unsent = intents.count_writes(tx, release.id).get(Outcome.SUCCEEDED, 0)
     return replace(found, suite=suite or found.suite), unsent
+
+
+def _check_ran_under(scratch: Transaction, release: Release) -> None:
+    """Refuses the result if the eval's store shows that anything but the release was put to work."""
+    if others := [row.id for row in releases.every(scratch) if row.id != release.id and row.stage != Stage.CANDIDATE]:
+        raise Refused(
+            f"the command put {others[0]} in the place of {release.id}, so nothing was recorded",
+            hint="Have the eval leave releases alone.",
+        )
+    for worker in workers.live(scratch, since=0):
+        if problems := worker.attestation.refusals.get(release.digest):
+            raise Refused(
+                f"a worker that the command started couldn't serve {release.id}, so nothing was recorded: "
+                + "; ".join(f"{component}: {why}" for component, why in problems.items()),
+                hint="Start workers and gateways by relative paths, so that they get the release's files.",
+            )

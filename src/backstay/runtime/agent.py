@@ -13,6 +13,7 @@ from backstay.core.errors import InvalidInput
 from backstay.core.runs import Again
 from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name
 from backstay.engine.environment import Source, checked_sources
+from backstay.engine.eval_scope import join_eval
 from backstay.engine.io import Io, run_blocking
 from backstay.engine.queueing import Submission, Submitted, submit
 from backstay.engine.releases import get_file
@@ -83,6 +84,7 @@ def connect(
     A process that only submits work passes `worker=False`. `environment` takes what `backstay.attest` does.
     `url` and `token` outrank `BACKSTAY_URL` and `BACKSTAY_TOKEN`.
     """
+    join_eval()
     path = _manifest_path(manifest)
     if agent is None:
         if path is None:

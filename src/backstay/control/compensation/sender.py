@@ -1,5 +1,6 @@
 """Sending one compensation at a time, each between its two records on the ledger."""
 
+import os
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -20,6 +21,7 @@ from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.intents import Report
 from backstay.core.release import Spec
 from backstay.engine.compensators import load_compensator, send_compensation, unanswered
+from backstay.engine.eval_scope import EVAL_STORE
 from backstay.engine.ids import new_id
 from backstay.engine.operations import Backend
 from backstay.engine.release_process import ReleaseProcess
@@ -50,6 +52,8 @@ class Sender:
 
     def prepare(self, release: str, tool: str) -> tuple[ReleaseProcess, Spec]:
         """Raises unless the tool's compensator loads here."""
+        if os.environ.get(EVAL_STORE):
+            raise Refused("an eval sends no write, so it can't run a compensator")
         if release not in self._children:
             bundle = self._backend.call(get_bundle, release)
             self._children[release] = self._stack.enter_context(ReleaseProcess(bundle, keep_cwd=True)), bundle.spec

@@ -3,16 +3,20 @@
 import os
 import shlex
 import shutil
-import subprocess
+import sys
+import tempfile
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from backstay.child_process import start_process
+from backstay.child_process.sandbox import Activity, Sandbox, everything_except
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evals import Case, Report
 from backstay.core.release import Release, Spec
+from backstay.engine.eval_scope import EVAL_STORE, eval_scope
 from backstay.engine.secrets import Secrets
 from backstay.evidence.evals.folder import EvalFolder
 from backstay.evidence.reports import read_report
@@ -22,6 +26,7 @@ from backstay.manifest.secrets import PLACEHOLDER
 
 _REPORT_OPTIONS = {"pytest": ("--junitxml", "--junit-xml"), "promptfoo": ("-o", "--output")}
 _STDERR = 2
+_MOST_STOPS_SHOWN = 5
 
 
 def withheld(spec: Spec, keep: Collection[str] = ()) -> list[str]:
@@ -41,20 +46,21 @@ def run_command(
     report: Path | None,
     keep: Collection[str],
 ) -> Report:
+    """Runs the command in the folder, where it can't change the project, and returns its report."""
     offered = store.with_name("report.json")
     named = report or _named_report(command)
     places = [*dict.fromkeys([folder.cwd / named, folder.place(named)])] if named else [offered]
     before = [_version(place) for place in places]
-    environment = _environment(release, folder, store, keep) | {"BACKSTAY_EVAL_REPORT": str(places[-1])}
+    scope = _scope_variables(release, store, keep)
+    environment = _environment(folder) | scope | {"BACKSTAY_EVAL_REPORT": str(places[-1])}
     # Their exit status alone would pass a suite in which every case is skipped, or asserts nothing.
     extra = ["--output", str(offered)] if not named and _runs(command, "promptfoo") and "eval" in command else []
     if not named and _runs(command, "pytest"):
         environment["PYTEST_ADDOPTS"] = f"{os.environ.get('PYTEST_ADDOPTS', '')} --junitxml={shlex.quote(str(offered))}"
     program = folder.argument(command[0]) if os.sep in command[0] else command[0]
     try:
-        status = subprocess.call(
-            [program, *map(folder.argument, command[1:]), *extra], cwd=folder.cwd, env=environment, stdout=_STDERR
-        )
+        with eval_scope(scope):
+            status = _run_contained([program, *map(folder.argument, command[1:]), *extra], folder, environment)
     except OSError as error:
         raise InvalidInput(f"{command[0]} can't be started: {error.strerror}") from None
     if changed := folder.changed():
@@ -73,17 +79,50 @@ def run_command(
     return _of_file(release, named or written, status)
 
 
-def _environment(release: Release, folder: EvalFolder, store: Path, keep: Collection[str]) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name != "BACKSTAY_TOKEN"}
-    paths = [*import_roots(folder.root), *filter(None, inherited.get("PYTHONPATH", "").split(os.pathsep))]
-    return inherited | {
+def _run_contained(command: list[str], folder: EvalFolder, environment: dict[str, str]) -> int:
+    scratch, activity = folder.root.parent, Activity()
+    sandbox = Sandbox([str(scratch), *everything_except(folder.originals)])
+    environment = environment | _writable_folders(scratch, folder.originals)
+    with start_process(command, sandbox, activity, cwd=folder.cwd, env=environment, stdout=_STDERR) as process:
+        try:
+            return process.wait()
+        except BaseException:
+            process.kill()
+            raise
+        finally:
+            for what in list(dict.fromkeys(activity.stopped))[:_MOST_STOPS_SHOWN]:
+                print(f"backstay: stopped {ascii(what)[1:-1]}", file=sys.stderr)
+
+
+def _writable_folders(scratch: Path, originals: Collection[Path]) -> dict[str, str]:
+    """Returns stand-ins for the home and temporary folders, where they hold the project and so take no new entry."""
+    variables = {}
+    for name, real in (("HOME", os.environ.get("HOME")), ("TMPDIR", tempfile.gettempdir())):
+        if real and any(original.is_relative_to(Path(real).resolve()) for original in originals):
+            (stand_in := scratch / name.lower()).mkdir()
+            for entry in Path(real).absolute().iterdir() if name == "HOME" else ():
+                (stand_in / entry.name).symlink_to(entry)
+            variables[name] = str(stand_in)
+    return variables
+
+
+def _scope_variables(release: Release, store: Path, keep: Collection[str]) -> dict[str, str]:
+    """Returns what every worker and gateway of the eval needs, whatever environment it is started with."""
+    return {
         # Set, and not removed, so that a module can read one and a .env file can't put the real one back.
         **dict.fromkeys(withheld(release.spec, keep), PLACEHOLDER),
-        "BACKSTAY_EVAL_STORE": str(store),
+        EVAL_STORE: str(store),
         "BACKSTAY_URL": str(store),
         "BACKSTAY_RELEASE": release.id,
         "BACKSTAY_RELEASE_DIGEST": release.digest,
         "BACKSTAY_MIGRATIONS": ",".join(release.spec.contract.migrations),
+    }
+
+
+def _environment(folder: EvalFolder) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name != "BACKSTAY_TOKEN"}
+    paths = [*import_roots(folder.root), *filter(None, inherited.get("PYTHONPATH", "").split(os.pathsep))]
+    return inherited | {
         "PYTHONPATH": os.pathsep.join(paths),
         # Its cache knows a provider by its own file, so it would answer with another release's outputs.
         "PROMPTFOO_CACHE_ENABLED": "false",
