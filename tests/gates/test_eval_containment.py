@@ -49,6 +49,7 @@ def test_a_gateway_with_the_sdks_emptied_environment_serves_the_candidate(projec
     ship_tools(project, {"mail": tools["mail"]})
     project.write("backstay.yaml", {"agent": "eval-ops", "tools": tools})
     project.cli("release", "create", "--reason", "a test")
+    # As an argument of the eval, the project's path would be turned into the copy's.
     script = project.write("../eval.py", THROUGH_THE_GATEWAY.replace("sys.argv[3]", repr(str(project.root))))
 
     assert "1 write recorded and not sent" in eval_run(project, "r2", PYTHON, script, tmp_path / "mail", SERVER)
@@ -97,8 +98,8 @@ def test_nothing_is_recorded_if_a_worker_had_other_code_or_another_release_took_
     command = f"{PYTHON} -m backstay"
     waivers = "--waive eval --waive probe --reason x"
     swap = f"cp -r . ../copy; cd ../copy; echo new > system.md; {command} release create --reason x"
-    assert "in the place of r2" in eval_run(
-        project, "r2", "sh", "-c", f"{swap}; {command} promote r3 {waivers}", status=1
+    assert "in the place of r1" in eval_run(
+        project, "r1", "sh", "-c", f"{swap}; {command} promote r2 {waivers}", status=1
     )
     assert (has_result(project, "r2"), provider.requests) == (False, [])
 

@@ -113,7 +113,8 @@ def _check_probe(name: str, probe: Probe) -> None:
 def _check_database(name: str, database: Database, folder: Path) -> None:
     if (database.kind is None) == (database.url is None) or (database.url and (database.setup or database.scheme)):
         raise Mistake(("databases", name), "give either kind, with any setup and scheme, or url")
-    if database.url is not None and not re.match(r"[\w+]+://([^/?#]*@)?[\w.-]+:[1-9]\d{0,3}\d?($|[/?])", database.url):
+    address = re.match(r"[\w+]+://(?:[^/?#\[\]]*@)?[\w.-]+:(\d{1,5})(?:$|[/?])", database.url or "", re.ASCII)
+    if database.url is not None and not (address and 0 < int(address[1]) < 2**16):
         raise Mistake(("databases", name, "url"), "must name a host and a port, as in redis://127.0.0.1:6380/0")
     if database.setup is not None and not (folder / database.setup).is_file():
         hint = "It is relative to this file."
