@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from backstay.core.hosts import is_declared, split_destination
 from backstay.core.record import Record
-from backstay.evidence.contained.hosts import is_declared, split_destination
 
 DEFAULT_ANSWER = {"id": "probe-1", "ok": True}
 MAX_REQUESTS = 1000

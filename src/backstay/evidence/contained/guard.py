@@ -16,9 +16,9 @@ from urllib.parse import unquote
 
 import msgspec
 
+from backstay.core.hosts import is_declared
 from backstay.core.record import Record
 from backstay.evidence.contained.browser import MockBrowser
-from backstay.evidence.contained.hosts import is_declared
 
 if TYPE_CHECKING:
     from backstay.engine.release_process import Context

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from backstay.child_process.sandbox import is_turned_off, require_containment
 from backstay.core.errors import BackstayError
+from backstay.core.hosts import is_declared
 from backstay.core.policy import Policy
 from backstay.core.release import Bundle
-from backstay.evidence.contained.hosts import is_declared
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
 from backstay.evidence.probes.judging import problems_of
