@@ -62,9 +62,10 @@ STORM_STEPS = 3000
 _CALM_SECONDS = 150
 _READS_THE_CLOCK = (
     "engine.ids engine.io engine.clearance.recording store.events control.compensation.procedure "
-    "control.compensation.sender runtime.session runtime.sending runtime.dispatch runtime.outbox runtime.worker"
+    "control.compensation.sender runtime.session runtime.sending runtime.dispatch runtime.outbox runtime.worker "
+    "runtime.backlog runtime.last_known runtime.outage"
 )
-_STARTS_THREADS = "control.compensation.sender runtime.outbox runtime.worker"
+_STARTS_THREADS = "control.compensation.sender runtime.backlog runtime.outage runtime.outbox runtime.worker"
 
 
 class World:
@@ -153,7 +154,10 @@ class World:
     def _create_releases(self, backend):
         for name, edition in RELEASES.items():
             shared = {"python": "tools:send", "code": self.code_digests[edition.code]}
-            shared["schema"] = {"type": "object", "properties": {"edition": {"default": name}, "order": {}}}
+            shared["schema"] = {
+                "type": "object",
+                "properties": {"edition": {"default": name}, "order": {}, "amount": {}},
+            }
             tools = {tool: shared | settings for tool, settings in TOOLS.items()}
             tools["notify"]["key_lifetime"] = self.key_lifetime
             state = {"writes": edition.writes, "reads": edition.reads}

@@ -2,6 +2,7 @@
 
 from backstay.control.upkeep import catch_up
 from backstay.core.errors import InvalidInput
+from backstay.core.offline import Rules
 from backstay.core.record import Record
 from backstay.core.values import checked_name
 from backstay.core.workers import Attestation
@@ -20,6 +21,8 @@ class Renewal(Record, frozen=True):
     canary: str | None
     relevant: list[str]
     """The releases that an operator may soon ask whether this worker can serve."""
+    rules: Rules | None = None
+    """What the worker goes on under if the store goes down."""
 
 
 @operation(Role.AGENT)
@@ -40,7 +43,7 @@ def renew_lease(
             workers.attest(tx, checked_name(worker, "a worker id"), checked_name(name, "a worker's name"), attestation)
         known = workers.renew(tx, worker, release, float(seconds))
         snapshot = context.catalog.snapshot(tx)
-        every = releases.every(tx)
+        every, rules = releases.every(tx), Rules.of(snapshot, tx.now)
     catch_up(context)
     last_active = sorted((row for row in every if row.activated_at_epoch), key=lambda row: row.activated_at_epoch or 0)
     relevant = {
@@ -49,5 +52,5 @@ def renew_lease(
     }
     active, canary = snapshot.active, snapshot.canary
     return Renewal(
-        known, snapshot.epoch, active.id if active else None, canary.id if canary else None, sorted(relevant)
+        known, snapshot.epoch, active.id if active else None, canary.id if canary else None, sorted(relevant), rules
     )

@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 from msgspec import Struct, to_builtins
+from msgspec.structs import replace
 
 from backstay.client import tracing
 from backstay.core.calls import Effect, Outcome, Result
 from backstay.core.errors import Failed, NotSent, Unclear
 from backstay.core.intents import Call, Cleared, Report, request_key
+from backstay.core.offline import ClearedOffline
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.effects import unknown_reason
 from backstay.engine.endings import outcome_of
@@ -42,7 +44,7 @@ class Attempts:
 
     def __init__(self, worker: Worker, served: Served) -> None:
         self._worker = worker
-        self._backend = worker.backend
+        self._backend = worker.store
         self._served = served
         self._spec = served.release.spec
         self._secrets = served.secrets
@@ -85,9 +87,12 @@ class Attempts:
                 SENDING.reset(token)
 
         report = self._report(call, cleared, ending)
-        if ending.still_running:
-            ending.still_running.add_done_callback(partial(self._report_late, call, cleared))
-        await self.settle(io, report)
+        if isinstance(cleared, ClearedOffline):
+            self._worker.record_later(replace(cleared.record, outcome=report.outcome, answer=report.payload))
+        else:
+            if ending.still_running:
+                ending.still_running.add_done_callback(partial(self._report_late, call, cleared))
+            await self.settle(io, report)
         if ending.error is None:
             return Sent(Result(Outcome.SUCCEEDED, cleared.intent_id, ending.value))
         if not isinstance(ending.error, Exception):

@@ -5,7 +5,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
 
-from backstay.core.errors import InvalidInput
+from backstay.control.releases import has_releases
+from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.runtime.worker import Worker
 
 MOST_WORKERS = 256
@@ -63,8 +64,13 @@ def _added(create: Callable[[], Worker]) -> Worker:
 
 
 def _reopened(closed: Worker, create: Callable[[], Worker]) -> Worker:
-    """Start afresh, since the store may have been replaced, but under the id that the store already has."""
-    worker = create()
+    """Start afresh, since the store may have been replaced. In an outage, only the closed worker knows a release."""
+    try:
+        worker = create()
+        worker.backend.call(has_releases)
+    except StoreUnavailable as outage:
+        closed.start(outage)
+        return closed
     worker.id = closed.id
     return worker
 

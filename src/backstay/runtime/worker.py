@@ -7,15 +7,17 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
 from backstay.client import EVAL_STORE
 from backstay.control.leases import Renewal, renew_lease
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
+from backstay.core.offline import OfflineRecord
 from backstay.core.release import Release, Spec
 from backstay.core.schemas import Validator, compile_schema, defaults_of
+from backstay.core.snapshot import Snapshot
 from backstay.core.workers import Attestation
 from backstay.engine.ids import new_id
 from backstay.engine.io import Io, T
@@ -25,7 +27,10 @@ from backstay.engine.secrets import Secrets
 from backstay.engine.worker_drift import FILES
 from backstay.manifest.checkout import digests_of
 from backstay.runtime.attesting import Attester
+from backstay.runtime.backlog import Backlog
+from backstay.runtime.last_known import LastKnown
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR, DriftWatch, LiveFiles, ask_supervisor
+from backstay.runtime.outage import GuardedBackend
 from backstay.runtime.outbox import Outbox
 from backstay.store.commits import Committer
 from backstay.store.dialect import QUICK_FAILURE
@@ -64,6 +69,7 @@ class Worker:
         self._loaded: dict[str, Spec] = {}
         self.holds: str | None = None
         self._releases: dict[str, Served] = {}
+        self.last_known = LastKnown()
         # `backstay exec` watches every file of its checkout, and speaks for the process that runs in it.
         self._supervisor = os.environ.get(SUPERVISOR)
         self._is_in_checkout = bool(self._supervisor) and os.environ.get(CHECKOUT) == str(attester.root)
@@ -79,10 +85,16 @@ class Worker:
         self._reset()
 
     def _reset(self) -> None:
-        self.outbox = Outbox(self.backend)
+        self.store = GuardedBackend(self.backend, self._refresh, self._deliver_backlog)
+        """What runs use, so that none waits for a store that is known to be down."""
+        self.outbox = Outbox(self.store)
+        self._backlog = Backlog()
+        self.offline_turns: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        """By run, the latest turn to begin here, if it has yet to reach the store."""
         self.started = self._is_starting = False
         self.leased_until = 0.0
         """By the monotonic clock, how long the store surely counts it as alive."""
+        self._renew_at = 0.0
         self._stopping = threading.Event()
         self._attested: Attestation | None = None
         self._latest = Renewal(False, 0, None, None, [])
@@ -93,8 +105,8 @@ class Worker:
         """The releases that it has loaded, and that still fit its environment."""
         return tuple(release for release, spec in self._loaded.copy().items() if self.attester.fits(spec))
 
-    def start(self) -> None:
-        """Take a lease and load the live releases, unless that is done."""
+    def start(self, outage: StoreUnavailable | None = None) -> None:
+        """Take a lease and load the live releases, unless that is done. In an outage, go on with those it knows."""
         if self.started:
             return
         with self._lock:
@@ -103,17 +115,45 @@ class Worker:
                 return
             self._is_starting = True
             try:
-                self._renew()
-                self._follow_the_active_release()
+                if outage is None:
+                    self._refresh()
+            except StoreUnavailable as error:
+                outage = error
             finally:
                 self._is_starting = False
-            self.started = True
+            if outage:
+                self.offline_snapshot(outage)
+            self.started = self.store.is_watching = True
+            if outage:
+                self.store.note_failure(outage, time.monotonic())
             threading.Thread(target=self._keep_lease, name="backstay-lease", daemon=True).start()
 
     def served(self, release_id: str) -> Served:
         if (served := self._releases.get(release_id)) is None:
             served = self._releases[release_id] = Served(self.backend.call(get_release, release_id))
         return served
+
+    def offline_snapshot(self, outage: StoreUnavailable) -> Snapshot:
+        """Return what reads are judged by during this outage, or raise it if they may not go on."""
+
+        def spec_of(release: str) -> Spec | None:
+            served = self._releases.get(release)
+            return served.release.spec if served else None
+
+        return self.last_known.snapshot(outage, spec_of, self._backlog.waiting_since)
+
+    def record_later(self, record: OfflineRecord) -> None:
+        """Have the record delivered in the background, once the store is back."""
+        self._backlog.add(record)
+        self.store.start_recovery()
+
+    def _deliver_backlog(self) -> bool:
+        if not self._backlog:
+            return False
+        # The outbox may have to leave a run before a turn of it can be recorded as finished.
+        self.outbox.flush()
+        self._backlog.deliver_some(self.backend, self.id)
+        return True
 
     async def perform_twice(
         self,
@@ -128,11 +168,12 @@ class Worker:
         """
         began = time.monotonic()
         try:
-            return await self.backend.perform(io, operation, request)
+            return await self.store.perform(io, operation, request)
         except StoreUnavailable:
             if time.monotonic() - began > QUICK_FAILURE:
                 raise
-            return await self.backend.perform(io, operation, repeat(request) if repeat else request)
+            await self.store.check(io, patient=True)
+            return await self.store.perform(io, operation, repeat(request) if repeat else request)
 
     def has_live_files(self, release_id: str) -> bool:
         """If so, a write first asks `committer` to look at them."""
@@ -151,13 +192,32 @@ class Worker:
             )
 
     def is_behind(self, epoch: int) -> bool:
+        """Note that the store is at this epoch, and return whether that is news."""
+        self.last_known.confirm(epoch)
         return epoch > self._latest.epoch
 
     def catch_up(self) -> None:
         """Renews now, so that `status` names the release that new work runs under."""
-        with self._lock, suppress(BackstayError):
-            self._renew()
-            self._follow_the_active_release()
+        with suppress(BackstayError):
+            self._refresh()
+
+    def renew_soon(self) -> None:
+        """Have the lease renewed in the background, since a refusal shows that the worker's rules may be old."""
+        self._renew_at = 0.0
+        self.outbox.filled.set()
+
+    def _refresh(self) -> None:
+        stopping = self._stopping
+        with self._lock:
+            if stopping.is_set() or not (self.started or self._is_starting):
+                return
+            began = time.monotonic()
+            try:
+                self._renew()
+                self._follow_the_active_release()
+            except StoreUnavailable as error:
+                self.store.note_failure(error, began)
+                raise
 
     def _load(self, release_id: str) -> dict[str, str]:
         if release_id in self.serves:
@@ -219,35 +279,41 @@ class Worker:
             asked_at = time.monotonic()
             self._latest = self.backend.call(renew_lease, self.id, self.name, self.lease, self.holds, news)
             self.leased_until = asked_at + self.lease
+            self.last_known.learn(self._latest.rules, asked_at)
             self._attested = attestation
             if era_of(self._latest.epoch) != era:
                 self._releases, self._loaded = {}, {}
 
+    def _next_renewal(self) -> float:
+        return time.monotonic() + min(self.lease / 3, self.last_known.longest_silence)
+
     def _keep_lease(self) -> None:
-        outbox, stopping = self.outbox, self._stopping
-        renew_at = time.monotonic() + self.lease / 3
+        outbox, stopping, store = self.outbox, self._stopping, self.store
+        self._renew_at = self._next_renewal()
         drifted = False
         while True:
-            outbox.filled.wait(_RETRY_SECONDS if outbox or drifted else max(renew_at - time.monotonic(), 0))
+            is_busy = outbox or outbox.repeating or drifted or store.error
+            outbox.filled.wait(_RETRY_SECONDS if is_busy else max(self._renew_at - time.monotonic(), 0))
             outbox.filled.clear()
             if stopping.is_set():
                 return
+            if store.error:
+                # Each probe of the store is a renewal.
+                continue
             try:
                 outbox.flush()
-                if renewed := time.monotonic() >= renew_at:
-                    renew_at = time.monotonic() + self.lease / 3
-                    with self._lock:
-                        if not stopping.is_set():
-                            self._renew()
-                            self._follow_the_active_release()
+                if renewed := time.monotonic() >= self._renew_at:
+                    self._renew_at = self._next_renewal()
+                    self._refresh()
+                outbox.repeat_due()
                 if not stopping.is_set():
                     drifted = self._look_for_drift(renewed=renewed)
             except Exception as error:
                 log.warning("worker %s could not renew its lease: %s", self.name, error)
 
     def has_reported_all(self) -> bool:
-        """Try once to deliver what the ledger lacks, and return whether nothing is left."""
-        return self.outbox.flush()
+        """Try once to deliver the outbox, and return whether the store is up and lacks nothing."""
+        return self.outbox.flush() and not self._backlog and not self.store.error
 
     def disconnect(self) -> None:
         """Close the worker, and give up its files and connections."""
@@ -257,22 +323,34 @@ class Worker:
 
     def close(self) -> None:
         """Deliver what the ledger still lacks, and end the lease. The next run starts it again."""
-        with self._lock:
-            if not self.started:
-                return
-            self._stopping.set()
-            self.leased_until = 0.0
-            self.outbox.filled.set()
-            give_up_at = time.monotonic() + _CLOSING_SECONDS
-            while not self.outbox.flush():
-                if time.monotonic() > give_up_at:
-                    log.error("the ledger never got %d reports; their effects will be UNKNOWN", len(self.outbox))
-                    break
-                time.sleep(_RETRY_SECONDS)
-            else:
+        if not self.started:
+            return
+        self._wait_for_reports()
+        store, stopping = self.store, self._stopping
+        is_down = store.error is not None
+        stopping.set()
+        store.close()
+        self.outbox.filled.set()
+        # A probe of a frozen store holds the lock, and the process must be able to exit.
+        with nullcontext() if is_down else self._lock:
+            if self._stopping is stopping:
+                self._reset()
                 with suppress(BackstayError):
-                    self.backend.call(renew_lease, self.id, self.name, 0, self.holds)
-            self._reset()
+                    if not is_down:
+                        self.backend.call(renew_lease, self.id, self.name, 0, self.holds)
+
+    def _wait_for_reports(self) -> None:
+        give_up_at, left = time.monotonic() + _CLOSING_SECONDS, len(self._backlog)
+        while not self.outbox.flush() or self._backlog:
+            if len(self._backlog) < left:
+                give_up_at, left = time.monotonic() + _CLOSING_SECONDS, len(self._backlog)
+            if time.monotonic() > give_up_at:
+                if self.outbox:
+                    log.error("the ledger never got %d reports; their effects will be UNKNOWN", len(self.outbox))
+                if left:
+                    log.error("the ledger never got %d records of turns and reads during the outage", left)
+                return
+            time.sleep(_RETRY_SECONDS)
 
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()

@@ -31,6 +31,7 @@ def _render(found: Why) -> None:
             "release": f"{found.release} ({output.short_digest(found.release_digest)}){_by(found.promotion)}",
             "policy": f"{found.policy}{_by(found.policy_set)}",
             "approval": found.approval and found.approval + (f" by {found.approver}" if found.approver else ""),
+            "offline": _offline(found.events),
             "compensates": found.compensates,
             "compensated by": found.compensated_by,
             "reversible": "yes" if found.reversible else "no",
@@ -65,6 +66,11 @@ def _render(found: Why) -> None:
         output.next_step(how_to_settle(found.id))
     elif found.outcome == Outcome.AWAITING_APPROVAL:
         output.next_step(approval_reason(found.id))
+
+
+def _offline(events: list[Event]) -> str | None:
+    made_at = events[0].facts.get("made_at") if events else None
+    return made_at and f"made at {output.when(made_at)} while the store was down, and recorded afterwards"
 
 
 def _by(event: Event | None) -> str:

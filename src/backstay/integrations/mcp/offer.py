@@ -1,6 +1,6 @@
 """The tools that a client is offered. They follow promotions and rollbacks, and the client is told when they change."""
 
-from backstay.core.errors import BackstayError
+from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.snapshot import Stage
 from backstay.engine.gateway import gateway_standing
 from backstay.engine.operations import Backend
@@ -105,7 +105,10 @@ class Offer:
             self._announce()
 
     async def _follow_releases(self) -> None:
-        standing = await ASYNC.blocking(self._backend.call, gateway_standing)
+        try:
+            standing = await ASYNC.blocking(self._backend.call, gateway_standing)
+        except StoreUnavailable:
+            return  # Each run goes on under the release that it has.
         if standing.epoch == self._epoch:
             return
         self._epoch = standing.epoch

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from backstay.core.errors import StoreUnavailable
 from backstay.core.release import Release, Tool
 from backstay.core.values import canonical, encode, note
 from backstay.engine.drift import report_drift
@@ -117,11 +118,16 @@ class Pins:
         if not insists and self._reported.get(release.id) is drift:
             return None
         self._confirmed.add(release.id)
-        standing = await ASYNC.blocking(self._backend.call, gateway_standing)
-        recorded = standing.drift.get(release.id, {})
-        for name in self.listing.tools.keys() | self._reported.get(release.id, {}).keys():
-            if recorded.get(_SOURCE + name) != drift.get(name):
-                await ASYNC.blocking(self._backend.call, report_drift, release.id, _SOURCE + name, drift.get(name))
+        try:
+            standing = await ASYNC.blocking(self._backend.call, gateway_standing)
+            recorded = standing.drift.get(release.id, {})
+            for name in self.listing.tools.keys() | self._reported.get(release.id, {}).keys():
+                if recorded.get(_SOURCE + name) != drift.get(name):
+                    await ASYNC.blocking(self._backend.call, report_drift, release.id, _SOURCE + name, drift.get(name))
+        except StoreUnavailable:
+            # It is reported later. Meanwhile the gateway itself withholds the calls of a tool that has drifted.
+            self._confirmed.discard(release.id)
+            return None
         self._reported[release.id] = drift
         return standing
 

@@ -29,10 +29,10 @@ class Session:
         """`outlet` takes what belongs to no request. `is_shared` is for clients that can't be told apart."""
         self.link = link
         self._outlet = outlet
-        self._pins = Pins(link, worker.backend)
+        self._pins = Pins(link, worker.store)
         self._run_pool = RunPool(worker)
         self._calls = Calls(worker, runner, link, self._pins, self._run_pool, is_shared)
-        self._offer = Offer(worker.backend, self._pins, self._run_pool, self._calls, outlet)
+        self._offer = Offer(worker.store, self._pins, self._run_pool, self._calls, outlet)
         self._tasks = Tasks()
         self.open: set[Request] = set()
         self._by_id: dict[Any, Request] = {}
