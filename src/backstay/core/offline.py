@@ -5,6 +5,7 @@ from typing import Self
 
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope
+from backstay.core.errors import Refused
 from backstay.core.intents import Cleared
 from backstay.core.policy import Policy
 from backstay.core.record import Count, Record
@@ -16,6 +17,19 @@ OFFLINE_TURN = 2**30
 
 No run gets that far, so a checkpoint of such a turn never counts an earlier effect as seen.
 """
+
+
+class Overtaken(Refused):
+    """A turn that began offline can't join its run, because another has used the run since."""
+
+    @classmethod
+    def of(cls, run: str) -> Self:
+        """Return the refusal for this run."""
+        return cls(f"another caller has entered run {run} since this turn began, while the store was down")
+
+
+class Superseded(Refused):
+    """A turn that began offline can't join its run, because its release or policy has been replaced."""
 
 
 class LiveSummary(Record, frozen=True):

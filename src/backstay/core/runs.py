@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from backstay.core.calls import Outcome
 from backstay.core.canonical import digest_bytes
+from backstay.core.intents import PlannedAt
 from backstay.core.record import Record
 from backstay.core.stored import Stored
 
@@ -70,6 +71,14 @@ class Message(Record, frozen=True):
         return cls(digest_bytes(str(message_id).encode(errors="surrogatepass")), has_history)
 
 
+class BeganOffline(Record, frozen=True):
+    """How a turn began while the store was down."""
+
+    stamp: PlannedAt
+    at: float
+    """By the worker's estimate of the store's clock."""
+
+
 class Entry(Record, frozen=True):
     run: str
     tenant: str | None
@@ -84,6 +93,7 @@ class Entry(Record, frozen=True):
     is_repeat: bool = False
     """The first request got no answer, and may yet arrive."""
     message: Message | None = None
+    began_offline: BeganOffline | None = None
 
 
 class Earlier(Record, frozen=True, array_like=True):

@@ -88,10 +88,15 @@ def get_effects(context: Context, ids: list[str]) -> list[Effect]:
 @operation(Role.AGENT)
 def score_run(context: Context, run: str, score: float) -> None:
     """Record how well a run went, from 0 to 1. A canary is judged by these too."""
-    if not 0 <= score <= 1:
-        raise InvalidInput(f"a score is a number from 0 to 1, not {score}")
+    check_score(score)
     with context.write() as tx:
         runs.update(tx, find_run(tx, run).id, score=float(score))
+
+
+def check_score(score: float) -> None:
+    """Refuse a score that is not from 0 to 1."""
+    if not 0 <= score <= 1:
+        raise InvalidInput(f"a score is a number from 0 to 1, not {score}")
 
 
 def held_run(tx: Transaction, run_id: str, holder: str) -> RunRow:

@@ -43,6 +43,13 @@ def record_offline(context: Context, batch: OfflineBatch) -> None:
         events.record(tx, "offline", worker=batch.worker, turns=turns, reads=reads, dropped=batch.dropped)
 
 
+@operation(Role.AGENT)
+def turn_of_offline_call(context: Context, run: str, tool: str, planned_at: float) -> int | None:
+    """The turn that a call was made in, if it was planned before that turn had joined its run and has been made."""
+    with context.read() as tx:
+        return intents.turn_of_first_since(tx, run, tool, planned_at)
+
+
 def _run_of(tx: Transaction, snapshot: Snapshot, record: OfflineRecord) -> RunRow:
     """Return the record's run. One that is new to the store stays unfinished until its turn is known to have ended."""
     check_names(record.run, record.tenant)
@@ -75,9 +82,11 @@ def _add_read(tx: Transaction, read: OfflineRead, worker: str, turn: int) -> Non
         "outcome": Outcome.SENDING,
     }
     facts = to_text(authority | {"offline": True, "made_at": read.at})
-    params = authority | events.new_event(tx.agent, tx.actor, read.id, "", "cleared", facts, read.request)
-    params |= {"tenant": read.tenant, "turn": turn, "digest": read.digest, "slot": None, "hold": None}
+    event = events.new_event(tx.agent, tx.actor, read.id, "", "cleared", facts, read.request)
+    params = (
+        authority | event | {"tenant": read.tenant, "turn": turn, "digest": read.digest, "slot": None, "hold": None}
+    )
     intents.insert(tx, params | {"keyed": 0, "is_write": 0, "checkpoint": 0, "attempts": 1, "timeout": 0.0})
-    head = events.append(tx, read.id, params["hash"], "settled", {"outcome": read.outcome}, read.answer)
+    head = events.append(tx, read.id, event["hash"], "settled", {"outcome": read.outcome}, read.answer)
     times = dict.fromkeys(("created_at", "first_sent_at", "returned_at"), min(read.at, tx.now))
     intents.update(tx, read.id, outcome=read.outcome, head=head, **times)

@@ -13,6 +13,7 @@ from backstay.core.values import checked_name, decode
 from backstay.engine import turns
 from backstay.engine.handover import Handover
 from backstay.engine.io import Io
+from backstay.engine.joining import check_may_join
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.settlement import expire, withdraw
 from backstay.store import bridges, chats, events, intents, runs, snapshots, stored
@@ -40,7 +41,7 @@ async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
 
 async def _open_by_swap(context: Context, io: Io, entry: Entry) -> Entered | None:
     snapshot = context.catalog.cached
-    if snapshot and snapshot.active and not entry.is_repeat:
+    if snapshot and snapshot.active and not (entry.is_repeat or entry.began_offline):
         release = snapshot.route(entry.run, entry.tenant, entry.place)
         if release.id in entry.serves:
             params = _opening(context, snapshot, release, entry)
@@ -95,6 +96,8 @@ def enter_in(context: Context, tx: Transaction, entry: Entry) -> Entered | Unche
         _check_may_enter(run, entry)
     turn = turns.next_turn(tx, run, entry) if run else 0
     release = _release_for(snapshot, run, entry, turn)
+    if entry.began_offline:
+        check_may_join(tx, snapshot, run, release.id, entry.worker, entry.began_offline)
     if release.id not in entry.serves:
         return Unchecked(release.id)
     if run is None:

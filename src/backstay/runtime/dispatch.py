@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from backstay.core.calls import Outcome, RefusalCode, Result
-from backstay.core.errors import InvalidInput, StoreUnavailable
+from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
 from backstay.core.intents import Call, Cleared, Planned, Report, Unsettled
 from backstay.core.tracker import CallTracker
 from backstay.core.values import to_text
@@ -14,6 +14,8 @@ from backstay.engine.clearance.recording import Clearance
 from backstay.engine.ids import new_id
 from backstay.engine.settlement import settle
 from backstay.runtime.invoking import Invoker
+from backstay.runtime.offline import answer_without_store
+from backstay.runtime.outbox import LATE_COMMIT_SECONDS
 from backstay.runtime.reconciling import reconcile
 from backstay.runtime.sending import Attempts
 from backstay.runtime.sending import Sender as Sender
@@ -22,7 +24,6 @@ from backstay.runtime.worker import Served, Worker
 _FIRST_BACKOFF = 0.05
 _LONGEST_BACKOFF = 2.0
 _LONGEST_POLL = 0.1
-_LATE_COMMIT_SECONDS = 30.0
 _NEVER_SENT = to_text({"reason": "its caller never learnt that it was cleared"})
 
 
@@ -36,16 +37,16 @@ class Dispatcher:
 
     def __init__(self, worker: Worker, served: Served, tracker: CallTracker) -> None:
         self._worker = worker
-        self._backend = worker.backend
+        self._backend = worker.store
         self._tracker = tracker
         self._spec = served.release.spec
         self._attempts = Attempts(worker, served)
         self._unclear: set[str] = set()
 
-    async def plan(self, io: Invoker, call: Call) -> Planned | Result:
-        """Records a call without sending it."""
+    async def plan(self, io: Invoker, call: Call, obstacle: BackstayError | None = None) -> Planned | Result:
+        """Records a call without sending it. `obstacle` is why the store can't be asked, if it can't."""
         try:
-            answer = await self._clear(io, call)
+            answer = await self._clear(io, call, obstacle)
         except BaseException:
             self._tracker.answered(call, None)
             raise
@@ -55,21 +56,25 @@ class Dispatcher:
             self._tracker.answered(call, answer)
         return answer
 
-    async def dispatch(self, io: Invoker, call: Call, sender: Sender | None) -> Result:
+    async def dispatch(
+        self, io: Invoker, call: Call, sender: Sender | None, obstacle: BackstayError | None = None
+    ) -> Result:
         """Clears a call, sends it and records how it ended."""
         result = None
         try:
-            result = await self._until_answered(io, call, sender)
+            result = await self._until_answered(io, call, sender, obstacle)
             return result
         finally:
             self._tracker.answered(call, result, not (result and result.intent_id in self._unclear))
 
-    async def _until_answered(self, io: Invoker, call: Call, sender: Sender | None) -> Result:
+    async def _until_answered(
+        self, io: Invoker, call: Call, sender: Sender | None, obstacle: BackstayError | None
+    ) -> Result:
         retried = 0
         last: Result | None = None
         while True:
             asked_at, leased_until = time.monotonic(), self._worker.leased_until
-            answer = await self._clear(io, call)
+            answer = await self._clear(io, call, obstacle)
             if isinstance(answer, Cleared):
                 deadline = time.monotonic() + self._spec.timeout_of(call.tool)
                 self._tracker.sending(call, answer.intent_id, deadline, answer.is_resend)
@@ -95,7 +100,9 @@ class Dispatcher:
                 unknown = last and last.outcome == Outcome.UNKNOWN and answer.outcome != Outcome.SUCCEEDED
                 return last if last and unknown else answer
 
-    async def _clear(self, io: Invoker, call: Call) -> Clearance:
+    async def _clear(self, io: Invoker, call: Call, obstacle: BackstayError | None) -> Clearance:
+        if obstacle:
+            return answer_without_store(self._worker, call, obstacle)
         asked_twice = False
 
         def repeat(call: Call) -> Call:
@@ -111,17 +118,18 @@ class Dispatcher:
             if not isinstance(error, InvalidInput):
                 self._disown(call)
             if isinstance(error, StoreUnavailable):
-                reason = f"the ledger can't be written: {error.message}"
-                return Result(Outcome.BLOCKED, None, reason=reason, code=RefusalCode.STORE_UNAVAILABLE)
+                return answer_without_store(self._worker, call, error)
             raise
         if asked_twice and not call.plan_only and not _spends(answer, call.token):
             self._disown(call)
+        if isinstance(answer, Result) and answer.code in (RefusalCode.SUPERSEDED, RefusalCode.POLICY):
+            self._worker.renew_soon()
         return answer
 
     def _disown(self, call: Call) -> None:
         """Nothing will be sent under this token, although a request that got no answer may yet be cleared."""
         never_sent = Report(call.token, call.token, "", Outcome.NOT_SENT, _NEVER_SENT)
-        self._worker.outbox.put(settle, never_sent, _LATE_COMMIT_SECONDS)
+        self._worker.outbox.put(settle, never_sent, LATE_COMMIT_SECONDS)
 
     async def _get_past(self, io: Invoker, call: Call, other: Unsettled) -> Call:
         try:

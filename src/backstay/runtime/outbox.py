@@ -13,6 +13,8 @@ from backstay.runtime.outage import GuardedBackend
 
 log = logging.getLogger("backstay")
 
+LATE_COMMIT_SECONDS = 30.0
+"""For how long a request that got no answer may yet be carried out."""
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 4.0
 

@@ -127,9 +127,11 @@ class Run:
 
     def acknowledge(self, *intent_ids: str) -> list[Effect]:
         """Counts these successes, or all, as seen, and returns them. An equal call is then a repeat, and is sent."""
+        run_blocking(self._held.reach_store(BLOCKING))
         return run_blocking(self._held.acknowledge(BLOCKING, set(intent_ids) or None))
 
     async def aacknowledge(self, *intent_ids: str) -> list[Effect]:
+        await self._held.reach_store(ASYNC)
         return await self._held.acknowledge(ASYNC, set(intent_ids) or None)
 
     def report_model(self, answered: str) -> None:

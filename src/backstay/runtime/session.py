@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from backstay.core.calls import PENDING, Effect, Outcome, Result
 from backstay.core.checkpoints import StepCheckpoint
-from backstay.core.errors import InvalidInput, StoreUnavailable
+from backstay.core.errors import BackstayError, InvalidInput, Refused, StoreUnavailable
 from backstay.core.intents import Call, Form, Planned, PlannedAt
 from backstay.core.models import same_model
+from backstay.core.offline import OfflineScore
 from backstay.core.runs import Again, Entered, Entry, Exit, Message, Place, Save
 from backstay.core.schemas import violation
 from backstay.core.tracker import Caller, CallTracker, ModelCall
@@ -21,10 +22,12 @@ from backstay.engine import holders, runs
 from backstay.engine.drift import report_run_drift
 from backstay.engine.gateway import note_heard
 from backstay.engine.ids import new_id
+from backstay.engine.io import run_blocking
 from backstay.runtime.dispatch import Dispatcher, Sender
+from backstay.runtime.entering import enter_run
 from backstay.runtime.forming import form_call
-from backstay.runtime.invoking import Invoker
-from backstay.runtime.reading import accept_records
+from backstay.runtime.invoking import BLOCKING, Invoker
+from backstay.runtime.offline import OfflineEntry
 from backstay.runtime.worker import Worker
 
 _REFUSALS = (Outcome.BLOCKED, Outcome.STALE)
@@ -36,17 +39,23 @@ class RunSession:
 
     def __init__(self, worker: Worker, entry: Entry, entered: Entered) -> None:
         self.run_id = entry.run
-        self.tenant = entered.tenant
-        self.payload = entered.payload
-        self.stamp = PlannedAt(entered.release, entered.epoch)
-        self.earlier = entered.earlier
-        self.replays = entered.replays
+        self.offline: OfflineEntry | None = None
+        """Set while the turn began with the store down, and has yet to join its run."""
         self.owes_replan = False
         self.has_left = False
         self._served = worker.served(entered.release)
         self.release = self._served.release
         self._worker = worker
-        self._backend = worker.backend
+        self._worker_id = worker.id
+        self._backend = worker.store
+        self._unreported_drift: tuple[str, str] | None = None
+        self._start(entry, entered)
+
+    def _start(self, entry: Entry, entered: Entered) -> None:
+        self.tenant = entered.tenant
+        self.stamp = PlannedAt(entered.release, entered.epoch)
+        self.earlier = entered.earlier
+        self.replays = entered.replays
         self._token = entry.holder
         self._message = entry.message
         self._entered = entered
@@ -55,6 +64,13 @@ class RunSession:
             latest = {effect.slot: effect for effect in sorted(entered.earlier, key=lambda effect: effect.turn)}
             entered = replace(entered, earlier=[each for each in entered.earlier if latest[each.slot] is each])
         self._track(entered)
+
+    @property
+    def payload(self) -> Any:
+        """What was submitted for the run. Only the store knows that."""
+        if self.offline:
+            run_blocking(self.reach_store(BLOCKING))
+        return self._entered.payload
 
     def _track(self, entered: Entered) -> None:
         self.turn = entered.turn
@@ -77,32 +93,65 @@ class RunSession:
         again: Again | None,
         message: Message | None = None,
     ) -> "RunSession":
-        """Enters a run, displacing whoever held it."""
+        """Enters a run, displacing whoever held it. While the store is down, the turn begins offline."""
         if again not in (None, "replay", "continue"):
             raise InvalidInput(f'again is "replay" or "continue", not {again!r}')
         if not worker.started:
             await io.blocking(worker.start)
-        if worker.outbox:
-            await io.blocking(worker.outbox.flush)
+        if worker.offline_turns and (earlier := worker.offline_turns.pop(run_id, None)):
+            earlier.overtake()
         place = Place(worker.name, worker.attester.environment.workspace)
-        read: tuple[str, ...] = ()
-        while True:
-            entry = Entry(run_id, tenant, again, new_id(), worker.id, place, worker.serves, read, message=message)
-            entered = await worker.perform_twice(io, runs.enter, entry, partial(replace, is_repeat=True))
-            if isinstance(entered, Entered):
-                break
-            await io.blocking(worker.check, entered.release)
-            if entered.records:
-                read = await io.blocking(accept_records, worker, entered)
-        if worker.is_behind(entered.epoch):
-            await io.blocking(worker.catch_up)
-            # After a restore of the store, the id may name another release than the one that was loaded.
-            await io.blocking(worker.check, entered.release)
-        return cls(worker, entry, entered)
+        entry = Entry(run_id, tenant, again, new_id(), worker.id, place, worker.serves, message=message)
+        try:
+            return cls(worker, *await enter_run(io, worker, entry))
+        except StoreUnavailable as outage:
+            offline = OfflineEntry(worker, entry, outage)
+        session = cls(worker, entry, offline.entered)
+        session.offline = offline
+        return session
+
+    async def reach_store(self, io: Invoker, *, patient: bool = True) -> None:
+        """Make sure that the store knows all that this session does, or raise `StoreUnavailable` or `Refused`."""
+        self._check_process()
+        if self._backend.error:
+            await self._backend.check(io, patient=patient)
+        if offline := self.offline:
+            await io.blocking(offline.join, self._start)
+            self.offline = None
+        if drift := self._unreported_drift:
+            source, detail = drift
+            await io.blocking(self._backend.call, report_run_drift, self.run_id, self._token, source, detail)
+            self._unreported_drift = None
+
+    async def obstacle_to(self, io: Invoker, tool: str) -> BackstayError | None:
+        """Return why a call can't be put to the store now, if it can't. Ask before building the call."""
+        self._check_process()
+        if not (self.offline or self._backend.error or self._unreported_drift):
+            return None
+        is_write = (known := self.release.spec.tools.get(tool)) is not None and known.effect == "write"
+        try:
+            await self.reach_store(io, patient=is_write)
+        except (StoreUnavailable, Refused) as obstacle:
+            if is_write and (offline := self.offline):
+                offline.blocked += 1
+            return obstacle
+        return None
+
+    def _check_process(self) -> None:
+        """A forked child has a copy of what was seen, and would take its own calls for retries of its siblings'."""
+        if self._worker.id != self._worker_id:
+            raise Refused(
+                f"run {self.run_id} was entered before this process was forked, so only its parent can use it",
+                hint="Use threads, or let each process enter a run of its own with `agent.run(...)`.",
+            )
 
     async def leave(self, io: Invoker, *, raised: bool, failed: bool) -> None:
         """An unavailable store is told later. Until then the run is unfinished, and a retry replays."""
         self.has_left = True
+        if self._worker.id != self._worker_id:
+            return  # A forked child leaves the run to its parent.
+        if (offline := self.offline) is not None and await io.blocking(offline.end, raised=raised, failed=failed):
+            return
         exit = Exit(self.run_id, self._token, raised, failed, self.owes_replan)
         outbox = self._worker.outbox
         try:
@@ -132,13 +181,14 @@ class RunSession:
         stutter: bool = False,
     ) -> Result:
         """Makes a call. `planned` says when a model planned it, if that is known."""
+        obstacle = await self.obstacle_to(io, tool)
         call = self._build(tool, args, step, planned, stutter=stutter)
-        return await self._dispatch(io, replace(call, only_if_new=True) if only_if_new else call, sender)
+        return await self._dispatch(io, replace(call, only_if_new=True) if only_if_new else call, sender, obstacle)
 
-    async def _dispatch(self, io: Invoker, call: Call, sender: Sender | None) -> Result:
+    async def _dispatch(self, io: Invoker, call: Call, sender: Sender | None, obstacle: BackstayError | None) -> Result:
         token = _CALLING.set(self)
         try:
-            return await self._dispatcher.dispatch(io, call, sender)
+            return await self._dispatcher.dispatch(io, call, sender, obstacle)
         finally:
             _CALLING.reset(token)
 
@@ -152,8 +202,9 @@ class RunSession:
 
     async def needs_approval(self, io: Invoker, tool: str, args: Any, planned: ModelCall) -> bool:
         """Records the call, which the same `send` then takes up."""
+        obstacle = await self.obstacle_to(io, tool)
         call = self._build(tool, args, None, planned, plan_only=True)
-        answer = None if call.stutter else await self._dispatcher.plan(io, call)
+        answer = None if call.stutter else await self._dispatcher.plan(io, call, obstacle)
         if not isinstance(answer, Result) or answer.outcome == Outcome.SUCCEEDED:
             self._tracker.release(call)
         return isinstance(answer, Result) and answer.outcome == Outcome.AWAITING_APPROVAL
@@ -177,10 +228,12 @@ class RunSession:
         return form_call(name, tool, {} if args is None else args, step, self.run_id, self.tenant, self._served.secrets)
 
     async def plan(self, io: Invoker, tool: str, args: Any, step: str | None) -> "Plan":
+        obstacle = await self.obstacle_to(io, tool)
         call = self._build(tool, args, step, None, plan_only=True)
-        return Plan(self, call, await self._dispatcher.plan(io, call))
+        return Plan(self, call, await self._dispatcher.plan(io, call, obstacle))
 
     async def recorded_plan(self, io: Invoker, intent_id: str) -> "Plan":
+        await self.reach_store(io)
         recorded = await io.blocking(self._backend.call, holders.recorded_call, self.run_id, intent_id)
         row, given = recorded.row, recorded.given
         inexact = given.get("redacted") or given.get("args") is None
@@ -206,10 +259,12 @@ class RunSession:
         return Plan(self, call, recorded.answer)
 
     async def carried(self, io: Invoker) -> list[runs.CarriedCall]:
+        await self.reach_store(io)
         return await io.blocking(self._backend.call, runs.carried_calls, self.run_id)
 
     async def dispatch_plan(self, io: Invoker, call: Call) -> Result:
-        return await self._dispatch(io, replace(call, token=new_id(), checkpoint=self._tracker.step), None)
+        obstacle = await self.obstacle_to(io, call.tool)
+        return await self._dispatch(io, replace(call, token=new_id(), checkpoint=self._tracker.step), None, obstacle)
 
     def _build(
         self,
@@ -234,11 +289,13 @@ class RunSession:
         schema = self._served.state_schema
         if schema and (problem := violation(schema, decode(body))):
             raise InvalidInput(f"the state does not match the state schema of {self.release.id}: {problem}")
+        await self.reach_store(io)
         version = self.release.spec.contract.state.writes
         save = Save(self.run_id, self._token, version, body.decode(), *self._tracker.next_step())
         await self._worker.perform_twice(io, holders.save_state, save)
 
     async def load(self, io: Invoker, resume: bool) -> Any:
+        await self.reach_store(io)
         saved = await io.blocking(self._backend.call, holders.load_state, self.run_id, self._token)
         if saved is None:
             return None
@@ -260,11 +317,22 @@ class RunSession:
             await self.report_drift(io, "model", f"model {answered} answered, and {self.release.id} has {model.id}")
 
     async def report_drift(self, io: Invoker, source: str, detail: str) -> None:
-        """Blocks this run's writes."""
-        await io.blocking(self._backend.call, report_run_drift, self.run_id, self._token, source, detail)
+        """Blocks this run's writes. If the store is down, it is told before the next call."""
+        self._unreported_drift = self._unreported_drift or (source, detail)
+        if not self.offline:
+            with suppress(StoreUnavailable):
+                await self.reach_store(io, patient=False)
 
     async def score(self, io: Invoker, score: float) -> None:
-        await io.blocking(self._backend.call, holders.score_run, self.run_id, score)
+        """Records how well the run went, later if the store is down."""
+        holders.check_score(score)
+        if not self.offline:
+            try:
+                return await io.blocking(self._backend.call, holders.score_run, self.run_id, score)
+            except StoreUnavailable as outage:
+                self._worker.offline_snapshot(outage)
+        where = (self.run_id, self.tenant, self.stamp.release, self.stamp.epoch)
+        return self._worker.record_later(OfflineScore(*where, self._worker.last_known.store_time(), float(score)))
 
 
 class Plan:

@@ -8,6 +8,7 @@ import msgspec
 from backstay.client.wire import AnyOperation, Forbidden, shape_of
 from backstay.core.errors import InvalidInput
 from backstay.core.intents import Call, Report, fingerprint_of, short_digest
+from backstay.core.offline import OfflineBatch, OfflineRead
 from backstay.core.record import LARGEST_COUNT, Record
 from backstay.core.runs import Entry, Exit, Save
 from backstay.core.values import (
@@ -29,6 +30,7 @@ from backstay.engine.operations import Context, Role
 from backstay.engine.queueing import Submission
 from backstay.engine.reconcile import Finding, cannot_ask, record_finding
 from backstay.server.limits import check_nesting
+from backstay.store.commits import MAX_BATCH
 
 _ID = re.compile("[0-9a-f]{21}")
 _HEX = re.compile("[0-9a-f]{0,64}")
@@ -67,8 +69,23 @@ def _check_argument(name: str, value: Any) -> None:
                 _check_argument(name, item)
         case Attestation():
             _require(len(encode(value)) <= _MAX_ATTESTATION_BYTES, "an attestation can be at most 8 MiB")
+        case OfflineBatch():
+            _check_offline(value)
         case Finding():
             _require(len(encode(value)) <= MAX_RECEIPT_BYTES + 1024, "a finding can be at most 1 MiB")
+
+
+def _check_offline(batch: OfflineBatch) -> None:
+    _check_ids(batch.id, batch.worker)
+    _require(len(batch.records) <= MAX_BATCH, f"a batch holds at most {MAX_BATCH} records")
+    for record in batch.records:
+        checked_name(record.release, "a release")
+        if isinstance(record, OfflineRead):
+            _check_ids(record.id)
+            checked_name(record.policy, "a policy")
+            _require(_HEX.fullmatch(record.digest), "a read's digest is a hash")
+            _check_json(record.request, "a read's request", 2 * MAX_ARGUMENTS_BYTES, dict[str, Any])
+            _check_json(record.answer, "a read's answer", MAX_RECEIPT_BYTES + 1024, _Payload)
 
 
 def _check_has_reconciler(context: Context, intent_id: str) -> None:

@@ -93,6 +93,20 @@ def earlier(tx: Transaction, run: str, from_turn: int) -> list[Earlier]:
     )
 
 
+def sent_since(tx: Transaction, run: str, since: float, other_than: str) -> bool:
+    """Return whether any worker but this one has sent a write of the run since then."""
+    sql = f"""SELECT 1 FROM intents WHERE {_WRITES_OF_RUN}
+        AND attempts > 0 AND first_sent_at > :since AND worker <> :worker LIMIT 1"""
+    return bool(tx.rows(sql, run=run, since=since, worker=other_than))
+
+
+def turn_of_first_since(tx: Transaction, run: str, tool: str, since: float) -> int | None:
+    """Return the turn of the run's first write of this tool since then."""
+    sql = f"SELECT min(turn) FROM intents WHERE {_WRITES_OF_RUN} AND tool || '' = :tool AND created_at >= :since"
+    turn: int | None = tx.value(sql, run=run, tool=tool, since=since)
+    return turn
+
+
 def carry_over(tx: Transaction, run: str, turn: int, *, successes: bool) -> None:
     """Makes a new turn inherit what is pending, unknown or undelivered and, if asked, the last turn's successes."""
     tx.execute(

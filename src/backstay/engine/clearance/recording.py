@@ -55,8 +55,8 @@ def authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[s
     return facts
 
 
-def new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
-    """The parameters of `ADMIT`. A refusal is recorded too, but takes no request key."""
+def payload_of(call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    """Return the payload of a call's first event."""
     payload: dict[str, Any] = {"args": call.args if call.redacted is None else call.redacted}
     if call.key is not None:
         payload["key"] = call.key
@@ -64,16 +64,22 @@ def new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit 
         payload["context"] = call.context
     if call.redacted is not None:
         payload["redacted"] = True
-    columns = columns_of(snapshot, call)
+    if isinstance(verdict, Refuse):
+        return payload | {"reason": verdict.reason}
+    if verdict.rules.defaults:
+        payload["defaults"] = verdict.rules.defaults
+    if verdict.observed:
+        payload["observed"] = verdict.observed
+    return payload
+
+
+def new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    """The parameters of `ADMIT`. A refusal is recorded too, but takes no request key."""
+    payload, columns = payload_of(call, verdict), columns_of(snapshot, call)
     if isinstance(verdict, Admit):
         columns["timeout"] = verdict.rules.timeout
-        if verdict.rules.defaults:
-            payload["defaults"] = verdict.rules.defaults
-        if verdict.observed:
-            payload["observed"] = verdict.observed
     else:
         columns |= {"slot": None, "is_write": 0, "timeout": 0.0}
-        payload["reason"] = verdict.reason
     if verdict.outcome != Outcome.SENDING:
         columns |= {"outcome": verdict.outcome.value, "hold": None, "attempts": 0}
     kind, facts = _EVENT_KINDS[verdict.outcome], to_text(authority(snapshot, call, verdict))

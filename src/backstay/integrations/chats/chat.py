@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
+from msgspec.structs import replace
 
 from backstay.control.approvals import approve, reject
 from backstay.core.calls import Effect, Outcome, RefusalCode, Result
@@ -15,6 +16,7 @@ from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
 from backstay.core.errors import Failed, NotSent, Refused, StoreUnavailable
 from backstay.core.intents import IntentRow
 from backstay.core.model_messages import shown_successes, tell
+from backstay.core.offline import OFFLINE_TURN
 from backstay.core.release import Release
 from backstay.core.runs import Again, Message
 from backstay.core.tracker import ModelCall
@@ -22,6 +24,7 @@ from backstay.engine import chats
 from backstay.engine.current import SENDING
 from backstay.engine.ids import new_id
 from backstay.engine.io import P, T
+from backstay.engine.offline import turn_of_offline_call
 from backstay.engine.operations import Operation
 from backstay.integrations.chats.serving import LiveTool, Offers, difference, log
 from backstay.integrations.chats.waiting import OUTLASTING
@@ -44,8 +47,8 @@ LastStep = tuple[StepCheckpoint, Iterable[tuple[str, Any]]]
 _POLL_SECONDS = 0.005
 
 _offers: WeakKeyDictionary[Served, Offers] = WeakKeyDictionary()
-_connecting = threading.Lock()
-_shared_connection = cache(connect)
+_connect = cache(connect)
+"""Called on first use, because `release create` imports the agent's module before any release exists."""
 
 
 class Paused(NotSent, Failed):
@@ -112,6 +115,8 @@ class Chat:
         self._has_stale_plan = False
         self._calls_in_flight = 0
         self._has_written = False
+        self._offline_history: LastStep | None = None
+        """What the history showed at the first step, if the store was down then."""
         self._newly_shown: list[Effect] = []
         """The unseen successes that the model's next request tells it of."""
         self._rejected: set[tuple[str, str]] = set()
@@ -141,6 +146,20 @@ class Chat:
                 raise
             await self._enter(io, run_id, self._message)
         self.is_open, self.is_sub_agent = True, False
+        if offline := self.session.offline:
+            offline.after_joining = self._after_joining
+        await self._find_replays(io)
+
+    async def _after_joining(self, io: Invoker) -> None:
+        """Does what `open` and the first `step` could not, because the turn began while the store was down."""
+        await self._find_replays(io)
+        with self._lock:
+            self._knows_its_turn = False
+            if self._has_stepped and self.session.earlier:
+                self._read_history(self._offline_history)
+            self._knows_its_turn = self._has_stepped
+
+    async def _find_replays(self, io: Invoker) -> None:
         self._replays = self.session.replays
         if self.resumed and self.session.earlier:
             self._redeliveries = await self.ask(io, chats.redeliveries, self.session.run_id)
@@ -167,7 +186,7 @@ class Chat:
             await self.session.leave(io, raised=self.paused or error is not None, failed=counts_as_failure(error))
 
     def ask(self, io: Invoker, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
-        return io.blocking(self.worker.backend.call, operation, *args, **kwargs)
+        return io.blocking(self.worker.store.call, operation, *args, **kwargs)
 
     async def refresh(self, io: Invoker) -> None:
         """Moves to the active release if a plan went stale. Entering would make a call in flight unknown."""
@@ -175,13 +194,23 @@ class Chat:
             if self.session.has_left:
                 # The tool started it in the background, and it has outlived its caller.
                 await self._open_own_run(io)
-        elif self._has_stale_plan and not self._calls_in_flight:
+        elif self._has_stale_plan and not self._calls_in_flight and not self.worker.store.error:
             self._has_stale_plan = False
             before = self.session
+            if before.offline:
+                # It never joined its run, so its message is still to be delivered.
+                await before.leave(io, raised=True, failed=False)
+                self._checked_models.clear()
+                self._checked_tools.clear()
+                await self._open_own_run(io)
+                await self._after_joining(io)
+                return
             await self._enter(io, before.run_id)
             if self.resumed:
                 self.session.limit_to(*self._resumed_turns or (before.turn, ()))
             self.session.confirm_before(before.checkpoint())
+            if self.session.offline:
+                await before.leave(io, raised=True, failed=False)
             self._checked_models.clear()
             self._checked_tools.clear()
 
@@ -195,6 +224,8 @@ class Chat:
         with self._lock:
             if self.needs_history:
                 self._read_history(last_step())
+            elif self.session.offline and not self._has_stepped and (last := last_step()):
+                self._offline_history = last[0], list(last[1])
             self._knows_its_turn = self._has_stepped = True
         if self._newly_shown:
             shown, self._newly_shown = self._newly_shown, []
@@ -214,8 +245,16 @@ class Chat:
         if last:
             session.confirm_before(*last)
 
-    def _join_turn_of(self, mark: StepCheckpoint | None) -> None:
+    async def _join_turn_of(self, io: Invoker, call: ToolCall) -> None:
         """Puts a call that an earlier invocation planned in the turn in which it was planned."""
+        if self._knows_its_turn:
+            return
+        session, mark = self.session, call.mark
+        if session.offline and await session.obstacle_to(io, call.name):
+            return
+        if mark and mark.turn == OFFLINE_TURN and self.resumed and session.earlier:
+            turn = await self.ask(io, turn_of_offline_call, session.run_id, call.name, mark.step / 1000 - 0.001)
+            mark = mark if turn is None else replace(mark, turn=turn, step=0)
         with self._lock:
             if mark and not self._knows_its_turn and mark.run == self.session.run_id:
                 if self.resumed and mark.turn < self.session.turn:
@@ -231,7 +270,7 @@ class Chat:
     async def keep(self, io: Invoker, kept: KeptCheckpoint) -> None:
         """Losing a mark costs only a question to the model, so it is no reason to fail."""
         with suppress(StoreUnavailable):
-            await self.worker.backend.perform(io, chats.keep_mark, kept)
+            await self.worker.store.perform(io, chats.keep_mark, kept)
 
     async def answered_by(self, io: Invoker, model: str) -> None:
         if model not in self._checked_models:
@@ -239,7 +278,7 @@ class Chat:
             await self.session.report_model(io, model)
 
     async def needs_approval(self, io: Invoker, call: ToolCall) -> bool:
-        self._join_turn_of(call.mark)
+        await self._join_turn_of(io, call)
         return await self.session.needs_approval(io, call.name, call.args, call.source)
 
     def acall(self, call: ToolCall, run: Callable[[], Awaitable[Any]], *, in_thread: bool = True) -> Awaitable[Result]:
@@ -249,7 +288,7 @@ class Chat:
         return self.call(OUTLASTING if blocks else ASYNC, call, Sender(lambda **_: run(), is_async=True))
 
     async def call(self, io: Invoker, call: ToolCall, sender: Sender) -> Result:
-        self._join_turn_of(call.mark)
+        await self._join_turn_of(io, call)
         if self._rejected and (call.name, self._digest(call)) in self._rejected:
             return Result(Outcome.BLOCKED, None, reason="an approver rejected it", code=RefusalCode.REJECTED)
         with self._lock:
@@ -262,7 +301,8 @@ class Chat:
         finally:
             with self._lock:
                 self._calls_in_flight -= 1
-        if result.outcome == Outcome.STALE:
+        # An offline turn can't know that the chat's run was cancelled, and that the chat goes on in another.
+        if result.outcome == Outcome.STALE or (self.session.offline and result.code == RefusalCode.RUN_REFUSED):
             self._has_stale_plan = True
         elif result.outcome == Outcome.SUCCEEDED and self.is_write(call.name):
             self._has_written = True
@@ -299,7 +339,8 @@ class Chat:
 
     async def awaited(self, io: Invoker, call: ToolCall) -> IntentRow | None:
         """The intent for which exactly this call paused."""
-        self._join_turn_of(call.mark)
+        await self._join_turn_of(io, call)
+        await self.session.reach_store(io)
         run, turn, digest = self.session.run_id, self.session.turn, self._digest(call)
         return await self.ask(io, chats.asked_approval, run, turn, call.name, digest, call.mark)
 
@@ -315,9 +356,3 @@ class Chat:
     async def decide_call(self, io: Invoker, call: ToolCall, *, approved: bool, reason: str = "") -> None:
         if (intent := await self.awaited(io, call)) and intent.approval != ("approved" if approved else "rejected"):
             await self.decide(io, intent.id, call, approved=approved, reason=reason)
-
-
-def _connect() -> Agent:
-    # On first use, because `release create` imports the agent's module before any release exists.
-    with _connecting:
-        return _shared_connection()

@@ -60,9 +60,9 @@ class Calls:
     def __init__(
         self, worker: Worker, runner: Runner, link: Link, pins: Pins, run_pool: RunPool, is_shared: bool
     ) -> None:
-        self.delivery_acks = DeliveryAcks(worker.backend)
+        self.delivery_acks = DeliveryAcks(worker.store)
         self.own_tasks = OwnTasks()
-        self._backend = worker.backend
+        self._backend = worker.store
         self._runner = runner
         self._link = link
         self._pins = pins

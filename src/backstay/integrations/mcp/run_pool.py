@@ -68,6 +68,8 @@ class PooledRun:
         if self._again == "continue":
             # The client has had these answers. The ledger knows which it hasn't, and those are given again.
             await session.acknowledge(ASYNC, None)
+            if session.offline:
+                session.offline.after_joining = lambda io: session.acknowledge(io, None)
         self._again = "continue"
         return session
 

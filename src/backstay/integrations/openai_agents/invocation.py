@@ -16,7 +16,7 @@ from agents.run_config import _coerce_run_config
 
 from backstay.core.calls import Outcome
 from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
-from backstay.core.errors import Refused
+from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.model_messages import is_refusal
 from backstay.engine import chats
 from backstay.engine.current import SENDING
@@ -162,7 +162,10 @@ class Invocation:
     async def _last_step(self, history: list[Any]) -> LastStep | None:
         if self.mark:
             return self.mark, _answered(history)
-        kept = await self.chat.ask(ASYNC, chats.kept_mark, self.chat.session.run_id)
+        try:
+            kept = await self.chat.ask(ASYNC, chats.kept_mark, self.chat.session.run_id)
+        except StoreUnavailable:
+            return None  # Every earlier effect then counts as unseen.
         ids = {self._conversation, self._previous, *(item.get(key) for item in history for key in ("id", "call_id"))}
         return (kept.mark, []) if kept and ids.intersection(kept.anchors) else None
 
@@ -198,7 +201,10 @@ async def _tools_under_approval(chat: Chat) -> list[str]:
     stamp, known = chat.session.stamp, _under_approval.setdefault(chat.worker, {})
     epoch, tools = known.get(stamp.release, (None, []))
     if epoch != stamp.epoch:
-        tools = await chat.ask(ASYNC, chats.tools_under_approval, stamp.release)
+        try:
+            tools = await chat.ask(ASYNC, chats.tools_under_approval, stamp.release)
+        except StoreUnavailable:
+            return list(chat.release.spec.tools)
         known[stamp.release] = (stamp.epoch, tools)
     return tools
 

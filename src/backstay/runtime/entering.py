@@ -1,0 +1,39 @@
+"""Asks the store to make a worker the holder of a run."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from backstay.core.errors import StoreUnavailable
+from backstay.core.runs import Entered, Entry, Exit
+from backstay.engine import runs
+from backstay.engine.ids import new_id
+from backstay.runtime.invoking import Invoker
+from backstay.runtime.outbox import LATE_COMMIT_SECONDS
+from backstay.runtime.reading import accept_records
+from backstay.runtime.worker import Worker
+
+
+async def enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, Entered]:
+    """Return the request that succeeded, and its answer. On the way the worker loads the release if it has to."""
+    if worker.outbox:
+        await io.blocking(worker.outbox.flush)
+    while True:
+        if worker.store.error:
+            await worker.store.check(io)
+        try:
+            entered = await worker.perform_twice(io, runs.enter, entry, partial(replace, is_repeat=True))
+        except StoreUnavailable:
+            # The request may yet be carried out, and would leave the run with a holder who never leaves it.
+            worker.outbox.put(runs.leave, Exit(entry.run, entry.holder, True, False), LATE_COMMIT_SECONDS)
+            raise
+        if isinstance(entered, Entered):
+            break
+        await io.blocking(worker.check, entered.release)
+        read = await io.blocking(accept_records, worker, entered) if entered.records else entry.read
+        entry = replace(entry, holder=new_id(), serves=worker.serves, read=read)
+    if worker.is_behind(entered.epoch):
+        await io.blocking(worker.catch_up)
+        # After a restore of the store, the id may name another release than the one that was loaded.
+        await io.blocking(worker.check, entered.release)
+    return entry, entered
