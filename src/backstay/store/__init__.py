@@ -12,6 +12,18 @@ from backstay.store.migrate import migrate
 from backstay.store.transaction import Transaction
 
 # A scheme, which is longer than a drive's letter; libpq's keywords; or a variable that nothing expanded.
+_MOUNTS = Path("/proc/self/mounts")
+_NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "nfs4",
+    "cifs",
+    "smb3",
+    "ceph",
+    "fuse.sshfs",
+    "fuse.glusterfs",
+    "fuse.s3fs",
+    "fuse.gcsfuse",
+)
 _ADDRESS = re.compile(r"""[\s"']*(?:[\w+.-]{2,}:/*|\w+\s*=|\$)""")
 
 
@@ -73,9 +85,23 @@ def open_store(url: str, *, for_workers: bool = False) -> Store:
     return Store(Sqlite(_private_file(url)))
 
 
+def _refuse_network_share(path: Path) -> None:
+    """Two machines can't share SQLite's write-ahead log, so each would clear the same call. Linux lists its mounts."""
+    mounts = [line.split() for line in _MOUNTS.read_text(errors="replace").splitlines()] if _MOUNTS.exists() else []
+    kinds = {Path(folder.replace("\\040", " ")): kind for _, folder, kind, *_ in mounts}
+    kind = next((kinds[folder] for folder in path.resolve().parents if folder in kinds), "")
+    if kind in _NETWORK_FILE_SYSTEMS:
+        raise InvalidInput(
+            f"{path} is on a network share ({kind}), where SQLite can lose or repeat what it records",
+            hint="Set BACKSTAY_URL to a path on a local disk, or to PostgreSQL.",
+        )
+
+
 def _private_file(url: str) -> Path:
     try:
         path = sqlite_path(url)
+        if not path.exists():
+            _refuse_network_share(path)
         if not path.parent.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             (path.parent / ".gitignore").write_text("*\n")
