@@ -7,7 +7,7 @@ import pytest
 
 from backstay.core.errors import InvalidInput
 from backstay.manifest.build import build_bundle
-from tests.support.project import failure, schema
+from tests.support.project import cases, failure, schema
 
 VALUE = "q7Zt4Lm9Xw2Rb8Nc5Vd1Hk3P"
 FROM_VAULT = "bytes.fromhex('HEX').decode()"
@@ -189,3 +189,28 @@ def test_a_key_that_an_operator_pastes_into_a_reason_is_not_kept(project):
         project.cli(command, "--reason", f"Stripe says: Expired API Key sk_live_{VALUE}")
     assert VALUE not in exported(project)
     assert exported(project).count("Expired API Key [redacted key]") == 2
+
+
+@on_sqlite
+def test_a_settings_file_is_not_written_back_with_its_secrets_redacted(project, provider):
+    project.ship()
+    with project.connect().run("one") as run:
+        refused = failure(run, "launch", cases("DEBUG=1\nPAY_KEY='[redacted PAY_KEY]'\n"))
+        run.call("launch", cases("The provider said: invalid key [redacted PAY_KEY]"))
+    assert (refused.outcome, "would destroy that secret" in refused.reason) == ("BLOCKED", True)
+    assert len(provider.requests) == 1
+
+
+def test_a_reconciler_that_searched_by_redacted_arguments_causes_no_duplicate(project, provider):
+    project.write("search.py", "import backstay\ndef by_arguments(effect): return backstay.Absent()")
+    project.ship(launch={"reconcile": "search:by_arguments"})
+    provider.script.append("lose")
+    with project.connect().run("one") as run:
+        effect = failure(run, "launch", cases(f"postgresql://app:{VALUE}@db/shop")).intent_id
+    project.sql("UPDATE intents SET timeout = 0, deadline = 0")
+
+    assert "with a secret redacted" in project.cli("reconcile").output
+    assert project.outcomes() == ["UNKNOWN"]
+
+    project.cli("resolve", effect, "--as", "SUCCEEDED", "--reason", "seen", "--receipt", f'{{"api_key": "{VALUE}"}}')
+    assert VALUE not in exported(project)

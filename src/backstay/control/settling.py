@@ -9,8 +9,9 @@ from backstay.control.upkeep import catch_up
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow, Unsettled
+from backstay.core.redaction import Redactor
 from backstay.core.undoing import HOLD_PREFIX
-from backstay.core.values import MAX_RECEIPT_BYTES, checked_json, checked_reason, to_text
+from backstay.core.values import MAX_RECEIPT_BYTES, checked_json, checked_reason, decode, to_text
 from backstay.engine.catalog import Catalog
 from backstay.engine.effects import effects_of, find_intent
 from backstay.engine.operations import Backend, Context, Role, operation
@@ -62,7 +63,7 @@ def resolve(context: Context, ids: tuple[str, ...], outcome: Outcome, reason: st
     reason = checked_reason(reason)
     if outcome not in SETTLED:
         raise InvalidInput(f"an effect is resolved as SUCCEEDED, FAILED or NOT_SENT, not as {outcome}")
-    checked_json(receipt, "a receipt", MAX_RECEIPT_BYTES)
+    receipt = decode(Redactor((), {}).json(checked_json(receipt, "a receipt", MAX_RECEIPT_BYTES)))
     payload = to_text({"reason": reason} | ({} if receipt is None else {"receipt": receipt}))
     catch_up(context)
     with context.write() as tx:

@@ -112,7 +112,7 @@ class Redactor:
 
     def text(self, text: str) -> str:
         """Redacts a message."""
-        return self._known_at(None).message(text)
+        return self.known().message(text)
 
     def json(self, text: bytes) -> bytes:
         """Redacts arguments or a receipt. It returns the same object when there is nothing to hide."""

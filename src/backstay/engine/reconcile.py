@@ -16,7 +16,7 @@ from backstay.engine.operations import Context, Role, operation
 from backstay.engine.readers import answer_of
 from backstay.engine.secrets import Secrets
 from backstay.engine.settlement import conclude
-from backstay.store import workers
+from backstay.store import events, workers
 from backstay.store.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -93,6 +93,8 @@ def record_finding(context: Context, asked: Unsettled, finding: Finding) -> Reco
         elif finding.answer == "found":
             detail, payload = "the provider has it", to_text({"receipt": finding.receipt})
             intent = conclude(tx, intent, "reconciled", Outcome.SUCCEEDED, payload=payload)
+        elif finding.answer == "absent" and _has_redacted_arguments(tx, intent):
+            detail = "the reconciler didn't find it, but was given arguments with a secret redacted"
         elif finding.answer == "absent":
             landed_by = _cannot_land_after(tx, intent)
             if landed_by is None:
@@ -104,6 +106,12 @@ def record_finding(context: Context, asked: Unsettled, finding: Finding) -> Reco
                 detail = "the provider doesn't have it, and it can no longer land"
                 intent = conclude(tx, intent, "reconciled", Outcome.NOT_SENT, payload=to_text({"reason": detail}))
         return Reconciled(intent.id, intent.tool, intent.outcome, detail, retry_in)
+
+
+def _has_redacted_arguments(tx: Transaction, intent: IntentRow) -> bool:
+    """A search by such arguments misses an effect that was applied, which would then be sent again."""
+    chain = events.of_subjects(tx, [intent.id]).get(intent.id, [])
+    return any(event.payload and event.payload.get("redacted") for event in chain)
 
 
 def _cannot_land_after(tx: Transaction, intent: IntentRow) -> float | None:

@@ -37,7 +37,10 @@ MODEL_KEYS = tuple(
 def environment_for_imports(credentials: Iterable[str], scratch: Path) -> dict[str, str]:
     """A module may read its key, or connect, as it is imported. Neither needs the real thing for a mere look."""
     inherited = {name: value for name, value in os.environ.items() if name not in ("BACKSTAY_URL", "BACKSTAY_TOKEN")}
-    placeholders = {name: PLACEHOLDER for name in (*credentials, *MODEL_KEYS) if not inherited.get(name)}
+    # A placeholder would hide the value in `.env` from a module that parses its key.
+    saved = dict(settings_in([Path()]))
+    placeholders = {name: saved.get(name) or PLACEHOLDER for name in credentials if not inherited.get(name)}
+    placeholders = {name: PLACEHOLDER for name in MODEL_KEYS if not inherited.get(name)} | placeholders
     return inherited | placeholders | {"BACKSTAY_EVAL_STORE": str(scratch / "backstay.db")}
 
 

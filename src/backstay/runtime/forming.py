@@ -5,7 +5,7 @@ from typing import Any
 from backstay.core.errors import InvalidInput
 from backstay.core.intents import Form, fingerprint_of, short_digest
 from backstay.core.keys import render_key
-from backstay.core.redaction import Redactor
+from backstay.core.redaction import Redactor, refuse_redacted_settings
 from backstay.core.release import Tool
 from backstay.core.schemas import defaults_of
 from backstay.core.values import MAX_ARGUMENTS_BYTES, canonical, checked_json, checked_name, decode, encode
@@ -23,6 +23,7 @@ def form_call(
         copy = decode(text)
         if (safe := secrets.json(text)) is not text:
             redacted = decode(safe)
+        refuse_redacted_settings(text)
         digest = short_digest(canonical(text))
         key, identity = _business_key(tool, copy, step, run, tenant) or (None, digest)
     except InvalidInput as error:
