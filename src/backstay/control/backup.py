@@ -11,15 +11,22 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
+
 from backstay.control.stages import end_plans
 from backstay.control.tokens import Token, record_token_event, token_of
+from backstay.control.verification import verify_ledger
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
 from backstay.core.record import Record
+from backstay.core.values import decode
 from backstay.engine.operations import Context
 from backstay.engine.settlement import expire
-from backstay.store import Store, agents, backups, events, intents, open_store, releases, restores, runs, tokens
+from backstay.store import Store, agents, backups, events, intents, ledger, open_store, releases, restores, runs, tokens
 from backstay.store.transaction import Transaction
+
+_CHECKSUM_EVENT = "backup_made"
+_MOST_LISTED = 10
 
 
 class Backup(Record, frozen=True):
@@ -27,6 +34,8 @@ class Backup(Record, frozen=True):
     bytes: int
     taken_at: float
     agents: list[str]
+    problems: list[str] = []
+    """Damage that the store had already. A restore will refuse the backup for it."""
 
 
 class RestoredAgent(Record, frozen=True):
@@ -58,14 +67,19 @@ def back_up(store: Store, path: Path, actor: str) -> Backup:
         draft = Path(folder).absolute() / "backup.db"
         with closing(open_store(str(draft))) as copy:
             moment = backups.copy(store, copy, backups.tables_of(copy))
+            problems = damage_in(copy)
             names = seal(copy, actor, moment)
+            if names:
+                sums = backups.checksums(copy)
+                with copy.write(names[-1], actor) as tx:
+                    events.record(tx, _CHECKSUM_EVENT, checksums=sums)
             # Closing would also move the log into the file, but says nothing if the disk is too full for that.
             copy.dialect.scrub()
         draft.rename(path)
-    return Backup(str(path), path.stat().st_size, moment, names)
+    return Backup(str(path), path.stat().st_size, moment, names, problems)
 
 
-def restore(store: Store, path: Path, actor: str) -> None:
+def restore(store: Store, path: Path, actor: str, *, accept_damage: bool = False) -> None:
     """Into a store that has never been used. The backup is only read, and may be of an earlier format."""
     if backups.is_in_use(store):
         raise Refused(
@@ -80,14 +94,39 @@ def restore(store: Store, path: Path, actor: str) -> None:
             shutil.copyfile(log, f"{draft}-wal")
         try:
             with closing(open_store(str(draft))) as copy:
+                if not accept_damage and (problems := _changed_tables(copy) + damage_in(copy)):
+                    raise InvalidInput(
+                        "\n".join([f"{path} is damaged, so nothing was restored:", *problems[:_MOST_LISTED]]),
+                        hint="Use another backup. If there is none, --accept-damage restores this one as it is.",
+                        details={"problems": problems},
+                    )
                 if not seal(copy, actor):
                     raise InvalidInput(f"{path} is no backup: it holds no agent", hint="`backstay backup` makes one.")
                 backups.copy(copy, store, backups.tables_of(copy))
+        except (UnicodeDecodeError, msgspec.DecodeError) as error:
+            raise InvalidInput(f"{path} is damaged, so nothing was restored: {error}") from None
         except StoreUnavailable as error:
             if str(draft) not in error.message:
                 raise
             cause = error.message.replace(f"the store at {draft}", "it")
             raise InvalidInput(f"{path} can't be restored: {cause}", hint=error.hint) from None
+
+
+def damage_in(store: Store) -> list[str]:
+    """What `ledger verify` finds, for every agent."""
+    with store.read("") as tx:
+        names = ledger.agents_named(tx)
+    return [f"{name}: {each}" for name in names for each in verify_ledger.function(Context(store, name, "")).problems]
+
+
+def _changed_tables(backup: Store) -> list[str]:
+    """A backup's last event has its checksums, unless 0.2.0 made it or it has been in use since."""
+    kind, facts = backups.last_event(backup) or ("", "")
+    if kind != _CHECKSUM_EVENT:
+        return []
+    recorded = decode(facts).get("checksums", {})
+    changed = [table for table, found in backups.checksums(backup).items() if recorded.get(table, found) != found]
+    return [f"its table {table} has changed since the backup was made" for table in changed]
 
 
 def seal(store: Store, actor: str, moment: float | None = None) -> list[str]:

@@ -6,9 +6,12 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from backstay.core.errors import InvalidInput
+from backstay.core.intents import short_digest
 from backstay.core.record import Count, Record
+from backstay.core.values import encode
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import ledger
 
@@ -32,9 +35,13 @@ class Identity(Record, frozen=True):
     digest: str
     keyed: bool
     idempotency_key: str
+    hash: str | None = None
+    """Of the rest, and of its event's hash. Exports of 0.2.0 have none."""
 
 
-class _Written(Record, frozen=True, omit_defaults=True):
+class WrittenLine(Record, frozen=True, omit_defaults=True):
+    """An event as an export spells it, which is what its hash covers."""
+
     id: int
     agent: str
     subject: str
@@ -74,21 +81,30 @@ def ledger_page(context: Context, after: int = 0) -> LedgerPage:
     return LedgerPage(text, rows[-1][0] if more else max(last, after), more)
 
 
-def _written(agent: str, row: Any) -> _Written:
+def _written(agent: str, row: Any) -> WrittenLine:
     number, subject, kind, at, actor, facts, hashed, seal, salt, payload, tenant, fingerprint, digest, keyed, key = row
     write = None if key is None else Identity(tenant, fingerprint, digest, bool(keyed), key)
-    return _Written(
+    write = write and replace(write, hash=identity_hash(hashed, write))
+    return WrittenLine(
         number, agent, subject, kind, at, actor, Raw(facts), hashed, seal, salt, Raw(payload or "null"), write
     )
 
 
-def read_export(path: Path) -> Iterator[Line]:
-    decode, number = msgspec.json.Decoder(Line).decode, 1
+def identity_hash(event_hash: str, write: Identity) -> str:
+    """What shows that a line's `write` is as it was exported."""
+    return short_digest(
+        encode((event_hash, write.tenant, write.fingerprint, write.digest, write.keyed, write.idempotency_key))
+    )
+
+
+def read_export(path: Path) -> Iterator[tuple[str, Line, WrittenLine]]:
+    """Each event: its place in the file, its values and its spelling."""
+    decode, decode_written, number = msgspec.json.Decoder(Line).decode, msgspec.json.Decoder(WrittenLine).decode, 1
     try:
         with path.open(encoding="utf-8-sig") as file:
             while text := file.readline(_LONGEST_LINE):
                 if text.strip():
-                    yield decode(text)
+                    yield f"{path}, line {number}", decode(text), decode_written(text)
                 number += 1
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidInput(

@@ -9,7 +9,10 @@ import msgspec
 from msgspec.structs import replace
 
 from backstay.control.exports import Line, read_export
-from backstay.control.recovery import MAY_STAND, RECOVERED, Recovery
+from backstay.control.halting import LEFT_OUT
+from backstay.control.recovery import MAY_STAND, Recovery
+from backstay.control.verification.exports import ExportChecker
+from backstay.control.verification.intents import RECOVERED
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.events import AGENT_SUBJECT
@@ -58,14 +61,17 @@ class Forgotten(Record, frozen=True):
     cancelled_runs: int
     known_until: float | None
     """The export's last event. Nothing is known of what came later."""
+    has_gap: bool = False
+    """Events are missing between the store's last and the export's first, so effects may be too."""
 
 
-def take_in_exports(store: Store, paths: list[Path], actor: str) -> Forgotten:
-    """Lists what was forgotten, puts those effects back, and keeps their runs from making them again."""
+def take_in_exports(store: Store, paths: list[Path], actor: str, *, accept_damage: bool = False) -> Forgotten:
+    """Checks the exports, lists what was forgotten, puts those effects back, and stops their runs repeating them."""
+    checker = None if accept_damage else ExportChecker(store)
     chains: dict[str, dict[str, list[Line]]] = {}
     creations: dict[str, list[Line]] = {}
     actions, last_at = [], 0
-    for line, is_known in _compared(store, paths):
+    for line, is_known in _compared(store, paths, checker):
         last_at = max(last_at, line.at)
         if line.kind == "release_created":
             creations.setdefault(line.agent, []).append(line)
@@ -81,10 +87,12 @@ def take_in_exports(store: Store, paths: list[Path], actor: str) -> Forgotten:
         with store.read(checked_name(agent, "an agent")) as tx:
             _check_is_of_this_store(tx, created, last_at / 1e6)
 
+    has_gap = checker.finish() if checker else False
+
     effects, held, cancelled = [], 0, 0
     for agent, of_agent in chains.items():
         with store.write(checked_name(agent, "an agent"), actor) as tx:
-            found, tenants = _take_in(tx, list(of_agent.values()), creations.get(agent, []))
+            found, tenants = _take_in(tx, list(of_agent.values()), creations.get(agent, []), accept_damage)
             newly_held, newly_cancelled = _fence_runs(tx, tenants)
         effects += found
         held, cancelled = held + newly_held, cancelled + newly_cancelled
@@ -92,18 +100,22 @@ def take_in_exports(store: Store, paths: list[Path], actor: str) -> Forgotten:
         for action in actions:
             if action.kind == "token_revoked":
                 restores.end_suspension(tx, str(action.facts.get("token")), trusted=False)
-    return Forgotten(effects, actions, held, cancelled, last_at / 1e6 or None)
+    return Forgotten(effects, actions, held, cancelled, last_at / 1e6 or None, has_gap)
 
 
-def _compared(store: Store, paths: list[Path]) -> Iterator[tuple[Line, bool]]:
+def _compared(store: Store, paths: list[Path], checker: ExportChecker | None) -> Iterator[tuple[Line, bool]]:
     """Each event with whether it is known: to the store, or from an export that overlaps this one."""
     lines, listed = (line for path in paths for line in read_export(path)), set()
     while page := list(islice(lines, _LINES_A_LOOKUP)):
         with store.read("") as tx:
-            stored = restores.event_hashes(tx, (line.id for line in page))
-        for line in page:
-            yield line, line.hash in stored or line.hash in listed
-            if line.hash not in stored:
+            stored = restores.stored_events(tx, (line.id for _, line, _ in page))
+        for place, line, written in page:
+            same_id = stored.get(line.id)
+            if checker:
+                checker.see(place, line, written, same_id)
+            is_stored = same_id is not None and same_id.hash == line.hash
+            yield line, is_stored or line.hash in listed
+            if not is_stored:
                 listed.add(line.hash)
 
 
@@ -122,11 +134,11 @@ def _check_is_of_this_store(tx: Transaction, creations: list[Line], exported_unt
 
 
 def _take_in(
-    tx: Transaction, chains: list[list[Line]], creations: list[Line]
+    tx: Transaction, chains: list[list[Line]], creations: list[Line], accept_damage: bool
 ) -> tuple[list[ForgottenEffect], dict[str, str | None]]:
     """The effects among one agent's forgotten chains, and by run of theirs its tenant."""
     catalog = Catalog()
-    recovery = Recovery(tx, catalog, creations)
+    recovery = Recovery(tx, catalog, creations, accept_damage)
     effects, tenants = [], {}
     for chain in sorted((sorted(chain, key=lambda line: line.id) for chain in chains), key=_when_sent):
         payload = {name: value for line in chain for name, value in (line.payload or {}).items()}
@@ -142,6 +154,10 @@ def _take_in(
             raise InvalidInput(f"event {chain[0].id} of the export is malformed: {error}") from None
         recovery.close_item(chain)
     recovery.finish()
+    keyed = {chain[0].subject for chain in chains if any(line.write and line.write.keyed for line in chain)}
+    left_out = [effect.id for effect in effects if effect.left_out and (effect.key or effect.id in keyed)]
+    if left_out and restores.remembers_until(tx) is not None:
+        events.record(tx, LEFT_OUT, effects=left_out)
     return effects, tenants
 
 

@@ -5,8 +5,13 @@ from backstay.core.calls import Effect
 from backstay.core.errors import Refused
 from backstay.core.record import Record
 from backstay.core.values import checked_reason, note
+from backstay.core.wording import first_few, plural
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, events, restores
+from backstay.store import agents, events, intents, restores
+from backstay.store.transaction import Transaction
+
+LEFT_OUT = "effects_left_out"
+"""The event that lists the keyed effects of an export that a restore could not put back."""
 
 
 class Halt(Record, frozen=True):
@@ -28,7 +33,7 @@ def halt(context: Context, reason: str = "") -> Halt:
 
 
 @operation(Role.OPERATOR)
-def resume(context: Context, reason: str = "", reconciled: bool = False) -> Halt:
+def resume(context: Context, reason: str = "", reconciled: bool = False, free_keys: bool = False) -> Halt:
     """Let writes through again. After a restore, only on the operator's word that it has been `reconciled`."""
     with context.write() as tx:
         if restores.remembers_until(tx) is not None:
@@ -37,12 +42,25 @@ def resume(context: Context, reason: str = "", reconciled: bool = False) -> Halt
                     f"the store was restored, so {context.agent} may repeat effects and serve releases revoked since",
                     hint="`backstay restore` shows what to check. Then: `backstay resume --reconciled --reason TEXT`.",
                 )
+            if (left_out := _still_left_out(tx)) and not free_keys:
+                raise Refused(
+                    f"{plural(len(left_out), 'forgotten effect')} could not be put back on the ledger, so a call with "
+                    f"the same business key would be sent again: {first_few(left_out, 5)}",
+                    hint="`backstay restore --export FILE` says what each lacks. To go on anyway, add --free-keys.",
+                )
             # The same backup may have been copied into place before, and its era used.
             epoch = restores.start_era(tx)
             restores.end(tx)
-            events.record(tx, "restore_reconciled", reason=checked_reason(reason), epoch=epoch)
+            events.record(tx, "restore_reconciled", reason=checked_reason(reason), epoch=epoch, freed=len(left_out))
         if agents.get(tx).halted is not None:
             epoch = agents.raise_epoch(tx)
             agents.update(tx, halted=None)
             events.record(tx, "resumed", reason=note(reason) or None, epoch=epoch)
     return Halt(False, None, [])
+
+
+def _still_left_out(tx: Transaction) -> list[str]:
+    listed: set[str] = set()
+    for event in events.of_agent(tx, (LEFT_OUT, "restore_reconciled")):
+        listed = listed.union(event.facts["effects"]) if event.kind == LEFT_OUT else set()
+    return sorted(listed - {intent.id for intent in intents.among(tx, listed) if intent.attempts})

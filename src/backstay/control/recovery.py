@@ -6,7 +6,10 @@ import msgspec
 
 from backstay.control.compensation.items import mark_items
 from backstay.control.exports import Identity, Line
+from backstay.control.verification.exports import DAMAGED_EXPORT_HINT
+from backstay.control.verification.intents import RECOVERED, Facts, fits_payload
 from backstay.core.calls import UNSETTLED, Outcome
+from backstay.core.errors import InvalidInput
 from backstay.core.intents import IntentRow
 from backstay.core.record import Record
 from backstay.core.release import Release
@@ -17,7 +20,6 @@ from backstay.engine.settlement import SETTLED, conclude
 from backstay.store import events, intents, ledger, releases, restores, undoing
 from backstay.store.transaction import Transaction
 
-RECOVERED = "recovered"
 MAY_STAND = (Outcome.SUCCEEDED, *UNSETTLED)
 _ERASED = "the export shows that it was erased"
 
@@ -49,7 +51,8 @@ class _LeftOut(Exception):
 class Recovery:
     """Of one agent, in one transaction. `creations` are the export's events that created its releases."""
 
-    def __init__(self, tx: Transaction, catalog: Catalog, creations: list[Line]) -> None:
+    def __init__(self, tx: Transaction, catalog: Catalog, creations: list[Line], accept_damage: bool) -> None:
+        self._accept_damage = accept_damage
         self._tx = tx
         self._catalog = catalog
         self._creations: dict[str, list[Line]] = {}
@@ -99,6 +102,8 @@ class Recovery:
         kept = None if _was_erased(chain) else to_text(msgspec.convert(payload, _Payload))
         # The store knows a plan that was sent after the backup.
         row = intents.get(tx, cleared.subject) or self._insert(cleared, write, kept)
+        if not self._accept_damage:
+            self._check_write(row, chain, cleared, write)
         was_freed = any(line.kind == "key_freed" for line in chain)
         holds = write.fingerprint and not was_freed and (write.keyed or outcome == Outcome.UNKNOWN)
         self._conclude(
@@ -112,6 +117,18 @@ class Recovery:
             first_sent_at=cleared.at / 1e6,
             returned_at=tx.now,
         )
+
+    def _check_write(self, row: IntentRow, chain: list[Line], cleared: Line, write: Identity) -> None:
+        """No event's hash covers a `write`, and in an export of 0.2.0 it has none of its own."""
+        tool = self._catalog.release(self._tx, row.release).spec.tools.get(row.tool)
+        if write.hash or tool is None or row.compensates:
+            return
+        facts = msgspec.convert(cleared.facts, Facts)
+        has_own_key = write.idempotency_key == row.id or any("follows" in line.facts for line in chain)
+        identity = write.tenant, write.digest, write.keyed, write.fingerprint
+        if not (has_own_key and fits_payload(chain[0].payload, tool, facts, *identity)):
+            message = f"the `write` of event {cleared.id} of the export doesn't follow from the event's arguments"
+            raise InvalidInput(message, hint=DAMAGED_EXPORT_HINT)
 
     def _take_hold(self, fingerprint: str | None, cleared: Line) -> str | None:
         """Not from a newer effect that stands, as when this one had to wait for its release to be created again."""

@@ -151,6 +151,8 @@ def _check(snapshot: Snapshot, call: Call, history: History) -> Refuse | tuple[T
     release = snapshot.live[call.release]
     rules = release.tools.get(call.tool)
     if rules is None:
+        if release.damage:
+            return Refuse(RefusalCode.DRIFT, f"{release.damage}; `backstay status` says how to mend it")
         tools = ", ".join(release.tools) or "none"
         return Refuse(RefusalCode.NO_SUCH_TOOL, f"{call.release} has no tool {call.tool}; it has: {tools}")
     if call.problem or (call.slot is None) != (rules.tool.effect == "read"):

@@ -105,6 +105,8 @@ class LiveRelease:
     tools: dict[str, ToolRules]
     scope: Scope | None = None
     drift: list[str] = field(default_factory=list)
+    damage: str | None = None
+    """That it, or the policy, doesn't match its digest. It then has no tools."""
 
     @cached_property
     def queue_schema(self) -> "Validator | None":

@@ -60,6 +60,7 @@ class Catalog:
             # With no tools, the fence clears no call.
             tools = {} if damage else {name: ToolRules(name, spec, policy) for name in spec.tools}
             live[row.id] = LiveRelease(row.id, row.stage, row.live_since or 0, spec, tools, row.canary_scope())
+            live[row.id].damage = damage.message if damage else None
         for drift in agents.drift(tx):
             if drift.release in live:
                 live[drift.release].drift.append(drift.detail)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from backstay.core.events import seal_of
 from backstay.core.intents import IntentRow
@@ -13,6 +13,28 @@ PAGE_SIZE = 1000
 # A planner takes a bare `agent = :agent`, or a closed range, for rare, and would sort the whole table for each page.
 _PAGE = "coalesce(e.agent = :agent, FALSE) AND e.id > :after ORDER BY e.id LIMIT :limit"
 _EVENT = "e.id, e.subject, e.kind, e.at, e.actor, e.facts, e.hash, e.seal, e.salt, e.payload"
+
+
+class StoredIntent(NamedTuple):
+    """The columns of an intent that its events vouch for, as they are stored, since any may be damaged."""
+
+    id: str
+    outcome: str
+    release: str
+    policy: str
+    tool: str
+    run: str | None
+    tenant: str | None
+    slot: str | None
+    hold: str | None
+    digest: str
+    keyed: int
+    is_write: int
+    idempotency_key: str
+    approval: str | None
+    approver: str | None
+    compensates: str | None
+    compensated_by: str | None
 
 
 def page(tx: Transaction, after: int, last: int) -> list[Any]:
@@ -27,16 +49,27 @@ def page(tx: Transaction, after: int, last: int) -> list[Any]:
 
 
 def events_with_their_intents(tx: Transaction) -> Iterator[Any]:
-    """Each event, then its intent's head, outcome, release, policy, tool and run."""
-    after = 0
+    """Each event, then its intent's head and the rest of `StoredIntent`."""
+    after, intent = 0, ", ".join(f"i.{column}" for column in StoredIntent._fields[1:])
     while rows := tx.rows(
-        f"""SELECT {_EVENT}, i.head, i.outcome, i.release, i.policy, i.tool, i.run
+        f"""SELECT {_EVENT}, i.head, {intent}
         FROM events e LEFT JOIN intents i ON i.agent = e.agent AND i.id = e.subject WHERE {_PAGE}""",
         after=after,
         limit=PAGE_SIZE,
     ):
         yield from rows
         after = rows[-1][0]
+
+
+def evidence_rows(tx: Transaction) -> Iterator[Any]:
+    """Each result's digest, kind, name, summary and detail. They are read one by one, since a detail may be large."""
+    for (number,) in tx.rows("SELECT id FROM evidence WHERE agent = :agent"):
+        yield from tx.rows("SELECT digest, kind, name, summary, detail FROM evidence WHERE id = :id", id=number)
+
+
+def agents_named(tx: Transaction) -> list[str]:
+    """Every agent that has a row or an event."""
+    return sorted(name for (name,) in tx.rows("SELECT agent FROM agents UNION SELECT agent FROM events"))
 
 
 def count_intents(tx: Transaction) -> int:

@@ -4,11 +4,28 @@ It can't know which epochs and event ids were given out after its backup, so it 
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from backstay.store import agents
 from backstay.store.transaction import Transaction
 
 _EPOCHS_AN_ERA = 1_000_000
+
+
+class StoredEvent(NamedTuple):
+    """An event's columns, as they are stored."""
+
+    id: int
+    hash: str
+    agent: str
+    subject: str
+    kind: str
+    at: int
+    actor: str
+    facts: str
+    seal: str | None
+    salt: str | None
+    payload: str | None
 
 
 def era_of(epoch: int) -> int:
@@ -55,6 +72,18 @@ def held_runs(tx: Transaction) -> list[str]:
 def event_hashes(tx: Transaction, ids: Iterable[int]) -> set[str]:
     """Of any agent."""
     return {digest for (digest,) in tx.rows_among("SELECT hash FROM events WHERE id IN ({values})", ids)}
+
+
+def stored_events(tx: Transaction, ids: Iterable[int]) -> dict[int, StoredEvent]:
+    """Of any agent, by id."""
+    sql = f"SELECT {', '.join(StoredEvent._fields)} FROM events WHERE id IN ({{values}})"
+    return {row[0]: StoredEvent(*row) for row in tx.rows_among(sql, ids)}
+
+
+def chain_hashes(tx: Transaction, subject: str) -> list[str]:
+    """The hashes of one chain, oldest first."""
+    rows = tx.rows("SELECT id, hash FROM events WHERE agent = :agent AND subject = :subject", subject=subject)
+    return [digest for _, digest in sorted(rows)]
 
 
 def suspend_tokens(tx: Transaction) -> None:

@@ -13,10 +13,15 @@ from backstay.control.backup import Backup, back_up
 @with_shell
 def command(shell: Shell, file: Path) -> None:
     """Copy the whole store, with every agent in it, to a new file. Workers can keep running."""
-    shell.show(back_up(shell.store, file, local_actor()), _render)
+    made = back_up(shell.store, file, local_actor())
+    shell.show(made, _render, ok=not made.problems)
 
 
 def _render(made: Backup) -> None:
     what = f"{', '.join(made.agents)} as of {output.when(made.taken_at)}"
     output.line(f"Backed up {what} to {made.path} ({made.bytes / 1e6:,.1f} MB).", bold=True)
     output.line("It holds arguments, receipts and state, so keep it private. Restored, it comes up halted.")
+    for problem in made.problems:
+        output.line(f"✗ {problem}", "red")
+    if made.problems:
+        output.line("The store is damaged, and so is this backup: `restore` will need --accept-damage.", "red")

@@ -7,7 +7,7 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client import local_actor
-from backstay.control.backup import Review, restore, review, seal, trust_tokens
+from backstay.control.backup import Review, damage_in, restore, review, seal, trust_tokens
 from backstay.control.forgotten import Forgotten, take_in_exports
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
@@ -22,9 +22,15 @@ _NOT_SHOWN = ("epoch", "digest", "store_time", "outcome")
     "--export", "exports", type=options.EXISTING_FILE, multiple=True, help="A newer `ledger export`. Repeats."
 )
 @click.option("--trust-token", "trusted", type=ids.TOKEN, multiple=True, help="Let this token work again. Repeats.")
+@click.option("--accept-damage", is_flag=True, help="Use a backup or an export that doesn't match its hashes.")
 @with_shell
 def command(
-    shell: Shell, file: Path | None, in_place: bool, exports: tuple[Path, ...], trusted: tuple[str, ...]
+    shell: Shell,
+    file: Path | None,
+    in_place: bool,
+    exports: tuple[Path, ...],
+    trusted: tuple[str, ...],
+    accept_damage: bool,
 ) -> None:
     """Restore a backup into an empty store, halted, and show what to check before resuming.
 
@@ -35,11 +41,12 @@ def command(
         raise InvalidInput("--in-place is for a store that is restored already", hint="Give either it or a FILE.")
     store, actor = shell.store, local_actor()
     if file:
-        restore(store, file, actor)
+        restore(store, file, actor, accept_damage=accept_damage)
     elif in_place:
         seal(store, actor)
+    problems = damage_in(store) if in_place or (file and accept_damage) else []
     try:
-        forgotten = take_in_exports(store, list(exports), actor) if exports else None
+        forgotten = take_in_exports(store, list(exports), actor, accept_damage=accept_damage) if exports else None
         trust_tokens(store, trusted, actor)
     except InvalidInput as error:
         if file:
@@ -47,10 +54,14 @@ def command(
         raise
     found = review(store)
     shown = {"agents": found.agents, "suspended_tokens": found.suspended_tokens, "forgotten": forgotten}
-    shell.show(shown, lambda _: _render(found, forgotten))
+    shell.show(
+        shown | {"problems": problems}, lambda _: _render(found, forgotten, problems), ok=accept_damage or not problems
+    )
 
 
-def _render(found: Review, forgotten: Forgotten | None) -> None:
+def _render(found: Review, forgotten: Forgotten | None, problems: list[str]) -> None:
+    for problem in problems:
+        output.line(f"✗ {problem}", "red")
     for agent in found.agents:
         since = output.when(agent.remembers_until)
         output.line(f"{agent.agent} is halted. Its store knows nothing after {since}.", bold=True)
@@ -80,6 +91,8 @@ def _render_forgotten(forgotten: Forgotten) -> None:
         return
     counts = f"{plural(len(forgotten.effects), 'effect')} and {plural(len(forgotten.actions), 'action')}"
     output.line(f"Forgotten, up to the export's end at {output.when(forgotten.known_until)}: {counts}.", bold=True)
+    if forgotten.has_gap:
+        output.warning("Events are missing between the backup and the export, so effects may be missing here too.")
     effects = [
         (output.when(one.at), one.agent, one.run, one.tool, one.outcome, output.brief(one.key or one.args))
         for one in forgotten.effects

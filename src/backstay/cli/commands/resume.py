@@ -7,8 +7,11 @@ from backstay.control.halting import resume
 
 @click.command("resume")
 @click.option("--reconciled", is_flag=True, help="After a restore: you have dealt with what the store forgot.")
+@click.option("--free-keys", is_flag=True, help="After a restore: go on although keyed effects were left out.")
 @options.optional_reason
 @with_shell
-def command(shell: Shell, reconciled: bool, reason: str) -> None:
+def command(shell: Shell, reconciled: bool, free_keys: bool, reason: str) -> None:
     """Let writes through again after a halt."""
-    shell.show(shell.call(resume, reason, reconciled), lambda _: output.line(f"{shell.agent} may write again."))
+    shell.show(
+        shell.call(resume, reason, reconciled, free_keys), lambda _: output.line(f"{shell.agent} may write again.")
+    )

@@ -4,11 +4,16 @@ from hashlib import sha256
 
 import msgspec
 
-from backstay.core.canonical import digest_value
+from backstay.control.verification.intents import RECOVERED, Facts, Step, must_hold, row_problems
+from backstay.control.verification.tables import table_problems
+from backstay.core.damage import spec_damage
 from backstay.core.events import AGENT_SUBJECT, hash_of, seal_of
 from backstay.core.record import Record
+from backstay.core.release import Tool
+from backstay.core.values import decode
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, events, ledger, releases
+from backstay.store import agents, ledger, releases
+from backstay.store.ledger import StoredIntent
 from backstay.store.transaction import Transaction
 
 _MOST_PROBLEMS = 100
@@ -22,15 +27,7 @@ class Verification(Record, frozen=True):
     problems: list[str]
 
 
-class _Facts(Record, frozen=True):
-    outcome: str | None = None
-    release: str | None = None
-    policy: str | None = None
-    tool: str | None = None
-    run: str | None = None
-
-
-_read_facts = msgspec.json.Decoder(_Facts).decode
+_read_facts = msgspec.json.Decoder(Facts).decode
 
 
 @operation(Role.VIEWER)
@@ -40,7 +37,8 @@ def verify_ledger(context: Context, head: str | None = None) -> Verification:
     walk = _Walk(context.agent, head and head.strip().lower().removeprefix("sha256:"))
     with context.read() as tx:
         walk.over(tx, last_settled)
-        _check_releases_and_policies(tx, walk)
+        for problem in table_problems(tx) if walk.agent_is_intact else ():
+            walk.note(problem)
     if walk.awaited is not None:
         walk.note(f"the ledger does not lead through {head}: events before it were lost or rewritten")
     return Verification(not walk.problems, walk.count, f"sha256:{walk.head.hexdigest()}", walk.problems)
@@ -55,6 +53,9 @@ class _Walk:
         self.awaited = None if awaited == self.head.hexdigest() else awaited
         self.count = 0
         self.problems: list[str] = []
+        self.agent_is_intact = True
+        self._tools: dict[str, dict[str, Tool]] = {}
+        self._without_hold: list[str] = []
 
     def note(self, problem: str) -> None:
         if len(self.problems) < _MOST_PROBLEMS:
@@ -62,6 +63,8 @@ class _Walk:
 
     def over(self, tx: Transaction, last_settled: int) -> None:
         tips: dict[str, str] = {}
+        # By intent, while its chain is intact: its events so far, and the first one's payload.
+        steps: dict[str, tuple[list[Step], str | None]] = {}
         unexplained_erasures: set[str] = set()
         chains = 0
         for event in ledger.events_with_their_intents(tx):
@@ -77,12 +80,20 @@ class _Walk:
             intact = digest == hash_of(previous, self.agent, subject, kind, at, actor, facts, seal or "")
             if not intact:
                 self.note(f"event {number} ({subject or 'the agent'}) was edited, or one before it was removed")
+                steps.pop(subject, None)
+                self.agent_is_intact &= subject != AGENT_SUBJECT
             if digest != row[0]:
                 tips[subject] = digest
             if subject != AGENT_SUBJECT:
                 chains += not previous
-                if intact and row[0] is not None:
-                    self._compare(subject, _read_facts(facts), row, first=not previous, last=digest == row[0])
+                if intact and not previous:
+                    steps[subject] = [], payload
+                if subject in steps:
+                    steps[subject][0].append(Step(kind, actor, _read_facts(facts)))
+                    if digest == row[0]:
+                        self._compare(tx, StoredIntent(subject, *row[1:]), *steps.pop(subject))
+                if kind == RECOVERED:
+                    self._without_hold.clear()  # A recovered effect takes its key from whichever had it.
             if number <= last_settled:
                 self.head.update(digest.encode())
                 if self.awaited and self.awaited == self.head.hexdigest():
@@ -90,6 +101,9 @@ class _Walk:
 
         if tips.pop(AGENT_SUBJECT, "") != agents.get(tx).head:
             self.note("the agent's latest events were removed")
+            self.agent_is_intact = False
+        for subject in self._without_hold:
+            self.note(f"intent {subject} was edited: it no longer holds its key")
         for subject in tips:
             self.note(f"intent {subject} was removed, or its latest events were")
         for subject in unexplained_erasures:
@@ -98,23 +112,13 @@ class _Walk:
             for subject in ledger.intents_without_events(tx, _MOST_PROBLEMS):
                 self.note(f"the events of intent {subject} were removed")
 
-    def _compare(self, subject: str, facts: _Facts, row: list[str], first: bool, last: bool) -> None:
-        if last and facts.outcome != row[1]:
-            self.note(f"intent {subject} was edited: it is {row[1]}, and its events say {facts.outcome}")
-        if first and [facts.release, facts.policy, facts.tool, facts.run] != row[2:]:
-            self.note(f"intent {subject} was edited: its release, policy, tool or run is not that of its events")
-
-
-def _check_releases_and_policies(tx: Transaction, walk: _Walk) -> None:
-    for event in events.of_agent(tx, ["release_created", "policy_set"]) if not walk.problems else ():
-        name = event.facts.get("release") or event.facts["policy"]
-        try:
-            if event.kind == "release_created":
-                row = releases.find(tx, name)
-                digest = row and releases.load(tx, row).spec.digest()
-            else:
-                digest = digest_value(agents.policy(tx, name))
-        except msgspec.DecodeError:
-            digest = None
-        if digest != event.facts["digest"]:
-            walk.note(f"{name} no longer has the digest that the ledger recorded")
+    def _compare(self, tx: Transaction, row: StoredIntent, steps: list[Step], payload: str | None) -> None:
+        release = steps[0].facts.release or ""
+        if release not in self._tools:
+            found = releases.find(tx, release)
+            loaded = found and releases.load(tx, found)
+            self._tools[release] = loaded.spec.tools if loaded and not spec_damage(loaded) else {}
+        for problem in row_problems(row, steps, payload and decode(payload), self._tools[release].get(row.tool)):
+            self.note(f"intent {row.id} was edited: {problem}")
+        if row.hold is None and must_hold(row, steps):
+            self._without_hold.append(row.id)
