@@ -68,6 +68,42 @@ def test_d2_a_succeeds_and_b_fails_and_the_whole_task_is_retried(project, provid
     assert launched(provider) == ["A", "B", "B"]
 
 
+def test_a_retry_that_goes_back_to_a_failed_call_is_held_by_a_later_success_only(project, provider):
+    project.ship()
+    provider.script.extend(["ok", "refuse", "ok", "refuse"])
+    agent = project.connect()
+    with pytest.raises(Crash), agent.run("nightly") as run:  # noqa: PT012
+        run.call("launch", cases("earlier"))
+        failure(run, "launch", cases("A"))
+        run.call("launch", cases("A, reworded"))
+        failure(run, "launch", cases("last"))
+        raise Crash
+
+    with agent.run("nightly") as run:
+        held = failure(run, "launch", cases("A"))
+        run.call("launch", cases("last"))
+
+    assert (held.code, [effect.args for effect in held.held_by]) == ("unseen_success", [cases("A, reworded")])
+    assert "step=" in held.reason
+    assert launched(provider) == ["earlier", "A", "A, reworded", "last", "last"]
+
+
+def test_code_that_names_its_steps_may_retry_them_in_any_order(project, provider):
+    project.ship()
+    provider.script.append("refuse")
+    agent = project.connect()
+    with pytest.raises(Crash), agent.run("nightly") as run:  # noqa: PT012
+        failure(run, "launch", cases("A"), step="a")
+        run.call("launch", cases("B"), step="b")
+        raise Crash
+
+    with agent.run("nightly") as run:
+        for case in "AB":
+            run.call("launch", cases(case), step=case.lower())
+
+    assert launched(provider) == ["A", "B", "A"]
+
+
 @pytest.mark.parametrize("key", [None, "rerun:{case_ids}"])
 def test_d5_a_failure_gets_a_new_idempotency_key_and_an_unknown_never_does(project, provider, key):
     project.ship(launch={"key": key, "reconcile": None})

@@ -1,7 +1,7 @@
 """An MCP server whose tools are in `tools.json`, one a page. It keeps every line that it gets in `received`.
 
-A call's `then` says what it does: `error`, `hang`, `die`, or `wait` until the file `go` exists. With `task`, it
-answers with a handle first.
+A call's `then` says what it does: `error`, a JSON-RPC error's code, `hang`, `die`, or `wait` until the file `go`
+exists. With `task`, it answers with a handle first.
 """
 
 import json
@@ -27,6 +27,9 @@ def call(request, number):
     if args.get("task"):
         handle = tasks[str(number)] = {"taskId": str(number), "status": "working"}
         send(id=request["id"], result=handle | {"resultType": "task"} if is_stateless else {"task": handle})
+    if then and then.startswith("-"):
+        send(id=request["id"], error={"code": int(then), "message": "it went wrong afterwards"})
+        return
     if then == "die":
         os._exit(7)
     while then == "hang" or (then == "wait" and not Path("go").exists()):

@@ -115,6 +115,17 @@ def test_an_error_holds_only_the_equal_call_in_this_session_and_the_next(project
     assert project.effects("--outcome", "UNKNOWN") == []
 
 
+def test_no_error_code_shows_that_nothing_was_applied_and_bad_arguments_never_leave(project, notes):
+    notes.ship()
+    client, codes = notes.client(), ["-32600", "-32601", "-32602", "-32021", "-32042"]
+    for code in codes:
+        assert client.ask("tools/call", {"name": "add", "arguments": {"then": code}})["error"]["code"] == int(code)
+        assert outcome(client.call("add", then=code)) == "UNKNOWN"
+
+    assert client.call("add", text=["no", "text"])["_meta"]["backstay/code"] == "invalid_arguments"
+    assert (len(notes.received()), project.outcomes()) == (len(codes), ["UNKNOWN"] * len(codes) + ["BLOCKED"])
+
+
 @one_store
 def test_a_cancelled_call_is_unknown_until_its_late_answer_which_the_retry_gets(project, notes):
     notes.ship()

@@ -43,6 +43,8 @@ def test_the_filesystem_server(project, tmp_path):
     draft = draft_from_server(server, project.root)
     assert "read_text_file" in draft.proposed_reads
     assert "effect" not in draft.manifest["tools"]["read_text_file"]
+    assert "on_error" not in draft.manifest["tools"]["edit_file"]  # Its hints say that its world is closed.
+    draft.manifest["tools"]["edit_file"]["on_error"] = "failed"
     del draft.manifest["tools"]["move_file"]
     ship_draft(project, draft)
     note = {"path": str(files / "a.txt")}
@@ -68,7 +70,9 @@ def test_the_git_server(project, tmp_path):
     repository = tmp_path / "repository"
     subprocess.run(["git", "init", "-q", repository], check=True)
     server = git_server(repository)
-    ship_draft(project, draft_from_server(server, project.root))
+    draft = draft_from_server(server, project.root)
+    draft.manifest["tools"]["git_add"]["on_error"] = "failed"
+    ship_draft(project, draft)
     here = {"repo_path": str(repository)}
 
     async def use():

@@ -29,13 +29,13 @@ def test_a_released_migration_is_never_edited():
     assert digests[: len(RELEASED_MIGRATIONS)] == RELEASED_MIGRATIONS
 
 
-def write_store(version, url, monkeypatch):
+def write_store(version, url, monkeypatch, name=None):
     """The fixture is SQLite's. PostgreSQL gets the same rows, in the tables of that format."""
     is_sqlite = not is_postgres(url)
     if is_sqlite:
         Path(url).parent.mkdir()
     with closing(apsw.Connection(url if is_sqlite else ":memory:")) as fixture:
-        fixture.execute(Path(__file__).with_name(f"format_{version}.sql").read_text()).fetchall()
+        fixture.execute(Path(__file__).with_name(name or f"format_{version}.sql").read_text()).fetchall()
         if is_sqlite:
             return
         with monkeypatch.context() as released:

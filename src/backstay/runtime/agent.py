@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 from backstay.client import TOKEN, open_backend, store_url
 from backstay.control.leases import MAX_LEASE_SECONDS
 from backstay.core.errors import InvalidInput
-from backstay.core.runs import Again
+from backstay.core.runs import Again, Message
 from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name
 from backstay.engine.environment import Source, checked_sources
 from backstay.engine.eval_scope import join_eval
@@ -36,9 +36,22 @@ class Agent:
         self.worker = worker
         self._is_closed = False
 
-    def run(self, run_id: str, *, tenant: str | None = None, again: Again | None = None) -> Run:
-        """One unit of work, to enter with `with` or `async with`. Entering an unfinished run retries it."""
-        return Run(self.worker, run_id, tenant, again)
+    def run(
+        self, run_id: str, *, tenant: str | None = None, again: Again | None = None, message: str | int | None = None
+    ) -> Run:
+        """Returns one unit of work, to enter with `with` or `async with`. Entering an unfinished run retries it.
+
+        For a chat, give the id of the user's `message`. A new id starts a new turn, whatever became of the last one,
+        and an id that has come before replays its turn.
+        """
+        if message is None:
+            return Run(self.worker, run_id, tenant, again)
+        if message == "" or again == "replay":
+            raise InvalidInput(
+                'a message needs an id that is not empty, and no again="replay"',
+                hint="Pass the id that your chat or queue gave the message. The same id again replays its turn.",
+            )
+        return Run(self.worker, run_id, tenant, "continue", Message.with_id(message))
 
     def submit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
         """Labels queued work with its release. Your own queue carries the id to a worker."""

@@ -5,10 +5,10 @@ from typing import Any, NoReturn, Self
 from backstay.core.calls import Effect, Outcome, OutcomeError, Result
 from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
 from backstay.core.release import Release
-from backstay.core.runs import Again
+from backstay.core.runs import Again, Message
 from backstay.engine.io import run_blocking
 from backstay.engine.runs import CarriedCall
-from backstay.runtime.invoking import ASYNC, BLOCKING
+from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 from backstay.runtime.session import Plan, RunSession
 from backstay.runtime.worker import Worker
 
@@ -42,9 +42,12 @@ class Intent:
 class Run:
     """One unit of work. Use it in `with` or `async with`."""
 
-    def __init__(self, worker: Worker, run_id: str, tenant: str | None, again: Again | None) -> None:
+    def __init__(
+        self, worker: Worker, run_id: str, tenant: str | None, again: Again | None, message: Message | None = None
+    ) -> None:
         self.id = run_id
-        self._entry = (worker, run_id, tenant, again)
+        self._entry = (worker, run_id, tenant, again, message)
+        self._is_nested = False
         self._session: RunSession | None = None
 
     @property
@@ -70,18 +73,28 @@ class Run:
         raise TypeError(f"run {self.id} can't be pickled; give the other process a run id of its own to enter")
 
     def __enter__(self) -> Self:
-        self._session = run_blocking(RunSession.enter(BLOCKING, *self._entry))
-        return self
+        return run_blocking(self._enter(BLOCKING))
 
     async def __aenter__(self) -> Self:
-        self._session = await RunSession.enter(ASYNC, *self._entry)
-        return self
+        return await self._enter(ASYNC)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        run_blocking(self._held.leave(BLOCKING, raised=error is not None, failed=counts_as_failure(error)))
+        run_blocking(self._leave(BLOCKING, error))
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._held.leave(ASYNC, raised=error is not None, failed=counts_as_failure(error))
+        await self._leave(ASYNC, error)
+
+    async def _enter(self, io: Invoker) -> Self:
+        """A tool that enters the run which called it joins that run, and does not displace its caller."""
+        worker, run_id, tenant, *_ = self._entry
+        caller = RunSession.of_calling_tool(worker, tenant)
+        self._is_nested = caller is not None and caller.run_id == run_id
+        self._session = caller if self._is_nested else await RunSession.enter(io, *self._entry)
+        return self
+
+    async def _leave(self, io: Invoker, error: BaseException | None) -> None:
+        if not self._is_nested:
+            await self._held.leave(io, raised=error is not None, failed=counts_as_failure(error))
 
     def call(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Any:
         """Sends the call through the fence and returns its receipt. Any other outcome raises `OutcomeError`."""

@@ -41,7 +41,7 @@ class Scripted(BaseChatModel):
         tail = takewhile(lambda message: not isinstance(message, AIMessage), reversed(messages))
         results = [message.text for message in tail if isinstance(message, ToolMessage)][::-1]
         calls = self.script.answer(Request(self.model_name, messages[0].text, self.temperature, offered, results))
-        calls = [{"id": call_id, "name": "launch", "args": args} for call_id, args in calls]
+        calls = [{"id": call_id, "name": self.script.tool, "args": args} for call_id, args in calls]
         message = AIMessage(
             "" if calls else "Done.", tool_calls=calls, response_metadata={"model_name": self.model_name}
         )
@@ -59,7 +59,7 @@ class Agent(Driver):
         return Scripted(script=self.script)
 
     def tools(self):
-        return [tool("launch")(self.function), *[{"type": "web_search"}] * self.options.get("hosted", 0)]
+        return [tool(self.script.tool)(self.function), *[{"type": "web_search"}] * self.options.get("hosted", 0)]
 
     def send(self, text):
         return self.invoke({"messages": [{"role": "user", "content": text, "id": self.labels.get("backstay_message")}]})

@@ -19,7 +19,8 @@ class OpenAiAgents(Driver):
             tools = {tool.name: getattr(tool, "params_json_schema", None) for tool in call.tools}
             request = Request(name, call.system_instructions, call.model_settings.temperature, tools, results)
             calls = [
-                function_call("launch", json.dumps(args), call_id=each) for each, args in self.script.answer(request)
+                function_call(self.script.tool, json.dumps(args), call_id=each)
+                for each, args in self.script.answer(request)
             ]
             return calls or [assistant_message("Done.", item_id=f"msg_{uuid.uuid4().hex}")]
 
@@ -29,7 +30,7 @@ class OpenAiAgents(Driver):
 
     def build(self):
         tools = [
-            function_tool(self.function, name_override="launch"),
+            function_tool(self.function, name_override=self.script.tool),
             *[WebSearchTool()] * self.options.get("hosted", 0),
         ]
         return fence(

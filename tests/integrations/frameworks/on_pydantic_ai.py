@@ -23,12 +23,13 @@ class PydanticAi(Driver):
             return self.script.answer(Request(name, info.instructions, temperature, tools, results))
 
         def answer(messages, info):
-            parts = [ToolCallPart("launch", args, call_id) for call_id, args in calls(messages, info)]
+            parts = [ToolCallPart(self.script.tool, args, call_id) for call_id, args in calls(messages, info)]
             return ModelResponse(parts or [TextPart("Done.")])
 
         async def stream(messages, info):
             deltas = [
-                DeltaToolCall("launch", json.dumps(args), tool_call_id=each) for each, args in calls(messages, info)
+                DeltaToolCall(self.script.tool, json.dumps(args), tool_call_id=each)
+                for each, args in calls(messages, info)
             ]
             yield dict(enumerate(deltas)) or "Done."
 
@@ -45,7 +46,7 @@ class PydanticAi(Driver):
         return Agent(
             model,
             instructions=OWN_PROMPT,
-            tools=[Tool(self.function, name="launch")],
+            tools=[Tool(self.function, name=self.script.tool)],
             output_type=self.options.get("output", [str, DeferredToolRequests]),
             retries=3,
             capabilities=[

@@ -25,6 +25,7 @@ class Script:
     """A step is a tool's arguments, a list of them, or a function to run while the model thinks."""
 
     def __init__(self):
+        self.tool = "launch"
         self.steps = []
         self.requests = []
 

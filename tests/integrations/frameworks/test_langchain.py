@@ -135,6 +135,23 @@ def test_a_failed_turns_redelivery_that_fails_too_and_is_resumed_repeats_nothing
     assert len(provider.requests) == 1
 
 
+@pytest.mark.parametrize("store_kind", ["sqlite", "postgres"])
+@pytest.mark.parametrize("turn", [0, 1, 2])
+def test_a_chat_that_is_run_again_from_before_an_earlier_model_step_replays(chat_on, provider, ship, turn):
+    ship()
+    chat = chat_on("langchain/agent")
+    graph = fence(chat.build(InMemorySaver()), connection=chat.connection)
+    for call in (A, A, B):
+        chat.script.steps = [call]
+        graph.invoke(HELLO, CONFIG)
+    asking = [state for state in graph.get_state_history(CONFIG) if state.next == ("model",)][::-1]
+    chat.script.steps = [(A, A, B)[turn]]
+
+    graph.invoke(None, asking[2 * turn].config)
+
+    assert (chat.script.requests[-1].results, len(provider.requests)) == ([f'{{"job": "job-{turn + 1}"}}'], 3)
+
+
 def test_a_pause_for_one_call_waits_for_the_others_of_its_node(chat_on, project, provider, ship):
     ship(approval=True)
     chat = chat_on("langchain/graph", "async")

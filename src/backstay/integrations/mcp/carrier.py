@@ -17,12 +17,7 @@ from backstay.engine.operations import Backend
 from backstay.integrations.mcp import jobs, wording
 from backstay.integrations.mcp.link import Exchange, Link, Lost, NeverLeft
 from backstay.integrations.mcp.messages import (
-    ENVELOPE_ERRORS,
-    INVALID_PARAMS,
-    INVALID_REQUEST,
-    METHOD_NOT_FOUND,
     NO_ANSWERS,
-    PARSE_ERROR,
     Message,
 )
 from backstay.integrations.mcp.request import Request
@@ -30,8 +25,6 @@ from backstay.integrations.mcp.runner import Runner
 from backstay.runtime.invoking import AsyncInvoker, Ending
 from backstay.store.commits import Answer, Item, Sharing
 
-_URL_ELICITATION_REQUIRED = -32042
-_REJECTIONS = (PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, _URL_ELICITATION_REQUIRED)
 _LATE_SECONDS = 600.0
 
 
@@ -152,7 +145,7 @@ class Carrier(AsyncInvoker):
         return refusal.reason if refusal else None
 
     def _receipt(self, answer: Message | Lost, is_first: bool) -> Any:
-        """Only the first answer can show that nothing was applied."""
+        """Returns the result, or raises what says how the call ended. Only its first request can have sent nothing."""
         if isinstance(answer, Lost):
             raise NotSent(str(answer)) if isinstance(answer, NeverLeft) and is_first else ConnectionError(str(answer))
         self.answer = answer
@@ -162,7 +155,8 @@ class Carrier(AsyncInvoker):
         if code in NO_ANSWERS:
             self.answer = None
             raise ConnectionError(text)
-        raise Failed(text) if is_first and code in (*_REJECTIONS, *ENVELOPE_ERRORS) else self._error(text)
+        # No code proves anything: a tool can raise any of them after it has applied its change.
+        raise self._error(text)
 
     def _error(self, text: str) -> Exception:
         return Failed(text) if self._tool.error_is_failure else Unclear(text)

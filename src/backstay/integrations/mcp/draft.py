@@ -37,7 +37,7 @@ def draft_from_server(upstream: list[str] | str, root: Path, headers: Sequence[s
     server = Upstream.of(upstream, headers, root)
     tools: dict[str, Any] = {}
     files: dict[str, str] = {}
-    reads, unfenced, closed = [], {}, []
+    reads, unfenced = [], {}
     for name, tool in fetch_tools(server).items():
         try:
             check_name(name)
@@ -48,19 +48,14 @@ def draft_from_server(upstream: list[str] | str, root: Path, headers: Sequence[s
         path = _free_path(name, files)
         files[path] = json.dumps(schema, indent=2, ensure_ascii=False) + "\n"
         tools[name] = {"description": tool.get("description") or "", "schema": path}
-        hints = as_object(tool.get("annotations"))
-        if hints.get("readOnlyHint") is True:
+        if as_object(tool.get("annotations")).get("readOnlyHint") is True:
             reads.append(name)
-        if hints.get("openWorldHint") is False:
-            tools[name]["on_error"] = "failed"
-            closed.append(name)
     if not tools:
         raise InvalidInput("the MCP server lists no tool that can be fenced", details=unfenced)
-    notes = []
-    if closed:
-        notes.append("Tools that are hinted as closed-world have `on_error: failed`: an error means nothing changed.")
-    if len(closed) < len(tools):
-        notes.append("Without `on_error: failed`, a write's error is UNKNOWN, and holds the equal call until settled.")
+    notes = [
+        "A write's error is UNKNOWN, and holds the equal call until it is settled. If a tool changes nothing when it "
+        "answers with an error, give it `on_error: failed`."
+    ]
     agent = agent_name_for(root)
     target = [server.target] if isinstance(server.target, str) else ["--", *server.target]
     options = [word for header in headers for word in ("--header", header)]
