@@ -16,6 +16,7 @@ from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.snapshot import Stage
 from backstay.core.values import checked_name, checked_reason
+from backstay.core.workers import by_problem
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.store import evidence, intents, releases, workers
@@ -219,6 +220,6 @@ def _check_ran_under(scratch: Transaction, release: Release) -> None:
         if problems := worker.attestation.refusals.get(release.digest):
             raise Refused(
                 f"a worker that the command started couldn't serve {release.id}, so nothing was recorded: "
-                + "; ".join(f"{component}: {why}" for component, why in problems.items()),
+                + "; ".join(f"{component}: {why}" for component, why in by_problem(problems).items()),
                 hint="Start workers and gateways by relative paths, so that they get the release's files.",
             )

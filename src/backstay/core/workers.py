@@ -50,6 +50,17 @@ def cannot_serve(attestation: Attestation, digest: str, spec: Spec) -> dict[str,
     return problems | environment_mismatches(attestation, spec)
 
 
+def by_problem(problems: dict[str, str]) -> dict[str, str]:
+    """Joins the components that have the same problem, so that it is said once."""
+    components: dict[str, list[str]] = {}
+    for component, problem in problems.items():
+        components.setdefault(problem, []).append(component)
+    return {
+        ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else ""): problem
+        for problem, names in components.items()
+    }
+
+
 def pinned_packages(spec: Spec) -> Iterator[tuple[str, str, str]]:
     """Component, name and version."""
     groups = {f"tools.{name}": tool.packages for name, tool in spec.tools.items()}

@@ -8,8 +8,9 @@ from msgspec.structs import asdict, replace
 
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Bundle, Contract, FileDigests, Format, Prompt, Runtime, Schema, Spec, Tool
-from backstay.manifest.checks import check_bundle, check_reference, schema_files
+from backstay.manifest.checks import check_bundle, check_entry, check_reference, schema_files
 from backstay.manifest.documents import load_document, locating, read_document
+from backstay.manifest.entry import add_own_packages, build_entry
 from backstay.manifest.folder import Folder
 from backstay.manifest.imports import LocalModules
 from backstay.manifest.limits import MAX_SPEC_BYTES, MIB
@@ -30,7 +31,7 @@ def build_bundle(manifest: Path) -> Bundle:
     guard.add(runtime_secrets(document.value.runtime))
     guard.check(manifest.name, document.text.encode())
     with locating(manifest, document.lines):
-        bundle = _Builder(Folder(manifest, guard), guard).build(document.value)
+        bundle = _Builder(Folder(manifest, guard), guard, document.value).build()
         check_bundle(bundle)
     _check_openclaw_secrets(bundle.spec, bundle.blobs)
     return bundle
@@ -51,16 +52,29 @@ def _as_set(items: Iterable[str]) -> list[str]:
     return sorted(set(items))
 
 
+def _contract_functions(entry: ContractEntry) -> dict[Keys, str | None]:
+    readers: dict[Keys, str | None] = {("state", "reader"): entry.state.reader, ("queue", "reader"): entry.queue.reader}
+    return readers | {("checks", name, "python"): check.python for name, check in entry.checks.items()}
+
+
 class _Builder:
-    def __init__(self, folder: Folder, guard: SecretGuard) -> None:
+    def __init__(self, folder: Folder, guard: SecretGuard, manifest: Manifest) -> None:
+        self._manifest = manifest
         self._folder = folder
         self._guard = guard
-        self._modules = LocalModules(folder)
+        self._modules = LocalModules(folder, follow_editable=manifest.entry is not None)
         self._suppliers = Suppliers()
         self._schemas: dict[str, Schema] = {}
         self._copied = 0
 
-    def build(self, manifest: Manifest) -> Bundle:
+    def build(self) -> Bundle:
+        manifest = self._manifest
+        if manifest.entry is not None:
+            with under("entry"):
+                check_entry(manifest.entry)
+        functions = [reference for tool in manifest.tools.values() for reference in tool.references()]
+        functions += filter(None, _contract_functions(manifest.contract).values())
+        add_own_packages(self._modules, self._suppliers, manifest.entry, functions)
         spec = Spec(
             agent=manifest.agent,
             tools={name: self._tool(name, entry) for name, entry in manifest.tools.items()},
@@ -73,6 +87,10 @@ class _Builder:
             environment=manifest.environment,
             contract=self._contract(manifest.contract),
         )
+        if manifest.entry is not None:
+            with under("entry"):
+                entry = build_entry(self._modules, self._suppliers, manifest.entry, spec.stored_files())
+            spec = replace(spec, entry=entry)
         spec, configs = self._with_openclaw(spec)
         files = self._files(manifest.files, configs, spec)
         spec = replace(spec, files=files, tools=self._with_signatures(manifest.tools, spec))
@@ -86,10 +104,10 @@ class _Builder:
             path = self._folder.relative(written)
             self._folder.read(path)
             self._count_copy(path)
-            return Prompt(path, read_text(self._folder.root / path), variables and _as_set(variables))
+            return Prompt(path, read_text(self._folder.file(path)), variables and _as_set(variables))
 
     def _count_copy(self, path: str) -> None:
-        self._copied += (self._folder.root / path).stat().st_size
+        self._copied += self._folder.file(path).stat().st_size
         if self._copied > MAX_SPEC_BYTES:
             raise InvalidInput(f"prompts and schemas come to more than {MAX_SPEC_BYTES // MIB} MiB, counting each use")
 
@@ -126,7 +144,7 @@ class _Builder:
         pins = None if is_local else self._suppliers.pins(module)
         if pins is None:
             package, _, name = module.rpartition(".")
-            beside = (self._folder.root / package.replace(".", "/")).glob("*.py")
+            beside = self._folder.file(package.replace(".", "/")).glob("*.py")
             raise InvalidInput(
                 f"there is no module {module} in the manifest's folder, or in an installed package",
                 hint=suggest(name, sorted(path.stem for path in beside)),
@@ -140,7 +158,7 @@ class _Builder:
             path = self._folder.relative(written)
             if path not in self._schemas:
                 self._folder.read(path)
-                self._schemas[path] = read_document(self._folder.root / path, Schema)
+                self._schemas[path] = read_document(self._folder.file(path), Schema)
             self._count_copy(path)
         return self._schemas[path], path
 
@@ -199,10 +217,7 @@ class _Builder:
 
     def _contract(self, entry: ContractEntry) -> Contract:
         code: FileDigests = {}
-        formats = {"state": entry.state, "queue": entry.queue}
-        references: dict[Keys, str | None] = {(name, "reader"): form.reader for name, form in formats.items()}
-        references |= {("checks", name, "python"): check.python for name, check in entry.checks.items()}
-        for keys, reference in references.items():
+        for keys, reference in _contract_functions(entry).items():
             if reference is not None:
                 with under("contract", *keys):
                     code |= self._code(reference)[0]

@@ -14,6 +14,7 @@ from backstay.manifest.checks import check_file_count, check_path, check_total_s
 from backstay.manifest.limits import MAX_FILES
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
+from backstay.manifest.modules import split_top
 from backstay.manifest.secrets import SecretGuard
 from backstay.manifest.text import read_stored_form
 
@@ -47,6 +48,16 @@ class Folder:
         self._digests: dict[str, str] = {}
         self._real_folders: set[str] = set()
         self._size = 0
+        self._included: dict[str, Path] = {}
+
+    def include(self, top: str, location: Path) -> None:
+        """Takes an installed package's folder, or a module's file, as if it lay here under the name `top`."""
+        self._included[top] = location
+
+    def file(self, path: str) -> Path:
+        """Returns where the file of a stored path is."""
+        top, _, inner = path.partition("/")
+        return self._included[top] / inner if top in self._included else self.root / path
 
     def relative(self, written: str) -> str:
         """The one spelling of a path, or a pattern, from the manifest."""
@@ -55,12 +66,13 @@ class Folder:
             path = Path(path).relative_to(self.root).as_posix()
         if path.partition("/")[0] in ("", "..") or "\0" in path:
             raise _outside(written)
-        return path
+        # A wheel has no src/, so the repository's manifest must fit it too.
+        return path.removeprefix("src/") if split_top(path)[0].removeprefix("src/") in self._included else path
 
     def read(self, path: str) -> bytes:
         """The file's content in its stored form, once it is known to be fit for a release."""
         check_path(path)
-        file = self.root / path
+        file = self.file(path)
         target = self._target(path, file)
         if not os.path.lexists(file):
             names = [entry.name for entry in file.parent.glob("*")] if os.path.isdir(file.parent) else []  # noqa: PTH112
@@ -77,7 +89,7 @@ class Folder:
         folder = posixpath.dirname(path)
         if folder in self._real_folders and not os.path.islink(file):  # noqa: PTH114 - it must not raise
             return path
-        if (target := self._inside(file)) == path:
+        if (target := self._inside(path)) == path:
             self._real_folders.add(folder)
         return target
 
@@ -95,16 +107,17 @@ class Folder:
     def match(self, written: str) -> list[str]:
         """The files that a pattern names. A folder stands for all that is in it."""
         pattern = self.relative(written)
-        if os.path.isfile(self.root / pattern):  # noqa: PTH113 - Path.is_file raises on a name that is too long
+        if os.path.isfile(self.file(pattern)):  # noqa: PTH113 - Path.is_file raises on a name that is too long
             return [] if pattern in self._manifests else [pattern]
         steps = ["**"] if pattern == "." else pattern.split("/")
         found: set[str] = set()
-        for path in self._walk("", steps, (), set()):
+        start = (f"{steps[0]}/", steps[1:] or ["**"]) if steps[0] in self._included else ("", steps)
+        for path in self._walk(*start, (), set()):
             found.add(path)
             if len(found) > MAX_FILES:
                 raise InvalidInput(f"{written} matches more than {MAX_FILES:,} files")
         if not found:
-            if not _WILDCARD.search(pattern) and not os.path.lexists(self.root / pattern):
+            if not _WILDCARD.search(pattern) and not os.path.lexists(self.file(pattern)):
                 self.read(pattern)
             raise InvalidInput(f"{written} matches no file", hint="Paths are relative to the manifest.")
         return sorted(found - self._manifests)
@@ -116,11 +129,11 @@ class Folder:
 
     def _walk(self, prefix: str, steps: list[str], above: tuple[str, ...], seen: set[tuple[str, int]]) -> Iterator[str]:
         """The files under `prefix` that match the rest of a pattern. `above` ends a loop of links."""
-        folder = self.root / prefix
+        folder = self.file(prefix)
         if (prefix, len(steps)) in seen or (prefix and is_virtualenv(folder)):
             return
         seen.add((prefix, len(steps)))
-        real = self._inside(folder)
+        real = self._inside(prefix)
         if real in above:
             return
         step, rest = steps[0], steps[1:]
@@ -144,13 +157,15 @@ class Folder:
             elif entry.name == step:
                 yield from self._walk(f"{path}/", ["**"], (*above, real), set())
 
-    def _inside(self, path: Path) -> str:
+    def _inside(self, path: str) -> str:
         """Where the path really is, relative to the folder."""
-        real, root = os.path.realpath(path) + os.sep, str(self.root).rstrip(os.sep) + os.sep
+        if path.partition("/")[0] in self._included:
+            return path  # Some installers link each file to their cache.
+        real, root = os.path.realpath(self.root / path) + os.sep, str(self.root).rstrip(os.sep) + os.sep
         if not real.startswith(root):
             if not self._confined:
                 return real
-            raise _outside(f"{path.relative_to(self.root).as_posix()}, by a symbolic link,")
+            raise _outside(f"{path.rstrip('/')}, by a symbolic link,")
         return real[len(root) : -1].replace(os.sep, "/")
 
 

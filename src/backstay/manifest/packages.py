@@ -2,12 +2,15 @@
 
 import re
 import sys
+from functools import cached_property
 from importlib import metadata
 from importlib.util import find_spec
 
 from backstay.core.errors import InvalidInput
+from backstay.manifest.modules import with_parents
 
 _REQUIREMENT = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(?:\[[^]]*\])?\s*(?:==\s*([\w.!+-]+)\s*)?", re.ASCII)
+_RECORDED_MODULE = re.compile(r"^([\w/]+?)(?:/__init__)?\.(?:py|[\w.-]*so|[\w.-]*pyd),", re.MULTILINE)
 
 
 def installed_version(name: str) -> str | None:
@@ -46,6 +49,28 @@ class Suppliers:
         if top not in self._pins:
             self._pins[top] = [] if top in sys.stdlib_module_names else self._look_up(top)
         return self._pins[top]
+
+    def pins_of_import(self, name: str) -> list[str] | None:
+        """Like `pins`, but of the packages that share a namespace, such as `google`, it gives only the one in use."""
+        package = self._package_of(name)
+        return [pin(package.name)] if package else self.pins(name)
+
+    def is_from_a_file(self, module: str) -> bool:
+        """Whether the module's package was installed from a file or a repository, and not from an index."""
+        package = self._package_of(module)
+        installer = (package and package.read_text("INSTALLER")) or ""
+        # conda builds its packages from files, and keeps that record.
+        return bool(package and package.read_text("direct_url.json") and "conda" not in installer)
+
+    def _package_of(self, name: str) -> metadata.Distribution | None:
+        paths = (module.replace(".", "/") for module in reversed(with_parents(name)))
+        return next((self._recorded[path] for path in paths if path in self._recorded), None)
+
+    @cached_property
+    def _recorded(self) -> dict[str, metadata.Distribution]:
+        """The package that installed each module, by the module's path. The first on `sys.path` wins."""
+        packages = reversed(list(metadata.distributions()))
+        return {path: each for each in packages for path in _RECORDED_MODULE.findall(each.read_text("RECORD") or "")}
 
     def _look_up(self, top: str) -> list[str] | None:
         if top not in sys.modules and find_spec(top) is None:

@@ -48,6 +48,7 @@ class ContractEntry(Record, frozen=True):
 class Manifest(Record, frozen=True):
     agent: str
     tools: dict[str, ToolEntry]
+    entry: str | None = None
     model: Model = Model()
     sampling: dict[str, Any] = {}
     models: dict[str, NamedModel] = {}

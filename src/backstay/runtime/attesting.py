@@ -1,16 +1,17 @@
 """What a worker says about itself."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from backstay.core.release import Environment, Release, Spec
+from backstay.core.release import Environment, FileDigests, Release, Spec
 from backstay.core.values import note
 from backstay.core.workers import Attestation, environment_differences, environment_mismatches, pinned_packages
 from backstay.engine.environment import Source, observe, revision
 from backstay.engine.loading import CodeLoader
 from backstay.engine.secrets import Secrets
 from backstay.manifest.openclaw import credentials_here
-from backstay.runtime.live_files import Digests
+from backstay.runtime.live_files import CHECKOUT, Digests
 
 
 class Attester:
@@ -18,7 +19,7 @@ class Attester:
         self, root: Path, stored: Callable[[str], bytes], sources: Mapping[str, Source], migrations: Sequence[str]
     ) -> None:
         self.root = root
-        self.loader = CodeLoader(root, stored)
+        self.loader = CodeLoader(root, stored, is_checkout=os.environ.get(CHECKOUT) == str(root))
         self.sources = sources
         self._profiles: list[str] = []
         self._observed = (-1, Environment())
@@ -46,6 +47,13 @@ class Attester:
         own = Attestation(environment=self.observe([release.spec]), migrations=self._migrations)
         return problems | environment_mismatches(own, release.spec)
 
+    def data_files(self, spec: Spec) -> FileDigests:
+        """Returns the files that the release's code opens by itself. One in an installed package has its full path."""
+        locations = self.loader.locations
+        locations.learn(spec)
+        data = {path: digest for path, digest in spec.files.items() if not path.endswith(".py")}
+        return {str(locations.file(path)) if locations.is_moved(path) else path: data[path] for path in data}
+
     def observe(self, specs: Iterable[Spec]) -> Environment:
         wanted = [profile for spec in specs if (profile := spec.environment.browser_profile)]
         self._profiles = wanted or self._profiles
@@ -55,12 +63,16 @@ class Attester:
     def attestation(self, specs: Iterable[Spec]) -> Attestation:
         """Enough to tell, with no import, which of these releases it could serve."""
         specs = list(specs)
-        loaded = self.loader.attest()
+        loaded, locations = self.loader.attest(), self.loader.locations
+        for spec in specs:
+            locations.learn(spec)
         paths = {path for spec in specs for path in spec.stored_files()}
         packages = {name for spec in specs for _, name, _ in pinned_packages(spec)}
         facts = self.loader.runtime_facts(packages)
         return Attestation(
-            files={path: loaded.get(path) or self._on_disk.of(str(self.root / path)) or "" for path in sorted(paths)},
+            files={
+                path: loaded.get(path) or self._on_disk.of(str(locations.file(path))) or "" for path in sorted(paths)
+            },
             python=facts.python,
             packages={name: facts.packages.get(name) or "" for name in sorted(packages)},
             environment=self.observe(specs),

@@ -12,7 +12,7 @@ from backstay.core.calls import PENDING, Effect, Outcome, Result
 from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import BackstayError, InvalidInput, Refused, StoreUnavailable
 from backstay.core.intents import Call, Form, Planned, PlannedAt
-from backstay.core.models import same_model
+from backstay.core.models import model_drift
 from backstay.core.offline import OfflineScore
 from backstay.core.runs import Again, Entered, Entry, Exit, Message, Place, Save
 from backstay.core.schemas import violation
@@ -311,10 +311,9 @@ class RunSession:
         self.confirm(successes)
         return successes
 
-    async def report_model(self, io: Invoker, answered: str) -> None:
-        model = self.release.model
-        if model.id and not same_model(model, answered):
-            await self.report_drift(io, "model", f"model {answered} answered, and {self.release.id} has {model.id}")
+    async def report_model(self, io: Invoker, answered: str, name: str | None = None) -> None:
+        if detail := model_drift(self.release, answered, name):
+            await self.report_drift(io, "model", detail)
 
     async def report_drift(self, io: Invoker, source: str, detail: str) -> None:
         """Blocks this run's writes. If the store is down, it is told before the next call."""

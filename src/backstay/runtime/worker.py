@@ -18,7 +18,7 @@ from backstay.core.offline import OfflineRecord
 from backstay.core.release import Release, Spec
 from backstay.core.schemas import Validator, compile_schema, defaults_of
 from backstay.core.snapshot import Snapshot
-from backstay.core.workers import Attestation
+from backstay.core.workers import Attestation, by_problem
 from backstay.engine.ids import new_id
 from backstay.engine.io import Io, T
 from backstay.engine.operations import Backend, HotOperation, Request
@@ -186,7 +186,7 @@ class Worker:
                 self._renew()
             raise Refused(
                 f"this worker can't serve {release_id}: "
-                + "; ".join(f"{component}: {why}" for component, why in problems.items()),
+                + "; ".join(f"{component}: {why}" for component, why in by_problem(problems).items()),
                 hint=f"Restart it on that release's files; `backstay release checkout {release_id} DIR` writes them.",
                 details={"release": release_id, "components": problems},
             )
@@ -231,7 +231,7 @@ class Worker:
         """Code is held as it was loaded, and prompts come from the release. Any other file is read from disk."""
         if release_id not in self._watches:
             spec, root = self.served(release_id).release.spec, self.attester.root
-            data = {path: digest for path, digest in spec.files.items() if not path.endswith(".py")}
+            data = self.attester.data_files(spec)
             watch = None
             if (data or spec.runtime.watch) and not self._is_in_checkout:
                 files = LiveFiles(root, data, spec.runtime.watch, list(digests_of(spec)))

@@ -7,7 +7,7 @@ from backstay.core.canary import Scope
 from backstay.core.checks import Check
 from backstay.core.release import Release
 from backstay.core.wording import plural
-from backstay.core.workers import Worker, cannot_serve, unattested
+from backstay.core.workers import Worker, by_problem, cannot_serve, unattested
 from backstay.engine.catalog import Catalog
 from backstay.store import workers
 from backstay.store.transaction import Transaction
@@ -57,7 +57,7 @@ def _cannot_load(unable: list[Worker], headline: str, release: Release, *, block
     lines = [
         f"{worker.name} can't load {component}: {why}"
         for worker in unable[:_MOST_WORKERS_NAMED]
-        for component, why in _problems(worker, release).items()
+        for component, why in by_problem(_problems(worker, release)).items()
     ]
     detail = "\n".join([headline, *dict.fromkeys(lines)])
     fix = f"Start workers on its files, which `backstay release checkout {release.id} DIR` writes."

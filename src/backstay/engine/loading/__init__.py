@@ -16,9 +16,10 @@ from typing import Any
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput, NotSent, Refused
 from backstay.core.record import Record
-from backstay.core.release import FileDigests, Runtime, Spec, Tool
+from backstay.core.release import Entry, FileDigests, Runtime, Spec, Tool
 from backstay.engine.loading import pinning
 from backstay.engine.loading.live_code import LiveCode
+from backstay.engine.loading.locations import Locations
 from backstay.engine.loading.pinning import Namespace, Source
 from backstay.manifest.arguments import converter
 from backstay.manifest.functions import describe_error, find_function, is_async
@@ -73,8 +74,9 @@ class CodeLoader:
     connecting is recognised even if its file has been edited since.
     """
 
-    def __init__(self, root: Path, stored: Callable[[str], bytes] | None = None) -> None:
+    def __init__(self, root: Path, stored: Callable[[str], bytes] | None = None, *, is_checkout: bool = False) -> None:
         self.root = root.resolve()
+        self.locations = Locations(self.root, is_checkout=is_checkout)
         self._stored = stored
         self._namespace = Namespace(self.root)
         self._sources: dict[str, Source] = {}
@@ -86,9 +88,12 @@ class CodeLoader:
         reasons = {}
         with _lock:
             live = LiveCode()
+            self.locations.learn(spec)
             checks: dict[str, Callable[[], object]] = {
                 f"tools.{name}": partial(self._load_tool, name, tool, live) for name, tool in spec.tools.items()
             }
+            if spec.entry:
+                checks["entry"] = partial(self._check_entry, spec.entry, live)
             checks["contract"] = lambda: self._load(spec.contract.code, spec.contract.references(), live)
             checks["files"] = lambda: self._establish(spec.files, live)
             checks["runtime"] = lambda: _check_runtime(spec.runtime)
@@ -106,6 +111,7 @@ class CodeLoader:
             return loaded
         try:
             with _lock:
+                self.locations.learn(spec)
                 return self._load_tool(name, spec.tools[name], LiveCode())
         except _Mismatch as mismatch:
             raise _refusal(f"tools.{name}", mismatch) from None
@@ -114,6 +120,7 @@ class CodeLoader:
         """One of the readers or checks that the release's contract names."""
         try:
             with _lock:
+                self.locations.learn(spec)
                 return self._load(spec.contract.code, [reference], LiveCode())[reference]
         except _Mismatch as mismatch:
             raise _refusal("contract", mismatch) from None
@@ -157,6 +164,11 @@ class CodeLoader:
         self._tools[name] = tool, loaded, [self._sources[path] for path in tool.code]
         return loaded
 
+    def _check_entry(self, entry: Entry, live: LiveCode) -> None:
+        """The entry is never imported here: it may start the agent, or be the module that is connecting."""
+        _check_packages(entry.packages)
+        self._establish(entry.code, live)
+
     def _load(self, code: FileDigests, references: list[str], live: LiveCode) -> dict[str, Function]:
         new = self._establish(code, live)
         try:
@@ -185,6 +197,8 @@ class CodeLoader:
                 if source.digest != digest:
                     held = path not in new or source.modules or source.pinned
                     where = "as this process loaded it" if held else "on disk"
+                    if self.locations.is_moved(path):
+                        where += f" ({source.file})"
                     raise _Mismatch(f"{path}, {where}, differs from the release's")
             except _Mismatch as mismatch:
                 problems.append(str(mismatch))
@@ -199,24 +213,26 @@ class CodeLoader:
 
     def _find(self, path: str, wanted: str, live: LiveCode) -> Source:
         """What this process has for a file: the module that it imported, or else what is on disk."""
-        file = self.root / path
+        file = self.locations.file(path)
         if not path.endswith(".py"):
-            return Source(str(file), digest_bytes(self._read(path)))
+            return Source(str(file), digest_bytes(_read(file, path)))
         real = os.path.realpath(file)
-        modules = live.modules(file)
+        # A script, or a server that loads by path, runs the folder's copy while imports find the installed one.
+        modules = list(dict.fromkeys([*live.modules(file), *live.modules(self.root / path)]))
         sources = [pinning.source_of(module) or self._recognise(module, path, wanted, live) for module in modules]
         if sources:
             self._modules[path] = modules[0]
             return next((source for source in sources if source.digest != wanted), sources[0])
         if pinned := pinning.pin_of(real):
             return pinned
-        content = self._read(path)
+        content = _read(file, path)
         return Source(real, digest_bytes(content), content)
 
     def _recognise(self, module: ModuleType, path: str, wanted: str, live: LiveCode) -> Source:
         """The source of a module that the program imported by itself."""
+        file = Path(str(module.__file__))
         try:
-            content = self._read(path)
+            content = _read(file, path)
             difference = live.difference(module, content, on_disk=True)
         except _Mismatch:
             content, difference = b"", "the file is gone"
@@ -225,20 +241,15 @@ class CodeLoader:
             difference = live.difference(module, content, on_disk=False)
         if difference:
             raise _Mismatch(f"{path} changed after this process imported it ({difference})")
-        source = Source(os.path.realpath(self.root / path), digest_bytes(content), content)
+        source = Source(os.path.realpath(file), digest_bytes(content), content)
         source.ran_as(module)
         return source
-
-    def _read(self, path: str) -> bytes:
-        try:
-            return read_stored_form(self.root / path)
-        except InvalidInput as error:
-            raise _Mismatch(error.message.replace(str(self.root / path), path)) from None
 
     def _claim_names(self, code: FileDigests) -> None:
         sources = {path: self._sources[path] for path in code if path.endswith(".py")}
         named = {name: source for path, source in sources.items() for name in module_names(path)}
-        for top in self._namespace.claim(named):
+        installed = {source for path, source in sources.items() if not self.locations.is_in_folder(path)}
+        for top in self._namespace.claim(named, installed):
             imports_it = re.compile(rf"^\s*(from\s+|import\s+(.*,\s*)?){re.escape(top)}\b".encode(), re.MULTILINE)
             for path, source in sources.items():
                 if not source.pinned and imports_it.search(source.content):
@@ -255,7 +266,13 @@ class CodeLoader:
         except InvalidInput as error:
             raise _Mismatch(error.message) from None
         except (Exception, SystemExit) as error:
+            if isinstance(error, FileNotFoundError) and (missing := self._inside_folder(error.filename)):
+                raise _Mismatch(f"{missing} is missing, and the code reads it: list it under `files`") from None
             raise _Mismatch(f"importing {name} raised {describe_error(error)}") from None
+
+    def _inside_folder(self, file: object) -> str | None:
+        path = Path(file).resolve() if isinstance(file, str | Path) else None
+        return path.relative_to(self.root).as_posix() if path and path.is_relative_to(self.root) else None
 
     def _import(self, name: str, path: str) -> ModuleType:
         if path not in self._modules:
@@ -265,6 +282,13 @@ class CodeLoader:
                 raise _Mismatch(f"importing {name} gave a module other than the {path} that was checked")
             self._modules[path] = module
         return self._modules[path]
+
+
+def _read(file: Path, path: str) -> bytes:
+    try:
+        return read_stored_form(file)
+    except InvalidInput as error:
+        raise _Mismatch(error.message.replace(str(file), path)) from None
 
 
 def _no_function(**args: Any) -> Any:

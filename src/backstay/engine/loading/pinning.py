@@ -4,7 +4,7 @@ import builtins
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
@@ -102,13 +102,16 @@ class Namespace:
         self._package = "_backstay_" + hashlib.sha256(os.fsencode(root)).hexdigest()[:12]
         self._private: set[str] = set()
 
-    def claim(self, sources: dict[str, Source]) -> set[str]:
-        """Give pinned sources their names. Returns the top-level names that had to become private."""
+    def claim(self, sources: dict[str, Source], installed: Collection[Source]) -> set[str]:
+        """Gives pinned sources their names. Returns the top-level names that had to become private.
+
+        The `installed` ones were found by their names, so those can't be taken.
+        """
         roots = import_roots(self._root)
         tops = {name.partition(".")[0] for name in sources}
         self._private |= {top for top in tops if f"{self._package}.{top}" in sys.modules}
         for name, source in sources.items():
-            if not source.modules and self._is_taken(name, source.file, roots):
+            if not source.modules and source not in installed and self._is_taken(name, source.file, roots):
                 self._private.add(name.partition(".")[0])
         private = tops & self._private
         if private and self._package not in sys.modules:

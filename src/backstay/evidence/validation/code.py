@@ -10,6 +10,7 @@ import msgspec
 from backstay.child_process import ChildError
 from backstay.core.checks import Check
 from backstay.core.release import Bundle
+from backstay.core.workers import by_problem
 from backstay.engine.release_process import Context, ReleaseProcess
 from backstay.evidence.check_command import run_for_tail
 from backstay.manifest.functions import describe_error
@@ -42,8 +43,8 @@ def load(context: Context) -> list[Check]:
     """In the child: loads the release just as a worker would."""
     problems = context.loader.mismatches(context.spec)
     findings = [
-        Check("runtime" if component == "runtime" else "code", "failed", f"{component}: {problem}")
-        for component, problem in problems.items()
+        Check("runtime" if components == "runtime" else "code", "failed", f"{components}: {problem}")
+        for components, problem in by_problem(problems).items()
     ]
     for name, tool in context.spec.tools.items():
         if tool.python and (tool.schema_path or tool.schema_inline) and f"tools.{name}" not in problems:

@@ -11,6 +11,7 @@ from backstay.core.errors import Refused
 from backstay.core.release import Environment, Spec
 from backstay.core.workers import environment_differences
 from backstay.integrations.openclaw.resolving import resolve
+from backstay.manifest.modules import import_roots
 from backstay.manifest.openclaw import read_config
 
 
@@ -56,6 +57,9 @@ def places_of(spec: Spec, project: Path, checkout: Path) -> Places:
             hint="Unset the variable that moves it, or correct `environment` in the manifest and release that.",
         )
     variables |= {f"BACKSTAY_{name.upper()}": str(path) for name, path in lasting.items()}
+    if spec.entry:
+        # The checkout holds the whole agent, so it must outrank a copy that is installed.
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*import_roots(checkout), os.environ.get("PYTHONPATH")]))
     # A folder inside another is reached through that one's link.
     mounts = {name: path for name, path in mounts.items() if not any(name.startswith(f"{up}/") for up in mounts)}
     return Places(mounts, environment, variables, frozenset(name for name, value in seen.items() if value))
