@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/backstay demo
 
 test: $(VENV)/.dev system-packages
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -q -m "not openclaw"
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -q -m "not openclaw and not soak"
 
 test-openclaw: $(VENV)/.dev system-packages
 	$(BIN)/pytest --numprocesses 2 -q -m openclaw tests/integrations
@@ -23,6 +23,7 @@ lint: $(VENV)/.dev
 soak: $(VENV)/.dev system-packages
 	$(BIN)/python -m tests.simulation --steps 1000000
 	$(BIN)/python -m tests.faults
+	$(BIN)/pytest --numprocesses 2 -q -m soak
 
 bench: $(VENV)/.bench system-packages
 	$(BIN)/python -m benchmarks.dispatch --chart docs/images/throughput.svg

@@ -46,6 +46,13 @@ def _turn_containment_off(ctx: click.Context, param: click.Parameter, given: boo
         os.environ[UNCONTAINED] = "1"
 
 
+def parse_labels(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    """Reads NAME=VALUE pairs."""
+    if unpaired := [text for text in given if "=" not in text]:
+        raise click.BadParameter(f"write it as NAME=VALUE, not {unpaired[0]!r}")
+    return dict(text.split("=", 1) for text in given)
+
+
 def waive(waivable: Sequence[str], what: str) -> Decorator:
     about = f"Pass over a {what}, on the record: {', '.join(waivable)}. Repeats."
     return click.option("--waive", type=click.Choice(waivable), metavar="NAME", multiple=True, help=about)
@@ -73,6 +80,14 @@ outside_state = click.option(
     multiple=True,
     callback=_states_by_check,
     help="Where this machine has the state that a check of the contract reads, or `none` if there is none. Repeats.",
+)
+labels = click.option(
+    "--label",
+    "labels",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=parse_labels,
+    help="Where it came from, such as image=IMAGE. The git commit is found for you. Repeats.",
 )
 headers = click.option(
     "--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For a URL. ${NAME} is expanded. Repeats."

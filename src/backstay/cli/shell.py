@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn
+from urllib.parse import urlsplit
 
 import click
 import msgspec
@@ -37,6 +38,23 @@ class Shell:
         return find_manifest(Path.cwd())
 
     @property
+    def required_manifest(self) -> Path:
+        """The manifest, for a command that can't work without one."""
+        if self.manifest is None:
+            raise InvalidInput(
+                f"there is no {MANIFEST_NAME} in this folder or above it", hint="`backstay init` drafts one."
+            )
+        return self.manifest
+
+    def probes_file(self, given: Path | None) -> Path | None:
+        """Returns the file that `--probes` names, which must exist, or else the one beside the manifest."""
+        from backstay.evidence.probes import PROBES_NAME
+
+        if given and not given.is_file():
+            raise InvalidInput(f"there is no {given}", hint="Draft it: `backstay probe R --record`.")
+        return given or (self.project and self.project / PROBES_NAME)
+
+    @property
     def project(self) -> Path | None:
         """The manifest's folder."""
         return self.manifest and self.manifest.parent
@@ -54,6 +72,11 @@ class Shell:
     def store_file(self) -> str | None:
         """The store's path from any folder, if it is a file. Any other address may hold a password."""
         return None if is_server(self.url) or is_postgres(self.url) else str(sqlite_path(self.url))
+
+    @property
+    def location(self) -> str:
+        """The store's address, with no user or password."""
+        return urlsplit(self.url).netloc.rpartition("@")[2] if is_server(self.url) else self.store.dialect.location
 
     @cached_property
     def agent(self) -> str:

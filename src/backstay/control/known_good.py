@@ -32,13 +32,20 @@ def eval_results(tx: Transaction, digest: str) -> dict[str, Evidence]:
     return {found.name: found for found in evidence.latest(tx, digest, "eval") if "withdrawn" not in found.summary}
 
 
+def where_made(found: Evidence) -> str:
+    """Returns words to follow a result in a checklist, if it was imported."""
+    return f" (in {made.store}, by {made.actor})" if (made := found.imported) else ""
+
+
 def check_evals(tx: Transaction, release: Release, thresholds: EvalThresholds) -> Check:
-    results = {name: msgspec.convert(found.summary, Tally) for name, found in eval_results(tx, release.digest).items()}
+    records = eval_results(tx, release.digest)
+    results = {name: msgspec.convert(found.summary, Tally) for name, found in records.items()}
     failing = {name: gap for name, tally in results.items() if (gap := tally.shortfall(thresholds))}
     gaps = [f"suite {name}: {gap}" for name, gap in failing.items()]
     gaps += [f"suite {name} has no result" for name in thresholds.suites if name not in results]
     if results and not gaps:
-        return Check("eval", "passed", "; ".join(f"{name}: {tally.passed} passed" for name, tally in results.items()))
+        passes = (f"{name}: {tally.passed} passed{where_made(records[name])}" for name, tally in results.items())
+        return Check("eval", "passed", "; ".join(passes))
     fixes = [
         f"Record a passing eval: `backstay eval run {release.id} -- COMMAND` or "
         f"`backstay eval import {release.id} FILE`. Or add --waive eval --reason TEXT."

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from backstay.control.known_good import where_made
 from backstay.control.policy import show_policy
+from backstay.core.canonical import digest_value, without_defaults
 from backstay.core.checks import Check
 from backstay.core.policy import Policy
 from backstay.core.record import Record
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from backstay.evidence.probes.running import Subject
 
 _MOST_NAMED = 8
+_RULES_ON_CALLS = ("tools", "destinations", "credentials", "limits", "arguments", "approval", "mode")
 
 
 class ProbeSummary(Record, frozen=True):
@@ -37,6 +40,8 @@ class ProbeSummary(Record, frozen=True):
     """Tools that the fence cleared in a passing probe."""
     attested: list[str]
     """The parts of the environment that some probe saw."""
+    rules: str | None = None
+    """In an imported result, whose `policy` is another store's: a digest of that policy's rules on calls."""
 
 
 class ProbeReport(Record, frozen=True):
@@ -104,12 +109,14 @@ def check_probes(tx: Transaction, release: Release) -> Check:
     if bare := [name for name in writes if summary is None or name not in summary.covered]:
         detail = f"no passing probe sends {first_few(bare, _MOST_NAMED)}"
         return Check("probe", "failed", detail, f"Draft one: `backstay probe {release.id} --record`. {waiver}")
-    if summary is None:
+    if latest is None or summary is None:
         return Check("probe", "passed", "it has no write tool")
-    detail = f"{plural(summary.passed, 'probe')} passed, covering {plural(len(writes), 'write tool')}"
+    detail = (
+        f"{plural(summary.passed, 'probe')} passed, covering {plural(len(writes), 'write tool')}{where_made(latest)}"
+    )
     today = agents.get(tx).policy
-    if _rules_on_calls(agents.policy(tx, summary.policy)) != _rules_on_calls(agents.policy(tx, today)):
-        detail = f"its probes ran under {summary.policy}, and {today} has other rules on calls"
+    if rules_of_probes(tx, summary) != _rules_on_calls(agents.policy(tx, today)):
+        detail = f"its probes ran under {summary.policy}{where_made(latest)}, and {today} has other rules on calls"
         return Check("probe", "failed", detail, f"Run them again: `backstay probe {release.id}`. {waiver}")
     declared = [part for part in Environment.__struct_fields__ if getattr(release.spec.environment, part)]
     if unseen := [part for part in declared if part not in summary.attested]:
@@ -118,9 +125,13 @@ def check_probes(tx: Transaction, release: Release) -> Check:
     return Check("probe", "passed", detail)
 
 
-def _rules_on_calls(policy: Policy | None) -> Policy | None:
-    """The policy, less what no probe can notice."""
-    usual = Policy()
-    return policy and msgspec.structs.replace(
-        policy, evals=usual.evals, gates=usual.gates, canary=usual.canary, drain_timeout=usual.drain_timeout
-    )
+def rules_of_probes(tx: Transaction, summary: ProbeSummary) -> str | None:
+    """Returns a digest of the rules on calls that the probes ran under."""
+    return summary.rules or _rules_on_calls(agents.policy(tx, summary.policy))
+
+
+def _rules_on_calls(policy: Policy | None) -> str | None:
+    """Returns a digest of the policy, less what no probe can notice."""
+    if policy is None:
+        return None
+    return digest_value({name: rule for name, rule in without_defaults(policy).items() if name in _RULES_ON_CALLS})

@@ -3,6 +3,7 @@
 import msgspec
 
 from backstay.control.known_good import known_good
+from backstay.control.labels import Labels, label_candidate, labels_of
 from backstay.control.mixes.hazards import mix_hazards
 from backstay.control.validation import validation_checks
 from backstay.core.checks import Check
@@ -31,6 +32,7 @@ class Created(Record, frozen=True):
     """The components that differ from its parent's."""
     hazards: list[Check] = []
     """Warnings about a prompt that now meets a tool which it was not written for."""
+    labels: Labels = {}
 
 
 class ReleaseSummary(Record, frozen=True):
@@ -55,10 +57,13 @@ class ReleaseDetail(ReleaseSummary, frozen=True):
     spec: Spec
     validation: list[Check]
     hazards: list[Check]
+    labels: Labels
 
 
 @operation(Role.AGENT)
-def create_release(context: Context, bundle: Bundle, reason: str, parent: str | None = None) -> Created:
+def create_release(
+    context: Context, bundle: Bundle, reason: str, parent: str | None = None, labels: Labels | None = None
+) -> Created:
     """Store a candidate. Its parent is the active release, or else the latest."""
     from backstay.manifest.checks import check_bundle
 
@@ -81,10 +86,11 @@ def create_release(context: Context, bundle: Bundle, reason: str, parent: str | 
             parent = find_release(tx, parent).id if parent else _default_parent(tx)
             release_id = releases.insert(tx, bundle, digest, parent, reason)
             events.record(tx, "release_created", release=release_id, digest=digest, parent=parent, reason=reason)
+        labels = label_candidate(tx, find_release(tx, release_id), labels or {})
     with context.read() as tx:
         changed = changed_components(context.catalog.release(tx, parent).spec, bundle.spec) if parent else []
         hazards = mix_hazards(tx, context.catalog, context.catalog.release(tx, release_id))
-    return Created(release_id, digest, existing is None, parent, changed, hazards)
+    return Created(release_id, digest, existing is None, parent, changed, hazards, labels)
 
 
 @operation(Role.AGENT)
@@ -152,6 +158,7 @@ def show_release(context: Context, release: str) -> ReleaseDetail:
             spec=spec,
             validation=validation_checks(tx, context.catalog, found),
             hazards=mix_hazards(tx, context.catalog, found),
+            labels=labels_of(tx, row.id),
         )
 
 

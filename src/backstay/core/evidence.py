@@ -2,7 +2,17 @@
 
 from typing import Any
 
+import msgspec
+
 from backstay.core.record import Record
+
+
+class Provenance(Record, frozen=True):
+    """Where, by whom and when an imported result was made."""
+
+    store: str
+    actor: str
+    at: float
 
 
 class Evidence(Record, frozen=True):
@@ -14,3 +24,8 @@ class Evidence(Record, frozen=True):
     summary: Any
     actor: str
     created_at: float
+
+    @property
+    def imported(self) -> Provenance | None:
+        """None for a result that was made in this store."""
+        return msgspec.convert(self.summary.get("imported"), Provenance | None)

@@ -29,7 +29,7 @@ def import_(shell: Shell, release: str, file: Path, attest: bool, suite: str | N
 
     report = read_report(file, Secrets(shell.call(get_release, release).spec))
     recorded = shell.call(record_eval, release, replace(report, suite=suite or report.suite), attest)
-    shell.show(recorded, _render, ok=recorded.passed)
+    shell.show(recorded, render_eval, ok=recorded.passed)
 
 
 @command.command()
@@ -49,7 +49,7 @@ def run(
     """
     progress.end()
     recorded = run_eval(shell.backend, release, words, project=shell.project, report=report, suite=suite, keep=keep)
-    shell.show(recorded, _render, ok=recorded.passed)
+    shell.show(recorded, render_eval, ok=recorded.passed)
 
 
 @command.command()
@@ -91,7 +91,8 @@ def _render_comparison(found: EvalComparison) -> None:
             output.line("  and more; --json lists up to 1,000 of each kind")
 
 
-def _render(recorded: RecordedEval) -> None:
+def render_eval(recorded: RecordedEval) -> None:
+    """Prints a suite's verdict, after the first cases that didn't pass."""
     tally = recorded.tally
     counts = f"{tally.passed:,} passed, {tally.failed:,} failed, {tally.errored:,} errored, {tally.skipped:,} skipped"
     verdict = "passes" if recorded.passed else f"fails ({recorded.shortfall})"

@@ -1,4 +1,7 @@
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -10,7 +13,6 @@ from backstay.control.promotion.procedure import Promotion, prepare_and_promote
 from backstay.core.canary import Scope
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
-from backstay.evidence.probes import PROBES_NAME
 
 _FATES = {
     "replan": "is retired; {runs} will be replanned under {release}",
@@ -19,14 +21,36 @@ _FATES = {
 }
 
 
+def canary_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that make a canary, and passes the command their `scope`: None for the active release."""
+
+    @click.option("--to", type=click.Choice(["active", "canary"]), help="The stage. A scope implies canary.")
+    @click.option("--percent", type=float, metavar="N", help="Canary: this share of runs, picked by run id.")
+    @click.option("--ramp", metavar="5,25,100", help="Canary: percentages that `backstay watch` steps through.")
+    @click.option("--tenant", multiple=True, metavar="NAME", help="Canary: this tenant's runs. Repeats.")
+    @click.option("--worker", multiple=True, metavar="NAME", help="Canary: runs that this worker starts. Repeats.")
+    @click.option("--workspace", multiple=True, metavar="NAME", help="Canary: runs started in this workspace. Repeats.")
+    @wraps(command)
+    def with_scope(
+        shell: Shell,
+        to: str | None,
+        percent: float | None,
+        ramp: str | None,
+        tenant: tuple[str, ...],
+        worker: tuple[str, ...],
+        workspace: tuple[str, ...],
+        **others: Any,
+    ) -> None:
+        scope = _scope(percent, _percentages(ramp), list(tenant), list(worker), list(workspace))
+        if scope is not None and to == "active":
+            raise InvalidInput("an active release takes all the work, so it has no scope", hint="Use --to canary.")
+        command(shell, scope=Scope() if scope is None and to == "canary" else scope, **others)
+
+    return with_scope
+
+
 @click.command("promote")
 @click.argument("release", type=ids.RELEASE)
-@click.option("--to", type=click.Choice(["active", "canary"]), help="The stage. A scope implies canary.")
-@click.option("--percent", type=float, metavar="N", help="Canary: this share of runs, picked by run id.")
-@click.option("--ramp", metavar="5,25,100", help="Canary: percentages that `backstay watch` steps through.")
-@click.option("--tenant", multiple=True, metavar="NAME", help="Canary: this tenant's runs. Repeats.")
-@click.option("--worker", multiple=True, metavar="NAME", help="Canary: runs that this worker starts. Repeats.")
-@click.option("--workspace", multiple=True, metavar="NAME", help="Canary: runs started in this workspace. Repeats.")
 @options.probes
 @options.waive(WAIVABLE_GATES, "gate")
 @options.outside_state
@@ -34,15 +58,11 @@ _FATES = {
 @options.optional_reason
 @options.uncontained
 @with_shell
+@canary_options
 def command(
     shell: Shell,
     release: str,
-    to: str | None,
-    percent: float | None,
-    ramp: str | None,
-    tenant: tuple[str, ...],
-    worker: tuple[str, ...],
-    workspace: tuple[str, ...],
+    scope: Scope | None,
     probes_file: Path | None,
     waive: tuple[str, ...],
     dry_run: bool,
@@ -50,19 +70,14 @@ def command(
     reason: str,
 ) -> None:
     """Put a release into service, if it passes the gates. It runs those that it can, even in a dry run."""
-    if probes_file and not probes_file.is_file():
-        raise InvalidInput(f"there is no {probes_file}", hint=f"Draft it: `backstay probe {release} --record`.")
-    scope = _scope(percent, _percentages(ramp), list(tenant), list(worker), list(workspace))
-    if scope is not None and to == "active":
-        raise InvalidInput("an active release takes all the work, so it has no scope", hint="Use --to canary.")
     try:
         done = prepare_and_promote(
             shell.backend,
             release,
-            scope=Scope() if scope is None and to == "canary" else scope,
+            scope=scope,
             waive=waive,
             reason=reason,
-            probes_file=probes_file or (shell.project and shell.project / PROBES_NAME),
+            probes_file=shell.probes_file(probes_file),
             states=states,
             dry_run=dry_run,
         )
@@ -70,7 +85,7 @@ def command(
         # The first step that is refused may be one that needs only the role ci.
         refusal.hint = "Promoting needs a token with the role operator, for this agent."
         raise
-    shell.show(done, _render_dry_run if dry_run else _render, ok=done.allowed)
+    shell.show(done, _render_dry_run if dry_run else render_promotion, ok=done.allowed)
 
 
 def _scope(
@@ -94,7 +109,8 @@ def _render_dry_run(plan: Promotion) -> None:
     output.line(f"{plan.release} would be {plan.stage if plan.allowed else 'refused'}. No stage changed.", bold=True)
 
 
-def _render(done: Promotion) -> None:
+def render_promotion(done: Promotion) -> None:
+    """Prints the checklist, and what the promotion changed."""
     output.checklist(done.checks)
     already = "" if done.changed else " already"
     if done.scope:

@@ -1,6 +1,7 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,6 +10,7 @@ from backstay.cli.groups import Group
 from backstay.cli.listing import show_list
 from backstay.cli.shell import Shell, manifest_at, with_shell
 from backstay.control.diffs import Diff, diff_releases
+from backstay.control.labels import COMMIT, describe_labels, label_release
 from backstay.control.releases import (
     Created,
     ReleaseDetail,
@@ -19,8 +21,11 @@ from backstay.control.releases import (
     show_release,
 )
 from backstay.core.errors import InvalidInput
+from backstay.core.wording import plural
 from backstay.engine.releases import get_bundle, get_release
-from backstay.manifest.locate import MANIFEST_NAME
+
+if TYPE_CHECKING:
+    from backstay.control.transfer import Imported
 
 
 @click.group("release", cls=Group)
@@ -30,20 +35,75 @@ def command() -> None:
 
 @command.command()
 @click.argument("manifest", type=click.Path(path_type=Path), required=False)
+@options.labels
 @options.required_reason
 @with_shell
-def create(shell: Shell, manifest: Path | None, reason: str) -> None:
+def create(shell: Shell, manifest: Path | None, labels: dict[str, str], reason: str) -> None:
     """Store the manifest and its files as a candidate. The same content gives the same release."""
     from backstay.manifest.build import build_bundle
+    from backstay.manifest.git import find_commit
 
     if manifest:
         shell.manifest = manifest_at(manifest)
+    bundle = build_bundle(shell.required_manifest)
+    if commit := find_commit(shell.required_manifest, bundle.spec):
+        labels = {COMMIT: commit.id} | labels
+    shell.show(shell.call(create_release, bundle, reason, None, labels), render_created)
+
+
+@command.command()
+@click.argument("release", type=ids.RELEASE)
+@click.argument("labels", metavar="NAME=VALUE...", nargs=-1, required=True, callback=options.parse_labels)
+@with_shell
+def label(shell: Shell, release: str, labels: dict[str, str]) -> None:
+    """Set labels of a release, such as the image that holds it. An empty VALUE removes one."""
+    shell.show(
+        shell.call(label_release, release, labels), lambda now: output.line(describe_labels(now) or "No labels.")
+    )
+
+
+@command.command()
+@click.argument("release", type=ids.RELEASE)
+@click.argument("file", type=options.FILE)
+@click.option("--source", metavar="NAME", help="What to call this store, such as staging. By default, its address.")
+@with_shell
+def export(shell: Shell, release: str, file: Path, source: str | None) -> None:
+    """Write a release, with its labels and evidence, to a file that another store can import."""
+    from backstay.control.transfer import export_release, write_export
+
+    found = shell.call(export_release, release, source or shell.location)
+    checksum, dossier = write_export(found, file), found.dossier
+    shell.show(
+        {"id": dossier.release, "digest": dossier.digest, "file": str(file.absolute()), "checksum": checksum},
+        lambda _: output.line(
+            f"{dossier.release} is in {file}, with {plural(len(dossier.evidence), 'result')}. Checksum: {checksum}"
+        ),
+    )
+
+
+@command.command("import")
+@click.argument("file", type=options.EXISTING_FILE)
+@click.option(
+    "--checksum", metavar="DIGEST", help="Refuse the file unless this is the checksum that its export printed."
+)
+@with_shell
+def import_(shell: Shell, file: Path, checksum: str | None) -> None:
+    """Store an exported release as a candidate, under the same digest and with its evidence."""
+    from backstay.control.transfer import import_release, read_export
+
+    found = read_export(file, checksum)
     if shell.manifest is None:
-        raise InvalidInput(
-            f"there is no {MANIFEST_NAME} in this folder or above it", hint="`backstay init` drafts one."
-        )
-    bundle = build_bundle(shell.manifest)
-    shell.show(shell.call(create_release, bundle, reason), render_created)
+        shell.named_agent = shell.named_agent or found.bundle.spec.agent
+    shell.show(shell.call(import_release, found.bundle, found.dossier), _render_import)
+
+
+def _render_import(done: "Imported") -> None:
+    output.line(f"Evidence from {done.source}: {', '.join(done.added) or 'nothing new'}")
+    if done.kept:
+        output.line(f"This store's result still counts for: {', '.join(done.kept)}")
+    if done.revoked_at_source:
+        output.warning(f"it was rolled back from in {done.source}")
+    render_created(done.release)
 
 
 @command.command()
@@ -127,6 +187,7 @@ def _render_detail(release: ReleaseDetail) -> None:
             "parent": release.parent,
             "created": f"{output.when(release.created_at)} by {release.creator}",
             "reason": release.reason,
+            "labels": describe_labels(release.labels) or None,
         }
     )
     output.line()
@@ -152,7 +213,7 @@ def _render_detail(release: ReleaseDetail) -> None:
                     found.kind,
                     found.name,
                     output.when(found.created_at),
-                    found.actor,
+                    f"{made.actor} in {made.store}" if (made := found.imported) else found.actor,
                     output.brief(found.summary, 72),
                 )
                 for found in release.evidence

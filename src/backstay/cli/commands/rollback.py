@@ -60,6 +60,7 @@ def _render(plan: Plan) -> None:
         return
     stays = ", which stays active: this ends a canary or a drain" if plan.target == plan.active else ""
     output.line(f"Rollback from {', '.join(plan.revoked)} to {plan.target}{stays}", bold=True)
+    _section("Deploy", [f"{name} {value}" for name, value in plan.labels.items()])
     _section("Changes", [", ".join(plan.changes) or "none", *(f"widens: {text}" for text in plan.widens)])
     _section("Passed over", plan.passed_over)
     output.checklist(plan.checks)

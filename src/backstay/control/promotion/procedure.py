@@ -64,15 +64,46 @@ def prepare_and_promote(
 
     A dry run records the same evidence, and returns the checklist without refusing or promoting.
     """
-    _check_request(scope, waive, reason, dry_run)
+    check_request(scope, waive, reason, dry_run)
     release_id = backend.call(get_release, release).id
-    validate_release(backend, release_id)
+    gather_evidence(backend, release_id, waive, probes_file, states)
+    return backend.call(promote, release_id, tuple(waive), reason, scope, dry_run)
+
+
+def gather_evidence(
+    backend: Backend, release_id: str, waive: Collection[str], probes_file: Path | None, states: States | None
+) -> bool:
+    """Validates, rehearses and probes a release on the caller's side. Returns whether validation passed."""
+    validated = validate_release(backend, release_id)
     compatibility.rehearse_forward(backend, release_id, states)
     if "probe" not in waive and backend.call(show_policy).policy.gates.probe:
         # On a machine that can't run the probes, the gate judges the result that another machine recorded.
         with suppress(NoContainment):
             run_probes(backend, release_id, probes_file)
-    return backend.call(promote, release_id, tuple(waive), reason, scope, dry_run)
+    return validated.passed
+
+
+@operation(Role.VIEWER)
+def review_promotion(
+    context: Context, release: str, waive: tuple[str, ...] = (), scope: Scope | None = None
+) -> Promotion:
+    """The checklist that a promotion would get from the evidence on record. It changes nothing."""
+    check_request(scope, waive, None, dry_run=True)
+    plan, remarks, _ = _review(context, release, waive, scope)
+    return replace(plan, checks=plan.checks + remarks)
+
+
+def _review(
+    context: Context, release: str, waive: Collection[str], scope: Scope | None
+) -> tuple[Promotion, list[Check], Survey]:
+    """Returns the plan, the remarks that stop nothing, and the survey of saved state."""
+    with context.read() as tx:
+        target = context.catalog.release(tx, release)
+    survey = compatibility.survey_forward(context.catalog, target).look_ahead(context)
+    # A refusal needs no lock, and so holds up no dispatch.
+    with context.read() as tx:
+        remarks = [*notices(tx, context.catalog, target), *mix_hazards(tx, context.catalog, target)]
+        return plan_promotion(tx, context.catalog, target, scope, waive, survey), remarks, survey
 
 
 @operation(Role.OPERATOR)
@@ -85,15 +116,10 @@ def promote(
     dry_run: bool = False,
 ) -> Promotion:
     """Make a release active or, with a scope, a canary, if the evidence on record passes every gate."""
-    reason = _check_request(scope, waive, reason, dry_run)
+    reason = check_request(scope, waive, reason, dry_run)
     catch_up(context)
-    with context.read() as tx:
-        target = context.catalog.release(tx, release)
-    survey = compatibility.survey_forward(context.catalog, target).look_ahead(context)
-    # A refusal needs no lock, and so holds up no dispatch.
-    with context.read() as tx:
-        remarks = [*notices(tx, context.catalog, target), *mix_hazards(tx, context.catalog, target)]
-        plan = plan_promotion(tx, context.catalog, target, scope, waive, survey)
+    plan, remarks, survey = _review(context, release, waive, scope)
+    target = survey.target
     if plan.allowed and not dry_run:
         with context.write() as tx:
             plan = plan_promotion(tx, context.catalog, target, scope, waive, survey)
@@ -162,7 +188,8 @@ def carry_out(
     return replace(plan, changed=True, superseded=superseded, on_the_wire=sent)
 
 
-def _check_request(scope: Scope | None, waive: Collection[str], reason: str | None, dry_run: bool) -> str | None:
+def check_request(scope: Scope | None, waive: Collection[str], reason: str | None, dry_run: bool) -> str | None:
+    """Refuses a request that no evidence could allow, and returns its reason as it will be stored."""
     check_waivable(waive, WAIVABLE_GATES)
     if scope:
         scope.check()

@@ -1,22 +1,20 @@
 """An incident as Markdown. Whatever a person or a model wrote is in a code span, so it stays text."""
 
-import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import starmap
 from typing import Any
 
 import msgspec
 
+from backstay.control.report.formatting import code, table
 from backstay.control.report.incident import Incident
 from backstay.control.verification import Verification
 from backstay.core.canary import Scope
 from backstay.core.events import Event
 from backstay.core.undoing import Standing
-from backstay.core.values import to_text
 from backstay.core.wording import plural
 
-_LONGEST = 300
 _NOT_SHOWN = ("epoch", "digest", "store_time", "since", "checks", "reason")
 _FOLLOWED_BY_THE_RELEASE = ("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "drift")
 _HAPPENINGS = {
@@ -41,11 +39,11 @@ def as_markdown(incident: Incident, verification: Verification | None) -> str:
 
 
 def _blocks(incident: Incident, verification: Verification | None) -> Iterator[str]:
-    yield f"# Incident report: {_code(incident.agent)} {incident.release}"
+    yield f"# Incident report: {code(incident.agent)} {incident.release}"
     yield f"Written from the ledger at {_when(incident.written_at)}. {_integrity(verification)}"
-    changed = ", ".join(map(_code, incident.changed))
+    changed = ", ".join(map(code, incident.changed))
     since = f" It replaced {incident.replaced}, and changed {changed}." if incident.replaced else ""
-    yield f"{incident.release} is {_code(incident.digest)}.{since}"
+    yield f"{incident.release} is {code(incident.digest)}.{since}"
     yield "## Findings"
     yield "Each stands alone: none of them implies another."
     yield "\n".join(
@@ -59,16 +57,16 @@ def _blocks(incident: Incident, verification: Verification | None) -> Iterator[s
     yield "## Timeline"
     if incident.events_left_out:
         yield f"{plural(incident.events_left_out, 'earlier event')} left out; `backstay ledger export` has them."
-    rows = [(_when(e.at), _code(e.actor), _happening(e), _code(e.facts.get("reason"))) for e in incident.timeline]
-    yield _table(("When", "Who", "What", "Why"), rows)
+    rows = [(_when(e.at), code(e.actor), _happening(e), code(e.facts.get("reason"))) for e in incident.timeline]
+    yield table(("When", "Who", "What", "Why"), rows)
 
 
 def _integrity(verification: Verification | None) -> str:
     if verification is None:
         return "The ledger was not verified."
     if verification.ok:
-        return f"Its {plural(verification.events, 'event')} verify, up to the head {_code(verification.head)}."
-    return f"**The ledger does not verify, so this report can't be trusted:** {_code(verification.problems[0])}"
+        return f"Its {plural(verification.events, 'event')} verify, up to the head {code(verification.head)}."
+    return f"**The ledger does not verify, so this report can't be trusted:** {code(verification.problems[0])}"
 
 
 def _about_the_release(incident: Incident) -> str:
@@ -82,9 +80,9 @@ def _about_the_release(incident: Incident) -> str:
         "promoted": f"replaced it by promoting {departure.facts['release']}",
         "retired": "retired it",
     }[departure.kind]
-    waived = f" Waived: {_code(departure.facts['waived'])}." if departure.facts.get("waived") else ""
+    waived = f" Waived: {code(departure.facts['waived'])}." if departure.facts.get("waived") else ""
     return (
-        f"{_code(departure.actor)} {did} at {_when(departure.at)}, "
+        f"{code(departure.actor)} {did} at {_when(departure.at)}, "
         f"after {_duration(departure.at - promotion.at)} in service.{waived}"
     )
 
@@ -92,7 +90,7 @@ def _about_the_release(incident: Incident) -> str:
 def _about_state(incident: Incident) -> str:
     if not incident.restores:
         return f"The ledger has no restore, so nothing took back what {incident.release} saved."
-    return " ".join(f"By {_code(event.actor)} at {_when(event.at)}{_facts(event)}." for event in incident.restores)
+    return " ".join(f"By {code(event.actor)} at {_when(event.at)}{_facts(event)}." for event in incident.restores)
 
 
 def _about_effects(incident: Incident) -> str:
@@ -110,32 +108,32 @@ def _effects(incident: Incident) -> Iterator[str]:
     plan = incident.effects
     if plan.tools:
         yield "## Effects"
-        yield _table(
+        yield table(
             ("Tool", "Owner", "Compensator", "Effects"),
-            [(_code(t.tool), _code(t.owner), _code(t.compensator), _counts(t.counts)) for t in plan.tools],
+            [(code(t.tool), code(t.owner), code(t.compensator), _counts(t.counts)) for t in plan.tools],
         )
     if standing := sum(plan.counts.values()) - plan.count(Standing.UNDONE, Standing.CLOSED):
         left = [one for one in plan.newest if one.standing != Standing.CLOSED]
         yield "### Still to be dealt with"
         rows = [
             (
-                _code(one.effect.id),
-                _code(one.effect.run),
-                _code(one.effect.tool),
-                "erased" if one.effect.erased else _code(one.effect.args),
+                code(one.effect.id),
+                code(one.effect.run),
+                code(one.effect.tool),
+                "erased" if one.effect.erased else code(one.effect.args),
                 one.standing.words,
-                _code((one.compensation or one.effect).reason or one.effect.receipt),
+                code((one.compensation or one.effect).reason or one.effect.receipt),
             )
             for one in left
         ]
-        yield _table(("Effect", "Run", "Tool", "Arguments", "Standing", "Receipt or reason"), rows)
+        yield table(("Effect", "Run", "Tool", "Arguments", "Standing", "Receipt or reason"), rows)
         if standing > len(left):
             yield f"And {standing - len(left):,} more: `backstay effects --release {incident.release} --json`."
     if incident.closed:
         yield "### Closed with a note"
-        yield _table(
+        yield table(
             ("Effect", "Tool", "Closed", "By", "Note"),
-            [(_code(i.id), _code(i.effect.tool), _when(i.since), _code(i.by), _code(i.note)) for i in incident.closed],
+            [(code(i.id), code(i.effect.tool), _when(i.since), code(i.by), code(i.note)) for i in incident.closed],
         )
         if (more := plan.count(Standing.CLOSED) - len(incident.closed)) > 0:
             yield f"And {more:,} more: `backstay items list --closed --json`."
@@ -144,11 +142,11 @@ def _effects(incident: Incident) -> Iterator[str]:
 def _happening(event: Event) -> str:
     facts = event.facts
     if event.kind == "evidence":
-        name = f" {_code(facts['name'])}" if facts["name"] not in ("", facts["kind"]) else ""
+        name = f" {code(facts['name'])}" if facts["name"] not in ("", facts["kind"]) else ""
         summary = facts["summary"] if isinstance(facts["summary"], dict) else {}
         shown = ("passed", "withdrawn")
         counts = {key: value for key, value in summary.items() if key in shown or (isinstance(value, int) and value)}
-        return f"Recorded {_code(facts['kind'])}{name}{_listed(counts)}"
+        return f"Recorded {code(facts['kind'])}{name}{_listed(counts)}"
     if event.kind in _FOLLOWED_BY_THE_RELEASE:
         return f"{_HAPPENINGS[event.kind]} {facts['release']}{_facts(event, 'release')}"
     return f"{_HAPPENINGS[event.kind]}{_facts(event)}"
@@ -167,22 +165,7 @@ def _listed(facts: dict[str, Any]) -> str:
             return key
         return f"{key} {', '.join(map(str, value)) if isinstance(value, list) else value}"
 
-    return f": {_code('; '.join(starmap(words, facts.items())))}" if facts else ""
-
-
-def _code(value: Any) -> str:
-    if value is None or value == "":
-        return "-"
-    text = value if isinstance(value, str) else to_text(value)
-    text = text if len(text) <= _LONGEST else text[:_LONGEST] + "…"
-    # Renderers disagree on how a bar is escaped in a table, so none is written.
-    text = "".join(c if c.isprintable() and c != "|" else "\\n" if c == "\n" else f"\\u{ord(c):04x}" for c in text)
-    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows))
+    return f": {code('; '.join(starmap(words, facts.items())))}" if facts else ""
 
 
 def _when(seconds: float) -> str:

@@ -60,6 +60,8 @@ class Plan(Record, frozen=True):
     allowed: bool = True
     applied: bool = False
     revoked: list[str] = []
+    labels: dict[str, str] = {}
+    """The target's, which say what to deploy."""
     changes: list[str] = []
     """The components that differ between the target and what it replaces."""
     widens: list[str] = []

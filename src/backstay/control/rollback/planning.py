@@ -5,6 +5,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from backstay.control.labels import labels_of
 from backstay.control.rollback.conditions import check_fitness, judge, to_park, worker_fits
 from backstay.control.rollback.plan import Choice, Plan, Request, RunsMoved, StandingEffects
 from backstay.control.rollback.target import already_done, earlier_releases
@@ -40,6 +41,7 @@ def make_plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choic
         active=active,
         allowed=not any(check.blocks for check in checks),
         revoked=revoked,
+        labels=labels_of(tx, target.id),
         changes=changed_components(replaced, target.spec),
         widens=widenings(replaced, target.spec),
         checks=checks,

@@ -127,6 +127,7 @@ def _switch(tx: Transaction, catalog: Catalog, plan: Plan, request: Request, sur
         "rolled_back",
         release=plan.target,
         revoked=plan.revoked,
+        labels=plan.labels,
         epoch=epoch,
         waived=names_of(plan.checks, "waived"),
         reason=reason,

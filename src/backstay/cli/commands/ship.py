@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import click
+
+from backstay.cli import options, output, progress
+from backstay.cli.commands.eval import render_eval
+from backstay.cli.commands.promote import canary_options, render_promotion
+from backstay.cli.shell import Shell, with_shell
+from backstay.control.evals import RecordedEval, run_eval
+from backstay.control.promotion.gates import WAIVABLE_GATES
+from backstay.control.report.pull_request import headline, shipment_markdown
+from backstay.control.shipping import Shipment, ship
+from backstay.core.canary import Scope
+
+
+@click.command("ship")
+@click.argument("words", metavar="[-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
+@options.labels
+@click.option("--markdown", type=options.FILE, help="Write the checklist and the diff here, for a pull request.")
+@options.eval_report
+@options.eval_suite
+@options.kept_credentials
+@options.probes
+@options.waive(WAIVABLE_GATES, "gate")
+@options.outside_state
+@options.dry_run
+@options.optional_reason
+@options.uncontained
+@with_shell
+@canary_options
+def command(
+    shell: Shell,
+    words: tuple[str, ...],
+    labels: dict[str, str],
+    markdown: Path | None,
+    report: Path | None,
+    suite: str | None,
+    keep: tuple[str, ...],
+    probes_file: Path | None,
+    waive: tuple[str, ...],
+    states: dict[str, Path | None],
+    dry_run: bool,
+    reason: str,
+    scope: Scope | None,
+) -> None:
+    """Create the release, gather its evidence, run the eval COMMAND, and promote it or say what is missing.
+
+    It is safe to run twice, and does nothing when nothing changed.
+    """
+
+    def evaluate(release: str) -> RecordedEval:
+        progress.end()
+        return run_eval(shell.backend, release, words, project=shell.project, report=report, suite=suite, keep=keep)
+
+    if markdown:
+        # A path that can't be written must fail before the promotion, and an old result must not outlive a failure.
+        markdown.write_text("`backstay ship` did not finish. Its log says why.\n", encoding="utf-8")
+    shipment = ship(
+        shell.backend,
+        shell.required_manifest,
+        evaluate=evaluate if words else None,
+        labels=labels,
+        reason=reason,
+        scope=scope,
+        waive=waive,
+        probes_file=shell.probes_file(probes_file),
+        states=states,
+        dry_run=dry_run,
+    )
+    if markdown:
+        markdown.write_text(shipment_markdown(shipment), encoding="utf-8")
+    shell.show(shipment, _render, ok=shipment.status != "refused")
+
+
+def _render(shipment: Shipment) -> None:
+    if shipment.diff:
+        output.line(f"{shipment.release.id} differs from {shipment.diff.before} in: {', '.join(shipment.diff.changed)}")
+    if shipment.eval:
+        render_eval(shipment.eval)
+    if shipment.promotion:
+        render_promotion(shipment.promotion)
+    else:
+        output.checklist(shipment.checks)
+        output.line(headline(shipment), "red" if shipment.status == "refused" else None, bold=True)

@@ -1,0 +1,85 @@
+"""`ship`: from a manifest to a promoted release in one step that is safe to repeat."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Literal
+
+from backstay.control.diffs import Diff, diff_releases
+from backstay.control.evals import RecordedEval
+from backstay.control.labels import COMMIT, Labels
+from backstay.control.promotion.procedure import Promotion, check_request, gather_evidence, promote, review_promotion
+from backstay.control.releases import Created, create_release, show_release
+from backstay.control.takeover.rehearser import States
+from backstay.core.canary import Scope
+from backstay.core.checks import Check
+from backstay.core.record import Record
+from backstay.core.snapshot import Stage
+from backstay.engine.operations import Backend
+from backstay.manifest.build import build_bundle
+from backstay.manifest.git import find_commit
+
+
+class Shipment(Record, frozen=True):
+    """What `ship` did, or why it stopped."""
+
+    agent: str
+    status: Literal["promoted", "unchanged", "ready", "refused"]
+    """`ready` is a dry run that passed."""
+    release: Created
+    stage: Stage
+    """Where the release stands now."""
+    checks: list[Check] = []
+    eval: RecordedEval | None = None
+    diff: Diff | None = None
+    """From the release that was active."""
+    promotion: Promotion | None = None
+
+
+def ship(
+    backend: Backend,
+    manifest: Path,
+    *,
+    evaluate: Callable[[str], RecordedEval] | None,
+    labels: Labels,
+    reason: str,
+    scope: Scope | None,
+    waive: Collection[str],
+    probes_file: Path | None,
+    states: States | None,
+    dry_run: bool,
+) -> Shipment:
+    """Creates the release, gathers its evidence, calls `evaluate` with its id, and promotes it if the gates allow."""
+    check_request(scope, waive, reason, dry_run)
+    bundle = build_bundle(manifest)
+    if commit := find_commit(manifest, bundle.spec):
+        labels = {COMMIT: commit.id} | labels
+    reason = reason or (commit and commit.subject) or "backstay ship"
+    created = backend.call(create_release, bundle, reason, None, labels)
+    release = backend.call(show_release, created.id)
+    if release.stage == Stage.ACTIVE or (scope and release.stage == Stage.CANARY):
+        return Shipment(backend.agent, "unchanged", created, release.stage)
+    if objection := _check_history(created, release.stage, release.revoked, labels):
+        return Shipment(backend.agent, "refused", created, release.stage, [objection])
+
+    is_valid = gather_evidence(backend, created.id, waive, probes_file, states)
+    # An eval costs money, and no result could make up for a failed validation.
+    evaluated = evaluate(created.id) if evaluate and is_valid else None
+    plan = backend.call(review_promotion, created.id, tuple(waive), scope)
+    diff = backend.call(diff_releases, plan.previous, created.id) if plan.previous else None
+    if dry_run or not plan.allowed:
+        status: Literal["ready", "refused"] = "ready" if plan.allowed else "refused"
+        return Shipment(backend.agent, status, created, release.stage, plan.checks, evaluated, diff)
+    done = backend.call(promote, created.id, tuple(waive), reason, scope)
+    return Shipment(backend.agent, "promoted", created, done.stage, done.checks, evaluated, diff, done)
+
+
+def _check_history(release: Created, stage: Stage, revoked: bool, labels: Labels) -> Check | None:
+    """A job that runs again must not undo a rollback, or a later promotion."""
+    fix = f"To put it back on purpose: `backstay promote {release.id}`."
+    if revoked:
+        return Check("history", "failed", f"this content is {release.id}, which was rolled back from", fix)
+    commit = labels.get(COMMIT, "")
+    is_same_commit = commit == release.labels.get(COMMIT) and not commit.endswith("-dirty")
+    if is_same_commit and stage in (Stage.RETIRED, Stage.DRAINING):
+        return Check("history", "failed", f"this commit is {release.id}, which has since been replaced", fix)
+    return None
