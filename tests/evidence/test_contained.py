@@ -1,10 +1,14 @@
 """The contained worker. "Anywhere else" is the test's own provider, or a name that is never looked up."""
 
+from contextlib import closing
+
 import pytest
 
 from backstay.core.errors import InvalidInput
 from backstay.evidence.contained.fake_api import Answer
 from backstay.evidence.contained.worker import Contained
+from backstay.evidence.probes.file import Probe, ProbesFile
+from backstay.evidence.probes.workers import ProbeWorkers
 from backstay.manifest.build import build_bundle
 
 CODE = """
@@ -63,10 +67,11 @@ def bundle(tmp_path):
     return build_bundle(tmp_path / "backstay.yaml")
 
 
-def test_every_client_reaches_the_fake_at_a_declared_destination_and_nothing_else(bundle, provider):
+def test_every_client_reaches_the_fake_at_a_declared_destination_and_nothing_else(bundle, provider, tmp_path):
     answers = [Answer("POST */once", json={"first": True}, times=1), Answer("POST *", json={"job": 7})]
     declared = ["http://api.test/a", "https://api.test/b", "https://eu.jobs.test:8443/c", "https://127.0.0.1:9/d"]
-    with Contained(bundle, answers=answers) as worker:
+    workers = ProbeWorkers(bundle, ProbesFile(), tmp_path, "backstay")
+    with closing(workers), workers.open(Probe(), answers) as worker:
         for client in CLIENTS:
             for proxies in (True, False):
                 assert [worker.call("tool:attempt", client, url, proxies) for url in declared] == [{"job": 7}] * 4

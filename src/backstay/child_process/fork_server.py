@@ -34,7 +34,7 @@ class _Order(Record, frozen=True):
 
 
 class ForkServer:
-    """A source of child processes. `preload` names modules of Backstay's own; a user's code is never shared."""
+    """A source of child processes. `preload` is imported uncontained, so it never names a user's module."""
 
     def __init__(self, preload: Sequence[str]) -> None:
         self._preload = preload
@@ -130,7 +130,8 @@ class ForkedProcess:
 def serve() -> None:
     """Runs the server: it forks once for each set of descriptors that arrives on standard input."""
     for module in ("backstay.child_process.restrictions", *sys.argv[1:]):
-        importlib.import_module(module)
+        with suppress(ImportError):  # A child that needs it will say so.
+            importlib.import_module(module)
     gc.freeze()  # A collection in a child would otherwise copy every shared page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     orders = socket.socket(fileno=os.dup(0))

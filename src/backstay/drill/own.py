@@ -40,7 +40,7 @@ def own_tools(manifest: Path) -> Iterator[dict[str, OwnTool | NotExercised]]:
     writes = [name for name, tool in bundle.spec.tools.items() if tool.effect == "write"]
     if any(bundle.spec.tools[name].python for name in writes):
         require_containment()
-    with closing(ProbeWorkers(file, manifest.parent, "backstay.drill.worker")) as workers:
+    with closing(ProbeWorkers(bundle, file, manifest.parent, "backstay.drill.worker")) as workers:
         yield {name: _own_tool(bundle, name, workers) for name in writes}
 
 
@@ -72,7 +72,7 @@ def own_rig(tool: OwnTool, stopping: threading.Event) -> Iterator[Rig]:
     subject, probe, workers = tool
     answers = [Answer(request=""), *probe.answers]
     with (
-        workers.open(subject.bundle, probe, answers) as worker,
+        workers.open(probe, answers) as worker,
         closing(open_store(str(worker.scratch / "backstay.db"))) as store,
     ):
         yield Rig(subject, store, worker, worker.api, answers, worker.scratch, stopping)

@@ -65,7 +65,7 @@ def draft_probes(subject: Subject, path: Path, again: Collection[str] = ()) -> l
             arguments = sample_arguments(tool.schema, subject.policy.arguments.get(name))
             names = (f"{name}-{number}" if number > 1 else name for number in range(1, len(file.probes) + 2))
             wanted[next(free for free in names if free not in file.probes)] = Probe(name, arguments)
-    workers = probe_workers(file, path.parent)
+    workers = probe_workers(subject, file, path.parent)
 
     def draft(name: str) -> Drafted:
         seen = decided.get(name)

@@ -43,7 +43,7 @@ def run_file(subject: Subject, path: Path) -> list[ProbeResult]:
     file = read_probes(path)
     if any(runs_code(subject.bundle.spec, probe) for probe in file.probes.values()):
         require_containment()
-    workers = probe_workers(file, path.parent)
+    workers = probe_workers(subject, file, path.parent)
 
     def run(name: str) -> ProbeResult:
         probe = file.probes[name]
@@ -59,9 +59,9 @@ def run_file(subject: Subject, path: Path) -> list[ProbeResult]:
         return side_by_side(run, file.probes)
 
 
-def probe_workers(file: ProbesFile, folder: Path) -> ProbeWorkers:
+def probe_workers(subject: Subject, file: ProbesFile, folder: Path) -> ProbeWorkers:
     """Returns the source of workers that `observe` needs. The caller closes it."""
-    return ProbeWorkers(file, folder, _WORKER)
+    return ProbeWorkers(subject.bundle, file, folder, _WORKER)
 
 
 def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -82,7 +82,7 @@ def observe_decisions(subject: Subject, workers: ProbeWorkers, probes: dict[str,
     if len(names) < 2:
         return {}
     # If it fails, each probe runs by itself, and says why.
-    with suppress(BackstayError), workers.open(subject.bundle, Probe(), ()) as worker:
+    with suppress(BackstayError), workers.open(Probe(), ()) as worker:
         worker.call(f"{_WORKER}:start", subject.release, subject.policy)
         answers = {
             name: worker.call(f"{_WORKER}:perform", probes[name], f"probe-{names.index(name)}") for name in names
@@ -95,7 +95,7 @@ def observe(subject: Subject, workers: ProbeWorkers, probe: Probe) -> Seen:
     """Runs one probe in a new worker."""
     spec, file = subject.bundle.spec, workers.file
     timeout = min(spec.timeout_of(probe.tool) + 2, _LONGEST_PROBE) if probe.tool else _LONGEST_PROBE
-    with workers.open(subject.bundle, probe, probe.answers) as worker:
+    with workers.open(probe, probe.answers) as worker:
         try:
             worker.call(f"{_WORKER}:start", subject.release, subject.policy)
             # What a module sends as it is imported belongs to no one tool.

@@ -1,5 +1,6 @@
 """Starts the contained workers that a probes file describes."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -14,20 +15,26 @@ from backstay.evidence.probes import PROBES_NAME
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
 from backstay.manifest.locate import find_manifest
 
+# Every worker imports these sooner or later.
+_PRELOADED = ("backstay.evidence.contained.guard", "backstay.store.sqlite", "jsonschema_rs")
+# By a name in a release's code, the modules to import once for all workers. None reads a variable as it is imported.
+_CLIENTS = {"httpx": ("httpx", "httpcore"), "requests": ("requests",), "urllib": ("urllib.request",)}
+
 
 class ProbeWorkers:
     """What the workers of one probes file share. `module` is the part of Backstay that they will run."""
 
-    def __init__(self, file: ProbesFile, folder: Path, module: str) -> None:
+    def __init__(self, bundle: Bundle, file: ProbesFile, folder: Path, module: str) -> None:
         self.file = file
+        self._bundle = bundle
         self._folder = folder
-        self._forks = ForkServer([module, "backstay.evidence.contained.guard", "backstay.store.sqlite"])
+        self._forks = ForkServer([module, *_PRELOADED, *_clients_of(bundle)])
         self._databases = ScratchDatabases(file.databases, folder)
 
     @contextmanager
-    def open(self, bundle: Bundle, probe: Probe, answers: Sequence[Answer]) -> Iterator[Contained]:
+    def open(self, probe: Probe, answers: Sequence[Answer]) -> Iterator[Contained]:
         """Yields a new worker, with its own copy of the fixture and the databases."""
-        file = self.file
+        bundle, file = self._bundle, self.file
         with Contained(
             bundle,
             env=file.env | probe.env,
@@ -46,6 +53,14 @@ class ProbeWorkers:
         """Stops the servers that the workers shared."""
         self._forks.close()
         self._databases.close()
+
+
+def _clients_of(bundle: Bundle) -> Iterator[str]:
+    own = {PurePosixPath(part).stem for path in bundle.spec.stored_files() for part in path.split("/")}
+    for name, modules in _CLIENTS.items():
+        imports = re.compile(rb"(import|from|,) %s\b" % name.encode())
+        if name not in own and any(map(imports.search, bundle.blobs.values())):
+            yield from modules
 
 
 def runs_code(spec: Spec, probe: Probe) -> bool:
