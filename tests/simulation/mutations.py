@@ -117,7 +117,7 @@ MUTATIONS = {
         ("core.fence:_might_repeat", "history.same.outcome in PENDING", "True"),
     ),
     "UNKNOWN on an unknown exception": mutation(
-        4, {"lost answer": 3}, ("engine.endings:outcome_of", "else Outcome.UNKNOWN", "else Outcome.FAILED")
+        4, {"lost answer": 3}, ("engine.endings:_implied_by", 'yield Action("use", "a connection", Answer.UNSEEN)', "")
     ),
     "UNKNOWN when a sender is given up on": mutation(
         4,

@@ -1,5 +1,6 @@
 """The outside world, and the tools that reach it. It remembers all that it really did."""
 
+from functools import cache
 from types import SimpleNamespace
 
 import backstay
@@ -19,7 +20,8 @@ class Provider:
     def loader(self, code):
         """What a process that has this version of the tools' file would load."""
 
-        def tool(spec, name):
+        @cache
+        def load(name):
             return SimpleNamespace(
                 function=lambda **args: self._send(code, name, args),
                 is_async=False,
@@ -27,7 +29,7 @@ class Provider:
                 compensator=lambda effect: self._send(code, name, effect.receipt, effect.id),
             )
 
-        return SimpleNamespace(tool=tool)
+        return SimpleNamespace(tool=lambda spec, name: load(name))
 
     def _send(self, code, tool, args, undoes=None):
         scheduler, effect = self._scheduler, backstay.current()

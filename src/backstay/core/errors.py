@@ -50,6 +50,10 @@ class Withheld(NotSent):
     """The request was not sent, and must not be retried."""
 
 
+class Paused(Withheld):
+    """The tool asked its framework for a pause, and will be run again from its start."""
+
+
 class Unclear(Exception):
     """Raised for an error that the provider gave and the model will read.
 

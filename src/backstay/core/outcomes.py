@@ -7,8 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from backstay.core.calls import Outcome
-
-SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
+from backstay.core.release import Tool
 
 End = Literal["returned", "raised", "interrupted"]
 """How a tool ended. A timeout or a cancellation is `interrupted`."""
@@ -54,6 +53,11 @@ class Verdict(Struct, frozen=True):
 
     outcome: Outcome
     cause: Action | None = None
+
+
+def is_change(method: str, tool: Tool) -> bool:
+    """Says whether an HTTP request with this method counts as a change."""
+    return tool.gets_write if method == "GET" else method not in ("HEAD", "OPTIONS")
 
 
 def answer_of_status(status: int, has_key: bool) -> Answer:

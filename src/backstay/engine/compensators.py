@@ -62,7 +62,7 @@ def _send_in_child(child: Context, effect_data: Any, compensation_data: Any) -> 
     def ended(receipt: Any, error: Exception | None) -> tuple[Outcome, str]:
         WATCH.set(None)
         conclusion = conclude(tool, watch, receipt, error)
-        return conclusion.outcome, conclusion.payload(secrets, receipt, error)
+        return conclusion.outcome, conclusion.payload(secrets, receipt, conclusion.reason(secrets, error))
 
     async def awaited(pending: Any) -> tuple[Outcome, str]:
         SENDING.set(sending)

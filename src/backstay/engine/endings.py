@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from backstay.core.calls import Outcome
-from backstay.core.errors import Failed, NotSent, Unclear
+from backstay.core.errors import Failed, NotSent, Paused, Unclear
 from backstay.core.outcomes import Action, Answer, End, judge
 from backstay.core.release import Tool
 from backstay.core.schemas import Validator, compile_schema
@@ -33,8 +33,10 @@ class Conclusion(Struct, frozen=True):
     advice: str | None = None
     """The line of the manifest that would settle such an ending next time."""
 
-    def reason(self, secrets: Secrets, error: BaseException | None) -> str:
-        """Says why the attempt did not succeed, starting with the tool's own error."""
+    def reason(self, secrets: Secrets, error: BaseException | None) -> str | None:
+        """Says why the attempt did not succeed, starting with the tool's own error. It is None for a success."""
+        if self.outcome == Outcome.SUCCEEDED:
+            return None
         parts = ["the tool returned" if error is None else secrets.describe(error)]
         if self.cause and (error is None or self.outcome == Outcome.UNKNOWN):
             parts.append(_text(secrets, self.cause))
@@ -42,18 +44,25 @@ class Conclusion(Struct, frozen=True):
             parts = ["the tool's result reports a failure"]
         return "; ".join([*parts, self.advice] if self.advice else parts)
 
-    def payload(self, secrets: Secrets, value: Any, error: BaseException | None) -> str:
-        """Returns the JSON object that the ledger keeps."""
-        if self.outcome == Outcome.SUCCEEDED or error is not None:
-            fields = secrets.payload(value, None) if error is None else to_text({"reason": self.reason(secrets, error)})
+    def payload(self, secrets: Secrets, value: Any, reason: str | None) -> str:
+        """Returns the JSON object that the ledger keeps. `value` is what the tool returned."""
+        if reason is None:
+            fields = secrets.payload(value, None)
+        elif value is None:
+            fields = to_text({"reason": reason})
         else:
-            fields = f'{{"reason":{to_text(self.reason(secrets, None))},"returned":{secrets.receipt(value).decode()}}}'
+            fields = f'{{"reason":{to_text(reason)},"returned":{secrets.receipt(value).decode()}}}'
         if not self.actions:
             return fields
         seen = [_text(secrets, action) for action in self.actions[:_MOST_ACTIONS_KEPT]]
         if more := self.actions[_MOST_ACTIONS_KEPT:]:
             seen.append(f"and {len(more)} more")
         return f'{fields[:-1]},"seen":{to_text(seen)}}}'
+
+    @property
+    def only_gets(self) -> bool:
+        """Whether the tool sent HTTP requests, and was not seen to change anything."""
+        return any(each.is_request for each in self.actions) and not any(each.is_change for each in self.actions)
 
 
 def _text(secrets: Secrets, action: Action) -> str:
@@ -76,6 +85,13 @@ def conclude(tool: Tool, watch: Watch | None, value: Any, error: BaseException |
         is_declared = is_write and tool.failed_when is not None and _matches(tool.failed_when, value)
     else:
         is_declared = not isinstance(error, NotSent | Unclear | TimeoutError) and _is_named(error, tool.failed_on)
+    if watch and isinstance(error, Paused) and not watch.runs_an_agent:
+        # The framework will run the tool again from its start, which would repeat any change made so far.
+        verdict = judge([action for action in watch.close() if action.answer != Answer.UNSEEN], "raised")
+        if verdict.outcome == Outcome.UNKNOWN:
+            return Conclusion(
+                verdict.outcome, watch.actions, verdict.cause, "a tool must pause before its first change"
+            )
     if watch is None or is_declared or isinstance(error, Failed | NotSent | Unclear):
         outcome = Outcome.FAILED if is_declared else outcome_of(error, is_write)
         return Conclusion(outcome, watch.close() if watch else [])
@@ -132,6 +148,7 @@ def _implied_by(watch: Watch, error: BaseException | None, would_be_freed: bool)
         elif not actions and any(isinstance(each, ConnectionError | TimeoutError) for each in errors):
             # The error is about a connection, and none was seen.
             yield Action("use", "a connection", Answer.UNSEEN)
+            return
     frames = [frame for each in errors for frame, _ in traceback.walk_tb(each.__traceback__)]
     if channel := unseen_channel(watch.function, frames, errors):
         yield Action("use", channel, Answer.UNSEEN)

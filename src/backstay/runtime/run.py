@@ -97,7 +97,7 @@ class Run:
             await self._held.leave(io, raised=error is not None, failed=counts_as_failure(error))
 
     def call(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Any:
-        """Sends the call through the fence and returns its receipt. Any other outcome raises `OutcomeError`."""
+        """Sends the call through the fence and returns what the tool returned, or else raises `OutcomeError`."""
         return _receipt(run_blocking(self._held.send(BLOCKING, tool, args, step)))
 
     async def acall(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Any:
@@ -163,7 +163,7 @@ class Run:
 
 
 def _receipt(result: Result) -> Any:
-    if result.outcome != Outcome.SUCCEEDED:
+    if result.outcome != Outcome.SUCCEEDED and not result.returned:
         raise OutcomeError(result)
     return result.receipt
 

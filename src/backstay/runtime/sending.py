@@ -11,12 +11,16 @@ from msgspec.structs import replace
 
 from backstay.client import tracing
 from backstay.core.calls import Effect, Outcome, Result
-from backstay.core.errors import Failed, NotSent, Unclear
+from backstay.core.errors import BackstayError, Failed, NotSent, Unclear, Withheld
 from backstay.core.intents import Call, Cleared, Report, request_key
 from backstay.core.offline import ClearedOffline
+from backstay.core.outcomes import Action, Answer
+from backstay.core.release import Tool
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.effects import unknown_reason
-from backstay.engine.endings import outcome_of
+from backstay.engine.endings import Conclusion, conclude
+from backstay.engine.outgoing import WATCH, Stopped, Watch
+from backstay.engine.renewal import renew_clearance
 from backstay.engine.settlement import settle
 from backstay.runtime.invoking import Ending, Invoker
 from backstay.runtime.worker import Served, Worker
@@ -71,47 +75,80 @@ class Attempts:
         self, io: Invoker, call: Call, cleared: Cleared, sender: Sender | None, asked_at: float, leased_until: float
     ) -> Sent:
         """Runs the tool and records the outcome. The two times are from just before the clearance was asked for."""
-        tool, timeout = self._spec.tools[call.tool], self._spec.timeout_of(call.tool)
+        tool = self._spec.tools[call.tool]
         if self._is_late(call, cleared, asked_at, leased_until):
-            ending = Ending(error=NotSent("its clearance came too late to be used"))
+            ending, watch = Ending(error=NotSent("its clearance came too late to be used")), None
+            conclusion = self._conclude(tool, watch, ending)
         elif call.slot and not self._worker.sends_writes:
-            ending = Ending({"sent": False, "effect": cleared.intent_id})
+            ending, watch = Ending({"sent": False, "effect": cleared.intent_id}), None
+            conclusion = Conclusion(Outcome.SUCCEEDED)
         else:
-            token = SENDING.set(Sending(self._spec, partial(self._effect, call, cleared)))
-            try:
-                with tracing.tool_span(self._backend.agent, call, cleared) as span:
-                    ending = await self._invoke(io, call, sender, timeout)
-                    if span:
-                        span.set_attribute("backstay.outcome", outcome_of(ending.error, call.slot is not None).value)
-            finally:
-                SENDING.reset(token)
+            with tracing.tool_span(self._backend.agent, call, cleared) as span:
+                ending, watch = await self._invoke(io, call, cleared, sender, asked_at)
+                conclusion = self._conclude(tool, watch, ending)
+                if span:
+                    span.set_attribute("backstay.outcome", conclusion.outcome.value)
 
-        report = self._report(call, cleared, ending)
+        reason = conclusion.reason(self._secrets, ending.error)
+        report = self._report(call, cleared, ending, conclusion, reason)
         if isinstance(cleared, ClearedOffline):
             self._worker.record_later(replace(cleared.record, outcome=report.outcome, answer=report.payload))
         else:
             if ending.still_running:
-                ending.still_running.add_done_callback(partial(self._report_late, call, cleared))
+                ending.still_running.add_done_callback(partial(self._report_late, call, cleared, watch))
             await self.settle(io, report)
-        if ending.error is None:
-            return Sent(Result(Outcome.SUCCEEDED, cleared.intent_id, ending.value))
-        if not isinstance(ending.error, Exception):
+        if call.slot and (caller := WATCH.get()) and report.outcome in (Outcome.SUCCEEDED, Outcome.UNKNOWN):
+            # This write was made from inside another, so it is one of that one's changes.
+            caller.note(Action("call", call.tool, Answer.MADE))
+        if reason is None:
+            return Sent(Result(Outcome.SUCCEEDED, cleared.intent_id, ending.value, only_gets=conclusion.only_gets))
+        if not isinstance(ending.error, Exception | None):
             raise ending.error
-        outcome, reason = report.outcome, self._secrets.describe(ending.error)
-        if outcome == Outcome.UNKNOWN or cleared.is_resend:
-            result = Result(Outcome.UNKNOWN, cleared.intent_id, reason=unknown_reason(cleared.intent_id, reason))
-            return Sent(
-                result, tool.idempotent and not isinstance(ending.error, Failed | Unclear), report.holds_only_equal
-            )
-        return Sent(Result(outcome, cleared.intent_id, reason=reason), not isinstance(ending.error, Failed | Unclear))
 
-    async def _invoke(self, io: Invoker, call: Call, sender: Sender | None, timeout: float) -> Ending:
-        if sender is None:
-            if self._spec.tools[call.tool].python is None:
-                return Ending(error=NotSent(f"{call.tool} names no Python function to call"))
+        outcome, returned = report.outcome, ending.error is None
+        may_retry = _may_retry(tool, outcome, ending.error)
+        if outcome == Outcome.UNKNOWN or cleared.is_resend:
+            outcome, reason = Outcome.UNKNOWN, unknown_reason(cleared.intent_id, reason)
+        result = Result(outcome, cleared.intent_id, ending.value, reason=reason, returned=returned)
+        return Sent(result, may_retry, report.holds_only_equal)
+
+    async def _invoke(
+        self, io: Invoker, call: Call, cleared: Cleared, sender: Sender | None, asked_at: float
+    ) -> tuple[Ending, Watch | None]:
+        """Runs the tool. A write is watched, unless it has no function here, as when an MCP server carries it out."""
+        tool, timeout, watch = self._spec.tools[call.tool], self._spec.timeout_of(call.tool), None
+        if tool.python is not None:
             loaded = self._worker.attester.loader.tool(self._spec, call.tool)
-            sender = Sender(loaded.function, loaded.is_async)
-        return await io.invoke(partial(sender.function, **self._arguments(call)), sender.is_async, timeout)
+            sender = sender or Sender(loaded.function, loaded.is_async)
+            if call.slot:
+                watch = Watch(tool, loaded.function, asked_at + timeout, partial(self._renew, call, cleared))
+        if sender is None:
+            return Ending(error=NotSent(f"{call.tool} names no Python function to call")), None
+        function = partial(sender.function, **self._arguments(call))
+        token = SENDING.set(Sending(self._spec, partial(self._effect, call, cleared)))
+        watch_token = WATCH.set(watch or WATCH.get())
+        try:
+            return await io.invoke(function, sender.is_async, timeout), watch
+        finally:
+            WATCH.reset(watch_token)
+            SENDING.reset(token)
+
+    def _renew(self, call: Call, cleared: Cleared) -> float:
+        """Returns the overdue attempt's new deadline, or raises `Stopped`."""
+        asked_at = time.monotonic()
+        try:
+            objection = self._backend.call(renew_clearance, cleared.intent_id, call.token)
+        except BackstayError as error:
+            objection = error.message
+        if objection:
+            raise Stopped(f"{call.tool} is past its deadline, and {objection}")
+        return asked_at + self._spec.timeout_of(call.tool)
+
+    def _conclude(self, tool: Tool, watch: Watch | None, ending: Ending) -> Conclusion:
+        if watch and ending.still_running:
+            # The watch stays open, to stop what the tool may no longer send and to judge its late answer.
+            return Conclusion(Outcome.UNKNOWN, watch.actions.copy())
+        return conclude(tool, watch, ending.value, ending.error)
 
     def _arguments(self, call: Call) -> dict[str, Any]:
         """A copy, so that what a tool does to its arguments reaches neither a retry nor the next call."""
@@ -136,13 +173,23 @@ class Attempts:
             created_at=cleared.created_at,
         )
 
-    def _report(self, call: Call, cleared: Cleared, ending: Ending) -> Report:
-        outcome = outcome_of(ending.error, is_write=call.slot is not None)
-        payload = self._secrets.payload(ending.value, ending.error)
+    def _report(
+        self, call: Call, cleared: Cleared, ending: Ending, conclusion: Conclusion, reason: str | None
+    ) -> Report:
+        payload = conclusion.payload(self._secrets, ending.value, reason)
         returned, unclear = ending.still_running is None, isinstance(ending.error, Unclear)
-        return Report(cleared.intent_id, call.token, cleared.head, outcome, payload, returned, unclear)
+        return Report(cleared.intent_id, call.token, cleared.head, conclusion.outcome, payload, returned, unclear)
 
-    def _report_late(self, call: Call, cleared: Cleared, thread: Future[Any]) -> None:
+    def _report_late(self, call: Call, cleared: Cleared, watch: Watch | None, thread: Future[Any]) -> None:
         error = NotSent("it was cancelled before it started") if thread.cancelled() else thread.exception()
         ending = Ending(error=error) if error else Ending(thread.result())
-        self._worker.outbox.put(settle, self._report(call, cleared, ending))
+        conclusion = self._conclude(self._spec.tools[call.tool], watch, ending)
+        reason = conclusion.reason(self._secrets, error)
+        self._worker.outbox.put(settle, self._report(call, cleared, ending, conclusion, reason))
+
+
+def _may_retry(tool: Tool, outcome: Outcome, error: Exception | None) -> bool:
+    """Says whether another attempt is safe and may do better. A tool that returned has dealt with its own errors."""
+    if error is None or isinstance(error, Failed | Unclear | Withheld):
+        return False
+    return tool.idempotent if outcome == Outcome.UNKNOWN else outcome == Outcome.NOT_SENT or tool.effect == "read"

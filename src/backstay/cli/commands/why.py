@@ -1,3 +1,5 @@
+from typing import Any
+
 import click
 
 from backstay.cli import ids, output
@@ -24,6 +26,7 @@ def _render(found: Why) -> None:
         {
             "arguments": "(erased)" if found.erased else output.json_text(found.args),
             "receipt": None if found.receipt is None else output.brief(found.receipt, 2000),
+            "returned": (returned := _latest(found, "returned")) and output.brief(returned, 2000),
             "reason": found.reason,
             "run": found.run,
             "tenant": found.tenant,
@@ -38,6 +41,11 @@ def _render(found: Why) -> None:
             "owner": found.owner,
         }
     )
+    if seen := _latest(found, "seen"):
+        output.line()
+        output.line("The tool was seen to:")
+        for action in seen:
+            output.line(f"  {action}")
     output.line()
     output.table(
         ("event", "when", "by", "what", "outcome", "detail"),
@@ -71,6 +79,12 @@ def _render(found: Why) -> None:
 def _offline(events: list[Event]) -> str | None:
     made_at = events[0].facts.get("made_at") if events else None
     return made_at and f"made at {output.when(made_at)} while the store was down, and recorded afterwards"
+
+
+def _latest(found: Why, field: str) -> Any:
+    """Returns a field of the payload of the latest attempt that has ended."""
+    endings = [event.payload for event in found.events if event.kind in ("settled", "late_answer") and event.payload]
+    return endings[-1].get(field) if endings else None
 
 
 def _by(event: Event | None) -> str:

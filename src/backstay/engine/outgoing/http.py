@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from backstay.core.hosts import is_declared
-from backstay.core.outcomes import SAFE_METHODS, Action, Answer, answer_of_status
+from backstay.core.outcomes import Action, Answer, answer_of_status, is_change
 from backstay.engine.outgoing.patching import Steps, connecting, observe, when_imported
 from backstay.engine.outgoing.watch import SLACK_CALLS, WATCH, Stopped, Watch
 
@@ -38,9 +38,7 @@ class _Request(Struct):
     def leave(self, watch: Watch) -> None:
         """Records the request. Raises `Stopped` if it would send an unanswered change again."""
         tool = watch.tool
-        writes = self.writes
-        if writes is None:
-            writes = self.method not in SAFE_METHODS or (tool.gets_write and self.method == "GET")
+        writes = is_change(self.method, tool) if self.writes is None else self.writes
         is_undeclared = bool(tool.destinations) and not is_declared(tool.destinations, self.host, self.port)
         action = Action(self.method, self.host, Answer.IN_FLIGHT, writes, None, is_undeclared, is_request=True)
         if writes and not (self.key or tool.idempotent) and self._unanswered(watch):
@@ -205,11 +203,6 @@ def _patch_httpx(httpx: Any) -> None:
     observe(httpx.AsyncHTTPTransport, "handle_async_request", partial(_httpx, httpx))
 
 
-def never_left(httpx: Any) -> tuple[type[Exception], ...]:
-    """Returns the errors of httpx or httpx2 that come before any byte of a request is sent."""
-    return httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.UnsupportedProtocol
-
-
 def _httpx(httpx: Any, watch: Watch, transport: Any, request: Any) -> Steps:
     url, headers, extensions = request.url, request.headers, request.extensions
     is_whole = isinstance(request.stream, httpx.ByteStream)
@@ -220,7 +213,7 @@ def _httpx(httpx: Any, watch: Watch, transport: Any, request: Any) -> Steps:
     sent.leave(watch)
     try:
         response = yield
-    except never_left(httpx):
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.UnsupportedProtocol):
         assert sent.action is not None
         sent.action.answer = Answer.NO_CONNECTION
         raise

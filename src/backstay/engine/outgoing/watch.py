@@ -4,21 +4,26 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from backstay.core.outcomes import Action, Answer
 from backstay.core.release import Tool
 
 _CHANNELS = ("system", "threads", "http", "mail", "postgres", "sqlite")
-# What these modules do on a tool's behalf is logging, tracing or a look at the machine, and no part of its effect.
+# What these modules do on a tool's behalf is no part of its effect: they log, trace, look at the machine, or keep
+# the ledger for a call that the tool makes.
 _HOUSEKEEPING = (
     *("logging.", "loguru._handler.", "structlog._output.", "warnings.", "tqdm."),
     *("sentry_sdk.client.", "sentry_sdk.transport.", "sentry_sdk.worker.", "opentelemetry.sdk.", "langsmith.client."),
     *("platform.", "ctypes.util.", "uuid.", "dns.resolver.", "dns.asyncresolver.", "stripe._telemetry_id."),
+    *("backstay.store.", "backstay.client.", "backstay.engine.async_io.", "backstay.runtime.worker."),
+    "backstay.runtime.outbox.",
 )
 
 
@@ -37,6 +42,8 @@ class Watch:
 
     connect_error: BaseException | None = None
     """What the latest failure to connect raised."""
+    runs_an_agent = False
+    """The tool runs a fenced agent, whose requests to its model may be repeated and whose writes are fenced."""
 
     def __init__(
         self, tool: Tool, function: Any, deadline: float = 0.0, renew: Callable[[], float] | None = None
@@ -133,7 +140,7 @@ def _is_housekeeping(module: str | None) -> bool:
     return f"{module}.".startswith(_HOUSEKEEPING)
 
 
-_prepared: dict[int, Any] = {}
+_prepared: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 """The functions that have been watched before, by id."""
 _preparing = threading.Lock()
 
@@ -142,7 +149,8 @@ def _prepare(function: Any) -> None:
     with _preparing:
         _install()
         import_module(f"{__package__}.reach").adopt_connections(function)
-        _prepared[id(function)] = function
+        with suppress(TypeError):  # It has no weak references, so it is prepared each time.
+            _prepared[id(function)] = function
 
 
 @cache

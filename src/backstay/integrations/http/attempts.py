@@ -1,4 +1,4 @@
-"""What one run of a tool has sent so far, and so which error is true of it."""
+"""The clients' errors, and what they remember during one run of a tool."""
 
 import threading
 import time
@@ -7,10 +7,12 @@ from weakref import WeakKeyDictionary
 
 import httpx
 
-from backstay.core.calls import Effect
-from backstay.core.errors import Failed, NotSent
+from backstay.core.calls import Effect, Outcome
+from backstay.core.errors import Failed, NotSent, Withheld
+from backstay.core.outcomes import judge
 from backstay.core.release import Tool
 from backstay.engine.current import SENDING, current
+from backstay.engine.outgoing import WATCH, Watch
 
 
 class ProviderError(Exception):
@@ -32,20 +34,20 @@ class Uncertain(ProviderError):
     """Some write of this effect may have been applied."""
 
 
-class _Forbidden(Unsent, Failed):
-    """Not sent, and like a refusal not worth a retry."""
+class _Forbidden(Unsent, Withheld):
+    """The request was not sent, and must not be retried."""
 
 
 class Attempt:
-    """What one run of a tool has put on the wire, through any number of clients, threads and tasks."""
+    """One run of a tool, which may use any number of clients, threads and tasks."""
 
     def __init__(self, effect: Effect, tool: Tool, timeout: float) -> None:
         self.effect = effect
         self.tool = tool
         self.timeout = timeout
         self.lock = threading.Lock()
-        self.writes_sent = 0
-        self.writes_refused = 0
+        # A read and a reconciler have no watch of their own.
+        self.watch = WATCH.get() or Watch(tool, None)
         self.forbidden: str | None = None
         """Why a request of it was not let out."""
         self._unanswered: dict[object, str] = {}
@@ -65,10 +67,12 @@ class Attempt:
             self._unanswered.pop(signature, None)
 
     def error(self, cause: str, response: httpx.Response | None, *, is_refusal: bool) -> ProviderError:
-        if self.writes_sent > self.writes_refused:
+        """Returns the error that is true of the whole effect, whichever clients the tool has used."""
+        verdict = judge(self.watch.actions, "raised")
+        if verdict.outcome == Outcome.UNKNOWN:
             return Uncertain(cause, response)
         # A provider may keep a refusal under its key, and only FAILED gives the next attempt a new one.
-        if self.writes_refused or is_refusal:
+        if is_refusal or (verdict.outcome == Outcome.FAILED and verdict.cause):
             return Rejected(cause, response)
         return (_Forbidden if self.forbidden else Unsent)(cause, response)
 

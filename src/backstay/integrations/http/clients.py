@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 
 from backstay.core.errors import InvalidInput
+from backstay.engine.outgoing import WATCH
 from backstay.integrations.http.exchanges import Exchange
 
 _EXCHANGE: ContextVar[Exchange] = ContextVar("backstay_exchange")
@@ -16,12 +17,13 @@ _EXCHANGE: ContextVar[Exchange] = ContextVar("backstay_exchange")
 @contextmanager
 def _exchange(request: httpx.Request, key_header: str | None) -> Iterator[Exchange]:
     exchange = Exchange(request, key_header)
-    token = _EXCHANGE.set(exchange)
+    token, watch_token = _EXCHANGE.set(exchange), WATCH.set(exchange.watch)
     try:
         yield exchange
     except httpx.RequestError as error:
         raise exchange.broke(error) from error
     finally:
+        WATCH.reset(watch_token)
         _EXCHANGE.reset(token)
 
 
