@@ -52,6 +52,7 @@ SOURCES = {
         {"../run/secrets/pay": VALUE},
     ),
     "a vault at import": (f"API_KEY = {FROM_VAULT}\ndef read(): return API_KEY", {}, {}),
+    "a class's constant": (f"class Config:\n    PAY_KEY = {FROM_VAULT}\ndef read(): return Config.PAY_KEY", {}, {}),
     "a settings object": (
         "import pydantic\nclass Settings(pydantic.BaseModel):\n    pay: pydantic.SecretStr\n"
         f"settings = Settings(pay={FROM_VAULT})\ndef read(): return settings.pay.get_secret_value()",

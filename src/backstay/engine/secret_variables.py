@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from traceback import walk_tb
-from types import FunctionType, ModuleType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from backstay.core.secret_names import is_credential_field, is_secret_name
@@ -75,7 +75,7 @@ def held_at(error: BaseException) -> Iterator[tuple[str, str]]:
 
 def _search(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
     """Searches breadth first, within a fixed budget. Deep inside data, only an unmistakable name counts."""
-    queue = deque((name, value, 0, False) for name, value in variables if not str(name).startswith("__"))
+    queue = deque((name, value, 0, False) for name, value in variables if type(name) is str and name[:2] != "__")
     seen: set[int] = set()
     while queue:
         name, value, depth, is_data = queue.popleft()
@@ -120,9 +120,10 @@ def _is_header(name: str, value: str | bytes) -> bool:
 
 def _attributes(value: Any) -> Any:
     try:
-        return object.__getattribute__(value, "__dict__")
+        found = object.__getattribute__(value, "__dict__")
     except Exception:
         return {}
+    return found if type(found) in (dict, MappingProxyType) else {}
 
 
 def _text(value: str | bytes) -> str:

@@ -58,7 +58,8 @@ class Secrets(Redactor):
         return KnownSecrets([*known.secrets, *at_hand]) if at_hand else known
 
     def _scan(self) -> KnownSecrets:
-        environment = os.environ.copy()
+        # Unlike a copy, this survives another thread's removing a variable meanwhile.
+        environment = {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
         in_environment = secrets_in(environment.items(), self._declared)
         in_modules, folders, paths = self._scan_modules()
         in_files = settings_in([Path(), *folders, *_given_folders], [*paths_named_by(environment.items()), *paths])
