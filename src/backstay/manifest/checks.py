@@ -8,7 +8,7 @@ from typing import Any
 
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput
-from backstay.core.keys import RUN_FIELDS, key_fields
+from backstay.core.keys import CONTEXT, RUN_FIELDS, context_fields, key_fields
 from backstay.core.release import Bundle, Contract, NamedModel, Prompt, Schema, Spec, Tool
 from backstay.core.schemas import compile_schema
 from backstay.core.templates import template_variables
@@ -203,7 +203,7 @@ def _check_key(template: str, schema: Schema) -> None:
     if not template.strip():
         raise InvalidInput("the key template is empty")
     for field in key_fields(template):
-        if field in RUN_FIELDS:
+        if field in (*RUN_FIELDS, *(f"{CONTEXT}.{path}" for path in context_fields(template, schema))):
             continue
         level: Any = schema
         for step in field.split("."):

@@ -19,7 +19,8 @@ from backstay.core.redaction import Redactor
 from backstay.core.release import Tool
 from backstay.core.runs import Entered, Entry, Exit, Place, RunStatus, Unchecked
 from backstay.core.tracker import Caller, CallTracker
-from backstay.core.values import checked_name, note, to_text
+from backstay.core.shapes import digest_of
+from backstay.core.values import checked_name, encode, note, to_text
 from backstay.engine import turns
 from backstay.engine.clearance import is_on_the_wire
 from backstay.engine.clearance.under_lock import clear_in
@@ -57,6 +58,8 @@ class Begun(Record, frozen=True):
     is_write: bool = True
     code: RefusalCode | None = None
     """Why it was refused, for a program."""
+    args: dict[str, Any] | None = None
+    """The arguments to send, if some were converted to the types of the tool's schema."""
 
 
 class _Request(Record, frozen=True):
@@ -69,12 +72,13 @@ class _Request(Record, frozen=True):
     worker: str
     place: Place
     variables: Mapping[str, str]
+    context: dict[str, Any] | None
     stutter: bool = False
 
 
 @operation(Role.AGENT)
 def begin_call(
-    context: Context,
+    access: Context,
     call: str,
     run: str,
     tool: str,
@@ -84,6 +88,7 @@ def begin_call(
     worker: str | None = None,
     place: Place | None = None,
     variables: dict[str, str] | None = None,
+    context: dict[str, Any] | None = None,
 ) -> Begun:
     """Ask whether a tool call may be made. `call` is a new random id; asking again with it clears nothing twice."""
     if len(checked_name(call, "a call's id")) < _SHORTEST_CALL_ID:
@@ -91,12 +96,12 @@ def begin_call(
     check_names(run, tenant)
     checked_name(tool, "a tool's name")
     worker = checked_name(worker or _HOLDER, "a worker id")
-    request = _Request(call, run, tool, args, tenant, release, worker, place or Place(), variables or {})
+    request = _Request(call, run, tool, args, tenant, release, worker, place or Place(), variables or {}, context)
     give_up_at = time.monotonic() + _WAIT_SECONDS
     while True:
         try:
-            with context.write() as tx:
-                answer = _begin(context, tx, request)
+            with access.write() as tx:
+                answer = _begin(access, tx, request)
         except Refused as refusal:
             return _not_sent(Result(Outcome.BLOCKED, None, reason=refusal.message, code=RefusalCode.RUN_REFUSED))
         if isinstance(answer, Begun):
@@ -104,7 +109,7 @@ def begin_call(
         equal_call = answer.effect
         if equal_call.run == run:
             request = replace(request, stutter=True)
-        while time.monotonic() < give_up_at and is_on_the_wire.function(context, equal_call.id):
+        while time.monotonic() < give_up_at and is_on_the_wire.function(access, equal_call.id):
             time.sleep(_POLL_SECONDS)
         if time.monotonic() >= give_up_at:
             reason = f"the equal call {equal_call.id} has not returned yet"
@@ -157,7 +162,7 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
         answer = clear_in(context, tx, call)
     if isinstance(answer, Cleared):
         intents.update(tx, answer.intent_id, token=request.call)
-        return Begun(True, Outcome.SENDING, answer.intent_id, None, None, answer.idempotency_key, call.slot is not None)
+        return _to_send(request, call.args, answer.intent_id, answer.idempotency_key, call.slot is not None)
     _leave_if_idle(tx, request.run)
     if isinstance(answer, Unsettled):
         return answer
@@ -173,11 +178,16 @@ def _asked_again(context: Context, tx: Transaction, request: _Request, row: Inte
     spec = context.catalog.release(tx, row.release).spec
     secrets = Redactor(spec.credential_names(), {})
     form = form_call(request.tool, spec.tools.get(request.tool), request.args, None, request.run, row.tenant, secrets)
-    if (row.tool, row.digest) != (request.tool, form.digest):
+    if row.tool != request.tool or row.digest not in (form.digest, digest_of(request.args)):
         raise InvalidInput("that id belongs to another call", hint="Give each call a new random id.")
     if row.outcome == Outcome.SENDING:
-        return Begun(True, row.outcome, row.id, None, None, row.idempotency_key, row.is_write)
+        return _to_send(request, form.args, row.id, row.idempotency_key, row.is_write)
     return _not_sent(result_of(effect_of(tx, context.catalog, row)))
+
+
+def _to_send(request: _Request, args: Any, intent_id: str, idempotency_key: str, is_write: bool) -> Begun:
+    converted = None if encode(args) == encode(request.args) else args
+    return Begun(True, Outcome.SENDING, intent_id, None, None, idempotency_key, is_write, args=converted)
 
 
 def _enter(context: Context, tx: Transaction, request: _Request) -> Entered | Unchecked:
@@ -198,7 +208,8 @@ def _enter(context: Context, tx: Transaction, request: _Request) -> Entered | Un
 def _build(context: Context, tx: Transaction, request: _Request, entered: Entered) -> Call:
     release = context.catalog.release(tx, entered.release)
     tool, secrets = release.spec.tools.get(request.tool), Redactor(release.spec.credential_names(), request.variables)
-    form = form_call(request.tool, tool, request.args, None, request.run, entered.tenant, secrets)
+    run, earlier = request.run, entered.identities()
+    form = form_call(request.tool, tool, request.args, None, run, entered.tenant, secrets, None, request.context, earlier)
     tracker = CallTracker(Caller(request.run, _HOLDER, request.worker, release, entered.tenant), entered)
     tracker.confirm(effect.id for effect in entered.earlier if effect.delivered)
     return tracker.build(new_id(), request.tool, form, tx.now, stutter=request.stutter)

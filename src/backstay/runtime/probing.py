@@ -73,7 +73,7 @@ def perform(context: Context, given: dict[str, Any], run_id: str = _RUN) -> Seen
             agent.submit(run_id, probe.payload)
         with run:
             if probe.tool is not None:
-                run.call(probe.tool, probe.args)
+                run.call(probe.tool, probe.args, context=_context_of(probe))
             elif inspect.iscoroutine(result := pkgutil.resolve_name(probe.task or "")(run)):
                 asyncio.run(result)
     except OutcomeError:
@@ -81,6 +81,15 @@ def perform(context: Context, given: dict[str, Any], run_id: str = _RUN) -> Seen
     except Exception as raised:
         error = raised.message if isinstance(raised, Refused) else f"the task raised {describe_error(raised)}"
     return Seen(_calls, environment=agent.worker.attester.observe([spec]), error=error)
+
+
+def _context_of(probe: Probe) -> Any:
+    if not isinstance(probe.context, str):
+        return probe.context
+    try:
+        return pkgutil.resolve_name(probe.context)()
+    except Exception as error:
+        raise Refused(f"its context, {probe.context}, raised {describe_error(error)}") from error
 
 
 class _WatchedRun(Run):
@@ -100,19 +109,20 @@ class _WatchedSession(RunSession):
         step: str | None = None,
         planned: PlannedAt | ModelCall | None = None,
         sender: Sender | None = None,
-        **options: bool,
+        **options: Any,
     ) -> Result:
         if sender is None and tool in self.release.spec.tools and self.release.spec.tools[tool].python is None:
             sender = Sender(lambda **args: {"sent": False}, is_async=False)
         send = partial(super().send, io, tool, args, step, planned, sender, **options)
         return await self._watch(tool, args or {}, send)
 
-    async def dispatch_plan(self, io: Invoker, call: Call) -> Result:
-        return await self._watch(call.tool, call.args, partial(super().dispatch_plan, io, call))
+    async def dispatch_plan(self, io: Invoker, call: Call, context: Any) -> Result:
+        return await self._watch(call.tool, call.args, partial(super().dispatch_plan, io, call, context))
 
     async def _watch(self, name: str, args: Any, send: Callable[[], Awaitable[Result]]) -> Result:
         tool = self.release.spec.tools.get(name)
-        normalised = decode(encode(defaults_of(tool.schema) | args)) if tool and isinstance(args, dict) else None
+        values = self.identify(name, args).args
+        normalised = defaults_of(tool.schema) | values if tool and values is not None else None
         result = await send()
         decision: Decision = "blocked" if result.outcome in (Outcome.BLOCKED, Outcome.STALE) else "allowed"
         if result.outcome == Outcome.AWAITING_APPROVAL and result.intent_id:

@@ -10,6 +10,7 @@ from backstay.core.errors import Refused
 from backstay.core.models import parse_id, same_model
 from backstay.core.release import Model, Release, Schema, Tool
 from backstay.core.schemas import defaults_of
+from backstay.core.shapes import shape_of
 from backstay.engine.io import T
 from backstay.manifest.frameworks import code_of
 
@@ -101,9 +102,11 @@ def _written_schema(tool: Tool) -> Schema | None:
     return tool.schema if tool.python and (tool.schema_path or tool.schema_inline) else None
 
 
-def with_defaults(tool: Tool | None, args: dict[str, Any]) -> dict[str, Any]:
-    """The framework knows a function's own defaults, but not the manifest's."""
+def for_framework(tool: Tool | None, args: dict[str, Any]) -> dict[str, Any]:
+    """Arguments with the manifest's types and defaults, since the framework knows only the function's own."""
     schema = tool and _written_schema(tool)
+    if tool and (schema or not tool.python):
+        args = shape_of(tool.schema).converted(args)
     defaults = defaults_of(schema) if schema else {}
     return {name: value for name, value in defaults.items() if value is not None} | args
 

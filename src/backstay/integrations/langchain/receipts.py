@@ -1,28 +1,66 @@
 """A tool's answer as a receipt, and back again for a replay."""
 
 import json
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from functools import lru_cache, wraps
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage, message_to_dict, messages_from_dict
+from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.prebuilt.tool_node import msg_content_output
 from langgraph.types import Command
 
+from backstay.core.receipts import split_text, with_floats, with_text
+from backstay.manifest.functions import is_async
+from backstay.manifest.tool_types import ToolTypes
 
-def receipt_of(answer: Any) -> Any:
+RETURNED: ContextVar[list[Any]] = ContextVar("backstay_returned")
+"""Where a `recording` tool puts what its function returned."""
+
+
+def recording(tool: BaseTool) -> BaseTool:
+    """A copy of the tool that notes what its function returns. LangChain keeps only `str()` of a model or an object."""
+    names = ("func", "coroutine") if isinstance(tool, StructuredTool | Tool) else ("_run", "_arun")
+    functions = {name: function for name in names if isinstance(function := getattr(tool, name), Hashable) and function}
+    return tool.model_copy(update={name: _recorded(function) for name, function in functions.items()})
+
+
+@lru_cache(maxsize=1024)
+def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        RETURNED.get().append(value := function(*args, **kwargs))
+        return value
+
+    @wraps(function)
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        RETURNED.get().append(value := await function(*args, **kwargs))
+        return value
+
+    return acall if is_async(function) else call
+
+
+def receipt_of(answer: Any, returned: Any) -> Any:
+    """What the ledger keeps of a tool's answer, given the value that its function returned, if that is known."""
     if not isinstance(answer, ToolMessage):
         return {"$graph": _as_data(answer)}
     content = _as_returned(answer.content)
+    if answer.artifact is None and isinstance(content, str) and not isinstance(returned, str | float | int | None):
+        return with_text(returned, content)
     return content if answer.artifact is None else {"$content": content, "$artifact": answer.artifact}
 
 
-def answer_from(receipt: Any, tool: str, call_id: str | None) -> Any:
+def answer_from(receipt: Any, tool: str, call_id: str | None, types: ToolTypes) -> Any:
+    """The answer that a receipt was made from."""
     artifact = None
     match receipt:
         case {"$graph": data}:
             return _from_data(data, call_id)
         case {"$content": content, "$artifact": artifact}:
-            receipt = content
-    shown: Any = msg_content_output(receipt)
+            receipt, artifact = content, types.restored([content, artifact])[1]
+    data, text = split_text(receipt)
+    shown: Any = msg_content_output(with_floats(data)) if text is None else text
     return ToolMessage(shown, artifact=artifact, tool_call_id=call_id, name=tool)
 
 

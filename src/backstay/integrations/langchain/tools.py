@@ -16,11 +16,12 @@ from pydantic import ValidationError
 from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import Failed, InvalidInput
+from backstay.core.keys import Contexts
 from backstay.core.release import Schema
 from backstay.engine.io import run_blocking
 from backstay.integrations.chats.chat import Chat, Paused, ToolCall, pause_notice, read_mark
-from backstay.integrations.chats.serving import LiveTool, with_defaults
-from backstay.integrations.langchain.receipts import answer_from, receipt_of
+from backstay.integrations.chats.serving import LiveTool
+from backstay.integrations.langchain.receipts import RETURNED, answer_from, receipt_of, recording
 from backstay.manifest.frameworks import behind
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC, BLOCKING
@@ -85,27 +86,34 @@ def fence_node(node: ToolNode) -> None:
 
 
 class _Watched:
-    """A tool that keeps what it raised, which a `ToolNode` may turn into mere text."""
+    """A tool that keeps what it raised and what a write returned, which LangChain may turn into mere text."""
 
     error: Exception | None = None
 
-    def __init__(self, tool: Any) -> None:
-        self._tool = tool
+    def __init__(self, tool: Any, is_write: bool) -> None:
+        self._tool = recording(tool) if is_write else tool
+        self.returned: list[Any] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tool, name)
 
     def invoke(self, call: Any, config: Any) -> Any:
+        token = RETURNED.set(self.returned)
         try:
             return self._tool.invoke(call, config)
         except Exception as error:
             self._keep(call, error)
+        finally:
+            RETURNED.reset(token)
 
     async def ainvoke(self, call: Any, config: Any) -> Any:
+        token = RETURNED.set(self.returned)
         try:
             return await self._tool.ainvoke(call, config)
         except Exception as error:
             self._keep(call, error)
+        finally:
+            RETURNED.reset(token)
 
     def _keep(self, call: Any, error: Exception) -> NoReturn:
         self.error = error
@@ -132,7 +140,9 @@ class _Attempt:
         tool, chat = request.tool, self._chat
         live = None if tool is None else LiveTool(behind(tool), partial(schema_of, tool))
         mark = chat.marks.get(self._id) or self._saved_mark()
-        self._call = ToolCall(self._id or "", self._name, request.tool_call["args"], mark, live)
+        runtime = request.runtime
+        context = Contexts((runtime.context, runtime.config.get("configurable"), request.state))
+        self._call = ToolCall(self._id or "", self._name, request.tool_call["args"], mark, live, context=context)
 
     def make(self) -> Any:
         if self._call.mark is None:
@@ -159,7 +169,7 @@ class _Attempt:
             return ToolMessage(self._chat.tell(result), tool_call_id=self._id, name=self._name, status="error")
         shown = self._chat.worker.served(self._chat.release.id).secrets.for_model(result.receipt)
         is_whole = self._answer is not None and shown is result.receipt
-        return self._answer if is_whole else answer_from(shown, self._name, self._id)
+        return self._answer if is_whole else answer_from(shown, self._name, self._id, self._chat.session.types_of(self._name))
 
     def _saved_mark(self) -> StepCheckpoint | None:
         """The mark on the message that planned this call, in an earlier invocation."""
@@ -194,8 +204,8 @@ class _Attempt:
         if self._request.tool is None:
             raise Failed(f"the agent has no tool {self._name}")
         call = self._request.tool_call.copy()
-        call["args"] = with_defaults(self._chat.release.spec.tools[self._name], call["args"])
-        tool: Any = _Watched(self._request.tool)
+        call["args"] = self._chat.arguments_to_send(self._call)
+        tool: Any = _Watched(self._request.tool, self._chat.is_write(self._name))
         return self._request.override(tool_call=call, tool=tool), tool
 
     def _raise(self, error: Exception) -> NoReturn:
@@ -208,4 +218,4 @@ class _Attempt:
         if tool.error or (isinstance(answer, ToolMessage) and answer.status == "error"):
             raise tool.error or ToolException(answer.text)
         self._answer = answer
-        return receipt_of(answer)
+        return receipt_of(answer, tool.returned[-1] if tool.returned else None)

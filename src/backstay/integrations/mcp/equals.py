@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from backstay.core.intents import short_digest
-from backstay.core.values import canonical, checked_name, encode
+from backstay.core.release import Tool
+from backstay.core.shapes import digest_of, shape_of
+from backstay.core.values import checked_name
 from backstay.integrations.mcp.carrier import Carrier
-from backstay.integrations.mcp.messages import RUN, TENANT, Message
+from backstay.integrations.mcp.messages import CONTEXT, RUN, TENANT, Message
 
 _TOGETHER_SECONDS = 0.25
 """Equal calls that arrive closer than this were made side by side, and neither waited for the other's answer."""
@@ -19,18 +20,20 @@ class Identity(NamedTuple):
 
     tool: str
     digest: str
-    """Of the arguments."""
+    """Of the arguments, in their normal form if the tool is known, and of the context."""
     tenant: str | None
     run: str | None
     """If the call names one."""
 
     @classmethod
-    def of(cls, call: Message) -> "Identity":
-        args = call.params.get("arguments")
-        digest = ""
+    def of(cls, call: Message, tool: Tool | None) -> "Identity":
+        args, digest = call.params.get("arguments") or {}, ""
         # Arguments with no digest are refused by the fence, which says why.
         with suppress(ValueError, RecursionError):
-            digest = short_digest(canonical(encode({} if args is None else args)))
+            if tool and isinstance(args, dict):
+                shape = shape_of(tool.schema)
+                args = shape.identity(shape.converted(args))
+            digest = digest_of([args, call.meta.get(CONTEXT)])
         tenant, run = call.meta.get(TENANT), call.meta.get(RUN)
         return cls(
             call.params["name"],

@@ -17,11 +17,13 @@ from agents.util._approvals import evaluate_function_tool_approval
 
 from backstay.core.calls import Outcome
 from backstay.core.errors import Failed, Refused
-from backstay.core.values import decode, receipt_json
+from backstay.core.receipts import receipt_json, split_text, with_text
+from backstay.core.values import decode
 from backstay.integrations.chats.chat import ToolCall
-from backstay.integrations.chats.serving import LiveTool, with_defaults
+from backstay.integrations.chats.serving import LiveTool
 from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, altered, arguments
 from backstay.manifest.frameworks import behind
+from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.invoking import ASYNC
 
 
@@ -68,7 +70,7 @@ class _Fence:
     async def needs_approval(self, context: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
         invocation, tool = _invocation(), self._tool
         own = await evaluate_function_tool_approval(tool, context, json.dumps(args), call_id)
-        call = ToolCall(call_id, tool.name, args, invocation.mark, message=invocation.message)
+        call = ToolCall(call_id, tool.name, args, invocation.mark, message=invocation.message, context=context.context)
         ours = await invocation.chat.needs_approval(ASYNC, call)
         return ours or own.outcome != "invoke"
 
@@ -78,18 +80,18 @@ class _Fence:
         outputs: list[Any] = []
 
         async def run() -> Any:
-            filled = with_defaults(chat.release.spec.tools[tool.name], args)
+            filled = chat.arguments_to_send(call)
             outputs.append(await self._raising(context, text if filled == args else json.dumps(filled)))
             return _receipt(outputs[-1])
 
         live = LiveTool(behind(tool), lambda: tool.params_json_schema)
-        call = ToolCall(context.tool_call_id, tool.name, args, invocation.mark, live, invocation.message)
+        call = ToolCall(context.tool_call_id, tool.name, args, invocation.mark, live, invocation.message, context.context)
         result = await chat.acall(call, run)
         if result.outcome != Outcome.SUCCEEDED:
             return _Refusal(chat.tell(result))
         invocation.has_new_write |= chat.is_write(tool.name)
         shown = chat.worker.served(chat.release.id).secrets.for_model(result.receipt)
-        return outputs[-1] if outputs and shown is result.receipt else _replay(shown)
+        return outputs[-1] if outputs and shown is result.receipt else _replay(shown, chat.session.types_of(tool.name))
 
     async def _raising(self, context: ToolContext[Any], text: str) -> Any:
         """The SDK's own handler would turn a lost answer into "please try again"."""
@@ -122,7 +124,7 @@ def _receipt(output: Any) -> Any:
     data, shown = decode(receipt_json(output)), ItemHelpers._convert_tool_output(output)
     if not isinstance(shown, str) or shown == str(data):
         return data
-    return data | {"$text": shown} if isinstance(data, dict) else {"$value": data, "$text": shown}
+    return with_text(data, shown)
 
 
 class _Shown(dict[Any, Any]):
@@ -132,12 +134,14 @@ class _Shown(dict[Any, Any]):
         return self.text
 
 
-def _replay(receipt: Any) -> Any:
-    match receipt:
-        case {"$value": _, "$text": text}:
-            return text
-        case {"$text": text, **data}:
-            shown = _Shown(data)
-            shown.text = text
-            return shown
-    return receipt
+def _replay(receipt: Any, types: ToolTypes) -> Any:
+    """The first call's output, as its declared type if the model is then shown the same text."""
+    data, text = split_text(receipt)
+    output = types.restored(data)
+    if text in (None, str(output)):
+        return output
+    if not isinstance(data, dict):
+        return text
+    shown = _Shown(data)
+    shown.text = text
+    return shown

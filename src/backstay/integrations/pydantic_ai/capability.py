@@ -153,7 +153,7 @@ class _Invocation(Backstay):
     ) -> Any:
         self.calls.given[call.tool_call_id] = given = arguments(args)
         tool = self.chat.release.spec.tools.get(call.tool_name)
-        if isinstance(given, dict) and (filled := serving.with_defaults(tool, given)) != given:
+        if isinstance(given, dict) and (filled := serving.for_framework(tool, given)) != given:
             return filled
         return args
 

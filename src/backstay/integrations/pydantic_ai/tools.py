@@ -27,6 +27,7 @@ from backstay.integrations.chats.chat import (
     ToolCall,
     pause_notice,
 )
+from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.invoking import ASYNC
 
 
@@ -59,7 +60,8 @@ class Fence(WrapperToolset[Any]):
     ) -> Any:
         calls, chat = self.calls, self.calls.chat
         live = serving.LiveTool(function_of(tool), lambda: tool.tool_def.parameters_json_schema)
-        call = ToolCall(ctx.tool_call_id or "", name, calls.arguments_of(ctx.tool_call_id, tool_args), calls.mark, live)
+        args = calls.arguments_of(ctx.tool_call_id, tool_args)
+        call = ToolCall(ctx.tool_call_id or "", name, args, calls.mark, live, context=ctx.deps)
         if call.mark is None and (intent := await chat.awaited(ASYNC, call)):
             # A history that has been through a browser may have lost its metadata.
             mark = StepCheckpoint(chat.session.run_id, intent.release, intent.epoch, intent.turn, intent.checkpoint)
@@ -89,7 +91,7 @@ class Fence(WrapperToolset[Any]):
         if result.outcome != Outcome.SUCCEEDED:
             raise ToolFailed(chat.tell(result))
         shown = chat.worker.served(chat.release.id).secrets.for_model(result.receipt)
-        return endings[-1] if endings and shown is result.receipt else _replay(shown)
+        return endings[-1] if endings and shown is result.receipt else _replay(shown, chat.session.types_of(name))
 
 
 def _can_pause(ctx: RunContext[Any]) -> bool:
@@ -128,10 +130,10 @@ def _receipt(value: Any) -> Any:
     return as_json(value)
 
 
-def _replay(receipt: Any) -> Any:
+def _replay(receipt: Any, types: ToolTypes) -> Any:
     match receipt:
         case {"$deferred": metadata}:
             raise CallDeferred(metadata)
         case {"$return": value, "content": content, "metadata": metadata}:
-            return ToolReturn(value, content=content, metadata=metadata)
-    return receipt
+            return ToolReturn(value, content=content if isinstance(content, str) else None, metadata=metadata)
+    return types.restored(receipt)
