@@ -155,7 +155,8 @@ def test_any_receipt_is_a_success(project):
     huge, odd, *rest = (effect["receipt"] for effect in project.effects("--outcome", "SUCCEEDED"))
     assert (huge["$truncated"], huge["bytes"]) == (True, 2**21 + 2)
     assert odd == {"at": "2027-01-02", "id": 2**64 - 1, "text": "a\0b"}
-    assert [list(receipt) for receipt in rest] == [["$repr"]] * 4
+    assert list(rest[0]) == ["$repr"]
+    assert rest[1:] == [[{"$repr": "..."}], {"$repr": "nan"}, {"$repr": "'\\ud800'"}]
 
 
 def test_arguments_and_state_past_the_limits_are_refused_with_the_cause(project, provider):

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
 from backstay.core.errors import Failed, InvalidInput, NotSent
+from backstay.core.receipts import cut_receipt, receipt_json
 from backstay.core.secret_names import Scope, is_secret_name, looks_random, scope_of
 from backstay.core.secret_patterns import in_data, in_message, is_secret_field, mark, may_hold_secret, without
-from backstay.core.values import MAX_TEXT_LENGTH, cut_receipt, decode, encode, receipt_json, storable, to_text
+from backstay.core.values import MAX_TEXT_LENGTH, decode, encode, storable, to_text
 
 _SCHEME = re.compile(r"(?:bearer|basic|token|bot) +(\S+)", re.IGNORECASE)
 _REDACTED_SETTING = re.compile(rb"""(?:"|\\n)(?:export )?([A-Z][A-Z0-9_]{0,99}) ?= ?[^\s\[]{0,200}?\[redacted \1\]""")

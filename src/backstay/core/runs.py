@@ -137,6 +137,13 @@ class Entered(Record, frozen=True, tag=True):
     earlier: list[Earlier] = []
     rekeyed: list[str] = []
     """Those of them that were made under another key template than this release has."""
+    put_to_approval: list[str] = []
+    """The slots of the turn's writes that needed approval."""
+
+    def identities(self) -> set[str]:
+        """The slot, less its ordinal, of each earlier write that an equal call must be matched with."""
+        return {slot.partition(".")[0] for slot in (*(effect.slot for effect in self.earlier), *self.put_to_approval)}
+
     replays: list[int] = []
     """The turns that took this turn's message before."""
 

@@ -166,7 +166,10 @@ def _take_over(
 
     earlier, replays = turns.begin_turn(tx, run, entry, turn)
     saves = max([state.revision if state else 0, *(effect.checkpoint for effect in earlier)])
-    return Entered(release.id, snapshot.epoch, run.tenant, turn, saves, payload, earlier, replays=replays)
+    asked = intents.put_to_approval(tx, run.id, turn)
+    return Entered(
+        release.id, snapshot.epoch, run.tenant, turn, saves, payload, earlier, replays=replays, put_to_approval=asked
+    )
 
 
 @operation(Role.AGENT)

@@ -1,8 +1,7 @@
 """What a tool gets for its injected parameters when it runs outside its framework, as under `run.call` or a probe."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +9,8 @@ from typing import Any
 from backstay.core.keys import MISSING_FIELD
 from backstay.manifest.frameworks import injected_kind, is_a, is_context
 
-_context: ContextVar[Any] = ContextVar("backstay_context", default=None)
+GIVEN_CONTEXT: ContextVar[Any] = ContextVar("backstay_context", default=None)
+"""The context that the caller of the running tool gave."""
 
 
 class _Fields(dict[str, Any]):
@@ -31,19 +31,9 @@ class _Fields(dict[str, Any]):
         raise AttributeError(name if name.startswith("_") else f"{MISSING_FIELD}{self.__path}{name}")
 
 
-@contextmanager
-def giving(context: Any) -> Iterator[None]:
-    """Tools that are called within it get this context."""
-    token = _context.set(context)
-    try:
-        yield
-    finally:
-        _context.reset(token)
-
-
 def stand_ins(injected: list[inspect.Parameter]) -> dict[str, Any]:
     """A value for each injected parameter. With no context, one that has a default keeps it."""
-    given = _context.get()
+    given = GIVEN_CONTEXT.get()
     context = _Fields(given or {}) if given is None or type(given) is dict else given
     values = {}
     for parameter in injected:

@@ -18,8 +18,8 @@ from backstay.core.record import Record
 from backstay.core.redaction import Redactor
 from backstay.core.release import Tool
 from backstay.core.runs import Entered, Entry, Exit, Place, RunStatus, Unchecked
-from backstay.core.tracker import Caller, CallTracker
 from backstay.core.shapes import digest_of
+from backstay.core.tracker import Caller, CallTracker
 from backstay.core.values import checked_name, encode, note, to_text
 from backstay.engine import turns
 from backstay.engine.clearance import is_on_the_wire
@@ -196,20 +196,23 @@ def _enter(context: Context, tx: Transaction, request: _Request) -> Entered | Un
     if run and (run.holder, run.status) == (_HOLDER, RunStatus.RUNNING) and request.tenant in (None, run.tenant):
         earlier = intents.earlier(tx, run.id, run.turn)
         rekeyed = turns.rekeyed(tx, context.catalog, context.catalog.release(tx, run.release), earlier)
-        return Entered(run.release, snapshot.epoch, run.tenant, run.turn, earlier=earlier, rekeyed=rekeyed)
+        entered = Entered(run.release, snapshot.epoch, run.tenant, run.turn, earlier=earlier, rekeyed=rekeyed)
+        return replace(entered, put_to_approval=intents.put_to_approval(tx, run.id, run.turn))
     serves = (request.release,) if request.release else tuple(snapshot.live)
     entry = Entry(request.run, request.tenant, "continue", _HOLDER, request.worker, request.place, serves)
-    entered = enter_in(context, tx, entry)
-    if isinstance(entered, Unchecked) and entered.release in serves:
+    answer = enter_in(context, tx, entry)
+    if isinstance(answer, Unchecked) and answer.release in serves:
         raise Refused(f"run {request.run} has saved state or a payload that only a Python worker can read")
-    return entered
+    return answer
 
 
 def _build(context: Context, tx: Transaction, request: _Request, entered: Entered) -> Call:
     release = context.catalog.release(tx, entered.release)
     tool, secrets = release.spec.tools.get(request.tool), Redactor(release.spec.credential_names(), request.variables)
     run, earlier = request.run, entered.identities()
-    form = form_call(request.tool, tool, request.args, None, run, entered.tenant, secrets, None, request.context, earlier)
+    form = form_call(
+        request.tool, tool, request.args, None, run, entered.tenant, secrets, None, request.context, earlier
+    )
     tracker = CallTracker(Caller(request.run, _HOLDER, request.worker, release, entered.tenant), entered)
     tracker.confirm(effect.id for effect in entered.earlier if effect.delivered)
     return tracker.build(new_id(), request.tool, form, tx.now, stutter=request.stutter)

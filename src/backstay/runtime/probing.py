@@ -22,7 +22,6 @@ from backstay.core.release import Bundle
 from backstay.core.schemas import defaults_of
 from backstay.core.snapshot import Stage
 from backstay.core.tracker import ModelCall
-from backstay.core.values import decode, encode
 from backstay.engine.catalog import find_release
 from backstay.engine.effects import unknown_reason
 from backstay.engine.io import run_blocking
@@ -73,7 +72,7 @@ def perform(context: Context, given: dict[str, Any], run_id: str = _RUN) -> Seen
             agent.submit(run_id, probe.payload)
         with run:
             if probe.tool is not None:
-                run.call(probe.tool, probe.args, context=_context_of(probe))
+                run_blocking(run._held.send(BLOCKING, probe.tool, probe.args, context=_context_of(probe)))
             elif inspect.iscoroutine(result := pkgutil.resolve_name(probe.task or "")(run)):
                 asyncio.run(result)
     except OutcomeError:

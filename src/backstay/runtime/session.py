@@ -23,6 +23,8 @@ from backstay.engine.drift import report_run_drift
 from backstay.engine.gateway import note_heard
 from backstay.engine.ids import new_id
 from backstay.engine.io import run_blocking
+from backstay.manifest.stand_ins import GIVEN_CONTEXT
+from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.dispatch import Dispatcher, Sender
 from backstay.runtime.entering import enter_run
 from backstay.runtime.forming import form_call
@@ -43,6 +45,7 @@ class RunSession:
         """Set while the turn began with the store down, and has yet to join its run."""
         self.owes_replan = False
         self.has_left = False
+        self._types: dict[str, ToolTypes] = {}
         self._served = worker.served(entered.release)
         self.release = self._served.release
         self._worker = worker
@@ -59,6 +62,7 @@ class RunSession:
         self._token = entry.holder
         self._message = entry.message
         self._entered = entered
+        self._identities = entered.identities()
         if entry.again == "replay":
             # A replay covers every turn, and a call is matched with the latest turn that made it.
             latest = {effect.slot: effect for effect in sorted(entered.earlier, key=lambda effect: effect.turn)}
@@ -179,17 +183,26 @@ class RunSession:
         *,
         only_if_new: bool = False,
         stutter: bool = False,
+        context: Any = None,
     ) -> Result:
         """Makes a call. `planned` says when a model planned it, if that is known."""
         obstacle = await self.obstacle_to(io, tool)
-        call = self._build(tool, args, step, planned, stutter=stutter)
-        return await self._dispatch(io, replace(call, only_if_new=True) if only_if_new else call, sender, obstacle)
+        call = self._build(tool, args, step, planned, context, stutter=stutter)
+        call = replace(call, only_if_new=True) if only_if_new else call
+        return await self._dispatch(io, call, sender, obstacle, context)
 
-    async def _dispatch(self, io: Invoker, call: Call, sender: Sender | None, obstacle: BackstayError | None) -> Result:
-        token = _CALLING.set(self)
+    async def _dispatch(
+        self, io: Invoker, call: Call, sender: Sender | None, obstacle: BackstayError | None, context: Any
+    ) -> Result:
+        token, given = _CALLING.set(self), GIVEN_CONTEXT.set(context)
         try:
-            return await self._dispatcher.dispatch(io, call, sender, obstacle)
+            result = await self._dispatcher.dispatch(io, call, sender, obstacle)
+            # An integration that sends its own calls knows how it wrapped their receipts.
+            if result.replayed and sender is None:
+                return replace(result, receipt=self.types_of(call.tool).restored(result.receipt))
+            return result
         finally:
+            GIVEN_CONTEXT.reset(given)
             _CALLING.reset(token)
 
     @staticmethod
@@ -200,10 +213,10 @@ class RunSession:
             return None
         return session if session._backend.agent == worker.backend.agent else None
 
-    async def needs_approval(self, io: Invoker, tool: str, args: Any, planned: ModelCall) -> bool:
+    async def needs_approval(self, io: Invoker, tool: str, args: Any, planned: ModelCall, context: Any) -> bool:
         """Records the call, which the same `send` then takes up."""
         obstacle = await self.obstacle_to(io, tool)
-        call = self._build(tool, args, None, planned, plan_only=True)
+        call = self._build(tool, args, None, planned, context, plan_only=True)
         answer = None if call.stutter else await self._dispatcher.plan(io, call, obstacle)
         if not isinstance(answer, Result) or answer.outcome == Outcome.SUCCEEDED:
             self._tracker.release(call)
@@ -223,14 +236,24 @@ class RunSession:
         """Notes that the caller was shown these successes."""
         self._tracker.confirm(effect.id for effect in successes)
 
-    def identify(self, name: str, args: Any, step: str | None = None) -> Form:
-        tool = self.release.spec.tools.get(name)
-        return form_call(name, tool, {} if args is None else args, step, self.run_id, self.tenant, self._served.secrets)
+    def identify(self, name: str, args: Any, step: str | None = None, context: Any = None) -> Form:
+        """Returns a call's converted arguments and its identity."""
+        tool, types, args = self.release.spec.tools.get(name), self.types_of(name), {} if args is None else args
+        secrets = self._served.secrets
+        return form_call(name, tool, args, step, self.run_id, self.tenant, secrets, types, context, self._identities)
 
-    async def plan(self, io: Invoker, tool: str, args: Any, step: str | None) -> "Plan":
+    def types_of(self, name: str) -> ToolTypes:
+        """Returns what the tool's function declares."""
+        known = self._types
+        if name not in known and name in self.release.spec.tools:
+            with suppress(Refused):  # Its code was reloaded, which sending it will report.
+                known[name] = self._worker.attester.loader.tool(self.release.spec, name).types
+        return known.get(name) or ToolTypes(None, {})
+
+    async def plan(self, io: Invoker, tool: str, args: Any, step: str | None, context: Any = None) -> "Plan":
         obstacle = await self.obstacle_to(io, tool)
-        call = self._build(tool, args, step, None, plan_only=True)
-        return Plan(self, call, await self._dispatcher.plan(io, call, obstacle))
+        call = self._build(tool, args, step, None, context, plan_only=True)
+        return Plan(self, call, await self._dispatcher.plan(io, call, obstacle), context)
 
     async def recorded_plan(self, io: Invoker, intent_id: str) -> "Plan":
         await self.reach_store(io)
@@ -255,16 +278,18 @@ class RunSession:
             problem="the ledger doesn't hold its exact arguments; make the same call again" if inexact else None,
             planned=row.stamp,
             intent=row.id,
+            context=given.get("context"),
         )
-        return Plan(self, call, recorded.answer)
+        return Plan(self, call, recorded.answer, call.context)
 
     async def carried(self, io: Invoker) -> list[runs.CarriedCall]:
         await self.reach_store(io)
         return await io.blocking(self._backend.call, runs.carried_calls, self.run_id)
 
-    async def dispatch_plan(self, io: Invoker, call: Call) -> Result:
+    async def dispatch_plan(self, io: Invoker, call: Call, context: Any) -> Result:
         obstacle = await self.obstacle_to(io, call.tool)
-        return await self._dispatch(io, replace(call, token=new_id(), checkpoint=self._tracker.step), None, obstacle)
+        call = replace(call, token=new_id(), checkpoint=self._tracker.step)
+        return await self._dispatch(io, call, None, obstacle, context)
 
     def _build(
         self,
@@ -272,6 +297,7 @@ class RunSession:
         args: Any,
         step: str | None,
         planned: PlannedAt | ModelCall | None,
+        context: Any = None,
         *,
         plan_only: bool = False,
         stutter: bool = False,
@@ -279,7 +305,7 @@ class RunSession:
         self.owes_replan = False
         if name not in self.release.spec.tools:
             name = storable(str(name))[:MAX_NAME_LENGTH]
-        form = self.identify(name, args, step)
+        form = self.identify(name, args, step, context)
         return self._tracker.build(
             new_id(), name, form, time.monotonic(), planned, plan_only=plan_only, stutter=stutter
         )
@@ -337,8 +363,9 @@ class RunSession:
 class Plan:
     """A recorded call, and how it last stood."""
 
-    def __init__(self, session: RunSession, call: Call, answer: Planned | Result) -> None:
+    def __init__(self, session: RunSession, call: Call, answer: Planned | Result, context: Any) -> None:
         self._session = session
+        self._context = context
         self._final: Result | None = None
         if isinstance(answer, Planned):
             self.latest = Result(Outcome.AUTHORIZED, answer.intent_id)
@@ -355,7 +382,7 @@ class Plan:
             # It went stale before this holder came, who may plan again without entering once more.
             self._session.owes_replan |= self._final.outcome == Outcome.STALE
             return self._final
-        self.latest = result = await self._session.dispatch_plan(io, self.call)
+        self.latest = result = await self._session.dispatch_plan(io, self.call, self._context)
         if result.outcome not in (*_REFUSALS, *PENDING):
             # A retry is a new intent under the same request key, so from here on the key alone names it.
             self.call = replace(self.call, intent=None)

@@ -7,10 +7,11 @@ import msgspec
 
 from backstay.client.wire import AnyOperation, Forbidden, shape_of
 from backstay.core.errors import InvalidInput
-from backstay.core.intents import Call, Report, fingerprint_of, short_digest
+from backstay.core.intents import Call, Report, fingerprint_of, within_run
 from backstay.core.offline import OfflineBatch, OfflineRead
 from backstay.core.record import LARGEST_COUNT, Record
 from backstay.core.runs import Entry, Exit, Save
+from backstay.core.shapes import is_digest_of
 from backstay.core.values import (
     MAX_ARGUMENTS_BYTES,
     MAX_DEPTH,
@@ -19,7 +20,6 @@ from backstay.core.values import (
     MAX_STATE_BYTES,
     MAX_TEXT_LENGTH,
     MIB,
-    canonical,
     checked_name,
     decode,
     encode,
@@ -53,6 +53,8 @@ def checked_arguments(
     for name, value in arguments.items():
         if name not in shape_of(operation).untyped:
             _check_argument(name, value)
+        if isinstance(value, Call) and not value.problem:
+            _check_digest(context, value)
     if operation is record_finding and role != Role.OPERATOR:
         _check_has_reconciler(context, arguments["asked"].effect.id)
     return arguments
@@ -146,15 +148,29 @@ def _check_call(call: Call) -> None:
     text = encode(call.args)
     _require(max(len(text), len(call.key or "") // 2) <= MAX_ARGUMENTS_BYTES, "the arguments can be at most 4 MiB")
     check_nesting(text, MAX_DEPTH)
+    if call.context is not None:
+        _check_json(encode(call.context).decode(), "a call's context", MAX_ARGUMENTS_BYTES, dict[str, Any])
+    if given := call.as_given:
+        _require(_HEX.fullmatch(given.digest) and _HEX.fullmatch(given.fingerprint), "an identity is two hashes")
     # The approver reads the redacted copy, and the approval binds the digest.
     _require(call.redacted is None or _only_redacts(call.redacted, call.args), "redacted differs from the arguments")
     if call.problem:
         return
     _require(isinstance(call.args, dict), "arguments are an object")
-    _require(call.digest == short_digest(canonical(text)), "the call's digest is not that of its arguments")
     if call.slot:
-        own = call.key is not None or call.fingerprint == fingerprint_of(call.tenant, call.tool, call.digest)
+        identities = (call.digest, within_run(call.run, call.digest))
+        own = call.key is not None or any(
+            call.fingerprint == fingerprint_of(call.tenant, call.tool, each) for each in identities
+        )
         _require(own and call.slot[:32] == call.fingerprint, "the call's fingerprint and slot are not its own")
+
+
+def _check_digest(context: Context, call: Call) -> None:
+    """Without its tool in the cached snapshot, a call is decided under the lock, which checks this itself."""
+    snapshot = context.catalog.cached
+    release = snapshot.live.get(call.release) if snapshot else None
+    if release and (tool := release.spec.tools.get(call.tool)):
+        _require(is_digest_of(call.digest, call.args, tool.schema), "the call's digest is not that of its arguments")
 
 
 def _only_redacts(shown: Any, real: Any) -> bool:

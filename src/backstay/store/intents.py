@@ -107,6 +107,12 @@ def turn_of_first_since(tx: Transaction, run: str, tool: str, since: float) -> i
     return turn
 
 
+def put_to_approval(tx: Transaction, run: str, turn: int) -> list[str]:
+    """Returns the slots of the turn's writes that needed approval."""
+    sql = f"SELECT slot FROM intents WHERE {_WRITES_OF_RUN} AND turn = :turn AND approval || '' <> ''"
+    return [slot for (slot,) in tx.rows(sql, run=run, turn=turn)]
+
+
 def carry_over(tx: Transaction, run: str, turn: int, *, successes: bool) -> None:
     """Makes a new turn inherit what is pending, unknown or undelivered and, if asked, the last turn's successes."""
     tx.execute(

@@ -21,7 +21,7 @@ import backstay
 from backstay.integrations.langchain import Backstay, check_threads, fence
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import as_function
-from backstay.manifest.stand_ins import giving
+from backstay.manifest.stand_ins import GIVEN_CONTEXT
 from tests.integrations.frameworks import jobs
 from tests.integrations.frameworks.on_langchain import CONFIG
 from tests.integrations.frameworks.scripts import CHAT, fail
@@ -52,10 +52,11 @@ def test_a_decorated_tool_is_its_function_less_what_is_injected():
     function = as_function(refund, "agent:refund")
 
     assert list(signature_schema(function)["properties"]) == ["order"]
-    with giving({"user": {}, "customer": "c-1"}):
-        assert (function(order="17"), function(order="mine")) == ("17", "c-1")
-    with giving({"user": {}}), pytest.raises(AttributeError, match="context has no field customer"):
-        function(order="mine")
+    token = GIVEN_CONTEXT.set({"user": {}, "customer": "c-1"})
+    assert (function(order="17"), function(order="mine")) == ("17", "c-1")
+    GIVEN_CONTEXT.reset(token)
+    with pytest.raises(AttributeError, match="context has no field user"):
+        function(order="17")
 
 
 def test_d6_arguments_that_middleware_edits_after_an_approval_are_not_sent(chat_on, project, provider, ship):

@@ -26,7 +26,7 @@ from backstay.engine.ids import new_id
 from backstay.engine.io import P, T
 from backstay.engine.offline import turn_of_offline_call
 from backstay.engine.operations import Operation
-from backstay.integrations.chats.serving import LiveTool, Offers, difference, log
+from backstay.integrations.chats.serving import LiveTool, Offers, difference, for_framework, log
 from backstay.integrations.chats.waiting import OUTLASTING
 from backstay.manifest.functions import is_async
 from backstay.runtime.agent import Agent, connect
@@ -63,6 +63,8 @@ class ToolCall(NamedTuple):
     live: LiveTool | None = None
     message: Hashable = None
     """Tells apart a sub-agent's answers, if they all have the checkpoint of its caller."""
+    context: Any = None
+    """What the framework can inject into the tool."""
 
     @property
     def source(self) -> ModelCall:
@@ -243,7 +245,8 @@ class Chat:
             # The chat may be run again from an old checkpoint. The model has then seen nothing that came after it.
             self._resume_turn(session.turn, range(last_turn, session.turn))
         if last:
-            session.confirm_before(*last)
+            answered = [(name, self._arguments(ToolCall("", name, args, None))) for name, args in last[1]]
+            session.confirm_before(last[0], answered)
 
     async def _join_turn_of(self, io: Invoker, call: ToolCall) -> None:
         """Puts a call that an earlier invocation planned in the turn in which it was planned."""
@@ -279,7 +282,7 @@ class Chat:
 
     async def needs_approval(self, io: Invoker, call: ToolCall) -> bool:
         await self._join_turn_of(io, call)
-        return await self.session.needs_approval(io, call.name, call.args, call.source)
+        return await self.session.needs_approval(io, call.name, self._arguments(call), call.source, self._context(call))
 
     def acall(self, call: ToolCall, run: Callable[[], Awaitable[Any]], *, in_thread: bool = True) -> Awaitable[Result]:
         """`call`, on an event loop. `in_thread` is whether the framework would run a plain `def` in a thread."""
@@ -297,7 +300,8 @@ class Chat:
             if call.live and (checked := (call.name, id(call.live.function))) not in self._checked_tools:
                 await self._report_drift(io, call.name, call.live)
                 self._checked_tools.add(checked)
-            result = await self.session.send(io, call.name, call.args, planned=call.source, sender=sender)
+            args, context = self._arguments(call), self._context(call)
+            result = await self.session.send(io, call.name, args, planned=call.source, sender=sender, context=context)
         finally:
             with self._lock:
                 self._calls_in_flight -= 1
@@ -314,7 +318,24 @@ class Chat:
             await io.sleep(_POLL_SECONDS)
 
     def _digest(self, call: ToolCall) -> str:
-        return self.session.identify(call.name, call.args).digest
+        return self.session.identify(call.name, self._arguments(call), context=self._context(call)).digest
+
+    def _arguments(self, call: ToolCall) -> Any:
+        """The call's arguments, less those that the tool doesn't take, which its framework would drop."""
+        if not isinstance(call.args, dict) or not (spares := self.session.types_of(call.name).spares(call.args)):
+            return call.args
+        if call.live:
+            spares -= call.live.schema().get("properties", {}).keys()
+        return {name: value for name, value in call.args.items() if name not in spares}
+
+    def _context(self, call: ToolCall) -> Any:
+        """The framework always has a context, but it bears on the call's identity only through the key."""
+        tool = self.release.spec.tools.get(call.name)
+        return call.context if tool and tool.key else None
+
+    def arguments_to_send(self, call: ToolCall) -> dict[str, Any]:
+        """What the framework is given once the call is cleared: the arguments that the fence judged."""
+        return for_framework(self.release.spec.tools[call.name], self._arguments(call))
 
     async def _report_drift(self, io: Invoker, name: str, live: LiveTool) -> None:
         spec = self.release.spec

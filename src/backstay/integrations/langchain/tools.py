@@ -169,7 +169,11 @@ class _Attempt:
             return ToolMessage(self._chat.tell(result), tool_call_id=self._id, name=self._name, status="error")
         shown = self._chat.worker.served(self._chat.release.id).secrets.for_model(result.receipt)
         is_whole = self._answer is not None and shown is result.receipt
-        return self._answer if is_whole else answer_from(shown, self._name, self._id, self._chat.session.types_of(self._name))
+        return (
+            self._answer
+            if is_whole
+            else answer_from(shown, self._name, self._id, self._chat.session.types_of(self._name))
+        )
 
     def _saved_mark(self) -> StepCheckpoint | None:
         """The mark on the message that planned this call, in an earlier invocation."""

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from backstay.core import model_messages
 from backstay.core.calls import Effect, Outcome, RefusalCode, Result
 from backstay.core.errors import BackstayError, StoreUnavailable
-from backstay.core.intents import PlannedAt
+from backstay.core.intents import Form, PlannedAt
 from backstay.core.release import Release, Tool
 from backstay.engine.clearance import NOT_NEW
 from backstay.engine.gateway import Undelivered, find_undelivered
@@ -21,7 +21,7 @@ from backstay.integrations.mcp.delivery_acks import DeliveryAcks
 from backstay.integrations.mcp.equals import Identity, Queues
 from backstay.integrations.mcp.jobs import OwnTasks
 from backstay.integrations.mcp.link import Link, Lost, log
-from backstay.integrations.mcp.messages import RELEASE, as_object, misspelt
+from backstay.integrations.mcp.messages import CONTEXT, RELEASE, as_object, misspelt
 from backstay.integrations.mcp.pins import TRUSTED_SECONDS, Pins, gateway_tool
 from backstay.integrations.mcp.request import Request
 from backstay.integrations.mcp.run_pool import PooledRun, RunPool
@@ -40,6 +40,7 @@ class _Call:
     identity: Identity
     carrier: Carrier
     tool: Tool | None = None
+    form: Form | None = None
     undelivered: Undelivered = field(default_factory=Undelivered)
     listing: "asyncio.Task[Lost | None] | None" = None
     """The server's tools, which it lists while the call is being cleared."""
@@ -50,6 +51,10 @@ class _Call:
     @property
     def args(self) -> Any:
         return self.carrier.request.message.params.get("arguments")
+
+    @property
+    def context(self) -> Any:
+        return self.carrier.request.message.meta.get(CONTEXT)
 
     @property
     def is_write(self) -> bool:
@@ -87,7 +92,8 @@ class Calls:
 
     async def make(self, request: Request) -> None:
         try:
-            identity = Identity.of(request.message)
+            _, shown = self._shown.get(request.message.params["name"], (None, None))
+            identity = Identity.of(request.message, shown)
         except BackstayError as error:
             result = Result(Outcome.BLOCKED, None, reason=error.message, code=RefusalCode.RUN_REFUSED)
             self.own_tasks.reply(request, wording.refusal(result))
@@ -95,7 +101,6 @@ class Calls:
         if (earlier := self._queues.first(identity)) and earlier.continue_with(request):
             return
         carrier = Carrier(self._backend, self._runner, self._link, request)
-        _, shown = self._shown.get(identity.tool, (None, None))
         may_write = shown is None or shown.effect == "write"
         self._runner.open_calls += 1
         try:
@@ -166,13 +171,22 @@ class Calls:
         if call.tool:
             await self._check_tools(call, release)
         sender, planned = Sender(partial(self._carry, call, release), True), self._planned(call, session)
-        send = partial(RunSession.send, io=carrier, tool=name, args=call.args, sender=sender, stutter=carrier.stutter)
+        send = partial(
+            RunSession.send,
+            io=carrier,
+            tool=name,
+            args=call.args,
+            sender=sender,
+            stutter=carrier.stutter,
+            context=call.context,
+        )
         if call.is_write:
             await self.delivery_acks.record()
             # Most writes have no equal that left anything open, and then the ledger needn't be read.
             result = await send(session, planned=planned, only_if_new=True)
             if result != NOT_NEW:
                 return result
+            call.form = session.identify(name, call.args, context=call.context)
             call.undelivered = await self._undelivered(call)
             if call.undelivered.success:
                 return self._replay(session, call.undelivered.success)
@@ -206,15 +220,19 @@ class Calls:
         call.drift_counts = standing is None or standing.enforcing
 
     async def _undelivered(self, call: _Call) -> Undelivered:
-        tool, digest, tenant, run = call.identity
-        return await ASYNC.blocking(self._backend.call, find_undelivered, tool, digest, tenant, run)
+        (tool, _, tenant, run), form = call.identity, call.form
+        assert form is not None
+        given, fingerprint = (form.as_given or form).digest, None if call.context is None else form.fingerprint
+        return await ASYNC.blocking(
+            self._backend.call, find_undelivered, tool, form.digest, tenant, run, given, fingerprint
+        )
 
     def _replay(self, session: RunSession, effect: Effect) -> Result:
         session.confirm([effect])
         return Result(Outcome.SUCCEEDED, effect.id, effect.receipt, replayed=True)
 
     async def _carry(self, call: _Call, release: Release, /, **with_defaults: Any) -> Any:
-        """The call is cleared. What the fence can't know is checked here, and then the client's own bytes are sent."""
+        """The call is cleared. What the fence can't know is checked here, and then the client's request is sent."""
         name = call.identity.tool
         if listing := call.listing:
             call.listing = None

@@ -85,7 +85,9 @@ class _Fence:
             return _receipt(outputs[-1])
 
         live = LiveTool(behind(tool), lambda: tool.params_json_schema)
-        call = ToolCall(context.tool_call_id, tool.name, args, invocation.mark, live, invocation.message, context.context)
+        call = ToolCall(
+            context.tool_call_id, tool.name, args, invocation.mark, live, invocation.message, context.context
+        )
         result = await chat.acall(call, run)
         if result.outcome != Outcome.SUCCEEDED:
             return _Refusal(chat.tell(result))
