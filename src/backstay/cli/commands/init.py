@@ -8,12 +8,12 @@ from backstay.cli import options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.wording import first_few
-from backstay.integrations.drafts import Draft
+from backstay.integrations.adoption.draft import Draft
 from backstay.manifest.locate import MANIFEST_NAME
 
 if TYPE_CHECKING:
     from backstay.control.promotion.procedure import Promotion
-    from backstay.integrations.adoption import Adoption
+    from backstay.integrations.adoption.writing import Adoption
 
 _MOST_FILES_NAMED = 8
 
@@ -47,7 +47,7 @@ def command(
     ship: bool,
 ) -> None:
     """Draft a manifest, a policy and probes that work as they stand. With no source, for a small example."""
-    from backstay.integrations.adoption import check_is_new, ship_first_release, write_draft
+    from backstay.integrations.adoption.writing import check_is_new, ship_first_release, write_draft
 
     if mcp != bool(server or headers) or sum(map(bool, (reference, mcp, openclaw))) > 1:
         raise InvalidInput("give one source", hint="--from MODULE:AGENT, --mcp -- COMMAND, or --openclaw CONFIG.")
@@ -73,18 +73,18 @@ def _draft(
     root: Path, reference: str | None, server: tuple[str, ...], headers: tuple[str, ...], openclaw: Path | None
 ) -> Draft:
     if reference:
-        from backstay.integrations.discovery import draft_from_agent
+        from backstay.integrations.adoption.from_python import draft_from_agent
 
         return draft_from_agent(reference, root)
     if server or headers:
-        from backstay.integrations.mcp import draft_from_server
+        from backstay.integrations.adoption.from_mcp import draft_from_server
 
         return draft_from_server(list(server), root, headers)
     if openclaw:
-        from backstay.integrations.openclaw import draft_from_config
+        from backstay.integrations.adoption.from_openclaw import draft_from_config
 
         return draft_from_config(openclaw, root)
-    from backstay.integrations.starter import draft_starter
+    from backstay.integrations.adoption.starter import draft_starter
 
     return draft_starter(root)
 

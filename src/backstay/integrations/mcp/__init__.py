@@ -3,7 +3,3 @@
 A tool call comes in through `stdio` or `web`, to a `session`. `calls` puts it through the fence, in a run that `seats`
 holds, while `pins` checks the server's tools. A `carrier` takes it over a `link`: a `process`, or a `remote` URL.
 """
-
-from backstay.integrations.mcp.draft import draft_from_server
-
-__all__ = ["draft_from_server"]

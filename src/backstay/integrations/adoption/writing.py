@@ -21,8 +21,8 @@ from backstay.engine.operations import Backend
 from backstay.evidence.probes import PROBES_NAME
 from backstay.evidence.probes.drafting import Drafted, draft_probes
 from backstay.evidence.probes.running import Subject
-from backstay.integrations.credentials import find_credentials, is_credential
-from backstay.integrations.drafts import UNKNOWN_MODEL, Draft
+from backstay.integrations.adoption.credentials import find_credentials, is_credential
+from backstay.integrations.adoption.draft import UNKNOWN_MODEL, Draft
 from backstay.manifest.build import build_bundle
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from backstay.core.errors import InvalidInput
-from backstay.integrations.drafts import Draft, agent_name_for
+from backstay.integrations.adoption.draft import Draft, agent_name_for
 from backstay.integrations.openclaw.resolving import Resolved, resolve
 from backstay.integrations.openclaw.tools import LOOK_ONLY, tool_entries
 from backstay.manifest.folder import Folder
@@ -28,7 +28,7 @@ _TOOL_TIMEOUT = 600
 
 
 def plugin_files() -> dict[str, str]:
-    folder = package_files(__package__) / "plugin"
+    folder = package_files("backstay.integrations.openclaw") / "plugin"
     return {file.name: file.read_text(encoding="utf-8") for file in folder.iterdir()}
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from backstay.integrations.drafts import Draft, agent_name_for
+from backstay.integrations.adoption.draft import Draft, agent_name_for
 
 _PROMPT = "You are a careful assistant. Write one note for each request.\n"
 _TOOLS = '''\

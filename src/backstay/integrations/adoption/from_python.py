@@ -14,8 +14,8 @@ import msgspec
 from backstay.child_process import ChildError, ChildProcess
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
 from backstay.engine.secrets import Secrets
-from backstay.integrations.drafts import UNKNOWN_MODEL, Draft, agent_name_for
-from backstay.integrations.surveys import Found, FoundTool, survey
+from backstay.integrations.adoption.draft import UNKNOWN_MODEL, Draft, agent_name_for
+from backstay.integrations.adoption.surveys import Found, FoundTool, survey
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.frameworks import behind, code_of
 from backstay.manifest.functions import as_function, describe_error
