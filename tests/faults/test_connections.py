@@ -209,3 +209,29 @@ def test_a_commit_that_fails_in_a_pipeline_leaves_its_connection_usable(project,
     project.sql(f"DROP FUNCTION {function}")
     with agent.run("night") as run:
         assert run.call("launch", cases("a")) == {"job": "job-1"}
+
+
+@ONE_STORE
+def test_a_run_refuses_the_calls_of_a_forked_child_and_stays_with_its_parent(project, provider):
+    project.ship()
+    parent = project.spawn(
+        """
+        import multiprocessing, os
+
+        def call(_):
+            try:
+                return run.call("launch", {"case_ids": ["a"]})
+            except backstay.Refused as refusal:
+                return "forked" in refusal.message
+
+        with agent.run("night") as run:
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                print(pool.map(call, range(4)))
+            if os.fork() == 0:
+                sys.exit()
+            os.wait()
+            print(call(0))
+        """
+    )
+    assert parent.communicate(timeout=60)[0] == "[True, True, True, True]\n{'job': 'job-1'}\n"
+    assert (len(provider.requests), project.run_status("night")) == (1, "FINISHED")
