@@ -1,5 +1,6 @@
 """Asks the store to make a worker the holder of a run."""
 
+import time
 from functools import partial
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ async def enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, E
     while True:
         if worker.store.error:
             await worker.store.check(io)
+        asked_at = time.monotonic()
         try:
             entered = await worker.perform_twice(io, runs.enter, entry, partial(replace, is_repeat=True))
         except StoreUnavailable:
@@ -32,6 +34,7 @@ async def enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, E
         await io.blocking(worker.check, entered.release)
         read = await io.blocking(accept_records, worker, entered) if entered.records else entry.read
         entry = replace(entry, holder=new_id(), serves=worker.serves, read=read)
+    worker.last_known.confirm(entered.epoch, asked_at)
     if worker.is_behind(entered.epoch):
         await io.blocking(worker.catch_up)
         # After a restore of the store, the id may name another release than the one that was loaded.

@@ -32,10 +32,10 @@ class LastKnown:
         if rules:
             self._clock_offset = rules.now - time.monotonic()
 
-    def confirm(self, epoch: int) -> None:
-        """Note that the store is at this epoch now."""
+    def confirm(self, epoch: int, asked_at: float) -> None:
+        """Note the epoch that the store gave in answer to a request that was made at this monotonic time."""
         if self._rules and epoch == self._rules.epoch:
-            self._confirmed_at = time.monotonic()
+            self._confirmed_at = max(self._confirmed_at, asked_at)
         elif self._rules and epoch > self._rules.epoch:
             self._is_outdated = True
 

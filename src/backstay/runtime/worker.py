@@ -192,8 +192,7 @@ class Worker:
             )
 
     def is_behind(self, epoch: int) -> bool:
-        """Note that the store is at this epoch, and return whether that is news."""
-        self.last_known.confirm(epoch)
+        """Return whether the worker has yet to hear of this epoch."""
         return epoch > self._latest.epoch
 
     def catch_up(self) -> None:
