@@ -29,8 +29,10 @@ class NoRoom(StoreUnavailable):
 class Pool(Generic[C]):
     """Lends up to `size` connections. It closes those that a burst left idle, so that other processes can have them."""
 
-    def __init__(self, connect: Callable[[], C], size: int) -> None:
+    def __init__(self, connect: Callable[[], C], size: int, *, delays_forks: bool = True) -> None:
+        """With `delays_forks`, a fork waits for every connection to come back, so that the child inherits none."""
         self._connect = connect
+        self._fork_wait = LOCK_TIMEOUT if delays_forks else 0
         self._size = size
         self._reset()
         _pools.add(self)
@@ -124,7 +126,7 @@ class Pool(Generic[C]):
         # SQLite tracks its file locks per process, so a child must inherit no open connection at all.
         with self._lock:
             self._forks += 1
-            self._all_back.wait_for(lambda: not self._lent, LOCK_TIMEOUT)
+            self._all_back.wait_for(lambda: not self._lent, self._fork_wait)
         self.close_idle()
 
     def _resume(self) -> None:
