@@ -153,3 +153,4 @@ def test_a_model_gets_what_the_provider_issued_but_not_the_agents_own_key():
     redactor, issued = Redactor((), {"API_KEY": VALUE}), {"access_token": VALUE[::-1]}
     assert redactor.for_model(issued) is issued
     assert redactor.for_model(issued | {"sent": VALUE}) == issued | {"sent": "[redacted API_KEY]"}
+    assert redactor.for_model([f"Basic {LOGIN}", "Basic plan"]) == ["Basic [redacted API_KEY]", "Basic plan"]

@@ -16,6 +16,7 @@ from backstay.core.values import MAX_TEXT_LENGTH, decode, encode, storable, to_t
 
 _SCHEME = re.compile(r"(?:bearer|basic|token|bot) +(\S+)", re.IGNORECASE)
 _REDACTED_SETTING = re.compile(rb"""(?:"|\\n)(?:export )?([A-Z][A-Z0-9_]{0,99}) ?= ?[^\s\[]{0,200}?\[redacted \1\]""")
+_LOGIN = re.compile(r"(?<=Basic )[A-Za-z0-9+/]+=*")
 _URL_TAIL = re.compile(r"https?://[^/]+/(?:[^?#]*/)?([^/?#]+)/?")
 
 
@@ -82,7 +83,12 @@ class KnownSecrets:
 
     def replace(self, text: str) -> str:
         """Redacts these secrets, and nothing else."""
+        if "Basic " in text:
+            text = _LOGIN.sub(lambda login: self._mark_of_login(login[0]), text)
         return _replace(text, self.in_data)
+
+    def _mark_of_login(self, encoded: str) -> str:
+        return next((marked for spelling, marked in self._encoded if spelling in encoded), encoded)
 
     def data(self, text: str) -> str:
         """Redacts text that code may depend on."""
@@ -131,8 +137,10 @@ class Redactor:
     def for_model(self, result: Any) -> Any:
         """A tool's result without this process's own secrets. What the provider issued, the model may need."""
         known = self.known()
-        if known.in_json and _holds_any(text := receipt_json(result), known.in_json):
-            return _redact_within(decode(text), known.replace, lambda name, value: False)
+        if known.in_json and _holds_any(text := receipt_json(result), [*known.in_json, b"Basic "]):
+            value = decode(text)
+            if (shown := _redact_within(value, known.replace, lambda name, value: False)) != value:
+                return shown
         return result
 
     def receipt(self, receipt: Any) -> bytes:
