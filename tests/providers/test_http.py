@@ -140,8 +140,9 @@ def test_d3_a_dropped_connection_is_one_request(project, api):
 
 
 @pytest.mark.parametrize(("hours", "resends"), [(23, 2), (25, 0)])
-def test_d4_nothing_is_resent_under_a_key_that_the_provider_has_forgotten(project, api, hours, resends):
-    with ship(project, idempotent=True, key_lifetime=24 * 3600).run("refund") as run:
+@pytest.mark.parametrize("lifetime", [{"key_lifetime": 24 * 3600}, {}], ids=["stated", "default"])
+def test_d4_nothing_is_resent_under_a_key_that_the_provider_has_forgotten(project, api, hours, resends, lifetime):
+    with ship(project, idempotent=True, **lifetime).run("refund") as run:
         effect = failure(run, "send", requests(api, "POST API/500")).intent_id
         assert api.got == [("POST", "/500", effect)] * 2
         project.sql("UPDATE intents SET first_sent_at = first_sent_at - :seconds", seconds=hours * 3600)

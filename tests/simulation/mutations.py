@@ -130,7 +130,7 @@ MUTATIONS = {
     "a resend only while the provider knows the key": mutation(
         4,
         {"notify": 100, "lost answer": 10, "reconcile": 0, "resolve": 0},
-        ("core.fence:_resend", "lifetime is not None", "False"),
+        ("core.fence:_resend", "unknown.first_sent_at + lifetime", "1e99"),
     ),
     "a failed resend says nothing of the attempts before it": mutation(
         4,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from backstay.core.calls import PENDING, UNSETTLED, Outcome, RefusalCode
 from backstay.core.intents import Call, IntentRow
 from backstay.core.record import Record
+from backstay.core.release import USUAL_KEY_LIFETIME
 from backstay.core.runs import RunRow, RunStatus
 from backstay.core.snapshot import LiveRelease, Snapshot, ToolRules
 
@@ -239,14 +240,14 @@ def _resend(snapshot: Snapshot, call: Call, history: History, unknown: IntentRow
     if isinstance(checked, Refuse):
         return None
     rules, objection = checked
-    lifetime = rules.tool.key_lifetime
+    lifetime = rules.tool.key_lifetime or USUAL_KEY_LIFETIME
     if objection or not rules.tool.idempotent:
         return None
     # A provider repeats its refusal of a key, and each resend would start the wait for `Absent` again.
     if unknown.resend_refused and rules.tool.reconcile and history.now < unknown.deadline + 2 * rules.timeout:
         return None
     # It may take one timeout to leave, and another to land.
-    if lifetime is not None and history.now + 2 * rules.timeout > unknown.first_sent_at + lifetime:
+    if history.now + 2 * rules.timeout > unknown.first_sent_at + lifetime:
         return None
     if rules.needs_approval(call.args) and not _standing_approval(snapshot, call, unknown):
         return None

@@ -11,6 +11,8 @@ from backstay.core.record import Record
 from backstay.core.templates import fill
 
 MANIFEST_VERSION = 1
+USUAL_KEY_LIFETIME = 86400.0
+"""Assumed for a tool with no `key_lifetime`. Stripe, for one, may forget an idempotency key after a day."""
 
 InFlight = Literal["replan", "drain", "cancel"]
 Schema = dict[str, Any]

@@ -10,7 +10,7 @@ import httpx
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import Failed, NotSent, Withheld
 from backstay.core.outcomes import judge
-from backstay.core.release import Tool
+from backstay.core.release import USUAL_KEY_LIFETIME, Tool
 from backstay.engine.current import SENDING, current
 from backstay.engine.outgoing import WATCH, Watch
 
@@ -94,5 +94,5 @@ def current_attempt() -> Attempt:
 def key_is_live() -> bool:
     """Whether the provider still remembers this effect's key. If not, failing to find the key proves nothing."""
     attempt = current_attempt()
-    lifetime = attempt.tool.key_lifetime
-    return lifetime is None or time.time() < attempt.effect.created_at + lifetime
+    lifetime = attempt.tool.key_lifetime or USUAL_KEY_LIFETIME
+    return time.time() < attempt.effect.created_at + lifetime
