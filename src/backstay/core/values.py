@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -75,40 +74,6 @@ def check_json(value: Any, depth: int = MAX_DEPTH) -> None:
     for item in items:
         if type(item) not in _SCALARS and not (type(item) is float and math.isfinite(item)):
             check_json(item, depth - 1)
-
-
-def receipt_json(receipt: Any) -> bytes:
-    """Whatever a tool returned, as JSON. The effect has happened, so this never fails."""
-    try:
-        try:
-            check_json(receipt)
-        except TypeError:
-            receipt = msgspec.to_builtins(receipt, enc_hook=_as_data, str_keys=True)
-            check_json(receipt)
-        return encode(receipt)
-    except Exception:
-        return encode({"$repr": _describe(receipt)})
-
-
-def cut_receipt(text: bytes) -> bytes:
-    if len(text) <= MAX_RECEIPT_BYTES:
-        return text
-    return encode({"$truncated": True, "bytes": len(text), "start": text[: 2**16].decode(errors="ignore")})
-
-
-def _as_data(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    return {"$repr": _describe(value)}
-
-
-def _describe(value: Any) -> str:
-    try:
-        return storable(repr(value))
-    except Exception:
-        return f"<{type(value).__name__}>"
 
 
 def storable(text: str) -> str:

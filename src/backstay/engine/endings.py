@@ -12,9 +12,10 @@ from msgspec import Struct
 from backstay.core.calls import Outcome
 from backstay.core.errors import Failed, NotSent, Paused, Unclear
 from backstay.core.outcomes import Action, Answer, End, judge
+from backstay.core.receipts import receipt_json
 from backstay.core.release import Tool
 from backstay.core.schemas import Validator, compile_schema
-from backstay.core.values import decode, encode, receipt_json, storable, to_text
+from backstay.core.values import decode, encode, storable, to_text
 from backstay.engine.outgoing import Watch
 from backstay.engine.secrets import Secrets
 

@@ -96,19 +96,27 @@ class Run:
         if not self._is_nested:
             await self._held.leave(io, raised=error is not None, failed=counts_as_failure(error))
 
-    def call(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Any:
+    def call(
+        self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None, context: Any = None
+    ) -> Any:
         """Sends the call through the fence and returns what the tool returned, or else raises `OutcomeError`."""
-        return _receipt(run_blocking(self._held.send(BLOCKING, tool, args, step)))
+        return _receipt(run_blocking(self._held.send(BLOCKING, tool, args, step, context=context)))
 
-    async def acall(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Any:
-        return _receipt(await self._held.send(ASYNC, tool, args, step))
+    async def acall(
+        self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None, context: Any = None
+    ) -> Any:
+        return _receipt(await self._held.send(ASYNC, tool, args, step, context=context))
 
-    def plan(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Intent:
+    def plan(
+        self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None, context: Any = None
+    ) -> Intent:
         """Records the call without sending it."""
-        return Intent(run_blocking(self._held.plan(BLOCKING, tool, args, step)))
+        return Intent(run_blocking(self._held.plan(BLOCKING, tool, args, step, context)))
 
-    async def aplan(self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None) -> Intent:
-        return Intent(await self._held.plan(ASYNC, tool, args, step))
+    async def aplan(
+        self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None, context: Any = None
+    ) -> Intent:
+        return Intent(await self._held.plan(ASYNC, tool, args, step, context))
 
     def intent(self, intent_id: str) -> Intent:
         """An intent of this run, even one that an earlier session planned."""

@@ -171,6 +171,7 @@ class Attempts:
             reversible=tool.compensate is not None,
             owner=tool.owner,
             created_at=cleared.created_at,
+            context=call.context,
         )
 
     def _report(
