@@ -49,6 +49,10 @@ class Scripted(BaseChatModel):
 
 
 class Agent(Driver):
+    @property
+    def config(self):
+        return {"configurable": {"thread_id": self.id}}
+
     def build(self, saver):
         middleware = [Backstay(unfenced=self.options.get("unfenced", ())), *self.options.get("middleware", ())]
         return create_agent(
@@ -73,8 +77,8 @@ class Agent(Driver):
     def trim(self):
         with self.saver(SqliteSaver, PostgresSaver) as saver:
             graph = self.build(saver)
-            older = graph.get_state(CONFIG).values["messages"][:-1]
-            graph.update_state(CONFIG, {"messages": [RemoveMessage(id=message.id) for message in older]})
+            older = graph.get_state(self.config).values["messages"][:-1]
+            graph.update_state(self.config, {"messages": [RemoveMessage(id=message.id) for message in older]})
 
     def saver(self, sqlite, postgres):
         url = self.options.get("threads")
@@ -86,7 +90,8 @@ class Agent(Driver):
         with self.saver(SqliteSaver, PostgresSaver) as saver:
             saver.setup()
             graph = fence(self.build(saver), connection=self.connection)
-            self.paused = "__interrupt__" in graph.invoke(input, CONFIG, durability=self.options.get("durability"))
+            state = graph.invoke(input, self.config, context=self.context, durability=self.options.get("durability"))
+            self.paused = "__interrupt__" in state
         return None
 
     async def ainvoke(self, input):
@@ -94,11 +99,11 @@ class Agent(Driver):
             await saver.setup()
             graph = fence(self.build(saver), connection=self.connection)
             if self.mode == "stream":
-                async for _ in graph.astream(input, CONFIG, stream_mode="messages"):
+                async for _ in graph.astream(input, self.config, stream_mode="messages"):
                     pass
             else:
-                await graph.ainvoke(input, CONFIG)
-            self.paused = bool((await graph.aget_state(CONFIG)).interrupts)
+                await graph.ainvoke(input, self.config, context=self.context)
+            self.paused = bool((await graph.aget_state(self.config)).interrupts)
 
 
 class Graph(Agent):

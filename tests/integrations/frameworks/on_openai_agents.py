@@ -8,7 +8,7 @@ from agents import Agent, RunConfig, Runner, RunState, SQLiteSession, WebSearchT
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
 from backstay.integrations.openai_agents import fence
-from tests.integrations.frameworks.scripts import CHAT, MODEL, OWN_PROMPT, Driver, Request
+from tests.integrations.frameworks.scripts import MODEL, OWN_PROMPT, Driver, Request
 
 
 class OpenAiAgents(Driver):
@@ -41,7 +41,7 @@ class OpenAiAgents(Driver):
         )
 
     def session(self):
-        return closing(SQLiteSession(CHAT, self.folder / "session.db"))
+        return closing(SQLiteSession(self.id, self.folder / "session.db"))
 
     def trim(self):
         async def keep_the_last():
@@ -63,7 +63,8 @@ class OpenAiAgents(Driver):
         return self.run(agent, state)
 
     def run_options(self, session):
-        return {"session": session, "run_config": RunConfig(trace_metadata=self.labels) if self.labels else None}
+        config = RunConfig(trace_metadata=self.labels) if self.labels else None
+        return {"session": session, "run_config": config} | ({"context": self.context} if self.context else {})
 
     def run(self, agent, input):
         if self.mode != "sync":

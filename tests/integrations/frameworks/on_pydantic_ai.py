@@ -7,7 +7,7 @@ from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.native_tools import WebSearchTool
 
 from backstay.integrations.pydantic_ai import Backstay
-from tests.integrations.frameworks.scripts import CHAT, MODEL, OWN_PROMPT, Driver, Request
+from tests.integrations.frameworks.scripts import MODEL, OWN_PROMPT, Driver, Request
 
 
 class PydanticAi(Driver):
@@ -58,11 +58,11 @@ class PydanticAi(Driver):
 
     @property
     def history(self):
-        path = self.folder / "history.json"
+        path = self.folder / f"{self.id}.json"
         return ModelMessagesTypeAdapter.validate_json(path.read_bytes()) if path.exists() else []
 
     def keep(self, messages):
-        (self.folder / "history.json").write_bytes(ModelMessagesTypeAdapter.dump_json(messages))
+        (self.folder / f"{self.id}.json").write_bytes(ModelMessagesTypeAdapter.dump_json(messages))
 
     def trim(self):
         self.keep(self.history[-1:])
@@ -85,10 +85,12 @@ class PydanticAi(Driver):
         if self.mode == "sync":
             with capture_run_messages() as messages:
                 try:
-                    return self.finish(self.build().run_sync(text, conversation_id=CHAT, **options).output)
+                    return self.finish(
+                        self.build().run_sync(text, conversation_id=self.id, deps=self.context, **options).output
+                    )
                 finally:
                     self.keep(messages)
-        return self.arun(text, conversation_id=CHAT, **options)
+        return self.arun(text, conversation_id=self.id, deps=self.context, **options)
 
     async def arun(self, text, **options):
         with capture_run_messages() as messages:

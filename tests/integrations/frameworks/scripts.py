@@ -50,6 +50,7 @@ class Driver:
     def __init__(self, folder, connection, mode, function=jobs.launch, **options):
         self.folder, self.connection, self.mode = folder, connection, mode
         self.function, self.options = function, options
+        self.id, self.context = options.get("id", CHAT), options.get("context")
         self.labels = {}
         self.script = Script()
         self.paused = False
