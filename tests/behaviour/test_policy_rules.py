@@ -113,6 +113,11 @@ def test_a_policy_set_before_any_release_is_checked_at_the_first_promotion(proje
             "r2 has money",
             limits(cents=LIMIT, money={"properties": {"cents": LIMIT}}),
         ),
+        (
+            {"tools": {"refund": {"schema": schema({"amount": INTEGER}, ["amount"]) | {"additionalProperties": True}}}},
+            "r2 has amount",
+            limits(cents=LIMIT | INTEGER, amount=LIMIT),
+        ),
         (refund(cents={"type": "array"}), "cents is a list", limits(cents=LIMIT | {"maxItems": 1})),
         (
             refund("pay_back", cents=INTEGER),
@@ -120,7 +125,7 @@ def test_a_policy_set_before_any_release_is_checked_at_the_first_promotion(proje
             {"arguments": limits(cents=LIMIT)["arguments"] | limits("pay_back", cents=LIMIT)["arguments"]},
         ),
     ],
-    ids=["renamed", "moved", "retyped", "tool renamed"],
+    ids=["renamed", "moved", "renamed among any arguments", "retyped", "tool renamed"],
 )
 def test_a_release_that_escapes_a_limit_waits_for_a_policy_that_covers_both(project, release, said, mended):
     project.ship(**refund(cents=INTEGER))
@@ -132,6 +137,16 @@ def test_a_release_that_escapes_a_limit_waits_for_a_policy_that_covers_both(proj
     assert project.json("status")["faults"] == []
     assert gate(project, "r2") is None
     assert "rules" not in project.cli("rollback", "--reason", "it got worse").output
+
+
+@ONE_STORE
+def test_probes_run_under_a_policy_that_names_what_only_another_release_has(project):
+    project.create(**refund(cents=INTEGER))
+    project.set_policy(**limits(cents=LIMIT))
+    project.create(launch={"python": None, "reconcile": None, "compensate": None})
+    project.write("probes.yaml", {"probes": {"launch": {"tool": "launch", "args": cases("c-1")}}})
+
+    project.cli("probe", "r2", "--record")
 
 
 @ONE_STORE

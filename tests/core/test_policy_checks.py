@@ -1,5 +1,6 @@
 """Each kind of faulty rule is found, and no honest rule is taken for one."""
 
+import random
 from decimal import Decimal
 from typing import Literal
 
@@ -7,10 +8,12 @@ import pytest
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
-from backstay.control.policy_checks.fit import Fit
+from backstay.control.policy_checks.fit import Fit, Missing
 from backstay.control.policy_checks.rule import Rule
+from backstay.core.schemas import compile_schema
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.mistakes import dotted
+from tests.compat.test_soundness import KEYS, any_document, any_value
 
 
 class Line(BaseModel):
@@ -41,7 +44,9 @@ SCHEMA["properties"]["count"]["maximum"] = 10
 
 def findings(section, text, schema=SCHEMA):
     rule = Rule(YAML(typ="safe").load(text), allows=section == "arguments")
-    return rule.faults or Fit(rule, "order", schema).findings
+    return rule.faults or [
+        each for each in Fit(rule, "order", schema).findings if each.blocks or not isinstance(each, Missing)
+    ]
 
 
 def matches(text):
@@ -161,3 +166,22 @@ def test_a_tool_that_takes_any_argument_takes_any_rule_but_a_near_miss():
     assert findings("approval", on("fee: {minimum: 5}"), schema) == []
     assert findings("approval", on("cent: {minimum: 5}"), schema)[0].hint == "Did you mean cents?"
     assert findings("approval", on("cent: {minimum: 5}"), {"type": "object"}) == []
+
+
+@pytest.mark.parametrize("draft", [7, 2020])
+def test_no_call_contradicts_a_claim_that_a_rule_matches_every_call_or_none(draft):
+    rng, claims = random.Random(draft), 0
+    for _ in range(300):
+        schema, tool = any_document(rng, draft), any_document(rng, draft)
+        if not (isinstance(schema, dict) and isinstance(tool, dict)):
+            continue
+        rule = Rule(schema, allows=True)
+        said = [fault.problem for fault in rule.faults if not fault.keys]
+        fit = Fit(rule, "tool", tool)
+        assert all(finding.problem for finding in fit.findings)
+        assert fit.matches in ("every", "no", None)
+        if said:
+            claims += 1
+            calls = [{key: any_value(rng) for key in rng.sample(KEYS, rng.randrange(4))} for _ in range(30)]
+            assert set(map(compile_schema(schema).is_valid, calls)) == {said[0].startswith("matches every")}, schema
+    assert claims > 5

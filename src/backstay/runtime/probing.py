@@ -12,9 +12,9 @@ import msgspec
 
 from backstay.client import open_backend
 from backstay.control.approvals import approve
-from backstay.control.policy import set_policy
 from backstay.control.stages import make_live
 from backstay.core.calls import Outcome, OutcomeError, Result
+from backstay.core.canonical import digest_value
 from backstay.core.errors import Refused
 from backstay.core.intents import Call, PlannedAt
 from backstay.core.policy import Policy
@@ -51,7 +51,9 @@ def start(context: Context, release: str, policy: dict[str, Any]) -> None:
         first = releases.insert(tx, Bundle(spec, {}), spec.digest(), None, "a probe")
         tx.execute("UPDATE releases SET id = :id WHERE agent = :agent AND id = :first", id=release, first=first)
         make_live(tx, find_release(tx, release), Stage.ACTIVE, agents.raise_epoch(tx))
-    backend.call(set_policy, msgspec.convert(policy, Policy))
+        # Stored unchecked, since its rules may name what only other releases have.
+        rules = msgspec.convert(policy, Policy)
+        agents.update(tx, policy=agents.store_policy(tx, rules, digest_value(rules)))
     backend.close()
     _agent(spec.agent, tuple(spec.contract.migrations))
 

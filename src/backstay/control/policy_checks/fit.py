@@ -110,10 +110,11 @@ class Fit:
             if name in argument.fields:
                 continue
             others = [field for field in argument.fields if (*path, field) not in self.named]
-            if argument.child(name) is None or get_close_matches(name, others, 1, _TYPO_LIKENESS):
-                deeper = [name_of(other) for other in self.arguments.paths() if other[-1] == name]
-                hint = f"Did you mean {deeper[0]}?" if deeper else suggest(name, argument.fields)
-                yield Missing(keys, f"{self._tool} has no argument {name_of((*path, name))}", hint, path=(*path, name))
+            # A tool that takes any argument may take this one. It still shows if another release lists it.
+            blocks = argument.child(name) is None or bool(get_close_matches(name, others, 1, _TYPO_LIKENESS))
+            deeper = [name_of(other) for other in self.arguments.paths() if other[-1] == name] if blocks else []
+            hint = f"Did you mean {deeper[0]}?" if deeper else suggest(name, argument.fields)
+            yield Missing(keys, f"{self._tool} has no argument {name_of((*path, name))}", hint, blocks, (*path, name))
 
     def _wrong_types(self, part: Part, path: Path, argument: Argument) -> Iterator[Finding]:
         schema, name, kinds = part.schema, name_of(path), argument.kinds - {"null"}

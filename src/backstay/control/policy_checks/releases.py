@@ -76,7 +76,7 @@ class Checker:
         findings, is_renamed = [finding for finding in fit.findings if not isinstance(finding, Missing)], False
         for finding in missing:
             if not (other := self._nearest_with(section, tool, release, finding)):
-                findings.append(finding)
+                findings += [finding] if finding.blocks else []
             elif not finding.kind:
                 other_id, other_fit = other
                 named, unnamed = _new_in(fit, other_fit, finding)

@@ -12,6 +12,7 @@ from backstay.control.takeover.compatibility import future_gaps, record_checks, 
 from backstay.control.takeover.survey import Group, Survey
 from backstay.control.validation import check_policy, check_validation
 from backstay.core.checks import Check, CheckStatus, apply_waivers
+from backstay.core.errors import StoreUnavailable
 from backstay.core.models import retirements
 from backstay.core.release import Release
 from backstay.core.snapshot import Stage
@@ -36,8 +37,7 @@ def judge(tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request, 
         checks = [replace(check, status="warning", fix=None) if check.blocks else check for check in checks]
     elif row.activated_at_epoch is None:
         checks.append(check_validation(tx, catalog, target))
-    # A faulty rule is worth knowing of, but never a reason to keep a bad release.
-    checks += [replace(check, status="warning") for check in check_rules(tx, catalog, target)]
+    checks += _warn_of_rules(tx, catalog, target)
     checks += _check_records(tx, request, survey)
     if request.in_flight == "drain":
         fix = "Runs that are unfinished at the deadline wait for a bridge, or for `backstay state restore`."
@@ -61,6 +61,16 @@ def check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, waived: Co
         check_policy(tx, catalog, release),
         *_check_model(release, tx.now),
     ]
+
+
+def _warn_of_rules(tx: Transaction, catalog: Catalog, target: Release) -> list[Check]:
+    """Neither a faulty rule nor a failure to check one is a reason to keep a bad release."""
+    try:
+        return [replace(check, status="warning") for check in check_rules(tx, catalog, target)]
+    except StoreUnavailable:
+        raise
+    except Exception as error:
+        return [Check("rules", "warning", f"the policy's rules could not be checked: {error!r}")]
 
 
 def _check_model(release: Release, now: float) -> Iterator[Check]:
