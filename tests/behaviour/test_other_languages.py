@@ -83,6 +83,20 @@ def test_an_unended_call_is_unknown_and_holds_its_retries(project, caller):
     assert caller.begin("a").send
 
 
+@pytest.mark.parametrize("then", ["asks again", "gives up"])
+def test_a_replay_whose_answer_was_lost_is_given_again(project, caller, then):
+    project.ship()
+    caller.end(lost := caller.begin("a"), "UNKNOWN")
+    project.cli("resolve", lost.intent_id, "--as", "SUCCEEDED", "--reason", "it ran")
+    caller.begin("a", call=(call := str(uuid4())))
+    if then == "gives up":
+        caller.ask(end_call, call, "NOT_SENT")
+        call = None
+
+    assert caller.begin("a", call=call).outcome == "SUCCEEDED"
+    assert caller.begin("a").send
+
+
 def test_an_error_answer_holds_only_the_equal_call(project, caller):
     project.ship()
     caller.end(caller.begin("a"), "ERROR", reason="no such case")

@@ -1,13 +1,11 @@
 """Holds the provider's log, the callers' answers and the ledger against the eight guarantees.
 
-It imports nothing from Backstay: it reads the ledger with SQL, after every commit. Three things are not promised.
+It imports nothing from Backstay: it reads the ledger with SQL, after every commit. Two things are not promised.
 Each is recognised by its exact cause and counted, and excuses only the effect that it touched:
 
 - FROZEN: a tool takes longer than its timeout to get its request to the provider, and meanwhile its worker's lease
   lapses (`Absent` is then believed too early) or the provider forgets its idempotency key.
 - STEPPED: the store's clock is stepped between an effect's clearance and its verdict or resend.
-- RETURNED: with no business key, a model goes back to a wording that came to nothing, after an earlier holder's
-  rewording of it succeeded; or to a plan that it made before the rewording. Two different calls look just the same.
 """
 
 import json
@@ -19,7 +17,6 @@ from tests.simulation.facts import AGENT, RELEASES, TOOLS, Call, Request, Tenure
 
 FROZEN = "limit: a request later than its timeout"
 STEPPED = "limit: the store's clock was stepped"
-RETURNED = "limit: a model went back to an earlier wording"
 
 _EVENTS = "SELECT id, subject, kind, at, actor, facts, hash, salt, payload FROM events WHERE id > :after ORDER BY id"
 _UNAPPLIED = ("FAILED", "NOT_SENT", "BLOCKED", "STALE", "AWAITING_APPROVAL", "AUTHORIZED")
@@ -53,6 +50,7 @@ class Intent:
     call: Call | None
     undoes: str | None
     follows: str | None
+    held_by: list = field(default_factory=list)
     inherited: object = None
     outcome: str = ""
     approver: str | None = None
@@ -102,7 +100,6 @@ class Checker:
         self._approvals = []
         self._receipts = {}
         self._keys = {}
-        self._returns = set()
         self._switches = {}
 
     # What the callers do.
@@ -127,7 +124,9 @@ class Checker:
         if result.outcome != "SUCCEEDED":
             if not result.reason:
                 self._fail(5, f"{task.name} got {result.outcome}, and no reason")
-            if result.outcome == "BLOCKED" and "reworded" in result.reason and not result.held_by:
+            if result.outcome in ("BLOCKED", "STALE", "AWAITING_APPROVAL") and not result.code:
+                self._fail(5, f"{task.name} got {result.outcome}, and no code")
+            if result.code in ("unknown_effect", "unseen_success") and not result.held_by:
                 self._fail(5, f"{task.name} was held, and not shown by what")
             for request in call.requests:
                 if result.outcome in _UNAPPLIED and (request.effect or request.may_yet_land) and task.tool != "look":
@@ -203,9 +202,6 @@ class Checker:
             self._excuse(second, FROZEN)
         elif first is second and self.clock_stepped_at >= first.clearances[0].at:
             self._excuse(second, STEPPED)
-        elif first.args != second.args and self._returns & {first.id, second.id}:
-            self._excuse(second, RETURNED)
-            first.excuse = RETURNED
         elif not any(self.intents[one.request.intent].excuse for one in [*earlier, request.effect]):
             self._fail(4, f"{request.call.task.name} was applied twice, as {first.id} and {second.id}")
 
@@ -257,6 +253,7 @@ class Checker:
                 subject, self.place, *given, call, facts.get("compensates"), facts.get("follows")
             )
         intent = self.intents[subject]
+        intent.held_by = facts.get("held_by", [])
         before, intent.outcome = intent.outcome, facts["outcome"]
         self._tally[f"ledger: {before or 'new'} > {intent.outcome} ({kind})"] += 1
         self._tally["ledger: a conflict"] += "contradicts" in facts
@@ -320,7 +317,6 @@ class Checker:
             self._fail(8, f"{intent.id} names {facts['release']} and {facts['policy']}, which did not allow it")
         if needs_approval(control.policy, intent.tool):
             self._check_approval(intent, call, facts)
-        self._note_return(intent, call)
 
     def _objection(self, intent, call):
         control, release = self.control, call.tenure.release
@@ -348,18 +344,6 @@ class Checker:
             if given == wanted and place > since and not spent and not intent.rejected:
                 return
         self._fail(8, f"{intent.id} was cleared with {call.args}, which nobody approved under this release and policy")
-
-    def _note_return(self, intent, call):
-        """Whether this clearance is the case of RETURNED."""
-        task = call.task
-        if len(task.wordings) > 1:
-            own = [one for one in self.intents.values() if one.call and one.call.task is task and one is not intent]
-            same = [one.place for one in [intent, *own] if one.args == intent.args and one.outcome != "BLOCKED"]
-            for other in (one for one in own if one.args != intent.args and one.clearances):
-                made = other.clearances[0]
-                unseen = other.outcome == "SUCCEEDED" and made.call.tenure is not call.tenure
-                if (unseen and min(same) < made.place) or intent.place < made.place:
-                    self._returns.add(intent.id)
 
     # What operators are told.
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from backstay.store.statement import Statement
+from tests.simulation.workers import WAYS_IN
 from tests.simulation.world import FAULTS
 
 
@@ -23,8 +24,12 @@ class Mutation(NamedTuple):
     edits: list
 
 
+def _only(entry_point):
+    return dict.fromkeys(WAYS_IN, 0) | {entry_point: 1}
+
+
 def mutation(guarantees, focus, *edits):
-    quiet = dict.fromkeys([*FAULTS, "look"], 0.2) | {"store clock step": 0}
+    quiet = dict.fromkeys([*FAULTS, "look"], 0.2) | {"store clock step": 0} | _only("run.call")
     return Mutation(guarantees if isinstance(guarantees, tuple) else (guarantees,), quiet | focus, list(edits))
 
 
@@ -115,6 +120,42 @@ MUTATIONS = {
         4,
         _REWORDING | {"refusal": 8, "lost answer": 8},
         ("core.fence:_might_repeat", "history.same.outcome in PENDING", "True"),
+    ),
+    "the hold on a return to an earlier wording, behind a success": mutation(
+        4,
+        _REWORDING | {"refusal": 8},
+        ("core.fence:_might_repeat", " or each.id in history.sent_after_same", ""),
+    ),
+    "a new turn inherits what was unknown": mutation(
+        4,
+        _REWORDING | _only("message") | {"reconcile": 5, "resolve": 5},
+        ("engine.turns:begin_turn", "run.status != RunStatus.FINISHED", "False"),
+    ),
+    "a new turn inherits the successes that a history may lack": mutation(
+        4,
+        _REWORDING | _only("adapter"),
+        ("engine.turns:begin_turn", "successes=message.has_history", "successes=False"),
+    ),
+    "a redelivered message replays its turn": mutation(
+        4, _only("message"), ("engine.turns:begin_turn", "{number, *replays}", "{number}")
+    ),
+    "a redelivery doesn't take its own history as seen": mutation(
+        (4, 5),
+        _REWORDING | _only("adapter"),
+        ("integrations.chats.chat:Chat._read_history", "last_turn >= min(self._replays)", "False"),
+    ),
+    "a stutter is sent once": mutation(
+        4, _only("adapter"), ("core.fence:_decide_new", "if call.stutter and not objection:", "if False:")
+    ),
+    "begin_call holds a call behind an undelivered success": mutation(
+        4,
+        _REWORDING | _only("begin_call") | {"reconcile": 5, "resolve": 5},
+        ("runtime.calling:_build", " if effect.delivered", ""),
+    ),
+    "begin_call gives a lost replay again": mutation(
+        4,
+        _REWORDING | _only("begin_call") | {"reconcile": 5, "resolve": 5, "lost acknowledgement": 10},
+        ("runtime.calling:_begin", "undelivered.take_back(tx, request.call)", "pass"),
     ),
     "UNKNOWN on an unknown exception": mutation(
         4, {"lost answer": 3}, ("engine.endings:_implied_by", 'yield Action("use", "a connection", Answer.UNSEEN)', "")

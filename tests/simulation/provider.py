@@ -4,6 +4,7 @@ from functools import cache
 from types import SimpleNamespace
 
 import backstay
+from backstay.manifest.tool_types import ToolTypes
 from tests.simulation.facts import TOOLS, Applied, Request
 
 
@@ -25,6 +26,7 @@ class Provider:
             return SimpleNamespace(
                 function=lambda **args: self._send(code, name, args),
                 is_async=False,
+                types=ToolTypes(None, {}),
                 reconciler=self._find,
                 compensator=lambda effect: self._send(code, name, effect.receipt, effect.id),
             )

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.simulation.__main__ import episode
+from tests.simulation.entry_points import ENTRY_POINTS
 from tests.simulation.mutations import MUTATIONS, applied
 from tests.simulation.world import FAULTS, World
 
@@ -26,6 +27,9 @@ _MUST_REACH = [
     "switch: promoted canary",
     "swap: clear_plan applied",
     "swap: clear_plan missed",
+    *(f"entry point: {way}" for way in ENTRY_POINTS),
+    "agent: a new message after one that broke off",
+    "agent: an answered message came again",
     "entry: continue",
     "entry: replay",
     "agent: resumed from a save",

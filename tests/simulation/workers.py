@@ -14,10 +14,12 @@ from backstay.engine.io import run_blocking
 from backstay.runtime.invoking import BLOCKING, BlockingInvoker, Ending
 from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Worker
+from tests.simulation.entry_points import ENTRY_POINTS, Conversation, is_final
 from tests.simulation.facts import RELEASES, TOOLS, Task
 from tests.simulation.scheduler import Event, Process
 
 _OPEN_JOBS = 7
+WAYS_IN = {"run.call": 4} | dict.fromkeys(ENTRY_POINTS, 1)
 
 
 class DeadlineInvoker(BlockingInvoker):
@@ -47,6 +49,8 @@ class DeadlineInvoker(BlockingInvoker):
 @dataclass(eq=False)
 class Job:
     run: str
+    entry_point: str = "run.call"
+    conversation: Conversation = field(default_factory=Conversation)
     turns: dict = field(default_factory=dict)
     """By turn, its batches. The tasks of a batch are called at the same time."""
     done: set = field(default_factory=set)
@@ -97,6 +101,7 @@ class Fleet:
             environment=Environment(),
             loader=self.world.provider.loader(code),
             fits=lambda spec: True,
+            data_files=lambda spec: {},
             mismatches=lambda release: {} if release.spec.stored_files() == mine else {"tools": "tools.py differs"},
             attestation=lambda specs: Attestation(files=mine),
         )
@@ -112,7 +117,8 @@ class Fleet:
         scheduler = self.scheduler
         if scheduler.stormy and len(self.jobs) < _OPEN_JOBS + scheduler.now / 5:
             self._made += 1
-            self.jobs.append(Job(f"run{self._made}"))
+            [entry_point] = self.random.choices(list(WAYS_IN), [self.world.mix[way] for way in WAYS_IN])
+            self.jobs.append(Job(f"run{self._made}", entry_point))
         redelivered = scheduler.strikes("redelivery")
         ready = [job for job in self.jobs if redelivered or job.busy_until <= scheduler.now]
         return self.random.choice(ready) if ready else None
@@ -120,6 +126,11 @@ class Fleet:
     def _attempt(self, worker, io, job):
         scheduler = self.scheduler
         job.busy_until = scheduler.now + (self.random.uniform(1, 5) if scheduler.stormy else 20)
+        if job.entry_point in ENTRY_POINTS:
+            try:
+                return ENTRY_POINTS[job.entry_point](self, job, worker, io).make()
+            except Refused as refusal:
+                return self._turned_away(worker, job, refusal.message)
         again, job.again = job.again, None
         tenure = self.checker.entering(job.run)
         try:
@@ -236,7 +247,7 @@ class Turn:
                 result = self._ask(task)
                 if result.outcome == "SUCCEEDED" or self._accepts(task, result):
                     return True
-                if self._is_final(result):
+                if is_final(result):
                     self.job.given_up.add(self.holder.turn)
                     return False
                 if result.outcome == "STALE":
@@ -292,9 +303,3 @@ class Turn:
                 run_blocking(self.holder.acknowledge(self.io, [effect.id]))
                 return True
         return False
-
-    @staticmethod
-    def _is_final(result):
-        """Refusals that are meant to last: a rejection, a compensation, and a business key that is taken."""
-        taken = "business key belongs" in result.reason and result.held_by[0].outcome == "SUCCEEDED"
-        return taken or "rejected it" in result.reason or "was compensated" in result.reason

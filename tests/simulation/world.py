@@ -26,7 +26,7 @@ from tests.simulation.facts import AGENT, RELEASES, TOOLS
 from tests.simulation.operators import CHORES, LEVERS, Operator
 from tests.simulation.provider import Provider
 from tests.simulation.scheduler import Scheduler
-from tests.simulation.workers import Fleet
+from tests.simulation.workers import WAYS_IN, Fleet
 
 FAULTS = {
     # At each named point or commit.
@@ -63,7 +63,7 @@ _CALM_SECONDS = 150
 _READS_THE_CLOCK = (
     "engine.ids engine.io engine.clearance.recording store.events control.compensation.procedure "
     "control.compensation.sender runtime.session runtime.sending runtime.dispatch runtime.outbox runtime.worker "
-    "runtime.backlog runtime.last_known runtime.outage"
+    "runtime.calling runtime.backlog runtime.last_known runtime.outage"
 )
 _STARTS_THREADS = "control.compensation.sender runtime.backlog runtime.outage runtime.outbox runtime.worker"
 
@@ -76,7 +76,7 @@ class World:
         """
         self.seed = seed
         dice, is_focused, focus = random.Random(seed), bool(focus), focus or {}
-        usual = FAULTS | dict.fromkeys(TOOLS, 1) | LEVERS | CHORES
+        usual = FAULTS | dict.fromkeys(TOOLS, 1) | LEVERS | CHORES | WAYS_IN
         self.mix = {name: odds * focus.get(name, dice.choice([0.01, 0.5, 1, 1, 3])) for name, odds in usual.items()}
         if not is_focused:
             self.mix |= {name: 6 * usual[name] for name in dice.sample([*FAULTS][4:], 2)}

@@ -54,7 +54,7 @@ class CallTracker:
         self.turn = entered.turn
         self.step = entered.saves
         """Counts the caller's saves, or its model's steps."""
-        self.delivered_late: list[str] = []
+        self.delivered_late: set[str] = set()
         """Confirmed effects that the ledger still takes for undelivered, because they were once unknown."""
         self._caller = caller
         self._lock = threading.Lock()
@@ -239,7 +239,7 @@ class CallTracker:
             self._to_retry.get(identity, {}).pop(position, None)
         if intent_id and intent_id in self._undelivered:
             self._undelivered.remove(intent_id)
-            self.delivered_late.append(intent_id)
+            self.delivered_late.add(intent_id)
         if bit:
             self._confirmed[position[0], identity] = self._confirmed.get((position[0], identity), 0) | bit
 

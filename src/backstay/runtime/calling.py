@@ -131,6 +131,7 @@ def end_call(
     with context.write() as tx:
         row = intents.get(tx, checked_name(intent_id, "an id")) if intent_id else intents.unsettled_by_token(tx, call)
         if row is None or row.run is None or row.token != call or row.id == call:
+            undelivered.take_back(tx, call)
             return False
         spec = context.catalog.release(tx, row.release).spec
         error = _error(outcome, reason or "no reason was given", spec.tools[row.tool])
@@ -145,6 +146,7 @@ def end_call(
 
 def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unsettled:
     """Returns the answer, or the equal call to wait for."""
+    undelivered.take_back(tx, request.call)
     for intent in intents.open_ones(tx, request.run):
         row = expire_if_overdue(tx, intent) or intent
         if row.token == request.call:
@@ -163,14 +165,15 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
     if isinstance(answer, Cleared):
         intents.update(tx, answer.intent_id, token=request.call)
         return _to_send(request, call.args, answer.intent_id, answer.idempotency_key, call.slot is not None)
+    if isinstance(answer, Result):
+        shown = [answer.intent_id] if answer.replayed else [each.id for each in model_messages.shown_successes(answer)]
+        for effect in entered.earlier:
+            if effect.id in shown and not effect.delivered:
+                undelivered.give_to(tx, effect.id, request.call)
     _leave_if_idle(tx, request.run)
     if isinstance(answer, Unsettled):
         return answer
     assert isinstance(answer, Result)
-    shown = [effect.id for effect in model_messages.shown_successes(answer)]
-    for effect in entered.earlier:
-        if effect.id in shown or (effect.id, Outcome.SUCCEEDED) == (answer.intent_id, answer.outcome):
-            undelivered.set_heard(tx, effect.id, True)
     return _not_sent(answer, context.catalog.release(tx, entered.release).spec.tools.get(request.tool))
 
 

@@ -159,10 +159,7 @@ class RunSession:
         exit = Exit(self.run_id, self._token, raised, failed, self.owes_replan)
         outbox = self._worker.outbox
         try:
-            if self._message:
-                # Otherwise the next message's turn would inherit these as unseen.
-                for intent_id in self._tracker.delivered_late:
-                    await io.blocking(self._backend.call, note_heard, intent_id, True)
+            await self._note_deliveries(io)
             if outbox and not await io.blocking(outbox.flush):
                 outbox.put(runs.leave, exit)
             else:
@@ -197,6 +194,8 @@ class RunSession:
         token, given = _CALLING.set(self), GIVEN_CONTEXT.set(context)
         try:
             result = await self._dispatcher.dispatch(io, call, sender, obstacle)
+            if self._tracker.delivered_late:
+                await self._note_deliveries(io)
             # An integration that sends its own calls knows how it wrapped their receipts.
             if result.replayed and sender is None:
                 return replace(result, receipt=self.types_of(call.tool).restored(result.receipt))
@@ -204,6 +203,14 @@ class RunSession:
         finally:
             GIVEN_CONTEXT.reset(given)
             _CALLING.reset(token)
+
+    async def _note_deliveries(self, io: Invoker) -> None:
+        """Tells the ledger of successes that were seen late, so that the next message's turn doesn't inherit them."""
+        late = self._tracker.delivered_late
+        with suppress(StoreUnavailable):
+            for intent_id in sorted(late) if self._message else ():
+                await io.blocking(self._backend.call, note_heard, intent_id, True)
+                late.discard(intent_id)
 
     @staticmethod
     def of_calling_tool(worker: Worker, tenant: str | None) -> "RunSession | None":

@@ -1,4 +1,4 @@
-"""Writes whose answer an MCP client is still owed."""
+"""Successes whose answer has not reached a caller."""
 
 from backstay.core.intents import IntentRow
 from backstay.store.swaps import EQUAL_AND_MAYBE_OWED
@@ -18,3 +18,18 @@ def equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[In
 
 def set_heard(tx: Transaction, intent_id: str, heard: bool) -> None:
     tx.execute("UPDATE intents SET heard = :heard WHERE agent = :agent AND id = :id", id=intent_id, heard=int(heard))
+
+
+def give_to(tx: Transaction, intent_id: str, call: str) -> None:
+    """Records that the answer to this `begin_call` shows a success."""
+    sql = "UPDATE intents SET heard = 1, delivered_to = :call WHERE agent = :agent AND id = :id"
+    tx.execute(sql, id=intent_id, call=call)
+
+
+def take_back(tx: Transaction, call: str) -> None:
+    """Undoes `give_to`, because that answer was lost. The successes then count in their run's next call."""
+    sql = """UPDATE intents SET heard = 0, delivered_to = NULL, carried_to = (
+            SELECT CASE status WHEN 'FINISHED' THEN turn + 1 ELSE turn END FROM runs
+            WHERE runs.agent = :agent AND runs.id = intents.run)
+        WHERE agent || '' = :agent AND delivered_to = :call"""
+    tx.execute(sql, call=call)

@@ -49,10 +49,13 @@ def authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[s
         if verdict.observed:
             facts["observed"] = True
     else:
-        facts["code"] = verdict.code
-        if verdict.held_by:
-            facts["held_by"] = [effect.id for effect in verdict.held_by]
+        facts |= grounds(verdict)
     return facts
+
+
+def grounds(refusal: Refuse) -> dict[str, Any]:
+    """Returns the facts that say why a call was refused."""
+    return {"code": refusal.code} | ({"held_by": [effect.id for effect in refusal.held_by]} if refusal.held_by else {})
 
 
 def payload_of(call: Call, verdict: Admit | Refuse) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from backstay.core.runs import RunRow, RunStatus
 from backstay.core.shapes import digest_of, is_digest_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
-from backstay.engine.clearance.recording import Clearance, admitted, authority, new_intent
+from backstay.engine.clearance.recording import Clearance, admitted, authority, grounds, new_intent
 from backstay.engine.effects import effect_of, effects_of, result_of
 from backstay.engine.operations import Context
 from backstay.engine.settlement import expire_if_overdue, withdraw
@@ -135,9 +135,7 @@ def _refuse(
     if plan and (plan.outcome in PENDING or (plan.id == call.intent and plan.outcome == refusal.outcome)):
         # A plan that is only held up stays pending, so that a halt doesn't cost it its approval.
         intent_id, payload = plan.id, to_text({"reason": refusal.reason})
-        intents.advance(
-            tx, plan, "refused", Outcome.STALE if stale else None, facts={"code": refusal.code}, payload=payload
-        )
+        intents.advance(tx, plan, "refused", Outcome.STALE if stale else None, facts=grounds(refusal), payload=payload)
     else:
         intent_id = call.token
         tool = context.catalog.release(tx, call.release).spec.tools.get(call.tool)

@@ -21,6 +21,7 @@ from backstay.core.receipts import receipt_json, split_text, with_text
 from backstay.core.values import decode
 from backstay.integrations.chats.chat import ToolCall
 from backstay.integrations.chats.serving import LiveTool
+from backstay.integrations.openai_agents import mcp_calls
 from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, altered, arguments
 from backstay.manifest.frameworks import behind
 from backstay.manifest.tool_types import ToolTypes
@@ -81,7 +82,13 @@ class _Fence:
 
         async def run() -> Any:
             filled = chat.arguments_to_send(call)
-            outputs.append(await self._raising(context, text if filled == args else json.dumps(filled)))
+            with mcp_calls.watching(
+                chat.release.spec.tools[tool.name], getattr(context.agent, "mcp_servers", ())
+            ) as mcp:
+                output = await self._raising(context, text if filled == args else json.dumps(filled))
+            if mcp.error and live.function is None:
+                raise chat.meant_for_the_model(tool.name, mcp_calls.ErrorAnswer(mcp.error))
+            outputs.append(output)
             return _receipt(outputs[-1])
 
         live = LiveTool(behind(tool), lambda: tool.params_json_schema)
