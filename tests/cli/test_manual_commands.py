@@ -166,6 +166,8 @@ def test_a_canary_a_policy_and_a_backup(candidate):
     follow(candidate, "canaries", 0, in_place_of={"watch": "watch --once"})
     assert candidate.json("status")["scope"]["percent"] == 5
 
+    refund = {"schema": schema({"cents": {"type": "integer"}}, ["cents"])}
+    candidate.create(tools={"refund": refund, "launch_training": {"schema": schema()}})
     candidate.write("policy.yaml", blocks("docs/policy.md", "yaml")[0])
     follow(candidate, "policy", 0, in_place_of={"p1": "p2"})
     assert candidate.json("policy", "show")["policy"]["drain_timeout"] == 600

@@ -94,6 +94,32 @@ def test_a_row_that_differs_from_its_intact_events_is_found(project, statement, 
     assert said in " ".join(project.json("ledger", "verify", status=1)["problems"])
 
 
+@ONE_STORE
+def test_the_keys_of_converted_and_redacted_arguments_verify(project):
+    code = """
+        from datetime import datetime
+        from decimal import Decimal
+        def pay(amount: Decimal, due: datetime, count: int = 1, rate: float = 1.0, password: str = ""): pass
+    """
+    project.write("pay.py", code)
+    tools = {"pay": {"python": "pay:pay"}, "keyed": {"python": "pay:pay", "key": "{amount}:{due}:{rate}:{password}"}}
+    project.ship(tools=tools)
+    due = {"due": "2027-01-02T03:04:05+01:00"}
+    for tenant in (None, "acme"):
+        with project.connect().run(f"run-{tenant}", tenant=tenant) as run:
+            for args in (
+                {"amount": "5.00", "count": "2"},
+                {"amount": 6.5, "rate": 2},
+                {"amount": 7, "password": "kX9fQ2vLm8"},
+            ):
+                run.call("pay", args | due)
+                run.call("pay", args | due, step=str(args["amount"]))
+                run.call("keyed", args | due)
+
+    assert project.outcomes() == ["SUCCEEDED"] * 18
+    assert project.json("ledger", "verify")["problems"] == []
+
+
 def test_an_export_with_anything_changed_is_refused_and_no_payment_repeats(project, provider, backup):
     project.ship(**KEYED)
     dispatch(project, "known", "k")
