@@ -2,6 +2,7 @@
 
 import pytest
 
+from backstay.core.keys import context_fields, key_of
 from backstay.core.policy import Policy
 from backstay.core.release import Spec, Tool
 from backstay.core.shapes import digest_of, is_digest_of, shape_of
@@ -107,3 +108,19 @@ def test_a_rule_judges_values_and_not_their_spelling(schema, rule, matching, oth
 def test_text_that_is_no_number_gets_past_no_bound(text):
     assert "is not a number" in str(rules(TEXT, arguments={"maximum": 500}).objection({"x": text}))
     assert rules(TEXT, approval={"type": "number", "minimum": 100}).needs_approval({"x": text})
+
+
+def test_a_key_is_the_same_under_a_release_that_adds_an_optional_field():
+    old = Tool(schema=of(to=of(city=TEXT)), key="{to}")
+    new = Tool(schema=of(to=of(city=TEXT, zone=TEXT | {"default": "a"})), key="{to}")
+    calls = [(old, {"city": "Oslo"}), (new, {"city": "Oslo"}), (new, {"city": "Oslo", "zone": "a"})]
+
+    assert {key_of(tool, {"to": to}, "run", None)[0] for tool, to in calls} == {'{"city":"Oslo"}'}
+    assert key_of(Tool(schema=new.schema, key="{to.zone}"), {"to": {}}, "run", None)[0] == "a"
+
+
+def test_an_argument_called_context_is_what_a_key_names():
+    tool = Tool(schema=of(context=of(id=TEXT)), key="{context.id}")
+
+    assert context_fields(tool.key, tool.schema) == []
+    assert key_of(tool, {"context": {"id": "c-1"}}, "run", None)[0] == "c-1"

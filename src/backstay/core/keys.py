@@ -7,7 +7,7 @@ from typing import Any
 
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Tool
-from backstay.core.shapes import shape_of
+from backstay.core.shapes import ANY_VALUE, Shape, shape_of
 from backstay.core.values import canonical, encode
 
 RUN_FIELDS = ("run.id", "run.tenant")
@@ -64,29 +64,33 @@ def read_context(context: Any, paths: list[str]) -> dict[str, Any]:
 
 def key_of(tool: Tool, args: dict[str, Any], run_id: str, tenant: str | None, context: Any = None) -> Key:
     """A tool's key for a call, from the normal form of its arguments and the recorded part of its context."""
-    shape = shape_of(tool.schema)
-    values = shape.normal(shape.filled(args))
-    return render_key(tool.key or "", values | {CONTEXT: context} if context else values, run_id, tenant)
+    return _render(
+        tool.key or "", args | {CONTEXT: context} if context else args, shape_of(tool.schema), run_id, tenant
+    )
 
 
 def render_key(template: str, args: dict[str, Any], run_id: str, tenant: str | None) -> Key:
     """Fills a template with arguments as they are spelt."""
-    run = {"run": {"id": run_id, "tenant": tenant}}
+    return _render(template, args, shape_of(ANY_VALUE), run_id, tenant)
+
+
+def _render(template: str, args: dict[str, Any], shape: Shape, run_id: str, tenant: str | None) -> Key:
+    run = {"run.id": run_id, "run.tenant": tenant}
     parts = []
     for text, name in _parse(template):
         parts.append(text)
         if name is not None:
-            value = _look_up(run if name in RUN_FIELDS else args, name)
+            value = run[name] if name in run else _look_up(args, shape, name)
             parts.append(value if isinstance(value, str) else canonical(encode(value)).decode())
     return "".join(parts), parts
 
 
-def _look_up(value: Any, path: str) -> Any:
+def _look_up(value: Any, shape: Shape, path: str) -> Any:
     for step in path.split("."):
-        if not isinstance(value, dict) or step not in value:
+        if not isinstance(value, dict) or (step not in value and step not in shape.defaults):
             raise InvalidInput(f"the business key needs the argument {path}")
-        value = value[step]
-    return value
+        value, shape = value[step] if step in value else shape.defaults[step], shape.member(step)
+    return shape.identity(value)
 
 
 def _field(value: Any, path: str) -> Any:

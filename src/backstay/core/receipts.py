@@ -51,6 +51,8 @@ def with_floats(receipt: Any) -> Any:
 def with_text(output: Any, shown: str) -> Any:
     """The receipt of a value that a model was shown as text: its data for a compensator, its text for a replay."""
     data = decode(receipt_json(output))
+    if data == shown:
+        return shown
     return data | {"$text": shown} if isinstance(data, dict) else {"$value": data, "$text": shown}
 
 

@@ -30,6 +30,9 @@ _FINER_THAN_MICROSECONDS = re.compile(r"[.,]\d{6}0*[1-9]")
 _MOST_DIGITS = 400
 _MOST_SHAPES_KEPT = 4096
 
+ANY_VALUE: dict[str, Any] = {}
+"""The schema that says nothing."""
+
 
 class NotANumber(Exception):
     """A rule sets a numeric bound on text that is no number."""
@@ -83,7 +86,7 @@ class Shape:
         if not self._has_defaults:
             return value
         value = self._map(value, Shape.filled)
-        return self._defaults | value if self._defaults and isinstance(value, dict) else value
+        return self.defaults | value if self.defaults and isinstance(value, dict) else value
 
     def normal(self, value: Any) -> Any:
         """One spelling for equal decimals, UUIDs and times."""
@@ -170,8 +173,8 @@ class Shape:
         ]
 
     @cached_property
-    def _defaults(self) -> dict[str, Any]:
-        """The defaults on which all alternatives that have the member agree."""
+    def defaults(self) -> dict[str, Any]:
+        """The members' defaults, where all alternatives that have the member agree."""
         rules: dict[str, list[Any]] = {}
         for branch in self._branches:
             for name, rule in branch.get("properties", {}).items():
@@ -184,7 +187,7 @@ class Shape:
 
     @cached_property
     def _normal_defaults(self) -> dict[str, Any]:
-        return {name: self.member(name).normal(default) for name, default in self._defaults.items()}
+        return {name: self.member(name).normal(default) for name, default in self.defaults.items()}
 
     @cached_property
     def _constants(self) -> list[Any]:

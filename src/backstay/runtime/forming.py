@@ -8,13 +8,11 @@ from backstay.core.errors import InvalidInput
 from backstay.core.intents import Form, Identity, fingerprint_of, short_digest, within_run
 from backstay.core.keys import context_fields, key_of, read_context, render_key
 from backstay.core.redaction import Redactor, refuse_redacted_settings
-from backstay.core.release import Schema, Tool
+from backstay.core.release import Tool
 from backstay.core.schemas import defaults_of
-from backstay.core.shapes import digest_of
+from backstay.core.shapes import ANY_VALUE, digest_of
 from backstay.core.values import MAX_ARGUMENTS_BYTES, canonical, checked_json, checked_name, decode, encode
 from backstay.manifest.tool_types import ToolTypes, as_json
-
-_ANY_ARGUMENTS: Schema = {}
 
 
 def form_call(
@@ -34,7 +32,7 @@ def form_call(
     `earlier` has the fingerprints of the run's earlier calls. A problem is carried, not raised: the fence must first
     say whether the call is stale.
     """
-    types = types or ToolTypes(None, tool.schema if tool else _ANY_ARGUMENTS)
+    types = types or ToolTypes(None, tool.schema if tool else ANY_VALUE)
     values = redacted = key = recorded = None
     digest = ""
     try:
@@ -55,7 +53,7 @@ def form_call(
             recorded = _recorded_context(tool, context)
             key, identity = key_of(tool, values, run, tenant, recorded)
             given_identity = identity
-            if not recorded and (values is not given or types.shape.has_spellings):
+            if not recorded and (normal is not given or types.shape.has_spellings):
                 with suppress(InvalidInput):
                     given_identity = render_key(tool.key, defaults_of(tool.schema) | given, run, tenant)[1]
         elif step is not None:

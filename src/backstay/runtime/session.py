@@ -16,6 +16,7 @@ from backstay.core.models import model_drift
 from backstay.core.offline import OfflineScore
 from backstay.core.runs import Again, Entered, Entry, Exit, Message, Place, Save
 from backstay.core.schemas import violation
+from backstay.core.shapes import ANY_VALUE
 from backstay.core.tracker import Caller, CallTracker, ModelCall
 from backstay.core.values import MAX_NAME_LENGTH, MAX_STATE_BYTES, checked_json, decode, storable
 from backstay.engine import holders, runs
@@ -255,7 +256,7 @@ class RunSession:
         if name not in known and name in self.release.spec.tools:
             with suppress(Refused):  # Its code was reloaded, which sending it will report.
                 known[name] = self._worker.attester.loader.tool(self.release.spec, name).types
-        return known.get(name) or ToolTypes(None, {})
+        return known.get(name) or ToolTypes(None, ANY_VALUE)
 
     async def plan(self, io: Invoker, tool: str, args: Any, step: str | None, context: Any = None) -> "Plan":
         obstacle = await self.obstacle_to(io, tool)

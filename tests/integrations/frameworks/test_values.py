@@ -1,9 +1,13 @@
 """Converted arguments, injected context and replayed receipts, in each real framework."""
 
+import asyncio
 from pathlib import Path
 
 import pytest
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool
 
+from backstay.integrations.langchain.receipts import RETURNED, recording
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import as_function
 from tests.integrations.frameworks import cards
@@ -121,3 +125,23 @@ def test_a_value_that_cannot_be_stored_spoils_only_itself(chat_with, project, pr
     assert (again[:2], "job-3" in again[2]) == (first[:2], True)
     project.cli("compensate", "--release", "r1", "--yes")
     assert sorted(each["job"] for each in provider.cancellations) == ["job-1", "job-2", "job-3"]
+
+
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+def test_a_langchain_tool_class_keeps_its_state_while_its_return_value_is_noted(mode):
+    class Counter(BaseTool):
+        name: str = "count"
+        description: str = "Count."
+        calls: int = 0
+
+        def _run(self, by: int, config: RunnableConfig, run_manager=None):
+            self.calls += by
+            return self.calls, run_manager is not None, config["tags"]
+
+    tool = Counter()
+    token = RETURNED.set(returned := [])
+    if asyncio.iscoroutine(answer := getattr(recording(tool), mode)({"by": "2"}, {"tags": ["a"]})):
+        asyncio.run(answer)
+    RETURNED.reset(token)
+
+    assert (tool.calls, returned) == (2, [(2, True, ["a"])])

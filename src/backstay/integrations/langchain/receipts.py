@@ -21,7 +21,7 @@ RETURNED: ContextVar[list[Any]] = ContextVar("backstay_returned")
 
 def recording(tool: BaseTool) -> BaseTool:
     """A copy of the tool that notes what its function returns. LangChain keeps only `str()` of a model or an object."""
-    names = ("func", "coroutine") if isinstance(tool, StructuredTool | Tool) else ("_run", "_arun")
+    names = ("func", "coroutine") if type(tool) in (StructuredTool, Tool) else ("_run", "_arun")
     functions = {name: function for name in names if isinstance(function := getattr(tool, name), Hashable) and function}
     return tool.model_copy(update={name: _recorded(function) for name, function in functions.items()})
 
@@ -46,7 +46,9 @@ def receipt_of(answer: Any, returned: Any) -> Any:
     if not isinstance(answer, ToolMessage):
         return {"$graph": _as_data(answer)}
     content = _as_returned(answer.content)
-    if answer.artifact is None and isinstance(content, str) and not isinstance(returned, str | float | int | None):
+    # A tuple is a content with its artifact.
+    is_object = not isinstance(returned, str | float | int | tuple | BaseMessage | None)
+    if is_object and isinstance(content, str):
         return with_text(returned, content)
     return content if answer.artifact is None else {"$content": content, "$artifact": answer.artifact}
 
