@@ -29,7 +29,7 @@ def cancel(effect):
     if trouble in (f"refuse:{case}", f"down:{case}"):
         raise (backstay.Failed if "refuse" in trouble else backstay.NotSent)(f"no, {os.environ.get('TOKEN')}")
     if trouble == "crash":
-        raise RuntimeError("a bug")
+        raise ConnectionResetError("no answer")
     _post("/cancel", {"job": effect.receipt["job"], "key": own.idempotency_key, "of": own.compensates})
     time.sleep(float(os.environ.get("SLOW", 0)) if trouble == f"slow:{case}" else 0)
     return {"token": os.environ.get("TOKEN")}

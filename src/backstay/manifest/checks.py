@@ -20,6 +20,9 @@ from backstay.manifest.mistakes import Keys, Mistake, suggest, under
 _UNSAFE_IN_PATH = re.compile(r"[\x00-\x1f\x7f\\:\ud800-\udfff]")
 _RESERVED_FOLDERS = frozenset({".git", ".backstay", "__pycache__"})
 _CREDENTIAL = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+_EXCEPTION = re.compile(r"(\w+[.:])*\w+")
+# JSON Schema ignores what it doesn't know, so without one of these `{ok: false}` would match every result.
+_DESCRIBING_KEYWORDS = {"type", "const", "enum", "pattern", "properties", "required", "anyOf", "oneOf", "allOf", "not"}
 _PIN = re.compile(r"[a-z0-9][a-z0-9-]*==[A-Za-z0-9][A-Za-z0-9.!+_-]*")
 _OPEN_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "if", "additionalProperties")
 
@@ -189,6 +192,14 @@ def _check_tool(name: str, tool: Tool) -> None:
         raise Mistake(("tools", name, "reconcile_compensation"), "the tool has no `compensate` for it to ask about")
     with under("tools", name, "schema"):
         _check_schema(tool.schema)
+    if not all(map(_EXCEPTION.fullmatch, tool.failed_on)):
+        raise Mistake(("tools", name, "failed_on"), "each must name an exception, such as `stripe.CardError`")
+    if tool.failed_when is not None:
+        with under("tools", name, "failed_when"):
+            _check_schema(tool.failed_when)
+        if not tool.failed_when.keys() & _DESCRIBING_KEYWORDS:
+            example = "`{pattern: ^Error}` or `{properties: {ok: {const: false}}}`"
+            raise Mistake(("tools", name, "failed_when"), f"it must be a JSON Schema of a result, such as {example}")
     if tool.key is not None:
         with under("tools", name, "key"):
             _check_key(tool.key, tool.schema)

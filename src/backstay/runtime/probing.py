@@ -130,7 +130,8 @@ class _WatchedSession(RunSession):
             self._backend.call(approve, result.intent_id)
             decision, result = "approval", await send()
         effect = tool.effect if tool else None
-        _calls.append(SeenCall(name, normalised, effect, decision, result.outcome, self.release.id, _cause(result)))
+        ending = (result.outcome, self.release.id, _cause(result), result.only_gets)
+        _calls.append(SeenCall(name, normalised, effect, decision, *ending))
         return result
 
 

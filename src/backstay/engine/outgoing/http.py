@@ -182,6 +182,8 @@ def _send(watch: Watch, connection: Any, data: Any) -> Steps:
             connection.close()
             raise
     try:
+        if request.action and request.action.is_change:
+            watch.check_deadline()  # The process may have been paused between the headers and the body.
         yield
     except BaseException:
         request.lost(watch)

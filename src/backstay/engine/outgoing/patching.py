@@ -126,7 +126,8 @@ class _Finder:
         if patch is None:
             return None
         try:
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in sys.meta_path)), None)
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
             _waiting[name] = patch
         if spec and spec.loader:

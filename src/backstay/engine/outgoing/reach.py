@@ -15,6 +15,7 @@ import sysconfig
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import islice
 from types import BuiltinMethodType, CodeType, FrameType, FunctionType, ModuleType
@@ -31,24 +32,29 @@ def _packages(names: str) -> tuple[str, ...]:
 # A DB-API module that isn't listed is recognised by its `paramstyle`.
 _UNSEEN = _packages(
     """apsw psycopg2 MySQLdb _mysql_connector mariadb pyodbc pymssql oracledb cx_Oracle duckdb _duckdb
-    aiosqlite lmdb rocksdict plyvel dbm _dbm _gdbm shelve h5py pyarrow polars deltalake lancedb chromadb cassandra
+    aiosqlite lmdb rocksdict plyvel dbm _dbm _gdbm shelve h5py deltalake lancedb chromadb cassandra
     couchbase aerospike pylibmc glide ldap grpc google.cloud temporalio pycurl curl_cffi primp rnet confluent_kafka
-    pulsar zmq pygit2 serial usb playwright mcp fastmcp ray multiprocessing concurrent.futures.process
-    anyio.streams.memory"""
+    pulsar zmq pygit2 serial usb playwright mcp fastmcp ray anyio.streams.memory
+    django.db tortoise pony peewee"""
 )
 # These count only where the tool's own code holds them. Libraries use them for their own ends.
-_UNSEEN_IF_OWN = ("ctypes.", "cffi.", "_cffi_backend.", "mmap.", "fcntl.", "asyncio.queues.", "uvloop.loop.")
+_UNSEEN_IF_OWN = _packages(
+    """ctypes cffi _cffi_backend mmap fcntl pyarrow polars multiprocessing concurrent.futures.process asyncio.queues
+    uvloop.loop"""
+)
 # Nothing inside these matters: the watch sees what they send, or they only log and trace.
 _NOT_ENTERED = _packages(
-    """backstay logging loguru structlog sentry_sdk opentelemetry langsmith logfire tqdm rich httpx httpx2
+    """logging loguru structlog sentry_sdk opentelemetry langsmith logfire tqdm rich httpx httpx2
     requests urllib3 aiohttp botocore boto3 stripe slack_sdk psycopg psycopg_pool asyncpg asyncio _asyncio uvloop
-    concurrent.futures typing pydantic_core sqlalchemy.sql sqlalchemy.event sqlalchemy.orm.mapper
+    concurrent.futures.thread typing backstay pydantic_core sqlalchemy.sql sqlalchemy.event sqlalchemy.orm.mapper
     sqlalchemy.orm.state sqlalchemy.orm.attributes sqlalchemy.orm.decl_api sqlalchemy.util._collections"""
 )
 _FRAMEWORKS = ("langchain.", "langchain_core.", "langgraph.", "pydantic_ai.", "agents.")
 _FROM_FRAMEWORKS = ("deps", "context", "func", "coroutine", "function")
 _WATCHED_DRIVERS = ("sqlite3.", "psycopg.", "pymysql.", "pg8000.", "sqlalchemy.")
 _PLAIN = (str, bytes, int, float, bool, type(None))
+_HIDES_SQLITE = object()
+"""Stands for code that replaces our trace callback, or writes to a blob, which is not traced."""
 _MOST_OBJECTS = 20_000
 _MOST_ITEMS = 200
 
@@ -56,8 +62,8 @@ _MOST_ITEMS = 200
 def adopt_connections(function: Any) -> None:
     """Starts watching the SQLite connections that a tool's code refers to, before its first call."""
     if "sqlite3" in sys.modules:
-        for _ in _Search(function).channels([function]):
-            pass
+        with suppress(Exception):
+            list(_Search(function).channels([function]))
 
 
 def unseen_channel(function: Any, frames: Iterable[FrameType], errors: Iterable[BaseException]) -> str | None:
@@ -67,7 +73,10 @@ def unseen_channel(function: Any, frames: Iterable[FrameType], errors: Iterable[
     for frame in frames:
         if search.is_own(frame.f_globals.get("__name__")):
             roots += [*frame.f_locals.values(), *_named_by(frame.f_code, frame.f_globals)]
-    return next(search.channels(roots), None)
+    try:
+        return next(search.channels(roots), None)
+    except Exception:
+        return "an object that could not be inspected"
 
 
 class _Search:
@@ -82,7 +91,7 @@ class _Search:
 
     def channels(self, roots: list[Any]) -> Iterator[str]:
         waiting = deque((root, True) for root in roots)
-        seen: dict[int, Any] = {}
+        seen: dict[int, Any] = {id(stream): stream for stream in (sys.stdout, sys.stderr)}  # Printing is logging.
         while waiting and len(seen) < _MOST_OBJECTS:
             value, is_held_by_own = waiting.popleft()
             if type(value) in _PLAIN or id(value) in seen:
@@ -140,6 +149,10 @@ def _channel(value: Any, module: str, is_held_by_own: bool) -> str | None:
         return "an open file or pipe"
     if not is_held_by_own:
         return None
+    if value is _HIDES_SQLITE:
+        return "a SQLite connection"
+    if driver := _driver_inside(package):
+        return f"{driver} (through {package})"
     if name.startswith(_UNSEEN_IF_OWN) and kind.__name__ != "Loop":
         return "a queue" if package == "asyncio" else package
     if issubclass(kind, queue.Queue | queue.SimpleQueue):
@@ -149,8 +162,21 @@ def _channel(value: Any, module: str, is_held_by_own: bool) -> str | None:
     return None
 
 
+@cache
+def _driver_inside(package: str) -> str | None:
+    """Names a driver that can't be watched and that the installed library imports."""
+    if package in sys.stdlib_module_names or f"{package}.".startswith((*_NOT_ENTERED, *_FRAMEWORKS, "sqlalchemy.")):
+        return None
+    modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == package]
+    for module in filter(None, modules) if _is_library(package) else ():
+        for value in list(vars(module).values()):
+            if f"{(inner := _module_of(value))}.".startswith(_UNSEEN) and not inner.startswith("anyio."):
+                return inner.partition(".")[0]
+    return None
+
+
 def _is_open_for_writing(value: Any) -> bool:
-    if not issubclass(type(value), io.IOBase) or value is sys.stdout or value is sys.stderr:
+    if not issubclass(type(value), io.IOBase):
         return False
     try:
         return bool(value.writable() and value.fileno() > 2)
@@ -195,6 +221,8 @@ def _referents(value: Any) -> list[Any]:
 
 def _named_by(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
     """Yields the globals, the attributes of modules and the imports that the code names."""
+    if "set_trace_callback" in code.co_names or "blobopen" in code.co_names:
+        yield _HIDES_SQLITE
     for is_import, (first, *attributes) in _names_in(code):
         value = sys.modules.get(first) if is_import else namespace.get(first)
         if is_import and isinstance(value, ModuleType) and not _is_library(first):

@@ -36,7 +36,7 @@ def _patch(sqlite3: Any) -> None:
     def connect(*args: Any, **options: Any) -> Any:
         connection = original(*args, **options)
         if WATCH.get() and (watch := active()) and adopt(connection):
-            watch.state["traced", id(connection)] = _tracers[id(connection)]
+            watch.state["traced", id(connection)] = True
         return connection
 
     sqlite3.connect = sqlite3.dbapi2.connect = connect
@@ -46,8 +46,7 @@ def note_opened(watch: Watch, connection: Any) -> None:
     """Notes a connection that a tool opens, in case it doesn't come from the wrapped `connect`."""
 
     def check() -> None:
-        tracer = watch.state.pop(("traced", id(connection)), None)
-        if tracer is None or not (_is_closed(connection) or tracer in gc.get_referents(connection)):
+        if ("traced", id(connection)) not in watch.state or not is_watched(connection):
             watch.note(Action("use", "a SQLite connection", Answer.UNSEEN))
 
     watch.at_end.append(check)
@@ -122,6 +121,8 @@ class _Tracer:
             self._end(Answer.ACCEPTED)
         elif verb == "RELEASE":
             self._end(Answer.ACCEPTED)  # Releasing the outermost savepoint commits.
+        elif verb == "CREATE" and "if not exists" in sql[:60].lower():
+            pass  # Tools do this as they connect, and doing it twice is harmless.
         elif watch and kind == "write" and (verb != "PRAGMA" or _PRAGMA_WRITES.search(sql)):
             self._write(watch, verb, sql)
 
@@ -139,8 +140,6 @@ class _Tracer:
         must_add_row = verb == "INSERT" and not _MAY_ADD_NO_ROW.search(sql)
         is_counted = verb in _CHANGES_ROWS
         watch.at_end.append(partial(self._conclude, action, _changes(connection) if is_counted else -1, must_add_row))
-        if verb == "CREATE" and "if not exists" in sql[:40].lower():
-            action.is_change = False  # Tools do this as they connect, and doing it twice is harmless.
 
     def _end(self, answer: Answer) -> None:
         ended, self._uncommitted = self._uncommitted, []

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from backstay.core.calls import Outcome
 from backstay.core.keys import MISSING_FIELD
 from backstay.core.release import Environment, Spec
 from backstay.core.values import canonical, encode
 from backstay.core.workers import environment_differences
 from backstay.evidence.contained.fake_api import fits
 from backstay.evidence.probes.file import Expectation, ExpectedCall
-from backstay.evidence.probes.results import Seen, SeenCall
+from backstay.evidence.probes.results import ProbeResult, Seen, SeenCall
 
 _SHOWN = 200
 _REDIRECT = "; add it to the tool's destinations or, if a variable points there, set that under env in the probes file"
@@ -30,6 +32,29 @@ def problems_of(seen: Seen, expect: Expectation, release: str, spec: Spec) -> li
     if seen.error:
         return [seen.error + _advice(seen.error)]
     return list(_calls(seen.calls, expect.calls, release)) or [*_traffic(seen, expect), *_environment(seen, expect)]
+
+
+def fail_writes_that_only_get(results: list[ProbeResult]) -> list[ProbeResult]:
+    """Fails the probes of each write that sent nothing but GETs, in every probe in which it succeeded.
+
+    The watch takes a GET for a read, so an error after one would be `FAILED`, and the effect could be sent twice.
+    """
+    only_gets: dict[str, bool] = {}
+    for seen in (result.seen for result in results):
+        for call in (call for call in seen.calls if call.outcome == Outcome.SUCCEEDED):
+            is_all = call.only_gets and not (seen.databases or seen.browser)
+            only_gets[call.tool] = only_gets.get(call.tool, True) and is_all
+
+    def judged(result: ProbeResult) -> ProbeResult:
+        problems = [
+            f"{tool} is a write, but it was only seen to send GETs. If they change something, give it "
+            "`gets_write: true`; if it changes nothing, `effect: read`; or else script answers that make it write"
+            for tool in dict.fromkeys(call.tool for call in result.seen.calls)
+            if only_gets.get(tool)
+        ]
+        return replace(result, status="failed", problems=result.problems + problems) if problems else result
+
+    return [judged(result) for result in results]
 
 
 def _way_out(stopped: str) -> str:

@@ -18,6 +18,8 @@ class SeenCall(Record, frozen=True):
     outcome: Outcome
     release: str
     reason: str | None = None
+    only_gets: bool = False
+    """It is a write, and all that it was seen to do was to send HTTP GETs."""
 
 
 class Seen(Record, frozen=True):

@@ -17,7 +17,7 @@ from backstay.core.policy import Policy
 from backstay.core.release import Bundle
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
-from backstay.evidence.probes.judging import problems_of
+from backstay.evidence.probes.judging import fail_writes_that_only_get, problems_of
 from backstay.evidence.probes.results import ProbeResult, Seen
 from backstay.evidence.probes.workers import ProbeWorkers, runs_code
 
@@ -56,7 +56,7 @@ def run_file(subject: Subject, path: Path) -> list[ProbeResult]:
 
     with closing(workers):
         decided = observe_decisions(subject, workers, file.probes)
-        return side_by_side(run, file.probes)
+        return fail_writes_that_only_get(side_by_side(run, file.probes))
 
 
 def probe_workers(subject: Subject, file: ProbesFile, folder: Path) -> ProbeWorkers:

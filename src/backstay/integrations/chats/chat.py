@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from backstay.control.approvals import approve, reject
 from backstay.core.calls import Effect, Outcome, RefusalCode, Result
 from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
-from backstay.core.errors import Failed, NotSent, Refused, StoreUnavailable
+from backstay.core.errors import Failed, Refused, StoreUnavailable
 from backstay.core.intents import IntentRow
 from backstay.core.model_messages import shown_successes, tell
 from backstay.core.offline import OFFLINE_TURN
@@ -26,6 +26,7 @@ from backstay.engine.ids import new_id
 from backstay.engine.io import P, T
 from backstay.engine.offline import turn_of_offline_call
 from backstay.engine.operations import Operation
+from backstay.engine.outgoing import WATCH
 from backstay.integrations.chats.serving import LiveTool, Offers, difference, for_framework, log
 from backstay.integrations.chats.waiting import OUTLASTING
 from backstay.manifest.functions import is_async
@@ -49,10 +50,6 @@ _POLL_SECONDS = 0.005
 _offers: WeakKeyDictionary[Served, Offers] = WeakKeyDictionary()
 _connect = cache(connect)
 """Called on first use, because `release create` imports the agent's module before any release exists."""
-
-
-class Paused(NotSent, Failed):
-    """The tool asked its framework for a pause, and will be run again from its start. That is not retried."""
 
 
 class ToolCall(NamedTuple):
@@ -98,6 +95,8 @@ class Chat:
         if (sending := SENDING.get()) and (effect := sending.effect()).run == self.id:
             # An agent inside a tool must not displace the one that called it.
             self.id = f"{self.id}/{effect.idempotency_key}"
+        if watch := WATCH.get():
+            watch.runs_an_agent = True
         self.resumed = resumed
         self.paused = False
         self.is_open = False

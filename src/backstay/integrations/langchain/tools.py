@@ -15,11 +15,11 @@ from pydantic import ValidationError
 
 from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.checkpoints import StepCheckpoint
-from backstay.core.errors import Failed, InvalidInput
+from backstay.core.errors import Failed, InvalidInput, Paused
 from backstay.core.keys import Contexts
 from backstay.core.release import Schema
 from backstay.engine.io import run_blocking
-from backstay.integrations.chats.chat import Chat, Paused, ToolCall, pause_notice, read_mark
+from backstay.integrations.chats.chat import Chat, ToolCall, pause_notice, read_mark
 from backstay.integrations.chats.serving import LiveTool
 from backstay.integrations.langchain.receipts import RETURNED, answer_from, receipt_of, recording
 from backstay.manifest.frameworks import behind
@@ -165,7 +165,7 @@ class _Attempt:
         while result.outcome == Outcome.AWAITING_APPROVAL:
             # An answer to this pause never gets here: it goes to the ledger before the graph runs.
             interrupt(pause_notice(result, self._call))
-        if result.outcome != Outcome.SUCCEEDED:
+        if result.outcome != Outcome.SUCCEEDED and not result.returned:
             return ToolMessage(self._chat.tell(result), tool_call_id=self._id, name=self._name, status="error")
         shown = self._chat.worker.served(self._chat.release.id).secrets.for_model(result.receipt)
         is_whole = self._answer is not None and shown is result.receipt

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from backstay.core import model_messages
 from backstay.core.calls import Effect, Outcome, RefusalCode, Result
-from backstay.core.errors import BackstayError, StoreUnavailable
+from backstay.core.errors import BackstayError, StoreUnavailable, Withheld
 from backstay.core.intents import Form, PlannedAt
 from backstay.core.release import Release, Tool
 from backstay.engine.clearance import NOT_NEW
 from backstay.engine.gateway import Undelivered, find_undelivered
 from backstay.integrations.mcp import wording
-from backstay.integrations.mcp.carrier import Carrier, Withheld
+from backstay.integrations.mcp.carrier import Carrier
 from backstay.integrations.mcp.delivery_acks import DeliveryAcks
 from backstay.integrations.mcp.equals import Identity, Queues
 from backstay.integrations.mcp.jobs import OwnTasks

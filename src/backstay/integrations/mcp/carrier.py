@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from backstay.core.calls import Effect
-from backstay.core.errors import BackstayError, Failed, NotSent, Unclear
+from backstay.core.errors import BackstayError, Failed, NotSent, Unclear, Withheld
 from backstay.core.release import Tool
 from backstay.core.shapes import shape_of
 from backstay.engine.clearance import recheck_call
@@ -26,10 +26,6 @@ from backstay.runtime.invoking import AsyncInvoker, Ending
 from backstay.store.commits import Answer, Item, Sharing
 
 _LATE_SECONDS = 600.0
-
-
-class Withheld(NotSent, Failed):
-    """Never sent, and like a refusal not worth a retry."""
 
 
 class _Question(NamedTuple):

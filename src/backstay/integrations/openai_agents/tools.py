@@ -96,7 +96,7 @@ class _Fence:
             context.tool_call_id, tool.name, args, invocation.mark, live, invocation.message, context.context
         )
         result = await chat.acall(call, run)
-        if result.outcome != Outcome.SUCCEEDED:
+        if result.outcome != Outcome.SUCCEEDED and not result.returned:
             return _Refusal(chat.tell(result))
         invocation.has_new_write |= chat.is_write(tool.name)
         shown = chat.worker.served(chat.release.id).secrets.for_model(result.receipt)

@@ -20,10 +20,10 @@ from pydantic_core import from_json, to_jsonable_python
 
 from backstay.core.calls import Outcome
 from backstay.core.checkpoints import StepCheckpoint
+from backstay.core.errors import Paused
 from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import (
     Chat,
-    Paused,
     ToolCall,
     pause_notice,
 )
@@ -88,7 +88,7 @@ class Fence(WrapperToolset[Any]):
             raise endings[-1]
         if result.outcome == Outcome.AWAITING_APPROVAL and _can_pause(ctx):
             raise ApprovalRequired(pause_notice(result, call))
-        if result.outcome != Outcome.SUCCEEDED:
+        if result.outcome != Outcome.SUCCEEDED and not result.returned:
             raise ToolFailed(chat.tell(result))
         shown = chat.worker.served(chat.release.id).secrets.for_model(result.receipt)
         return endings[-1] if endings and shown is result.receipt else _replay(shown, chat.session.types_of(name))
