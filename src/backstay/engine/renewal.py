@@ -11,7 +11,7 @@ def renew_clearance(context: Context, intent_id: str, token: str) -> str | None:
     """Give an attempt one more timeout, or say why it may change nothing more."""
     with context.write() as tx:
         intent, snapshot = intents.get(tx, intent_id), context.catalog.snapshot(tx)
-        if intent is None or intent.outcome not in UNSETTLED or intent.returned_at is not None:
+        if intent is None or intent.compensates or intent.outcome not in UNSETTLED or intent.returned_at is not None:
             return "its effect has been settled meanwhile"
         if intent.token != token or intent.attempts > 1:
             return "its effect has been sent more than once, and the provider may have forgotten the key"

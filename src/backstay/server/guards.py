@@ -44,6 +44,12 @@ class _Payload(Record, frozen=True, forbid_unknown_fields=True):
 
     receipt: Any = None
     reason: str = ""
+    returned: Any = None
+    seen: list[str] = []
+
+
+_MOST_PAYLOAD_BYTES = MAX_RECEIPT_BYTES + 2**16
+"""A receipt, with room for a reason and for what the tool was seen to do."""
 
 
 def checked_arguments(
@@ -74,7 +80,7 @@ def _check_argument(name: str, value: Any) -> None:
         case OfflineBatch():
             _check_offline(value)
         case Finding():
-            _require(len(encode(value)) <= MAX_RECEIPT_BYTES + 1024, "a finding can be at most 1 MiB")
+            _require(len(encode(value)) <= _MOST_PAYLOAD_BYTES, "a finding can be at most 1 MiB")
 
 
 def _check_offline(batch: OfflineBatch) -> None:
@@ -87,7 +93,7 @@ def _check_offline(batch: OfflineBatch) -> None:
             checked_name(record.policy, "a policy")
             _require(_HEX.fullmatch(record.digest), "a read's digest is a hash")
             _check_json(record.request, "a read's request", 2 * MAX_ARGUMENTS_BYTES, dict[str, Any])
-            _check_json(record.answer, "a read's answer", MAX_RECEIPT_BYTES + 1024, _Payload)
+            _check_json(record.answer, "a read's answer", _MOST_PAYLOAD_BYTES, _Payload)
 
 
 def _check_has_reconciler(context: Context, intent_id: str) -> None:
