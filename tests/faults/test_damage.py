@@ -47,7 +47,12 @@ def test_a_backup_with_anything_changed_is_refused(project, backup):
         assert old in whole
         backup.write_bytes(whole.replace(old, new))
         assert said in project.cli("restore", backup, status=2).output
-    for statement in ("UPDATE intents SET outcome = 'FAILED'", "UPDATE intents SET turn = 1", "DELETE FROM agents"):
+    for statement in (
+        "UPDATE intents SET outcome = 'FAILED'",
+        "UPDATE intents SET turn = 1",
+        "DELETE FROM agents",
+        "UPDATE events SET agent = x'00' WHERE id = 1",
+    ):
         backup.write_bytes(whole)
         edit(backup, statement)
         assert "is damaged" in project.cli("restore", backup, status=2).output

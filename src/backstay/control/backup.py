@@ -114,9 +114,13 @@ def restore(store: Store, path: Path, actor: str, *, accept_damage: bool = False
 
 def damage_in(store: Store) -> list[str]:
     """What `ledger verify` finds, for every agent."""
-    with store.read("") as tx:
-        names = ledger.agents_named(tx)
-    return [f"{name}: {each}" for name in names for each in verify_ledger.function(Context(store, name, "")).problems]
+    try:
+        with store.read("") as tx:
+            contexts = [Context(store, name, "") for name in ledger.agents_named(tx)]
+        return [f"{each.agent}: {problem}" for each in contexts for problem in verify_ledger.function(each).problems]
+    except (TypeError, ValueError, AttributeError, msgspec.DecodeError) as error:
+        # In a damaged SQLite file any column may hold a value of any type.
+        return [f"a row can't be read: {error}"]
 
 
 def _changed_tables(backup: Store) -> list[str]:
