@@ -140,7 +140,7 @@ def test_a_langchain_tool_class_keeps_its_state_while_its_return_value_is_noted(
 
     tool = Counter()
     token = RETURNED.set(returned := [])
-    if asyncio.iscoroutine(answer := getattr(recording(tool), mode)({"by": "2"}, {"tags": ["a"]})):
+    if asyncio.iscoroutine(answer := getattr(recording(tool), mode)({"by": 2}, {"tags": ["a"]})):
         asyncio.run(answer)
     RETURNED.reset(token)
 

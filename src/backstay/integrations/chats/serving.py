@@ -103,9 +103,9 @@ def _written_schema(tool: Tool) -> Schema | None:
 
 
 def for_framework(tool: Tool | None, args: dict[str, Any]) -> dict[str, Any]:
-    """Arguments with the manifest's types and defaults, since the framework knows only the function's own."""
+    """Converted arguments, with the manifest's defaults. Not every tool converts, or knows those defaults."""
     schema = tool and _written_schema(tool)
-    if tool and (schema or not tool.python):
+    if tool:
         args = shape_of(tool.schema).converted(args)
     defaults = defaults_of(schema) if schema else {}
     return {name: value for name, value in defaults.items() if value is not None} | args
