@@ -28,14 +28,14 @@ TOOLS = """
 
     def send(case_ids):
         if case_ids[0] == "crash":
-            raise RuntimeError(f"{case_ids} {spilled()}")
+            raise TimeoutError(f"{case_ids} {spilled()}")
         return {"echo": case_ids, "sent": spilled()}
 
     def find(effect):
         raise RuntimeError(f"{effect.args} {spilled()}")
 
     def undo(effect):
-        raise RuntimeError(f"{effect.args} {spilled()}")
+        raise TimeoutError(f"{effect.args} {spilled()}")
 
     def read(state):
         if "who" in state:
