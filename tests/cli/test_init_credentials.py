@@ -49,6 +49,7 @@ TOOLS = """
     def in_another_module(): return config.CHAT
     def in_settings(): return settings.mail_password, settings.sort_key
     def by_alias(): return config.settings.sms
+    def with_a_default(): return getenv("SHOP_DSN", "postgresql://app@db/shop"), getenv("PAY_TOKEN", "")
     def none(row): return os.environ["SORT_KEY"], getenv("MAX_TOKENS"), getenv("REDIS_KEY", "jobs"), row["API_KEY"]
 """
 
@@ -61,6 +62,7 @@ def test_credentials_are_found_wherever_the_code_reads_them(tmp_path):
         "in_another_module": ["SLACK_WEBHOOK_URL"],
         "in_settings": ["SHOP_MAIL_PASSWORD"],
         "by_alias": ["TWILIO"],
+        "with_a_default": ["PAY_TOKEN"],
         "none": [],
     }
     project = Project(tmp_path, None)

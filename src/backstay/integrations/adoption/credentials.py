@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib.util import resolve_name
 
 from backstay.core.release import Bundle
-from backstay.core.secret_names import is_plain_key, is_secret_name, scope_of
+from backstay.core.secret_names import Scope, is_plain_key, is_secret_name, scope_of
 from backstay.manifest.modules import module_names
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -27,11 +27,15 @@ def find_credentials(bundle: Bundle) -> dict[str, list[str]]:
     return {name: code.secrets_read_by(tool.references()) for name, tool in bundle.spec.tools.items()}
 
 
-def is_credential(variable: str, default: object = None) -> bool:
-    """Whether a variable holds a secret. One such as `REDIS_KEY` doesn't if its value or default is plain."""
-    value = os.environ.get(variable) or default
-    is_setting = is_plain_key(variable) and isinstance(value, str) and value and not scope_of("token", value) > 1
-    return variable.isidentifier() and is_secret_name(variable) and not is_setting
+def is_credential(variable: str, default: str | None = None) -> bool:
+    """Whether a variable holds a secret that the tool needs. It does without one that is unset and has a default."""
+    value = os.environ.get(variable)
+    if not (variable.isidentifier() and is_secret_name(variable)):
+        return False
+    if not value:
+        return not default
+    # `REDIS_KEY=jobs` is a setting.
+    return not is_plain_key(variable) or scope_of("token", value) == Scope.EVERYWHERE
 
 
 class _Module:
@@ -173,7 +177,7 @@ def _secret_settings(node: ast.ClassDef) -> dict[str, str]:
         if isinstance(field, ast.AnnAssign) and isinstance(field.target, ast.Name):
             variable = (_option(field, "validation_alias", "alias", "env") or prefix + field.target.id).upper()
             default = _text(field.value, {}) if field.value else None
-            if "SecretStr" in ast.unparse(field.annotation) or is_credential(variable, default):
+            if ("SecretStr" in ast.unparse(field.annotation) and not default) or is_credential(variable, default):
                 found[variable] = field.target.id
     return found
 
