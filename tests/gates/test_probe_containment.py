@@ -195,3 +195,34 @@ def test_a_connection_that_is_not_http_is_never_no_request(project):
     assert ["other than an ordinary HTTP" in found[name] for name in ("binary", "text")] == [True, True]
     assert "cache.test:6379, on which no HTTP request arrived" in found["silent"]
     assert "a connection to cache.test:3306" in found["greeted"]
+
+
+def test_a_mail_reaches_the_fake_and_its_lost_answer_is_drilled(project):
+    sends = """
+        import smtplib, ssl
+        from email.message import EmailMessage
+        from functools import partial
+        def send(port):
+            message = EmailMessage()
+            message["From"], message["To"], message["Subject"] = "a@example.com", "b@example.com", "Grüße"
+            message.set_content(".hello")
+            trust = ssl.create_default_context()
+            connect = partial(smtplib.SMTP_SSL, context=trust) if port == 465 else smtplib.SMTP
+            with connect("mail.test", port) as server:
+                if port == 587:
+                    server.starttls(context=trust)
+                server.login("me", "a password")
+                server.send_message(message)
+    """
+    project.write("mail.py", sends)
+    tool = {"python": "mail:send", "schema": {"type": "object"}, "destinations": ["mail.test"]}
+    project.create(launch=tool | {"reconcile": None, "compensate": None})
+    sent = {"request": "MAIL mail.test", "body": {"to": ["b@example.com"], "subject": "Grüße", "text": ".hello"}}
+    probes = {
+        f"port-{port}": {"tool": "launch", "args": {"port": port}, "expect": {"requests": [sent]}}
+        for port in (587, 465, 1025)
+    }
+    project.write("probes.yaml", {"probes": probes})
+
+    assert list(problems(project, status=0).values()) == [""] * 3
+    assert project.json("drill", ".", "--only", "A5")["boundaries"][-1]["status"] == "passed"

@@ -18,11 +18,13 @@ import msgspec
 
 from backstay.core.hosts import is_declared, split_destination
 from backstay.core.record import Record
+from backstay.evidence.contained.fake_mail import serve_mail
 
 DEFAULT_ANSWER = {"id": "probe-1", "ok": True}
 MAX_REQUESTS = 1000
 _BODY_KEPT = 1 << 20
 _TLS_HANDSHAKE = b"\x16"
+_MAIL_OVER_TLS = (465, 2465)
 _REQUEST_START = re.compile(rb"[A-Z\r\n]|$")
 _NOT_HTTP = "a connection that sent something other than an ordinary HTTP/1.1 request"
 
@@ -60,7 +62,7 @@ def fits(pattern: str, text: str) -> bool:
 
 
 class FakeApi:
-    """One port speaks HTTP and HTTPS, both directly and as a proxy that forwards nothing."""
+    """One port speaks HTTP and HTTPS, both directly and as a proxy that forwards nothing, and SMTP."""
 
     def __init__(self, destinations: Sequence[str], answers: Sequence[Answer], stop: Callable[[str], None]) -> None:
         self.requests: list[Received] = []
@@ -186,6 +188,19 @@ class _Handler(BaseHTTPRequestHandler):
         self.setup()
         self.close_connection = False
         return None
+
+    def do_SMTP(self) -> None:
+        """Serves a mail client, whose connection the guard has announced with this request."""
+        host, port = split_destination(self.path)
+
+        def accept(mail: dict[str, Any]) -> int | None:
+            answer = self._api.answer(Received("MAIL", host, port or 25, "", "", {}, mail))
+            return None if answer.drop else answer.status
+
+        self.close_connection = True
+        self.wfile.write(b".")
+        connection = self._api.secure(self.request) if port in _MAIL_OVER_TLS else self.request
+        self.request = serve_mail(connection, self._api.secure, accept)
 
     def _serve(self) -> None:
         absolute = not self.path.startswith("/")

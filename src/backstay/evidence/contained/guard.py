@@ -79,6 +79,7 @@ class Guard:
         self._rules = rules
         self._scratch = Path(rules.scratch)
         self._fake = ("127.0.0.1", rules.port)
+        self._mail_ports: set[int] = set()
         self._resolved: dict[int, str] = {}
         self._journal = os.open(rules.journal, os.O_WRONLY | os.O_APPEND)
 
@@ -134,10 +135,14 @@ class Guard:
                 target = f"{self._resolved.get(port, host) if host == STAND_IN else host}:{port}"
                 if connection.type != socket.SOCK_STREAM:
                     self._stop(f"a datagram to {target}")
-                if port in _GREETING_PORTS:
+                is_mail = port in self._mail_ports and connection.getblocking()
+                if port in _GREETING_PORTS and not is_mail:
                     self._stop(f"a connection to {target}")
                 self._note("connected", target)
                 address = self._fake if connection.family == socket.AF_INET else ("::ffff:127.0.0.1", self._fake[1])
+                if is_mail:
+                    connect(connection, address)
+                    return _ask_for_smtp(connection, target)
             return connect(connection, address)
 
         return redirected
@@ -157,6 +162,8 @@ class Guard:
         elif event in _CHANGES and not (event == "os.mkdir" and os.path.lexists(args[0])):
             for index in _CHANGES[event]:
                 self._check_path(args[index])
+        elif event == "smtplib.connect":
+            self._mail_ports.add(int(args[2]))
         elif event in _SENDS:
             self._check_address(args[1])
         elif event in _LOOKUPS:
@@ -191,3 +198,10 @@ class Guard:
         name, allowed = Path(os.fsdecode(program)).name.removesuffix(".exe"), self._rules.programs
         if name not in (*allowed, *_HARMLESS_PROGRAMS) and ANY_PROGRAM not in allowed:
             self._stop(f"the program {name}, which is not listed under programs")
+
+
+def _ask_for_smtp(connection: socket.socket, target: str) -> None:
+    """Tells the fake to speak SMTP, in which the server must speak first."""
+    # These are the base class's methods, so that nothing that watches the tool takes this for the tool's traffic.
+    socket.SocketType.sendall(connection, f"SMTP {target} HTTP/1.1\r\n\r\n".encode())
+    socket.SocketType.recv(connection, 1)

@@ -35,7 +35,7 @@ class Connections(NamedTuple):
     faked: list[str]
     """Each `HOST:PORT` that led to the fake API."""
     databases: list[str]
-    """The variable of each scratch database."""
+    """The variable of each scratch database. Those on one server can't be told apart."""
 
 
 class Contained(ReleaseProcess):
@@ -106,7 +106,10 @@ class Contained(ReleaseProcess):
         faked = self._noted("connected")[self._connections_forgotten :] or ["the fake API"] * (
             self.api.address in reached
         )
-        return Connections(faked, [name for name, opened in self._databases.items() if opened.address in reached])
+        sharing: dict[str | None, list[str]] = {}
+        for name, opened in self._databases.items():
+            sharing.setdefault(opened.address, []).append(name)
+        return Connections(faked, [" or ".join(names) for address, names in sharing.items() if address in reached])
 
     def forget_traffic(self) -> None:
         """Drops the requests, and the connections to the fake API, that were made so far."""
