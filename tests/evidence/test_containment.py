@@ -9,6 +9,7 @@ import apsw
 import pytest
 
 from backstay.child_process.fork_server import ForkServer
+from backstay.child_process.monitor import Monitor
 from backstay.evidence.contained.worker import Contained
 from backstay.manifest.build import build_bundle
 
@@ -93,6 +94,14 @@ def test_no_file_outside_changes_and_each_attempt_is_named(worker, tmp_path):
         raised, [stopped] = attempt(worker, f"F = {str(file)!r}\n{change}")
         assert (raised, stopped.startswith(f"a change to {file}")) == ("PermissionError", True), change
 
+    assert state_of(tmp_path) == before
+
+
+def test_landlock_holds_a_files_content_even_if_the_monitor_misjudges(worker, tmp_path, monkeypatch):
+    monkeypatch.setattr(Monitor, "_may_change", lambda *args: True)
+    before = state_of(tmp_path)
+    for change in ("open(F, 'a')", "os.remove(F)", "os.rename(F, 'mine')", "os.link(F, 'hard')"):
+        assert attempt(worker, f"F = {str(tmp_path / 'tool.py')!r}\n{change}")[0].endswith("Error")
     assert state_of(tmp_path) == before
 
 

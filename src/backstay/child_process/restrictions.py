@@ -13,7 +13,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import landlockpy
 import seccompy
@@ -23,8 +22,6 @@ from seccompy.notify import Listener
 
 from backstay.child_process import monitor
 from backstay.child_process.sandbox import Activity, Sandbox
-
-T = TypeVar("T")
 
 _FILE_RIGHTS = AccessFS.WRITE_FILE | AccessFS.TRUNCATE
 _FOLDER_RIGHTS = (
@@ -49,8 +46,9 @@ def missing_support() -> str | None:
     try:
         if not landlockpy.supported():
             return "its kernel has no Landlock"
-        _in_new_thread(lambda: restrict(Sandbox([], [])).close())
-    except (OSError, landlockpy.UnsupportedError, seccompy.UnsupportedError) as error:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(restrict, Sandbox([], [])).result().close()
+    except OSError as error:
         return f"Landlock or seccomp can't be used: {error}"
     yama = Path("/proc/sys/kernel/yama/ptrace_scope")
     if yama.exists() and int(yama.read_text()) > 1:
@@ -67,11 +65,6 @@ def start_restricted(
         process = thread.submit(start).result()
     watching.leader = process.pid
     return process
-
-
-def _in_new_thread(function: Callable[[], T]) -> T:
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function).result()
 
 
 def restrict(sandbox: Sandbox) -> Listener:
@@ -102,10 +95,9 @@ def _drop_capabilities() -> None:
 
 
 def _filter(is_closed: bool) -> Filter:
-    # Without this flag (Linux 5.19), a signal can interrupt a call that the monitor is judging.
-    steady = FilterFlag.WAIT_KILLABLE_RECV
-    has_steady = tuple(map(int, os.uname().release.partition("-")[0].split(".")[:2])) >= (5, 19)
-    rules = Filter(flags=FilterFlag.NEW_LISTENER | (steady if has_steady else FilterFlag.NONE))
+    # Without the second flag (Linux 5.19), a signal can interrupt a call that the monitor is judging.
+    steady = FilterFlag.NEW_LISTENER | FilterFlag.WAIT_KILLABLE_RECV
+    rules = Filter(flags=steady if seccompy.flag_supported(steady) else FilterFlag.NEW_LISTENER)
     # These would do the same work out of the monitor's sight. Their users fall back to the ordinary calls.
     for name in ("io_uring_setup", "openat2"):
         rules.errno(name, errno.ENOSYS)

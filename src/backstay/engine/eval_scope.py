@@ -58,7 +58,10 @@ def join_eval() -> None:
     ):
         return
     try:
-        os.environ.update(msgspec.json.decode(_file_of(mark).read_bytes(), type=dict[str, str]))
+        with _file_of(mark).open("rb") as file:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                raise PermissionError
+            os.environ.update(msgspec.json.decode(file.read(), type=dict[str, str]))
     except OSError:
         raise Refused(
             "an eval started this process, and has ended or is out of its reach, so it may not open the real store",
