@@ -18,7 +18,8 @@ def serve_mail(
 
     `accept` is given each mail. It returns an HTTP status, or None to drop the connection with no answer.
     """
-    lines, recipients = connection.makefile("rb"), []
+    lines = connection.makefile("rb")
+    recipients: list[str] = []
     connection.sendall(b"220 backstay\r\n")
     while line := lines.readline():
         verb = line[:4].upper()
