@@ -17,6 +17,7 @@ import requests
 import trustme
 import urllib3
 
+from backstay.engine.outgoing import Stopped
 from tests.support.services import Api, outcome, watched
 
 SESSION, CLIENT = requests.Session(), httpx.Client()
@@ -179,6 +180,16 @@ def test_a_clients_own_resend_is_stopped_unless_it_is_safe(api):
         api.got.clear()
         api.script.append(first)
         assert (outcome(function, **settings), len(api.got)) == expected
+
+
+def test_a_request_after_the_deadline_is_stopped_if_the_fence_says_so(api):
+    def refuse():
+        raise Stopped
+
+    for client in CLIENTS:
+        assert outcome(tool_of(client, api, ["GET 200", "POST 200"], "plain"), renew=refuse) == "NOT_SENT"
+    assert not api.changes
+    assert outcome(lambda: with_requests("POST", api.url), renew=lambda: float("inf")) == "SUCCEEDED"
 
 
 def test_the_rest_of_a_batch_is_sent_after_one_request_is_lost(api):

@@ -148,7 +148,7 @@ def test_threads_pools_and_tasks_are_followed(api):
     for way in ways:
         for status, expected in ((200, "UNKNOWN"), (422, "FAILED")):
             found = watched(then_raising(lambda: way(lambda: requests.post(f"{url}/{status}"))))  # noqa: B023
-            assert (found.outcome, found.cause.status) == (expected, status), (way, found)
+            assert (found.outcome, found.actions[0].status) == (expected, status), (way, found)
 
 
 def test_work_that_outlives_the_tool_may_yet_change_something():
