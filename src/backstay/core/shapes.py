@@ -85,7 +85,8 @@ class Shape:
         """The value with the defaults of what it leaves out, at any depth."""
         if not self._has_defaults:
             return value
-        value = self._map(value, Shape.filled)
+        if self._has_inner_defaults:
+            value = self._map(value, Shape.filled)
         return self.defaults | value if self.defaults and isinstance(value, dict) else value
 
     def normal(self, value: Any) -> Any:
@@ -104,11 +105,11 @@ class Shape:
         """
         if not self._has_defaults:
             return value
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not self.defaults.keys().isdisjoint(value):
             defaults = self._normal_defaults
             same = [name for name in defaults if name in value and _is_same(value[name], defaults[name])]
             value = {name: item for name, item in value.items() if name not in same} if same else value
-        return self._map(value, Shape.without_defaults)
+        return self._map(value, Shape.without_defaults) if self._has_inner_defaults else value
 
     def identity(self, value: Any) -> Any:
         """What is the same for all arguments that give a tool equal values."""
@@ -212,6 +213,10 @@ class Shape:
             for schema in self._within()
             for rule in schema.get("properties", {}).values()
         )
+
+    @cached_property
+    def _has_inner_defaults(self) -> bool:
+        return any(shape._has_defaults for shape in (*self._members.values(), self._other_members, *self._items))
 
     @cached_property
     def has_spellings(self) -> bool:

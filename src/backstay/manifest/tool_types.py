@@ -124,28 +124,32 @@ def as_json(value: Any, is_typed: bool = False, depth: int = MAX_DEPTH) -> Any:
 
     `is_typed` says that the reader knows the type, so sets, bytes and other keys than text will read back too.
     """
-    from pydantic import BaseModel
-    from pydantic_core import to_jsonable_python
-
     if value is None or type(value) in (str, int, float, bool):
         return value
     if not depth:
         raise ValueError(f"the nesting is deeper than {MAX_DEPTH} levels")
     if isinstance(value, Enum):
         return as_json(value.value, is_typed, depth - 1)
-    if isinstance(value, BaseModel):
+    if hasattr(type(value), "model_dump"):
         return as_json(value.model_dump(by_alias=True, round_trip=True), True, depth)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
-        names = to_jsonable_python(dict.fromkeys(value)) if is_typed else value
+        has_other_keys = is_typed and any(type(name) is not str for name in value)
+        names = _leaf_as_json(dict.fromkeys(value)) if has_other_keys else value
         return dict(zip(names, (as_json(item, is_typed, depth - 1) for item in value.values()), strict=True))
     if isinstance(value, list | tuple):
         return [as_json(item, is_typed, depth - 1) for item in value]
     if is_typed and isinstance(value, set | frozenset):
         # A set's own order differs from one process to the next.
         return sorted((as_json(item, is_typed, depth - 1) for item in value), key=encode)
-    return to_jsonable_python(value) if is_typed or isinstance(value, _WRITTEN_AS_TEXT) else value
+    return _leaf_as_json(value) if is_typed or isinstance(value, _WRITTEN_AS_TEXT) else value
+
+
+def _leaf_as_json(value: Any) -> Any:
+    from pydantic_core import to_jsonable_python  # Most commands convert nothing.
+
+    return to_jsonable_python(value)
 
 
 def _text(value: Any) -> bytes:
