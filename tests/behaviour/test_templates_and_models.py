@@ -3,6 +3,7 @@
 import pytest
 
 import backstay
+from tests.support.project import MODEL, cases, failure
 
 TEMPLATE = {"system": {"file": "system.md", "variables": ["user", "now"]}}
 TRIAGE = {"id": "openai/gpt-4.1-mini-2025-04-14", "sampling": {"temperature": 0, "stop": ["."]}}
@@ -41,6 +42,18 @@ def test_a_named_model_has_its_own_sampling_and_rolls_back(project):
     with agent.run("second") as run:
         main = run.release.model_for("triage")
         assert (main.id, main.sampling) == (run.release.model.id, {"max_tokens": 9})
+
+
+def test_an_answer_is_held_to_the_model_that_was_asked(project, provider):
+    project.ship(models={"triage": TRIAGE})
+    with project.connect().run("chat") as run:
+        run.report_model(MODEL)
+        run.report_model(TRIAGE["id"])
+        run.report_model(TRIAGE["id"], "triage")
+        run.call("launch", cases("c-1"))
+        run.report_model(MODEL, "triage")
+        assert f"r1 has {TRIAGE['id']}" in failure(run, "launch", cases("c-2")).reason
+    assert project.outcomes().count("SUCCEEDED") == 1
 
 
 @pytest.mark.parametrize(

@@ -155,12 +155,12 @@ class Run:
         await self._held.reach_store(ASYNC)
         return await self._held.acknowledge(ASYNC, set(intent_ids) or None)
 
-    def report_model(self, answered: str) -> None:
-        """Names the model that really answered. If the release has another, this run's writes are blocked."""
-        run_blocking(self._held.report_model(BLOCKING, answered))
+    def report_model(self, answered: str, name: str | None = None) -> None:
+        """Blocks this run's writes unless the model that answered is one of the release's, or the one named."""
+        run_blocking(self._held.report_model(BLOCKING, answered, name))
 
-    async def areport_model(self, answered: str) -> None:
-        await self._held.report_model(ASYNC, answered)
+    async def areport_model(self, answered: str, name: str | None = None) -> None:
+        await self._held.report_model(ASYNC, answered, name)
 
     def score(self, score: float) -> None:
         """Records how well the run went, from 0 to 1."""

@@ -20,7 +20,10 @@ _MOST_FILES_NAMED = 8
 
 @click.command("init")
 @click.argument("server", metavar="[URL | -- COMMAND...]", nargs=-1)
-@click.option("--from", "reference", metavar="MODULE:AGENT", help="A live agent, or a module or list of functions.")
+@click.option(
+    "--from", "reference", metavar="MODULE:AGENT", help="An agent, a module or list of functions, or langgraph.json."
+)
+@click.option("--entry", metavar="MODULE[:NAME]", help="The agent's own module, if --from names only its tools.")
 @click.option("--mcp", is_flag=True, help="The MCP server that COMMAND starts, or that is at URL.")
 @options.headers
 @click.option(
@@ -38,6 +41,7 @@ def command(
     shell: Shell,
     server: tuple[str, ...],
     reference: str | None,
+    entry: str | None,
     mcp: bool,
     headers: tuple[str, ...],
     openclaw: Path | None,
@@ -46,18 +50,20 @@ def command(
     observe: bool,
     ship: bool,
 ) -> None:
-    """Draft a manifest, a policy and probes that work as they stand. With no source, for a small example."""
+    """Draft a working manifest, policy and probes. With no source, from langgraph.json or an example."""
     from backstay.integrations.adoption.writing import check_is_new, ship_first_release, write_draft
 
     if mcp != bool(server or headers) or sum(map(bool, (reference, mcp, openclaw))) > 1:
         raise InvalidInput("give one source", hint="--from MODULE:AGENT, --mcp -- COMMAND, or --openclaw CONFIG.")
+    if entry and not reference:
+        raise InvalidInput("--entry goes with --from", hint="For example: --from tools:TOOLS --entry main.")
     root = Path.cwd()
     shell.manifest = root / MANIFEST_NAME
     if ship and shell.manifest.exists() and not (reference or mcp or openclaw or model or reads or observe):
         shell.show(ship_first_release(shell.backend, root), _render_promotion)
         return
     check_is_new(root)
-    draft = _draft(root, reference, server, headers, openclaw)
+    draft = _draft(root, reference, entry, server, headers, openclaw)
     adoption = write_draft(draft, root, shell.named_agent, reads, observe, model)
     if ship and adoption.is_ready:
         try:
@@ -70,12 +76,21 @@ def command(
 
 
 def _draft(
-    root: Path, reference: str | None, server: tuple[str, ...], headers: tuple[str, ...], openclaw: Path | None
+    root: Path,
+    reference: str | None,
+    entry: str | None,
+    server: tuple[str, ...],
+    headers: tuple[str, ...],
+    openclaw: Path | None,
 ) -> Draft:
+    from backstay.integrations.adoption.langgraph_config import CONFIG_NAME
+
+    if not (reference or server or headers or openclaw) and (root / CONFIG_NAME).is_file():
+        reference = CONFIG_NAME
     if reference:
         from backstay.integrations.adoption.from_python import draft_from_agent
 
-        return draft_from_agent(reference, root)
+        return draft_from_agent(reference, root, entry)
     if server or headers:
         from backstay.integrations.adoption.from_mcp import draft_from_server
 
@@ -91,10 +106,9 @@ def _draft(
 
 def _render(done: "Adoption") -> None:
     output.line(f"Drafted {done.agent}: {first_few(done.written, _MOST_FILES_NAMED)}", bold=True)
-    hint = "hinted as read-only; if it is, give it `effect: read`"
-    output.table(
-        (), [(tool, effect, hint if tool in done.proposed_reads else "") for tool, effect in done.tools.items()], "  "
-    )
+    hints = {tool: f'if it should happen once for each, add `key: "{key}"`' for tool, key in done.proposed_keys.items()}
+    hints |= dict.fromkeys(done.proposed_reads, "hinted as read-only; if it is, give it `effect: read`")
+    output.table((), [(tool, effect, hints.get(tool, "")) for tool, effect in done.tools.items()], "  ")
     for tool, why in done.unfenced.items():
         output.warning(f"{tool} can't be fenced: {why}")
     for probe, why in done.unprobed.items():

@@ -183,7 +183,9 @@ def _render_detail(release: ReleaseDetail) -> None:
     output.fields(
         {
             "stage": release.stage,
+            "entry": release.spec.entry and release.spec.entry.python,
             "model": release.model,
+            **{f"models.{name}": model.id for name, model in release.spec.models.items()},
             "parent": release.parent,
             "created": f"{output.when(release.created_at)} by {release.creator}",
             "reason": release.reason,

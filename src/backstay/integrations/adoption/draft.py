@@ -24,6 +24,8 @@ class Draft(Record, frozen=True):
     """How to make the first call, once there is a release."""
     edits: dict[str, list[str]] = {}
     """The lines that the user has yet to change, by file. A release that held such a file would be outdated at once."""
+    context_fields: dict[str, list[str]] = {}
+    """By tool, the fields of the context that its framework gives it."""
 
 
 def agent_name_for(root: Path) -> str:

@@ -1,28 +1,38 @@
 """Drafting a manifest from an agent that is already written."""
 
+import asyncio
 import inspect
 import os
 import re
 import sys
 import tempfile
+import typing
+from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import msgspec
 
+import backstay
 from backstay.child_process import ChildError, ChildProcess
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
+from backstay.core.wording import first_few
 from backstay.engine.secrets import Secrets
 from backstay.integrations.adoption.draft import UNKNOWN_MODEL, Draft, agent_name_for
-from backstay.integrations.adoption.surveys import Found, FoundTool, survey
+from backstay.integrations.adoption.langgraph_config import graph_reference
+from backstay.integrations.adoption.surveys import Found, FoundTool, field_names, is_agent, survey
 from backstay.manifest.arguments import signature_schema
-from backstay.manifest.frameworks import behind, code_of
-from backstay.manifest.functions import as_function, describe_error
+from backstay.manifest.checks import check_entry
+from backstay.manifest.folder import Folder, is_virtualenv
+from backstay.manifest.frameworks import behind, code_of, is_injected
+from backstay.manifest.functions import as_function, describe_error, parameters
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
 from backstay.manifest.modules import import_roots
-from backstay.manifest.secrets import environment_for_imports
+from backstay.manifest.secrets import SecretGuard, environment_for_imports
 from backstay.manifest.signatures import IMPORT_TIMEOUT, import_failure
 
 _REFERENCE = re.compile(r"(?P<module>[\w./-]+?)(?:\.py)?(?::(?P<name>[\w.]+))?")
@@ -33,8 +43,15 @@ _READ_VERBS = ("get", "list", "search", "find", "read", "fetch", "lookup", "look
 _GUARD = 'Importing it must not run the agent: put that under `if __name__ == "__main__":`.'
 
 
-def draft_from_agent(reference: str, root: Path) -> Draft:
-    """`reference` is `MODULE:AGENT`, or a module of functions. It is imported in a child process, and never run."""
+def draft_from_agent(reference: str, root: Path, entry: str | None = None) -> Draft:
+    """`reference` is `MODULE:AGENT`, a module of functions, or `langgraph.json[:GRAPH]`.
+
+    It is imported in a child process, and never run. `entry` names the agent's own module, if that is another.
+    """
+    if entry:
+        check_entry(entry)
+    graph = graph_reference(reference, root)
+    reference = graph or reference
     if not _REFERENCE.fullmatch(reference):
         raise InvalidInput(f"{reference!r} doesn't name an agent", hint="Write it as MODULE:AGENT, such as app:agent.")
     with (
@@ -42,7 +59,8 @@ def draft_from_agent(reference: str, root: Path) -> Draft:
         ChildProcess(Path(scratch), environment_for_imports((), Path(scratch)), root) as child,
     ):
         try:
-            return msgspec.convert(child.call(f"{__name__}:_draft_in_child", reference, timeout=IMPORT_TIMEOUT), Draft)
+            draft = child.call(f"{__name__}:_draft", reference, entry, graph is not None, timeout=IMPORT_TIMEOUT)
+            return msgspec.convert(draft, Draft)
         except ChildError as error:
             if error.cause == "raised":
                 raise InvalidInput(f"{reference} can't be read: {error.message}") from None
@@ -51,18 +69,79 @@ def draft_from_agent(reference: str, root: Path) -> Draft:
             raise InvalidInput(error.message, hint=error.hint) from None
 
 
-def _draft_in_child(reference: str) -> Draft:
+def _draft(reference: str, entry: str | None, may_be_factory: bool) -> Draft:
+    """Runs in the child."""
     root = Path.cwd()
     sys.path[:0] = import_roots(root)
-    return _draft(reference, root)
-
-
-def _draft(reference: str, root: Path) -> Draft:
     parts = _REFERENCE.fullmatch(reference)
     assert parts is not None
-    module_name = parts["module"].removeprefix("./").removeprefix("src/").replace("/", ".")
+    module_name = parts["module"].removeprefix("./").removeprefix("src/").replace("/", ".").removesuffix(".__init__")
+    opened = _watch_opens()
+    _connect_without_manifest(agent_name_for(root))
+    module = _import(module_name)
+    name = parts["name"] or next((name for name, value in reversed(vars(module).items()) if is_agent(value)), None)
+    agent: Any = module
+    for step in filter(None, (name or "").split(".")):
+        if not hasattr(agent, step):
+            raise InvalidInput(f"{module_name} has no {name}", hint=suggest(step, list(vars(module))))
+        agent = getattr(agent, step)
+    if may_be_factory and inspect.isfunction(agent):
+        agent = _built_by(agent)
+    found = survey(agent, module)
+    if not found.tools:
+        raise InvalidInput(
+            f"{reference} has no tool that Backstay can fence",
+            hint="Name an agent that is already built, a list of functions, or a module of them.",
+        )
+    if entry is None and is_agent(agent):
+        entry = f"{module_name}:{name}"
+    return _written(found, root, module, (name or "agent").rpartition(".")[2], entry, _data_files(opened, root))
+
+
+def _watch_opens() -> dict[str, bool]:
+    """Returns a dict that fills with the files that this process opens, and whether it wrote to each."""
+    opened: dict[str, bool] = {}
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | os.PathLike):
+            file = os.path.realpath(arguments[0])
+            opened[file] = opened.get(file, False) or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+
+    sys.addaudithook(hook)
+    return opened
+
+
+def _data_files(opened: dict[str, bool], root: Path) -> list[str]:
+    """Returns the project's files that were only read, and that a release can store."""
+    folder = Folder(root / MANIFEST_NAME, SecretGuard((), root))
+    paths = []
+    for file in [Path(file) for file, was_written in opened.copy().items() if not was_written]:
+        if not file.is_relative_to(folder.root) or file.suffix in (".py", ".pyc"):
+            continue
+        path = file.relative_to(folder.root)
+        is_packaging = any(part.endswith((".egg-info", ".dist-info")) for part in path.parts)
+        if not is_packaging and not any(is_virtualenv(folder.root / parent) for parent in path.parents[:-1]):
+            with suppress(InvalidInput):  # Such as a file of secrets.
+                folder.read(path.as_posix())
+                paths.append(path.as_posix())
+    return sorted(paths)
+
+
+def _connect_without_manifest(name: str) -> None:
+    """Lets a module call `connect()` as it is imported, though no manifest names the agent yet."""
+    connect = backstay.connect
+    backstay.connect = lambda agent=None, **options: connect(agent or name, **options)
+
+
+def _built_by(factory: Callable[..., Any]) -> Any:
+    """Calls a function that `langgraph.json` names in place of a graph. It may take a config."""
+    graph = factory(*[{"configurable": {}}][: len(inspect.signature(factory).parameters)])
+    return asyncio.run(graph) if inspect.iscoroutine(graph) else graph
+
+
+def _import(module_name: str) -> ModuleType:
     try:
-        module = import_module(module_name)
+        return import_module(module_name)
     except (Exception, SystemExit) as error:
         hint = f"Run this in the agent's folder, with the environment that it needs. {_GUARD}"
         if isinstance(error, BackstayError):
@@ -72,37 +151,38 @@ def _draft(reference: str, root: Path) -> Draft:
         raise InvalidInput(
             f"importing {module_name} raised {Secrets().text(describe_error(error))}", hint=hint
         ) from None
-    agent: Any = module
-    for step in filter(None, (parts["name"] or "").split(".")):
-        if not hasattr(agent, step):
-            raise InvalidInput(f"{module_name} has no {parts['name']}", hint=suggest(step, list(vars(module))))
-        agent = getattr(agent, step)
-    found = survey(agent, module)
-    if not found.tools:
-        raise InvalidInput(
-            f"{reference} has no tool that Backstay can fence",
-            hint="Name an agent, a list of functions, a module of them, or a graph that runs its tools in a ToolNode.",
-        )
-    return _written(found, root, module, (parts["name"] or "agent").rpartition(".")[2])
 
 
-def _written(found: Found, root: Path, module: Any, variable: str) -> Draft:
+def _written(found: Found, root: Path, module: Any, variable: str, entry: str | None, data: list[str]) -> Draft:
     files = {f"prompts/{name}.md": text for name, text in found.prompts.items()}
     notes, tools = list(found.notes), {}
     for tool in found.tools:
-        tools[tool.name] = entry = _entry(tool, module)
-        if "schema" in entry:
+        tools[tool.name] = settings = _tool_entry(tool, module)
+        if "schema" in settings:
             path = f"schemas/{tool.name}.json"
-            files[path], entry["schema"] = msgspec.json.format(msgspec.json.encode(entry["schema"])).decode(), path
-        if "python" not in entry:
+            files[path] = msgspec.json.format(msgspec.json.encode(settings["schema"])).decode()
+            settings["schema"] = path
+        if "python" not in settings:
             notes.append(f"{tool.name} is no function at the top of a module, so only its schema is pinned.")
     manifest: dict[str, Any] = {
         "agent": agent_name_for(root),
+        "entry": entry,
         "model": {"id": found.model or UNKNOWN_MODEL, **({"fallbacks": found.fallbacks} if found.fallbacks else {})},
         "sampling": found.sampling,
-        "prompts": {name: f"prompts/{name}.md" for name in found.prompts},
+        "models": found.models,
+        "prompts": {name: f"prompts/{name}.md" for name in found.prompts}
+        | {name: {"file": f"prompts/{name}.md", "variables": names} for name, names in found.variables.items()},
         "tools": tools,
+        "files": data,
     }
+    if data:
+        notes.append(
+            f"Its code reads {first_few(data, 3)} on import, so `files` has that. Remove any that it also writes."
+        )
+    if entry is None:
+        notes.append(
+            "The release holds only the tools. Add `entry: MODULE`, the agent's own, so that an edit there counts."
+        )
     options = f"unfenced={sorted(found.unfenced)}" if found.unfenced else ""
     words = {"agent": variable, "options": options, "more": options and f", {options}", "tool": found.tools[0].name}
     lines, edits = [line.format_map(words) for line in found.change], {}
@@ -117,6 +197,7 @@ def _written(found: Found, root: Path, module: Any, variable: str) -> Draft:
         manifest={key: value for key, value in manifest.items() if value},
         files=files,
         proposed_reads=[tool.name for tool in found.tools if tool.read_only or _reads_by_name(tool.name)],
+        context_fields={tool.name: _context_fields(tool) for tool in found.tools},
         unfenced=found.unfenced,
         notes=notes,
         edits=edits,
@@ -124,12 +205,27 @@ def _written(found: Found, root: Path, module: Any, variable: str) -> Draft:
     )
 
 
+def _context_fields(tool: FoundTool) -> list[str]:
+    """Returns the fields of `T`, for a tool that is given something like a `RunContext[T]`."""
+    try:
+        annotations = [each.annotation for each in parameters(tool.function)] if tool.function else []
+    except (TypeError, ValueError):
+        return []
+    return [
+        name
+        for each in annotations
+        if is_injected(each)
+        for kind in typing.get_args(each)[:1]
+        for name in field_names(kind)
+    ]
+
+
 def _reads_by_name(name: str) -> bool:
     words = name.lower().split("_")
     return words[0] in _READ_VERBS and not {"and", "or"}.intersection(words)
 
 
-def _entry(tool: FoundTool, module: Any) -> dict[str, Any]:
+def _tool_entry(tool: FoundTool, module: Any) -> dict[str, Any]:
     """The schema is written out only where the signature would give another than the model knows."""
     reference = _reference(tool, module)
     spelt_out = {"schema": tool.schema, "description": tool.description}

@@ -1,12 +1,18 @@
 """What a live agent of each framework is made of. No framework is imported unless the agent is of it."""
 
+import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from backstay.core.errors import InvalidInput
 from backstay.core.release import Schema
+from backstay.core.templates import template_variables
+from backstay.core.wording import first_few
 from backstay.manifest.frameworks import behind, is_a
 
 _SAMPLING = ("temperature", "top_p", "top_k", "max_tokens", "seed", "frequency_penalty", "presence_penalty")
@@ -31,15 +37,19 @@ class Found:
     model: str | None = None
     fallbacks: list[str] = field(default_factory=list)
     sampling: dict[str, Any] = field(default_factory=dict)
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The agent's other models, as a manifest has them."""
     prompts: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, list[str]] = field(default_factory=dict)
+    """The variables of each prompt that is a template."""
     unfenced: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
 def survey(agent: Any, module: ModuleType) -> Found:
-    if agent is module:
-        agents = [value for value in vars(module).values() if not isinstance(value, type) and _is_agent(value)]
-        agent = agents[-1] if agents else agent
+    """Reads an agent, or a module, list or dict of functions."""
+    if isinstance(agent, type):
+        raise _names_classes([agent])
     if is_a(agent, "Pregel"):
         return _langgraph(agent, module)
     if is_a(agent, "AbstractAgent"):
@@ -49,8 +59,17 @@ def survey(agent: Any, module: ModuleType) -> Found:
     return _functions(agent)
 
 
-def _is_agent(value: Any) -> bool:
-    return is_a(value, "Pregel", "AbstractAgent", "AgentBase")
+def is_agent(value: Any) -> bool:
+    """Whether this is an agent of a framework that Backstay knows."""
+    return not isinstance(value, type) and is_a(value, "Pregel", "AbstractAgent", "AgentBase")
+
+
+def _names_classes(classes: list[type]) -> InvalidInput:
+    return InvalidInput(
+        f"--from names classes ({first_few([each.__name__ for each in classes], 3)}), and a tool must be a function",
+        hint="Name an agent that is already built. Or write, for each tool, a function that takes the model's "
+        "arguments and calls the class, and name the module of those.",
+    )
 
 
 def _functions(holder: Any) -> Found:
@@ -65,12 +84,15 @@ def _functions(holder: Any) -> Found:
     named: Iterable[tuple[str, Any]] = ()
     if isinstance(holder, ModuleType):
         public = ((name, value) for name, value in vars(holder).items() if name[0] != "_" and name != "main")
-        own = (each for each in public if getattr(behind(each[1]), "__module__", None) == holder.__name__)
-        named = ((name, value) for name, value in own if not isinstance(value, type))
+        own = [each for each in public if getattr(behind(each[1]), "__module__", None) == holder.__name__]
+        # A module's classes are usually its tools' types, unless it has nothing else.
+        named = [(name, value) for name, value in own if not isinstance(value, type)] or own
     elif isinstance(holder, dict):
         named = holder.items()
     elif isinstance(holder, list | tuple):
-        named = ((getattr(tool, "name", None) or getattr(tool, "__name__", ""), tool) for tool in holder)
+        named = [(getattr(tool, "name", None) or getattr(tool, "__name__", ""), tool) for tool in holder]
+    if classes := [tool for _, tool in named if isinstance(tool, type)]:
+        raise _names_classes(classes)
     found.tools = [FoundTool(name, function) for name, tool in named if (function := behind(tool))]
     return found
 
@@ -81,6 +103,19 @@ def _model_id(provider: str, name: str) -> str | None:
 
 def _sampling(setting: Callable[[str], Any]) -> dict[str, Any]:
     return {name: setting(name) for name in _SAMPLING if isinstance(setting(name), int | float)}
+
+
+def _named_model(model_id: str | None, sampling: dict[str, Any]) -> dict[str, Any]:
+    return {"id": model_id} | ({"sampling": sampling} if sampling else {})
+
+
+def field_names(kind: Any) -> list[str]:
+    """Returns the fields of a dataclass, a pydantic model or a TypedDict."""
+    if not isinstance(kind, type):
+        return []
+    if dataclasses.is_dataclass(kind):
+        return [each.name for each in dataclasses.fields(kind)]
+    return list(getattr(kind, "model_fields", None) or getattr(kind, "__annotations__", ()))
 
 
 def _reads_only(hints: Any) -> bool:
@@ -96,17 +131,21 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
     tools = {name: tool for node in tool_nodes(graph) for name, tool in node.tools_by_name.items()}
     function = getattr(getattr(graph.nodes.get("model"), "bound", None), "func", None)
     made = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    others: dict[str, Any] = {}
     if "default_tools" in made:
         imported, line = "Backstay", "create_agent(..., middleware=[Backstay({options})])  # first in the list"
         model, system, offered = made["model"], made["system_message"], made["default_tools"]
     else:
         imported, line = "serve", "serve(model, tools{more})  # in place of model.bind_tools(tools)"
-        values = [value for value in vars(module).values() if not isinstance(value, type)]
-        bound = next((value for value in values if is_a(getattr(value, "bound", None), "BaseChatModel")), None)
-        model = bound.bound if bound else next((value for value in values if is_a(value, "BaseChatModel")), None)
-        system, offered = None, bound.kwargs.get("tools", ()) if bound else ()
-        if served := next((value for value in values if isinstance(value, Served)), None):
+        values = {name: value for name, value in vars(module).items() if not isinstance(value, type)}
+        others = {name: chat for name, value in values.items() if (chat := _chat_model_in(value)) is not None}
+        bindings = (values[name] for name, chat in others.items() if getattr(values[name], "bound", None) is chat)
+        bound = next((each for each in bindings if each.kwargs.get("tools")), None)
+        model = bound.bound if bound else next(iter(others.values()), None)
+        system, offered = None, bound.kwargs["tools"] if bound else ()
+        if served := next((value for value in values.values() if isinstance(value, Served) and value.tools), None):
             model, offered = served.model, served.tools
+        tools = tools or _tools_among(values.values())
     found = Found([f"from backstay.integrations.langchain import {imported}, fence", line, "{agent} = fence({agent})"])
     found.is_fenced = is_fenced(graph)
     found.tools = [
@@ -117,11 +156,71 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
     if model is not None:
         found.model = _model_id(*model_name(model))
         found.sampling = _sampling(lambda name: getattr(model, name, None))
+    for name, other in others.items():
+        named = _named_model(_model_id(*model_name(other)), _sampling(vars(other).get))
+        if named["id"] and named not in (_named_model(found.model, found.sampling), *found.models.values()):
+            found.models[name] = named
     if system is not None:
         found.prompts["system"] = str(system.text)
-    elif imported == "serve":
-        found.notes.append("A graph's own prompt can't be read. To release it, put it in a file under prompts.system.")
+    _add_context(found, getattr(graph, "context_schema", None))
+    if not found.prompts and imported == "serve":
+        found.notes.append(
+            "The graph's prompts are in its code, so they ship with it. To change one with no deploy, move it to a "
+            "file under `prompts`."
+        )
     return found
+
+
+def _chat_model_in(value: Any) -> Any:
+    """Looks through `bind_tools`, `with_structured_output`, `serve` and a prompt's chain."""
+    if is_a(value, "BaseChatModel") or not is_a(value, "Runnable") or is_a(value, "Pregel"):
+        return value if is_a(value, "BaseChatModel") else None
+    inner = value.steps if is_a(value, "RunnableSequence") else map(vars(value).get, ("bound", "runnable", "model"))
+    return next((chat for each in inner if (chat := _chat_model_in(each)) is not None), None)
+
+
+def _tools_among(values: Iterable[Any]) -> dict[str, Any]:
+    """Finds the tools of a graph whose own node calls them: in the module's lists and dicts, or else on their own."""
+    values = list(values)
+    groups = [
+        value.values() if isinstance(value, dict) else value for value in values if isinstance(value, list | dict)
+    ]
+    for candidates in ([item for group in groups for item in group], values):
+        if tools := {each.name: each for each in candidates if is_a(each, "BaseTool") and not isinstance(each, type)}:
+            return tools
+    return {}
+
+
+def _add_context(found: Found, schema: Any) -> None:
+    """Takes the models and prompts that a graph's runtime context has by default."""
+    defaults = {name: getattr(schema, name, None) for name in field_names(schema)}
+    defaults |= {name: each.default for name, each in getattr(schema, "model_fields", {}).items()}
+    with suppress(Exception):  # A context with a required field can't be built, so its class has to do.
+        defaults |= vars(schema())
+    texts = {name: value for name, value in defaults.items() if isinstance(value, str) and value}
+    taken = []
+    for name in sorted(texts, key=lambda name: name not in ("model", "system_prompt")):
+        if model := re.fullmatch(r"(?:(\w+)_)?(?:model|llm)(?:_name|_id)?", name):
+            model_id = re.sub(r"^([\w-]+):", r"\1/", texts[name])
+            if "embed" in name or model_id == found.model:
+                continue
+            if found.model is None:
+                found.model = model_id
+            else:
+                found.models[model[1] or name] = _named_model(model_id, {})
+        elif prompt := re.fullmatch(r"(?:(\w+?)_)??(?:system_)?(?:prompt|instructions|system_message)", name):
+            key = prompt[1] or "system"
+            if key in found.prompts:
+                continue
+            found.prompts[key] = texts[name]
+            with suppress(InvalidInput):  # With a stray brace, it is a plain text.
+                if variables := template_variables(texts[name]):
+                    found.variables[key] = variables
+        else:
+            continue
+        taken.append(name)
+    if taken:
+        found.notes.append(f"The draft has the defaults of {schema.__name__}'s {', '.join(taken)}.")
 
 
 def _pydantic_ai(agent: Any) -> Found:
@@ -182,8 +281,9 @@ def _openai_agents(lead: Any) -> Found:
     found.sampling = _sampling(lambda name: getattr(lead.model_settings, name, None))
     tools = {}
     for agent in _iter_agent_graph(lead):
-        if (model := _model_id(*model_name(agent.model))) and model not in (found.model, *found.fallbacks):
-            found.fallbacks.append(model)
+        own = _named_model(_model_id(*model_name(agent.model)), _sampling(vars(agent.model_settings).get))
+        if own["id"] and own != _named_model(found.model, found.sampling) and prompt_name(agent):
+            found.models[prompt_name(agent)] = own
         if isinstance(agent.instructions, str) and (name := "system" if agent is lead else prompt_name(agent)):
             found.prompts[name] = agent.instructions
         found.notes += [_unlisted(f"the MCP server {server.name}") for server in agent.mcp_servers]

@@ -23,6 +23,7 @@ from backstay.evidence.probes.drafting import Drafted, draft_probes
 from backstay.evidence.probes.running import Subject
 from backstay.integrations.adoption.credentials import find_credentials, is_credential
 from backstay.integrations.adoption.draft import UNKNOWN_MODEL, Draft
+from backstay.integrations.adoption.keys import propose_key
 from backstay.manifest.build import build_bundle
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
@@ -55,6 +56,8 @@ class Adoption(Record, frozen=True):
     tools: dict[str, str]
     """`read` or `write`, by name."""
     proposed_reads: list[str]
+    proposed_keys: dict[str, str]
+    """Business keys for the user to consider, by tool."""
     unfenced: dict[str, str]
     unprobed: dict[str, str]
     """Probes that could not be recorded, and why."""
@@ -100,11 +103,17 @@ def write_draft(
     bundle, probes, notes = _probe_and_declare(root, manifest)
     if probes:
         written.append(PROBES_NAME)
+    keys = {
+        tool: key
+        for tool, entry in bundle.spec.tools.items()
+        if (key := propose_key(tool, entry, draft.context_fields.get(tool, ())))
+    }
     return Adoption(
         agent=bundle.spec.agent,
         written=written,
         tools={tool: entry.effect for tool, entry in bundle.spec.tools.items()},
         proposed_reads=[tool for tool in draft.proposed_reads if tool not in reads],
+        proposed_keys=keys,
         unfenced=draft.unfenced,
         unprobed={probe.name: probe.problems[0] for probe in probes if probe.problems},
         notes=[*draft.notes, *notes],

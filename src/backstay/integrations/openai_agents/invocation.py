@@ -94,12 +94,13 @@ class Invocation:
 
     async def _serve_model(self, agent: Any) -> None:
         release, own = self.chat.release, self._own.model or agent.model
-        other = model_in_place_of(own, release, agent.backstay)
+        wanted = release.model_for(prompt_name(agent))
+        other = model_in_place_of(own, release, wanted, agent.backstay)
         if other is None:
             # The SDK doesn't say which model answered.
             await self.chat.answered_by(ASYNC, model_name(own)[1])
         self.config.model = other or self._own.model
-        self.config.model_settings = settings_under(release, self._own.model_settings)
+        self.config.model_settings = settings_under(wanted, self._own.model_settings)
 
     async def _pass_answer_on(self, context: RunContextWrapper[Any], item: ToolApprovalItem, tools: list[Any]) -> None:
         if nested := self._state and self._state._find_nested_approval_state(item):

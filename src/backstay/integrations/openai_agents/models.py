@@ -9,7 +9,7 @@ import agents
 from agents import FunctionTool
 from agents.models import get_default_model
 
-from backstay.core.release import Release
+from backstay.core.release import NamedModel, Release
 from backstay.integrations.chats import serving
 from backstay.runtime.agent import Agent
 
@@ -24,15 +24,17 @@ class Options(NamedTuple):
     is_lead: bool
 
 
-def model_in_place_of(own: str | agents.Model | None, release: Release, options: Options) -> str | agents.Model | None:
+def model_in_place_of(
+    own: str | agents.Model | None, release: Release, wanted: NamedModel, options: Options
+) -> str | agents.Model | None:
     """None if the agent keeps its own: that is the release's, or a fallback of it and the agent is a helper."""
     provider, name = model_name(own)
-    switch = serving.switch_to(release.model.id, provider, name)
-    is_fallback = any(serving.switch_to(spare, provider, name) is None for spare in release.model.fallbacks)
+    switch = serving.switch_to(wanted.id, provider, name)
+    is_fallback = any(serving.switch_to(spare, provider, name) is None for spare in wanted.fallbacks)
     if switch is None or (is_fallback and not options.is_lead):
         return None
     if options.models:
-        return options.models(release.model.id or "")
+        return options.models(wanted.id or "")
     if not isinstance(own, agents.Model):
         host = switch.provider or provider
         return switch.name if host == "openai" else f"litellm/{host}/{switch.name}"
@@ -43,9 +45,9 @@ def model_in_place_of(own: str | agents.Model | None, release: Release, options:
     return cast(agents.Model, model)
 
 
-def settings_under(release: Release, own: agents.ModelSettings | None) -> agents.ModelSettings | None:
+def settings_under(wanted: NamedModel, own: agents.ModelSettings | None) -> agents.ModelSettings | None:
     """With no sampling they stay as they are, often None, which spares the SDK a merge at each step."""
-    if not (sampling := release.sampling):
+    if not (sampling := wanted.sampling):
         return own
     known = {name: value for name, value in sampling.items() if name in agents.ModelSettings.__dataclass_fields__}
     others = {name: value for name, value in sampling.items() if name not in known}
