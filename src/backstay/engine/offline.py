@@ -1,14 +1,17 @@
 """Records what workers did while the store was down."""
 
+from typing import Any
+
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.offline import OfflineBatch, OfflineRead, OfflineRecord, OfflineScore, OfflineTurn
 from backstay.core.runs import RunRow, RunStatus
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
+from backstay.engine.holders import check_score
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.runs import check_names
-from backstay.store import events, intents, runs
+from backstay.store import events, intents, offline, runs
 from backstay.store.transaction import Transaction
 
 _MAY_FINISH = (RunStatus.QUEUED, RunStatus.INTERRUPTED, RunStatus.REPLAN_REQUIRED)
@@ -22,25 +25,21 @@ def record_offline(context: Context, batch: OfflineBatch) -> None:
         if runs.was_entry_repeated(tx, batch.id):
             return
         runs.note_repeated_entry(tx, batch.id)
-        snapshot, turns = context.catalog.snapshot(tx), []
         for record in batch.records:
-            spec = context.catalog.release(tx, record.release).spec
-            run = _run_of(tx, snapshot, record)
-            is_its_run = run.release == record.release and record.tenant in (None, run.tenant)
-            if isinstance(record, OfflineRead):
-                tool = spec.tools.get(record.tool)
-                if tool is None or tool.effect != "read" or record.outcome not in _OUTCOMES_OF_A_READ:
-                    raise InvalidInput("only a read that has ended can be recorded afterwards")
-                _add_read(tx, record, batch.worker, run.turn)
-            elif isinstance(record, OfflineScore):
-                if is_its_run and 0 <= record.score <= 1:
-                    runs.update(tx, run.id, score=record.score)
-            else:
-                turns.append({"run": run.id, "release": record.release, "at": record.at, "blocked": record.blocked})
-                if is_its_run:
-                    _end_turn(tx, record, run)
-        reads = sum(isinstance(record, OfflineRead) for record in batch.records)
-        events.record(tx, "offline", worker=batch.worker, turns=turns, reads=reads, dropped=batch.dropped)
+            _check(context, tx, record)
+        known = {run.id: run for run in runs.among(tx, {record.run for record in batch.records})}
+        _add_runs(tx, context.catalog.snapshot(tx), batch, known)
+        for record in batch.records:
+            if run := known.get(record.run):
+                _update_run(tx, record, run)
+        reads = [record for record in batch.records if isinstance(record, OfflineRead)]
+        _add_reads(tx, reads, batch.worker, known)
+        turns = [
+            {"run": turn.run, "release": turn.release, "at": turn.at, "blocked": turn.blocked}
+            for turn in batch.records
+            if isinstance(turn, OfflineTurn)
+        ]
+        events.record(tx, "offline", worker=batch.worker, turns=turns, reads=len(reads), dropped=batch.dropped)
 
 
 @operation(Role.AGENT)
@@ -50,43 +49,63 @@ def turn_of_offline_call(context: Context, run: str, tool: str, planned_at: floa
         return intents.turn_of_first_since(tx, run, tool, planned_at)
 
 
-def _run_of(tx: Transaction, snapshot: Snapshot, record: OfflineRecord) -> RunRow:
-    """Return the record's run. One that is new to the store stays unfinished until its turn is known to have ended."""
+def _check(context: Context, tx: Transaction, record: OfflineRecord) -> None:
     check_names(record.run, record.tenant)
-    if run := runs.get(tx, record.run):
-        return run
-    runs.insert(tx, record.run, record.tenant, record.release, record.epoch)
-    status = RunStatus.INTERRUPTED if record.release in snapshot.live else RunStatus.REPLAN_REQUIRED
-    # With no worker, it would count as queued work.
-    runs.update(tx, record.run, status=status, worker="")
-    return _run_of(tx, snapshot, record)
+    tools = context.catalog.release(tx, record.release).spec.tools
+    if isinstance(record, OfflineScore):
+        check_score(record.score)
+    elif isinstance(record, OfflineRead):
+        tool = tools.get(record.tool)
+        if tool is None or tool.effect != "read" or record.outcome not in _OUTCOMES_OF_A_READ:
+            raise InvalidInput("only a read that has ended can be recorded afterwards")
 
 
-def _end_turn(tx: Transaction, turn: OfflineTurn, run: RunRow) -> None:
-    """Finish the run only if it has nothing that a retry would have to see, which this turn never saw."""
-    if turn.failed:
+def _add_runs(tx: Transaction, snapshot: Snapshot, batch: OfflineBatch, known: dict[str, RunRow]) -> None:
+    """Add the runs that are new to the store. Each is unfinished until a turn of it is known to have ended well."""
+    rows: dict[str, dict[str, Any]] = {}
+    for record in batch.records:
+        if record.run in known:
+            continue
+        unfinished = RunStatus.INTERRUPTED if record.release in snapshot.live else RunStatus.REPLAN_REQUIRED
+        new = {"id": record.run, "tenant": record.tenant, "release": record.release, "epoch": record.epoch}
+        new |= {"worker": batch.worker, "at": min(record.at, tx.now), "status": unfinished}
+        row = rows.setdefault(record.run, new | {"failed": False, "score": None})
+        if isinstance(record, OfflineScore):
+            row["score"] = record.score
+        elif isinstance(record, OfflineTurn):
+            row |= {"status": RunStatus.FINISHED if record.finished else unfinished}
+            row["failed"] |= record.failed
+    offline.insert_runs(tx, rows.values())
+
+
+def _update_run(tx: Transaction, record: OfflineRecord, run: RunRow) -> None:
+    if run.release != record.release or record.tenant not in (None, run.tenant):
+        return
+    if isinstance(record, OfflineScore):
+        runs.update(tx, run.id, score=record.score)
+    elif isinstance(record, OfflineTurn) and record.failed:
         runs.update(tx, run.id, failed=True)
-    is_idle = run.holder is None and run.status in _MAY_FINISH
-    if turn.finished and is_idle and not intents.earlier(tx, run.id, run.turn) and not intents.open_ones(tx, run.id):
+    elif isinstance(record, OfflineTurn) and record.finished and _may_finish(tx, run):
         runs.update(tx, run.id, status=RunStatus.FINISHED)
 
 
-def _add_read(tx: Transaction, read: OfflineRead, worker: str, turn: int) -> None:
-    authority = {
-        "run": read.run,
-        "tool": read.tool,
-        "release": read.release,
-        "policy": read.policy,
-        "epoch": read.epoch,
-        "worker": worker,
-        "outcome": Outcome.SENDING,
-    }
-    facts = to_text(authority | {"offline": True, "made_at": read.at})
-    event = events.new_event(tx.agent, tx.actor, read.id, "", "cleared", facts, read.request)
-    params = (
-        authority | event | {"tenant": read.tenant, "turn": turn, "digest": read.digest, "slot": None, "hold": None}
-    )
-    intents.insert(tx, params | {"keyed": 0, "is_write": 0, "checkpoint": 0, "attempts": 1, "timeout": 0.0})
-    head = events.append(tx, read.id, event["hash"], "settled", {"outcome": read.outcome}, read.answer)
-    times = dict.fromkeys(("created_at", "first_sent_at", "returned_at"), min(read.at, tx.now))
-    intents.update(tx, read.id, outcome=read.outcome, head=head, **times)
+def _may_finish(tx: Transaction, run: RunRow) -> bool:
+    """Return whether the run has nothing that a retry would have to see, which an offline turn never saw."""
+    is_idle = run.holder is None and run.status in _MAY_FINISH
+    return is_idle and not intents.earlier(tx, run.id, run.turn) and not intents.open_ones(tx, run.id)
+
+
+def _add_reads(tx: Transaction, reads: list[OfflineRead], worker: str, known: dict[str, RunRow]) -> None:
+    rows, chains = [], []
+    for read in reads:
+        row: dict[str, Any] = {"run": read.run, "tool": read.tool, "release": read.release, "policy": read.policy}
+        row |= {"epoch": read.epoch, "worker": worker}
+        facts = to_text(row | {"outcome": Outcome.SENDING, "offline": True, "made_at": read.at})
+        cleared = events.new_event(tx.agent, tx.actor, read.id, "", "cleared", facts, read.request)
+        facts = to_text({"outcome": read.outcome})
+        settled = events.new_event(tx.agent, tx.actor, read.id, cleared["hash"], "settled", facts, read.answer)
+        chains += [cleared, settled]
+        row |= {"id": read.id, "tenant": read.tenant, "digest": read.digest, "at": min(read.at, tx.now)}
+        turn = known[read.run].turn if read.run in known else 0
+        rows.append(row | {"turn": turn, "outcome": read.outcome, "head": settled["hash"]})
+    offline.insert_reads(tx, rows, chains)

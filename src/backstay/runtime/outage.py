@@ -19,7 +19,8 @@ _NO_ROOM_SECONDS = 2.0
 """Each probe of a full database takes, for a moment, a connection that is kept for operators."""
 _QUICK_WAIT_SECONDS = 1.0
 _SLOW_WAIT_SECONDS = 0.5
-_BETWEEN_DELIVERIES = 0.005
+_PAUSE_PER_DELIVERY = 2
+"""A delivery holds the agent's lock. Pausing for this multiple of its length leaves the lock mostly to live calls."""
 
 
 class GuardedBackend:
@@ -91,11 +92,12 @@ class GuardedBackend:
         """Count the store as down, because a request that began at this monotonic time has failed."""
         if not self.is_watching:
             return
-        if self.error is None:
-            log.warning("writes are blocked until the store is back: %s", error.message)
         self._is_slow = isinstance(error, NoRoom) or time.monotonic() - began > _PROBE_SECONDS
         # A copy has no traceback, which would keep the caller's frames alive.
-        self.error = copy(error)
+        self.error, was_up = copy(error), self.error is None
+        if was_up:
+            log.warning("writes are blocked until the store is back: %s", error.message)
+            self._wake.set()
         self.start_recovery()
 
     def start_recovery(self) -> None:
@@ -113,13 +115,15 @@ class GuardedBackend:
 
     def _recover(self) -> None:
         while True:
-            began, pause = time.monotonic(), _BETWEEN_DELIVERIES
+            began = time.monotonic()
             self._has_news = False
             self._wake.clear()
             try:
                 if self.error:
                     self._probe_once()
+                    began = time.monotonic()
                 has_more = self.is_watching and self._deliver()
+                pause = 0.0 if self.error else min((time.monotonic() - began) * _PAUSE_PER_DELIVERY, 1.0)
             except Exception as error:
                 if not isinstance(error, StoreUnavailable):
                     log.exception("the records of an outage could not be delivered")
