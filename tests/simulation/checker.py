@@ -14,6 +14,7 @@ from hashlib import sha256
 
 from tests.simulation.control_checker import ControlChecker
 from tests.simulation.facts import AGENT, RELEASES, TOOLS, Call, Request, Tenure, is_forbidden, needs_approval
+from tests.simulation.offline_checker import OfflineChecker
 
 FROZEN = "limit: a request later than its timeout"
 STEPPED = "limit: the store's clock was stepped"
@@ -88,6 +89,7 @@ class Checker:
         self._scheduler, self._store, self._timeout = scheduler, store, timeout
         self._fail, self._tally = scheduler.fail, scheduler.tally
         self.control = ControlChecker(scheduler, store.sql)
+        self.offline = OfflineChecker(scheduler, self.control)
         self.before_commit = self.control.before_commit
         self.intents = {}
         self.events = []
@@ -107,16 +109,20 @@ class Checker:
     def entering(self, run):
         return Tenure(run, self._scheduler.actor.process, list(self._tenures.get(run, ())))
 
-    def entered(self, tenure, release, prompt):
-        tenure.release, tenure.entered_at = release, self.place
+    def entered(self, tenure, release, prompt, offline=False):
+        tenure.release, tenure.entered_at, tenure.began_offline = release, self.place, offline
+        if prompt != f"the prompt of {release}":
+            self._fail(1, f"{tenure.run} is under {release}, and has {prompt}")
+        if not offline:
+            self.took_the_run(tenure)
+
+    def took_the_run(self, tenure):
         for rival in tenure.rivals:
             rival.displaced = True
         self._tenures[tenure.run] = [tenure, *(one for one in self._tenures.get(tenure.run, ()) if not one.displaced)]
-        if prompt != f"the prompt of {release}":
-            self._fail(1, f"{tenure.run} is under {release}, and has {prompt}")
 
     def calling(self, tenure, task, args):
-        return Call(tenure, task, args, self.place)
+        return Call(tenure, task, args, self.place, self._scheduler.now)
 
     def answered(self, call, result):
         call.outcome, task = result.outcome, call.task
@@ -131,6 +137,8 @@ class Checker:
             for request in call.requests:
                 if result.outcome in _UNAPPLIED and (request.effect or request.may_yet_land) and task.tool != "look":
                     self._misled(call, request)
+            return
+        if result.intent_id in self.offline.reads:
             return
         effect = self._receipts.get(result.receipt["number"])
         made, intent = effect.request, self.intents[effect.request.intent]
@@ -152,6 +160,9 @@ class Checker:
 
     def tool_started(self, request):
         intent, call = self.intents.get(request.intent), request.call
+        if intent is None and request.tool == "look":
+            self.offline.read_started(request)
+            return
         mine = (one for one in (intent.clearances if intent else ()) if one.call is call and not one.request)
         if (clearance := next(mine, None)) is None:
             self._fail(3, f"{request.intent} is being sent, and the ledger has not cleared it")
@@ -238,8 +249,10 @@ class Checker:
             facts, payload = json.loads(facts), json.loads(payload or "{}")
             self._scheduler.note(f"ledger: {subject} {kind} {facts if not subject else facts['outcome']}")
             if subject:
-                self._hear(subject, kind, actor, facts, payload)
+                if not self.offline.hear(subject, kind, facts, payload):
+                    self._hear(subject, kind, actor, facts, payload)
             else:
+                self.offline.before_a_switch()
                 self.control.hear(self.place, kind, facts)
                 if kind in ("halted", "promoted", "rolled_back", "policy_set"):
                     self._switches[self._scheduler.actor] = self.place, self.control.stopped
@@ -311,7 +324,8 @@ class Checker:
             self._fail(7 if intent.undoes else 4, f"{intent.id} was cleared while the equal {other.id} is unsettled")
         if intent.undoes:
             return
-        if objection := self._objection(intent, call):
+        offline = intent.tool != "look" and len(intent.clearances) == 1 and self.offline.write_cleared(call, self.place)
+        if objection := self._objection(intent, call) or (self.clock_stepped_at < 0 and offline):
             self._fail(2, f"{intent.id} was cleared although {objection}")
         if (facts["release"], facts["policy"]) != (call.tenure.release, control.policy_id):
             self._fail(8, f"{intent.id} names {facts['release']} and {facts['policy']}, which did not allow it")

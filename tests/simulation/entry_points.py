@@ -181,7 +181,7 @@ class WithMessage(Attempt):
 
     def _entered(self, session, message):
         self.session = session
-        self.checker.entered(self.tenure, session.release.id, session.release.prompts["system"])
+        self.fleet.entered(self.tenure, session)
         self.scheduler.note(f"enters {self.job.run} for {message.id} under {session.release.id}, turn {session.turn}")
 
     def ask(self, message, index, attempt, args):
@@ -209,10 +209,13 @@ class InAdapter(WithMessage):
     def enter(self, message):
         self.chat = Chat(SimpleNamespace(worker=self.worker), self.job.run, {MESSAGE: message.id}, resumed=False)
         run_blocking(self.chat.open(self.io))
-        if self.chat.session.run_id != self.job.run:
+        self._entered(self.chat.session, message)
+
+    def _entered(self, session, message):
+        if session.run_id != self.job.run:
             run_blocking(self.chat.close(self.io, None))
             raise Refused(f"run {self.job.run} was cancelled")
-        self._entered(self.chat.session, message)
+        super()._entered(session, message)
 
     def ask(self, message, index, attempt, args):
         task, history = message.tasks[index], self.kept.history

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 AGENT = "simulated"
+OFFLINE_SECONDS = 2
 
 
 class Edition(NamedTuple):
@@ -73,6 +74,7 @@ class Tenure:
     release: str | None = None
     entered_at: int = 0
     displaced: bool = False
+    began_offline: bool = False
     receipts: list = field(default_factory=list)
 
 
@@ -83,6 +85,7 @@ class Call:
     args: dict
     began_at: int
     """Like `planned_at`, a place in the ledger."""
+    began: float
     planned_at: int | None = None
     planned_under: str | None = None
     over: bool = False

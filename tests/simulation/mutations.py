@@ -35,6 +35,7 @@ def mutation(guarantees, focus, *edits):
 
 _REWORDING = {"launch": 30, "email": 30, "lost answer": 4, "exception in the agent": 3}
 _ONE_RELEASE = dict.fromkeys(["promote", "canary", "rollback", "there_and_back"], 0)
+_CUT_OFF = {"partition": 8, "look": 5}
 _RESENDING = {"notify": 100, "reconcile": 5, "redelivery": 5}
 
 MUTATIONS = {
@@ -70,6 +71,37 @@ MUTATIONS = {
         {"halt": 50, "pause after admit": 0.3},
         ("control.stages:on_the_wire", "in UNSETTLED", "== Outcome.UNKNOWN"),
     ),
+    "reads go on for no longer than the policy says": mutation(
+        2,
+        _CUT_OFF | {"promote": 10, "rollback": 10},
+        ("runtime.last_known:LastKnown.snapshot", "since >= rules.policy.offline", "since >= 1e9"),
+    ),
+    "a turn that began offline and was overtaken may not join": mutation(
+        (2, 4, 5),
+        _CUT_OFF | _ONE_RELEASE | {"redelivery": 8, "set_policy": 0},
+        ("engine.joining:check_may_join", "raise Overtaken.of(run.id)", "pass"),
+    ),
+    "a turn that began offline and was superseded may not join": mutation(
+        (2, 1, "error"),
+        _CUT_OFF | {"there_and_back": 100, "set_policy": 0},
+        ("engine.joining:check_may_join", "problem = snapshot.superseded(stamp)", "problem = None"),
+    ),
+    "a turn that joins learns of its run's earlier effects": mutation(
+        4,
+        _CUT_OFF | _REWORDING | _ONE_RELEASE | _only("message"),
+        (
+            "runtime.session:RunSession._start",
+            "self.tenant = entered.tenant",
+            "self.tenant = entered.tenant\n    entered = replace(entered, earlier=[]) if self.offline else entered",
+        ),
+    ),
+    "only reads are cleared offline": mutation(
+        3, _CUT_OFF, ("runtime.offline:answer_without_store", "if call.slot or ", "if ")
+    ),
+    "an offline read is recorded": mutation(
+        "way forward", _CUT_OFF, ("runtime.worker:Worker.record_later", "self._backlog.add(record)", "pass")
+    ),
+    "an offline read is marked as such": mutation(8, _CUT_OFF, ("engine.offline:_add_reads", '"offline": True, ', "")),
     "intent first": mutation(
         3,
         {"unwritable store": 10},

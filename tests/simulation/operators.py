@@ -15,7 +15,7 @@ from backstay.core.canary import Scope
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.policy import Policy
 from backstay.core.undoing import Selection
-from tests.simulation.facts import POLICIES, RELEASES, TOOLS
+from tests.simulation.facts import OFFLINE_SECONDS, POLICIES, RELEASES, TOOLS
 from tests.simulation.scheduler import Process
 
 LEVERS = {
@@ -98,7 +98,11 @@ class Operator:
     def set_policy(self, name=None):
         lasts = name is not None
         name = name or self.random.choice(list(POLICIES))
-        self._command(set_policy, msgspec.convert(POLICIES[name] | {"drain_timeout": 10}, Policy), name)
+        self._command(
+            set_policy,
+            msgspec.convert(POLICIES[name] | {"drain_timeout": 10, "offline": OFFLINE_SECONDS}, Policy),
+            name,
+        )
         if name in ("frugal", "narrow") and not lasts:
             self.scheduler.wait(self.random.expovariate(1))
             self.rollback()

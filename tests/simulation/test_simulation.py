@@ -30,6 +30,9 @@ _MUST_REACH = [
     *(f"entry point: {way}" for way in ENTRY_POINTS),
     "agent: a new message after one that broke off",
     "agent: an answered message came again",
+    "offline: a turn",
+    "offline: a read was recorded",
+    "offline: a write after joining",
     "entry: continue",
     "entry: replay",
     "agent: resumed from a save",
@@ -60,7 +63,7 @@ def test_a_seed_replays_exactly():
     assert first == again != other
 
 
-@pytest.mark.parametrize("module", ["checker", "control_checker", "facts"])
+@pytest.mark.parametrize("module", ["checker", "control_checker", "offline_checker", "facts"])
 def test_the_checker_imports_nothing_from_backstay(module):
     nodes = list(ast.walk(ast.parse(Path(__file__).with_name(f"{module}.py").read_text())))
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]

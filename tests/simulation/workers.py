@@ -137,7 +137,7 @@ class Fleet:
             holder = run_blocking(RunSession.enter(io, worker, job.run, None, again))
         except Refused as refusal:
             return self._turned_away(worker, job, refusal.message)
-        self.checker.entered(tenure, holder.release.id, holder.release.prompts["system"])
+        self.entered(tenure, holder)
         scheduler.note(f"enters {job.run} under {holder.release.id}, turn {holder.turn}, again={again}")
         scheduler.tally[f"entry: {again or ('retry' if job.turns else 'first')}"] += 1
         raised = True
@@ -148,6 +148,20 @@ class Fleet:
         scheduler.note(f"leaves {job.run}{' with an exception' * raised}")
         job.busy_until = scheduler.now + raised * self.random.expovariate(2)
         return None
+
+    def entered(self, tenure, session):
+        """A turn that begins offline takes its run from nobody until it has joined."""
+        self.checker.entered(tenure, session.release.id, session.release.prompts["system"], bool(session.offline))
+        if session.offline:
+            self.scheduler.tally["offline: a turn"] += 1
+            start = session._start
+
+            def join(entry, entered):
+                start(entry, entered)
+                self.checker.took_the_run(tenure)
+                self.scheduler.note(f"joins {tenure.run} in turn {entered.turn}")
+
+            session._start = join
 
     def _turned_away(self, worker, job, message):
         scheduler = self.scheduler
@@ -197,11 +211,25 @@ class Turn:
         self.fleet, self.job, self.holder, self.io, self.tenure = fleet, job, holder, io, tenure
         self.scheduler, self.checker, self.random = fleet.scheduler, fleet.checker, fleet.random
 
+    def _wait_for_the_store(self):
+        """Its tasks depend on the turn, which only the store knows. Meanwhile it reads."""
+        for _ in range(4):
+            self._ask(Task(f"{self.job.run}.offline", "look", [{"item": self.job.run}]))
+            self.scheduler.point("between calls", self.random.expovariate(1))
+            with suppress(StoreUnavailable):
+                return run_blocking(self.holder.reach_store(self.io))
+        raise Interruption
+
     def play(self, replay):
+        self.job.old_plan = self.job.old_plan or (self.holder.stamp, self.tenure.entered_at)
+        if self.holder.offline:
+            try:
+                self._wait_for_the_store()
+            except asyncio.CancelledError:
+                raise Interruption from None
         job, holder, turn = self.job, self.holder, self.holder.turn
         if replay and turn not in job.done:
             raise Interruption
-        job.old_plan = job.old_plan or (holder.stamp, self.tenure.entered_at)
         start = 0 if replay or self.random.random() < 0.4 else self._resume()
         for index, batch in list(enumerate(self.fleet.batches(job, turn)))[start:]:
             if turn in job.given_up:

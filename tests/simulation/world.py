@@ -63,9 +63,11 @@ _CALM_SECONDS = 150
 _READS_THE_CLOCK = (
     "engine.ids engine.io engine.clearance.recording store.events control.compensation.procedure "
     "control.compensation.sender runtime.session runtime.sending runtime.dispatch runtime.outbox runtime.worker "
-    "runtime.calling runtime.backlog runtime.last_known runtime.outage"
+    "runtime.calling runtime.backlog runtime.entering runtime.last_known runtime.outage"
 )
-_STARTS_THREADS = "control.compensation.sender runtime.backlog runtime.outage runtime.outbox runtime.worker"
+_STARTS_THREADS = (
+    "control.compensation.sender runtime.backlog runtime.offline runtime.outage runtime.outbox runtime.worker"
+)
 
 
 class World:
@@ -193,6 +195,7 @@ class World:
                 for intent in self.checker.intents.values()
                 if intent.outcome in ("SENDING", "UNKNOWN") or intent.may_yet_land or intent.is_owed_a_receipt
             ]
+            stuck += self.checker.offline.unrecorded()
             if not stuck:
                 return
             if scheduler.now > give_up_at:

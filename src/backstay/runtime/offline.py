@@ -45,7 +45,7 @@ class OfflineEntry:
         self._worker = worker
         self._entry = entry
         self._lock = threading.Lock()
-        self._has_joined = False
+        self._has_joined = self._has_ended = False
         self._refusal: Refused | None = None
         worker.offline_turns[entry.run] = self
 
@@ -75,8 +75,9 @@ class OfflineEntry:
     def end(self, *, raised: bool, failed: bool) -> bool:
         """Have the turn recorded. Returns False if it has joined meanwhile, and must leave its run."""
         with self._lock:
-            if self._has_joined:
-                return False
+            if self._has_joined or self._has_ended:
+                return self._has_ended
+            self._has_ended = True
             entry, stamp, went_on = self._entry, self._began.stamp, not (self.blocked or self._refusal)
             # Whoever made a call that was blocked must be able to try the run again, and the release isn't to blame.
             ending = (went_on and not raised, went_on and failed, self.blocked)
