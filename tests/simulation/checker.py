@@ -296,8 +296,8 @@ class Checker:
         if intent.outcome in _UNAPPLIED and intent.clearances:
             self._unsettled.pop(intent.fingerprint, None)
             leased = self._store.sql("SELECT id FROM workers WHERE expires_at > :now", now=self._store.clock())
-            processes = (clearance.process for clearance in intent.clearances)
-            intent.lapsed = [process for process in processes if (process.worker_id,) not in leased]
+            # A caller of `begin_call` has no lease, even if its process has one.
+            intent.lapsed = [one.process for one in intent.clearances if (one.facts.get("worker"),) not in leased]
             if intent.applied:
                 self._misjudged(intent)
         elif intent.outcome == "SUCCEEDED" and self._unsettled.get(intent.fingerprint) is intent:

@@ -67,7 +67,12 @@ def _add_runs(tx: Transaction, snapshot: Snapshot, batch: OfflineBatch, known: d
         if record.run in known:
             continue
         unfinished = RunStatus.INTERRUPTED if record.release in snapshot.live else RunStatus.REPLAN_REQUIRED
-        new = {"id": record.run, "tenant": record.tenant, "release": record.release, "epoch": record.epoch}
+        new: dict[str, Any] = {
+            "id": record.run,
+            "tenant": record.tenant,
+            "release": record.release,
+            "epoch": record.epoch,
+        }
         new |= {"worker": batch.worker, "at": min(record.at, tx.now), "status": unfinished}
         row = rows.setdefault(record.run, new | {"failed": False, "score": None})
         if isinstance(record, OfflineScore):
