@@ -254,11 +254,12 @@ class CallTracker:
 
     def confirm(self, intent_ids: Iterable[str]) -> None:
         """Notes that the caller was shown these successes."""
-        with self._lock:
-            unconfirmed = self._unconfirmed()
-            for intent_id in intent_ids:
-                if intent_id in unconfirmed:
-                    self._confirm(*unconfirmed[intent_id], intent_id)
+        if shown := list(intent_ids):
+            with self._lock:
+                unconfirmed = self._unconfirmed()
+                for intent_id in shown:
+                    if intent_id in unconfirmed:
+                        self._confirm(*unconfirmed[intent_id], intent_id)
 
     def next_step(self) -> tuple[int, list[str]]:
         """Begins a save or a model's step. Returns its number, and the slots that it must not vouch for."""

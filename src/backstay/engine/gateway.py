@@ -11,10 +11,10 @@ from backstay.core.values import storable
 from backstay.engine.effects import effect_of
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import agents, intents, runs, undelivered, workers
+from backstay.store.swaps import UNDELIVERED_SECONDS
 from backstay.store.transaction import Transaction
 
 SESSION_PREFIX = "mcp-session-"
-OWED_SECONDS = 24 * 3600
 
 
 class Standing(Record, frozen=True):
@@ -76,7 +76,7 @@ def find_undelivered(
         rows = [
             row
             for each in sorted(digests)
-            for row in undelivered.equal_to(tx, storable(tool), storable(each), OWED_SECONDS)
+            for row in undelivered.equal_to(tx, storable(tool), storable(each), UNDELIVERED_SECONDS)
             if fingerprint in (None, row.fingerprint)
             if row.tenant == tenant and (row.run == run if run else (row.run or "").startswith(SESSION_PREFIX))
         ]

@@ -21,14 +21,16 @@ def next_turn(tx: Transaction, run: RunRow, entry: Entry) -> int:
 
 
 def begin_turn(tx: Transaction, run: RunRow, entry: Entry, number: int) -> tuple[list[Earlier], list[int]]:
-    """Carries over what an unfinished turn left unconfirmed, and records the entry's message.
+    """Carries over what earlier turns left unconfirmed, and records the entry's message.
 
     Returns the earlier effects that bear on the turn, and the turns that took its message before.
     """
     message = entry.message
-    if message and number != run.turn and run.status != RunStatus.FINISHED:
-        # A turn that broke off may have successes that the model never saw. Its history will say which.
-        intents.carry_over(tx, run.id, number, successes=message.has_history and run.status != RunStatus.WAITING)
+    if message and number != run.turn:
+        intents.carry_unseen(tx, run.id, number)
+        if run.status != RunStatus.FINISHED:
+            # A turn that broke off may have successes that the model never saw. Its history will say which.
+            intents.carry_over(tx, run.id, number, successes=message.has_history and run.status != RunStatus.WAITING)
     if message and message.digest:
         replays = chats.note_message(tx, run.id, message.digest, number)
     else:

@@ -10,7 +10,7 @@ from backstay.core.intents import IntentRow
 from backstay.core.runs import Earlier
 from backstay.core.values import to_text
 from backstay.store import events
-from backstay.store.swaps import APPEND_EVENT, INSERT_INTENT, OPEN
+from backstay.store.swaps import APPEND_EVENT, INSERT_INTENT, OPEN, SUCCEEDED_UNSEEN
 from backstay.store.transaction import Transaction, as_records, assignments, columns
 
 _SELECT = f"SELECT {columns(IntentRow)} FROM intents WHERE agent = :agent"
@@ -111,6 +111,11 @@ def put_to_approval(tx: Transaction, run: str, turn: int) -> list[str]:
     """Returns the slots of the turn's writes that needed approval."""
     sql = f"SELECT slot FROM intents WHERE {_WRITES_OF_RUN} AND turn = :turn AND approval || '' <> ''"
     return [slot for (slot,) in tx.rows(sql, run=run, turn=turn)]
+
+
+def carry_unseen(tx: Transaction, run: str, turn: int) -> None:
+    """Makes a new turn inherit the run's recent successes that were unknown when their caller last heard of them."""
+    tx.execute(f"UPDATE intents SET carried_to = :turn WHERE {SUCCEEDED_UNSEEN}", run=run, turn=turn)
 
 
 def carry_over(tx: Transaction, run: str, turn: int, *, successes: bool) -> None:

@@ -14,6 +14,13 @@ EQUAL_AND_MAYBE_OWED = (
 )
 """Spelt as in its index too. The concatenation keeps the planner off the primary key, which reads the whole ledger."""
 
+UNDELIVERED_SECONDS = 24 * 3600
+"""How long a success that nobody has seen is kept ready for its retry."""
+
+SUCCEEDED_UNSEEN = f"""agent || '' = :agent AND run = :run AND was_unknown = 1 AND heard IS NULL
+    AND outcome || '' = 'SUCCEEDED' AND slot || '' <> '' AND created_at > {{now}} - {UNDELIVERED_SECONDS}"""
+"""A run's writes that were unknown when their caller last heard of them. It begins as its index does."""
+
 # Plans are cached while the tables are still small, so the planner is left no choice. `|| ''` keeps it on the primary
 # key and off a partial index, and `(SELECT 1 …) = 1` is looked up by key where EXISTS might become a join.
 _EPOCH_IS_CURRENT = "(SELECT 1 FROM agents WHERE agent = :agent AND epoch = :epoch) = 1"
@@ -122,6 +129,7 @@ OPEN_RUN = Statement(
         AND NOT EXISTS (SELECT 1 FROM states WHERE agent = :agent AND run = :run
             AND (release <> :release OR version IS DISTINCT FROM :version))
         AND NOT EXISTS (SELECT 1 FROM repeated_entries WHERE agent = :agent AND holder = :holder)
+        AND NOT EXISTS (SELECT 1 FROM intents WHERE {SUCCEEDED_UNSEEN})
         AND NOT {_HAS_OPEN_INTENTS}""",
     # A long payload is left out, as '': PostgreSQL holds the commit's locks until the whole answer has been read.
     # A run with no earlier turn and no payload is new, and gets a plain `true`.

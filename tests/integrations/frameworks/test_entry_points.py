@@ -138,6 +138,22 @@ def test_new_messages_after_a_turn_that_broke_off_are_new_work(start, ship, prov
     assert sent(provider) == [A, B, A, C]
 
 
+@everywhere
+def test_an_unknown_effect_that_succeeded_is_still_replayed_after_other_messages(start, ship, project, provider):
+    ship()
+    provider.script.append("lose")
+    chat = start()
+    chat.say(A)
+    it_was_applied(project)
+    chat.say()
+    chat.say()
+
+    chat.say(A)
+    assert sent(provider) == [A]
+    chat.say(A)
+    assert sent(provider) == [A, A]
+
+
 @with_messages
 def test_a_redelivery_replays_what_its_turn_inherited(start, ship, project, provider):
     ship()

@@ -27,6 +27,7 @@ def _render(found: Why) -> None:
             "arguments": "(erased)" if found.erased else output.json_text(found.args),
             "receipt": None if found.receipt is None else output.brief(found.receipt, 2000),
             "returned": (returned := _latest(found, "returned")) and output.brief(returned, 2000),
+            "refused": found.code,
             "reason": found.reason,
             "run": found.run,
             "tenant": found.tenant,

@@ -207,6 +207,7 @@ class Chat:
                 await self._after_joining(io)
                 return
             await self._enter(io, before.run_id)
+            before.has_left = True
             if self.resumed:
                 self.session.limit_to(*self._resumed_turns or (before.turn, ()))
             self.session.confirm_before(before.checkpoint())
