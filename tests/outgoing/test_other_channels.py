@@ -24,6 +24,7 @@ import anyio
 import pytest
 import requests
 import uvloop
+from tqdm import tqdm
 
 from tests.support.services import outcome, watched
 
@@ -122,6 +123,18 @@ def test_what_was_opened_before_the_call(tmp_path):
     os.close(reading), os.close(writing)
 
 
+def test_a_connection_of_uvloops_and_a_queue_of_asyncios_are_out_of_sight(api):
+    port, jobs = api.port, asyncio.Queue()
+
+    async def send():
+        transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, "127.0.0.1", port)
+        transport.write(b"POST /200 HTTP/1.1\r\n\r\n")
+        transport.close()
+
+    assert outcome(then_raising(lambda: uvloop.run(send()))) == "UNKNOWN"
+    assert outcome(then_raising(lambda: jobs.put_nowait(1))) == "UNKNOWN"
+
+
 def test_an_error_about_a_connection_that_was_never_seen_is_unknown():
     def tool():
         raise RuntimeError from ConnectionResetError()
@@ -140,6 +153,7 @@ def test_threads_pools_and_tasks_are_followed(api):
 
     ways = (
         in_a_thread,
+        lambda send: list(tqdm((send() for _ in range(1)), file=sys.stdout)),
         lambda send: in_a_thread(lambda: in_a_thread(send)),
         lambda send: pool.submit(send).result(),
         lambda send: asyncio.run(asyncio.to_thread(send)),

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from backstay.client import tracing
 from backstay.core.calls import Effect, Outcome, Result
-from backstay.core.errors import BackstayError, Failed, NotSent, Unclear, Withheld
+from backstay.core.errors import Failed, NotSent, Unclear, Withheld
 from backstay.core.intents import Call, Cleared, Report, request_key
 from backstay.core.offline import ClearedOffline
 from backstay.core.outcomes import Action, Answer
@@ -138,8 +138,8 @@ class Attempts:
         asked_at = time.monotonic()
         try:
             objection = self._backend.call(renew_clearance, cleared.intent_id, call.token)
-        except BackstayError as error:
-            objection = error.message
+        except Exception as error:  # Whatever keeps the fence from answering, the change must not leave.
+            objection = f"the fence could not be asked ({type(error).__name__})"
         if objection:
             raise Stopped(f"{call.tool} is past its deadline, and {objection}")
         return asked_at + self._spec.timeout_of(call.tool)

@@ -39,8 +39,7 @@ _UNSEEN = _packages(
 )
 # These count only where the tool's own code holds them. Libraries use them for their own ends.
 _UNSEEN_IF_OWN = _packages(
-    """ctypes cffi _cffi_backend mmap fcntl pyarrow polars multiprocessing concurrent.futures.process asyncio.queues
-    uvloop.loop"""
+    """ctypes cffi _cffi_backend mmap fcntl pyarrow polars multiprocessing concurrent.futures.process asyncio.queues"""
 )
 # Nothing inside these matters: the watch sees what they send, or they only log and trace.
 _NOT_ENTERED = _packages(
@@ -147,13 +146,15 @@ def _channel(value: Any, module: str, is_held_by_own: bool) -> str | None:
         return None if value in (threading.current_thread(), threading.main_thread()) else "an older thread"
     if _is_open_for_writing(value):
         return "an open file or pipe"
+    if package == "uvloop" and kind.__name__.endswith("Transport"):
+        return "one of uvloop's sockets"
     if not is_held_by_own:
         return None
     if value is _HIDES_SQLITE:
         return "a SQLite connection"
     if driver := _driver_inside(package):
         return f"{driver} (through {package})"
-    if name.startswith(_UNSEEN_IF_OWN) and kind.__name__ != "Loop":
+    if name.startswith(_UNSEEN_IF_OWN):
         return "a queue" if package == "asyncio" else package
     if issubclass(kind, queue.Queue | queue.SimpleQueue):
         return "a queue"

@@ -92,9 +92,21 @@ def _follow_results(owner: Any, name: str) -> None:
 
 def _patch_uvloop(uvloop: Any) -> None:
     _follow_results(uvloop.Loop, "create_task")
+    for name in ("create_connection", "create_unix_connection", "create_datagram_endpoint"):
+        setattr(uvloop.Loop, name, _noting_connection(getattr(uvloop.Loop, name)))
     # uvloop starts children in C, where no audit event is raised.
     for name in ("subprocess_exec", "subprocess_shell"):
         setattr(uvloop.Loop, name, _noting_child(getattr(uvloop.Loop, name)))
+
+
+def _noting_connection(original: Callable[..., Any]) -> Callable[..., Any]:
+    async def connect(*args: Any, **options: Any) -> Any:
+        made = await original(*args, **options)
+        if watch := active():
+            watch.note(Action("use", "one of uvloop's sockets", Answer.UNSEEN))
+        return made
+
+    return connect
 
 
 def _noting_child(original: Callable[..., Any]) -> Callable[..., Any]:

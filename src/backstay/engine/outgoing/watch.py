@@ -19,7 +19,7 @@ _CHANNELS = ("system", "threads", "http", "mail", "postgres", "sqlite")
 # What these modules do on a tool's behalf is no part of its effect: they log, trace, look at the machine, or keep
 # the ledger for a call that the tool makes.
 _HOUSEKEEPING = (
-    *("logging.", "loguru._handler.", "structlog._output.", "warnings.", "tqdm."),
+    *("logging.", "loguru._handler.", "structlog._output.", "tqdm._monitor."),
     *("sentry_sdk.client.", "sentry_sdk.transport.", "sentry_sdk.worker.", "opentelemetry.sdk.", "langsmith.client."),
     *("platform.", "ctypes.util.", "uuid.", "dns.resolver.", "dns.asyncresolver.", "stripe._telemetry_id."),
     *("backstay.store.", "backstay.client.", "backstay.engine.async_io.", "backstay.runtime.worker."),
