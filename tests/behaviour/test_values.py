@@ -269,3 +269,15 @@ def test_a_probe_gives_a_tool_its_context(project, provider):
     built, none = project.json("probe", "r2", status=1)["results"]
     assert (built["problems"], "give customer under context" in none["problems"][0]) == ([], True)
     assert provider.requests == []
+
+
+@one_store
+def test_a_secret_that_a_key_names_is_not_recorded_and_its_mark_is_never_sent(project, provider, monkeypatch):
+    monkeypatch.setenv("BANK_TOKEN", secret := "tok_9f8e7d6c5b4a")
+    with ship_block(project, key="block:{context.customer.id}").run("shop") as run:
+        planned = run.plan("block", context=context_of(secret))
+        assert run.intent(planned.id).dispatch().outcome == "BLOCKED"
+        assert planned.dispatch().outcome == "SUCCEEDED"
+
+    assert received(provider) == [{"customer": secret}]
+    assert secret not in str(project.sql("SELECT payload FROM events"))

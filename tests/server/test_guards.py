@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import backstay
 from backstay.control.settling import list_unknown
-from backstay.core.intents import Report, fingerprint_of
+from backstay.core.intents import Identity, Report, fingerprint_of
 from backstay.core.runs import Save
 from backstay.engine.ids import new_id
 from backstay.engine.reconcile import Finding, record_finding
@@ -39,7 +39,7 @@ def send(server, post):
 
 
 def formed(run, tool, args, step=None):
-    return run._held._form(tool, args, step, None, False)
+    return run._held._build(tool, args, step, None)
 
 
 def test_malformed_calls_are_refused_and_leave_no_trace(project, run, send):
@@ -55,6 +55,8 @@ def test_malformed_calls_are_refused_and_leave_no_trace(project, run, send):
         {"slot": "f" * 32 + ".0"},
         {"args": cases("c-2")},
         {"args": cases("x" * 2**22), "problem": "any"},
+        {"context": ["no object"]},
+        {"as_given": Identity("no hash", call.fingerprint)},
         {"redacted": cases("harmless")},
         {"redacted": cases("d[redacted TOKEN]")},
         {"fingerprint": fingerprint_of(None, "wipe", call.digest)},

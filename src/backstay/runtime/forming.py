@@ -77,7 +77,9 @@ def form_call(
             digest, fingerprint, as_given = given_digest, as_given.fingerprint, None
         elif is_within_run:
             as_given = None
-    recorded = recorded and (_redacted(secrets, encode(recorded)) or recorded)
+    if recorded and (safe := _redacted(secrets, encode(recorded))):
+        # Marked as redacted, so that no plan is sent, and no `Absent` believed, on what the ledger kept.
+        recorded, redacted = safe, values if redacted is None else redacted
     return Form(values, digest, fingerprint, key and secrets.known().data(key), redacted, None, recorded, as_given)
 
 

@@ -99,7 +99,10 @@ class Run:
     def call(
         self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None, context: Any = None
     ) -> Any:
-        """Sends the call through the fence and returns what the tool returned, or else raises `OutcomeError`."""
+        """Sends the call through the fence and returns what the tool returned, or else raises `OutcomeError`.
+
+        `context` is what a framework would inject into the tool, and what `{context.FIELD}` in its key reads.
+        """
         return _receipt(run_blocking(self._held.send(BLOCKING, tool, args, step, context=context)))
 
     async def acall(

@@ -91,7 +91,7 @@ class CheckedBackend:
 
     def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
         self.require(operation)
-        guards.check_record(request)
+        guards.check_record(self._context, request)
         return operation.function(self._context, io, request)
 
     def close(self) -> None:

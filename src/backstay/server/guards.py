@@ -59,8 +59,6 @@ def checked_arguments(
     for name, value in arguments.items():
         if name not in shape_of(operation).untyped:
             _check_argument(name, value)
-        if isinstance(value, Call) and not value.problem:
-            _check_digest(context, value)
     if operation is record_finding and role != Role.OPERATOR:
         _check_has_reconciler(context, arguments["asked"].effect.id)
     return arguments
@@ -108,11 +106,12 @@ def _check_has_reconciler(context: Context, intent_id: str) -> None:
         )
 
 
-def check_record(record: Any) -> None:
+def check_record(context: Context, record: Any) -> None:
     """A hot operation's request."""
     match record:
         case Call():
             _check_call(record)
+            _check_digest(context, record)
         case Report():
             _check_ids(record.intent_id, record.token)
             _require(_HEX.fullmatch(record.head), "a report's head is a hash")
@@ -175,7 +174,7 @@ def _check_digest(context: Context, call: Call) -> None:
     """Without its tool in the cached snapshot, a call is decided under the lock, which checks this itself."""
     snapshot = context.catalog.cached
     release = snapshot.live.get(call.release) if snapshot else None
-    if release and (tool := release.spec.tools.get(call.tool)):
+    if release and not call.problem and (tool := release.spec.tools.get(call.tool)):
         _require(is_digest_of(call.digest, call.args, tool.schema), "the call's digest is not that of its arguments")
 
 

@@ -19,7 +19,7 @@ from backstay.store.ledger import StoredIntent
 RECOVERED = "recovered"
 _MAY_STAND = {Outcome.SUCCEEDED, *UNSETTLED}
 _IN_USE = {Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL, *_MAY_STAND}
-_PLAIN_PAYLOAD = {"args", "key", "defaults", "observed"}
+_PLAIN_PAYLOAD = {"args", "key", "defaults", "observed", "context"}
 
 
 class Facts(Record, frozen=True):
@@ -117,7 +117,7 @@ def fits_payload(
             None, name, ["run", run, digest]
         )
     found = False
-    for text, parts in _keys(tool, args, payload["key"], run, tenant):
+    for text, parts in _keys(tool, payload, run, tenant):
         if text == payload["key"]:
             if fingerprint == fingerprint_of(tenant, name, parts):
                 return True
@@ -126,12 +126,13 @@ def fits_payload(
     return not found and "[redacted" in payload["key"]
 
 
-def _keys(tool: Tool, args: dict[str, Any], key: str, run: str, tenant: str | None) -> Iterator[tuple[str, list[str]]]:
+def _keys(tool: Tool, payload: dict[str, Any], run: str, tenant: str | None) -> Iterator[tuple[str, list[str]]]:
+    args, key = payload["args"], payload["key"]
     if not tool.key:
         yield key, ["step", run, key.removeprefix(f"{run}:")]
         return
     with suppress(InvalidInput):
-        yield key_of(tool, args, run, tenant)
+        yield key_of(tool, args, run, tenant, payload.get("context"))
     with suppress(InvalidInput):
         # Up to 0.2.0 a key was made of the arguments as they were spelt.
         yield render_key(tool.key, decode(canonical(encode(defaults_of(tool.schema) | args))), run, tenant)
