@@ -25,7 +25,7 @@ TOOLS = """
         try:
             return launch(case_ids)
         except OSError:
-            return launch(case_ids)
+            return launch([*case_ids, "again"])  # An equal request would be stopped.
 """
 
 

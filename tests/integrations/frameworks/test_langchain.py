@@ -255,6 +255,7 @@ def test_a_command_is_replayed_as_the_answer_to_the_new_call(behaving, behave, t
 @pytest.mark.parametrize(("on_error", "outcome"), [("unknown", "UNKNOWN"), ("failed", "FAILED")])
 def test_only_the_manifest_makes_a_tool_exception_a_failure(behaving, behave, project, ship, on_error, outcome):
     def refuse(ids):
+        jobs.launch(ids)
         if ids == A["case_ids"]:
             raise ToolException("no such case")
         TypeAdapter(int).validate_python("an answer that the tool can't read")

@@ -53,6 +53,7 @@ def test_an_agent_that_cant_pause_is_told_to_wait(chat_on, project, provider, sh
 
 def test_c3_a_model_retry_after_a_send_is_unknown(chat_on, behave, project, ship):
     def ask_again(ids):
+        jobs.launch(ids)
         raise ModelRetry("The cluster timed out. Try again.")
 
     ship(python="jobs:behaving")
