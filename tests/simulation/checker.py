@@ -116,6 +116,12 @@ class Checker:
         if not offline:
             self.took_the_run(tenure)
 
+    def joined(self, tenure, objection):
+        """`objection` is from before the turn asked to join."""
+        if objection and self.clock_stepped_at < 0:
+            self._fail(2, f"a turn joined {tenure.run}, although {objection} after it began offline")
+        self.took_the_run(tenure)
+
     def took_the_run(self, tenure):
         for rival in tenure.rivals:
             rival.displaced = True
@@ -324,8 +330,9 @@ class Checker:
             self._fail(7 if intent.undoes else 4, f"{intent.id} was cleared while the equal {other.id} is unsettled")
         if intent.undoes:
             return
-        offline = intent.tool != "look" and len(intent.clearances) == 1 and self.offline.write_cleared(call, self.place)
-        if objection := self._objection(intent, call) or (self.clock_stepped_at < 0 and offline):
+        if intent.tool != "look" and len(intent.clearances) == 1:
+            self.offline.write_cleared(call.tenure, self.place)
+        if objection := self._objection(intent, call):
             self._fail(2, f"{intent.id} was cleared although {objection}")
         if (facts["release"], facts["policy"]) != (call.tenure.release, control.policy_id):
             self._fail(8, f"{intent.id} names {facts['release']} and {facts['policy']}, which did not allow it")

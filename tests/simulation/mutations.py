@@ -35,7 +35,7 @@ def mutation(guarantees, focus, *edits):
 
 _REWORDING = {"launch": 30, "email": 30, "lost answer": 4, "exception in the agent": 3}
 _ONE_RELEASE = dict.fromkeys(["promote", "canary", "rollback", "there_and_back"], 0)
-_CUT_OFF = {"partition": 8, "look": 5}
+_CUT_OFF = {"partition before open_run": 0.15, "look": 5}
 _RESENDING = {"notify": 100, "reconcile": 5, "redelivery": 5}
 
 MUTATIONS = {
@@ -77,12 +77,12 @@ MUTATIONS = {
         ("runtime.last_known:LastKnown.snapshot", "since >= rules.policy.offline", "since >= 1e9"),
     ),
     "a turn that began offline and was overtaken may not join": mutation(
-        (2, 4, 5),
+        2,
         _CUT_OFF | _ONE_RELEASE | {"redelivery": 8, "set_policy": 0},
         ("engine.joining:check_may_join", "raise Overtaken.of(run.id)", "pass"),
     ),
     "a turn that began offline and was superseded may not join": mutation(
-        (2, 1, "error"),
+        2,
         _CUT_OFF | {"there_and_back": 100, "set_policy": 0},
         ("engine.joining:check_may_join", "problem = snapshot.superseded(stamp)", "problem = None"),
     ),

@@ -48,16 +48,15 @@ class OfflineChecker:
         """The reads that a living worker has yet to record."""
         return [one for one, read in self.reads.items() if one not in self._recorded and not read.process.dead]
 
-    def write_cleared(self, call, place):
-        """A turn that began offline may write only where it could have, had it entered its run when it began."""
-        tenure = call.tenure
-        earlier = self._writes.setdefault(tenure.run, [])
-        earlier.append((tenure.process, place))
-        if not tenure.began_offline:
-            return None
-        self._scheduler.tally["offline: a write after joining"] += 1
-        if self._control.live.get(tenure.release, 0) > tenure.entered_at:
-            return f"{tenure.release} was superseded after its turn began offline"
-        if any(process is not tenure.process and at > tenure.entered_at for process, at in earlier):
-            return "another worker wrote for its run after its turn began offline"
+    def write_cleared(self, tenure, place):
+        self._writes.setdefault(tenure.run, []).append((tenure.process, place))
+        self._scheduler.tally["offline: a write after joining"] += tenure.began_offline
+
+    def objection_to_joining(self, tenure):
+        """A turn that began offline may join only where it would still hold its run, had it entered at once."""
+        if self._control.live.get(tenure.release, float("inf")) > tenure.entered_at:
+            return f"{tenure.release} was superseded"
+        writes = self._writes.get(tenure.run, ())
+        if any(process is not tenure.process and at > tenure.entered_at for process, at in writes):
+            return "another worker wrote for its run"
         return None

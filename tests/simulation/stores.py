@@ -137,7 +137,7 @@ class FaultyStore:
         scheduler = self._scheduler
         scheduler.point(point)
         process = scheduler.actor.process
-        if process.mortal and scheduler.strikes("partition"):
+        if process.mortal and scheduler.strikes("partition", point):
             process.cut_off_until = scheduler.now + scheduler.random.expovariate(1 / 3)
         if process.cut_off_until > scheduler.now or (writes and self.unwritable_until > scheduler.now):
             raise StoreUnavailable("the store can't be reached")

@@ -154,14 +154,19 @@ class Fleet:
         self.checker.entered(tenure, session.release.id, session.release.prompts["system"], bool(session.offline))
         if session.offline:
             self.scheduler.tally["offline: a turn"] += 1
-            start = session._start
+            join = session.offline.join
 
-            def join(entry, entered):
-                start(entry, entered)
-                self.checker.took_the_run(tenure)
-                self.scheduler.note(f"joins {tenure.run} in turn {entered.turn}")
+            def checked_join(start_session):
+                objection = self.checker.offline.objection_to_joining(tenure)
 
-            session._start = join
+                def start(entry, entered):
+                    start_session(entry, entered)
+                    self.scheduler.note(f"joins {tenure.run} in turn {entered.turn}")
+                    self.checker.joined(tenure, objection)
+
+                join(start)
+
+            session.offline.join = checked_join
 
     def _turned_away(self, worker, job, message):
         scheduler = self.scheduler
