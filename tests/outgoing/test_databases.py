@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import sqlite3
 from contextlib import closing, suppress
+from contextvars import ContextVar
 from sqlite3 import connect as connect_imported_early
 
 import apsw
@@ -274,6 +275,18 @@ def test_a_driver_that_cannot_be_watched_leaves_the_outcome_unknown(lite, pg):
     lite.check(lambda steps: perform(traced, steps), unseen)
     assert own_trace == [ADD, ADD]
     engine.dispose()
+
+
+def test_so_does_a_sqlite_connection_that_the_tool_is_handed_and_closes(lite):
+    handed = ContextVar("database")
+    handed.set(sqlite3.connect(lite.url, isolation_level=None))
+
+    def tool():
+        with closing(handed.get()) as connection:
+            connection.execute(ADD)
+        raise ValueError
+
+    assert (outcome(tool), lite.take_added()) == ("UNKNOWN", 1)
 
 
 def test_so_does_an_installed_library_that_uses_such_a_driver(lite, tmp_path, monkeypatch):

@@ -151,7 +151,7 @@ def _implied_by(watch: Watch, error: BaseException | None, would_be_freed: bool)
             yield Action("use", "a connection", Answer.UNSEEN)
             return
     frames = [frame for each in errors for frame, _ in traceback.walk_tb(each.__traceback__)]
-    if channel := unseen_channel(watch.function, frames, errors):
+    if channel := unseen_channel(watch, frames, errors):
         yield Action("use", channel, Answer.UNSEEN)
 
 

@@ -22,6 +22,7 @@ from types import BuiltinMethodType, CodeType, FrameType, FunctionType, ModuleTy
 from typing import Any
 
 from backstay.engine.outgoing import patching, sqlite
+from backstay.engine.outgoing.watch import Watch
 
 
 def _packages(names: str) -> tuple[str, ...]:
@@ -65,10 +66,10 @@ def adopt_connections(function: Any) -> None:
             list(_Search(function).channels([function]))
 
 
-def unseen_channel(function: Any, frames: Iterable[FrameType], errors: Iterable[BaseException]) -> str | None:
+def unseen_channel(watch: Watch, frames: Iterable[FrameType], errors: Iterable[BaseException]) -> str | None:
     """Names a channel that the tool may have used unseen, if there is one."""
-    search = _Search(function)
-    roots: list[Any] = [function, *map(type, errors)]
+    search = _Search(watch.function, watch.traced)
+    roots: list[Any] = [watch.function, *map(type, errors)]
     for frame in frames:
         if search.is_own(frame.f_globals.get("__name__")):
             roots += [*frame.f_locals.values(), *_named_by(frame.f_code, frame.f_globals)]
@@ -81,7 +82,8 @@ def unseen_channel(function: Any, frames: Iterable[FrameType], errors: Iterable[
 class _Search:
     """A breadth-first walk. It enters the user's own functions, classes and modules, and any library's instances."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, skipped: Iterable[int] = ()) -> None:
+        self._skipped = skipped
         # A tool that is installed from a wheel is still the user's own code.
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
 
@@ -90,7 +92,8 @@ class _Search:
 
     def channels(self, roots: list[Any]) -> Iterator[str]:
         waiting = deque((root, True) for root in roots)
-        seen: dict[int, Any] = {id(stream): stream for stream in (sys.stdout, sys.stderr)}  # Printing is logging.
+        # Printing counts as logging.
+        seen: dict[int, Any] = dict.fromkeys([id(sys.stdout), id(sys.stderr), *self._skipped])
         while waiting and len(seen) < _MOST_OBJECTS:
             value, is_held_by_own = waiting.popleft()
             if type(value) in _PLAIN or id(value) in seen:

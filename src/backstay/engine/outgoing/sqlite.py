@@ -36,7 +36,7 @@ def _patch(sqlite3: Any) -> None:
     def connect(*args: Any, **options: Any) -> Any:
         connection = original(*args, **options)
         if WATCH.get() and (watch := active()) and adopt(connection):
-            watch.state["traced", id(connection)] = True
+            watch.traced = watch.traced | {id(connection)}
         return connection
 
     sqlite3.connect = sqlite3.dbapi2.connect = connect
@@ -46,7 +46,7 @@ def note_opened(watch: Watch, connection: Any) -> None:
     """Notes a connection that a tool opens, in case it doesn't come from the wrapped `connect`."""
 
     def check() -> None:
-        if ("traced", id(connection)) not in watch.state or not is_watched(connection):
+        if id(connection) not in watch.traced or not (is_watched(connection) or _changes(connection) is None):
             watch.note(Action("use", "a SQLite connection", Answer.UNSEEN))
 
     watch.at_end.append(check)
@@ -54,13 +54,13 @@ def note_opened(watch: Watch, connection: Any) -> None:
 
 def is_watched(connection: Any) -> bool:
     """Says whether all that the connection does from now on will be seen."""
-    return id(connection) in _tracers or _is_closed(connection)
+    return id(connection) in _tracers
 
 
 def adopt(connection: Any) -> bool:
     """Starts tracing a connection, unless it belongs to another thread or may have a callback of its owner's."""
     if is_watched(connection):
-        return id(connection) in _tracers
+        return True
     # The module has no way to ask for a connection's callbacks, but the garbage collector lists them.
     own = (type(connection), connection.row_factory, connection.text_factory)
     for held in gc.get_referents(connection):
@@ -81,10 +81,6 @@ def _changes(connection: Any) -> int | None:
         return int(connection.total_changes)
     except connection.ProgrammingError:
         return None
-
-
-def _is_closed(connection: Any) -> bool:
-    return _changes(connection) is None
 
 
 class _Tracer:

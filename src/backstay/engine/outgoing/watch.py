@@ -42,6 +42,8 @@ class Watch:
 
     connect_error: BaseException | None = None
     """What the latest failure to connect raised."""
+    traced: frozenset[int] = frozenset()
+    """The ids of the SQLite connections that the tool opened, and that were traced from their start."""
     runs_an_agent = False
     """The tool runs a fenced agent, whose requests to its model may be repeated and whose writes are fenced."""
 
