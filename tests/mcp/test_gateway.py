@@ -140,7 +140,7 @@ def test_a_cancelled_call_is_unknown_until_its_late_answer_which_the_retry_gets(
     project.write("go", "")
     wait_until(lambda: "SUCCEEDED" in project.outcomes())
     assert "Already done" in text(client.call("add", text="A"))
-    assert text(client.call("add", text="a", then="wait")).startswith("note 1 Backstay: this call was not sent again")
+    assert text(client.call("add", text="a", then="wait")).startswith("note 1 Backstay: This call was not sent again")
     assert text(client.call("add", text="a", then="wait")) == "note 2"
     assert text(client.call("add", text="A")) == "note 3"
 
