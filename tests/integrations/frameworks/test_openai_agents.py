@@ -105,3 +105,16 @@ def test_a_refusal_gets_past_a_tools_output_schema(chat_on, project, ship):
     Runner.run_sync(agent, "Hello.")
 
     assert "halted" in chat.script.requests[-1].results[0]
+
+
+def test_a_helper_is_served_the_model_of_its_name(chat_on, project, ship):
+    ops = {"id": "openai/gpt-4o-2024-11-20", "sampling": {"temperature": 0.5}}
+    launch = {"python": "jobs:launch", "reconcile": None}
+    project.ship(launch=launch, model={"id": f"openai/{MODEL}"}, sampling={"temperature": 1}, models={"ops": ops})
+    chat = chat_on("openai_agents")
+    chat.script.steps = [A]
+
+    Runner.run_sync(chat.build(), "Hello.", run_config=CONFIG)
+
+    assert {request[:3:2] for request in chat.script.requests} == {("gpt-4o-2024-11-20", 0.5)}
+    assert project.outcomes() == ["SUCCEEDED"]
