@@ -46,7 +46,7 @@ class Document:
             self.validator = compile_schema(self.root)
         except InvalidInput as error:
             raise InvalidInput(f"The {role}'s schema is {error.message}", hint=error.hint) from None
-        self.draft = _DRAFTS.get(type(self.validator), 4)
+        self.draft = _DRAFTS.get(jsonschema_rs.validator_cls_for(self.root), 4)
         self._resources: dict[str, Any] = {_ROOT_ADDRESS: self.root}
         self._bases: dict[int, str] = {}
         self._mixes_drafts = False

@@ -18,7 +18,7 @@ def compile_schema(schema: Any) -> Validator:
     import jsonschema_rs  # Most commands validate nothing.
 
     try:
-        return jsonschema_rs.validator_for(schema, validate_formats=False, retriever=_refuse_to_fetch)
+        return jsonschema_rs.validator_for(schema, validate_formats=False, retriever=refuse_to_fetch)
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         raise InvalidInput(f"not a valid JSON Schema: {str(error).splitlines()[0]}") from None
 
@@ -54,5 +54,6 @@ def defaults_of(schema: dict[str, Any]) -> dict[str, Any]:
     return {name: rule["default"] for name, rule in properties.items() if isinstance(rule, dict) and "default" in rule}
 
 
-def _refuse_to_fetch(uri: str) -> NoReturn:
+def refuse_to_fetch(uri: str) -> NoReturn:
+    """Stands in for the library's retriever, which would download a `$ref`."""
     raise ValueError("a $ref must point inside the schema")

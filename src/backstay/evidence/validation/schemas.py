@@ -8,7 +8,7 @@ import jsonschema_rs
 
 from backstay.core.checks import Check, CheckStatus
 from backstay.core.release import Schema, Spec, Tool
-from backstay.core.schemas import violation
+from backstay.core.schemas import refuse_to_fetch, violation
 
 _HOLD_MANY = ("properties", "patternProperties", "$defs", "definitions", "allOf", "anyOf", "oneOf", "prefixItems")
 _HOLD_ONE = ("items", "additionalProperties", "then", "else")
@@ -42,7 +42,9 @@ def _bad_defaults(schema: Schema) -> Iterator[tuple[Path, Any, str]]:
     for path, default in defaults:
         pointer = "".join("/" + quote(step.replace("~", "~0").replace("/", "~1"), safe="") for step in path)
         rule = {"$ref": f"{_URI}#{pointer}"}
-        validator = jsonschema_rs.validator_for(rule, registry=registry, validate_formats=False, offline=True)
+        validator = jsonschema_rs.validator_for(
+            rule, registry=registry, validate_formats=False, retriever=refuse_to_fetch
+        )
         if problem := violation(validator, default):
             yield path, default, problem
 
