@@ -7,8 +7,13 @@ from contextlib import suppress
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 import backstay
+from backstay import Outcome
+from backstay.core.offline import OfflineBatch, OfflineRead
+from backstay.engine.ids import new_id
+from backstay.engine.offline import record_offline
 from backstay.runtime import backlog
 from tests.support import outages
 from tests.support.outages import read_intents
@@ -169,7 +174,7 @@ def test_the_last_known_policy_still_judges_reads(project, ship, connect, cut_of
 
 @ONE_STORE
 @pytest.mark.parametrize("seconds", [0, 900])
-def test_nothing_goes_on_past_the_policys_limit(project, ship, connect, cut_off, seconds, monkeypatch):
+def test_nothing_goes_on_past_the_policys_limit(project, ship, connect, cut_off, seconds):
     ship()
     project.set_policy(offline=seconds)
     agent = connect()
@@ -235,6 +240,21 @@ def test_a_batch_whose_answer_is_lost_is_recorded_once(project, agent, cut_off, 
         run.call("look", A)
     recorded(agent)
     assert (lost, read_intents(project)) == ([True], [("night", "SUCCEEDED", True)])
+
+
+@ONE_STORE
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [({"tool": "launch"}, "only a read"), ({"id": ""}, "an id is"), ({"answer": '{"args": 1}'}, "malformed")],
+)
+def test_only_a_well_formed_read_can_be_recorded_afterwards(project, ship, server, change, said):
+    ship()
+    read = OfflineRead("night", None, "r1", 1, 0.0, new_id(), "look", "ab", "p0", "{}", Outcome.SUCCEEDED, "{}")
+    backend = server.backend("agent")
+    with pytest.raises(backstay.InvalidInput, match=said):
+        backend.call(record_offline, OfflineBatch(new_id(), new_id(), [replace(read, **change)], 0))
+    backend.call(record_offline, OfflineBatch(new_id(), new_id(), [read], 0))
+    assert read_intents(project) == [("night", "SUCCEEDED", True)]
 
 
 def begin_offline(agent, cut_off, run_id="night", meanwhile=lambda: None, **options):
