@@ -315,6 +315,8 @@ def _edit_function(stack, function, old, new):
 
 
 def _edit_swap(stack, statement, old, new):
+    # Read first, so that an edit which drops a parameter leaves the others where cached SQL expects them.
+    assert statement.parameters
     stack.enter_context(patch.dict(vars(statement), sql=_replaced(statement.sql, old, new)))
 
 
