@@ -161,7 +161,7 @@ MUTATIONS = {
     "a new turn inherits what was unknown": mutation(
         4,
         _REWORDING | _only("message") | {"reconcile": 5, "resolve": 5},
-        ("engine.turns:begin_turn", "run.status != RunStatus.FINISHED", "False"),
+        ("engine.turns:begin_turn", "message and number != run.turn:", "False:"),
     ),
     "a new turn inherits the successes that a history may lack": mutation(
         4,
@@ -202,7 +202,9 @@ MUTATIONS = {
     ),
     "a resend only while the provider knows the key": mutation(
         4,
-        {"notify": 100, "lost answer": 10, "reconcile": 0, "resolve": 0},
+        _ONE_RELEASE
+        | {"notify": 100, "lost answer": 11, "no connection": 10, "halt": 20}
+        | {"reconcile": 0, "resolve": 0, "set_policy": 0},
         ("core.fence:_resend", "unknown.first_sent_at + lifetime", "1e99"),
     ),
     "a failed resend says nothing of the attempts before it": mutation(
