@@ -137,6 +137,14 @@ def test_a_release_made_from_an_install_holds_its_content(shop, project, entry):
     assert "can't serve r1" in shop.serve()
 
 
+def test_a_change_to_an_installed_data_file_is_drift(shop, project):
+    shop.ship(entry="shop.app:agent")
+    shop.install()
+    edit = f"open({str(shop.site / 'shop/rate.txt')!r}, 'w').write('100')"
+    assert "rate.txt was edited" in shop.serve("-c", f"from shop.app import main; {edit}; main()")
+    assert project.outcomes() == ["BLOCKED"]
+
+
 def test_a_worker_with_another_version_of_an_imported_package_is_refused(shop):
     shop.ship(entry="shop.app:agent")
     shop.install()
@@ -156,4 +164,5 @@ def test_a_data_file_that_the_release_lacks_is_named_once(shop, project):
     project.cli("release", "create", "--reason", "a test")
     output = " ".join(project.cli("validate", "r1", status=1).output.split())
     assert output.count("rate.txt") == 1
+    assert len(project.cli("promote", "r1", status=1).output) < 3000
     assert "src/shop/rate.txt is missing, and the code reads it: list it under `files`" in output

@@ -102,6 +102,8 @@ def test_one_of_several_graphs_must_be_chosen(tmp_path):
         graph_reference("api/langgraph.json", tmp_path)
     with pytest.raises(InvalidInput, match="Did you mean mail"):
         graph_reference("api/langgraph.json:mial", tmp_path)
+    with pytest.raises(InvalidInput, match="my-app/graph is not a module that Python can import"):
+        draft_from_agent("my-app/graph.py:graph", tmp_path)
 
 
 def test_a_module_that_connects_and_reads_data_as_it_is_imported_ships(backstay, tmp_path):

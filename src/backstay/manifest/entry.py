@@ -23,6 +23,8 @@ def add_own_packages(modules: LocalModules, suppliers: Suppliers, entry: str | N
         modules.add_script_folder(module)
     for module in dict.fromkeys(function.partition(":")[0] for function in functions):
         top = module.partition(".")[0]
+        if not all(map(str.isidentifier, module.split("."))):
+            continue  # The mistake is reported later, with its line.
         if top == "backstay" or modules.has(module) or not (locations := import_locations(top)):
             continue
         if not all(map(is_installed, locations)) or suppliers.is_from_a_file(module):

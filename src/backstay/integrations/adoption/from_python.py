@@ -76,6 +76,11 @@ def _draft(reference: str, entry: str | None, may_be_factory: bool) -> Draft:
     parts = _REFERENCE.fullmatch(reference)
     assert parts is not None
     module_name = parts["module"].removeprefix("./").removeprefix("src/").replace("/", ".").removesuffix(".__init__")
+    if not all(map(str.isidentifier, module_name.split("."))):
+        raise InvalidInput(
+            f"{parts['module']} is not a module that Python can import from this folder",
+            hint="Run `backstay init` in the folder that holds the agent's package, or its src/.",
+        )
     opened = _watch_opens()
     _connect_without_manifest(agent_name_for(root))
     module = _import(module_name)
