@@ -152,7 +152,7 @@ def test_the_manual_s_example_builds(build):
     manual = Path(__file__).parents[2] / "docs/manifest.md"
     example = manual.read_text().split("```yaml\n")[1].split("```")[0]
     code = "".join(f"def {name}(case_ids): ...\n" for name in ("launch_rerun_job", "find_job", "cancel_job"))
-    spec = build(example, {"cluster.py": code, "system.md": "", "agent.py": "", "skills/a.md": ""}).spec
+    spec = build(example, {"cluster.py": code, "system.md": "", "agent.py": "graph = 1", "skills/a.md": ""}).spec
     assert set(spec.stored_files()) == {"cluster.py", "agent.py", "skills/a.md"}
 
 
