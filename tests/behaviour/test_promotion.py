@@ -124,7 +124,8 @@ def test_one_checklist_holds_every_gap_and_what_widens(project):
 
     gates = ["validation", "compatibility", "eval", "pinned", "probe", "workers"]
     assert list(checks)[:6] == gates
-    assert [name for name in gates if checks[name]["status"] == "failed" and checks[name]["fix"]] == gates[2:]
+    assert [name for name in gates if checks[name]["status"] == "failed" and checks[name]["fix"]] == gates[2:5]
+    assert "so it rolls out" in checks["workers"]["detail"]
     assert "pay.example.com" in checks["permissions"]["detail"]
     assert "retired on 2020-01-01" in checks["model"]["detail"]
 

@@ -28,6 +28,7 @@ _COLOURS = {
         "REPLAN_REQUIRED",
         "WAITING",
         "canary",
+        "outgoing",
         "draining",
         "waived",
     ),

@@ -23,6 +23,7 @@ class Renewal(Record, frozen=True):
     """The releases that an operator may soon ask whether this worker can serve."""
     rules: Rules | None = None
     """What the worker goes on under if the store goes down."""
+    outgoing: list[str] = []
 
 
 @operation(Role.AGENT)
@@ -50,7 +51,6 @@ def renew_lease(
         *snapshot.live,
         *(row.id for row in every[-_RECENT_RELEASES:] + last_active[-_RECENT_RELEASES:]),
     }
-    active, canary = snapshot.active, snapshot.canary
-    return Renewal(
-        known, snapshot.epoch, active.id if active else None, canary.id if canary else None, sorted(relevant), rules
-    )
+    active, canary = (release.id if release else None for release in (snapshot.active, snapshot.canary))
+    outgoing = [release.id for release in snapshot.serving if release.id not in (active, canary)]
+    return Renewal(known, snapshot.epoch, active, canary, sorted(relevant), rules, outgoing)

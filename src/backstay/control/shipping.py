@@ -80,6 +80,6 @@ def _check_history(release: Created, stage: Stage, revoked: bool, labels: Labels
         return Check("history", "failed", f"this content is {release.id}, which was rolled back from", fix)
     commit = labels.get(COMMIT, "")
     is_same_commit = commit == release.labels.get(COMMIT) and not commit.endswith("-dirty")
-    if is_same_commit and stage in (Stage.RETIRED, Stage.DRAINING):
+    if is_same_commit and stage in (Stage.RETIRED, Stage.DRAINING, Stage.OUTGOING):
         return Check("history", "failed", f"this commit is {release.id}, which has since been replaced", fix)
     return None

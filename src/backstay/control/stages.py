@@ -26,6 +26,7 @@ def make_live(tx: Transaction, release: ReleaseRow, stage: Stage, epoch: int, sc
         revoked=False,
         drain_until=None,
         scope=scope,
+        idle_since=None,
     )
 
 

@@ -9,6 +9,7 @@ from backstay.control.canary.steering import next_gates
 from backstay.control.canary.verdict import CanaryReport, report_on_canary
 from backstay.control.policy import describe, policy_faults
 from backstay.control.promotion.gates import retirement_notice
+from backstay.control.rollouts import Rollout, refused_runs, report_on_rollout, what_to_deploy
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
 from backstay.control.upkeep import catch_up
@@ -20,7 +21,7 @@ from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
-from backstay.core.wording import plural
+from backstay.core.wording import first_few, plural
 from backstay.core.workers import Worker, cannot_serve
 from backstay.engine.catalog import check_intact
 from backstay.engine.operations import Context, Role, operation
@@ -91,6 +92,9 @@ class Status(Record, frozen=True):
     """The rules in force that don't do what they say."""
     damage: list[Check] = []
     """The live releases and the policy, if they don't match their digests."""
+    rollout: Rollout | None = None
+    refused: dict[str, int] = {}
+    """By release: the runs that have had a turn refused since the active release became active."""
     attention: list[Attention] = []
 
 
@@ -102,7 +106,8 @@ def status(context: Context) -> Status:
         snapshot = context.catalog.snapshot(tx)
         every = releases.every(tx)
         live = [context.catalog.release(tx, release) for release in snapshot.live]
-        fleet = [_worker_status(worker, live) for worker in workers.live(tx)]
+        leased = workers.live(tx)
+        fleet = [_worker_status(worker, live) for worker in leased]
         counts, open_intents = runs.count_unfinished(tx), intents.count_open(tx)
         drains = [
             Drain(
@@ -148,6 +153,8 @@ def status(context: Context) -> Status:
             breaches={release.id: beyond for release in live if (beyond := snapshot.policy.breaches(release.spec))},
             faults=[fault for fault in policy_faults(tx, context.catalog, snapshot.policy) if fault.blocks],
             damage=check_intact(tx, context.catalog, *snapshot.live, policy=True),
+            rollout=report_on_rollout(tx, context.catalog, leased),
+            refused=refused_runs(tx),
             open_items=items.count_open(tx),
             retiring={release.id: notice for release in live if (notice := retirement_notice(release, tx.now))},
         )
@@ -186,6 +193,33 @@ def _canary_needs(report: CanaryReport, held_by: list[Check]) -> Iterator[tuple[
         yield f"canary {report.release} is ready for {report.scope.ramp[0]:g}%", "backstay watch"
 
 
+def _workers_need(status: Status) -> Iterator[tuple[str, str]]:
+    rollout = status.rollout
+    if rollout and rollout.stalled:
+        deploy = what_to_deploy(rollout.release, rollout.labels)
+        yield (
+            f"the rollout of {rollout.release} still waits for {rollout.waits_for}. In {rollout.seconds_left:.0f} s "
+            f"only its own workers will serve: deploy {deploy}, or go back",
+            f"backstay promote {next(iter(rollout.outgoing))}"
+            if rollout.backwards
+            else "backstay rollback --rolling --reason TEXT",
+        )
+    unserved = [
+        release
+        for release in (None if rollout else status.active, status.canary)
+        if release and status.workers and not any(release in worker.serves for worker in status.workers)
+    ]
+    for release in unserved:
+        yield f"no worker can serve {release}; restart them on its files", f"backstay release checkout {release} DIR"
+    idle = [worker.name for worker in status.workers if not worker.serves]
+    if idle and status.active and status.active not in unserved:
+        yield (
+            f"no live release has the code of {plural(len(idle), 'worker')} ({first_few(sorted(set(idle)), 5)}); "
+            f"promote that code, or restart them on the files of {status.active}",
+            f"backstay release checkout {status.active} DIR",
+        )
+
+
 def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
     if status.halted:
         yield f"all writes are halted: {status.halt_reason}", "backstay resume"
@@ -196,12 +230,7 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
             f"backstay promote {list(status.stages)[-1]}" if status.stages else "backstay release create --reason TEXT"
         )
         yield "no release is active", command
-    for release in (status.active, status.canary):
-        if release and status.workers and not any(release in worker.serves for worker in status.workers):
-            yield (
-                f"no worker can serve {release}; restart them on its files",
-                f"backstay release checkout {release} DIR",
-            )
+    yield from _workers_need(status)
     if status.verdict:
         yield from _canary_needs(status.verdict, status.held_by)
     for release, breaches in status.breaches.items():

@@ -1,7 +1,8 @@
-"""What time alone brings about: overdue answers, drains that are done or out of time, and dead workers' drift."""
+"""What time alone brings about: overdue answers, the ends of drains and rollouts, and dead workers' drift."""
 
 from contextlib import suppress
 
+from backstay.control import rollouts
 from backstay.control.stages import drainable, supersede
 from backstay.core.errors import StoreUnavailable
 from backstay.core.snapshot import Stage
@@ -18,12 +19,13 @@ SYSTEM_ACTOR = "backstay"
 def catch_up(context: Context) -> None:
     """Whoever looks first does it, so it needs no daemon. It takes the write lock only if there is work."""
     with context.read() as tx:
-        if not intents.overdue(tx) and not _ended_drains(tx) and not abandoned(tx):
+        if not (intents.overdue(tx) or _ended_drains(tx) or abandoned(tx) or rollouts.due_changes(tx, context.catalog)):
             return
     # A store that can be read but not written must still answer questions.
     with suppress(StoreUnavailable), context.write(SYSTEM_ACTOR) as tx:
         for intent in intents.overdue(tx):
             expire_overdue(tx, intent)
+        rollouts.apply_changes(tx, rollouts.due_changes(tx, context.catalog))
         end_abandoned(tx)
         for release in _ended_drains(tx):
             epoch = agents.raise_epoch(tx)

@@ -24,7 +24,7 @@ _RECONCILING_SECONDS = 30.0
 
 class Watched(Record, frozen=True):
     retired: list[str]
-    """Releases whose drain this step found done, or out of time."""
+    """Releases whose drain or rollout this step found done, or out of time."""
     canary: Steering | None
     settled: list[Reconciled]
     unknown: int
@@ -54,9 +54,9 @@ class Backoff:
 
 @operation(Role.OPERATOR)
 def pass_deadlines(context: Context) -> list[str]:
-    """Give up on overdue answers, and retire the releases whose drain is done or out of time. Returns those."""
+    """Give up on overdue answers, and retire the releases whose drain or rollout has ended. Returns those."""
     with context.read() as tx:
-        draining = [row.id for row in releases.live(tx) if row.stage == Stage.DRAINING]
+        draining = [row.id for row in releases.live(tx) if row.stage in (Stage.DRAINING, Stage.OUTGOING)]
     catch_up(context)
     with context.read() as tx:
         return [release for release in draining if find_release(tx, release).stage == Stage.RETIRED]

@@ -12,6 +12,13 @@ from backstay.core.stored import Stored
 
 Again = Literal["replay", "continue"]
 
+TurnFailure = Literal["code", "load", "state", "turn", "raised"]
+"""Why a turn counts against a release.
+
+It was refused because the worker has other `code`, has the release's and can't `load` it, can't read the run's `state`
+or payload, or got an unfinished `turn` of a release that it can't serve. Or it `raised`, and its run has since moved.
+"""
+
 
 class RunStatus(StrEnum):
     QUEUED = "QUEUED"
@@ -94,6 +101,8 @@ class Entry(Record, frozen=True):
     """The first request got no answer, and may yet arrive."""
     message: Message | None = None
     began_offline: BeganOffline | None = None
+    cannot_serve: tuple[str, ...] = ()
+    """The releases that the worker has tried and failed to load."""
 
 
 class Earlier(Record, frozen=True, array_like=True):

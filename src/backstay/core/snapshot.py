@@ -1,5 +1,6 @@
 """All that may run at one epoch. The fence decides from this alone."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -20,6 +21,7 @@ class Stage(StrEnum):
     CANDIDATE = "candidate"
     CANARY = "canary"
     ACTIVE = "active"
+    OUTGOING = "outgoing"
     DRAINING = "draining"
     RETIRED = "retired"
 
@@ -107,6 +109,8 @@ class LiveRelease:
     drift: list[str] = field(default_factory=list)
     damage: str | None = None
     """That it, or the policy, doesn't match its digest. It then has no tools."""
+    keeps_its_runs: bool = False
+    """It is outgoing, and its unfinished runs are to drain or be cancelled, so no other release takes them."""
 
     @cached_property
     def queue_schema(self) -> "Validator | None":
@@ -131,20 +135,29 @@ class Snapshot:
     def canary(self) -> LiveRelease | None:
         return self._at(Stage.CANARY)
 
+    @cached_property
+    def serving(self) -> list[LiveRelease]:
+        """The releases that take new work: the active one, the canary, and the outgoing ones, newest first."""
+        outgoing = [release for release in self.live.values() if release.stage == Stage.OUTGOING]
+        outgoing.sort(key=lambda release: -release.since)
+        return [release for release in (self.active, self.canary, *outgoing) if release]
+
     def _at(self, stage: Stage) -> LiveRelease | None:
         return next((release for release in self.live.values() if release.stage == stage), None)
 
-    def route(self, run: str, tenant: str | None, place: Place) -> LiveRelease:
-        """The release that takes this new work."""
-        canary = self.canary
+    def route(self, run: str, tenant: str | None, place: Place, cannot_serve: Collection[str] = ()) -> LiveRelease:
+        """Returns the release that takes this new work or, if the worker can't serve that one, another that it may."""
+        canary, chosen = self.canary, self.active
         if canary and canary.scope and canary.scope.covers(canary.id, run, tenant, place):
-            return canary
-        if self.active is None:
+            chosen = canary
+        if chosen is None:
             raise Refused(
                 "no release is active",
                 hint="Run `backstay release create --reason TEXT`, then `backstay promote r1`.",
             )
-        return self.active
+        if chosen.id in cannot_serve:
+            return next((release for release in self.serving if release.id not in cannot_serve), chosen)
+        return chosen
 
     def superseded(self, stamp: PlannedAt) -> str | None:
         """What has been superseded since the stamp, if anything."""

@@ -1,10 +1,10 @@
 """Workers, and what they attest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 from backstay.core.record import Record
-from backstay.core.release import Environment, FileDigests, Spec
+from backstay.core.release import Environment, FileDigests, Release, Spec
 
 
 class Attestation(Record, frozen=True):
@@ -48,6 +48,26 @@ def cannot_serve(attestation: Attestation, digest: str, spec: Spec) -> dict[str,
         if (held := attestation.packages.get(name, version)) != version:
             problems.setdefault(component, f"it has {name} {held or 'missing'}, not {version}")
     return problems | environment_mismatches(attestation, spec)
+
+
+def release_taken(worker: Worker, preferred: Sequence[Release]) -> str | None:
+    """Returns the first of these releases that the worker can serve.
+
+    One that it has yet to attest comes last, since the worker may turn out to lack a file of it.
+    """
+    attestation = worker.attestation
+    if attestation == Attestation():
+        # A caller in another language attests nothing, and says which release it runs.
+        return next((release.id for release in preferred if release.id == worker.release), None)
+    able = [release for release in preferred if not cannot_serve(attestation, release.digest, release.spec)]
+    attested = (release.id for release in able if _is_attested(attestation, release.spec))
+    return next(attested, able[-1].id if able else None)
+
+
+def _is_attested(attestation: Attestation, spec: Spec) -> bool:
+    packages = {name for _, name, _ in pinned_packages(spec)}
+    has_all = spec.stored_files().keys() <= attestation.files.keys() and packages <= attestation.packages.keys()
+    return has_all or attestation.supervises
 
 
 def by_problem(problems: dict[str, str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from backstay.core.damage import spec_damage
 from backstay.core.errors import Damaged, InvalidInput
 from backstay.core.policy import Policy
 from backstay.core.release import Release
-from backstay.core.snapshot import LiveRelease, Snapshot, ToolRules
+from backstay.core.snapshot import LiveRelease, Snapshot, Stage, ToolRules
 from backstay.core.values import storable
 from backstay.store import agents, releases, restores
 from backstay.store.releases import ReleaseRow
@@ -61,6 +61,7 @@ class Catalog:
             tools = {} if damage else {name: ToolRules(name, spec, policy) for name in spec.tools}
             live[row.id] = LiveRelease(row.id, row.stage, row.live_since or 0, spec, tools, row.canary_scope())
             live[row.id].damage = damage.message if damage else None
+            live[row.id].keeps_its_runs = row.stage == Stage.OUTGOING and row.in_flight != "replan"
         for drift in agents.drift(tx):
             if drift.release in live:
                 live[drift.release].drift.append(drift.detail)

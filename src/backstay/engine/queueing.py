@@ -21,6 +21,8 @@ class Submission(Record, frozen=True, forbid_unknown_fields=True):
     run: str
     payload: Any
     tenant: str | None = None
+    cannot_serve: tuple[str, ...] = ()
+    """The releases whose code the submitter is known to lack, so that its payload gets the format of its own."""
 
 
 class Submitted(Record, frozen=True):
@@ -36,7 +38,7 @@ async def submit(context: Context, io: Io, work: Submission) -> Submitted:
     body = checked_json(work.payload, "a payload", MAX_STATE_BYTES).decode()
     snapshot = context.catalog.cached
     if snapshot and snapshot.active:
-        release = snapshot.route(work.run, work.tenant, Place())
+        release = snapshot.route(work.run, work.tenant, Place(), work.cannot_serve)
         params = {
             "agent": context.agent,
             "run": work.run,
@@ -67,7 +69,7 @@ def _submit_under_lock(context: Context, work: Submission, body: str) -> Submitt
                     f"run {work.run} already exists, with another payload or tenant", hint="Use a new run id."
                 )
             return Submitted(work.run, existing.release, existing.status)
-        release = snapshot.route(work.run, work.tenant, Place())
+        release = snapshot.route(work.run, work.tenant, Place(), work.cannot_serve)
         if problem := _mismatch(release, body):
             raise InvalidInput(f"the payload does not match the queue schema of {release.id}: {problem}")
         _take_place_in_queue(tx, snapshot.policy.limit(release.spec, "queue"))

@@ -50,5 +50,7 @@ def unreadable(record: Stored, release: str, problem: str) -> Refused:
         else f"Or give the work up with `backstay runs cancel {run}`, and submit it again under a new id.",
     ]
     return Refused(
-        f"{release} can't read the {NOUNS[record.kind]} of run {record.run}: {problem}", hint="\n".join(ways)
+        f"{release} can't read the {NOUNS[record.kind]} of run {record.run}: {problem}",
+        hint="\n".join(ways),
+        details={"release": release, "cause": "state"},
     )

@@ -7,16 +7,19 @@ from msgspec.structs import replace
 from backstay.core.calls import PENDING, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
+from backstay.core.release import Format
 from backstay.core.runs import Entered, Entry, Exit, RunRow, RunStatus, Unchecked
-from backstay.core.snapshot import LiveRelease, Snapshot, Stage
+from backstay.core.snapshot import LiveRelease, Snapshot
+from backstay.core.stored import Declared
 from backstay.core.values import checked_name, decode
 from backstay.engine import turns
 from backstay.engine.handover import Handover
 from backstay.engine.io import Io
 from backstay.engine.joining import check_may_join
 from backstay.engine.operations import Context, Role, hot_operation, operation
+from backstay.engine.routing import release_for, release_to_leave
 from backstay.engine.settlement import expire, withdraw
-from backstay.store import bridges, chats, events, intents, runs, snapshots, stored
+from backstay.store import bridges, chats, events, failed_turns, intents, runs, snapshots, stored
 from backstay.store.swaps import LEAVE_RUN, NOTE_NEW_MESSAGE, OPEN_RUN
 from backstay.store.transaction import Transaction
 
@@ -42,7 +45,7 @@ async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
 async def _open_by_swap(context: Context, io: Io, entry: Entry) -> Entered | None:
     snapshot = context.catalog.cached
     if snapshot and snapshot.active and not (entry.is_repeat or entry.began_offline):
-        release = snapshot.route(entry.run, entry.tenant, entry.place)
+        release = snapshot.route(entry.run, entry.tenant, entry.place, entry.cannot_serve)
         if release.id in entry.serves:
             params = _opening(context, snapshot, release, entry)
             match await io.commit(context.store, (OPEN_RUN, params)):
@@ -59,6 +62,7 @@ async def _open_by_swap(context: Context, io: Io, entry: Entry) -> Entered | Non
 def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: Entry) -> dict[str, Any]:
     """The parameters of `OPEN_RUN`. A version that the release writes but can't read is None, and matches nothing."""
     state, queue = release.spec.contract.state, release.spec.contract.queue
+    other = release_to_leave(snapshot, release, entry)
     return {
         "agent": context.agent,
         "run": entry.run,
@@ -70,7 +74,16 @@ def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: 
         "continues": int(entry.again == "continue"),
         "version": state.writes if state.writes in state.reads else None,
         "payload_version": queue.writes if queue.writes in queue.reads else None,
+        "other": other and other.id,
+        "other_version": other and _if_readable(other.spec.contract.state, state),
+        "other_payload_version": other and _if_readable(other.spec.contract.queue, queue),
+        "takes_queued": int(other is not None and not other.keeps_its_runs),
     }
+
+
+def _if_readable(written: Format, read: Format) -> int | None:
+    """Returns the version that is written, if every such record can be read without a look at it."""
+    return written.writes if Declared("", read).vouches_for(written) else None
 
 
 def _long_payload(context: Context, run: str) -> Any:
@@ -95,7 +108,7 @@ def enter_in(context: Context, tx: Transaction, entry: Entry) -> Entered | Unche
     if run:
         _check_may_enter(run, entry)
     turn = turns.next_turn(tx, run, entry) if run else 0
-    release = _release_for(snapshot, run, entry, turn)
+    release = release_for(tx, snapshot, run, entry, turn)
     if entry.began_offline:
         check_may_join(tx, snapshot, run, release.id, entry.worker, entry.began_offline)
     if release.id not in entry.serves:
@@ -127,16 +140,6 @@ def _check_may_enter(run: RunRow, entry: Entry) -> None:
         raise Refused(f"run {run.id} is parked", hint=f"`backstay runs unpark {run.id}` brings it back.")
 
 
-def _release_for(snapshot: Snapshot, run: RunRow | None, entry: Entry, turn: int) -> LiveRelease:
-    """A run stays with its release while that is live, but a draining one takes no new turn and no replan."""
-    release = snapshot.live.get(run.release) if run else None
-    if run and release:
-        is_new_work = turn != run.turn or run.status in (RunStatus.FINISHED, RunStatus.REPLAN_REQUIRED)
-        if not (is_new_work and release.stage == Stage.DRAINING):
-            return release
-    return snapshot.route(entry.run, run.tenant if run else entry.tenant, entry.place)
-
-
 def _take_over(
     tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Handover, entry: Entry, turn: int
 ) -> Entered:
@@ -156,6 +159,8 @@ def _take_over(
     if run.status == RunStatus.RUNNING and run.worker != entry.worker:
         changes["failed"] = True  # Its worker died or hung, which a retry must not hide from a canary's verdict.
     if release.id != run.release:
+        if (run.failed or changes.get("failed")) and run.release in snapshot.live:
+            failed_turns.add(tx, run.release, run.id, "raised", run.release, run.bound_epoch)
         changes |= {"release": release.id, "bound_epoch": snapshot.epoch, "failed": False, "score": None}
     if run.blocked_by == "drift" and (release.id, turn) != (run.release, run.turn):
         changes |= {"blocked": None, "blocked_by": None}

@@ -22,6 +22,7 @@ from backstay.runtime import sharing
 from backstay.runtime.attesting import Attester
 from backstay.runtime.invoking import ASYNC, BLOCKING
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR
+from backstay.runtime.readiness import is_ready
 from backstay.runtime.run import Run
 from backstay.runtime.worker import Worker
 
@@ -55,14 +56,25 @@ class Agent:
 
     def submit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
         """Labels queued work with its release. Your own queue carries the id to a worker."""
-        return run_blocking(self._submit(BLOCKING, Submission(run_id, payload, tenant)))
+        return run_blocking(self._submit(BLOCKING, Submission(run_id, payload, tenant, self.worker.cannot_serve)))
 
     async def asubmit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
-        return await self._submit(ASYNC, Submission(run_id, payload, tenant))
+        return await self._submit(ASYNC, Submission(run_id, payload, tenant, self.worker.cannot_serve))
 
     async def _submit(self, io: Io, work: Submission) -> Submitted:
         checked_json(work.payload, "a payload", MAX_STATE_BYTES)
         return await self.worker.perform_twice(io, submit, work)
+
+    def ready(self) -> bool:
+        """Return whether this process can take a turn now. Answer your load balancer's readiness check with it.
+
+        It is false while this code is of no release that takes work: before it is promoted, or after a rollback.
+        """
+        return not self._is_closed and is_ready(self.worker)
+
+    async def aready(self) -> bool:
+        """`ready`, for an event loop."""
+        return await ASYNC.blocking(self.ready)
 
     def close(self) -> None:
         """Close this connection. The last one of a worker delivers what the ledger lacks, and ends the lease."""

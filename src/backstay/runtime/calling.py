@@ -17,7 +17,7 @@ from backstay.core.intents import Call, Cleared, IntentRow, Report, Unsettled
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
 from backstay.core.release import Tool
-from backstay.core.runs import Entered, Entry, Exit, Place, RunStatus, Unchecked
+from backstay.core.runs import Entered, Entry, Exit, Place, RunStatus, TurnFailure, Unchecked
 from backstay.core.shapes import digest_of
 from backstay.core.tracker import Caller, CallTracker
 from backstay.core.values import checked_name, encode, note, to_text
@@ -28,10 +28,11 @@ from backstay.engine.effects import effect_of, result_of
 from backstay.engine.endings import outcome_of
 from backstay.engine.ids import new_id
 from backstay.engine.operations import Context, Role, operation
+from backstay.engine.routing import record_refused_turn, refused_by
 from backstay.engine.runs import check_names, enter_in, leave_in
 from backstay.engine.settlement import expire_if_overdue, record_report
 from backstay.runtime.forming import form_call
-from backstay.store import intents, runs, undelivered
+from backstay.store import failed_turns, intents, runs, undelivered
 from backstay.store.transaction import Transaction
 
 Ending = Literal["SUCCEEDED", "FAILED", "NOT_SENT", "UNKNOWN", "ERROR"]
@@ -103,6 +104,8 @@ def begin_call(
             with access.write() as tx:
                 answer = _begin(access, tx, request)
         except Refused as refusal:
+            if found := refused_by(refusal):
+                record_refused_turn.function(access, run, worker, *found)
             return _not_sent(Result(Outcome.BLOCKED, None, reason=refusal.message, code=RefusalCode.RUN_REFUSED))
         if isinstance(answer, Begun):
             return answer
@@ -153,6 +156,9 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
             return _asked_again(context, tx, request, row)
     entered = _enter(context, tx, request)
     if request.release not in (None, entered.release):
+        snapshot = context.catalog.snapshot(tx)
+        cause: TurnFailure = "turn" if request.release in snapshot.live else "code"
+        failed_turns.add(tx, entered.release, request.run, cause, None, snapshot.epoch)
         reason = f"this process runs {request.release}, and run {request.run} belongs to {entered.release}"
         return _not_sent(Result(Outcome.STALE, None, reason=reason, code=RefusalCode.WRONG_RELEASE))
     assert isinstance(entered, Entered)
@@ -203,7 +209,8 @@ def _enter(context: Context, tx: Transaction, request: _Request) -> Entered | Un
         return replace(entered, put_to_approval=intents.put_to_approval(tx, run.id, run.turn))
     serves = (request.release,) if request.release else tuple(snapshot.live)
     entry = Entry(request.run, request.tenant, "continue", _HOLDER, request.worker, request.place, serves)
-    answer = enter_in(context, tx, entry)
+    others = tuple(release for release in snapshot.live if release not in serves)
+    answer = enter_in(context, tx, replace(entry, cannot_serve=others))
     if isinstance(answer, Unchecked) and answer.release in serves:
         raise Refused(f"run {request.run} has saved state or a payload that only a Python worker can read")
     return answer

@@ -1,14 +1,16 @@
 """Asks the store to make a worker the holder of a run."""
 
 import time
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
 
-from backstay.core.errors import StoreUnavailable
+from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.runs import Entered, Entry, Exit
 from backstay.engine import runs
 from backstay.engine.ids import new_id
+from backstay.engine.routing import record_refused_turn, refused_by
 from backstay.runtime.invoking import Invoker
 from backstay.runtime.outbox import LATE_COMMIT_SECONDS
 from backstay.runtime.reading import accept_records
@@ -17,6 +19,19 @@ from backstay.runtime.worker import Worker
 
 async def enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, Entered]:
     """Return the request that succeeded, and its answer. On the way the worker loads the release if it has to."""
+    try:
+        return await _enter_run(io, worker, entry)
+    except Refused as refusal:
+        if found := refused_by(refusal):
+            release, cause = found
+            with suppress(BackstayError):
+                await io.blocking(worker.store.call, record_refused_turn, entry.run, worker.id, release, cause)
+        raise
+
+
+async def _enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, Entered]:
+    if worker.cannot_serve:
+        entry = replace(entry, cannot_serve=worker.cannot_serve)
     if worker.outbox:
         await io.blocking(worker.outbox.flush)
     while True:
@@ -31,9 +46,12 @@ async def enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, E
             raise
         if isinstance(entered, Entered):
             break
-        await io.blocking(worker.check, entered.release)
-        read = await io.blocking(accept_records, worker, entered) if entered.records else entry.read
-        entry = replace(entry, holder=new_id(), serves=worker.serves, read=read)
+        # The store names a release that the worker has failed to load only if there is no other.
+        has_no_choice = entered.release in entry.cannot_serve
+        problems = await io.blocking(worker.check if has_no_choice else worker.load, entered.release)
+        if entered.records and not problems:
+            entry = replace(entry, read=await io.blocking(accept_records, worker, entered))
+        entry = replace(entry, holder=new_id(), serves=worker.serves, cannot_serve=worker.cannot_serve)
     worker.last_known.confirm(entered.epoch, asked_at)
     if worker.is_behind(entered.epoch):
         await io.blocking(worker.catch_up)

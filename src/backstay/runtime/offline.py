@@ -33,7 +33,9 @@ class OfflineEntry:
         """Begin under the release that the worker would have been given, or raise the outage if it can't."""
         check_names(entry.run, entry.tenant)
         snapshot = worker.offline_snapshot(outage)
-        release = snapshot.route(entry.run, entry.tenant, entry.place).id if snapshot.active else None
+        release = (
+            snapshot.route(entry.run, entry.tenant, entry.place, worker.cannot_serve).id if snapshot.active else None
+        )
         if release is None or release not in worker.serves:
             raise outage
         self._began = BeganOffline(PlannedAt(release, snapshot.epoch), worker.last_known.store_time())

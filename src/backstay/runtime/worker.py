@@ -67,6 +67,8 @@ class Worker:
         self.lease = lease
         self.sends_writes = not os.environ.get(EVAL_STORE)
         self._loaded: dict[str, Spec] = {}
+        self.cannot_serve: tuple[str, ...] = ()
+        """The releases that it last failed to load. Each renewal of the lease tries those that take work again."""
         self.holds: str | None = None
         self._releases: dict[str, Served] = {}
         self.last_known = LastKnown()
@@ -104,6 +106,12 @@ class Worker:
     def serves(self) -> tuple[str, ...]:
         """The releases that it has loaded, and that still fit its environment."""
         return tuple(release for release, spec in self._loaded.copy().items() if self.attester.fits(spec))
+
+    @property
+    def serving(self) -> list[str]:
+        """The releases that take new work, as of the last renewal, the most preferred first."""
+        latest = self._latest
+        return [release for release in (latest.active, latest.canary, *latest.outgoing) if release]
 
     def start(self, outage: StoreUnavailable | None = None) -> None:
         """Take a lease and load the live releases, unless that is done. In an outage, go on with those it knows."""
@@ -181,14 +189,14 @@ class Worker:
 
     def check(self, release_id: str) -> None:
         """Loads the release, or raises `Refused` naming each component that differs here."""
-        if problems := self._load(release_id):
+        if problems := self.load(release_id):
             with suppress(BackstayError):
                 self._renew()
             raise Refused(
                 f"this worker can't serve {release_id}: "
                 + "; ".join(f"{component}: {why}" for component, why in by_problem(problems).items()),
                 hint=f"Restart it on that release's files; `backstay release checkout {release_id} DIR` writes them.",
-                details={"release": release_id, "components": problems},
+                details={"release": release_id, "components": problems, "cause": "code"},
             )
 
     def is_behind(self, epoch: int) -> bool:
@@ -213,17 +221,19 @@ class Worker:
             began = time.monotonic()
             try:
                 self._renew()
-                self._follow_the_active_release()
+                self._follow_releases()
             except StoreUnavailable as error:
                 self.store.note_failure(error, began)
                 raise
 
-    def _load(self, release_id: str) -> dict[str, str]:
-        if release_id in self.serves:
-            return {}
-        problems = self.attester.mismatches(self.served(release_id).release)
+    def load(self, release_id: str) -> dict[str, str]:
+        """Load the release, or return by component why this process can't serve it."""
+        release = self.served(release_id).release
+        problems = {} if release_id in self.serves else self.attester.mismatches(release)
         if not problems:
-            self._loaded[release_id] = self.served(release_id).release.spec
+            self._loaded[release_id] = release.spec
+        others = tuple(other for other in self.cannot_serve if other != release_id)
+        self.cannot_serve = (*others, release_id) if problems else others
         return problems
 
     def _watch(self, release_id: str) -> DriftWatch | None:
@@ -251,17 +261,16 @@ class Worker:
         return releases
 
     def _look_for_drift(self, *, renewed: bool) -> bool:
-        """Whether the active release or the canary has any, which is then looked at often to see it end."""
+        """Whether a release that takes work has any, which is then looked at often to see it end."""
         found = False
         for release in self._loaded.copy():
-            is_live = release in (self._latest.active, self._latest.canary)
+            is_live = release in self.serving
             if (watch := self._watch(release)) and (is_live or watch.reported is not None):
                 found |= watch.check(again=renewed) and is_live
         return found
 
-    def _follow_the_active_release(self) -> None:
-        latest = self._latest
-        live = [release for release in (latest.active, latest.canary) if release and not self._load(release)]
+    def _follow_releases(self) -> None:
+        live = [release for release in self.serving if not self.load(release)]
         holds = next(iter(live), self.holds)
         changed, self.holds = holds != self.holds, holds
         if changed or self._attestation() != self._attested:
@@ -281,7 +290,7 @@ class Worker:
             self.last_known.learn(self._latest.rules, asked_at)
             self._attested = attestation
             if era_of(self._latest.epoch) != era:
-                self._releases, self._loaded = {}, {}
+                self._releases, self._loaded, self.cannot_serve = {}, {}, ()
 
     def _next_renewal(self) -> float:
         return time.monotonic() + min(self.lease / 3, self.last_known.longest_silence)

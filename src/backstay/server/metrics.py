@@ -53,6 +53,6 @@ class Metrics:
         live = Gauge("backstay_release", "1 for each live release.", ["agent", "release", "stage"], registry=registry)
         for agent, now in statuses.items():
             for release, stage in now.stages.items():
-                if stage in ("active", "canary", "draining"):
+                if stage in ("active", "canary", "outgoing", "draining"):
                     live.labels(agent, release, stage).set(1)
         return generate_latest(registry) + (generate_latest(self._registry) if token.agents is None else b"")

@@ -227,3 +227,9 @@ def annotate(
     ]
     tx.execute_many(APPEND_EVENT, new)
     tx.execute_many("UPDATE intents SET head = :hash WHERE agent = :agent AND id = :subject", new)
+
+
+def any_in_turn(tx: Transaction, run: str, turn: int) -> bool:
+    """Returns whether any call of this turn is on the ledger."""
+    sql = "SELECT 1 FROM intents WHERE run = :run AND agent || '' = :agent AND turn = :turn LIMIT 1"
+    return bool(tx.rows(sql, run=run, turn=turn))

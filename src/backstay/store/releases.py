@@ -7,7 +7,7 @@ import msgspec
 from backstay.core.canary import Scope
 from backstay.core.canonical import digest_bytes
 from backstay.core.record import Record
-from backstay.core.release import MANIFEST_VERSION, Bundle, Release, Spec
+from backstay.core.release import MANIFEST_VERSION, Bundle, InFlight, Release, Spec
 from backstay.core.snapshot import Stage
 from backstay.core.values import to_text
 from backstay.store.transaction import Transaction, assignments, columns
@@ -29,6 +29,10 @@ class ReleaseRow(Record, frozen=True):
     """It has been rolled back from since it was last promoted."""
     drain_until: float | None
     scope: str | None
+    in_flight: InFlight | None
+    """While it is outgoing: what becomes of its unfinished runs at the end."""
+    idle_since: float | None
+    """While it is outgoing: when the leases of all its workers were found to have lapsed."""
 
     def canary_scope(self) -> Scope | None:
         return msgspec.json.decode(self.scope, type=Scope) if self.scope else None
@@ -47,7 +51,7 @@ def every(tx: Transaction) -> list[ReleaseRow]:
 
 
 def live(tx: Transaction) -> list[ReleaseRow]:
-    return tx.all(ReleaseRow, f"{_SELECT} AND stage IN ('active', 'canary', 'draining') ORDER BY number")
+    return tx.all(ReleaseRow, f"{_SELECT} AND stage IN ('active', 'canary', 'outgoing', 'draining') ORDER BY number")
 
 
 def load(tx: Transaction, row: ReleaseRow) -> Release:

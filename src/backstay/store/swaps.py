@@ -113,6 +113,7 @@ QUEUE_RUN = Statement(
 """It misses if the run exists. The count has then gone up all the same, which an upper bound may."""
 
 # A run that exists is taken only if it has no holder to displace, no intent to end and no record to hand over.
+# During a rollout, or beside a canary with other code, it may come from the `:other` release.
 OPEN_RUN = Statement(
     "open_run",
     f"""
@@ -121,13 +122,18 @@ OPEN_RUN = Statement(
     WHERE {_EPOCH_IS_CURRENT}
     ON CONFLICT (agent, id) DO UPDATE SET
         status = 'RUNNING', holder = :holder, worker = :worker, updated_at = {{now}},
-        turn = CASE runs.status WHEN 'FINISHED' THEN runs.turn + 1 ELSE runs.turn END
+        turn = CASE runs.status WHEN 'FINISHED' THEN runs.turn + 1 ELSE runs.turn END, release = :release,
+        bound_epoch = CASE runs.release WHEN :release THEN runs.bound_epoch ELSE :epoch END,
+        score = CASE runs.release WHEN :release THEN runs.score END
     WHERE (runs.status = 'QUEUED' OR runs.status = 'FINISHED' AND :continues = 1)
-        AND runs.release = :release AND runs.blocked IS NULL AND (:tenant IS NULL OR runs.tenant = :tenant)
+        AND (runs.release = :release
+            OR runs.release = :other AND runs.failed = 0 AND (runs.status = 'FINISHED' OR :takes_queued = 1))
+        AND runs.blocked IS NULL AND (:tenant IS NULL OR runs.tenant = :tenant)
         AND (runs.payload_version IS NULL
-            OR runs.payload_release = :release AND runs.payload_version = :payload_version)
+            OR runs.payload_release = :release AND runs.payload_version = :payload_version
+            OR runs.payload_release = :other AND runs.payload_version = :other_payload_version)
         AND NOT EXISTS (SELECT 1 FROM states WHERE agent = :agent AND run = :run
-            AND (release <> :release OR version IS DISTINCT FROM :version))
+            AND version IS DISTINCT FROM CASE release WHEN :release THEN :version WHEN :other THEN :other_version END)
         AND NOT EXISTS (SELECT 1 FROM repeated_entries WHERE agent = :agent AND holder = :holder)
         AND NOT EXISTS (SELECT 1 FROM intents WHERE {SUCCEEDED_UNSEEN})
         AND NOT {_HAS_OPEN_INTENTS}""",
@@ -203,6 +209,7 @@ NUMERIC_PARAMETERS = {"timeout": "float8"} | dict.fromkeys(
     (
         *("at", "attempts", "checkpoint", "epoch", "most_queued", "payload_version", "revision", "turn", "version"),
         *("continues", "failed", "is_write", "keyed", "raised", "stale"),
+        *("other_payload_version", "other_version", "takes_queued"),
     ),
     "bigint",
 )

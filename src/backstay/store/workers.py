@@ -11,9 +11,9 @@ _KEPT_SECONDS = 24 * 3600
 
 
 def renew(tx: Transaction, worker_id: str, release: str | None, seconds: float) -> bool:
-    """False if the store doesn't know the worker."""
+    """Returns False if the store doesn't know the worker. One that ends its lease holds no release."""
     sql = "UPDATE workers SET expires_at = {now} + :seconds, release = :release WHERE agent = :agent AND id = :id"
-    return bool(tx.execute(sql, id=worker_id, release=release, seconds=seconds))
+    return bool(tx.execute(sql, id=worker_id, release=release if seconds else None, seconds=seconds))
 
 
 def attest(tx: Transaction, worker_id: str, name: str, attestation: Attestation) -> None:
@@ -43,6 +43,19 @@ def live(tx: Transaction, since: float | None = None) -> list[Worker]:
 def lease_end(tx: Transaction, worker_id: str | None) -> float | None:
     end: float | None = tx.value("SELECT expires_at FROM workers WHERE agent = :agent AND id = :id", id=worker_id)
     return end
+
+
+def last_lease_end(tx: Transaction, release: str) -> float | None:
+    """Returns when the last lease under this release lapses or lapsed. Those that their workers ended don't count."""
+    sql = "SELECT max(expires_at) FROM workers WHERE agent = :agent AND release = :release"
+    end: float | None = tx.value(sql, release=release)
+    return end
+
+
+def attestation_of(tx: Transaction, worker_id: str) -> Attestation | None:
+    """Returns what a worker last attested, if the store knows it."""
+    text = tx.value("SELECT attestation FROM workers WHERE agent = :agent AND id = :id", id=worker_id)
+    return msgspec.json.decode(text, type=Attestation) if text else None
 
 
 def forget_long_gone(tx: Transaction) -> None:

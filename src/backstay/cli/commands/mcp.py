@@ -74,7 +74,7 @@ def _serve_http(shell: Shell, upstream: "Upstream", host: str, port: int) -> Non
 
 @contextmanager
 def _worker(shell: Shell) -> "Iterator[Worker]":
-    """One that can serve the active release."""
+    """One that can serve a release that takes work."""
     from backstay.engine.gateway import gateway_standing
     from backstay.runtime.agent import connect
 
@@ -88,5 +88,6 @@ def _worker(shell: Shell) -> "Iterator[Worker]":
         if active is None:
             hint = "`backstay init --ship` makes the manifest the first release."
             raise Refused(f"no release of {agent.name} is active", hint=hint)
-        agent.worker.check(active)
+        if not agent.ready():
+            agent.worker.check(active)
         yield agent.worker

@@ -106,7 +106,8 @@ def _percentages(ramp: str | None) -> list[float]:
 
 def _render_dry_run(plan: Promotion) -> None:
     output.checklist(plan.checks)
-    output.line(f"{plan.release} would be {plan.stage if plan.allowed else 'refused'}. No stage changed.", bold=True)
+    fate = f"{plan.stage}{', by a rollout' if plan.outgoing else ''}" if plan.allowed else "refused"
+    output.line(f"{plan.release} would be {fate}. No stage changed.", bold=True)
 
 
 def render_promotion(done: Promotion) -> None:
@@ -118,8 +119,12 @@ def render_promotion(done: Promotion) -> None:
         widens = "follow the ramp and " if done.scope.ramp else ""
         output.next_step(f"keep `backstay watch` running, to {widens}end the canary if it is worse.")
         return
-    output.line(f"{done.release} is{already} active.", bold=True)
+    output.line(f"{done.release} is{already} active{', and rolling out' if done.outgoing else ''}.", bold=True)
+    for old, count in done.outgoing.items():
+        output.line(f"{old} goes on serving on {plural(count, 'worker')}, and is retired when the last has gone.")
     for old, count in done.superseded.items():
         fate = _FATES[done.in_flight].format(runs=plural(count, "unfinished run"), release=done.release)
         output.line(f"{old} {fate if count else 'had no unfinished work, and is retired'}.")
     output.on_the_wire(done.on_the_wire)
+    if done.outgoing:
+        output.next_step("restart the workers on the new code, one at a time. `backstay status` shows the progress")

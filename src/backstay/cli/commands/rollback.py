@@ -9,6 +9,7 @@ from backstay.cli.shell import Shell, with_shell
 from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.rollback.plan import Plan, Request
 from backstay.control.rollback.procedure import roll_back
+from backstay.control.rollouts import what_to_deploy
 from backstay.core.release import InFlight
 from backstay.core.wording import plural
 
@@ -25,6 +26,7 @@ _TITLE_WIDTH = 13
     show_default=True,
     help="What becomes of the unfinished runs of the releases that it revokes.",
 )
+@click.option("--rolling", is_flag=True, help="Workers without the target's code go on serving until replaced.")
 @click.option("--park", is_flag=True, help="Set aside the runs that the target can't read.")
 @options.waive(KNOWN_GOOD_PARTS, "part of known-good")
 @options.outside_state
@@ -37,6 +39,7 @@ def command(
     release: str | None,
     dry_run: bool,
     in_flight: InFlight,
+    rolling: bool,
     park: bool,
     waive: tuple[str, ...],
     states: dict[str, Path | None],
@@ -44,11 +47,11 @@ def command(
 ) -> None:
     """Go back, as a whole, to a release that is known to work. It needs a --reason, unless it is a dry run.
 
-    With no RELEASE it ends the canary if there is one, or else takes the latest earlier release that is known-good.
+    With no RELEASE it ends the canary or the rollout, or else takes the latest earlier release that is known-good.
     """
     # Another rollback may have landed since this one was typed, which was at least as long ago as start-up took.
     asked_ago = time.process_time() if command.name in sys.argv[1:4] else 0
-    request = Request(release, in_flight, waive, park)
+    request = Request(release, in_flight, waive, park, rolling=rolling)
     plan = roll_back(shell.backend, request, reason, dry_run=dry_run, states=states, asked_ago=asked_ago)
     shell.show(plan, _render, ok=plan.allowed)
 
@@ -58,7 +61,7 @@ def _render(plan: Plan) -> None:
         output.line(f"{plan.target} is already active: {plan.done_already}. Nothing changed.", bold=True)
         output.line("To go further back, name the release: `backstay rollback R --reason TEXT`.")
         return
-    stays = ", which stays active: this ends a canary or a drain" if plan.target == plan.active else ""
+    stays = ", which stays active: this ends a canary, a drain or a rollout" if plan.target == plan.active else ""
     output.line(f"Rollback from {', '.join(plan.revoked)} to {plan.target}{stays}", bold=True)
     _section("Deploy", [f"{name} {value}" for name, value in plan.labels.items()])
     _section("Changes", [", ".join(plan.changes) or "none", *(f"widens: {text}" for text in plan.widens)])
@@ -67,6 +70,7 @@ def _render(plan: Plan) -> None:
     moves = [f"{move.count:,} {move.status} under {move.release}: {move.becomes}" for move in plan.runs]
     if plan.stale_plans:
         moves.append(f"{plural(plan.stale_plans, 'planned call')}: stale, and not sent")
+    moves += [f"those under {release} go on, on the workers that have its code" for release in plan.outgoing]
     _section("Runs", moves or ["none in flight"])
     effects = [
         f"{effect.count:,} {effect.tool} by {effect.release}: {'reversible' if effect.reversible else 'irreversible'}, "
@@ -81,6 +85,12 @@ def _render(plan: Plan) -> None:
     if plan.applied:
         verb = "stands" if plan.standing == 1 else "stand"
         output.line(f"{plan.target} is active. {standing} still {verb}.", bold=True)
+        deploy = f"deploy {what_to_deploy(plan.target, plan.labels)}"
+        if plan.outgoing:
+            old = " and ".join(plan.outgoing)
+            output.next_step(f"{deploy}. Until then {old} still sends; a rollback without --rolling stops it at once")
+        elif plan.refusing:
+            output.next_step(f"{deploy}. Until then {plural(plan.refusing, 'worker')} will refuse every turn")
         if plan.halted:
             output.next_step("writes are still halted: `backstay resume` restarts them")
         if plan.parked:

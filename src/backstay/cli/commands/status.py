@@ -3,7 +3,9 @@ import click
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.canary.verdict import CanaryReport
-from backstay.control.status import Status, status
+from backstay.control.labels import describe_labels
+from backstay.control.rollouts import Rollout
+from backstay.control.status import Status, WorkerStatus, status
 from backstay.core.wording import first_few, plural
 
 _MOST_CANDIDATES = 10
@@ -28,11 +30,16 @@ def _render(found: Status) -> None:
     output.fields(
         {
             "active": found.active or "none",
+            "rollout": found.rollout and _progress(found.rollout),
+            "waits for": found.rollout and found.rollout.waits_for,
+            "deploy": (found.rollout and describe_labels(found.rollout.labels)) or None,
             "canary": found.scope and f"{found.canary} ({found.scope.describe()})",
+            "true share": found.verdict and _share(found.verdict, found.workers),
             "verdict": found.verdict and _verdict(found.verdict),
             "draining": ", ".join(drains) or None,
             "candidates": first_few(candidates[::-1], _MOST_CANDIDATES) or None,
             "policy": f"{found.policy}{observing}",
+            "refused": ", ".join(f"{plural(n, 'run')} under {release}" for release, n in found.refused.items()) or None,
             "queued": found.queued,
             "effects": f"{found.sending} on the wire, {found.unknown} unknown, "
             f"{found.awaiting_approval} awaiting approval",
@@ -60,6 +67,19 @@ def _render(found: Status) -> None:
     for item in found.attention:
         output.warning(f"{item.problem}")
         output.line(f"    {item.command}", "cyan")
+
+
+def _progress(rollout: Rollout) -> str:
+    return (
+        f"{'back ' if rollout.backwards else ''}from {', '.join(rollout.outgoing)}: {rollout.moved:,} of "
+        f"{plural(rollout.workers, 'worker')} on {rollout.release}, {rollout.seconds_left:.0f} s left"
+    )
+
+
+def _share(report: CanaryReport, workers: list[WorkerStatus]) -> str:
+    share = "no runs yet" if report.share is None else f"{report.share:.0%} of runs"
+    able = sum(report.release in worker.serves for worker in workers)
+    return f"{share}; {able:,} of {plural(len(workers), 'worker')} can serve it"
 
 
 def _verdict(report: CanaryReport) -> str:

@@ -1,5 +1,8 @@
 """Judging the canary against the active release."""
 
+from collections import Counter
+from itertools import chain
+
 import msgspec
 
 from backstay.core.canary import Scope
@@ -7,7 +10,7 @@ from backstay.core.record import Record
 from backstay.core.sequential import Margins, Measure, Observed, Verdict, judge
 from backstay.core.snapshot import LiveRelease, Snapshot
 from backstay.engine.catalog import Catalog
-from backstay.store import events, outcomes
+from backstay.store import events, failed_turns, outcomes
 from backstay.store.transaction import Transaction
 
 _TREND_POINTS = 24
@@ -57,6 +60,8 @@ class CanaryReport(Record, frozen=True):
     trend: list[TrendPoint]
     history: list[PastVerdict]
     """The verdicts on record, since the release last became the canary."""
+    share: float | None = None
+    """The part of this step's runs that it really got, from 0 to 1. With other code, that follows its workers."""
 
     @property
     def is_due(self) -> bool:
@@ -74,6 +79,11 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
     slices: dict[int, list[tuple[str, Observed]]] = {}
     for release, index, observed in outcomes.by_slice(tx, step.epoch, step.since, width):
         slices.setdefault(min(max(index, 0), _TREND_POINTS - 1), []).append((release, observed))
+    ended = Counter[str]()
+    for release, observed in chain.from_iterable(slices.values()):
+        ended[release] += observed.runs
+    for release, count in failed_turns.count_runs(tx, step.epoch, step.release).items():
+        slices.setdefault(_TREND_POINTS - 1, []).append((release, Observed(runs=count, failed=count)))
     sides = {step.release: Observed(), snapshot.active.id: Observed()}
     judgement, trend = judge(Observed(), Observed(), margins), []
     for index in sorted(slices):
@@ -94,6 +104,7 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
         waits_for=_waits_for(snapshot, sides[step.release], tx.now - step.since),
         trend=trend,
         history=past_verdicts(tx, snapshot.canary)[-_MOST_VERDICTS:],
+        share=ended[step.release] / ended.total() if ended.total() else None,
     )
 
 

@@ -38,7 +38,7 @@ def gates(
         "eval": lambda: check_evals(tx, release, policy.evals),
         "pinned": lambda: check_pinned(release),
         "probe": lambda: check_probes(tx, release),
-        "workers": lambda: check_workers(tx, catalog, release, scope),
+        "workers": lambda: check_workers(tx, catalog, release, scope, cuts_over="workers" in waived),
     }
     checks = [
         *check_intact(tx, catalog, release.id, policy=True),

@@ -12,6 +12,7 @@ from backstay.control.mixes.hazards import mix_hazards
 from backstay.control.policy import show_policy
 from backstay.control.probes import run_probes
 from backstay.control.promotion.gates import WAIVABLE_GATES, gates, notices
+from backstay.control.rollouts import check_both_ways, phase_out, still_needed
 from backstay.control.stages import make_live, on_the_wire, supersede
 from backstay.control.takeover import compatibility
 from backstay.control.takeover.rehearser import States
@@ -47,6 +48,8 @@ class Promotion(Record, frozen=True):
     superseded: dict[str, int] = {}
     """By release taken out of service: how many unfinished runs `in_flight` applied to."""
     on_the_wire: list[Effect] = []
+    outgoing: dict[str, int] = {}
+    """If it is a rollout: the releases that go on serving, each with the number of workers that need it."""
 
 
 def prepare_and_promote(
@@ -143,6 +146,12 @@ def plan_promotion(
     if scope:
         _check_room_for_canary(snapshot, release.id)
     checks = gates(tx, catalog, release, scope, waive, survey)
+    needed = still_needed(tx, catalog, release.id)
+    if snapshot.active and snapshot.active.id == release.id:
+        needed = {other.id: needed.get(other.id, 0) for other in snapshot.serving if other.stage == Stage.OUTGOING}
+    outgoing = {} if scope or "workers" in waive else needed
+    beside = [catalog.release(tx, other) for other in (needed if scope else outgoing)]
+    checks += check_both_ways("side by side", release, beside)
     return Promotion(
         release=release.id,
         stage=Stage.CANARY if scope else Stage.ACTIVE,
@@ -151,6 +160,7 @@ def plan_promotion(
         checks=checks,
         in_flight=release.spec.contract.in_flight,
         allowed=not any(check.blocks for check in checks),
+        outgoing=outgoing,
     )
 
 
@@ -160,6 +170,8 @@ def carry_out(
     """The plan is an allowed one, made in this same transaction."""
     row = find_release(tx, plan.release)
     is_there = (row.stage, row.canary_scope()) == (plan.stage, plan.scope)
+    if "workers" in waive and any(other.stage == Stage.OUTGOING for other in releases.live(tx)):
+        is_there = False
     # A ramp's later steps use the waivers on record, so a new one has to be recorded.
     if is_there and (plan.scope is None or set(waive) <= set(current_step(tx, row.id).waivers)):
         return plan
@@ -167,7 +179,12 @@ def carry_out(
     compatibility.snapshot_if_format_changes(tx, catalog, catalog.release(tx, row.id))
     epoch = agents.raise_epoch(tx)
     others = [] if plan.scope else [other for other in releases.live(tx) if other.id != row.id]
-    superseded = {other.id: supersede(tx, other, plan.in_flight, drain_seconds) for other in others}
+    superseded = {}
+    for other in others:
+        if other.id in plan.outgoing:
+            phase_out(tx, other, plan.in_flight, drain_seconds)
+        else:
+            superseded[other.id] = supersede(tx, other, plan.in_flight, drain_seconds)
     make_live(tx, row, plan.stage, epoch, to_text(plan.scope) if plan.scope else None)
     # What a ramp needs in order to judge this step, and to take the next.
     step = {"scope": plan.scope, "since": tx.now, "waivers": sorted(set(waive))} if plan.scope else {}
@@ -183,6 +200,7 @@ def carry_out(
         reason=reason,
         in_flight=plan.in_flight,
         **step,
+        **({"outgoing": list(plan.outgoing), "store_time": tx.now} if plan.outgoing else {}),
     )
     sent = [effect for effect in on_the_wire(tx, catalog) if effect.release in superseded]
     return replace(plan, changed=True, superseded=superseded, on_the_wire=sent)
@@ -204,6 +222,11 @@ def _check_room_for_canary(snapshot: Snapshot, release: str) -> None:
     if snapshot.active.id == release:
         raise Refused(
             f"{release} is active, so it can't be its own canary", hint="`backstay release list` shows others."
+        )
+    if outgoing := [other.id for other in snapshot.serving if other.stage == Stage.OUTGOING]:
+        raise Refused(
+            f"{snapshot.active.id} is still rolling out, so no canary can start",
+            hint=f"`backstay status` says what it waits for. `backstay retire {outgoing[0]}` ends it at once.",
         )
     if snapshot.canary and snapshot.canary.id != release:
         other = snapshot.canary.id

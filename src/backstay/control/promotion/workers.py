@@ -3,6 +3,8 @@
 from msgspec.structs import replace
 
 from backstay.control.canary.verdict import current_step
+from backstay.control.labels import labels_of
+from backstay.control.rollouts import still_needed, what_to_deploy
 from backstay.core.canary import Scope
 from backstay.core.checks import Check
 from backstay.core.release import Release
@@ -15,7 +17,8 @@ from backstay.store.transaction import Transaction
 _MOST_WORKERS_NAMED = 3
 
 
-def check_workers(tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None) -> Check:
+def check_workers(tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None, cuts_over: bool) -> Check:
+    """Judges the live workers. Those that lack the release's code fail it only if they would refuse their turns."""
     if broken := _broken_on_canary(tx, catalog, release):
         return _cannot_load(
             broken, f"{plural(len(broken), 'worker')} failed to load it as the canary", release, blocks=True
@@ -31,7 +34,15 @@ def check_workers(tx: Transaction, catalog: Catalog, release: Release, scope: Sc
     if not unable:
         return _all_can_serve(asked, release)
     headline = f"{len(unable):,} of {plural(len(asked), 'worker')} can't serve it"
-    return _cannot_load(unable, headline, release, blocks=len(unable) == len(asked))
+    deploy = f"Deploy {what_to_deploy(release.id, labels_of(tx, release.id))}."
+    if scope:
+        headline += ". It gets only the work of the workers that have its code"
+    elif (outgoing := still_needed(tx, catalog, release.id)) and not cuts_over:
+        headline += f", so it rolls out: {' and '.join(outgoing)} will go on serving where it can't"
+    else:
+        headline += ", and will refuse every turn"
+        return _cannot_load(unable, headline, release, blocks=cuts_over or len(unable) == len(asked))
+    return replace(_cannot_load(unable, headline, release, blocks=False), fix=deploy)
 
 
 def _broken_on_canary(tx: Transaction, catalog: Catalog, release: Release) -> list[Worker]:

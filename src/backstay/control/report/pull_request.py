@@ -17,9 +17,10 @@ _MARKS = {"passed": "✅", "failed": "❌", "waived": "⚠️ waived", "warning"
 def headline(shipment: Shipment) -> str:
     """Returns one sentence that says how it ended."""
     release, stage = shipment.release.id, "the canary" if shipment.stage == "canary" else shipment.stage
+    is_rollout = shipment.promotion and shipment.promotion.outgoing
     failed = ", ".join(check.name for check in shipment.checks if check.blocks)
     return {
-        "promoted": f"{release} is {stage}.",
+        "promoted": f"{release} is {stage}{', and rolling out' if is_rollout else ''}.",
         "unchanged": f"Nothing changed: this content is {release}, which is {stage} already.",
         "ready": f"{release} is ready to ship. It was not promoted.",
         "refused": f"{release} was not promoted. It fails: {failed}.",

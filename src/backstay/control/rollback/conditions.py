@@ -6,8 +6,10 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
+from backstay.control.labels import Labels, labels_of
 from backstay.control.policy import check_rules
 from backstay.control.rollback.plan import Request, WorkerFit
+from backstay.control.rollouts import check_both_ways, what_to_deploy
 from backstay.control.takeover.compatibility import future_gaps, record_checks, rehearsal_checks
 from backstay.control.takeover.survey import Group, Survey
 from backstay.control.validation import check_policy, check_validation
@@ -27,13 +29,17 @@ _RETIREMENT_WARNING_DAYS = 30
 _MOST_PROBLEMS_NAMED = 5
 
 
-def judge(tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request, survey: Survey) -> list[Check]:
+def judge(
+    tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request, survey: Survey, outgoing: dict[str, int]
+) -> list[Check]:
     """Every condition of the rollback. Given a survey it is quick, so it is asked again under the lock."""
     target = survey.target
     others = [catalog.release(tx, other.id) for other in releases.live(tx) if other.id != row.id]
     checks = [*check_fitness(tx, catalog, row, request.waive), *rehearsal_checks(tx, target)]
-    if row.stage == Stage.ACTIVE:
-        # It is serving already, so its own faults are no reason to keep a bad canary.
+    if row.stage == Stage.ACTIVE or (
+        row.stage == Stage.OUTGOING and not row.revoked and not catalog.damage(tx, row.id)
+    ):
+        # It is serving already, so its own faults are no reason to keep a bad canary or rollout.
         checks = [replace(check, status="warning", fix=None) if check.blocks else check for check in checks]
     elif row.activated_at_epoch is None:
         checks.append(check_validation(tx, catalog, target))
@@ -43,12 +49,13 @@ def judge(tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request, 
         fix = "Runs that are unfinished at the deadline wait for a bridge, or for `backstay state restore`."
         gaps = (gap for other in others for gap in future_gaps(other, target))
         checks += [Check("drain", "warning", f"while it drains, {gap}", fix) for gap in gaps]
+    checks += check_both_ways("side by side", target, [other for other in others if other.id in outgoing])
     live = workers.live(tx)
     return [
         *checks,
         *_check_credentials(target, live),
         *_check_migrations(target, others),
-        _check_workers(target, others, live),
+        _check_workers(target, others, live, outgoing, labels_of(tx, row.id)),
     ]
 
 
@@ -141,17 +148,26 @@ def worker_fits(target: Release, live: list[Worker]) -> list[WorkerFit]:
     return [WorkerFit(each.id, each.name, cannot_serve(each.attestation, target.digest, target.spec)) for each in live]
 
 
-def _check_workers(target: Release, others: list[Release], live: list[Worker]) -> Check:
-    redeploy = f"on its files: `backstay release checkout {target.id} DIR`, or use `backstay exec`."
+def _check_workers(
+    target: Release, others: list[Release], live: list[Worker], outgoing: dict[str, int], labels: Labels
+) -> Check:
+    deploy = f"Deploy {what_to_deploy(target.id, labels)}, or use `backstay exec`."
     if not live:
         if all(other.spec.stored_files() == target.spec.stored_files() for other in others):
             return Check("workers", "passed", "no worker is live")
-        return Check(
-            "workers", "warning", f"no worker is live, and {target.id} has other code", f"Start them {redeploy}"
-        )
-    unfit = [worker for worker in worker_fits(target, live) if worker.problems]
+        return Check("workers", "warning", f"no worker is live, and {target.id} has other code", deploy)
+    fits = worker_fits(target, live)
+    unfit = [worker for worker in fits if worker.problems]
     lines = [f"{len(live) - len(unfit)} of {plural(len(live), 'live worker')} can serve {target.id}"]
+    lines += [f"{count:,} will go on under {release} until redeployed" for release, count in outgoing.items()]
+    if refusing := count_refusing(fits, outgoing):
+        lines.append(f"{refusing:,} will refuse every turn until redeployed")
+        deploy += "" if outgoing else " With --rolling, they go on under their own release meanwhile."
     problems = [f"{worker.name}: {part}: {why}" for worker in unfit for part, why in worker.problems.items()]
     lines += problems[:_MOST_PROBLEMS_NAMED]
-    fix = f"Redeploy the rest {redeploy}"
-    return Check("workers", "warning" if unfit else "passed", "\n".join(lines), fix if unfit else None)
+    return Check("workers", "warning" if unfit else "passed", "\n".join(lines), deploy if unfit else None)
+
+
+def count_refusing(fits: list[WorkerFit], outgoing: dict[str, int]) -> int:
+    """Returns how many workers will have no release to serve."""
+    return max(sum(bool(worker.problems) for worker in fits) - sum(outgoing.values()), 0)

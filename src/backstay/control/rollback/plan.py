@@ -17,12 +17,14 @@ class Request(Record, frozen=True):
     park: bool = False
     unread: Literal["defer"] | None = None
     """Records written since the rehearsal count as unreadable. A dry run defers them, as the real one reads them."""
+    rolling: bool = False
+    """Workers that lack the target's code go on under their own release until they are replaced."""
 
 
 class Choice(Record, frozen=True):
     target: str
     serving: list[str]
-    """The active release and the canary when it was made. The rollback is for that state of things only."""
+    """The releases that took new work when it was made. The rollback is for that state of things only."""
     passed_over: list[str] = []
     """Later releases that a rollback with no target did not take, each with why."""
     done_already: str | None = None
@@ -75,6 +77,10 @@ class Plan(Record, frozen=True):
     parked: int = 0
     stale_plans: int = 0
     workers: list[WorkerFit] = []
+    refusing: int = 0
+    """How many live workers will refuse every turn, until they are redeployed."""
+    outgoing: dict[str, int] = {}
+    """If it is a rollout: the revoked releases that go on serving, each with the number of workers that need it."""
     on_the_wire: list[Effect] = []
     unknown: int = 0
     standing: int = 0

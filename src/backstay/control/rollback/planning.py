@@ -6,9 +6,10 @@ from itertools import islice
 from msgspec.structs import replace
 
 from backstay.control.labels import labels_of
-from backstay.control.rollback.conditions import check_fitness, judge, to_park, worker_fits
+from backstay.control.rollback.conditions import check_fitness, count_refusing, judge, to_park, worker_fits
 from backstay.control.rollback.plan import Choice, Plan, Request, RunsMoved, StandingEffects
 from backstay.control.rollback.target import already_done, earlier_releases
+from backstay.control.rollouts import still_needed
 from backstay.control.stages import on_the_wire
 from backstay.control.takeover.survey import Survey
 from backstay.core.calls import PENDING, Outcome
@@ -29,13 +30,17 @@ def make_plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choic
     target = survey.target
     if why := already_done(tx, choice):
         return Plan(target.id, target.id, done_already=why)
-    checks = judge(tx, catalog, find_release(tx, target.id), request, survey.refresh(tx))
+    outgoing = still_needed(tx, catalog, target.id) if request.rolling else {}
+    checks = judge(tx, catalog, find_release(tx, target.id), request, survey.refresh(tx), outgoing)
     live = releases.live(tx)
     active = next((other.id for other in live if other.stage == Stage.ACTIVE), target.id)
     revoked = [other.id for other in live if other.id != target.id]
     ends_a_canary_or_drain = active == target.id and revoked
     replaced = catalog.release(tx, revoked[-1] if ends_a_canary_or_drain else active).spec
     open_ones = [intent for intent in intents.open_ones(tx) if intent.release in revoked]
+    stopped = [release for release in revoked if release not in outgoing]
+    plans = [intent for intent in open_ones if intent.outcome in PENDING and intent.release in stopped]
+    fits = worker_fits(target, workers.live(tx))
     return Plan(
         target=target.id,
         active=active,
@@ -47,10 +52,12 @@ def make_plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choic
         checks=checks,
         passed_over=choice.passed_over,
         records=survey.groups(),
-        runs=list(_moves(tx, revoked, request.in_flight, to_park(request, survey, finished=False))),
+        runs=list(_moves(tx, stopped, request.in_flight, to_park(request, survey, finished=False))),
         parked=len(to_park(request, survey)),
-        stale_plans=0 if request.in_flight == "drain" else sum(intent.outcome in PENDING for intent in open_ones),
-        workers=worker_fits(target, workers.live(tx)),
+        stale_plans=0 if request.in_flight == "drain" else len(plans),
+        workers=fits,
+        refusing=count_refusing(fits, outgoing),
+        outgoing=outgoing,
         on_the_wire=on_the_wire(tx, catalog),
         unknown=sum(intent.outcome == Outcome.UNKNOWN for intent in open_ones),
         halted=agents.get(tx).halted is not None,

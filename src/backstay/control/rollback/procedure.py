@@ -11,6 +11,7 @@ from backstay.control.rollback.conditions import to_park
 from backstay.control.rollback.plan import Choice, Plan, Request
 from backstay.control.rollback.planning import make_plan, with_alternative, with_standing
 from backstay.control.rollback.target import choose_target
+from backstay.control.rollouts import phase_out
 from backstay.control.stages import make_live, supersede
 from backstay.control.takeover.rehearser import Rehearser, States
 from backstay.control.takeover.survey import Survey
@@ -119,7 +120,7 @@ def _switch(tx: Transaction, catalog: Catalog, plan: Plan, request: Request, sur
     park(tx, to_park(request, survey, finished=False), reason)
     for row in releases.live(tx):
         if row.id != plan.target:
-            supersede(tx, row, request.in_flight, drain_seconds)
+            (phase_out if row.id in plan.outgoing else supersede)(tx, row, request.in_flight, drain_seconds)
             releases.update(tx, row.id, revoked=True)
     make_live(tx, find_release(tx, plan.target), Stage.ACTIVE, epoch)
     events.record(
@@ -135,6 +136,7 @@ def _switch(tx: Transaction, catalog: Catalog, plan: Plan, request: Request, sur
         in_flight=request.in_flight,
         parked=plan.parked,
         store_time=tx.now,
+        **({"outgoing": list(plan.outgoing)} if plan.outgoing else {}),
     )
     return replace(plan, applied=True, epoch=epoch)
 
@@ -168,7 +170,8 @@ def rollback(
     in_flight: InFlight = "replan",
     waive: tuple[str, ...] = (),
     park: bool = False,
+    rolling: bool = False,
 ) -> Plan:
     """Choose and apply in one step, on the rehearsal that is on record."""
-    request = Request(release, in_flight, waive, park)
+    request = Request(release, in_flight, waive, park, rolling=rolling)
     return apply_rollback.function(context, request, choose_target.function(context, request), reason)

@@ -26,11 +26,11 @@ def choose_target(context: Context, request: Request, asked_ago: float = 0) -> C
     with context.read() as tx:
         stages = {row.stage: row.id for row in releases.live(tx)}
         serving = _serving(tx)
-        if request.release:
-            row = find_release(tx, request.release)
+        row = find_release(tx, request.release) if request.release else _end_of_trial(tx)
+        if row and request.rolling and _is_rolling_back_to(tx, row):
+            return Choice(row.id, serving, done_already="a rolling rollback to it is under way")
+        if row:
             return Choice(row.id, serving, unvalidated=row.activated_at_epoch is None)
-        if Stage.CANARY in stages and Stage.ACTIVE in stages:
-            return Choice(stages[Stage.ACTIVE], serving)
         ago, who = _last_rollback(tx)
         said = f"{who} rolled back to {stages.get(Stage.ACTIVE)} {ago:.0f} s ago"
         if ago < asked_ago:
@@ -42,6 +42,28 @@ def choose_target(context: Context, request: Request, asked_ago: float = 0) -> C
                 hint=f"If that is what you want, name it: `backstay rollback {target} --reason TEXT`.",
             )
         return Choice(target, serving, passed_over)
+
+
+def _end_of_trial(tx: Transaction) -> ReleaseRow | None:
+    """Returns the release that is left if the canary or the rollout is ended, if there is one.
+
+    A rolling rollback is ended by finishing it at once.
+    """
+    live = releases.live(tx)
+    active = next((row for row in live if row.stage == Stage.ACTIVE), None)
+    if any(row.stage == Stage.CANARY for row in live):
+        return active
+    if not any(row.stage == Stage.OUTGOING for row in live):
+        return None
+    if events.of_agent(tx, ("promoted", "rolled_back"))[-1].kind == "rolled_back":
+        return active
+    return next((row for row in earlier_releases(tx) if row.stage == Stage.OUTGOING and not row.revoked), None)
+
+
+def _is_rolling_back_to(tx: Transaction, target: ReleaseRow) -> bool:
+    others = [row for row in releases.live(tx) if row.id != target.id]
+    is_rolling = bool(others) and all(row.stage == Stage.OUTGOING and row.revoked for row in others)
+    return target.stage == Stage.ACTIVE and is_rolling
 
 
 def _latest_good(tx: Transaction, catalog: Catalog, request: Request) -> tuple[str, list[str]]:

@@ -118,7 +118,7 @@ class Offer:
             if pooled.session:
                 stage = standing.stages.get(pooled.session.release.id)
                 # A named run may finish on a draining release, but a session has no end to drain to.
-                pooled.outdated |= stage is None or (stage == Stage.DRAINING and pooled.is_own)
+                pooled.outdated |= stage is None or (stage in (Stage.DRAINING, Stage.OUTGOING) and pooled.is_own)
 
     def _announce(self) -> None:
         if self._has_handshake:
