@@ -49,7 +49,8 @@ def test_the_walkthrough_ships_a_second_release_and_comes_back(tmp_path):
 
 
 def test_the_python_pages_run_and_tools_launch_reconcile_and_undo_a_job(project, provider):
-    worker, tools = blocks("docs/python.md", "python")
+    worker, *others = blocks("docs/python.md", "python")
+    [tools] = [block for block in others if block.startswith("def launch_rerun_job")]
     project.write(
         "api.py",
         """
