@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from backstay.engine.current import current
     from backstay.engine.environment import attest
     from backstay.runtime.agent import Agent, connect
+    from backstay.runtime.decorator import tool
     from backstay.runtime.run import Intent, Run
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "check_schemas",
     "connect",
     "current",
+    "tool",
 ]
 
 # Imported on first use, so that a command doesn't pay for the runtime.
@@ -48,6 +50,7 @@ _MODULES = {
     "check_schemas": "compat",
     "connect": "runtime.agent",
     "current": "engine.current",
+    "tool": "runtime.decorator",
 }
 
 if not TYPE_CHECKING:

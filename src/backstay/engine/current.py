@@ -10,10 +10,14 @@ from backstay.core.errors import InvalidInput
 from backstay.core.release import Spec
 
 
-class Sending(Struct, frozen=True):
+class Sending(Struct):
+    """The effect that the running code is carrying out."""
+
     spec: Spec
     effect: Callable[[], Effect]
     """Built on request: most tools never ask."""
+    has_ended: bool = False
+    """The attempt is over, though a task or a thread that it started may still be running."""
 
 
 SENDING: ContextVar[Sending | None] = ContextVar("backstay_sending", default=None)

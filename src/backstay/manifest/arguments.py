@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
@@ -59,7 +59,7 @@ def signature_schema(function: Callable[..., Any]) -> Schema:
     return schema | {"additionalProperties": takes_others}
 
 
-def converter(function: Callable[..., Any]) -> Converter | None:
+def converter(function: Callable[..., Any], skip: Container[str | None] = ()) -> Converter | None:
     """What turns JSON arguments into the annotated types. `None` if they are those types already."""
     try:
         declared = parameters(function)
@@ -67,7 +67,7 @@ def converter(function: Callable[..., Any]) -> Converter | None:
         return None  # Some functions written in C have no signature.
     adapters, factories = {}, {}
     for parameter in declared:
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) or parameter.name in skip:
             continue
         if not is_plain(parameter.annotation) and (adapter := adapter_of(parameter.annotation)):
             adapters[parameter.name] = adapter.validate_json

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any
 
+from backstay.manifest.decorated import decorated_in
+
 _PACKAGES = ("agents", "langchain", "langchain_core", "langgraph", "pydantic_ai")
 _INJECTED = (
     "CallbackManagerForToolRun",
@@ -38,6 +40,8 @@ def behind(tool: Any) -> Callable[..., Any] | None:
         function = tool.function
     elif is_a(tool, "FunctionTool"):
         function = getattr(tool, "__wrapped__", None)
+    elif not inspect.isroutine(tool):
+        function = decorated_in(tool) or tool
     return function if callable(function) else None
 
 

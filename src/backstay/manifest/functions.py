@@ -8,9 +8,10 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from backstay.core.errors import InvalidInput
+from backstay.manifest.decorated import decorated
 from backstay.manifest.frameworks import behind, injected_kind, is_context, is_injected
 from backstay.manifest.mistakes import suggest
-from backstay.manifest.stand_ins import stand_ins
+from backstay.manifest.stand_ins import receiver_stand_in, stand_ins
 
 
 def find_function(module: ModuleType, reference: str) -> Callable[..., Any]:
@@ -39,22 +40,29 @@ def _without_injected(function: Callable[..., Any]) -> Callable[..., Any]:
         declared = parameters(function)
     except Exception:
         return function  # Whoever needs its signature says why there is none.
-    injected = [parameter for parameter in declared if is_injected(parameter.annotation)]
-    if not injected:
+    record = decorated(function)
+    context, one_dict = (record.context, record.takes_one_dict) if record else ((), False)
+    injected = [each for each in declared if is_injected(each.annotation) or each.name in context]
+    # A bound method has its receiver already.
+    receiver = [each for each in declared if record and each.name == record.receiver]
+    if not (injected or receiver or one_dict):
         return function
 
     @wraps(function)
     def call(**args: Any) -> Any:
-        return function(**args | stand_ins(injected))
+        first = [receiver_stand_in(record.owner)] if record and receiver else []
+        return function(*first, **({"args": args} if one_dict else args) | stand_ins(injected))
 
     @wraps(function)
     async def acall(**args: Any) -> Any:
         return await call(**args)
 
     wrapper: Any = acall if is_async(function) else call
-    own = [parameter for parameter in declared if parameter not in injected]
+    own = [parameter for parameter in declared if parameter not in (*injected, *receiver)]
+    if one_dict:
+        own = [inspect.Parameter("args", inspect.Parameter.VAR_KEYWORD)]
     wrapper.__signature__ = inspect.signature(function).replace(parameters=own)
-    wrapper.backstay_takes_context = any(is_context(injected_kind(each.annotation)) for each in injected)
+    wrapper.backstay_takes_context = any(is_context(injected_kind(each.annotation)) for each in (*injected, *receiver))
     return typing.cast(Callable[..., Any], wrapper)
 
 

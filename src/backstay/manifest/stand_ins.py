@@ -43,6 +43,20 @@ def stand_ins(injected: list[inspect.Parameter]) -> dict[str, Any]:
     return values
 
 
+def receiver_stand_in(owner: type | None) -> Any:
+    """The `self` of a decorated method: the context if it is an instance, or else one built from its fields."""
+    given = GIVEN_CONTEXT.get()
+    if given is not None and type(given) is not dict:
+        return given
+    fields = _Fields(given or {})
+    if owner is None:
+        return fields
+    named = [each for each in inspect.signature(owner).parameters.values() if "VAR_" not in each.kind.name]
+    return owner(
+        **{each.name: fields[each.name] for each in named if each.name in fields or each.default is each.empty}
+    )
+
+
 def _stand_in(parameter: inspect.Parameter, context: Any) -> Any:
     kind = injected_kind(parameter.annotation)
     if is_a(kind, "RunContext"):

@@ -95,7 +95,7 @@ def _context_of(probe: Probe) -> Any:
 
 class _WatchedRun(Run):
     def __enter__(self) -> Self:
-        self._session = run_blocking(_WatchedSession.enter(BLOCKING, *self._entry))
+        self._hold(run_blocking(_WatchedSession.enter(BLOCKING, *self._entry)))
         return self
 
 

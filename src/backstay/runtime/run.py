@@ -9,6 +9,7 @@ from backstay.core.runs import Again, Message
 from backstay.engine.io import run_blocking
 from backstay.engine.runs import CarriedCall
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
+from backstay.runtime.scope import enter_scope
 from backstay.runtime.session import Plan, RunSession
 from backstay.runtime.worker import Worker
 
@@ -89,11 +90,19 @@ class Run:
         worker, run_id, tenant, *_ = self._entry
         caller = RunSession.of_calling_tool(worker, tenant)
         self._is_nested = caller is not None and caller.run_id == run_id
-        self._session = caller if self._is_nested else await RunSession.enter(io, *self._entry)
+        if caller and self._is_nested:
+            self._session = caller
+        else:
+            self._hold(await RunSession.enter(io, *self._entry))
         return self
+
+    def _hold(self, session: RunSession) -> None:
+        self._session = session
+        self._leave_scope = enter_scope(lambda: session)
 
     async def _leave(self, io: Invoker, error: BaseException | None) -> None:
         if not self._is_nested:
+            self._leave_scope()
             await self._held.leave(io, raised=error is not None, failed=counts_as_failure(error))
 
     def call(

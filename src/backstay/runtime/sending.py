@@ -31,6 +31,8 @@ class Sender(Struct, frozen=True):
 
     function: Callable[..., Any]
     is_async: bool
+    wraps: Callable[..., Any] | None = None
+    """The user's function that it runs, which is watched even if the release doesn't name it."""
 
 
 class Sent(Struct, frozen=True):
@@ -117,19 +119,21 @@ class Attempts:
     ) -> tuple[Ending, Watch | None]:
         """Runs the tool. A write is watched, unless it has no function here, as when an MCP server carries it out."""
         tool, timeout, watch = self._spec.tools[call.tool], self._spec.timeout_of(call.tool), None
+        watched = sender.wraps if sender else None
         if tool.python is not None:
             loaded = self._worker.attester.loader.tool(self._spec, call.tool)
-            sender = sender or Sender(loaded.function, loaded.is_async)
-            if call.slot:
-                watch = Watch(tool, loaded.function, asked_at + timeout, partial(self._renew, call, cleared))
+            sender, watched = sender or Sender(loaded.function, loaded.is_async), loaded.function
+        if call.slot and watched:
+            watch = Watch(tool, watched, asked_at + timeout, partial(self._renew, call, cleared))
         if sender is None:
             return Ending(error=NotSent(f"{call.tool} names no Python function to call")), None
         function = partial(sender.function, **self._arguments(call))
-        token = SENDING.set(Sending(self._spec, partial(self._effect, call, cleared)))
+        token = SENDING.set(sending := Sending(self._spec, partial(self._effect, call, cleared)))
         watch_token = WATCH.set(watch or WATCH.get())
         try:
             return await io.invoke(function, sender.is_async, timeout), watch
         finally:
+            sending.has_ended = True
             WATCH.reset(watch_token)
             SENDING.reset(token)
 

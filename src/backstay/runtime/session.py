@@ -1,7 +1,7 @@
 """A caller's session with a run. It is written once over an `Invoker`, for blocking and async callers."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -34,7 +34,8 @@ from backstay.runtime.offline import OfflineEntry
 from backstay.runtime.worker import Worker
 
 _REFUSALS = (Outcome.BLOCKED, Outcome.STALE)
-_CALLING: ContextVar["RunSession | None"] = ContextVar("backstay_calling", default=None)
+CALLING: ContextVar["RunSession | None"] = ContextVar("backstay_calling", default=None)
+"""The session whose call the running code is part of."""
 
 
 class RunSession:
@@ -49,6 +50,7 @@ class RunSession:
         self._types: dict[str, ToolTypes] = {}
         self._served = worker.served(entered.release)
         self.release = self._served.release
+        self.secrets = self._served.secrets
         self._worker = worker
         self._worker_id = worker.id
         self._backend = worker.store
@@ -192,7 +194,7 @@ class RunSession:
     async def _dispatch(
         self, io: Invoker, call: Call, sender: Sender | None, obstacle: BackstayError | None, context: Any
     ) -> Result:
-        token, given = _CALLING.set(self), GIVEN_CONTEXT.set(context)
+        token, given = CALLING.set(self), GIVEN_CONTEXT.set(context)
         try:
             result = await self._dispatcher.dispatch(io, call, sender, obstacle)
             if self._tracker.delivered_late:
@@ -203,7 +205,7 @@ class RunSession:
             return result
         finally:
             GIVEN_CONTEXT.reset(given)
-            _CALLING.reset(token)
+            CALLING.reset(token)
 
     async def _note_deliveries(self, io: Invoker) -> None:
         """Tells the ledger of successes that were seen late, so that the next message's turn doesn't inherit them."""
@@ -216,7 +218,7 @@ class RunSession:
     @staticmethod
     def of_calling_tool(worker: Worker, tenant: str | None) -> "RunSession | None":
         """Returns the session whose tool is running this code, if it is of the same agent and tenant."""
-        session = _CALLING.get()
+        session = CALLING.get()
         if session is None or session.has_left or tenant not in (None, session.tenant):
             return None
         return session if session._backend.agent == worker.backend.agent else None
@@ -247,8 +249,12 @@ class RunSession:
     def identify(self, name: str, args: Any, step: str | None = None, context: Any = None) -> Form:
         """Returns a call's converted arguments and its identity."""
         tool, types, args = self.release.spec.tools.get(name), self.types_of(name), {} if args is None else args
-        secrets = self._served.secrets
-        return form_call(name, tool, args, step, self.run_id, self.tenant, secrets, types, context, self._identities)
+        run, tenant = self.run_id, self.tenant
+        return form_call(name, tool, args, step, run, tenant, self.secrets, types, context, self._identities)
+
+    def function_of(self, name: str) -> Callable[..., Any]:
+        """Returns the function that the release has for a tool."""
+        return self._worker.attester.loader.tool(self.release.spec, name).function
 
     def types_of(self, name: str) -> ToolTypes:
         """Returns what the tool's function declares."""

@@ -48,6 +48,11 @@ def release(worker: Worker, users: int) -> None:
             _workers.setdefault(settings, worker)
 
 
+def open_workers() -> list[Worker]:
+    """Return the workers that this process has open."""
+    return [worker for worker in list(_workers.values()) if worker.started]
+
+
 def _is_open(worker: Worker) -> bool:
     return worker in _users or worker.started
 
