@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from backstay.core.errors import InvalidInput
-from backstay.core.models import classify, retirement, same_model
+from backstay.core.models import classify, model_that_answered, retirement, same_model
 from backstay.core.release import Model
 
 SONNET = "claude-sonnet-4-5-20250929"
@@ -98,6 +98,31 @@ def test_d14_same_model(declared, same, other):
 )
 def test_an_id_that_names_no_model_raises_no_alarm(declared):
     assert same_model(Model(declared), SONNET)
+
+
+@pytest.mark.parametrize(
+    ("declared", "answered", "is_same"),
+    [
+        ("openai/gpt-4.1", "gpt-4.1-2025-04-14" * 2, True),
+        ("openai/gpt-4.1", "gpt-4o" * 3, False),
+        ("openai/smart", "gpt-4.1-2025-04-14", True),
+        ("litellm/prod-chat-v2", SONNET, True),
+        ("openai/claude-sonnet", "claude-sonnet-4-5-20250929", True),
+        ("openai/claude-sonnet", "claude-haiku-4-5-20251001", False),
+        ("deepseek/deepseek-chat", "deepseek-v3.2", True),
+        ("openai/team-gpt-4.1", "gpt-4.1-2025-04-14", True),
+        ("openai/team-gpt-4.1", "gpt-4.1-mini-2025-04-14", False),
+        ("openai/gpt-4.1-mini", "gpt-4.1", False),
+        ("openai/gpt-4.1", "gpt-4", False),
+    ],
+)
+def test_only_another_model_is_drift(declared, answered, is_same):
+    assert same_model(Model(declared), answered) is is_same
+
+
+def test_a_gateways_own_name_for_a_model_is_no_evidence():
+    answers = ("prod-east", "", None, "gpt-4o" * 2)
+    assert [model_that_answered("gpt-4.1", each) for each in answers] == ["gpt-4.1"] * 3 + ["gpt-4o"]
 
 
 def test_retirement():

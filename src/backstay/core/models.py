@@ -40,6 +40,14 @@ _CLAUDE = re.compile(r"claude-(?:([a-z]+)-(\d+)(?:-(\d\d?))?|(\d+)(?:-(\d))?-([a
 _SNAPSHOT = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d\d-\d{4}|(?<=preview-)\d\d-\d\d|\d{4}|00\d)(?=$|-preview$)")
 _REVISION = re.compile(r"sha256[:-][0-9a-f]{64}|[0-9a-f]{40}")
 _TAG = re.compile(r"v?\d|latest$|instruct|mini$|small$|medium$|large$")
+_MAKER_WORD = re.compile(
+    r"(?:(?:chat)?gpt|claude|sonnet|opus|haiku|gemini|gemma|llama|qwen|mi[sx]tral|deepseek|grok|command|nova|phi|kimi"
+    r"|glm)\d*|o\d"
+)
+_VARIANT_WORD = re.compile(
+    r"v?\d\w*|mini|nano|turbo|pro|codex|sol|terra|luna|astra|flash|lite|small|medium|large|audio|search|realtime"
+)
+_REPEATED = re.compile(r"(.{2,200}?)\1+")
 _RENAMED = {"gpt-4-turbo-preview": "gpt-4-preview"}
 """Aliases whose snapshots go by another name."""
 
@@ -115,6 +123,11 @@ def _split_provider(text: str) -> tuple[str | None, str]:
     if prefix[0].endswith(":") and prefix[1] != "ft" and not _TAG.match(rest):
         return prefix[1], rest
     return None, text
+
+
+def named_provider(model_id: str) -> str | None:
+    """Returns the provider that an id spells out, as opposed to the maker that its name suggests."""
+    return _split_provider(model_id.strip().lower())[0]
 
 
 def _maker(name: str) -> str | None:
@@ -231,15 +244,45 @@ def same_model(model: Model, answered: str) -> bool:
     """False when the model that answered is neither the release's nor one of its fallbacks."""
     if not model.id or not answered.strip():
         return True
-    answer = parse_id(answered)
+    answer = parse_id(_said_once(answered))
     return any(_answers_for(parse_id(declared), answer) for declared in (model.id, *model.fallbacks))
+
+
+def model_that_answered(asked: str, answered: str | None) -> str:
+    """Returns the name to judge drift by. A gateway may answer with a name of its own, which shows nothing."""
+    if answered and (not asked or _model_words(parse_id(_said_once(answered)))):
+        return _said_once(answered)
+    return asked
+
+
+def _said_once(answered: str) -> str:
+    """A client that adds up a stream's chunks repeats the name for each chunk that carried it."""
+    repeated = _REPEATED.fullmatch(answered)
+    return repeated[1] if repeated else answered
+
+
+def _model_words(model: ModelId) -> list[str]:
+    """Returns the words of a name that tell one model from another, or none if it has no known maker's word."""
+    words = re.split(r"[-_:]", model.family)
+    if not any(map(_MAKER_WORD.fullmatch, words)):
+        return []
+    return sorted(word for word in words if _MAKER_WORD.fullmatch(word) or _VARIANT_WORD.fullmatch(word))
+
+
+def _may_be_alias(declared: ModelId, answer: ModelId) -> bool:
+    """Whether a gateway's name, such as `smart`, `claude-sonnet` or `team-gpt-4o`, can stand for this real model."""
+    told, real = _model_words(declared), _model_words(answer)
+    if not real or declared.revision or (told and declared.snapshot):
+        return False
+    has_version = any(char.isdigit() for word in told for char in word)
+    return told == real and answer.family in declared.family if has_version else set(told) <= set(real)
 
 
 def _answers_for(declared: ModelId, answer: ModelId) -> bool:
     if _names_no_model(declared):
         return True
     if not _same_family(declared, answer):
-        return False
+        return not (declared.latest and _model_words(declared)) and _may_be_alias(declared, answer)
     # Servers seldom echo a revision, so only a different one tells.
     if declared.revision and answer.revision and _REVISION.fullmatch(declared.revision):
         return declared.revision == answer.revision

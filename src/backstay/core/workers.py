@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
+from backstay.core.models import named_provider
 from backstay.core.record import Record
 from backstay.core.release import Environment, FileDigests, Release, Spec
 
@@ -21,6 +22,8 @@ class Attestation(Record, frozen=True):
     """By release digest: the components that it tried and failed to load, and why."""
     supervises: bool = False
     """It starts each release in that release's own environment, as `backstay exec` does."""
+    models: dict[str, dict[str, str]] = {}
+    """By component, then by model id or provider: why it can't build that model. Empty for one that it has built."""
 
 
 class Worker(Record, frozen=True):
@@ -47,7 +50,17 @@ def cannot_serve(attestation: Attestation, digest: str, spec: Spec) -> dict[str,
     for component, name, version in pinned_packages(spec):
         if (held := attestation.packages.get(name, version)) != version:
             problems.setdefault(component, f"it has {name} {held or 'missing'}, not {version}")
-    return problems | environment_mismatches(attestation, spec)
+    return problems | unbuildable_models(attestation, spec) | environment_mismatches(attestation, spec)
+
+
+def unbuildable_models(attestation: Attestation, spec: Spec) -> dict[str, str]:
+    """By component, why the worker can't build one of the release's models."""
+    problems = {}
+    for component, model in spec.every_model().items() if attestation.models else ():
+        known = attestation.models.get(component, {})
+        if model.id and (why := known.get(model.id, known.get(named_provider(model.id) or ""))):
+            problems[component] = f"it can't build {model.id}: {why}"
+    return problems
 
 
 def release_taken(worker: Worker, preferred: Sequence[Release]) -> str | None:

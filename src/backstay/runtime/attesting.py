@@ -6,12 +6,19 @@ from pathlib import Path
 
 from backstay.core.release import Environment, FileDigests, Release, Spec
 from backstay.core.values import note
-from backstay.core.workers import Attestation, environment_differences, environment_mismatches, pinned_packages
+from backstay.core.workers import (
+    Attestation,
+    environment_differences,
+    environment_mismatches,
+    pinned_packages,
+    unbuildable_models,
+)
 from backstay.engine.environment import Source, observe, revision
 from backstay.engine.loading import CodeLoader
 from backstay.engine.secrets import Secrets
 from backstay.manifest.openclaw import credentials_here
 from backstay.runtime.live_files import CHECKOUT, Digests
+from backstay.runtime.model_builders import ModelBuilders
 
 
 class Attester:
@@ -21,6 +28,7 @@ class Attester:
         self.root = root
         self.loader = CodeLoader(root, stored, is_checkout=os.environ.get(CHECKOUT) == str(root))
         self.sources = sources
+        self.models = ModelBuilders()
         self._profiles: list[str] = []
         self._observed = (-1, Environment())
         self._migrations = sorted(migrations)
@@ -44,8 +52,9 @@ class Attester:
         self._refusals = {digest: why for digest, why in self._refusals.items() if digest != release.digest}
         if problems:
             self._refusals[release.digest] = problems
-        own = Attestation(environment=self.observe([release.spec]), migrations=self._migrations)
-        return problems | environment_mismatches(own, release.spec)
+        models = self.models.attestation([release.spec])
+        own = Attestation(environment=self.observe([release.spec]), migrations=self._migrations, models=models)
+        return problems | unbuildable_models(own, release.spec) | environment_mismatches(own, release.spec)
 
     def data_files(self, spec: Spec) -> FileDigests:
         """Returns the files that the release's code opens by itself. One in an installed package has its full path."""
@@ -79,4 +88,5 @@ class Attester:
             migrations=self._migrations,
             credentials=sorted({name for spec in specs for name in credentials_here(spec)}),
             refusals=self._refusals,
+            models=self.models.attestation(specs),
         )

@@ -2,21 +2,25 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from backstay.core.errors import Refused
-from backstay.core.models import parse_id, same_model
+from backstay.core.models import named_provider, parse_id, same_model
 from backstay.core.release import Model, Release, Schema, Tool
 from backstay.core.schemas import defaults_of
 from backstay.core.shapes import shape_of
 from backstay.engine.io import T
+from backstay.engine.secrets import Secrets
 from backstay.manifest.frameworks import code_of
+from backstay.runtime.model_builders import ModelBuilder
+from backstay.runtime.worker import Worker
 
 log = logging.getLogger("backstay")
 
 PROMPT = "system"
+_HOSTS = ("azure", "bedrock", "openrouter")
 
 
 class LiveTool(NamedTuple):
@@ -33,8 +37,11 @@ class Switch(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def switch_to(wanted: str | None, provider: str, name: str) -> Switch | None:
-    """What to call in place of the agent's own model, `name` of `provider`, if that is not the release's."""
+def switch_to(wanted: str | None, provider: str, name: str, is_gateway: bool = False) -> Switch | None:
+    """What to call in place of the agent's own model, `name` of `provider`, if that is not the release's.
+
+    An id that names no provider stays with a client that serves many makers' models: a gateway's, or a cloud's.
+    """
     if wanted is None:
         return None
     if wanted.startswith((f"{provider}/", f"{provider}:")):
@@ -45,7 +52,7 @@ def switch_to(wanted: str | None, provider: str, name: str) -> Switch | None:
     prefix, other = wanted.strip()[: -len(parsed.name)], wanted.strip()[-len(parsed.name) :]
     if name in (wanted, other):
         return None
-    if parsed.provider in (None, own):
+    if parsed.provider in (None, own) or ((is_gateway or own in _HOSTS) and not named_provider(wanted)):
         return Switch(other, None)
     # A stand-in, as in a test, is never swapped for a paid model. If it is another model, that is drift.
     if own is None or same_model(Model(wanted), name):
@@ -53,9 +60,21 @@ def switch_to(wanted: str | None, provider: str, name: str) -> Switch | None:
     return Switch(other, prefix.rstrip("/:") or parsed.provider)
 
 
-def cannot_build(release: Release, error: Exception) -> Refused:
+def attest_models(worker: Worker, key: Hashable, builder: Callable[[], ModelBuilder]) -> None:
+    """Has the worker try each release's model before it is promoted, so that the `workers` gate can tell.
+
+    Call it for each request. `builder` is called once for each `key`, which tells the agent's own models apart.
+    """
+    if worker.attester.models.wants(key):
+        worker.attester.models.add(key, builder())
+        worker.renew_soon()
+
+
+def cannot_build(release: Release, error: Exception, name: str | None = None) -> Refused:
+    """Returns the refusal for a release's model, or its named one, that could not be built."""
+    why = Secrets(release.spec).text(str(error))
     return Refused(
-        f"this process can't build {release.model.id}, the model of {release.id}: {error}",
+        f"this process can't build {release.model_for(name).id}, the model of {release.id}: {why}",
         hint="Install and configure its provider, or pass models=FUNCTION, which builds a model from its id.",
     )
 
