@@ -8,11 +8,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from backstay.control.budgets.counting import count_after
 from backstay.control.exports import Line, read_export
 from backstay.control.halting import LEFT_OUT
 from backstay.control.recovery import MAY_STAND, Recovery
 from backstay.control.verification.exports import ExportChecker
 from backstay.control.verification.intents import RECOVERED
+from backstay.core.budgets import meters_of
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.events import AGENT_SUBJECT
@@ -21,7 +23,7 @@ from backstay.core.record import Record
 from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name
 from backstay.engine.catalog import Catalog
-from backstay.store import Store, agents, events, intents, releases, restores, runs
+from backstay.store import Store, agents, budgets, events, intents, releases, restores, runs, webhooks
 from backstay.store.transaction import Transaction
 
 _LINES_A_LOOKUP = 500
@@ -92,7 +94,9 @@ def take_in_exports(store: Store, paths: list[Path], actor: str, *, accept_damag
     effects, held, cancelled = [], 0, 0
     for agent, of_agent in chains.items():
         with store.write(checked_name(agent, "an agent"), actor) as tx:
+            before, catalog = webhooks.last_event(tx), Catalog()
             found, tenants = _take_in(tx, list(of_agent.values()), creations.get(agent, []), accept_damage)
+            count_after(tx, catalog, meters_of(catalog.snapshot(tx).policy, budgets.meter_ids(tx)), before)
             newly_held, newly_cancelled = _fence_runs(tx, tenants)
         effects += found
         held, cancelled = held + newly_held, cancelled + newly_cancelled

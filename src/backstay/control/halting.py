@@ -25,9 +25,7 @@ def halt(context: Context, reason: str = "") -> Halt:
     """Stop all writes. It is never refused."""
     reason = note(reason) or "no reason given"
     with context.write() as tx:
-        epoch = agents.raise_epoch(tx)
-        agents.update(tx, halted=reason)
-        events.record(tx, "halted", reason=reason, epoch=epoch)
+        agents.halt(tx, reason)
     with context.read() as tx:
         return Halt(True, reason, on_the_wire(tx, context.catalog))
 
@@ -53,9 +51,7 @@ def resume(context: Context, reason: str = "", reconciled: bool = False, free_ke
             restores.end(tx)
             events.record(tx, "restore_reconciled", reason=checked_reason(reason), epoch=epoch, freed=len(left_out))
         if agents.get(tx).halted is not None:
-            epoch = agents.raise_epoch(tx)
-            agents.update(tx, halted=None)
-            events.record(tx, "resumed", reason=note(reason) or None, epoch=epoch)
+            agents.resume(tx, note(reason) or None)
     return Halt(False, None, [])
 
 

@@ -1,10 +1,14 @@
 """Showing the policy, and putting a new one in force."""
 
+from contextlib import suppress
+
+from backstay.control.budgets.counting import counted_for, sweep_counters
 from backstay.control.stages import end_plans, on_the_wire
+from backstay.core.budgets import meters_of
 from backstay.core.calls import Effect, Outcome
 from backstay.core.canonical import digest_value
 from backstay.core.checks import Check
-from backstay.core.errors import InvalidInput
+from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.core.policy import Fault, Policy
 from backstay.core.record import Record
 from backstay.core.release import Release
@@ -13,7 +17,7 @@ from backstay.core.values import note, storable
 from backstay.engine.catalog import Catalog, check_intact
 from backstay.engine.operations import Context, Role, operation
 from backstay.manifest.mistakes import dotted
-from backstay.store import agents, events, intents, runs
+from backstay.store import agents, budgets, events, intents, runs
 from backstay.store.transaction import Transaction
 
 _MOST_LISTED = 20
@@ -50,25 +54,19 @@ def show_policy(context: Context, policy_id: str | None = None) -> PolicyRevisio
 @operation(Role.OPERATOR)
 def set_policy(context: Context, policy: Policy, reason: str = "") -> PolicyChange:
     """Put a policy in force, unless a rule doesn't do what it says. Every plan made under the one before goes stale."""
-    from backstay.manifest.policy import checked_policy
-
     # Checked outside the lock, so that a halt needn't wait. A promotion in between shows in `status`.
-    with context.read() as tx:
-        is_new = agents.policy_with_digest(tx, digest_value(policy)) is None
-        policy = checked_policy(policy) if is_new else policy
-        faults = policy_faults(tx, context.catalog, policy)
-        if is_new and (refused := _refused(tx, context.catalog, policy, faults)):
-            lines = [describe(fault) for fault in refused[:_MOST_LISTED]]
-            raise InvalidInput("\n".join(lines), details={"faults": refused[:_MOST_LISTED]})
+    policy, faults = accepted(context, policy)
     digest = digest_value(policy)
-    with context.write() as tx:
+    with counted_for(context, policy) as tx:
         snapshot = context.catalog.snapshot(tx)
         was_intact = not check_intact(tx, context.catalog, policy=True)
         policy_id = agents.store_policy(tx, policy, digest)
         replanned: set[str] = set()
+        has_dropped = False
         if policy_id != snapshot.policy_id or not was_intact:
             epoch = agents.raise_epoch(tx)
             agents.update(tx, policy=policy_id, policy_since=epoch)
+            has_dropped = budgets.keep_only(tx, (meter.definition for meter in meters_of(policy)))
             replanned = end_plans(
                 tx, intents.open_ones(tx), Outcome.STALE, f"policy {snapshot.policy_id} was superseded"
             )
@@ -82,17 +80,37 @@ def set_policy(context: Context, policy: Policy, reason: str = "") -> PolicyChan
             events.record(tx, "policy_set", policy=policy_id, digest=digest, epoch=epoch, reason=reason or None)
         breaches = {live.id: found for live in snapshot.live.values() if (found := policy.breaches(live.spec))}
         sent = on_the_wire(tx, context.catalog)
+    if has_dropped:
+        # The policy is in force whatever becomes of this, and `ledger prune` does it too.
+        with suppress(StoreUnavailable):
+            sweep_counters(context)
     return PolicyChange(policy_id, digest, policy, snapshot.policy_id, len(replanned), breaches, faults, sent)
+
+
+def accepted(context: Context, policy: Policy) -> tuple[Policy, list[Fault]]:
+    """Returns the policy as it would be stored, with its faults. Raises `InvalidInput` for those that refuse it."""
+    from backstay.manifest.policy import checked_policy
+
+    with context.read() as tx:
+        is_new = agents.policy_with_digest(tx, digest_value(policy)) is None
+        policy = checked_policy(policy) if is_new else policy
+        faults = policy_faults(tx, context.catalog, policy)
+        if is_new and (refused := _refused(tx, context.catalog, policy, faults)):
+            lines = [describe(fault) for fault in refused[:_MOST_LISTED]]
+            raise InvalidInput("\n".join(lines), details={"faults": refused[:_MOST_LISTED]})
+    return policy, faults
 
 
 def policy_faults(tx: Transaction, catalog: Catalog, policy: Policy, release: Release | None = None) -> list[Fault]:
     """The faults of a policy's rules for one release, or else for the agent as it stands."""
-    if not (policy.arguments or policy.approval):
+    if not (policy.arguments or policy.approval or policy.budgets):
         return []
-    from backstay.control.policy_checks.releases import Checker  # It is slow to import.
+    # They are slow to import.
+    from backstay.control.policy_checks.budgets import BudgetChecker
+    from backstay.control.policy_checks.releases import Checker
 
-    checker = Checker(tx, catalog, policy)
-    return checker.of_release(release) if release else checker.of_policy()
+    checkers = Checker(tx, catalog, policy), BudgetChecker(tx, catalog, policy)
+    return [fault for each in checkers for fault in (each.of_release(release) if release else each.of_policy())]
 
 
 def check_rules(tx: Transaction, catalog: Catalog, release: Release) -> list[Check]:
@@ -122,6 +140,8 @@ def _refused(tx: Transaction, catalog: Catalog, policy: Policy, faults: list[Fau
 
     def is_excused(section: str, tool: str, release: str | None) -> bool:
         # A rule that is in force already must not hold up another change, such as one that a rollback needs.
+        if section == "budgets":
+            return policy.budgets[int(tool)] in snapshot.policy.budgets
         if old.rules.get((section, tool)) == new.rules[section, tool]:
             return True
         # A rule may be set ahead of its candidate, unless a live release would lose a rule that works.

@@ -5,6 +5,7 @@ from shlex import quote
 
 from msgspec.structs import replace
 
+from backstay.control.budgets.usage import BudgetUse, budget_use, exhausted_budgets
 from backstay.control.canary.steering import next_gates
 from backstay.control.canary.verdict import CanaryReport, report_on_canary
 from backstay.control.policy import describe, policy_faults
@@ -95,6 +96,7 @@ class Status(Record, frozen=True):
     rollout: Rollout | None = None
     refused: dict[str, int] = {}
     """By release: the runs that have had a turn refused since the active release became active."""
+    budgets: list[BudgetUse] = []
     attention: list[Attention] = []
 
 
@@ -155,6 +157,7 @@ def status(context: Context) -> Status:
             damage=check_intact(tx, context.catalog, *snapshot.live, policy=True),
             rollout=report_on_rollout(tx, context.catalog, leased),
             refused=refused_runs(tx),
+            budgets=budget_use(tx, snapshot),
             open_items=items.count_open(tx),
             retiring={release.id: notice for release in live if (notice := retirement_notice(release, tx.now))},
         )
@@ -233,6 +236,7 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
     yield from _workers_need(status)
     if status.verdict:
         yield from _canary_needs(status.verdict, status.held_by)
+    yield from exhausted_budgets(status.budgets)
     for release, breaches in status.breaches.items():
         yield f"{release} breaks policy {status.policy}: {'; '.join(breaches)}", f"backstay validate {release}"
     for fault in status.faults[:_MOST_LISTED]:

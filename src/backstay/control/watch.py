@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from backstay.control.canary.steering import Steering, steer_canary
+from backstay.control.rollback.automatic import roll_back_for_budgets
 from backstay.control.settling import ask_providers, list_unknown
 from backstay.control.takeover import compatibility
 from backstay.control.upkeep import catch_up
@@ -70,6 +71,8 @@ def watch_step(backend: Backend, backoff: Backoff | None = None) -> Watched:
     retired = backend.call(pass_deadlines)
     errors: list[str] = []
     steering = None
+    with _noting(errors):
+        backend.call(roll_back_for_budgets)
     # The canary first: a slow reconciler must not keep a bad one in service.
     with _noting(errors):
         steering = backend.call(steer_canary)

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
+from backstay.core.budgets import Overrun
 from backstay.core.calls import PENDING, UNSETTLED, Outcome, RefusalCode
 from backstay.core.intents import Call, IntentRow
 from backstay.core.record import Record
 from backstay.core.release import USUAL_KEY_LIFETIME
 from backstay.core.runs import RunRow, RunStatus
 from backstay.core.snapshot import LiveRelease, Snapshot, ToolRules
+from backstay.core.wording import plural
 
 
 class History(Record, frozen=True):
@@ -22,6 +24,8 @@ class History(Record, frozen=True):
     now: float = 0.0
     sent_after_same: Collection[str] = ()
     """Those of the unconfirmed effects that were cleared after `same` was recorded."""
+    overruns: Sequence[Overrun] = ()
+    """The budgets that have no room for the call."""
 
 
 NO_HISTORY = History()
@@ -39,6 +43,8 @@ class Admit(Record, frozen=True):
     approver: str | None = None
     observed: str | None = None
     """Why it would have been refused, were the policy enforcing."""
+    overruns: Sequence[Overrun] = ()
+    """The budgets for which it awaits approval, or that observe mode lets it pass."""
 
 
 class Refuse(Record, frozen=True):
@@ -47,6 +53,7 @@ class Refuse(Record, frozen=True):
     code: RefusalCode
     reason: str
     held_by: Sequence[IntentRow] = ()
+    overruns: Sequence[Overrun] = ()
 
     @property
     def outcome(self) -> Outcome:
@@ -114,11 +121,14 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
     held_by = _might_repeat(history) if history.unconfirmed_effects else []
     if held_by and not objection:
         objection = _reworded_retry(call, held_by)
+    objection = objection or _past_a_limit(snapshot, call, history.overruns)
     enforcing = snapshot.policy.mode == "enforce"
     if objection and enforcing:
         return objection
 
     observed = objection.reason if objection else None
+    # Any budget that is still in the way asks for approval, or is only observed.
+    over = history.overruns
     outcome = Outcome.AUTHORIZED if call.plan_only else Outcome.SENDING
     # A business key is shared between runs, so only its latest attempt shows whether an idempotency key is unspent.
     follows = _unsent(call, same if call.key is None else holder)
@@ -128,16 +138,33 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
             return Refuse(RefusalCode.ARGUMENTS_CHANGED, f"the arguments differ from those recorded for {same.id}")
         if same.outcome == Outcome.AWAITING_APPROVAL or call.plan_only:
             return Repeat(same)
-        return Admit(outcome, rules, resumes=same, follows=follows, approver=same.approver, observed=observed)
+        if over and enforcing and not same.approver:
+            return Admit(Outcome.AWAITING_APPROVAL, rules, resumes=same, overruns=over)
+        observed = observed or (str(over[0]) if over and not same.approver else None)
+        return Admit(outcome, rules, same, follows, same.approver, observed, () if same.approver else over)
 
     approver = None
-    if rules.needs_approval(call.args):
+    if over or rules.needs_approval(call.args):
         approver = _standing_approval(snapshot, call, same) if same and same.outcome == Outcome.NOT_SENT else None
         if approver is None and enforcing:
             outcome = Outcome.AWAITING_APPROVAL
         elif approver is None:
-            observed = observed or "it needs approval"
-    return Admit(outcome, rules, None, follows, approver, observed)
+            observed = observed or (str(over[0]) if over else "it needs approval")
+    return Admit(outcome, rules, None, follows, approver, observed, () if approver else over)
+
+
+def _past_a_limit(snapshot: Snapshot, call: Call, overruns: Sequence[Overrun]) -> Refuse | None:
+    """Returns the refusal of a call that repeats too often, or that a budget blocks."""
+    if overruns and (blocking := [each for each in overruns if each.meter.budget.then != "approval"]):
+        return Refuse(RefusalCode.BUDGET, "; also, ".join(map(str, blocking)), overruns=blocking)
+    most = snapshot.policy.repeats
+    if most is not None and call.ordinal >= most:
+        reason = (
+            f"this turn has already made {plural(most, 'equal call')} of {call.tool}, the most that the policy's "
+            "`repeats` allows; it frees in the next turn"
+        )
+        return Refuse(RefusalCode.REPEATS, reason)
+    return None
 
 
 def _check(snapshot: Snapshot, call: Call, history: History) -> Refuse | tuple[ToolRules, Refuse | None]:

@@ -9,6 +9,9 @@ from backstay.core.values import decode, encode
 
 _SHORT_DIGEST_LENGTH = 32
 
+PAUSE_SECONDS = 60.0
+"""Where a caller can't say that a turn has ended, a pause of this length between calls stands for that."""
+
 
 class PlannedAt(Record, frozen=True):
     """When something was planned. An epoch, so that a plan stays stale when its release comes back."""
@@ -78,6 +81,13 @@ class Call(Record, frozen=True):
     """Clear it by one swap or not at all, since an MCP client may be owed the answer of an equal call."""
     context: Any = None
     as_given: Identity | None = None
+    equal_before: int = 0
+    """For a caller whose every call is a turn of its own: how many equal writes it has just made."""
+
+    @property
+    def ordinal(self) -> int:
+        """How many equal writes of its turn have succeeded, or are under way."""
+        return max(int((self.slot or "").partition(".")[2] or 0), self.equal_before)
 
 
 class Cleared(Record, frozen=True, tag=True):
@@ -162,6 +172,8 @@ class IntentRow(Record, frozen=True):
     resend_refused: bool
     carried_to: int | None = None
     """The latest turn that began while its caller had not seen it succeed."""
+    charges: str | None = None
+    """What it takes from budgets while it may stand, as JSON."""
 
     @property
     def under_way(self) -> dict[str, str | None]:

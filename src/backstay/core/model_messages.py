@@ -22,6 +22,9 @@ _BY_CODE: dict[RefusalCode | None, str] = {
     "If you still need it, make it again.",
     RefusalCode.STUTTER: "The call was not sent: you made an equal call at the same time, and only that one counts. "
     "Read its result. If you want it done once more, make the call again.",
+    RefusalCode.REPEATS: "The call was not sent: {reason}. Don't make it again. Tell the user what has been done.",
+    RefusalCode.BUDGET: "The call was not sent: {reason}. Don't split it up or try it another way. Tell the user "
+    "what was not done.",
 }
 _STALE_SUB_AGENT = (
     "The call was not sent, because your instructions or tools have changed. Stop, and report that it was not done."

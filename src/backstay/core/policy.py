@@ -1,5 +1,6 @@
 """The operator's rules. They are revised apart from releases, so no release can widen its own."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Literal
 
@@ -7,6 +8,12 @@ from backstay.core.record import Record
 from backstay.core.release import Content, Schema, Spec
 
 DEFAULT_POLICY_ID = "p0"
+
+Duration = int | str
+"""Seconds, or a number with a unit, such as `90m`, `12h`, `7d` or `2w`."""
+
+_DURATION = re.compile(r"([0-9]{1,12}) ?([smhdw])")
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 class _Settings(Content, frozen=True, forbid_unknown_fields=True):
@@ -58,6 +65,29 @@ class CanaryRules(_Settings, frozen=True):
             raise ValueError("min_seconds must be 0 or more")
 
 
+class Budget(_Settings, frozen=True):
+    """The most that some tools may be called, or that one of their arguments may add up to."""
+
+    tool: str | list[str]
+    """Names or patterns. All the tools that match share the budget."""
+    per: Literal["turn", "run", "tenant", "release", "agent"]
+    calls: int | None = None
+    sum: str | list[str] | None = None
+    """An argument, such as `cents` or `lines[].cents`. Of several, those that a call has are added."""
+    max: int | float | str | None = None
+    window: Duration | None = None
+    """How long spending counts. With none, it counts for good."""
+    then: Literal["block", "approval", "halt", "rollback"] = "block"
+
+
+class Retention(_Settings, frozen=True):
+    """How long `ledger prune` keeps each kind of record. With no value it is kept for good."""
+
+    reads: Duration | None = None
+    payloads: Duration | None = None
+    runs: Duration | None = None
+
+
 class Policy(_Settings, frozen=True):
     """`None` allows whatever the release declares."""
 
@@ -76,6 +106,10 @@ class Policy(_Settings, frozen=True):
     mode: Literal["enforce", "observe"] = "enforce"
     offline: float = 900.0
     """For how many seconds turns and reads go on while the store is down. 0 stops them at once."""
+    repeats: int | None = 10
+    """The most equal writes that may succeed in one turn."""
+    budgets: list[Budget] = []
+    retention: Retention = Retention()
 
     def tool_breaches(self, spec: Spec, name: str) -> list[str]:
         """Why this policy forbids one of a release's tools, whatever its arguments."""
@@ -129,6 +163,14 @@ class Fault(Record, frozen=True):
     """The release for which it is a fault, or None if it is one for any."""
     blocks: bool = True
     """False for a gap that may be intended."""
+
+
+def seconds_in(duration: Duration | None) -> int | None:
+    """Returns a duration in seconds, or None if there is none or it can't be read."""
+    if not isinstance(duration, str):
+        return duration
+    found = _DURATION.fullmatch(duration)
+    return int(found[1]) * _SECONDS_IN[found[2]] if found else None
 
 
 def _allows(patterns: list[str] | None, name: str) -> bool:

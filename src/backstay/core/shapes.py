@@ -72,7 +72,7 @@ class Shape:
     def _converted(self, value: Any) -> Any:
         if isinstance(value, dict | list):
             return self._map(value, Shape._converted)
-        if isinstance(value, str) and "string" not in self.types and (number := _decimal(value)) is not None:
+        if isinstance(value, str) and "string" not in self.types and (number := as_decimal(value)) is not None:
             if self.types & _NUMBERS and _INTEGER.fullmatch(value):
                 return int(number)
             if "number" in self.types and math.isfinite(number):
@@ -129,7 +129,7 @@ class Shape:
         return self._as_number(value) if isinstance(value, str) and value not in self._constants else value
 
     def _as_number(self, text: str) -> Decimal | str:
-        if (self._has_bounds or self.types & _NUMBERS) and (number := _decimal(text)) is not None:
+        if (self._has_bounds or self.types & _NUMBERS) and (number := as_decimal(text)) is not None:
             return number
         if self._has_bounds and not any(map(_accepts_text, self._branches)):
             raise NotANumber(f"{encode(text[:100]).decode()} is not a number")
@@ -321,7 +321,8 @@ def _is_decimal(schema: dict[str, Any]) -> bool:
     return types in (["number", "string"], ["number", "string", "null"]) or schema.get("format") == "decimal"
 
 
-def _decimal(text: str) -> Decimal | None:
+def as_decimal(text: str) -> Decimal | None:
+    """The finite number that a text spells, if it spells one."""
     try:
         number = Decimal(text) if len(text) <= _MOST_DIGITS else None
     except ArithmeticError:
@@ -330,7 +331,7 @@ def _decimal(text: str) -> Decimal | None:
 
 
 def _normal_decimal(text: str) -> int | float | str:
-    number = _decimal(text)
+    number = as_decimal(text)
     if number is None:
         return text
     if number == int(number):

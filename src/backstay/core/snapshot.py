@@ -6,10 +6,11 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from backstay.core.budgets import Bill, Meter, amounts_in, bill_for, meters_of
 from backstay.core.calls import RefusalCode
 from backstay.core.canary import Scope
 from backstay.core.errors import Refused
-from backstay.core.intents import PlannedAt
+from backstay.core.intents import Call, PlannedAt
 from backstay.core.policy import Policy
 from backstay.core.release import Spec, Tool
 from backstay.core.runs import Place
@@ -33,6 +34,17 @@ class ToolRules:
     name: str
     spec: Spec
     policy: Policy
+    meter_ids: dict[str, str] | None = None
+    """The store's name for each meter. A worker that is offline has none, and spends nothing."""
+
+    @cached_property
+    def meters(self) -> list[Meter]:
+        """The budgets that its calls count against."""
+        return [meter for meter in meters_of(self.policy, self.meter_ids) if meter.covers(self.name)]
+
+    def bill(self, call: Call) -> Bill:
+        """Returns what a call costs under those budgets."""
+        return bill_for(self.meters, call, amounts_in(self.meters, self._shape.filled(call.args)))
 
     @cached_property
     def tool(self) -> Tool:

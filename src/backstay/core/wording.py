@@ -11,3 +11,11 @@ def first_few(names: Sequence[str], most: int, joint: str = ", ") -> str:
     """Such as `a, b and 3 more`."""
     named = joint.join(names[:most])
     return f"{named} and {len(names) - most:,} more" if len(names) > most else named
+
+
+def duration(seconds: float, *, roughly: bool = False) -> str:
+    """Such as `90 s` or `24 h`: in the largest unit that is exact or, `roughly`, that fits twice."""
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length if roughly else seconds % length == 0:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:,.0f} s"

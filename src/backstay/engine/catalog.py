@@ -1,5 +1,6 @@
 """What one process remembers of an agent: its releases, which never change, and its latest snapshot."""
 
+from backstay.core.budgets import meters_of
 from backstay.core.checks import Check
 from backstay.core.damage import spec_damage
 from backstay.core.errors import Damaged, InvalidInput
@@ -7,7 +8,7 @@ from backstay.core.policy import Policy
 from backstay.core.release import Release
 from backstay.core.snapshot import LiveRelease, Snapshot, Stage, ToolRules
 from backstay.core.values import storable
-from backstay.store import agents, releases, restores
+from backstay.store import agents, budgets, releases, restores
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
@@ -53,12 +54,13 @@ class Catalog:
         if (era := restores.era_of(agent.epoch)) != self._era:
             self._releases, self._intact, self._era = {}, set(), era
         policy, policy_damage = _policy_in_force(tx, agent.policy)
+        meter_ids = budgets.meter_ids(tx) if policy.budgets else None
         live = {}
         for row in releases.live(tx):
             damage = self.damage(tx, row.id) or policy_damage
             spec = self.release(tx, row.id).spec
             # With no tools, the fence clears no call.
-            tools = {} if damage else {name: ToolRules(name, spec, policy) for name in spec.tools}
+            tools = {} if damage else {name: ToolRules(name, spec, policy, meter_ids) for name in spec.tools}
             live[row.id] = LiveRelease(row.id, row.stage, row.live_since or 0, spec, tools, row.canary_scope())
             live[row.id].damage = damage.message if damage else None
             live[row.id].keeps_its_runs = row.stage == Stage.OUTGOING and row.in_flight != "replan"
@@ -80,6 +82,8 @@ def _policy_in_force(tx: Transaction, policy_id: str) -> tuple[Policy, Damaged |
     """The default policy stands in for a damaged one, so that an operator's commands still work."""
     try:
         if policy := agents.policy(tx, policy_id):
+            if policy.budgets and not all(meter.id for meter in meters_of(policy, budgets.meter_ids(tx))):
+                raise Damaged(f"the counters of policy {policy_id} are missing", hint="Run `backstay policy set FILE`.")
             return policy, None
         return Policy(), Damaged(f"policy {policy_id} is missing", hint="Run `backstay policy set FILE`.")
     except Damaged as damage:

@@ -83,7 +83,7 @@ def result_of(effect: Effect) -> Result:
     if effect.outcome == Outcome.UNKNOWN:
         return Result(effect.outcome, effect.id, reason=unknown_reason(effect.id, effect.reason), held_by=[effect])
     if effect.outcome == Outcome.AWAITING_APPROVAL:
-        return Result(effect.outcome, effect.id, reason=approval_reason(effect.id), code=effect.code)
+        return Result(effect.outcome, effect.id, reason=approval_reason(effect.id, effect.reason), code=effect.code)
     if effect.approval == "rejected":
         why = f": {effect.reason}" if effect.reason else ""
         return Result(Outcome.BLOCKED, effect.id, reason=f"{effect.approver} rejected it{why}", code=effect.code)
@@ -94,5 +94,6 @@ def unknown_reason(intent_id: str, cause: str | None) -> str:
     return f"it may have been applied ({cause or 'no answer came'}); {how_to_settle(intent_id)}"
 
 
-def approval_reason(intent_id: str) -> str:
-    return f"it needs approval: `backstay approve {intent_id}` or `backstay reject {intent_id}`"
+def approval_reason(intent_id: str, why: str | None = None) -> str:
+    because = f" ({why})" if why else ""
+    return f"it needs approval{because}: `backstay approve {intent_id}` or `backstay reject {intent_id}`"

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from backstay.control.rollback.automatic import roll_back_for_budgets
 from backstay.core import model_messages
 from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.errors import Failed, InvalidInput, NotSent, Refused, Unclear
@@ -108,6 +109,8 @@ def begin_call(
                 record_refused_turn.function(access, run, worker, *found)
             return _not_sent(Result(Outcome.BLOCKED, None, reason=refusal.message, code=RefusalCode.RUN_REFUSED))
         if isinstance(answer, Begun):
+            if answer.code == RefusalCode.BUDGET:
+                roll_back_for_budgets.function(access)
             return answer
         equal_call = answer.effect
         if equal_call.run == run:
@@ -225,7 +228,10 @@ def _build(context: Context, tx: Transaction, request: _Request, entered: Entere
     )
     tracker = CallTracker(Caller(request.run, _HOLDER, request.worker, release, entered.tenant), entered)
     tracker.confirm(effect.id for effect in entered.earlier if effect.delivered)
-    return tracker.build(new_id(), request.tool, form, tx.now, stutter=request.stutter)
+    call = tracker.build(new_id(), request.tool, form, tx.now, stutter=request.stutter)
+    if call.slot is None or call.key is not None:
+        return call
+    return replace(call, equal_before=intents.equal_since_pause(tx, run, call.tool, call.digest))
 
 
 def _leave_if_idle(tx: Transaction, run: str) -> None:

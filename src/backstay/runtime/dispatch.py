@@ -1,6 +1,7 @@
 """One call, from the caller's arguments to its result: clear it, send it, settle it."""
 
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -124,7 +125,17 @@ class Dispatcher:
             self._disown(call)
         if isinstance(answer, Result) and answer.code in (RefusalCode.SUPERSEDED, RefusalCode.POLICY):
             self._worker.renew_soon()
+        if isinstance(answer, Result) and answer.code == RefusalCode.BUDGET:
+            await io.blocking(self._roll_back_for_budgets)
         return answer
+
+    def _roll_back_for_budgets(self) -> None:
+        """If this fails, the agent stays halted until `backstay watch` makes the rollback."""
+        from backstay.control.rollback.automatic import roll_back_for_budgets  # It is slow to import.
+
+        with suppress(BackstayError):
+            if self._backend.call(roll_back_for_budgets):
+                self._worker.renew_soon()
 
     def _disown(self, call: Call) -> None:
         """Nothing will be sent under this token, although a request that got no answer may yet be cleared."""

@@ -109,6 +109,8 @@ def answer_without_store(worker: Worker, call: Call, obstacle: BackstayError) ->
         return _refused(verdict)
     if not isinstance(verdict, Admit) or verdict.outcome != Outcome.SENDING:
         return _blocked(obstacle, "it needs approval, which has to wait: ")
+    if verdict.rules.meters:
+        return _blocked(obstacle, "it counts against a budget, and ")
     # A new id, since the store may yet clear a request that it didn't answer under the call's own token.
     read_id, at, policy = new_id(), worker.last_known.store_time(), snapshot.policy_id
     where = (call.run, call.tenant, call.release, snapshot.epoch, at)

@@ -1,6 +1,7 @@
 """SQL, dialects, migrations and shared commits. The SQL holds no policy."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from backstay.store.dialect import Dialect
 from backstay.store.migrate import migrate
 from backstay.store.transaction import Transaction
 
+_GAP_SECONDS = 0.003
 # A scheme, which is longer than a drive's letter; libpq's keywords; or a variable that nothing expanded.
 _MOUNTS = Path("/proc/self/mounts")
 _NETWORK_FILE_SYSTEMS = (
@@ -52,6 +54,10 @@ class Store:
         """An event id at or below which no event of the agent is still to commit."""
         with self.dialect.settled(agent) as connection:
             return int(connection.query("SELECT coalesce(max(id), 0) FROM events", {})[0][0])
+
+    def let_others_write(self) -> None:
+        """Pauses between the batches of a long job. SQLite keeps no queue, so a writer gets in only through a gap."""
+        time.sleep(_GAP_SECONDS)
 
     def close(self) -> None:
         self.dialect.close()

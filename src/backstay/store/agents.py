@@ -9,6 +9,7 @@ from backstay.core.errors import Damaged
 from backstay.core.policy import DEFAULT_POLICY_ID, Policy
 from backstay.core.record import Record
 from backstay.core.values import to_text
+from backstay.store import events
 from backstay.store.transaction import Transaction, assignments, columns
 
 
@@ -49,6 +50,20 @@ def raise_epoch(tx: Transaction) -> int:
 
 def update(tx: Transaction, **changes: object) -> None:
     tx.execute(f"UPDATE agents SET {assignments(changes)} WHERE agent = :agent", **changes)
+
+
+def halt(tx: Transaction, reason: str) -> None:
+    """Stops all writes, on the record."""
+    epoch = raise_epoch(tx)
+    update(tx, halted=reason)
+    events.record(tx, "halted", reason=reason, epoch=epoch)
+
+
+def resume(tx: Transaction, reason: str | None) -> None:
+    """Lifts a halt, on the record."""
+    epoch = raise_epoch(tx)
+    update(tx, halted=None)
+    events.record(tx, "resumed", reason=reason, epoch=epoch)
 
 
 def policy(tx: Transaction, policy_id: str) -> Policy | None:

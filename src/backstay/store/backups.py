@@ -22,6 +22,8 @@ _CHECKSUMMED = {
     "chat_marks": "agent, run, mark",
     "chat_messages": "agent, run, message, turn, again",
     "releases": "agent, id, stage, scope",
+    "budget_meters": "agent, id, definition",
+    "budget_counters": "agent, counter, frees_at, units",
     "tokens": "id, digest, role, agents",
 }
 

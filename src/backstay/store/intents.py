@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 
+from backstay.core.budgets import SPENT
 from backstay.core.calls import UNSETTLED, Outcome
-from backstay.core.intents import IntentRow
+from backstay.core.intents import PAUSE_SECONDS, IntentRow
 from backstay.core.runs import Earlier
 from backstay.core.values import to_text
-from backstay.store import events
+from backstay.store import budgets, events
 from backstay.store.swaps import APPEND_EVENT, INSERT_INTENT, OPEN, SUCCEEDED_UNSEEN
 from backstay.store.transaction import Transaction, as_records, assignments, columns
 
@@ -105,6 +106,19 @@ def turn_of_first_since(tx: Transaction, run: str, tool: str, since: float) -> i
     sql = f"SELECT min(turn) FROM intents WHERE {_WRITES_OF_RUN} AND tool || '' = :tool AND created_at >= :since"
     turn: int | None = tx.value(sql, run=run, tool=tool, since=since)
     return turn
+
+
+def equal_since_pause(tx: Transaction, run: str, tool: str, digest: str) -> int:
+    """Returns how many equal writes of the run have succeeded since its calls last paused."""
+    sql = """SELECT created_at, coalesce(returned_at, created_at),
+            CASE WHEN tool = :tool AND digest = :digest AND outcome = 'SUCCEEDED' AND is_write = 1 THEN 1 ELSE 0 END
+        FROM intents WHERE agent || '' = :agent AND run = :run ORDER BY turn DESC LIMIT 500"""
+    count, later = 0, tx.now
+    for began, ended, is_equal in sorted(tx.page(sql, run=run, tool=tool, digest=digest), reverse=True):
+        if later - ended > PAUSE_SECONDS:
+            break
+        count, later = count + is_equal, began
+    return count
 
 
 def put_to_approval(tx: Transaction, run: str, turn: int) -> list[str]:
@@ -203,7 +217,7 @@ def advance(
     payload: str | None = None,
     **changes: Any,
 ) -> IntentRow:
-    """Appends an event to the intent's chain, and brings its row in line."""
+    """Appends an event to the intent's chain, and brings its row and its budgets in line."""
     outcome = outcome or intent.outcome
     head = events.append(tx, intent.id, intent.head, kind, {"outcome": outcome} | (facts or {}), payload)
     changes |= {"outcome": outcome, "head": head}
@@ -212,7 +226,13 @@ def advance(
     elif outcome not in UNSETTLED and not intent.keyed:
         changes["hold"] = None
     update(tx, intent.id, **changes)
-    return msgspec.structs.replace(intent, **changes)
+    changes.pop("amounts", None)
+    row = msgspec.structs.replace(intent, **changes)
+    if row.charges and outcome in SPENT and intent.outcome not in SPENT:
+        budgets.spend(tx, ((charge, row.first_sent_at) for charge in budgets.charges_in(row.charges)))
+    elif row.charges and outcome not in SPENT and intent.outcome in SPENT:
+        budgets.give_back(tx, budgets.charges_in(row.charges), row.first_sent_at)
+    return row
 
 
 def annotate(

@@ -51,6 +51,12 @@ def unfinished_ids(tx: Transaction, release: str) -> list[str]:
     return [run_id for (run_id,) in tx.rows(sql, release=release)]
 
 
+def running(tx: Transaction, limit: int) -> list[tuple[str, int]]:
+    """Returns the id and the turn of runs that are held now, the most recently entered first."""
+    sql = f"SELECT id, turn FROM runs WHERE {_OURS_UNFINISHED} AND status = 'RUNNING' ORDER BY updated_at DESC"
+    return tx.rows(f"{sql} LIMIT :limit", limit=limit)
+
+
 def set_status(tx: Transaction, ids: Iterable[str], status: RunStatus) -> int:
     sql = "UPDATE runs SET status = :status, updated_at = {now} WHERE agent = :agent AND id IN ({values}) RETURNING id"
     return len(list(tx.rows_among(sql, ids, status=status)))

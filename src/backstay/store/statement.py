@@ -6,6 +6,7 @@ Each dialect compiles the statements its own way, and fills in these:
 - `{applied}`: whether the step before changed a row.
 - `{from_swaps}`: a FROM clause that joins in many swaps' parameters, or nothing for a single swap.
 - `{json_array}`: the function that makes one.
+- `{charges}`: a table with a JSON `value` for each item of the parameter `:charges`.
 """
 
 import re
@@ -33,6 +34,11 @@ class Statement:
     """A query for a `{json_array}`, made if the swap takes effect."""
     together: bool = False
     """Many may be applied as a set. Each sets an intent's head, and appends its event."""
+
+    @cached_property
+    def spends(self) -> bool:
+        """Whether it reads and adds to budgets' counters, which no other commit may change meanwhile."""
+        return "{charges}" in self.sql
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:

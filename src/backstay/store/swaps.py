@@ -4,6 +4,7 @@ Each assumes the usual case and misses if that is wrong. Its operation then deci
 `statement.py` explains the names in braces. `:subject` is an intent's id, and `:hash` that of the swap's event.
 """
 
+from backstay.core.budgets import SLICES
 from backstay.store.statement import ITS_INTENT, Statement
 
 OPEN = "outcome IN ('AUTHORIZED', 'AWAITING_APPROVAL', 'SENDING', 'UNKNOWN')"
@@ -33,14 +34,28 @@ APPEND_EVENT = """
     SELECT :agent, :subject, :kind, :at, :actor, :facts, :hash, :salt, :payload"""
 _LOG_IT = (f"{APPEND_EVENT} {{from_swaps}} WHERE {{applied}}",)
 
-INSERT_INTENT = """
-    INSERT INTO intents (
+_INTENT_COLUMNS = """
         agent, id, run, tenant, turn, slot, hold, digest, keyed, is_write, tool, release, policy, epoch, outcome,
-        head, token, worker, idempotency_key, checkpoint, attempts, timeout, created_at, first_sent_at, deadline)
-    SELECT
+        head, token, worker, idempotency_key, checkpoint, attempts, timeout, created_at, first_sent_at, deadline"""
+_INTENT_VALUES = """
         :agent, :subject, :run, :tenant, :turn, :slot, :hold, :digest, :keyed, :is_write, :tool, :release, :policy,
         :epoch, :outcome, :hash, :subject, :worker, :subject, :checkpoint, :attempts, :timeout, {now}, {now},
         {now} + :timeout"""
+INSERT_INTENT = f"INSERT INTO intents ({_INTENT_COLUMNS}) SELECT {_INTENT_VALUES}"
+
+# A charge is `[counter, window, units, limit]`, and `store/budgets.py` describes the counters. A plan has made no
+# attempt, so it needs room and takes none.
+_WINDOW, _UNITS, _LIMIT = (f"CAST(value ->> {index} AS BIGINT)" for index in (1, 2, 3))
+_HAS_ROOM = f"""NOT EXISTS (SELECT 1 FROM {{charges}} AS charge WHERE {_LIMIT} - {_UNITS} < coalesce(
+    (SELECT units FROM budget_counters WHERE agent = :agent AND counter = value ->> 0 AND frees_at = 0), 0))"""
+_SENT_AT = f"(SELECT CAST(floor(first_sent_at * {SLICES}) AS BIGINT) FROM intents WHERE {ITS_INTENT})"
+_SPEND = f"""
+    INSERT INTO budget_counters (agent, counter, frees_at, units)
+    SELECT :agent, value ->> 0,
+        CASE WHEN frees = 0 THEN 0 ELSE ({_SENT_AT} / {_WINDOW} + {SLICES + 1}) * {_WINDOW} END, {_UNITS} * :attempts
+    FROM (SELECT 0 AS frees UNION ALL SELECT 1) AS kinds CROSS JOIN {{charges}} AS charge
+    WHERE {{applied}} AND frees <= {_WINDOW}
+    ON CONFLICT (agent, counter, frees_at) DO UPDATE SET units = budget_counters.units + excluded.units"""
 
 ADMIT = Statement(
     "admit",
@@ -68,20 +83,40 @@ ADMIT_IF_NEW = Statement(
 )
 """For the MCP gateway, whose client may be owed the answer of an equal call."""
 
-CLEAR_PLAN = Statement(
-    "clear_plan",
-    f"""
-    UPDATE intents
+ADMIT_AND_SPEND = Statement(
+    "admit_and_spend",
+    f"""INSERT INTO intents ({_INTENT_COLUMNS}, charges, amounts)
+    SELECT {_INTENT_VALUES}, CASE WHEN :attempts = 1 THEN :charges END, :amounts
+    WHERE {_MAY_CALL} AND {_HAS_ROOM}
+        AND (:other_hold IS NULL OR (SELECT 1 FROM intents WHERE hold = :other_hold AND agent || '' = :agent) IS NULL)
+        AND (:only_if_new = 0 OR NOT EXISTS (SELECT 1 FROM intents WHERE {EQUAL_AND_MAYBE_OWED}))
+    ON CONFLICT DO NOTHING""",
+    then=(_SPEND, *_LOG_IT),
+)
+"""Any of the three above, for a call that counts against budgets."""
+
+_CLEAR = """UPDATE intents
     SET outcome = 'SENDING', head = :hash, hold = :hold, token = :token, worker = :worker, checkpoint = :checkpoint,
-        attempts = 1, first_sent_at = {{now}}, deadline = {{now}} + timeout
-    WHERE {ITS_INTENT} AND head = :previous AND outcome || '' = 'AUTHORIZED'
+        attempts = 1, first_sent_at = {now}, deadline = {now} + timeout"""
+_UNTOUCHED_PLAN = f"""{ITS_INTENT} AND head = :previous AND outcome || '' = 'AUTHORIZED'
         AND run || '' = :run AND turn = :turn AND slot || '' = :slot AND tool || '' = :tool AND digest = :digest
         AND approval IS NULL AND idempotency_key = id AND {_MAY_CALL}
-        AND NOT EXISTS (SELECT 1 FROM intents WHERE hold = :hold AND agent || '' = :agent)""",
+        AND NOT EXISTS (SELECT 1 FROM intents WHERE hold = :hold AND agent || '' = :agent)"""
+
+CLEAR_PLAN = Statement(
+    "clear_plan",
+    f"{_CLEAR} WHERE {_UNTOUCHED_PLAN}",
     then=_LOG_IT,
     answer=f"SELECT {{json_array}}(created_at) FROM intents WHERE {ITS_INTENT}",
 )
 """Only a plan that nothing has happened to, that needed no approval and that inherits no idempotency key."""
+
+CLEAR_PLAN_AND_SPEND = Statement(
+    "clear_plan_and_spend",
+    f"{_CLEAR}, charges = :charges, amounts = :amounts WHERE {_UNTOUCHED_PLAN} AND {_HAS_ROOM}",
+    then=(_SPEND, *_LOG_IT),
+    answer=CLEAR_PLAN.answer,
+)
 
 SETTLE = Statement(
     "settle",
@@ -89,10 +124,11 @@ SETTLE = Statement(
     UPDATE intents
     SET outcome = :outcome, head = :hash, returned_at = {{now}}, hold = CASE WHEN keyed = 1 THEN hold END {{from_swaps}}
     WHERE {ITS_INTENT} AND head = :previous AND token = :token AND attempts = 1
-        AND outcome || '' = 'SENDING' AND compensates IS NULL""",
+        AND outcome || '' = 'SENDING' AND compensates IS NULL AND (charges IS NULL OR :outcome = 'SUCCEEDED')""",
     then=_LOG_IT,
     together=True,
 )
+"""What a call was charged is given back under the lock."""
 
 QUEUE_RUN = Statement(
     "queue_run",
@@ -128,7 +164,8 @@ OPEN_RUN = Statement(
     WHERE (runs.status = 'QUEUED' OR runs.status = 'FINISHED' AND :continues = 1)
         AND (runs.release = :release
             OR runs.release = :other AND runs.failed = 0 AND (runs.status = 'FINISHED' OR :takes_queued = 1))
-        AND runs.blocked IS NULL AND (:tenant IS NULL OR runs.tenant = :tenant)
+        AND runs.blocked IS NULL AND runs.pruned_turn IS NULL
+        AND (:tenant IS NULL OR runs.tenant = :tenant)
         AND (runs.payload_version IS NULL
             OR runs.payload_release = :release AND runs.payload_version = :payload_version
             OR runs.payload_release = :other AND runs.payload_version = :other_payload_version)
@@ -197,7 +234,9 @@ STATEMENTS = (
     ADMIT,
     ADMIT_UNLESS_HELD,
     ADMIT_IF_NEW,
+    ADMIT_AND_SPEND,
     CLEAR_PLAN,
+    CLEAR_PLAN_AND_SPEND,
     SETTLE,
     SAVE_STATE,
     KEEP_MARK,
@@ -208,7 +247,7 @@ STATEMENTS = (
 NUMERIC_PARAMETERS = {"timeout": "float8"} | dict.fromkeys(
     (
         *("at", "attempts", "checkpoint", "epoch", "most_queued", "payload_version", "revision", "turn", "version"),
-        *("continues", "failed", "is_write", "keyed", "raised", "stale"),
+        *("continues", "failed", "is_write", "keyed", "only_if_new", "raised", "stale"),
         *("other_payload_version", "other_version", "takes_queued"),
     ),
     "bigint",

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from backstay.cli import options, output
 from backstay.cli.groups import Group
 from backstay.cli.shell import Shell, with_shell
+from backstay.control.budgets.history import Suggestion, Trial, suggest_budgets, try_policy
 from backstay.control.policy import PolicyChange, PolicyRevision, describe, set_policy, show_policy
 from backstay.control.validation import invalid_releases
 from backstay.core.canonical import without_defaults
@@ -24,21 +25,26 @@ if TYPE_CHECKING:
 
 @click.group("policy", cls=Group)
 def command() -> None:
-    """Set and show the operator's rules."""
+    """Set, show and draft the operator's rules."""
 
 
 @command.command("set")
 @click.argument("source", metavar="(FILE | POLICY)", type=click.Path())
+@click.option("--dry-run", is_flag=True, help="Only check it, and say what it would have stopped last week.")
 @options.optional_reason
 @with_shell
-def set_(shell: Shell, source: str, reason: str) -> None:
+def set_(shell: Shell, source: str, dry_run: bool, reason: str) -> None:
     """Put a policy file in force, or an earlier policy such as p1. Plans made before it go stale."""
     from backstay.manifest.policy import load_policy
 
     is_id = re.fullmatch(r"p\d+", source) and not Path(source).exists()
     document = None if is_id else load_policy(Path(source))
     try:
-        change = shell.call(set_policy, document.value if document else shell.call(show_policy, source).policy, reason)
+        policy = document.value if document else shell.call(show_policy, source).policy
+        if dry_run:
+            shell.show(shell.call(try_policy, policy), lambda trial: _render_trial(trial, document))
+            return
+        change = shell.call(set_policy, policy, reason)
     except InvalidInput as error:
         if document is None or "faults" not in (error.details or ()):
             raise
@@ -56,6 +62,57 @@ def set_(shell: Shell, source: str, reason: str) -> None:
 def show(shell: Shell, policy_id: str | None) -> None:
     """Show the policy in force, or an earlier one."""
     shell.show(shell.call(show_policy, policy_id), _render)
+
+
+@command.command()
+@click.option("--days", type=click.IntRange(1, 3650), default=30, show_default=True, help="How far back to look.")
+@with_shell
+def suggest(shell: Shell, days: int) -> None:
+    """Draft budgets from what the ledger shows, to paste into a policy file."""
+    shell.show(shell.call(suggest_budgets, days), lambda found: _render_suggestions(found, days))
+
+
+def _render_suggestions(found: list[Suggestion], days: int) -> None:
+    if not found:
+        output.line(f"# No write was sent in the last {plural(days, 'day')}, so there is nothing to go by.")
+        return
+    output.line(f"# About twice the most that was spent in the last {plural(days, 'day')}.")
+    output.line("budgets:")
+    for each in found:
+        fields = without_defaults(each.budget).items()
+        text = ", ".join(f"{name}: {_yaml(value)}" for name, value in fields)
+        output.line(f"  - {{{text}}}  # at most {each.peak:,f}")
+
+
+def _yaml(value: object) -> str:
+    is_word = isinstance(value, str) and re.fullmatch(r"(?!(?i:true|false|null)$)([A-Za-z_][\w-]*|1[hd])", value)
+    return str(value) if is_word else output.json_text(value)
+
+
+def _render_trial(trial: Trial, document: "Document[Policy] | None") -> None:
+    for fault in trial.faults:
+        output.warning(_located(document, fault))
+    sent = f"{plural(trial.calls, 'call')} sent in the last {plural(trial.days, 'day')}"
+    stopped = sum(each.calls for each in trial.objections)
+    output.line(f"Of {sent}, this policy would have stopped {f'{stopped:,}' if stopped else 'none'}.")
+    if trial.objections:
+        output.table(
+            ("rule", "then", "calls", "runs", "first", "such as"),
+            [
+                (
+                    each.rule,
+                    each.then,
+                    f"{each.calls:,}",
+                    f"{each.runs:,}",
+                    output.when(each.first_at),
+                    each.examples[0],
+                )
+                for each in trial.objections
+            ],
+        )
+    if trial.erased:
+        output.warning(f"the arguments of {plural(trial.erased, 'call')} are erased, so they passed rules on arguments")
+    output.line("Nothing was changed.")
 
 
 def _located(document: "Document[Policy] | None", fault: Fault) -> str:

@@ -2,6 +2,7 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
+from backstay.control.budgets.usage import BudgetUse
 from backstay.control.canary.verdict import CanaryReport
 from backstay.control.labels import describe_labels
 from backstay.control.rollouts import Rollout
@@ -49,6 +50,9 @@ def _render(found: Status) -> None:
     if found.verdict:
         _render_measures(found.verdict)
         output.line()
+    if found.budgets:
+        _render_budgets(found.budgets)
+        output.line()
     if found.workers:
         output.table(
             ("id", "worker", "release", "can't serve"),
@@ -92,6 +96,19 @@ def _render_measures(report: CanaryReport) -> None:
         ("measure", f"canary {report.release}", f"active {report.active}", "verdict"),
         [(measure.label, *measure.sides(), measure.verdict) for measure in report.measures],
     )
+
+
+def _render_budgets(uses: list[BudgetUse]) -> None:
+    rows: list[tuple[object, ...]] = []
+    for use in uses:
+        name = use.budget if use.then == "block" else f"{use.budget}, then {use.then}"
+        for each in use.fullest:
+            frees = each.frees_at and output.when(each.frees_at)
+            rows.append((name, each.owner, f"{each.spent:,f}", f"{int(each.share * 100)}%", frees))
+            name = ""
+        if not use.fullest:
+            rows.append((name, None, 0, "0%", None))
+    output.table(("budget", "of", "spent", "full", "frees"), rows)
 
 
 def _problems(by_release: dict[str, dict[str, str]]) -> str | None:

@@ -100,7 +100,7 @@ class Checker:
 
     def _nearest_with(self, section: str, tool: str, release: Release, missing: Missing) -> tuple[str, Fit] | None:
         """The release, with its fit, that has what this one lacks."""
-        for other in _nearest_first(self._having(tool), release):
+        for other in nearest_first(self._having(tool), release):
             if (fit := self._fit(section, tool, other)) and fit.has(missing):
                 return other.id, fit
         return None
@@ -132,9 +132,9 @@ class Checker:
             return
         if self.rules[section, tool] is False:
             return
-        other = _nearest_first(having, release)[0]
+        other = nearest_first(having, release)[0]
         new = {name: found for name, found in release.spec.tools.items() if name not in other.spec.tools}
-        alike = [name for name, found in new.items() if _may_replace(name, found, tool, other.spec.tools[tool])]
+        alike = [name for name, found in new.items() if may_replace(name, found, tool, other.spec.tools[tool])]
         if alike and not any((section, name) in self.rules for name in alike):
             yield Fault(
                 (section, tool),
@@ -163,11 +163,13 @@ def _fault(section: str, tool: str, finding: Finding, release: str | None) -> Fa
     return Fault((section, tool, *finding.keys), problem, finding.hint, release, finding.blocks)
 
 
-def _nearest_first(others: list[Release], release: Release) -> list[Release]:
+def nearest_first(others: list[Release], release: Release) -> list[Release]:
+    """The other releases, by how near in time each was created."""
     return sorted(others, key=lambda other: abs(other.created_at - release.created_at))
 
 
-def _may_replace(name: str, tool: Tool, old_name: str, old: Tool) -> bool:
+def may_replace(name: str, tool: Tool, old_name: str, old: Tool) -> bool:
+    """Whether a new tool looks like an old one under another name."""
     arguments, old_arguments = (set(each.schema.get("properties", ())) for each in (tool, old))
     is_alike = old_name in name or name in old_name or bool(get_close_matches(name, [old_name], 1, 0.8))
     has_same_code = tool.python is not None and tool.python == old.python

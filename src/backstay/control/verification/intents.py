@@ -19,7 +19,7 @@ from backstay.store.ledger import StoredIntent
 RECOVERED = "recovered"
 _MAY_STAND = {Outcome.SUCCEEDED, *UNSETTLED}
 _IN_USE = {Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL, *_MAY_STAND}
-_PLAIN_PAYLOAD = {"args", "key", "defaults", "observed", "context"}
+_PLAIN_PAYLOAD = {"args", "key", "defaults", "observed", "context", "reason"}
 
 
 class Facts(Record, frozen=True):
@@ -52,10 +52,12 @@ def row_problems(row: StoredIntent, steps: list[Step], payload: Any, tool: Tool 
     if (first.release, first.policy, first.tool, first.run) != (row.release, row.policy, row.tool, row.run):
         yield "its release, policy, tool or run is not that of its events"
         return
-    approval = "approved" if first.approver else "wanted" if steps[0].kind == "approval_wanted" else None
+    approval = "approved" if first.approver else None
     approver, undone_by = first.approver, None
     for kind, actor, facts in steps:
-        if kind in ("approved", "rejected"):
+        if kind == "approval_wanted":
+            approval = "wanted"
+        elif kind in ("approved", "rejected"):
             approval, approver = kind, actor
         elif kind in ("compensated", "reinstated"):
             undone_by = facts.by if kind == "compensated" else None

@@ -13,7 +13,14 @@ from backstay.engine.effects import effect_of, find_intent, result_of
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.store import events, intents, runs
-from backstay.store.swaps import ADMIT, ADMIT_IF_NEW, ADMIT_UNLESS_HELD, CLEAR_PLAN
+from backstay.store.swaps import (
+    ADMIT,
+    ADMIT_AND_SPEND,
+    ADMIT_IF_NEW,
+    ADMIT_UNLESS_HELD,
+    CLEAR_PLAN,
+    CLEAR_PLAN_AND_SPEND,
+)
 
 NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left something open")
 """For a call that is `only_if_new`. Nothing is recorded."""
@@ -41,6 +48,11 @@ async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Cal
         return None
     if call.as_given:
         statement, params["other_hold"] = ADMIT_UNLESS_HELD, call.as_given.fingerprint
+    if verdict.rules.meters:
+        if not (bill := verdict.rules.bill(call)).is_complete:
+            return None
+        statement = ADMIT_AND_SPEND
+        params |= bill.columns() | {"other_hold": params.get("other_hold"), "only_if_new": int(call.only_if_new)}
     if not await io.commit(context.store, (statement, params)):
         return None
     return admitted(snapshot, call, verdict, params["hash"], call.token)
@@ -56,7 +68,13 @@ async def _clear_plan_by_swap(context: Context, io: Io, snapshot: Snapshot, call
     facts = to_text(authority(snapshot, call, verdict))
     params = events.new_event(context.agent, context.actor, call.intent, call.head, "cleared", facts, None)
     params |= columns_of(snapshot, call) | {"previous": call.head, "token": call.token}
-    match await io.commit(context.store, (CLEAR_PLAN, params)):
+    statement = CLEAR_PLAN
+    if verdict.rules.meters:
+        if not (bill := verdict.rules.bill(call)).is_complete:
+            return None
+        statement = CLEAR_PLAN_AND_SPEND
+        params |= bill.columns()
+    match await io.commit(context.store, (statement, params)):
         case [created_at]:
             return Cleared(
                 call.intent, params["hash"], snapshot.policy_id, call.intent, created_at, verdict.rules.retries

@@ -28,7 +28,18 @@ def admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempo
         return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
     if admission.outcome == Outcome.AUTHORIZED:
         return Planned(call.token, PlannedAt(call.release, snapshot.epoch), head)
-    return Result(admission.outcome, call.token, reason=approval_reason(call.token), code=RefusalCode.NEEDS_APPROVAL)
+    return awaiting_approval(call.token, admission)
+
+
+def awaiting_approval(intent_id: str, admission: Admit) -> Result:
+    """Returns the answer to a call that was put to an approver."""
+    reason = approval_reason(intent_id, why_approval(admission))
+    return Result(Outcome.AWAITING_APPROVAL, intent_id, reason=reason, code=RefusalCode.NEEDS_APPROVAL)
+
+
+def why_approval(admission: Admit) -> str | None:
+    """Returns the budget for which a call awaits approval, in words, if that is why it does."""
+    return str(admission.overruns[0]) if admission.overruns and admission.outcome == Outcome.AWAITING_APPROVAL else None
 
 
 def authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
@@ -73,6 +84,8 @@ def payload_of(call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
         payload["defaults"] = verdict.rules.defaults
     if verdict.observed:
         payload["observed"] = verdict.observed
+    if verdict.overruns and (reason := why_approval(verdict)):
+        payload["reason"] = reason
     return payload
 
 

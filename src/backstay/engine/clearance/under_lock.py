@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from backstay.core.calls import PENDING, UNSETTLED, Outcome, Result
+from backstay.core.calls import PENDING, UNSETTLED, Outcome, RefusalCode, Result
 from backstay.core.errors import InvalidInput
 from backstay.core.fence import Admit, Await, History, Refuse, Repeat, decide
 from backstay.core.intents import Call, Cleared, Identity, IntentRow, Unsettled
@@ -12,11 +12,20 @@ from backstay.core.runs import RunRow, RunStatus
 from backstay.core.shapes import digest_of, is_digest_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
-from backstay.engine.clearance.recording import Clearance, admitted, authority, grounds, new_intent
+from backstay.engine.clearance.recording import (
+    Clearance,
+    admitted,
+    authority,
+    awaiting_approval,
+    grounds,
+    new_intent,
+    why_approval,
+)
+from backstay.engine.clearance.spending import note_overruns, overruns
 from backstay.engine.effects import effect_of, effects_of, result_of
 from backstay.engine.operations import Context
 from backstay.engine.settlement import expire_if_overdue, withdraw
-from backstay.store import events, intents, runs
+from backstay.store import budgets, events, intents, runs
 from backstay.store.transaction import Transaction
 
 
@@ -38,13 +47,18 @@ def clear_in(context: Context, tx: Transaction, call: Call) -> Clearance:
     history = _history(tx, call)
     if answer := _already_answered(context, tx, snapshot, call, history):
         return answer
-    match decide(snapshot, call, history):
+    verdict = decide(snapshot, call, replace(history, overruns=list(overruns(tx, snapshot, call))))
+    if isinstance(verdict, Admit | Refuse):
+        note_overruns(tx, snapshot, call, verdict.overruns)
+    match verdict:
         case Await(intent):
             return Unsettled(effect_of(tx, context.catalog, intent), intent.token, tx.now)
         case Repeat(intent):
             return _repeat(context, tx, history, intent)
         case Refuse() as refusal:
             return _refuse(context, tx, snapshot, call, history, refusal)
+        case Admit(outcome=Outcome.AWAITING_APPROVAL, resumes=IntentRow() as plan) as admission:
+            return _put_to_approval(tx, snapshot, call, admission, plan)
         case Admit(resumes=IntentRow() as intent) as admission:
             return _resume(tx, snapshot, call, history, admission, intent)
         case admission:
@@ -135,7 +149,9 @@ def _refuse(
     if plan and (plan.outcome in PENDING or (plan.id == call.intent and plan.outcome == refusal.outcome)):
         # A plan that is only held up stays pending, so that a halt doesn't cost it its approval.
         intent_id, payload = plan.id, to_text({"reason": refusal.reason})
-        intents.advance(tx, plan, "refused", Outcome.STALE if stale else None, facts=grounds(refusal), payload=payload)
+        is_final = stale or (refusal.code == RefusalCode.BUDGET and plan.approval is None)
+        outcome = refusal.outcome if is_final else None
+        intents.advance(tx, plan, "refused", outcome, facts=grounds(refusal), payload=payload)
     else:
         intent_id = call.token
         tool = context.catalog.release(tx, call.release).spec.tools.get(call.tool)
@@ -161,9 +177,20 @@ def _admit(
         extra |= {"approval": "approved", "approver": admission.approver}
     elif admission.outcome == Outcome.AWAITING_APPROVAL:
         extra["approval"] = "wanted"
+    if admission.outcome == Outcome.SENDING and admission.rules.meters:
+        bill = admission.rules.bill(call)
+        budgets.spend(tx, ((charge, tx.now) for charge in bill.charges))
+        extra |= bill.columns() | {"first_sent_at": tx.now}
     params = new_intent(context, snapshot, call, admission)
     intents.insert(tx, params, **extra)
     return admitted(snapshot, call, admission, params["hash"], extra.get("idempotency_key", call.token))
+
+
+def _put_to_approval(tx: Transaction, snapshot: Snapshot, call: Call, admission: Admit, plan: IntentRow) -> Result:
+    """Asks for approval of a plan whose budget has filled up since it was made."""
+    facts, payload = authority(snapshot, call, admission), to_text({"reason": why_approval(admission)})
+    intents.advance(tx, plan, "approval_wanted", admission.outcome, facts=facts, payload=payload, approval="wanted")
+    return awaiting_approval(plan.id, admission)
 
 
 def _resume(
@@ -176,6 +203,8 @@ def _resume(
     if intent.keyed and not intent.attempts:
         # Since it was planned, another run may have spent the key that it was to inherit.
         idempotency_key = admission.follows.idempotency_key if admission.follows else intent.id
+    # A resend is the same effect, which has been charged already.
+    is_charged = admission.rules.meters and not intent.attempts
     row = intents.advance(
         tx,
         intent,
@@ -193,6 +222,7 @@ def _resume(
         deadline=tx.now + intent.timeout,
         returned_at=None,
         overtaken=to_text(intent.under_way) if intent.under_way else None,
+        **admission.rules.bill(call).columns() if is_charged else {},
     )
     return _cleared(row, snapshot.policy_id, admission.rules.retries)
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from backstay.core.errors import Refused
+from backstay.core.intents import PAUSE_SECONDS
 from backstay.core.runs import Again
 from backstay.engine.gateway import SESSION_PREFIX
 from backstay.engine.ids import new_id
@@ -13,7 +14,6 @@ from backstay.runtime.invoking import ASYNC
 from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Worker
 
-_IDLE_SECONDS = 60.0
 _MOST_REMEMBERED = 100_000
 
 
@@ -41,7 +41,8 @@ class PooledRun:
     @asynccontextmanager
     async def held(self) -> AsyncIterator[RunSession]:
         async with self._door:
-            if self.outdated:
+            # MCP has no word for the end of a turn, and limits such as `repeats` must not last a whole session.
+            if self.outdated or (self.is_own and not self._users and time.monotonic() - self.used_at > PAUSE_SECONDS):
                 # Entering a run makes whatever it has on the wire unknown, so that goes first.
                 await self._empty.wait()
                 await self.leave()
@@ -111,7 +112,7 @@ class RunPool:
     async def leave_idle(self) -> None:
         """MCP has no word for the end of a run."""
         for key, pooled in list(self._named.items()):
-            if pooled.is_free and time.monotonic() - pooled.used_at > _IDLE_SECONDS:
+            if pooled.is_free and time.monotonic() - pooled.used_at > PAUSE_SECONDS:
                 del self._named[key]
                 if pooled.session:
                     self._left[key] = None

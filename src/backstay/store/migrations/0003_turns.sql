@@ -23,3 +23,50 @@ CREATE TABLE failed_turns (
     PRIMARY KEY (agent, release, run, cause)
 ){clustered};
 CREATE INDEX failed_turns_by_epoch ON failed_turns (epoch);
+
+-- What a call takes from budgets while it may stand, and the arguments that they sum. Both are JSON.
+ALTER TABLE intents ADD COLUMN charges TEXT;
+ALTER TABLE intents ADD COLUMN amounts TEXT;
+
+-- What the policy's budgets count. A counter's name starts with its meter's id.
+CREATE TABLE budget_meters (
+    agent {text} NOT NULL,
+    definition {text} NOT NULL,
+    id {text} NOT NULL,
+    PRIMARY KEY (agent, id)
+);
+
+CREATE TABLE budget_counters (
+    agent {text} NOT NULL,
+    counter {text} NOT NULL,
+    -- In milliseconds. The row with 0 is the counter's total.
+    frees_at BIGINT NOT NULL,
+    units BIGINT NOT NULL,
+    PRIMARY KEY (agent, counter, frees_at)
+){clustered};
+
+-- Counters that have had no room for a call under the policy in force.
+CREATE TABLE budget_exhaustions (
+    agent {text} NOT NULL,
+    budget INTEGER NOT NULL,
+    scope {text} NOT NULL,
+    announced_at {real} NOT NULL,
+    last_at {real} NOT NULL,
+    calls BIGINT NOT NULL,
+    needed BIGINT NOT NULL,
+    rollback_of TEXT,
+    halt_reason TEXT,
+    PRIMARY KEY (agent, budget, scope)
+){clustered};
+CREATE INDEX budget_rollbacks ON budget_exhaustions (rollback_of) WHERE rollback_of IS NOT NULL;
+
+-- The last turn of the run whose records `ledger prune` may have removed.
+ALTER TABLE runs ADD COLUMN pruned_turn BIGINT;
+
+-- The hashes of pruned events, which the ledger's head still covers.
+CREATE TABLE pruned_events (
+    id BIGINT NOT NULL,
+    agent {text} NOT NULL,
+    hash {bytes} NOT NULL,
+    PRIMARY KEY (id)
+){clustered};

@@ -13,6 +13,10 @@ from backstay.store.swaps import NUMERIC_PARAMETERS, STATEMENTS
 
 NOW = "date_part('epoch', clock_timestamp())"
 
+_CHARGES = "json_array_elements(CAST(:charges AS json))"
+# Counters share this many locks, so that a large commit can't fill PostgreSQL's table of locks.
+_COUNTER_LOCKS = 512
+
 # A swap must see what was committed while it waited for the lock, and be on disk when it is answered.
 _CHECK_SETTINGS = """
     IF current_setting('transaction_isolation') <> 'read committed' THEN
@@ -59,12 +63,19 @@ class Functions:
         return Invocation(self._for_many, [encode(agents), *rows])
 
     def _one(self, statement: Statement) -> Function:
-        body = f"locked := {self._lock(':agent')}; {_steps(statement)} RETURN answer;"
+        counters = self._lock_counters(_CHARGES) if statement.spends else ""
+        body = f"locked := {self._lock(':agent')}; {counters} {_steps(statement)} RETURN answer;"
         arguments = {f"swap_{name}": _type_of(name) for name in statement.parameters}
         return self._function(statement.name, arguments, PARAMETER.sub(r"swap_\1", body))
 
     def _many(self) -> Function:
         body = f"PERFORM {self._lock('agent')} FROM json_array_elements_text(swap_agents) AS agent;"
+        spending = [statement.name for statement in STATEMENTS if statement.spends]
+        swaps = " UNION ALL ".join(
+            f"SELECT charges FROM json_to_recordset({name}) AS (charges text)" for name in spending
+        )
+        counters = self._lock_counters(f"({swaps}) AS given, json_array_elements(CAST(charges AS json))")
+        body += f"IF coalesce({', '.join(spending)}) IS NOT NULL THEN {counters} END IF;"
         for statement in STATEMENTS:
             columns = "".join(f', "{name}" {_type_of(name)}' for name in statement.parameters)
             rows = f"json_to_recordset({statement.name}) AS given (position int{columns})"
@@ -75,6 +86,11 @@ class Functions:
 
     def _lock(self, agent: str) -> str:
         return f"pg_advisory_xact_lock_shared({self._lock_space}, hashtext({agent}))"
+
+    def _lock_counters(self, charges: str) -> str:
+        """All of a commit's counters are locked first, and in order, so that two commits can't deadlock on them."""
+        locks = f"SELECT hashtext(value ->> 0) & {_COUNTER_LOCKS - 1} AS number FROM {charges} ORDER BY 1"
+        return f"PERFORM pg_advisory_xact_lock({-1 - self._lock_space}, number) FROM ({locks}) AS locks;"
 
     def _function(self, purpose: str, arguments: dict[str, str], body: str) -> Function:
         definition = f"""({", ".join(f"{name} {kind}" for name, kind in arguments.items())})
@@ -112,7 +128,7 @@ def _steps(statement: Statement) -> str:
     steps = "".join(f"{step};" for step in (statement.sql, *statement.then))
     answer = f"coalesce(({statement.answer}), 'true')" if statement.answer else "'true'"
     steps += f"IF FOUND THEN answer := {answer}; ELSE answer := 'false'; END IF;"
-    return steps.format(now=NOW, applied="FOUND", from_swaps="", json_array="json_build_array")
+    return steps.format(now=NOW, applied="FOUND", from_swaps="", json_array="json_build_array", charges=_CHARGES)
 
 
 def _one_by_one(statement: Statement, rows: str) -> str:

@@ -55,7 +55,7 @@ def _view_of(statement: Statement) -> str:
             f"WITH found (answer) AS ({statement.answer}) SELECT note(:position, answer) FROM found WHERE {{applied}}"
         )
     body = "".join(f"{step};" for step in steps).format(
-        now=NOW, applied="(changes() > 0)", from_swaps="", json_array="json_array"
+        now=NOW, applied="(changes() > 0)", from_swaps="", json_array="json_array", charges="jsonb_each(:charges)"
     )
     return _view(statement.name, ("position", *statement.parameters), PARAMETER.sub(r'NEW."\1"', body))
 

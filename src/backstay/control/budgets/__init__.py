@@ -1,0 +1,1 @@
+"""Budgets as an operator sees them: counting what was spent before, how full each is, and trying a policy out."""
