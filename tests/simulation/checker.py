@@ -155,7 +155,8 @@ class Checker:
             call.tenure.receipts.append(effect)
         if not is_its_own and not self._is_excused(intent):
             self._fail(5, f"{task.name} was lost: it got the receipt of {made.call.task.name}")
-        if intent.compensated_at and intent.compensated_at <= call.began_at:
+        # A caller of `begin_call` that reports its own receipt late is given no replay.
+        if intent.compensated_at and intent.compensated_at <= call.began_at and result.reason != "the caller said so":
             self._fail(7, f"{intent.id} was compensated, and then replayed as a success")
 
     def _misled(self, call, request):
@@ -332,6 +333,7 @@ class Checker:
             return
         if intent.tool != "look" and len(intent.clearances) == 1:
             self.offline.write_cleared(call.tenure, self.place)
+        control.cleared(intent.run, facts["release"])
         if objection := self._objection(intent, call):
             self._fail(2, f"{intent.id} was cleared although {objection}")
         if (facts["release"], facts["policy"]) != (call.tenure.release, control.policy_id):

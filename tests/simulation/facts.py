@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 AGENT = "simulated"
+ROLLING = "rolling"
+"""The reason that an operator gives for a promotion or rollback that may be a rollout."""
 OFFLINE_SECONDS = 2
 
 

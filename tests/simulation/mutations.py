@@ -30,6 +30,7 @@ def _only(entry_point):
 
 def mutation(guarantees, focus, *edits):
     quiet = dict.fromkeys([*FAULTS, "look"], 0.2) | {"store clock step": 0} | _only("run.call")
+    quiet |= {"roll_out": 0, "roll_back_rolling": 0}
     return Mutation(guarantees if isinstance(guarantees, tuple) else (guarantees,), quiet | focus, list(edits))
 
 
@@ -37,8 +38,28 @@ _REWORDING = {"launch": 30, "email": 30, "lost answer": 4, "exception in the age
 _ONE_RELEASE = dict.fromkeys(["promote", "canary", "rollback", "there_and_back"], 0)
 _CUT_OFF = {"partition before open_run": 0.15, "look": 5}
 _RESENDING = {"notify": 100, "reconcile": 5, "redelivery": 5}
+_ROLLOUTS = _ONE_RELEASE | {"roll_out": 50, "exception in the agent": 4}
 
 MUTATIONS = {
+    "a turn stays with its release during a rollout": mutation(
+        1, _ROLLOUTS, ("engine.routing:release_for", "intents.any_in_turn(tx, run.id, turn)", "False")
+    ),
+    "the end of a rollout raises the epoch": mutation(
+        2,
+        _ROLLOUTS | {"roll_out": 0.3, "restore": 0, "set_policy": 0, "halt": 0, "retire": 0, "snapshot": 20},
+        ("control.rollouts:apply_changes", "agents.raise_epoch(tx)", "0"),
+    ),
+    "a rollback stops the old workers unless it is rolling": mutation(
+        2, {"rollback": 10}, ("control.rollback.planning:make_plan", " if request.rolling else {}", "")
+    ),
+    "waiving workers cuts over at once": mutation(
+        2, {"promote": 10}, ("control.promotion.procedure:plan_promotion", ' or "workers" in waive', "")
+    ),
+    "the swap moves a run only to a release that reads its state": mutation(
+        6,
+        _ONE_RELEASE | {"roll_out": 50, "set_policy": 0, "halt": 0, "look": 3000, "redelivery": 9, "restore": 0},
+        ("engine.runs:_if_readable", 'Declared("", read).vouches_for(written)', "True"),
+    ),
     "a worker serves only the releases that it has loaded": mutation(
         1, {"promote": 5}, ("engine.runs:enter_in", "release.id not in entry.serves", "False")
     ),

@@ -15,12 +15,14 @@ from backstay.core.canary import Scope
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.policy import Policy
 from backstay.core.undoing import Selection
-from tests.simulation.facts import OFFLINE_SECONDS, POLICIES, RELEASES, TOOLS
+from tests.simulation.facts import OFFLINE_SECONDS, POLICIES, RELEASES, ROLLING, TOOLS
 from tests.simulation.scheduler import Process
 
 LEVERS = {
     "promote": 4,
     "canary": 1,
+    "roll_out": 2,
+    "roll_back_rolling": 1,
     "rollback": 4,
     "there_and_back": 1,
     "set_policy": 2,
@@ -82,12 +84,24 @@ class Operator:
     def canary(self):
         self.promote(scope=Scope(percent=50))
 
-    def rollback(self, release=None):
+    def roll_out(self):
+        """The reason tells the checker that old workers may go on. They then get time to."""
+        code = RELEASES[self.control.active].code
+        release = self.random.choice([name for name, edition in RELEASES.items() if edition.code != code])
+        self._command(promotion.promote, release, ("eval", "probe"), ROLLING)
+        self.scheduler.wait(self.random.expovariate(1 / 3))
+
+    def roll_back_rolling(self):
+        self.rollback(rolling=True)
+        self.scheduler.wait(self.random.expovariate(1 / 3))
+
+    def rollback(self, release=None, rolling=False):
         random = self.random
         release = release or random.choice([None, *RELEASES])
         mode = random.choices(["replan", "drain", "cancel"], [4, 2, 1])[0]
         waived = tuple(part for part in ("eval", "revoked") if random.random() < 0.6)
-        self._command(rollback.rollback, "simulated", release, mode, waived, random.random() < 0.3)
+        reason = ROLLING if rolling else "simulated"
+        self._command(rollback.rollback, reason, release, mode, waived, random.random() < 0.3, rolling)
 
     def there_and_back(self):
         before = self.control.active

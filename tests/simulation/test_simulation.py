@@ -9,6 +9,7 @@ import pytest
 from tests.simulation.__main__ import episode
 from tests.simulation.entry_points import ENTRY_POINTS
 from tests.simulation.mutations import MUTATIONS, applied
+from tests.simulation.operators import LEVERS
 from tests.simulation.world import FAULTS, World
 
 _MUST_REACH = [
@@ -48,6 +49,17 @@ def test_the_guarantees_hold_under_faults():
         tally += world.scheduler.tally
 
     assert [name for name in _MUST_REACH if not any(reached.startswith(name) for reached in tally)] == []
+
+
+def test_they_hold_through_rollouts():
+    focus, tally = dict.fromkeys(LEVERS, 0.2) | {"roll_out": 10, "roll_back_rolling": 10}, Counter()
+    for seed in range(8):
+        world = World(seed, focus).run()
+        assert world.scheduler.violation is None, world.story()
+        tally += world.scheduler.tally
+
+    reached = ["promoted", "rolled_back", "a call under an outgoing release", "ended, its last worker has gone"]
+    assert [name for name in reached if not tally[f"rollout: {name}"]] == []
 
 
 def test_they_hold_on_postgresql(postgres):

@@ -81,6 +81,8 @@ class Fleet:
         """Restarts a worker whenever it ends, mostly on the files of a release that is live."""
         while True:
             release = self.random.choice([*self.checker.control.live] * 4 + [*RELEASES] * self.scheduler.stormy)
+            if self.checker.control.outgoing and self.random.random() < 0.7:
+                release = self.checker.control.active
             process = Process(name)
             attester = self._attester(RELEASES[release].code)
             worker = Worker(self.world.backend(name), attester, name, self.world.lease)
@@ -112,6 +114,10 @@ class Fleet:
             if job := self._next_job():
                 with suppress(StoreUnavailable):
                     self._attempt(worker, io, job)
+            if self.checker.control.outgoing and self.scheduler.stormy and self.random.random() < 0.05:
+                # A rolling restart reaches this worker.
+                worker.close()
+                self.scheduler.actor.process.dead = True
 
     def _next_job(self):
         scheduler = self.scheduler
