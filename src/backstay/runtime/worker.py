@@ -195,7 +195,8 @@ class Worker:
             raise Refused(
                 f"this worker can't serve {release_id}: "
                 + "; ".join(f"{component}: {why}" for component, why in by_problem(problems).items()),
-                hint=f"Restart it on that release's files; `backstay release checkout {release_id} DIR` writes them.",
+                hint="If this code is new, release it: `backstay ship`. Otherwise restart the worker on that release's "
+                f"files; `backstay release checkout {release_id} DIR` writes them.",
                 details={"release": release_id, "components": problems, "cause": "code"},
             )
 

@@ -22,7 +22,7 @@ from backstay.core.wording import plural
 )
 @with_shell
 def command(shell: Shell, once: bool, every: float) -> None:
-    """Reconcile unknown effects, end drains, and advance or revoke the canary. It is safe to run twice.
+    """Reconcile unknown effects, end drains and rollouts, and advance or revoke the canary. It is safe to run twice.
 
     Without --once it runs until it is stopped, and --json prints a line for each round that has news.
     """
@@ -53,7 +53,7 @@ def _keep_watching(shell: Shell, every: float) -> None:
 
 def _render(watched: Watched) -> None:
     now = output.when(time.time())
-    lines = [f"{release} is retired: its drain has ended" for release in watched.retired]
+    lines = [f"{release} is retired: its drain or rollout has ended" for release in watched.retired]
     lines += [f"{answer.id} ({answer.tool}) is {answer.outcome}" for answer in watched.settled]
     if watched.unknown:
         lines.append(f"{plural(watched.unknown, 'effect')} still UNKNOWN; `backstay reconcile` says why")

@@ -46,6 +46,8 @@ def _way_to(visit: Visit, command: str) -> tuple[str, str] | None:
             return "Settle", visit.url("effects", effect)
         case ["promote" | "validate", release, *_]:
             return f"Review {release}", visit.url("releases", release)
+        case ["rollback", "--rolling", *_]:
+            return "Go back", visit.url("rollback", rolling=True)
         case ["watch", "--once"]:
             return "End the canary", visit.url("rollback")
     return None

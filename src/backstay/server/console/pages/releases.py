@@ -60,7 +60,7 @@ def promote_release(visit: Visit) -> Done:
     waive = tuple(visit.form.getlist("waive"))
     done = visit.backend.call(promote, visit.path["release"], waive, visit.reason or None, scope)
     what = f"the canary, on {done.scope.describe()}" if done.scope else "active"
-    return Done(visit.url(), f"{done.release} is {what}.")
+    return Done(visit.url(), f"{done.release} is {what}{', and rolling out' if done.outgoing else ''}.")
 
 
 def _scope(visit: Visit) -> Scope:

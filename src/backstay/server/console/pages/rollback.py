@@ -31,6 +31,7 @@ class _Proposal(NamedTuple):
         lost = sum(move.count for move in plan.runs if move.becomes == "cancelled") + plan.parked
         return {
             f"to {plan.target} from {', '.join(self.choice.serving)}, revoking {', '.join(plan.revoked)}",
+            *(f"{old} {'goes on' if old in plan.outgoing else 'stops'}" for old in plan.revoked),
             *(f"{check.name} {check.status}" for check in plan.checks if check.status != "passed"),
             *(f"sets aside {10**power} or more runs" for power in range(10) if lost >= 10**power),
         }
@@ -80,6 +81,9 @@ def apply(visit: Visit) -> Done:
     message = f"Rolled back: {plan.target} is active, and {', '.join(plan.revoked)} can send nothing new."
     if request.in_flight == "drain":
         message = f"Rolled back: {plan.target} is active, and the unfinished runs of {', '.join(plan.revoked)} drain."
+    if plan.outgoing:
+        old = ", ".join(plan.outgoing)
+        message = f"Rolling back: {plan.target} is active, and {old} still sends until its workers are replaced."
     if plan.parked:
         message += f" {plural(plan.parked, 'run')} parked."
     message += may_still_land(plan.on_the_wire)
@@ -92,11 +96,18 @@ def _request(visit: Visit) -> Request:
     if in_flight not in get_args(InFlight):
         raise InvalidInput(f"unfinished runs can be told to {', '.join(get_args(InFlight))}")
     waive = tuple(visit.query.getlist("waive"))
-    return Request(visit.query.get("release") or None, in_flight, waive, "park" in visit.query)
+    park, rolling = "park" in visit.query, "rolling" in visit.query
+    return Request(visit.query.get("release") or None, in_flight, waive, park, rolling=rolling)
 
 
 def _options(request: Request) -> dict[str, object]:
-    return {"release": request.release, "in_flight": request.in_flight, "waive": request.waive, "park": request.park}
+    return {
+        "release": request.release,
+        "in_flight": request.in_flight,
+        "waive": request.waive,
+        "park": request.park,
+        "rolling": request.rolling,
+    }
 
 
 def _propose(visit: Visit, request: Request) -> _Proposal:
