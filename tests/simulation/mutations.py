@@ -46,7 +46,7 @@ MUTATIONS = {
     ),
     "the end of a rollout raises the epoch": mutation(
         2,
-        _ROLLOUTS | {"roll_out": 0.3, "restore": 0, "set_policy": 0, "halt": 0, "retire": 0, "snapshot": 20},
+        _ROLLOUTS | {"exception in the agent": 0},
         ("control.rollouts:apply_changes", "agents.raise_epoch(tx)", "0"),
     ),
     "a rollback stops the old workers unless it is rolling": mutation(

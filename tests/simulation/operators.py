@@ -114,7 +114,7 @@ class Operator:
         name = name or self.random.choice(list(POLICIES))
         self._command(
             set_policy,
-            msgspec.convert(POLICIES[name] | {"drain_timeout": 10, "offline": OFFLINE_SECONDS}, Policy),
+            msgspec.convert(POLICIES[name] | {"drain_timeout": 4, "offline": OFFLINE_SECONDS}, Policy),
             name,
         )
         if name in ("frugal", "narrow") and not lasts:
