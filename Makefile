@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST := .tools/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-openclaw lint soak bench system-packages
+.PHONY: demo test test-openclaw test-versions lint soak bench system-packages
 
 demo: $(VENV)/.installed
 	@$(BIN)/backstay demo
@@ -13,6 +14,9 @@ test: $(VENV)/.dev system-packages
 
 test-openclaw: $(VENV)/.dev system-packages
 	$(BIN)/pytest --numprocesses 2 -q -m openclaw tests/integrations
+
+test-versions: $(OLDEST)/.installed system-packages
+	PYTHONPATH=$(CURDIR)/src $(OLDEST)/bin/pytest --numprocesses 2 -q tests/integrations/frameworks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,6 +42,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(INSTALL) --editable ".[dev]"
+	@touch $@
+
+# The oldest version of each framework that its extra admits, with whatever else pip picks to go with it.
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(PYTHON) .ci/oldest-versions > $(OLDEST)/pins.txt
+	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check --constraint $(OLDEST)/pins.txt --editable ".[dev]"
 	@touch $@
 
 $(VENV)/.bench: $(VENV)/.dev

@@ -46,6 +46,7 @@ _MAKER_WORD = re.compile(
 )
 _VARIANT_WORD = re.compile(
     r"v?\d\w*|mini|nano|turbo|pro|codex|sol|terra|luna|astra|flash|lite|small|medium|large|audio|search|realtime"
+    r"|preview"
 )
 _REPEATED = re.compile(r"(.{2,200}?)\1+")
 _RENAMED = {"gpt-4-turbo-preview": "gpt-4-preview"}
