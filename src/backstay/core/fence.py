@@ -145,7 +145,8 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
 
     approver = None
     if over or rules.needs_approval(call.args):
-        approver = _standing_approval(snapshot, call, same) if same and same.outcome == Outcome.NOT_SENT else None
+        if same and (same.outcome == Outcome.NOT_SENT or (same.outcome == Outcome.FAILED and not same.is_write)):
+            approver = _standing_approval(snapshot, call, same)
         if approver is None and enforcing:
             outcome = Outcome.AWAITING_APPROVAL
         elif approver is None:

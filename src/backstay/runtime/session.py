@@ -386,7 +386,7 @@ class Plan:
             call = replace(call, planned=answer.stamp, head=answer.head)
         else:
             self.latest = answer
-            if answer.outcome in _REFUSALS or call.slot is None:
+            if answer.outcome in _REFUSALS or (call.slot is None and answer.outcome not in PENDING):
                 self._final = answer
         pinned = answer.intent_id if self.latest.outcome in PENDING else call.intent
         self.call = replace(call, plan_only=False, intent=pinned, unconfirmed_effects=())

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from backstay.core.budgets import SPENT
-from backstay.core.calls import UNSETTLED, Outcome
+from backstay.core.calls import PENDING, UNSETTLED, Outcome
 from backstay.core.intents import PAUSE_SECONDS, IntentRow
 from backstay.core.runs import Earlier
 from backstay.core.values import to_text
@@ -135,9 +135,9 @@ def carry_unseen(tx: Transaction, run: str, turn: int) -> None:
 def carry_over(tx: Transaction, run: str, turn: int, *, successes: bool) -> None:
     """Makes a new turn inherit what is pending, unknown or undelivered and, if asked, the last turn's successes."""
     tx.execute(
-        f"""UPDATE intents SET carried_to = :turn WHERE {_WRITES_OF_RUN} AND (
-            outcome || '' IN ('UNKNOWN', 'AUTHORIZED', 'AWAITING_APPROVAL')
-            OR coalesce(carried_to, turn) + 1 = :turn AND (
+        f"""UPDATE intents SET carried_to = :turn WHERE agent = :agent AND run = :run AND (
+            outcome || '' IN ('UNKNOWN', 'AUTHORIZED', 'AWAITING_APPROVAL') AND (slot IS NOT NULL OR is_write = 0)
+            OR slot IS NOT NULL AND coalesce(carried_to, turn) + 1 = :turn AND (
                 outcome || '' IN ('SUCCEEDED', 'NOT_SENT') AND {_DELIVERED} = 0
                 OR outcome = 'SUCCEEDED' AND :successes = 1))""",
         run=run,
@@ -149,7 +149,10 @@ def carry_over(tx: Transaction, run: str, turn: int, *, successes: bool) -> None
 def writes(
     tx: Transaction, equal: dict[str, object], limit: int, newest_first: bool, beyond: str | None
 ) -> list[IntentRow]:
-    """A page of writes. `equal` gives columns' values, and `beyond` the last id of the page before."""
+    """Returns a page of writes. A pending outcome also lists the reads that were put to an approver.
+
+    `equal` gives columns' values, and `beyond` the last id of the page before.
+    """
     given = {name: value for name, value in equal.items() if value is not None}
     keys, indexed, is_few = _index_for(given)
     if "release" in keys and "release" not in given:
@@ -166,7 +169,8 @@ def writes(
         if is_few
         else f"{start} AND agent {forth} :agent"
     )
-    sql = f"""SELECT {columns(IntentRow)} FROM intents WHERE {bounds} AND is_write = 1{conditions} {indexed}
+    listed = "(is_write = 1 OR approval IS NOT NULL)" if given.get("outcome") in PENDING else "is_write = 1"
+    sql = f"""SELECT {columns(IntentRow)} FROM intents WHERE {bounds} AND {listed}{conditions} {indexed}
         ORDER BY {order} LIMIT :limit"""
     return as_records(IntentRow, (tx.rows if is_few else tx.page)(sql, beyond=beyond, limit=limit, **given))
 

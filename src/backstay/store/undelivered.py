@@ -9,10 +9,10 @@ def equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[In
     """Those that succeeded unheard within `seconds`, and those that wait for an approval or to be sent with one."""
     # The concatenation keeps the planner off the index of open intents.
     sql = f"""SELECT {columns(IntentRow)} FROM intents
-        WHERE {EQUAL_AND_MAYBE_OWED} AND tool = :tool AND is_write = 1 AND (
+        WHERE {EQUAL_AND_MAYBE_OWED} AND tool = :tool AND (
             outcome || '' IN ('AWAITING_APPROVAL', 'AUTHORIZED')
-            OR outcome = 'SUCCEEDED' AND created_at > {{now}} - :seconds AND compensates IS NULL
-                AND compensated_by IS NULL AND coalesce(heard, 1 - was_unknown) = 0)"""
+            OR outcome = 'SUCCEEDED' AND is_write = 1 AND created_at > {{now}} - :seconds
+                AND compensates IS NULL AND compensated_by IS NULL AND coalesce(heard, 1 - was_unknown) = 0)"""
     return sorted(tx.all(IntentRow, sql, tool=tool, digest=digest, seconds=seconds), key=lambda row: row.id)
 
 

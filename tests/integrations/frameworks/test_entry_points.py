@@ -228,3 +228,30 @@ def test_a_new_message_leaves_a_draining_release_though_an_approval_is_unanswere
         ("r1", "STALE"),
         ("r2", "SUCCEEDED"),
     ]
+
+
+@everywhere
+def test_a_read_that_needs_approval_is_listed_and_is_sent_once_approved(start, ship, project, provider, entry_point):
+    ship(effect="read", approval=True, compensate=None)
+    chat = start()
+
+    def say(message):
+        return chat.say(A, message=message) if entry_point == "run.call" else chat.say(A)
+
+    def go_on(message):
+        return chat.resume() if entry_point in ADAPTERS else say(message)
+
+    say("first")
+    (waiting,) = project.effects("--outcome", "AWAITING_APPROVAL")
+    assert sent(provider) == []
+
+    project.cli("approve", waiting["id"])
+    assert outcomes(go_on("first")) == ["result"]
+    assert project.json("why", waiting["id"])["outcome"] == "SUCCEEDED"
+
+    say("second")
+    (again,) = project.effects("--outcome", "AWAITING_APPROVAL")
+    project.cli("reject", again["id"])
+    assert outcomes(go_on("second")) == ["BLOCKED"]
+    assert sent(provider) == [A]
+    assert project.json("ledger", "verify")["ok"]

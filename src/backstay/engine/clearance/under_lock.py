@@ -25,7 +25,7 @@ from backstay.engine.clearance.spending import note_overruns, overruns
 from backstay.engine.effects import effect_of, effects_of, result_of
 from backstay.engine.operations import Context
 from backstay.engine.settlement import expire_if_overdue, withdraw
-from backstay.store import budgets, events, intents, runs
+from backstay.store import budgets, chats, events, intents, runs
 from backstay.store.transaction import Transaction
 
 
@@ -75,10 +75,7 @@ def run_of(tx: Transaction, call: Call) -> RunRow:
 def _history(tx: Transaction, call: Call) -> History:
     run = run_of(tx, call)
     if call.slot is None:
-        # A read has no request key, so only its id finds its plan.
-        plan = intents.get(tx, call.intent) if call.intent else None
-        mine = plan and (plan.run, plan.tool) == (call.run, call.tool) and not plan.is_write and not plan.attempts
-        return History(run, plan if mine else None)
+        return History(run, _same_read(tx, call))
     same = expire_if_overdue(tx, intents.by_request(tx, call.run, call.turn, call.slot))
     holder = expire_if_overdue(tx, intents.by_hold(tx, call.fingerprint))
     if call.as_given:
@@ -87,6 +84,19 @@ def _history(tx: Transaction, call: Call) -> History:
         raise InvalidInput("the call's request key belongs to another tool")
     later = events.cleared_after(tx, same.id, call.unconfirmed_effects) if same and call.unconfirmed_effects else ()
     return History(run, same, holder, intents.among(tx, call.unconfirmed_effects), tx.now, later)
+
+
+def _same_read(tx: Transaction, call: Call) -> IntentRow | None:
+    """Returns the plan or the approval that a read takes up. A read has no request key to find it by."""
+    if call.intent:
+        plan = intents.get(tx, call.intent)
+        is_its_own = plan and (plan.run, plan.tool) == (call.run, call.tool) and not plan.is_write
+        return plan if plan and is_its_own and (not plan.attempts or plan.token == call.token) else None
+    asked = [row for row in chats.approvals(tx, call.run, call.turn, call.tool, call.digest) if not row.is_write]
+    # An approval allows one answer, so it is spent unless its read failed.
+    if asked and (asked[0].token == call.token or asked[0].outcome not in (Outcome.SENDING, Outcome.SUCCEEDED)):
+        return asked[0]
+    return None
 
 
 def _holder_as_given(tx: Transaction, call: Call, given: Identity, holder: IntentRow | None) -> IntentRow | None:

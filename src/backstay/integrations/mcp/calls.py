@@ -182,7 +182,8 @@ class Calls:
         )
         if call.is_write:
             await self.delivery_acks.record()
-            # Most writes have no equal that left anything open, and then the ledger needn't be read.
+        if call.tool:
+            # Most calls have no equal that left anything open, and then the ledger needn't be read.
             result = await send(session, planned=planned, only_if_new=True)
             if result != NOT_NEW:
                 return result
