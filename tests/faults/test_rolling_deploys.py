@@ -2,14 +2,9 @@
 
 from contextlib import ExitStack, closing
 
+from tests.support.editions import NO_PROBES, stages
 from tests.support.fleet import Chats, Fleet, create_edition, request
 from tests.support.project import wait_until
-
-NO_PROBES = ("--waive", "probe", "--reason", "a test")
-
-
-def stages(project):
-    return project.json("status")["stages"]
 
 
 def test_a_rolling_restart_a_canary_and_a_rolling_rollback_refuse_no_request(project, provider):
@@ -61,4 +56,3 @@ def test_a_rolling_restart_a_canary_and_a_rolling_rollback_refuse_no_request(pro
     assert project.sql("SELECT run, turn FROM intents GROUP BY run, turn HAVING count(DISTINCT release) > 1") == []
     assert project.sql("SELECT * FROM failed_turns") == []
     assert project.json("ledger", "verify")["ok"]
-    print(f"{len(chats.answered)} turns")
