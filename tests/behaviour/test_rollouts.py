@@ -220,8 +220,12 @@ def test_an_old_worker_stays_ready_and_takes_turns_while_the_store_is_down(proje
 @ONE_STORE
 @pytest.mark.parametrize(("mode", "status"), [("drain", "REPLAN_REQUIRED"), ("cancel", "CANCELLED")])
 def test_runs_that_are_to_drain_or_be_cancelled_are_not_handed_over(project, mode, status):
-    old, new = start_rollout(project, contract={"in_flight": mode})
+    one, two = edition(project, "one"), edition(project, "two", contract={"in_flight": mode})
+    promote(project, "r1")
+    old = one.connect()
     old.submit("job", {})
+    promote(project, "r2")
+    new = two.connect()
     assert [turn(old), turn(new)] == ["r1", "r2"]
     with pytest.raises(backstay.Refused, match="can't serve r1"), new.run("job"):
         pass

@@ -6,7 +6,7 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.runs import Place, RunStatus
 from backstay.core.schemas import violation
-from backstay.core.snapshot import LiveRelease
+from backstay.core.snapshot import LiveRelease, Snapshot
 from backstay.core.values import MAX_STATE_BYTES, checked_json, decode
 from backstay.engine.holders import WAITING_SAVE_POLL_SECONDS
 from backstay.engine.io import Io
@@ -21,8 +21,8 @@ class Submission(Record, frozen=True, forbid_unknown_fields=True):
     run: str
     payload: Any
     tenant: str | None = None
-    cannot_serve: tuple[str, ...] = ()
-    """The releases whose code the submitter is known to lack, so that its payload gets the format of its own."""
+    serves: tuple[str, ...] = ()
+    """The releases that the submitter has loaded, if it is a worker."""
 
 
 class Submitted(Record, frozen=True):
@@ -38,7 +38,7 @@ async def submit(context: Context, io: Io, work: Submission) -> Submitted:
     body = checked_json(work.payload, "a payload", MAX_STATE_BYTES).decode()
     snapshot = context.catalog.cached
     if snapshot and snapshot.active:
-        release = snapshot.route(work.run, work.tenant, Place(), work.cannot_serve)
+        release = _release_for(snapshot, work)
         params = {
             "agent": context.agent,
             "run": work.run,
@@ -69,13 +69,22 @@ def _submit_under_lock(context: Context, work: Submission, body: str) -> Submitt
                     f"run {work.run} already exists, with another payload or tenant", hint="Use a new run id."
                 )
             return Submitted(work.run, existing.release, existing.status)
-        release = snapshot.route(work.run, work.tenant, Place(), work.cannot_serve)
+        release = _release_for(snapshot, work)
         if problem := _mismatch(release, body):
             raise InvalidInput(f"the payload does not match the queue schema of {release.id}: {problem}")
         _take_place_in_queue(tx, snapshot.policy.limit(release.spec, "queue"))
         runs.insert(tx, work.run, work.tenant, release.id, snapshot.epoch)
         runs.set_payload(tx, work.run, body, release.id, release.spec.contract.queue.writes)
         return Submitted(work.run, release.id, RunStatus.QUEUED)
+
+
+def _release_for(snapshot: Snapshot, work: Submission) -> LiveRelease:
+    """A submitter that runs another live release's code writes that release's format, and must get its label."""
+    routed = snapshot.route(work.run, work.tenant, Place())
+    if routed.id in work.serves:
+        return routed
+    own = next((release for release in snapshot.serving if release.id in work.serves), routed)
+    return routed if own.spec.contract.queue == routed.spec.contract.queue else own
 
 
 def _mismatch(release: LiveRelease, body: str) -> str | None:

@@ -56,10 +56,10 @@ class Agent:
 
     def submit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
         """Labels queued work with its release. Your own queue carries the id to a worker."""
-        return run_blocking(self._submit(BLOCKING, Submission(run_id, payload, tenant, self.worker.cannot_serve)))
+        return run_blocking(self._submit(BLOCKING, Submission(run_id, payload, tenant, self.worker.serves)))
 
     async def asubmit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
-        return await self._submit(ASYNC, Submission(run_id, payload, tenant, self.worker.cannot_serve))
+        return await self._submit(ASYNC, Submission(run_id, payload, tenant, self.worker.serves))
 
     async def _submit(self, io: Io, work: Submission) -> Submitted:
         checked_json(work.payload, "a payload", MAX_STATE_BYTES)
