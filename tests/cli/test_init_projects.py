@@ -1,6 +1,8 @@
 """`init` on projects as they are really laid out."""
 
 import json
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -124,6 +126,51 @@ def test_a_module_that_connects_and_reads_data_as_it_is_imported_ships(backstay,
     assert (manifest["entry"], manifest["files"]) == ("main", ["data/rates.json"])
     assert 'key: "{order_id}"' in said
     assert "r1 is active" in said
+
+
+def test_decorated_functions_and_methods_are_found_in_any_module_and_ship_with_probes(backstay, tmp_path):
+    tools = """
+        import backstay
+
+        @backstay.tool
+        def get_stock(item: str):
+            return 3
+
+        class CancelOrder:
+            @staticmethod
+            @backstay.tool(context="data")
+            def invoke(data, order_id: str):
+                return f"{order_id} is gone from {data}"
+
+        class Mailer:
+            def __init__(self, sender, retries=3):
+                self.sender = sender
+
+            @backstay.tool(name="mail")
+            def send(self, to: str):
+                return self.signed(to)
+
+            def signed(self, to):
+                return f"{self.sender} to {to}"
+    """
+    app = "from shop import tools\nSTOCK = None\ndef chat(text): ...\n"
+    write(tmp_path, {"shop/__init__.py": "", "shop/tools.py": tools, "app.py": app})
+
+    options = ("--model", "openai/gpt-5.6-sol", "--read", "get_stock", "--ship", "--json")
+    done = json.loads(backstay("init", "--from", "app", *options).stdout)
+
+    manifest = YAML().load(tmp_path / "backstay.yaml")
+    assert manifest["entry"] == "app"
+    assert {name: tool["python"] for name, tool in manifest["tools"].items()} == {
+        "get_stock": "shop.tools:get_stock",
+        "cancel_order": "shop.tools:CancelOrder.invoke",
+        "mail": "shop.tools:Mailer.send",
+    }
+    assert YAML().load(tmp_path / "probes.yaml")["probes"]["mail"]["context"] == {"sender": "sender-1"}
+    assert not done.get("unprobed")
+    unconnected = "from shop.tools import *\nprint(get_stock('a'))\nMailer('me').send('you')"
+    ran = subprocess.run([sys.executable, "-c", unconnected], cwd=tmp_path, capture_output=True, text=True)
+    assert (ran.stdout, "mail was called outside a run, and it is a write" in ran.stderr) == ("3\n", True)
 
 
 @pytest.mark.parametrize("reference", ["shop:TOOLS", "shop:Cancel", "shop"])

@@ -220,6 +220,28 @@ def test_failed_on_names_the_errors_that_mean_that_nothing_changed(listed, expec
     assert outcome(then_raising(lambda: os.system("true")), failed_on=[listed]) == expected
 
 
+@pytest.mark.parametrize(
+    "result", ["Error: no such order", {"error": "sold out"}, {"status": "error", "why": "?"}, {"is_error": True}]
+)
+def test_a_result_that_reads_as_an_error_is_a_failure_only_if_nothing_can_have_changed(result, tmp_path):
+    jobs = queue.Queue()
+
+    def writes():
+        (tmp_path / "log").write_text("sent")
+        return result
+
+    def queues():
+        jobs.put("send")
+        return result
+
+    assert [outcome(tool) for tool in (lambda: result, writes, queues)] == ["FAILED", "SUCCEEDED", "SUCCEEDED"]
+
+
+@pytest.mark.parametrize("result", ["Errors: 0", {"error": None}, {"error": ""}, {"error": "x", "id": 1}])
+def test_a_result_that_only_mentions_errors_is_a_success(result):
+    assert outcome(lambda: result) == "SUCCEEDED"
+
+
 def test_no_manifest_makes_a_timeout_a_failure():
     def tool():
         raise TimeoutError
@@ -229,7 +251,7 @@ def test_no_manifest_makes_a_timeout_a_failure():
 
 @pytest.mark.parametrize(
     ("schema", "failure"),
-    [({"pattern": "^Error"}, "Error: sold out"), ({"properties": {"status": {"const": "no"}}}, {"status": "no"})],
+    [({"pattern": "^Sorry"}, "Sorry, sold out"), ({"properties": {"status": {"const": "no"}}}, {"status": "no"})],
 )
 def test_failed_when_matches_only_results_that_have_what_it_describes(schema, failure):
     assert outcome(lambda: failure, failed_when=schema) == "FAILED"

@@ -35,6 +35,13 @@ class Model(Content, frozen=True):
     retires: str | None = None
     fallbacks: list[str] = []
 
+    @property
+    def name(self) -> str:
+        """The id without its provider, as that provider's own SDK takes it."""
+        from backstay.core.models import parse_id  # That module imports this one.
+
+        return self.id.strip()[-len(parse_id(self.id).name) :] if self.id else ""
+
 
 class NamedModel(Model, frozen=True):
     """A model together with its own sampling."""

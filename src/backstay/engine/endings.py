@@ -112,6 +112,8 @@ def conclude(tool: Tool, watch: Watch | None, value: Any, error: BaseException |
     # After a command or a file write, such a flag is news of the result, as of tests that ran and failed.
     if flag and all(action.is_request for action in actions if action.is_change and action.answer in _APPLIED):
         end = "raised"
+    if end == "returned" and _reads_as_error(value) and _changed_nothing(watch, actions):
+        end = "raised"
     if end == "returned" and not actions:
         return _PLAIN_SUCCESS
     verdict = judge(actions, end)
@@ -129,6 +131,20 @@ _PLAIN_SUCCESS = Conclusion(Outcome.SUCCEEDED)
 def _failure_flag(receipt: dict[Any, Any]) -> str | None:
     """Returns the key by which a receipt says that the call failed, as `{"ok": false}` does."""
     return "ok" if receipt.get("ok") is False else "success" if receipt.get("success") is False else None
+
+
+def _reads_as_error(result: Any) -> bool:
+    """Says whether a result is an error in one of the forms that tools use for a model, such as `Error: no order`."""
+    if type(result) is dict:
+        status = result.get("status")
+        is_only_error = len(result) == 1 and isinstance(result.get("error"), str) and result["error"] != ""
+        return is_only_error or result.get("is_error") is True or (type(status) is str and status == "error")
+    return type(result) is str and result[:6].lower() == "error:"
+
+
+def _changed_nothing(watch: Watch, actions: list[Action]) -> bool:
+    """A result that only reads as an error is believed if nothing speaks against it, so it never holds a call."""
+    return not any(each.is_change for each in [*actions, *_implied_by(watch, None, would_be_freed=True)])
 
 
 def _implied_by(watch: Watch, error: BaseException | None, would_be_freed: bool) -> Iterator[Action]:

@@ -95,13 +95,17 @@ def decorated_in(holder: Any) -> Callable[..., Any] | None:
     return None
 
 
-def decorated_members(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    """Yields each decorated function, tool object and method that a module defines, with its name there."""
+def decorated_members(module: ModuleType) -> Iterator[tuple[str, Any, Decorated]]:
+    """Yields each decorated function, tool object and method that a module defines, with its name and record."""
     for name, value in list(vars(module).items()):
         members = [(name, value)]
         if issubclass(type(value), type) and value.__module__ == module.__name__:
-            members = [(f"{name}.{each}", getattr(member, "__func__", member)) for each, member in vars(value).items()]
+            members = [(f"{name}.{each}", _unbound(member)) for each, member in vars(value).items()]
         for path, member in members:
             record = decorated(decorated_in(member) or member)
             if record and record.function.__module__ == module.__name__:
-                yield path, member
+                yield path, member, record
+
+
+def _unbound(member: Any) -> Any:
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member

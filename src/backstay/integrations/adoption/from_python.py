@@ -21,6 +21,7 @@ from backstay.child_process import ChildError, ChildProcess
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
 from backstay.core.wording import first_few
 from backstay.engine.secrets import Secrets
+from backstay.integrations.adoption.decorated_tools import decorated_tools
 from backstay.integrations.adoption.draft import UNKNOWN_MODEL, Draft, agent_name_for
 from backstay.integrations.adoption.langgraph_config import graph_reference
 from backstay.integrations.adoption.surveys import Found, FoundTool, field_names, is_agent, survey
@@ -92,14 +93,17 @@ def _draft(reference: str, entry: str | None, may_be_factory: bool) -> Draft:
         agent = getattr(agent, step)
     if may_be_factory and inspect.isfunction(agent):
         agent = _built_by(agent)
-    found = survey(agent, module)
+    found = survey(agent, module, decorated := decorated_tools(root))
     if not found.tools:
         raise InvalidInput(
             f"{reference} has no tool that Backstay can fence",
-            hint="Name an agent that is already built, a list of functions, or a module of them.",
+            hint="Name an agent that is already built, a list of functions, or a module of them. "
+            "In another framework, put @backstay.tool on each tool's function.",
         )
     if entry is None and is_agent(agent):
         entry = f"{module_name}:{name}"
+    elif entry is None and decorated:
+        entry = module_name
     return _written(found, root, module, (name or "agent").rpartition(".")[2], entry, _data_files(opened, root))
 
 
@@ -232,7 +236,7 @@ def _reads_by_name(name: str) -> bool:
 
 def _tool_entry(tool: FoundTool, module: Any) -> dict[str, Any]:
     """The schema is written out only where the signature would give another than the model knows."""
-    reference = _reference(tool, module)
+    reference = tool.reference or _reference(tool, module)
     spelt_out = {"schema": tool.schema, "description": tool.description}
     if reference is None:
         if tool.schema is None:

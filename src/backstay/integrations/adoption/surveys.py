@@ -13,7 +13,7 @@ from backstay.core.errors import InvalidInput
 from backstay.core.release import Schema
 from backstay.core.templates import template_variables
 from backstay.core.wording import first_few
-from backstay.manifest.frameworks import behind, is_a
+from backstay.manifest.frameworks import behind, code_of, is_a
 
 _SAMPLING = ("temperature", "top_p", "top_k", "max_tokens", "seed", "frequency_penalty", "presence_penalty")
 _HOSTED = "the model's provider, or the framework, runs it where no hook reaches"
@@ -25,6 +25,8 @@ class FoundTool(NamedTuple):
     schema: Schema | None = None
     description: str = ""
     read_only: bool = False
+    reference: str | None = None
+    """Its `module:name`, if that is known already."""
 
 
 @dataclass
@@ -46,8 +48,19 @@ class Found:
     notes: list[str] = field(default_factory=list)
 
 
-def survey(agent: Any, module: ModuleType) -> Found:
-    """Reads an agent, or a module, list or dict of functions."""
+def survey(agent: Any, module: ModuleType, decorated: list[FoundTool]) -> Found:
+    """Reads an agent, or a module, list or dict of functions. `decorated` are the project's `@backstay.tool`s."""
+    if decorated and not is_agent(agent):
+        change = ["# Around each call of your agent:", "with backstay.connect().run(RUN_ID) as run:"]
+        note = "Only functions under @backstay.tool are fenced. Any other tool of the agent runs with no record."
+        return Found([*change, "    ...  # with the model and prompts of run.release"], tools=decorated, notes=[note])
+    found = _survey(agent, module)
+    known = {code_of(tool.function) for tool in found.tools if tool.function}
+    found.tools += [tool for tool in decorated if tool.function and code_of(tool.function) not in known]
+    return found
+
+
+def _survey(agent: Any, module: ModuleType) -> Found:
     if isinstance(agent, type):
         raise _names_classes([agent])
     if is_a(agent, "Pregel"):
@@ -67,8 +80,7 @@ def is_agent(value: Any) -> bool:
 def _names_classes(classes: list[type]) -> InvalidInput:
     return InvalidInput(
         f"--from names classes ({first_few([each.__name__ for each in classes], 3)}), and a tool must be a function",
-        hint="Name an agent that is already built. Or write, for each tool, a function that takes the model's "
-        "arguments and calls the class, and name the module of those.",
+        hint="Name an agent that is already built, or put @backstay.tool on the method that each tool runs.",
     )
 
 
