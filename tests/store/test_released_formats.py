@@ -57,6 +57,8 @@ def test_a_store_of_each_format_opens_and_goes_on(project, provider, tmp_path, m
 
     assert project.json("ledger", "verify", "--head", HEADS[version])["ok"]
     assert project.outcomes() == ["SUCCEEDED", "UNKNOWN"]
+    [health] = project.json("health")["releases"]
+    assert (health["runs"], health["total"]["succeeded"], health["total"]["unknown"]) == (1, 1, 1)
     project.cli("release", "checkout", "r1", tmp_path / "r1")
     assert project.json("release", "create", tmp_path / "r1", "--reason", "again")["digest"] == DIGEST
 

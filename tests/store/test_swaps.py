@@ -306,7 +306,15 @@ def test_a_lone_caller_that_is_interrupted_after_its_commit_leaves_the_way_free(
 
 
 def test_nul_in_a_swap_is_never_cut_short(project, agent):
-    params = {"agent": AGENT, "run": "night\0day", "holder": "h", "raised": 0, "failed": 0, "stale": 0}
+    params = {
+        "agent": AGENT,
+        "run": "night\0day",
+        "holder": "h",
+        "raised": 0,
+        "failed": 0,
+        "stale": 0,
+        "ending": "false]",
+    }
     with agent.run("night"), closing(open_store(project.database_url)) as store:
         [(params["holder"],)] = project.sql("SELECT holder FROM runs")
         try:

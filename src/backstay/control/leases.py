@@ -1,5 +1,6 @@
 """Workers' leases. Safety never rests on one: it only tells when a silent worker may be given up on."""
 
+from backstay.control.health.counting import count_new
 from backstay.control.upkeep import catch_up
 from backstay.core.errors import InvalidInput
 from backstay.core.offline import Rules
@@ -11,6 +12,7 @@ from backstay.store import releases, workers
 
 MAX_LEASE_SECONDS = 3600
 _RECENT_RELEASES = 10
+_COUNTING_PAUSE = 5.0
 
 
 class Renewal(Record, frozen=True):
@@ -46,6 +48,9 @@ def renew_lease(
         snapshot = context.catalog.snapshot(tx)
         every, rules = releases.every(tx), Rules.of(snapshot, tx.now)
     catch_up(context)
+    if seconds and not attestation:
+        # Health then stays quick to read with no server or watcher running. A worker's start and end aren't delayed.
+        count_new(context, min(seconds / 10, 1.0), unless_within=_COUNTING_PAUSE)
     last_active = sorted((row for row in every if row.activated_at_epoch), key=lambda row: row.activated_at_epoch or 0)
     relevant = {
         *snapshot.live,

@@ -6,17 +6,18 @@ from typing import Any, Literal
 
 from backstay.core.calls import Outcome
 from backstay.core.canonical import digest_bytes
+from backstay.core.health import Usage
 from backstay.core.intents import PlannedAt
 from backstay.core.record import Record
 from backstay.core.stored import Stored
 
 Again = Literal["replay", "continue"]
 
-TurnFailure = Literal["code", "load", "state", "turn", "raised"]
+TurnFailure = Literal["code", "load", "state", "turn"]
 """Why a turn counts against a release.
 
 It was refused because the worker has other `code`, has the release's and can't `load` it, can't read the run's `state`
-or payload, or got an unfinished `turn` of a release that it can't serve. Or it `raised`, and its run has since moved.
+or payload, or got an unfinished `turn` of a release that it can't serve.
 """
 
 
@@ -173,6 +174,9 @@ class Exit(Record, frozen=True):
     """It counts against the release. Being paused, displaced or halted does not."""
     stale: bool = False
     """It met a plan that had gone stale, and made no call after that."""
+    seconds: float | None = None
+    """How long the block took."""
+    usage: Usage | None = None
 
 
 class Save(Record, frozen=True):

@@ -11,7 +11,7 @@ from backstay.core.release import Format
 from backstay.core.runs import Entered, Entry, Exit, RunRow, RunStatus, Unchecked
 from backstay.core.snapshot import LiveRelease, Snapshot
 from backstay.core.stored import Declared
-from backstay.core.values import checked_name, decode
+from backstay.core.values import checked_name, decode, to_text
 from backstay.engine import turns
 from backstay.engine.handover import Handover
 from backstay.engine.io import Io
@@ -19,7 +19,7 @@ from backstay.engine.joining import check_may_join
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.routing import release_for, release_to_leave
 from backstay.engine.settlement import expire, withdraw
-from backstay.store import bridges, chats, events, failed_turns, intents, runs, snapshots, stored
+from backstay.store import bridges, chats, events, intents, runs, snapshots, stored
 from backstay.store.swaps import LEAVE_RUN, NOTE_NEW_MESSAGE, OPEN_RUN
 from backstay.store.transaction import Transaction
 
@@ -159,8 +159,8 @@ def _take_over(
     if run.status == RunStatus.RUNNING and run.worker != entry.worker:
         changes["failed"] = True  # Its worker died or hung, which a retry must not hide from a canary's verdict.
     if release.id != run.release:
-        if (run.failed or changes.get("failed")) and run.release in snapshot.live:
-            failed_turns.add(tx, run.release, run.id, "raised", run.release, run.bound_epoch)
+        if changes.get("failed"):
+            runs.note_failed_turn(tx, run.id)
         changes |= {"release": release.id, "bound_epoch": snapshot.epoch, "failed": False, "score": None}
     if run.blocked_by == "drift" and (release.id, turn) != (run.release, run.turn):
         changes |= {"blocked": None, "blocked_by": None}
@@ -211,6 +211,7 @@ def _leaving(exit: Exit) -> dict[str, Any]:
         "raised": int(exit.raised),
         "failed": int(exit.failed),
         "stale": int(exit.stale),
+        "ending": to_text((exit.failed, exit.seconds, exit.usage))[1:],
     }
 
 

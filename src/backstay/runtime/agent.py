@@ -14,6 +14,7 @@ from backstay.core.runs import Again, Message
 from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name
 from backstay.engine.environment import Source, checked_sources
 from backstay.engine.eval_scope import join_eval
+from backstay.engine.holders import check_score, score_run
 from backstay.engine.io import Io, run_blocking
 from backstay.engine.queueing import Submission, Submitted, submit
 from backstay.engine.releases import get_file
@@ -64,6 +65,15 @@ class Agent:
     async def _submit(self, io: Io, work: Submission) -> Submitted:
         checked_json(work.payload, "a payload", MAX_STATE_BYTES)
         return await self.worker.perform_twice(io, submit, work)
+
+    def score(self, run_id: str, score: float) -> None:
+        """Records how well a run went, from 0 to 1, at any time after it began. It replaces an earlier score."""
+        check_score(score)
+        self.worker.backend.call(score_run, run_id, score)
+
+    async def ascore(self, run_id: str, score: float) -> None:
+        """`score`, for an event loop."""
+        await ASYNC.blocking(self.score, run_id, score)
 
     def ready(self) -> bool:
         """Return whether this process can take a turn now. Answer your load balancer's readiness check with it.

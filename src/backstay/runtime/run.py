@@ -4,6 +4,7 @@ from typing import Any, NoReturn, Self
 
 from backstay.core.calls import Effect, Outcome, OutcomeError, Result
 from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
+from backstay.core.health import Usage
 from backstay.core.release import Release
 from backstay.core.runs import Again, Message
 from backstay.engine.io import run_blocking
@@ -11,6 +12,7 @@ from backstay.engine.runs import CarriedCall
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 from backstay.runtime.scope import enter_scope
 from backstay.runtime.session import Plan, RunSession
+from backstay.runtime.usage import priced
 from backstay.runtime.worker import Worker
 
 
@@ -173,6 +175,26 @@ class Run:
 
     async def areport_model(self, answered: str, name: str | None = None) -> None:
         await self._held.report_model(ASYNC, answered, name)
+
+    def report_usage(
+        self,
+        input_tokens: int,
+        output_tokens: int,
+        *,
+        cached_tokens: int = 0,
+        model: str | None = None,
+        cost: float | None = None,
+    ) -> None:
+        """Adds one model call to the release's health. It waits for nothing, so async code calls it too.
+
+        `cached_tokens` is the part of the input that was read from a cache. Without a `cost` in US dollars, the call is
+        priced as one of `model`, or of the release's model.
+        """
+        if cost is None:
+            usage = priced(model or self.release.model.id, input_tokens, output_tokens, cached_tokens)
+        else:
+            usage = Usage(input_tokens, output_tokens, cost)
+        self._held.add_usage(usage)
 
     def score(self, score: float) -> None:
         """Records how well the run went, from 0 to 1."""

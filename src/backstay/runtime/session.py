@@ -1,5 +1,6 @@
 """A caller's session with a run. It is written once over an `Invoker`, for blocking and async callers."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from backstay.core.calls import PENDING, Effect, Outcome, Result
 from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import BackstayError, InvalidInput, Refused, StoreUnavailable
+from backstay.core.health import Usage
 from backstay.core.intents import Call, Form, Planned, PlannedAt
 from backstay.core.models import model_drift
 from backstay.core.offline import OfflineScore
@@ -33,6 +35,7 @@ from backstay.runtime.invoking import BLOCKING, Invoker
 from backstay.runtime.offline import OfflineEntry
 from backstay.runtime.worker import Worker
 
+_ADDING_USAGE = threading.Lock()
 _REFUSALS = (Outcome.BLOCKED, Outcome.STALE)
 CALLING: ContextVar["RunSession | None"] = ContextVar("backstay_calling", default=None)
 """The session whose call the running code is part of."""
@@ -55,6 +58,8 @@ class RunSession:
         self._worker_id = worker.id
         self._backend = worker.store
         self._unreported_drift: tuple[str, str] | None = None
+        self._began = time.monotonic()
+        self._usage: Usage | None = None
         self._start(entry, entered)
 
     def _start(self, entry: Entry, entered: Entered) -> None:
@@ -159,7 +164,8 @@ class RunSession:
             return  # A forked child leaves the run to its parent.
         if (offline := self.offline) is not None and await io.blocking(offline.end, raised=raised, failed=failed):
             return
-        exit = Exit(self.run_id, self._token, raised, failed, self.owes_replan)
+        seconds = round(time.monotonic() - self._began, 4)
+        exit = Exit(self.run_id, self._token, raised, failed, self.owes_replan, seconds, self._usage)
         outbox = self._worker.outbox
         try:
             await self._note_deliveries(io)
@@ -350,6 +356,11 @@ class RunSession:
         successes = [effect for effect in effects if effect.outcome == Outcome.SUCCEEDED]
         self.confirm(successes)
         return successes
+
+    def add_usage(self, usage: Usage) -> None:
+        """Adds a model call to the turn's tokens and cost, which are stored when it ends."""
+        with _ADDING_USAGE:
+            self._usage = self._usage + usage if self._usage else usage
 
     async def report_model(self, io: Invoker, answered: str, name: str | None = None) -> None:
         if detail := model_drift(self.release, answered, name):

@@ -1,4 +1,4 @@
-"""Turns that went wrong under a release, and that their run's own row doesn't show."""
+"""Turns that were refused, each against the release that should have taken it."""
 
 from backstay.core.runs import TurnFailure
 from backstay.store.transaction import Transaction
@@ -33,5 +33,13 @@ def count_runs(tx: Transaction, epoch: int, blamed: str) -> dict[str, int]:
 def count_refused(tx: Transaction, epoch: int) -> dict[str, int]:
     """Returns, by release, how many runs have had a turn refused from this epoch on."""
     sql = """SELECT release, count(DISTINCT run) FROM failed_turns
-        WHERE agent || '' = :agent AND epoch >= :epoch AND cause <> 'raised' GROUP BY 1 ORDER BY 1"""
+        WHERE agent || '' = :agent AND epoch >= :epoch GROUP BY 1 ORDER BY 1"""
     return dict(tx.rows(sql, epoch=epoch))
+
+
+def count_turns(tx: Transaction, since: float) -> dict[str, int]:
+    """Returns, by release, the refused turns of the runs that have had one since then."""
+    sql = (
+        "SELECT release, CAST(sum(turns) AS BIGINT) FROM failed_turns WHERE agent = :agent AND at >= :since GROUP BY 1"
+    )
+    return dict(tx.rows(sql, since=since))

@@ -6,6 +6,7 @@ from typing import Any
 
 from backstay.core.runs import RunRow, RunStatus, SavedState, StateHeader
 from backstay.core.values import decode
+from backstay.store.swaps import NOTE_TURN_END
 from backstay.store.transaction import Transaction, as_records, assignments, columns
 
 UNFINISHED = "status NOT IN ('FINISHED', 'CANCELLED')"
@@ -79,8 +80,14 @@ def insert(tx: Transaction, run_id: str, tenant: str | None, release: str, epoch
 
 
 def update(tx: Transaction, run_id: str, /, **changes: object) -> None:
-    sql = f"UPDATE runs SET updated_at = {{now}}, {assignments(changes)} WHERE agent = :agent AND id = :id"
+    sql = f"""UPDATE runs SET updated_at = {{now}}, uncounted = coalesce(uncounted, '') || ' ', {assignments(changes)}
+        WHERE agent = :agent AND id = :id"""
     tx.execute(sql, id=run_id, **changes)
+
+
+def note_failed_turn(tx: Transaction, run_id: str) -> None:
+    """Makes health count a failed turn against the release that the run has now."""
+    tx.execute(f"UPDATE runs SET {NOTE_TURN_END} WHERE agent = :agent AND id = :id", id=run_id, ending="true]")
 
 
 def note_repeated_entry(tx: Transaction, holder: str) -> None:

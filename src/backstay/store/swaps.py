@@ -185,6 +185,11 @@ OPEN_RUN = Statement(
     FROM runs WHERE agent = :agent AND id = :run AND (turn + 0 > 0 OR payload_release IS NOT NULL)""",
 )
 
+NOTE_TURN_END = (
+    """uncounted = coalesce(uncounted, '') || '["' || release || '",' || bound_epoch || ',' || :ending || ','"""
+)
+"""Appends a `TurnEnd` to a run's row, for health to count later. `:ending` is its JSON from the third field on."""
+
 LEAVE_RUN = Statement(
     "leave_run",
     f"""
@@ -194,7 +199,7 @@ LEAVE_RUN = Statement(
         WHEN :stale = 1 THEN 'REPLAN_REQUIRED'
         WHEN :raised = 1 THEN 'INTERRUPTED'
         WHEN {_HAS_OPEN_INTENTS} THEN 'WAITING'
-        ELSE 'FINISHED' END
+        ELSE 'FINISHED' END, {NOTE_TURN_END}
     WHERE agent = :agent AND id = :run AND holder = :holder""",
 )
 

@@ -50,6 +50,10 @@ class Transaction:
         """The first rows in the order of an index."""
         return self._connection.query_by_index(sql, self._bind(params), in_order=True)
 
+    def by_index(self, sql: str, /, **params: Any) -> list[Any]:
+        """The rows of a query that must use indexes, whatever the planner's statistics say."""
+        return self._connection.query_by_index(sql, self._bind(params), in_order=False)
+
     def value(self, sql: str, /, **params: Any) -> Any:
         rows = self.rows(sql, **params)
         return rows[0][0] if rows else None

@@ -12,11 +12,12 @@ from backstay.control.runs import RunSummary, cancel_runs, list_runs, unblock_ru
 from backstay.core.errors import InvalidInput
 from backstay.core.runs import RunStatus
 from backstay.core.wording import plural
+from backstay.engine.holders import score_run
 
 
 @click.group("runs", cls=Group)
 def command() -> None:
-    """List runs, and cancel, park or unblock them."""
+    """List runs, and score, cancel, park or unblock them."""
 
 
 @command.command("list")
@@ -39,6 +40,16 @@ def _render(runs: Sequence[RunSummary]) -> None:
         ("id", "release", "status", "tenant", "updated", "held"),
         [(run.id, run.release, run.status, run.tenant, output.when(run.updated_at), run.blocked) for run in runs],
     )
+
+
+@command.command("score")
+@click.argument("run", type=ids.RUN)
+@click.argument("score", type=float)
+@with_shell
+def score_(shell: Shell, run: str, score: float) -> None:
+    """Record how well a run went, from 0 to 1. It replaces an earlier score."""
+    shell.call(score_run, run, score)
+    shell.show({"run": run, "score": score}, lambda _: output.line(f"Run {run} has a score of {score:g}."))
 
 
 @command.command()

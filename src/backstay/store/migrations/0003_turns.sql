@@ -9,8 +9,8 @@ CREATE INDEX intents_unseen ON intents (run) WHERE was_unknown = 1 AND heard IS 
 ALTER TABLE releases ADD COLUMN in_flight TEXT;
 ALTER TABLE releases ADD COLUMN idle_since {real};
 
--- Turns that were refused, or that raised in a run which then moved to another release. `came_from` is the release
--- that the run had. `epoch` and `at` are those of the latest.
+-- Turns that were refused. `came_from` is the release that the run had.
+-- `epoch` and `at` are those of the latest.
 CREATE TABLE failed_turns (
     agent {text} NOT NULL,
     release {text} NOT NULL,
@@ -70,3 +70,35 @@ CREATE TABLE pruned_events (
     hash {bytes} NOT NULL,
     PRIMARY KEY (id)
 ){clustered};
+
+-- Not null while health has yet to count a change to the run: a JSON array and a comma for each turn that has ended,
+-- and a space for any other change.
+ALTER TABLE runs ADD COLUMN uncounted TEXT DEFAULT '';
+CREATE INDEX runs_uncounted ON runs (agent) WHERE uncounted IS NOT NULL;
+
+-- What has been counted of a run under a release, so that a later change can replace its part of the totals.
+CREATE TABLE run_health (
+    agent {text} NOT NULL,
+    run {text} NOT NULL,
+    release {text} NOT NULL,
+    body TEXT NOT NULL,
+    PRIMARY KEY (agent, run, release)
+){clustered};
+
+-- Sums by name, for a slice of time: of the runs that came to a release at an epoch or, with epoch 0, of its calls.
+CREATE TABLE health_totals (
+    agent {text} NOT NULL,
+    at BIGINT NOT NULL,
+    release {text} NOT NULL,
+    epoch BIGINT NOT NULL,
+    counts TEXT NOT NULL,
+    PRIMARY KEY (agent, at, release, epoch)
+);
+
+CREATE TABLE health_progress (
+    agent {text} PRIMARY KEY,
+    version BIGINT NOT NULL,
+    last_event BIGINT NOT NULL,
+    counted_at {real} NOT NULL,
+    is_behind INTEGER NOT NULL
+);
