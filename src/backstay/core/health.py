@@ -8,6 +8,8 @@ differ from each other.
 import math
 from collections.abc import Iterable
 
+from msgspec import Struct
+
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 
@@ -49,7 +51,7 @@ class TurnEnd(Record, frozen=True, array_like=True):
     usage: Usage | None = None
 
 
-class RunHealth(Record):
+class RunHealth(Struct):
     """What one run has done under one release."""
 
     epoch: int
