@@ -77,8 +77,12 @@ def ledger_page(context: Context, after: int = 0) -> LedgerPage:
     with context.read() as tx:
         rows = ledger.page(tx, min(max(after, 0), last), last)
     more = len(rows) == ledger.PAGE_SIZE
-    text = msgspec.json.Encoder().encode_lines([_written(context.agent, row) for row in rows]).decode()
-    return LedgerPage(text, rows[-1][0] if more else max(last, after), more)
+    return LedgerPage(lines_of(context.agent, rows), rows[-1][0] if more else max(last, after), more)
+
+
+def lines_of(agent: str, rows: list[Any]) -> str:
+    """Returns events as the lines of an export."""
+    return msgspec.json.Encoder().encode_lines([_written(agent, row) for row in rows]).decode()
 
 
 def _written(agent: str, row: Any) -> WrittenLine:

@@ -23,7 +23,7 @@ from backstay.core.record import Record
 from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name
 from backstay.engine.catalog import Catalog
-from backstay.store import Store, agents, budgets, events, intents, releases, restores, runs, webhooks
+from backstay.store import Store, agents, budgets, events, intents, pruning, releases, restores, runs, webhooks
 from backstay.store.transaction import Transaction
 
 _LINES_A_LOOKUP = 500
@@ -113,7 +113,10 @@ def _compared(store: Store, paths: list[Path], checker: ExportChecker | None) ->
     while page := list(islice(lines, _LINES_A_LOOKUP)):
         with store.read("") as tx:
             stored = restores.stored_events(tx, (line.id for _, line, _ in page))
+            pruned = pruning.pruned_among(tx, (line.id for _, line, _ in page))
         for place, line, written in page:
+            if pruned.get(line.id) == line.hash:
+                continue
             same_id = stored.get(line.id)
             if checker:
                 checker.see(place, line, written, same_id)

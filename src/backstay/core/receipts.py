@@ -11,6 +11,8 @@ import msgspec
 from backstay.core.values import MAX_DEPTH, MAX_RECEIPT_BYTES, check_json, decode, encode, storable
 
 _LONGEST_START = 2**16
+_LONGEST_READ = 2000
+_RECEIPT = '{"receipt":'
 _MARKER_BYTES = 100
 _FEW_ITEMS = 100
 _DEEPEST_CUT = 10
@@ -35,6 +37,15 @@ def cut_receipt(text: bytes) -> bytes:
     if len(text) <= MAX_RECEIPT_BYTES:
         return text
     return encode(_cut(decode(text), text, MAX_RECEIPT_BYTES, _DEEPEST_CUT))
+
+
+def shorten_read(payload: str) -> str:
+    """A read's payload with only the start of a long answer. A read is made again, not replayed, so none needs more."""
+    if len(payload) <= _LONGEST_READ or not payload.startswith(_RECEIPT):
+        return payload
+    answer = payload[len(_RECEIPT) : -1]
+    marker = {"$truncated": True, "bytes": len(answer.encode()), "start": answer[: _LONGEST_READ // 2]}
+    return encode({"receipt": marker}).decode()
 
 
 def is_whole(receipt: Any) -> bool:

@@ -59,7 +59,7 @@ def _effect(tx: Transaction, catalog: Catalog, row: IntentRow, chain: list[Event
         compensates=row.compensates,
         compensated_by=row.compensated_by,
         conflict=row.conflict,
-        erased=any(event.kind == "erased" for event in chain),
+        erased=any(event.kind == "erased" for event in chain) or bool(chain and chain[0].payload is None),
         context=known.get("context"),
         code=_code(row, chain),
     )

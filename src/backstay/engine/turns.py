@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 
+from backstay.core.errors import Refused
 from backstay.core.release import Release
 from backstay.core.runs import Earlier, Entry, RunRow, RunStatus
 from backstay.engine.catalog import Catalog
-from backstay.store import chats, intents
+from backstay.store import chats, intents, pruning
 from backstay.store.transaction import Transaction
 
 
@@ -20,11 +21,25 @@ def next_turn(tx: Transaction, run: RunRow, entry: Entry) -> int:
     return run.turn + (not is_retry)
 
 
+def _refuse_if_pruned(tx: Transaction, run: RunRow, entry: Entry, number: int) -> None:
+    """The writes of a pruned turn can't be replayed, so doing it again would send them again."""
+    if (pruned := pruning.pruned_turn(tx, run.id)) is None:
+        return
+    digest = entry.message and entry.message.digest
+    first = min([number, *(chats.turns_of_message(tx, run.id, digest) if digest else ())])
+    if entry.again == "replay" or first <= pruned:
+        raise Refused(
+            f"run {run.id} has done this work, and its records were pruned, so it can't be replayed",
+            hint='To do it again on purpose, use a new run id. A new message, or again="continue", starts a new turn.',
+        )
+
+
 def begin_turn(tx: Transaction, run: RunRow, entry: Entry, number: int) -> tuple[list[Earlier], list[int]]:
     """Carries over what earlier turns left unconfirmed, and records the entry's message.
 
     Returns the earlier effects that bear on the turn, and the turns that took its message before.
     """
+    _refuse_if_pruned(tx, run, entry, number)
     message = entry.message
     if message and number != run.turn:
         intents.carry_unseen(tx, run.id, number)

@@ -15,6 +15,7 @@ from backstay.core import model_messages
 from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.errors import Failed, InvalidInput, NotSent, Refused, Unclear
 from backstay.core.intents import Call, Cleared, IntentRow, Report, Unsettled
+from backstay.core.receipts import shorten_read
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
 from backstay.core.release import Tool
@@ -142,6 +143,7 @@ def end_call(
         spec = context.catalog.release(tx, row.release).spec
         error = _error(outcome, reason or "no reason was given", spec.tools[row.tool])
         payload = Redactor(spec.credential_names(), variables or {}).payload(receipt, error)
+        payload = payload if row.is_write else shorten_read(payload)
         report = Report(row.id, call, "", outcome_of(error, row.is_write), payload, True, isinstance(error, Unclear))
         recorded = record_report(tx, row, report)
         if error is None and row.was_unknown:

@@ -15,6 +15,7 @@ from backstay.core.errors import Failed, NotSent, Unclear, Withheld
 from backstay.core.intents import Call, Cleared, Report, request_key
 from backstay.core.offline import ClearedOffline
 from backstay.core.outcomes import Action, Answer
+from backstay.core.receipts import shorten_read
 from backstay.core.release import Tool
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.effects import unknown_reason
@@ -182,6 +183,7 @@ class Attempts:
         self, call: Call, cleared: Cleared, ending: Ending, conclusion: Conclusion, reason: str | None
     ) -> Report:
         payload = conclusion.payload(self._secrets, ending.value, reason)
+        payload = payload if call.slot else shorten_read(payload)
         returned, unclear = ending.still_running is None, isinstance(ending.error, Unclear)
         return Report(cleared.intent_id, call.token, cleared.head, conclusion.outcome, payload, returned, unclear)
 

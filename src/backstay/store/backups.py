@@ -12,8 +12,8 @@ _TABLES = """SELECT t.name, c.name, c.name = 'id' AND c.type = 'INTEGER' AND c.p
 # What decides how work goes on, and no hash of the ledger covers. A migration must leave these values as they are.
 _CHECKSUMMED = {
     "intents": "agent, id, turn, slot, hold, tenant, digest, keyed, idempotency_key, checkpoint, attempts, heard, "
-    "timeout, first_sent_at, deadline, returned_at",
-    "runs": "agent, id, tenant, release, status, turn, blocked, payload_release, payload_version",
+    "timeout, first_sent_at, deadline, returned_at, charges",
+    "runs": "agent, id, tenant, release, status, turn, blocked, payload_release, payload_version, pruned_turn",
     "states": "agent, run, release, version, revision, unseen, body",
     "payloads": "agent, run, body",
     "snapshot_states": "agent, run, snapshot, release, version, revision, unseen, body",

@@ -13,6 +13,10 @@ PAGE_SIZE = 1000
 # A planner takes a bare `agent = :agent`, or a closed range, for rare, and would sort the whole table for each page.
 _PAGE = "coalesce(e.agent = :agent, FALSE) AND e.id > :after ORDER BY e.id LIMIT :limit"
 _EVENT = "e.id, e.subject, e.kind, e.at, e.actor, e.facts, e.hash, e.seal, e.salt, e.payload"
+# A slot starts with the fingerprint, as in `IntentRow.fingerprint`. A compensation has only a hold.
+_EXPORTED = f"""SELECT {_EVENT}, i.tenant, coalesce(substr(i.slot, 1, 32), i.hold), i.digest, i.keyed, i.idempotency_key
+    FROM events e LEFT JOIN intents i
+        ON i.agent = e.agent AND i.id = CASE WHEN e.kind = 'cleared' THEN e.subject END AND i.is_write <> 0"""
 
 
 class StoredIntent(NamedTuple):
@@ -39,13 +43,13 @@ class StoredIntent(NamedTuple):
 
 def page(tx: Transaction, after: int, last: int) -> list[Any]:
     """Each event and then, if it clears a write, that write's tenant, fingerprint, digest, `keyed` and key."""
-    # A slot starts with the fingerprint, as in `IntentRow.fingerprint`. A compensation has only a hold.
-    sql = f"""SELECT {_EVENT}, i.tenant, coalesce(substr(i.slot, 1, 32), i.hold), i.digest, i.keyed, i.idempotency_key
-        FROM events e LEFT JOIN intents i
-            ON i.agent = e.agent AND i.id = CASE WHEN e.kind = 'cleared' THEN e.subject END AND i.is_write <> 0
-        WHERE {_PAGE}"""
-    rows = tx.rows(sql, after=after, limit=PAGE_SIZE)
+    rows = tx.rows(f"{_EXPORTED} WHERE {_PAGE}", after=after, limit=PAGE_SIZE)
     return [row for row in rows if row[0] <= last]
+
+
+def of_subjects(tx: Transaction, subjects: Collection[str]) -> list[Any]:
+    """The events of these intents, as `page` gives them."""
+    return sorted(tx.rows_among(f"{_EXPORTED} WHERE e.agent || '' = :agent AND e.subject IN ({{values}})", subjects))
 
 
 def events_with_their_intents(tx: Transaction) -> Iterator[Any]:

@@ -15,7 +15,8 @@ _JOINS = f"""LEFT JOIN intents c ON c.agent = :agent AND c.hold = '{HOLD_PREFIX}
     LEFT JOIN open_items o ON o.agent = :agent AND o.effect = e.id"""
 # A count, since PostgreSQL would answer EXISTS by reading every event, once for each page.
 _ERASED = """CASE WHEN 0 < (
-    SELECT count(*) FROM events v WHERE v.agent = :agent AND v.subject = e.id AND v.kind = 'erased'
+    SELECT count(*) FROM events v WHERE v.agent = :agent AND v.subject = e.id
+        AND (v.kind = 'erased' OR v.seal IS NOT NULL)
 ) THEN 1 ELSE 0 END"""
 _FACTS = "e.release, e.tool, e.outcome, CASE WHEN e.compensated_by IS NULL THEN 0 ELSE 1 END, c.outcome, o.status"
 _TOUCHED = f"""SELECT id FROM intents WHERE agent || '' = :agent AND {OPEN}
@@ -32,7 +33,9 @@ def counted(tx: Transaction, selection: Selection) -> list[Position]:
     if selection.release is None:
         return among(tx, selection.ids)
     # Most ledgers have no erasure, which saves a look-up for each effect.
-    any_erased = tx.rows("SELECT 1 FROM events WHERE agent = :agent AND subject = '' AND kind = 'erasure' LIMIT 1")
+    any_erased = tx.rows(
+        "SELECT 1 FROM events WHERE agent = :agent AND subject = '' AND kind IN ('erasure', 'payloads_pruned') LIMIT 1"
+    )
     # Without one, only effects that are open, or that someone has begun to undo, need looking at one by one.
     which = "release = :release" if any_erased else f"release || '' = :release AND id IN ({_TOUCHED})"
     sql = f"""SELECT {_FACTS}, {_ERASED if any_erased else 0}, count(*), '', NULL

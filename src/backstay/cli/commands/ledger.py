@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
 from msgspec import Raw
@@ -8,13 +9,21 @@ from backstay.cli.groups import Group
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.erasing import Erasure, erase
 from backstay.control.exports import ledger_page
+from backstay.control.pruning import Pruned, prune
 from backstay.control.verification import Verification, verify_ledger
 from backstay.core.wording import plural
+
+_WHY_KEPT = {
+    "open": "open, or in an unfinished run",
+    "key": "holding a business key",
+    "budget": "counted by a budget",
+    "rollback": "needed to undo a release",
+}
 
 
 @click.group("ledger", cls=Group)
 def command() -> None:
-    """Verify the ledger, export it, and erase payloads from it."""
+    """Verify the ledger, export it, prune it, and erase payloads from it."""
 
 
 @command.command()
@@ -30,7 +39,8 @@ def _render_verification(found: Verification) -> None:
     for problem in found.problems:
         output.line(f"✗ {problem}", "red")
     if found.ok:
-        output.line(f"The ledger verifies: {plural(found.events, 'event')}.", "green")
+        pruned = f", and the hashes of {found.pruned:,} that were pruned" if found.pruned else ""
+        output.line(f"The ledger verifies: {plural(found.events, 'event')}{pruned}.", "green")
         output.line(f"Head: {found.head}")
 
 
@@ -54,6 +64,29 @@ def export(shell: Shell, after: int) -> None:
     else:
         for lines in pages(after):
             output.json_lines(lines)
+
+
+@command.command("prune")
+@click.option(
+    "--archive",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="First add all that goes to this file, as JSON lines.",
+)
+@click.option("--dry-run", is_flag=True, help="Only count what would go.")
+@with_shell
+def prune_(shell: Shell, archive: Path | None, dry_run: bool) -> None:
+    """Remove what is older than the policy's retention. The ledger still verifies."""
+    shell.show(prune(shell.backend, archive, dry_run=dry_run), lambda done: _render_pruning(done, dry_run))
+
+
+def _render_pruning(done: Pruned, dry_run: bool) -> None:
+    output.line(
+        f"{'Would prune' if dry_run else 'Pruned'} {plural(done.runs, 'run')}, {plural(done.writes, 'write')} and "
+        f"{plural(done.reads, 'read')}, and the payloads of {plural(done.payloads, 'other call')}."
+    )
+    for why, count in done.kept.items():
+        output.line(f"Kept {plural(count, 'old call')}: {_WHY_KEPT[why]}.")
 
 
 @command.command("erase")

@@ -7,12 +7,12 @@ import msgspec
 from backstay.control.verification.intents import RECOVERED, Facts, Step, must_hold, row_problems
 from backstay.control.verification.tables import table_problems
 from backstay.core.damage import spec_damage
-from backstay.core.events import AGENT_SUBJECT, hash_of, seal_of
+from backstay.core.events import AGENT_SUBJECT, hash_of, seal_of, sum_of_hashes
 from backstay.core.record import Record
 from backstay.core.release import Tool
 from backstay.core.values import decode
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, ledger, releases
+from backstay.store import agents, ledger, pruning, releases
 from backstay.store.ledger import StoredIntent
 from backstay.store.transaction import Transaction
 
@@ -25,6 +25,8 @@ class Verification(Record, frozen=True):
     head: str
     """Keep it elsewhere: given back later, it shows any loss or rewrite up to here."""
     problems: list[str]
+    pruned: int = 0
+    """Events of which only the hash is left."""
 
 
 _read_facts = msgspec.json.Decoder(Facts).decode
@@ -41,7 +43,7 @@ def verify_ledger(context: Context, head: str | None = None) -> Verification:
             walk.note(problem)
     if walk.awaited is not None:
         walk.note(f"the ledger does not lead through {head}: events before it were lost or rewritten")
-    return Verification(not walk.problems, walk.count, f"sha256:{walk.head.hexdigest()}", walk.problems)
+    return Verification(not walk.problems, walk.count, f"sha256:{walk.head.hexdigest()}", walk.problems, walk.pruned)
 
 
 class _Walk:
@@ -51,7 +53,7 @@ class _Walk:
         self.agent = agent
         self.head = sha256(agent.encode())
         self.awaited = None if awaited == self.head.hexdigest() else awaited
-        self.count = 0
+        self.count = self.pruned = 0
         self.problems: list[str] = []
         self.agent_is_intact = True
         self._tools: dict[str, dict[str, Tool]] = {}
@@ -67,13 +69,22 @@ class _Walk:
         steps: dict[str, tuple[list[Step], str | None]] = {}
         unexplained_erasures: set[str] = set()
         chains = 0
+        prunings = pruning.records(tx)
+        pruned_until = max((each.until for each in prunings), default=0)
+        pruned = pruning.pruned_events(tx)
+        next_pruned, found_sum = next(pruned, None), sum_of_hashes(())
         for event in ledger.events_with_their_intents(tx):
             number, subject, kind, at, actor, facts, digest, seal, salt, payload, *row = event
             self.count += 1
+            # The record of a pruning comes after all that it removed, so none is left over at the end.
+            while next_pruned and next_pruned[0] < number:
+                self._extend_head(*next_pruned, last_settled)
+                self.pruned, found_sum = self.pruned + 1, sum_of_hashes((found_sum, next_pruned[1]))
+                next_pruned = next(pruned, None)
             previous = tips.pop(subject, "")
             if payload is not None:
                 seal = seal_of(salt or "", payload)
-            elif seal:
+            elif seal and at > pruned_until:
                 unexplained_erasures.add(subject)
             if kind == "erased":
                 unexplained_erasures.discard(subject)
@@ -94,11 +105,10 @@ class _Walk:
                         self._compare(tx, StoredIntent(subject, *row[1:]), *steps.pop(subject))
                 if kind == RECOVERED:
                     self._without_hold.clear()  # A recovered effect takes its key from whichever had it.
-            if number <= last_settled:
-                self.head.update(digest.encode())
-                if self.awaited and self.awaited == self.head.hexdigest():
-                    self.awaited = None
+            self._extend_head(number, digest, last_settled)
 
+        if next_pruned or found_sum != sum_of_hashes(each.hashes for each in prunings):
+            self.note("the events that are gone are not those that the ledger says were pruned")
         if tips.pop(AGENT_SUBJECT, "") != agents.get(tx).head:
             self.note("the agent's latest events were removed")
             self.agent_is_intact = False
@@ -111,6 +121,12 @@ class _Walk:
         if self.problems or chains != ledger.count_intents(tx):
             for subject in ledger.intents_without_events(tx, _MOST_PROBLEMS):
                 self.note(f"the events of intent {subject} were removed")
+
+    def _extend_head(self, number: int, digest: str, last_settled: int) -> None:
+        if number <= last_settled:
+            self.head.update(digest.encode())
+            if self.awaited and self.awaited == self.head.hexdigest():
+                self.awaited = None
 
     def _compare(self, tx: Transaction, row: StoredIntent, steps: list[Step], payload: str | None) -> None:
         release = steps[0].facts.release or ""

@@ -45,6 +45,7 @@ _BEGIN_WRITE = (
 # Nor may one that vanishes while it reads keep a pooler's connection for good, which a halt would queue for.
 _IDLE_READ_SECONDS = 20
 _TRIES = 5
+_SCRUBBED = ("events", "states", "payloads", "intents", "runs", "snapshot_states", "budget_counters")
 _FULL_POLL_SECONDS = 0.02
 _MAY_HAVE_COMMITTED = "The change may have taken effect. Look at `backstay status` before you make it again."
 
@@ -214,7 +215,7 @@ class Postgres:
 
     def scrub(self) -> None:
         with self._connection() as connection:
-            tables = ", ".join(f"{self._schema}.{table}" for table in ("events", "states", "payloads"))
+            tables = ", ".join(f"{self._schema}.{table}" for table in _SCRUBBED)
             connection.script(f"VACUUM (SKIP_LOCKED) {tables}")
 
     def drop_schema(self) -> None:
