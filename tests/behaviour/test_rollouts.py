@@ -265,7 +265,9 @@ def test_a_rolling_rollback_refuses_nobody_and_can_be_finished_at_once(project):
     assert (new.ready(), turn(new), project.json("status")["rollout"]["backwards"]) == (True, "r2", True)
     assert project.json("release", "show", "r2")["revoked"]
     assert "under way" in roll_back(project, "--rolling")["done_already"]
+    assert "went on serving and still do" in project.cli("report", "r2").stdout
     assert roll_back(project)["revoked"] == ["r2"]
+    assert "went on serving until" in project.cli("report", "r2").stdout
     assert (stages(project), new.ready()) == ({"r1": "active", "r2": "retired"}, False)
     project.cli("ledger", "verify")
 

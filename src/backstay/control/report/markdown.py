@@ -81,10 +81,22 @@ def _about_the_release(incident: Incident) -> str:
         "retired": "retired it",
     }[departure.kind]
     waived = f" Waived: {code(departure.facts['waived'])}." if departure.facts.get("waived") else ""
+    rollout = ""
+    if incident.release in departure.facts.get("outgoing", ()):
+        ends = (event for event in incident.timeline if event.id > departure.id and _stops(event, incident.release))
+        until = f"until {_when(end.at)}" if (end := next(ends, None)) else "and still do"
+        rollout = f" It was a rollout: the workers of {incident.release} went on serving {until}."
     return (
         f"{code(departure.actor)} {did} at {_when(departure.at)}, "
-        f"after {_duration(departure.at - promotion.at)} in service.{waived}"
+        f"after {_duration(departure.at - promotion.at)} in service.{rollout}{waived}"
     )
+
+
+def _stops(event: Event, release: str) -> bool:
+    """Returns whether this event, which follows the start of a rollout, ended the outgoing release's service."""
+    if event.kind == "retired":
+        return bool(event.facts["release"] == release)
+    return event.kind in ("promoted", "rolled_back") and release not in event.facts.get("outgoing", ())
 
 
 def _about_state(incident: Incident) -> str:
