@@ -55,8 +55,10 @@ for line in sys.stdin:
             result = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}}
             send(id=request["id"], result=result | {"serverInfo": {"name": "notes", "version": "1"}})
         case "tools/list":
-            tools, page = json.loads(Path("tools.json").read_text()), int(request["params"].get("cursor", 0))
-            more = {"nextCursor": str(page + 1)} if tools[page + 1 :] else {}
+            # The second page's cursor is empty, which is as good as any other.
+            cursor = request["params"].get("cursor")
+            tools, page = json.loads(Path("tools.json").read_text()), 0 if cursor is None else int(cursor or 1)
+            more = {"nextCursor": str(page + 1) if page else ""} if tools[page + 1 :] else {}
             send(id=request["id"], result={"tools": tools[page : page + 1], **more})
         case "tools/call":
             calls += 1

@@ -80,8 +80,11 @@ async def list_tools(link: Link, envelope: dict[str, Any]) -> Listing:
     """Every page. `envelope` is the `_meta` that a stateless request needs. Raises `Lost`."""
     tools: dict[str, Definition] = {}
     params: dict[str, Any] = {"_meta": envelope} if envelope else {}
+    followed: list[Any] = []
     for _ in range(_MOST_PAGES):
         answer = await link.ask("tools/list", params, _SECONDS_A_PAGE)
+        if answer.error is not None and params.get("cursor") == "" and "_meta" not in params:
+            return Listing(tools, {})  # Before 2026-07-28, it may have meant the end.
         if answer.error is not None:
             raise Lost(f"the MCP server refused tools/list: {answer.error.get('message')}", answer)
         page = answer.result
@@ -90,7 +93,10 @@ async def list_tools(link: Link, envelope: dict[str, Any]) -> Listing:
         for tool in listed:
             if isinstance(name := as_object(tool).get("name"), str) and tools.setdefault(name, tool) != tool:
                 raise Lost(f"the MCP server lists two different tools named {name}")
-        if not (cursor := page.pop("nextCursor", None)):
+        # An empty cursor is a cursor. But some older servers end each list with one, and answer it with the first page.
+        cursor = page.pop("nextCursor", None)
+        if cursor is None or (cursor == "" and cursor in followed):
             return Listing(tools, page)
+        followed.append(cursor)
         params |= {"cursor": cursor}
     raise Lost(f"the MCP server's list of tools has more than {_MOST_PAGES} pages")
