@@ -299,14 +299,15 @@ def test_methods_keep_their_objects_and_only_the_models_arguments_are_recorded(p
         assert typed.Till("us").pay(Decimal("1.50")) == Decimal("1.50")
         run.call("pay", {"amount": "2"}, context={"account": "uk"})
         typed.AddNote.invoke(notes=notes, text="hello")
+        run.call("add_note", {"text": "again"}, context={"notes": notes})
 
     assert [list(args.values()) for args in sent(provider)] == [
         ["eu", "Decimal('1.50')", "datetime.date(2027, 1, 2)"],
         ["us", "Decimal('1.50')", "None"],
         ["uk", "Decimal('2')", "None"],
     ]
-    assert (tags, notes) == (["paid"], {"hello": True})
-    assert [effect["args"] for effect in project.effects() if effect["tool"] == "add_note"] == [{"text": "hello"}]
+    assert (tags, notes) == (["paid"], {"hello": True, "again": True})
+    assert [list(effect["args"]) for effect in project.effects() if effect["tool"] == "add_note"] == [["text"]] * 2
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,12 @@ def _stand_in(parameter: inspect.Parameter, context: Any) -> Any:
         return "call"
     if not is_context(kind):
         return None
+    given = GIVEN_CONTEXT.get()
+    # A parameter that `@backstay.tool` names gets the caller's own object, since the tool may change it.
+    if kind is None and type(given) is dict and parameter.name in given:
+        return given[parameter.name]
+    if kind is None and given is not None and type(given) is not dict:
+        return getattr(given, parameter.name, given)
     name = getattr(kind, "field", None) if is_a(kind, "InjectedState") else parameter.name
     if name is None:
         return context
