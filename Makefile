@@ -4,16 +4,19 @@ BIN := $(VENV)/bin
 OLDEST := .tools/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-openclaw test-versions lint soak bench system-packages
+.PHONY: demo test test-openclaw test-recipes test-versions lint soak bench system-packages
 
 demo: $(VENV)/.installed
 	@$(BIN)/backstay demo
 
 test: $(VENV)/.dev system-packages
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -q -m "not openclaw and not soak"
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -q -m "not openclaw and not recipes and not soak"
 
 test-openclaw: $(VENV)/.dev system-packages
 	$(BIN)/pytest --numprocesses 2 -q -m openclaw tests/integrations
+
+test-recipes: $(VENV)/.dev system-packages
+	$(BIN)/pytest --numprocesses 2 -q -m recipes tests/recipes
 
 test-versions: $(OLDEST)/.installed system-packages
 	PYTHONPATH=$(CURDIR)/src $(OLDEST)/bin/pytest --numprocesses 2 -q tests/integrations/frameworks

@@ -4,31 +4,19 @@ import fcntl
 import json
 import os
 import shutil
-import socket
-import struct
 import subprocess
-import sys
 import threading
-from functools import wraps
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+from tests.support.namespace import unavailable, without_network
+
 NODE = "nodejs=24.16.0"
 OPENCLAW = "openclaw@2026.9.6"
 
-_ROOT = Path(__file__).parents[2]
-_TOOLS = _ROOT / ".tools"
-_INSIDE = "TESTS_IN_NAMESPACE"
-_UNSHARE = ["unshare", "--map-root-user", "--net"]
-_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
-
-
-def _unavailable(why):
-    if os.environ.get("CI") == "true":
-        pytest.fail(why)
-    pytest.skip(why)
+_TOOLS = Path(__file__).parents[2] / ".tools"
 
 
 def installed_path():
@@ -41,7 +29,7 @@ def installed_path():
         record.seek(0)
         if record.read() != f"{NODE} {OPENCLAW}":
             if not shutil.which("micromamba"):
-                _unavailable("OpenClaw needs Node 24, which these tests install with micromamba")
+                unavailable("OpenClaw needs Node 24, which these tests install with micromamba")
             for command in (
                 ["micromamba", "create", "-y", "-q", "-p", node, "-c", "conda-forge", NODE],
                 ["npm", "install", "--prefix", package, "--ignore-scripts", "--no-audit", "--no-fund", OPENCLAW],
@@ -53,25 +41,14 @@ def installed_path():
 
 
 def with_openclaw(test):
-    """Runs the test again inside the namespace, with its servers. It must take the `request` fixture."""
+    """Runs the test where there is no network. It must take the `request` fixture."""
 
-    @wraps(test)
-    def run(request, **fixtures):
-        if os.environ.get(_INSIDE):
-            assert [name for _, name in socket.if_nameindex()] == ["lo"]
-            return test(request, **fixtures)
-        if not shutil.which("unshare") or subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
-            _unavailable("OpenClaw is only run in a network namespace, and `unshare` can't make one here")
+    def prepare(request):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENCLAW_")}
-        environment |= {_INSIDE: "1", "PATH": installed_path(), "CI": "true", "DO_NOT_TRACK": "1"}
-        environment |= {f"OPENCLAW_{name}": "1" for name in ("NO_AUTO_UPDATE", "OFFLINE", "DISABLE_BONJOUR")}
-        command = [*_UNSHARE, sys.executable, "-m", __name__, request.node.nodeid, "-q", "-p", "no:cacheprovider"]
-        done = subprocess.run(command, cwd=_ROOT, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        assert "1 passed" in done.stdout
-        return None
+        environment |= {"PATH": installed_path(), "CI": "true", "DO_NOT_TRACK": "1"}
+        return environment | {f"OPENCLAW_{name}": "1" for name in ("NO_AUTO_UPDATE", "OFFLINE", "DISABLE_BONJOUR")}
 
-    return pytest.mark.openclaw(pytest.mark.timeout(900)(run))
+    return pytest.mark.openclaw(without_network(test, prepare))
 
 
 class ScriptedModel(ThreadingHTTPServer):
@@ -105,9 +82,3 @@ class _Completions(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
-
-
-if __name__ == "__main__":
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    sys.exit(pytest.main(sys.argv[1:]))
