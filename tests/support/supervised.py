@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from functools import cached_property
 from pathlib import Path
 
 from tests.support.project import wait_until
@@ -15,12 +17,12 @@ def is_alive(pid):
 
 
 class Supervised:
-    def __init__(self, folder, *arguments, **environment):
+    def __init__(self, folder, *arguments, prefix=(), **environment):
         self._out, self._err = (Path(folder).parent / f"{name}-{id(self)}.log" for name in ("out", "err"))
         self._lines_read = 0
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "backstay", "exec", *map(str, arguments)],
+                [*prefix, sys.executable, "-m", "backstay", "exec", *map(str, arguments)],
                 cwd=folder,
                 env=os.environ | environment,
                 stdin=subprocess.PIPE,
@@ -36,6 +38,11 @@ class Supervised:
     @property
     def printed(self):
         return self._out.read_text()
+
+    @cached_property
+    def port(self):
+        """The port of `--listen`."""
+        return int(wait_until(lambda: re.search(r"listening on \S+:(\d+)", self.log), 120)[1])
 
     def next(self):
         """The process's next line, as JSON."""
@@ -60,3 +67,5 @@ class Supervised:
         self.process.terminate()
         self.process.stdin.close()
         self.wait()
+
+    stop = close

@@ -20,6 +20,8 @@ from backstay.store.transaction import Transaction
 
 RETURN_SECONDS = 5.0
 """After an outage every lease has lapsed. A silent worker gets this long to renew, once the store is seen to work."""
+HANDOVER_SECONDS = 2.0
+"""How long a rollback waits for the requests that `backstay exec --listen` has already passed to the old code."""
 _STALLED_SECONDS = 600.0
 _MOST_WORKERS_NAMED = 5
 
@@ -63,6 +65,16 @@ def still_needed(tx: Transaction, catalog: Catalog, target: str) -> dict[str, in
     """Returns the releases that workers who can't serve `target` would go on under, each with how many workers."""
     groups = workers_by_release(tx, catalog, target, workers.live(tx))
     return {release: len(group) for release, group in groups.items() if release and release != target}
+
+
+def behind_proxies(tx: Transaction, catalog: Catalog, target: str) -> list[str]:
+    """Returns the releases that are needed only by workers under `backstay exec --listen`, were `target` active."""
+    groups = workers_by_release(tx, catalog, target, workers.live(tx))
+    return [
+        release
+        for release, group in groups.items()
+        if release and release != target and all(worker.attestation.behind_proxy for worker in group)
+    ]
 
 
 def phase_out(tx: Transaction, release: ReleaseRow, mode: InFlight, seconds: float) -> None:
@@ -109,10 +121,11 @@ def _is_needed(tx: Transaction, catalog: Catalog, row: ReleaseRow) -> bool:
     """With no worker on another release, the old ones may only be restarting, or between jobs."""
     active = catalog.snapshot(tx).serving[0].id
     taken = workers_by_release(tx, catalog, active, workers.live(tx)).keys() - {None}
-    return row.id in taken or not taken or bool(_runs_to_drain(tx, row))
+    return row.id in taken or not taken or bool(runs_to_drain(tx, row))
 
 
-def _runs_to_drain(tx: Transaction, row: ReleaseRow) -> int:
+def runs_to_drain(tx: Transaction, row: ReleaseRow) -> int:
+    """Returns how many unfinished runs an outgoing release has to finish before it is retired."""
     return drainable(runs.count_unfinished(tx).get(row.id, {})) if row.in_flight == "drain" else 0
 
 
@@ -161,7 +174,7 @@ def _waits_for(tx: Transaction, row: ReleaseRow, names: list[str], release: str,
         return f"{plural(len(names), 'worker')} of {row.id} to stop ({first_few(hosts, _MOST_WORKERS_NAMED)})"
     if not moved:
         return f"a worker of {release} to start"
-    if count := _runs_to_drain(tx, row):
+    if count := runs_to_drain(tx, row):
         return f"{plural(count, 'run')} of {row.id} to drain, with no worker that can serve it"
     return f"a few seconds, in case a worker of {row.id} comes back"
 

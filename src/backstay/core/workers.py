@@ -22,6 +22,10 @@ class Attestation(Record, frozen=True):
     """By release digest: the components that it tried and failed to load, and why."""
     supervises: bool = False
     """It starts each release in that release's own environment, as `backstay exec` does."""
+    supervisor: str = ""
+    """If it runs under `backstay exec`: its `BACKSTAY_SUPERVISOR`, which differs for each process started."""
+    behind_proxy: bool = False
+    """It runs under `backstay exec --listen`, which can hold its requests back."""
     models: dict[str, dict[str, str]] = {}
     """By component, then by model id or provider: why it can't build that model. Empty for one that it has built."""
 

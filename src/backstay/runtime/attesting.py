@@ -17,7 +17,7 @@ from backstay.engine.environment import Source, observe, revision
 from backstay.engine.loading import CodeLoader
 from backstay.engine.secrets import Secrets
 from backstay.manifest.openclaw import credentials_here
-from backstay.runtime.live_files import CHECKOUT, Digests
+from backstay.runtime.live_files import CHECKOUT, LISTEN_FD, SUPERVISOR, Digests
 from backstay.runtime.model_builders import ModelBuilders
 
 
@@ -88,5 +88,7 @@ class Attester:
             migrations=self._migrations,
             credentials=sorted({name for spec in specs for name in credentials_here(spec)}),
             refusals=self._refusals,
+            supervisor=os.environ.get(SUPERVISOR, ""),
+            behind_proxy=LISTEN_FD in os.environ,
             models=self.models.attestation(specs),
         )

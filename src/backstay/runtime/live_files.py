@@ -20,6 +20,7 @@ from backstay.manifest.text import read_stored_form
 
 SUPERVISOR = "BACKSTAY_SUPERVISOR"
 CHECKOUT = "BACKSTAY_CHECKOUT"
+LISTEN_FD = "BACKSTAY_LISTEN_FD"
 
 # A second write within one tick of the file system's clock leaves the times as they were.
 _COARSEST_TICK_NS = 2 * 10**9
@@ -115,16 +116,17 @@ class DriftWatch:
         self._files = None
 
 
-def ask_supervisor(path: str) -> None:
-    """Returns once `backstay exec` has looked at the live files, and has recorded any drift."""
+def ask_supervisor(path: str, operation: str = "check") -> object:
+    """Returns the answer of `backstay exec`. It answers `check` once any drift of the live files is on record."""
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_SUPERVISOR_SECONDS)
             connection.connect(path)
-            connection.sendall(b"check {}\n")
+            connection.sendall(f"{operation} {{}}\n".encode())
             with connection.makefile("rb") as stream:
                 answer = decode(stream.read())
     except (OSError, ValueError) as error:
         raise StoreUnavailable(f"`backstay exec` didn't say whether the files have drifted: {error}") from None
-    if answer:
+    if isinstance(answer, dict):
         raise StoreUnavailable(answer["message"])
+    return answer

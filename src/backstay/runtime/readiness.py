@@ -1,5 +1,6 @@
 """Whether a worker can take a turn now: what a load balancer asks before it sends one."""
 
+import os
 from contextlib import suppress
 
 from backstay.core.errors import BackstayError, StoreUnavailable
@@ -7,6 +8,7 @@ from backstay.core.record import Record
 from backstay.core.workers import Attestation, by_problem, cannot_serve, release_taken
 from backstay.core.workers import Worker as WorkerRow
 from backstay.engine.operations import Context, Role, operation
+from backstay.runtime.live_files import SUPERVISOR, ask_supervisor
 from backstay.runtime.worker import Worker
 from backstay.store import agents, workers
 
@@ -44,6 +46,16 @@ def serving_on(context: Context, name: str) -> Serving:
 
 def is_ready(worker: Worker) -> bool:
     """Returns whether this process can serve a release that takes new work. It costs one read of the store."""
+    if not _can_take_work(worker):
+        return False
+    if supervisor := os.environ.get(SUPERVISOR):
+        # This tells `backstay exec` that the process is ready, and learns whether it is being replaced.
+        with suppress(StoreUnavailable):
+            return bool(ask_supervisor(supervisor, "ready"))
+    return True
+
+
+def _can_take_work(worker: Worker) -> bool:
     with suppress(BackstayError):
         try:
             worker.start()

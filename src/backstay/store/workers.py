@@ -4,6 +4,7 @@ import msgspec
 
 from backstay.core.values import to_text
 from backstay.core.workers import Attestation, Worker
+from backstay.store.runs import UNFINISHED
 from backstay.store.swaps import OPEN
 from backstay.store.transaction import Transaction
 
@@ -50,6 +51,15 @@ def last_lease_end(tx: Transaction, release: str) -> float | None:
     sql = "SELECT max(expires_at) FROM workers WHERE agent = :agent AND release = :release"
     end: float | None = tx.value(sql, release=release)
     return end
+
+
+def count_turns(tx: Transaction, worker_id: str) -> int:
+    """Returns how many runs a worker has entered and not yet left."""
+    sql = (
+        f"SELECT count(*) FROM runs WHERE agent || '' = :agent AND {UNFINISHED} AND worker = :id AND holder IS NOT NULL"
+    )
+    count: int = tx.value(sql, id=worker_id)
+    return count
 
 
 def attestation_of(tx: Transaction, worker_id: str) -> Attestation | None:

@@ -10,8 +10,19 @@ from backstay.client import open_backend
 from backstay.core.errors import InvalidInput
 
 
+def _address(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise click.BadParameter(f"{text!r} is not HOST:PORT, such as 0.0.0.0:8000 or [::1]:8000")
+    return host.strip("[]"), int(port)
+
+
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.option("--listen", metavar="HOST:PORT", callback=_address, help="Take HTTP requests here for a web server.")
+@click.option("--overlap/--no-overlap", default=True, help="Start a new release's process before the old one stops.")
 @click.option(
     "--grace",
     type=click.FloatRange(0, 86_400),
@@ -23,20 +34,29 @@ from backstay.core.errors import InvalidInput
 @click.option("--restarts", type=click.IntRange(0), metavar="N", help="Give up after this many restarts in a row.")
 @click.option("--canary", is_flag=True, help="Run the canary, while there is one.")
 @with_shell
-def command(shell: Shell, words: tuple[str, ...], grace: float, restarts: int | None, canary: bool) -> None:
-    """Keep a process running on the active release's files, and restart it when that changes."""
+def command(
+    shell: Shell,
+    words: tuple[str, ...],
+    listen: tuple[str, int] | None,
+    overlap: bool,
+    grace: float,
+    restarts: int | None,
+    canary: bool,
+) -> None:
+    """Keep a process running on the active release's files, and replace it when that changes."""
     if sys.platform == "win32":
         raise InvalidInput("`backstay exec` needs process groups, which Windows lacks", hint="Run it under WSL.")
     from backstay.integrations.supervisor.command import Command
-    from backstay.integrations.supervisor.link import Link
     from backstay.integrations.supervisor.loop import Settings, Supervisor
+    from backstay.integrations.supervisor.watcher import ReleaseWatcher
     from backstay.runtime.agent import lease_seconds, worker_name
 
     progress.end()
     supervised = Command(words, shell.folder, Path.cwd())
     backend = shell.context.with_resource(closing(open_backend(shell.agent, shell.url, for_workers=True)))
-    link = Link(backend, supervised, worker_name(), lease_seconds(), canary, _say)
-    status = Supervisor(link, supervised, Settings(shell.store_file or shell.url, grace, restarts), _say).run()
+    watcher = ReleaseWatcher(backend, supervised, worker_name(), lease_seconds(), canary, _say)
+    settings = Settings(shell.store_file or shell.url, grace, restarts, listen, overlap)
+    status = Supervisor(watcher, supervised, settings, _say).run()
     shell.show({"exit_status": status}, lambda _: None)
     sys.exit(status)
 

@@ -145,7 +145,16 @@ def _check_migrations(target: Release, others: list[Release]) -> Iterator[Check]
 
 
 def worker_fits(target: Release, live: list[Worker]) -> list[WorkerFit]:
-    return [WorkerFit(each.id, each.name, cannot_serve(each.attestation, target.digest, target.spec)) for each in live]
+    """Returns how each worker stands to the target."""
+    return [
+        WorkerFit(
+            each.id,
+            each.name,
+            cannot_serve(each.attestation, target.digest, target.spec),
+            bool(each.attestation.supervisor),
+        )
+        for each in live
+    ]
 
 
 def _check_workers(
@@ -157,8 +166,11 @@ def _check_workers(
             return Check("workers", "passed", "no worker is live")
         return Check("workers", "warning", f"no worker is live, and {target.id} has other code", deploy)
     fits = worker_fits(target, live)
-    unfit = [worker for worker in fits if worker.problems]
-    lines = [f"{len(live) - len(unfit)} of {plural(len(live), 'live worker')} can serve {target.id}"]
+    unfit = [worker for worker in fits if worker.problems and not worker.supervised]
+    replaced = sum(bool(worker.problems) and worker.supervised for worker in fits)
+    lines = [f"{len(live) - len(unfit) - replaced} of {plural(len(live), 'live worker')} can serve {target.id}"]
+    if replaced:
+        lines.append(f"`backstay exec` will replace {replaced:,}, with no deploy")
     lines += [f"{count:,} will go on under {release} until redeployed" for release, count in outgoing.items()]
     if refusing := count_refusing(fits, outgoing):
         lines.append(f"{refusing:,} will refuse every turn until redeployed")
@@ -170,4 +182,6 @@ def _check_workers(
 
 def count_refusing(fits: list[WorkerFit], outgoing: dict[str, int]) -> int:
     """Returns how many workers will have no release to serve."""
-    return max(sum(bool(worker.problems) for worker in fits) - sum(outgoing.values()), 0)
+    unfit = [worker for worker in fits if worker.problems]
+    # `backstay exec` replaces its own. In a rollout they are among those that go on under an outgoing release.
+    return max(len(unfit) - max(sum(outgoing.values()), sum(worker.supervised for worker in unfit)), 0)

@@ -45,6 +45,8 @@ class WorkerFit(Record, frozen=True):
     name: str
     problems: dict[str, str]
     """By component. Empty if it can serve the target."""
+    supervised: bool = False
+    """It runs under `backstay exec`, which replaces it with no deploy."""
 
 
 class StandingEffects(Record, frozen=True):
@@ -81,6 +83,8 @@ class Plan(Record, frozen=True):
     """How many live workers will refuse every turn, until they are redeployed."""
     outgoing: dict[str, int] = {}
     """If it is a rollout: the revoked releases that go on serving, each with the number of workers that need it."""
+    handed_over: list[str] = []
+    """The revoked releases whose requests in flight, under `backstay exec --listen`, get a moment to finish."""
     on_the_wire: list[Effect] = []
     unknown: int = 0
     standing: int = 0

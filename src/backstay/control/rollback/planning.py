@@ -9,7 +9,7 @@ from backstay.control.labels import labels_of
 from backstay.control.rollback.conditions import check_fitness, count_refusing, judge, to_park, worker_fits
 from backstay.control.rollback.plan import Choice, Plan, Request, RunsMoved, StandingEffects
 from backstay.control.rollback.target import already_done, earlier_releases
-from backstay.control.rollouts import still_needed
+from backstay.control.rollouts import behind_proxies, still_needed
 from backstay.control.stages import on_the_wire
 from backstay.control.takeover.survey import Survey
 from backstay.core.calls import PENDING, Outcome
@@ -58,6 +58,7 @@ def make_plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choic
         workers=fits,
         refusing=count_refusing(fits, outgoing),
         outgoing=outgoing,
+        handed_over=behind_proxies(tx, catalog, target.id) if request.in_flight == "replan" and not outgoing else [],
         on_the_wire=on_the_wire(tx, catalog),
         unknown=sum(intent.outcome == Outcome.UNKNOWN for intent in open_ones),
         halted=agents.get(tx).halted is not None,

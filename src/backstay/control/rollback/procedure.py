@@ -1,5 +1,6 @@
 """Rolling back, as a whole, to a release that is known to work and that can read today's state."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,10 +12,11 @@ from backstay.control.rollback.conditions import to_park
 from backstay.control.rollback.plan import Choice, Plan, Request
 from backstay.control.rollback.planning import make_plan, with_alternative, with_standing
 from backstay.control.rollback.target import choose_target
-from backstay.control.rollouts import phase_out
-from backstay.control.stages import make_live, supersede
+from backstay.control.rollouts import HANDOVER_SECONDS, apply_changes, phase_out
+from backstay.control.stages import make_live, on_the_wire, supersede
 from backstay.control.takeover.rehearser import Rehearser, States
 from backstay.control.takeover.survey import Survey
+from backstay.control.upkeep import catch_up
 from backstay.control.validation import validate_release
 from backstay.core.checks import names_of, refuse_if_blocked
 from backstay.core.errors import StoreUnavailable
@@ -24,8 +26,10 @@ from backstay.core.values import checked_reason
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.store import agents, events, releases
+from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
+_POLL_SECONDS = 0.05
 _SAVES_WAIT_SECONDS = 5.0
 """Well inside the time that a worker gives the server to answer."""
 
@@ -119,8 +123,11 @@ def _switch(tx: Transaction, catalog: Catalog, plan: Plan, request: Request, sur
     epoch = agents.raise_epoch(tx)
     park(tx, to_park(request, survey, finished=False), reason)
     for row in releases.live(tx):
-        if row.id != plan.target:
+        if row.id in plan.handed_over:
+            phase_out(tx, replace(row, drain_until=None), "replan", HANDOVER_SECONDS)
+        elif row.id != plan.target:
             (phase_out if row.id in plan.outgoing else supersede)(tx, row, request.in_flight, drain_seconds)
+        if row.id != plan.target:
             releases.update(tx, row.id, revoked=True)
     make_live(tx, find_release(tx, plan.target), Stage.ACTIVE, epoch)
     events.record(
@@ -147,9 +154,34 @@ def _refuse(context: Context, plan: Plan, request: Request) -> None:
     refuse_if_blocked(f"rolling back to {plan.target}", plan.checks, plan=plan, alternative=plan.alternative)
 
 
+def _await_handover(context: Context, plan: Plan) -> Plan:
+    """Returns once the releases that were handed over are retired, so that none sends after the rollback returns.
+
+    `backstay exec` gives them no new request. They are retired when their processes have gone, or at their deadline,
+    which holds even if this process dies.
+    """
+    give_up_at = time.monotonic() + HANDOVER_SECONDS
+    while time.monotonic() < give_up_at:
+        catch_up(context)
+        with context.read() as tx:
+            if not _still_outgoing(tx, plan):
+                return replace(plan, on_the_wire=on_the_wire(tx, context.catalog))
+        time.sleep(_POLL_SECONDS)
+    with context.write() as tx:
+        apply_changes(tx, [(row, "overdue") for row in _still_outgoing(tx, plan)])
+        return replace(plan, on_the_wire=on_the_wire(tx, context.catalog))
+
+
+def _still_outgoing(tx: Transaction, plan: Plan) -> list[ReleaseRow]:
+    outgoing = (row for row in releases.live(tx) if row.stage == Stage.OUTGOING)
+    return [row for row in outgoing if row.revoked and row.id in plan.handed_over]
+
+
 def _finish(context: Context, plan: Plan, request: Request, survey: Survey, reason: str) -> Plan:
     """What is too slow for the lock."""
     try:
+        if plan.applied and plan.handed_over:
+            plan = _await_handover(context, plan)
         if plan.applied:
             park_in_batches(context, to_park(request, survey, finished=True), reason)
         with context.read() as tx:

@@ -1,5 +1,6 @@
 """The checkout that a supervised process runs in. Whatever isn't a release's own content is never thrown away."""
 
+import hashlib
 import os
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from backstay.core.errors import InvalidInput
+from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.release import Bundle, Spec
 from backstay.manifest.checkout import checkout, digests_of, files_of, manifest_text
@@ -32,7 +33,16 @@ class About(Record, frozen=True):
 
 
 def home_of(project: Path) -> Path:
-    return project / ".backstay" / "exec"
+    """Returns the folder of a project's checkouts. That of a read-only project is among the temporary files."""
+    own = project / ".backstay"
+    if os.access(own if own.exists() else project, os.W_OK):
+        return own / "exec"
+    private = Path(tempfile.gettempdir()).resolve() / f"backstay-{os.getuid()}"
+    private.mkdir(mode=0o700, exist_ok=True)
+    # The name can be guessed, and whoever can write there decides what code is run.
+    if (found := private.lstat()).st_uid != os.getuid() or found.st_mode & 0o077:
+        raise Refused(f"{private} is not private to this user", hint="Remove it, or set TMPDIR to another folder.")
+    return private / hashlib.sha256(bytes(project)).hexdigest()[:16]
 
 
 def contents_of(specs: Iterable[Spec]) -> Contents:

@@ -11,6 +11,7 @@ from backstay.core.errors import Refused
 from backstay.core.release import Environment, Spec
 from backstay.core.workers import environment_differences
 from backstay.integrations.openclaw.resolving import resolve
+from backstay.manifest.checkout import digests_of
 from backstay.manifest.modules import import_roots
 from backstay.manifest.openclaw import read_config
 
@@ -63,6 +64,17 @@ def places_of(spec: Spec, project: Path, checkout: Path) -> Places:
     # A folder inside another is reached through that one's link.
     mounts = {name: path for name, path in mounts.items() if not any(name.startswith(f"{up}/") for up in mounts)}
     return Places(mounts, environment, variables, frozenset(name for name, value in seen.items() if value))
+
+
+def must_run_alone(spec: Spec) -> bool:
+    """Returns whether a process of this release can't run beside one of another release.
+
+    OpenClaw and a browser lock their folders, and a lasting folder can hold only one release's copy of a file.
+    """
+    lasting = filter(None, (spec.environment.workspace, spec.environment.state_path))
+    folders = tuple(f"{posixpath.normpath(folder)}/" for folder in lasting)
+    has_files_there = any(path.startswith(folders) for path in (*digests_of(spec), *spec.runtime.watch))
+    return bool(spec.runtime.openclaw or spec.environment.browser_profile or has_files_there)
 
 
 def _is_below_the_project(written: str) -> bool:

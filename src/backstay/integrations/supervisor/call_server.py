@@ -1,4 +1,4 @@
-"""Where the supervised process asks before a call, so that an edit made just before it is never missed.
+"""The socket that a supervised process asks before each write, so that an edit made just before is never missed.
 
 A request is one line, `OPERATION JSON`, and its answer one JSON value.
 """
@@ -14,10 +14,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from backstay.core.errors import BackstayError, InvalidInput, Refused
+from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.record import Record
 from backstay.core.values import MIB, encode
-from backstay.integrations.supervisor.link import Link
+from backstay.integrations.supervisor.watcher import Installation, ReleaseWatcher
 from backstay.runtime.calling import Ending, begin_call, end_call
 
 _MAX_REQUEST_BYTES = 64 * MIB
@@ -41,40 +41,55 @@ class _End(Record, frozen=True, forbid_unknown_fields=True):
     variables: dict[str, str] = {}
 
 
-class Listener(socketserver.ThreadingUnixStreamServer):
+class CallServer(socketserver.ThreadingUnixStreamServer):
+    """Answers one supervised process, and all that it starts."""
+
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, watcher: ReleaseWatcher, installation: Installation) -> None:
+        self._watcher = watcher
+        self._installation = installation
+        self.has_said_ready = False
+        self.takes_work = True
+        """What `agent.ready()` is told."""
+        self.may_send = threading.Event()
+        """While it is clear, writes wait."""
+        self.may_send.set()
         # Not in the project, whose path may be longer than a socket's can be. Only this user can enter it.
         self._folder = tempfile.mkdtemp(prefix="backstay-")
         self.path = str(Path(self._folder, "exec"))
         super().__init__(self.path, _Handler)
-        threading.Thread(target=self.serve_forever, args=[0.1], name="backstay-calls", daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.05], name="backstay-calls", daemon=True).start()
 
     def close(self) -> None:
+        """Stops answering, and removes the socket."""
         self.shutdown()
         self.server_close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def answer(self, operation: bytes, body: bytes) -> Any:
-        link, running = self._link, self._link.running
+        """Carries out one request."""
+        watcher, installation = self._watcher, self._installation
+        if operation == b"ready":
+            self.has_said_ready = installation.says_ready = True
+            return self.takes_work
         if operation == b"end_call":
-            return link.backend.call(end_call, **asdict(msgspec.json.decode(body, type=_End)))
+            return watcher.backend.call(end_call, **asdict(msgspec.json.decode(body, type=_End)))
         if operation not in (b"check", b"begin_call"):
-            raise InvalidInput("the operations are check, begin_call and end_call")
-        if running is None:
-            raise Refused("the process is being replaced")
-        link.before_call(running)
+            raise InvalidInput("the operations are ready, check, begin_call and end_call")
+        self.may_send.wait()
+        watcher.record_drift(installation)
         if operation == b"check":
             return None
         request = asdict(msgspec.json.decode(body, type=_Begin))
-        return link.backend.call(begin_call, **request, release=running.release, worker=link.id, place=link.place)
+        return watcher.backend.call(
+            begin_call, **request, release=installation.release, worker=watcher.id, place=watcher.place
+        )
 
 
 class _Handler(socketserver.StreamRequestHandler):
-    server: Listener
+    server: CallServer
 
     def handle(self) -> None:
         operation, _, body = self.rfile.readline(_MAX_REQUEST_BYTES).partition(b" ")
