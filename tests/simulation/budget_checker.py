@@ -14,7 +14,9 @@ class BudgetChecker:
         self._first_cleared = {}
 
     def policy_set(self, policy):
-        bodies = [json.loads(body) for (body,) in self._store.sql("SELECT body FROM policies WHERE id = :id", id=policy)]
+        bodies = [
+            json.loads(body) for (body,) in self._store.sql("SELECT body FROM policies WHERE id = :id", id=policy)
+        ]
         self.in_force = [budget for body in bodies for budget in body["budgets"]]
 
     def cleared(self, intent, facts, is_clock_true):
@@ -36,7 +38,9 @@ class BudgetChecker:
             if intent.tool not in budget["tool"] or (budget["window"] and not is_clock_true):
                 continue
             # The store keeps times to the millisecond.
-            since = budget["window"] and self._store.clock() - budget["window"] * (1 + slack) + (-0.002 if slack else 0.002)
+            since = budget["window"] and self._store.clock() - budget["window"] * (1 + slack) + (
+                -0.002 if slack else 0.002
+            )
             per = budget["per"]
             counted = [
                 other

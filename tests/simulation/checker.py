@@ -1,4 +1,4 @@
-"""Holds the provider's log, the callers' answers and the ledger against the eight guarantees.
+"""Holds the provider's log, the callers' answers and the ledger against the guarantees.
 
 It imports nothing from Backstay: it reads the ledger with SQL, after every commit. Two things are not promised.
 Each is recognised by its exact cause and counted, and excuses only the effect that it touched:
@@ -12,6 +12,7 @@ import json
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+from tests.simulation.budget_checker import BudgetChecker
 from tests.simulation.control_checker import ControlChecker
 from tests.simulation.facts import AGENT, RELEASES, TOOLS, Call, Request, Tenure, is_forbidden, needs_approval
 from tests.simulation.offline_checker import OfflineChecker
@@ -90,6 +91,7 @@ class Checker:
         self._fail, self._tally = scheduler.fail, scheduler.tally
         self.control = ControlChecker(scheduler, store.sql)
         self.offline = OfflineChecker(scheduler, self.control)
+        self.budgets = BudgetChecker(scheduler, store)
         self.before_commit = self.control.before_commit
         self.intents = {}
         self.events = []
@@ -261,6 +263,8 @@ class Checker:
             else:
                 self.offline.before_a_switch()
                 self.control.hear(self.place, kind, facts)
+                if kind == "policy_set":
+                    self.budgets.policy_set(facts["policy"])
                 if kind in ("halted", "promoted", "rolled_back", "policy_set"):
                     self._switches[self._scheduler.actor] = self.place, self.control.stopped
         self.control.after_commit([(row[4], row[2]) for row in rows])
@@ -279,6 +283,8 @@ class Checker:
         self._tally["ledger: a conflict"] += "contradicts" in facts
         if kind == "cleared":
             self._cleared(intent, facts)
+        elif kind == "refused" and facts["code"] == "budget":
+            self.budgets.refused(intent, self.clock_stepped_at < 0)
         elif kind == "approved":
             intent.approver = actor
             self._approvals.append((intent, self.place))
@@ -334,6 +340,7 @@ class Checker:
         if intent.tool != "look" and len(intent.clearances) == 1:
             self.offline.write_cleared(call.tenure, self.place)
         control.cleared(intent.run, facts["release"])
+        self.budgets.cleared(intent, facts, self.clock_stepped_at < 0)
         if objection := self._objection(intent, call):
             self._fail(2, f"{intent.id} was cleared although {objection}")
         if (facts["release"], facts["policy"]) != (call.tenure.release, control.policy_id):

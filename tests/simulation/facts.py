@@ -40,6 +40,16 @@ POLICIES = {
     "frugal": {"arguments": {"pay": {"properties": {"amount": {"maximum": 10}}}}},
     "narrow": {"tools": [name for name in TOOLS if name != "email"]},
 }
+_UNKEYED = ["launch", "email", "switch", "notify", "deploy"]
+BUDGETS = [
+    [{"tool": _UNKEYED, "calls": 3, "per": "agent", "window": 2}, {"tool": _UNKEYED, "calls": 4, "per": "run"}],
+    [{"tool": _UNKEYED, "calls": 6, "per": "release", "window": 5}],
+    [
+        {"tool": ["pay", "refund"], "sum": "amount", "max": 30, "per": "agent", "window": 4},
+        {"tool": ["pay"], "calls": 1, "per": "agent", "window": 4, "then": "approval"},
+    ],
+]
+"""In an episode that has budgets, each policy that is set in the storm has one of these lists."""
 
 
 def needs_approval(policy, tool):

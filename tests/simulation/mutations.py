@@ -39,6 +39,7 @@ _ONE_RELEASE = dict.fromkeys(["promote", "canary", "rollback", "there_and_back"]
 _CUT_OFF = {"partition before open_run": 0.15, "look": 5}
 _RESENDING = {"notify": 100, "reconcile": 5, "redelivery": 5}
 _ROLLOUTS = _ONE_RELEASE | {"roll_out": 50, "exception in the agent": 4}
+_BUDGETED = {"budgets": 1, "launch": 10, "pay": 5}
 
 MUTATIONS = {
     "a turn stays with its release during a rollout": mutation(
@@ -297,6 +298,26 @@ MUTATIONS = {
         8,
         {"refund": 30, "deploy": 30, "no connection": 10, "set_policy": 5, "decide": 3},
         ("core.fence:_standing_approval", "bound and not snapshot.superseded(intent.stamp)", "intent.approver"),
+    ),
+    "the swap checks a budget": mutation(
+        9, _BUDGETED, ("store.swaps:ADMIT_AND_SPEND", "< coalesce(", "< -1 * coalesce(")
+    ),
+    "the swap of a plan checks a budget": mutation(
+        9, _BUDGETED, ("store.swaps:CLEAR_PLAN_AND_SPEND", "< coalesce(", "< -1 * coalesce(")
+    ),
+    "a call that is cleared under the lock spends": mutation(
+        9, _BUDGETED, ("engine.clearance.under_lock:_admit", "for charge in bill.charges", "for charge in ()")
+    ),
+    "an unknown effect stays spent": mutation(
+        9,
+        _BUDGETED | {"lost answer": 4},
+        ("store.intents:advance", "outcome not in SPENT and", "(outcome not in SPENT or outcome == 'UNKNOWN') and"),
+    ),
+    "a new budget counts what was spent before": mutation(
+        9, _BUDGETED | {"set_policy": 10}, ("control.budgets.counting:_count", "budgets.spend(tx, spending)", "pass")
+    ),
+    "a failure is given back": mutation(
+        5, _BUDGETED | {"refusal": 6}, ("store.swaps:SETTLE", "charges IS NULL OR", "TRUE OR")
     ),
     "the hash chain": mutation(8, {}, ("core.events:hash_of", "{previous}\\n", "\\n")),
     "verifying the chain": mutation(

@@ -15,7 +15,7 @@ from backstay.core.canary import Scope
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.policy import Policy
 from backstay.core.undoing import Selection
-from tests.simulation.facts import OFFLINE_SECONDS, POLICIES, RELEASES, ROLLING, TOOLS
+from tests.simulation.facts import BUDGETS, OFFLINE_SECONDS, POLICIES, RELEASES, ROLLING, TOOLS
 from tests.simulation.scheduler import Process
 
 LEVERS = {
@@ -112,9 +112,10 @@ class Operator:
     def set_policy(self, name=None):
         lasts = name is not None
         name = name or self.random.choice(list(POLICIES))
+        budgets = {"budgets": self.random.choice(BUDGETS)} if self.world.has_budgets else {}
         self._command(
             set_policy,
-            msgspec.convert(POLICIES[name] | {"drain_timeout": 4, "offline": OFFLINE_SECONDS}, Policy),
+            msgspec.convert(POLICIES[name] | budgets | {"drain_timeout": 4, "offline": OFFLINE_SECONDS}, Policy),
             name,
         )
         if name in ("frugal", "narrow") and not lasts:
@@ -191,7 +192,7 @@ class Operator:
         final = "r4" if RELEASES[self.control.active].code == "a" else "r3"
         while True:
             self._command(halting.resume)
-            if self.control.policy != "careful":
+            if self.control.policy != "careful" or self.checker.budgets.in_force:
                 self.set_policy("careful")
             if self.control.active != final:
                 self.promote(final)

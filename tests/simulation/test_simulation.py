@@ -34,6 +34,9 @@ _MUST_REACH = [
     "offline: a turn",
     "offline: a read was recorded",
     "offline: a write after joining",
+    "budget: blocked a call",
+    "swap: admit_and_spend applied",
+    "swap: admit_and_spend missed",
     "entry: continue",
     "entry: replay",
     "agent: resumed from a save",
@@ -75,7 +78,7 @@ def test_a_seed_replays_exactly():
     assert first == again != other
 
 
-@pytest.mark.parametrize("module", ["checker", "control_checker", "offline_checker", "facts"])
+@pytest.mark.parametrize("module", ["budget_checker", "checker", "control_checker", "offline_checker", "facts"])
 def test_the_checker_imports_nothing_from_backstay(module):
     nodes = list(ast.walk(ast.parse(Path(__file__).with_name(f"{module}.py").read_text())))
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
@@ -98,7 +101,7 @@ def test_the_checker_notices_a_missing_safeguard(safeguard):
 
 
 def test_every_guarantee_has_a_negative_control():
-    assert {mutation.guarantees[0] for mutation in MUTATIONS.values()} == {*range(1, 9), "way forward"}
+    assert {mutation.guarantees[0] for mutation in MUTATIONS.values()} == {*range(1, 10), "way forward"}
 
 
 def test_a_mutation_that_no_longer_applies_fails():

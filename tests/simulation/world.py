@@ -85,6 +85,7 @@ class World:
             self.mix[dice.choice(list(TOOLS))] = 10
             focus = {f"{dice.choice(['crash', 'pause', 'pause'])} {dice.choice(_TENDER_POINTS)}": 0.15}
         self.mix |= {name: odds for name, odds in focus.items() if name not in usual}
+        self.has_budgets = bool(self.mix.get("budgets")) if is_focused else seed % 4 == 3
         self.timeout, self.lease = dice.choice([(1, 6), (2, 2), (3, 3), (4, 2)])
         self.key_lifetime = self.timeout * dice.choice([3, 100])
         self._pace = 0.7 if is_focused else dice.choice([0.7, 2, 5])
@@ -115,6 +116,8 @@ class World:
         for module in ("engine.release_process", "control.compensation.sender"):
             stand_ins[f"{module}.ReleaseProcess"] = self._release_process
         stand_ins |= {"engine.ids._sequence": itertools.count(), "runtime.worker._workers": set()}
+        # Small pages, so that calls come in between those of a new budget's count.
+        stand_ins["control.budgets.counting.EVENTS_A_PAGE"] = 40
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(f"backstay.{name}", stand_in))
         logging.disable(logging.ERROR)
@@ -147,6 +150,7 @@ class World:
             scheduler.wait(1)
             self._trouble_the_store()
         scheduler.stormy, self.store.unwritable_until = False, 0
+        self.has_budgets = False
         scheduler.note("the storm is over")
         scheduler.spawn("operator", scheduler.outside, operator.clear_the_way, delay=0)
         self._await_the_end()
