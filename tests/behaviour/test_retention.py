@@ -63,6 +63,8 @@ def test_each_kind_goes_at_its_age_and_every_earlier_head_still_verifies(project
     heads.append(project.json("ledger", "verify")["head"])
     age(project, 400)
     assert prune(project) == ([3, 3, 1, 0], {})
+    totals = [json.loads(counts) for (counts,) in project.sql("SELECT counts FROM health_totals")]
+    assert sum(each.get("succeeded_calls:launch", 0) for each in totals) == 4
     for head in heads:
         assert project.json("ledger", "verify", "--head", head)["pruned"] == 16
 

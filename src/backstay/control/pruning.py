@@ -16,9 +16,10 @@ from msgspec.structs import replace
 
 from backstay.control.budgets.counting import sweep_counters
 from backstay.control.exports import lines_of
+from backstay.control.health.counting import count_new
 from backstay.core.budgets import SPENT, counted_since, meters_of
 from backstay.core.calls import PENDING, UNSETTLED, Outcome
-from backstay.core.errors import InvalidInput, Refused
+from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
 from backstay.core.events import PAYLOADS_PRUNED, PRUNED, sum_of_hashes
 from backstay.core.policy import Retention, seconds_in
 from backstay.core.record import Record
@@ -67,6 +68,8 @@ def prune(backend: Backend, archive: Path | None = None, *, dry_run: bool = Fals
     retention, counts = backend.call(retention_in_force), Counter[str]()
     with ExitStack() as stack:
         file = stack.enter_context(_open_archive(archive)) if archive and not dry_run else None
+        if not (dry_run or backend.call(count_for_health)):
+            raise StoreUnavailable("the store can't be written, so nothing was pruned")
         for batch in _batches(backend, file is not None, dry_run):
             counts.update({why: count for why, count in batch.counts.items() if dry_run or why not in (*_GOES, "runs")})
             if batch.versions and not dry_run:
@@ -173,6 +176,12 @@ def retention_in_force(context: Context) -> Retention:
         hint = "Add `retention: {reads: 7d, payloads: 90d, runs: 400d}` to it, and run `backstay policy set FILE`."
         raise Refused("the policy keeps everything", hint=hint)
     return retention
+
+
+@operation(Role.OPERATOR)
+def count_for_health(context: Context) -> bool:
+    """Add every call to the totals of health, which outlive the calls. False if the store can't be written."""
+    return count_new(context)
 
 
 @operation(Role.OPERATOR)

@@ -5,12 +5,11 @@ Counters hold whole *units*, so that SQL adds them exactly: one call, or the 15t
 """
 
 import time
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection
 from decimal import ROUND_CEILING, Context, Decimal
 from fnmatch import fnmatchcase
 from functools import reduce
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from backstay.core.calls import Outcome
 from backstay.core.policy import Budget, Policy, seconds_in
@@ -49,7 +48,7 @@ class Spender(Protocol):
     def release(self) -> str: ...
 
 
-class Charge(NamedTuple):
+class Charge(Record, frozen=True, array_like=True):
     """What one call takes from one counter. An intent keeps its charges, so that they can be given back."""
 
     counter: str
@@ -71,6 +70,7 @@ class Meter:
         limit = as_number(budget.max) if self.paths else budget.calls
         assert limit is not None
         self._exponent = SIGNIFICANT_DIGITS - 1 - Decimal(limit).adjusted() if self.paths else 0
+        self._scale: int = 10 ** max(self._exponent, 0)
         self.limit = self._as_units(limit)
         parts = (sorted(self.patterns), sorted(self.paths), budget.per, self.window, self._exponent)
         self.definition = to_text(parts)
@@ -106,16 +106,15 @@ class Meter:
         """Returns what a call costs, or None if it gave no number for any argument that is summed."""
         if not self.paths:
             return 1
-        given = [amounts[name] for name in self.paths if name in amounts]
-        return self._as_units(reduce(_EXACT.add, given)) if given else None
-
-    def charge(self, call: Spender, units: int) -> Charge:
-        """Returns the charge of so many units to the call's counter."""
-        return Charge(self.counter(self.scope(call)), self.window, units, self.limit)
+        total = None
+        for name in self.paths:
+            if name in amounts:
+                total = amounts[name] if total is None else _EXACT.add(total, amounts[name])
+        return None if total is None else self._as_units(total)
 
     def _as_units(self, amount: int | Decimal) -> int:
         if isinstance(amount, int) and self._exponent >= 0:
-            return min(amount * int(10**self._exponent), _MOST_UNITS)
+            return min(amount * self._scale, _MOST_UNITS)
         return min(int(_EXACT.to_integral_value(_EXACT.scaleb(amount, self._exponent))), _MOST_UNITS)
 
     def amount(self, units: int) -> Decimal:
@@ -169,7 +168,7 @@ class Overrun(Record, frozen=True):
         return "it has no window, so only a higher limit in the policy frees it"
 
 
-class Bill(NamedTuple):
+class Bill(Record, frozen=True):
     """What a call costs under all of its tool's budgets."""
 
     amounts: Amounts
@@ -201,7 +200,7 @@ def bill_for(meters: list[Meter], call: Spender, amounts: Amounts) -> Bill:
         if (units := meter.units(amounts)) is None:
             is_complete = False
             continue
-        charge = meter.charge(call, units)
+        charge = Charge(meter.counter(meter.scope(call)), meter.window, units, meter.limit)
         if charge.limit < charges.setdefault(charge.counter, charge).limit:
             charges[charge.counter] = charge
     return Bill(amounts, list(charges.values()), is_complete)
@@ -212,24 +211,19 @@ def amounts_in(meters: list[Meter], args: Any) -> Amounts:
     amounts: Amounts = {}
     for meter in meters:
         for name, path in meter.paths.items():
-            with suppress(LookupError, TypeError):
-                numbers = list(_numbers(args, path))
-                amounts[name] = reduce(_EXACT.add, numbers) if numbers else 0
+            if (amount := _amount(args, path)) is not None:
+                amounts[name] = amount
     return amounts
 
 
-def _numbers(value: Any, path: tuple[str, ...]) -> Iterator[int | Decimal]:
-    if not path:
-        if (number := as_number(value)) is None:
-            raise TypeError
-        yield max(number, 0)
-    elif path[0] != ITEM:
-        yield from _numbers(value[path[0]], path[1:])
-    elif isinstance(value, list):
-        for item in value:
-            yield from _numbers(item, path[1:])
-    else:
-        raise TypeError
+def _amount(value: Any, path: tuple[str, ...]) -> int | Decimal | None:
+    for depth, step in enumerate(path, 1):
+        if step == ITEM and isinstance(value, list):
+            items = [amount for item in value if (amount := _amount(item, path[depth:])) is not None]
+            return reduce(_EXACT.add, items, Decimal(0)) if len(items) == len(value) else None
+        value = value.get(step) if isinstance(value, dict) and step != ITEM else None
+    number = as_number(value)
+    return None if number is None else max(number, 0)
 
 
 def as_number(value: Any) -> int | Decimal | None:

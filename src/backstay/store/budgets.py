@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from backstay.core.budgets import SLICES, Charge
 from backstay.core.calls import Outcome
 from backstay.core.record import Record
@@ -95,7 +97,8 @@ def charges_in(column: str | None) -> list[Charge]:
 def spend(tx: Transaction, spending: Iterable[tuple[Charge, float]]) -> None:
     """Adds each charge to its counter, as of the time that goes with it."""
     added: Counter[tuple[str, int]] = Counter()
-    for (counter, window, units, _), at in spending:
+    for charge, at in spending:
+        counter, window, units = charge.counter, charge.window, charge.units
         added[counter, 0] += units
         if window:
             added[counter, (math.floor(at * SLICES) // window + SLICES + 1) * window] += units
@@ -105,7 +108,7 @@ def spend(tx: Transaction, spending: Iterable[tuple[Charge, float]]) -> None:
 
 def give_back(tx: Transaction, charges: list[Charge], at: float) -> None:
     """Takes charges that were spent at this time off their counters."""
-    spend(tx, ((charge._replace(units=-charge.units), at) for charge in charges))
+    spend(tx, ((replace(charge, units=-charge.units), at) for charge in charges))
     for charge in charges:
         # If it had freed already, the total is too low until the row that was just added is removed.
         refresh(tx, charge.counter)

@@ -14,7 +14,7 @@ from backstay.store.ledger import PAGE_SIZE
 from backstay.store.swaps import OPEN
 from backstay.store.transaction import Transaction
 
-_RUN_DATA = ("states", "payloads", "snapshot_states", "readings", "chat_marks")
+_RUN_DATA = ("states", "payloads", "snapshot_states", "readings", "chat_marks", "run_health")
 _OF_SUBJECTS = "agent || '' = :agent AND subject IN ({values})"
 # Subqueries, because a planner with no statistics may turn a join into a scan.
 _RUN = "FROM runs r WHERE r.agent = i.agent AND r.id = i.run"

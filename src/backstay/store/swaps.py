@@ -83,17 +83,23 @@ ADMIT_IF_NEW = Statement(
 )
 """For the MCP gateway, whose client may be owed the answer of an equal call."""
 
+_INSERT_WITHIN_BUDGETS = f"""INSERT INTO intents ({_INTENT_COLUMNS}, charges, amounts)
+    SELECT {_INTENT_VALUES}, CASE WHEN :attempts = 1 THEN :charges END, :amounts WHERE {_MAY_CALL} AND {_HAS_ROOM}"""
+
 ADMIT_AND_SPEND = Statement(
-    "admit_and_spend",
-    f"""INSERT INTO intents ({_INTENT_COLUMNS}, charges, amounts)
-    SELECT {_INTENT_VALUES}, CASE WHEN :attempts = 1 THEN :charges END, :amounts
-    WHERE {_MAY_CALL} AND {_HAS_ROOM}
+    "admit_and_spend", f"{_INSERT_WITHIN_BUDGETS} ON CONFLICT DO NOTHING", then=(_SPEND, *_LOG_IT)
+)
+"""`ADMIT`, for a call that counts against budgets."""
+
+CHECK_ADMIT_AND_SPEND = Statement(
+    "check_admit_and_spend",
+    f"""{_INSERT_WITHIN_BUDGETS}
         AND (:other_hold IS NULL OR (SELECT 1 FROM intents WHERE hold = :other_hold AND agent || '' = :agent) IS NULL)
         AND (:only_if_new = 0 OR NOT EXISTS (SELECT 1 FROM intents WHERE {EQUAL_AND_MAYBE_OWED}))
     ON CONFLICT DO NOTHING""",
     then=(_SPEND, *_LOG_IT),
 )
-"""Any of the three above, for a call that counts against budgets."""
+"""`ADMIT_UNLESS_HELD` or `ADMIT_IF_NEW`, for such a call."""
 
 _CLEAR = """UPDATE intents
     SET outcome = 'SENDING', head = :hash, hold = :hold, token = :token, worker = :worker, checkpoint = :checkpoint,
@@ -240,6 +246,7 @@ STATEMENTS = (
     ADMIT_UNLESS_HELD,
     ADMIT_IF_NEW,
     ADMIT_AND_SPEND,
+    CHECK_ADMIT_AND_SPEND,
     CLEAR_PLAN,
     CLEAR_PLAN_AND_SPEND,
     SETTLE,

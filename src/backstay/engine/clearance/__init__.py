@@ -18,6 +18,7 @@ from backstay.store.swaps import (
     ADMIT_AND_SPEND,
     ADMIT_IF_NEW,
     ADMIT_UNLESS_HELD,
+    CHECK_ADMIT_AND_SPEND,
     CLEAR_PLAN,
     CLEAR_PLAN_AND_SPEND,
 )
@@ -51,7 +52,7 @@ async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Cal
     if verdict.rules.meters:
         if not (bill := verdict.rules.bill(call)).is_complete:
             return None
-        statement = ADMIT_AND_SPEND
+        statement = ADMIT_AND_SPEND if statement is ADMIT else CHECK_ADMIT_AND_SPEND
         params |= bill.columns() | {"other_hold": params.get("other_hold"), "only_if_new": int(call.only_if_new)}
     if not await io.commit(context.store, (statement, params)):
         return None
