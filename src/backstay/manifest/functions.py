@@ -10,6 +10,7 @@ from typing import Any
 from backstay.core.errors import InvalidInput
 from backstay.manifest.decorated import decorated
 from backstay.manifest.frameworks import behind, injected_kind, is_context, is_injected
+from backstay.manifest.graph_runtime import asks_its_graph, in_a_graph
 from backstay.manifest.mistakes import suggest
 from backstay.manifest.stand_ins import receiver_stand_in, stand_ins
 
@@ -32,7 +33,8 @@ def as_function(found: Any, reference: str) -> Callable[..., Any]:
         raise InvalidInput(f"{reference} is not a function, but of type {type(found).__name__}")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidInput(f"{reference} is a generator, so calling it would do nothing", hint="Return a value.")
-    return _without_injected(function)
+    plain = _without_injected(function)
+    return in_a_graph(plain, is_async(function)) if asks_its_graph(function) else plain
 
 
 def _without_injected(function: Callable[..., Any]) -> Callable[..., Any]:

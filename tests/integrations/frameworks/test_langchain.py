@@ -1,12 +1,11 @@
 import re
 import threading
-import traceback
 from pathlib import Path
 from typing import Annotated
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ToolRetryMiddleware, wrap_model_call, wrap_tool_call
+from langchain.agents.middleware import ToolRetryMiddleware, wrap_tool_call
 from langchain.tools import InjectedState, InjectedToolCallId, ToolException, ToolRuntime, tool
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
@@ -18,7 +17,7 @@ from langgraph.types import Command, interrupt
 from pydantic import TypeAdapter
 
 import backstay
-from backstay.integrations.langchain import Backstay, check_threads, fence
+from backstay.integrations.langchain import check_threads, fence
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import as_function
 from backstay.manifest.stand_ins import GIVEN_CONTEXT
@@ -184,35 +183,6 @@ def test_an_agent_inside_a_tool_doesnt_inherit_its_callers_message(behaving, beh
     graph.invoke(HELLO, CONFIG | {"metadata": {"backstay_message": "m-1"}})
 
     assert len(launched) == 2
-
-
-@pytest.mark.parametrize("others", [0, 2])
-def test_the_middleware_runs_outside_langsmiths_wrapper_and_others_inside(chat_on, ship, others):
-    def passing(number):
-        return wrap_model_call(name=f"m{number}")(lambda request, handler: handler(request))
-
-    ship()
-    chat, files = chat_on("langchain/agent", middleware=[*map(passing, range(others))]), []
-
-    chat.say(lambda: files.extend(Path(frame.filename).name for frame in traceback.extract_stack()))
-
-    assert ("models.py" in files, files.count("run_helpers.py")) == (True, others)
-
-
-def test_the_async_middleware_runs_in_its_nodes_own_task(chat_on, ship, monkeypatch):
-    """LangSmith's wrapper would start another."""
-    prepare, files = Backstay.prepare, []
-
-    def watched(*args):
-        files.extend(Path(frame.filename).name for frame in traceback.extract_stack())
-        return prepare(*args)
-
-    monkeypatch.setattr(Backstay, "prepare", watched)
-    ship()
-
-    chat_on("langchain/agent", "async").say()
-
-    assert "factory.py" in files
 
 
 def test_parallel_approvals_are_answered_one_by_one(chat_on, provider, ship):

@@ -7,7 +7,7 @@ import pytest
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 
-from backstay.integrations.langchain.receipts import RETURNED, recording
+from backstay.integrations.langchain.receipts import RECORD, Record, recording
 from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import as_function
 from tests.integrations.frameworks import cards
@@ -139,9 +139,10 @@ def test_a_langchain_tool_class_keeps_its_state_while_its_return_value_is_noted(
             return self.calls, run_manager is not None, config["tags"]
 
     tool = Counter()
-    token = RETURNED.set(returned := [])
+    token = RECORD.set(record := Record())
+    returned = record.returned
     if asyncio.iscoroutine(answer := getattr(recording(tool), mode)({"by": 2}, {"tags": ["a"]})):
         asyncio.run(answer)
-    RETURNED.reset(token)
+    RECORD.reset(token)
 
     assert (tool.calls, returned) == (2, [(2, True, ["a"])])

@@ -1,7 +1,6 @@
 """What a live agent of each framework is made of. No framework is imported unless the agent is of it."""
 
 import dataclasses
-import inspect
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -136,19 +135,22 @@ def _reads_only(hints: Any) -> bool:
 
 
 def _langgraph(graph: Any, module: ModuleType) -> Found:
+    from backstay.integrations.langchain._private import agent_parts
     from backstay.integrations.langchain.graphs import is_fenced, tool_nodes
-    from backstay.integrations.langchain.models import Served, hosted_name, model_name
+    from backstay.integrations.langchain.hosted import hosted_name
+    from backstay.integrations.langchain.models import Served
+    from backstay.integrations.langchain.switching import model_name
     from backstay.integrations.langchain.tools import schema_of
 
     tools = {name: tool for node in tool_nodes(graph) for name, tool in node.tools_by_name.items()}
-    function = getattr(getattr(graph.nodes.get("model"), "bound", None), "func", None)
-    made = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
     others: dict[str, Any] = {}
-    if "default_tools" in made:
+    values: dict[str, Any] = {}
+    if parts := agent_parts(graph):
         imported, line = "Backstay", "create_agent(..., middleware=[Backstay({options})])  # first in the list"
-        model, system, offered = made["model"], made["system_message"], made["default_tools"]
+        own, system, offered = parts
+        model = _chat_model_in(own)
     else:
-        imported, line = "serve", "serve(model, tools{more})  # in place of model.bind_tools(tools)"
+        imported, line = "serve", "serve(model, tools, ...{more})  # in place of model.bind_tools(tools, ...)"
         values = {name: value for name, value in vars(module).items() if not isinstance(value, type)}
         others = {name: chat for name, value in values.items() if (chat := _chat_model_in(value)) is not None}
         bindings = (values[name] for name, chat in others.items() if getattr(values[name], "bound", None) is chat)
@@ -156,7 +158,7 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
         model = bound.bound if bound else next(iter(others.values()), None)
         system, offered = None, bound.kwargs["tools"] if bound else ()
         if served := next((value for value in values.values() if isinstance(value, Served) and value.tools), None):
-            model, offered = served.model, served.tools
+            model, offered = _chat_model_in(served), served.tools
         tools = tools or _tools_among(values.values())
     found = Found([f"from backstay.integrations.langchain import {imported}, fence", line, "{agent} = fence({agent})"])
     found.is_fenced = is_fenced(graph)
@@ -166,6 +168,8 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
     ]
     found.unfenced = dict.fromkeys(filter(None, map(hosted_name, offered)), _HOSTED)
     if model is not None:
+        if getattr(model, "mcp_servers", None):
+            found.unfenced["mcp_servers"] = _HOSTED
         found.model = _model_id(*model_name(model))
         found.sampling = _sampling(lambda name: getattr(model, name, None))
     for name, other in others.items():
@@ -175,12 +179,46 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
     if system is not None:
         found.prompts["system"] = str(system.text)
     _add_context(found, getattr(graph, "context_schema", None))
-    if not found.prompts and imported == "serve":
+    if not parts:
+        _add_module_prompts(found, values)
+    if not found.prompts and not parts:
         found.notes.append(
             "The graph's prompts are in its code, so they ship with it. To change one with no deploy, move it to a "
             "file under `prompts`."
         )
     return found
+
+
+def _add_module_prompts(found: Found, values: dict[str, Any]) -> None:
+    """Takes the system prompts that a graph's module has, and adds the edits that serve its prompts and models."""
+    sources = dict.fromkeys(found.prompts, "the context's prompt")
+    for name, text in values.items():
+        if isinstance(text, str) and (named := re.fullmatch(r"(?:agent_|(\w+)_)?system_prompt\w*", name.lower())):
+            key = named[1] or "system"
+            if key not in found.prompts and text not in found.prompts.values():
+                _add_prompt(found, key, text)
+                sources[key] = name
+    lines = []
+    for name, value in values.items():
+        if is_a(value, "RunnableSequence") and _chat_model_in(value) is not None:
+            # With the default, the agent's system prompt would replace this model's own.
+            key = name if name in found.models else None
+            options = "prompt=None" + (f', model="{key}"' if key else "")
+            lines.append(f"{name} = serve(model, {options})...  # in place of the model that it is built from")
+    for key, source in sources.items():
+        variables = "".join(f", {variable}=..." for variable in found.variables.get(key, ()))
+        filled = f"{source}.format(...)" if variables else source
+        lines.append(f'release_prompt("{key}"{variables})  # in place of {filled}')
+    if sources:
+        found.change[0] = found.change[0].replace("serve, fence", "fence, release_prompt, serve")
+    found.change[-1:-1] = lines
+
+
+def _add_prompt(found: Found, key: str, text: str) -> None:
+    found.prompts[key] = text
+    with suppress(InvalidInput):  # With a stray brace, it is a plain text.
+        if variables := template_variables(text):
+            found.variables[key] = variables
 
 
 def _chat_model_in(value: Any) -> Any:
@@ -224,10 +262,7 @@ def _add_context(found: Found, schema: Any) -> None:
             key = prompt[1] or "system"
             if key in found.prompts:
                 continue
-            found.prompts[key] = texts[name]
-            with suppress(InvalidInput):  # With a stray brace, it is a plain text.
-                if variables := template_variables(texts[name]):
-                    found.variables[key] = variables
+            _add_prompt(found, key, texts[name])
         else:
             continue
         taken.append(name)

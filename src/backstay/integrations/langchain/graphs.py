@@ -1,15 +1,13 @@
 """A graph whose every invocation holds a run."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from dataclasses import replace
-from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.utils.utils import LC_AUTO_PREFIX
-from langgraph._internal._config import ensure_config, merge_configs
 from langgraph.callbacks import GraphCallbackHandler
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
@@ -19,29 +17,38 @@ from backstay.core.errors import InvalidInput
 from backstay.engine.current import SENDING
 from backstay.engine.io import run_blocking
 from backstay.integrations.chats.chat import KEY, MESSAGE, TENANT, Chat, ToolCall
-from backstay.integrations.langchain.tools import CHAT, Thread, fence_node, messages_in
-from backstay.integrations.langchain.untraced import untrace
+from backstay.integrations.langchain import _private
+from backstay.integrations.langchain.invocation import PLACE, Place, Thread
+from backstay.integrations.langchain.tools import fence_tools
 from backstay.runtime.agent import Agent
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
+from backstay.runtime.scope import follow_threads
 
 Graph = TypeVar("Graph", bound=Pregel[Any, Any, Any, Any])
-_CONNECTION = "__backstay_connection"
 _ANSWERS = {"approve": True, "reject": False}
+_END = object()
 
 
-def fence(graph: Graph, *, connection: Agent | None = None) -> Graph:
-    """The graph, with each `ToolNode` in it behind the fence. A thread is a run."""
-    nodes = list(tool_nodes(graph))
-    if not nodes:
-        raise InvalidInput(
-            "the graph has no ToolNode, so Backstay would fence none of its tools",
-            hint="Add a ToolNode as a node of its own, or call the tools with run.call(...).",
-        )
-    for node in nodes:
-        fence_node(node)
-    untrace(graph)
-    fenced: Graph = object.__new__(_holding(type(graph)))
-    vars(fenced).update(vars(graph.with_config(configurable={_CONNECTION: connection})))
+class _Options(NamedTuple):
+    connection: Agent | None
+    unfenced: Collection[str]
+    in_tool_nodes: Collection[str]
+
+
+def fence(graph: Graph, *, connection: Agent | None = None, unfenced: Collection[str] = ()) -> Graph:
+    """Returns the graph, with each tool that runs in it behind the fence. A thread is a run.
+
+    `unfenced` names the providers' own tools that any model in the graph may use.
+    """
+    if not isinstance(graph, Pregel):
+        raise InvalidInput("fence takes a compiled graph", hint="Write fence(builder.compile()).")
+    fence_tools()
+    follow_threads()
+    options = _Options(connection, unfenced, [name for node in tool_nodes(graph) for name in node.tools_by_name])
+    bases = (type(graph),) if is_fenced(graph) else (_Holding, type(graph))
+    # The options are on the class, because that is all that a copy of a graph keeps of us.
+    fenced: Graph = object.__new__(type(type(graph).__name__, bases, {"backstay": options}))
+    vars(fenced).update(vars(graph.copy()))
     return fenced
 
 
@@ -50,6 +57,7 @@ def is_fenced(graph: object) -> bool:
 
 
 def tool_nodes(graph: Any) -> Iterator[ToolNode]:
+    """Yields the tool nodes that can be found in advance, which may not be all."""
     for node in getattr(graph, "nodes", {}).values():
         if tools := _tool_node(node.bound):
             yield tools
@@ -80,7 +88,7 @@ class _Holding:
     """Every way of running a graph goes through `stream` or `astream`."""
 
     config: RunnableConfig | None
-    checkpointer: Any
+    backstay: _Options
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
         graph = cast(Any, super())
@@ -88,13 +96,18 @@ class _Holding:
         if chat is None:
             yield from graph.stream(input, config, **options)
             return
-        error = None
+        place, error = Place(chat), None
         try:
             run_blocking(chat.open(BLOCKING))
-            if _is_answer(input):
+            if chat.is_answered:
                 input = run_blocking(_pass_answers_on(BLOCKING, chat, input, graph.get_state(config)))
-            with closing(graph.stream(input, _carrying(config, chat), **options)) as chunks:
-                yield from chunks
+            with closing(graph.stream(input, _carrying(config, place), **options)) as chunks:
+                while True:
+                    # Entered for each chunk, since the caller's own code runs between them.
+                    with place.entered():
+                        if (chunk := next(chunks, _END)) is _END:
+                            break
+                    yield chunk
         except BaseException as raised:
             error = raised
             raise
@@ -103,39 +116,61 @@ class _Holding:
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
         graph = cast(Any, super())
-        chat, error = self._chat(input, config), None
-        try:
-            if chat:
-                await chat.open(ASYNC)
-                if _is_answer(input):
-                    input = await _pass_answers_on(ASYNC, chat, input, await graph.aget_state(config))
-                config = _carrying(config, chat)
+        chat = self._chat(input, config)
+        if chat is None:
             async with aclosing(graph.astream(input, config, **options)) as chunks:
                 async for chunk in chunks:
                     yield chunk
+            return
+        place, error = Place(chat), None
+        try:
+            await chat.open(ASYNC)
+            if chat.is_answered:
+                input = await _pass_answers_on(ASYNC, chat, input, await graph.aget_state(config))
+            async with aclosing(graph.astream(input, _carrying(config, place), **options)) as chunks:
+                while True:
+                    with place.entered():
+                        if (chunk := await anext(chunks, _END)) is _END:
+                            break
+                    yield chunk
+            if chat.paused:
+                # A ToolNode that is interrupted abandons its other calls, which would leave their effects unknown.
+                await chat.let_calls_end(ASYNC)
         except BaseException as raised:
             error = raised
             raise
         finally:
-            if chat:
-                await chat.close(ASYNC, error)
+            await chat.close(ASYNC, error)
 
     def _chat(self, input: Any, config: RunnableConfig | None) -> Thread | None:
-        """None for a subgraph, which shares its parent's."""
-        merged = ensure_config(self.config, config)
+        """Returns None for a subgraph, which shares its parent's chat."""
+        merged = _private.ensure_config(self.config, config)
         settings = merged["configurable"]
-        if SENDING.get() is None:
-            if CHAT in settings:
-                return None
-            if "__pregel_task_id" in settings:
-                raise InvalidInput("a fenced graph runs inside one that is not", hint="Fence the outermost graph.")
-        labels = {
-            TENANT: settings.get(TENANT) or merged["metadata"].get(TENANT),
-            # Not from the metadata, which an agent inside a tool inherits for every message that it is sent.
-            MESSAGE: settings.get(MESSAGE) or _message_id(input),
-        }
-        resumed = input is None or isinstance(input, Command)
-        return Thread(settings.get(_CONNECTION), settings.get("thread_id"), labels, resumed=resumed)
+        parent: Place | None = settings.get(PLACE) if SENDING.get() is None else None
+        if parent:
+            chat = parent.chat
+        elif SENDING.get() is None and _private.is_in_node(merged):
+            raise InvalidInput("a fenced graph runs inside one that is not", hint="Fence the outermost graph.")
+        else:
+            labels = {
+                TENANT: settings.get(TENANT) or merged["metadata"].get(TENANT),
+                # Not from the metadata, which an agent inside a tool inherits for every message that it is sent.
+                MESSAGE: settings.get(MESSAGE) or _message_id(input),
+            }
+            resumed = input is None or isinstance(input, Command)
+            chat = Thread(self.backstay.connection, settings.get("thread_id"), labels, resumed=resumed)
+            chat.is_answered = _is_answer(input)
+        chat.accepted.update(self.backstay.unfenced)
+        chat.in_tool_nodes.update(self.backstay.in_tool_nodes)
+        return None if parent else chat
+
+
+def _messages_in(input: Any) -> Sequence[Any]:
+    """Returns the messages of a graph's input, which is a list of them or has them as an item or an attribute."""
+    if isinstance(input, list):
+        return input
+    messages = input.get("messages", []) if isinstance(input, dict) else getattr(input, "messages", [])
+    return messages if isinstance(messages, list | tuple) else [messages]
 
 
 def _is_answer(input: Any) -> bool:
@@ -147,7 +182,7 @@ def _message_id(input: Any) -> tuple[str, Any] | None:
 
     One that LangChain made up proves nothing: a scheduled job may send the same object every night.
     """
-    match messages_in(input, "messages"):
+    match _messages_in(input):
         case [*_, HumanMessage(id=str(given)) as message] if not given.startswith(LC_AUTO_PREFIX):
             return given, message.content
         case [*_, {"id": str(given), "content": content} as fields] if _is_from_the_user(fields):
@@ -159,13 +194,8 @@ def _is_from_the_user(message: Mapping[str, Any]) -> bool:
     return message.get("role", message.get("type")) in ("user", "human")
 
 
-@cache
-def _holding(kind: type) -> Any:
-    return kind if issubclass(kind, _Holding) else type(kind.__name__, (_Holding, kind), {})
-
-
-def _carrying(config: RunnableConfig | None, chat: Chat) -> RunnableConfig:
-    return merge_configs(config, {"configurable": {CHAT: chat}, "callbacks": [_Pauses(chat)]})
+def _carrying(config: RunnableConfig | None, place: Place) -> RunnableConfig:
+    return _private.merge_configs(config, {"configurable": {PLACE: place}, "callbacks": [_Pauses(place.chat)]})
 
 
 async def _pass_answers_on(io: Invoker, chat: Chat, command: Command[Any], state: StateSnapshot) -> Command[Any] | None:

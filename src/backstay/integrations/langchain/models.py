@@ -1,190 +1,221 @@
-"""A model's requests: served the release's prompt, model and settings, and marked with it."""
+"""The two ways to serve a release to a model: middleware for `create_agent`, and `serve` for a graph of your own."""
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
-from langchain.chat_models import init_chat_model
-from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage, convert_to_messages
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, SystemMessage, convert_to_messages
+from langchain_core.outputs import LLMResult
+from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
-from langchain_core.tools import tool as as_tool
-from langgraph.config import get_config
 
-from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Release
 from backstay.engine.io import run_blocking
 from backstay.integrations.chats import serving
-from backstay.integrations.chats.chat import LastStep, read_mark, written
-from backstay.integrations.langchain.tools import Thread, thread_of
-from backstay.manifest.frameworks import behind
+from backstay.integrations.chats.prompts import Variables
+from backstay.integrations.langchain.requests import Server, Step
+from backstay.integrations.langchain.switching import Models, chat_models_in, not_overridden
+from backstay.integrations.langchain.tools import guard
+from backstay.manifest.frameworks import is_a
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 
-Models = Callable[[str], BaseChatModel]
-_NAME_FIELDS = ("model_name", "model", "model_id")
+_OPTIONS = ("prompt", "model", "variables", "unfenced", "models")
+_OPENING = 40
+"""How much of a prompt's start shows that a new text was built on it."""
 
 
 class Backstay(AgentMiddleware[Any, Any, Any]):
     """Serves the release to `create_agent`. List it first, so that other middleware builds on the release.
 
-    `prompt` names the release's prompt for this agent, `unfenced` the provider's own tools that may run without
-    a fence, and `models` builds a model from a release's model id.
+    `prompt` names the release's prompt for this agent, and `model` its named model, which is by default the one of
+    the prompt's name. `variables` fills a template. `unfenced` names the provider's own tools that may run without a
+    fence, and `models` builds a model from a release's model id.
     """
 
     def __init__(
-        self, *, prompt: str | None = serving.PROMPT, unfenced: Collection[str] = (), models: Models | None = None
+        self,
+        *,
+        prompt: str | None = serving.PROMPT,
+        model: str | None = None,
+        variables: Variables = None,
+        unfenced: Collection[str] = (),
+        models: Models | None = None,
     ) -> None:
         self._prompt = prompt
-        self._unfenced = unfenced
-        self._models = models
-        self._served: tuple[BaseChatModel, Release, tuple[BaseChatModel, dict[str, Any]]] | None = None
+        self._server = Server(prompt=prompt, model=model, variables=variables, unfenced=unfenced, models=models)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], ModelResponse[Any]]) -> Any:
-        chat = thread_of(get_config())
-        mark, request = run_blocking(self.prepare(BLOCKING, chat, request))
+        step, request = run_blocking(self._prepare(BLOCKING, request))
         response = handler(request)
-        run_blocking(_mark_answers(BLOCKING, chat, mark, request.model, response.result))
+        run_blocking(step.answered(BLOCKING, response.result))
         return response
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[ModelResponse[Any]]]
     ) -> Any:
-        chat = thread_of(get_config())
-        mark, request = await self.prepare(ASYNC, chat, request)
+        step, request = await self._prepare(ASYNC, request)
         response = await handler(request)
-        await _mark_answers(ASYNC, chat, mark, request.model, response.result)
+        await step.answered(ASYNC, response.result)
         return response
 
-    async def prepare(
-        self, io: Invoker, chat: Thread, request: ModelRequest[Any]
-    ) -> tuple[StepCheckpoint, ModelRequest[Any]]:
-        """The mark for the answer, and the request as the release has it."""
-        serving.refuse_unfenced(filter(None, map(hosted_name, request.tools)), self._unfenced)
-        mark = await chat.step(io, partial(_last_step, request.messages))
-        release = chat.release
-        model, settings = self._model(release, request.model)
-        prompt = release.spec.prompts.get(self._prompt or "")
+    async def _prepare(self, io: Invoker, request: ModelRequest[Any]) -> tuple[Step, ModelRequest[Any]]:
+        step = await self._server.step(io, ensure_config(), request.model, request.system_message, request.messages)
+        served = _ServedRequest(
+            model=step.model.runnable,
+            messages=request.messages,
+            system_message=step.system,
+            tool_choice=request.tool_choice,
+            tools=self._server.offered(step.chat, request.tools),
+            response_format=request.response_format,
+            state=request.state,
+            runtime=request.runtime,
+            model_settings=not_overridden(request.model_settings, step.model.wanted) | step.model.settings,
+        )
+        prompt = step.system.text if step.system and self._prompt in step.chat.release.spec.prompts else ""
+        vars(served)["backstay"] = (prompt, partial(self._server.offered, step.chat))
+        return step, served
+
+
+class _ServedRequest(ModelRequest[Any]):
+    """Holds later middleware to the release: a new prompt builds on the release's, and a new tool is checked."""
+
+    def override(self, **overrides: Any) -> ModelRequest[Any]:
+        prompt, offered = vars(self)["backstay"]
+        if "tools" in overrides:
+            overrides["tools"] = offered(overrides["tools"])
+        request = super().override(**overrides)
         system = request.system_message
-        if prompt and not (system and system.text == prompt.text):
-            system = SystemMessage(prompt.text)
-        tools = [served for tool in request.tools if (served := _offer(chat.offers, tool))]
-        settings = request.model_settings | settings
-        return mark, request.override(model=model, model_settings=settings, system_message=system, tools=tools)
-
-    def _model(self, release: Release, own: BaseChatModel) -> tuple[BaseChatModel, dict[str, Any]]:
-        """The release's model, and those of its settings that are not fields of a model."""
-        if (served := self._served) and served[0] is own and served[1] is release:
-            return served[2]
-        model, fields = own, release.sampling
-        if switch := serving.switch_to(release.model.id, *model_name(own)):
-            try:
-                if self._models:
-                    model = self._models(release.model.id or "")
-                elif switch.provider:
-                    model = init_chat_model(switch.name, model_provider=switch.provider)
-                else:
-                    fields |= {name: switch.name for name in _NAME_FIELDS if name in type(own).model_fields}
-            except Exception as error:
-                raise serving.cannot_build(release, error) from error
-        settings = {name: fields.pop(name) for name in list(fields) if name not in type(model).model_fields}
-        model = model.model_copy(update=fields) if fields else model
-        self._served = (own, release, (model, settings))
-        return model, settings
+        if prompt and not (system and prompt.strip()[:_OPENING] in system.text):
+            rest = system.content if system else ""
+            joined: Any = f"{prompt}\n\n{rest}" if isinstance(rest, str) else [{"type": "text", "text": prompt}, *rest]
+            vars(request)["system_message"] = SystemMessage(joined if rest else prompt)
+        vars(request)["backstay"] = (prompt, offered)
+        return request
 
 
-class Served(Runnable[Any, AIMessage]):
-    """What `serve` returns."""
+class _Answers(BaseCallbackHandler):
+    """Collects a model's messages, which a parser after it would hide."""
 
-    def __init__(self, model: BaseChatModel, tools: Sequence[Any], middleware: Backstay) -> None:
+    run_inline = ignore_chain = True
+
+    def __init__(self) -> None:
+        self.messages: list[Any] = []
+
+    def on_llm_end(self, response: LLMResult, **details: Any) -> None:
+        self.messages += [getattr(each[0], "message", None) for each in response.generations if each]
+
+    def added_to(self, config: RunnableConfig) -> RunnableConfig:
+        callbacks = config.get("callbacks") or []
+        if isinstance(callbacks, list):
+            return config | {"callbacks": [*callbacks, self]}
+        callbacks = callbacks.copy()
+        callbacks.add_handler(self)
+        return config | {"callbacks": callbacks}
+
+
+class Served(Runnable[Any, Any]):
+    """What `serve` returns: a chat model whose model, settings, prompt and tools are the release's."""
+
+    def __init__(self, model: Any, server: Server) -> None:
         self.model = model
-        self.tools = [tool if isinstance(tool, BaseTool | dict) else as_tool(tool) for tool in tools]
-        self._middleware = middleware
-        self._bound: tuple[Release, Runnable[Any, AIMessage]] | None = None
+        self.tools: Sequence[Any] = ()
+        self._server = server
+        self._options: dict[str, Any] = {}
+        self._schema: Any = None
+        self._bound: tuple[Any, Runnable[Any, Any]] | None = None
 
-    def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AIMessage:
-        chat = thread_of(ensure_config(config))
-        mark, request = run_blocking(self._middleware.prepare(BLOCKING, chat, self._request(input)))
-        answer = self._model_for(chat.release, request).invoke(_with_prompt(request), config, **options)
-        run_blocking(_mark_answers(BLOCKING, chat, mark, request.model, [answer]))
+    def bind_tools(self, tools: Sequence[Any], **options: Any) -> Self:
+        """Returns a copy that offers these tools. It takes the options of the model's own `bind_tools`."""
+        for tool in tools:
+            if isinstance(tool, BaseTool):
+                guard(tool)
+        return self._with(tools=list(tools), _options=options)
+
+    def with_structured_output(self, schema: Any, **options: Any) -> Self:
+        """Returns a copy that answers in this form. It takes the options of the model's own method."""
+        return self._with(tools=(), _schema=schema, _options=options)
+
+    def _with(self, **fields: Any) -> Self:
+        changed = copy(self)
+        vars(changed).update(fields, _bound=None)
+        return changed
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        step, answers, send = run_blocking(self._prepare(BLOCKING, input, config, options))
+        answer = send("invoke")
+        run_blocking(step.answered(BLOCKING, [answer] if isinstance(answer, AIMessage) else answers.messages))
         return answer
 
-    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AIMessage:
-        chat = thread_of(ensure_config(config))
-        mark, request = await self._middleware.prepare(ASYNC, chat, self._request(input))
-        answer = await self._model_for(chat.release, request).ainvoke(_with_prompt(request), config, **options)
-        await _mark_answers(ASYNC, chat, mark, request.model, [answer])
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        step, answers, send = await self._prepare(ASYNC, input, config, options)
+        answer = await send("ainvoke")
+        await step.answered(ASYNC, [answer] if isinstance(answer, AIMessage) else answers.messages)
         return answer
 
-    def _request(self, input: Any) -> ModelRequest[Any]:
+    def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
+        step, answers, send = run_blocking(self._prepare(BLOCKING, input, config, options))
+        is_first = True
+        for chunk in send("stream"):
+            yield _stamped(step, chunk) if is_first else chunk
+            is_first = False
+        run_blocking(step.answered(BLOCKING, answers.messages))
+
+    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
+        step, answers, send = await self._prepare(ASYNC, input, config, options)
+        is_first = True
+        async for chunk in send("astream"):
+            yield _stamped(step, chunk) if is_first else chunk
+            is_first = False
+        await step.answered(ASYNC, answers.messages)
+
+    async def _prepare(
+        self, io: Invoker, input: Any, config: RunnableConfig | None, options: dict[str, Any]
+    ) -> tuple[Step, _Answers, Callable[[str], Any]]:
+        """Returns the step, what collects its answer, and a function that calls a method of the release's model."""
+        config, answers = ensure_config(config), _Answers()
         # The model converts a list's messages itself, and doing it twice would grow with the history.
-        messages: list[Any] = input if isinstance(input, list) else self.model._convert_input(input).to_messages()
+        messages = (
+            input.to_messages() if isinstance(input, PromptValue) else [input] if isinstance(input, str) else input
+        )
         system = next((each for each in convert_to_messages(messages[:1]) if isinstance(each, SystemMessage)), None)
         rest = messages[1:] if system else messages
-        return ModelRequest(model=self.model, messages=rest, system_message=system, tools=self.tools)
+        step = await self._server.step(io, config, self.model, system, rest)
+        model, sent = self._model_for(step), [step.system, *rest] if step.system else rest
+        options = not_overridden(options, step.model.wanted) | step.model.settings
+        return step, answers, lambda method: getattr(model, method)(sent, answers.added_to(config), **options)
 
-    def _model_for(self, release: Release, request: ModelRequest[Any]) -> Runnable[Any, AIMessage]:
-        """Bound once for each release, since binding converts every tool's schema."""
-        bound = self._bound
-        if bound is None or bound[0] is not release:
-            bind = partial(request.model.bind_tools, request.tools) if request.tools else request.model.bind
-            self._bound = bound = (release, bind(**request.model_settings))
+    def _model_for(self, step: Step) -> Runnable[Any, Any]:
+        """Binds once for each release, since binding converts every tool's schema."""
+        tools, bound = self._server.offered(step.chat, self.tools), self._bound
+        if bound is None or bound[0] is not step.model:
+            model, options = step.model.runnable, not_overridden(self._options, step.model.wanted)
+            if self._schema is not None:
+                model = model.with_structured_output(self._schema, **options)
+            elif tools:
+                model = model.bind_tools(tools, **options)
+            elif options and not self.tools:
+                model = model.bind(**options)
+            self._bound = bound = (step.model, model)
         return bound[1]
 
 
-def serve(model: BaseChatModel, tools: Sequence[Any] = (), **options: Any) -> Runnable[Any, AIMessage]:
-    """Stands for `model.bind_tools(tools)` in a graph of your own. It takes the options of `Backstay`."""
-    if not isinstance(model, BaseChatModel):
+def _stamped(step: Step, chunk: Any) -> Any:
+    """One chunk carries the mark, so that the sum of the chunks has it."""
+    if isinstance(chunk, AIMessage):
+        step.stamp(chunk := chunk.model_copy())
+    return chunk
+
+
+def serve(model: Runnable[Any, Any], /, tools: Sequence[Any] = (), **options: Any) -> Served:
+    """Stands for a chat model, or for `model.bind_tools(tools, **options)`, in a graph of your own.
+
+    It also takes the options of `Backstay`. The model may be wrapped, as by `with_fallbacks` or `bind`.
+    """
+    if next(chat_models_in(model), None) is None and not is_a(model, "_ConfigurableModel", "DynamicRunnable"):
         raise InvalidInput("serve takes a chat model and its tools", hint="Write serve(model, tools).")
-    return Served(model, tools, Backstay(**options))
-
-
-def _with_prompt(request: ModelRequest[Any]) -> Sequence[BaseMessage]:
-    return [request.system_message, *request.messages] if request.system_message else request.messages
-
-
-def model_name(model: BaseChatModel) -> tuple[str, str]:
-    """Its provider and its name."""
-    known = model._get_ls_params()
-    return known.get("ls_provider", ""), known.get("ls_model_name", "")
-
-
-def hosted_name(tool: Any) -> str | None:
-    """A dict is a provider's own tool, unless it only describes a function."""
-    if not isinstance(tool, dict) or tool.get("type") == "function" or {"parameters", "input_schema"} & tool.keys():
-        return None
-    return str(tool.get("name") or tool.get("type") or next(iter(tool), ""))
-
-
-def _offer(offers: serving.Offers, tool: BaseTool | dict[str, Any]) -> BaseTool | dict[str, Any] | None:
-    if isinstance(tool, dict):
-        return tool
-    offer = offers.of(tool.name, tool, behind)
-    if offer is None:
-        return None
-    if not any(offer):
-        return tool
-    changes = {"args_schema": offer.schema or tool.args_schema, "description": offer.description or tool.description}
-    return tool.model_copy(update=changes)
-
-
-def _last_step(messages: Sequence[Any]) -> LastStep | None:
-    succeeded = set()
-    for message in reversed(convert_to_messages(messages)):
-        if isinstance(message, ToolMessage) and message.status == "success":
-            succeeded.add(message.tool_call_id)
-        elif isinstance(message, AIMessage) and (mark := read_mark(message.response_metadata)):
-            return mark, [(call["name"], call["args"]) for call in message.tool_calls if call["id"] in succeeded]
-    return None
-
-
-async def _mark_answers(
-    io: Invoker, chat: Thread, mark: StepCheckpoint, model: BaseChatModel, messages: list[BaseMessage]
-) -> None:
-    for message in messages:
-        if isinstance(message, AIMessage):
-            metadata = message.response_metadata = message.response_metadata | written(mark)
-            chat.marks |= {call["id"]: mark for call in message.tool_calls}
-            await chat.answered_by(io, metadata.get("model_name") or metadata.get("model") or model_name(model)[1])
+    server = Server(**{name: options.pop(name) for name in _OPTIONS if name in options})
+    return Served(model, server).bind_tools(tools, **options)

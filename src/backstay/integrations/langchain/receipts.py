@@ -1,9 +1,10 @@
 """A tool's answer as a receipt, and back again for a replay."""
 
 import json
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, wraps
+from functools import WRAPPER_UPDATES, lru_cache, wraps
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage, message_to_dict, messages_from_dict
@@ -15,34 +16,63 @@ from backstay.core.receipts import split_text, with_floats, with_text
 from backstay.manifest.functions import is_async
 from backstay.manifest.tool_types import ToolTypes
 
-RETURNED: ContextVar[list[Any]] = ContextVar("backstay_returned")
-"""Where a `recording` tool puts what its function returned."""
+
+class Record:
+    """What the function of a `recording` tool did."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        self.returned: list[Any] = []
+        self.error: Exception | None = None
+
+
+RECORD: ContextVar[Record] = ContextVar("backstay_record")
 
 
 def recording(tool: BaseTool) -> BaseTool:
     """A copy of the tool that notes what its function returns. LangChain keeps only `str()` of a model or an object."""
     names = ("func", "coroutine") if type(tool) in (StructuredTool, Tool) else ("_run", "_arun")
     functions = {name: function for name in names if isinstance(function := getattr(tool, name), Hashable) and function}
-    return tool.model_copy(update={name: _recorded(function) for name, function in functions.items()})
+    recorded = {name: _recorded(function) for name, function in functions.items()}
+    # Invalid arguments must raise, since they show that nothing was done.
+    return tool.model_copy(update={**recorded, "handle_validation_error": False})
+
+
+@contextmanager
+def _noted() -> Iterator[list[Any]]:
+    record = RECORD.get()
+    record.has_begun = True
+    try:
+        yield record.returned
+    except Exception as error:
+        record.error = error
+        raise
 
 
 @lru_cache(maxsize=1024)
 def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
+    @wraps(function, updated=() if isinstance(function, type) else WRAPPER_UPDATES)
     def call(*args: Any, **kwargs: Any) -> Any:
-        RETURNED.get().append(value := function(*args, **kwargs))
+        with _noted() as returned:
+            returned.append(value := function(*args, **kwargs))
         return value
 
     @wraps(function)
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        RETURNED.get().append(value := await function(*args, **kwargs))
+        with _noted() as returned:
+            returned.append(value := await function(*args, **kwargs))
         return value
 
     return acall if is_async(function) else call
 
 
-def receipt_of(answer: Any, returned: Any) -> Any:
-    """What the ledger keeps of a tool's answer, given the value that its function returned, if that is known."""
+def receipt_of(answer: Any, returned: Any, *, is_bare: bool) -> Any:
+    """What the ledger keeps of a tool's answer, given the value that its function returned, if that is known.
+
+    An answer is bare if the tool was called with no call id, and so gave its value and not a message.
+    """
+    if is_bare and not isinstance(answer, Command | BaseMessage):
+        return answer
     if not isinstance(answer, ToolMessage):
         return {"$graph": _as_data(answer)}
     content = _as_returned(answer.content)

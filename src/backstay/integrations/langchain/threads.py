@@ -38,10 +38,9 @@ def _opened(source: Path | str) -> Iterator[tuple[Any, list[str]]]:
     if str(source).startswith(("postgres://", "postgresql://")):
         from langgraph.checkpoint.postgres import PostgresSaver
 
-        with PostgresSaver.from_conn_string(str(source)) as postgres, postgres._cursor() as cursor:
-            threads = [row["thread_id"] for row in cursor.execute(query)]
         with PostgresSaver.from_conn_string(str(source)) as postgres:
-            yield postgres, threads
+            connection: Any = postgres.conn
+            yield postgres, [row["thread_id"] for row in connection.execute(query)]
     else:
         from langgraph.checkpoint.sqlite import SqliteSaver
 

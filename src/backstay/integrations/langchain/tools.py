@@ -1,225 +1,247 @@
-"""A `ToolNode`'s calls, through the fence."""
+"""A tool's runs inside a fenced graph, through the fence, whichever code starts them."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial, wraps
 from typing import Any, NoReturn
 
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool, ToolException
 from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.errors import GraphBubbleUp
-from langgraph.prebuilt import ToolNode
-from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import interrupt
 from pydantic import ValidationError
 
-from backstay.core.calls import Outcome, RefusalCode, Result
-from backstay.core.checkpoints import StepCheckpoint
-from backstay.core.errors import Failed, InvalidInput, Paused
+from backstay.core.calls import Outcome, OutcomeError, RefusalCode, Result
+from backstay.core.errors import Failed, Paused, Refused
 from backstay.core.keys import Contexts
+from backstay.core.receipts import split_text
 from backstay.core.release import Schema
 from backstay.engine.io import run_blocking
-from backstay.integrations.chats.chat import Chat, ToolCall, pause_notice, read_mark
+from backstay.integrations.chats.chat import ToolCall, pause_notice
 from backstay.integrations.chats.serving import LiveTool
-from backstay.integrations.langchain.receipts import RETURNED, answer_from, receipt_of, recording
-from backstay.manifest.frameworks import behind
+from backstay.integrations.langchain import _private
+from backstay.integrations.langchain.invocation import Place, place_of
+from backstay.integrations.langchain.plans import Plan, id_for_code, node_of, plan_for
+from backstay.integrations.langchain.receipts import RECORD, Record, answer_from, receipt_of, recording
+from backstay.manifest.decorated import decorated
+from backstay.manifest.frameworks import behind, is_a, is_injected
+from backstay.manifest.functions import is_async, parameters
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.invoking import ASYNC, BLOCKING
+from backstay.runtime.invoking import BLOCKING
 
-CHAT = "__backstay"
 _UNMARKED = Result(Outcome.STALE, None, code=RefusalCode.SUPERSEDED)
 """For a plan from before Backstay was added, which the model has to make again."""
 
 
-class Thread(Chat):
-    unmarked: AIMessage | None = None
-    """The one plan that may be from before Backstay was added."""
-
-    def __init__(self, *args: Any, resumed: bool) -> None:
-        super().__init__(*args, resumed=resumed)
-        self.marks: dict[str | None, StepCheckpoint] = {}
-        """By call id, for a node that is sent calls without their messages."""
-
-
-def thread_of(config: Any) -> Thread:
-    chat: Thread | None = config.get("configurable", {}).get(CHAT)
-    if chat is None:
-        raise InvalidInput("this graph is run without its fence", hint="Run the graph that fence(graph) returns.")
-    return chat
-
-
-def messages_in(state: Any, key: str) -> Sequence[Any]:
-    """Of a graph's state or input, which is a list of messages or has them as an item or an attribute."""
-    if isinstance(state, list):
-        return state
-    messages = state.get(key, []) if isinstance(state, dict) else getattr(state, key, [])
-    return messages if isinstance(messages, list | tuple) else [messages]
-
-
 def schema_of(tool: BaseTool) -> Schema:
+    """Returns the schema of the arguments that a model gives the tool."""
     schema: Schema = convert_to_openai_function(tool).get("parameters", {"type": "object"})
     return schema
 
 
-def fence_node(node: ToolNode) -> None:
-    """The fence goes inside every other wrapper, so that it sees the arguments that are really sent."""
-    if getattr(node._wrap_tool_call, "is_fence", False):
-        return
-    outer, async_outer, key = node._wrap_tool_call, node._awrap_tool_call, node._messages_key
-
-    def wrap(request: ToolCallRequest, handler: Any) -> Any:
-        def fenced(request: ToolCallRequest) -> Any:
-            return _Attempt(request, handler, key).make()
-
-        return outer(request, fenced) if outer else fenced(request)
-
-    async def awrap(request: ToolCallRequest, handler: Any) -> Any:
-        async def fenced(request: ToolCallRequest) -> Any:
-            return await _Attempt(request, handler, key).amake()
-
-        return await (async_outer(request, fenced) if async_outer else fenced(request))
-
-    wrap.is_fence = True  # type: ignore[attr-defined]
-    node._wrap_tool_call = wrap
-    if async_outer or not outer:
-        node._awrap_tool_call = awrap
+def fence_tools() -> None:
+    """Puts every tool behind the fence while it runs in a fenced graph. Elsewhere it runs as before."""
+    _private.check()
+    _private.wrap_tools(_run, _arun)
 
 
-class _Watched:
-    """A tool that keeps what it raised and what a write returned, which LangChain may turn into mere text."""
+def guard(tool: BaseTool) -> None:
+    """Makes the function of a release's write refuse when a node calls it directly, as in `tool.func(...)`."""
+    for field in ("func", "coroutine") if is_a(tool, "StructuredTool", "Tool") else ():
+        function = getattr(tool, field)
+        if function and not (hasattr(function, "backstay_guard") or decorated(function) or isinstance(function, type)):
+            setattr(tool, field, _guarded(function, tool.name))
 
-    error: Exception | None = None
 
-    def __init__(self, tool: Any, is_write: bool) -> None:
-        self._tool = recording(tool) if is_write else tool
-        self.returned: list[Any] = []
+def _guarded(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (place := place_of(None)) and place.tool is None and place.chat.is_write(name):
+            raise Refused(
+                f"a node calls the function of {name} directly, where Backstay can't fence it",
+                hint=f"Call {name}.invoke(...), or put @backstay.tool on the function.",
+            )
+        return function(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tool, name)
+    @wraps(function)
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
 
-    def invoke(self, call: Any, config: Any) -> Any:
-        token = RETURNED.set(self.returned)
-        try:
-            return self._tool.invoke(call, config)
-        except Exception as error:
-            self._keep(call, error)
-        finally:
-            RETURNED.reset(token)
+    guarded: Any = acall if is_async(function) else call
+    guarded.backstay_guard = True
+    return guarded  # type: ignore[no-any-return]
 
-    async def ainvoke(self, call: Any, config: Any) -> Any:
-        token = RETURNED.set(self.returned)
-        try:
-            return await self._tool.ainvoke(call, config)
-        except Exception as error:
-            self._keep(call, error)
-        finally:
-            RETURNED.reset(token)
 
-    def _keep(self, call: Any, error: Exception) -> NoReturn:
-        self.error = error
-        if isinstance(error, ValidationError):
-            # The tool's own code may have raised it, over the provider's answer.
-            try:
-                self._tool._parse_input(call["args"], call["id"])
-            except ValidationError as invalid:
-                self.error = Failed(f"invalid arguments: {invalid.json(include_input=False, include_url=False)}")
-        raise error
+def _run(run: Callable[..., Any], tool: BaseTool, given: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    attempt = _attempt(lambda tool, given: run(tool, given, *args, **options), tool, given, options)
+    return attempt.make() if attempt else run(tool, given, *args, **options)
+
+
+async def _arun(
+    run: Callable[..., Any], tool: BaseTool, given: Any, args: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
+    attempt = _attempt(lambda tool, given: run(tool, given, *args, **options), tool, given, options)
+    return await (attempt.amake() if attempt else run(tool, given, *args, **options))
+
+
+def _attempt(run: Callable[..., Any], tool: BaseTool, given: Any, options: dict[str, Any]) -> "_Attempt | None":
+    """Returns None for a run that is not the agent's own call, such as that of a helper which the release lacks."""
+    config: Any = options.get("config") or {}
+    if (place := place_of(config)) is None:
+        return None
+    if not _private.is_in_node(config):
+        config = ensure_config()
+    if isinstance(given, dict):
+        injected = {name: given[name] for name in _injected_names(tool) if name in given}
+        args = {name: value for name, value in given.items() if name not in injected}
+    else:
+        injected, args = {}, dict.fromkeys(list(tool.args)[:1], given)
+    # A tool that wraps another of the same name is one call.
+    if place.tool == tool.name and not place.sub_agent and place.node in (node_of(config), ""):
+        return None
+    plan = plan_for(place, config, tool.name, args, options.get("tool_call_id"))
+    if plan or (place.chat.is_write(tool.name) if place.tool else tool.name in place.chat.release.spec.tools):
+        text = given if isinstance(given, str) else None
+        return _Attempt(run, tool, place, config, plan, args, injected, text, options.get("tool_call_id"))
+    return None
+
+
+def _injected_names(tool: BaseTool) -> frozenset[str]:
+    fields = _injected_fields(tool.args_schema) if isinstance(tool.args_schema, type) else frozenset()
+    function = behind(tool)
+    try:
+        return fields | _injected_parameters(getattr(function, "__func__", function))
+    except (TypeError, ValueError):  # It has no signature, or can't be hashed.
+        return fields
+
+
+@lru_cache(maxsize=1024)
+def _injected_fields(schema: type) -> frozenset[str]:
+    fields = getattr(schema, "model_fields", {})
+    return frozenset(name for name, field in fields.items() if is_injected(field.rebuild_annotation()))
+
+
+@lru_cache(maxsize=1024)
+def _injected_parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(each.name for each in parameters(function) if is_injected(each.annotation))
 
 
 class _Attempt:
-    """One call, from the node's request to the message that answers it."""
+    """One call, from the tool's input to what its caller gets."""
 
-    def __init__(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any], messages_key: str) -> None:
-        self._request = request
-        self._handler = handler
-        self._messages_key = messages_key
-        self._chat = thread_of(request.runtime.config)
-        self._name, self._id = request.tool_call["name"], request.tool_call["id"]
-        self._answer: Any = None
+    def __init__(
+        self,
+        run: Callable[[BaseTool, Any], Any],
+        tool: BaseTool,
+        place: Place,
+        config: Any,
+        plan: Plan | None,
+        args: dict[str, Any],
+        injected: dict[str, Any],
+        text: str | None,
+        call_id: str | None,
+    ) -> None:
+        """With a `call_id` the caller wants a message, and with none the tool's own value."""
+        self._run_tool, self._tool, self._plan = run, tool, plan
+        self._injected, self._text, self._id = injected, text, call_id
+        self._chat = chat = place.thread()
+        self._inside = Place(chat, tool.name, node_of(config))
+        self._record = Record()
+        self._answers: list[Any] = []
+        self._overlooked: set[str] = set()
         self._pause: GraphBubbleUp | None = None
-        tool, chat = request.tool, self._chat
-        live = None if tool is None else LiveTool(behind(tool), partial(schema_of, tool))
-        mark = chat.marks.get(self._id) or self._saved_mark()
-        runtime = request.runtime
-        context = Contexts((runtime.context, runtime.config.get("configurable"), request.state))
-        self._call = ToolCall(self._id or "", self._name, request.tool_call["args"], mark, live, context=context)
+        context = None
+        if (released := chat.release.spec.tools.get(tool.name)) and released.key:
+            states = (each.state for each in injected.values() if is_a(each, "ToolRuntime"))
+            state = next(states, None) or _private.state_of(config)
+            runtime_context = getattr(_private.runtime_of(config), "context", None)
+            context = Contexts((runtime_context, config.get("configurable"), state, injected))
+        call_id, mark = plan or (id_for_code(chat, config, tool.name), None)
+        live = LiveTool(behind(tool), partial(schema_of, tool))
+        self._call = ToolCall(call_id, tool.name, args, mark, live, context=context)
 
     def make(self) -> Any:
-        if self._call.mark is None:
-            return self._reply(_UNMARKED)
-        return self._reply(run_blocking(self._chat.call(BLOCKING, self._call, Sender(self._run, is_async=False))))
-
-    async def amake(self) -> Any:
-        if self._call.mark is None:
-            return self._reply(_UNMARKED)
-        has_coroutine = getattr(self._request.tool, "coroutine", None) is not None
-        result = await self._chat.acall(self._call, self._arun, in_thread=not has_coroutine)
-        if self._pause or result.outcome == Outcome.AWAITING_APPROVAL:
-            # A ToolNode that is interrupted abandons its other calls, which would leave their effects unknown.
-            await self._chat.let_calls_end(ASYNC)
+        result = _UNMARKED if self._plan and not self._plan.mark else None
+        while result is None or self._goes_again(result):
+            result = run_blocking(self._chat.call(BLOCKING, self._call, Sender(self._run, is_async=False)))
         return self._reply(result)
 
+    async def amake(self) -> Any:
+        result = _UNMARKED if self._plan and not self._plan.mark else None
+        in_thread = getattr(self._tool, "coroutine", None) is None
+        while result is None or self._goes_again(result):
+            result = await self._chat.acall(self._call, self._arun, in_thread=in_thread)
+        return self._reply(result)
+
+    def _goes_again(self, result: Result) -> bool:
+        """After a pause, code that makes another call is not rewording an earlier one, as a model might be."""
+        if self._plan or not self._chat.is_answered or result.code != RefusalCode.UNSEEN_SUCCESS:
+            return False
+        unseen = [effect for effect in result.held_by if effect.id not in self._overlooked]
+        self._overlooked.update(effect.id for effect in unseen)
+        self._chat.session.confirm(unseen)
+        return bool(unseen)
+
     def _reply(self, result: Result) -> Any:
+        chat, name = self._chat, self._call.name
         if self._pause:
             raise self._pause
         while result.outcome == Outcome.AWAITING_APPROVAL:
             # An answer to this pause never gets here: it goes to the ledger before the graph runs.
             interrupt(pause_notice(result, self._call))
         if result.outcome != Outcome.SUCCEEDED and not result.returned:
-            return ToolMessage(self._chat.tell(result), tool_call_id=self._id, name=self._name, status="error")
-        shown = self._chat.worker.served(self._chat.release.id).secrets.for_model(result.receipt)
-        is_whole = self._answer is not None and shown is result.receipt
-        return (
-            self._answer
-            if is_whole
-            else answer_from(shown, self._name, self._id, self._chat.session.types_of(self._name))
-        )
-
-    def _saved_mark(self) -> StepCheckpoint | None:
-        """The mark on the message that planned this call, in an earlier invocation."""
-        chat, messages = self._chat, messages_in(self._request.state, self._messages_key)
-        plans = (each for each in reversed(messages) if isinstance(each, AIMessage))
-        plan = next((each for each in plans if any(call["id"] == self._id for call in each.tool_calls)), None)
-        mark = read_mark(plan and plan.response_metadata)
-        if mark is None:
-            if not (plan and chat.resumed) or (chat.unmarked and chat.unmarked != plan):
-                raise InvalidInput(
-                    f"nothing says under which release the call of {self._name} was planned",
-                    hint="Pass middleware=[Backstay()] to create_agent, or call the model through serve(model).",
-                )
-            chat.unmarked = plan
-        return mark
+            if not (self._plan or self._id):
+                # Code would take a refusal's text for the tool's result.
+                raise self._record.error or OutcomeError(result)
+            told = chat.tell(result)
+            return ToolMessage(told, tool_call_id=self._id, name=name, status="error") if self._id else told
+        shown = chat.worker.served(chat.release.id).secrets.for_model(result.receipt)
+        if self._answers and (shown is result.receipt or not (self._plan or self._id)):
+            return self._answers[-1]
+        types = chat.session.types_of(name)
+        if self._id or (isinstance(shown, dict) and "$graph" in shown):
+            return answer_from(shown, name, self._id, types)
+        return types.restored(split_text(shown)[0])
 
     def _run(self, /, **_: Any) -> Any:
-        request, tool = self._cleared()
+        token = RECORD.set(self._record)
         try:
-            return self._receipt(self._handler(request), tool)
+            with self._inside.entered():
+                return self._receipt(self._run_tool(*self._cleared()))
         except Exception as error:
-            self._raise(tool.error or error)
+            self._raise(error)
+        finally:
+            RECORD.reset(token)
 
     async def _arun(self) -> Any:
-        request, tool = self._cleared()
+        token = RECORD.set(self._record)
         try:
-            return self._receipt(await self._handler(request), tool)
+            with self._inside.entered():
+                return self._receipt(await self._run_tool(*self._cleared()))
         except Exception as error:
-            self._raise(tool.error or error)
+            self._raise(error)
+        finally:
+            RECORD.reset(token)
 
-    def _cleared(self) -> tuple[ToolCallRequest, Any]:
-        if self._request.tool is None:
-            raise Failed(f"the agent has no tool {self._name}")
-        call = self._request.tool_call.copy()
-        call["args"] = self._chat.arguments_to_send(self._call)
-        tool: Any = _Watched(self._request.tool, self._chat.is_write(self._name))
-        return self._request.override(tool_call=call, tool=tool), tool
+    def _cleared(self) -> tuple[BaseTool, Any]:
+        """Returns the tool to run, and its input: the arguments that the fence judged."""
+        tool = recording(self._tool) if self._chat.is_write(self._call.name) else self._tool
+        return tool, self._chat.arguments_to_send(self._call) | self._injected if self._text is None else self._text
 
     def _raise(self, error: Exception) -> NoReturn:
         if isinstance(error, GraphBubbleUp):
             self._pause = error
             raise Paused("the tool paused its graph") from error
-        raise self._chat.meant_for_the_model(self._name, error) if isinstance(error, ToolException) else error
+        if isinstance(error, ValidationError) and not self._record.has_begun:
+            raise Failed(f"invalid arguments: {error.json(include_input=False, include_url=False)}") from error
+        raise self._chat.meant_for_the_model(self._call.name, error) if isinstance(error, ToolException) else error
 
-    def _receipt(self, answer: Any, tool: _Watched) -> Any:
-        if tool.error or (isinstance(answer, ToolMessage) and answer.status == "error"):
-            raise tool.error or ToolException(answer.text)
-        self._answer = answer
-        return receipt_of(answer, tool.returned[-1] if tool.returned else None)
+    def _receipt(self, answer: Any) -> Any:
+        record = self._record
+        if isinstance(answer, ToolMessage) and answer.status == "error":
+            raise ToolException(answer.text)
+        if self._chat.is_write(self._call.name) and not self._id and not record.returned and record.error:
+            raise ToolException(answer)  # The tool's `handle_tool_error` turned its error into text.
+        self._answers.append(answer)
+        return receipt_of(answer, record.returned[-1] if record.returned else None, is_bare=not self._id)

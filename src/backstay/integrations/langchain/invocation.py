@@ -1,0 +1,126 @@
+"""One invocation of a fenced graph, and how the code that runs in it finds it."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tracers.context import register_configure_hook
+
+from backstay.core.checkpoints import StepCheckpoint
+from backstay.core.errors import InvalidInput
+from backstay.engine.io import run_blocking
+from backstay.integrations.chats import serving
+from backstay.integrations.chats.chat import Chat
+from backstay.integrations.langchain.hosted import hosted_in_request
+from backstay.runtime.agent import Agent
+from backstay.runtime.invoking import BLOCKING
+from backstay.runtime.scope import current_scope, enter_scope
+from backstay.runtime.session import RunSession
+
+PLACE = "__backstay"
+"""Where a config carries the `Place`, for a thread that is given the config but not the context."""
+
+
+class Thread(Chat):
+    """A chat on LangGraph."""
+
+    unmarked: AIMessage | None = None
+    """The one plan that may be from before Backstay was added."""
+    is_answered = False
+    """It goes on from a pause, and not from a crash."""
+
+    def __init__(self, connection: Agent | None, *args: Any, resumed: bool) -> None:
+        super().__init__(connection, *args, resumed=resumed)
+        self.connection = connection
+        self.marks: dict[str | None, StepCheckpoint] = {}
+        """By call id, for a node that is sent calls without their messages."""
+        self.plans: dict[str, AIMessage] = {}
+        """By tool, the latest answer that called it."""
+        self.calls_by_hand: Counter[object] = Counter()
+        self.in_tool_nodes: set[str] = set()
+        """The tools that are known to be run by a `ToolNode`."""
+        self.accepted: set[str] = set()
+        """The names that a request may have among its hosted tools."""
+        self.prompts: dict[str, tuple[str, dict[str, object]]] = {}
+        """The name and the values of each text that `release_prompt` gave."""
+
+
+class Place(BaseCallbackHandler):
+    """Where code runs: in a fenced graph, and perhaps inside one of its tools.
+
+    As a callback it sees each model's request as it is about to leave, after all middleware.
+    """
+
+    raise_error = run_inline = True
+    ignore_chain = ignore_llm = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def __init__(self, chat: Thread, tool: str | None = None, node: str = "") -> None:
+        self.chat = chat
+        self.tool = tool
+        self.node = node
+        """The node that runs `tool`."""
+        self.sub_agent: Thread | None = None
+
+    def __call__(self) -> RunSession:
+        return self.chat.session
+
+    def thread(self) -> Thread:
+        """Returns the chat of the models and tools that run here. Inside a tool, they are a sub-agent."""
+        if self.tool is None:
+            return self.chat
+        if self.sub_agent is None:
+            inner = Thread(self.chat.connection, self.chat.id, {}, resumed=self.chat.resumed)
+            run_blocking(inner.open(BLOCKING))  # It joins the calling session, with no I/O.
+            inner.in_tool_nodes = self.chat.in_tool_nodes
+            self.sub_agent = inner
+        return self.sub_agent
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _PLACE.set(self)
+        leave = None if self.tool else enter_scope(self)
+        try:
+            yield
+        finally:
+            if leave:
+                leave()
+            _PLACE.reset(token)
+
+    def on_chat_model_start(self, serialized: dict[str, Any], messages: Any, **details: Any) -> None:
+        if self.tool is None:  # What a tool does is covered by its own call.
+            hosted = hosted_in_request(serialized, details.get("invocation_params") or {})
+            refuse_hosted(self.chat, hosted, ())
+
+
+_PLACE: ContextVar[Place | None] = ContextVar("backstay_langchain", default=None)
+register_configure_hook(_PLACE, inheritable=False)
+
+
+def refuse_hosted(chat: Thread, names: Iterator[str], unfenced: Collection[str]) -> None:
+    """Raises `Refused` for a hosted tool that the agent has not accepted."""
+    serving.refuse_unfenced((name for name in names if name not in chat.accepted), unfenced)
+
+
+def place_of(config: RunnableConfig | None) -> Place | None:
+    """Returns where the calling code runs, or None outside a fenced graph."""
+    scope = current_scope()
+    if place := _PLACE.get():
+        # Inside a call that the adapter didn't send, such as a decorated function's, nothing is the graph's.
+        return None if scope and scope.inside and place.tool is None else place
+    if scope:
+        return scope.session if isinstance(scope.session, Place) else None
+    carried: Place | None = (config or {}).get("configurable", {}).get(PLACE)
+    return carried
+
+
+def thread_of(config: RunnableConfig | None) -> Thread:
+    """Returns the chat that a model's request belongs to."""
+    place = place_of(config) or _PLACE.get()
+    if place is None:
+        raise InvalidInput("this graph is run without its fence", hint="Run the graph that fence(graph) returns.")
+    return place.thread()
