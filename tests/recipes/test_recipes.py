@@ -81,6 +81,22 @@ TEMPORAL = """
 
     asyncio.run(main())
 """
+TAKES_ARGS = """
+    import backstay
+    from claude_agent_sdk import tool
+
+    @tool("note", "Add a note.", {"text": str, "times": int})
+    @backstay.tool(tell_model=True)
+    async def note(args):
+        return {"content": [{"type": "text", "text": args["text"] * args["times"]}]}
+"""
+CALL_NOTE = """
+    import asyncio, json, backstay
+    from app import note
+
+    with backstay.connect().run("job"):
+        print(json.dumps([asyncio.run(note.handler({"text": "a", "times": each})) for each in ("2", "many")]))
+"""
 
 
 def recipes():
@@ -186,6 +202,16 @@ def test_an_agent_is_served_each_release_and_fenced(request, title, tmp_path):
         shop.backstay("halt", "--reason", "an incident")
         assert "BLOCKED. The call was not sent" in send("fourth")
         assert len(servers.refunds) == 3
+
+
+@pytest.mark.parametrize("title", ["Claude Agent SDK"])
+@with_packages
+def test_a_handler_that_takes_one_dict_has_the_schema_and_the_answers_of_its_sdk(request, title, tmp_path):
+    with Shop(tmp_path, title, app=TAKES_ARGS, call=CALL_NOTE) as shop:
+        sent, refused = json.loads(shop.start(shop.python, "call.py").communicate()[0])
+
+    assert sent == {"content": [{"type": "text", "text": "aa"}]}
+    assert (refused["is_error"], refused["content"][0]["text"][:8]) == (True, "BLOCKED.")
 
 
 @pytest.mark.parametrize("title", ["Celery", "Temporal"])
