@@ -401,6 +401,16 @@ def test_eight_processes_that_race_for_a_budget_and_are_killed_never_pass_it(pro
 
 
 @ONE_STORE
+def test_a_probe_is_not_held_to_a_budget(project):
+    project.write("jobs.py", "def launch(case_ids):\n    return {'job': 'started'}\n")
+    project.create(launch={"python": "jobs:launch", "reconcile": None, "compensate": None})
+    project.set_policy(budgets=[calls(0, then="halt")])
+    project.write("probes.yaml", {"probes": {"launch": {"tool": "launch", "args": cases("c-1")}}})
+    project.cli("probe", "r1", "--record")
+    assert "decision: allowed" in (project.root / "probes.yaml").read_text()
+
+
+@ONE_STORE
 def test_a_bad_budget_is_refused_with_its_line(project):
     ship(project, arguments={"cents": INTEGER, "urgent": {"type": "boolean"}, "parts": {"type": "array"}})
     for budget, said in [

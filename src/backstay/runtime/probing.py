@@ -14,7 +14,6 @@ from backstay.client import open_backend
 from backstay.control.approvals import approve
 from backstay.control.stages import make_live
 from backstay.core.calls import Outcome, OutcomeError, Result
-from backstay.core.canonical import digest_value
 from backstay.core.errors import Refused
 from backstay.core.intents import Call, PlannedAt
 from backstay.core.policy import Policy
@@ -52,8 +51,7 @@ def start(context: Context, release: str, policy: dict[str, Any]) -> None:
         tx.execute("UPDATE releases SET id = :id WHERE agent = :agent AND id = :first", id=release, first=first)
         make_live(tx, find_release(tx, release), Stage.ACTIVE, agents.raise_epoch(tx))
         # Stored unchecked, since its rules may name what only other releases have.
-        rules = msgspec.convert(policy, Policy)
-        agents.update(tx, policy=agents.store_policy(tx, rules, digest_value(rules)))
+        agents.set_scratch_policy(tx, msgspec.convert(policy, Policy))
     backend.close()
     _agent(spec.agent, tuple(spec.contract.migrations))
 

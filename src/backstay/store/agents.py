@@ -103,6 +103,12 @@ def store_policy(tx: Transaction, rules: Policy, digest: str) -> str:
     return policy_id
 
 
+def set_scratch_policy(tx: Transaction, rules: Policy) -> None:
+    """Puts a policy in force in a test's own store, unchecked. Budgets are left out: they bound production."""
+    rules = msgspec.structs.replace(rules, budgets=[])
+    update(tx, policy=store_policy(tx, rules, digest_value(rules)))
+
+
 def drift(tx: Transaction) -> list[Drift]:
     return tx.all(Drift, f"SELECT {columns(Drift)} FROM drift WHERE agent = :agent ORDER BY release, source")
 

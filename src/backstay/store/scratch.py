@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from backstay.core.canonical import digest_value
 from backstay.core.policy import Policy
 from backstay.core.release import Bundle, Release
 from backstay.core.snapshot import Stage
@@ -19,5 +18,5 @@ def scratch_store(path: Path, release: Release, bundle: Bundle, policy: Policy) 
             releases.insert(tx, bundle, release.digest, None, release.reason)
             tx.execute("UPDATE releases SET id = :id WHERE agent = :agent", id=release.id)
             releases.update(tx, release.id, stage=Stage.ACTIVE, live_since=epoch, activated_at_epoch=epoch)
-            agents.update(tx, policy=agents.store_policy(tx, policy, digest_value(policy)))
+            agents.set_scratch_policy(tx, policy)
         yield store
