@@ -231,3 +231,4 @@ def decision(effect: Effect) -> None:
         bold=True,
     )
     line(f"  {effect.tool} {json_text(effect.args)}")
+    line(f"{effect.approver} decided that, and it is now {effect.outcome}.")

@@ -1,4 +1,4 @@
-"""Approving and rejecting. Either binds one intent: its release, its policy and its exact arguments."""
+"""Approving, rejecting and withdrawing. A decision binds one intent: its release, policy and exact arguments."""
 
 from backstay.core.calls import PENDING, Effect, Outcome
 from backstay.core.errors import Refused
@@ -34,6 +34,31 @@ def reject(context: Context, intent_id: str, reason: str = "") -> Effect:
         if intent.approval != "rejected":
             intent = _reject(tx, intent, reason)
         return effect_of(tx, context.catalog, intent)
+
+
+@operation(Role.APPROVER)
+def withdraw_approval(context: Context, intent_id: str, reason: str = "") -> Effect:
+    """Take back an approval, if its call has not been sent. The call then needs a new one."""
+    with context.write() as tx:
+        intent = find_intent(tx, intent_id)
+        if intent.outcome != Outcome.AWAITING_APPROVAL:
+            intent = _withdraw(tx, intent, reason)
+        return effect_of(tx, context.catalog, intent)
+
+
+def _withdraw(tx: Transaction, intent: IntentRow, reason: str) -> IntentRow:
+    why = f"`backstay why {intent.id}` shows what became of it."
+    if intent.approval != "approved":
+        raise Refused(f"{intent.id} has no approval to withdraw", hint=why)
+    # A call that got no connection keeps its approval for the retry.
+    if intent.outcome not in (Outcome.AUTHORIZED, Outcome.NOT_SENT):
+        raise Refused(f"it is too late: {intent.id} is {intent.outcome}", hint=why)
+    if intent.slot is None and (successor := intents.successor_of(tx, intent)):
+        hint = f"`backstay why {successor.id}` shows what allowed that."
+        raise Refused(f"the call was made again as {successor.id}, which is {successor.outcome}", hint=hint)
+    outcome = Outcome.AWAITING_APPROVAL if intent.outcome == Outcome.AUTHORIZED else intent.outcome
+    payload = to_text({"note": note(reason) or None})
+    return intents.advance(tx, intent, "approval_withdrawn", outcome, payload=payload, approval="wanted", approver=None)
 
 
 def _reject(tx: Transaction, intent: IntentRow, reason: str) -> IntentRow:

@@ -12,22 +12,30 @@ from backstay.store.transaction import Transaction
 
 LEFT_OUT = "effects_left_out"
 """The event that lists the keyed effects of an export that a restore could not put back."""
+_NO_REASON = "no reason given"
 
 
 class Halt(Record, frozen=True):
     halted: bool
     reason: str | None
     on_the_wire: list[Effect]
+    earlier: str | None = None
+    """The reason for the halt that was in force already, if one was."""
 
 
 @operation(Role.OPERATOR)
 def halt(context: Context, reason: str = "") -> Halt:
-    """Stop all writes. It is never refused."""
-    reason = note(reason) or "no reason given"
+    """Stop all writes. It is never refused. The reason for a halt that is in force is kept, after the new one."""
+    reason = note(reason)
     with context.write() as tx:
+        if (earlier := agents.get(tx).halted) in (None, reason or _NO_REASON):
+            reason = reason or _NO_REASON
+        else:
+            # It must differ from the earlier one, which an automatic rollback would take for its own and lift.
+            reason = note(f"{reason or f'halted again by {tx.actor}'}; before that: {earlier}")
         agents.halt(tx, reason)
     with context.read() as tx:
-        return Halt(True, reason, on_the_wire(tx, context.catalog))
+        return Halt(True, reason, on_the_wire(tx, context.catalog), earlier)
 
 
 @operation(Role.OPERATOR)

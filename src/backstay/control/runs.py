@@ -8,11 +8,13 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.core.fence import how_to_settle
 from backstay.core.record import Record
 from backstay.core.runs import RunRow, RunStatus
+from backstay.core.search import Search
 from backstay.core.values import checked_reason, note, storable
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.runs import find_run
 from backstay.store import events, intents, runs
+from backstay.store import search as matches
 
 
 class RunSummary(Record, frozen=True):
@@ -40,6 +42,7 @@ def list_runs(
     limit: int = 100,
     newest_first: bool = True,
     beyond: RunSummary | None = None,
+    search: Search | None = None,
 ) -> list[RunSummary]:
     """A page of runs. `beyond` is the last of the page before."""
     check_page_size(limit)
@@ -47,7 +50,8 @@ def list_runs(
     with context.read() as tx:
         last = (beyond.created_at, storable(beyond.id)) if beyond else None
         release = release and find_release(tx, release).id
-        return [summarize(run) for run in runs.page(tx, release, status, limit, newest_first, last)]
+        found = matches.of_runs(tx, release, status, search or Search(), limit, newest_first, last)
+        return [summarize(run) for run in found]
 
 
 @operation(Role.OPERATOR)

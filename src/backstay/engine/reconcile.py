@@ -96,7 +96,7 @@ def record_finding(context: Context, asked: Unsettled, finding: Finding) -> Reco
         elif finding.answer == "absent" and _has_redacted_arguments(tx, intent):
             detail = "the reconciler didn't find it, but was given arguments with a secret redacted"
         elif finding.answer == "absent":
-            landed_by = _cannot_land_after(tx, intent)
+            landed_by = cannot_land_after(tx, intent)
             if landed_by is None:
                 detail = "the provider doesn't have it, but its worker is still sending it"
             elif intent.token != asked.token or min(asked.as_of, tx.now) < landed_by:
@@ -114,7 +114,7 @@ def _has_redacted_arguments(tx: Transaction, intent: IntentRow) -> bool:
     return any(event.payload and event.payload.get("redacted") for event in chain)
 
 
-def _cannot_land_after(tx: Transaction, intent: IntentRow) -> float | None:
+def cannot_land_after(tx: Transaction, intent: IntentRow) -> float | None:
     """One tool timeout after each attempt returned, or its worker's lease ended. None while neither has."""
     last_moves = [] if intent.returned_at is None else [intent.returned_at]
     for worker in intent.under_way.values():

@@ -16,7 +16,7 @@ Params = Mapping[str, Any]
 
 
 class Connection(Protocol):
-    """SQL names its parameters `:name`, and the store's clock `{now}`."""
+    """SQL names its parameters `:name`, the store's clock `{now}`, and a LIKE that ignores case `{like}`."""
 
     def query(self, sql: str, params: Params) -> list[Any]: ...
 

@@ -2,9 +2,11 @@ import click
 
 from backstay.cli import ids, options, output
 from backstay.cli.listing import show_pages
+from backstay.cli.searching import with_search
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.effects import list_effects
 from backstay.core.calls import Effect, Outcome
+from backstay.core.search import Search
 
 
 @click.command("effects")
@@ -19,12 +21,21 @@ from backstay.core.calls import Effect, Outcome
 @click.option("--tool", type=ids.TOOL, help="Only this tool's.")
 @options.limit
 @with_shell
+@with_search
 def command(
-    shell: Shell, release: str | None, outcome: Outcome | None, run: str | None, tool: str | None, limit: int | None
+    shell: Shell,
+    release: str | None,
+    outcome: Outcome | None,
+    run: str | None,
+    tool: str | None,
+    limit: int | None,
+    search: Search,
 ) -> None:
     """List the writes in the ledger."""
 
     def page(size: int, newest_first: bool, last: Effect | None) -> list[Effect]:
-        return shell.call(list_effects, release, outcome, run, tool, size, newest_first, last.id if last else None)
+        return shell.call(
+            list_effects, release, outcome, run, tool, size, newest_first, last.id if last else None, search
+        )
 
     show_pages(shell, page, limit, output.effects, "No effects.")

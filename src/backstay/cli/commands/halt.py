@@ -17,6 +17,8 @@ def command(shell: Shell, reason: str) -> None:
 
     def render(done: Halt) -> None:
         output.line(f"{shell.agent} is halted: no write is cleared until `backstay resume`.", bold=True)
+        if done.earlier is not None:
+            output.line(f"It was halted already: {done.earlier}")
         output.on_the_wire(done.on_the_wire)
 
     done = shell.call(halt, reason)

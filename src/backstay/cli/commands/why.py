@@ -1,5 +1,3 @@
-from typing import Any
-
 import click
 
 from backstay.cli import ids, output
@@ -26,7 +24,7 @@ def _render(found: Why) -> None:
         {
             "arguments": "(erased)" if found.erased else output.json_text(found.args),
             "receipt": None if found.receipt is None else output.brief(found.receipt, 2000),
-            "returned": (returned := _latest(found, "returned")) and output.brief(returned, 2000),
+            "returned": (returned := found.observed("returned")) and output.brief(returned, 2000),
             "refused": found.code,
             "reason": found.reason,
             "run": found.run,
@@ -42,7 +40,7 @@ def _render(found: Why) -> None:
             "owner": found.owner,
         }
     )
-    if seen := _latest(found, "seen"):
+    if seen := found.observed("seen"):
         output.line()
         output.line("The tool was seen to:")
         for action in seen:
@@ -80,12 +78,6 @@ def _render(found: Why) -> None:
 def _offline(events: list[Event]) -> str | None:
     made_at = events[0].facts.get("made_at") if events else None
     return made_at and f"made at {output.when(made_at)} while the store was down, and recorded afterwards"
-
-
-def _latest(found: Why, field: str) -> Any:
-    """Returns a field of the payload of the latest attempt that has ended."""
-    endings = [event.payload for event in found.events if event.kind in ("settled", "late_answer") and event.payload]
-    return endings[-1].get(field) if endings else None
 
 
 def _by(event: Event | None) -> str:

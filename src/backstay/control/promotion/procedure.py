@@ -1,6 +1,6 @@
 """Promoting a release through its gates."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,8 +30,10 @@ from backstay.core.values import checked_reason, to_text
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_release
-from backstay.store import agents, events, releases
+from backstay.store import agents, events, evidence, releases
 from backstay.store.transaction import Transaction
+
+NAMED_SCOPES = ("tenants", "workers", "workspaces")
 
 
 class Promotion(Record, frozen=True):
@@ -50,6 +52,8 @@ class Promotion(Record, frozen=True):
     on_the_wire: list[Effect] = []
     outgoing: dict[str, int] = {}
     """If it is a rollout: the releases that go on serving, each with the number of workers that need it."""
+    basis: dict[str, str] = {}
+    """What the checklist rests on. Given this as `reviewed`, `promote` refuses if any of it has changed."""
 
 
 def prepare_and_promote(
@@ -117,21 +121,32 @@ def promote(
     reason: str | None = None,
     scope: Scope | None = None,
     dry_run: bool = False,
+    reviewed: dict[str, str] | None = None,
 ) -> Promotion:
     """Make a release active or, with a scope, a canary, if the evidence on record passes every gate."""
     reason = check_request(scope, waive, reason, dry_run)
     catch_up(context)
     plan, remarks, survey = _review(context, release, waive, scope)
     target = survey.target
+    _check_unchanged(plan, reviewed)
     if plan.allowed and not dry_run:
         with context.write() as tx:
             plan = plan_promotion(tx, context.catalog, target, scope, waive, survey)
+            _check_unchanged(plan, reviewed)
             if plan.allowed:
                 plan = carry_out(tx, context.catalog, plan, waive, reason)
     plan = replace(plan, checks=plan.checks + remarks)
     if not dry_run:
         refuse_if_blocked(f"promoting {target.id}", plan.checks)
     return plan
+
+
+def _check_unchanged(plan: Promotion, reviewed: dict[str, str] | None) -> None:
+    if reviewed is not None and (changed := [name for name, now in plan.basis.items() if reviewed.get(name) != now]):
+        what = " and ".join(f"the {name}" for name in changed)
+        raise Refused(
+            f"{what} changed after {plan.release} was reviewed, so nothing was promoted", hint="Review it again."
+        )
 
 
 def plan_promotion(
@@ -152,6 +167,14 @@ def plan_promotion(
     outgoing = {} if scope or "workers" in waive else needed
     beside = [catalog.release(tx, other) for other in (needed if scope else outgoing)]
     checks += check_both_ways("side by side", release, beside)
+    checks += _effect_on_canary(snapshot, release.id, scope)
+    basis = {
+        "live releases": to_text([(each.id, each.stage, each.scope) for each in snapshot.serving]),
+        "stage": to_text([(row := find_release(tx, release.id)).stage, row.revoked]),
+        "evidence": to_text([each.id for each in evidence.latest(tx, release.digest)]),
+        "policy": snapshot.policy_id,
+        "workers": to_text(sorted(needed)),
+    }
     return Promotion(
         release=release.id,
         stage=Stage.CANARY if scope else Stage.ACTIVE,
@@ -161,7 +184,20 @@ def plan_promotion(
         in_flight=release.spec.contract.in_flight,
         allowed=not any(check.blocks for check in checks),
         outgoing=outgoing,
+        basis=basis,
     )
+
+
+def _effect_on_canary(snapshot: Snapshot, release: str, scope: Scope | None) -> Iterator[Check]:
+    """Warns if a promotion ends another release's canary, or takes tenants, workers or workspaces from its own."""
+    canary = snapshot.canary
+    if canary is None or canary.scope is None:
+        return
+    was = canary.scope
+    if canary.id != release:
+        yield Check("canary", "warning", f"this ends the canary {canary.id}, which has {was.describe()}")
+    elif scope and any(set(getattr(was, name)) - set(getattr(scope, name)) for name in NAMED_SCOPES):
+        yield Check("scope", "warning", f"this replaces its scope, {was.describe()}, with {scope.describe()}")
 
 
 def carry_out(

@@ -57,6 +57,8 @@ def row_problems(row: StoredIntent, steps: list[Step], payload: Any, tool: Tool 
     for kind, actor, facts in steps:
         if kind == "approval_wanted":
             approval = "wanted"
+        elif kind == "approval_withdrawn":
+            approval, approver = "wanted", None
         elif kind in ("approved", "rejected"):
             approval, approver = kind, actor
         elif kind in ("compensated", "reinstated"):

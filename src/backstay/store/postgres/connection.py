@@ -26,7 +26,9 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
-    return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%").replace("{now}", functions.NOW))
+    # Under this collation, ILIKE folds only ASCII letters, as SQLite's LIKE does.
+    sql = sql.replace("{now}", functions.NOW).replace("{like}", 'COLLATE "C" ILIKE')
+    return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%"))
 
 
 def _error_in(result: PGresult) -> psycopg.Error:

@@ -22,7 +22,7 @@ _WRITE_LOCK_BYTE = "120"
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
-    return sql.replace("{now}", NOW)
+    return sql.replace("{now}", NOW).replace("{like}", "LIKE")
 
 
 class _Patience:
