@@ -20,8 +20,8 @@ def with_search(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--until", metavar="TIME", help="Up to how long ago, or up to a time in UTC.")
     @wraps(command)
     def searching(*args: Any, **options: Any) -> None:
-        given = {name: options.pop(name) or None for name in Search.__struct_fields__}
-        times = {name: read_time(text, time.time()) for name in ("since", "until") if (text := given[name])}
-        command(*args, search=Search(**given | times), **options)
+        given: dict[str, Any] = {name: options.pop(name) or None for name in Search.__struct_fields__}
+        given |= {name: read_time(text, time.time()) for name in ("since", "until") if (text := given[name])}
+        command(*args, search=Search(**given), **options)
 
     return searching

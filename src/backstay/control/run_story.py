@@ -19,7 +19,6 @@ _FAILURES: dict[TurnFailure, str] = {
     "load": "refused: the worker could not load the release",
     "state": "refused: the release could not read the run's state or payload",
     "turn": "refused: the worker could not serve the release of its unfinished turn",
-    "raised": "ended with an exception",
 }
 
 
@@ -33,7 +32,7 @@ class Turn(Record, frozen=True):
 
 
 class FailedTurns(Record, frozen=True):
-    """Turns of a run that went wrong in one way under one release."""
+    """Turns of a run that were refused for one cause under one release."""
 
     release: str
     problem: str

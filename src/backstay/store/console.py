@@ -46,7 +46,7 @@ def use_link(tx: Transaction, digest: str) -> str | None:
 
 def add_session(tx: Transaction, digest: str, session: SessionRow, seconds: float) -> None:
     tx.execute("DELETE FROM console_sessions WHERE expires_at <= {now}")
-    sql = "INSERT INTO console_sessions VALUES (:digest, :token, :owns, :expires_at)"
+    sql = "INSERT INTO console_sessions VALUES (:digest, :token, :owns, :expires_at, NULL)"
     tx.execute(sql, digest=digest, token=session.token, owns=session.owns_token, expires_at=tx.now + seconds)
 
 

@@ -187,7 +187,7 @@ def calls_of_run(tx: Transaction, run: str, limit: int, before: str | None) -> l
 
 
 def failed_turns_of_run(tx: Transaction, run: str) -> list[Any]:
-    """Returns the release, cause, count and latest time of a run's turns that were refused or raised."""
+    """Returns the release, cause, count and latest time of a run's turns that were refused."""
     return tx.rows(
         """SELECT release, cause, turns, at FROM failed_turns WHERE agent = :agent AND run = :run
         AND release IN (SELECT id FROM releases WHERE agent = :agent) ORDER BY at""",

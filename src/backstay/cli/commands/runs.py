@@ -6,18 +6,21 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_pages
+from backstay.cli.searching import with_search
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.parking import Unparked, park_runs, unpark_runs
+from backstay.control.run_story import RunStory, show_run
 from backstay.control.runs import RunSummary, cancel_runs, list_runs, unblock_run
 from backstay.core.errors import InvalidInput
 from backstay.core.runs import RunStatus
+from backstay.core.search import Search
 from backstay.core.wording import plural
 from backstay.engine.holders import score_run
 
 
 @click.group("runs", cls=Group)
 def command() -> None:
-    """List runs, and score, cancel, park or unblock them."""
+    """List and show runs, and score, cancel, park or unblock them."""
 
 
 @command.command("list")
@@ -30,9 +33,10 @@ def command() -> None:
 )
 @options.limit
 @with_shell
-def list_(shell: Shell, release: str | None, status: RunStatus | None, limit: int | None) -> None:
+@with_search
+def list_(shell: Shell, release: str | None, status: RunStatus | None, limit: int | None, search: Search) -> None:
     """List the runs."""
-    show_pages(shell, partial(shell.call, list_runs, release, status), limit, _render, "No runs.")
+    show_pages(shell, partial(shell.call, list_runs, release, status, search=search), limit, _render, "No runs.")
 
 
 def _render(runs: Sequence[RunSummary]) -> None:
@@ -40,6 +44,30 @@ def _render(runs: Sequence[RunSummary]) -> None:
         ("id", "release", "status", "tenant", "updated", "held"),
         [(run.id, run.release, run.status, run.tenant, output.when(run.updated_at), run.blocked) for run in runs],
     )
+
+
+@command.command()
+@click.argument("run", type=ids.RUN)
+@click.option("--before", metavar="CALL", help="Show the calls that came before this one.")
+@with_shell
+def show(shell: Shell, run: str, before: str | None) -> None:
+    """Show a run's turns, with their reads and writes."""
+    shell.show(shell.call(show_run, run, before=before), _render_story)
+
+
+def _render_story(story: RunStory) -> None:
+    _render([story.run])
+    if story.earlier:
+        output.line(f"--before {story.earlier} shows its earlier calls.")
+    for turn in story.turns:
+        output.line()
+        output.line(f"Turn {turn.number}, under {turn.release}", bold=True)
+        output.effects(turn.calls, indent="  ")
+    for failed in story.failed_turns:
+        output.line(f"Under {failed.release}, {plural(failed.count, 'turn')} {failed.problem}", "red")
+    for action in story.actions:
+        reason = f": {action.facts['reason']}" if action.facts.get("reason") else ""
+        output.line(f"{output.when(action.at)}  {action.kind.partition('_')[2]} by {action.actor}{reason}")
 
 
 @command.command("score")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from backstay.child_process.sandbox import NoContainment
 from backstay.control.canary.verdict import current_step
+from backstay.control.health.counting import count_new
 from backstay.control.mixes.hazards import mix_hazards
 from backstay.control.policy import show_policy
 from backstay.control.probes import run_probes
@@ -126,6 +127,7 @@ def promote(
     """Make a release active or, with a scope, a canary, if the evidence on record passes every gate."""
     reason = check_request(scope, waive, reason, dry_run)
     catch_up(context)
+    count_new(context, 1.0)
     plan, remarks, survey = _review(context, release, waive, scope)
     target = survey.target
     _check_unchanged(plan, reviewed)

@@ -102,3 +102,16 @@ CREATE TABLE health_progress (
     counted_at {real} NOT NULL,
     is_behind INTEGER NOT NULL
 );
+
+CREATE INDEX runs_by_tenant ON runs (tenant) WHERE tenant IS NOT NULL;
+
+-- The SHA-256 of a random name in a cookie. Signing out ends every session that has the same one.
+ALTER TABLE console_sessions ADD COLUMN browser {text};
+
+-- Forms that the console has taken up, so that one which is sent twice is carried out once. The answer is empty until
+-- then.
+CREATE TABLE console_forms (
+    digest {text} PRIMARY KEY,
+    answer TEXT NOT NULL,
+    expires_at {real} NOT NULL
+);
