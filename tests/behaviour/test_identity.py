@@ -259,3 +259,17 @@ def test_a_read_is_never_replayed_or_held_and_its_exception_is_a_failure(project
 
     assert project.effects() == []
     assert project.run_status("nightly") == "FINISHED"
+
+
+def test_a_plan_that_was_held_up_is_not_taken_up_while_its_rewording_is_unknown(project, provider):
+    project.ship(launch={"reconcile": None})
+    provider.script.append("lose")
+    with project.connect().run("chat") as run:
+        plan = run.plan("launch", cases("c-1"))
+        project.cli("halt", "--reason", "an incident")
+        assert plan.dispatch().outcome == "BLOCKED"
+        project.cli("resume")
+        assert failure(run, "launch", cases("#c-1")).outcome == "UNKNOWN"
+
+        assert failure(run, "launch", cases("c-1")).outcome == "BLOCKED"
+    assert len(provider.jobs) == 1

@@ -173,7 +173,7 @@ MUTATIONS = {
     "the hold on a return to an earlier wording": mutation(
         4,
         _REWORDING | {"refusal": 8, "lost answer": 8},
-        ("core.fence:_might_repeat", "history.same.outcome in PENDING", "True"),
+        ("core.fence:_might_repeat", "each.outcome in UNSETTLED or each.id in history.sent_after_same", "False"),
     ),
     "the hold on a return to an earlier wording, behind a success": mutation(
         4,

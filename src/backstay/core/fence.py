@@ -118,7 +118,7 @@ def _decide_new(snapshot: Snapshot, call: Call, history: History) -> Verdict:
         return _behind(call, holder) or _held(call, holder)
     if call.stutter and not objection:
         objection = Refuse(RefusalCode.STUTTER, "an equal call was made at the same time, and only that one counts")
-    held_by = _might_repeat(history) if history.unconfirmed_effects else []
+    held_by = _might_repeat(call, history) if history.unconfirmed_effects else []
     if held_by and not objection:
         objection = _reworded_retry(call, held_by)
     objection = objection or _past_a_limit(snapshot, call, history.overruns)
@@ -295,13 +295,18 @@ def _unsent(call: Call, intent: IntentRow | None) -> IntentRow | None:
     return None
 
 
-def _might_repeat(history: History) -> list[IntentRow]:
+def _might_repeat(call: Call, history: History) -> list[IntentRow]:
     """Returns the effects that the call might repeat in other words."""
     effects = [each for each in history.unconfirmed_effects if _may_stand(each) and not each.holds_only_equal]
     if history.same is None:
         return effects
     if history.same.outcome in PENDING:
-        return []
+        if call.plan_only:
+            return []
+        # A plan that was held up may have been reworded since. One that is put to an approver waits only
+        # for an unknown effect, since the rest of its task may rightly have gone on without it.
+        later = [each for each in effects if each.id in history.sent_after_same]
+        return [each for each in later if each.outcome in UNSETTLED] if history.same.approval else later
     # The call was made before, and came to nothing. Only a success that followed it can be its rewording.
     return [each for each in effects if each.outcome in UNSETTLED or each.id in history.sent_after_same]
 
