@@ -1,6 +1,6 @@
 """Measure the canary test's error rates by seeded simulation, looking after every run.
 
-python benchmarks/canary.py [--trials N] [--only alarms|power|patience|margin]
+python benchmarks/canary.py [--trials N] [--only alarms|power|patience|margin|chats]
 """
 
 import argparse
@@ -8,7 +8,9 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from backstay.core.sequential import Observed, Verdict, judge
+from backstay.core.health import Counts, add, contribution
+from backstay.core.sequential import Verdict
+from backstay.core.verdicts import Comparison, judge
 
 Split = Callable[[int], float]
 Score = Callable[[random.Random], float]
@@ -37,29 +39,25 @@ class Behaviour:
     def __str__(self) -> str:
         return f"failed {self.failed:.1%}, unknown {self.unknown:.1%}, scores {self.scores}"
 
-    def run(self, seen: Observed, rng: random.Random) -> Observed:
+    def run(self, rng: random.Random) -> Counts:
         draw = SCORES[self.scores]
-        score = draw(rng) if draw else 0.0
-        return Observed(
-            seen.runs + 1,
-            seen.failed + (rng.random() < self.failed),
-            seen.unknown + (rng.random() < self.unknown),
-            seen.scores + (draw is not None),
-            seen.score_sum + score,
-            seen.score_squares + score * score,
+        scores = {"score": draw(rng)} if draw else {}
+        return contribution(
+            {"turns": 1, "failed": rng.random() < self.failed, "unknown": rng.random() < self.unknown} | scores
         )
 
 
 def looks(canary: Behaviour, active: Behaviour, split: str, seed: int, runs: int) -> Iterator[tuple[int, Verdict]]:
     """The canary's runs so far and the verdict, after each run of either side."""
     rng = random.Random(f"{canary} {active} {split} {seed}")
-    on_canary = on_active = Observed()
+    on_canary: Counts = {}
+    on_active: Counts = {}
     for run in range(runs):
         if rng.random() < SPLITS[split](run):
-            on_canary = canary.run(on_canary, rng)
+            add(on_canary, canary.run(rng))
         else:
-            on_active = active.run(on_active, rng)
-        yield on_canary.runs, judge(on_canary, on_active).verdict
+            add(on_active, active.run(rng))
+        yield int(on_canary.get("runs", 0)), judge(on_canary, on_active).verdict
 
 
 def false_alarms(both: Behaviour, split: str, trials: int, runs: int) -> float:
@@ -134,8 +132,84 @@ def margin(trials: int) -> None:
         print(f"  {canary} against {active}, split {split}: {share(decided, 'no worse', 'better'):.1%}")
 
 
+Call = tuple[str, bool, bool]
+"""Its tool, whether it is a write, and whether it failed."""
+Chat = tuple[int, list[Call]]
+"""Its number of turns, and its calls."""
+
+
+def support_chats(count: int = 400) -> list[Chat]:
+    """Made-up chats of about 7 turns, 6 calls and 1.3 writes. One in eight has all the errors."""
+    rng, made = random.Random(0), []
+    for _ in range(count):
+        tools = rng.choices(["change", "cancel", "transfer", "book", "bags", "voucher"], [8, 7, 6, 3, 2, 1], k=6)
+        writes = [(tool, True, False) for tool in tools[: rng.choices(range(7), [24, 46, 18, 4, 4, 3, 1])[0]]]
+        errors = [(tools[0], True, True)] * rng.choices(range(5), [88, 7, 2, 2, 1])[0]
+        made.append((rng.randint(3, 11), [("look_up", False, False)] * int(rng.expovariate(1 / 4.7)) + errors + writes))
+    return made
+
+
+def as_runs(chats: list[Chat], change: Callable[[Call], list[Call]] = lambda call: [call]) -> list[Counts]:
+    """What each chat adds to a release's health, with every measure and rate in play. `change` replaces each call."""
+    rng, runs = random.Random(0), []
+    for turns, calls in chats:
+        tokens = turns * rng.lognormvariate(8, 0.7)
+        run: Counts = {"turns": turns, "timed": turns, "seconds": turns * rng.lognormvariate(1, 0.8)}
+        run |= {"metered": turns, "priced": turns, "tokens": tokens, "cost": tokens * 3e-6}
+        run |= {"failed": rng.random() < 0.01, "unknown": rng.random() < 0.005, "score": rng.betavariate(8, 2)}
+        for tool, is_write, has_failed in (new for call in calls for new in change(call)):
+            add(run, {"calls": 1, "failed_calls": has_failed, "blocked_calls": has_failed and rng.random() < 0.2})
+            if is_write and not has_failed:
+                add(run, {"writes": 1, f"writes:{tool}": 1})
+                add(run, {"amount:any.cents": rng.lognormvariate(8, 1), "given:any.cents": 1})
+        runs.append(contribution(run))
+    return runs
+
+
+def all_failing(call: Call) -> list[Call]:
+    return [(call[0], call[1], True)]
+
+
+def doubled_writes(call: Call) -> list[Call]:
+    return [call] * (2 if call[1] and not call[2] else 1)
+
+
+def ramp(canary: list[Counts], active: list[Counts], shares: list[float], seed: int, every: int = 1) -> tuple[int, Verdict]:
+    """Takes a canary through a ramp, judging it after `every` so many runs. Returns its runs, and the last verdict."""
+    rng, runs, how = random.Random(seed), 0, Comparison(steps=len(shares))
+    for share in shares:
+        new: Counts = {}
+        old: Counts = {}
+        verdict: Verdict = "inconclusive"
+        while verdict == "inconclusive":
+            while rng.random() >= share:
+                add(old, rng.choice(active))
+            runs += 1
+            add(new, rng.choice(canary))
+            if runs % every == 0:
+                verdict = judge(new, old, how).verdict
+        if verdict in ("worse", "changed"):
+            break
+    return runs, verdict
+
+
+def chats(trials: int) -> None:
+    print("Whole ramps on support chats, with every measure and rate")
+    made = support_chats()
+    usual = as_runs(made)
+    for shares in ([0.05, 0.25], [0.01, 0.05, 0.25, 0.5], [0.5]):
+        print(f"  ramp {', '.join(f'{each:.0%}' for each in shares)}, 100%")
+        for name, canary, within in (
+            ("an equal release is stopped", usual, float("inf")),
+            ("all calls failing is caught within 40 runs", as_runs(made, all_failing), 40),
+            ("doubled writes are caught within 200 runs", as_runs(made, doubled_writes), 200),
+        ):
+            ended = [ramp(canary, usual, shares, seed) for seed in range(trials)]
+            print(f"    {name}: {share(ended, 'worse', 'changed', within=within):.1%}; {spread(ended)}", flush=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (power, patience, margin, alarms)}
+    parts = {part.__name__: part for part in (power, patience, margin, alarms, chats)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=300)
     parser.add_argument("--only", choices=parts)

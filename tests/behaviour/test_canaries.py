@@ -142,7 +142,9 @@ def test_a_dead_worker_and_a_lost_answer_count_and_watch_reconciles(project, pro
     worker.kill()
 
     assert [answer["outcome"] for answer in project.json("watch", "--once")["settled"]] == ["SUCCEEDED"]
-    wait_until(lambda: [measure["canary"] for measure in project.json("status")["verdict"]["measures"]] == [0.5, 0.5])
+    wait_until(
+        lambda: [measure["canary"] for measure in project.json("status")["verdict"]["measures"][:2]] == [0.5, 0.5]
+    )
     assert len(provider.requests) == 1
 
 

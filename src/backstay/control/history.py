@@ -7,7 +7,7 @@ from backstay.store import events
 
 KINDS = (
     *("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "policy_set", "halted", "resumed"),
-    *("drift", "drift_ended", "state_restored", "compensation_started"),
+    *("drift", "drift_ended", "state_restored", "compensation_started", "health_verdict", "health_accepted"),
 )
 
 

@@ -8,6 +8,9 @@ from msgspec.structs import replace
 from backstay.control.budgets.usage import BudgetUse, budget_use, exhausted_budgets
 from backstay.control.canary.steering import next_gates
 from backstay.control.canary.verdict import CanaryReport, report_on_canary
+from backstay.control.health.counting import count_new
+from backstay.control.health.judging import ActiveReport, report_on_active
+from backstay.control.health.report import ReleaseHealth, of_releases
 from backstay.control.policy import describe, policy_faults
 from backstay.control.promotion.gates import retirement_notice
 from backstay.control.rollouts import Rollout, refused_runs, report_on_rollout, what_to_deploy
@@ -31,6 +34,7 @@ from backstay.store import agents, intents, items, releases, runs, workers
 from backstay.store.agents import Drift
 
 _MOST_LISTED = 20
+_COUNTING_SECONDS = 0.2
 _RUN = "run "
 
 
@@ -97,6 +101,10 @@ class Status(Record, frozen=True):
     refused: dict[str, int] = {}
     """By release: the runs that have had a turn refused since the active release became active."""
     budgets: list[BudgetUse] = []
+    health: list[ReleaseHealth] = []
+    """Of the live releases, over all time."""
+    active_verdict: ActiveReport | None = None
+    """How a newly active release compares with the one that it replaced."""
     attention: list[Attention] = []
 
 
@@ -104,6 +112,7 @@ class Status(Record, frozen=True):
 def status(context: Context) -> Status:
     """What is live, who serves it, what waits and what needs a person."""
     catch_up(context)
+    count_new(context, _COUNTING_SECONDS)
     with context.read() as tx:
         snapshot = context.catalog.snapshot(tx)
         every = releases.every(tx)
@@ -158,6 +167,8 @@ def status(context: Context) -> Status:
             rollout=report_on_rollout(tx, context.catalog, leased),
             refused=refused_runs(tx),
             budgets=budget_use(tx, snapshot),
+            health=[each for each in of_releases(tx) if each.release in snapshot.live],
+            active_verdict=report_on_active(tx, context.catalog),
             open_items=items.count_open(tx),
             retiring={release.id: notice for release in live if (notice := retirement_notice(release, tx.now))},
         )
@@ -186,6 +197,8 @@ def _worker_status(worker: Worker, live: list[Release]) -> WorkerStatus:
 def _canary_needs(report: CanaryReport, held_by: list[Check]) -> Iterator[tuple[str, str]]:
     if report.verdict == "worse":
         yield f"canary {report.release} is worse, and still takes work", "backstay watch --once"
+    elif report.verdict == "changed":
+        yield f"canary {report.release} has {report.reason}", f"backstay accept {report.release} --reason TEXT"
     elif held_by:
         gaps = "; ".join(f"{check.name}: {check.detail}" for check in held_by)
         yield (
@@ -237,6 +250,10 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
     if status.verdict:
         yield from _canary_needs(status.verdict, status.held_by)
     yield from exhausted_budgets(status.budgets)
+    if (report := status.active_verdict) and report.needs_a_person:
+        accept = f"`backstay accept {report.release} --reason TEXT` accepts that"
+        problem = f"{report.release} {'is' if report.verdict == 'worse' else 'has'} {report.reason}; {accept}"
+        yield problem, "backstay rollback --reason TEXT"
     for release, breaches in status.breaches.items():
         yield f"{release} breaks policy {status.policy}: {'; '.join(breaches)}", f"backstay validate {release}"
     for fault in status.faults[:_MOST_LISTED]:

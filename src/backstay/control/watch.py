@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from backstay.control.canary.steering import Steering, steer_canary
+from backstay.control.health.acting import Alert, judge_active
 from backstay.control.rollback.automatic import roll_back_for_budgets
 from backstay.control.settling import ask_providers, list_unknown
 from backstay.control.takeover import compatibility
@@ -31,6 +32,8 @@ class Watched(Record, frozen=True):
     unknown: int
     """Effects that are still unknown."""
     errors: list[str]
+    alert: Alert | None = None
+    """That the active release is worse, or has changed."""
 
 
 class Backoff:
@@ -70,7 +73,7 @@ def watch_step(backend: Backend, backoff: Backoff | None = None) -> Watched:
     """
     retired = backend.call(pass_deadlines)
     errors: list[str] = []
-    steering = None
+    steering, alert = None, None
     with _noting(errors):
         backend.call(roll_back_for_budgets)
     # The canary first: a slow reconciler must not keep a bad one in service.
@@ -79,8 +82,10 @@ def watch_step(backend: Backend, backoff: Backoff | None = None) -> Watched:
         if steering and any(check.name == compatibility.GATE for check in steering.checks):
             compatibility.rehearse_forward(backend, steering.release)
             steering = backend.call(steer_canary)
+    with _noting(errors):
+        alert = backend.call(judge_active)
     settled, unknown = _reconcile(backend, backoff or Backoff(), errors)
-    return Watched(retired, steering, settled, unknown, errors)
+    return Watched(retired, steering, settled, unknown, errors, alert)
 
 
 def _reconcile(backend: Backend, backoff: Backoff, errors: list[str]) -> tuple[list[Reconciled], int]:

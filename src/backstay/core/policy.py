@@ -65,6 +65,14 @@ class CanaryRules(_Settings, frozen=True):
             raise ValueError("min_seconds must be 0 or more")
 
 
+class HealthRules(_Settings, frozen=True):
+    """What becomes of a newly active release that is worse than the one before it."""
+
+    then: Literal["alert", "halt", "rollback"] = "alert"
+    window: Duration = 86400
+    """For how long after its promotion a release is judged."""
+
+
 class Budget(_Settings, frozen=True):
     """The most that some tools may be called, or that one of their arguments may add up to."""
 
@@ -110,6 +118,7 @@ class Policy(_Settings, frozen=True):
     """The most equal writes that may succeed in one turn."""
     budgets: list[Budget] = []
     retention: Retention = Retention()
+    health: HealthRules = HealthRules()
 
     def tool_breaches(self, spec: Spec, name: str) -> list[str]:
         """Why this policy forbids one of a release's tools, whatever its arguments."""

@@ -1,4 +1,4 @@
-"""Compare a canary with the active release, by a test that may be looked at after every run.
+"""Compares how often two releases fail, by a test that may be looked at after every run.
 
 The test is Robbins's normal mixture. For normal data the difference of two means, weighted by
 n1*n2/(n1+n2), is a Brownian motion in that weight however the runs are split, so one boundary holds at
@@ -10,16 +10,15 @@ benchmarks/canary.py measures them. Runs are taken to be independent, and both s
 import math
 from typing import Literal
 
-from msgspec.structs import astuple
-
 from backstay.core.errors import InvalidInput
+from backstay.core.health import Counts, add
 from backstay.core.record import Record
 
-Verdict = Literal["better", "worse", "no worse", "inconclusive"]
+Verdict = Literal["better", "worse", "changed", "no worse", "inconclusive"]
 
-# Three measures share 5%. Most of it goes to "worse", the verdict that protects users.
-_FALSE_WORSE = 0.0125
-_FALSE_BETTER = 0.004
+# All the measures and all the steps of a ramp share these. With the 1% of `rates.py`, false alarms are 5% at most.
+_FALSE_WORSE = 0.04
+_FALSE_BETTER = 0.01
 # Not shared out: "no worse" needs every measure, so it is wrong no more often than any one of them.
 _FALSE_NO_WORSE = 0.05
 # The mixture is keenest for a change of about 1/sqrt(12), or 0.3, standard deviations.
@@ -28,25 +27,14 @@ _PRIOR_RUNS = 12.0
 _PRIOR_SPREAD = 2.0
 
 
-class Observed(Record, frozen=True):
-    """What one side's ended runs add up to. A score lies in [0, 1], higher is better, and a run has one."""
-
-    runs: int = 0
-    failed: int = 0
-    unknown: int = 0
-    """Runs that had an effect of unknown outcome."""
-    scores: int = 0
-    score_sum: float = 0.0
-    score_squares: float = 0.0
-
-    def __post_init__(self) -> None:
-        counts_fit = 0 <= self.failed <= self.runs and 0 <= self.unknown <= self.runs
-        rounding = 1e-6 * self.scores
-        if not (counts_fit and 0 <= self.score_squares <= self.score_sum + rounding <= self.scores + 2 * rounding):
-            raise InvalidInput(f"no runs with scores in [0, 1] add up to {self}")
-
-    def __add__(self, other: "Observed") -> "Observed":
-        return Observed(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+_Name = Literal["failed", "unknown", "failed_calls", "blocked_calls", "score"]
+_LABELS = {
+    "failed": "failed runs",
+    "unknown": "runs with unknown effects",
+    "failed_calls": "failed calls",
+    "blocked_calls": "blocked calls",
+    "score": "mean score",
+}
 
 
 class Margins(Record, frozen=True):
@@ -62,10 +50,12 @@ class Margins(Record, frozen=True):
 
 
 class Measure(Record, frozen=True):
-    name: Literal["failed", "unknown", "score"]
+    """How often each side fails in one way. `canary` is the release that is judged, even if it is active."""
+
+    name: _Name
     verdict: Verdict
     canary: float | None
-    """The share of runs, or the mean score."""
+    """The share of runs, the mean share of a run's calls, or the mean score."""
     active: float | None
     canary_count: int
     active_count: int
@@ -73,25 +63,20 @@ class Measure(Record, frozen=True):
 
     @property
     def label(self) -> str:
-        return {"failed": "failed runs", "unknown": "runs with unknown effects", "score": "mean score"}[self.name]
+        return _LABELS[self.name]
 
     def sides(self) -> list[str]:
         """The canary's, and the active release's."""
         style = ".3f" if self.name == "score" else ".1%"
+        unit = " runs" if "calls" in self.name else ""
         return [
-            "none yet" if mean is None else f"{mean:{style}} of {count}"
+            "none yet" if mean is None else f"{mean:{style}} {'in' if 'calls' in self.name else 'of'} {count}{unit}"
             for mean, count in ((self.canary, self.canary_count), (self.active, self.active_count))
         ]
 
     def describe(self) -> str:
         canary, active = self.sides()
         return f"{self.label}: {canary} on the canary, {active} on the active release"
-
-
-class Judgement(Record, frozen=True):
-    verdict: Verdict
-    reason: str
-    measures: list[Measure]
 
 
 class _Losses(Record, frozen=True):
@@ -107,56 +92,42 @@ class _Losses(Record, frozen=True):
         return self.total / self.count
 
 
-_DEFAULT_MARGINS = Margins()
+def with_failed_runs(counts: Counts, runs: int) -> Counts:
+    """Returns the counts with so many more runs that failed before they could be counted."""
+    return add(dict(counts), {"ended": runs, "failed": runs})
 
 
-def judge(canary: Observed, active: Observed, margins: Margins = _DEFAULT_MARGINS) -> Judgement:
-    """Worse if any measure is. Otherwise every measure must be shown to be within its margin."""
-    measures = [
-        _measure("failed", _Losses(canary.runs, canary.failed), _Losses(active.runs, active.failed), margins),
-        _measure("unknown", _Losses(canary.runs, canary.unknown), _Losses(active.runs, active.unknown), margins),
-    ]
-    if canary.scores or active.scores:
-        measures.append(_measure("score", _score_losses(canary), _score_losses(active), margins))
-    verdicts = {measure.verdict for measure in measures}
-    verdict = next(verdict for verdict in _OPENINGS if verdict in verdicts)
-    deciding = "; ".join(measure.describe() for measure in measures if measure.verdict == verdict)
-    return Judgement(verdict, f"{_OPENINGS[verdict]} {deciding}", measures)
+def compare_measures(new: Counts, old: Counts, margins: Margins, steps: int, least_gap: float) -> list[Measure]:
+    """Returns each measure that either side has. One is worse only if it is so by `least_gap` or more."""
+    of_name: dict[_Name, float] = {"failed": margins.failed, "unknown": margins.unknown}
+    if new.get("calls") or old.get("calls"):
+        of_name |= {"failed_calls": margins.failed, "blocked_calls": margins.failed}
+    if new.get("scored") or old.get("scored"):
+        of_name["score"] = margins.score
+    measures = []
+    for name, margin in of_name.items():
+        ours, theirs = _losses(name, new), _losses(name, old)
+        verdict = _verdict(ours, theirs, margin, len(of_name) * steps, least_gap)
+        shown = [None if not side.count else 1 - side.mean if name == "score" else side.mean for side in (ours, theirs)]
+        measures.append(Measure(name, verdict, shown[0], shown[1], ours.count, theirs.count, margin))
+    return measures
 
 
-_OPENINGS: dict[Verdict, str] = {
-    "worse": "worse on",
-    "inconclusive": "too early to tell on",
-    "better": "better on",
-    "no worse": "within the margin on",
-}
-"""In the order in which one measure's verdict overrules another's."""
+def _losses(name: _Name, side: Counts) -> _Losses:
+    count = round(side.get("scored" if name == "score" else "runs" if "calls" in name else "ended", 0))
+    total = min(max(side.get(name, 0), 0), count)
+    if not count or name in ("failed", "unknown"):
+        return _Losses(count, total)
+    spread = max(0.0, side.get(f"{name}^2", 0) - total * total / count)
+    widest = total - total * total / count
+    dispersion = (spread + _PRIOR_SPREAD) / (widest + _PRIOR_SPREAD)
+    return _Losses(count, count - total if name == "score" else total, dispersion)
 
 
-def _score_losses(side: Observed) -> _Losses:
-    if not side.scores:
-        return _Losses(0, 0.0)
-    total = min(max(side.score_sum, 0.0), side.scores)
-    spread = max(0.0, side.score_squares - total * total / side.scores)
-    widest = total - total * total / side.scores
-    return _Losses(side.scores, side.scores - total, (spread + _PRIOR_SPREAD) / (widest + _PRIOR_SPREAD))
-
-
-def _measure(
-    name: Literal["failed", "unknown", "score"], canary: _Losses, active: _Losses, margins: Margins
-) -> Measure:
-    def shown(side: _Losses) -> float | None:
-        return None if not side.count else 1 - side.mean if name == "score" else side.mean
-
-    margin: float = getattr(margins, name)
-    verdict = _verdict(canary, active, margin)
-    return Measure(name, verdict, shown(canary), shown(active), canary.count, active.count, margin)
-
-
-def _verdict(canary: _Losses, active: _Losses, margin: float) -> Verdict:
+def _verdict(canary: _Losses, active: _Losses, margin: float, tests: int, least_gap: float) -> Verdict:
     if canary.count and active.count:
         gap = canary.mean - active.mean
-        if gap and _rejects(canary, active, 0.0, _FALSE_WORSE if gap > 0 else _FALSE_BETTER):
+        if abs(gap) > least_gap and _rejects(canary, active, 0.0, (_FALSE_WORSE if gap > 0 else _FALSE_BETTER) / tests):
             return "worse" if gap > 0 else "better"
         if gap < margin < 1 and _rejects(canary, active, margin, _FALSE_NO_WORSE):
             return "no worse"
@@ -166,10 +137,15 @@ def _verdict(canary: _Losses, active: _Losses, margin: float) -> Verdict:
 def _rejects(canary: _Losses, active: _Losses, gap: float, error_rate: float) -> bool:
     """Whether the data rule out that the canary's mean lies `gap` above the active release's."""
     base = _likeliest_base(canary, active, gap)
-    deviance = _deviance(canary, base + gap) + _deviance(active, base)
-    weight = canary.count * active.count / (canary.count + active.count)
-    shrink = weight / (weight + _PRIOR_RUNS)
-    z = math.sqrt(max(0.0, shrink * deviance / max(canary.dispersion, active.dispersion)))
+    deviance = (_deviance(canary, base + gap) + _deviance(active, base)) / max(canary.dispersion, active.dispersion)
+    return is_beyond_chance(deviance, canary.count, active.count, error_rate, _PRIOR_RUNS)
+
+
+def is_beyond_chance(deviance: float, first: float, second: float, error_rate: float, prior_runs: float) -> bool:
+    """Returns whether two sides with so many runs differ. Equal ones ever seem to, one way, at most at `error_rate`."""
+    weight = first * second / (first + second)
+    shrink = weight / (weight + prior_runs)
+    z = math.sqrt(max(0.0, shrink * deviance))
     # The likelihood ratio, averaged over a half-normal prior on the side where the data lie.
     log_evidence = z * z / 2 + math.log(1 - shrink) / 2 + math.log(1 + math.erf(z / math.sqrt(2)))
     return log_evidence >= -math.log(error_rate)

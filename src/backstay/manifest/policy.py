@@ -63,6 +63,7 @@ def checked_policy(policy: Policy) -> Policy:
         raise Mistake(("budgets",), f"there are more than {_MOST_BUDGETS}")
     for position, budget in enumerate(policy.budgets):
         _check_budget(budget, ("budgets", position))
+    _check_duration(policy.health.window, ("health", "window"))
     for name in ("reads", "payloads", "runs"):
         _check_duration(getattr(policy.retention, name), ("retention", name))
     rate = policy.evals.min_pass_rate

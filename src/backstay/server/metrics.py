@@ -1,10 +1,13 @@
 """What Prometheus scrapes. A token sees its own agents, and only one for every agent sees the server's traffic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
+from backstay.control.health.report import ReleaseHealth
 from backstay.control.status import Status, status
 from backstay.control.tokens import Token
 from backstay.server.access import Access
@@ -20,6 +23,70 @@ _OF_AN_AGENT: dict[str, tuple[str, Callable[[Status], int]]] = {
     "drift": ("Sources of drift in live releases.", lambda now: len(now.drift)),
     "attention": ("Things that `backstay status` says need a person.", lambda now: len(now.attention)),
 }
+
+
+_Samples = Callable[[ReleaseHealth], dict[tuple[str, ...], float | None]]
+_COUNTERS: dict[str, tuple[str, list[str], _Samples]] = {
+    "runs": ("Runs that a live release has had.", [], lambda of: {(): of.runs}),
+    "turns": ("Turns that have ended.", [], lambda of: {(): of.turns}),
+    "runs_failed": ("Runs that raised, or whose worker died.", [], lambda of: {(): of.failed_runs}),
+    "turns_refused": ("Turns that were refused.", [], lambda of: {(): of.refused_turns}),
+    "calls": (
+        "Calls, by how they first ended.",
+        ["tool", "outcome"],
+        lambda of: {
+            (name, outcome): getattr(tool, outcome)
+            for name, tool in of.tools.items()
+            for outcome in ("succeeded", "failed", "blocked", "unknown")
+        },
+    ),
+    "writes": (
+        "Writes that succeeded, or may have.",
+        ["tool"],
+        lambda of: {(name,): tool.writes for name, tool in of.tools.items()},
+    ),
+    "amount": (
+        "The sum of an argument that a budget sums.",
+        ["argument"],
+        lambda of: {(name,): amount for name, amount in of.amounts.items()},
+    ),
+    "tokens": ("Tokens of models.", ["type"], lambda of: {("input",): of.input_tokens, ("output",): of.output_tokens}),
+    "cost_dollars": ("The cost of models whose price is known.", [], lambda of: {(): of.cost}),
+}
+_GAUGES: dict[str, tuple[str, list[str], _Samples]] = {
+    "turn_seconds": (
+        "How long a turn takes.",
+        ["quantile"],
+        lambda of: {("0.5",): of.median_turn_seconds, ("0.95",): of.p95_turn_seconds},
+    ),
+    "score": ("The mean score of the runs that have one.", [], lambda of: {(): of.mean_score}),
+}
+
+
+class _HealthCollector(Collector):
+    """The health of live releases, and the verdicts on them."""
+
+    def __init__(self, statuses: dict[str, Status]) -> None:
+        self._statuses = statuses
+
+    def collect(self) -> Iterator[Metric]:
+        healths = [(agent, each) for agent, now in self._statuses.items() for each in now.health]
+        for kind, families in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+            for name, (text, labels, samples) in families.items():
+                family = kind(f"backstay_{name}", text, labels=["agent", "release", *labels])
+                for agent, health in healths:
+                    for values, value in samples(health).items():
+                        if value is not None:
+                            family.add_metric([agent, health.release, *values], value)
+                yield family
+        labels = ["agent", "release", "verdict"]
+        verdicts = GaugeMetricFamily(
+            "backstay_verdict", "1 for the verdict on a release that is judged.", labels=labels
+        )
+        for agent, now in self._statuses.items():
+            for report in filter(None, (now.verdict, now.active_verdict)):
+                verdicts.add_metric([agent, report.release, report.verdict], 1)
+        yield verdicts
 
 
 class Metrics:
@@ -55,4 +122,5 @@ class Metrics:
             for release, stage in now.stages.items():
                 if stage in ("active", "canary", "outgoing", "draining"):
                     live.labels(agent, release, stage).set(1)
+        registry.register(_HealthCollector(statuses))
         return generate_latest(registry) + (generate_latest(self._registry) if token.agents is None else b"")

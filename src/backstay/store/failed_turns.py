@@ -43,3 +43,10 @@ def count_turns(tx: Transaction, since: float) -> dict[str, int]:
         "SELECT release, CAST(sum(turns) AS BIGINT) FROM failed_turns WHERE agent = :agent AND at >= :since GROUP BY 1"
     )
     return dict(tx.rows(sql, since=since))
+
+
+def count_unserved(tx: Transaction, epoch: int, release: str) -> int:
+    """Returns how many runs the release has refused from this epoch on by a fault of its own, and not of a deploy."""
+    sql = """SELECT count(DISTINCT run) FROM failed_turns WHERE agent = :agent AND release = :release
+        AND epoch >= :epoch AND cause IN ('load', 'state')"""
+    return int(tx.value(sql, epoch=epoch, release=release))

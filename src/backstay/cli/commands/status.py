@@ -2,8 +2,9 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.budgets.usage import BudgetUse
 from backstay.control.canary.verdict import CanaryReport
+from backstay.control.health.judging import ActiveReport
+from backstay.control.health.tables import summary
 from backstay.control.labels import describe_labels
 from backstay.control.rollouts import Rollout
 from backstay.control.status import Status, WorkerStatus, status
@@ -31,6 +32,7 @@ def _render(found: Status) -> None:
     output.fields(
         {
             "active": found.active or "none",
+            "judged": found.active_verdict and _against(found.active_verdict),
             "rollout": found.rollout and _progress(found.rollout),
             "waits for": found.rollout and found.rollout.waits_for,
             "deploy": (found.rollout and describe_labels(found.rollout.labels)) or None,
@@ -41,6 +43,7 @@ def _render(found: Status) -> None:
             "candidates": first_few(candidates[::-1], _MOST_CANDIDATES) or None,
             "policy": f"{found.policy}{observing}",
             "refused": ", ".join(f"{plural(n, 'run')} under {release}" for release, n in found.refused.items()) or None,
+            **{f"{each.release} so far": summary(each) for each in found.health if each.runs},
             "queued": found.queued,
             "effects": f"{found.sending} on the wire, {found.unknown} unknown, "
             f"{found.awaiting_approval} awaiting approval",
@@ -48,8 +51,9 @@ def _render(found: Status) -> None:
     )
     output.line()
     if found.verdict:
-        _render_measures(found.verdict)
-        output.line()
+        _render_measures(found.verdict, f"canary {found.verdict.release}", f"active {found.verdict.active}")
+    if (report := found.active_verdict) and report.needs_a_person:
+        _render_measures(report, f"active {report.release}", f"before it, {report.previous}")
     if found.budgets:
         _render_budgets(found.budgets)
         output.line()
@@ -91,11 +95,15 @@ def _verdict(report: CanaryReport) -> str:
     return f"{report.verdict}, on runs since {output.when(report.since)}{waits}"
 
 
-def _render_measures(report: CanaryReport) -> None:
-    output.table(
-        ("measure", f"canary {report.release}", f"active {report.active}", "verdict"),
-        [(measure.label, *measure.sides(), measure.verdict) for measure in report.measures],
-    )
+def _against(report: ActiveReport) -> str:
+    return f"{report.verdict}, against {report.previous}, on runs up to {output.when(report.until)}"
+
+
+def _render_measures(report: CanaryReport | ActiveReport, *sides: str) -> None:
+    rows = [(measure.label, *measure.sides(), measure.verdict) for measure in report.measures]
+    rows += [(rate.label, *rate.sides(), "changed" if rate.changed else "") for rate in report.rates]
+    output.table(("measure", *sides, "verdict"), rows)
+    output.line()
 
 
 def _render_budgets(uses: list[BudgetUse]) -> None:

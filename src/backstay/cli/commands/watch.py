@@ -22,9 +22,10 @@ from backstay.core.wording import plural
 )
 @with_shell
 def command(shell: Shell, once: bool, every: float) -> None:
-    """Reconcile unknown effects, end drains and rollouts, and advance or revoke the canary. It is safe to run twice.
+    """Reconcile unknown effects, end drains and rollouts, and judge the canary and the active release.
 
-    Without --once it runs until it is stopped, and --json prints a line for each round that has news.
+    It is safe to run twice. Without --once it runs until it is stopped, and --json prints a line for each round
+    with news.
     """
     if once:
         watched = watch_step(shell.backend)
@@ -43,7 +44,12 @@ def _keep_watching(shell: Shell, every: float) -> None:
         except StoreUnavailable as error:
             watched = Watched([], None, [], 0, [error.message])
         canary = watched.canary
-        gist = (canary and (canary.release, canary.action, canary.verdict), watched.unknown, watched.errors)
+        gist: tuple[object, ...] = (
+            canary and (canary.release, canary.action, canary.verdict),
+            watched.unknown,
+            watched.errors,
+        )
+        gist += (watched.alert and (watched.alert.release, watched.alert.verdict, watched.alert.action),)
         has_acted = watched.retired or watched.settled or (canary and canary.action == "widened")
         if has_acted or gist != last:
             shell.show(watched, _render)
@@ -60,6 +66,9 @@ def _render(watched: Watched) -> None:
     if canary := watched.canary:
         state = canary.verdict if canary.action == "watching" else canary.action
         lines.append(f"canary {canary.release} is {state}: {canary.detail}")
+    if alert := watched.alert:
+        done = {"alerted": "", "rolled back": ". It was rolled back", "halted": ". All writes are halted"}[alert.action]
+        lines.append(f"{alert.release} {'is' if alert.verdict == 'worse' else 'has'} {alert.detail}{done}")
     if not lines and not watched.errors:
         lines.append("nothing to do")
     for text in lines:

@@ -10,6 +10,8 @@ from backstay.control.canary.verdict import (
     past_verdicts,
     report_on_canary,
 )
+from backstay.control.health.counting import count_new
+from backstay.control.health.decisions import changes_in
 from backstay.control.parking import park_unreadable
 from backstay.control.promotion.gates import gates
 from backstay.control.promotion.procedure import carry_out, plan_promotion
@@ -25,6 +27,8 @@ from backstay.engine.operations import Context, Role, operation
 from backstay.store import agents, events, releases
 from backstay.store.transaction import Transaction
 
+_COUNTING_SECONDS = 3.0
+
 
 class Steering(Record, frozen=True):
     release: str
@@ -38,12 +42,13 @@ class Steering(Record, frozen=True):
 @operation(Role.OPERATOR)
 def steer_canary(context: Context) -> Steering | None:
     """Judge the canary once: record a new verdict, revoke it if it is worse, or take its ramp's next step."""
+    count_new(context, _COUNTING_SECONDS)
     with context.read() as tx:
         report = report_on_canary(tx, context.catalog)
         if report is None:
             return None
         epoch, release = context.catalog.snapshot(tx).epoch, context.catalog.release(tx, report.release)
-    watching = Steering(report.release, "watching", report.verdict, report.waits_for or report.reason)
+    watching = Steering(report.release, "watching", report.verdict, _detail(report))
     if not (report.verdict == "worse" or report.is_due or _is_news(report, report.history)):
         return watching
     survey = survey_forward(context.catalog, release)
@@ -58,6 +63,7 @@ def steer_canary(context: Context) -> Steering | None:
             return None  # Another watcher, or an operator, got there first.
         if _is_news(report, past_verdicts(tx, snapshot.canary)):
             facts = {"step": step.epoch, "percent": step.scope.percent, "measures": report.measures}
+            facts |= changes_in(report.rates)
             events.record(
                 tx, "canary_verdict", release=step.release, verdict=report.verdict, reason=report.reason, **facts
             )
@@ -74,9 +80,17 @@ def next_gates(tx: Transaction, catalog: Catalog, report: CanaryReport) -> list[
     return [check for check in checks if check.blocks]
 
 
+def _detail(report: CanaryReport) -> str:
+    if report.verdict == "changed":
+        return f"{report.reason}; if that is intended, `backstay accept {report.release} --reason TEXT`"
+    return report.waits_for or report.reason
+
+
 def _is_news(report: CanaryReport, history: list[PastVerdict]) -> bool:
     latest = history[-1].verdict if history and history[-1].step == report.step else "inconclusive"
-    return report.verdict != latest
+    # A change after an acceptance is news, though the last verdict on record is the same.
+    is_another_change = report.verdict == "changed" and not report.noticed and history == report.history
+    return report.verdict != latest or is_another_change
 
 
 def _advance(tx: Transaction, catalog: Catalog, report: CanaryReport, step: Step, survey: Survey) -> Steering:

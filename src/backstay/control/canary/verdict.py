@@ -1,18 +1,21 @@
 """Judging the canary against the active release."""
 
-from collections import Counter
-from itertools import chain
-
 import msgspec
 
+from backstay.control.health.decisions import with_decisions
 from backstay.core.canary import Scope
+from backstay.core.health import Counts, add, slice_start, slice_width
+from backstay.core.rates import Rate
 from backstay.core.record import Record
-from backstay.core.sequential import Margins, Measure, Observed, Verdict, judge
+from backstay.core.sequential import Margins, Measure, Verdict, with_failed_runs
 from backstay.core.snapshot import LiveRelease, Snapshot
+from backstay.core.verdicts import Comparison, judge
 from backstay.engine.catalog import Catalog
-from backstay.store import events, failed_turns, outcomes
+from backstay.store import events, failed_turns, health
 from backstay.store.transaction import Transaction
 
+# A transaction's clock may be read before it gets the lock. The epoch decides; the time only narrows the search.
+_CLOCK_SLACK = 60.0
 _TREND_POINTS = 24
 _MOST_VERDICTS = 100
 
@@ -62,6 +65,9 @@ class CanaryReport(Record, frozen=True):
     """The verdicts on record, since the release last became the canary."""
     share: float | None = None
     """The part of this step's runs that it really got, from 0 to 1. With other code, that follows its workers."""
+    rates: list[Rate] = []
+    noticed: list[str] = []
+    """The rates that are on record as changed, and that nobody has accepted."""
 
     @property
     def is_due(self) -> bool:
@@ -75,22 +81,26 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
     step = current_step(tx, snapshot.canary.id)
     rules = snapshot.policy.canary
     margins = Margins(rules.failed_margin, rules.unknown_margin, rules.score_margin)
-    width = max(tx.now - step.since, 1.0) / _TREND_POINTS
-    slices: dict[int, list[tuple[str, Observed]]] = {}
-    for release, index, observed in outcomes.by_slice(tx, step.epoch, step.since, width):
-        slices.setdefault(min(max(index, 0), _TREND_POINTS - 1), []).append((release, observed))
-    ended = Counter[str]()
-    for release, observed in chain.from_iterable(slices.values()):
-        ended[release] += observed.runs
-    for release, count in failed_turns.count_runs(tx, step.epoch, step.release).items():
-        slices.setdefault(_TREND_POINTS - 1, []).append((release, Observed(runs=count, failed=count)))
-    sides = {step.release: Observed(), snapshot.active.id: Observed()}
-    judgement, trend = judge(Observed(), Observed(), margins), []
-    for index in sorted(slices):
-        for release, observed in slices[index]:
-            sides[release] = sides.get(release, Observed()) + observed
-        judgement = judge(sides[step.release], sides[snapshot.active.id], margins)
-        trend.append(TrendPoint(min(step.since + (index + 1) * width, tx.now), judgement.verdict, judgement.measures))
+    how = with_decisions(tx, snapshot.canary, Comparison(margins, _steps_of(tx, snapshot.canary, step)))
+    new: Counts = {}
+    old: Counts = {}
+    sides, trend = {step.release: new, snapshot.active.id: old}, []
+    # Half of a backlog would give wrong rates.
+    is_counted = not health.progress(tx).is_behind
+    for at, parts in _periods(tx, step) if is_counted else ():
+        for release, counts in parts:
+            add(sides.get(release, {}), counts)
+        so_far = judge(new, old, msgspec.structs.replace(how, noticed=frozenset()))
+        trend.append(TrendPoint(at, so_far.verdict, so_far.measures))
+    runs = new.get("runs", 0) + old.get("runs", 0)
+    share = new.get("runs", 0) / runs if runs else None
+    if is_counted:
+        for failed in (health.abandoned_runs(tx, step.epoch), failed_turns.count_runs(tx, step.epoch, step.release)):
+            new = with_failed_runs(new, failed.get(step.release, 0))
+            old = with_failed_runs(old, failed.get(snapshot.active.id, 0))
+    judgement = judge(new, old, how)
+    if trend or new.get("ended") or old.get("ended"):
+        trend[-1:] = [TrendPoint(tx.now, judgement.verdict, judgement.measures)]
     return CanaryReport(
         release=step.release,
         active=snapshot.active.id,
@@ -101,11 +111,30 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
         verdict=judgement.verdict,
         reason=judgement.reason,
         measures=judgement.measures,
-        waits_for=_waits_for(snapshot, sides[step.release], tx.now - step.since),
+        waits_for=_waits_for(snapshot, new, tx.now - step.since),
         trend=trend,
         history=past_verdicts(tx, snapshot.canary)[-_MOST_VERDICTS:],
-        share=ended[step.release] / ended.total() if ended.total() else None,
+        share=share,
+        rates=judgement.rates,
+        noticed=sorted(how.noticed),
     )
+
+
+def _periods(tx: Transaction, step: Step) -> list[tuple[float, list[tuple[str, Counts]]]]:
+    """Returns the step's counts by release, in a few periods, each with the time at which it ends."""
+    width = max(tx.now - step.since, 1.0) / _TREND_POINTS
+    periods: dict[float, list[tuple[str, Counts]]] = {}
+    for key, counts in health.slices(tx, slice_start(step.since - _CLOCK_SLACK, tx.now)).items():
+        if key.epoch >= step.epoch:
+            index = (key.at + slice_width(key.at, tx.now) - step.since) // width
+            periods.setdefault(min(step.since + max(index + 1, 1) * width, tx.now), []).append((key.release, counts))
+    return list(periods.items())
+
+
+def _steps_of(tx: Transaction, canary: LiveRelease, step: Step) -> int:
+    """Returns how many steps its ramp has in which it is judged: those taken, and those to come short of 100%."""
+    taken = [event for event in events.of_agent(tx, ["promoted"]) if event.facts["epoch"] >= canary.since]
+    return max(len(taken), 1) + sum(percent < 100 for percent in step.scope.ramp)
 
 
 def current_step(tx: Transaction, canary: str) -> Step:
@@ -122,16 +151,18 @@ def past_verdicts(tx: Transaction, canary: LiveRelease) -> list[PastVerdict]:
     ]
 
 
-def _waits_for(snapshot: Snapshot, canary: Observed, seconds: float) -> str | None:
+def _waits_for(snapshot: Snapshot, canary: Counts, seconds: float) -> str | None:
     if snapshot.halted is not None:
         return "all writes are halted"
     if snapshot.canary and snapshot.canary.drift:
         return "the canary has drifted"
-    if not canary.runs:
+    if not canary.get("ended"):
         return "no run has ended on the canary"
-    if 2 * canary.failed > canary.runs:
+    if 2 * canary.get("failed", 0) > canary["ended"]:
         # In an outage both sides fail alike, which shows nothing about the canary.
         return "most of the canary's runs fail"
+    if 2 * (canary.get("failed_calls", 0) + canary.get("blocked_calls", 0)) > canary.get("runs", 0):
+        return "most of the canary's calls fail"
     if (left := snapshot.policy.canary.min_seconds - seconds) > 0:
         return f"the policy gives this step another {left:.0f} s"
     return None

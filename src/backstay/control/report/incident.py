@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from backstay.control.compensation.items import Item, items_of
 from backstay.control.compensation.ledger import Plan, plan_of
+from backstay.control.health.counting import count_new
+from backstay.control.health.report import ReleaseHealth, of_releases
 from backstay.control.upkeep import catch_up
 from backstay.core.events import Event
 from backstay.core.mixes import changed_components
@@ -16,11 +18,14 @@ from backstay.store import events, items
 
 MOST_LISTED = 50
 _MOST_EVENTS = 200
+_COUNTING_SECONDS = 10.0
 _OF_A_RELEASE = (
     "release_created",
     "evidence",
     "promoted",
     "canary_verdict",
+    "health_verdict",
+    "health_accepted",
     "rolled_back",
     "retired",
     "drift",
@@ -52,6 +57,8 @@ class Incident(Record, frozen=True):
     """The first few."""
     timeline: list[Event]
     events_left_out: int
+    health: list[ReleaseHealth] = []
+    """Its own, and that of the release that it replaced."""
 
 
 class _Story(NamedTuple):
@@ -65,6 +72,7 @@ class _Story(NamedTuple):
 def report_incident(context: Context, release: str) -> Incident:
     """What a release did, and what has been done about it."""
     catch_up(context)
+    count_new(context, _COUNTING_SECONDS)
     with context.read() as tx:
         found = context.catalog.release(tx, release)
         story = _story_of(found, events.of_agent(tx, (*_OF_A_RELEASE, *_OF_THE_AGENT)))
@@ -88,6 +96,7 @@ def report_incident(context: Context, release: str) -> Incident:
             closed=items_of(tx, context.catalog, items.page(tx, "closed", found.id, None, MOST_LISTED)),
             timeline=story.timeline[-_MOST_EVENTS:],
             events_left_out=max(len(story.timeline) - _MOST_EVENTS, 0),
+            health=[each for each in of_releases(tx) if each.release in (found.id, story.replaced)],
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from backstay.control.health.tables import TOOL_HEADERS, release_rows, tool_rows
 from backstay.control.report.formatting import code, table
 from backstay.control.report.incident import Incident
 from backstay.control.verification import Verification
@@ -15,13 +16,23 @@ from backstay.core.events import Event
 from backstay.core.undoing import Standing
 from backstay.core.wording import plural
 
-_NOT_SHOWN = ("epoch", "digest", "store_time", "since", "checks", "reason")
-_FOLLOWED_BY_THE_RELEASE = ("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "drift")
+_NOT_SHOWN = ("epoch", "digest", "store_time", "since", "checks", "reason", "differences")
+_FOLLOWED_BY_THE_RELEASE: tuple[str, ...] = (
+    "release_created",
+    "promoted",
+    "canary_verdict",
+    "rolled_back",
+    "retired",
+    "drift",
+)
+_FOLLOWED_BY_THE_RELEASE += ("health_verdict", "health_accepted")
 _HAPPENINGS = {
     "release_created": "Created",
     "promoted": "Promoted",
     "rolled_back": "Rolled back to",
     "canary_verdict": "Judged the canary",
+    "health_verdict": "Judged",
+    "health_accepted": "Accepted the health of",
     "bridge_added": "Added a bridge",
     "retired": "Retired",
     "drift": "Drift in",
@@ -53,6 +64,7 @@ def _blocks(incident: Incident, verification: Verification | None) -> Iterator[s
             f"3. **Effects undone: {incident.effects_undone}.** {_about_effects(incident)}",
         )
     )
+    yield from _health(incident)
     yield from _effects(incident)
     yield "## Timeline"
     if incident.events_left_out:
@@ -114,6 +126,16 @@ def _about_effects(incident: Incident) -> str:
 
 def _counts(counts: dict[Standing, int]) -> str:
     return ", ".join(f"{count:,} {standing.words}" for standing, count in reversed(counts.items()))
+
+
+def _health(incident: Incident) -> Iterator[str]:
+    if not any(each.runs for each in incident.health):
+        return
+    yield "## Health"
+    rows = [(code(name) if name.startswith("sum of") else name, *row) for name, *row in release_rows(incident.health)]
+    yield table(("", *(each.release for each in incident.health)), rows)
+    if tools := [(release, code(tool), *row) for release, tool, *row in tool_rows(incident.health)]:
+        yield table([header.capitalize() for header in TOOL_HEADERS], tools)
 
 
 def _effects(incident: Incident) -> Iterator[str]:
