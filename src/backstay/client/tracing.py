@@ -41,9 +41,16 @@ def span(
 
 
 def tool_span(agent: str, call: Call, cleared: Cleared) -> "AbstractContextManager[Span | None]":
+    """Returns the span of one call, named and described as OpenTelemetry's GenAI conventions have it."""
     if not is_on():
         return NO_SPAN
     attributes = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": call.tool,
+        "gen_ai.tool.type": "function",
+        "gen_ai.agent.name": agent,
+        "gen_ai.agent.version": call.release,
+        "gen_ai.conversation.id": call.run,
         "backstay.agent": agent,
         "backstay.release": call.release,
         "backstay.policy": cleared.policy,
@@ -51,7 +58,7 @@ def tool_span(agent: str, call: Call, cleared: Cleared) -> "AbstractContextManag
         "backstay.tool": call.tool,
         "backstay.intent": cleared.intent_id,
     }
-    return span(f"backstay send {call.tool}", attributes)
+    return span(f"execute_tool {call.tool}", attributes)
 
 
 def trace_headers() -> dict[str, str]:

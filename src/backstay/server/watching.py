@@ -1,12 +1,18 @@
-"""The `watch` step, for every agent."""
+"""The `watch` step and notifications, for every agent."""
 
 from collections import defaultdict
 from collections.abc import Callable
 
 from backstay.control.watch import Backoff, watch_step
 from backstay.engine.operations import Context, LocalBackend
+from backstay.integrations.notifying import Notifier
 from backstay.server.background import Task
 from backstay.server.faults import log
+
+
+def notifying(notifier: Notifier) -> Task:
+    """Returns the task that sends one recipient's messages."""
+    return Task("notify", 1.0, lambda context, _: notifier.step(LocalBackend(context)))
 
 
 def watching(seconds: float) -> Task:

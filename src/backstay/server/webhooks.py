@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 
 from backstay.client.connections import checked_url, is_loopback
+from backstay.control.news import facts_of
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.values import decode, encode
 from backstay.engine.ids import new_id
@@ -27,13 +28,18 @@ _TYPES = {
     "expired": "effect.unknown",
     "canary_verdict": "canary.verdict",
     "rolled_back": "release.rolled_back",
+    "health_verdict": "health.verdict",
+    "health_accepted": "health.accepted",
+    "budget_exhausted": "budget.exhausted",
+    "drift": "drift.found",
+    "drift_ended": "drift.ended",
+    "halted": "agent.halted",
+    "resumed": "agent.resumed",
 }
 _POLL_SECONDS = 1.0
 _TIMEOUT = 15.0
 _HOLD_SECONDS = 60.0
 _LONGEST_PAUSE = 300.0
-_QUIET_EVENTS = 2000
-"""So many events with nothing to announce are read again each time, rather than paying for a write."""
 
 
 def signing_keys(secrets: str) -> list[bytes]:
@@ -93,7 +99,7 @@ class Webhook:
     def _claim(self, context: Context) -> int | None:
         with context.read() as tx:
             after, last = webhooks.delivered(tx, self._endpoint) or self._first, webhooks.last_event(tx)
-            if last - after < _QUIET_EVENTS and not webhooks.notable(tx, after, last):
+            if last - after < webhooks.QUIET_EVENTS and not webhooks.notable(tx, after, last):
                 return None
         with context.write() as tx:
             webhooks.start(tx, self._endpoint, self._first)
@@ -128,15 +134,10 @@ def _messages(context: Context, after: int, last: int) -> list[tuple[Notable, by
     messages = []
     with context.read() as tx:
         for event in webhooks.notable(tx, after, last):
-            data: dict[str, Any]
-            if row := intents.get(tx, event.subject):
-                data = {"intent": row.id, "tool": row.tool, "run": row.run, "release": row.release}
-            else:
-                data = decode(event.facts)
             message = {
                 "type": _TYPES[event.kind],
                 "timestamp": datetime.fromtimestamp(event.at / 1e6, UTC),
-                "data": data | {"agent": context.agent, "event": event.id, "actor": event.actor},
+                "data": facts_of(tx, event) | {"agent": context.agent, "event": event.id, "actor": event.actor},
             }
             messages.append((event, encode(message)))
     return messages

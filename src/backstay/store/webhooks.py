@@ -1,10 +1,27 @@
-"""Each webhook's place in an agent's ledger, and the events that it announces."""
+"""Each webhook's and recipient's place in an agent's ledger, and the events that it announces."""
 
 from backstay.core.record import Record
 from backstay.store.transaction import Transaction, columns
 
 _PAGE_SIZE = 100
 _THIS = "agent = :agent AND endpoint = :endpoint"
+
+QUIET_EVENTS = 2000
+"""So many events with nothing to announce are read again each time, rather than paying for a write."""
+
+_TOPICS = {
+    "halted": "kind = 'halted'",
+    "resumed": "kind = 'resumed'",
+    "rolled_back": "kind = 'rolled_back'",
+    "verdict": """kind IN ('canary_verdict', 'health_verdict')
+        AND replace(replace(facts, '"verdict":"worse","reason"', ''), '"verdict":"changed","reason"', '') <> facts""",
+    "budget": "kind = 'budget_exhausted'",
+    "drift": "kind = 'drift'",
+    "unknown": """kind IN ('settled', 'expired') AND substr(facts, 2, 19) = '"outcome":"UNKNOWN"'""",
+    "approval": "kind = 'approval_wanted'",
+}
+"""What people are told. A webhook also gets each canary's other verdicts, and what ends an alert."""
+_NOTABLE = f"(kind IN ('canary_verdict', 'health_accepted', 'drift_ended') OR {' OR '.join(_TOPICS.values())})"
 
 
 class Notable(Record, frozen=True):
@@ -26,15 +43,29 @@ def notable(tx: Transaction, after: int, last: int) -> list[Notable]:
     # The concatenation keeps the planner on the primary key.
     return tx.all(
         Notable,
-        f"""SELECT {columns(Notable)} FROM events WHERE agent || '' = :agent AND id > :after AND id <= :last AND (
-            kind IN ('approval_wanted', 'canary_verdict', 'rolled_back')
-            OR (kind IN ('settled', 'expired') AND facts LIKE :unknown)
-        ) ORDER BY id LIMIT :limit""",
+        f"""SELECT {columns(Notable)} FROM events WHERE agent || '' = :agent AND id > :after AND id <= :last AND {_NOTABLE}
+        ORDER BY id LIMIT :limit""",
         after=after,
         last=last,
-        unknown='{"outcome":"UNKNOWN"%',
         limit=_PAGE_SIZE,
     )
+
+
+def count_topics(tx: Transaction, places: dict[str, int], last: int) -> dict[str, tuple[int, int]]:
+    """Returns, for each topic that has events after its place, how many there are and the id of the latest."""
+    if not places:
+        return {}
+    cases = " ".join(f"WHEN {_TOPICS[topic]} AND id > :after_{topic} THEN '{topic}'" for topic in places)
+    sql = f"""SELECT CASE {cases} END, count(*), max(id) FROM events
+        WHERE agent || '' = :agent AND id > :after AND id <= :last AND {_NOTABLE} GROUP BY 1"""
+    afters = {f"after_{topic}": place for topic, place in places.items()}
+    rows = tx.by_index(sql, after=min(places.values()), last=last, **afters)
+    return {topic: (count, latest) for topic, count, latest in rows if topic}
+
+
+def free_cursors(tx: Transaction) -> dict[str, int]:
+    """Returns the last event delivered to each endpoint whose cursor nobody holds."""
+    return dict(tx.rows("SELECT endpoint, delivered FROM webhook_cursors WHERE agent = :agent AND held_until <= {now}"))
 
 
 def delivered(tx: Transaction, endpoint: str) -> int | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from backstay.cli import options, output
+from backstay.cli import notifying, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client import is_server, local_actor
 from backstay.core.errors import InvalidInput, missing_extra
@@ -36,8 +36,10 @@ if TYPE_CHECKING:
     metavar="URL",
     multiple=True,
     envvar="BACKSTAY_WEBHOOKS",
-    help="Announce approvals wanted, unknown effects, canary verdicts and rollbacks there. Repeats.",
+    help="Send a program signed events there, such as approvals wanted, verdicts and halts. Repeats.",
 )
+@notifying.notify
+@notifying.console_url
 @click.option(
     "--rate", metavar="N", type=click.IntRange(1), default=1000, show_default=True, help="Requests a second, per token."
 )
@@ -66,6 +68,8 @@ def command(
     port: int,
     tls: tuple[Path, Path] | None,
     webhooks: tuple[str, ...],
+    notify: tuple[str, ...],
+    console_url: str | None,
     rate: int,
     watch_every: float,
     no_release_code: bool,
@@ -74,28 +78,32 @@ def command(
     """Serve every agent in the store over HTTP, with the console, to callers who have a token."""
     try:
         from backstay.client.connections import is_loopback
+        from backstay.server import watching
         from backstay.server.process import collect_garbage_less_often, take_out_of_the_environment
         from backstay.server.serving import Server
-        from backstay.server.watching import watching
         from backstay.server.webhooks import SECRET, Webhook, signing_keys
     except ModuleNotFoundError as error:
         raise missing_extra("server", "`backstay serve`") from error
     if is_server(shell.url):
         raise InvalidInput("BACKSTAY_URL names a server", hint="For `serve`, set it to the database's URL or path.")
     keys = signing_keys(os.environ.get(SECRET, "")) if webhooks else []
+    notifiers = notifying.notifiers(notify, console_url)
     actor = local_actor()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
     database = take_out_of_the_environment(shell.url)
     with closing(open_store(database)) as store, closing(open_store(database, for_workers=True)) as for_other_roles:
         tasks = [Webhook(store, url, keys).task() for url in webhooks]
-        tasks += [watching(watch_every)] if watch_every and not no_release_code else []
+        tasks += [watching.watching(watch_every)] if watch_every and not no_release_code else []
+        tasks += map(watching.notifying, notifiers)
         server = Server(
             store, for_other_roles, host, port, tls=tls, rate=rate, tasks=tasks, runs_code=not no_release_code
         )
         # A deployed server's output goes to a log, whose readers are not all operators.
         wanted = (is_loopback(host) or sys.stdout.isatty()) if link is None else link
         origin = server.url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        for notifier in notifiers:
+            notifier.console_url = notifier.console_url or origin
         address = f"{origin}{server.console.sign_in_path(actor)}" if wanted else None
         shell.show({"url": server.url, "link": address}, lambda _: _announce(server, host, address))
         collect_garbage_less_often()

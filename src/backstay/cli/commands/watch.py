@@ -1,12 +1,15 @@
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import click
+from msgspec.structs import replace
 
-from backstay.cli import output
+from backstay.cli import notifying, output
 from backstay.cli.shell import Shell, with_shell
+from backstay.client import is_server
 from backstay.control.watch import Backoff, Watched, watch_step
-from backstay.core.errors import StoreUnavailable
+from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.wording import plural
 
 
@@ -20,27 +23,47 @@ from backstay.core.wording import plural
     metavar="SECONDS",
     help="Between rounds.",
 )
+@notifying.notify
+@notifying.console_url
 @with_shell
-def command(shell: Shell, once: bool, every: float) -> None:
+def command(shell: Shell, once: bool, every: float, notify: tuple[str, ...], console_url: str | None) -> None:
     """Reconcile unknown effects, end drains and rollouts, and judge the canary and the active release.
 
     It is safe to run twice. Without --once it runs until it is stopped, and --json prints a line for each round
     with news.
     """
+    backend, backoff = shell.backend, Backoff()
+    notifiers = notifying.notifiers(notify, console_url or (shell.url if is_server(shell.url) else None))
+
+    def tell_people() -> list[str]:
+        errors = []
+        for notifier in notifiers:
+            try:
+                notifier.step(backend)
+            except BackstayError as error:
+                errors.append(error.message)
+        return errors
+
+    def one_round() -> Watched:
+        # Before the round too, since its reconcilers may be slow, and a new recipient hears only of what follows.
+        errors = tell_people()
+        watched = watch_step(backend, backoff)
+        return replace(watched, errors=list(dict.fromkeys([*errors, *watched.errors, *tell_people()])))
+
     if once:
-        watched = watch_step(shell.backend)
+        watched = one_round()
         shell.show(watched, _render, ok=not watched.errors)
         return
     with suppress(KeyboardInterrupt):
-        _keep_watching(shell, every)
+        _keep_watching(shell, every, one_round)
 
 
-def _keep_watching(shell: Shell, every: float) -> None:
-    backend, backoff, last = shell.backend, Backoff(), None
+def _keep_watching(shell: Shell, every: float, one_round: Callable[[], Watched]) -> None:
+    last = None
     output.line(f"Watching {shell.agent}, every {every:g} s.", err=True)
     while True:
         try:
-            watched = watch_step(backend, backoff)
+            watched = one_round()
         except StoreUnavailable as error:
             watched = Watched([], None, [], 0, [error.message])
         canary = watched.canary
