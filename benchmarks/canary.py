@@ -174,7 +174,9 @@ def doubled_writes(call: Call) -> list[Call]:
     return [call] * (2 if call[1] and not call[2] else 1)
 
 
-def ramp(canary: list[Counts], active: list[Counts], shares: list[float], seed: int, every: int = 1) -> tuple[int, Verdict]:
+def ramp(
+    canary: list[Counts], active: list[Counts], shares: list[float], seed: int, every: int = 1
+) -> tuple[int, Verdict]:
     """Takes a canary through a ramp, judging it after `every` so many runs. Returns its runs, and the last verdict."""
     rng, runs, how = random.Random(seed), 0, Comparison(steps=len(shares))
     for share in shares:

@@ -24,12 +24,15 @@ def test_b_the_demo_tells_the_whole_story_in_a_store_of_its_own(tmp_path):
 
     assert "39 SUCCEEDED, 1 UNKNOWN" in said("regress")
     assert "40 replayed" in said("reconcile")
-    for scene in ("regress", "reconcile", "rollback"):
-        assert counts(scene, "running", "launch_requests") == [[40, 42]]
+    for scene in ("regress", "reconcile"):
+        assert counts(scene, "running", "launch_requests") == [[40, 100]]
+    assert all(text in said("flood") for text in ("r2 has changed in", "writes a turn", "80 BLOCKED"))
+    for scene in ("flood", "rollback"):
+        assert counts(scene, "running", "launch_requests") == [[200, 260]]
     assert all(text in said("revert") for text in ("r3 has no eval record", "eval_set_sha", "16 tuples: 2 passed, 14"))
-    assert all(text in said("rollback") for text in ("40 effects still stand", "this worker can't serve r1"))
-    assert counts("compensate", "running", "cancelled", "cancel_requests") == [[0, 40, 40]] * 2
-    assert "wednesday under r1: 2 SUCCEEDED" in said("recover")
+    assert all(text in said("rollback") for text in ("200 effects still stand", "this worker can't serve r1"))
+    assert counts("compensate", "running", "cancelled", "cancel_requests") == [[0, 200, 200]] * 2
+    assert "wednesday, suite 1, under r1: 2 SUCCEEDED" in said("recover")
 
     ledger = backstay("ledger", "export", cwd=tmp_path / "kept").stdout
     promotions = [event["facts"] for event in map(json.loads, ledger.splitlines()) if event.get("kind") == "promoted"]

@@ -9,6 +9,7 @@ import pytest
 import backstay
 from backstay.client import open_backend
 from backstay.control.watch import watch_step
+from tests.support.editions import stages, start_rollout
 from tests.support.project import AGENT, cases
 from tests.support.shipping import promote
 
@@ -132,16 +133,14 @@ def test_policy_acts_neither_on_a_change_nor_on_calls_that_a_halt_blocked(projec
 
 
 @pytest.mark.parametrize("store_kind", ["sqlite"])
-def test_a_rollout_is_judged_and_rolled_back_to_the_outgoing_release(project, provider, agent):
+def test_a_rollout_is_judged_and_rolled_back_to_the_outgoing_release(project, provider):
+    old, new = start_rollout(project)
     project.set_policy(health={"then": "rollback"})
-    project.write("other.py", "import backstay\ndef launch(case_ids): raise backstay.Failed('no such queue')")
-    new = project.ship("two", launch={"python": "other:launch", "reconcile": None, "compensate": None})
-    assert project.json("status")["stages"]["r1"] == "outgoing"
-    work(project.connect(), provider, "new", 12)
+    work(old, provider, "old", 20)
+    work(new, provider, "new", 12, refused=True)
 
     assert project.json("watch", "--once")["alert"]["action"] == "rolled back"
-    stages = project.json("status")["stages"]
-    assert (stages["r1"], stages[new]) == ("active", "retired")
+    assert (stages(project), old.ready(), new.ready()) == ({"r1": "active", "r2": "retired"}, True, False)
 
 
 @pytest.mark.parametrize("store_kind", ["http"])

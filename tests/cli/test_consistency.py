@@ -63,11 +63,10 @@ def test_every_id_completes():
 
 def test_every_command_that_a_message_or_the_manual_quotes_exists_with_those_flags():
     sources = [*ROOT.glob("src/**/*.py"), *ROOT.glob("src/**/*.html"), *ROOT.glob("docs/*.md"), ROOT / "README.md"]
-    # `backstay send TOOL` is the name of a span.
     groups, quoted, wrong = {path.split()[0] for path in COMMANDS}, 0, []
     for source in sources:
         start = r"(?:`|^(?:\$ )?)" if source.suffix == ".md" else r"[`\">]"
-        for line in re.findall(rf"{start}backstay (?!send )([a-z][^`\n<#]*)", source.read_text(), re.MULTILINE):
+        for line in re.findall(rf"{start}backstay ([a-z][^`\n<#]*)", source.read_text(), re.MULTILINE):
             words = re.findall(r"[\w-]+", line.partition(" -- ")[0])
             path = next((path for path in (" ".join(words[:2]), words[0]) if path in COMMANDS), None)
             used = {word for word in words if re.match(r"--\w", word)}

@@ -43,8 +43,15 @@ def test_spans_carry_ids_and_join_the_callers_trace(project, monkeypatch):
         run.call("launch", cases("private"))
     spans = {span.name: span for span in exporter.get_finished_spans()}
     intent = project.effects()[0]["id"]
-    for name in ("backstay clear", "backstay send launch", "backstay settle"):
+    for name in ("backstay clear", "execute_tool launch", "backstay settle"):
         assert spans[name].context.trace_id == work.context.trace_id
         assert spans[name].attributes["backstay.intent"] == intent
     assert spans["backstay clear"].attributes["backstay.release"] == "r1"
+    conventions = {
+        "operation.name": "execute_tool",
+        "tool.name": "launch",
+        "agent.version": "r1",
+        "conversation.id": "a",
+    }
+    assert {name: spans["execute_tool launch"].attributes[f"gen_ai.{name}"] for name in conventions} == conventions
     assert "private" not in "".join(span.to_json() for span in spans.values())

@@ -52,6 +52,22 @@ def test_each_kind_is_announced_once_signed_and_without_users_data(project, prov
     assert "private" not in json.dumps(messages)
 
 
+def test_budgets_drift_and_halts_are_announced(project, context, listen):
+    received = []
+    url = listen(lambda path, headers, body: received.append(json.loads(body)) or (204, {}, b""))
+    webhook = Webhook(context.store, url, signing_keys(NEW))
+    project.ship()
+    project.set_policy(budgets=[{"tool": "launch", "calls": 0, "per": "run", "then": "halt"}])
+    with project.connect().run("a") as run:
+        failure(run, "launch", cases("private"))
+        run.report_model("another-model")
+    project.cli("resume")
+    webhook.step(context, lambda: False)
+
+    assert [each["type"] for each in received] == ["budget.exhausted", "agent.halted", "drift.found", "agent.resumed"]
+    assert "private" not in json.dumps(received)
+
+
 def test_a_failed_delivery_waits_and_is_made_again_by_any_replica(project, context, listen):
     statuses, ids = [200, 307, 200, 200], []
     url = listen(lambda path, headers, body: ids.append(headers["webhook-id"]) or (statuses.pop(0), {}, b""))

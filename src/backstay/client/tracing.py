@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
+from backstay.core.calls import Outcome
 from backstay.core.intents import Call, Cleared
 
 if TYPE_CHECKING:
@@ -59,6 +60,16 @@ def tool_span(agent: str, call: Call, cleared: Cleared) -> "AbstractContextManag
         "backstay.intent": cleared.intent_id,
     }
     return span(f"execute_tool {call.tool}", attributes)
+
+
+def note_outcome(span: "Span", outcome: Outcome) -> None:
+    """Gives a call's span its outcome, which is also the type of its error unless it succeeded."""
+    from opentelemetry.trace import StatusCode
+
+    span.set_attribute("backstay.outcome", outcome.value)
+    if outcome != Outcome.SUCCEEDED:
+        span.set_attribute("error.type", outcome.value)
+        span.set_status(StatusCode.ERROR)
 
 
 def trace_headers() -> dict[str, str]:

@@ -92,9 +92,9 @@ class Stage:
         )
         self._hear(name)
 
-    def work(self, name: str, night: str) -> str:
-        """Hands a run to a worker, and returns what it said."""
-        print(night, file=self._workers[name].stdin, flush=True)
+    def work(self, name: str, night: str, first: int, last: int) -> str:
+        """Hands a worker a run for each of these suites, and returns what it said."""
+        print(night, first, last, file=self._workers[name].stdin, flush=True)
         return self._hear(name)
 
     def stop_worker(self, name: str) -> None:

@@ -42,8 +42,10 @@ def _ship(stage: Stage) -> Iterator[Step]:
     yield _run(stage, "release create --reason 'first release'")
     yield _run(stage, "eval run r1 -- python evals.py")
     yield _run(stage, "promote r1")
+    yield Note("An ordinary night takes about 60 jobs. The policy gives a release 200 a day.")
+    yield _run(stage, "policy set policy.yaml")
     stage.start_worker("worker-1")
-    yield _work(stage, "worker-1", "monday")
+    yield _work(stage, "worker-1", "monday", last=30)
     stage.stop_worker("worker-1")
     stage.cluster.finish_jobs()
     yield _count(stage)
@@ -56,7 +58,7 @@ def _regress(stage: Stage) -> Iterator[Step]:
     yield _run(stage, "eval run r2 -- python evals.py")
     stage.start_worker("worker-2")
     yield _run(stage, "promote r2", fold="✓")
-    yield Note("It passed every gate, but no eval had broken cases. Tonight has 38. And one answer gets lost.")
+    yield Note("It passed every gate, but no eval had broken cases. Tonight each suite has 38. One answer is lost.")
     stage.cluster.lose_answer("c-217")
     yield _work(stage, "worker-2", "tuesday")
     yield _count(stage)
@@ -68,6 +70,16 @@ def _reconcile(stage: Stage) -> Iterator[Step]:
     yield Note("Now the queue delivers the whole run again. Each receipt is replayed from the ledger.")
     yield _work(stage, "worker-2", "tuesday")
     yield _count(stage)
+
+
+def _flood(stage: Stage) -> Iterator[Step]:
+    yield Note("Nobody is looking, and no call has failed. But Backstay compares r2 with the release that it replaced.")
+    yield _work(stage, "worker-2", "tuesday", first=2, last=5)
+    yield _run(stage, "watch --once")
+    yield Note("With --notify, that would have paged someone. Meanwhile r2 goes on, and meets its budget.")
+    yield _work(stage, "worker-2", "tuesday", first=6, last=7)
+    yield _count(stage)
+    yield _run(stage, "health", fold="^(turn|refused|failed|RELEASE|r[12] |Writes since|[·▁-█])")
 
 
 def _revert_prompt(stage: Stage) -> Iterator[Step]:
@@ -106,6 +118,7 @@ INCIDENT = (
     Scene("ship", "Ship a release", _ship),
     Scene("regress", "Ship a bad one", _regress),
     Scene("reconcile", "Settle a lost answer", _reconcile),
+    Scene("flood", "Notice the flood, and stop it", _flood),
     Scene("revert", "Try to revert only the prompt", _revert_prompt),
 )
 """After these, r2 is still active and its worker live. A caller may stop here and leave the rest to a person."""
@@ -140,8 +153,8 @@ def _folded(lines: list[str], pattern: str) -> list[str]:
     return kept
 
 
-def _work(stage: Stage, worker: str, night: str) -> Work:
-    return Work(worker, stage.work(worker, night))
+def _work(stage: Stage, worker: str, night: str, first: int = 1, last: int = 1) -> Work:
+    return Work(worker, stage.work(worker, night, first, last))
 
 
 def _count(stage: Stage) -> Count:

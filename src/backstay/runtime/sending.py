@@ -90,7 +90,7 @@ class Attempts:
                 ending, watch = await self._invoke(io, call, cleared, sender, asked_at)
                 conclusion = self._conclude(tool, watch, ending)
                 if span:
-                    span.set_attribute("backstay.outcome", conclusion.outcome.value)
+                    tracing.note_outcome(span, conclusion.outcome)
 
         reason = conclusion.reason(self._secrets, ending.error)
         report = self._report(call, cleared, ending, conclusion, reason)

@@ -6,18 +6,17 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from hashlib import sha256
-from typing import Any
 
 import httpx
 
 from backstay.client.connections import checked_url, is_loopback
 from backstay.control.news import facts_of
 from backstay.core.errors import BackstayError, InvalidInput
-from backstay.core.values import decode, encode
+from backstay.core.values import encode
 from backstay.engine.ids import new_id
 from backstay.engine.operations import Context
 from backstay.server.background import Task
-from backstay.store import Store, intents, webhooks
+from backstay.store import Store, webhooks
 from backstay.store.webhooks import Notable
 
 SECRET = "BACKSTAY_WEBHOOK_SECRET"

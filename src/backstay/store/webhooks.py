@@ -43,8 +43,8 @@ def notable(tx: Transaction, after: int, last: int) -> list[Notable]:
     # The concatenation keeps the planner on the primary key.
     return tx.all(
         Notable,
-        f"""SELECT {columns(Notable)} FROM events WHERE agent || '' = :agent AND id > :after AND id <= :last AND {_NOTABLE}
-        ORDER BY id LIMIT :limit""",
+        f"""SELECT {columns(Notable)} FROM events WHERE agent || '' = :agent AND id > :after AND id <= :last
+        AND {_NOTABLE} ORDER BY id LIMIT :limit""",
         after=after,
         last=last,
         limit=_PAGE_SIZE,

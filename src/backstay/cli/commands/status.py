@@ -2,6 +2,7 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
+from backstay.control.budgets.usage import BudgetUse
 from backstay.control.canary.verdict import CanaryReport
 from backstay.control.health.judging import ActiveReport
 from backstay.control.health.tables import summary
