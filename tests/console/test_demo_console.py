@@ -18,7 +18,7 @@ def test_the_demo_opens_the_console_on_the_incident_and_takes_its_server_with_it
                 plan = operator.page("/rollback")
                 assert "Roll back from r2 to r1" in plan.text
                 stands = operator.submit(plan, "confirm", reason="it re-runs broken cases").text
-                assert "40 of 40 effects still stand" in stands
+                assert "200 of 200 effects still stand" in stands
                 assert "No worker can serve r1" in stands
         finally:
             demo.terminate()

@@ -84,8 +84,9 @@ class _HealthCollector(Collector):
             "backstay_verdict", "1 for the verdict on a release that is judged.", labels=labels
         )
         for agent, now in self._statuses.items():
-            for report in filter(None, (now.verdict, now.active_verdict)):
-                verdicts.add_metric([agent, report.release, report.verdict], 1)
+            for report in (now.verdict, now.active_verdict):
+                if report:
+                    verdicts.add_metric([agent, report.release, report.verdict], 1)
         yield verdicts
 
 

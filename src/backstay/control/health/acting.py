@@ -102,7 +102,8 @@ def accept_health(context: Context, release: str, reason: str) -> Acceptance:
         if report is canary and report.verdict == "worse":
             hint = f"To make it active all the same: `backstay promote {release}`."
             raise Refused(f"canary {release} is {report.reason}, which can't be accepted", hint=hint)
-        differences = {each.name: difference(each) for each in report.measures if each.verdict == "worse"}
+        differences: dict[str, float] = {}
+        differences |= {each.name: difference(each) for each in report.measures if each.verdict == "worse"}
         differences |= {each.name: difference(each) for each in report.rates if each.changed}
         facts = {"step": report.step, "differences": differences, "accepted": report.reason, "reason": reason}
         events.record(tx, ACCEPTED, release=release, **facts)
