@@ -10,6 +10,7 @@ from uuid import UUID, uuid4
 
 import pytest
 from pydantic import SecretStr
+from ruamel.yaml import YAML
 
 from backstay.client import open_backend, store_url
 from backstay.manifest.arguments import signature_schema
@@ -269,6 +270,23 @@ def test_a_probe_gives_a_tool_its_context(project, provider):
     built, none = project.json("probe", "r2", status=1)["results"]
     assert (built["problems"], "give customer under context" in none["problems"][0]) == ([], True)
     assert provider.requests == []
+
+
+@one_store
+def test_a_drafted_probe_stands_in_for_the_methods_of_a_tools_dependencies(project):
+    source = """
+        async def balance(ctx: RunContext) -> str:
+            amount = await ctx.deps.db.balance(id=ctx.deps.customer)
+            return f"{amount:.2f}"
+    """
+    project.write("bank.py", f"from pydantic_ai import RunContext\n{textwrap.dedent(source)}")
+    project.create(launch={"python": "bank:balance", "schema": {"type": "object"}})
+
+    project.cli("probe", "--record")
+
+    drafted = YAML(typ="safe").load(project.root / "probes.yaml")["probes"]["launch"]
+    assert drafted["context"] == {"db": {"balance": {"awaited": 1}}, "customer": "customer-1"}
+    project.cli("probe", "r1")
 
 
 @one_store

@@ -12,6 +12,9 @@ from backstay.manifest.frameworks import injected_kind, is_a, is_context
 GIVEN_CONTEXT: ContextVar[Any] = ContextVar("backstay_context", default=None)
 """The context that the caller of the running tool gave."""
 
+RETURNS, AWAITED = "returns", "awaited"
+"""A mapping with one of these keys stands for a method, plain or async, that gives that value."""
+
 
 class _Fields(dict[str, Any]):
     """A context that was given as a mapping. The tool may read a field as an item or as an attribute."""
@@ -29,6 +32,12 @@ class _Fields(dict[str, Any]):
         if name in self:
             return self[name]
         raise AttributeError(name if name.startswith("_") else f"{MISSING_FIELD}{self.__path}{name}")
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        async def later() -> Any:
+            return self[AWAITED]
+
+        return later() if AWAITED in self else self[RETURNS]
 
 
 def stand_ins(injected: list[inspect.Parameter]) -> dict[str, Any]:

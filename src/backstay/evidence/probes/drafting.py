@@ -19,8 +19,9 @@ from backstay.core.canonical import without_defaults
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.evidence.contained.fake_api import DEFAULT_ANSWER, Answer
+from backstay.evidence.probes.context_guesses import ContextGuesses
 from backstay.evidence.probes.file import Expectation, ExpectedCall, ExpectedRequest, Probe, ProbesFile, read_probes
-from backstay.evidence.probes.judging import missing_context, missing_key, problems_of
+from backstay.evidence.probes.judging import missing_key, problems_of
 from backstay.evidence.probes.results import Seen
 from backstay.evidence.probes.running import Subject, observe, observe_decisions, probe_workers, side_by_side
 from backstay.evidence.probes.samples import sample_arguments
@@ -33,7 +34,7 @@ _HEADING = """\
 # Each probe runs a tool's real code against a fake API. `expect` was recorded from one release:
 # read it, correct what is wrong, and commit it. Editing this file makes no new release.
 """
-_MOST_GUESSES = 8
+_MOST_GUESSES = 12
 _LONGEST_TEXT = 500
 _LONGEST_LINE = 70
 
@@ -109,16 +110,10 @@ class _Guesses:
         self._answer: dict[str, Any] = dict(DEFAULT_ANSWER)
         self._level = self._answer
         self._last = "id"
+        self._context = ContextGuesses({} if isinstance(probe.context, str) else probe.context or {})
 
     def learn(self, problem: str, answered: bool) -> bool:
-        if (path := missing_context(problem)) and not isinstance(self.probe.context, str):
-            level = context = deepcopy(self.probe.context or {})
-            *parents, field = path.split(".")
-            for step in parents:
-                level = level.setdefault(step, {})
-            if not isinstance(level, dict):
-                return False
-            level[field] = f"{field}-1"
+        if not isinstance(self.probe.context, str) and (context := self._context.learn(problem)):
             self.probe = replace(self.probe, context=context)
             return True
         key = missing_key(problem)
