@@ -271,10 +271,15 @@ def _add_context(found: Found, schema: Any) -> None:
 
 
 def _pydantic_ai(agent: Any) -> Found:
-    from backstay.integrations.pydantic_ai.capability import Backstay, hosted_names, model_name
+    from backstay.integrations.pydantic_ai import Backstay, _private
+    from backstay.integrations.pydantic_ai.hosted import hosted_names
+    from backstay.integrations.pydantic_ai.models import chain_of, model_name
 
     found = Found(
-        ["from backstay.integrations.pydantic_ai import Backstay", "Agent(..., capabilities=[Backstay({options})])"]
+        [
+            "from backstay.integrations.pydantic_ai import Backstay",
+            "{agent} = Agent(..., capabilities=[Backstay({options})])  # beside any capabilities that it has",
+        ]
     )
     agent = getattr(agent, "wrapped", agent)
     capabilities: list[Any] = []
@@ -283,14 +288,13 @@ def _pydantic_ai(agent: Any) -> Found:
     if isinstance(agent.model, str):
         found.model = agent.model.replace(":", "/", 1)
     elif agent.model is not None:
-        ids = (_model_id(*model_name(model)) for model in getattr(agent.model, "models", [agent.model]))
+        ids = (_model_id(*model_name(model)) for model in chain_of(agent.model))
         found.model, *found.fallbacks = filter(None, ids)
     own = agent.model_settings if isinstance(agent.model_settings, dict) else {}
     found.sampling = _sampling({**(getattr(agent.model, "settings", None) or {}), **own}.get)
-    texts = [*agent._system_prompts, *(each.instruction for each in agent._instructions if each.name is None)]
-    if static := [text for text in texts if isinstance(text, str)]:
+    if static := [*_private.system_prompts(agent), *_private.fixed_instructions(agent)]:
         found.prompts["system"] = "\n\n".join(static)
-    found.unfenced = dict.fromkeys(hosted_names(agent._cap_native_tools), _HOSTED)
+    found.unfenced = dict.fromkeys(hosted_names(_private.native_tools(agent)), _HOSTED)
     for toolset in agent.toolsets:
         _add_toolset(found, toolset, "")
     return found
@@ -317,28 +321,32 @@ def _unlisted(source: str) -> str:
 
 
 def _openai_agents(lead: Any) -> Found:
-    from agents._run_state_agent_identity import _iter_agent_graph
+    from backstay.integrations.openai_agents._private import agents_reached_from, is_function
+    from backstay.integrations.openai_agents.models import hosted_name, model_name
+    from backstay.integrations.openai_agents.options import is_fenced, name_in_release
 
-    from backstay.integrations.openai_agents.models import hosted_name, model_name, prompt_name
-    from backstay.integrations.openai_agents.runner import is_fenced
-
-    found = Found(["from backstay.integrations.openai_agents import fence", "{agent} = fence({agent}{more})"])
+    found = Found(
+        [
+            "from backstay.integrations.openai_agents import fence",
+            "{agent} = fence({agent}{more})  # after its handoffs are set, and before it is run",
+        ]
+    )
     found.is_fenced = is_fenced(lead)
     found.model = _model_id(*model_name(lead.model))
     found.sampling = _sampling(lambda name: getattr(lead.model_settings, name, None))
     tools = {}
-    for agent in _iter_agent_graph(lead):
+    for agent in agents_reached_from(lead):
         own = _named_model(_model_id(*model_name(agent.model)), _sampling(vars(agent.model_settings).get))
-        if own["id"] and own != _named_model(found.model, found.sampling) and prompt_name(agent):
-            found.models[prompt_name(agent)] = own
-        if isinstance(agent.instructions, str) and (name := "system" if agent is lead else prompt_name(agent)):
+        if own["id"] and own != _named_model(found.model, found.sampling) and name_in_release(agent):
+            found.models[name_in_release(agent)] = own
+        if isinstance(agent.instructions, str) and (name := "system" if agent is lead else name_in_release(agent)):
             found.prompts[name] = agent.instructions
         found.notes += [_unlisted(f"the MCP server {server.name}") for server in agent.mcp_servers]
         every: list[Any] = agent.tools
         for tool in every:
             if hosted := hosted_name(tool):
                 found.unfenced[hosted] = _HOSTED
-            elif is_a(tool, "FunctionTool") and not tool._is_agent_tool:
+            elif is_function(tool):
                 tools[tool.name] = FoundTool(tool.name, behind(tool), tool.params_json_schema, tool.description)
     found.tools = list(tools.values())
     return found

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,6 @@ import msgspec
 from agents import FunctionTool, RunConfig, RunContextWrapper, RunState, ToolApprovalItem
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.run import CallModelData, ModelInputData
-from agents.run_config import _coerce_run_config
 
 from backstay.core.calls import Outcome
 from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
@@ -22,20 +21,28 @@ from backstay.engine import chats
 from backstay.engine.current import SENDING
 from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import Chat, LastStep, ToolCall, read_mark, written
+from backstay.integrations.chats.guests import write_named
+from backstay.integrations.chats.hosted import hosted_in
+from backstay.integrations.chats.prompts import served_prompt
+from backstay.integrations.openai_agents import _private
 from backstay.integrations.openai_agents.models import (
-    Options,
+    attest_models,
+    choose_model,
     hosted_name,
-    model_in_place_of,
-    model_name,
-    prompt_name,
+    model_key,
     settings_under,
+    stand_in_name,
 )
+from backstay.integrations.openai_agents.options import Options, is_fenced, prompt_name
+from backstay.integrations.openai_agents.traces import TraceChat
 from backstay.manifest.frameworks import behind
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.worker import Worker
 
 CURRENT: ContextVar["Invocation | None"] = ContextVar("backstay_invocation", default=None)
 _OUTPUT = "function_call_output"
+_SERVED = ("model", "model_provider", "model_settings", "tool_not_found_behavior")
+"""The fields of a `RunConfig` that depend on the release and the agent."""
 _under_approval: WeakKeyDictionary[Worker, dict[str, tuple[int, list[str]]]] = WeakKeyDictionary()
 
 
@@ -46,12 +53,14 @@ class Invocation:
         parent = CURRENT.get()
         self._parent = parent if parent and parent.chat.is_open and SENDING.get() is None else None
         self._owns_provider = given.get("run_config") is None
-        config = RunConfig() if self._owns_provider else _coerce_run_config(given["run_config"])
-        self._own: RunConfig = parent._own if parent and config is parent.config else config
-        # A model may still call a tool that a rollback has taken away.
-        self.config: RunConfig = replace(
-            self._own, call_model_input_filter=self._before_model, tool_not_found_behavior="return_error_to_model"
-        )
+        config = RunConfig() if self._owns_provider else _private.as_run_config(given["run_config"])
+        self._own: RunConfig = _as_given(config)
+        self.config: RunConfig = replace(self._own, call_model_input_filter=self._before_model)
+        self.options = options
+        """Those of the agent that is running."""
+        self.has_started = False
+        self.trace = TraceChat()
+        self._has_fenced_tools = False
         self._state = input if isinstance(input, RunState) else None
         self._conversation, self._previous = given.get("conversation_id"), given.get("previous_response_id")
         self._session = given.get("session")
@@ -70,15 +79,26 @@ class Invocation:
             self.chat: Chat = self._parent.chat
             self.mark = self._parent.mark
         else:
-            saved = self._state and self._state._context
+            saved = self._state and _private.saved_context(self._state)
             self.mark = read_mark(saved.tool_input if saved else None)
             session = self._session.session_id if self._session else None
             chat = self.mark.run if self.mark else session or self._conversation or config.group_id
-            self.chat = Chat(options.connection, chat, config.trace_metadata or {}, resumed=self._state is not None)
+            # Inside another run, the trace names that run's chat.
+            chat = chat or (None if parent else self.trace.take_id())
+            labels = config.trace_metadata or ({} if parent else self.trace.metadata)
+            self.chat = Chat(options.connection, chat, labels, resumed=self._state is not None)
 
-    async def serve(self, agent: Any, context: RunContextWrapper[Any], tools: list[Any]) -> list[Any]:
-        options, chat = agent.backstay, self.chat
-        serving.refuse_unfenced(filter(None, map(hosted_name, tools)), options.unfenced)
+    async def serve(
+        self, agent: Any, context: RunContextWrapper[Any], tools: list[Any], fence: Callable[[FunctionTool], Any]
+    ) -> list[Any]:
+        """Serves the agent the release's model, and returns the tools that it may be offered."""
+        self.options, self.has_started, chat = agent.backstay, True, self.chat
+        if is_fenced(agent):
+            serving.refuse_unfenced(filter(None, map(hosted_name, tools)), self.options.unfenced)
+        else:
+            self._use_own_model()
+            if not any(isinstance(tool, FunctionTool) for tool in tools):
+                return tools
         if not chat.is_open:
             await chat.open(ASYNC)
         if self._state and self._context is None:
@@ -86,25 +106,47 @@ class Invocation:
                 await self._pass_answer_on(context, item, tools)
         self._context = context
         await chat.refresh(ASYNC)
-        self.under_approval = await _tools_under_approval(chat)
-        if self._served_as != (chat.release.id, id(agent)):
-            self._served_as = (chat.release.id, id(agent))
+        # Code that runs a guest doesn't expect a pause, so its model is told to wait.
+        self.under_approval = await _tools_under_approval(chat) if is_fenced(agent) else ()
+        if is_fenced(agent):
             await self._serve_model(agent)
-        return [served for tool in tools if (served := self._offer(tool))]
+        served = []
+        for tool in tools:
+            if not _private.is_function(tool) or not (is_fenced(agent) or write_named(chat, tool.name, behind(tool))):
+                served.append(tool)  # Handing work to another agent is no effect: that agent's own tools are fenced.
+                continue
+            self._has_fenced_tools = True
+            if offered := self._offer(tool):
+                served.append(fence(offered))
+        return served
+
+    def _use_own_model(self) -> None:
+        self._served_as = None
+        for name in _SERVED:
+            setattr(self.config, name, getattr(self._own, name))
 
     async def _serve_model(self, agent: Any) -> None:
-        release, own = self.chat.release, self._own.model or agent.model
-        wanted = release.model_for(prompt_name(agent))
-        other = model_in_place_of(own, release, wanted, agent.backstay)
-        if other is None:
-            # The SDK doesn't say which model answered.
-            await self.chat.answered_by(ASYNC, model_name(own)[1])
-        self.config.model = other or self._own.model
-        self.config.model_settings = settings_under(wanted, self._own.model_settings)
+        release, config = self.chat.release, self.config
+        if self._served_as != (release.id, id(agent)):
+            self._use_own_model()
+            wanted = release.model_for(key := model_key(agent, release))
+            attest_models(self.chat.worker, agent, self._own, key)
+            try:
+                choice = wanted.id and choose_model(agent, self._own, wanted.id, wanted.fallbacks)
+            except Exception as error:
+                raise serving.cannot_build(release, error, key) from error
+            if choice:
+                config.model, config.model_provider = choice
+            elif name := stand_in_name(config.model or agent.model):
+                await self.chat.answered_by(ASYNC, name)  # The SDK doesn't say which model answered.
+            config.model_settings = settings_under(wanted, config.model_settings)
+            # A model may still call a tool that a rollback has taken away.
+            config.tool_not_found_behavior = "return_error_to_model"
+            self._served_as = (release.id, id(agent))
 
     async def _pass_answer_on(self, context: RunContextWrapper[Any], item: ToolApprovalItem, tools: list[Any]) -> None:
-        if nested := self._state and self._state._find_nested_approval_state(item):
-            context, item = nested[0]._context or context, nested[1]
+        if nested := self._state and _private.nested_approval(self._state, item):
+            context, item = _private.saved_context(nested[0]) or context, nested[1]
             tools = item.agent.tools
         name, call_id = item.tool_name or "", item.call_id or ""
         call = ToolCall(call_id, name, arguments(item.arguments), self.mark)
@@ -117,9 +159,7 @@ class Invocation:
             if intent and intent.outcome != Outcome.AWAITING_APPROVAL:
                 context.approve_tool(item)  # It was settled in Backstay, so the fence has the answer.
 
-    def _offer(self, tool: Any) -> Any:
-        if not isinstance(tool, FunctionTool) or tool._is_agent_tool:
-            return tool
+    def _offer(self, tool: FunctionTool) -> FunctionTool | None:
         offer = self.chat.offers.of(tool.name, tool, behind)
         if offer is None:
             return None
@@ -132,15 +172,18 @@ class Invocation:
         agent: Any = data.agent
         if not hasattr(agent, "backstay"):
             raise Refused(f"the agent {agent.name} is not fenced", hint="Pass it to fence() too.")
-        prompts = self.chat.release.spec.prompts
-        if prompt := prompts.get(agent.backstay.prompt or prompt_name(agent)):
-            computed = data.model_data.instructions if callable(agent.instructions) else None
-            data.model_data.instructions = "\n\n".join(filter(None, [prompt.text, computed]))
+        if is_fenced(agent):
+            settings = agent.model_settings.resolve(self.config.model_settings)
+            serving.refuse_unfenced(hosted_in(vars(settings)), agent.backstay.unfenced)
+            if prompt := served_prompt(self.chat.release, prompt_name(agent), agent.backstay.variables, data.context):
+                computed = data.model_data.instructions if callable(agent.instructions) else None
+                data.model_data.instructions = "\n\n".join(filter(None, [prompt, computed]))
         shown = data.model_data
         if own := self._own.call_model_input_filter:
             answer: Any = own(data)
             shown = answer if isinstance(answer, ModelInputData) else await answer
-        await self._step(shown.input)
+        if self.chat.is_open and (self._parent is None or is_fenced(agent) or self._has_fenced_tools):
+            await self._step(shown.input)
         return shown
 
     async def _step(self, history: list[Any]) -> None:
@@ -182,6 +225,7 @@ class Invocation:
 
     async def close(self, result: Any, error: BaseException | None) -> None:
         chat = self.chat
+        self.trace.release()
         if self._parent is None and chat.is_open:
             chat.paused = result is not None and (bool(result.interruptions) or result.final_output is None)
             if result is not None and not chat.paused and result.raw_responses:
@@ -194,7 +238,18 @@ class Invocation:
         if self._keeping:
             await self._keeping
         if self._owns_provider:
-            await self.config.model_provider.aclose()
+            await self._own.model_provider.aclose()
+
+
+def _as_given(config: RunConfig) -> RunConfig:
+    """Undoes what an outer invocation has served, in a config that an agent used as a tool inherits."""
+    outer = getattr(config.call_model_input_filter, "__self__", None)
+    if not isinstance(outer, Invocation):
+        return config
+    served = [
+        name for name in (*_SERVED, "call_model_input_filter") if getattr(config, name) == getattr(outer.config, name)
+    ]
+    return replace(config, **{name: getattr(outer._own, name) for name in served})
 
 
 async def _tools_under_approval(chat: Chat) -> list[str]:

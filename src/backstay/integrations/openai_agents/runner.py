@@ -1,112 +1,108 @@
-"""The SDK has no hook around a run or a tool, so fencing extends its runner and the agent's class."""
+"""Wraps `Runner`'s three entry points, because no hook of the SDK sees a run's session, its config or its failure."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextvars import copy_context
-from typing import Any, TypeVar, cast
+from functools import partial, wraps
+from inspect import signature
+from typing import Any
 
-import agents
-from agents._run_state_agent_identity import _iter_agent_graph
-from agents.run import get_default_agent_runner, set_default_agent_runner
+from agents import Agent, Runner
 
-from backstay.integrations.chats.serving import PROMPT
+from backstay.integrations.openai_agents._private import agents_reached_from, stream_error
+from backstay.integrations.openai_agents.fencing import fence_reachable
 from backstay.integrations.openai_agents.invocation import CURRENT, Invocation
-from backstay.integrations.openai_agents.models import Options
-from backstay.integrations.openai_agents.tools import fenced_tool
-from backstay.runtime.agent import Agent
-
-Lead = TypeVar("Lead", bound=agents.Agent[Any])
+from backstay.integrations.openai_agents.options import Options, is_fenced
 
 
-def fence(
-    agent: Lead,
-    *,
-    connection: Agent | None = None,
-    prompt: str | None = PROMPT,
-    unfenced: Collection[str] = (),
-    models: Callable[[str], agents.Model] | None = None,
-) -> Lead:
-    """Fences the agent, and each that it hands off to or uses as a tool, in place. A session is a run.
-
-    `prompt` names the release's prompt for this agent, `unfenced` the hosted tools that may run without a fence,
-    and `models` builds a model from a release's model id.
-    """
-    _give(agent, Options(connection, prompt, unfenced, models, is_lead=True))
-    _fence_helpers(agent)
-    runner = get_default_agent_runner()
-    if not isinstance(runner, _Holding):
-        holding: Any = object.__new__(type(type(runner).__name__, (_Holding, type(runner)), {}))
-        vars(holding).update(vars(runner))
-        set_default_agent_runner(holding)
-    return agent
+def wrap_runner() -> None:
+    """Makes each run that has a fenced agent, or starts inside such a run, hold a chat. Others are left alone."""
+    for name, hold in {"run": _run, "run_sync": _run_sync, "run_streamed": _run_streamed}.items():
+        setattr(Runner, name, classmethod(_wrapped(getattr(Runner, name).__func__, hold)))
 
 
-def _give(agent: Any, options: Options) -> None:
-    """On a class of its own, so that a clone is fenced too. A saved state tells agents apart by its name."""
-    kind = type(agent)
-    added: dict[str, Any] = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "backstay": options}
+def _wrapped(original: Callable[..., Any], hold: Callable[[Invocation, Callable[[], Any]], Any]) -> Any:
+    names = list(signature(original).parameters)[1:]
 
-    async def get_all_tools(self: Any, run_context: agents.RunContextWrapper[Any]) -> list[agents.Tool]:
-        """The SDK asks before each request to the model, before it resumes, and when it loads a saved state."""
-        tools = await kind.get_all_tools(self, run_context)
-        if invocation := CURRENT.get():
-            tools = await invocation.serve(self, run_context, tools)
-        return [fenced_tool(tool) for tool in tools]
+    @wraps(original)
+    def start(runner: type[Runner], *args: Any, **options: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | options
+        agent = given.pop("starting_agent", None)
+        if not isinstance(agent, Agent) or "input" not in given or (found := _options_for(agent)) is None:
+            return original(runner, *args, **options)
+        fence_reachable(agent, found)
+        input = given.pop("input")
+        invocation = Invocation(found, input, given)
+        return hold(invocation, partial(original, runner, agent, input, **given | {"run_config": invocation.config}))
 
-    if not is_fenced(agent):
-        added["get_all_tools"] = get_all_tools
-    agent.__class__ = type(kind.__name__, (kind,), added)
+    @wraps(original)
+    async def start_async(*args: Any, **options: Any) -> Any:
+        return await start(*args, **options)
 
-
-def is_fenced(agent: Any) -> bool:
-    return hasattr(agent, "backstay")
-
-
-def _fence_helpers(lead: Any) -> None:
-    for agent in _iter_agent_graph(lead):
-        if not is_fenced(agent):
-            _give(agent, lead.backstay._replace(prompt=None, is_lead=False))
+    return start_async if hold is _run else start
 
 
-class _Holding:
-    """`run_sync` goes through `run`."""
+def _options_for(start: Any) -> Options | None:
+    if is_fenced(start):
+        own: Options = start.backstay
+        return own
+    outer = CURRENT.get()
+    host = (
+        outer.options
+        if outer
+        else next((each.backstay for each in agents_reached_from(start) if is_fenced(each)), None)
+    )
+    return host and host._replace(is_guest=True)
 
-    async def run(self, starting_agent: Any, input: Any, **options: Any) -> Any:
-        run = cast(Any, super()).run
-        if not is_fenced(starting_agent):
-            return await run(starting_agent, input, **options)
-        _fence_helpers(starting_agent)
-        invocation = Invocation(starting_agent.backstay, input, options)
-        token = CURRENT.set(invocation)
+
+async def _run(invocation: Invocation, run: Callable[[], Any]) -> Any:
+    token = CURRENT.set(invocation)
+    try:
+        result = await run()
+    except BaseException as error:
+        await invocation.close(None, error)
+        raise
+    finally:
+        CURRENT.reset(token)
+    await invocation.close(result, None)
+    return result
+
+
+def _run_sync(invocation: Invocation, run: Callable[[], Any]) -> Any:
+    """The SDK runs it on the thread's own event loop, and leaves that open."""
+    token = CURRENT.set(invocation)
+    try:
+        result = run()
+    except BaseException as error:
+        if invocation.has_started:
+            asyncio.get_event_loop().run_until_complete(invocation.close(None, error))
+        invocation.trace.release()
+        raise
+    finally:
+        CURRENT.reset(token)
+    asyncio.get_event_loop().run_until_complete(invocation.close(result, None))
+    return result
+
+
+def _run_streamed(invocation: Invocation, run: Callable[[], Any]) -> Any:
+    context = copy_context()
+    context.run(CURRENT.set, invocation)
+    try:
+        result = context.run(run)
+    except BaseException:
+        invocation.trace.release()
+        raise
+    loop = result.run_loop_task
+
+    async def close_after() -> None:
         try:
-            result = await run(starting_agent, input, **options | {"run_config": invocation.config})
+            await loop
         except BaseException as error:
             await invocation.close(None, error)
             raise
-        finally:
-            CURRENT.reset(token)
-        await invocation.close(result, None)
-        return result
+        await invocation.close(result, stream_error(result))
 
-    def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> Any:
-        run = cast(Any, super()).run_streamed
-        if not is_fenced(starting_agent):
-            return run(starting_agent, input, **options)
-        _fence_helpers(starting_agent)
-        invocation, context = Invocation(starting_agent.backstay, input, options), copy_context()
-        context.run(CURRENT.set, invocation)
-        result = context.run(run, starting_agent, input, **options | {"run_config": invocation.config})
-        loop = result.run_loop_task
-
-        async def close_after() -> None:
-            try:
-                await loop
-            except BaseException as error:
-                await invocation.close(None, error)
-                raise
-            await invocation.close(result, result._stored_exception)
-
-        # The stream ends only when this task has.
-        result.run_loop_task = asyncio.create_task(close_after())
-        result.run_loop_task.add_done_callback(lambda _: loop.cancel())
-        return result
+    # The stream ends only when this task has.
+    result.run_loop_task = asyncio.create_task(close_after())
+    result.run_loop_task.add_done_callback(lambda _: loop.cancel())
+    return result

@@ -5,7 +5,6 @@ from typing import Any
 
 from agents import (
     FunctionTool,
-    ItemHelpers,
     ModelBehaviorError,
     RunContextWrapper,
     ToolGuardrailFunctionOutput,
@@ -13,7 +12,6 @@ from agents import (
     ToolOutputGuardrailData,
 )
 from agents.tool_context import ToolContext
-from agents.util._approvals import evaluate_function_tool_approval
 
 from backstay.core.calls import Outcome
 from backstay.core.errors import Failed, Refused
@@ -21,7 +19,7 @@ from backstay.core.receipts import receipt_json, split_text, with_text
 from backstay.core.values import decode
 from backstay.integrations.chats.chat import ToolCall
 from backstay.integrations.chats.serving import LiveTool
-from backstay.integrations.openai_agents import mcp_calls
+from backstay.integrations.openai_agents import _private, mcp_calls
 from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, altered, arguments
 from backstay.manifest.frameworks import behind
 from backstay.manifest.tool_types import ToolTypes
@@ -38,10 +36,8 @@ def _past_the_output_schema(data: ToolOutputGuardrailData) -> ToolGuardrailFunct
     return ToolGuardrailFunctionOutput.allow()
 
 
-def fenced_tool(tool: Any) -> Any:
-    """Handing work to another agent is no effect: that agent's own tools are fenced."""
-    if not isinstance(tool, FunctionTool) or tool._is_agent_tool:
-        return tool
+def fenced_tool(tool: FunctionTool) -> FunctionTool:
+    """Returns a copy whose calls go through the fence."""
     fence, invocation = _Fence(tool), CURRENT.get()
     changes: dict[str, Any] = {"on_invoke_tool": fence.invoke}
     if invocation and tool.name in invocation.under_approval:
@@ -59,7 +55,7 @@ def _invocation() -> Invocation:
     if invocation is None or not invocation.chat.is_open:
         raise Refused(
             "a fenced agent's tool was called outside a fenced run",
-            hint="Start the run with Runner and a fenced agent, and call fence() after set_default_agent_runner().",
+            hint="Start the run with Runner.run, run_sync or run_streamed, and pass its first agent to fence().",
         )
     return invocation
 
@@ -70,10 +66,10 @@ class _Fence:
 
     async def needs_approval(self, context: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
         invocation, tool = _invocation(), self._tool
-        own = await evaluate_function_tool_approval(tool, context, json.dumps(args), call_id)
+        own = await _private.asks_approval(tool, context, json.dumps(args), call_id)
         call = ToolCall(call_id, tool.name, args, invocation.mark, message=invocation.message, context=context.context)
         ours = await invocation.chat.needs_approval(ASYNC, call)
-        return ours or own.outcome != "invoke"
+        return ours or own
 
     async def invoke(self, context: ToolContext[Any], text: str) -> Any:
         invocation, tool, args = _invocation(), self._tool, arguments(text)
@@ -103,34 +99,20 @@ class _Fence:
         return outputs[-1] if outputs and shown is result.receipt else _replay(shown, chat.session.types_of(tool.name))
 
     async def _raising(self, context: ToolContext[Any], text: str) -> Any:
-        """The SDK's own handler would turn a lost answer into "please try again"."""
-        own: Any = self._tool.on_invoke_tool
         try:
-            return await getattr(own, "_invoke_tool_impl", own)(context, text)
+            return await _private.raising(self._tool).on_invoke_tool(context, text)
         except ModelBehaviorError as error:
             # It may instead be from an agent that the tool ran.
-            if _refuses(own, self._tool.name, text):
+            if _private.refuses_arguments(self._tool, text):
                 raise Failed(f"invalid arguments: {error.message}") from error
             raise
-
-
-def _refuses(own: Any, name: str, text: str) -> bool:
-    """Whether the tool's own parser does, before any of its code runs."""
-    prepared = getattr(getattr(own, "_invoke_tool_impl", None), "__closure__", None) or ()
-    for cell in prepared:
-        if getattr(cell.cell_contents, "__name__", None) == "_prepare_arguments":
-            try:
-                cell.cell_contents(text, name)
-            except ModelBehaviorError:
-                return True
-    return False
 
 
 def _receipt(output: Any) -> Any:
     """The model is shown `str(output)`, which is kept too if the data alone wouldn't give it again."""
     if isinstance(output, str):
         return output
-    data, shown = decode(receipt_json(output)), ItemHelpers._convert_tool_output(output)
+    data, shown = decode(receipt_json(output)), _private.shown_as(output)
     if not isinstance(shown, str) or shown == str(data):
         return data
     return with_text(data, shown)

@@ -11,5 +11,8 @@ if not find_spec("pydantic_ai"):
     raise missing_extra("pydantic-ai", "fencing a Pydantic AI agent")
 
 from backstay.integrations.pydantic_ai.capability import Backstay
+from backstay.integrations.pydantic_ai.guests import wrap_iter
+
+wrap_iter()
 
 __all__ = ["Backstay"]

@@ -22,11 +22,15 @@ from pydantic_ai.messages import (
     ToolCallPart,
     ToolReturnPart,
 )
-from pydantic_ai.models import Model, ModelRequestContext, infer_model
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
-from backstay.core.release import Release
+from backstay.core.models import model_that_answered
+from backstay.core.release import Model as ReleaseModel
+from backstay.core.release import NamedModel
+from backstay.engine.current import SENDING
 from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import (
     Chat,
@@ -35,30 +39,45 @@ from backstay.integrations.chats.chat import (
     read_mark,
     written,
 )
-from backstay.integrations.pydantic_ai.tools import Calls, Fence, arguments, as_json, function_of
+from backstay.integrations.chats.prompts import Variables, served_prompt
+from backstay.integrations.pydantic_ai._private import system_prompts
+from backstay.integrations.pydantic_ai.guests import hosting
+from backstay.integrations.pydantic_ai.hosted import CheckedModel, refuse_hosted
+from backstay.integrations.pydantic_ai.models import chain_of, missing_providers, model_in_place_of, model_name
+from backstay.integrations.pydantic_ai.outputs import process_output
+from backstay.integrations.pydantic_ai.tools import Calls, Fence, arguments, as_json, function_of, send
 from backstay.runtime.agent import Agent
 from backstay.runtime.invoking import ASYNC
+from backstay.runtime.model_builders import ModelBuilder
+
+_FINDERS = ("tool-search", "capability-load")
+"""The kinds of the framework's own tools, which only reveal deferred tools that are then fenced."""
 
 
 @dataclass
 class Backstay(AbstractCapability[Any]):
     """Fences an agent's tools and serves it the release. A conversation is a run.
 
-    `prompt` names the release's prompt for this agent, `unfenced` the native and external tools that may run
-    without a fence, and `models` builds a model from a release's model id.
+    `prompt` names the release's prompt for this agent, and `variables` fills it if it is a template. `model` names
+    the release's model for it, by default the one with the prompt's name or else the main one. `unfenced` names the
+    native and external tools that may run without a fence, and `models` builds a model from a release's model id.
     """
 
     connection: Agent | None = None
     prompt: str | None = serving.PROMPT
     unfenced: Collection[str] = ()
     models: Callable[[str], Model] | None = None
-    _built: dict[str, tuple[Model, Model]] = field(default_factory=dict, repr=False)
+    variables: Variables = None
+    model: str | None = None
+    _built: dict[tuple[str | None, ...], tuple[Model, Model]] = field(default_factory=dict, repr=False)
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
 
     async def for_run(self, ctx: RunContext[Any]) -> "Backstay":
-        return _Invocation(self.connection, self.prompt, self.unfenced, self.models, self._built)
+        return _Invocation(
+            self.connection, self.prompt, self.unfenced, self.models, self.variables, self.model, self._built
+        )
 
 
 @dataclass
@@ -69,7 +88,13 @@ class _Invocation(Backstay):
     def chat(self) -> Chat:
         return self.calls.chat
 
+    def _guest_for(self, capabilities: list[Any]) -> "Backstay | None":
+        if any(isinstance(each, Backstay) for each in capabilities):
+            return None
+        return _Guest(self.connection, host=self.calls)
+
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
+        self.calls.guest_for = self._guest_for
         last = ctx.messages[-1] if ctx.messages else None
         asks_anew = last is not None and any(part.part_kind == "user-prompt" for part in last.parts)
         resumed = ctx.prompt is None and not asks_anew
@@ -98,54 +123,95 @@ class _Invocation(Backstay):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         parameters = request_context.model_request_parameters
-        external = [tool.name for tool in parameters.function_tools if tool.kind == "external"]
-        serving.refuse_unfenced([*external, *hosted_names(parameters.native_tools)], self.unfenced)
         self.calls.mark = await self.chat.step(ASYNC, partial(_last_step, request_context.messages))
-        release = self.chat.release
         tools = (ctx.tool_manager and ctx.tool_manager.tools) or {}
-        offered = [_offer(self.chat.offers, tool, tools.get(tool.name)) for tool in parameters.function_tools]
-        parts = parameters.instruction_parts
-        if prompt := release.spec.prompts.get(self.prompt or ""):
-            others = [part for part in parts or () if part.dynamic or str(part.id) != "agent"]
-            parts = [InstructionPart(prompt.text), *others]
-            if ctx.agent and ctx.agent._system_prompts:
-                _drop_own_prompt(request_context.messages, ctx.agent._system_prompts)
-        request_context.model_request_parameters = replace(
-            parameters, function_tools=[tool for tool in offered if tool], instruction_parts=parts
-        )
-        if release.spec.sampling:
-            settings: Any = {**(request_context.model_settings or {}), **release.sampling}
-            request_context.model_settings = settings
-        request_context.model = self._model(release, request_context.model)
+        offered = [self._offer(tool, tools.get(tool.name)) for tool in parameters.function_tools]
+        request_context.model_request_parameters = replace(parameters, function_tools=list(filter(None, offered)))
+        if not self.calls.is_guest:
+            self._serve_prompt(ctx, request_context)
+            self._serve_model(ctx, request_context)
+            self._refuse_hosted(request_context)
         return request_context
 
-    def _model(self, release: Release, own: Model) -> Model:
-        switch = serving.switch_to(release.model.id, *model_name(own))
-        if switch is None:
-            return own
-        built = self._built.get(release.id)
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> Any:
+        if not (self.calls.is_guest or hasattr(AbstractCapability, "get_wrapper_model")):
+            self._refuse_hosted(request_context)  # In older versions, this is the last hook before the request.
+        return await handler(request_context)
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return None if self.calls.is_guest else CheckedModel(model, self.unfenced)
+
+    def _refuse_hosted(self, request: ModelRequestContext) -> None:
+        refuse_hosted(request.model, request.model_settings, request.model_request_parameters, self.unfenced)
+
+    def _is_exempt(self, definition: ToolDefinition, tool: ToolsetTool[Any] | None) -> bool:
+        """Whether the tool is offered and run as it would be without Backstay."""
+        if definition.kind == "external" or not self.calls.governs(definition.name, tool):
+            return True
+        is_added = definition.name not in self.calls.wrapped_tools
+        return is_added and (definition.tool_kind in _FINDERS or definition.name in self.unfenced)
+
+    def _offer(self, definition: ToolDefinition, tool: ToolsetTool[Any] | None) -> ToolDefinition | None:
+        if self._is_exempt(definition, tool):
+            return definition
+        offer = self.chat.offers.of(definition.name, tool, function_of)
+        if offer is None or not any(offer):
+            return offer and definition
+        schema = offer.schema or definition.parameters_json_schema
+        return replace(
+            definition, parameters_json_schema=schema, description=offer.description or definition.description
+        )
+
+    def _serve_prompt(self, ctx: RunContext[Any], request: ModelRequestContext) -> None:
+        if prompt := served_prompt(self.chat.release, self.prompt, self.variables, ctx.deps):
+            parameters = request.model_request_parameters
+            others = [part for part in parameters.instruction_parts or () if part.dynamic or str(part.id) != "agent"]
+            request.model_request_parameters = replace(parameters, instruction_parts=[InstructionPart(prompt), *others])
+            if ctx.agent and (own := system_prompts(ctx.agent)):
+                _drop_own_prompt(request.messages, own)
+
+    def _serve_model(self, ctx: RunContext[Any], request: ModelRequestContext) -> None:
+        own, name, build = request.model, self.model or self.prompt, self.models
+        wanted = self.chat.release.model_for(name)
+        serving.attest_models(
+            self.chat.worker,
+            (__name__, name, type(own).__name__, model_name(own), build is None),
+            lambda: ModelBuilder(
+                name,
+                lambda model_id: model_in_place_of(own, ReleaseModel(model_id), build),
+                {} if build else missing_providers(own),
+            ),
+        )
+        request.model = self._model_in_place_of(own, wanted)
+        settings: Any = dict(request.model_settings or {})
+        if chain_of(request.model)[0].provider is not chain_of(own)[0].provider:
+            # The framework has merged in what the agent's own model was built with, such as a gateway's headers.
+            of_agent = getattr(ctx.agent, "model_settings", None)
+            for key, value in (own.settings or {}).items():
+                if settings.get(key) == value and not (isinstance(of_agent, dict) and key in of_agent):
+                    settings.pop(key, None)
+        if request.model is not own or wanted.sampling:
+            request.model_settings = settings | wanted.sampling
+
+    def _model_in_place_of(self, own: Model, wanted: NamedModel) -> Model:
+        built = self._built.get(key := (wanted.id, *wanted.fallbacks))
         if not built or built[0] is not own:
             try:
-                self._built[release.id] = built = (own, self._build(release, own, switch))
+                self._built[key] = built = (own, model_in_place_of(own, wanted, self.models))
             except Exception as error:
-                raise serving.cannot_build(release, error) from error
+                raise serving.cannot_build(self.chat.release, error, self.model or self.prompt) from error
         return built[1]
-
-    def _build(self, release: Release, own: Model, switch: serving.Switch) -> Model:
-        if self.models:
-            return self.models(release.model.id or "")
-        if switch.provider:
-            return infer_model(f"{switch.provider}:{switch.name}")
-        kind: Any = type(own)
-        built: Model = kind(switch.name, provider=own.provider, settings=own.settings)
-        return built
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
         assert self.calls.mark is not None
         response.metadata = (response.metadata or {}) | written(self.calls.mark)
-        await self.chat.answered_by(ASYNC, response.model_name or model_name(request_context.model)[1])
+        if not self.calls.is_guest:
+            asked = model_name(request_context.model)[1]
+            await self.chat.answered_by(ASYNC, model_that_answered(asked, response.model_name))
         return response
 
     async def before_tool_validate(
@@ -153,6 +219,8 @@ class _Invocation(Backstay):
     ) -> Any:
         self.calls.given[call.tool_call_id] = given = arguments(args)
         tool = self.chat.release.spec.tools.get(call.tool_name)
+        if self.calls.is_guest and not self.chat.is_write(call.tool_name):
+            return args
         if isinstance(given, dict) and (filled := serving.for_framework(tool, given)) != given:
             return filled
         return args
@@ -177,9 +245,48 @@ class _Invocation(Backstay):
         self.calls.validated[call.tool_call_id] = as_json(args)
         return args
 
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        """Fences a tool that another capability has added around `Fence`."""
+        calls, name = self.calls, call.tool_name
+        tool = ((ctx.tool_manager and ctx.tool_manager.tools) or {}).get(name)
+        if tool is None or name in calls.wrapped_tools or self._is_exempt(tool_def, tool):
+            return await handler(args)
+        calls.sending.add(call.tool_call_id)
+        try:
+            return await send(calls, name, args, ctx, tool, partial(handler, args))
+        finally:
+            calls.sending.discard(call.tool_call_id)
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
+    ) -> Any:
+        with hosting(self._guest_for):
+            if not output_context.has_function:
+                return await handler(output)
+            return await process_output(self.calls, ctx, output_context, output, partial(handler, output))
+
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         # Below the hooks, any of which may edit a call's arguments or swallow its error.
         return Fence(toolset, self.calls)
+
+
+@dataclass
+class _Guest(_Invocation):
+    """An agent with no `Backstay`, run by a fenced one. Only its writes of the release are fenced."""
+
+    host: Calls | None = None
+
+    async def for_run(self, ctx: RunContext[Any]) -> "Backstay":
+        return replace(self, calls=Calls(is_guest=True))
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
+        if self.host is None or not self.host.chat.is_open or SENDING.get():
+            return await super().wrap_run(ctx, handler=handler)
+        # Outside a fenced call, as in an output function, it can't find its host's chat by itself.
+        self.calls.chat, self.calls.guest_for = self.host.chat, self._guest_for
+        return await handler()
 
 
 def _drop_own_prompt(messages: list[Any], own: Collection[str]) -> None:
@@ -187,29 +294,6 @@ def _drop_own_prompt(messages: list[Any], own: Collection[str]) -> None:
     parts = [part for part in messages[0].parts if not (isinstance(part, SystemPromptPart) and part.content in own)]
     if len(parts) < len(messages[0].parts):
         messages[0] = replace(messages[0], parts=parts)
-
-
-def model_name(model: Model) -> tuple[str, str]:
-    """Its provider and its name. Those of the first model, for a `FallbackModel`."""
-    first = getattr(model, "models", [model])[0]
-    return first.system, first.model_name
-
-
-def hosted_names(tools: Sequence[Any]) -> list[str]:
-    """Every agent has tool search, which only finds functions that are then fenced."""
-    return [tool.kind for tool in tools if getattr(tool, "kind", "tool_search") != "tool_search"]
-
-
-def _offer(offers: serving.Offers, definition: ToolDefinition, tool: ToolsetTool[Any] | None) -> ToolDefinition | None:
-    if definition.kind == "external":
-        return definition
-    offer = offers.of(definition.name, tool, function_of)
-    if offer is None:
-        return None
-    if not any(offer):
-        return definition
-    schema, description = offer.schema or definition.parameters_json_schema, offer.description or definition.description
-    return replace(definition, parameters_json_schema=schema, description=description)
 
 
 def _last_step(messages: Sequence[ModelMessage]) -> LastStep | None:

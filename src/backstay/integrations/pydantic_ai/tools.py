@@ -1,7 +1,8 @@
 """A toolset's calls, through the fence."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pydantic_ai import (
@@ -27,6 +28,9 @@ from backstay.integrations.chats.chat import (
     ToolCall,
     pause_notice,
 )
+from backstay.integrations.chats.guests import write_named
+from backstay.integrations.pydantic_ai._private import handles_deferred_calls
+from backstay.integrations.pydantic_ai.guests import hosting
 from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.invoking import ASYNC
 
@@ -36,10 +40,24 @@ class Calls:
     """What a run's hooks have learnt of the calls that are on their way to the fence."""
 
     chat: Chat = field(init=False, repr=False)
+    guest_for: Callable[[list[Any]], Any] = field(init=False, repr=False)
+    """Returns the capability for an agent that a tool runs."""
+    is_guest: bool = False
+    """Only the release's writes are fenced."""
     mark: StepCheckpoint | None = None
+    wrapped_tools: set[str] = field(default_factory=set)
+    """The tools that `Fence` wraps. Another capability may add more around it."""
+    sending: set[str | None] = field(default_factory=set)
+    """The ids of the calls that were fenced above `Fence`, where a wrapper gave the tool another name."""
+    outputs: dict[str, Any] = field(default_factory=dict)
+    """By call id, what a fenced output function gave."""
     given: dict[str | None, Any] = field(default_factory=dict)
     """By call id, the arguments as the model gave them."""
     validated: dict[str | None, Any] = field(default_factory=dict)
+
+    def governs(self, name: str, tool: Any) -> bool:
+        """Whether this tool's calls go through the fence."""
+        return not self.is_guest or write_named(self.chat, name, function_of(tool)) is not None
 
     def arguments_of(self, call_id: str | None, passed: dict[str, Any]) -> Any:
         """As the model gave them, with what a hook has edited since, but not the defaults that validation filled."""
@@ -55,50 +73,69 @@ class Calls:
 class Fence(WrapperToolset[Any]):
     calls: Calls
 
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await self.wrapped.get_tools(ctx)
+        self.calls.wrapped_tools = set(tools)
+        return tools
+
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        calls, chat = self.calls, self.calls.chat
-        live = serving.LiveTool(function_of(tool), lambda: tool.tool_def.parameters_json_schema)
-        args = calls.arguments_of(ctx.tool_call_id, tool_args)
-        call = ToolCall(ctx.tool_call_id or "", name, args, calls.mark, live, context=ctx.deps)
-        if call.mark is None and (intent := await chat.awaited(ASYNC, call)):
-            # A history that has been through a browser may have lost its metadata.
-            mark = StepCheckpoint(chat.session.run_id, intent.release, intent.epoch, intent.turn, intent.checkpoint)
-            call = call._replace(mark=mark)
-        if ctx.tool_call_approved:
-            await chat.decide_call(ASYNC, call, approved=True)
-        endings: list[Any] = []
+        calls, invoke = self.calls, partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
+        if not calls.governs(name, tool) or (ctx.tool_call_id in calls.sending and not calls.chat.is_write(name)):
+            return await invoke()
+        return await send(calls, name, tool_args, ctx, tool, invoke)
 
-        async def run() -> Any:
-            try:
-                endings.append(await self.wrapped.call_tool(name, tool_args, ctx, tool))
-            except CallDeferred as deferral:
-                return {"$deferred": deferral.metadata}
-            except ApprovalRequired as pause:
-                endings.append(pause)
-                raise Paused("the tool asked for approval") from pause
-            except (ModelRetry, ToolFailed) as error:
-                timed_out = isinstance(error.__context__, TimeoutError)
-                raise (error if timed_out else chat.meant_for_the_model(name, error)) from None
-            return _receipt(endings[-1])
 
-        result = await chat.acall(call, run)
-        if endings and isinstance(endings[-1], ApprovalRequired):
-            raise endings[-1]
-        if result.outcome == Outcome.AWAITING_APPROVAL and _can_pause(ctx):
-            raise ApprovalRequired(pause_notice(result, call))
-        if result.outcome != Outcome.SUCCEEDED and not result.returned:
-            raise ToolFailed(chat.tell(result))
-        shown = chat.worker.served(chat.release.id).secrets.for_model(result.receipt)
-        return endings[-1] if endings and shown is result.receipt else _replay(shown, chat.session.types_of(name))
+async def send(
+    calls: Calls,
+    name: str,
+    tool_args: dict[str, Any],
+    ctx: RunContext[Any],
+    tool: ToolsetTool[Any],
+    invoke: Callable[[], Awaitable[Any]],
+) -> Any:
+    """Runs a tool through the fence, and gives the framework its result, a refusal or a pause."""
+    chat = calls.chat
+    live = serving.LiveTool(function_of(tool), lambda: tool.tool_def.parameters_json_schema)
+    args = calls.arguments_of(ctx.tool_call_id, tool_args)
+    call = ToolCall(ctx.tool_call_id or "", name, args, calls.mark, live, context=ctx.deps)
+    if call.mark is None and (intent := await chat.awaited(ASYNC, call)):
+        # A history that has been through a browser may have lost its metadata.
+        mark = StepCheckpoint(chat.session.run_id, intent.release, intent.epoch, intent.turn, intent.checkpoint)
+        call = call._replace(mark=mark)
+    if ctx.tool_call_approved:
+        await chat.decide_call(ASYNC, call, approved=True)
+    endings: list[Any] = []
+
+    async def run() -> Any:
+        try:
+            with hosting(calls.guest_for):
+                endings.append(await invoke())
+        except CallDeferred as deferral:
+            return {"$deferred": deferral.metadata}
+        except ApprovalRequired as pause:
+            endings.append(pause)
+            raise Paused("the tool asked for approval") from pause
+        except (ModelRetry, ToolFailed) as error:
+            timed_out = isinstance(error.__context__, TimeoutError)
+            raise (error if timed_out else chat.meant_for_the_model(name, error)) from None
+        return _receipt(endings[-1])
+
+    result = await chat.acall(call, run)
+    if endings and isinstance(endings[-1], ApprovalRequired):
+        raise endings[-1]
+    if result.outcome == Outcome.AWAITING_APPROVAL and _can_pause(ctx):
+        raise ApprovalRequired(pause_notice(result, call))
+    if result.outcome != Outcome.SUCCEEDED and not result.returned:
+        raise ToolFailed(chat.tell(result))
+    shown = chat.worker.served(chat.release.id).secrets.for_model(result.receipt)
+    return endings[-1] if endings and shown is result.receipt else _replay(shown, chat.session.types_of(name))
 
 
 def _can_pause(ctx: RunContext[Any]) -> bool:
     """Pausing an agent that doesn't expect it would end its run with an error."""
-    wanted = ctx.agent.output_type if ctx.agent else ()
-    handled = ctx.root_capability is not None and ctx.root_capability._handles_deferred_tool_calls(ctx)
-    return handled or _includes_requests(wanted)
+    return handles_deferred_calls(ctx) or _includes_requests(ctx.agent.output_type if ctx.agent else ())
 
 
 def _includes_requests(output: Any) -> bool:

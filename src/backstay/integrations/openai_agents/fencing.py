@@ -1,0 +1,90 @@
+"""Fences agents. The SDK has no hook around a tool, so each agent gets a subclass that overrides `get_all_tools`."""
+
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Any, TypeVar
+
+import agents
+
+from backstay.core.errors import Refused
+from backstay.integrations.chats.prompts import Variables
+from backstay.integrations.chats.serving import PROMPT
+from backstay.integrations.openai_agents._private import agents_reached_from, is_function
+from backstay.integrations.openai_agents.invocation import CURRENT
+from backstay.integrations.openai_agents.options import Options, is_fenced
+from backstay.integrations.openai_agents.tools import fenced_tool
+from backstay.runtime.agent import Agent
+
+Lead = TypeVar("Lead", bound=agents.Agent[Any])
+
+
+def fence(
+    agent: Lead,
+    *,
+    connection: Agent | None = None,
+    prompt: str | None = PROMPT,
+    unfenced: Collection[str] = (),
+    models: Callable[[str], agents.Model] | None = None,
+    variables: Variables = None,
+) -> Lead:
+    """Fences the agent, and each that it hands off to or uses as a tool, in place. A session is a run.
+
+    `prompt` names the release's prompt for this agent, and `variables` fills it if it is a template. `unfenced` names
+    the hosted tools that may run without a fence, and `models` builds a model from a release's model id.
+    """
+    options = Options(connection, prompt, unfenced, models, variables, {}, (agent.name, agent.instructions))
+    _give(agent, options)
+    fence_reachable(agent, options)
+    return agent
+
+
+def fence_reachable(start: Any, options: Options) -> None:
+    """Makes a helper, or a guest if `options` are a guest's, of each agent that `start` reaches."""
+    for agent in agents_reached_from(start):
+        if not hasattr(agent, "backstay") or (agent.backstay.is_guest and not options.is_guest):
+            _give(agent, options._replace(lead=None))
+        for handoff in agent.handoffs:
+            if isinstance(handoff, agents.Handoff) and not hasattr(handoff.on_invoke_handoff, "backstay"):
+                _follow(handoff)
+
+
+def _follow(handoff: agents.Handoff[Any, Any]) -> None:
+    """A handoff may pick or build its agent when it is called."""
+    original = handoff.on_invoke_handoff
+
+    @wraps(original)
+    async def on_invoke_handoff(*args: Any, **options: Any) -> Any:
+        agent = await original(*args, **options)
+        if invocation := CURRENT.get():
+            fence_reachable(agent, invocation.options)
+        return agent
+
+    vars(on_invoke_handoff)["backstay"] = True
+    handoff.on_invoke_handoff = on_invoke_handoff
+
+
+def _give(agent: Any, options: Options) -> None:
+    """The options are on the class, so that a clone is fenced too. A saved state tells agents apart by its name."""
+    kind = type(agent)
+    added: dict[str, Any] = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "backstay": options}
+
+    async def get_all_tools(self: Any, run_context: agents.RunContextWrapper[Any]) -> list[agents.Tool]:
+        """The SDK asks before each request to the model, before it resumes, and when it loads a saved state."""
+        tools: list[Any] = await kind.get_all_tools(self, run_context)
+        if invocation := CURRENT.get():
+            fence_reachable(self, self.backstay)
+            return await invocation.serve(self, run_context, tools, fenced_tool)
+        return [fenced_tool(tool) if is_function(tool) and is_fenced(self) else tool for tool in tools]
+
+    async def get_system_prompt(self: Any, run_context: agents.RunContextWrapper[Any]) -> Any:
+        """The SDK asks only before a request to the model."""
+        if is_fenced(self) and CURRENT.get() is None:
+            raise Refused(
+                f"the agent {self.name} is fenced, and this run is not",
+                hint="Start the run with Runner.run, run_sync or run_streamed, and pass its first agent to fence().",
+            )
+        return await kind.get_system_prompt(self, run_context)
+
+    if not hasattr(agent, "backstay"):
+        added |= {"get_all_tools": get_all_tools, "get_system_prompt": get_system_prompt}
+    agent.__class__ = type(kind.__name__, (kind,), added)
