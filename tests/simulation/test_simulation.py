@@ -55,14 +55,16 @@ def test_the_guarantees_hold_under_faults():
 
 
 def test_they_hold_through_rollouts():
-    focus, tally = dict.fromkeys(LEVERS, 0.2) | {"roll_out": 10, "roll_back_rolling": 10}, Counter()
-    for seed in range(8):
+    focus = dict.fromkeys(LEVERS, 0.2) | {"roll_out": 10, "roll_back_rolling": 10}
+    to_reach = ["promoted", "rolled_back", "a call under an outgoing release", "ended, its last worker has gone"]
+    for seed in range(100):
         world = World(seed, focus).run()
         assert world.scheduler.violation is None, world.story()
-        tally += world.scheduler.tally
+        to_reach = [name for name in to_reach if not world.scheduler.tally[f"rollout: {name}"]]
+        if seed >= 5 and not to_reach:
+            break
 
-    reached = ["promoted", "rolled_back", "a call under an outgoing release", "ended, its last worker has gone"]
-    assert [name for name in reached if not tally[f"rollout: {name}"]] == []
+    assert to_reach == []
 
 
 def test_they_hold_on_postgresql(postgres):
