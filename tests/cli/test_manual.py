@@ -80,7 +80,8 @@ def test_the_python_pages_run_and_tools_launch_reconcile_and_undo_a_job(project,
 def test_every_link_leads_to_a_page_and_the_readme_reaches_each():
     reached = set()
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")):
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = (page.parent / path).resolve() if path else page
             assert target.exists(), f"{page.name} links to {path}"
             if anchor:
