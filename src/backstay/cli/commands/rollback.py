@@ -9,7 +9,7 @@ from backstay.cli.shell import Shell, with_shell
 from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.rollback.plan import Plan, Request
 from backstay.control.rollback.procedure import roll_back
-from backstay.control.rollouts import what_to_deploy
+from backstay.control.rollouts import HANDOVER_SECONDS, what_to_deploy
 from backstay.core.release import InFlight
 from backstay.core.wording import plural
 
@@ -71,6 +71,10 @@ def _render(plan: Plan) -> None:
     if plan.stale_plans:
         moves.append(f"{plural(plan.stale_plans, 'planned call')}: stale, and not sent")
     moves += [f"those under {release} go on, on the workers that have its code" for release in plan.outgoing]
+    moves += [
+        f"requests that {release} has under `exec --listen` get up to {HANDOVER_SECONDS:g} s to finish"
+        for release in plan.handed_over
+    ]
     _section("Runs", moves or ["none in flight"])
     effects = [
         f"{effect.count:,} {effect.tool} by {effect.release}: {'reversible' if effect.reversible else 'irreversible'}, "

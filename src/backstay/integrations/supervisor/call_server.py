@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from backstay.core.errors import BackstayError, InvalidInput
+from backstay.core.errors import BackstayError, InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.values import MIB, encode
 from backstay.integrations.supervisor.watcher import Installation, ReleaseWatcher
@@ -50,6 +50,7 @@ class CallServer(socketserver.ThreadingUnixStreamServer):
     def __init__(self, watcher: ReleaseWatcher, installation: Installation) -> None:
         self._watcher = watcher
         self._installation = installation
+        self._is_closed = False
         self.has_said_ready = False
         self.takes_work = True
         """What `agent.ready()` is told."""
@@ -64,6 +65,8 @@ class CallServer(socketserver.ThreadingUnixStreamServer):
 
     def close(self) -> None:
         """Stops answering, and removes the socket."""
+        self._is_closed = True
+        self.may_send.set()
         self.shutdown()
         self.server_close()
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -79,6 +82,8 @@ class CallServer(socketserver.ThreadingUnixStreamServer):
         if operation not in (b"check", b"begin_call"):
             raise InvalidInput("the operations are ready, check, begin_call and end_call")
         self.may_send.wait()
+        if self._is_closed:
+            raise Refused("the process has been stopped")
         watcher.record_drift(installation)
         if operation == b"check":
             return None
