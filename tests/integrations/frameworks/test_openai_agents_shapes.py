@@ -1,6 +1,7 @@
 """However an OpenAI Agents agent is put together, a write of the release is fenced or doesn't run."""
 
 import asyncio
+import runpy
 import uuid
 
 import pytest
@@ -10,6 +11,7 @@ from agents import (
     Handoff,
     ModelSettings,
     Runner,
+    RunState,
     WebSearchTool,
     function_tool,
     handoff,
@@ -19,7 +21,7 @@ from agents.run import AgentRunner, get_default_agent_runner
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 from backstay import Refused
-from backstay.integrations.openai_agents import fence
+from backstay.integrations.openai_agents import _private, fence
 from tests.integrations.frameworks import jobs
 from tests.support.project import cases
 
@@ -166,3 +168,10 @@ def test_runs_that_overlap_in_one_trace_dont_displace_each_other(project, fenced
     asyncio.run(both())
 
     assert project.outcomes() == ["SUCCEEDED"] * 2
+
+
+def test_an_sdk_that_lacks_a_private_part_is_refused_at_start_up(monkeypatch):
+    monkeypatch.delattr(RunState, "_find_nested_approval_state")
+
+    with pytest.raises(Refused, match="_find_nested_approval_state"):
+        runpy.run_path(_private.__file__)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import runpy
 from dataclasses import dataclass, replace
 
 import pytest
@@ -13,7 +14,7 @@ from pydantic_ai.native_tools import WebSearchTool
 from pydantic_ai.toolsets import CombinedToolset, FunctionToolset
 
 from backstay import Refused
-from backstay.integrations.pydantic_ai import Backstay
+from backstay.integrations.pydantic_ai import Backstay, _private
 from tests.integrations.frameworks import jobs
 from tests.integrations.frameworks.scripts import MODEL
 from tests.support.project import cases
@@ -180,3 +181,10 @@ def test_a_hosted_tool_that_is_added_late_is_refused_unless_it_is_accepted(fence
         run(fence)
     assert offered == []
     assert run(replace(fence, unfenced=[name])).output == "Done."
+
+
+def test_a_version_that_lacks_a_private_part_is_refused_at_start_up(monkeypatch):
+    monkeypatch.setattr("pydantic_ai.Agent", object)
+
+    with pytest.raises(Refused, match="which has no _system_prompts"):
+        runpy.run_path(_private.__file__)
