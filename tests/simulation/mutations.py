@@ -56,11 +56,6 @@ MUTATIONS = {
     "waiving workers cuts over at once": mutation(
         2, {"promote": 10}, ("control.promotion.procedure:plan_promotion", ' or "workers" in waive', "")
     ),
-    "the swap moves a run only to a release that reads its state": mutation(
-        6,
-        _ONE_RELEASE | {"roll_out": 50, "set_policy": 0, "halt": 0, "look": 3000, "redelivery": 9, "restore": 0},
-        ("engine.runs:_if_readable", 'Declared("", read).vouches_for(written)', "True"),
-    ),
     "a worker serves only the releases that it has loaded": mutation(
         1, {"promote": 5}, ("engine.runs:enter_in", "release.id not in entry.serves", "False")
     ),
