@@ -196,17 +196,17 @@ def ramp(
 
 
 def chats(trials: int) -> None:
-    print("Whole ramps on support chats, with every measure and rate")
+    print("Whole ramps on support chats, with every measure and rate, judged after every 5 canary runs")
     made = support_chats()
     usual = as_runs(made)
-    for shares in ([0.05, 0.25], [0.01, 0.05, 0.25, 0.5], [0.5]):
+    for shares in ([0.05, 0.25], [0.1, 0.25, 0.5, 0.75], [0.5]):
         print(f"  ramp {', '.join(f'{each:.0%}' for each in shares)}, 100%")
         for name, canary, within in (
             ("an equal release is stopped", usual, float("inf")),
             ("all calls failing is caught within 40 runs", as_runs(made, all_failing), 40),
             ("doubled writes are caught within 200 runs", as_runs(made, doubled_writes), 200),
         ):
-            ended = [ramp(canary, usual, shares, seed) for seed in range(trials)]
+            ended = [ramp(canary, usual, shares, seed, every=5) for seed in range(trials)]
             print(f"    {name}: {share(ended, 'worse', 'changed', within=within):.1%}; {spread(ended)}", flush=True)
 
 

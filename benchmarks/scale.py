@@ -100,6 +100,7 @@ def _measure(store: str, folder: Path, effects: int) -> None:
         print(f"  a run of {_LONG_RUN:,} calls: the last are {ratio:.2f}x the first; {kept:.0f} bytes kept a call")
         latest = json.loads(backstay(folder, full, "effects", "--limit", "1", "--json"))[0]["id"]
         for args in (
+            ["health"],
             ["status"],
             ["why", latest],
             ["effects"],

@@ -73,13 +73,13 @@ def _reconcile(stage: Stage) -> Iterator[Step]:
 
 
 def _flood(stage: Stage) -> Iterator[Step]:
-    yield Note("Nobody is looking, and no call has failed. But Backstay compares r2 with the release that it replaced.")
+    yield Note("Nobody is looking, and no call has failed. But Backstay compares r2 with the release before it.")
     yield _work(stage, "worker-2", "tuesday", first=2, last=5)
     yield _run(stage, "watch --once")
     yield Note("With --notify, that would have paged someone. Meanwhile r2 goes on, and meets its budget.")
     yield _work(stage, "worker-2", "tuesday", first=6, last=7)
     yield _count(stage)
-    yield _run(stage, "health", fold="^(turn|refused|failed|RELEASE|r[12] |Writes since|[·▁-█])")
+    yield _run(stage, "health", fold="^(?!ALL|runs|calls|blocked|unknown|writes)")
 
 
 def _revert_prompt(stage: Stage) -> Iterator[Step]:

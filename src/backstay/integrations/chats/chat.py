@@ -35,6 +35,7 @@ from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC, Invoker
 from backstay.runtime.run import counts_as_failure
 from backstay.runtime.session import RunSession
+from backstay.runtime.usage import priced
 from backstay.runtime.worker import Served
 
 KEY = "backstay"
@@ -279,6 +280,13 @@ class Chat:
         if model not in self._checked_models:
             self._checked_models.add(model)
             await self.session.report_model(io, model)
+
+    def used(self, model: str | None, input_tokens: int, output_tokens: int, cached_tokens: int | None = 0) -> None:
+        """Adds a model call to the release's health. Counts that make no sense are no reason to fail a turn."""
+        if input_tokens or output_tokens:
+            with suppress(InvalidInput):
+                model = model or self.release.model.id
+                self.session.add_usage(priced(model, input_tokens, output_tokens, cached_tokens or 0))
 
     async def needs_approval(self, io: Invoker, call: ToolCall) -> bool:
         await self._join_turn_of(io, call)
