@@ -61,6 +61,8 @@ def _completion(step, model, key):
         message, finish = {"role": "assistant", "tool_calls": [call]}, "tool_calls"
     head = {"id": key, "created": 1, "model": model}
     whole = head | {"object": "chat.completion", "choices": [{"index": 0, "message": message, "finish_reason": finish}]}
+    whole["usage"] = {"prompt_tokens": 1000, "completion_tokens": 10, "total_tokens": 1010}
+    whole["usage"]["prompt_tokens_details"] = {"cached_tokens": 400}
     choices = [{"delta": message}, *[{"delta": {}, "finish_reason": finish}] * 2]  # As some gateways end a stream.
     return whole, [head | {"object": "chat.completion.chunk", "choices": [{"index": 0} | each]} for each in choices]
 
@@ -77,6 +79,8 @@ def _response(step, model, key):
         middle = [{"type": "response.output_item.added", "item": item}]
     whole = {"id": f"resp_{key}", "object": "response", "created_at": 1, "model": model, "status": "completed"}
     whole |= {"output": [item], "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    whole["usage"] = {"input_tokens": 1000, "output_tokens": 10, "total_tokens": 1010}
+    whole["usage"] |= {"input_tokens_details": {"cached_tokens": 400}, "output_tokens_details": {"reasoning_tokens": 0}}
     events = [
         {"type": "response.created", "response": whole | {"output": [], "status": "in_progress"}},
         *middle,

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from backstay.control.approvals import approve, reject
 from backstay.core.calls import Effect, Outcome, RefusalCode, Result
 from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
-from backstay.core.errors import Failed, Refused, StoreUnavailable
+from backstay.core.errors import Failed, InvalidInput, Refused, StoreUnavailable
 from backstay.core.intents import IntentRow
 from backstay.core.model_messages import shown_successes, tell
 from backstay.core.offline import OFFLINE_TURN
@@ -283,7 +283,7 @@ class Chat:
 
     def used(self, model: str | None, input_tokens: int, output_tokens: int, cached_tokens: int | None = 0) -> None:
         """Adds a model call to the release's health. Counts that make no sense are no reason to fail a turn."""
-        if input_tokens or output_tokens:
+        if self.is_open and (input_tokens or output_tokens):
             with suppress(InvalidInput):
                 model = model or self.release.model.id
                 self.session.add_usage(priced(model, input_tokens, output_tokens, cached_tokens or 0))

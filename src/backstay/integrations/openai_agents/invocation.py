@@ -30,11 +30,13 @@ from backstay.integrations.openai_agents.models import (
     choose_model,
     hosted_name,
     model_key,
+    model_name,
     settings_under,
     stand_in_name,
 )
 from backstay.integrations.openai_agents.options import Options, is_fenced, prompt_name
 from backstay.integrations.openai_agents.traces import TraceChat
+from backstay.integrations.openai_agents.usage import UsageMeter
 from backstay.manifest.frameworks import behind
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.worker import Worker
@@ -60,6 +62,7 @@ class Invocation:
         """Those of the agent that is running."""
         self.has_started = False
         self.trace = TraceChat()
+        self._meter: UsageMeter = self._parent._meter if self._parent else UsageMeter()
         self._has_fenced_tools = False
         self._state = input if isinstance(input, RunState) else None
         self._conversation, self._previous = given.get("conversation_id"), given.get("previous_response_id")
@@ -97,6 +100,7 @@ class Invocation:
             serving.refuse_unfenced(filter(None, map(hosted_name, tools)), self.options.unfenced)
         else:
             self._use_own_model()
+            self._expect_usage(agent, context)
             if not any(isinstance(tool, FunctionTool) for tool in tools):
                 return tools
         if not chat.is_open:
@@ -110,6 +114,7 @@ class Invocation:
         self.under_approval = await _tools_under_approval(chat) if is_fenced(agent) else ()
         if is_fenced(agent):
             await self._serve_model(agent)
+            self._expect_usage(agent, context)
         served = []
         for tool in tools:
             if not _private.is_function(tool) or not (is_fenced(agent) or write_named(chat, tool.name, behind(tool))):
@@ -119,6 +124,9 @@ class Invocation:
             if offered := self._offer(tool):
                 served.append(fence(offered))
         return served
+
+    def _expect_usage(self, agent: Any, context: RunContextWrapper[Any]) -> None:
+        self._meter.expect(self.chat, context.usage, model_name(self.config.model or agent.model)[1])
 
     def _use_own_model(self) -> None:
         self._served_as = None
@@ -226,6 +234,7 @@ class Invocation:
     async def close(self, result: Any, error: BaseException | None) -> None:
         chat = self.chat
         self.trace.release()
+        self._meter.report(chat)
         if self._parent is None and chat.is_open:
             chat.paused = result is not None and (bool(result.interruptions) or result.final_output is None)
             if result is not None and not chat.paused and result.raw_responses:

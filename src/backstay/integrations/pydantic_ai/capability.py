@@ -209,6 +209,8 @@ class _Invocation(Backstay):
     ) -> ModelResponse:
         assert self.calls.mark is not None
         response.metadata = (response.metadata or {}) | written(self.calls.mark)
+        usage = response.usage
+        self.chat.used(response.model_name, usage.input_tokens, usage.output_tokens, usage.cache_read_tokens)
         if not self.calls.is_guest:
             asked = model_name(request_context.model)[1]
             await self.chat.answered_by(ASYNC, model_that_answered(asked, response.model_name))
