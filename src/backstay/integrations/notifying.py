@@ -125,6 +125,7 @@ def _event_item(kind: str, facts: dict[str, Any]) -> _Item:
             detail = f"{facts['source']} differs{' in a run' * bool(facts.get('run'))}, so {whose} writes are blocked"
             return _Item(f"{release} has drifted", detail, f"/releases/{release}", "status")
     name = f"Canary {release}" if kind == "canary_verdict" else release
+    reason = reason.removeprefix("worse on ").removeprefix("changed in ")
     if facts["verdict"] == "changed":
         return _Item(f"{name} behaves differently", reason, "", f"accept {release} --reason TEXT")
     is_left_to_a_person = facts.get("then") in ("alert", "halt")

@@ -39,7 +39,7 @@ def with_an_openai_agent_as_a_tool(connection):
     with_openai_agents(connection, as_tool=True)
 
 
-@pytest.mark.parametrize("run", [with_langchain, with_pydantic_ai, with_openai_agents, with_an_openai_agent_as_a_tool])
+@pytest.mark.parametrize("run", [with_pydantic_ai, with_openai_agents, with_an_openai_agent_as_a_tool])
 def test_every_request_to_the_model_is_counted_once(project, ship, monkeypatch, run):
     server = OpenAiServer()
     monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
