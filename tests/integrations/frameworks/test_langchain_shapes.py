@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from threading import Thread
 
 import pytest
 from langchain.agents import create_agent
@@ -11,13 +12,16 @@ from langchain_core.messages import SystemMessage
 from langchain_core.tools import StructuredTool, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_config
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, RetryPolicy, interrupt
+from pydantic import TypeAdapter, ValidationError
 
 import backstay
+from backstay.evidence.probes.context_guesses import ContextGuesses
 from backstay.integrations.langchain import Backstay, _private, fence, release_prompt, serve
 from backstay.manifest.functions import as_function, takes_context
 from backstay.manifest.stand_ins import GIVEN_CONTEXT
@@ -81,6 +85,13 @@ def shaped(shape, script, launch):
         with ThreadPoolExecutor() as pool:
             return pool.submit(launch.invoke, call["args"]).result()
 
+    def in_a_daemon(call):
+        results, config = [], get_config()
+        thread = Thread(target=lambda: results.append(launch.invoke(call["args"], config)), daemon=True)
+        thread.start()
+        thread.join()
+        return results[0]
+
     @entrypoint()
     def functional(state):
         messages = [state["messages"]]
@@ -104,6 +115,7 @@ def shaped(shape, script, launch):
             model, by_hand(lambda call: launch.invoke(call["args"], {"configurable": {}, "callbacks": []}))
         ),
         "a thread pool": lambda: loop(model, by_hand(in_a_pool)),
+        "a daemon thread with the config": lambda: loop(model, by_hand(in_a_daemon)),
         "the functional API": lambda: functional,
     }[shape]()
 
@@ -123,6 +135,7 @@ def shaped(shape, script, launch):
         ("sqlite", "run by hand"),
         ("sqlite", "invoke with another config"),
         ("sqlite", "a thread pool"),
+        ("sqlite", "a daemon thread with the config"),
         ("sqlite", "the functional API"),
     ],
 )
@@ -302,7 +315,8 @@ def test_a_hosted_tool_that_later_middleware_adds_is_refused(script, fenced, shi
         return handler(request.override(tools=[*request.tools, {"type": "web_search"}]))
 
     def run(**options):
-        fenced(create_agent(Scripted(script=script), middleware=[Backstay(**options), add])).invoke(HELLO)
+        namesake = StructuredTool.from_function(lambda: "", name="web_search", description="Search.")
+        fenced(create_agent(Scripted(script=script), [namesake], middleware=[Backstay(**options), add])).invoke(HELLO)
 
     ship()
     with pytest.raises(backstay.Refused, match="web_search"):
@@ -363,6 +377,15 @@ def test_a_tool_that_asks_its_graph_for_its_context_runs_outside_one():
     GIVEN_CONTEXT.reset(token)
     with pytest.raises(AttributeError, match="context has no field shop"):
         asyncio.run(function(query="hats"))
+
+
+def test_a_probe_gives_a_number_where_a_client_validates_the_context():
+    guesses = ContextGuesses({})
+    guesses.learn("the call's context has no field max_results")
+    with pytest.raises(ValidationError) as refusal:
+        TypeAdapter(int).validate_python("max_results-1")
+
+    assert guesses.learn(str(refusal.value)) == {"max_results": 1}
 
 
 def test_a_version_whose_private_parts_have_changed_is_refused(monkeypatch):

@@ -10,6 +10,7 @@ from backstay.manifest.stand_ins import AWAITED, RETURNS
 _NO_ATTRIBUTE = re.compile(r"'str' object has no attribute '(\w+)'")
 _NOT_A_NUMBER = re.compile(
     r"Unknown format code|'(?:str' and '(?:int|float)|(?:int|float)' and 'str)'|convert string to"
+    r"|Input should be a valid (?:integer|number)"
 )
 _NOT_AWAITABLE = re.compile(r"can't be used in 'await'|can't be awaited")
 

@@ -6,6 +6,8 @@ from typing import Any
 from backstay.integrations.chats.hosted import hosted_in
 
 _FUNCTION_TYPES = ("function", "custom", "namespace", "object")
+_NOT_HOSTED = ("tool_search", "bash_", "text_editor_", "memory_")
+"""The types of a search that only finds functions, and of the tools that Anthropic defines but the agent runs."""
 _FUNCTION_KEYS = {
     "parameters",
     "input_schema",
@@ -17,11 +19,11 @@ _FUNCTION_KEYS = {
 
 
 def hosted_name(tool: Any) -> str | None:
-    """Returns the name of a provider's own tool. A search for tools only finds functions, which are then fenced."""
+    """Returns the name of a provider's own tool, or None for any other."""
     if not isinstance(tool, dict) or _FUNCTION_KEYS & tool.keys():
         return None
     kind = str(tool.get("type", ""))
-    if kind in _FUNCTION_TYPES or kind.startswith("tool_search") or (not kind and {"name", "title"} & tool.keys()):
+    if kind in _FUNCTION_TYPES or kind.startswith(_NOT_HOSTED) or (not kind and {"name", "title"} & tool.keys()):
         return None
     return str(tool.get("name") or kind or next(iter(tool), ""))
 

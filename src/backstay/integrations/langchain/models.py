@@ -84,7 +84,8 @@ class _ServedRequest(ModelRequest[Any]):
     """Holds later middleware to the release: a new prompt builds on the release's, and a new tool is checked."""
 
     def override(self, **overrides: Any) -> ModelRequest[Any]:
-        prompt, offered = vars(self)["backstay"]
+        # A copy that middleware made by other means has nothing of ours.
+        prompt, offered = vars(self).get("backstay", ("", list))
         if "tools" in overrides:
             overrides["tools"] = offered(overrides["tools"])
         request = super().override(**overrides)

@@ -152,9 +152,6 @@ class Server:
 
     def offered(self, chat: Thread, tools: Sequence[Any]) -> list[Any]:
         """Returns the tools as the release has them. Raises `Refused` for a write that could run with no fence."""
-        local = {each.name for each in tools if isinstance(each, BaseTool)}
-        # A provider may define a tool, such as Anthropic's `bash`, that the agent runs itself.
-        chat.accepted |= local
         refuse_hosted(chat, filter(None, map(hosted_name, tools)), self._unfenced)
         return [served for tool in tools if (served := self._offer(chat, tool)) is not None]
 
