@@ -11,7 +11,7 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, StructuredTool, Tool
 
 from backstay.core.errors import Refused
 from backstay.manifest.frameworks import is_a
@@ -52,7 +52,9 @@ def check() -> None:
 
 
 @cache
-def wrap_tools(run: Callable[..., Any], arun: Callable[..., Awaitable[Any]]) -> None:
+def wrap_tools(
+    run: Callable[..., Any], arun: Callable[..., Awaitable[Any]], is_fenced: Callable[[Any], object]
+) -> None:
     """Sends each run of any tool in this process through these, which are given the original method first.
 
     LangChain has no hook that both sees every tool and can answer in its place.
@@ -68,6 +70,18 @@ def wrap_tools(run: Callable[..., Any], arun: Callable[..., Awaitable[Any]]) -> 
         return await arun(async_original, tool, tool_input, args, options)
 
     BaseTool.run, BaseTool.arun = wrapper, async_wrapper  # type: ignore[method-assign,assignment]
+    for kind in (StructuredTool, Tool):
+        kind.ainvoke = _through_arun(kind.ainvoke, is_fenced)  # type: ignore[method-assign]
+
+
+def _through_arun(ainvoke: Callable[..., Awaitable[Any]], is_fenced: Callable[[Any], object]) -> Any:
+    """For a plain `def`, `ainvoke` would call `run` in a thread, where the fence couldn't keep the call's deadline."""
+
+    @wraps(ainvoke)
+    async def wrapper(tool: BaseTool, /, input: Any, config: Any = None, **options: Any) -> Any:
+        return await (BaseTool.ainvoke if is_fenced(config) else ainvoke)(tool, input, config, **options)
+
+    return wrapper
 
 
 def is_in_node(config: RunnableConfig) -> bool:

@@ -43,7 +43,7 @@ def schema_of(tool: BaseTool) -> Schema:
 def fence_tools() -> None:
     """Puts every tool behind the fence while it runs in a fenced graph. Elsewhere it runs as before."""
     _private.check()
-    _private.wrap_tools(_run, _arun)
+    _private.wrap_tools(_run, _arun, place_of)
 
 
 def guard(tool: BaseTool) -> None:
