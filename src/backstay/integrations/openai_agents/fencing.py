@@ -83,6 +83,8 @@ def _give(agent: Any, options: Options) -> None:
                 f"the agent {self.name} is fenced, and this run is not",
                 hint="Start the run with Runner.run, run_sync or run_streamed, and pass its first agent to fence().",
             )
+        if CURRENT.get():
+            fence_reachable(self, self.backstay)  # A hook may have added a handoff.
         return await kind.get_system_prompt(self, run_context)
 
     if not hasattr(agent, "backstay"):

@@ -1,6 +1,5 @@
 """The model that a release gives an agent, inside the agent's own wrappers and fallbacks."""
 
-import copy
 from collections.abc import Callable
 from functools import cached_property
 from importlib.util import find_spec
@@ -53,10 +52,11 @@ def _member(own: FallbackModel, model_id: str, build: Build | None) -> Model:
 
 
 def _copy(model: M, **changes: Any) -> M:
-    other = copy.copy(model)
-    for name in [name for name in vars(other) if isinstance(getattr(type(other), name, None), cached_property)]:
-        del vars(other)[name]  # Such as the profile of the model that it wrapped.
-    vars(other).update(changes)
+    """Leaves out what the model has cached, such as the profile of the one that it wrapped."""
+    kind = type(model)
+    other = object.__new__(kind)  # In older versions, `copy.copy` of a wrapper recurses without end.
+    kept = {name: each for name, each in vars(model).items() if not isinstance(getattr(kind, name, 0), cached_property)}
+    vars(other).update(kept, **changes)
     return other
 
 
