@@ -55,7 +55,7 @@ def switch_to(wanted: str | None, provider: str, name: str, is_gateway: bool = F
     if parsed.provider in (None, own) or ((is_gateway or own in _HOSTS) and not named_provider(wanted)):
         return Switch(other, None)
     # A stand-in, as in a test, is never swapped for a paid model. If it is another model, that is drift.
-    if own is None or same_model(Model(wanted), name):
+    if own is None or (parse_id(name).family == parsed.family and same_model(Model(wanted), name)):
         return None
     return Switch(other, prefix.rstrip("/:") or parsed.provider)
 

@@ -200,7 +200,7 @@ def _carrying(config: RunnableConfig | None, place: Place) -> RunnableConfig:
 
 async def _pass_answers_on(io: Invoker, chat: Chat, command: Command[Any], state: StateSnapshot) -> Command[Any] | None:
     """Gives each answer to the intent that the approver was shown, and leaves the graph those that are its own."""
-    waiting = {pause.id: pause.value for task in state.tasks if task.result is None for pause in task.interrupts}
+    waiting = {pause.id: pause.value for task in state.tasks if not task.result for pause in task.interrupts}
     ours = {pause: notice for pause, notice in waiting.items() if isinstance(notice, dict) and KEY in notice}
     resume = command.resume
     by_id = isinstance(resume, dict) and bool(resume.keys() & waiting.keys())

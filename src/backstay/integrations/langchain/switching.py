@@ -11,8 +11,8 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 
-from backstay.core.models import parse_id, same_model
-from backstay.core.release import Model, NamedModel
+from backstay.core.models import parse_id
+from backstay.core.release import NamedModel
 from backstay.integrations.chats import serving
 from backstay.integrations.langchain import _private
 
@@ -117,7 +117,7 @@ def _model(own: BaseChatModel, model_id: str | None, sampling: dict[str, Any], m
         switch
         and switch.provider
         and provider == "azure"
-        and same_model(Model(model_id), _private.reported_name(own)[1])
+        and parse_id(switch.name).family == parse_id(_private.reported_name(own)[1]).family
     ):
         switch = None  # The release names the model behind the deployment.
     renamed: dict[str, Any] = {}
