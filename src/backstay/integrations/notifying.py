@@ -33,11 +33,11 @@ class Notifier:
         except ModuleNotFoundError as error:
             raise missing_extra("notify", "--notify") from error
         # Most such URLs are secrets, so no message, log or table gets one.
-        self._service = url.partition("://")[0][:20] if "://" in url else "it"
+        self._service = url.partition("://")[0][:20] if "://" in url else "no service"
         self._apprise = apprise.Apprise()
         if not self._apprise.add(url):
             raise InvalidInput(
-                f"a --notify URL is not one that Apprise can use for {self._service}",
+                f"Apprise can't use the --notify URL that names {self._service}",
                 hint="Write it as slack://TOKEN/#channel, pagerduty://KEY@API_KEY or mailtos://USER:PASSWORD@HOST.",
             )
         self.console_url = console_url

@@ -19,8 +19,8 @@ MODEL = "gpt-5-2025-08-07"
 
 
 def with_langchain(connection):
-    middleware = [langchain.Backstay(connection=connection)]
-    create_agent(ChatOpenAI(model=MODEL), [jobs.launch], middleware=middleware).invoke({"messages": ["Go."]})
+    agent = create_agent(ChatOpenAI(model=MODEL), [jobs.launch], middleware=[langchain.Backstay()])
+    langchain.fence(agent, connection=connection).invoke({"messages": ["Go."]})
 
 
 def with_pydantic_ai(connection):
@@ -39,7 +39,7 @@ def with_an_openai_agent_as_a_tool(connection):
     with_openai_agents(connection, as_tool=True)
 
 
-@pytest.mark.parametrize("run", [with_pydantic_ai, with_openai_agents, with_an_openai_agent_as_a_tool])
+@pytest.mark.parametrize("run", [with_langchain, with_pydantic_ai, with_openai_agents, with_an_openai_agent_as_a_tool])
 def test_every_request_to_the_model_is_counted_once(project, ship, monkeypatch, run):
     server = OpenAiServer()
     monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")

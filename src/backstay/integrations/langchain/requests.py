@@ -74,6 +74,9 @@ class Step(NamedTuple):
                 chat.marks |= {call["id"]: self.mark for call in message.tool_calls}
                 chat.plans |= {call["name"]: message for call in message.tool_calls}
                 named = message.response_metadata.get("model_name") or message.response_metadata.get("model")
+                if usage := message.usage_metadata:
+                    cached = (usage.get("input_token_details") or {}).get("cache_read")
+                    chat.used(named or self.model.asked, usage["input_tokens"], usage["output_tokens"], cached)
                 await chat.answered_by(io, model_that_answered(self.model.asked, named))
 
 
