@@ -2,15 +2,21 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := .tools/oldest
+GECKODRIVER := $(CURDIR)/.tools/geckodriver
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-openclaw test-recipes test-versions lint soak bench system-packages
+.PHONY: demo test test-firefox test-openclaw test-recipes test-versions lint soak bench system-packages
 
 demo: $(VENV)/.installed
 	@$(BIN)/backstay demo
 
 test: $(VENV)/.dev system-packages
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -q -m "not openclaw and not recipes and not soak"
+
+test-firefox: $(VENV)/.dev system-packages
+	@command -v geckodriver >/dev/null || test -x $(GECKODRIVER)/bin/geckodriver \
+		|| micromamba create --yes --quiet --prefix $(GECKODRIVER) --channel conda-forge geckodriver
+	PATH="$$PATH:$(GECKODRIVER)/bin" TEST_BROWSER=firefox $(BIN)/pytest -q tests/console/test_browser*.py
 
 test-openclaw: $(VENV)/.dev system-packages
 	$(BIN)/pytest --numprocesses 2 -q -m openclaw tests/integrations

@@ -3,7 +3,8 @@
 python -m benchmarks.console [--store sqlite|postgres] [--effects N]
 
 Each effect has two events. The pages that count a release's effects are timed twice: when the active release has made
-a hundredth of them, and when it has made all. It exits with 1 if a median is over 200 ms.
+a hundredth of them, and when it has made all. It exits with 1 if a page's median is over 200 ms.
+Searches that match nothing read a whole table, and are timed apart.
 """
 
 import argparse
@@ -20,12 +21,24 @@ from pathlib import Path
 
 import httpx
 
+from backstay.core.values import to_text
 from backstay.store import open_store
 from benchmarks.harness import STORES, fresh_stores
 from benchmarks.rollback import AGENT, fill, ship
 
 LIMIT_MS = 200
 ROUNDS = 7
+SEARCHES = {
+    f"{what} by {name}": f"/{what}?{query}"
+    for what in ("effects", "runs")
+    for name, query in {
+        "common text": "text=flaky",
+        "text that none has": "text=order-4711",
+        "a tenant that none has": "tenant=acme",
+        "an id that none has": "id=zzz",
+        "a time that none has": "since=2999-01-01",
+    }.items()
+}
 RUNS = 1000
 EARLIER = "r1"
 EVENTS = {
@@ -44,7 +57,7 @@ def add_events(url: str) -> None:
         statement = """INSERT INTO events (agent, subject, kind, at, actor, facts, hash, salt, payload)
             SELECT agent, id, :kind, 1000000, 'worker', '{}', head, digest, :payload
             FROM intents WHERE agent = :agent"""
-        sql(url, statement, kind=kind, payload=json.dumps(payload))
+        sql(url, statement, kind=kind, payload=to_text(payload))
 
 
 def analyze(url: str) -> None:
@@ -111,6 +124,8 @@ def main() -> None:
             "effects of an outcome that none has": "/effects?outcome=FAILED",
             "effects of a tool that none has": "/effects?tool=rare",
             "an effect": f"/effects/{middle}",
+            "runs": "/runs",
+            "a run": f"/run?id={run}",
             "open items": "/items",
             "rollback plan": f"/rollback?release={EARLIER}",
             "what stands": f"/compensation?release={active}",
@@ -118,6 +133,7 @@ def main() -> None:
         with signed_in(folder, url) as client:
             print(f"{options.store}: {options.effects:,} effects, a hundredth of them by the active release")
             medians = time_pages(client, pages)
+            time_pages(client, SEARCHES)
             sql(url, "UPDATE intents SET release = :active WHERE agent = :agent AND id <= :cut", active=active, cut=cut)
             analyze(url)
             print("all of them by the active release")

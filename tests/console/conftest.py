@@ -1,43 +1,43 @@
 import html
+import os
 import re
-import shutil
+from contextlib import ExitStack, closing
 
 import httpx
 import pytest
 
+from tests.console.browsers import Page, TlsProxy, start_browser
 from tests.support.project import AGENT
+from tests.support.server import ServerThread
 
 HOME = f"/console/agents/{AGENT}"
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
 
 
-@pytest.fixture(scope="module")
-def chromium():
-    """For one module at a time: Playwright keeps an event loop running in this thread, which other tests can't have."""
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[*FLAGS, "--disable-sync"])
-        yield browser
-        browser.close()
+@pytest.fixture(scope="session")
+def browser():
+    driver = start_browser(os.environ.get("TEST_BROWSER", "chromium"))
+    yield driver
+    driver.quit()
 
 
 @pytest.fixture
-def new_page(chromium):
-    """A tab in a browser of its own. A script error or a breach of the content policy fails the test."""
-    contexts, faults = [], []
+def page(browser, server, store_kind, database_url, tmp_path):
+    """A tab on the console. On PostgreSQL it reaches two replicas by turns, through a TLS proxy.
 
-    def new_page(**options):
-        contexts.append(chromium.new_context(**options))
-        page = contexts[-1].new_page()
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        return page
-
-    yield new_page
-    for context in contexts:
-        context.close()
-    assert faults == []
+    In Chromium, which keeps a log, a script error or a breach of the content policy fails the test.
+    """
+    with ExitStack() as stack:
+        url = server.url
+        if store_kind == "postgres":
+            replica = stack.enter_context(closing(ServerThread(database_url)))
+            url = stack.enter_context(closing(TlsProxy(tmp_path / "proxy", [url, replica.url]))).url
+        page = Page(browser, url, server)
+        page.resize(1400)
+        yield page
+        browser.get("about:blank")
+    log = browser.get_log("browser") if browser.name == "chrome" else []
+    assert [entry["message"] for entry in log if entry["source"] != "network"] == []
 
 
 class Visitor(httpx.Client):
@@ -64,7 +64,7 @@ class Visitor(httpx.Client):
 
     def act(self, path, **fields):
         """Posts without the page's form, as someone who was not offered it could."""
-        csrf = re.search(r'name="csrf" value="(\w+)"', self.page("/pulse").text)[1]
+        csrf = re.search(r'name="csrf" value="(\w+)"', self.page("/releases").text)[1]
         return self.post(path if path.startswith("/console") else HOME + path, data={"csrf": csrf} | fields)
 
     def submit(self, page, form_id, **fields):

@@ -9,7 +9,7 @@ from backstay.control.releases import list_releases
 from backstay.core.errors import Refused
 from backstay.engine.releases import get_bundle
 from backstay.manifest.diff import ComponentChange
-from backstay.server.console.pages.effects import PAGE
+from backstay.server.console.pages.lists import PAGE
 from backstay.server.console.promoted_code import PromotedCode
 from backstay.server.console.side_by_side import MOST_ROWS, tables
 from tests.console.conftest import Visitor
@@ -66,7 +66,8 @@ def test_a_rollback_applies_the_plan_that_was_shown_or_shows_the_new_one(project
 
     assert "Rolled back: r2 is active" in operator.submit(again, "confirm", reason="r3 is bad").text
     # A second click, or a second operator with the same page, goes no step further.
-    assert operator.submit(again, "confirm", reason="r3 is bad").status_code == 409
+    assert "Rolled back: r2 is active" in operator.submit(again, "confirm", reason="r3 is bad").text
+    assert "Already rolled back to r2" in operator.submit(again, "confirm", reason="in other words").text
     assert active(project) == "r2"
 
 
@@ -112,9 +113,11 @@ def test_a_promotion_is_of_what_was_reviewed_and_no_candidates_code_is_handed_ou
     project.record_eval(project.create("A candidate."))
     project.cli("validate", "r2")
     operator = visitor("operator")
-    form = {"against": "r1", "waive": "probe", "reason": "x", "to": "canary", "ramp": "5%, 25%, 100%"}
+    shown = operator.page("/releases/r2")
+    form = {"waive": "probe", "reason": "x", "to": "canary", "ramp": "5%, 25%, 100%"}
     project.ship("Shipped meanwhile.")
-    assert "r3 became active while you were reading" in operator.act("/releases/r2/promote", **form).text
+    again = operator.submit(shown, "promotion", **form)
+    assert "The live releases changed after r2 was reviewed" in again.text
 
     access = server.server.access
     backend = access.backend(access.authenticate(server.token("operator")), AGENT)
@@ -123,9 +126,8 @@ def test_a_promotion_is_of_what_was_reviewed_and_no_candidates_code_is_handed_ou
         with pytest.raises(Refused, match="code"):
             PromotedCode(backend, allowed=allowed).call(get_bundle, release)
 
-    form["against"] = "r3"
-    assert operator.act("/releases/r2/promote", **form | {"ramp": "nan"}).status_code == 400
-    assert "r2 is the canary, on 5% of runs, then 25%, then 100%" in operator.act("/releases/r2/promote", **form).text
+    assert operator.submit(again, "promotion", **form | {"ramp": "nan"}).status_code == 400
+    assert "r2 is the canary, on 5% of runs, then 25%, then 100%" in operator.submit(again, "promotion", **form).text
     assert "Roll back from r2 to r3" in operator.page("/rollback").text
 
 

@@ -25,11 +25,11 @@ def test_a_link_works_once_on_any_replica_and_signing_out_ends_its_token(project
     assert project.json("token", "list") == []
     first, second = visitor(), visitor()
     first.head(link)
-    cookie = first.get(link).history[0].headers["set-cookie"]
+    cookie = first.get(link).history[0].headers.get_list("set-cookie")[-1]
     assert all(part in cookie for part in ("HttpOnly", "SameSite=lax", "Path=/console/s/"))
     assert "has been used" in second.get(link).text
     assert (is_signed_in(first), is_signed_in(second)) == (True, False)
-    assert next(iter(first.cookies.values())) not in str(project.sql("SELECT * FROM console_sessions"))
+    assert not any(value in str(project.sql("SELECT * FROM console_sessions")) for value in first.cookies.values())
 
     replica = ServerThread(project.database_url)
     try:
@@ -72,7 +72,7 @@ def test_every_page_needs_a_session_for_its_agent_and_every_form_its_csrf_token_
     operator = visitor("operator")
     csrf = operator.page().text.partition('name="csrf" value="')[2][:64]
     ledger = project.sql("SELECT max(id) FROM events")
-    query, fields = "?release=r1&before=1&after=r2", {"reason": "x", "decision": "approve", "outcome": "FAILED"}
+    query, fields = "?release=r1&before=1&after=r2&id=a", {"reason": "x", "decision": "approve", "outcome": "FAILED"}
     for template, (_, actions) in PAGES.items():
         path = template.format(release="r1", effect=effect)
         shown = viewer.page(path + (query.replace("=1", "=r1") if "compare" in path else query))
@@ -84,7 +84,7 @@ def test_every_page_needs_a_session_for_its_agent_and_every_form_its_csrf_token_
         for action in (f"{path}/{name}{query}" for name in actions):
             assert {each.act(action, **fields).status_code for each in (viewer, agent)} == {403}, action
             assert nobody.post(HOME.replace("/console", operator.root) + action).url.path == "/console/sign-in"
-            assert operator.get(HOME + action).status_code == 404
+            assert operator.get(HOME + action).url.path == shown.url.path.replace(viewer.root, operator.root)
             assert operator.post(HOME + action, data=fields).status_code == 403
             assert operator.post(HOME + action, data=fields | {"csrf": "é" * 64}).status_code == 403
             for headers in ({"Sec-Fetch-Site": "same-site"}, {"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}):
@@ -137,7 +137,7 @@ def test_refused_halts_and_wrong_links_do_not_hold_up_an_operator(project, serve
         return real(visit)
 
     monkeypatch.setattr(overview, "needs_a_person", slow_for_agents)
-    csrf = agent.page("/pulse").text.partition('name="csrf" value="')[2][:64]
+    csrf = agent.page("/releases").text.partition('name="csrf" value="')[2][:64]
     with ThreadPoolExecutor(4) as threads:
         refused = [threads.submit(agent.post, f"{HOME}/halt", data={"csrf": csrf}) for _ in range(4)]
         try:

@@ -21,7 +21,7 @@ from backstay.core.values import storable
 SECTIONS = {
     "Start": "demo init drill completion",
     "Ship": "ship release policy validate eval probe promote accept retire",
-    "Run": "status health ready watch approve reject runs mcp exec drift serve token",
+    "Run": "status health ready watch approve reject withdraw runs mcp exec drift serve token",
     "Recover": "halt resume rollback rehearse bridge state reconcile resolve free compensate items backup restore",
     "Investigate": "effects why report ledger matrix bisect schema",
 }

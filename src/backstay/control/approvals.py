@@ -41,7 +41,7 @@ def withdraw_approval(context: Context, intent_id: str, reason: str = "") -> Eff
     """Take back an approval, if its call has not been sent. The call then needs a new one."""
     with context.write() as tx:
         intent = find_intent(tx, intent_id)
-        if intent.outcome != Outcome.AWAITING_APPROVAL:
+        if intent.approval != "wanted":
             intent = _withdraw(tx, intent, reason)
         return effect_of(tx, context.catalog, intent)
 
@@ -54,8 +54,8 @@ def _withdraw(tx: Transaction, intent: IntentRow, reason: str) -> IntentRow:
     if intent.outcome not in (Outcome.AUTHORIZED, Outcome.NOT_SENT):
         raise Refused(f"it is too late: {intent.id} is {intent.outcome}", hint=why)
     if intent.slot is None and (successor := intents.successor_of(tx, intent)):
-        hint = f"`backstay why {successor.id}` shows what allowed that."
-        raise Refused(f"the call was made again as {successor.id}, which is {successor.outcome}", hint=hint)
+        # A retry has taken the approval over.
+        return successor if successor.approval == "wanted" else _withdraw(tx, successor, reason)
     outcome = Outcome.AWAITING_APPROVAL if intent.outcome == Outcome.AUTHORIZED else intent.outcome
     payload = to_text({"note": note(reason) or None})
     return intents.advance(tx, intent, "approval_withdrawn", outcome, payload=payload, approval="wanted", approver=None)

@@ -1,6 +1,8 @@
-"""The console's links, sessions and background jobs. Links and sessions belong to the store, not to one agent."""
+"""The console's links, sessions, forms and background jobs. Only jobs belong to one agent."""
 
 from typing import Literal
+
+from msgspec.structs import asdict
 
 from backstay.core.record import Record
 from backstay.store.transaction import Transaction
@@ -12,6 +14,8 @@ _AT_WORK = "state IN ('running', 'stopping')"
 class SessionRow(Record, frozen=True):
     token: str
     owns_token: bool
+    browser: str | None
+    """The same for every session that was begun in one browser."""
 
 
 class Job(Record, frozen=True):
@@ -46,17 +50,40 @@ def use_link(tx: Transaction, digest: str) -> str | None:
 
 def add_session(tx: Transaction, digest: str, session: SessionRow, seconds: float) -> None:
     tx.execute("DELETE FROM console_sessions WHERE expires_at <= {now}")
-    sql = "INSERT INTO console_sessions VALUES (:digest, :token, :owns, :expires_at, NULL)"
-    tx.execute(sql, digest=digest, token=session.token, owns=session.owns_token, expires_at=tx.now + seconds)
+    sql = "INSERT INTO console_sessions VALUES (:digest, :token, :owns_token, :expires_at, :browser)"
+    tx.execute(sql, digest=digest, expires_at=tx.now + seconds, **asdict(session))
 
 
 def session(tx: Transaction, digest: str) -> SessionRow | None:
-    sql = "SELECT token, owns_token FROM console_sessions WHERE digest = :digest AND expires_at > {now}"
+    sql = "SELECT token, owns_token, browser FROM console_sessions WHERE digest = :digest AND expires_at > {now}"
     return tx.one(SessionRow, sql, digest=digest)
 
 
-def end_session(tx: Transaction, digest: str) -> None:
-    tx.execute("DELETE FROM console_sessions WHERE digest = :digest", digest=digest)
+def end_sessions(tx: Transaction, digest: str) -> list[SessionRow]:
+    """Ends a session and all the others of its browser, and returns them."""
+    sql = """DELETE FROM console_sessions
+        WHERE digest = :digest OR browser = (SELECT browser FROM console_sessions WHERE digest = :digest)
+        RETURNING token, owns_token, browser"""
+    return tx.all(SessionRow, sql, digest=digest)
+
+
+def begin_form(tx: Transaction, digest: str, seconds: float) -> bool:
+    """Returns whether the caller is the first to take up this form."""
+    tx.execute("DELETE FROM console_forms WHERE expires_at <= {now}")
+    sql = "INSERT INTO console_forms VALUES (:digest, '', :expires_at) ON CONFLICT DO NOTHING"
+    return bool(tx.execute(sql, digest=digest, expires_at=tx.now + seconds))
+
+
+def answer_to_form(tx: Transaction, digest: str) -> str | None:
+    """Returns None for a form that nobody has taken up, and an empty text while it is being carried out."""
+    answer: str | None = tx.value("SELECT answer FROM console_forms WHERE digest = :digest", digest=digest)
+    return answer
+
+
+def end_form(tx: Transaction, digest: str, answer: str | None) -> None:
+    """Keeps a form's answer or, with none, forgets the form."""
+    change = "UPDATE console_forms SET answer = :answer" if answer else "DELETE FROM console_forms"
+    tx.execute(f"{change} WHERE digest = :digest", digest=digest, answer=answer)
 
 
 def job(tx: Transaction, subject: str) -> Job | None:
@@ -64,6 +91,12 @@ def job(tx: Transaction, subject: str) -> Job | None:
     sql = f"""SELECT id, actor, CASE WHEN {_AT_WORK} AND held_until <= {{now}} THEN 'interrupted' ELSE state END,
         problem FROM console_jobs WHERE agent = :agent AND subject = :subject"""
     return tx.one(Job, sql, subject=subject)
+
+
+def subjects_at_work(tx: Transaction) -> list[str]:
+    """Returns the subjects of the jobs that are running."""
+    sql = f"SELECT subject FROM console_jobs WHERE agent = :agent AND {_AT_WORK} AND held_until > {{now}} ORDER BY 1"
+    return [subject for (subject,) in tx.rows(sql)]
 
 
 def begin_job(tx: Transaction, subject: str, job_id: str, seconds: float) -> None:

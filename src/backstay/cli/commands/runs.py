@@ -48,7 +48,7 @@ def _render(runs: Sequence[RunSummary]) -> None:
 
 @command.command()
 @click.argument("run", type=ids.RUN)
-@click.option("--before", metavar="CALL", help="Show the calls that came before this one.")
+@click.option("--before", type=ids.EFFECT, help="Show the calls that came before this one.")
 @with_shell
 def show(shell: Shell, run: str, before: str | None) -> None:
     """Show a run's turns, with their reads and writes."""

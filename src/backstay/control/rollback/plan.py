@@ -9,6 +9,13 @@ from backstay.core.record import Record
 from backstay.core.release import InFlight
 from backstay.core.runs import RunStatus
 
+MayRun = Literal["everything", "readers", "nothing"]
+"""How much of the target's code this process may run. For the rest, the rehearsal on record counts.
+
+A server may run `readers`, which include bridges. It has none of the workers' state, so a check of that state there
+would replace a real result with none.
+"""
+
 
 class Request(Record, frozen=True):
     release: str | None = None
@@ -19,6 +26,8 @@ class Request(Record, frozen=True):
     """Records written since the rehearsal count as unreadable. A dry run defers them, as the real one reads them."""
     rolling: bool = False
     """Workers that lack the target's code go on under their own release until they are replaced."""
+    confirmed: tuple[str, ...] | None = None
+    """The `terms` of the plan that the operator was shown. A plan that has any other is refused."""
 
 
 class Choice(Record, frozen=True):
@@ -61,6 +70,8 @@ class Plan(Record, frozen=True):
     target: str
     active: str
     """Before the rollback."""
+    serving: list[str] = []
+    """The releases that took new work before it, each with its stage."""
     allowed: bool = True
     applied: bool = False
     revoked: list[str] = []
@@ -92,6 +103,16 @@ class Plan(Record, frozen=True):
     epoch: int | None = None
     halted: bool = False
     """A rollback doesn't end a halt."""
+
+    def terms(self) -> list[str]:
+        """Returns what an operator agrees to. Counts move all the time, so only their size is a term."""
+        lost = sum(move.count for move in self.runs if move.becomes == "cancelled") + self.parked
+        return [
+            f"to {self.target} from {', '.join(self.serving)}, revoking {', '.join(self.revoked)}",
+            *(f"{old} {'goes on' if old in self.outgoing else 'stops'}" for old in self.revoked),
+            *(f"{check.name} {check.status}" for check in self.checks if check.status != "passed"),
+            *(f"sets aside {10**power} or more runs" for power in range(10) if lost >= 10**power),
+        ]
 
     @property
     def goes_ahead(self) -> bool:

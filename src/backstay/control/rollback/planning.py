@@ -44,6 +44,7 @@ def make_plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choic
     return Plan(
         target=target.id,
         active=active,
+        serving=choice.serving,
         allowed=not any(check.blocks for check in checks),
         revoked=revoked,
         labels=labels_of(tx, target.id),

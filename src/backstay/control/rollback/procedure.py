@@ -4,27 +4,28 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from backstay.control.parking import park, park_in_batches
 from backstay.control.rollback.conditions import to_park
-from backstay.control.rollback.plan import Choice, Plan, Request
+from backstay.control.rollback.plan import Choice, MayRun, Plan, Request
 from backstay.control.rollback.planning import make_plan, with_alternative, with_standing
 from backstay.control.rollback.target import choose_target
 from backstay.control.rollouts import HANDOVER_SECONDS, apply_changes, phase_out
 from backstay.control.stages import make_live, on_the_wire, supersede
-from backstay.control.takeover.rehearser import Rehearser, States
+from backstay.control.takeover.rehearser import Rehearser, States, rehearsal_needs
 from backstay.control.takeover.survey import Survey
 from backstay.control.upkeep import catch_up
 from backstay.control.validation import validate_release
 from backstay.core.checks import names_of, refuse_if_blocked
-from backstay.core.errors import StoreUnavailable
+from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.release import InFlight
 from backstay.core.snapshot import Stage
 from backstay.core.values import checked_reason
 from backstay.engine.catalog import Catalog, find_release
-from backstay.engine.operations import Backend, Context, Role, operation
+from backstay.engine.operations import Backend, Context, LocalBackend, Role, operation
 from backstay.store import agents, events, releases
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
@@ -40,15 +41,23 @@ def roll_back(
     reason: str | None = None,
     *,
     dry_run: bool = False,
+    may_run: MayRun = "everything",
     root: Path | None = None,
     states: States | None = None,
     asked_ago: float = 0,
 ) -> Plan:
-    """The whole procedure, on the operator's side. A dry run returns the plan even if it would be refused."""
+    """The whole procedure, for the command, the console and the API alike.
+
+    A dry run rehearses, and returns the plan even if it would be refused.
+    """
     reason = "" if dry_run else checked_reason(reason)
     choice = backend.call(choose_target, request, asked_ago)
     if choice.done_already:
         return backend.call(plan_rollback, request, choice)
+    if not _rehearses(backend, choice, may_run):
+        if dry_run:
+            return backend.call(plan_rollback, request, choice)
+        return backend.call(apply_rollback, request, choice, reason)
     if choice.unvalidated:
         validate_release(backend, choice.target)
     with Rehearser(backend, choice.target, root, states) as rehearser:
@@ -57,6 +66,29 @@ def roll_back(
             return backend.call(plan_rollback, replace(request, unread="defer" if rehearser.has_read else None), choice)
         with _all_records_read(backend, rehearser):
             return backend.call(apply_rollback, request, choice, reason)
+
+
+class Preview(NamedTuple):
+    """The plan that `roll_back` would start from."""
+
+    plan: Plan
+    rehearses: bool
+    """It would first run the target's code, which may find more."""
+
+
+def preview_rollback(backend: Backend, request: Request, may_run: MayRun) -> Preview:
+    """Returns the plan by the evidence on record. Unlike a dry run, it runs no code and records nothing."""
+    choice = backend.call(choose_target, request)
+    rehearses = _rehearses(backend, choice, may_run)
+    plan = backend.call(plan_rollback, replace(request, unread="defer" if rehearses else None), choice)
+    return Preview(plan, rehearses)
+
+
+def _rehearses(backend: Backend, choice: Choice, may_run: MayRun) -> bool:
+    if may_run != "readers":
+        return may_run == "everything"
+    needs = backend.call(rehearsal_needs, choice.target)
+    return bool(needs.readers or needs.bridges) and not (needs.outside or choice.unvalidated)
 
 
 @contextmanager
@@ -107,6 +139,9 @@ def apply_rollback(context: Context, request: Request, choice: Choice, reason: s
         with context.write() as tx:
             plan = make_plan(tx, context.catalog, request, choice, survey)
             if plan.goes_ahead:
+                if request.confirmed is not None and set(plan.terms()) - set(request.confirmed):
+                    message = "the plan changed after it was shown, so nothing was rolled back"
+                    raise Refused(message, hint="Read the new one.", details={"plan": plan})
                 plan = _switch(tx, context.catalog, plan, request, survey, reason)
     if not plan.allowed:
         _refuse(context, plan, request)
@@ -206,4 +241,4 @@ def rollback(
 ) -> Plan:
     """Choose and apply in one step, on the rehearsal that is on record."""
     request = Request(release, in_flight, waive, park, rolling=rolling)
-    return apply_rollback.function(context, request, choose_target.function(context, request), reason)
+    return roll_back(LocalBackend(context), request, reason, may_run="nothing")

@@ -81,6 +81,14 @@ def _latest_good(tx: Transaction, catalog: Catalog, request: Request) -> tuple[s
     for row in earlier:
         if not row.revoked:
             return row.id, []
+    # Every earlier release was rolled back from, so a waiver would lead back to the cause of an incident.
+    last = events.of_agent(tx, ("promoted", "rolled_back"))[-1]
+    if last.kind == "rolled_back":
+        raise Refused(
+            f"already rolled back to {last.facts['release']}, by {last.actor}, and no earlier release is known-good",
+            hint=f"`backstay compensate --release {last.facts['revoked'][-1]}` shows what still stands. "
+            "`backstay halt --reason TEXT` stops all writes.",
+        )
     raise Refused(
         f"no earlier release is known-good: {'; '.join(passed_over[:5])}",
         hint="`backstay halt --reason TEXT` stops all writes. To return to one anyway, add --waive revoked.",

@@ -12,7 +12,7 @@ from backstay.client.wire import Forbidden, TooLarge
 from backstay.core.errors import InvalidInput
 from backstay.server.console.sessions import ROOT, Session
 
-SESSION, NOTICE, THEME = "backstay_session", "backstay_notice", "backstay_theme"
+SESSION, NOTICE, THEME, NAME = "backstay_session", "backstay_notice", "backstay_theme", "backstay_browser"
 MAX_FORM_BYTES = 256 * 1024
 _MOST_FIELDS = 1000
 _STALLED_SECONDS = 30
@@ -46,13 +46,14 @@ def _check_origin(request: Request) -> None:
 
 
 def is_poll(request: Request) -> bool:
-    """A live update that the page's script asked for."""
+    """Returns whether this is a live update that the page's script asked for."""
     return "backstay-poll" in request.headers
 
 
-def page_url(request: Request) -> str:
-    """For a form, that of the page which it is on."""
-    path = request.scope["path"].rpartition("/")[0] if request.method == "POST" else request.scope["path"]
+def page_url(request: Request, *, is_form: bool = False) -> str:
+    """Returns the address of the page. For a form, it is that of the page which the form is on."""
+    is_form = is_form or request.method == "POST"
+    path = request.scope["path"].rpartition("/")[0] if is_form else request.scope["path"]
     return quote(path) + (f"?{request.query_params}" if request.query_params else "")
 
 

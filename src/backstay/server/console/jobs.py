@@ -35,6 +35,11 @@ class Jobs:
         with self._access.store.read(agent) as tx:
             return console.job(tx, subject)
 
+    def at_work(self, agent: str) -> list[str]:
+        """Returns the releases and effects that some replica is undoing."""
+        with self._access.store.read(agent) as tx:
+            return console.subjects_at_work(tx)
+
     def start(self, token: Token, agent: str, subject: str, steps: Steps) -> None:
         """It does nothing if some replica is at work on that subject already."""
         context, job_id = self._access.context(agent, token.actor), new_id()

@@ -4,7 +4,6 @@ from collections.abc import Awaitable
 from typing import Any
 
 from backstay.control.history import history
-from backstay.control.rollback.plan import Choice
 from backstay.core.errors import Refused
 from backstay.core.release import Release
 from backstay.engine.io import Io, P, T
@@ -16,26 +15,18 @@ _ELSEWHERE = "Use the `backstay` command for this, on a machine of your own."
 
 
 class PromotedCode:
-    """Code runs only from a bundle, and this hands out no bundle that an operator has not put into service.
+    """Code runs only from a bundle, and this hands out no bundle that an operator has not put into service."""
 
-    Given the choice that an operator confirmed, it also keeps a rollback to that choice.
-    """
-
-    def __init__(self, backend: CheckedBackend, *, allowed: bool, confirmed: Choice | None = None) -> None:
+    def __init__(self, backend: CheckedBackend, *, allowed: bool) -> None:
         self._backend = backend
         self._allowed = allowed
-        self._confirmed = confirmed
         self.agent = backend.agent
 
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         if operation.name == get_bundle.name:
             release: Any = args[0]
             self._check(self._backend.call(get_release, release))
-        result = self._backend.call(operation, *args, **kwargs)
-        shown = self._confirmed
-        if shown and isinstance(result, Choice) and (result.target, result.serving) != (shown.target, shown.serving):
-            raise Refused("someone changed the releases meanwhile, so nothing was rolled back")
-        return result
+        return self._backend.call(operation, *args, **kwargs)
 
     def _check(self, release: Release) -> None:
         if not self._allowed:

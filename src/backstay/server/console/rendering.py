@@ -3,8 +3,8 @@
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
-from urllib.parse import unquote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.requests import Request
@@ -12,8 +12,9 @@ from starlette.responses import HTMLResponse, Response
 
 from backstay.client.wire import problem_of
 from backstay.core.errors import BackstayError
-from backstay.core.wording import plural
+from backstay.core.wording import duration, plural
 from backstay.server.console import browser, text
+from backstay.server.console.advice import advice, command
 from backstay.server.console.sessions import ROOT
 from backstay.server.console.visit import agent_url
 
@@ -35,7 +36,6 @@ _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg
 
 def render(request: Request, template: str, values: dict[str, Any], problem: BackstayError | None = None) -> Response:
     session = getattr(request.state, "session", None)
-    notice = "" if browser.is_poll(request) else unquote(browser.session_cookie(request, browser.NOTICE))
     theme = request.cookies.get(browser.THEME)
     common = {
         "session": session,
@@ -46,14 +46,15 @@ def render(request: Request, template: str, values: dict[str, Any], problem: Bac
         "here": browser.page_url(request),
         "query": request.query_params,
         "theme": theme if theme in ("light", "dark") else "auto",
-        "notice": notice,
+        "notice": None,
+        "state": "",
+        "about": None,
+        "halt": None,
+        "undoing": [],
         "problem": problem,
     }
     html = _templates().get_template(template).render(common | values)
-    response = HTMLResponse(html, problem_of(problem)[0] if problem else 200)
-    if notice and session:
-        browser.set_session_cookie(request, response, session, browser.NOTICE, "", 0)
-    return response
+    return HTMLResponse(html, problem_of(problem)[0] if problem else 200)
 
 
 def static_file(name: str) -> Response:
@@ -84,6 +85,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters |= text.FILTERS | {"plural": plural, "number": "{:,}".format}
-    environment.globals |= {"root": ROOT, "static": _static_url, "agent_url": agent_url}
+    environment.filters |= text.FILTERS | {"advice": advice, "command": command}
+    environment.filters |= {"plural": plural, "duration": duration, "number": "{:,}".format}
+    environment.globals |= {"root": ROOT, "static": _static_url, "agent_url": agent_url, "nonce": lambda: token_hex(8)}
     return environment

@@ -14,13 +14,12 @@ from backstay.store.transaction import Transaction
 ROOT = "/console"
 LINK_SECONDS = 10 * 60
 SESSION_SECONDS = 12 * 3600
-_NO_AGENT = ""
+NO_AGENT = ""
 
 
 class Session(NamedTuple):
     secret: str
     token: Token
-    owns_token: bool
 
     @property
     def csrf(self) -> str:
@@ -48,42 +47,45 @@ class Sessions:
     def new_link(self, actor: str) -> str:
         """For a process that has the database, and so may do anything already."""
         secret = secrets.token_urlsafe(32)
-        with self._store.write(_NO_AGENT, actor) as tx:
+        with self._store.write(NO_AGENT, actor) as tx:
             console.add_link(tx, digest_of(secret), actor, LINK_SECONDS)
         return secret
 
-    def begin_with_link(self, link: str) -> Session:
+    def begin_with_link(self, link: str, browser: str) -> Session:
         """The token is made only now, and its secret is thrown away: a link that nobody uses leaves nothing."""
         # Anyone can get this far, so a wrong link must take no lock.
-        with self._store.read(_NO_AGENT) as tx:
+        with self._store.read(NO_AGENT) as tx:
             actor = console.actor_of_link(tx, digest_of(link))
         if actor is not None:
-            with self._store.write(_NO_AGENT, "console") as tx:
+            with self._store.write(NO_AGENT, "console") as tx:
                 actor = console.use_link(tx, digest_of(link))
         if actor is None:
             raise TokenRejected("that link has been used, or has expired", hint="Sign in with a token.")
-        context = self._access.context(_NO_AGENT, actor)
+        context = self._access.context(NO_AGENT, actor)
         token = create_token.function(context, Role.OPERATOR, actor, SESSION_SECONDS, all_agents=True)
-        return self.begin(token, owns_token=True)
+        return self.begin(token, browser, owns_token=True)
 
-    def begin(self, token: Token, *, owns_token: bool = False) -> Session:
+    def begin(self, token: Token, browser: str, *, owns_token: bool = False) -> Session:
         secret = secrets.token_urlsafe(32)
-        with self._store.write(_NO_AGENT, token.actor) as tx:
-            console.add_session(tx, digest_of(secret), console.SessionRow(token.id, owns_token), SESSION_SECONDS)
-        return Session(secret, token, owns_token)
+        with self._store.write(NO_AGENT, token.actor) as tx:
+            row = console.SessionRow(token.id, owns_token, digest_of(browser))
+            console.add_session(tx, digest_of(secret), row, SESSION_SECONDS)
+        return Session(secret, token)
 
     def find(self, secret: str) -> Session | None:
-        with self._store.read(_NO_AGENT) as tx:
+        with self._store.read(NO_AGENT) as tx:
             row = console.session(tx, digest_of(secret))
             token = valid_token(tx, row.token) if row else None
-        return Session(secret, token, row.owns_token) if row and token else None
+        return Session(secret, token) if token else None
 
     def end(self, session: Session) -> None:
-        token = session.token
-        with self._store.write(_NO_AGENT, token.actor) as tx:
-            console.end_session(tx, digest_of(session.secret))
-        if session.owns_token:
-            revoke_token.function(self._access.context(_NO_AGENT, token.actor), token.id, "signed out")
+        """Ends every session of its browser, and revokes the tokens that links made for them."""
+        actor = session.token.actor
+        with self._store.write(NO_AGENT, actor) as tx:
+            ended = console.end_sessions(tx, digest_of(session.secret))
+        for row in ended:
+            if row.owns_token:
+                revoke_token.function(self._access.context(NO_AGENT, actor), row.token, "signed out")
 
 
 def valid_token(tx: Transaction, token_id: str) -> Token | None:

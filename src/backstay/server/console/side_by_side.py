@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import groupby, islice, zip_longest
+from math import isqrt
 from typing import Literal, NamedTuple
 
 from backstay.manifest.diff import ComponentChange
@@ -11,8 +12,7 @@ from backstay.server.console.text import brief
 
 MOST_ROWS = 1500
 _LONGEST_LINE = 10_000
-_MOST_WORDS_COMPARED = 150
-_MOST_ROWS_WITH_WORDS = 100
+_MOST_WORDS_COMPARED = 1000
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _WORD = re.compile(r"\w+|\s+|.")
 
@@ -43,7 +43,9 @@ def tables(changes: list[ComponentChange]) -> list[Table]:
     for change in changes:
         rows = list(islice(_rows(change), share + 1))
         is_cut = len(rows) > share or any(len(line) > _LONGEST_LINE for line in change.lines)
-        rows[:_MOST_ROWS_WITH_WORDS] = map(_with_changed_words, rows[:_MOST_ROWS_WITH_WORDS])
+        # Comparing can take time by the square of the words, so many changed rows get fewer each.
+        most = _MOST_WORDS_COMPARED // max(isqrt(len(changes) * sum(row.kind == "changed" for row in rows)), 1)
+        rows = [_with_changed_words(row, most) for row in rows]
         found.append(Table(change.component, change.change, rows[:share], is_cut))
     return found
 
@@ -85,16 +87,29 @@ def _hunk_rows(lines: Iterator[Row]) -> Iterator[Row]:
         yield from (Row(kind, before, after) for before, after in zip_longest(befores, afters))
 
 
-def _with_changed_words(row: Row) -> Row:
+def _with_changed_words(row: Row, most_compared: int) -> Row:
+    """Marks the words that differ. If there are too many to compare, it marks from the first change to the last."""
     if not (row.kind == "changed" and row.before and row.after):
         return row
     old, new = (_WORD.findall(side.parts[0][0]) for side in (row.before, row.after))
-    if max(len(old), len(new)) > _MOST_WORDS_COMPARED:
-        return row
-    matcher = SequenceMatcher(str.isspace, old, new)
-    if matcher.ratio() < 0.4:
-        return row
-    steps = matcher.get_opcodes()
-    before = [("".join(old[start:end]), tag != "equal") for tag, start, end, _, _ in steps if end > start]
-    after = [("".join(new[start:end]), tag != "equal") for tag, _, _, start, end in steps if end > start]
-    return Row("changed", Side(row.before.number, before), Side(row.after.number, after))
+    head = _shared_length(old, new)
+    tail = _shared_length(old[head:][::-1], new[head:][::-1])
+    gone, come = old[head : len(old) - tail], new[head : len(new) - tail]
+    before, after = [(gone, True)], [(come, True)]
+    if max(len(gone), len(come)) <= most_compared:
+        matcher = SequenceMatcher(str.isspace, gone, come, autojunk=False)
+        if matcher.ratio() >= 0.4:
+            steps = matcher.get_opcodes()
+            before = [(gone[start:end], tag != "equal") for tag, start, end, _, _ in steps]
+            after = [(come[start:end], tag != "equal") for tag, _, _, start, end in steps]
+
+    def side(number: int, middle: list[tuple[list[str], bool]]) -> Side:
+        parts = [(old[:head], False), *middle, (old[len(old) - tail :], False)]
+        return Side(number, [("".join(words), differs) for words, differs in parts if words])
+
+    return Row("changed", side(row.before.number, before), side(row.after.number, after))
+
+
+def _shared_length(first: list[str], second: list[str]) -> int:
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))

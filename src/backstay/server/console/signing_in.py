@@ -1,5 +1,6 @@
 """The ways into and out of a session: a link, a token, and signing out."""
 
+import secrets
 from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
@@ -26,12 +27,12 @@ class SigningIn:
         """It always redirects, so the link is never the address of a page, nor the Referer of anything."""
         if request.method == "HEAD":
             return browser.redirect(None)
+        link, name = request.path_params["link"], _name_of_browser(request)
         try:
-            link = request.path_params["link"]
-            session = await self._lanes["sessions"].blocking(self._sessions.begin_with_link, link)
+            session = await self._lanes["sessions"].blocking(self._sessions.begin_with_link, link, name)
         except TokenRejected:
             return browser.redirect(f"{ROOT}/sign-in?link=spent")
-        return _enter(request, session)
+        return _enter(request, session, name)
 
     async def show_form(self, request: Request, _: QueryParams) -> Response:
         return _form(request)
@@ -46,7 +47,8 @@ class SigningIn:
             # Without its hint, which is for a program's environment.
             return _form(request, TokenRejected(error.message))
         self._rates.spend(token.id)
-        return _enter(request, await self._lanes[token.role].blocking(self._sessions.begin, token))
+        name = _name_of_browser(request)
+        return _enter(request, await self._lanes[token.role].blocking(self._sessions.begin, token, name), name)
 
     def sign_out(self, request: Request, _: QueryParams, session: Session) -> Response:
         self._sessions.end(session)
@@ -67,8 +69,15 @@ def _form(request: Request, problem: Forbidden | TokenRejected | None = None) ->
     return render(request, "sign_in.html", {"wanted": _wanted(request)}, problem)
 
 
-def _enter(request: Request, session: Session) -> Response:
+def _name_of_browser(request: Request) -> str:
+    """Returns the random name by which a browser's sessions are ended together. It lets nobody in."""
+    name = request.cookies.get(browser.NAME, "")
+    return name if name.isascii() and name.isalnum() else secrets.token_hex(16)
+
+
+def _enter(request: Request, session: Session, name: str) -> Response:
     response = browser.redirect(session.root + _wanted(request))
+    browser.set_cookie(request, response, browser.NAME, name, SESSION_SECONDS)
     browser.set_session_cookie(request, response, session, browser.SESSION, session.secret, SESSION_SECONDS)
     return response
 

@@ -9,28 +9,51 @@ from typing import Any
 import msgspec
 from markupsafe import Markup, escape
 
-from backstay.core.values import to_text
+from backstay.core.values import decode, to_text
 
 # Python calls these printable, but they draw nothing: joiners, fillers, a blank, and variation selectors.
 _BLANK = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U000e0100-\U000e01ef]"
 )
+_EMOJI = "\u00a9\u00ae\u203c-\u2bff\u3030\u303d\u3297\u3299\U0001f000-\U0001faff"
+_JOINING = "\u0600-\u0dff"
+"""Arabic, Persian and the Indic scripts, which are spelt with joiners."""
+_UK_FLAGS = ("".join(chr(0xE0000 + ord(letter)) for letter in name) for name in ("gbeng", "gbsct", "gbwls"))
+_ORDINARY = re.compile(
+    f"""(
+        (?<=[{_JOINING}]) [\u200c\u200d] (?![\u200c\u200d!-~])
+        | (?<=[{_EMOJI}\ufe0f]) \u200d (?=[{_EMOJI}])
+        | (?<=[{_EMOJI}]) [\ufe0e\ufe0f]
+        | (?<=[0-9#*]) \ufe0f (?=\u20e3)
+        | (?<=\U0001f3f4) (?:{"|".join(_UK_FLAGS)}) \U000e007f
+        | (?<=[\u3400-\u9fff]) [\U000e0100-\U000e01ef]
+        | [\u00a0\u202f\u3000\U0001f000-\U0001faff]
+        | \\r (?=\\n)
+    )""",
+    re.VERBOSE,
+)
+"""Unprintable characters, in the places where ordinary writing has them. Python doesn't know the newest emoji."""
+# Greek, Cyrillic, Armenian, Cherokee, full-width and mathematical letters, less the mu and omega of units.
+_LIKE_LATIN = "\u0370-\u03a8\u03aa-\u03bb\u03bd-\u058f\u13a0-\u13ff\uff21-\uff3a\uff41-\uff5a\U0001d400-\U0001d7ff"
+_MIXED_WORD = re.compile(f"[A-Za-z][{_LIKE_LATIN}]|[{_LIKE_LATIN}][A-Za-z]")
+_IN_ADDRESS = f"[-.0-9A-Za-z_\u00c0-\u02af\u1e00-\u1eff{_LIKE_LATIN}]"
+_ADDRESS = re.compile(f"(?<!{_IN_ADDRESS}){_IN_ADDRESS}*+(?:@|://){_IN_ADDRESS}++")
 _JSON_STRING = re.compile(r'("(?:[^"\\]|\\.)*+")')
 _LONGEST_LAID_OUT = 100_000
 """Indenting can make deep JSON a hundred times longer."""
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
 
-def _hidden_in(text: str) -> set[str]:
-    """Control and format characters, those that turn text around, and spaces that are not the plain one."""
-    if text.isascii() and text.isprintable():
-        return set()
-    return {each for each in set(text) - {"\n", "\t"} if not each.isprintable() or _BLANK.match(each)}
-
-
 def _replace_hidden(text: str, show: Callable[[str], str]) -> str:
-    hidden = _hidden_in(text)
-    return text.translate({ord(each): show(each) for each in hidden}) if hidden else text
+    """Replaces control and format characters, those that turn text around, and spaces that are hard to see."""
+    if text.isascii() and text.isprintable():
+        return text
+    hidden = {
+        ord(each): show(each) for each in set(text) - {"\n", "\t"} if not each.isprintable() or _BLANK.match(each)
+    }
+    if not hidden:
+        return text
+    return "".join(part if index % 2 else part.translate(hidden) for index, part in enumerate(_ORDINARY.split(text)))
 
 
 def _code_point(character: str) -> str:
@@ -49,6 +72,11 @@ def marked(text: str) -> Markup:
     return Markup(_replace_hidden(str(escape(text)), lambda each: f'<mark class="unseen">{_code_point(each)}</mark>'))
 
 
+def verbatim(text: str) -> Markup:
+    """For a hidden field, whose value must come back unchanged."""
+    return escape(text)
+
+
 def exact(value: Any) -> Markup:
     """All of a JSON value. Each string is isolated, so that right-to-left letters can't reorder its neighbours."""
     text = to_text(value)
@@ -57,19 +85,40 @@ def exact(value: Any) -> Markup:
     parts = _JSON_STRING.split(msgspec.json.format(text, indent=2))
     shown = [parts[0]]
     for string, after in zip(parts[1::2], parts[2::2], strict=True):
-        kind = "key" if after.startswith(":") else "string"
-        shown += Markup('<span class="{}">{}</span>').format(kind, marked(string)), after
+        if after.startswith(":") or "\n" not in (content := decode(string)):
+            kind = "key" if after.startswith(":") else "string"
+            shown += Markup('<span class="{}">"<bdi>{}</bdi>"</span>').format(kind, marked(string[1:-1])), after
+        else:
+            # Its lines are in a box, so that they can't pass for more arguments.
+            block = Markup('<span class="string block">{}</span>').format(marked(content))
+            shown += block, after.removeprefix(",").removeprefix("\n")
     return Markup().join(shown)
 
 
 def oddities(value: Any) -> str | None:
-    """What an approver should know before trusting their eyes."""
-    text = to_text(value)
-    if _hidden_in(text):
+    """Returns what in the arguments could deceive a reader, if anything could."""
+    text = "\n".join(decode(string) for string in _JSON_STRING.findall(to_text(value)))
+    if visible(text) != text:
         return "These arguments hold characters that draw nothing or reorder text. Each is shown by its code point."
-    if not text.isascii():
-        return "These arguments hold characters outside ASCII, which can look like others. Check names and addresses."
+    if text.isascii():
+        return None
+    if mixed := _MIXED_WORD.search(text):
+        word = text[max(mixed.start() - 20, 0) : mixed.start()].split(" ")[-1] + text[mixed.start() :].split()[0]
+        return f"“{brief(word, 60)}” mixes Latin letters with others that can look the same."
+    if odd := next((address for address in _ADDRESS.findall(text) if not address.isascii()), None):
+        return f"The address “{brief(odd, 60)}” holds letters outside ASCII, which can look like others."
     return None
+
+
+def outline(value: Any, length: int = 200) -> Markup:
+    """A JSON value on one line, for a row of a list. Each string is isolated, as in `exact`."""
+    shown: list[str] = []
+    for index, part in enumerate(_JSON_STRING.split(to_text(value))):
+        text = brief(" ↵ ".join(decode(part).split("\n")).replace("\r ↵", " ↵") if index % 2 else part, length)
+        shown.append(Markup('"<bdi>{}</bdi>"').format(marked(text)) if index % 2 else text)
+        if (length := length - len(text)) <= 1:
+            break
+    return Markup().join(shown)
 
 
 def brief(value: Any, length: int = 120) -> str:
@@ -86,16 +135,7 @@ def summary(facts: dict[str, Any]) -> str:
             return name if value is True else f"{value:,} {name}"
         return f"{name}: {brief(', '.join(map(brief, value)) if isinstance(value, list) else value)}"
 
-    return " · ".join(words(name, value) for name, value in facts.items() if value)
-
-
-def advice(text: str | None) -> Markup:
-    """Backstay's own hints, which put commands in backticks."""
-    parts = (text or "").split("`")
-    return Markup().join(
-        Markup("<code>{}</code>").format(marked(part)) if index % 2 else marked(part)
-        for index, part in enumerate(parts)
-    )
+    return " · ".join(words(name, value) for name, value in facts.items() if value and name != "imported")
 
 
 def sentence(text: str) -> str:
@@ -120,5 +160,5 @@ def _time(moment: datetime, words: str) -> Markup:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (marked, exact, oddities, brief, summary, advice, sentence, clock, ago)
+    each.__name__: each for each in (marked, verbatim, exact, oddities, brief, outline, summary, sentence, clock, ago)
 }

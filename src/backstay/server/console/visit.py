@@ -9,9 +9,10 @@ from urllib.parse import quote, urlencode
 import msgspec
 from starlette.datastructures import QueryParams
 
-from backstay.control.rollback.plan import Choice
+from backstay.control.history import history
 from backstay.control.status import Status, status
 from backstay.core.errors import InvalidInput
+from backstay.core.events import Event
 from backstay.server.access import CheckedBackend
 from backstay.server.console.jobs import Jobs
 from backstay.server.console.promoted_code import PromotedCode
@@ -29,8 +30,16 @@ class Page(NamedTuple):
 
 
 class Done(NamedTuple):
+    """An action's answer: the page to go to, and what to say there."""
+
     url: str
     message: str = ""
+    effect: str | None = None
+    """The effect that the message is about."""
+    is_partial: bool = False
+    """Some of what was asked for was not done."""
+    state: str = ""
+    """How things stood when the message was true. It is filled in after the action."""
 
 
 @dataclass
@@ -42,13 +51,23 @@ class Visit:
     form: QueryParams
     jobs: Jobs
     runs_code: bool
+    agents: list[str]
+    """All that the session reaches."""
+    is_poll: bool
 
     @cached_property
     def status(self) -> Status:
         return self.backend.call(status)
 
+    @cached_property
+    def halt(self) -> Event | None:
+        """The halt that is in force."""
+        return next(iter(self.backend.call(history, ("halted",), 1)), None) if self.status.halted else None
+
     def forget_status(self) -> None:
-        vars(self).pop("status", None)
+        """Drops what was read before an action."""
+        for name in ("status", "halt"):
+            vars(self).pop(name, None)
 
     @property
     def reason(self) -> str:
@@ -57,8 +76,8 @@ class Visit:
     def may(self, operation: str) -> bool:
         return self.backend.may(all_operations()[operation])
 
-    def with_code(self, confirmed: Choice | None = None) -> PromotedCode:
-        return PromotedCode(self.backend, allowed=self.runs_code, confirmed=confirmed)
+    def with_code(self) -> PromotedCode:
+        return PromotedCode(self.backend, allowed=self.runs_code)
 
     def url(self, *parts: str, **query: object) -> str:
         return agent_url(self.session, self.backend.agent, *parts, **query)

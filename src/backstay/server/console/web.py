@@ -11,15 +11,17 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from backstay.client.wire import Forbidden, NoSuchOperation
+from backstay.control.status import Status, status
 from backstay.core.errors import BackstayError
 from backstay.engine.operations import Role
 from backstay.server.access import Access
-from backstay.server.console import browser
+from backstay.server.console import browser, notices
 from backstay.server.console.jobs import Jobs
-from backstay.server.console.pages import compensation, effects, overview, releases, rollback
+from backstay.server.console.pages import compensation, effects, halting, inboxes, overview, releases, rollback, runs
 from backstay.server.console.rendering import HEADERS, render, static_file
 from backstay.server.console.sessions import ROOT, Session, Sessions
 from backstay.server.console.signing_in import SigningIn, ask_to_sign_in
+from backstay.server.console.submissions import once
 from backstay.server.console.visit import Done, Page, Visit, agent_url
 from backstay.server.faults import explained
 from backstay.server.lanes import Lanes
@@ -31,23 +33,34 @@ Handler = Callable[[Request, QueryParams], Awaitable[Response]]
 SignedInHandler = Callable[[Request, QueryParams, Session], Response]
 
 PAGES: dict[str, tuple[View, dict[str, Action]]] = {
-    "": (overview.show, {"halt": overview.halt_writes, "resume": overview.resume_writes}),
-    "/pulse": (overview.pulse, {}),
+    "": (overview.show, {"halt": halting.halt_writes, "resume": halting.resume_writes, "accept": overview.accept}),
+    "/pulse": (halting.pulse, {}),
+    "/approvals": (partial(inboxes.show, "approvals"), {"decide": inboxes.decide}),
+    "/unknown": (partial(inboxes.show, "unknown"), {"reconcile": inboxes.reconcile, "resolve": inboxes.settle}),
+    "/items": (partial(inboxes.show, "items"), {"close": inboxes.close}),
+    "/runs": (runs.index, {}),
+    "/run": (runs.show, {"cancel": runs.cancel, "unblock": runs.unblock, "unpark": runs.unpark}),
+    "/effects": (effects.index, {}),
+    "/effects/{effect}": (
+        effects.show,
+        {
+            "decide": effects.decide,
+            "withdraw": effects.withdraw,
+            "reconcile": effects.reconcile,
+            "resolve": effects.settle,
+            "close": effects.close,
+        },
+    ),
     "/releases": (releases.index, {}),
     "/releases/{release}": (releases.show, {"promote": releases.promote_release}),
     "/releases/{release}/report": (releases.report, {}),
     "/compare": (releases.compare, {}),
-    "/effects": (effects.index, {}),
-    "/effects/{effect}": (
-        effects.show,
-        {"decide": effects.decide, "reconcile": effects.reconcile, "resolve": effects.settle, "close": effects.close},
-    ),
-    "/items": (effects.items, {}),
     "/rollback": (rollback.show, {"rehearse": rollback.rehearse, "apply": rollback.apply}),
     "/compensation": (compensation.show, {"start": compensation.start, "stop": compensation.stop}),
 }
 """Under an agent: each page, and the forms that post to paths below it. A refused form shows its page again."""
 _SESSION = "/s/{key}"
+_MOST_STATES_SHOWN = 50
 _YEAR = 365 * 86400
 
 
@@ -79,6 +92,7 @@ class Console:
             self._route("GET", "/sign-in", self._signing_in.show_form),
             self._route("POST", "/sign-in", self._signing_in.with_token),
             self._route("GET", _SESSION, self._signed_in("pages", self._choose_agent)),
+            self._route("GET", f"{_SESSION}/agents", self._signed_in("pages", self._list_agents)),
             self._route("POST", f"{_SESSION}/sign-out", self._signed_in("forms", self._signing_in.sign_out)),
             self._route("POST", f"{_SESSION}/theme", self._signed_in("pages", _set_theme)),
         ]
@@ -88,6 +102,7 @@ class Console:
             for name, action in actions.items():
                 handler = self._signed_in("halt" if name == "halt" else "forms", partial(self._visit, view, action))
                 found.append(self._route("POST", f"{path}/{name}", handler))
+                found.append(self._route("GET", f"{path}/{name}", self._signed_in("pages", _page_of_form)))
         # Without a session's key no cookie is found, so the last two always ask to sign in.
         others = (_SESSION + "/{rest:path}", "", "/{rest:path}")
         return found + [self._route("GET", path, self._signed_in("pages", _not_found)) for path in others]
@@ -119,25 +134,39 @@ class Console:
 
         return guarded
 
-    def _choose_agent(self, request: Request, _: QueryParams, session: Session) -> Response:
+    def _choose_agent(self, request: Request, form: QueryParams, session: Session) -> Response:
         agents = self._access.agents(session.token)
         if len(agents) == 1:
             return browser.redirect(agent_url(session, agents[0]))
-        return render(request, "agents.html", {"agents": agents})
+        return self._list_agents(request, form, session)
+
+    def _list_agents(self, request: Request, _: QueryParams, session: Session) -> Response:
+        """Agents that are halted, or that need a person, come first."""
+        names = self._access.agents(session.token)
+        states: list[Status] = []
+        for name in names[:_MOST_STATES_SHOWN]:
+            # One agent's damaged records must not hide the others. Its own page says what is wrong.
+            with suppress(BackstayError):
+                states.append(self._access.backend(session.token, name).call(status))
+        states.sort(key=lambda state: (not state.halted, not state.attention))
+        others = sorted(set(names) - {state.agent for state in states})
+        return render(request, "agents.html", {"states": states, "others": others})
 
     def _visit(
         self, view: View, action: Action | None, request: Request, form: QueryParams, session: Session
     ) -> Response:
         backend = self._access.backend(session.token, request.path_params["agent"])
-        if backend.agent not in self._access.agents(session.token):
+        agents = self._access.agents(session.token)
+        if backend.agent not in agents:
             raise NoSuchOperation(f"this store has no agent {backend.agent}")
-        visit = Visit(session, backend, request.path_params, request.query_params, form, self._jobs, self.runs_code)
+        path, query, is_poll = request.path_params, request.query_params, browser.is_poll(request)
+        visit = Visit(session, backend, path, query, form, self._jobs, self.runs_code, agents, is_poll)
         # The page of an error keeps its halt button.
         request.state.visit = visit
         refusal = None
         if action:
             try:
-                return _after(request, session, action(visit))
+                return self._act(request, visit, action)
             except BackstayError as error:
                 refusal = error
                 visit.forget_status()
@@ -145,22 +174,48 @@ class Console:
             page = view(visit)
         except BackstayError as error:
             page, refusal = Page("problem.html", {}), refusal or error
-        if isinstance(page, Response):
-            return page
-        values = page.values | {
-            "source": browser.page_url(request) if page.live else visit.url("pulse"),
-            "live": page.live,
-        }
-        with suppress(BackstayError):
-            values["status"] = visit.status
-        return render(request, page.template, values, refusal)
+        return page if isinstance(page, Response) else _show(request, visit, page, refusal)
+
+    def _act(self, request: Request, visit: Visit, action: Action) -> Response:
+        def act() -> Done:
+            done = action(visit)
+            visit.forget_status()
+            return done._replace(state=notices.state_of(visit, done.effect)) if done.message else done
+
+        # A halt is always carried out, and a role that can change nothing must take no lock.
+        is_tracked = action is not halting.halt_writes and visit.may("approve")
+        done = once(self._access.store, visit, f"{request.scope['path']}?{visit.query}", act) if is_tracked else act()
+        response = browser.redirect(done.url)
+        if done.message:
+            browser.set_session_cookie(request, response, visit.session, browser.NOTICE, notices.to_cookie(done), 60)
+        return response
 
 
-def _after(request: Request, session: Session, done: Done) -> Response:
-    response = browser.redirect(done.url)
-    if done.message:
-        browser.set_session_cookie(request, response, session, browser.NOTICE, quote(done.message[:300]), 60)
+def _show(request: Request, visit: Visit, page: Page, refusal: BackstayError | None) -> Response:
+    """Draws a page inside the frame that every page of an agent has."""
+    here = browser.page_url(request)
+    cookie = "" if visit.is_poll else browser.session_cookie(request, browser.NOTICE)
+    notice = notices.from_cookie(visit, cookie) if cookie and not refusal else None
+    # A poll names the effect that its page's message is about.
+    about = notice.effect if notice else visit.path.get("effect") if refusal else request.headers.get("backstay-poll")
+    frame: dict[str, object] = {
+        "source": here if page.live else visit.url("pulse", page=here),
+        "live": page.live,
+        "notice": notice,
+        "about": about,
+        "state": notice.state if notice else notices.state_of(visit, about),
+    }
+    with suppress(BackstayError):
+        frame |= {"status": visit.status, "halt": visit.halt, "undoing": visit.jobs.at_work(visit.backend.agent)}
+    response = render(request, page.template, frame | page.values, refusal)
+    if cookie:
+        browser.set_session_cookie(request, response, visit.session, browser.NOTICE, "", 0)
     return response
+
+
+def _page_of_form(request: Request, *_: object) -> Response:
+    """After a refusal a browser shows the form's address, which someone may then share."""
+    return browser.redirect(browser.page_url(request, is_form=True))
 
 
 def _set_theme(request: Request, form: QueryParams, _: Session) -> Response:

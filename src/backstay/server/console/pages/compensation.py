@@ -3,8 +3,10 @@
 from backstay.control.compensation.ledger import announce_compensation, plan_compensation
 from backstay.control.compensation.procedure import compensate, missing_credentials
 from backstay.control.history import history
+from backstay.core.errors import Refused
 from backstay.core.undoing import SENDABLE, Selection, Standing
 from backstay.core.values import checked_reason
+from backstay.core.wording import plural
 from backstay.engine.releases import get_release
 from backstay.server.console.pages.overview import needs_a_person
 from backstay.server.console.visit import Done, Page, Visit, field
@@ -23,8 +25,6 @@ def show(visit: Visit) -> Page:
         "job": job,
         "needs": needs_a_person(visit),
         "rollback": next((event for event in rollbacks if subject in event.facts["revoked"] and not plan.live), None),
-        "total": plan.count(*Standing),
-        "undone": plan.count(Standing.UNDONE, Standing.CLOSED),
         "to_send": plan.count(*SENDABLE),
         "to_hand_over": plan.count(Standing.IRREVERSIBLE),
         "to_ask": plan.count(Standing.UNKNOWN),
@@ -36,6 +36,14 @@ def show(visit: Visit) -> Page:
 def start(visit: Visit) -> Done:
     visit.backend.require(announce_compensation)
     selection, subject = _selection(visit)
+    # A release that is still live makes more effects, which nobody has been shown.
+    shown, now = (
+        field(visit.form, "effects", int) or 0,
+        visit.backend.call(plan_compensation, selection).count(*Standing),
+    )
+    if now > shown:
+        more = plural(now - shown, "more effect")
+        raise Refused(f"there have been {more} since the page was drawn, so nothing was undone", hint="Look again.")
     steps = compensate(visit.with_code(), selection, checked_reason(visit.reason))
     visit.jobs.start(visit.session.token, visit.backend.agent, subject, steps)
     return Done(visit.url("compensation", **_query(selection)))

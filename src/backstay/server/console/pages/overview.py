@@ -1,30 +1,84 @@
-"""What needs a person, what is live, and the halt switch."""
+"""What is wrong, what needs a person, and what is live."""
 
-from collections.abc import Sized
+import shlex
 
+from backstay.control.canary.verdict import CanaryReport
+from backstay.control.compensation.ledger import Plan, plan_compensation
 from backstay.control.effects import list_effects
-from backstay.control.halting import halt, resume
+from backstay.control.health.acting import accept_health
+from backstay.control.health.judging import ActiveReport
+from backstay.control.health.report import health
+from backstay.control.health.tables import release_rows
 from backstay.control.history import history
 from backstay.control.releases import show_release
 from backstay.control.status import Attention
 from backstay.core.calls import Outcome
-from backstay.core.wording import plural
+from backstay.core.errors import Refused
+from backstay.core.events import Event
+from backstay.core.undoing import Selection, Standing
 from backstay.server.console.trend import charts
 from backstay.server.console.visit import Done, Page, Visit
+from backstay.server.console.writes_chart import writes_chart
 
 _LATEST = 6
+_MOST_REVOKED = 3
+_PERIODS = {"1h": 3600, "24h": 86400, "30d": 30 * 86400}
 
 
 def show(visit: Visit) -> Page:
     status, call = visit.status, visit.backend.call
+    period = next((name for name in _PERIODS if name == visit.query.get("last")), "1h")
+    found, changes = call(health, timeline=_PERIODS[period]), call(history, ("promoted", "rolled_back"))
+    # The release before the active one, or the one that was rolled back from, is what to compare it with.
+    arrivals = (each.facts for each in changes if each.facts["release"] == status.active)
+    before = next((facts["previous"] for facts in arrivals if facts.get("previous") not in (None, status.active)), None)
+    compared = [each for each in found.releases if each.stage != "retired" or each.release == before]
+    reports = [report for report in (status.active_verdict, status.verdict) if report]
     values = {
         "needs": needs_a_person(visit),
+        "standing": _still_standing(visit, changes),
+        "verdicts": [(report, _differences(report)) for report in reports],
+        "compared": compared,
+        "figures": release_rows(compared) if any(each.runs for each in compared) else [],
+        "is_counted": found.is_complete,
+        "chart": writes_chart(found.timeline, changes),
+        "period": period,
+        "periods": _PERIODS,
         "releases": [call(show_release, release) for release in (status.active, status.canary) if release],
         "charts": charts(status.verdict) if status.verdict else [],
         "events": call(history, limit=_LATEST),
         "effects": call(list_effects, limit=_LATEST),
     }
     return Page("overview.html", values, live=True)
+
+
+def _still_standing(visit: Visit, changes: list[Event]) -> list[Plan]:
+    """Returns the undoing of the releases that were last rolled back from, where some of it is still to do."""
+    revoked: dict[str, bool] = {}
+    for event in changes:
+        revoked.setdefault(event.facts["release"], False)
+        for release in event.facts.get("revoked", ()):
+            revoked.setdefault(release, True)
+    latest = [release for release, is_revoked in revoked.items() if is_revoked][:_MOST_REVOKED]
+    plans = (visit.backend.call(plan_compensation, Selection(release)) for release in latest)
+    return [plan for plan in plans if plan.counts.keys() - {Standing.UNDONE, Standing.CLOSED}]
+
+
+def _differences(report: ActiveReport | CanaryReport) -> list[str]:
+    """Returns the names of what an operator who accepts this verdict accepts."""
+    worse = [measure.name for measure in report.measures if measure.verdict == "worse"]
+    return [*worse, *(rate.name for rate in report.rates if rate.changed)]
+
+
+def accept(visit: Visit) -> Done:
+    """Accepts only the differences that the page showed."""
+    visit.backend.require(accept_health)
+    release = visit.form.get("release", "")
+    for report in (visit.status.active_verdict, visit.status.verdict):
+        if report and report.release == release and set(_differences(report)) - set(visit.form.getlist("shown")):
+            raise Refused(f"more has changed in {release} than was shown, so nothing was accepted", hint="Look again.")
+    visit.backend.call(accept_health, release, visit.reason)
+    return Done(visit.url(), f"You accepted what had changed in {release}.")
 
 
 def needs_a_person(visit: Visit) -> list[tuple[Attention, tuple[str, str] | None]]:
@@ -35,38 +89,25 @@ def needs_a_person(visit: Visit) -> list[tuple[Attention, tuple[str, str] | None
 
 def _way_to(visit: Visit, command: str) -> tuple[str, str] | None:
     """The page that does what the command would, if there is one."""
+    if command.startswith("backstay runs unblock "):
+        return "See the run", visit.url("run", id=shlex.split(command)[3])
     match command.split()[1:]:
         case ["reconcile"]:
-            return "Settle", visit.url("effects", outcome=Outcome.UNKNOWN)
+            return "Settle", visit.url("unknown")
+        case ["effects", "--outcome", Outcome.AWAITING_APPROVAL]:
+            return "Review", visit.url("approvals")
         case ["effects", "--outcome", outcome]:
-            return "Review", visit.url("effects", outcome=outcome)
+            return "See them", visit.url("effects", outcome=outcome)
         case ["items", "list"]:
             return "Open items", visit.url("items")
         case ["why", effect]:
             return "Settle", visit.url("effects", effect)
+        case ["accept", release, *_]:
+            return "Compare", f"{visit.url()}#verdict-{release}"
         case ["promote" | "validate", release, *_]:
             return f"Review {release}", visit.url("releases", release)
-        case ["rollback", "--rolling", *_]:
-            return "Go back", visit.url("rollback", rolling=True)
+        case ["rollback", *options]:
+            return "Plan a rollback", visit.url("rollback", rolling="--rolling" in options)
         case ["watch", "--once"]:
             return "End the canary", visit.url("rollback")
     return None
-
-
-def pulse(visit: Visit) -> Page:
-    """Only the bar, for the pages that otherwise stand still."""
-    return Page("base.html", {})
-
-
-def halt_writes(visit: Visit) -> Done:
-    sent = visit.backend.call(halt, visit.reason).on_the_wire
-    return Done(visit.form.get("next") or visit.url(), f"Halted. No new write will be sent.{may_still_land(sent)}")
-
-
-def may_still_land(on_the_wire: Sized) -> str:
-    return f" {plural(len(on_the_wire), 'request')} left before that, and may still land." if on_the_wire else ""
-
-
-def resume_writes(visit: Visit) -> Done:
-    visit.backend.call(resume, visit.reason)
-    return Done(visit.form.get("next") or visit.url(), "Resumed. Writes are sent again.")

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from msgspec.structs import replace
 from starlette.responses import PlainTextResponse, Response
 
 from backstay.control.diffs import diff_releases
 from backstay.control.history import history
 from backstay.control.mixes.matrix import Mix, matrix
 from backstay.control.promotion.gates import WAIVABLE_GATES
-from backstay.control.promotion.procedure import promote
+from backstay.control.promotion.procedure import NAMED_SCOPES, promote, review_promotion
 from backstay.control.releases import list_releases, show_release
 from backstay.control.report.incident import report_incident
 from backstay.control.report.markdown import as_markdown
@@ -35,15 +36,17 @@ def index(visit: Visit) -> Page:
 
 
 def show(visit: Visit) -> Page:
-    release = visit.backend.call(show_release, visit.path["release"])
-    is_active = release.id == visit.status.active
+    """The review comes first, so that the rest of the page is no older than what its form says was reviewed."""
+    promotion = visit.backend.call(review_promotion, visit.path["release"])
+    release = visit.backend.call(show_release, promotion.release)
     # Whoever proposes a release names its parent, so a review compares it with what is really live.
-    base = release.parent if is_active else visit.status.active or release.parent
-    can_promote = visit.may("promote") and not is_active
+    base = release.parent if release.id == promotion.previous else promotion.previous or release.parent
     values = {
         "release": release,
-        "promotion": visit.backend.call(promote, release.id, dry_run=True) if can_promote else None,
+        "promotion": promotion,
         "waivable": WAIVABLE_GATES,
+        # A waiver that was given for other evidence has to be given again.
+        "waived": visit.form.getlist("waive") if _reviewed(visit) == promotion.basis else [],
     }
     return Page("release.html", values | (_diff(visit, base, release.id) if base else {"diff": None}))
 
@@ -51,24 +54,34 @@ def show(visit: Visit) -> Page:
 def promote_release(visit: Visit) -> Done:
     """On the evidence that is on record. Gathering more would run the candidate's code."""
     visit.backend.require(promote)
-    if visit.form.get("against", "") != (visit.status.active or ""):
-        raise Refused(
-            f"{visit.status.active} became active while you were reading, so nothing was promoted",
-            hint="This page now compares with that release.",
-        )
+    release, waive = visit.path["release"], tuple(visit.form.getlist("waive"))
     scope = _scope(visit) if visit.form.get("to") == "canary" else None
-    waive = tuple(visit.form.getlist("waive"))
-    done = visit.backend.call(promote, visit.path["release"], waive, visit.reason or None, scope)
+    if visit.status.active == release:
+        changes = visit.backend.call(history, ("promoted", "rolled_back"))
+        who = next((each.actor for each in changes if each.facts["release"] == release), "someone")
+        raise Refused(f"{release} is active already: {who} made it so", hint="Nothing more was changed.")
+    done = visit.backend.call(promote, release, waive, visit.reason or None, scope, reviewed=_reviewed(visit))
     what = f"the canary, on {done.scope.describe()}" if done.scope else "active"
     return Done(visit.url(), f"{done.release} is {what}{', and rolling out' if done.outgoing else ''}.")
 
 
+def _reviewed(visit: Visit) -> dict[str, str]:
+    return dict(text.partition("=")[::2] for text in visit.form.getlist("reviewed"))
+
+
 def _scope(visit: Visit) -> Scope:
+    """A canary keeps its tenants, workers and workspaces, unless the form says not to."""
+    kept = visit.status.scope if "keep" in visit.form and visit.status.canary == visit.path["release"] else None
     try:
-        first, *ramp = map(float, visit.form.get("ramp", "").replace("%", " ").replace(",", " ").split())
+        steps = [float(step) for step in visit.form.get("ramp", "").replace("%", " ").replace(",", " ").split()]
     except ValueError:
-        raise InvalidInput("a canary needs its share of runs", hint="Write 5, or a ramp such as 5, 25, 100.") from None
-    return Scope(percent=first, ramp=ramp)
+        steps = None
+    if steps is None or not (steps or kept):
+        raise InvalidInput("a canary needs its share of runs", hint="Write 5, or a ramp such as 5, 25, 100.")
+    scope = replace(kept or Scope(), percent=steps[0] if steps else 0, ramp=steps[1:])
+    if not any(getattr(scope, name) for name in ("percent", *NAMED_SCOPES)):
+        raise InvalidInput("a canary's share of runs must be above 0%")
+    return scope
 
 
 def compare(visit: Visit) -> Page:

@@ -13,15 +13,34 @@ function isEdited(node) {
   );
 }
 
+// An inbox keeps its rows where they are. One that no longer waits is greyed out, and new ones are only announced.
+function holdSteady(old, fresh) {
+  const idsIn = (node) => new Set([...node.querySelectorAll("[data-row]")].map((row) => row.id));
+  const [shown, waiting] = [idsIn(old), idsIn(fresh)];
+  for (const row of old.querySelectorAll("[data-row]")) {
+    row.classList.toggle("gone-by", !waiting.has(row.id));
+    const box = row.querySelector("[type=checkbox]");
+    if (box) box.disabled = !waiting.has(row.id);
+  }
+  byId("arrived").hidden = [...waiting].every((id) => shown.has(id));
+}
+
 // Changes only what differs, so focus and selections stay. A form stays as it is: what it submits is what was shown.
 function patch(old, fresh) {
-  if (old.isEqualNode(fresh) || old.nodeName === "FORM") return;
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeName === "FORM") {
+    // This kind of field repeats a figure that is shown outside the form.
+    for (const input of old.querySelectorAll("[data-follows]")) input.value = fresh.elements[input.name].value;
+    return;
+  }
+  if (old.matches?.("[data-steady]:has([data-row])")) return holdSteady(old, fresh);
+  if (old.matches?.(".rows:hover")) return old.classList.toggle("paused", old.textContent !== fresh.textContent);
   if (old.nodeType !== Node.ELEMENT_NODE) {
     old.nodeValue = fresh.nodeValue;
     return;
   }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    if (name === "open") continue;
+    if (name === "open" || old.hasAttribute("data-needs-script")) continue;
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
     else if (old.getAttribute(name) !== fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
   }
@@ -56,17 +75,21 @@ function report(trouble) {
 async function refresh() {
   const began = Date.now();
   try {
-    const options = { headers: { "Backstay-Poll": "1" }, signal: AbortSignal.timeout(PATIENCE) };
+    const options = { headers: { "Backstay-Poll": document.body.dataset.about }, signal: AbortSignal.timeout(PATIENCE) };
     const response = await fetch(document.body.dataset.source, options);
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+    // Whoever comes to this browser next must not find an operator's page.
+    if (response.status === 401) document.body.classList.add("signed-out");
     if (response.status === 401) report("you are signed out; reload to sign in");
     else if (response.status === 503) report("the server can't reach its store");
     else if (!response.ok || !fresh.body.dataset.epoch) report(`the server answers ${response.status} without them`);
     else {
-      const current = document.querySelector("[aria-current]")?.dataset.key;
+      const current = document.querySelector("[aria-current=page]")?.dataset.key;
       fresh.querySelector(`[data-key="${current}"]`)?.setAttribute("aria-current", "page");
       for (const region of document.querySelectorAll("[data-live]")) patch(region, fresh.getElementById(region.id));
       if (byId("outdated")) byId("outdated").hidden = fresh.body.dataset.epoch === document.body.dataset.epoch;
+      if (fresh.body.dataset.state !== document.body.dataset.state) document.querySelector("[data-message]")?.classList.add("outlived");
+      showScriptedParts();
       updatedAt = new Date();
       report(null);
     }
@@ -83,7 +106,22 @@ function schedule(took) {
   timer = setTimeout(refresh, Math.max(pause, Math.min(4 * took, PATIENCE)));
 }
 
+function showScriptedParts() {
+  for (const part of document.querySelectorAll("[data-needs-script]")) part.hidden = false;
+}
+
+// A page that Back takes from memory may be signed out, and a browser refills fields that the page was not drawn for.
+window.addEventListener("pageshow", (event) => {
+  if (event.persisted) location.reload();
+  else if (performance.getEntriesByType("navigation")[0]?.type !== "navigate") {
+    for (const form of document.forms) if (form.method === "get") form.reset();
+  }
+});
+
 if (document.body.dataset.source) {
+  // After a refusal the address is the form's, and a reload would send it again.
+  if (document.querySelector("[role=alert][data-message]")) history.replaceState(null, "", document.body.dataset.here);
+  showScriptedParts();
   report(null);
   schedule(0);
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
@@ -123,11 +161,14 @@ document.addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("click", (event) => {
+  // The second click of a double click could land on the next page, which may have the next call's Approve button.
+  if (event.detail > 1 && event.target.closest("form[method=post] button")) event.preventDefault();
   const summary = event.target.closest(".menu > summary");
   if (summary && !summary.parentElement.open) {
     event.preventDefault();
+    document.querySelector(".menu[open]")?.removeAttribute("open");
     summary.parentElement.open = true;
-    summary.parentElement.querySelector("[name=reason]").focus();
+    summary.parentElement.querySelector("[name=reason]")?.focus();
   } else if (!event.target.closest(".menu")) {
     document.querySelector(".menu[open]")?.removeAttribute("open");
   }
@@ -135,6 +176,8 @@ document.addEventListener("click", (event) => {
 
 // Options that were changed but not planned are no part of the plan on show, so that plan can't be confirmed meanwhile.
 document.addEventListener("change", (event) => {
+  const boxes = byId(event.target.dataset.all)?.querySelectorAll("[name=effect]:enabled") ?? [];
+  for (const box of boxes) box.checked = event.target.checked;
   const confirm = byId(event.target.form?.dataset.replans)?.querySelector("button");
   if (confirm) {
     confirm.disabled = true;

@@ -1,0 +1,48 @@
+"""Carrying out each form once, however often it is sent and whichever replica gets it."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from backstay.control.tokens import digest_of
+from backstay.core.errors import Refused, StoreUnavailable
+from backstay.core.values import to_text
+from backstay.server.console.sessions import NO_AGENT, SESSION_SECONDS
+from backstay.server.console.visit import Done, Visit
+from backstay.store import Store, console
+
+_WAIT_SECONDS = 45.0
+_POLL_SECONDS = 0.05
+
+
+def once(store: Store, visit: Visit, address: str, act: Callable[[], Done]) -> Done:
+    """Acts, or gives the answer that this very form has had already. A form that was refused can be sent again.
+
+    Each form that is drawn has a random `nonce`, so an equal form from a page that was loaded again is a new one.
+    """
+    if "nonce" not in visit.form:
+        return act()
+    key, actor = digest_of(f"{address}\n{visit.form}"), visit.session.token.actor
+    give_up_at = time.monotonic() + _WAIT_SECONDS
+    while True:
+        with store.read(NO_AGENT) as tx:
+            answer = console.answer_to_form(tx, key)
+        if answer:
+            return msgspec.json.decode(answer, type=Done)
+        if answer is None:
+            with store.write(NO_AGENT, actor) as tx:
+                if console.begin_form(tx, key, SESSION_SECONDS):
+                    break
+        if time.monotonic() > give_up_at:
+            raise Refused("this form was sent before, and that has not ended", hint="Reload to see how things stand.")
+        time.sleep(_POLL_SECONDS)
+    done = None
+    try:
+        done = act()
+        return done
+    finally:
+        # What was done must be reported as done, even if its answer can't be kept.
+        with suppress(StoreUnavailable), store.write(NO_AGENT, actor) as tx:
+            console.end_form(tx, key, to_text(done) if done else None)

@@ -1,0 +1,87 @@
+"""Writes over time, as one bar chart for each tool. Positions are percentages of the chart's width and height."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from backstay.control.health.report import Timeline, WriteSeries
+from backstay.core.events import Event
+
+_MOST_TOOLS = 6
+_ROOM_FOR_A_LABEL = 9.0
+_SHADES = 4
+
+
+class Bar(NamedTuple):
+    """One release's writes in one slice of time."""
+
+    x: float
+    y: float
+    height: float
+    release: str
+    writes: int
+
+
+class ToolChart(NamedTuple):
+    """One tool's bars, stacked by release."""
+
+    tool: str
+    total: int
+    blocked: int
+    peak: int
+    bars: list[Bar]
+
+
+class Marker(NamedTuple):
+    """A promotion or a rollback."""
+
+    x: float
+    event: Event
+    is_labelled: bool
+    """False if a later one is too close for both to have a label."""
+
+
+class WritesChart(NamedTuple):
+    """The charts of the busiest tools, which share their markers and their time axis."""
+
+    timeline: Timeline
+    bar_width: float
+    tools: list[ToolChart]
+    more_tools: int
+    markers: list[Marker]
+    shades: dict[str, int]
+    """The number of each release's colour."""
+
+
+def writes_chart(timeline: Timeline, changes: Sequence[Event]) -> WritesChart | None:
+    """Returns None if nothing was written or blocked. `changes` are promotions and rollbacks, newest first."""
+    if not timeline.series:
+        return None
+    slices = len(timeline.series[0].writes)
+    by_tool: dict[str, list[WriteSeries]] = {}
+    for series in timeline.series:
+        by_tool.setdefault(series.tool, []).append(series)
+    tools = sorted((_chart(tool, series, slices) for tool, series in by_tool.items()), key=lambda chart: -chart.total)
+    markers: list[Marker] = []
+    for event in changes:
+        if (x := min(100 * (event.at - timeline.start) / (slices * timeline.width), 100)) >= 0:
+            has_room = all(other.x - x >= _ROOM_FOR_A_LABEL for other in markers if other.is_labelled)
+            markers.append(Marker(round(x, 2), event, has_room))
+    releases = sorted({series.release for series in timeline.series}, key=lambda release: -int(release[1:]))
+    shades = {release: min(index, _SHADES - 1) for index, release in enumerate(releases)}
+    width = round(80 / slices, 2)
+    return WritesChart(timeline, width, tools[:_MOST_TOOLS], max(len(tools) - _MOST_TOOLS, 0), markers, shades)
+
+
+def _chart(tool: str, series: list[WriteSeries], slices: int) -> ToolChart:
+    totals = [sum(each.writes[index] for each in series) for index in range(slices)]
+    peak, bars = max(totals), []
+    for index in range(slices):
+        top = 100.0
+        for each in series:
+            if writes := each.writes[index]:
+                height = 100 * writes / peak
+                top -= height
+                bars.append(
+                    Bar(round(100 * (index + 0.1) / slices, 2), round(top, 2), round(height, 2), each.release, writes)
+                )
+    return ToolChart(tool, sum(totals), sum(sum(each.blocked) for each in series), peak, bars)
