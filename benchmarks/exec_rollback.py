@@ -20,6 +20,8 @@ from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from pathlib import Path
 
+from backstay.client import open_backend
+from backstay.control.history import history
 from benchmarks.harness import AGENT, STORES, fresh_stores
 from benchmarks.rollback import backstay
 
@@ -97,8 +99,8 @@ def measure(folder: Path, url: str, rounds: int) -> None:
                 time.sleep(0.01)
             served_at = time.time()
             rollback.join()
-            history = backstay(folder, url, "history")[2]
-            took = served_at - max(event["facts"]["store_time"] for event in history if event["kind"] == "rolled_back")
+            with closing(open_backend(AGENT, url)) as backend:
+                took = served_at - backend.call(history, ("rolled_back",))[0].facts["store_time"]
             requests = f"{direct * 1e3:11.2f} ms {proxied * 1e3:10.2f} ms"
             print(f"{start_up:6.2f} s {took:7.2f} s {took - start_up:+9.2f} s {requests}", flush=True)
 
