@@ -132,6 +132,59 @@ def test_a_request_that_is_cleared_after_its_retry_was_refused_is_given_back(pro
 
 
 @BOTH_STORES
+def test_a_late_copy_of_a_request_does_not_use_the_approval_that_it_asked_for(project, provider):
+    project.ship(launch={"approval": True})
+    agent, late = project.connect(), []
+
+    with agent.run("nightly") as run:
+        intercept(agent, clear, delay_into(late))
+        project.cli("approve", failure(run, "launch", cases("c-1")).intent_id)
+        late[0]()
+        assert project.outcomes() == ["AUTHORIZED"]
+        run.call("launch", cases("c-1"))
+
+    assert project.outcomes() == ["SUCCEEDED"]
+    assert len(provider.requests) == 1
+
+
+@BOTH_STORES
+def test_a_late_copy_of_an_approved_request_does_not_use_the_next_approval(project, provider):
+    project.ship(launch={"approval": True})
+    provider.script.append("refuse")
+    agent, late = project.connect(), []
+
+    with agent.run("nightly") as run:
+        project.cli("approve", failure(run, "launch", cases("c-1")).intent_id)
+        intercept(agent, clear, delay_into(late))
+        assert failure(run, "launch", cases("c-1")).outcome == "FAILED"
+        project.cli("approve", failure(run, "launch", cases("c-1")).intent_id)
+        late[0]()
+
+    assert project.outcomes() == ["FAILED", "AUTHORIZED"]
+
+
+@BOTH_STORES
+def test_a_late_copy_of_a_resend_clears_nothing(project, provider):
+    project.ship(launch={"idempotent": True, "reconcile": None}, limits={"retries": 0})
+    provider.script.extend(["drop"] * 3)
+    agent, late = project.connect(), []
+
+    def delay_the_resend(carry_out):
+        # The first request is only told that the effect is unknown.
+        intercept(agent, clear, delay_into(late))
+        return carry_out()
+
+    with agent.run("nightly") as run:
+        failure(run, "launch", cases("c-1"))
+        intercept(agent, clear, delay_the_resend)
+        assert [failure(run, "launch", cases("c-1")).outcome for _ in range(2)] == ["UNKNOWN", "UNKNOWN"]
+        late[0]()
+        assert project.outcomes() == ["UNKNOWN"]
+
+    assert len(provider.requests) == 3
+
+
+@BOTH_STORES
 def test_a_late_request_to_enter_does_not_hand_the_run_back(project, provider):
     project.ship()
     agent, late = project.connect(), []

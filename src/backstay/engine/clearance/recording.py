@@ -28,12 +28,12 @@ def admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempo
         return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
     if admission.outcome == Outcome.AUTHORIZED:
         return Planned(call.token, PlannedAt(call.release, snapshot.epoch), head)
-    return awaiting_approval(call.token, admission)
+    return awaiting_approval(call.token, why_approval(admission))
 
 
-def awaiting_approval(intent_id: str, admission: Admit) -> Result:
+def awaiting_approval(intent_id: str, why: str | None = None) -> Result:
     """Returns the answer to a call that was put to an approver."""
-    reason = approval_reason(intent_id, why_approval(admission))
+    reason = approval_reason(intent_id, why)
     return Result(Outcome.AWAITING_APPROVAL, intent_id, reason=reason, code=RefusalCode.NEEDS_APPROVAL)
 
 

@@ -28,6 +28,13 @@ from backstay.engine.settlement import expire_if_overdue, withdraw
 from backstay.store import budgets, chats, events, intents, runs
 from backstay.store.transaction import Transaction
 
+_OVERTAKEN = Result(
+    Outcome.BLOCKED,
+    None,
+    reason="the store's answer to this call was lost, and a later attempt has overtaken it; make the call again",
+    code=RefusalCode.STORE_UNAVAILABLE,
+)
+
 
 def clear_under_lock(context: Context, call: Call) -> Clearance:
     """Decides a call in a transaction of its own."""
@@ -118,21 +125,25 @@ def _holder_as_given(tx: Transaction, call: Call, given: Identity, holder: Inten
 def _already_answered(
     context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History
 ) -> Clearance | None:
-    """The same token again means that the first answer was lost on its way to the caller."""
+    """Returns the answer to a request that was carried out before, whose answer was lost or whose copy came late.
+
+    Nobody waits for the answer to a late copy, so it must not clear anything.
+    """
     same = history.same
     row = same if same and call.token in (same.token, *same.under_way) else intents.get(tx, call.token)
     if row is None:
-        return None
+        return _OVERTAKEN if runs.was_entry_repeated(tx, call.token) else None
     if (row.run, row.tool, row.digest) != (call.run, call.tool, call.digest):
         raise InvalidInput("the call's token belongs to another call")
     if row.outcome == Outcome.SENDING and row.token == call.token:
         retries = snapshot.policy.limit(context.catalog.release(tx, row.release).spec, "retries")
         return _cleared(row, row.policy, retries)
-    if row.outcome == Outcome.AUTHORIZED and call.plan_only:
-        return row.as_planned()
+    if row.outcome == Outcome.AUTHORIZED:
+        # Unless it made a plan, this request asked for the approval that has since been given.
+        return row.as_planned() if call.plan_only else awaiting_approval(row.id)
     if row.outcome in UNSETTLED and call.token in row.under_way:
         return Unsettled(effect_of(tx, context.catalog, row), call.token, tx.now)
-    if row.outcome in (Outcome.AUTHORIZED, Outcome.SENDING):
+    if row.outcome == Outcome.SENDING:
         return None
     result = result_of(effect_of(tx, context.catalog, row))
     if held_by := events.of_subjects(tx, [row.id])[row.id][0].facts.get("held_by"):
@@ -176,6 +187,7 @@ def _admit(
 ) -> Clearance:
     if history.same:
         intents.update(tx, history.same.id, slot=None)
+        _remember_token(tx, history.same)
     if admission.outcome == Outcome.SENDING:
         _take_over_key(tx, history)
     extra: dict[str, Any] = {}
@@ -200,7 +212,7 @@ def _put_to_approval(tx: Transaction, snapshot: Snapshot, call: Call, admission:
     """Asks for approval of a plan whose budget has filled up since it was made."""
     facts, payload = authority(snapshot, call, admission), to_text({"reason": why_approval(admission)})
     intents.advance(tx, plan, "approval_wanted", admission.outcome, facts=facts, payload=payload, approval="wanted")
-    return awaiting_approval(plan.id, admission)
+    return awaiting_approval(plan.id, why_approval(admission))
 
 
 def _resume(
@@ -209,6 +221,7 @@ def _resume(
     """Clears a plan, or the next attempt at an idempotent effect."""
     if history.holder and history.holder.id != intent.id:
         _take_over_key(tx, history)
+    _remember_token(tx, intent)
     idempotency_key = intent.idempotency_key
     if intent.keyed and not intent.attempts:
         # Since it was planned, another run may have spent the key that it was to inherit.
@@ -235,6 +248,12 @@ def _resume(
         **admission.rules.bill(call).columns() if is_charged else {},
     )
     return _cleared(row, snapshot.policy_id, admission.rules.retries)
+
+
+def _remember_token(tx: Transaction, intent: IntentRow) -> None:
+    """Keeps the token of an attempt that is being replaced, unless the intent's id is that token."""
+    if intent.token != intent.id:
+        runs.note_repeated_entry(tx, intent.token)
 
 
 def _cleared(row: IntentRow, policy: str, retries: int) -> Cleared:
