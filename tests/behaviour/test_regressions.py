@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -13,7 +14,7 @@ from backstay.engine.io import run_blocking
 from backstay.engine.runs import enter
 from backstay.runtime.invoking import BLOCKING
 from tests.support.project import cases, failure, wait_until
-from tests.support.versions import BOTH_STORES, ONE_STORE
+from tests.support.versions import BOTH_STORES, ONE_STORE, Interruption
 
 FLAKY = """
     import backstay, cluster
@@ -49,7 +50,7 @@ def delay_into(late):
 
 @BOTH_STORES
 def test_absent_waits_for_an_attempt_that_a_resend_overtook(project, provider):
-    project.ship(launch={"idempotent": True}, limits={"timeout": 0.1, "retries": 0})
+    project.ship(launch={"idempotent": True}, limits={"timeout": 1, "retries": 0})
     agent, cleared, proceed = project.connect(), threading.Event(), threading.Event()
 
     def freeze(carry_out):
@@ -66,15 +67,17 @@ def test_absent_waits_for_an_attempt_that_a_resend_overtook(project, provider):
             provider.script.append("drop")
             with agent.run("nightly") as second:
                 unknown = failure(second, "launch", cases("c-1"))
-            time.sleep(0.25)
+            time.sleep(1.1)
             assert len(provider.requests) == 1
             assert "still sending" in project.json("reconcile")[0]["detail"]
             assert [effect["id"] for effect in project.json("halt")["on_the_wire"]] == [unknown.intent_id]
         finally:
             proceed.set()
-        slow.result()
+        # It is past its deadline, so it is stopped before its request leaves.
+        assert slow.exception().result.outcome == "NOT_SENT"
 
-    assert project.outcomes() == ["SUCCEEDED"]
+    assert len(provider.requests) == 1
+    assert project.outcomes() == ["UNKNOWN"]
 
 
 @ONE_STORE
@@ -213,6 +216,28 @@ def test_going_back_to_a_wording_that_failed_is_a_reworded_retry_too(project, pr
         assert failure(run, "launch", cases("c-1", "c-2")).held_by[0].receipt == {"job": "job-2"}
 
     assert len(provider.jobs) == 1
+
+
+@ONE_STORE
+def test_a_call_that_was_recorded_after_its_rewording_is_still_held_behind_it(project, provider):
+    project.ship()
+    agent, late = project.connect(), []
+
+    def delay_both_requests(carry_out):
+        intercept(agent, clear, delay_into([]))
+        delay_into(late)(carry_out)
+
+    with suppress(Interruption), agent.run("nightly") as run:
+        intercept(agent, clear, delay_both_requests)
+        assert failure(run, "launch", cases("c-1", "c-2")).code == "store_unavailable"
+        run.call("launch", cases("c-2", "c-1"))
+        late[0]()
+        wait_until(lambda: "NOT_SENT" in project.outcomes())
+        raise Interruption
+    with agent.run("nightly") as run:
+        assert failure(run, "launch", cases("c-1", "c-2")).code == "unseen_success"
+
+    assert len(provider.requests) == 1
 
 
 @ONE_STORE

@@ -23,7 +23,7 @@ class History(Record, frozen=True):
     unconfirmed_effects: Sequence[IntentRow] = ()
     now: float = 0.0
     sent_after_same: Collection[str] = ()
-    """Those of the unconfirmed effects that were cleared after `same` was recorded."""
+    """Those of the unconfirmed effects that were asked for or cleared after `same` was first made."""
     overruns: Sequence[Overrun] = ()
     """The budgets that have no room for the call."""
 

@@ -89,8 +89,16 @@ def _history(tx: Transaction, call: Call) -> History:
         holder = _holder_as_given(tx, call, call.as_given, holder)
     if any(row and row.tool != call.tool for row in (same, holder)):
         raise InvalidInput("the call's request key belongs to another tool")
-    later = events.cleared_after(tx, same.id, call.unconfirmed_effects) if same and call.unconfirmed_effects else ()
-    return History(run, same, holder, intents.among(tx, call.unconfirmed_effects), tx.now, later)
+    unconfirmed = intents.among(tx, call.unconfirmed_effects)
+    later = _sent_after(tx, same, unconfirmed) if same and unconfirmed else ()
+    return History(run, same, holder, unconfirmed, tx.now, later)
+
+
+def _sent_after(tx: Transaction, first: IntentRow, others: list[IntentRow]) -> set[str]:
+    """Returns the ids of those of the other intents that followed the first."""
+    # A request that arrived late is recorded after those that followed it, but a worker's ids keep their order.
+    asked_later = {each.id for each in others if each.worker == first.worker and each.id > first.id}
+    return asked_later | events.cleared_after(tx, first.id, [each.id for each in others])
 
 
 def _same_read(tx: Transaction, call: Call) -> IntentRow | None:
