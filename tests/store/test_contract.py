@@ -146,3 +146,16 @@ def test_a_bad_url_is_refused_without_showing_its_password():
         with pytest.raises(InvalidInput) as raised:
             open_store(url)
         assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("store_kind", ["postgres"], indirect=True)
+def test_a_list_of_ids_is_looked_up_by_key_in_a_table_with_no_statistics(store):
+    with store.write("ops", "a test") as tx:
+        tx.execute(
+            """INSERT INTO runs (agent, id, release, status, bound_epoch, created_at, updated_at, uncounted)
+            SELECT :agent, 'run-' || n, 'r1', 'FINISHED', 1, 0, 0, NULL FROM generate_series(1, 50000) n"""
+        )
+        assert len(runs.among(tx, (f"run-{number}" for number in range(1, 501)))) == 500
+        assert (
+            tx.value("SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'runs'") == 500
+        )

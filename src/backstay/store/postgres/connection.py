@@ -1,5 +1,6 @@
 """One connection to PostgreSQL, or to a pooler in front of it."""
 
+import re
 import selectors
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ WORKER_SECONDS = 1.2 * LOCK_TIMEOUT
 """For any statement of a worker, whose users are waiting. An operator's query may take as long as it needs."""
 
 _ROWS_A_FETCH = 500
+_VALUE_LIST = re.compile(r" IN \((:value_0, [^)]*)\)")
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -28,6 +30,9 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 def _translate(sql: str) -> str:
     # Under this collation, ILIKE folds only ASCII letters, as SQLite's LIKE does.
     sql = sql.replace("{now}", functions.NOW).replace("{like}", 'COLLATE "C" ILIKE')
+    # This hides the length of `rows_among`'s list. Otherwise, until a table has been analysed, the planner prefers to
+    # read all of an agent's rows for each list.
+    sql = _VALUE_LIST.sub(r" = ANY (ARRAY(SELECT unnest(ARRAY[\1])))", sql)
     return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%"))
 
 
