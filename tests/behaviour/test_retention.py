@@ -81,7 +81,7 @@ def test_a_retry_of_a_pruned_run_is_refused_and_a_new_message_goes_on(project, p
             work(agent, run_id, "launch", **options)
     with pytest.raises(backstay.Refused, match="is finished"):
         work(agent, "job", "launch")
-    with suppress(backstay.Refused):
+    with pytest.raises(backstay.Refused, match="already been done, and its records were pruned"):
         agent.submit("job", {})
     assert (len(provider.jobs), project.run_status("job")) == (2, "FINISHED")
 

@@ -12,7 +12,7 @@ from backstay.engine.holders import WAITING_SAVE_POLL_SECONDS
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, hot_operation
 from backstay.engine.runs import check_names
-from backstay.store import agents, runs
+from backstay.store import agents, pruning, runs
 from backstay.store.swaps import QUEUE_RUN
 from backstay.store.transaction import Transaction
 
@@ -64,6 +64,11 @@ def _submit_under_lock(context: Context, work: Submission, body: str) -> Submitt
             return None
         snapshot = context.catalog.snapshot(tx)
         if existing := runs.get(tx, work.run):
+            if pruning.pruned_turn(tx, work.run) is not None:
+                raise Refused(
+                    f"run {work.run} has already been done, and its records were pruned",
+                    hint="To do the work again on purpose, use a new run id.",
+                )
             if (runs.payload(tx, work.run), existing.tenant) != (decode(body), work.tenant):
                 raise Refused(
                     f"run {work.run} already exists, with another payload or tenant", hint="Use a new run id."
