@@ -329,23 +329,31 @@ def test_observe_mode_counts_and_announces_but_neither_blocks_nor_halts(project,
     assert codes([spend(agent)]) == ["budget"]
 
 
+def begin_and_end(cents):
+    with closing(open_backend(AGENT, os.environ["BACKSTAY_URL"], os.environ.get("BACKSTAY_TOKEN"))) as backend:
+        begun = backend.call(begin_call, call_id := str(uuid.uuid4()), "chat", "launch", {"cents": cents})
+        if begun.code is None:
+            backend.call(end_call, call_id, "SUCCEEDED", begun.intent_id, {})
+        return begun
+
+
 def test_callers_in_other_languages_are_held_to_budgets_and_repeats(project, provider):
     ship(project)
     ship(project, "Flood.")
     project.set_policy(repeats=2, budgets=[total(10, "release", then="rollback")])
-    with closing(open_backend(AGENT, os.environ["BACKSTAY_URL"], os.environ.get("BACKSTAY_TOKEN"))) as backend:
-
-        def call(cents):
-            begun = backend.call(begin_call, call_id := str(uuid.uuid4()), "chat", "launch", {"cents": cents})
-            if begun.code is None:
-                backend.call(end_call, call_id, "SUCCEEDED", begun.intent_id, {})
-            return begun
-
-        assert [call(3).code for _ in range(3)] == [None, None, "repeats"]
-        project.sql("UPDATE intents SET created_at = created_at - 99, returned_at = returned_at - 99")
-        assert call(3).code is None
-        assert "has spent 9, and this call needs 2" in call(2).message
+    assert [begin_and_end(3).code for _ in range(3)] == [None, None, "repeats"]
+    project.sql("UPDATE intents SET created_at = created_at - 99, returned_at = returned_at - 99")
+    assert begin_and_end(3).code is None
+    assert "has spent 9, and this call needs 2" in begin_and_end(2).message
     assert active(project) == "r1"
+
+
+def test_a_budget_per_turn_holds_a_caller_in_another_language_until_it_pauses(project):
+    ship(project)
+    project.set_policy(budgets=[calls(2, "turn")])
+    for _ in range(2):
+        assert [begin_and_end(cents).code for cents in range(4)] == [None, None, "budget", "budget"]
+        project.sql("UPDATE runs SET updated_at = updated_at - 99")
 
 
 @BOTH_STORES

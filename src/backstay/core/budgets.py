@@ -12,6 +12,7 @@ from functools import reduce
 from typing import Any, Protocol
 
 from backstay.core.calls import Outcome
+from backstay.core.intents import Call
 from backstay.core.policy import Budget, Policy, seconds_in
 from backstay.core.record import Record
 from backstay.core.shapes import as_decimal
@@ -95,7 +96,8 @@ class Meter:
             case "release":
                 return call.release
             case "turn":
-                return f"{call.run}:{call.turn}"
+                first = call.first_turn if isinstance(call, Call) else None
+                return f"{call.run}:{call.turn if first is None else first}"
         return ""
 
     def counter(self, scope: str) -> str:

@@ -83,6 +83,8 @@ class Call(Record, frozen=True):
     as_given: Identity | None = None
     equal_before: int = 0
     """For a caller whose every call is a turn of its own: how many equal writes it has just made."""
+    first_turn: int | None = None
+    """For such a caller: its first turn since it last paused, which budgets per turn charge."""
 
     @property
     def ordinal(self) -> int:

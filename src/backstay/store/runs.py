@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from backstay.core.intents import PAUSE_SECONDS
 from backstay.core.runs import RunRow, RunStatus, SavedState, StateHeader
 from backstay.core.values import decode
 from backstay.store.swaps import NOTE_TURN_END
@@ -83,6 +84,21 @@ def update(tx: Transaction, run_id: str, /, **changes: object) -> None:
     sql = f"""UPDATE runs SET updated_at = {{now}}, uncounted = coalesce(uncounted, '') || ' ', {assignments(changes)}
         WHERE agent = :agent AND id = :id"""
     tx.execute(sql, id=run_id, **changes)
+
+
+def note_pause(tx: Transaction, run_id: str) -> None:
+    """Starts `first_turn_since_pause` afresh if the run has been idle. Call it before entering the run."""
+    sql = """UPDATE runs SET first_turn = NULL
+        WHERE agent = :agent AND id = :id AND status || '' <> 'RUNNING' AND updated_at < :before"""
+    tx.execute(sql, id=run_id, before=tx.now - PAUSE_SECONDS)
+
+
+def first_turn_since_pause(tx: Transaction, run_id: str) -> int:
+    """Returns the run's first turn since its calls last paused, which may be the turn that it is in."""
+    sql = (
+        "UPDATE runs SET first_turn = coalesce(first_turn, turn) WHERE agent = :agent AND id = :id RETURNING first_turn"
+    )
+    return int(tx.value(sql, id=run_id))
 
 
 def note_failed_turn(tx: Transaction, run_id: str) -> None:

@@ -60,6 +60,9 @@ CREATE TABLE budget_exhaustions (
 ){clustered};
 CREATE INDEX budget_rollbacks ON budget_exhaustions (rollback_of) WHERE rollback_of IS NOT NULL;
 
+-- For `begin_call`, whose every call may be a turn of its own: the run's first turn since its calls last paused.
+ALTER TABLE runs ADD COLUMN first_turn BIGINT;
+
 -- The last turn of the run whose records `ledger prune` may have removed.
 ALTER TABLE runs ADD COLUMN pruned_turn BIGINT;
 
