@@ -167,8 +167,12 @@ def test_calls_that_differ_only_in_a_redacted_argument_stay_different_calls(proj
         ("URL = 'postgresql://postgres:postgres@db/shop'", None),
         (f"API_KEY = 'sk_test_{VALUE}'", None),
         ("token = get_OAuth2_access_token_v2 = None", None),
+        (f"BEARER_TOKEN = '{'A' * 21}{VALUE}'", "a password or a key"),
+        (f"# Keys look like sk-ant-api03-{'X' * 40}, or ghp_1234567890abcdefghijklmnopqrstuvwxyz", None),
+        ("api_key, secret = dict(api_key='YourOpenAiApiKey1GoesHere'), dict(api_key='AKIAIOSFODNN7EXAMPLE')", None),
+        ("SECRET = 'arn:aws:secretsmanager:us-east-1:481516234210:secret:Stripe-q7Zt4L'", None),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_release_stores_no_secret_that_is_written_in_its_code(project, monkeypatch, line, problem):
     monkeypatch.setenv("DB_PASSWORD", "postgres")

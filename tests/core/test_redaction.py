@@ -23,6 +23,7 @@ def kept(value, **variables):
     [
         *("STRIPE_API_KEY", "STRIPE_KEY", "GITHUB_TOKEN", "PGPASSWORD", "DB_PASS", "AWS_SECRET_ACCESS_KEY", "GH_PAT"),
         *("SECRET_KEY_BASE", "API_KEY_PROD", "TOKEN_2", "SLACK_WEBHOOK_URL", "SENTRY_DSN", "clientSecret", "X-Api-Key"),
+        *("AZURE_STORAGE_KEY", "AZURE_SEARCH_KEY", "COSMOS_PRIMARY_KEY"),
     ],
 )
 def test_a_variable_that_is_named_like_a_secret_is_redacted_undeclared(name):
@@ -34,6 +35,7 @@ def test_a_variable_that_is_named_like_a_secret_is_redacted_undeclared(name):
     [
         *("SORT_KEY", "PARTITION_KEY", "MAX_TOKENS", "TOKEN_URL", "TOKENIZER", "PWD", "OLDPWD", "SSH_AUTH_SOCK"),
         *("NEXT_PAGE_TOKEN", "AWS_ACCESS_KEY_ID", "STRIPE_PUBLISHABLE_KEY", "SECRET_NAME", "MONKEY", "BYPASS"),
+        *("PRIMARY_KEY", "STORAGE_KEY", "GOOGLE_SHEET_KEY"),
     ],
 )
 def test_a_setting_is_no_secret(name):
@@ -123,6 +125,7 @@ def test_an_unknown_secret_is_told_by_its_shape_or_label(text):
         "Invalid token: expired. password: too short. Unexpected token '<'. Basic authentication is required",
         "Send a Bearer token, as in postgresql://user:${PASSWORD}@db or https://example.com:8443/@ada",
         f"task-{VALUE} and sk-learn-is-a-library-for-python",
+        "hf_hub_download_Llama3_8B_Instruct and sk-learn-Pipeline-With-StandardScaler-v2",
         "KeyError: 'STRIPE_API_KEY'",
     ],
 )
@@ -143,6 +146,19 @@ def test_a_field_that_is_surely_a_secret_is_redacted():
         "id": "key_1",
         "login": {"password": "[redacted password]", "accessToken": "[redacted accessToken]"},
     }
+
+
+@pytest.mark.parametrize("scheme", ["Token", "Bot", "ApiKey", "Bearer"])
+def test_an_authorization_header_is_redacted_whatever_its_scheme(scheme):
+    headers = {"Authorization": f"{scheme} {VALUE}"}
+    assert VALUE not in str(kept({"headers": headers, "as_text": json.dumps(headers)}))
+
+
+@pytest.mark.parametrize(
+    "address", ["0xA0b86991c6218b36c1d19D4a2e9Eb0cE3606eB48", "projects/48151623/secrets/StripeKey/versions/1"]
+)
+def test_an_address_in_a_variable_that_is_named_like_a_secret_is_kept(address):
+    assert kept({"to": address}, PAY_TOKEN=address) == {"to": address}
 
 
 def test_no_field_is_lost_when_two_names_are_secrets():

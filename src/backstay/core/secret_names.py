@@ -30,8 +30,10 @@ _NOT_SECRET = re.compile(
     r"|cache|object|bucket|file|storage|prefix|message|dedup|dedupe|idempotency|business|request|project|issue|space"
     r"|public|publishable|site|page|next|prev|previous|last|continuation|pagination|paging|cursor|sync|delta|resume"
     r"|scroll|start|end|stop|eos|bos|pad|unk|sep|mask|max|min|per|lock|lease|task|cancel|cancellation|undo"
-    r"|change|card|payment|source|device|push|share|client"
+    r"|change|card|payment|source|device|push|share|client|sheet|spreadsheet|document|folder"
 )
+# After a provider's name, as in AZURE_STORAGE_KEY, these name a service or the first of its two keys.
+_SERVICE_KEY = re.compile(r"_(storage|search|payment|primary)_key$")
 _COMMON_VALUES = re.compile(
     r"admin|administrator|changeit|changeme|default|demo|development|disabled|dummy|elastic|empty|enabled|example"
     r"|false|guest|local|localhost|minio|minioadmin|mongo|mysql|neo4j|none|null|ollama|optional|pass|password"
@@ -40,6 +42,8 @@ _COMMON_VALUES = re.compile(
 )
 _PLACEHOLDER = re.compile(r"\$\{.*|\$[A-Z_]+|\{.*\}|<.*>|\[redacted.*|%\(?\w*\)?s|[*xX.\u2022-]+|[A-Z]+(_[A-Z]+)+")
 _PATH = re.compile(r"(~|\.{0,2})/([a-z0-9_./-]*|.*\.[a-z]{2,5})|[\w./-]+\.(json|pem|key|txt|toml|ya?ml)")
+# A secret's address in AWS, Google Cloud or 1Password, and a token's contract on a blockchain.
+_ADDRESS = re.compile(r"arn:aws[\w-]*:\S+|projects/[^/]+/secrets/\S+|op://.+|0x[0-9a-fA-F]{40}")
 _PLAIN_WORDS = re.compile(r"[A-Z]?[a-z]+([ _.-][a-z]+)*|[A-Z]+|[\d.]+")
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{16,}")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
@@ -69,7 +73,7 @@ def is_secret_name(name: str) -> bool:
     normal = _normalized(name)
     *_, before, last = "", *normal.split("_")
     if last in ("key", "token"):
-        return not _NOT_SECRET.fullmatch(before)
+        return not _NOT_SECRET.fullmatch(before) or bool(_SERVICE_KEY.search(normal))
     return bool(_SECRET_ENDING.search(normal))
 
 
@@ -98,7 +102,8 @@ def scope_of(name: str, value: str, *, declared: bool = False) -> Scope:
     is_plain = bool(_PLAIN_WORDS.fullmatch(value))
     if declared:
         return Scope.EVERYWHERE if len(value) >= _SHORTEST_IN_DATA else Scope.MESSAGES
-    if is_placeholder(value) or _PATH.fullmatch(value) or (is_plain and value[0].isdigit() and len(value) < 8):
+    is_location = _PATH.fullmatch(value) or _ADDRESS.fullmatch(value)
+    if is_placeholder(value) or is_location or (is_plain and value[0].isdigit() and len(value) < 8):
         return Scope.NOWHERE
     if is_plain_key(name) or "://" in value:
         is_key = looks_random(value) or (_normalized(name) != "key" and _UUID.search(value))

@@ -32,6 +32,8 @@ _KEY_PREFIXES = (
 )
 _PREFIX = "|".join(map(re.escape, _KEY_PREFIXES))
 _KEY = re.compile(rf"(?:{_PREFIX})(?:(?<=/)[\w/-]{{20,}}|(?<=SG\.)[\w-]{{16,}}\.[\w-]{{16,}}|[\w-]{{16,}})", re.ASCII)
+# A name that only starts like a key, such as `hf_hub_download_Llama3_8B_Instruct`.
+_WORDS = re.compile(r"(?>(?:(?:[A-Z]?[a-z]++|[A-Z]++){1,3}\d*+|\d++[A-Za-z]?)(?:[_-]|$)){5,}")
 # The header alone is no key: code that handles keys mentions it.
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----(?s:.){0,200}?[A-Za-z0-9+/]{40}"
@@ -40,6 +42,8 @@ _PRIVATE_KEY = re.compile(
 _URL_PASSWORD = re.compile(r"""://[^\s/:@"'<>]{0,200}:([^\s/?#"'<>]{1,500})@""")
 _QUERY_VALUE = re.compile(r"""[?&;]([\w.-]{1,60})=([^\s&#"'<>\\]*[^\s&#"'<>\\.,;)])""")
 _SCHEME = re.compile(r"(Bearer|bearer|Basic) +([\w.~+/-]{7,}[\w+/-]=*)", re.ASCII)
+# With no scheme before it, an `authorization` is often a payment's id.
+_AUTHORIZATION = re.compile(r"[\w-]+ +(\S+)")
 _QUOTED_FIELD = re.compile(r"""(["'])([\w-]{3,60})\1: ?(["'])((?:(?!\3)[^\\\n]|\\.){4,4096}+)\3""")
 _LABELLED = re.compile(
     r"""(?i:(key|token|secret|pass(?:word|wd|phrase)?|pwd|authorization|cookie)(?: provided)?)\\?["']?"""
@@ -54,8 +58,8 @@ _SIGNATURES = ("sig", "signature", "x-amz-signature", "x-goog-signature", "appid
 _CHECKOUT_SECRET = re.compile(r"(pi|seti|cs)_\w+_secret_\w+")
 
 _LABEL_ENDS = [(word, re.compile(word + rb"""(?=[\\"'=])""")) for word in (b"key", b"token", b"secret")]
-_PLAIN_HINTS = (b"passw", b"passphrase", b"bearer ", b"basic ", b"private key")
-_ANY_HINT = re.compile(rb"key|token|secret|pass|b(?:earer|asic) |@")
+_PLAIN_HINTS = (b"passw", b"passphrase", b"bearer ", b"basic ", b"private key", b"authorization")
+_ANY_HINT = re.compile(rb"key|token|secret|pass|authorization|b(?:earer|asic) |@")
 _SHORT_TEXT = 200
 _URL_LOGIN = re.compile(rb"://[^/\s:@]{0,200}+:[^/\s@]{0,500}+@")
 _PREFIX_BYTES = [prefix.encode() for prefix in _KEY_PREFIXES]
@@ -92,6 +96,8 @@ def mark(name: str) -> str:
 
 def is_secret_field(name: str, value: str) -> bool:
     """Whether a field of an argument or a receipt holds a secret."""
+    if name.lower() in ("authorization", "proxy-authorization"):
+        return bool((header := _AUTHORIZATION.fullmatch(value)) and looks_random(header[1]))
     return is_credential_field(name) and scope_of(name, value) != Scope.NOWHERE and not _CHECKOUT_SECRET.match(value)
 
 
@@ -102,7 +108,7 @@ def keys_in(text: str) -> Iterator[Span]:
     for match in _KEY.finditer(text):
         before = text[max(0, match.start() - 3) : match.start()]
         starts_word = not re.search(r"[A-Za-z0-9]\Z", before) or re.search(r"(\\[nrt]|%[0-9A-F]{2})$", before)
-        if starts_word and looks_random(match[0]):
+        if starts_word and looks_random(match[0]) and not _WORDS.fullmatch(match[0]):
             yield Span(*match.span(), "key")
 
 

@@ -14,6 +14,8 @@ from backstay.manifest.secret_files import is_env_file, settings_in
 PLACEHOLDER = "backstay-placeholder"
 
 _SHORTEST_KEY = 32
+# What people type in place of a key's random part.
+_FILLER = re.compile(r"(.)\1{5,}|0?12345(?:67?8?9?0?)?|abcdef(?:g[h-z]*)?|^.*example.*|\byour\w*", re.IGNORECASE)
 _HINT = "Keep secrets in the environment, and give only their names, under a tool's credentials."
 
 
@@ -80,9 +82,13 @@ def _written_secrets(path: str, text: str) -> Iterator[tuple[str, int]]:
     for start, end, name in keys_in(text):
         if name == "private_key":
             yield "a private key", start
-        elif end - start >= _SHORTEST_KEY and "_test_" not in text[start:end] and not is_checked_later:
+        elif end - start >= _SHORTEST_KEY and not _is_example(text[start:end]) and not is_checked_later:
             yield "an API key", start
     for start, end, _ in in_message(text) if path.endswith(".py") else ():
         is_literal = text[start - 1] in "\"':" or text.endswith("Bearer ", 0, start)
-        if is_literal and looks_random(value := text[start:end]) and not re.search(r"_test_|[{ ]", value):
+        if is_literal and not re.search("[{ ]", value := text[start:end]) and not _is_example(value):
             yield "a password or a key", start
+
+
+def _is_example(value: str) -> bool:
+    return "_test_" in value or not looks_random(_FILLER.sub("", value))
