@@ -72,6 +72,31 @@ def test_a_job_that_runs_again_undoes_no_rollback_and_no_later_promotion(project
 
 
 @one_store
+def test_the_job_of_an_older_commit_does_not_replace_a_newer_release(project):
+    project.describe("One.")
+    commit(project)
+    ship(project)
+    older = commit(project, "Change only the README")
+    project.describe("Two.")
+    commit(project)
+    ship(project)
+
+    subprocess.run(["git", "checkout", "-q", older], cwd=project.root, check=True)
+    assert "this commit is older than" in ship(project, status=1)["checks"][0]["detail"]
+    assert project.json("status")["active"] == "r2"
+
+
+@pytest.mark.parametrize("store_kind", ["http"], indirect=True)
+def test_a_ci_token_gathers_evidence_and_is_refused_a_promotion_before_the_eval_runs(project, server, monkeypatch):
+    project.describe()
+    monkeypatch.setenv("BACKSTAY_TOKEN", server.token("ci"))
+
+    assert "needs the role operator" in ship(project, status=1)["message"]
+    assert project.json("release", "show", "r1")["evidence"] == []
+    assert ship(project, "--dry-run")["status"] == "ready"
+
+
+@one_store
 def test_a_revert_ships_and_a_ramp_is_not_started_again(project):
     project.describe("One.")
     commit(project)

@@ -8,7 +8,7 @@ from backstay.control.diffs import Diff, diff_releases
 from backstay.control.evals import RecordedEval
 from backstay.control.labels import COMMIT, Labels
 from backstay.control.promotion.procedure import Promotion, check_request, gather_evidence, promote, review_promotion
-from backstay.control.releases import Created, create_release, show_release
+from backstay.control.releases import Created, create_release, list_releases, show_release
 from backstay.control.takeover.rehearser import States
 from backstay.core.canary import Scope
 from backstay.core.checks import Check
@@ -16,7 +16,9 @@ from backstay.core.record import Record
 from backstay.core.snapshot import Stage
 from backstay.engine.operations import Backend
 from backstay.manifest.build import build_bundle
-from backstay.manifest.git import find_commit
+from backstay.manifest.git import find_commit, is_behind
+
+_ON_PURPOSE = "To ship it on purpose: `backstay promote {}`."
 
 
 class Shipment(Record, frozen=True):
@@ -58,9 +60,14 @@ def ship(
     release = backend.call(show_release, created.id)
     if release.stage == Stage.ACTIVE or (scope and release.stage == Stage.CANARY):
         return Shipment(backend.agent, "unchanged", created, release.stage)
-    if objection := _check_history(created, release.stage, release.revoked, labels):
+    if objection := _check_history(created, release.stage, release.revoked, labels) or _check_age(
+        backend, manifest, created
+    ):
         return Shipment(backend.agent, "refused", created, release.stage, [objection])
 
+    if evaluate and not dry_run:
+        # A token that may not promote is refused here, before the eval has cost anything.
+        backend.call(promote, created.id, tuple(waive), reason, scope, dry_run=True)
     is_valid = gather_evidence(backend, created.id, waive, probes_file, states)
     # An eval costs money, and no result could make up for a failed validation.
     evaluated = evaluate(created.id) if evaluate and is_valid else None
@@ -75,11 +82,21 @@ def ship(
 
 def _check_history(release: Created, stage: Stage, revoked: bool, labels: Labels) -> Check | None:
     """A job that runs again must not undo a rollback, or a later promotion."""
-    fix = f"To put it back on purpose: `backstay promote {release.id}`."
+    fix = _ON_PURPOSE.format(release.id)
     if revoked:
         return Check("history", "failed", f"this content is {release.id}, which was rolled back from", fix)
     commit = labels.get(COMMIT, "")
     is_same_commit = commit == release.labels.get(COMMIT) and not commit.endswith("-dirty")
     if is_same_commit and stage in (Stage.RETIRED, Stage.DRAINING, Stage.OUTGOING):
         return Check("history", "failed", f"this commit is {release.id}, which has since been replaced", fix)
+    return None
+
+
+def _check_age(backend: Backend, manifest: Path, release: Created) -> Check | None:
+    """The job of an older commit, run again or late, must not replace what a newer commit shipped."""
+    for live in (each for each in backend.call(list_releases) if each.stage in (Stage.ACTIVE, Stage.CANARY)):
+        commit = backend.call(show_release, live.id).labels.get(COMMIT, "").removesuffix("-dirty")
+        if commit and live.id != release.id and is_behind(manifest, commit):
+            detail = f"this commit is older than {commit[:12]}, which is {live.id}"
+            return Check("history", "failed", detail, _ON_PURPOSE.format(release.id))
     return None

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +20,7 @@ class Commit(NamedTuple):
 
 def find_commit(manifest: Path, spec: Spec) -> Commit | None:
     """Returns None if git is not installed, or the manifest is in no repository that has a commit."""
-
-    def git(*words: str) -> str:
-        command = ["git", "--no-optional-locks", "-C", str(manifest.parent), *words]
-        return os.fsdecode(subprocess.run(command, capture_output=True, check=True).stdout)
-
+    git = partial(_git, manifest)
     try:
         commit, _, subject = git("log", "-1", "--no-show-signature", "--format=%H %s").strip().partition(" ")
         tracked = set(git("ls-tree", "-r", "-z", "--name-only", "HEAD").split("\0"))
@@ -34,3 +31,17 @@ def find_commit(manifest: Path, spec: Spec) -> Commit | None:
     files = [{path, *map(str, Path(path).parents)} for path in (manifest.name, *digests_of(spec))]
     is_clean = all(names & tracked and not names & changed for names in files)
     return Commit(commit if is_clean else f"{commit}-dirty", subject)
+
+
+def is_behind(manifest: Path, commit: str) -> bool:
+    """Returns whether the checked-out commit is an ancestor of another. False if this clone lacks that one."""
+    try:
+        _git(manifest, "merge-base", "--is-ancestor", "--end-of-options", "HEAD", commit)
+        return _git(manifest, "rev-list", "-1", "--end-of-options", f"HEAD..{commit}") != ""
+    except (OSError, subprocess.CalledProcessError):
+        return False
+
+
+def _git(manifest: Path, *words: str) -> str:
+    command = ["git", "--no-optional-locks", "-C", str(manifest.parent), *words]
+    return os.fsdecode(subprocess.run(command, capture_output=True, check=True).stdout)
