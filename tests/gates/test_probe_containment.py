@@ -8,6 +8,8 @@ import apsw
 import psycopg
 import pytest
 
+from backstay.evidence.probes.file import read_probes
+from backstay.manifest.build import build_bundle
 from tests.support.project import schema
 from tests.support.versions import save
 
@@ -161,6 +163,9 @@ def test_a_module_that_connects_as_it_is_imported_ships_and_is_rolled_back_to(pr
 
     refusal = project.cli("rollback", "--dry-run", status=1).output
     assert f"Backstay stopped a connection to 127.0.0.1:{postgres.port}" in " ".join(refusal.split())
+    assert "Give it a scratch database under databases in probes.yaml. Or add --uncontained" in " ".join(
+        refusal.split()
+    )
     project.cli("rollback", "--dry-run", "--uncontained")
     save(project.connect(), "run-2", {"done": 2})
     project.write("probes.yaml", {"databases": {"DATABASE_URL": {"kind": "postgresql"}}})
@@ -169,6 +174,27 @@ def test_a_module_that_connects_as_it_is_imported_ships_and_is_rolled_back_to(pr
     for name in ("backstay.yaml", "probes.yaml"):
         (project.root / name).unlink()
     assert "r1 is active" in project.cli(*INIT, "--ship", "--agent", "shop").output
+
+
+def test_a_host_that_a_module_asks_as_it_is_imported_is_no_destination_of_a_tool_that_does_not(project):
+    code = """
+import contextlib, sys, urllib.request
+def post(host): urllib.request.urlopen(f"http://{host}/v1", b"{}", timeout=30).read()
+if "backstay.evidence.contained.guard" in sys.modules:  # The test itself must look up no name.
+    with contextlib.suppress(OSError): post("prices.test")
+def pay(cents: int): post("pay.test")
+def set_price(cents: int): post("prices.test")
+TOOLS = [pay, set_price]
+"""
+    project.write("shop.py", code)
+    assert project.json(*INIT, "--agent", "shop")["unprobed"] == {}
+
+    tools = build_bundle(project.root / "backstay.yaml").spec.tools
+    assert {name: [*tool.destinations] for name, tool in tools.items()} == {
+        "pay": ["pay.test"],
+        "set_price": ["prices.test"],
+    }
+    assert read_probes(project.root / "probes.yaml").hosts == ["prices.test"]
 
 
 def test_a_connection_that_is_not_http_is_never_no_request(project):

@@ -197,6 +197,6 @@ class Rehearser:
         except BackstayError as error:
             # The records stay unread, which is what stands in the way.
             self._read_until = 0.0
-            return [Check("reader", "warning", f"the records could not be rehearsed here: {error.message}")]
+            return [Check("reader", "warning", f"the records could not be rehearsed here: {error.message}", error.hint)]
         self._read_until = began
         return []

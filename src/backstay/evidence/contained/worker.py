@@ -27,6 +27,10 @@ _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY
 _TRUST = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS")
 # No user, no query, and no path such as a webhook's, which is itself a secret.
 _BASE_URL = re.compile(r"https?://[\w.-]+(:\d+)?(/(api|rest|v\d+))*/?", re.ASCII)
+_WAYS_OUT = (
+    "Give it a scratch database under databases in probes.yaml. Or add --uncontained, which lets a C driver such as "
+    "psycopg reach the real one."
+)
 
 
 class Connections(NamedTuple):
@@ -90,6 +94,7 @@ class Contained(ReleaseProcess):
         except BackstayError as error:
             if what := next((what for what in self.stopped() if what not in before), None):
                 error.message += "" if what in error.message else f" (Backstay stopped {what})"
+                error.hint = _WAYS_OUT if what.startswith(("a connection", "a DNS lookup")) else error.hint
             raise
 
     def stopped(self) -> list[str]:

@@ -46,12 +46,15 @@ class Drafted(Record, frozen=True):
     """If there are any, the probe was saved with nothing recorded."""
 
 
-def draft_probes(subject: Subject, path: Path, again: Collection[str] = ()) -> list[Drafted]:
+def draft_probes(
+    subject: Subject, path: Path, again: Collection[str] = (), hosts: Collection[str] = ()
+) -> list[Drafted]:
     """Adds a probe for each write tool that has none, and records `expect` where it is missing or named in `again`.
 
-    The file need not exist. Its comments and its other probes are kept.
+    The file need not exist. Its comments and its other probes are kept, and `hosts` are added to its own.
     """
     file = read_probes(path) if path.exists() else ProbesFile()
+    file = replace(file, hosts=list(dict.fromkeys([*file.hosts, *hosts])))
     tools = subject.bundle.spec.tools
     if unknown := [name for name in again if name not in file.probes]:
         raise InvalidInput(f"{path} has no probe {unknown[0]}", hint=suggest(unknown[0], file.probes))
@@ -162,7 +165,7 @@ def _fixed(value: Any, other: Any) -> Any:
     return value if value == other and len(str(value)) <= _LONGEST_TEXT else "*"
 
 
-def _save(path: Path, before: ProbesFile, drafts: list[Drafted]) -> None:
+def _save(path: Path, file: ProbesFile, drafts: list[Drafted]) -> None:
     yaml = YAML()
     yaml.preserve_quotes, yaml.width, yaml.allow_duplicate_keys = True, 1 << 16, False
     yaml.indent(mapping=2, sequence=4, offset=2)
@@ -172,9 +175,11 @@ def _save(path: Path, before: ProbesFile, drafts: list[Drafted]) -> None:
     if document is None:
         stream.write(text.rstrip("\n") + "\n")
         document = CommentedMap()
+    if file.hosts != (document.get("hosts") or []):
+        document["hosts"] = _styled(file.hosts)
     entries = document["probes"] = document.get("probes") or CommentedMap()
     for draft in drafts:
-        old = without_defaults(before.probes.get(draft.name, Probe()))
+        old = without_defaults(file.probes.get(draft.name, Probe()))
         entry = entries.setdefault(draft.name, CommentedMap())
         for key, value in without_defaults(draft.probe).items():
             if value != old.get(key):

@@ -14,7 +14,7 @@ from backstay.core.values import canonical, encode
 from backstay.core.workers import environment_differences
 from backstay.evidence.contained.fake_api import fits
 from backstay.evidence.probes.file import Expectation, ExpectedCall
-from backstay.evidence.probes.results import ProbeResult, Seen, SeenCall
+from backstay.evidence.probes.results import AT_IMPORT, ProbeResult, Seen, SeenCall
 
 _SHOWN = 200
 _REDIRECT = "; add it to the tool's destinations or, if a variable points there, set that under env in the probes file"
@@ -60,6 +60,8 @@ def fail_writes_that_only_get(results: list[ProbeResult]) -> list[ProbeResult]:
 def _way_out(stopped: str) -> str:
     if stopped.endswith("declared destination"):
         return _REDIRECT
+    if stopped.endswith(f"declared destination{AT_IMPORT}"):
+        return "; add it under hosts in the probes file or, if a variable points there, set that under env"
     return _USE_DATABASE if _MAYBE_DATABASE.match(stopped) else ""
 
 

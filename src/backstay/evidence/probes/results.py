@@ -8,6 +8,9 @@ from backstay.core.release import Environment
 
 Decision = Literal["allowed", "approval", "blocked"]
 
+AT_IMPORT = ", as its module was imported"
+"""Ends the description of what was stopped before any tool ran."""
+
 
 class SeenCall(Record, frozen=True):
     tool: str

@@ -18,7 +18,7 @@ from backstay.core.release import Bundle
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
 from backstay.evidence.probes.judging import fail_writes_that_only_get, problems_of
-from backstay.evidence.probes.results import ProbeResult, Seen
+from backstay.evidence.probes.results import AT_IMPORT, ProbeResult, Seen
 from backstay.evidence.probes.workers import ProbeWorkers, runs_code
 
 T = TypeVar("T")
@@ -96,8 +96,10 @@ def observe(subject: Subject, workers: ProbeWorkers, probe: Probe) -> Seen:
     spec, file = subject.bundle.spec, workers.file
     timeout = min(spec.timeout_of(probe.tool) + 2, _LONGEST_PROBE) if probe.tool else _LONGEST_PROBE
     with workers.open(probe, probe.answers) as worker:
+        at_import = None
         try:
             worker.call(f"{_WORKER}:start", subject.release, subject.policy)
+            at_import = worker.stopped()
             # What a module sends as it is imported belongs to no one tool.
             worker.forget_traffic()
             seen = msgspec.convert(worker.call(f"{_WORKER}:perform", probe, timeout=timeout), Seen)
@@ -110,7 +112,8 @@ def observe(subject: Subject, workers: ProbeWorkers, probe: Probe) -> Seen:
             for request in requests
             if seen.calls and not is_declared(own + file.hosts, request.host, request.port)
         ]
-        stopped, connections = worker.stopped() + astray, worker.connections()
+        stopped = [what + AT_IMPORT * (at_import is None or what in at_import) for what in worker.stopped()] + astray
+        connections = worker.connections()
         if connections.faked and not requests and not stopped:
             stopped = [f"a connection to {connections.faked[0]}, on which no HTTP request arrived"]
         seen = replace(

@@ -109,7 +109,7 @@ def _check_runtime(bench: Bench, source: Path | None) -> tuple[Check, Path | Non
 
 def _could_not_run(label: str, bench: Bench, error: BackstayError) -> Check:
     detail = Secrets(bench.spec).text(f"it could not be run: {error.message}")
-    return Check(label, "failed", detail, f"Run this where the code of {bench.release} runs.")
+    return Check(label, "failed", detail, error.hint or f"Run this where the code of {bench.release} runs.")
 
 
 def _ask(

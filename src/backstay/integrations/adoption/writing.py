@@ -20,6 +20,7 @@ from backstay.core.release import Bundle
 from backstay.engine.operations import Backend
 from backstay.evidence.probes import PROBES_NAME
 from backstay.evidence.probes.drafting import Drafted, draft_probes
+from backstay.evidence.probes.results import AT_IMPORT
 from backstay.evidence.probes.running import Subject
 from backstay.integrations.adoption.credentials import find_credentials, is_credential
 from backstay.integrations.adoption.draft import UNKNOWN_MODEL, Draft
@@ -34,7 +35,7 @@ from backstay.manifest.secrets import MODEL_KEYS
 POLICY_NAME = "policy.yaml"
 ADOPTION_REASON = "the first release: the agent as it already ran"
 
-_MOST_PROBE_ROUNDS = 4
+_MOST_PROBE_ROUNDS = 6
 # With a dot, since any other name is probably made of a probe's sample values.
 _HOST = r"([\w-]+(?:\.[\w-]+)+|localhost)"
 _UNDECLARED = re.compile(
@@ -130,16 +131,17 @@ def _probe_and_declare(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, li
     if notes := [note for tool, names in found.items() for note in _declare_credentials(manifest, tool, names)]:
         bundle = _rewrite(root, manifest)
     again: list[str] = []
+    policy, import_hosts = read_policy(root / POLICY_NAME), set[str]()
     for rounds_left in reversed(range(_MOST_PROBE_ROUNDS)):
-        probes = draft_probes(Subject("r1", bundle, read_policy(root / POLICY_NAME)), root / PROBES_NAME, again)
-        declared = {each.name: _declare(manifest, each) for each in probes if rounds_left}
+        probes = draft_probes(Subject("r1", bundle, policy), root / PROBES_NAME, again, sorted(import_hosts))
+        declared = {each.name: _declare(manifest, each, import_hosts) for each in probes if rounds_left}
         if not (again := [name for name, news in declared.items() if news]):
             break
         notes += chain(*declared.values())
         bundle = _rewrite(root, manifest)
     if unset := sorted(bundle.spec.credential_names() - {*credentials_here(bundle.spec)}):
         notes.append(f"Not set here: {', '.join(unset)}. Set each to ship, or remove an optional one from the draft.")
-    return bundle, probes, notes
+    return bundle, probes, list(dict.fromkeys(notes))
 
 
 def _rewrite(root: Path, manifest: dict[str, Any]) -> Bundle:
@@ -147,13 +149,24 @@ def _rewrite(root: Path, manifest: dict[str, Any]) -> Bundle:
     return build_bundle(root / MANIFEST_NAME)
 
 
-def _declare(manifest: dict[str, Any], drafted: Drafted) -> list[str]:
-    """Gives a probe's tool the host at which it was stopped, and the secrets that it read. It returns the notes."""
+def _declare(manifest: dict[str, Any], drafted: Drafted, import_hosts: set[str]) -> list[str]:
+    """Gives a probe's tool the hosts that it asked for, and the secrets that it read. It returns the notes.
+
+    A host that is asked for as a module is imported belongs to no tool, and is added to `import_hosts`.
+    """
     if not (tool := drafted.probe.tool):
         return []
     entry, notes = manifest["tools"][tool], []
-    found = _UNDECLARED.search(drafted.problems[0]) if drafted.problems else None
-    if found and (host := found[1] or found[2]) not in entry.get("destinations", ()):
+    lines = (each.request for each in drafted.probe.expect.requests or ())
+    hosts = import_hosts & {line.partition(" ")[2].partition("/")[0] for line in lines}
+    if drafted.problems and (found := _UNDECLARED.search(drafted.problems[0])):
+        host = found[1] or found[2]
+        if AT_IMPORT in drafted.problems[0]:
+            import_hosts.add(host)
+            notes.append(f"A module asked for {host} as it was imported, so that is under hosts in {PROBES_NAME}.")
+        else:
+            hosts.add(host)
+    for host in sorted(hosts - {*entry.get("destinations", ())}):
         entry["destinations"] = [*entry.get("destinations", ()), host]
         notes.append(f"{tool} asked for {host}, so that is among its destinations.")
     return notes + _declare_credentials(manifest, tool, filter(is_credential, drafted.probe.env))
