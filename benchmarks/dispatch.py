@@ -130,6 +130,13 @@ def _draw(figures: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
     chart.savefig(path, metadata={"Date": None, "Creator": None})
 
 
+def _print_row(store: str, label: str, figures: dict[str, float]) -> None:
+    ours, *theirs = figures.values()
+    unit = "µs" if label == "one caller" else "/s"
+    peers = [f"{figure:,.0f} {unit} ({ours / figure:.2f}x)" for figure in theirs]
+    print(f"| {store} | {label} | {ours:,.0f} {unit} | {' | '.join(peers)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", choices=STORES, action="append")
@@ -153,9 +160,11 @@ def main() -> None:
             for label in options.shape or SHAPES:
                 figures = _rounds(store, label, names, options, Path(folder))
                 saved.setdefault(store, {})[label] = figures
-                ours, unit = figures["Backstay"], "µs" if label == "one caller" else "/s"
-                peers = [f"{figures[name]:,.0f} {unit} ({ours / figures[name]:.2f}x)" for name in names[1:]]
-                print(f"| {store} | {label} | {ours:,.0f} {unit} | {' | '.join(peers)} |", flush=True)
+                _print_row(store, label, figures)
+            # A peer is judged by its best way of calling, which need not be ours.
+            rates = [figures for label, figures in saved[store].items() if label != "one caller"]
+            if len(rates) > 1:
+                _print_row(store, "each at its best", {name: max(rate[name] for rate in rates) for name in names})
     if options.chart:
         _draw(saved, options.chart)
 
