@@ -12,7 +12,8 @@ from tests.support.services import Api
 
 SHOP = """
     import asyncio, os, subprocess, sys, threading, time
-    import httpx, requests, urllib3
+    from functools import partial
+    import anyio.to_thread, httpx, requests, urllib3
 
     def url(answer):
         return f"{os.environ['SHOP_DOWN' if answer == 'down' else 'SHOP_URL']}/{answer}?token=in-the-query"
@@ -55,6 +56,13 @@ SHOP = """
         while os.path.exists(pause):
             time.sleep(0.01)
         return refund(answer)
+
+    async def in_a_thread(answer, pause, by, wait=None):
+        run = asyncio.to_thread if by == "asyncio" else partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
+        try:
+            return await asyncio.wait_for(run(slow, answer, pause), wait)
+        except TimeoutError:
+            raise ValueError("the shop is slow") from None
 
     def undo(effect):
         return hiding(os.environ["UNDO_ANSWER"])
@@ -150,6 +158,29 @@ def test_a_slow_tool_may_still_send_unless_the_agent_was_halted_meanwhile(projec
         assert call.result().outcome == "BLOCKED"
 
     assert len(api.changes) == 1
+
+
+@pytest.mark.parametrize("by", ["asyncio", "anyio"])
+def test_a_thread_that_outlives_a_timed_out_tool_sends_nothing_once_its_effect_is_settled(project, api, by):
+    (pause := project.root / "pause").touch()
+    with connect(project, "in_a_thread", timeout=0.5).run("chat") as run:
+        late = failure(run, "refund", {"answer": 200, "pause": str(pause), "by": by})
+        assert late.outcome == "UNKNOWN"
+        project.cli("resolve", late.intent_id, "--as", "not_sent", "--reason", "the shop has no such refund")
+        pause.unlink()
+        wait_until(lambda: api.changes or project.sql("SELECT 1 FROM intents WHERE returned_at IS NOT NULL"))
+
+    assert not api.changes
+
+
+def test_an_error_is_settled_when_the_thread_that_the_tool_left_has_ended(project, api):
+    (pause := project.root / "pause").touch()
+    with connect(project, "in_a_thread").run("chat") as run:
+        args = {"answer": 422, "pause": str(pause), "by": "asyncio", "wait": 0.5}
+        assert failure(run, "refund", args).outcome == "UNKNOWN"
+        pause.unlink()
+        wait_until(lambda: project.outcomes() == ["FAILED"])
+        assert run.call("refund", {"answer": 200, "pause": "", "by": "asyncio"})["id"] == "re_1"
 
 
 def test_a_worker_that_thaws_after_another_sent_its_effect_sends_nothing(project, provider):

@@ -5,9 +5,11 @@ import ssl
 import subprocess
 import sys
 import textwrap
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import aiohttp
 import httpx
@@ -182,6 +184,91 @@ def test_a_clients_own_resend_is_stopped_unless_it_is_safe(api):
         assert (outcome(function, **settings), len(api.got)) == expected
 
 
+@pytest.mark.parametrize(
+    ("request_of", "sent"),
+    [
+        (lambda _: {"files": {"invoice": b"5 cents"}}, 1),
+        (lambda second: {"json": {"at": time.time() + second}}, 1),
+        (lambda second: {"params": {"at": time.time_ns() + second}}, 1),
+        (lambda second: {"json": {"at": (datetime.now(UTC) + timedelta(seconds=second)).isoformat()}}, 1),
+        (lambda second: {"data": {"at": str(datetime.now() + timedelta(seconds=second))}}, 1),
+        (lambda day: {"json": {"due": (datetime.now(UTC) + timedelta(days=day + 1)).isoformat()}}, 3),
+        (lambda number: {"json": {"phone": 2025550100 + number}}, 3),
+        (lambda number: {"files": {"invoice": b"%d cents" % number}}, 3),
+    ],
+)
+def test_a_resend_is_known_by_all_but_its_boundary_and_the_current_time(api, request_of, sent):
+    def tool():
+        return [requests.post(f"{api.url}/503", **request_of(number)).ok for number in range(3)]
+
+    assert (outcome(tool), len(api.got)) == ("UNKNOWN", sent)
+
+
+LOOKUPS = [
+    ("/oauth/token", {"data": {"grant_type": "client_credentials", "scope": "refunds"}}),
+    ("/oauth2/v2.0/token", {"json": {"grant_type": "refresh_token", "refresh_token": "r"}}),
+    ("/graphql", {"json": {"query": "\n  query Order($id: ID!) { order(id: $id) { total } }", "variables": {}}}),
+    ("/api/graphql.json", {"json": {"query": "{ shop { name } }"}}),
+    ("/orders/_search?size=1", {"json": {}}),
+    ("/v1/chat/completions", {"json": {"messages": []}}),
+    ("/", {"headers": {"X-Amz-Target": "DynamoDB_20120810.GetItem"}}),
+    ("/", {"data": {"Action": "AssumeRole", "Version": "2011-06-15"}}),
+]
+NO_LOOKUPS = [
+    ("/oauth/token", {"data": {"grant_type": "authorization_code", "code": "c"}}),
+    ("/clients", {"json": {"grant_type": "client_credentials"}}),
+    ("/graphql", {"json": {"query": "mutation { refund { id } }"}}),
+    ("/graphql", {"json": {"query": "query A { a } mutation B { b }", "operationName": "B"}}),
+    ("/graphql", {"json": [{"query": "{ a }"}, {"query": "mutation { b }"}]}),
+    ("/graphql", {"json": {"extensions": {"persistedQuery": {}}}}),
+    ("/saved-searches", {"json": {"query": "{ status: open }"}}),
+    ("/", {"headers": {"X-Amz-Target": "DynamoDB_20120810.PutItem"}}),
+    ("/", {"headers": {"X-Amz-Target": "AWSStepFunctions.GetActivityTask"}}),
+    ("/", {"data": {"Action": "Publish", "Version": "2010-03-31"}}),
+]
+
+
+async def post_with_aiohttp(url, **options):
+    async with aiohttp.ClientSession() as session:
+        await session.post(url, **options)
+
+
+@pytest.mark.parametrize("post", [SESSION.post, CLIENT.post, post_with_aiohttp])
+def test_a_lookup_by_post_is_no_change(api, post):
+    def tool_of(path, options):
+        async def tool():
+            if asyncio.iscoroutine(pending := post(api.url + path, **options)):
+                await pending
+            with_requests("POST", f"{api.url}/422")
+
+        return tool
+
+    for requests_made, expected in ((LOOKUPS, "FAILED"), (NO_LOOKUPS, "UNKNOWN")):
+        for request in requests_made:
+            assert outcome(tool_of(*request)) == expected, request
+
+
+def test_a_lookup_may_be_tried_again_and_a_tool_that_gives_up_on_one_has_not_succeeded(api):
+    def tool():
+        for _ in range(2):
+            if requests.post(f"{api.url}/token", {"grant_type": "client_credentials"}).ok:
+                return requests.post(f"{api.url}/refunds").text
+        return "Could not sign in"
+
+    for script, expected in (([503, 200, 200], "SUCCEEDED"), ([401, 401], "FAILED"), ([503, 503], "NOT_SENT")):
+        api.script += script
+        assert (outcome(tool), len(api.script)) == (expected, 0)
+
+
+def test_an_error_result_is_no_success_if_one_change_was_accepted_and_another_refused(api):
+    def tool(result):
+        return lambda: [requests.post(f"{api.url}/{status}") for status in (200, 422)] and result
+
+    found = watched(tool("Error: sold out"))
+    assert (found.outcome, "`failed_when: " in found.advice) == ("UNKNOWN", True)
+    assert outcome(tool("Booked, but not the seat")) == "SUCCEEDED"
+
+
 def test_a_request_after_the_deadline_is_stopped_if_the_fence_says_so(api):
     def refuse():
         raise Stopped
@@ -203,8 +290,9 @@ def test_boto3(api, monkeypatch):
     import boto3
     from botocore.config import Config
 
+    keys = {"aws_access_key_id": "fake", "aws_secret_access_key": "fake", "region_name": "us-east-1"}
+
     def sender(url, **config):
-        keys = {"aws_access_key_id": "fake", "aws_secret_access_key": "fake", "region_name": "us-east-1"}
         sqs = boto3.client("sqs", endpoint_url=url, config=Config(retries={"max_attempts": 1}, **config), **keys)
         return lambda: sqs.send_message(QueueUrl=f"{url}/1/jobs", MessageBody="go")
 
@@ -214,6 +302,10 @@ def test_boto3(api, monkeypatch):
         api.script.append(answer)
         assert (outcome(send), len(api.got)) == (expected, 1)
     assert outcome(sender(api.down)) == "NOT_SENT"
+
+    table = boto3.client("dynamodb", endpoint_url=api.url, **keys)
+    api.script += [(200, {}), (400, {"__type": "Bad"})]
+    assert outcome(lambda: table.get_item(TableName="orders", Key={"id": {"S": "7"}}) and send()) == "FAILED"
 
 
 def test_stripe(api, monkeypatch):

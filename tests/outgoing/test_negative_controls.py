@@ -34,6 +34,14 @@ CONTROLS = {
         clients.test_a_request_after_the_deadline_is_stopped_if_the_fence_says_so,
         ("engine.outgoing.watch:Watch.check_deadline", "if self._renew and ", "if False and "),
     ),
+    "a mutation is no lookup": (
+        lambda api: clients.test_a_lookup_by_post_is_no_change(api, clients.SESSION.post),
+        ("engine.outgoing.bodies:is_lookup", ' and _GRAPHQL_QUERY.match(_field(body, "query"))', ""),
+    ),
+    "an error result after a refused change is no success": (
+        clients.test_an_error_result_is_no_success_if_one_change_was_accepted_and_another_refused,
+        ("core.outcomes:has_failed_change", "return any(", "return False and any("),
+    ),
     "work that outlives the tool counts": (
         channels.test_work_that_outlives_the_tool_may_yet_change_something,
         ("engine.outgoing.threads:_follow", "if not is_done():", "if False:"),

@@ -21,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import anyio
+import prometheus_client
 import pytest
 import requests
 import uvloop
@@ -205,6 +206,21 @@ def test_logging_importing_and_looking_things_up_change_nothing(tmp_path, monkey
     assert (found.outcome, found.actions) == ("FAILED", [])
     assert (tmp_path / "__pycache__").exists()
     assert api.changes == ["/500", "/500"]
+
+
+def test_a_metric_is_no_change_but_another_datagram_is():
+    counter = prometheus_client.Counter("refunds", "Refunds", ["shop"], registry=None)
+    with socket.socket(type=socket.SOCK_DGRAM) as collector, socket.socket(type=socket.SOCK_DGRAM) as client:
+        collector.bind(("127.0.0.1", 0))
+        address = collector.getsockname()
+
+        def count():
+            counter.labels("eu").inc()
+            client.sendto(b"shop.refunds:1|c", address)
+            client.sendto(b"shop.latency:0.25|ms|#shop:eu\n", address)
+
+        assert outcome(then_raising(count)) == "FAILED"
+        assert outcome(then_raising(lambda: client.sendto(b"valve:open", address))) == "UNKNOWN"
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ class Action(Struct):
     """The tool declares its destinations, and this request went elsewhere."""
     is_request: bool = False
     """It is an HTTP request."""
+    is_lookup: bool = False
+    """It is a POST that only asks for something, such as a token."""
 
     def __str__(self) -> str:
         status = "" if self.status is None else f" ({self.status})"
@@ -85,9 +87,9 @@ def judge(actions: Sequence[Action], end: End) -> Verdict:
         return Verdict(Outcome.SUCCEEDED)
     not_applied = _first(changes, Answer.REFUSED) or _first(changes, *_NOT_APPLIED)
     if not_applied is None and actions:
-        # The tool may have failed to connect before it got as far as a change.
+        # The tool may have failed to connect, or to get a token, before it got as far as a change.
         last = next((action for action in reversed(actions) if action.answer != Answer.UNSEEN), actions[-1])
-        not_applied = last if last.answer == Answer.NO_CONNECTION else None
+        not_applied = last if last.answer in (_LOOKUP_FAILED if last.is_lookup else (Answer.NO_CONNECTION,)) else None
     if end == "returned" and not_applied is None:
         return Verdict(Outcome.SUCCEEDED)
     if possible := applied or _first(changes, Answer.UNSEEN):
@@ -98,6 +100,12 @@ def judge(actions: Sequence[Action], end: End) -> Verdict:
 
 
 _NOT_APPLIED = (Answer.REFUSED, Answer.NO_CONNECTION, Answer.STOPPED)
+_LOOKUP_FAILED = (Answer.REFUSED, Answer.NO_CONNECTION, Answer.UNANSWERED)
+
+
+def has_failed_change(actions: Sequence[Action]) -> bool:
+    """Says whether a change that is part of the effect was refused, or never left."""
+    return any(each.is_change and not each.is_undeclared and each.answer in _NOT_APPLIED for each in actions)
 
 
 def _first(actions: Sequence[Action], *answers: Answer) -> Action | None:

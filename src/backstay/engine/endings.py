@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from backstay.core.calls import Outcome
 from backstay.core.errors import Failed, NotSent, Paused, Unclear
-from backstay.core.outcomes import Action, Answer, End, judge
+from backstay.core.outcomes import Action, Answer, End, has_failed_change, judge
 from backstay.core.receipts import receipt_json
 from backstay.core.release import Tool
 from backstay.core.schemas import Validator, compile_schema
@@ -62,8 +62,9 @@ class Conclusion(Struct, frozen=True):
 
     @property
     def only_gets(self) -> bool:
-        """Whether the tool sent HTTP requests, and was not seen to change anything."""
-        return any(each.is_request for each in self.actions) and not any(each.is_change for each in self.actions)
+        """Whether the tool sent HTTP GETs, and was not seen to change anything."""
+        has_gets = any(each.is_request and not each.is_lookup for each in self.actions)
+        return has_gets and not any(each.is_change for each in self.actions)
 
 
 def _text(secrets: Secrets, action: Action) -> str:
@@ -79,13 +80,22 @@ def outcome_of(error: BaseException | None, is_write: bool) -> Outcome:
     return Outcome.FAILED if isinstance(error, Failed) or not is_write else Outcome.UNKNOWN
 
 
+def is_declared_error(tool: Tool, error: BaseException) -> bool:
+    """Says whether the error's class, or the manifest, says what became of the write."""
+    return isinstance(error, Failed | NotSent | Unclear | Paused) or _means_failure(tool, error)
+
+
+def _means_failure(tool: Tool, error: BaseException) -> bool:
+    return not isinstance(error, NotSent | Unclear | TimeoutError) and _is_named(error, tool.failed_on)
+
+
 def conclude(tool: Tool, watch: Watch | None, value: Any, error: BaseException | None) -> Conclusion:
     """Decides how an attempt ended, and closes its watch. What the tool or its manifest says outranks what was seen."""
     is_write = tool.effect == "write"
     if error is None:
         is_declared = is_write and tool.failed_when is not None and _matches(tool.failed_when, value)
     else:
-        is_declared = not isinstance(error, NotSent | Unclear | TimeoutError) and _is_named(error, tool.failed_on)
+        is_declared = _means_failure(tool, error)
     if watch and isinstance(error, Paused) and not watch.runs_an_agent:
         # The framework will run the tool again from its start, which would repeat any change made so far.
         verdict = judge([action for action in watch.close() if action.answer != Answer.UNSEEN], "raised")
@@ -112,7 +122,7 @@ def conclude(tool: Tool, watch: Watch | None, value: Any, error: BaseException |
     # After a command or a file write, such a flag is news of the result, as of tests that ran and failed.
     if flag and all(action.is_request for action in actions if action.is_change and action.answer in _APPLIED):
         end = "raised"
-    if end == "returned" and _reads_as_error(value) and _changed_nothing(watch, actions):
+    if end == "returned" and _reads_as_error(value) and (has_failed_change(actions) or _changed_nothing(watch)):
         end = "raised"
     if end == "returned" and not actions:
         return _PLAIN_SUCCESS
@@ -142,9 +152,9 @@ def _reads_as_error(result: Any) -> bool:
     return type(result) is str and result[:6].lower() == "error:"
 
 
-def _changed_nothing(watch: Watch, actions: list[Action]) -> bool:
-    """A result that only reads as an error is believed if nothing speaks against it, so it never holds a call."""
-    return not any(each.is_change for each in [*actions, *_implied_by(watch, None, would_be_freed=True)])
+def _changed_nothing(watch: Watch) -> bool:
+    """Says whether the tool attempted no change, and has no channel that can't be watched."""
+    return not any(each.is_change for each in [*watch.actions, *_implied_by(watch, None, would_be_freed=True)])
 
 
 def _implied_by(watch: Watch, error: BaseException | None, would_be_freed: bool) -> Iterator[Action]:

@@ -18,10 +18,12 @@ from backstay.engine.io import BlockingIo, Io
 
 
 class Ending(Struct, frozen=True):
+    """What a function returned or raised."""
+
     value: Any = None
     error: BaseException | None = None
     still_running: "Future[Any] | None" = None
-    """The function's thread, which nothing can interrupt."""
+    """Work in a thread that the function has left running, and that nothing can interrupt."""
 
 
 class Invoker(Io, Protocol):

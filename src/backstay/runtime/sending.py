@@ -19,7 +19,7 @@ from backstay.core.receipts import shorten_read
 from backstay.core.release import Tool
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.effects import unknown_reason
-from backstay.engine.endings import Conclusion, conclude
+from backstay.engine.endings import Conclusion, conclude, is_declared_error
 from backstay.engine.outgoing import WATCH, Stopped, Watch
 from backstay.engine.renewal import renew_clearance
 from backstay.engine.settlement import settle
@@ -132,7 +132,7 @@ class Attempts:
         token = SENDING.set(sending := Sending(self._spec, partial(self._effect, call, cleared)))
         watch_token = WATCH.set(watch or WATCH.get())
         try:
-            return await io.invoke(function, sender.is_async, timeout), watch
+            return _with_running_jobs(await io.invoke(function, sender.is_async, timeout), watch), watch
         finally:
             sending.has_ended = True
             WATCH.reset(watch_token)
@@ -189,10 +189,26 @@ class Attempts:
 
     def _report_late(self, call: Call, cleared: Cleared, watch: Watch | None, thread: Future[Any]) -> None:
         error = NotSent("it was cancelled before it started") if thread.cancelled() else thread.exception()
-        ending = Ending(error=error) if error else Ending(thread.result())
+        ending = _with_running_jobs(Ending(error=error) if error else Ending(thread.result()), watch)
+        if ending.still_running:
+            ending.still_running.add_done_callback(partial(self._report_late, call, cleared, watch))
+            return
         conclusion = self._conclude(self._spec.tools[call.tool], watch, ending)
         reason = conclusion.reason(self._secrets, error)
         self._worker.outbox.put(settle, self._report(call, cleared, ending, conclusion, reason))
+
+
+def _with_running_jobs(ending: Ending, watch: Watch | None) -> Ending:
+    """Treats a tool that raised as still running while a job of its own is, so that the job's changes stay fenced."""
+    error = ending.error
+    if error is None or watch is None or ending.still_running or is_declared_error(watch.tool, error):
+        return ending
+    job = next((job for job in watch.jobs if not job.done()), None)
+    if job is None:
+        return ending
+    late: Future[Any] = Future()
+    job.add_done_callback(lambda _: late.set_exception(error))
+    return replace(ending, still_running=late)
 
 
 def _may_retry(tool: Tool, outcome: Outcome, error: Exception | None) -> bool:

@@ -1,7 +1,7 @@
 """Observes HTTP requests: `http.client` (and so urllib, requests and botocore), httpx, httpx2 and aiohttp."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from functools import partial, wraps
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from backstay.core.hosts import is_declared
 from backstay.core.outcomes import Action, Answer, answer_of_status, is_change
+from backstay.engine.outgoing.bodies import is_lookup, resend_hash
 from backstay.engine.outgoing.patching import Steps, connecting, observe, when_imported
 from backstay.engine.outgoing.watch import SLACK_CALLS, WATCH, Stopped, Watch
 
@@ -18,6 +19,7 @@ WRITES = "backstay_writes"
 KEY = "backstay_key"
 """An httpx request extension that holds an idempotency key which travels under an unusual header."""
 
+_LOST = "lost requests"
 _KEY_HEADER = re.compile(r"idempoten|^paypal-request-id$|^repeatability-request-id$", re.IGNORECASE)
 _SLACK_METHOD = re.compile(r"/[a-z]+(\.[a-zA-Z0-9]+)+(\?|$)")
 
@@ -29,18 +31,30 @@ class _Request(Struct):
     host: str
     port: int | None
     path: str
-    body: Hashable = None
-    """A hash of the body or, for a stream, its length. It tells a resend from another request to the same URL."""
+    body: bytes | None = None
+    """It is None for a stream, whose length must then tell a resend from another request to the same URL."""
+    length: str | None = None
     key: str | None = None
+    aws_target: str | None = None
     writes: bool | None = None
     action: Action | None = None
+
+    def read_header(self, name: str, value: str) -> None:
+        name = name.lower()
+        if name == "content-length":
+            self.length = value
+        elif name == "x-amz-target":
+            self.aws_target = value
+        elif _KEY_HEADER.search(name):
+            self.key = self.key or value
 
     def leave(self, watch: Watch) -> None:
         """Records the request. Raises `Stopped` if it would send an unanswered change again."""
         tool = watch.tool
-        writes = is_change(self.method, tool) if self.writes is None else self.writes
+        looks_up = self.method == "POST" and self.writes is None and is_lookup(self.path, self.body, self.aws_target)
+        writes = is_change(self.method, tool) and not looks_up if self.writes is None else self.writes
         is_undeclared = bool(tool.destinations) and not is_declared(tool.destinations, self.host, self.port)
-        action = Action(self.method, self.host, Answer.IN_FLIGHT, writes, None, is_undeclared, is_request=True)
+        action = Action(self.method, self.host, Answer.IN_FLIGHT, writes, None, is_undeclared, True, looks_up)
         if writes and not (self.key or tool.idempotent) and self._unanswered(watch):
             action.answer = Answer.STOPPED
             watch.note(action)
@@ -66,21 +80,23 @@ class _Request(Struct):
     def lost(self, watch: Watch) -> None:
         if self.action:
             self.action.answer = Answer.UNANSWERED
-            watch.state.setdefault(self._identity(), []).append(self.action)
+            if self.action.is_change:
+                watch.state.setdefault(_LOST, {}).setdefault(self._identity(), []).append(self.action)
 
     def _identity(self) -> Hashable:
-        return self.method, self.host, self.port, self.path, self.key or self.body
+        if self.key:
+            return self.method, self.host, self.port, self.path, self.key
+        length = None if self.body else self.length
+        return self.method, self.host, self.port, length, resend_hash(self.path, self.body)
 
     def _unanswered(self, watch: Watch) -> list[Action]:
-        return [action for action in watch.state.get(self._identity(), ()) if action.answer == Answer.UNANSWERED]
+        """Returns the earlier tries of this request that got no clear answer."""
+        tries = watch.state[_LOST].get(self._identity(), ()) if _LOST in watch.state else ()
+        return [action for action in tries if action.answer == Answer.UNANSWERED]
 
 
-def _key_in(headers: Iterable[tuple[str, str]]) -> str | None:
-    return next((value for name, value in headers if _KEY_HEADER.search(name)), None)
-
-
-def _hash_of(body: object) -> int | None:
-    return hash(body) if isinstance(body, bytes | str) else None
+def _bytes_of(body: object) -> bytes | None:
+    return body.encode(errors="replace") if isinstance(body, str) else body if isinstance(body, bytes) else None
 
 
 def install() -> None:
@@ -131,7 +147,7 @@ def _before(owner: Any, name: str, prepare: Any) -> None:
 
 def _keep_body(watch: Watch, connection: Any, method: str, url: str, body: Any = None, *_: Any, **__: Any) -> None:
     # urllib3 sends the body after the headers, which is too late to stop a resend.
-    watch.state["body", id(connection)] = _hash_of(body)
+    watch.state["body", id(connection)] = _bytes_of(body)
 
 
 def _start_request(watch: Watch, connection: Any, method: str, url: str, *_: Any, **__: Any) -> None:
@@ -143,8 +159,7 @@ def _read_header(watch: Watch, connection: Any, header: str | bytes, *values: An
     request = watch.state.get(id(connection))
     if request is None or not values:
         return
-    name = _text(header).lower()
-    if name == "host":
+    if _text(header).lower() == "host":
         # Through a proxy, only this header names the real destination.
         try:
             address = urlsplit(f"//{_text(values[0])}")
@@ -152,10 +167,8 @@ def _read_header(watch: Watch, connection: Any, header: str | bytes, *values: An
                 request.host, request.port = address.hostname, address.port or connection.default_port
         except ValueError:
             pass  # The server will refuse it.
-    elif name == "content-length" and request.body is None:
-        request.body = _text(values[0])
-    elif _KEY_HEADER.search(name):
-        request.key = _text(values[0])
+    else:
+        request.read_header(_text(header), _text(values[0]))
 
 
 def _text(value: object) -> str:
@@ -164,7 +177,7 @@ def _text(value: object) -> str:
 
 def _read_body(watch: Watch, connection: Any, message_body: Any = None, **_: Any) -> None:
     if message_body and (request := watch.state.get(id(connection))):
-        request.body = _hash_of(message_body) or request.body
+        request.body = _bytes_of(message_body) or request.body
 
 
 def _send(watch: Watch, connection: Any, data: Any) -> Steps:
@@ -206,12 +219,12 @@ def _patch_httpx(httpx: Any) -> None:
 
 
 def _httpx(httpx: Any, watch: Watch, transport: Any, request: Any) -> Steps:
-    url, headers, extensions = request.url, request.headers, request.extensions
-    is_whole = isinstance(request.stream, httpx.ByteStream)
-    body = hash(b"".join(request.stream)) if is_whole else headers.get("content-length")
-    key = extensions.get(KEY) or _key_in(headers.items())
+    url, key, writes = request.url, request.extensions.get(KEY), request.extensions.get(WRITES)
+    body = b"".join(request.stream) if isinstance(request.stream, httpx.ByteStream) else None
     port = url.port or (443 if url.scheme == "https" else 80)
-    sent = _Request(request.method, url.host, port, _text(url.raw_path), body, key, extensions.get(WRITES))
+    sent = _Request(request.method, url.host, port, _text(url.raw_path), body, key=key, writes=writes)
+    for header in request.headers.items():
+        sent.read_header(*header)
     sent.leave(watch)
     try:
         response = yield
@@ -232,10 +245,11 @@ def _patch_aiohttp(aiohttp: Any) -> None:
 
 
 def _aiohttp_send(aiohttp: Any, watch: Watch, request: Any, conn: Any) -> Steps:
-    url, headers = request.url, request.headers
-    is_whole = isinstance(request.body, aiohttp.BytesPayload)
-    body = hash(request.body.decode("latin-1")) if is_whole else headers.get("content-length")
-    sent = _Request(request.method, url.host, url.port, url.raw_path_qs, body, _key_in(headers.items()))
+    url, is_whole = request.url, isinstance(request.body, aiohttp.BytesPayload)
+    body = request.body.decode("latin-1").encode("latin-1") if is_whole else None
+    sent = _Request(request.method, url.host, url.port, url.raw_path_qs, body)
+    for header in request.headers.items():
+        sent.read_header(*header)
     sent.leave(watch)
     try:
         response = yield

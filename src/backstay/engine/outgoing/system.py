@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import socket
 import ssl
 import sys
@@ -17,6 +18,7 @@ from backstay.engine.outgoing.watch import WATCH, Watch, active
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NOT_FILES = (os.devnull, "/dev/stdout", "/dev/stderr", "/dev/tty", 1, 2)
+_STATSD_LINE = re.compile(rb"[^\s:|]+:[^\s|]+\|(c|g|ms|h|d|s)(\||\n|\Z)")
 
 
 def install() -> None:
@@ -96,11 +98,17 @@ def _wrap_send(owner: type, name: str) -> None:
 
     @wraps(original)
     def send(*args: Any, **options: Any) -> Any:
-        if WATCH.get() and not _is_event_loops_own() and (watch := active()):
+        if WATCH.get() and not _is_event_loops_own() and not _is_metric(*args) and (watch := active()):
             watch.note_once("send", "bytes on a socket")
         return original(*args, **options)
 
     setattr(owner, name, send)
+
+
+def _is_metric(sender: Any, data: Any = None, *_: Any) -> bool:
+    """Says whether this is a StatsD datagram, which is no more a part of an effect than a line in a log."""
+    is_datagram = isinstance(sender, socket.socket) and sender.type == socket.SOCK_DGRAM
+    return is_datagram and isinstance(data, bytes) and bool(_STATSD_LINE.match(data))
 
 
 def _is_event_loops_own() -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any
 
@@ -18,6 +18,7 @@ def install() -> None:
     _patch_pool()
     _follow_results(asyncio.BaseEventLoop, "create_task")
     _follow_results(asyncio, "run_coroutine_threadsafe")
+    when_imported("anyio.to_thread", _patch_anyio)
     when_imported("uvloop", _patch_uvloop)
 
 
@@ -35,6 +36,11 @@ def _follow(watch: Watch, what: str, is_done: Callable[[], bool]) -> None:
             watch.note(Action(what, "that is still running", Answer.UNSEEN))
 
     watch.at_end.append(check)
+
+
+def _follow_job(watch: Watch, job: Future[Any]) -> None:
+    watch.jobs.append(job)
+    _follow(watch, "a job in a pool", job.done)
 
 
 def _patch_thread() -> None:
@@ -70,10 +76,36 @@ def _patch_pool() -> None:
         # The job belongs to this call. A worker thread that the pool starts for it does not.
         future = _under(None, original, pool, partial(_under, watch, function), *args, **options)
         if watch:
-            _follow(watch, "a job in a pool", future.done)
+            _follow_job(watch, future)
         return future
 
     ThreadPoolExecutor.submit = submit  # type: ignore[method-assign,assignment]
+
+
+def _patch_anyio(to_thread: Any) -> None:
+    original = to_thread.run_sync
+
+    @wraps(original)
+    async def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if not (WATCH.get() and (watch := active())):
+            return await original(func, *args, **options)
+        job: Future[None] = Future()
+
+        def run() -> Any:
+            if job.set_running_or_notify_cancel():
+                try:
+                    return func(*args)
+                finally:
+                    job.set_result(None)
+            return None
+
+        _follow_job(watch, job)
+        try:
+            return await original(run, **options)
+        finally:
+            job.cancel()  # This does nothing once it has started.
+
+    to_thread.run_sync = run_sync
 
 
 def _follow_results(owner: Any, name: str) -> None:

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
@@ -59,6 +60,8 @@ class Watch:
         self.is_open = True
         self.at_end: list[Callable[[], None]] = []
         """Checks that complete the record once the tool has ended."""
+        self.jobs: list[Future[Any]] = []
+        """What the tool has given to pools of threads."""
         self.state: dict[Hashable, Any] = {}
         """What the channels need to remember during the call."""
         self._deadline = deadline
@@ -116,6 +119,7 @@ class Watch:
         for check in self.at_end:
             check()
         self.at_end.clear()
+        self.jobs.clear()
         self.state.clear()
         self._renew = None
         return self.actions
