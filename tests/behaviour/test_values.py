@@ -101,6 +101,46 @@ def test_equal_values_have_one_business_key(project, provider):
     assert project.json("ledger", "verify")["ok"]
 
 
+def ship_with_plain_text(project, **settings):
+    """A later release, whose schema has no decimal, UUID or time, and another default."""
+    properties = {name: {"type": "string"} for name in SPELLINGS[0]} | {"currency": {"default": "eur"}}
+    schema = {"type": "object", "properties": properties}
+    project.ship(tools={"pay": {"python": "payments:pay", "schema": schema} | settings})
+    return project.connect()
+
+
+def test_an_unknown_effect_holds_the_same_words_after_a_release_changes_their_types(project, provider):
+    calls = [SPELLINGS[0], {"amount": "7", "currency": "usd"}]
+    provider.script += ["lose", "lose"]
+    agent = ship(project, "pay")
+    for number, args in enumerate(calls):
+        with agent.run(f"before-{number}") as run:
+            assert failure(run, "pay", args).outcome == "UNKNOWN"
+
+    with ship_with_plain_text(project).run("after") as run:
+        assert [failure(run, "pay", args).code for args in calls] == ["equal_unsettled"] * 2
+        assert run.plan("pay", calls[0]).dispatch().code == "equal_unsettled"
+        run.call("pay", {"amount": "7", "currency": "gbp"})
+
+    assert len(provider.requests) == 3
+
+
+@pytest.mark.parametrize("key", ["pay:{order}:{at}:{amount}", "pay:{speed}"])
+def test_a_business_key_replays_the_same_words_after_a_release_changes_their_types(project, provider, key):
+    args = SPELLINGS[0] | {"currency": "usd"}
+    with ship(project, "pay", key=key).run("before") as run:
+        run.call("pay", args)
+
+    with ship_with_plain_text(project, key=key).run("after") as run:
+        assert run.call("pay", args) == {"job": "job-1"}
+        # Under the first release, leaving the currency out meant dollars. Now it doesn't.
+        in_euros = {"amount": "9", "order": str(uuid4()), "at": "2027-01-02T09:00:00Z", "speed": "slow"}
+        run.call("pay", in_euros)
+        assert failure(run, "pay", in_euros | {"currency": "usd"}).code == "key_taken"
+
+    assert len(provider.requests) == 2
+
+
 def test_a_nested_model_is_judged_as_validation_leaves_it(project, provider):
     agent = ship(project, "order")
     line = {"properties": {"sku": {"not": {"const": "GOLD"}}, "price": {"maximum": 500}}}

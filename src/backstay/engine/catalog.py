@@ -5,18 +5,22 @@ from backstay.core.checks import Check
 from backstay.core.damage import spec_damage
 from backstay.core.errors import Damaged, InvalidInput
 from backstay.core.policy import Policy
-from backstay.core.release import Release
+from backstay.core.release import Release, Spec, Tool
 from backstay.core.snapshot import LiveRelease, Snapshot, Stage, ToolRules
 from backstay.core.values import storable
 from backstay.store import agents, budgets, releases, restores
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
+_RELEASES_COMPARED = 50
+
 
 class Catalog:
     def __init__(self) -> None:
         self.cached: Snapshot | None = None
         """It may be out of date, so only a swap that checks its epoch may rely on it."""
+        self.tool_versions: dict[tuple[str, str], list[Tool]] = {}
+        """By live release and name: a write, and then each version of it that other releases have."""
         self._releases: dict[str, Release] = {}
         self._intact: set[str] = set()
         self._era = 0
@@ -52,7 +56,7 @@ class Catalog:
         if cached and cached.epoch == agent.epoch:
             return cached
         if (era := restores.era_of(agent.epoch)) != self._era:
-            self._releases, self._intact, self._era = {}, set(), era
+            self._releases, self._intact, self.tool_versions, self._era = {}, set(), {}, era
         policy, policy_damage = _policy_in_force(tx, agent.policy)
         meter_ids = budgets.meter_ids(tx) if policy.budgets else None
         live = {}
@@ -67,8 +71,25 @@ class Catalog:
         for drift in agents.drift(tx):
             if drift.release in live:
                 live[drift.release].drift.append(drift.detail)
+        specs = [self.release(tx, name).spec for name in releases.latest_ids(tx, _RELEASES_COMPARED)]
+        # It is added to, since another thread may be using the snapshot of another epoch.
+        self.tool_versions |= {
+            (release.id, name): versions
+            for release in live.values()
+            for name, tool in release.spec.tools.items()
+            if tool.effect == "write" and len(versions := _versions_of(name, tool, specs)) > 1
+        }
         self.cached = snapshot = Snapshot(agent.epoch, agent.halted, agent.policy, agent.policy_since, policy, live)
         return snapshot
+
+
+def _versions_of(name: str, tool: Tool, specs: list[Spec]) -> list[Tool]:
+    """Lists a tool, and then one version for each other schema that it has had under the same key."""
+    versions = [tool]
+    for other in (spec.tools.get(name) for spec in specs):
+        if other and other.key == tool.key and all(other.schema != known.schema for known in versions):
+            versions.append(other)
+    return versions
 
 
 def check_intact(tx: Transaction, catalog: Catalog, *names: str, policy: bool = False) -> list[Check]:

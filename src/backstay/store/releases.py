@@ -54,6 +54,12 @@ def live(tx: Transaction) -> list[ReleaseRow]:
     return tx.all(ReleaseRow, f"{_SELECT} AND stage IN ('active', 'canary', 'outgoing', 'draining') ORDER BY number")
 
 
+def latest_ids(tx: Transaction, limit: int) -> list[str]:
+    """Returns the ids of the latest releases. Candidates come last, since few of them have ever served."""
+    sql = "SELECT id FROM releases WHERE agent = :agent ORDER BY stage = 'candidate', number DESC LIMIT :limit"
+    return [release_id for (release_id,) in tx.rows(sql, limit=limit)]
+
+
 def load(tx: Transaction, row: ReleaseRow) -> Release:
     """A release as it is stored, unchecked. One that can't be read has an empty spec, which fails its digest."""
     text = tx.value("SELECT spec FROM releases WHERE agent = :agent AND id = :id", id=row.id)

@@ -8,6 +8,7 @@ from backstay.core.intents import Call, Cleared
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
 from backstay.engine.clearance.recording import Clearance, admitted, authority, columns_of, new_intent
+from backstay.engine.clearance.spellings import other_identities
 from backstay.engine.clearance.under_lock import clear_under_lock, run_of
 from backstay.engine.effects import effect_of, find_intent, result_of
 from backstay.engine.io import Io
@@ -32,7 +33,7 @@ async def clear(context: Context, io: Io, call: Call) -> Clearance:
     """Decide whether a call may be sent, and record it."""
     snapshot = context.catalog.cached
     # A swap can't weigh the call against earlier effects.
-    if snapshot and not (call.unconfirmed_effects or call.asked):
+    if snapshot and not (call.unconfirmed_effects or call.asked or other_identities(context.catalog, call)):
         by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
         if clearance := await by_swap(context, io, snapshot, call):
             return clearance

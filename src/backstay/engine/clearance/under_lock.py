@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from backstay.core.calls import PENDING, UNSETTLED, Outcome, RefusalCode, Result
 from backstay.core.errors import InvalidInput
 from backstay.core.fence import Admit, Await, History, Refuse, Repeat, decide
-from backstay.core.intents import Call, Cleared, Identity, IntentRow, Unsettled
+from backstay.core.intents import Call, Cleared, IntentRow, Unsettled
 from backstay.core.runs import RunRow, RunStatus
 from backstay.core.shapes import digest_of, is_digest_of
 from backstay.core.snapshot import Snapshot
@@ -21,6 +21,7 @@ from backstay.engine.clearance.recording import (
     new_intent,
     why_approval,
 )
+from backstay.engine.clearance.spellings import holder_of
 from backstay.engine.clearance.spending import note_overruns, overruns
 from backstay.engine.effects import effect_of, effects_of, result_of
 from backstay.engine.operations import Context
@@ -51,7 +52,7 @@ def clear_under_lock(context: Context, call: Call) -> Clearance:
 def clear_in(context: Context, tx: Transaction, call: Call) -> Clearance:
     """Decides a call, and records the verdict."""
     snapshot = context.catalog.snapshot(tx)
-    history = _history(tx, call)
+    history = _history(context, tx, call)
     if answer := _already_answered(context, tx, snapshot, call, history):
         return answer
     verdict = decide(snapshot, call, replace(history, overruns=list(overruns(tx, snapshot, call))))
@@ -79,14 +80,12 @@ def run_of(tx: Transaction, call: Call) -> RunRow:
     return run
 
 
-def _history(tx: Transaction, call: Call) -> History:
+def _history(context: Context, tx: Transaction, call: Call) -> History:
     run = run_of(tx, call)
     if call.slot is None:
         return History(run, _same_read(tx, call))
     same = expire_if_overdue(tx, intents.by_request(tx, call.run, call.turn, call.slot))
-    holder = expire_if_overdue(tx, intents.by_hold(tx, call.fingerprint))
-    if call.as_given:
-        holder = _holder_as_given(tx, call, call.as_given, holder)
+    holder = holder_of(tx, context.catalog, call)
     if any(row and row.tool != call.tool for row in (same, holder)):
         raise InvalidInput("the call's request key belongs to another tool")
     unconfirmed = intents.among(tx, call.unconfirmed_effects)
@@ -112,22 +111,6 @@ def _same_read(tx: Transaction, call: Call) -> IntentRow | None:
     if asked and (asked[0].token == call.token or asked[0].outcome not in (Outcome.SENDING, Outcome.SUCCEEDED)):
         return asked[0]
     return None
-
-
-def _holder_as_given(tx: Transaction, call: Call, given: Identity, holder: IntentRow | None) -> IntentRow | None:
-    """The effect that holds the call, which may have been recorded under the call's unconverted arguments."""
-
-    def stands(row: IntentRow | None) -> bool:
-        if row is None or (row.compensated_by and row.run != call.run):
-            return False
-        return row.outcome == Outcome.SUCCEEDED or row.outcome in UNSETTLED
-
-    if not stands(holder) and stands(other := expire_if_overdue(tx, intents.by_hold(tx, given.fingerprint))):
-        holder = other
-    # The caller's word is enough for a replay or a hold, but not for a resend under an approval of other arguments.
-    if holder and holder.digest == given.digest and not (holder.run == call.run and holder.outcome in UNSETTLED):
-        return replace(holder, digest=call.digest)
-    return holder
 
 
 def _already_answered(
