@@ -265,7 +265,8 @@ def test_an_error_result_is_no_success_if_one_change_was_accepted_and_another_re
         return lambda: [requests.post(f"{api.url}/{status}") for status in (200, 422)] and result
 
     found = watched(tool("Error: sold out"))
-    assert (found.outcome, "`failed_when: " in found.advice) == ("UNKNOWN", True)
+    assert found.outcome == "UNKNOWN"
+    assert "`failed_when: " in found.advice
     assert outcome(tool("Booked, but not the seat")) == "SUCCEEDED"
 
 
@@ -328,6 +329,17 @@ def test_stripe(api, monkeypatch):
     for second, expected in [(200, "SUCCEEDED"), (declined, "UNKNOWN")]:
         api.script += ["lose", second]
         assert (outcome(refund), len(api.script)) == (expected, 0)
+
+    def retrying():
+        for _ in range(3):
+            with suppress(stripe.StripeError):
+                return client.v1.refunds.create({"charge": "ch_1"}, {"max_network_retries": 0})
+        return None
+
+    # Each call of the client has a new key, so the tool's own retry would be a second refund.
+    api.got.clear()
+    api.script.append("lose")
+    assert (outcome(retrying), len(api.got)) == ("UNKNOWN", 1)
 
 
 def test_slack(api):

@@ -28,7 +28,11 @@ CONTROLS = {
     ),
     "a client's resend is stopped": (
         clients.test_a_clients_own_resend_is_stopped_unless_it_is_safe,
-        ("engine.outgoing.http:_Request.leave", " and self._unanswered(watch)", " and False"),
+        ("engine.outgoing.http:_Request.leave", " and self._would_repeat(watch)", " and False"),
+    ),
+    "a resend under a new key is stopped": (
+        clients.test_stripe,
+        ("engine.outgoing.http:_Request._would_repeat", " or key != self.key", ""),
     ),
     "a late change asks the fence": (
         clients.test_a_request_after_the_deadline_is_stopped_if_the_fence_says_so,

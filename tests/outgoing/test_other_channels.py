@@ -19,6 +19,8 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from email.message import EmailMessage
+from email.utils import formatdate, make_msgid
 
 import anyio
 import prometheus_client
@@ -55,6 +57,21 @@ def test_mail(mail, api):
     assert (outcome(sender("ann", "lose", hidden=OSError, tries=3)), len(mail.got)) == ("UNKNOWN", 1)
     assert outcome(sender(["nobody", "ann"], "hi")) == "SUCCEEDED"
     assert outcome(then_raising(sender("ann", "hi"))) == "UNKNOWN"
+
+
+@pytest.mark.parametrize(("recipients", "sent"), [(["ann"] * 3, 1), (["ann", "bo", "cy"], 3)])
+def test_a_lost_mail_is_not_sent_again_with_a_new_date_id_and_boundary(mail, recipients, sent):
+    def tool():
+        for number, recipient in enumerate(recipients):
+            message = EmailMessage()
+            message["From"], message["To"] = "shop@example.com", recipient
+            message["Date"], message["Message-ID"] = formatdate(number), make_msgid(domain="example.com")
+            message.set_content("lose")
+            message.add_attachment("5 cents", filename="invoice.txt")
+            with suppress(OSError), smtplib.SMTP("127.0.0.1", mail.port, "client") as client:
+                client.send_message(message)
+
+    assert (outcome(tool), len(mail.got)) == ("UNKNOWN", sent)
 
 
 def test_a_change_to_a_file_or_by_a_process_leaves_an_error_unknown(tmp_path):

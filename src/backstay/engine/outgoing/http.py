@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from backstay.core.hosts import is_declared
 from backstay.core.outcomes import Action, Answer, answer_of_status, is_change
-from backstay.engine.outgoing.bodies import is_lookup, resend_hash
+from backstay.engine.outgoing.bodies import is_lookup, request_hash
 from backstay.engine.outgoing.patching import Steps, connecting, observe, when_imported
 from backstay.engine.outgoing.watch import SLACK_CALLS, WATCH, Stopped, Watch
 
@@ -19,7 +19,8 @@ WRITES = "backstay_writes"
 KEY = "backstay_key"
 """An httpx request extension that holds an idempotency key which travels under an unusual header."""
 
-_LOST = "lost requests"
+_LOST = "lost changes"
+"""The key in `Watch.state` of the changes that got no clear answer: by their content, their idempotency keys."""
 _KEY_HEADER = re.compile(r"idempoten|^paypal-request-id$|^repeatability-request-id$", re.IGNORECASE)
 _SLACK_METHOD = re.compile(r"/[a-z]+(\.[a-zA-Z0-9]+)+(\?|$)")
 
@@ -55,7 +56,7 @@ class _Request(Struct):
         writes = is_change(self.method, tool) and not looks_up if self.writes is None else self.writes
         is_undeclared = bool(tool.destinations) and not is_declared(tool.destinations, self.host, self.port)
         action = Action(self.method, self.host, Answer.IN_FLIGHT, writes, None, is_undeclared, True, looks_up)
-        if writes and not (self.key or tool.idempotent) and self._unanswered(watch):
+        if writes and not tool.idempotent and self._would_repeat(watch):
             action.answer = Answer.STOPPED
             watch.note(action)
             raise Stopped(f"{self.method} {self.host} got no clear answer, so Backstay did not let it be sent again")
@@ -72,27 +73,31 @@ class _Request(Struct):
             self.lost(watch)
         elif self.action.answer == Answer.ACCEPTED and self.action.is_change:
             # The provider applies a key once, so this answer also settles the earlier tries.
-            for earlier in self._unanswered(watch) if self.key or watch.tool.idempotent else ():
+            for earlier in watch.state.get(self._identity(), ()) if self.key or watch.tool.idempotent else ():
                 earlier.is_change = False
             if _SLACK_METHOD.search(self.path):
                 watch.state.setdefault(SLACK_CALLS, []).append(self.action)
 
     def lost(self, watch: Watch) -> None:
-        if self.action:
-            self.action.answer = Answer.UNANSWERED
-            if self.action.is_change:
-                watch.state.setdefault(_LOST, {}).setdefault(self._identity(), []).append(self.action)
+        if self.action is None:
+            return
+        self.action.answer = Answer.UNANSWERED
+        if self.action.is_change:
+            watch.state.setdefault(self._identity(), []).append(self.action)
+            watch.state.setdefault(_LOST, {}).setdefault(self._content(), set()).add(self.key)
 
     def _identity(self) -> Hashable:
-        if self.key:
-            return self.method, self.host, self.port, self.path, self.key
-        length = None if self.body else self.length
-        return self.method, self.host, self.port, length, resend_hash(self.path, self.body)
+        """What a provider that drops repeats knows the request by."""
+        return self.method, self.host, self.port, self.path, self.key or hash(self.body or self.length)
 
-    def _unanswered(self, watch: Watch) -> list[Action]:
-        """Returns the earlier tries of this request that got no clear answer."""
-        tries = watch.state[_LOST].get(self._identity(), ()) if _LOST in watch.state else ()
-        return [action for action in tries if action.answer == Answer.UNANSWERED]
+    def _content(self) -> Hashable:
+        """What stays the same when a client builds the request again."""
+        return self.method, self.host, self.port, None if self.body else self.length, request_hash(self.path, self.body)
+
+    def _would_repeat(self, watch: Watch) -> bool:
+        """Says whether an equal change got no clear answer. Only that change's own key makes a resend safe."""
+        keys = watch.state[_LOST].get(self._content(), ()) if _LOST in watch.state else ()
+        return any(key is None or key != self.key for key in keys)
 
 
 def _bytes_of(body: object) -> bytes | None:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from backstay.core.outcomes import Action, Answer
+from backstay.engine.outgoing.bodies import mail_hash
 from backstay.engine.outgoing.patching import Steps, connecting, observe, when_imported
 from backstay.engine.outgoing.watch import Stopped, Watch
 
@@ -44,7 +45,7 @@ def _envelope(smtplib: Any, watch: Watch, /, *args: Any, **options: Any) -> Step
 
 
 def _data(smtplib: Any, watch: Watch, client: Any, msg: str | bytes) -> Steps:
-    identity = "mail", hash(msg) if isinstance(msg, str | bytes) else None
+    identity = "mail", mail_hash(msg) if isinstance(msg, str | bytes) else None
     if identity in watch.state and not watch.tool.idempotent:
         watch.note(Action("mail to", _SERVER, Answer.STOPPED))
         raise Stopped("this mail got no answer, so Backstay did not let it be sent again")
