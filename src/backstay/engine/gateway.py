@@ -93,7 +93,7 @@ def _is_left(tx: Transaction, intent: IntentRow) -> bool:
 
 
 @operation(Role.AGENT)
-def note_heard(context: Context, intent_id: str, heard: bool) -> None:
+def note_delivery(context: Context, intent_id: str, delivered: bool) -> None:
     """Record whether a client got a write's answer."""
     with context.write() as tx:
-        undelivered.set_heard(tx, storable(intent_id), heard)
+        undelivered.set_heard(tx, storable(intent_id), delivered)

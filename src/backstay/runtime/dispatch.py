@@ -29,12 +29,12 @@ _NEVER_SENT = to_text({"reason": "its caller never learnt that it was cleared"})
 
 
 def _spends(answer: Clearance, token: str) -> bool:
-    """Whether the ledger now has the token, so that asking with it again would clear nothing."""
+    """Says whether the ledger now has the token, so that asking with it again would clear nothing."""
     return isinstance(answer, Cleared) or (isinstance(answer, Result) and answer.intent_id == token)
 
 
 class Dispatcher:
-    """The calls of one holder."""
+    """Takes the calls of one session through the fence."""
 
     def __init__(self, worker: Worker, served: Served, tracker: CallTracker) -> None:
         self._worker = worker
@@ -138,11 +138,12 @@ class Dispatcher:
                 self._worker.renew_soon()
 
     def _disown(self, call: Call) -> None:
-        """Nothing will be sent under this token, although a request that got no answer may yet be cleared."""
+        """Records that nothing is sent under this token, in case the store clears it after we gave up waiting."""
         never_sent = Report(call.token, call.token, "", Outcome.NOT_SENT, _NEVER_SENT)
         self._worker.outbox.put(settle, never_sent, LATE_COMMIT_SECONDS)
 
     async def _get_past(self, io: Invoker, call: Call, other: Unsettled) -> Call:
+        """Waits for an equal effect that is being sent, or asks the reconciler about one that is unknown."""
         try:
             if other.effect.outcome == Outcome.UNKNOWN:
                 call = replace(call, asked=(*call.asked, other.effect.id))

@@ -57,7 +57,7 @@ class Attempts:
         self._secrets = served.secrets
 
     def _is_late(self, call: Call, cleared: Cleared, asked_at: float, leased_until: float) -> bool:
-        """After a pause, the effect may have been found absent and sent by another, or its key forgotten."""
+        """Says whether the clearance is too old to use: another worker may have sent the effect meanwhile."""
         now = time.monotonic()
         if now - asked_at <= self._spec.timeout_of(call.tool):
             return False
@@ -156,7 +156,7 @@ class Attempts:
         return conclude(tool, watch, ending.value, ending.error)
 
     def _arguments(self, call: Call) -> dict[str, Any]:
-        """A copy, so that what a tool does to its arguments reaches neither a retry nor the next call."""
+        """Returns a copy, so that what a tool does to its arguments reaches neither a retry nor the next call."""
         arguments: dict[str, Any] = to_builtins(self._served.defaults[call.tool] | call.args)
         return arguments
 

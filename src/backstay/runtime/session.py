@@ -23,7 +23,7 @@ from backstay.core.tracker import Caller, CallTracker, ModelCall
 from backstay.core.values import MAX_NAME_LENGTH, MAX_STATE_BYTES, checked_json, decode, storable
 from backstay.engine import holders, runs
 from backstay.engine.drift import report_run_drift
-from backstay.engine.gateway import note_heard
+from backstay.engine.gateway import note_delivery
 from backstay.engine.ids import new_id
 from backstay.engine.io import run_blocking
 from backstay.manifest.stand_ins import GIVEN_CONTEXT
@@ -150,7 +150,7 @@ class RunSession:
         return None
 
     def _check_process(self) -> None:
-        """A forked child has a copy of what was seen, and would take its own calls for retries of its siblings'."""
+        """Refuses a forked child, whose copy of the tracker would take its calls for retries of its siblings'."""
         if self._worker.id != self._worker_id:
             raise Refused(
                 f"run {self.run_id} was entered before this process was forked, so only its parent can use it",
@@ -158,7 +158,7 @@ class RunSession:
             )
 
     async def leave(self, io: Invoker, *, raised: bool, failed: bool) -> None:
-        """An unavailable store is told later. Until then the run is unfinished, and a retry replays."""
+        """Leaves the run. If the store is down, it is told later. Until then a retry of the run replays."""
         self.has_left = True
         if self._worker.id != self._worker_id:
             return  # A forked child leaves the run to its parent.
@@ -218,7 +218,7 @@ class RunSession:
         late = self._tracker.delivered_late
         with suppress(StoreUnavailable):
             for intent_id in sorted(late) if self._message else ():
-                await io.blocking(self._backend.call, note_heard, intent_id, True)
+                await io.blocking(self._backend.call, note_delivery, intent_id, True)
                 late.discard(intent_id)
 
     @staticmethod
@@ -404,7 +404,7 @@ class Plan:
 
     async def dispatch(self, io: Invoker) -> Result:
         if self._final:
-            # It went stale before this holder came, who may plan again without entering once more.
+            # It went stale before this session began, which may plan again without entering once more.
             self._session.owes_replan |= self._final.outcome == Outcome.STALE
             return self._final
         self.latest = result = await self._session.dispatch_plan(io, self.call, self._context)

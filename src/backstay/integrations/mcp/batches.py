@@ -24,7 +24,7 @@ def submit(session: Session, sent: Message | list[Message], write: Callable[[byt
         if answers and all(request.done.done() for request in requests):
             if not write(b"[" + b",".join(answers) + b"]"):
                 for effect in filter(None, (request.effect for request in requests)):
-                    session.unheard(effect)
+                    session.note_undelivered(effect)
             answers.clear()
 
     requests = [request for message in sent if (request := session.accept(message, gather))]

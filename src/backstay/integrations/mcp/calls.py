@@ -268,13 +268,13 @@ class Calls:
                 self.own_tasks.reply(request, wording.refusal(result))
             return
         if answer and not result.replayed:
-            heard = request.answer(answer)
+            delivered = request.answer(answer)
         else:
             listed = self._pins.listing.tools.get(call.identity.tool, {})
-            heard = self.own_tasks.reply(request, wording.recorded(result, "outputSchema" in listed, call.tool))
+            delivered = self.own_tasks.reply(request, wording.recorded(result, "outputSchema" in listed, call.tool))
         if result.intent_id and call.is_write:
             request.effect = result.intent_id
-            heard = (heard or carrier.handle_heard) and not carrier.asked_again
-            # The ledger takes an answer as heard, unless it was once unknown.
-            if not heard or result.replayed or call.undelivered.contested or carrier.attempts > 1:
-                self.delivery_acks.note(result.intent_id, heard)
+            delivered = (delivered or carrier.handle_delivered) and not carrier.asked_again
+            # The ledger takes an answer as delivered, unless it was once unknown.
+            if not delivered or result.replayed or call.undelivered.contested or carrier.attempts > 1:
+                self.delivery_acks.note(result.intent_id, delivered)

@@ -47,7 +47,7 @@ class Carrier(AsyncInvoker):
         """The latest of the call's requests: each answer to a question comes as a new one."""
         self.answer: Message | None = None
         self.attempts = 0
-        self.handle_heard = False
+        self.handle_delivered = False
         """The client was given a task's handle, and gets the answer from the server itself."""
         self.asked_again = False
         """The client made the call again before it had the answer, so it has probably stopped waiting for this one."""
@@ -87,7 +87,7 @@ class Carrier(AsyncInvoker):
         while True:
             answer = await self._answer_to(exchange)
             if isinstance(answer, Message) and (task := jobs.task_id(answer)):
-                self.handle_heard = self.request.answer(answer)
+                self.handle_delivered = self.request.answer(answer)
                 is_first, answer = False, await self._follow(task)
             if isinstance(answer, Lost) or not _is_question(answer):
                 return self._receipt(answer, is_first)

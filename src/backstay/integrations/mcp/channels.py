@@ -87,4 +87,4 @@ class Client:
                 if self.is_shared:
                     request.cancel()
             elif undelivered and request.effect:
-                self.session.unheard(request.effect)
+                self.session.note_undelivered(request.effect)

@@ -1,4 +1,4 @@
-"""Equal writes go one at a time: the second is a repeat only if the first one's answer was heard."""
+"""Equal writes go one at a time: the second is a repeat only if the first one's answer was delivered."""
 
 import asyncio
 from collections.abc import Iterator

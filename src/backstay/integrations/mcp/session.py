@@ -81,10 +81,10 @@ class Session:
             request.cancel(notice)
         elif effect := request.effect if request else self._answered.pop(key, None):
             # It crossed the answer on the way, so the client has thrown that away.
-            self.unheard(effect)
+            self.note_undelivered(effect)
 
-    def unheard(self, effect: str) -> None:
-        self._calls.delivery_acks.note(effect, heard=False)
+    def note_undelivered(self, effect: str) -> None:
+        self._calls.delivery_acks.note(effect, delivered=False)
         self._tasks.start(self._record())
 
     async def _record(self) -> None:
@@ -140,10 +140,10 @@ class Session:
             log.debug("the gateway could not look for changes: %s", problem)
 
     async def answer_open_requests(self) -> None:
-        """The client has hung up, and may already be starting again: whatever it is told now counts as unheard."""
+        """The client has hung up, and may already be starting again: whatever it is told now counts as undelivered."""
         for request in self.open:
             if request.effect:
-                self.unheard(request.effect)
+                self.note_undelivered(request.effect)
         if waiting := [request.done for request in self.open if request.message.method != _LISTEN]:
             await asyncio.wait(waiting)
 
