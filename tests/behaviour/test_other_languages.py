@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
 import pytest
+from msgspec.structs import replace
 
 from backstay.client import open_backend, store_url
 from backstay.core.errors import InvalidInput
@@ -62,7 +63,11 @@ def test_a_lost_answer_clears_nothing_twice(project, caller, monkeypatch):
     monkeypatch.setattr(calling, "_WAIT_SECONDS", 0.1)
     project.ship()
     call = str(uuid4())
-    assert caller.begin("a", call=call) == caller.begin("a", call=call)
+    first = caller.begin("a", call=call)
+    project.sql("UPDATE intents SET deadline = deadline - 10")
+    again = caller.begin("a", call=call)
+    assert replace(again, send_within=first.send_within) == first
+    assert 0 < again.send_within < first.send_within - 9
     with pytest.raises(InvalidInput, match="another call"):
         caller.begin("b", call=call)
     assert "has not returned yet" in caller.begin("a", run="other").message

@@ -276,13 +276,17 @@ class ByBeginCall(Attempt):
             begun = self._until_answered(*begin)
             if not begun.send:
                 return self._refusal(begun)
-            request.end = self._send(task, request.args, begun, release)
+            if self.scheduler.now - self.asked_at > begun.send_within:
+                request.end = (begun.intent_id, "NOT_SENT", None)
+            else:
+                request.end = self._send(task, request.args, begun, release)
         intent_id, outcome, receipt = request.end
         self._until_answered(end_call, request.id, outcome, intent_id, receipt)
         return Result(Outcome(outcome), intent_id, receipt, reason="the caller said so")
 
     def _until_answered(self, *request):
         while True:
+            self.asked_at = self.scheduler.now
             with suppress(StoreUnavailable):
                 return self.backend.call(*request)
             self.scheduler.point("between requests", 0.3)

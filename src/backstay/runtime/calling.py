@@ -26,7 +26,7 @@ from backstay.core.values import checked_name, encode, note, to_text
 from backstay.engine import turns
 from backstay.engine.clearance import is_on_the_wire
 from backstay.engine.clearance.under_lock import clear_in
-from backstay.engine.effects import effect_of, result_of
+from backstay.engine.effects import effect_of, find_intent, result_of
 from backstay.engine.endings import outcome_of
 from backstay.engine.ids import new_id
 from backstay.engine.operations import Context, Role, operation
@@ -63,6 +63,8 @@ class Begun(Record, frozen=True):
     """Why it was refused, for a program."""
     args: dict[str, Any] | None = None
     """The arguments to send, if some were converted to the types of the tool's schema."""
+    send_within: float = 0.0
+    """Seconds, from when the caller asked. After that the call may be found absent, and must not be made."""
 
 
 class _Request(Record, frozen=True):
@@ -100,8 +102,10 @@ def begin_call(
     checked_name(tool, "a tool's name")
     worker = checked_name(worker or _HOLDER, "a worker id")
     request = _Request(call, run, tool, args, tenant, release, worker, place or Place(), variables or {}, context)
-    give_up_at = time.monotonic() + _WAIT_SECONDS
+    began = time.monotonic()
+    give_up_at = began + _WAIT_SECONDS
     while True:
+        waited = time.monotonic() - began
         try:
             with access.write() as tx:
                 answer = _begin(access, tx, request)
@@ -112,7 +116,7 @@ def begin_call(
         if isinstance(answer, Begun):
             if answer.code == RefusalCode.BUDGET:
                 roll_back_for_budgets.function(access)
-            return answer
+            return replace(answer, send_within=answer.send_within + waited) if answer.send else answer
         equal_call = answer.effect
         if equal_call.run == run:
             request = replace(request, stutter=True)
@@ -180,7 +184,7 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
         answer = clear_in(context, tx, call)
     if isinstance(answer, Cleared):
         intents.update(tx, answer.intent_id, token=request.call)
-        return _to_send(request, call.args, answer.intent_id, answer.idempotency_key, call.slot is not None)
+        return _to_send(tx, request, call.args, find_intent(tx, answer.intent_id))
     if isinstance(answer, Result):
         shown = [answer.intent_id] if answer.replayed else [each.id for each in model_messages.shown_successes(answer)]
         for effect in entered.earlier:
@@ -200,13 +204,14 @@ def _asked_again(context: Context, tx: Transaction, request: _Request, row: Inte
     if row.tool != request.tool or row.digest not in (form.digest, digest_of(request.args)):
         raise InvalidInput("that id belongs to another call", hint="Give each call a new random id.")
     if row.outcome == Outcome.SENDING:
-        return _to_send(request, form.args, row.id, row.idempotency_key, row.is_write)
+        return _to_send(tx, request, form.args, row)
     return _not_sent(result_of(effect_of(tx, context.catalog, row)))
 
 
-def _to_send(request: _Request, args: Any, intent_id: str, idempotency_key: str, is_write: bool) -> Begun:
+def _to_send(tx: Transaction, request: _Request, args: Any, row: IntentRow) -> Begun:
     converted = None if encode(args) == encode(request.args) else args
-    return Begun(True, Outcome.SENDING, intent_id, None, None, idempotency_key, is_write, args=converted)
+    begun = Begun(True, Outcome.SENDING, row.id, None, None, row.idempotency_key, row.is_write, args=converted)
+    return replace(begun, send_within=row.deadline - tx.now)
 
 
 def _enter(context: Context, tx: Transaction, request: _Request) -> Entered | Unchecked:

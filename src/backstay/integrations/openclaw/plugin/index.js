@@ -49,8 +49,11 @@ export default {
       // A call made with no agent turn has no conversation, so it is a run by itself.
       const run = event.runId ? (context.sessionId ?? context.sessionKey ?? event.runId) : `invoke:${call}`;
       try {
+        const askedAt = performance.now();
         const begun = await ask("begin_call", { call, run, tool: event.toolName, args: event.params ?? {} });
         if (begun.send !== true) return { block: true, blockReason: `Backstay: ${begun.message}` };
+        // After a pause, the call may have been found absent and made by another.
+        if (performance.now() - askedAt > 1000 * begun.send_within) throw new Error("its clearance came too late");
         if (begun.is_write && BACKSTAY_EVAL_STORE) throw new Error("an eval sends no write");
         if (event.runId) open.set(`${event.runId} ${event.toolCallId}`, { call, intent_id: begun.intent_id });
         if (begun.args) return { params: begun.args };
