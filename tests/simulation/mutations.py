@@ -11,6 +11,8 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 from unittest.mock import patch
 
+import pytest
+
 from backstay.store.statement import Statement
 from tests.simulation.workers import WAYS_IN
 from tests.simulation.world import FAULTS
@@ -206,6 +208,11 @@ MUTATIONS = {
         _REWORDING | _only("begin_call") | {"reconcile": 5, "resolve": 5, "lost acknowledgement": 10},
         ("runtime.calling:_begin", "undelivered.take_back(tx, request.call)", "pass"),
     ),
+    "begin_call says how soon a clearance must be used": mutation(
+        (2, 4),
+        _only("begin_call") | {"pause after a transaction": 0.1, "reconcile": 5},
+        ("runtime.calling:begin_call", "answer.send_within + waited", "1e9"),
+    ),
     "UNKNOWN on an unknown exception": mutation(
         4, {"lost answer": 3}, ("engine.endings:_implied_by", 'yield Action("use", "a connection", Answer.UNSEEN)', "")
     ),
@@ -324,6 +331,13 @@ MUTATIONS = {
         ("runtime.dispatch:Dispatcher._clear", "not isinstance(error, InvalidInput)", "False"),
     ),
 }
+
+
+def check_that_it_fails_without(request, test, edit):
+    """For a safeguard that the simulator doesn't reach: takes it out, and runs the test that guards it."""
+    fixtures = [request.getfixturevalue(name) for name in inspect.signature(test).parameters]
+    with applied([edit]), pytest.raises((AssertionError, pytest.fail.Exception)):
+        test(*fixtures)
 
 
 @contextmanager

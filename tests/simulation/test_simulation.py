@@ -1,7 +1,6 @@
 """The guarantees under faults, and proof that the checker would notice if they broke."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,10 @@ from tests.simulation.__main__ import episode
 from tests.simulation.entry_points import ENTRY_POINTS
 from tests.simulation.mutations import MUTATIONS, applied
 from tests.simulation.operators import LEVERS
-from tests.simulation.world import FAULTS, World
+from tests.simulation.world import FAULTS, STORM_STEPS, World
 
+_MOST_SEEDS = 200
+"""A search stops at its first hit, so this costs time only when a test is about to fail."""
 _MUST_REACH = [
     *(f"answer: {outcome}" for outcome in ("SUCCEEDED", "FAILED", "UNKNOWN", "STALE", "BLOCKED", "AWAITING_APPROVAL")),
     *(f"fault: {fault}" for fault in FAULTS if fault != "store clock step"),
@@ -44,27 +45,27 @@ _MUST_REACH = [
 ]
 
 
-def test_the_guarantees_hold_under_faults():
-    tally = Counter()
-    for seed in range(20):
-        world = World(seed).run()
+def hold_until_reached(to_reach, least_seeds, focus=None):
+    """Runs episodes until each of these things has happened in one. Any change to the product shifts which that is."""
+    for seed in range(_MOST_SEEDS):
+        world = World(seed, focus).run()
         assert world.scheduler.violation is None, world.story()
-        tally += world.scheduler.tally
+        reached = +world.scheduler.tally
+        to_reach = [name for name in to_reach if not any(each.startswith(name) for each in reached)]
+        if seed + 1 >= least_seeds and not to_reach:
+            break
 
-    assert [name for name in _MUST_REACH if not any(reached.startswith(name) for reached in tally)] == []
+    assert to_reach == []
+
+
+def test_the_guarantees_hold_under_faults():
+    hold_until_reached(_MUST_REACH, least_seeds=20)
 
 
 def test_they_hold_through_rollouts():
     focus = dict.fromkeys(LEVERS, 0.2) | {"roll_out": 10, "roll_back_rolling": 10}
     to_reach = ["promoted", "rolled_back", "a call under an outgoing release", "ended, its last worker has gone"]
-    for seed in range(100):
-        world = World(seed, focus).run()
-        assert world.scheduler.violation is None, world.story()
-        to_reach = [name for name in to_reach if not world.scheduler.tally[f"rollout: {name}"]]
-        if seed >= 5 and not to_reach:
-            break
-
-    assert to_reach == []
+    hold_until_reached([f"rollout: {name}" for name in to_reach], 6, focus)
 
 
 def test_they_hold_on_postgresql(postgres):
@@ -94,11 +95,11 @@ def test_the_checker_imports_nothing_from_backstay(module):
 def test_the_checker_notices_a_missing_safeguard(safeguard):
     guarantees, focus, edits = MUTATIONS[safeguard]
     with applied(edits):
-        violations = ((seed, World(seed, focus).run().scheduler.violation) for seed in range(100))
-        caught_at = next((seed for seed, found in violations if found and found[0] in guarantees), None)
-    assert caught_at is not None
+        worlds = (World(seed, focus).run() for seed in range(_MOST_SEEDS))
+        caught = next((one for one in worlds if (found := one.scheduler.violation) and found[0] in guarantees), None)
+    assert caught is not None
 
-    intact = World(caught_at, focus).run()
+    intact = World(caught.seed, focus).run(min(caught.scheduler.steps, STORM_STEPS))
     assert intact.scheduler.violation is None, intact.story()
 
 
