@@ -122,6 +122,7 @@ def test_live_updates_keep_what_is_being_typed_and_say_when_they_stop(project, p
     provider.script.append("lose")
     with project.connect().run("a") as run:
         unknown = failure(run, "launch", cases("c-1")).intent_id
+    project.sql("UPDATE intents SET timeout = 3600")
     page.wait_for("1 effect UNKNOWN", "#needs")
     page.and_load(lambda: type_keys(", and the rest", Keys.ENTER))
     assert page.has("All writes are halted: half a reason, 1 of 2, and the rest", "#halted")

@@ -31,7 +31,9 @@ def waiting_calls(project, count):
 def unknown_effect(project, provider):
     provider.script.append("lose")
     with project.connect().run("lost") as run:
-        return failure(run, "launch", cases("lost")).intent_id
+        effect = failure(run, "launch", cases("lost")).intent_id
+    project.sql("UPDATE intents SET timeout = 3600")  # It could still land, however slowly the test goes.
+    return effect
 
 
 @pytest.fixture
@@ -240,13 +242,15 @@ def test_an_unknown_effect_offers_only_what_can_work(project, provider, page):
     assert not page.open("/unknown").has("Ask the provider")
 
     project.sql("UPDATE intents SET returned_at = 1")
+    page.poll()
+    assert not page.has("could still land")
     page.open("/unknown").click("[value=NOT_SENT]")
     page.submit("Settle ticked", "not in its log")
     assert (page.has("No effect is unknown"), project.outcomes()) == (True, ["NOT_SENT"])
 
 
 @on_sqlite
-def test_a_refusal_has_words_for_a_form_whole_commands_and_an_address_to_share(project, page, tmp_path):
+def test_a_refusal_has_words_for_a_form_whole_commands_and_an_address_to_share(project, page):
     project.ship()
     project.create("No evidence.")
     page.sign_in("operator", "/releases/r2").click("[value=eval]")

@@ -103,7 +103,7 @@ def oddities(value: Any) -> str | None:
     if text.isascii():
         return None
     if mixed := _MIXED_WORD.search(text):
-        word = text[max(mixed.start() - 20, 0) : mixed.start()].split(" ")[-1] + text[mixed.start() :].split()[0]
+        word = text[: mixed.end()].rsplit(maxsplit=1)[-1][-30:-1] + text[mixed.end() - 1 :].split(maxsplit=1)[0]
         return f"“{brief(word, 60)}” mixes Latin letters with others that can look the same."
     if odd := next((address for address in _ADDRESS.findall(text) if not address.isascii()), None):
         return f"The address “{brief(odd, 60)}” holds letters outside ASCII, which can look like others."

@@ -42,8 +42,9 @@ def start(visit: Visit) -> Done:
         visit.backend.call(plan_compensation, selection).count(*Standing),
     )
     if now > shown:
+        hint = "Look again. If they keep coming, roll back or halt first."
         more = plural(now - shown, "more effect")
-        raise Refused(f"there have been {more} since the page was drawn, so nothing was undone", hint="Look again.")
+        raise Refused(f"there have been {more} since the page was drawn, so nothing was undone", hint=hint)
     steps = compensate(visit.with_code(), selection, checked_reason(visit.reason))
     visit.jobs.start(visit.session.token, visit.backend.agent, subject, steps)
     return Done(visit.url("compensation", **_query(selection)))

@@ -39,7 +39,7 @@ def show(visit: Visit) -> Page:
         "standing": _still_standing(visit, changes),
         "verdicts": [(report, _differences(report)) for report in reports],
         "compared": compared,
-        "figures": release_rows(compared) if any(each.runs for each in compared) else [],
+        "figures": [row for row in release_rows(compared) if set(row[1:]) - {"0", "-"}],
         "is_counted": found.is_complete,
         "chart": writes_chart(found.timeline, changes),
         "period": period,

@@ -67,6 +67,8 @@ def _what_it_did(plan: Plan, request: Request) -> str:
     if plan.outgoing:
         old = ", ".join(plan.outgoing)
         message = f"Rolling back: {plan.target} is active, and {old} still sends until its workers are replaced."
+    if plan.handed_over:
+        message = f"Rolled back: {plan.target} is active. Requests in flight under {revoked} got a moment to finish."
     if plan.parked:
         message += f" {plural(plan.parked, 'run')} parked."
     return message + had_left(plan.on_the_wire)

@@ -22,7 +22,9 @@ function holdSteady(old, fresh) {
     const box = row.querySelector("[type=checkbox]");
     if (box) box.disabled = !waiting.has(row.id);
   }
-  byId("arrived").hidden = [...waiting].every((id) => shown.has(id));
+  const outlived = [...old.querySelectorAll("[data-while]")].filter((note) => !fresh.querySelector(`#${note.id}`));
+  for (const note of outlived) note.classList.add("outlived");
+  byId("arrived").hidden = !outlived.length && [...waiting].every((id) => shown.has(id));
 }
 
 // Changes only what differs, so focus and selections stay. A form stays as it is: what it submits is what was shown.
