@@ -173,6 +173,10 @@ class Page:
         """Makes a live update now."""
         self.driver.execute_async_script("refresh().then(arguments[0])")
 
+    def stop_updates(self):
+        """Leaves the page as it is, as in the seconds between two updates."""
+        self.run("window.fetch = () => new Promise(() => {})")
+
     def run(self, script, *arguments):
         return self.driver.execute_script(script, *arguments)
 
