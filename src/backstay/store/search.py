@@ -19,11 +19,14 @@ from backstay.store.transaction import Transaction, as_records, columns
 Row = TypeVar("Row", IntentRow, RunRow)
 
 WINDOW = 1000
+_RUNS_READ_WHOLE = 60
 _RARE = 0.01
 _CANDIDATES = 20_000
 _HAS_TEXT = "payload {like} :text ESCAPE '!'"
 # A count, since PostgreSQL would answer EXISTS by reading every event.
 _CALL_HAS_TEXT = f"0 < (SELECT count(*) FROM events e WHERE e.subject = i.id AND e.agent = i.agent AND {_HAS_TEXT})"
+_RUN_HAS_TEXT = f"""1 = (
+    SELECT 1 FROM intents i WHERE i.run = runs.id AND i.agent || '' = :agent AND {_CALL_HAS_TEXT} LIMIT 1)"""
 _OF_EFFECT = {
     "id": "(id {like} :id ESCAPE '!' OR run {like} :id ESCAPE '!')",
     "tenant": "tenant = :tenant",
@@ -64,7 +67,7 @@ def effects(
             rows = intents.among(tx, matching(ids))
             yield from (row for row in (rows[::-1] if newest_first else rows) if row.is_write or "outcome" in given)
 
-    return list(islice(_in_order_then_scan(window, matching, scan), limit))
+    return list(islice(_in_order_then_scan(WINDOW, window, matching, scan), limit))
 
 
 def _candidates(
@@ -106,17 +109,16 @@ def of_runs(
     given = {name: value for name, value in (("release", release), ("status", status)) if value}
     where = _where(_OF_RUN, params) + "".join(f" AND {name} || '' = :{name}" for name in given)
     params |= given
+    # A run may have very many calls, and each must be read to know that the run doesn't match.
+    size = min(WINDOW, _RUNS_READ_WHOLE) if search.text else WINDOW
 
     def window(last: RunRow | None) -> list[RunRow]:
-        return runs.page(tx, release, status, WINDOW, newest_first, (last.created_at, last.id) if last else beyond)
+        return runs.page(tx, release, status, size, newest_first, (last.created_at, last.id) if last else beyond)
 
     def matching(ids: list[str]) -> set[str]:
-        sql = f"SELECT id FROM runs WHERE agent = :agent AND id IN ({{values}}){where}"
-        rows = list(tx.rows_among(sql, ids, **params))
-        if search.text:
-            sql = f"SELECT run FROM intents i WHERE agent || '' = :agent AND run IN ({{values}}) AND {_CALL_HAS_TEXT}"
-            rows = list(tx.rows_among(sql, (run for (run,) in rows), **params))
-        return {run for (run,) in rows}
+        has_text = f" AND {_RUN_HAS_TEXT}" * bool(search.text)
+        sql = f"SELECT id FROM runs WHERE agent = :agent AND id IN ({{values}}){where}{has_text}"
+        return {run for (run,) in tx.rows_among(sql, ids, **params)}
 
     def scan(last: RunRow) -> Iterator[RunRow]:
         further, direction = ("<", "DESC") if newest_first else (">", "ASC")
@@ -131,28 +133,29 @@ def of_runs(
             sql = f"""SELECT created_at + 0, id FROM runs WHERE agent || '' = :agent{rest}
                 ORDER BY 1 {direction}, 2 {direction}{"" if search.text else " LIMIT :limit"}"""
             found = tx.rows(sql, limit=limit, **values)
-        for start in range(0, len(found), WINDOW):
-            rows = runs.among(tx, matching([run for _, run in found[start : start + WINDOW]]))
+        for start in range(0, len(found), size):
+            rows = runs.among(tx, matching([run for _, run in found[start : start + size]]))
             yield from sorted(rows, key=lambda run: (run.created_at, run.id), reverse=newest_first)
 
-    return list(islice(_in_order_then_scan(window, matching, scan), limit))
+    return list(islice(_in_order_then_scan(size, window, matching, scan), limit))
 
 
 def _in_order_then_scan(
+    size: int,
     window: Callable[[Row | None], list[Row]],
     matching: Callable[[list[str]], set[str]],
     scan: Callable[[Row], Iterator[Row]],
 ) -> Iterator[Row]:
-    """Yields the rows that match. `window` and `scan` each go on from the row that they are given."""
+    """Yields the rows that match. `window` gives `size` rows. It and `scan` go on from the row that they are given."""
     last = None
     while True:
         rows = window(last)
         found = matching([row.id for row in rows])
         yield from (row for row in rows if row.id in found)
-        if len(rows) < WINDOW:
+        if len(rows) < size:
             return
         last = rows[-1]
-        if len(found) < _RARE * WINDOW:
+        if len(found) < _RARE * size:
             yield from scan(last)
             return
 

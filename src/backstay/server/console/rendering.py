@@ -37,7 +37,7 @@ _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg
 def render(request: Request, template: str, values: dict[str, Any], problem: BackstayError | None = None) -> Response:
     session = getattr(request.state, "session", None)
     theme = request.cookies.get(browser.THEME)
-    common = {
+    common: dict[str, Any] = {
         "session": session,
         "visit": getattr(request.state, "visit", None),
         "status": None,

@@ -26,7 +26,7 @@ def index(visit: Visit) -> Page:
     search, typed = search_of(visit)
 
     def fetch(size: int, newest_first: bool, beyond: str | None) -> list[Effect]:
-        page = {"limit": size, "newest_first": newest_first, "beyond": beyond}
+        page: dict[str, Any] = {"limit": size, "newest_first": newest_first, "beyond": beyond}
         return visit.backend.call(list_effects, search=search, **filters | page)
 
     values = {"found": listing(visit, fetch), "filters": filters | typed, "outcomes": list(Outcome)}
