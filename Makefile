@@ -5,7 +5,7 @@ OLDEST := .tools/oldest
 GECKODRIVER := $(CURDIR)/.tools/geckodriver
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-firefox test-openclaw test-recipes test-versions lint soak bench system-packages
+.PHONY: demo docs test test-firefox test-openclaw test-recipes test-versions lint soak bench system-packages
 
 demo: $(VENV)/.installed
 	@$(BIN)/backstay demo
@@ -33,6 +33,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.docs
+	$(BIN)/zensical build --clean --strict
+
 soak: $(VENV)/.dev system-packages
 	$(BIN)/python -m tests.simulation --steps 1000000
 	$(BIN)/python -m tests.faults
@@ -58,6 +61,10 @@ $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(PYTHON) .ci/oldest-versions > $(OLDEST)/pins.txt
 	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check --constraint $(OLDEST)/pins.txt --editable ".[dev]"
+	@touch $@
+
+$(VENV)/.docs: $(VENV)/.installed
+	$(INSTALL) --editable ".[docs]"
 	@touch $@
 
 $(VENV)/.bench: $(VENV)/.dev

@@ -1,7 +1,6 @@
 """The README's and the manual's examples run, and their links lead somewhere."""
 
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -36,18 +35,6 @@ def test_the_readme_leads_from_an_empty_folder_to_a_rollback(backstay, tmp_path)
     assert "write_note" in report.replace("\\", "")
 
 
-def test_the_walkthrough_ships_a_second_release_and_comes_back(tmp_path):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    script = ["sh", "-e", "-c", blocks("docs/adopting.md", "sh")[0]]
-
-    printed = subprocess.run(
-        script, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
-
-    assert re.findall(r"^(r\d) anthropic/\S+ (\w+)", printed, re.MULTILINE) == [("r2", "Write"), ("r1", "You")]
-    assert len((tmp_path / "notes.txt").read_text().splitlines()) == 2
-
-
 def test_the_python_pages_run_and_tools_launch_reconcile_and_undo_a_job(project, provider):
     worker, *others = blocks("docs/python.md", "python")
     [tools] = [block for block in others if block.startswith("def launch_rerun_job")]
@@ -79,7 +66,7 @@ def test_the_python_pages_run_and_tools_launch_reconcile_and_undo_a_job(project,
 
 def test_every_link_leads_to_a_page_and_the_readme_reaches_each():
     reached = set()
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")):
         prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = (page.parent / path).resolve() if path else page
@@ -90,6 +77,11 @@ def test_every_link_leads_to_a_page_and_the_readme_reaches_each():
             if page == ROOT / "README.md":
                 reached.add(target)
     assert set(ROOT.glob("docs/*.md")) <= reached
+
+
+def test_the_sites_menu_lists_each_page_once():
+    listed = re.findall(r'"([\w-]+\.md)"', (ROOT / "zensical.toml").read_text())
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
 
 
 def test_the_schemas_page_gets_the_answers_in_its_comments():

@@ -19,11 +19,12 @@ from backstay.core.errors import InvalidInput
 from backstay.core.values import storable
 
 SECTIONS = {
-    "Start": "demo init drill completion",
-    "Ship": "ship release policy validate eval probe promote accept retire",
-    "Run": "status health ready watch approve reject withdraw runs mcp exec drift serve token",
-    "Recover": "halt resume rollback rehearse bridge state reconcile resolve free compensate items backup restore",
-    "Investigate": "effects why report ledger matrix bisect schema",
+    "Most used": "init ship status halt rollback resume compensate effects",
+    "Try it and set up": "demo drill completion",
+    "Ship step by step": "release policy validate eval probe promote accept retire",
+    "Run": "health ready watch approve reject withdraw runs mcp exec drift serve token",
+    "Recover": "rehearse bridge state reconcile resolve free items backup restore",
+    "Investigate": "why report ledger matrix bisect schema",
 }
 
 
