@@ -9,6 +9,10 @@ from tests.simulation.mutations import check_that_it_fails_without
 from tests.support.versions import ONE_STORE
 
 CONTROLS = {
+    "a request to enter that its retry overtook is refused": (
+        regressions.test_a_late_request_to_enter_does_not_hand_the_run_back,
+        ("engine.runs:enter_in", "runs.was_entry_repeated(tx, entry.holder)", "False"),
+    ),
     "a late request doesn't use the approval that it asked for": (
         regressions.test_a_late_copy_of_a_request_does_not_use_the_approval_that_it_asked_for,
         ("engine.clearance.under_lock:_already_answered", "awaiting_approval(row.id)", "None"),

@@ -66,14 +66,11 @@ MUTATIONS = {
     "a finished run is taken only for its next turn": mutation(
         "way forward", {"redelivery": 8}, ("store.swaps:OPEN_RUN", ":continues = 1", "(:continues = 1 OR TRUE)")
     ),
-    "the holder check in the swap": mutation(2, {"redelivery": 8}, ("store.swaps:ADMIT", "AND holder = :holder", "")),
-    "the holder check in the fence": mutation(
-        2, {"redelivery": 8}, ("core.fence:decide", "history.run.holder != call.holder", "False")
+    "the holder check in the swap": mutation(
+        (2, 4), {"redelivery": 8}, ("store.swaps:ADMIT", "AND holder = :holder", "")
     ),
-    "a request to enter that its retry overtook is refused": mutation(
-        (2, 1, 4, 5, "error"),
-        {"late operation enter": 0.5, "redelivery": 9, "slow tool": 10, "promote": 3},
-        ("engine.runs:enter_in", "runs.was_entry_repeated(tx, entry.holder)", "False"),
+    "the holder check in the fence": mutation(
+        (2, 4), {"redelivery": 8}, ("core.fence:decide", "history.run.holder != call.holder", "False")
     ),
     "staleness that stays when a release comes back": mutation(
         2,
@@ -142,12 +139,12 @@ MUTATIONS = {
     "the wait before Absent": mutation(
         4,
         {"late landing": 4, "reconcile": 5},
-        ("engine.reconcile:_cannot_land_after", "max(last_moves) + intent.timeout", "max(last_moves)"),
+        ("engine.reconcile:cannot_land_after", "max(last_moves) + intent.timeout", "max(last_moves)"),
     ),
     "no Absent while the sender's lease lasts": mutation(
         4,
         {"slow tool": 15, "reconcile": 5},
-        ("engine.reconcile:_cannot_land_after", "workers.lease_end(tx, worker) or 0.0", "0.0"),
+        ("engine.reconcile:cannot_land_after", "workers.lease_end(tx, worker) or 0.0", "0.0"),
     ),
     "Absent counts from when the reconciler was asked": mutation(
         4,
