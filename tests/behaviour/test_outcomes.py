@@ -57,10 +57,16 @@ SHOP = """
             time.sleep(0.01)
         return refund(answer)
 
+    def job(answer, pause):
+        try:
+            return slow(answer, pause)
+        finally:
+            os.environ["SHOP_JOB"] = "ended"
+
     async def in_a_thread(answer, pause, by, wait=None):
         run = asyncio.to_thread if by == "asyncio" else partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
         try:
-            return await asyncio.wait_for(run(slow, answer, pause), wait)
+            return await asyncio.wait_for(run(job, answer, pause), wait)
         except TimeoutError:
             raise ValueError("the shop is slow") from None
 
@@ -74,6 +80,7 @@ def api(monkeypatch):
     api = Api()
     monkeypatch.setenv("SHOP_URL", api.url)
     monkeypatch.setenv("SHOP_DOWN", api.down)
+    monkeypatch.setenv("SHOP_JOB", "")
     yield api
     api.close()
 
@@ -168,7 +175,7 @@ def test_a_thread_that_outlives_a_timed_out_tool_sends_nothing_once_its_effect_i
         assert late.outcome == "UNKNOWN"
         project.cli("resolve", late.intent_id, "--as", "not_sent", "--reason", "the shop has no such refund")
         pause.unlink()
-        wait_until(lambda: api.changes or project.sql("SELECT 1 FROM intents WHERE returned_at IS NOT NULL"))
+        wait_until(lambda: os.environ["SHOP_JOB"] == "ended")
 
     assert not api.changes
 

@@ -96,4 +96,4 @@ def _is_left(tx: Transaction, intent: IntentRow) -> bool:
 def note_delivery(context: Context, intent_id: str, delivered: bool) -> None:
     """Record whether a client got a write's answer."""
     with context.write() as tx:
-        undelivered.set_heard(tx, storable(intent_id), delivered)
+        undelivered.set_delivered(tx, storable(intent_id), delivered)

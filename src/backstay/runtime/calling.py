@@ -151,7 +151,7 @@ def end_call(
         report = Report(row.id, call, "", outcome_of(error, row.is_write), payload, True, isinstance(error, Unclear))
         recorded = record_report(tx, row, report)
         if error is None and row.was_unknown:
-            undelivered.set_heard(tx, row.id, True)
+            undelivered.set_delivered(tx, row.id, True)
         _leave_if_idle(tx, row.run)
         return recorded
 

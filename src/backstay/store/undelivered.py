@@ -6,7 +6,7 @@ from backstay.store.transaction import Transaction, columns
 
 
 def equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[IntentRow]:
-    """Those that succeeded unheard within `seconds`, and those that wait for an approval or to be sent with one."""
+    """Those that succeeded undelivered within `seconds`, and those that wait for an approval or to be sent with one."""
     # The concatenation keeps the planner off the index of open intents.
     sql = f"""SELECT {columns(IntentRow)} FROM intents
         WHERE {EQUAL_AND_MAYBE_OWED} AND tool = :tool AND (
@@ -16,8 +16,10 @@ def equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[In
     return sorted(tx.all(IntentRow, sql, tool=tool, digest=digest, seconds=seconds), key=lambda row: row.id)
 
 
-def set_heard(tx: Transaction, intent_id: str, heard: bool) -> None:
-    tx.execute("UPDATE intents SET heard = :heard WHERE agent = :agent AND id = :id", id=intent_id, heard=int(heard))
+def set_delivered(tx: Transaction, intent_id: str, delivered: bool) -> None:
+    tx.execute(
+        "UPDATE intents SET heard = :heard WHERE agent = :agent AND id = :id", id=intent_id, heard=int(delivered)
+    )
 
 
 def give_to(tx: Transaction, intent_id: str, call: str) -> None:

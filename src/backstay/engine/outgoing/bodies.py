@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, unquote
 
 from backstay.core.values import decode
 
-_LOOKUP_PATH = re.compile(r"/(_search|_msearch|_count|_mget|chat/completions|embeddings)\Z")
+_LOOKUP_PATHS = ("/_search", "/_msearch", "/_count", "/_mget", "/chat/completions")
 # Not every Get: Cognito's GetUserAttributeVerificationCode sends a message, and GetActivityTask takes a task.
 _AWS_LOOKUP = re.compile(
     r"(Describe|List|AssumeRole)\w*|(Batch)?Get(Item|SecretValue)|TransactGetItems|Query|Scan"
@@ -39,8 +39,11 @@ def is_lookup(path: str, body: bytes | None, aws_target: str | None) -> bool:
     if aws_target:
         return bool(_AWS_LOOKUP.fullmatch(aws_target.rpartition(".")[2]))
     path = path.partition("?")[0]
-    if _LOOKUP_PATH.search(path):
+    if path.endswith(_LOOKUP_PATHS):
         return True
+    if body and path.endswith("/embeddings"):
+        # An API of the user's own may store embeddings at such a path.
+        return b'"model"' in body and b'"input"' in body
     if not body or len(body) > _LONGEST_LOOKUP:
         return False
     if b"grant_type" in body and "token" in path.lower():
