@@ -73,6 +73,7 @@ class Supervisor:
         self._has_worked = False
         self._said: set[str] = set()
         self._stop_signal = 0
+        self._to_pass_on: list[int] = []
         self._passed_on: set[int] = set()
 
     def run(self) -> int:
@@ -100,9 +101,8 @@ class Supervisor:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if signal.Signals(number).name not in _STOPPING:
-            self._passed_on.add(number)
-            for process in self._running():
-                process.child.signal(number)
+            # The loop passes it on, because a process that is just being started is not on record yet.
+            self._to_pass_on.append(number)
         elif self._stop_signal:
             for process in {*self._running(), *self._stopping}:
                 process.child.signal_all(number)
@@ -114,6 +114,10 @@ class Supervisor:
         return [process for process in processes if process and not process.is_closed]
 
     def _tick(self) -> None:
+        while self._to_pass_on:
+            self._passed_on.add(number := self._to_pass_on.pop(0))
+            for process in self._running():
+                process.child.signal(number)
         self._route()
         reap_orphans(process.child for process in (*self._running(), *self._stopping))
         for process, steps in list(self._stopping.items()):
