@@ -3,15 +3,13 @@
 The simulator's provider is in its own process, where there is nothing to watch, so these run on real clients instead.
 """
 
-import inspect
-
 import pytest
 
 from tests.outgoing import test_databases as databases
 from tests.outgoing import test_http_clients as clients
 from tests.outgoing import test_other_channels as channels
 from tests.outgoing.test_databases import lite, pg  # noqa: F401
-from tests.simulation.mutations import applied
+from tests.simulation.mutations import check_that_it_fails_without
 
 CONTROLS = {
     "an error after an accepted change is unknown": (
@@ -63,7 +61,4 @@ CONTROLS = {
 
 @pytest.mark.parametrize("safeguard", CONTROLS)
 def test_a_missing_safeguard_is_noticed(request, safeguard):
-    test, edit = CONTROLS[safeguard]
-    fixtures = [request.getfixturevalue(name) for name in inspect.signature(test).parameters]
-    with applied([edit]), pytest.raises(AssertionError):
-        test(*fixtures)
+    check_that_it_fails_without(request, *CONTROLS[safeguard])
