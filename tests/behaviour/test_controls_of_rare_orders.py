@@ -29,6 +29,10 @@ CONTROLS = {
         regressions.test_a_call_that_was_recorded_after_its_rewording_is_still_held_behind_it,
         ("engine.clearance.under_lock:_sent_after", "asked_later | ", ""),
     ),
+    "an attempt numbers its steps after those of its history": (
+        regressions.test_the_history_of_one_attempt_does_not_vouch_for_the_calls_of_the_next,
+        ("integrations.chats.chat:Chat.step", "self.session.number_steps_after(last[0])", "pass"),
+    ),
     "a pending plan is held behind its rewording": (
         identity.test_a_plan_that_was_held_up_is_not_taken_up_while_its_rewording_is_unknown,
         ("core.fence:_might_repeat", "if call.plan_only:", "if True:"),

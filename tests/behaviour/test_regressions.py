@@ -12,6 +12,7 @@ from backstay.core.errors import StoreUnavailable
 from backstay.engine.clearance import clear
 from backstay.engine.io import run_blocking
 from backstay.engine.runs import enter
+from backstay.integrations.chats.chat import MESSAGE, Chat, ToolCall
 from backstay.runtime.invoking import BLOCKING
 from tests.support.project import cases, failure, wait_until
 from tests.support.versions import BOTH_STORES, ONE_STORE, Interruption
@@ -238,6 +239,27 @@ def test_a_call_that_was_recorded_after_its_rewording_is_still_held_behind_it(pr
         assert failure(run, "launch", cases("c-1", "c-2")).code == "unseen_success"
 
     assert len(provider.requests) == 1
+
+
+@ONE_STORE
+def test_the_history_of_one_attempt_does_not_vouch_for_the_calls_of_the_next(project, provider):
+    project.ship()
+    agent = project.connect()
+
+    async def break_off(message, history, steps, args=None):
+        chat = Chat(agent, "chat", {MESSAGE: message}, resumed=False)
+        await chat.open(BLOCKING)
+        for _ in range(steps):
+            checkpoint = await chat.step(BLOCKING, lambda: history and (history, ()))
+        result = args and await chat.call(BLOCKING, ToolCall("call", "launch", args, checkpoint), None)
+        await chat.close(BLOCKING, Interruption())
+        return checkpoint, result
+
+    history, _ = run_blocking(break_off("m1", None, 4))
+    run_blocking(break_off("m1", history, 1, cases("c-1")))
+    _, reworded = run_blocking(break_off("m2", history, 1, cases("#c-1")))
+
+    assert (reworded.code, len(provider.requests)) == ("unseen_success", 1)
 
 
 @ONE_STORE

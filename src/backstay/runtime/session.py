@@ -242,6 +242,11 @@ class RunSession:
         """Starts a model's next step. It is to a framework's history what `save` is to a run's state."""
         return StepCheckpoint(self.run_id, self.stamp.release, self.stamp.epoch, self.turn, *self._tracker.next_step())
 
+    def number_steps_after(self, checkpoint: StepCheckpoint) -> None:
+        """Keeps a history that an earlier attempt at this turn left from vouching for this attempt's calls."""
+        if (checkpoint.run, checkpoint.turn) == (self.run_id, self.turn) and not self.offline:
+            self._tracker.step = max(self._tracker.step, checkpoint.step)
+
     def confirm_before(self, checkpoint: StepCheckpoint, answered: Iterable[tuple[str, Any]] = ()) -> None:
         """Confirms what the model had seen at that step, and the step's calls that it is now shown to succeed."""
         if checkpoint.run == self.run_id and checkpoint.turn <= self.turn:

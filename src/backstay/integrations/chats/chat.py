@@ -225,10 +225,13 @@ class Chat:
     async def step(self, io: Invoker, last_step: Callable[[], LastStep | None]) -> StepCheckpoint:
         """Prepares for a request to the model, and returns the checkpoint for its answer."""
         with self._lock:
+            last = None if self._has_stepped else last_step()
             if self.needs_history:
-                self._read_history(last_step())
-            elif self.session.offline and not self._has_stepped and (last := last_step()):
+                self._read_history(last)
+            elif self.session.offline and last:
                 self._offline_history = last[0], list(last[1])
+            if last:
+                self.session.number_steps_after(last[0])
             self._knows_its_turn = self._has_stepped = True
         if self._newly_shown:
             shown, self._newly_shown = self._newly_shown, []
