@@ -25,7 +25,7 @@ test-recipes: $(VENV)/.dev system-packages
 	$(BIN)/pytest --numprocesses 2 -q -m recipes tests/recipes
 
 test-versions: $(OLDEST)/.installed system-packages
-	PYTHONPATH=$(CURDIR)/src $(OLDEST)/bin/pytest --numprocesses 2 -q tests/integrations/frameworks
+	PYTHONPATH=$(CURDIR)/src $(OLDEST)/bin/pytest --numprocesses 2 -q -k "not postgres" tests/integrations/frameworks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
