@@ -80,7 +80,7 @@ def test_code_follows_promotion_and_rollback_while_the_workspace_stays(project, 
 
 def test_it_waits_for_a_drain_and_for_a_call_on_the_wire(project, provider, supervise):
     ship(project, 1)
-    running = supervise("--", sys.executable, "agent.py")
+    running = supervise("--no-overlap", "--", sys.executable, "agent.py")
     running.next()
     running.ask("agent.submit('queued').run")
     ship(project, 2, contract={"in_flight": "drain"})

@@ -1,10 +1,21 @@
 import itertools
+import sys
 from textwrap import dedent
 
 import pytest
 
 from backstay.core.errors import InvalidInput
 from backstay.manifest.build import build_bundle
+
+
+@pytest.fixture(autouse=True)
+def _no_modules_of_earlier_tests(monkeypatch, tmp_path_factory):
+    """A build looks modules up in this process, where an earlier test's agent may have left one of the same name."""
+    base = str(tmp_path_factory.getbasetemp())
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if not str(entry).startswith(base)])
+    for name, module in list(sys.modules.items()):
+        if "." not in name and str(getattr(module, "__dict__", {}).get("__file__")).startswith(base):
+            monkeypatch.delitem(sys.modules, name)
 
 
 @pytest.fixture
