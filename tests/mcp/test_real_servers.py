@@ -201,7 +201,7 @@ def test_tasks_on_the_typescript_sdk(project, monkeypatch):
     assert project.outcomes() == ["SUCCEEDED", "SUCCEEDED", "UNKNOWN", "UNKNOWN"]
 
     project.cli("resolve", project.effects()[-1]["id"], "--as", "SUCCEEDED", "--reason", "it was built")
-    assert "this call was not sent again" in build("endless")
+    assert "This call was not sent again" in build("endless")
     assert (project.root / "applied").read_text().split() == ["site", "site", "broken", "endless"]
     client.stdin.close()
     assert client.wait(30) == 0

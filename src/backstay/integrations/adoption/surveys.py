@@ -303,7 +303,8 @@ def _pydantic_ai(agent: Any) -> Found:
 def _add_toolset(found: Found, toolset: Any, prefix: str) -> None:
     if is_a(toolset, "FunctionToolset"):
         for name, tool in toolset.tools.items():
-            schema, read_only = tool.function_schema.json_schema, _reads_only(tool.annotations)
+            # Older versions of Pydantic AI have no annotations.
+            schema, read_only = tool.function_schema.json_schema, _reads_only(getattr(tool, "annotations", None))
             found.tools.append(FoundTool(prefix + name, tool.function, schema, tool.description or "", read_only))
     elif is_a(toolset, "ExternalToolset"):
         found.unfenced |= {prefix + tool.name: "it runs outside the agent" for tool in toolset.tool_defs}
