@@ -27,7 +27,8 @@ def store(database_url):
 
 def open_run(run, epoch=1):
     names = {"agent": "ops", "run": run, "tenant": None, "holder": "h", "worker": "w", "release": "r1"}
-    return OPEN_RUN, names | {"epoch": epoch, "continues": 0, "version": 1, "payload_version": 1}
+    no_rollout = {"other": None, "other_version": None, "other_payload_version": None, "takes_queued": 0}
+    return OPEN_RUN, names | no_rollout | {"epoch": epoch, "continues": 0, "version": 1, "payload_version": 1}
 
 
 def test_a_swap_takes_effect_once_and_only_at_the_current_epoch(store):
