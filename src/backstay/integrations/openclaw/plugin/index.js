@@ -2,10 +2,12 @@
 import { randomUUID } from "node:crypto";
 import { connect } from "node:net";
 import { json } from "node:stream/consumers";
+import { setTimeout as sleep } from "node:timers/promises";
 
 const { BACKSTAY_URL, BACKSTAY_AGENT, BACKSTAY_TOKEN, BACKSTAY_SUPERVISOR, BACKSTAY_EVAL_STORE } = process.env;
 // OpenClaw may register a plugin more than once, and each copy must find the calls that another began.
 const open = (globalThis[Symbol.for("backstay.calls")] ??= new Map());
+const reporting = (globalThis[Symbol.for("backstay.reports")] ??= new Set());
 
 async function ask(operation, request) {
   // Backstay keeps declared credentials out of its ledger, so it is told which variables the request shows.
@@ -39,7 +41,7 @@ export default {
           return await ask("end_call", request);
         } catch (error) {
           api.logger.warn(`Backstay didn't record how call ${request.call} ended: ${error.message}`);
-          await new Promise((wake) => setTimeout(wake, pause).unref());
+          await sleep(pause, null, { ref: false });
         }
       }
     }
@@ -49,6 +51,9 @@ export default {
       // A call made with no agent turn has no conversation, so it is a run by itself.
       const run = event.runId ? (context.sessionId ?? context.sessionKey ?? event.runId) : `invoke:${call}`;
       try {
+        // OpenClaw doesn't wait for `after`, and a repeat that overtook its report would look like a simultaneous call.
+        const earlier = [...reporting].filter((report) => report.run === event.runId).map((report) => report.done);
+        if (earlier.length) await Promise.race([Promise.all(earlier), sleep(2000, null, { ref: false })]);
         const askedAt = performance.now();
         const begun = await ask("begin_call", { call, run, tool: event.toolName, args: event.params ?? {} });
         if (begun.send !== true) return { block: true, blockReason: `Backstay: ${begun.message}` };
@@ -70,7 +75,10 @@ export default {
       // A command that ran to its end has a known result, whatever its exit status.
       const ran = event.result?.details?.status === "completed";
       const ending = event.error && !ran ? { outcome: "ERROR", reason: event.error } : { outcome: "SUCCEEDED" };
-      await end({ ...begun, ...ending, receipt: event.result ?? null });
+      const report = { run: event.runId, done: end({ ...begun, ...ending, receipt: event.result ?? null }) };
+      reporting.add(report);
+      await report.done;
+      reporting.delete(report);
     }
 
     // Last, so that a call which another plugin blocks is never recorded as sent.
