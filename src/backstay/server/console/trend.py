@@ -9,7 +9,7 @@ WIDTH, HEIGHT = 240, 72
 _SCALES = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
-class Chart(NamedTuple):
+class TrendChart(NamedTuple):
     measure: Measure
     top: str
     """The value at the upper edge. The lower one is zero."""
@@ -17,11 +17,11 @@ class Chart(NamedTuple):
     active: str
 
 
-def charts(report: CanaryReport) -> list[Chart]:
-    return [_chart(report, measure) for measure in report.measures]
+def trend_charts(report: CanaryReport) -> list[TrendChart]:
+    return [_trend_chart(report, measure) for measure in report.measures]
 
 
-def _chart(report: CanaryReport, measure: Measure) -> Chart:
+def _trend_chart(report: CanaryReport, measure: Measure) -> TrendChart:
     points = [(point.at, each) for point in report.trend for each in point.measures if each.name == measure.name]
     highest = max((value or 0 for _, each in points for value in (each.canary, each.active)), default=0)
     top = 1.0 if measure.name == "score" else next((scale for scale in _SCALES if scale >= highest), 1.0)
@@ -34,4 +34,4 @@ def _chart(report: CanaryReport, measure: Measure) -> Chart:
         placed = [(0.0, placed[0][1]), *placed] if len(placed) == 1 else placed
         return " ".join(f"{x * WIDTH:.1f},{(1 - y) * HEIGHT:.1f}" for x, y in placed)
 
-    return Chart(measure, f"{top:g}" if measure.name == "score" else f"{top:.0%}", line("canary"), line("active"))
+    return TrendChart(measure, f"{top:g}" if measure.name == "score" else f"{top:.0%}", line("canary"), line("active"))

@@ -56,7 +56,10 @@ PAGES: dict[str, tuple[View, dict[str, Action]]] = {
     "/releases/{release}/report": (releases.report, {}),
     "/compare": (releases.compare, {}),
     "/rollback": (rollback.show, {"rehearse": rollback.rehearse, "apply": rollback.apply}),
-    "/compensation": (compensation.show, {"start": compensation.start, "stop": compensation.stop}),
+    "/compensation": (
+        compensation.show_compensation,
+        {"start": compensation.start_compensation, "stop": compensation.stop_compensation},
+    ),
 }
 """Under an agent: each page, and the forms that post to paths below it. A refused form shows its page again."""
 _SESSION = "/s/{key}"

@@ -60,7 +60,9 @@ def writes_chart(timeline: Timeline, changes: Sequence[Event]) -> WritesChart | 
     by_tool: dict[str, list[WriteSeries]] = {}
     for series in timeline.series:
         by_tool.setdefault(series.tool, []).append(series)
-    tools = sorted((_chart(tool, series, slices) for tool, series in by_tool.items()), key=lambda chart: -chart.total)
+    tools = sorted(
+        (_tool_chart(tool, series, slices) for tool, series in by_tool.items()), key=lambda chart: -chart.total
+    )
     markers: list[Marker] = []
     for event in changes:
         if (x := min(100 * (event.at - timeline.start) / (slices * timeline.width), 100)) >= 0:
@@ -72,7 +74,7 @@ def writes_chart(timeline: Timeline, changes: Sequence[Event]) -> WritesChart | 
     return WritesChart(timeline, width, tools[:_MOST_TOOLS], max(len(tools) - _MOST_TOOLS, 0), markers, shades)
 
 
-def _chart(tool: str, series: list[WriteSeries], slices: int) -> ToolChart:
+def _tool_chart(tool: str, series: list[WriteSeries], slices: int) -> ToolChart:
     totals = [sum(each.writes[index] for each in series) for index in range(slices)]
     peak, bars = max(totals), []
     for index in range(slices):

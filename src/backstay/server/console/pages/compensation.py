@@ -12,7 +12,7 @@ from backstay.server.console.pages.overview import needs_a_person
 from backstay.server.console.visit import Done, Page, Visit, field
 
 
-def show(visit: Visit) -> Page:
+def show_compensation(visit: Visit) -> Page:
     selection, subject = _selection(visit)
     # Before the counts, so that a job which has ended is never shown beside counts from before its end.
     job = visit.jobs.latest(visit.backend.agent, subject)
@@ -33,7 +33,7 @@ def show(visit: Visit) -> Page:
     return Page("compensation.html", values, live=True)
 
 
-def start(visit: Visit) -> Done:
+def start_compensation(visit: Visit) -> Done:
     visit.backend.require(announce_compensation)
     selection, subject = _selection(visit)
     # A release that is still live makes more effects, which nobody has been shown.
@@ -50,7 +50,7 @@ def start(visit: Visit) -> Done:
     return Done(visit.url("compensation", **_query(selection)))
 
 
-def stop(visit: Visit) -> Done:
+def stop_compensation(visit: Visit) -> Done:
     visit.backend.require(announce_compensation)
     selection, subject = _selection(visit)
     visit.jobs.stop(visit.session.token, visit.backend.agent, subject)

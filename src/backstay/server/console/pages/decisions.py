@@ -22,7 +22,7 @@ _SINCE = {
 }
 
 
-def decide(visit: Visit, effect_id: str) -> str:
+def decide_call(visit: Visit, effect_id: str) -> str:
     """Approves or rejects a call as the form says, and returns which. Refuses if someone else has decided it."""
     visit.backend.require(approve)
     operation = {"approve": approve, "reject": reject}.get(visit.form.get("decision", ""))
@@ -59,13 +59,13 @@ def _decided_by_another(visit: Visit, effect: Why) -> Refused:
     return Refused(f"this call was already {effect.approval} by {effect.approver}{said}", hint=since + lost)
 
 
-def ask(visit: Visit, ids: tuple[str, ...]) -> list[Reconciled]:
+def ask_about(visit: Visit, ids: tuple[str, ...]) -> list[Reconciled]:
     """Asks the providers about those of the effects that are still unknown."""
     visit.backend.require(resolve)
     return list(ask_providers(visit.with_code(), visit.backend.call(list_unknown, ids)))
 
 
-def settle(visit: Visit, ids: tuple[str, ...], receipt: Any = None) -> Outcome:
+def settle_effects(visit: Visit, ids: tuple[str, ...], receipt: Any = None) -> Outcome:
     """Settles all of the effects as the form says, or none."""
     visit.backend.require(resolve)
     outcome = field(visit.form, "outcome", Outcome)

@@ -46,7 +46,7 @@ def show(visit: Visit) -> Page:
 
 
 def decide(visit: Visit) -> Done:
-    if decisions.decide(visit, visit.path["effect"]) == "approved":
+    if decisions.decide_call(visit, visit.path["effect"]) == "approved":
         return _done(visit, "Approved. It is sent when its run next makes the call, and can be withdrawn until then.")
     return _done(visit, "Rejected. It will not be sent.")
 
@@ -57,7 +57,7 @@ def withdraw(visit: Visit) -> Done:
 
 
 def reconcile(visit: Visit) -> Done:
-    answers = decisions.ask(visit, (visit.path["effect"],))
+    answers = decisions.ask_about(visit, (visit.path["effect"],))
     if not answers:
         return _done(visit, "It had been settled already.")
     if answers[0].outcome == Outcome.UNKNOWN:
@@ -75,7 +75,7 @@ def settle(visit: Visit) -> Done:
         receipt = decode(text) if text else None
     except msgspec.DecodeError as error:
         raise InvalidInput(f"the receipt is not JSON: {error}", hint='Write it like {"id": 42}.') from None
-    return _done(visit, f"Settled as {decisions.settle(visit, (visit.path['effect'],), receipt)}.")
+    return _done(visit, f"Settled as {decisions.settle_effects(visit, (visit.path['effect'],), receipt)}.")
 
 
 def close(visit: Visit) -> Done:

@@ -46,7 +46,7 @@ def decide(visit: Visit) -> Done:
     made, refusals = [], []
     for effect_id in _chosen(visit):
         try:
-            made.append(decisions.decide(visit, effect_id))
+            made.append(decisions.decide_call(visit, effect_id))
         except Refused as refusal:
             refusals.append(refusal)
     if not made:
@@ -59,7 +59,7 @@ def decide(visit: Visit) -> Done:
 
 def reconcile(visit: Visit) -> Done:
     visit.backend.require(resolve)
-    answers = decisions.ask(visit, _chosen(visit))
+    answers = decisions.ask_about(visit, _chosen(visit))
     left = [answer for answer in answers if answer.outcome == Outcome.UNKNOWN]
     message = f"The provider settled {plural(len(answers) - len(left), 'effect')}."
     if left:
@@ -69,7 +69,7 @@ def reconcile(visit: Visit) -> Done:
 
 def settle(visit: Visit) -> Done:
     visit.backend.require(resolve)
-    outcome = decisions.settle(visit, ids := _chosen(visit))
+    outcome = decisions.settle_effects(visit, ids := _chosen(visit))
     return _done(visit, "unknown", f"You settled {plural(len(ids), 'effect')} as {outcome}.")
 
 

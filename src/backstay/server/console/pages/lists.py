@@ -2,13 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic
 
 from backstay.core.record import Record
 from backstay.core.search import Search, read_time
-from backstay.server.console.visit import Visit, field
-
-T = TypeVar("T")
+from backstay.server.console.visit import T, Visit, field
 
 PAGE = 50
 

@@ -16,7 +16,7 @@ from backstay.core.calls import Outcome
 from backstay.core.errors import Refused
 from backstay.core.events import Event
 from backstay.core.undoing import Selection, Standing
-from backstay.server.console.trend import charts
+from backstay.server.console.trend import trend_charts
 from backstay.server.console.visit import Done, Page, Visit
 from backstay.server.console.writes_chart import writes_chart
 
@@ -45,7 +45,7 @@ def show(visit: Visit) -> Page:
         "period": period,
         "periods": _PERIODS,
         "releases": [call(show_release, release) for release in (status.active, status.canary) if release],
-        "charts": charts(status.verdict) if status.verdict else [],
+        "charts": trend_charts(status.verdict) if status.verdict else [],
         "events": call(history, limit=_LATEST),
         "effects": call(list_effects, limit=_LATEST),
     }

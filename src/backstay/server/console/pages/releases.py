@@ -18,19 +18,19 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.server.console.side_by_side import tables
 from backstay.server.console.visit import Done, Page, Visit, field
 
-_PAGE = 30
+_TIMELINE_PAGE = 30
 _MOST_MIXES_DRAWN = 64
 
 
 def index(visit: Visit) -> Page:
     every = visit.backend.call(list_releases)[::-1]
     start = max(field(visit.query, "skip", int) or 0, 0)
-    events = visit.backend.call(history, limit=_PAGE + 1, before=field(visit.query, "before", int))
+    events = visit.backend.call(history, limit=_TIMELINE_PAGE + 1, before=field(visit.query, "before", int))
     values = {
-        "releases": every[start : start + _PAGE],
-        "skip": start + _PAGE if len(every) > start + _PAGE else None,
-        "events": events[:_PAGE],
-        "before": events[_PAGE - 1].id if len(events) > _PAGE else None,
+        "releases": every[start : start + _TIMELINE_PAGE],
+        "skip": start + _TIMELINE_PAGE if len(every) > start + _TIMELINE_PAGE else None,
+        "events": events[:_TIMELINE_PAGE],
+        "before": events[_TIMELINE_PAGE - 1].id if len(events) > _TIMELINE_PAGE else None,
     }
     return Page("releases.html", values, live=True)
 
