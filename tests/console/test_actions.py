@@ -9,9 +9,9 @@ from backstay.control.releases import list_releases
 from backstay.core.errors import Refused
 from backstay.engine.releases import get_bundle
 from backstay.manifest.diff import ComponentChange
-from backstay.server.console.pages.lists import PAGE
-from backstay.server.console.promoted_code import PromotedCode
+from backstay.server.console.release_code import PromotedCode
 from backstay.server.console.side_by_side import MOST_ROWS, tables
+from backstay.server.console.visit import PAGE
 from tests.console.conftest import Visitor
 from tests.support.project import AGENT, cases, failure, wait_until
 from tests.support.server import ServerThread

@@ -11,7 +11,7 @@ from backstay.control.halting import halt
 from backstay.control.status import list_agents, status
 from backstay.control.tokens import create_token, list_tokens, revoke_token
 from backstay.engine.operations import Role
-from backstay.server.registry import all_operations
+from backstay.server.openapi import all_operations
 from tests.support.project import AGENT, cases, failure
 from tests.support.server import ServerThread
 

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from backstay.server.background import Background, Task
-from backstay.server.metrics import Metrics
+from backstay.server.monitoring import Metrics
 
 
 @pytest.mark.parametrize("store_kind", ["sqlite"])

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 import backstay
-from backstay.server.registry import all_operations
+from backstay.server.openapi import all_operations
 from tests.support.programs import installed_from_pypi
 from tests.support.project import AGENT, cases
 
@@ -26,7 +26,7 @@ def test_every_operation_is_documented(server):
 def test_a_fresh_server_finds_every_module_that_declares_operations():
     sources = "".join(path.read_text() for path in Path(backstay.__file__).parent.rglob("*.py"))
     declared = re.findall(r"^@(?:hot_)?operation.*\n(?:async )?def (\w+)", sources, re.MULTILINE)
-    script = "from backstay.server.registry import all_operations; print(*all_operations())"
+    script = "from backstay.server.openapi import all_operations; print(*all_operations())"
     assert set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) == set(declared)
 
 

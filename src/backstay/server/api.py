@@ -34,12 +34,9 @@ from backstay.engine.clearance import clear
 from backstay.engine.io import BlockingIo, T, run_blocking
 from backstay.engine.operations import HotOperation, Role
 from backstay.server.access import Access, CheckedBackend
-from backstay.server.faults import explained
-from backstay.server.lanes import Lanes
-from backstay.server.limits import MAX_BATCH_BYTES, Rates, check_nesting, max_body_bytes
-from backstay.server.metrics import Metrics
-from backstay.server.registry import all_operations
-from backstay.server.spans import describe, served_span
+from backstay.server.limits import MAX_BATCH_BYTES, Lanes, Rates, check_nesting, max_body_bytes
+from backstay.server.monitoring import Metrics, describe, explained, served_span
+from backstay.server.openapi import all_operations
 from backstay.store.commits import MAX_BATCH
 
 _LARGE_BYTES = MIB

@@ -1,15 +1,17 @@
-"""What the server does unasked, for every agent."""
+"""The tasks that the server repeats for every agent, such as watching and sending notifications."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from backstay.control.upkeep import SYSTEM_ACTOR
+from backstay.control.watch import Backoff, watch_step
 from backstay.core.errors import BackstayError
-from backstay.engine.operations import Context
+from backstay.engine.operations import Context, LocalBackend
+from backstay.integrations.notifying import Notifier
 from backstay.server.access import Access
-from backstay.server.faults import log
-from backstay.server.metrics import Metrics
+from backstay.server.monitoring import Metrics, log
 
 _STOPPING_SECONDS = 5.0
 _TURN_SECONDS = 1.0
@@ -73,3 +75,21 @@ class Background:
         self._metrics.failures.labels(task.name).inc()
         expected = isinstance(error, BackstayError)
         log.warning("%s failed for %s: %r", task.name, agent, str(error), exc_info=None if expected else error)
+
+
+def notifying(notifier: Notifier) -> Task:
+    """Returns the task that sends one recipient's messages."""
+    return Task("notify", 1.0, lambda context, _: notifier.step(LocalBackend(context)))
+
+
+def watching(seconds: float) -> Task:
+    backoffs: dict[str, Backoff] = defaultdict(Backoff)
+    reported: dict[str, list[str]] = {}
+
+    def step(context: Context, _: Callable[[], bool]) -> None:
+        errors = watch_step(LocalBackend(context), backoffs[context.agent]).errors
+        if errors and errors != reported.get(context.agent):
+            log.warning("watching %s: %r", context.agent, errors)
+        reported[context.agent] = errors
+
+    return Task("watch", seconds, step)

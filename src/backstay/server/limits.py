@@ -1,14 +1,20 @@
-"""Bounds on a request's size and nesting, and on a token's rate."""
+"""Bounds on what one caller can use: a request's size and nesting, a token's rate, and each role's threads."""
 
+import asyncio
 import time
 from array import array
-from functools import cache
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import cache, partial
 from itertools import accumulate
 
 from backstay.client.wire import AnyOperation, RateLimited, shape_of
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Bundle
 from backstay.core.values import MAX_DEPTH, MIB
+from backstay.engine.async_io import AsyncIo
+from backstay.engine.io import P, T
 from backstay.engine.operations import Role
 
 REQUESTS_PER_SECOND = 1000
@@ -61,3 +67,23 @@ class Rates:
                 hint="Slow down, give workers tokens of their own, or raise `backstay serve --rate`.",
             )
         self._buckets[token_id] = left - cost, now
+
+
+_THREADS = 4
+
+
+class Lane(AsyncIo):
+    def __init__(self, name: str, threads: int) -> None:
+        self.threads = ThreadPoolExecutor(threads, f"backstay-{name}")
+
+    def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+        return asyncio.wrap_future(self.threads.submit(copy_context().run, partial(function, *args, **kwargs)))
+
+
+class Lanes(dict[str, Lane]):
+    def __init__(self, *names: str, wider: Mapping[str, int] = {}) -> None:
+        super().__init__({name: Lane(name, wider.get(name, _THREADS)) for name in names})
+
+    def close(self) -> None:
+        for lane in self.values():
+            lane.threads.shutdown(cancel_futures=True)

@@ -1,16 +1,28 @@
-"""The OpenAPI document, from the operations' annotations."""
+"""The operations that the API serves, and the OpenAPI document that is made from their annotations."""
 
 import inspect
+import pkgutil
 from collections.abc import Iterator
 from functools import cache
+from importlib import import_module
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import msgspec
 
-from backstay.client.wire import BATCH, ERROR_OF_STATUS, PATH, Part, Problem, Reply, shape_of
-from backstay.engine.operations import HotOperation, Role
-from backstay.server.registry import all_operations
+from backstay.client.wire import BATCH, ERROR_OF_STATUS, PATH, AnyOperation, Part, Problem, Reply, shape_of
+from backstay.engine.operations import OPERATIONS, HotOperation, Role
+
+_DECLARING_PACKAGES = ("backstay.engine", "backstay.control", "backstay.runtime")
+
+
+@cache
+def all_operations() -> dict[str, AnyOperation]:
+    for package in map(import_module, _DECLARING_PACKAGES):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            import_module(module.name)
+    return OPERATIONS
+
 
 _AGENT = {
     "name": "agent",

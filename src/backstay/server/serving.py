@@ -1,22 +1,110 @@
-"""A listening server, with the loops that run beside it."""
+"""The server: its routes, its socket and its background tasks, and how `serve` prepares its process."""
 
 import asyncio
+import gc
+import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
 
 import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
-from backstay.core.errors import InvalidInput
+from backstay.client.wire import PATH, NoSuchOperation, problem_of
+from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
+from backstay.core.values import encode
+from backstay.server import openapi
 from backstay.server.access import Access
-from backstay.server.app import create_app
+from backstay.server.api import Api
 from backstay.server.background import Background, Task
 from backstay.server.console.web import Console
 from backstay.server.limits import REQUESTS_PER_SECOND, Rates
-from backstay.server.metrics import Metrics
+from backstay.server.monitoring import Metrics, explained
 from backstay.store import Store
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+def take_out_of_the_environment(url: str) -> str:
+    """Leaves no way into the store for a release's code to inherit, and returns a URL that needs none of it."""
+    password = os.environ.get("PGPASSWORD") if url.startswith("postgres") else None
+    for name, value in list(os.environ.items()):
+        if name.startswith("BACKSTAY_") or value == url or (password and name == "PGPASSWORD"):
+            del os.environ[name]
+    if password and "password=" not in url and not urlsplit(url).password:
+        return f"{url}{'&' if '?' in url else '?'}password={quote(password, safe='')}"
+    return url
+
+
+def collect_garbage_less_often() -> None:
+    """Parsing large arguments makes thousands of objects, and by default that starts dozens of collections."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+def create_app(access: Access, metrics: Metrics, rates: Rates, console: Console) -> Router:
+    """A bare router: instrumentation for a framework's application would export URLs, which can hold secrets."""
+    api = Api(access, metrics, rates)
+
+    @asynccontextmanager
+    async def lifespan(_: object) -> AsyncIterator[None]:
+        yield
+        await run_in_threadpool(console.close)
+        api.close()
+
+    async def alive(_: Request) -> Response:
+        return _json({"status": "ok"})
+
+    def ready(_: Request) -> Response:
+        try:
+            with access.store.read("") as tx:
+                tx.value("SELECT 1 FROM store_format")
+        except StoreUnavailable:
+            return _json({"status": "the store is unavailable"}, 503)
+        return _json({"status": "ok"})
+
+    async def scrape(request: Request) -> Response:
+        try:
+            token = await api.authenticate(request.headers)
+            rates.spend(token.id)
+            return Response(await run_in_threadpool(metrics.scrape, access, token), media_type=CONTENT_TYPE_LATEST)
+        except Exception as error:
+            return _refusal(explained(error))
+
+    routes = [
+        Route(PATH, api, methods=["POST"]),
+        Route("/v1/{rest:path}", _no_such_route, methods=["GET", "POST", "PUT", "PATCH", "DELETE"]),
+        Route("/openapi.json", lambda _: _json(openapi.document())),
+        Route("/healthz", alive),
+        Route("/readyz", ready),
+        Route("/metrics", scrape),
+        *console.routes(),
+    ]
+    return Router(routes, redirect_slashes=False, lifespan=lifespan)
+
+
+async def _no_such_route(_: Request) -> Response:
+    hint = "Each is `POST /v1/agents/AGENT/OPERATION`, and `GET /openapi.json` lists them."
+    return _refusal(NoSuchOperation("no operation has that method and path", hint=hint))
+
+
+def _refusal(error: BackstayError) -> Response:
+    status, problem = problem_of(error)
+    return _json(problem, status)
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(encode(value), status, media_type="application/json")
+
 
 _KEEP_ALIVE_SECONDS = 75
 _SHUTDOWN_SECONDS = 15

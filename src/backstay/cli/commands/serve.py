@@ -78,9 +78,8 @@ def command(
     """Serve every agent in the store over HTTP, with the console, to callers who have a token."""
     try:
         from backstay.client.connections import is_loopback
-        from backstay.server import watching
-        from backstay.server.process import collect_garbage_less_often, take_out_of_the_environment
-        from backstay.server.serving import Server
+        from backstay.server import background
+        from backstay.server.serving import Server, collect_garbage_less_often, take_out_of_the_environment
         from backstay.server.webhooks import SECRET, Webhook, signing_keys
     except ModuleNotFoundError as error:
         raise missing_extra("server", "`backstay serve`") from error
@@ -94,8 +93,8 @@ def command(
     database = take_out_of_the_environment(shell.url)
     with closing(open_store(database)) as store, closing(open_store(database, for_workers=True)) as for_other_roles:
         tasks = [Webhook(store, url, keys).task() for url in webhooks]
-        tasks += [watching.watching(watch_every)] if watch_every and not no_release_code else []
-        tasks += map(watching.notifying, notifiers)
+        tasks += [background.watching(watch_every)] if watch_every and not no_release_code else []
+        tasks += map(background.notifying, notifiers)
         server = Server(
             store, for_other_roles, host, port, tls=tls, rate=rate, tasks=tasks, runs_code=not no_release_code
         )

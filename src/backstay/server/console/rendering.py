@@ -1,12 +1,15 @@
-"""Templates and static files, and the headers that every answer carries."""
+"""Templates and static files, the headers of every response, and rewording a command's messages for a page."""
 
+import re
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
+from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
@@ -14,9 +17,45 @@ from backstay.client.wire import problem_of
 from backstay.core.errors import BackstayError
 from backstay.core.wording import duration, plural
 from backstay.server.console import browser, text
-from backstay.server.console.advice import advice, command
 from backstay.server.console.sessions import ROOT
+from backstay.server.console.text import marked
 from backstay.server.console.visit import agent_url
+
+_CODE = re.compile("`([^`\n]+)`")
+_FIELDS_FOR_OPTIONS = {
+    r"^Add --reason TEXT\.": "Fill it in, and send the form again.",
+    r", with --reason TEXT\.": ", and send the form again.",
+    r"add --waive (\w+) --reason TEXT": r"waive \1, with a reason",
+    r"add --waive (\w+)": r"waive \1",
+    r"(?:add )?--in-flight (\w+)": r"choose “\1” for unfinished runs",
+    r"(?:add )?--park": "choose “park”",
+    r"With --rolling": "If it is rolling",
+    r"Give (?:either )?(?:their|the effects') ids,? or --release R\.": "Start from the page of a release or an effect.",
+}
+
+
+@pass_context
+def command(context: Context, text: str) -> Markup:
+    """Shows a command that can be pasted in any folder: it names the agent of the page."""
+    if visit := context.get("visit"):
+        text = re.sub(r"^backstay (?!--agent)", f"backstay --agent {visit.backend.agent} ", text)
+    return Markup("<code>{}</code>").format(marked(text))
+
+
+@pass_context
+def advice(context: Context, text: str | None) -> Markup:
+    """Shows a message with its commands whole, and with a form's fields in place of a command's options."""
+    parts = _CODE.split(text or "")
+    return Markup().join(
+        command(context, part) if index % 2 else marked(_for_a_form(part)) for index, part in enumerate(parts)
+    )
+
+
+def _for_a_form(text: str) -> str:
+    for option, field in _FIELDS_FOR_OPTIONS.items() if "--" in text else ():
+        text = re.sub(option, field, text)
+    return text
+
 
 HEADERS = {
     "content-security-policy": (

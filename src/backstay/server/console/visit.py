@@ -1,9 +1,10 @@
-"""What a view is given, and what it answers with."""
+"""What a view is given and what it returns, and reading fields, searches and page positions from a request."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -13,11 +14,12 @@ from backstay.control.history import history
 from backstay.control.status import Status, status
 from backstay.core.errors import InvalidInput
 from backstay.core.events import Event
+from backstay.core.record import Record
+from backstay.core.search import Search, read_time
 from backstay.server.access import CheckedBackend
-from backstay.server.console.jobs import Jobs
-from backstay.server.console.promoted_code import PromotedCode
+from backstay.server.console.release_code import Jobs, PromotedCode
 from backstay.server.console.sessions import Session
-from backstay.server.registry import all_operations
+from backstay.server.openapi import all_operations
 
 T = TypeVar("T")
 
@@ -97,3 +99,36 @@ def field(values: QueryParams, name: str, kind: type[T]) -> T | None:
         return msgspec.convert(text, kind, strict=False)
     except msgspec.ValidationError:
         raise InvalidInput(f"{name} can't be {text[:80]!r}") from None
+
+
+PAGE = 50
+
+
+class Listing(Record, Generic[T], frozen=True):
+    """A page of a list, newest first."""
+
+    rows: list[T]
+    has_newer: bool
+    has_older: bool
+
+
+def search_of(visit: Visit) -> tuple[Search, dict[str, str | None]]:
+    """Returns the search that the address asks for, and its fields as they were typed."""
+    typed = {name: field(visit.query, name, str) for name in Search.__struct_fields__}
+    since, until = (read_time(text, time.time()) if text else None for text in (typed["since"], typed["until"]))
+    return Search(typed["id"], typed["tenant"], typed["text"], since, until), typed
+
+
+def listing(visit: Visit, fetch: Callable[[int, bool, str | None], list[T]]) -> Listing[T]:
+    """Returns the page that the address asks for, or the first if that one has emptied.
+
+    `fetch` takes a size, whether the newest come first, and the id to go on from.
+    """
+    if newer_than := field(visit.query, "newer", str):
+        found = fetch(PAGE + 1, False, newer_than)
+        if len(found) > PAGE:
+            return Listing(found[:PAGE][::-1], has_newer=True, has_older=True)
+    elif (older_than := field(visit.query, "older", str)) and (found := fetch(PAGE + 1, True, older_than)):
+        return Listing(found[:PAGE], has_newer=True, has_older=len(found) > PAGE)
+    found = fetch(PAGE + 1, True, None)
+    return Listing(found[:PAGE], has_newer=False, has_older=len(found) > PAGE)

@@ -1,31 +1,103 @@
-"""The console's routes, and what every request goes through: its session, its rate, and an answer for any error."""
+"""The console's routes, signing in, and what every request goes through: its session, its rate and its errors."""
 
+import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from backstay.client.wire import Forbidden, NoSuchOperation
+from backstay.client.wire import Forbidden, NoSuchOperation, TokenRejected
 from backstay.control.status import Status, status
 from backstay.core.errors import BackstayError
 from backstay.engine.operations import Role
 from backstay.server.access import Access
-from backstay.server.console import browser, notices
-from backstay.server.console.jobs import Jobs
-from backstay.server.console.pages import compensation, effects, halting, inboxes, overview, releases, rollback, runs
+from backstay.server.console import browser, forms
+from backstay.server.console.forms import once
+from backstay.server.console.pages import effects, inboxes, overview, releases, rollback, runs
+from backstay.server.console.release_code import Jobs
 from backstay.server.console.rendering import HEADERS, render, static_file
-from backstay.server.console.sessions import ROOT, Session, Sessions
-from backstay.server.console.signing_in import SigningIn, ask_to_sign_in
-from backstay.server.console.submissions import once
+from backstay.server.console.sessions import ROOT, SESSION_SECONDS, Session, Sessions
 from backstay.server.console.visit import Done, Page, Visit, agent_url
-from backstay.server.faults import explained
-from backstay.server.lanes import Lanes
-from backstay.server.limits import Rates
+from backstay.server.limits import Lanes, Rates
+from backstay.server.monitoring import explained
+
+
+class SigningIn:
+    def __init__(self, access: Access, sessions: Sessions, rates: Rates, lanes: Lanes) -> None:
+        self._access = access
+        self._sessions = sessions
+        self._rates = rates
+        self._lanes = lanes
+
+    async def with_link(self, request: Request, _: QueryParams) -> Response:
+        """It always redirects, so the link is never the address of a page, nor the Referer of anything."""
+        if request.method == "HEAD":
+            return browser.redirect(None)
+        link, name = request.path_params["link"], _name_of_browser(request)
+        try:
+            session = await self._lanes["sessions"].blocking(self._sessions.begin_with_link, link, name)
+        except TokenRejected:
+            return browser.redirect(f"{ROOT}/sign-in?link=spent")
+        return _enter(request, session, name)
+
+    async def show_form(self, request: Request, _: QueryParams) -> Response:
+        return _form(request)
+
+    async def with_token(self, request: Request, form: QueryParams) -> Response:
+        if browser.is_plain_http(request) and not browser.is_local(request):
+            hint = "That token has crossed the network unencrypted: revoke it, and put TLS in front of the server."
+            return _form(request, Forbidden("the console takes plain HTTP only on loopback", hint=hint))
+        try:
+            token = await self._lanes["sessions"].blocking(self._access.authenticate, form.get("token", "").strip())
+        except TokenRejected as error:
+            # Without its hint, which is for a program's environment.
+            return _form(request, TokenRejected(error.message))
+        self._rates.spend(token.id)
+        name = _name_of_browser(request)
+        return _enter(request, await self._lanes[token.role].blocking(self._sessions.begin, token, name), name)
+
+    def sign_out(self, request: Request, _: QueryParams, session: Session) -> Response:
+        self._sessions.end(session)
+        response = browser.redirect(f"{ROOT}/sign-in")
+        browser.set_session_cookie(request, response, session, browser.SESSION, "", 0)
+        return response
+
+
+def ask_to_sign_in(request: Request) -> Response:
+    if browser.is_poll(request):
+        return Response(status_code=401)
+    page = browser.page_url(request).removeprefix(ROOT).removeprefix(f"/s/{request.path_params.get('key')}")
+    query = {"next": page, "form": "lost"} if request.method == "POST" else {"next": page}
+    return browser.redirect(f"{ROOT}/sign-in?{urlencode(query)}")
+
+
+def _form(request: Request, problem: Forbidden | TokenRejected | None = None) -> Response:
+    return render(request, "sign_in.html", {"wanted": _wanted(request)}, problem)
+
+
+def _name_of_browser(request: Request) -> str:
+    """Returns the random name by which a browser's sessions are ended together. It lets nobody in."""
+    name = request.cookies.get(browser.NAME, "")
+    return name if name.isascii() and name.isalnum() else secrets.token_hex(16)
+
+
+def _enter(request: Request, session: Session, name: str) -> Response:
+    response = browser.redirect(session.root + _wanted(request))
+    browser.set_cookie(request, response, browser.NAME, name, SESSION_SECONDS)
+    browser.set_session_cookie(request, response, session, browser.SESSION, session.secret, SESSION_SECONDS)
+    return response
+
+
+def _wanted(request: Request) -> str:
+    """The page to open after signing in, below the session's root."""
+    path = request.query_params.get("next", "")
+    return path if path.startswith("/agents/") else ""
+
 
 View = Callable[[Visit], Page | Response]
 Action = Callable[[Visit], Done]
@@ -33,8 +105,8 @@ Handler = Callable[[Request, QueryParams], Awaitable[Response]]
 SignedInHandler = Callable[[Request, QueryParams, Session], Response]
 
 PAGES: dict[str, tuple[View, dict[str, Action]]] = {
-    "": (overview.show, {"halt": halting.halt_writes, "resume": halting.resume_writes, "accept": overview.accept}),
-    "/pulse": (halting.pulse, {}),
+    "": (overview.show, {"halt": overview.halt_writes, "resume": overview.resume_writes, "accept": overview.accept}),
+    "/pulse": (overview.pulse, {}),
     "/approvals": (partial(inboxes.show, "approvals"), {"decide": inboxes.decide}),
     "/unknown": (partial(inboxes.show, "unknown"), {"reconcile": inboxes.reconcile, "resolve": inboxes.settle}),
     "/items": (partial(inboxes.show, "items"), {"close": inboxes.close}),
@@ -57,8 +129,8 @@ PAGES: dict[str, tuple[View, dict[str, Action]]] = {
     "/compare": (releases.compare, {}),
     "/rollback": (rollback.show, {"rehearse": rollback.rehearse, "apply": rollback.apply}),
     "/compensation": (
-        compensation.show_compensation,
-        {"start": compensation.start_compensation, "stop": compensation.stop_compensation},
+        rollback.show_compensation,
+        {"start": rollback.start_compensation, "stop": rollback.stop_compensation},
     ),
 }
 """Under an agent: each page, and the forms that post to paths below it. A refused form shows its page again."""
@@ -183,14 +255,14 @@ class Console:
         def act() -> Done:
             done = action(visit)
             visit.forget_status()
-            return done._replace(state=notices.state_of(visit, done.effect)) if done.message else done
+            return done._replace(state=forms.state_of(visit, done.effect)) if done.message else done
 
         # A halt is always carried out, and a role that can change nothing must take no lock.
-        is_tracked = action is not halting.halt_writes and visit.may("approve")
+        is_tracked = action is not overview.halt_writes and visit.may("approve")
         done = once(self._access.store, visit, f"{request.scope['path']}?{visit.query}", act) if is_tracked else act()
         response = browser.redirect(done.url)
         if done.message:
-            browser.set_session_cookie(request, response, visit.session, browser.NOTICE, notices.to_cookie(done), 60)
+            browser.set_session_cookie(request, response, visit.session, browser.NOTICE, forms.to_cookie(done), 60)
         return response
 
 
@@ -198,7 +270,7 @@ def _show(request: Request, visit: Visit, page: Page, refusal: BackstayError | N
     """Draws a page inside the frame that every page of an agent has."""
     here = browser.page_url(request)
     cookie = "" if visit.is_poll else browser.session_cookie(request, browser.NOTICE)
-    notice = notices.from_cookie(visit, cookie) if cookie and not refusal else None
+    notice = forms.from_cookie(visit, cookie) if cookie and not refusal else None
     # A poll names the effect that its page's message is about.
     about = notice.effect if notice else visit.path.get("effect") if refusal else request.headers.get("backstay-poll")
     frame: dict[str, object] = {
@@ -206,7 +278,7 @@ def _show(request: Request, visit: Visit, page: Page, refusal: BackstayError | N
         "live": page.live,
         "notice": notice,
         "about": about,
-        "state": notice.state if notice else notices.state_of(visit, about),
+        "state": notice.state if notice else forms.state_of(visit, about),
     }
     with suppress(BackstayError):
         frame |= {"status": visit.status, "halt": visit.halt, "undoing": visit.jobs.at_work(visit.backend.agent)}

@@ -12,10 +12,9 @@ from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.undoing import Selection
 from backstay.core.values import decode
-from backstay.server.console.pages import decisions
+from backstay.server.console.pages import inboxes
 from backstay.server.console.pages.inboxes import INBOXES, waiting
-from backstay.server.console.pages.lists import listing, search_of
-from backstay.server.console.visit import Done, Page, Visit, field
+from backstay.server.console.visit import Done, Page, Visit, field, listing, search_of
 from backstay.server.limits import check_nesting
 
 
@@ -46,7 +45,7 @@ def show(visit: Visit) -> Page:
 
 
 def decide(visit: Visit) -> Done:
-    if decisions.decide_call(visit, visit.path["effect"]) == "approved":
+    if inboxes.decide_call(visit, visit.path["effect"]) == "approved":
         return _done(visit, "Approved. It is sent when its run next makes the call, and can be withdrawn until then.")
     return _done(visit, "Rejected. It will not be sent.")
 
@@ -57,7 +56,7 @@ def withdraw(visit: Visit) -> Done:
 
 
 def reconcile(visit: Visit) -> Done:
-    answers = decisions.ask_about(visit, (visit.path["effect"],))
+    answers = inboxes.ask_about(visit, (visit.path["effect"],))
     if not answers:
         return _done(visit, "It had been settled already.")
     if answers[0].outcome == Outcome.UNKNOWN:
@@ -75,7 +74,7 @@ def settle(visit: Visit) -> Done:
         receipt = decode(text) if text else None
     except msgspec.DecodeError as error:
         raise InvalidInput(f"the receipt is not JSON: {error}", hint='Write it like {"id": 42}.') from None
-    return _done(visit, f"Settled as {decisions.settle_effects(visit, (visit.path['effect'],), receipt)}.")
+    return _done(visit, f"Settled as {inboxes.settle_effects(visit, (visit.path['effect'],), receipt)}.")
 
 
 def close(visit: Visit) -> Done:

@@ -1,10 +1,14 @@
-"""What is wrong, what needs a person, and what is live."""
+"""An agent's overview, and the halt switch that is on every page."""
 
 import shlex
+from collections.abc import Sized
+
+from starlette.responses import Response
 
 from backstay.control.canary.verdict import CanaryReport
 from backstay.control.compensation.ledger import Plan, plan_compensation
 from backstay.control.effects import list_effects
+from backstay.control.halting import halt, resume
 from backstay.control.health.acting import accept_health
 from backstay.control.health.judging import ActiveReport
 from backstay.control.health.report import health
@@ -16,9 +20,10 @@ from backstay.core.calls import Outcome
 from backstay.core.errors import Refused
 from backstay.core.events import Event
 from backstay.core.undoing import Selection, Standing
-from backstay.server.console.trend import trend_charts
+from backstay.core.wording import plural
+from backstay.server.console import browser
+from backstay.server.console.charts import trend_charts, writes_chart
 from backstay.server.console.visit import Done, Page, Visit
-from backstay.server.console.writes_chart import writes_chart
 
 _LATEST = 6
 _MOST_REVOKED = 3
@@ -111,3 +116,33 @@ def _way_to(visit: Visit, command: str) -> tuple[str, str] | None:
         case ["watch", "--once"]:
             return "End the canary", visit.url("rollback")
     return None
+
+
+def pulse(visit: Visit) -> Page | Response:
+    """Only the bar, for the `page` that otherwise stands still. A person who opens this address gets that page."""
+    page = visit.query.get("page") or visit.url()
+    return Page("base.html", {"here": page}) if visit.is_poll else browser.redirect(page)
+
+
+def halt_writes(visit: Visit) -> Done:
+    done = visit.backend.call(halt, visit.reason)
+    what = "Halted." if done.earlier is None else "It was halted already, and the earlier reason is kept."
+    return Done(visit.form.get("next") or visit.url(), f"{what} No new write will be sent.{had_left(done.on_the_wire)}")
+
+
+def had_left(on_the_wire: Sized) -> str:
+    """Returns a sentence about the requests that it was too late to stop, if there are any."""
+    return f" {plural(len(on_the_wire), 'request')} had already left." if on_the_wire else ""
+
+
+def resume_writes(visit: Visit) -> Done:
+    visit.backend.require(resume)
+    back = visit.form.get("next") or visit.url()
+    if visit.halt is None:
+        return Done(back, "Writes had been resumed already.")
+    if visit.form.get("halt") != str(visit.halt.id):
+        raise Refused(
+            f"there has been another halt, by {visit.halt.actor}, so nothing was resumed", hint="Read its reason first."
+        )
+    visit.backend.call(resume, visit.reason)
+    return Done(back, "Resumed. Writes are sent again.")

@@ -1,9 +1,11 @@
-"""A rollback: its plan, and applying that plan or none."""
+"""Planning and applying a rollback, and compensating the effects that still stand afterwards."""
 
 from typing import Any, get_args
 
 from msgspec.structs import replace
 
+from backstay.control.compensation.ledger import announce_compensation, plan_compensation
+from backstay.control.compensation.procedure import compensate, missing_credentials
 from backstay.control.history import history
 from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.releases import list_releases
@@ -12,9 +14,12 @@ from backstay.control.rollback.procedure import apply_rollback, preview_rollback
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.events import Event
 from backstay.core.release import InFlight
+from backstay.core.undoing import SENDABLE, Selection, Standing
+from backstay.core.values import checked_reason
 from backstay.core.wording import plural
-from backstay.server.console.pages.halting import had_left
-from backstay.server.console.visit import Done, Page, Visit
+from backstay.engine.releases import get_release
+from backstay.server.console.pages.overview import had_left, needs_a_person
+from backstay.server.console.visit import Done, Page, Visit, field
 
 
 def show(visit: Visit) -> Page:
@@ -95,3 +100,59 @@ def _request(visit: Visit) -> Request:
 
 def _options(request: Request) -> dict[str, object]:
     return {name: getattr(request, name) for name in ("release", "in_flight", "waive", "park", "rolling")}
+
+
+def show_compensation(visit: Visit) -> Page:
+    selection, subject = _selection(visit)
+    # Before the counts, so that a job which has ended is never shown beside counts from before its end.
+    job = visit.jobs.latest(visit.backend.agent, subject)
+    plan = visit.backend.call(plan_compensation, selection)
+    rollbacks = visit.backend.call(history, ("rolled_back",))
+    values = {
+        "plan": plan,
+        "subject": subject,
+        "selected": _query(selection),
+        "job": job,
+        "needs": needs_a_person(visit),
+        "rollback": next((event for event in rollbacks if subject in event.facts["revoked"] and not plan.live), None),
+        "to_send": plan.count(*SENDABLE),
+        "to_hand_over": plan.count(Standing.IRREVERSIBLE),
+        "to_ask": plan.count(Standing.UNKNOWN),
+        "missing": missing_credentials(plan),
+    }
+    return Page("compensation.html", values, live=True)
+
+
+def start_compensation(visit: Visit) -> Done:
+    visit.backend.require(announce_compensation)
+    selection, subject = _selection(visit)
+    # A release that is still live makes more effects, which nobody has been shown.
+    shown, now = (
+        field(visit.form, "effects", int) or 0,
+        visit.backend.call(plan_compensation, selection).count(*Standing),
+    )
+    if now > shown:
+        hint = "Look again. If they keep coming, roll back or halt first."
+        more = plural(now - shown, "more effect")
+        raise Refused(f"there have been {more} since the page was drawn, so nothing was undone", hint=hint)
+    steps = compensate(visit.with_code(), selection, checked_reason(visit.reason))
+    visit.jobs.start(visit.session.token, visit.backend.agent, subject, steps)
+    return Done(visit.url("compensation", **_query(selection)))
+
+
+def stop_compensation(visit: Visit) -> Done:
+    visit.backend.require(announce_compensation)
+    selection, subject = _selection(visit)
+    visit.jobs.stop(visit.session.token, visit.backend.agent, subject)
+    return Done(visit.url("compensation", **_query(selection)))
+
+
+def _selection(visit: Visit) -> tuple[Selection, str]:
+    if effect := field(visit.query, "effect", str):
+        return visit.backend.call(plan_compensation, Selection(ids=(effect,))).selection, effect
+    release = visit.backend.call(get_release, visit.query.get("release", "")).id
+    return Selection(release), release
+
+
+def _query(selection: Selection) -> dict[str, object]:
+    return {"release": selection.release, "effect": selection.ids}

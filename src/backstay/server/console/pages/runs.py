@@ -5,8 +5,7 @@ from backstay.control.run_story import show_run
 from backstay.control.runs import RunSummary, cancel_runs, list_runs, unblock_run
 from backstay.core.errors import Refused
 from backstay.core.runs import RunStatus
-from backstay.server.console.pages.lists import listing, search_of
-from backstay.server.console.visit import Done, Page, Visit, field
+from backstay.server.console.visit import Done, Page, Visit, field, listing, search_of
 
 
 def index(visit: Visit) -> Page:

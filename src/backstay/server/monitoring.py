@@ -1,16 +1,65 @@
-"""What Prometheus scrapes. A token sees its own agents, and only one for every agent sees the server's traffic."""
+"""What the server reports about itself: its log, its spans, and the metrics that Prometheus scrapes."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
+from opentelemetry.trace import Span, StatusCode
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from backstay.client import tracing
+from backstay.client.wire import AnyOperation, ServerFault
 from backstay.control.health.report import ReleaseHealth
 from backstay.control.status import Status, status
 from backstay.control.tokens import Token
+from backstay.core.errors import BackstayError
+from backstay.core.values import MAX_NAME_LENGTH
 from backstay.server.access import Access
+
+log = logging.getLogger("backstay.server")
+
+
+def explained(error: Exception) -> BackstayError:
+    """Only the log gets a bug's message, which can hold anything."""
+    if isinstance(error, BackstayError):
+        return error
+    log.error("a request failed", exc_info=error)
+    return ServerFault(
+        f"the server failed with {type(error).__name__}; its log has the details",
+        hint="`backstay status` shows where things stand.",
+    )
+
+
+_FIELDS = ("release", "policy", "run", "tool", "outcome", "intent_id")
+
+
+def served_span(
+    agent: str, operation: AnyOperation, trace: Mapping[str, str] | None
+) -> AbstractContextManager[Span | None]:
+    """`trace` has the caller's trace context, as headers. It is None if this process makes no spans."""
+    return tracing.NO_SPAN if trace is None else _span(agent, operation, trace)
+
+
+@contextmanager
+def _span(agent: str, operation: AnyOperation, headers: Mapping[str, str]) -> Iterator[Span]:
+    with tracing.span(f"backstay {operation.name}", {"backstay.agent": agent}, headers) as span:
+        try:
+            yield span
+        except Exception as error:
+            span.set_attribute("error.type", type(error).__name__)
+            span.set_status(StatusCode.ERROR)
+            raise
+
+
+def describe(span: Span, record: object) -> None:
+    """Gives the span the ids that a request or its answer holds."""
+    for field in _FIELDS:
+        if isinstance(value := getattr(record, field, None), str):
+            span.set_attribute(f"backstay.{field.removesuffix('_id')}", value[:MAX_NAME_LENGTH])
+
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10)
 _OF_AN_AGENT: dict[str, tuple[str, Callable[[Status], int]]] = {

@@ -1,15 +1,18 @@
-"""Carrying out each form once, however often it is sent and whichever replica gets it."""
+"""Carrying out each form once, and the notice that says how it went for as long as that is true."""
 
 import time
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
+from backstay.control.effects import why
 from backstay.control.tokens import digest_of
-from backstay.core.errors import Refused, StoreUnavailable
+from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.values import to_text
 from backstay.server.console.sessions import NO_AGENT, SESSION_SECONDS
+from backstay.server.console.text import brief
 from backstay.server.console.visit import Done, Visit
 from backstay.store import Store, console
 
@@ -46,3 +49,28 @@ def once(store: Store, visit: Visit, address: str, act: Callable[[], Done]) -> D
         # What was done must be reported as done, even if its answer can't be kept.
         with suppress(StoreUnavailable), store.write(NO_AGENT, actor) as tx:
             console.end_form(tx, key, to_text(done) if done else None)
+
+
+def state_of(visit: Visit, effect: str | None) -> str:
+    """Returns a value that changes whenever the agent's epoch does, or something happens to the effect."""
+    with suppress(BackstayError):
+        events = visit.backend.call(why, effect).events if effect else []
+        return f"{visit.status.epoch}.{events[-1].id if events else 0}"
+    return ""
+
+
+def to_cookie(done: Done) -> str:
+    """Returns an action's message as a cookie's value."""
+    return (
+        urlsafe_b64encode(msgspec.json.encode(done._replace(url="", message=brief(done.message, 400))))
+        .decode()
+        .rstrip("=")
+    )
+
+
+def from_cookie(visit: Visit, cookie: str) -> Done | None:
+    """Returns the notice in a cookie, unless things have moved on since it was made."""
+    with suppress(ValueError, msgspec.DecodeError):
+        notice = msgspec.json.decode(urlsafe_b64decode(cookie + "=="), type=Done)
+        return notice if notice.state == state_of(visit, notice.effect) else None
+    return None

@@ -1,21 +1,60 @@
-"""Compensations that go on after their request is answered. Their progress is read from the ledger."""
+"""Running a release's code from the console: which code may run, and compensations that outlast their request."""
 
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Awaitable, Generator
 from contextlib import closing, suppress
+from typing import Any
 
 from backstay.control.compensation.procedure import Step
+from backstay.control.history import history
 from backstay.control.tokens import Token
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
+from backstay.core.release import Release
 from backstay.core.values import note
 from backstay.engine.ids import new_id
-from backstay.engine.operations import Context
-from backstay.server.access import Access
+from backstay.engine.io import Io, P, T
+from backstay.engine.operations import Context, HotOperation, Operation, Request
+from backstay.engine.releases import get_bundle, get_release
+from backstay.server.access import Access, CheckedBackend
 from backstay.server.console.sessions import valid_token
-from backstay.server.faults import log
+from backstay.server.monitoring import log
 from backstay.store import console
 from backstay.store.console import Job, JobState
+
+_ELSEWHERE = "Use the `backstay` command for this, on a machine of your own."
+
+
+class PromotedCode:
+    """Code runs only from a bundle, and this hands out no bundle that an operator has not put into service."""
+
+    def __init__(self, backend: CheckedBackend, *, allowed: bool) -> None:
+        self._backend = backend
+        self._allowed = allowed
+        self.agent = backend.agent
+
+    def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if operation.name == get_bundle.name:
+            release: Any = args[0]
+            self._check(self._backend.call(get_release, release))
+        return self._backend.call(operation, *args, **kwargs)
+
+    def _check(self, release: Release) -> None:
+        if not self._allowed:
+            raise Refused("this server was told to run no release's code", hint=_ELSEWHERE)
+        before = None
+        while events := self._backend.call(history, ("promoted", "rolled_back"), 1000, before):
+            if any(event.facts["release"] == release.id for event in events):
+                return
+            before = events[-1].id
+        raise Refused(f"{release.id} was never promoted, and the server runs no candidate's code", hint=_ELSEWHERE)
+
+    def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
+        return self._backend.perform(io, operation, request)
+
+    def close(self) -> None:
+        """The store is the server's."""
+
 
 HELD_SECONDS = 10.0
 """A job whose replica has not renewed it for this long counts as interrupted."""
