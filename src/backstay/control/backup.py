@@ -152,7 +152,7 @@ def seal(store: Store, actor: str, moment: float | None = None) -> list[str]:
 def _halt(tx: Transaction, moment: float) -> None:
     epoch = restores.start_era(tx)
     if (earlier := restores.remembers_until(tx)) is None:
-        restores.begin(tx, moment)
+        restores.begin_restore(tx, moment)
         when = datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%d %H:%M:%SZ")
         before = f", and was halted before that: {reason}" if (reason := agents.get(tx).halted) else ""
         agents.update(tx, halted=f"its store was restored to {when}{before}")

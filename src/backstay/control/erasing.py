@@ -50,7 +50,9 @@ def erase(
         for batch in _batches(every):
             _settled(tx, batch)
     with context.write() as tx:
-        results = sum(evidence.erase_details(tx, find_release(tx, release).digest, "eval") for release in evals)
+        results = sum(
+            evidence.erase_evidence_details(tx, find_release(tx, release).digest, "eval") for release in evals
+        )
         events.record(tx, "erasure", intents=len(every), runs=len(whole), evals=results, reason=reason)
     for batch in _batches(whole):
         with context.write() as tx:

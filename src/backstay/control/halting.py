@@ -56,7 +56,7 @@ def resume(context: Context, reason: str = "", reconciled: bool = False, free_ke
                 )
             # The same backup may have been copied into place before, and its era used.
             epoch = restores.start_era(tx)
-            restores.end(tx)
+            restores.end_restore(tx)
             events.record(tx, "restore_reconciled", reason=checked_reason(reason), epoch=epoch, freed=len(left_out))
         if agents.get(tx).halted is not None:
             agents.resume(tx, note(reason) or None)

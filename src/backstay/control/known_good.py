@@ -29,7 +29,9 @@ def known_good(tx: Transaction, catalog: Catalog, row: ReleaseRow) -> list[Check
 
 def eval_results(tx: Transaction, digest: str) -> dict[str, Evidence]:
     """By suite, the results that count: the latest of each, unless it was withdrawn."""
-    return {found.name: found for found in evidence.latest(tx, digest, "eval") if "withdrawn" not in found.summary}
+    return {
+        found.name: found for found in evidence.latest_evidence(tx, digest, "eval") if "withdrawn" not in found.summary
+    }
 
 
 def where_made(found: Evidence) -> str:

@@ -154,7 +154,7 @@ def show_release(context: Context, release: str) -> ReleaseDetail:
             manifest_version=row.manifest_version,
             components=spec.component_digests(),
             standing=standing,
-            evidence=evidence.latest(tx, row.digest),
+            evidence=evidence.latest_evidence(tx, row.digest),
             spec=spec,
             validation=validation_checks(tx, context.catalog, found),
             hazards=mix_hazards(tx, context.catalog, found),

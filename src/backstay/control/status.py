@@ -169,7 +169,7 @@ def status(context: Context) -> Status:
             budgets=budget_use(tx, snapshot),
             health=[each for each in of_releases(tx) if each.release in snapshot.live],
             active_verdict=report_on_active(tx, context.catalog),
-            open_items=items.count_open(tx),
+            open_items=items.count_open_items(tx),
             retiring={release.id: notice for release in live if (notice := retirement_notice(release, tx.now))},
         )
     return replace(found, attention=[Attention(*item) for item in _needs_a_person(found)])

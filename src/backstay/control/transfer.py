@@ -83,7 +83,9 @@ def export_release(context: Context, release: str, source: str) -> Export:
     checked_name(source, "a store's name")
     with context.read() as tx:
         row = find_release(tx, release)
-        results = [_exported(tx, found, source) for found in evidence.latest(tx, row.digest) if found.kind in _KINDS]
+        results = [
+            _exported(tx, found, source) for found in evidence.latest_evidence(tx, row.digest) if found.kind in _KINDS
+        ]
         dossier = Dossier(source, row.id, row.digest, row.reason, row.revoked, labels_of(tx, row.id), results)
     return Export(get_bundle.function(context, row.id), dossier)
 
@@ -95,7 +97,7 @@ def _exported(tx: Transaction, found: Evidence, source: str) -> ExportedEvidence
         summary["rules"] = rules_of_probes(tx, msgspec.convert(summary, ProbeSummary))
     made = found.imported or Provenance(source, found.actor, found.created_at)
     result = {"kind": found.kind, "name": found.name, "summary": summary, "made": made}
-    return msgspec.convert(result | {"detail": decode(evidence.detail(tx, found))}, ExportedEvidence)
+    return msgspec.convert(result | {"detail": decode(evidence.evidence_detail(tx, found))}, ExportedEvidence)
 
 
 @operation(Role.CI)
@@ -110,7 +112,7 @@ def import_release(context: Context, bundle: Bundle, dossier: Dossier) -> Import
     created = create_release.function(context, bundle, dossier.reason, labels=dossier.labels)
     added, kept = [], []
     with context.write() as tx:
-        here = {(found.kind, found.name): found for found in evidence.latest(tx, digest)}
+        here = {(found.kind, found.name): found for found in evidence.latest_evidence(tx, digest)}
         for result in results:
             name = f"eval {result.name}" if result.kind == "eval" else result.kind
             found = here.get((result.kind, result.name))
@@ -118,7 +120,7 @@ def import_release(context: Context, bundle: Bundle, dossier: Dossier) -> Import
                 kept.append(name)
                 continue
             summary = result.summary | {"imported": result.made}
-            evidence.add(tx, digest, result.kind, result.name, summary, result.detail)
+            evidence.add_evidence(tx, digest, result.kind, result.name, summary, result.detail)
             added.append(name)
     return Imported(created, dossier.source, dossier.revoked, added, kept)
 

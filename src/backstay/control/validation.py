@@ -42,7 +42,7 @@ def record_validation(context: Context, release: str, validation: Validation) ->
             raise InvalidInput(f"the validation is of {validation.digest}, and {target.id} is {target.digest}")
         checks = _judge(tx, context.catalog, target, validation)
         failed = [check.name for check in checks if check.blocks]
-        evidence.add(tx, target.digest, _KIND, _KIND, {"passed": not failed, "failed": failed}, validation)
+        evidence.add_evidence(tx, target.digest, _KIND, _KIND, {"passed": not failed, "failed": failed}, validation)
     return Validated(target.id, target.digest, not failed, checks)
 
 
@@ -75,8 +75,8 @@ def _as_one(parts: list[Check]) -> Check:
 
 
 def _latest(tx: Transaction, digest: str) -> Validation | None:
-    found = evidence.latest(tx, digest, _KIND)
-    return msgspec.json.decode(evidence.detail(tx, found[0]), type=Validation) if found else None
+    found = evidence.latest_evidence(tx, digest, _KIND)
+    return msgspec.json.decode(evidence.evidence_detail(tx, found[0]), type=Validation) if found else None
 
 
 def _judge(tx: Transaction, catalog: Catalog, release: Release, validation: Validation | None) -> list[Check]:

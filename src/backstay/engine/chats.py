@@ -60,4 +60,4 @@ async def keep_mark(context: Context, io: Io, kept: KeptCheckpoint) -> None:
 def kept_mark(context: Context, run: str) -> KeptCheckpoint | None:
     """What `keep_mark` last kept."""
     with context.read() as tx:
-        return chats.mark(tx, run)
+        return chats.chat_checkpoint(tx, run)

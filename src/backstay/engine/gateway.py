@@ -76,7 +76,7 @@ def find_undelivered(
         rows = [
             row
             for each in sorted(digests)
-            for row in undelivered.equal_to(tx, storable(tool), storable(each), UNDELIVERED_SECONDS)
+            for row in undelivered.undelivered_equal_to(tx, storable(tool), storable(each), UNDELIVERED_SECONDS)
             if fingerprint in (None, row.fingerprint)
             if row.tenant == tenant and (row.run == run if run else (row.run or "").startswith(SESSION_PREFIX))
         ]

@@ -46,7 +46,7 @@ class Handover:
         """Puts a bridge's state in place, and returns the payload. The stored payload stays as it was submitted."""
         run, release = self._run.id, self.release
         if state := self._bridged.get("state"):
-            keeps = next(bridge.keeps for bridge in bridges.in_use(tx, release.id) if bridge.id == state.bridge)
+            keeps = next(bridge.keeps for bridge in bridges.bridges_in_use(tx, release.id) if bridge.id == state.bridge)
             snapshots.add_to(tx, keeps or "", run)
             if state.verdict == "converted":
                 runs.replace_state(tx, run, release.id, release.spec.contract.state.writes, state.detail)

@@ -185,7 +185,7 @@ def carried_calls(context: Context, run: str) -> list[CarriedCall]:
         readings = stored.readings_of(tx, run, release)
         carried = [
             CarriedCall(intent_id, bridge.tool, decode(reading.detail))
-            for bridge in bridges.in_use(tx, release)
+            for bridge in bridges.bridges_in_use(tx, release)
             if bridge.tool
             for intent_id, _, outcome in stored.unsent_plans(tx, bridge.source, bridge.tool, run)
             if outcome == Outcome.STALE and (reading := readings.get(intent_id)) and reading.verdict == "converted"

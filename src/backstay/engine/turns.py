@@ -58,7 +58,7 @@ def begin_turn(tx: Transaction, run: RunRow, entry: Entry, number: int) -> tuple
 
 def redeliveries_of(tx: Transaction, run: str) -> dict[int, list[int]]:
     """Returns, for each turn that took only messages which had come before, the turns that have taken them."""
-    deliveries = chats.deliveries(tx, run)
+    deliveries = chats.message_deliveries(tx, run)
     turns_of: defaultdict[str, list[int]] = defaultdict(list)
     replayed: defaultdict[int, list[int]] = defaultdict(list)
     for message, turn, _ in deliveries:

@@ -7,7 +7,7 @@ from backstay.core.intents import IntentRow
 from backstay.store.transaction import Transaction, columns
 
 
-def mark(tx: Transaction, run: str) -> KeptCheckpoint | None:
+def chat_checkpoint(tx: Transaction, run: str) -> KeptCheckpoint | None:
     text = tx.value("SELECT mark FROM chat_marks WHERE agent = :agent AND run = :run", run=run)
     return msgspec.json.decode(text, type=KeptCheckpoint) if text else None
 
@@ -26,7 +26,7 @@ def turns_of_message(tx: Transaction, run: str, message: str) -> list[int]:
     return [turn for (turn,) in tx.rows(sql, run=run, message=message)]
 
 
-def deliveries(tx: Transaction, run: str) -> list[tuple[str, int, int]]:
+def message_deliveries(tx: Transaction, run: str) -> list[tuple[str, int, int]]:
     """Message, turn and whether it had come before, in the order of turns."""
     sql = "SELECT message, turn, again FROM chat_messages WHERE agent = :agent AND run = :run ORDER BY turn"
     return tx.rows(sql, run=run)

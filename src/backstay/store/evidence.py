@@ -9,7 +9,7 @@ from backstay.store import events
 from backstay.store.transaction import Transaction
 
 
-def add(tx: Transaction, digest: str, kind: str, name: str, summary: Any, detail: Any = None) -> None:
+def add_evidence(tx: Transaction, digest: str, kind: str, name: str, summary: Any, detail: Any = None) -> None:
     """The summary goes into the ledger, so it holds no user's data. The detail is read only on request."""
     detail_text = to_text(detail)
     tx.execute(
@@ -26,7 +26,7 @@ def add(tx: Transaction, digest: str, kind: str, name: str, summary: Any, detail
     events.record(tx, "evidence", digest=digest, kind=kind, name=name, summary=summary, detail=detail_digest)
 
 
-def latest(tx: Transaction, digest: str, kind: str | None = None) -> list[Evidence]:
+def latest_evidence(tx: Transaction, digest: str, kind: str | None = None) -> list[Evidence]:
     """The latest result of each kind and name."""
     rows = tx.rows(
         """SELECT id, digest, kind, name, summary, actor, created_at FROM evidence WHERE id IN (
@@ -41,11 +41,11 @@ def latest(tx: Transaction, digest: str, kind: str | None = None) -> list[Eviden
     ]
 
 
-def erase_details(tx: Transaction, digest: str, kind: str) -> int:
+def erase_evidence_details(tx: Transaction, digest: str, kind: str) -> int:
     sql = "UPDATE evidence SET detail = 'null' WHERE agent = :agent AND digest = :digest AND kind = :kind"
     return tx.execute(f"{sql} AND detail <> 'null'", digest=digest, kind=kind)
 
 
-def detail(tx: Transaction, evidence: Evidence) -> str:
+def evidence_detail(tx: Transaction, evidence: Evidence) -> str:
     """As JSON."""
     return str(tx.value("SELECT detail FROM evidence WHERE agent = :agent AND id = :id", id=evidence.id))

@@ -4,7 +4,9 @@ from backstay.core.runs import TurnFailure
 from backstay.store.transaction import Transaction
 
 
-def add(tx: Transaction, release: str, run: str, cause: TurnFailure, came_from: str | None, epoch: int) -> None:
+def add_refused_turn(
+    tx: Transaction, release: str, run: str, cause: TurnFailure, came_from: str | None, epoch: int
+) -> None:
     """Counts one more. A run that is refused again and again stays one row."""
     tx.execute(
         """INSERT INTO failed_turns (agent, release, run, cause, came_from, turns, epoch, at)
@@ -19,7 +21,7 @@ def add(tx: Transaction, release: str, run: str, cause: TurnFailure, came_from: 
     )
 
 
-def count_runs(tx: Transaction, epoch: int, blamed: str) -> dict[str, int]:
+def count_refused_or_blamed(tx: Transaction, epoch: int, blamed: str) -> dict[str, int]:
     """Returns, by release, how many runs have had such a turn from this epoch on.
 
     `blamed` also answers for the runs that it left in a state that another release can't read.
@@ -37,7 +39,7 @@ def count_refused(tx: Transaction, epoch: int) -> dict[str, int]:
     return dict(tx.rows(sql, epoch=epoch))
 
 
-def count_turns(tx: Transaction, since: float) -> dict[str, int]:
+def count_refused_turns(tx: Transaction, since: float) -> dict[str, int]:
     """Returns, by release, the refused turns of the runs that have had one since then."""
     sql = (
         "SELECT release, CAST(sum(turns) AS BIGINT) FROM failed_turns WHERE agent = :agent AND at >= :since GROUP BY 1"

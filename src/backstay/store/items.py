@@ -10,7 +10,7 @@ _RELEASE_IF_STANDING = """(SELECT release FROM intents e
 _FROM = f"FROM open_items o WHERE o.agent = :agent AND {_RELEASE_IF_STANDING} IS NOT NULL"
 
 
-def put(tx: Transaction, owners: dict[str, str | None], status: ItemStatus) -> None:
+def put_items(tx: Transaction, owners: dict[str, str | None], status: ItemStatus) -> None:
     """`owners` is by effect."""
     tx.execute_many(
         """INSERT INTO open_items (agent, effect, owner, status) VALUES (:agent, :effect, :owner, :status)
@@ -19,11 +19,11 @@ def put(tx: Transaction, owners: dict[str, str | None], status: ItemStatus) -> N
     )
 
 
-def count_open(tx: Transaction) -> int:
+def count_open_items(tx: Transaction) -> int:
     return int(tx.value(f"SELECT count(*) {_FROM} AND o.status = 'open'"))
 
 
-def page(
+def page_of_items(
     tx: Transaction,
     status: ItemStatus,
     release: str | None,

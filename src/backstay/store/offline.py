@@ -7,7 +7,7 @@ from backstay.store.swaps import APPEND_EVENT
 from backstay.store.transaction import Transaction
 
 
-def insert_runs(tx: Transaction, rows: Iterable[dict[str, Any]]) -> None:
+def insert_offline_runs(tx: Transaction, rows: Iterable[dict[str, Any]]) -> None:
     """Add runs that no worker holds."""
     tx.execute_many(
         """INSERT INTO runs (agent, id, tenant, release, status, worker, bound_epoch, failed, score, created_at,
@@ -17,7 +17,7 @@ def insert_runs(tx: Transaction, rows: Iterable[dict[str, Any]]) -> None:
     )
 
 
-def insert_reads(tx: Transaction, rows: Iterable[dict[str, Any]], events: Sequence[dict[str, Any]]) -> None:
+def insert_offline_reads(tx: Transaction, rows: Iterable[dict[str, Any]], events: Sequence[dict[str, Any]]) -> None:
     """Add reads that have ended, and their events."""
     tx.execute_many(
         """INSERT INTO intents (

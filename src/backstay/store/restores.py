@@ -52,11 +52,11 @@ def remembers_until(tx: Transaction) -> float | None:
     return moment
 
 
-def begin(tx: Transaction, moment: float) -> None:
+def begin_restore(tx: Transaction, moment: float) -> None:
     tx.execute("INSERT INTO restores VALUES (:agent, :moment)", moment=moment)
 
 
-def end(tx: Transaction) -> None:
+def end_restore(tx: Transaction) -> None:
     tx.execute("DELETE FROM restores WHERE agent = :agent")
 
 

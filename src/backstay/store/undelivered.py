@@ -5,7 +5,7 @@ from backstay.store.swaps import EQUAL_AND_MAYBE_OWED
 from backstay.store.transaction import Transaction, columns
 
 
-def equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[IntentRow]:
+def undelivered_equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[IntentRow]:
     """Those that succeeded undelivered within `seconds`, and those that wait for an approval or to be sent with one."""
     # The concatenation keeps the planner off the index of open intents.
     sql = f"""SELECT {columns(IntentRow)} FROM intents
@@ -22,13 +22,13 @@ def set_delivered(tx: Transaction, intent_id: str, delivered: bool) -> None:
     )
 
 
-def give_to(tx: Transaction, intent_id: str, call: str) -> None:
+def deliver_to(tx: Transaction, intent_id: str, call: str) -> None:
     """Records that the answer to this `begin_call` shows a success."""
     sql = "UPDATE intents SET heard = 1, delivered_to = :call WHERE agent = :agent AND id = :id"
     tx.execute(sql, id=intent_id, call=call)
 
 
-def take_back(tx: Transaction, call: str) -> None:
+def undo_delivery(tx: Transaction, call: str) -> None:
     """Undoes `give_to`, because that answer was lost. The successes then count in their run's next call."""
     sql = """UPDATE intents SET heard = 0, delivered_to = NULL, carried_to = (
             SELECT CASE status WHEN 'FINISHED' THEN turn + 1 ELSE turn END FROM runs

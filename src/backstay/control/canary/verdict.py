@@ -95,7 +95,10 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
     runs = new.get("runs", 0) + old.get("runs", 0)
     share = new.get("runs", 0) / runs if runs else None
     if is_counted:
-        for failed in (health.abandoned_runs(tx, step.epoch), failed_turns.count_runs(tx, step.epoch, step.release)):
+        for failed in (
+            health.abandoned_runs(tx, step.epoch),
+            failed_turns.count_refused_or_blamed(tx, step.epoch, step.release),
+        ):
             new = with_failed_runs(new, failed.get(step.release, 0))
             old = with_failed_runs(old, failed.get(snapshot.active.id, 0))
     judgement = judge(new, old, how)

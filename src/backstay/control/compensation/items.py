@@ -74,7 +74,7 @@ def mark_items(
     owners = {row.id: catalog.release(tx, row.release).spec.tools[row.tool].owner for row in rows}
     kind = "item_opened" if status == "open" else "item_closed"
     intents.annotate(tx, ((row, {"owner": owners[row.id]}) for row in rows), kind, payload)
-    items.put(tx, owners, status)
+    items.put_items(tx, owners, status)
 
 
 @operation(Role.VIEWER)
@@ -91,7 +91,7 @@ def list_items(
     check_page_size(limit)
     with context.read() as tx:
         release = release and find_release(tx, release).id
-        ids = items.page(
+        ids = items.page_of_items(
             tx, status, release, owner and storable(owner), limit, newest_first, beyond and storable(beyond)
         )
         return sorted(items_of(tx, context.catalog, ids), key=lambda item: item.id, reverse=newest_first)

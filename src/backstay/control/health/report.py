@@ -105,7 +105,7 @@ def of_releases(tx: Transaction, since: float = 0, also: str | None = None) -> l
     counts: dict[str, Counts] = {}
     for key, part in totals.slices(tx, since).items():
         add(counts.setdefault(key.release, {}), part)
-    refused = failed_turns.count_turns(tx, since)
+    refused = failed_turns.count_refused_turns(tx, since)
     return [
         _release_health(row.id, row.stage, counts.get(row.id, {}), refused.get(row.id, 0))
         for row in reversed(releases.every(tx))

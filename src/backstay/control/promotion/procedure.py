@@ -173,7 +173,7 @@ def plan_promotion(
     basis = {
         "live releases": to_text([(each.id, each.stage, each.scope) for each in snapshot.serving]),
         "stage": to_text([(row := find_release(tx, release.id)).stage, row.revoked]),
-        "evidence": to_text([each.id for each in evidence.latest(tx, release.digest)]),
+        "evidence": to_text([each.id for each in evidence.latest_evidence(tx, release.digest)]),
         "policy": snapshot.policy_id,
         "workers": to_text(sorted(needed)),
     }

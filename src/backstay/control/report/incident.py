@@ -93,7 +93,7 @@ def report_incident(context: Context, release: str) -> Incident:
             departure=story.departure,
             restores=restores[-MOST_LISTED:],
             effects=plan,
-            closed=items_of(tx, context.catalog, items.page(tx, "closed", found.id, None, MOST_LISTED)),
+            closed=items_of(tx, context.catalog, items.page_of_items(tx, "closed", found.id, None, MOST_LISTED)),
             timeline=story.timeline[-_MOST_EVENTS:],
             events_left_out=max(len(story.timeline) - _MOST_EVENTS, 0),
             health=[each for each in of_releases(tx) if each.release in (found.id, story.replaced)],

@@ -122,14 +122,14 @@ def record_bridge(context: Context, bridge: Bridge, files: dict[str, bytes], tri
     with context.write() as tx:
         source, target = (context.catalog.release(tx, name) for name in (bridge.source, bridge.target))
         bridge = replace(bridge, source=source.id, target=target.id)
-        old = next((other for other in bridges.in_use(tx, target.id) if _scope(other) == _scope(bridge)), None)
+        old = next((other for other in bridges.bridges_in_use(tx, target.id) if _scope(other) == _scope(bridge)), None)
         if old:
-            bridges.withdraw(tx, old.id)
+            bridges.withdraw_bridge(tx, old.id)
         keeps = None
         if bridge.kind == "state":
             keeps = snapshots.take(tx, "bridge", f"states as they were before {bridge.function} took them", ()).id
-        bridge = bridges.insert(tx, replace(bridge, keeps=keeps), files)
-        evidence.add(tx, bridge.digest, "bridge", target.digest, msgspec.structs.asdict(trial))
+        bridge = bridges.insert_bridge(tx, replace(bridge, keeps=keeps), files)
+        evidence.add_evidence(tx, bridge.digest, "bridge", target.digest, msgspec.structs.asdict(trial))
         events.record(
             tx, "bridge_added", **msgspec.structs.asdict(bridge), replaces=old and old.id, reason=note(reason)
         )
@@ -144,7 +144,7 @@ def _scope(bridge: Bridge) -> tuple[str, str | None, int]:
 def list_bridges(context: Context) -> list[Bridge]:
     """Those in use, oldest first."""
     with context.read() as tx:
-        return bridges.in_use(tx)
+        return bridges.bridges_in_use(tx)
 
 
 @operation(Role.OPERATOR)
@@ -152,6 +152,6 @@ def remove_bridge(context: Context, bridge: str, reason: str = "") -> Bridge:
     """Stop using a bridge. A state that a run has already taken up stays converted."""
     with context.write() as tx:
         found = find_bridge(tx, bridge)
-        bridges.withdraw(tx, found.id)
+        bridges.withdraw_bridge(tx, found.id)
         events.record(tx, "bridge_removed", id=found.id, digest=found.digest, reason=note(reason))
         return found

@@ -59,5 +59,5 @@ def conclude_rehearsal(context: Context, release: str, calls: list[Check], has_r
     failed = [check.name for check in checks if check.blocks or PROVES_NOTHING in check.detail]
     passed = not failed
     with context.write() as tx:
-        evidence.add(tx, target.digest, "rehearsal", "rehearsal", {"passed": passed, "failed": failed})
+        evidence.add_evidence(tx, target.digest, "rehearsal", "rehearsal", {"passed": passed, "failed": failed})
     return Rehearsal(target.id, passed, checks, groups)

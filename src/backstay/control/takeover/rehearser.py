@@ -57,7 +57,9 @@ def rehearsal_needs(context: Context, release: str) -> Needs:
             and doubted_writers(tx, context.catalog, Declared(target.id, format), kind)
         ]
         is_first = all(row.id == target.id or row.stage == Stage.CANDIDATE for row in releases.every(tx))
-        return Needs(target.id, readers, bridges.in_use(tx, target.id), has_outside_checks(target.spec), is_first)
+        return Needs(
+            target.id, readers, bridges.bridges_in_use(tx, target.id), has_outside_checks(target.spec), is_first
+        )
 
 
 @operation(Role.CI)
@@ -71,14 +73,14 @@ def bridge_files(context: Context, bridge: str) -> dict[str, bytes]:
     """The code of a bridge that is in use, by path."""
     with context.read() as tx:
         found = find_bridge(tx, bridge)
-        files = bridges.files(tx, found.id)
+        files = bridges.bridge_files(tx, found.id)
     if damage := found.damage(files):
         raise damage
     return files
 
 
 def find_bridge(tx: Transaction, bridge_id: str) -> Bridge:
-    for bridge in bridges.in_use(tx):
+    for bridge in bridges.bridges_in_use(tx):
         if bridge.id == bridge_id:
             return bridge
     raise InvalidInput(f"{tx.agent} has no bridge {bridge_id}", hint="`backstay bridge list` shows them.")
@@ -96,7 +98,7 @@ def record_readings(context: Context, release: str, readings: list[Reading]) -> 
             raise InvalidInput(f"the record that a bridge made for run {reading.run} is no good: {problem}")
     with context.write() as tx:
         # A bridge may have been removed, or a run erased, since its page was read.
-        usable = {None, *(bridge.id for bridge in bridges.in_use(tx, target.id))}
+        usable = {None, *(bridge.id for bridge in bridges.bridges_in_use(tx, target.id))}
         present = stored.still_there(tx, readings)
         kept = [
             reading

@@ -96,7 +96,7 @@ class Survey:
         needs_body = doubted_writers(tx, self._catalog, declared, kind)
         if not needs_body:
             return
-        bridged = {bridge.version for bridge in bridges.in_use(tx, target) if bridge.kind == kind}
+        bridged = {bridge.version for bridge in bridges.bridges_in_use(tx, target) if bridge.kind == kind}
         rehearsed = stored.rehearsed(tx, target)
         read_until = (rehearsed.read_until if rehearsed else 0.0) if declared.format.reader else float("inf")
         for row in stored.walk(tx, kind, target, bodies=any(needs_body.values()), runs=runs):
@@ -170,7 +170,7 @@ def settled_time(context: Context) -> float:
 
 def _circumstances(tx: Transaction) -> object:
     """A change in these can change the verdict on a record that nobody has touched."""
-    return [(row.id, row.stage) for row in releases.live(tx)], bridges.in_use(tx), stored.has_continued(tx)
+    return [(row.id, row.stage) for row in releases.live(tx)], bridges.bridges_in_use(tx), stored.has_continued(tx)
 
 
 def audit(tx: Transaction, catalog: Catalog, target: Release) -> Survey:

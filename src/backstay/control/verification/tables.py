@@ -92,7 +92,11 @@ def _evidence(tx: Transaction, history: list[Event]) -> Iterator[str]:
 
 def _bridges(tx: Transaction, history: list[Event]) -> Iterator[str]:
     recorded = {event.facts["id"]: event.facts for event in history if event.kind == "bridge_added"}
-    for bridge in bridges.in_use(tx):
+    for bridge in bridges.bridges_in_use(tx):
         facts = recorded.get(bridge.id)
-        if not facts or msgspec.convert(facts, type(bridge)) != bridge or bridge.damage(bridges.files(tx, bridge.id)):
+        if (
+            not facts
+            or msgspec.convert(facts, type(bridge)) != bridge
+            or bridge.damage(bridges.bridge_files(tx, bridge.id))
+        ):
             yield f"bridge {bridge.id} is not the one that the ledger recorded"
