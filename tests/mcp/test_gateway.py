@@ -8,9 +8,8 @@ from contextlib import closing
 import pytest
 
 from backstay.engine.gateway import find_undelivered
+from backstay.store.cas_statements import ADMIT_IF_NEW, PARAMETER
 from backstay.store.sqlite import SqliteConnection
-from backstay.store.statement import PARAMETER
-from backstay.store.swaps import ADMIT_IF_NEW
 from tests.support.gateway import GATEWAY, ship_tools, start, text
 from tests.support.project import wait_until
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import pytest
 
-from backstay.store.statement import Statement
+from backstay.store.cas_statements import Statement
 from tests.simulation.workers import WAYS_IN
 from tests.simulation.world import FAULTS
 
@@ -375,6 +375,6 @@ def _edit_schema(stack, old, new):
         def read_text(self, encoding):
             return source
 
-    migrate = import_module("backstay.store.migrate")
+    migrate = import_module("backstay.store.dialect")
     source = _replaced("\n".join(path.read_text() for path in migrate.MIGRATIONS), old, new)
     stack.enter_context(patch.object(migrate, "MIGRATIONS", [Script()]))

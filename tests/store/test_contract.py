@@ -11,8 +11,8 @@ import pytest
 
 from backstay import InvalidInput, StoreUnavailable
 from backstay.store import agents, events, open_store, runs
-from backstay.store.migrate import FORMAT_VERSION
-from backstay.store.swaps import OPEN_RUN
+from backstay.store.cas_statements import OPEN_RUN
+from backstay.store.dialect import FORMAT_VERSION
 from tests.support.project import wait_until
 
 

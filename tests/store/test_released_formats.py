@@ -9,7 +9,7 @@ import apsw
 import pytest
 
 from backstay.store import is_postgres, open_store
-from backstay.store.migrate import MIGRATIONS
+from backstay.store.dialect import MIGRATIONS
 from tests.support.project import cases, failure
 
 RELEASED_MIGRATIONS = [
@@ -39,7 +39,7 @@ def write_store(version, url, monkeypatch, name=None):
         if is_sqlite:
             return
         with monkeypatch.context() as released:
-            released.setattr(import_module("backstay.store.migrate"), "MIGRATIONS", MIGRATIONS[:version])
+            released.setattr(import_module("backstay.store.dialect"), "MIGRATIONS", MIGRATIONS[:version])
             store = open_store(url)
         with closing(store), store.dialect.migrating() as connection:
             for (table,) in fixture.execute("SELECT name FROM sqlite_schema WHERE type = 'table'").fetchall():

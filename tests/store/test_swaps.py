@@ -16,10 +16,9 @@ import backstay
 from backstay.core.values import MIB, decode
 from backstay.engine import queueing, runs
 from backstay.engine.clearance import under_lock
-from backstay.store import commits, intents, open_store, postgres
+from backstay.store import commits, intents, open_store, postgres, sqlite
+from backstay.store.cas_statements import LEAVE_RUN
 from backstay.store.postgres import functions
-from backstay.store.sqlite import triggers
-from backstay.store.swaps import LEAVE_RUN
 from tests.support.project import AGENT, cases, failure, wait_until
 
 ON_POSTGRES = pytest.mark.parametrize("store_kind", ["postgres"])
@@ -86,7 +85,7 @@ def test_long_values_that_arrive_together_never_travel_as_one(project, agent, mo
             await run.asave(run.payload)
             return await run.aload() == payload
 
-    monkeypatch.setattr(triggers, "to_text", measuring(triggers.to_text))
+    monkeypatch.setattr(sqlite, "to_text", measuring(sqlite.to_text))
     monkeypatch.setattr(functions, "encode", measuring(functions.encode))
     monkeypatch.setattr(postgres, "answers_in", measuring(postgres.answers_in))
 

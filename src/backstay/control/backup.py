@@ -22,7 +22,7 @@ from backstay.core.record import Record
 from backstay.core.values import decode
 from backstay.engine.operations import Context
 from backstay.engine.settlement import expire
-from backstay.store import Store, agents, backups, events, intents, ledger, open_store, releases, restores, runs, tokens
+from backstay.store import Store, agents, backups, events, intents, ledger, open_store, releases, runs, tokens
 from backstay.store.transaction import Transaction
 
 _CHECKSUM_EVENT = "backup_made"
@@ -136,23 +136,23 @@ def _changed_tables(backup: Store) -> list[str]:
 def seal(store: Store, actor: str, moment: float | None = None) -> list[str]:
     """Treats a store as having forgotten all that came after `moment`, or its last event. Returns its agents."""
     with store.write("", actor) as tx:
-        names, moment = agents.names(tx), moment or restores.last_event_time(tx)
+        names, moment = agents.names(tx), moment or backups.last_event_time(tx)
         # Any of them may have been revoked since, and an operator's could lift the halt.
-        restores.suspend_tokens(tx)
+        backups.suspend_tokens(tx)
     for name in names:
         with store.dialect.writing(name) as connection:
             tx = Transaction(connection, name, actor)
             _halt(tx, moment)
-            restores.renumber_last_event(tx)
+            backups.renumber_last_event(tx)
             connection.continue_ids("events")
             _end_what_was_under_way(tx)
     return names
 
 
 def _halt(tx: Transaction, moment: float) -> None:
-    epoch = restores.start_era(tx)
-    if (earlier := restores.remembers_until(tx)) is None:
-        restores.begin_restore(tx, moment)
+    epoch = backups.start_era(tx)
+    if (earlier := backups.remembers_until(tx)) is None:
+        backups.begin_restore(tx, moment)
         when = datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%d %H:%M:%SZ")
         before = f", and was halted before that: {reason}" if (reason := agents.get(tx).halted) else ""
         agents.update(tx, halted=f"its store was restored to {when}{before}")
@@ -167,7 +167,7 @@ def _end_what_was_under_way(tx: Transaction) -> None:
     for intent in under_way:
         if intent.outcome == Outcome.SENDING:
             expire(tx, intent, "the store was restored to a moment before its answer")
-    runs.displace(tx, restores.held_runs(tx))
+    runs.displace(tx, backups.held_runs(tx))
 
 
 def trust_tokens(store: Store, ids: Sequence[str], actor: str) -> None:
@@ -178,17 +178,17 @@ def trust_tokens(store: Store, ids: Sequence[str], actor: str) -> None:
     for token in ids:
         record_token_event(Context(store, "", actor), suspended[token], "token_trusted")
         with store.write("", actor) as tx:
-            restores.end_suspension(tx, token, trusted=True)
+            backups.end_suspension(tx, token, trusted=True)
 
 
 def review(store: Store) -> Review:
     with store.read("") as tx:
-        names, suspended = agents.names(tx), restores.suspended_tokens(tx)
+        names, suspended = agents.names(tx), backups.suspended_tokens(tx)
         waiting = [token_of(row, tx.now) for row in tokens.every(tx) if row.id in suspended]
     restored = []
     for name in names:
         with store.read(name) as tx:
-            if (moment := restores.remembers_until(tx)) is not None:
+            if (moment := backups.remembers_until(tx)) is not None:
                 live = {row.id: row.stage.value for row in releases.live(tx)}
                 unknown = intents.count_open(tx).get(Outcome.UNKNOWN, 0)
                 unfinished = sum(sum(counts.values()) for counts in runs.count_unfinished(tx).values())

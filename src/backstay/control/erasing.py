@@ -12,7 +12,7 @@ from backstay.engine.catalog import find_release
 from backstay.engine.effects import find_intent
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.runs import find_runs
-from backstay.store import events, evidence, intents, ledger
+from backstay.store import events, intents, ledger, releases
 from backstay.store.transaction import Transaction
 
 _ERASED_AT_ONCE = 500
@@ -51,7 +51,7 @@ def erase(
             _settled(tx, batch)
     with context.write() as tx:
         results = sum(
-            evidence.erase_evidence_details(tx, find_release(tx, release).digest, "eval") for release in evals
+            releases.erase_evidence_details(tx, find_release(tx, release).digest, "eval") for release in evals
         )
         events.record(tx, "erasure", intents=len(every), runs=len(whole), evals=results, reason=reason)
     for batch in _batches(whole):

@@ -19,7 +19,7 @@ from backstay.core.values import checked_name, checked_reason
 from backstay.core.workers import by_problem
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
-from backstay.store import evidence, intents, releases, workers
+from backstay.store import intents, releases, workers
 from backstay.store.releases import ReleaseRow
 from backstay.store.scratch import scratch_store
 from backstay.store.transaction import Transaction
@@ -82,7 +82,7 @@ def record_eval(
         for name, earlier in eval_results(tx, row.digest).items():
             if command and name != report.suite and earlier.summary.get("command") == command:
                 _withdraw(tx, row.digest, name, f"its command was run again, as {report.suite}")
-        evidence.add_evidence(tx, row.digest, "eval", report.suite, summary, report.cases)
+        releases.add_evidence(tx, row.digest, "eval", report.suite, summary, report.cases)
         shortfall = tally.shortfall(context.catalog.snapshot(tx).policy.evals)
     gaps = list(islice((case for case in report.cases if case.status in ("failed", "errored")), _MOST_GAPS))
     return RecordedEval(row.id, row.digest, report.suite, tally, shortfall is None, shortfall, gaps)
@@ -110,7 +110,7 @@ def withdraw_eval(context: Context, release: str, suite: str, reason: str) -> li
 
 
 def _withdraw(tx: Transaction, digest: str, suite: str, reason: str) -> None:
-    evidence.add_evidence(tx, digest, "eval", suite, {"withdrawn": reason})
+    releases.add_evidence(tx, digest, "eval", suite, {"withdrawn": reason})
 
 
 @operation(Role.VIEWER)
@@ -133,7 +133,7 @@ def _cases_of(tx: Transaction, release: str) -> tuple[str, dict[str, list[Case]]
     row = find_release(tx, release)
     if not (results := eval_results(tx, row.digest)):
         raise Refused(f"{row.id} has no eval record", hint=f"Make one: `backstay eval run {row.id} -- COMMAND`.")
-    details = {name: evidence.evidence_detail(tx, found) for name, found in results.items()}
+    details = {name: releases.evidence_detail(tx, found) for name, found in results.items()}
     if "null" in details.values():
         raise Refused(
             f"the cases of {row.id} were erased", hint=f"Run them again: `backstay eval run {row.id} -- COMMAND`."

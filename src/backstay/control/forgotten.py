@@ -23,7 +23,7 @@ from backstay.core.record import Record
 from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name
 from backstay.engine.catalog import Catalog
-from backstay.store import Store, agents, budgets, events, intents, pruning, releases, restores, runs, webhooks
+from backstay.store import Store, agents, backups, budgets, events, intents, pruning, releases, runs, webhooks
 from backstay.store.transaction import Transaction
 
 _LINES_A_LOOKUP = 500
@@ -103,7 +103,7 @@ def take_in_exports(store: Store, paths: list[Path], actor: str, *, accept_damag
     with store.write("", actor) as tx:
         for action in actions:
             if action.kind == "token_revoked":
-                restores.end_suspension(tx, str(action.facts.get("token")), trusted=False)
+                backups.end_suspension(tx, str(action.facts.get("token")), trusted=False)
     return Forgotten(effects, actions, held, cancelled, last_at / 1e6 or None, has_gap)
 
 
@@ -112,7 +112,7 @@ def _compared(store: Store, paths: list[Path], checker: ExportChecker | None) ->
     lines, listed = (line for path in paths for line in read_export(path)), set()
     while page := list(islice(lines, _LINES_A_LOOKUP)):
         with store.read("") as tx:
-            stored = restores.stored_events(tx, (line.id for _, line, _ in page))
+            stored = backups.stored_events(tx, (line.id for _, line, _ in page))
             pruned = pruning.pruned_among(tx, (line.id for _, line, _ in page))
         for place, line, written in page:
             if pruned.get(line.id) == line.hash:
@@ -133,7 +133,7 @@ def _check_is_of_this_store(tx: Transaction, creations: list[Line], exported_unt
     if not every or every[0].created_at > exported_until:
         return
     theirs = [line for line in creations if line.facts.get("release") == every[0].id]
-    if theirs and restores.event_hashes(tx, (line.id for line in theirs)).isdisjoint(line.hash for line in theirs):
+    if theirs and backups.event_hashes(tx, (line.id for line in theirs)).isdisjoint(line.hash for line in theirs):
         raise InvalidInput(
             f"the export is of another store, which created its own {every[0].id} of {tx.agent}",
             hint="Give it the export of the store that was lost.",
@@ -163,7 +163,7 @@ def _take_in(
     recovery.finish()
     keyed = {chain[0].subject for chain in chains if any(line.write and line.write.keyed for line in chain)}
     left_out = [effect.id for effect in effects if effect.left_out and (effect.key or effect.id in keyed)]
-    if left_out and restores.remembers_until(tx) is not None:
+    if left_out and backups.remembers_until(tx) is not None:
         events.record(tx, LEFT_OUT, effects=left_out)
     return effects, tenants
 

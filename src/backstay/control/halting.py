@@ -7,7 +7,7 @@ from backstay.core.record import Record
 from backstay.core.values import checked_reason, note
 from backstay.core.wording import first_few, plural
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, events, intents, restores
+from backstay.store import agents, backups, events, intents
 from backstay.store.transaction import Transaction
 
 LEFT_OUT = "effects_left_out"
@@ -42,7 +42,7 @@ def halt(context: Context, reason: str = "") -> Halt:
 def resume(context: Context, reason: str = "", reconciled: bool = False, free_keys: bool = False) -> Halt:
     """Let writes through again. After a restore, only on the operator's word that it has been `reconciled`."""
     with context.write() as tx:
-        if restores.remembers_until(tx) is not None:
+        if backups.remembers_until(tx) is not None:
             if not reconciled:
                 raise Refused(
                     f"the store was restored, so {context.agent} may repeat effects and serve releases revoked since",
@@ -55,8 +55,8 @@ def resume(context: Context, reason: str = "", reconciled: bool = False, free_ke
                     hint="`backstay restore --export FILE` says what each lacks. To go on anyway, add --free-keys.",
                 )
             # The same backup may have been copied into place before, and its era used.
-            epoch = restores.start_era(tx)
-            restores.end_restore(tx)
+            epoch = backups.start_era(tx)
+            backups.end_restore(tx)
             events.record(tx, "restore_reconciled", reason=checked_reason(reason), epoch=epoch, freed=len(left_out))
         if agents.get(tx).halted is not None:
             agents.resume(tx, note(reason) or None)

@@ -11,7 +11,7 @@ from backstay.core.models import classify_all
 from backstay.core.policy import EvalThresholds
 from backstay.core.release import Release
 from backstay.engine.catalog import Catalog
-from backstay.store import evidence
+from backstay.store import releases
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
@@ -30,7 +30,7 @@ def known_good(tx: Transaction, catalog: Catalog, row: ReleaseRow) -> list[Check
 def eval_results(tx: Transaction, digest: str) -> dict[str, Evidence]:
     """By suite, the results that count: the latest of each, unless it was withdrawn."""
     return {
-        found.name: found for found in evidence.latest_evidence(tx, digest, "eval") if "withdrawn" not in found.summary
+        found.name: found for found in releases.latest_evidence(tx, digest, "eval") if "withdrawn" not in found.summary
     }
 
 

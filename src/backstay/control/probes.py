@@ -19,7 +19,7 @@ from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_bundle, get_release
 from backstay.evidence.probes.results import ProbeResult
-from backstay.store import agents, evidence
+from backstay.store import agents, releases
 from backstay.store.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def record_probes(context: Context, release: str, policy: str, results: list[Pro
             covered=sorted(cleared & found.spec.tools.keys()),
             attested=[part for part in parts if any(getattr(result.seen.environment, part) for result in passed)],
         )
-        evidence.add_evidence(tx, found.digest, "probe", "probes", msgspec.structs.asdict(summary), results)
+        releases.add_evidence(tx, found.digest, "probe", "probes", msgspec.structs.asdict(summary), results)
         return check_probes(tx, found)
 
 
@@ -99,10 +99,10 @@ def check_probes(tx: Transaction, release: Release) -> Check:
     """Fails while a probe fails, or a write tool has no passing probe in which the fence cleared it."""
     waiver = "Or add --waive probe --reason TEXT."
     writes = [name for name, tool in release.spec.tools.items() if tool.effect == "write"]
-    latest = next(iter(evidence.latest_evidence(tx, release.digest, "probe")), None)
+    latest = next(iter(releases.latest_evidence(tx, release.digest, "probe")), None)
     summary = msgspec.convert(latest.summary, ProbeSummary) if latest else None
     if latest and summary and summary.failed:
-        results = msgspec.json.decode(evidence.evidence_detail(tx, latest), type=list[ProbeResult])
+        results = msgspec.json.decode(releases.evidence_detail(tx, latest), type=list[ProbeResult])
         lines = [f"{found.name}: {'; '.join(found.problems[:1])}" for found in results if found.status == "failed"]
         detail = "\n".join([f"{plural(len(lines), 'probe')} failed", *lines[:_MOST_NAMED]])
         return Check("probe", "failed", detail, f"`backstay probe {release.id}` shows each difference. {waiver}")

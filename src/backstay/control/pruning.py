@@ -27,8 +27,8 @@ from backstay.core.values import to_text
 from backstay.engine.catalog import Catalog
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.store import budgets, events, intents, ledger, pruning, releases, runs
+from backstay.store.cas_statements import UNDELIVERED_SECONDS
 from backstay.store.pruning import OldIntent, OldRun
-from backstay.store.swaps import UNDELIVERED_SECONDS
 from backstay.store.transaction import Transaction
 
 _MOST_ROWS = 400

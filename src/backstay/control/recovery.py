@@ -17,7 +17,7 @@ from backstay.core.values import checked_name, to_text
 from backstay.engine.catalog import Catalog
 from backstay.engine.effects import find_intent
 from backstay.engine.settlement import SETTLED, conclude
-from backstay.store import events, intents, ledger, releases, restores, undoing
+from backstay.store import backups, compensations, events, intents, ledger, releases
 from backstay.store.transaction import Transaction
 
 MAY_STAND = (Outcome.SUCCEEDED, *UNSETTLED)
@@ -58,7 +58,7 @@ class Recovery:
         self._creations: dict[str, list[Line]] = {}
         for line in sorted(creations, key=lambda line: line.id):
             self._creations.setdefault(str(line.facts.get("release")), []).append(line)
-        self._remembers_until = restores.remembers_until(tx)
+        self._remembers_until = backups.remembers_until(tx)
         self._erased = 0
 
     def settle(self, unknown: IntentRow, chain: list[Line], payload: dict[str, Any]) -> None:
@@ -73,7 +73,7 @@ class Recovery:
         closed = next((line for line in chain if line.kind == "item_closed"), None)
         if closed is None or self._remembers_until is None:
             return
-        if any(position.item != "closed" for position in undoing.among(self._tx, (closed.subject,))):
+        if any(position.item != "closed" for position in compensations.among(self._tx, (closed.subject,))):
             note = str((closed.payload or {}).get("note", ""))
             payload = to_text({"note": note}) if note and not _was_erased(chain) else None
             mark_items(self._tx, self._catalog, [find_intent(self._tx, closed.subject)], "closed", payload)

@@ -17,7 +17,8 @@ from backstay.core.snapshot import Stage
 from backstay.core.values import checked_reason, note, to_text
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, events, evidence, releases
+from backstay.store import agents, events, releases
+from backstay.store import releases as evidence
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 

@@ -14,7 +14,7 @@ from backstay.core.snapshot import Stage
 from backstay.core.wording import first_few, plural
 from backstay.core.workers import Worker, release_taken
 from backstay.engine.catalog import Catalog
-from backstay.store import agents, events, failed_turns, releases, runs, workers
+from backstay.store import agents, events, releases, runs, workers
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
@@ -182,4 +182,4 @@ def _waits_for(tx: Transaction, row: ReleaseRow, names: list[str], release: str,
 def refused_runs(tx: Transaction) -> dict[str, int]:
     """Returns, by release, how many runs have had a turn refused since the active release became active."""
     active = next((row for row in releases.live(tx) if row.stage == Stage.ACTIVE), None)
-    return failed_turns.count_refused(tx, active.activated_at_epoch or 0) if active else {}
+    return runs.count_refused(tx, active.activated_at_epoch or 0) if active else {}

@@ -30,7 +30,7 @@ from backstay.core.workers import Worker, cannot_serve
 from backstay.engine.catalog import check_intact
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.worker_drift import capture_command
-from backstay.store import agents, intents, items, releases, runs, workers
+from backstay.store import agents, compensations, intents, releases, runs, workers
 from backstay.store.agents import Drift
 
 _MOST_LISTED = 20
@@ -169,7 +169,7 @@ def status(context: Context) -> Status:
             budgets=budget_use(tx, snapshot),
             health=[each for each in of_releases(tx) if each.release in snapshot.live],
             active_verdict=report_on_active(tx, context.catalog),
-            open_items=items.count_open_items(tx),
+            open_items=compensations.count_open_items(tx),
             retiring={release.id: notice for release in live if (notice := retirement_notice(release, tx.now))},
         )
     return replace(found, attention=[Attention(*item) for item in _needs_a_person(found)])

@@ -21,7 +21,7 @@ from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.releases import get_bundle
 from backstay.evidence.probes.results import ProbeResult
-from backstay.store import evidence
+from backstay.store import releases as evidence
 from backstay.store.transaction import Transaction
 
 MAX_FILE_BYTES = 384 * MIB

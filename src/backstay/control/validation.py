@@ -11,7 +11,7 @@ from backstay.core.validation import PARTS_RUN, Validation
 from backstay.engine.catalog import Catalog
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_bundle
-from backstay.store import evidence, releases, workers
+from backstay.store import releases, workers
 from backstay.store.transaction import Transaction
 
 _KIND = "validation"
@@ -42,7 +42,7 @@ def record_validation(context: Context, release: str, validation: Validation) ->
             raise InvalidInput(f"the validation is of {validation.digest}, and {target.id} is {target.digest}")
         checks = _judge(tx, context.catalog, target, validation)
         failed = [check.name for check in checks if check.blocks]
-        evidence.add_evidence(tx, target.digest, _KIND, _KIND, {"passed": not failed, "failed": failed}, validation)
+        releases.add_evidence(tx, target.digest, _KIND, _KIND, {"passed": not failed, "failed": failed}, validation)
     return Validated(target.id, target.digest, not failed, checks)
 
 
@@ -75,8 +75,8 @@ def _as_one(parts: list[Check]) -> Check:
 
 
 def _latest(tx: Transaction, digest: str) -> Validation | None:
-    found = evidence.latest_evidence(tx, digest, _KIND)
-    return msgspec.json.decode(evidence.evidence_detail(tx, found[0]), type=Validation) if found else None
+    found = releases.latest_evidence(tx, digest, _KIND)
+    return msgspec.json.decode(releases.evidence_detail(tx, found[0]), type=Validation) if found else None
 
 
 def _judge(tx: Transaction, catalog: Catalog, release: Release, validation: Validation | None) -> list[Check]:

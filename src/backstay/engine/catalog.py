@@ -8,7 +8,7 @@ from backstay.core.policy import Policy
 from backstay.core.release import Release, Spec, Tool
 from backstay.core.snapshot import LiveRelease, Snapshot, Stage, ToolRules
 from backstay.core.values import storable
-from backstay.store import agents, budgets, releases, restores
+from backstay.store import agents, backups, budgets, releases
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
@@ -55,7 +55,7 @@ class Catalog:
         cached = self.cached
         if cached and cached.epoch == agent.epoch:
             return cached
-        if (era := restores.era_of(agent.epoch)) != self._era:
+        if (era := backups.era_of(agent.epoch)) != self._era:
             self._releases, self._intact, self.tool_versions, self._era = {}, set(), {}, era
         policy, policy_damage = _policy_in_force(tx, agent.policy)
         meter_ids = budgets.meter_ids(tx) if policy.budgets else None

@@ -9,8 +9,8 @@ from backstay.core.values import checked_name, to_text
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.turns import redeliveries_of
-from backstay.store import chats, runs
-from backstay.store.swaps import KEEP_MARK
+from backstay.store import runs
+from backstay.store.cas_statements import KEEP_MARK
 
 
 @operation(Role.AGENT)
@@ -27,7 +27,7 @@ def asked_approval(
 ) -> IntentRow | None:
     """The latest intent for which a call paused. It is never one that a later step or another release planned."""
     with context.read() as tx:
-        rows = chats.approvals(tx, run, turn, tool, digest)
+        rows = runs.approvals(tx, run, turn, tool, digest)
     return next(
         (row for row in rows if not mark or (row.release == mark.release and row.checkpoint <= mark.step)), None
     )
@@ -60,4 +60,4 @@ async def keep_mark(context: Context, io: Io, kept: KeptCheckpoint) -> None:
 def kept_mark(context: Context, run: str) -> KeptCheckpoint | None:
     """What `keep_mark` last kept."""
     with context.read() as tx:
-        return chats.chat_checkpoint(tx, run)
+        return runs.chat_checkpoint(tx, run)

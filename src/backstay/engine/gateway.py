@@ -10,8 +10,8 @@ from backstay.core.snapshot import Stage
 from backstay.core.values import storable
 from backstay.engine.effects import effect_of
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, intents, runs, undelivered, workers
-from backstay.store.swaps import UNDELIVERED_SECONDS
+from backstay.store import agents, intents, runs, workers
+from backstay.store.cas_statements import UNDELIVERED_SECONDS
 from backstay.store.transaction import Transaction
 
 SESSION_PREFIX = "mcp-session-"
@@ -76,7 +76,7 @@ def find_undelivered(
         rows = [
             row
             for each in sorted(digests)
-            for row in undelivered.undelivered_equal_to(tx, storable(tool), storable(each), UNDELIVERED_SECONDS)
+            for row in intents.undelivered_equal_to(tx, storable(tool), storable(each), UNDELIVERED_SECONDS)
             if fingerprint in (None, row.fingerprint)
             if row.tenant == tenant and (row.run == run if run else (row.run or "").startswith(SESSION_PREFIX))
         ]
@@ -96,4 +96,4 @@ def _is_left(tx: Transaction, intent: IntentRow) -> bool:
 def note_delivery(context: Context, intent_id: str, delivered: bool) -> None:
     """Record whether a client got a write's answer."""
     with context.write() as tx:
-        undelivered.set_delivered(tx, storable(intent_id), delivered)
+        intents.set_delivered(tx, storable(intent_id), delivered)

@@ -9,7 +9,7 @@ from backstay.core.stored import Declared, Reading, Stored, format_of, stamp_of
 from backstay.core.values import decode
 from backstay.engine.catalog import Catalog
 from backstay.engine.readers import unreadable
-from backstay.store import bridges, runs, snapshots, stored
+from backstay.store import rehearsals, runs, snapshots
 from backstay.store.transaction import Transaction
 
 
@@ -29,12 +29,12 @@ class Handover:
                 writer == release.id or declared.vouches_for(format_of(catalog.release(tx, writer).spec, kind))
             ):
                 continue
-            reading = stored.readings_of(tx, run.id, release.id).get(kind)
+            reading = rehearsals.readings_of(tx, run.id, release.id).get(kind)
             reading = reading if reading and reading.stamp == stamp else None
             if reading and (reading.verdict == "converted" or (reading.verdict, kind) == ("declined", "state")):
                 self._bridged[kind] = reading
                 continue
-            record = Stored(kind, run.id, writer, version, stamp, stored.body(tx, kind, run.id))
+            record = Stored(kind, run.id, writer, version, stamp, rehearsals.body(tx, kind, run.id))
             if problem := declared.problem(version, record.body):
                 raise unreadable(record, release.id, reading.detail if reading and reading.bridge else problem)
             if declared.format.reader:
@@ -46,13 +46,15 @@ class Handover:
         """Puts a bridge's state in place, and returns the payload. The stored payload stays as it was submitted."""
         run, release = self._run.id, self.release
         if state := self._bridged.get("state"):
-            keeps = next(bridge.keeps for bridge in bridges.bridges_in_use(tx, release.id) if bridge.id == state.bridge)
+            keeps = next(
+                bridge.keeps for bridge in rehearsals.bridges_in_use(tx, release.id) if bridge.id == state.bridge
+            )
             snapshots.add_to(tx, keeps or "", run)
             if state.verdict == "converted":
                 runs.replace_state(tx, run, release.id, release.spec.contract.state.writes, state.detail)
             else:
                 snapshots.remove_states(tx, [run])
-            stored.keep_readings(tx, release.id, [Reading("state", run, state.stamp, "read")])
+            rehearsals.keep_readings(tx, release.id, [Reading("state", run, state.stamp, "read")])
         if payload := self._bridged.get("queue"):
             return decode(payload.detail)
         return None if self._run.payload_version is None else runs.payload(tx, run)

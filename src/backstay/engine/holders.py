@@ -13,7 +13,7 @@ from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.runs import find_run
 from backstay.store import events, intents, runs
-from backstay.store.swaps import SAVE_STATE
+from backstay.store.cas_statements import SAVE_STATE
 from backstay.store.transaction import Transaction
 
 WAITING_SAVE_POLL_SECONDS = 0.05

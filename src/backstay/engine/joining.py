@@ -4,7 +4,7 @@ from backstay.core.offline import Overtaken, Superseded
 from backstay.core.runs import BeganOffline, RunRow
 from backstay.core.snapshot import Snapshot
 from backstay.store import intents, runs
-from backstay.store.restores import era_of
+from backstay.store.backups import era_of
 from backstay.store.transaction import Transaction
 
 

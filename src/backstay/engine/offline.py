@@ -11,7 +11,7 @@ from backstay.core.values import to_text
 from backstay.engine.holders import check_score
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.runs import check_names
-from backstay.store import events, intents, offline, runs
+from backstay.store import events, intents, runs
 from backstay.store.transaction import Transaction
 
 _MAY_FINISH = (RunStatus.QUEUED, RunStatus.INTERRUPTED, RunStatus.REPLAN_REQUIRED)
@@ -80,7 +80,7 @@ def _add_runs(tx: Transaction, snapshot: Snapshot, batch: OfflineBatch, known: d
         elif isinstance(record, OfflineTurn):
             row |= {"status": RunStatus.FINISHED if record.finished else unfinished}
             row["failed"] |= record.failed
-    offline.insert_offline_runs(tx, rows.values())
+    intents.insert_offline_runs(tx, rows.values())
 
 
 def _update_run(tx: Transaction, record: OfflineRecord, run: RunRow) -> None:
@@ -113,4 +113,4 @@ def _add_reads(tx: Transaction, reads: list[OfflineRead], worker: str, known: di
         row |= {"id": read.id, "tenant": read.tenant, "digest": read.digest, "at": min(read.at, tx.now)}
         turn = known[read.run].turn if read.run in known else 0
         rows.append(row | {"turn": turn, "outcome": read.outcome, "head": settled["hash"]})
-    offline.insert_offline_reads(tx, rows, chains)
+    intents.insert_offline_reads(tx, rows, chains)

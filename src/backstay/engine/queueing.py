@@ -13,7 +13,7 @@ from backstay.engine.io import Io
 from backstay.engine.operations import Context, hot_operation
 from backstay.engine.runs import check_names
 from backstay.store import agents, pruning, runs
-from backstay.store.swaps import QUEUE_RUN
+from backstay.store.cas_statements import QUEUE_RUN
 from backstay.store.transaction import Transaction
 
 

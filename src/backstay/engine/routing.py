@@ -11,7 +11,7 @@ from backstay.core.values import checked_name
 from backstay.core.workers import cannot_serve
 from backstay.engine.catalog import Catalog
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import failed_turns, intents, runs, workers
+from backstay.store import intents, runs, workers
 from backstay.store.transaction import Transaction
 
 
@@ -64,7 +64,7 @@ def record_refused_turn(context: Context, run: str, worker: str, release: str, c
         if cause == "code" and (broken := _fails_to_load(tx, context.catalog, checked_name(worker, "a worker id"))):
             release, cause = release if release in broken else broken[0], "load"
         row = runs.get(tx, run)
-        failed_turns.add_refused_turn(tx, release, run, cause, row.release if row else None, snapshot.epoch)
+        runs.add_refused_turn(tx, release, run, cause, row.release if row else None, snapshot.epoch)
 
 
 def _fails_to_load(tx: Transaction, catalog: Catalog, worker: str) -> list[str]:

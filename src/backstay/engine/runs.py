@@ -19,8 +19,8 @@ from backstay.engine.joining import check_may_join
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.engine.routing import release_for, release_to_leave
 from backstay.engine.settlement import expire, withdraw
-from backstay.store import bridges, chats, events, intents, runs, snapshots, stored
-from backstay.store.swaps import LEAVE_RUN, NOTE_NEW_MESSAGE, OPEN_RUN
+from backstay.store import events, intents, rehearsals, runs, snapshots
+from backstay.store.cas_statements import LEAVE_RUN, NOTE_NEW_MESSAGE, OPEN_RUN
 from backstay.store.transaction import Transaction
 
 
@@ -117,7 +117,7 @@ def enter_in(context: Context, tx: Transaction, entry: Entry) -> Entered | Unche
         runs.insert(tx, entry.run, entry.tenant, release.id, snapshot.epoch)
         runs.update(tx, entry.run, status=RunStatus.RUNNING, holder=entry.holder, worker=entry.worker)
         if entry.message and entry.message.digest:
-            chats.note_message(tx, entry.run, entry.message.digest, turn)
+            runs.note_message(tx, entry.run, entry.message.digest, turn)
         return Entered(release.id, snapshot.epoch, entry.tenant)
     handover = Handover(tx, context.catalog, run, context.catalog.release(tx, release.id))
     if any(record.stamp not in entry.read for record in handover.for_the_reader):
@@ -182,12 +182,12 @@ def carried_calls(context: Context, run: str) -> list[CarriedCall]:
     """A run's stale plans whose arguments a bridge has converted for its release, oldest first."""
     with context.read() as tx:
         release = find_run(tx, run).release
-        readings = stored.readings_of(tx, run, release)
+        readings = rehearsals.readings_of(tx, run, release)
         carried = [
             CarriedCall(intent_id, bridge.tool, decode(reading.detail))
-            for bridge in bridges.bridges_in_use(tx, release)
+            for bridge in rehearsals.bridges_in_use(tx, release)
             if bridge.tool
-            for intent_id, _, outcome in stored.unsent_plans(tx, bridge.source, bridge.tool, run)
+            for intent_id, _, outcome in rehearsals.unsent_plans(tx, bridge.source, bridge.tool, run)
             if outcome == Outcome.STALE and (reading := readings.get(intent_id)) and reading.verdict == "converted"
         ]
         return sorted(carried, key=lambda call: call.intent_id)

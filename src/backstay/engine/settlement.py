@@ -9,7 +9,7 @@ from backstay.core.values import to_text
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, hot_operation
 from backstay.store import events, intents
-from backstay.store.swaps import SETTLE
+from backstay.store.cas_statements import SETTLE
 from backstay.store.transaction import Transaction
 
 SETTLED = (Outcome.SUCCEEDED, Outcome.FAILED, Outcome.NOT_SENT)

@@ -6,7 +6,7 @@ from backstay.core.errors import Refused
 from backstay.core.release import Release
 from backstay.core.runs import Earlier, Entry, RunRow, RunStatus
 from backstay.engine.catalog import Catalog
-from backstay.store import chats, intents, pruning
+from backstay.store import intents, pruning, runs
 from backstay.store.transaction import Transaction
 
 
@@ -17,7 +17,7 @@ def next_turn(tx: Transaction, run: RunRow, entry: Entry) -> int:
         return run.turn + (finished and entry.again == "continue")
     if run.holder == entry.holder or run.status == RunStatus.QUEUED:
         return run.turn
-    is_retry = not finished and message.digest and run.turn in chats.turns_of_message(tx, run.id, message.digest)
+    is_retry = not finished and message.digest and run.turn in runs.turns_of_message(tx, run.id, message.digest)
     return run.turn + (not is_retry)
 
 
@@ -26,7 +26,7 @@ def _refuse_if_pruned(tx: Transaction, run: RunRow, entry: Entry, number: int) -
     if (pruned := pruning.pruned_turn(tx, run.id)) is None:
         return
     digest = entry.message and entry.message.digest
-    first = min([number, *(chats.turns_of_message(tx, run.id, digest) if digest else ())])
+    first = min([number, *(runs.turns_of_message(tx, run.id, digest) if digest else ())])
     if entry.again == "replay" or first <= pruned:
         raise Refused(
             f"run {run.id} has done this work, and its records were pruned, so it can't be replayed",
@@ -47,7 +47,7 @@ def begin_turn(tx: Transaction, run: RunRow, entry: Entry, number: int) -> tuple
             # A turn that broke off may have successes that the model never saw. Its history will say which.
             intents.carry_over(tx, run.id, number, successes=message.has_history and run.status != RunStatus.WAITING)
     if message and message.digest:
-        replays = chats.note_message(tx, run.id, message.digest, number)
+        replays = runs.note_message(tx, run.id, message.digest, number)
     else:
         replays = [] if number != run.turn else redeliveries_of(tx, run.id).get(number, [])
     if entry.again == "replay":
@@ -58,7 +58,7 @@ def begin_turn(tx: Transaction, run: RunRow, entry: Entry, number: int) -> tuple
 
 def redeliveries_of(tx: Transaction, run: str) -> dict[int, list[int]]:
     """Returns, for each turn that took only messages which had come before, the turns that have taken them."""
-    deliveries = chats.message_deliveries(tx, run)
+    deliveries = runs.message_deliveries(tx, run)
     turns_of: defaultdict[str, list[int]] = defaultdict(list)
     replayed: defaultdict[int, list[int]] = defaultdict(list)
     for message, turn, _ in deliveries:

@@ -34,7 +34,7 @@ from backstay.engine.routing import record_refused_turn, refused_by
 from backstay.engine.runs import check_names, enter_in, leave_in
 from backstay.engine.settlement import expire_if_overdue, record_report
 from backstay.runtime.forming import form_call
-from backstay.store import failed_turns, intents, runs, undelivered
+from backstay.store import intents, runs
 from backstay.store.transaction import Transaction
 
 Ending = Literal["SUCCEEDED", "FAILED", "NOT_SENT", "UNKNOWN", "ERROR"]
@@ -142,7 +142,7 @@ def end_call(
     with context.write() as tx:
         row = intents.get(tx, checked_name(intent_id, "an id")) if intent_id else intents.unsettled_by_token(tx, call)
         if row is None or row.run is None or row.token != call or row.id == call:
-            undelivered.undo_delivery(tx, call)
+            intents.undo_delivery(tx, call)
             return False
         spec = context.catalog.release(tx, row.release).spec
         error = _error(outcome, reason or "no reason was given", spec.tools[row.tool])
@@ -151,14 +151,14 @@ def end_call(
         report = Report(row.id, call, "", outcome_of(error, row.is_write), payload, True, isinstance(error, Unclear))
         recorded = record_report(tx, row, report)
         if error is None and row.was_unknown:
-            undelivered.set_delivered(tx, row.id, True)
+            intents.set_delivered(tx, row.id, True)
         _leave_if_idle(tx, row.run)
         return recorded
 
 
 def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unsettled:
     """Returns the answer, or the equal call to wait for."""
-    undelivered.undo_delivery(tx, request.call)
+    intents.undo_delivery(tx, request.call)
     for intent in intents.open_ones(tx, request.run):
         row = expire_if_overdue(tx, intent) or intent
         if row.token == request.call:
@@ -170,7 +170,7 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
     if request.release not in (None, entered.release):
         snapshot = context.catalog.snapshot(tx)
         cause: TurnFailure = "turn" if request.release in snapshot.live else "code"
-        failed_turns.add_refused_turn(tx, entered.release, request.run, cause, None, snapshot.epoch)
+        runs.add_refused_turn(tx, entered.release, request.run, cause, None, snapshot.epoch)
         reason = f"this process runs {request.release}, and run {request.run} belongs to {entered.release}"
         return _not_sent(Result(Outcome.STALE, None, reason=reason, code=RefusalCode.WRONG_RELEASE))
     assert isinstance(entered, Entered)
@@ -189,7 +189,7 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
         shown = [answer.intent_id] if answer.replayed else [each.id for each in model_messages.shown_successes(answer)]
         for effect in entered.earlier:
             if effect.id in shown and not effect.delivered:
-                undelivered.deliver_to(tx, effect.id, request.call)
+                intents.deliver_to(tx, effect.id, request.call)
     _leave_if_idle(tx, request.run)
     if isinstance(answer, Unsettled):
         return answer

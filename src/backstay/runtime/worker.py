@@ -32,9 +32,9 @@ from backstay.runtime.last_known import LastKnown
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR, DriftWatch, LiveFiles, ask_supervisor
 from backstay.runtime.outage import GuardedBackend
 from backstay.runtime.outbox import Outbox
+from backstay.store.backups import era_of
 from backstay.store.commits import Committer
 from backstay.store.dialect import QUICK_FAILURE
-from backstay.store.restores import era_of
 
 log = logging.getLogger("backstay")
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from backstay.core.errors import InvalidInput, StoreUnavailable, missing_extra
 from backstay.store.commits import Committer
-from backstay.store.dialect import Dialect
-from backstay.store.migrate import migrate
+from backstay.store.dialect import Dialect, migrate
 from backstay.store.transaction import Transaction
 
 _GAP_SECONDS = 0.003

@@ -7,7 +7,7 @@ from typing import Any
 
 from backstay.core.events import AGENT_SUBJECT, Event, hash_of, seal_of
 from backstay.core.values import decode, to_text
-from backstay.store.swaps import APPEND_EVENT
+from backstay.store.cas_statements import APPEND_EVENT
 from backstay.store.transaction import Transaction
 
 _COLUMNS = "id, subject, kind, at, actor, facts, payload, hash"

@@ -1,6 +1,6 @@
-"""Intents: finding them, and moving each one along its chain."""
+"""Intents: finding them, recording what happens to each, and noting whether its answer was delivered."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ from backstay.core.intents import PAUSE_SECONDS, IntentRow
 from backstay.core.runs import Earlier
 from backstay.core.values import to_text
 from backstay.store import budgets, events
-from backstay.store.swaps import APPEND_EVENT, INSERT_INTENT, OPEN, SUCCEEDED_UNSEEN
+from backstay.store.cas_statements import APPEND_EVENT, EQUAL_AND_MAYBE_OWED, INSERT_INTENT, OPEN, SUCCEEDED_UNSEEN
 from backstay.store.transaction import Transaction, as_records, assignments, columns
 
 _SELECT = f"SELECT {columns(IntentRow)} FROM intents WHERE agent = :agent"
@@ -257,3 +257,77 @@ def any_in_turn(tx: Transaction, run: str, turn: int) -> bool:
     """Returns whether any call of this turn is on the ledger."""
     sql = "SELECT 1 FROM intents WHERE run = :run AND agent || '' = :agent AND turn = :turn LIMIT 1"
     return bool(tx.rows(sql, run=run, turn=turn))
+
+
+def undelivered_equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[IntentRow]:
+    """Those that succeeded undelivered within `seconds`, and those that wait for an approval or to be sent with one."""
+    # The concatenation keeps the planner off the index of open intents.
+    sql = f"""SELECT {columns(IntentRow)} FROM intents
+        WHERE {EQUAL_AND_MAYBE_OWED} AND tool = :tool AND (
+            outcome || '' IN ('AWAITING_APPROVAL', 'AUTHORIZED')
+            OR outcome = 'SUCCEEDED' AND is_write = 1 AND created_at > {{now}} - :seconds
+                AND compensates IS NULL AND compensated_by IS NULL AND coalesce(heard, 1 - was_unknown) = 0)"""
+    return sorted(tx.all(IntentRow, sql, tool=tool, digest=digest, seconds=seconds), key=lambda row: row.id)
+
+
+def set_delivered(tx: Transaction, intent_id: str, delivered: bool) -> None:
+    tx.execute(
+        "UPDATE intents SET heard = :heard WHERE agent = :agent AND id = :id", id=intent_id, heard=int(delivered)
+    )
+
+
+def deliver_to(tx: Transaction, intent_id: str, call: str) -> None:
+    """Records that the answer to this `begin_call` shows a success."""
+    sql = "UPDATE intents SET heard = 1, delivered_to = :call WHERE agent = :agent AND id = :id"
+    tx.execute(sql, id=intent_id, call=call)
+
+
+def undo_delivery(tx: Transaction, call: str) -> None:
+    """Undoes `give_to`, because that answer was lost. The successes then count in their run's next call."""
+    sql = """UPDATE intents SET heard = 0, delivered_to = NULL, carried_to = (
+            SELECT CASE status WHEN 'FINISHED' THEN turn + 1 ELSE turn END FROM runs
+            WHERE runs.agent = :agent AND runs.id = intents.run)
+        WHERE agent || '' = :agent AND delivered_to = :call"""
+    tx.execute(sql, call=call)
+
+
+_LATEST = 200
+
+
+def latest_arguments(tx: Transaction, release: str, tool: str) -> dict[str, dict[str, Any]]:
+    """By intent, as the caller gave them: the tool's successes among the release's latest calls."""
+    rows = tx.page(
+        """SELECT id FROM (
+            SELECT id, tool, outcome, compensates FROM intents WHERE agent = :agent AND release = :release
+            ORDER BY id DESC LIMIT :limit
+        ) latest WHERE tool = :tool AND outcome = 'SUCCEEDED' AND compensates IS NULL""",
+        release=release,
+        tool=tool,
+        limit=_LATEST,
+    )
+    firsts = {name: chain[0].payload for name, chain in events.of_subjects(tx, (name for (name,) in rows)).items()}
+    return {name: first["args"] for name, first in firsts.items() if first and not first.get("redacted")}
+
+
+def insert_offline_runs(tx: Transaction, rows: Iterable[dict[str, Any]]) -> None:
+    """Add runs that no worker holds."""
+    tx.execute_many(
+        """INSERT INTO runs (agent, id, tenant, release, status, worker, bound_epoch, failed, score, created_at,
+            updated_at)
+        VALUES (:agent, :id, :tenant, :release, :status, :worker, :epoch, :failed, :score, :at, {now})""",
+        rows,
+    )
+
+
+def insert_offline_reads(tx: Transaction, rows: Iterable[dict[str, Any]], events: Sequence[dict[str, Any]]) -> None:
+    """Add reads that have ended, and their events."""
+    tx.execute_many(
+        """INSERT INTO intents (
+            agent, id, run, tenant, turn, digest, keyed, is_write, tool, release, policy, epoch, outcome, head, token,
+            worker, idempotency_key, checkpoint, attempts, timeout, created_at, first_sent_at, deadline, returned_at)
+        VALUES (
+            :agent, :id, :run, :tenant, :turn, :digest, 0, 0, :tool, :release, :policy, :epoch, :outcome, :head, :id,
+            :worker, :id, 0, 1, 0, :at, :at, :at, :at)""",
+        rows,
+    )
+    tx.execute_many(APPEND_EVENT, events)

@@ -10,8 +10,8 @@ from backstay.core.calls import Outcome
 from backstay.core.events import PAYLOADS_PRUNED, PRUNED
 from backstay.core.record import Record
 from backstay.core.undoing import HOLD_PREFIX
+from backstay.store.cas_statements import OPEN
 from backstay.store.ledger import PAGE_SIZE
-from backstay.store.swaps import OPEN
 from backstay.store.transaction import Transaction
 
 _RUN_DATA = ("states", "payloads", "snapshot_states", "readings", "chat_marks", "run_health")

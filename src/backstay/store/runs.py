@@ -1,13 +1,16 @@
-"""Runs, their queued payloads and their saved state."""
+"""Runs, with their queued payloads, saved state, chat messages and refused turns."""
 
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from backstay.core.intents import PAUSE_SECONDS
-from backstay.core.runs import RunRow, RunStatus, SavedState, StateHeader
+import msgspec
+
+from backstay.core.checkpoints import KeptCheckpoint
+from backstay.core.intents import PAUSE_SECONDS, IntentRow
+from backstay.core.runs import RunRow, RunStatus, SavedState, StateHeader, TurnFailure
 from backstay.core.values import decode
-from backstay.store.swaps import NOTE_TURN_END
+from backstay.store.cas_statements import NOTE_TURN_END
 from backstay.store.transaction import Transaction, as_records, assignments, columns
 
 UNFINISHED = "status NOT IN ('FINISHED', 'CANCELLED')"
@@ -215,3 +218,87 @@ def hold_for_restore(tx: Transaction, reasons: dict[str, str], since: float) -> 
 
 def restored_to(tx: Transaction, run_id: str) -> float:
     return float(tx.value("SELECT restored_to FROM runs WHERE agent = :agent AND id = :id", id=run_id) or 0)
+
+
+def chat_checkpoint(tx: Transaction, run: str) -> KeptCheckpoint | None:
+    text = tx.value("SELECT mark FROM chat_marks WHERE agent = :agent AND run = :run", run=run)
+    return msgspec.json.decode(text, type=KeptCheckpoint) if text else None
+
+
+def note_message(tx: Transaction, run: str, message: str, turn: int) -> list[int]:
+    """Records that a turn took a message. Returns the turns that took it before, which may include that one."""
+    before = turns_of_message(tx, run, message)
+    sql = """INSERT INTO chat_messages (agent, run, message, turn, again) VALUES (:agent, :run, :message, :turn, :again)
+        ON CONFLICT (agent, run, message, turn) DO UPDATE SET again = 1"""
+    tx.execute(sql, run=run, message=message, turn=turn, again=int(bool(before)))
+    return before
+
+
+def turns_of_message(tx: Transaction, run: str, message: str) -> list[int]:
+    sql = "SELECT turn FROM chat_messages WHERE agent = :agent AND run = :run AND message = :message"
+    return [turn for (turn,) in tx.rows(sql, run=run, message=message)]
+
+
+def message_deliveries(tx: Transaction, run: str) -> list[tuple[str, int, int]]:
+    """Message, turn and whether it had come before, in the order of turns."""
+    sql = "SELECT message, turn, again FROM chat_messages WHERE agent = :agent AND run = :run ORDER BY turn"
+    return tx.rows(sql, run=run)
+
+
+def approvals(tx: Transaction, run: str, turn: int, tool: str, digest: str) -> list[IntentRow]:
+    """The intents that asked for this call to be approved, newest first."""
+    sql = f"""SELECT {columns(IntentRow)} FROM intents
+        WHERE agent = :agent AND run = :run AND tool = :tool AND digest = :digest AND approval IS NOT NULL
+            AND turn <= :turn AND coalesce(carried_to, turn) >= :turn
+        ORDER BY created_at DESC, id DESC"""
+    return tx.all(IntentRow, sql, run=run, turn=turn, tool=tool, digest=digest)
+
+
+def add_refused_turn(
+    tx: Transaction, release: str, run: str, cause: TurnFailure, came_from: str | None, epoch: int
+) -> None:
+    """Counts one more. A run that is refused again and again stays one row."""
+    tx.execute(
+        """INSERT INTO failed_turns (agent, release, run, cause, came_from, turns, epoch, at)
+        VALUES (:agent, :release, :run, :cause, :came_from, 1, :epoch, {now})
+        ON CONFLICT (agent, release, run, cause) DO UPDATE SET
+            came_from = excluded.came_from, turns = failed_turns.turns + 1, epoch = excluded.epoch, at = excluded.at""",
+        release=release,
+        run=run,
+        cause=cause,
+        came_from=came_from,
+        epoch=epoch,
+    )
+
+
+def count_refused_or_blamed(tx: Transaction, epoch: int, blamed: str) -> dict[str, int]:
+    """Returns, by release, how many runs have had such a turn from this epoch on.
+
+    `blamed` also answers for the runs that it left in a state that another release can't read.
+    """
+    sql = """SELECT CASE WHEN cause = 'state' AND came_from = :blamed THEN came_from ELSE release END,
+            count(DISTINCT run)
+        FROM failed_turns WHERE agent || '' = :agent AND epoch >= :epoch GROUP BY 1"""
+    return dict(tx.rows(sql, epoch=epoch, blamed=blamed))
+
+
+def count_refused(tx: Transaction, epoch: int) -> dict[str, int]:
+    """Returns, by release, how many runs have had a turn refused from this epoch on."""
+    sql = """SELECT release, count(DISTINCT run) FROM failed_turns
+        WHERE agent || '' = :agent AND epoch >= :epoch GROUP BY 1 ORDER BY 1"""
+    return dict(tx.rows(sql, epoch=epoch))
+
+
+def count_refused_turns(tx: Transaction, since: float) -> dict[str, int]:
+    """Returns, by release, the refused turns of the runs that have had one since then."""
+    sql = (
+        "SELECT release, CAST(sum(turns) AS BIGINT) FROM failed_turns WHERE agent = :agent AND at >= :since GROUP BY 1"
+    )
+    return dict(tx.rows(sql, since=since))
+
+
+def count_unserved(tx: Transaction, epoch: int, release: str) -> int:
+    """Returns how many runs the release has refused from this epoch on by a fault of its own, and not of a deploy."""
+    sql = """SELECT count(DISTINCT run) FROM failed_turns WHERE agent = :agent AND release = :release
+        AND epoch >= :epoch AND cause IN ('load', 'state')"""
+    return int(tx.value(sql, epoch=epoch, release=release))

@@ -4,8 +4,8 @@ import msgspec
 
 from backstay.core.values import to_text
 from backstay.core.workers import Attestation, Worker
+from backstay.store.cas_statements import OPEN
 from backstay.store.runs import UNFINISHED
-from backstay.store.swaps import OPEN
 from backstay.store.transaction import Transaction
 
 _KEPT_SECONDS = 24 * 3600

@@ -11,7 +11,8 @@ from backstay.core.sequential import Margins, Measure, Verdict, with_failed_runs
 from backstay.core.snapshot import LiveRelease, Snapshot
 from backstay.core.verdicts import Comparison, judge
 from backstay.engine.catalog import Catalog
-from backstay.store import events, failed_turns, health
+from backstay.store import events, health
+from backstay.store import runs as failed_turns
 from backstay.store.transaction import Transaction
 
 # A transaction's clock may be read before it gets the lock. The epoch decides; the time only narrows the search.

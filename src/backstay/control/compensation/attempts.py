@@ -11,7 +11,7 @@ from backstay.core.values import checked_name, to_text
 from backstay.engine.effects import effects_of, find_intent
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.settlement import SETTLED, record_report
-from backstay.store import agents, events, intents, restores, undoing
+from backstay.store import agents, backups, compensations, events, intents
 from backstay.store.agents import AgentRow
 from backstay.store.transaction import Transaction
 
@@ -35,13 +35,13 @@ def begin_compensation(context: Context, effect_id: str, token: str, using: str 
     checked_name(token, "a compensation's id")
     with context.write() as tx:
         effect, agent = find_intent(tx, effect_id), agents.get(tx)
-        if agent.halted is not None and restores.remembers_until(tx) is not None:
+        if agent.halted is not None and backups.remembers_until(tx) is not None:
             raise Refused(
                 "the store was restored, and may have forgotten that this effect was undone already",
                 hint="`backstay restore` shows what to check. Then: `backstay resume --reconciled --reason TEXT`.",
             )
         code_of = context.catalog.release(tx, using or effect.release)
-        match undoing.among(tx, (effect.id,)):
+        match compensations.among(tx, (effect.id,)):
             case [position] if position.attempt_id == token:
                 # The same token again means that the first answer was lost on its way.
                 if position.attempt != Outcome.SENDING:

@@ -11,7 +11,7 @@ from backstay.core.values import checked_reason, storable, to_text
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.effects import effects_of, find_intent
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import events, intents, items, undoing
+from backstay.store import compensations, events, intents
 from backstay.store.transaction import Transaction
 
 _UNSETTLED = (Standing.UNKNOWN, Standing.ON_THE_WIRE, Standing.UNDOING, Standing.UNDO_UNKNOWN)
@@ -33,7 +33,7 @@ def open_items(context: Context, ids: tuple[str, ...], using: str | None = None)
     """Hand over those of the effects that can't be compensated. Returns the ones that are new items."""
     _check_count(ids)
     with context.write() as tx:
-        positions = undoing.among(tx, tuple(map(storable, ids)))
+        positions = compensations.among(tx, tuple(map(storable, ids)))
         new = [one.id for one in positions if standing_of(tx, context.catalog, one, using) == Standing.IRREVERSIBLE]
         mark_items(tx, context.catalog, intents.among(tx, new), "open", None)
     return new
@@ -49,7 +49,7 @@ def close_items(context: Context, ids: tuple[str, ...], note: str) -> list[Item]
     with context.write() as tx:
         found = {row.id: row for row in intents.among(tx, map(storable, ids))}
         rows = [found.get(effect_id) or find_intent(tx, effect_id) for effect_id in dict.fromkeys(ids)]
-        standings = {one.id: standing_of(tx, context.catalog, one) for one in undoing.among(tx, ids)}
+        standings = {one.id: standing_of(tx, context.catalog, one) for one in compensations.among(tx, ids)}
         for row in rows:
             check_is_effect(row)
             standing = standings.get(row.id)
@@ -74,7 +74,7 @@ def mark_items(
     owners = {row.id: catalog.release(tx, row.release).spec.tools[row.tool].owner for row in rows}
     kind = "item_opened" if status == "open" else "item_closed"
     intents.annotate(tx, ((row, {"owner": owners[row.id]}) for row in rows), kind, payload)
-    items.put_items(tx, owners, status)
+    compensations.put_items(tx, owners, status)
 
 
 @operation(Role.VIEWER)
@@ -91,7 +91,7 @@ def list_items(
     check_page_size(limit)
     with context.read() as tx:
         release = release and find_release(tx, release).id
-        ids = items.page_of_items(
+        ids = compensations.page_of_items(
             tx, status, release, owner and storable(owner), limit, newest_first, beyond and storable(beyond)
         )
         return sorted(items_of(tx, context.catalog, ids), key=lambda item: item.id, reverse=newest_first)

@@ -14,7 +14,7 @@ from backstay.core.values import note, storable
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.effects import effects_of, find_intent
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import events, intents, releases, undoing
+from backstay.store import compensations, events, intents, releases
 from backstay.store.transaction import Transaction
 
 PAGE_SIZE = 500
@@ -73,7 +73,7 @@ def plan_compensation(context: Context, selection: Selection) -> Plan:
 def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int = _SHOWN) -> Plan:
     selection = _checked(tx, selection)
     by_tool: dict[tuple[str, str], Counter[Standing]] = {}
-    for position in undoing.counted(tx, selection):
+    for position in compensations.counted(tx, selection):
         standing = standing_of(tx, catalog, position, selection.using)
         by_tool.setdefault((position.release, position.tool), Counter())[standing] += position.count
     tools = []
@@ -81,7 +81,7 @@ def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int 
         code_of = selection.using or release
         tool, owner = _tool(tx, catalog, code_of, name), _tool(tx, catalog, release, name).owner
         tools.append(ToolPlan(release, name, code_of, tool.compensate, list(tool.credentials), owner, _sorted(counts)))
-    newest = undoing.not_undone(tx, selection, None, shown)
+    newest = compensations.not_undone(tx, selection, None, shown)
     rows = intents.among(tx, [found for position in newest for found in (position.id, position.attempt_id) if found])
     effects = {effect.id: effect for effect in effects_of(tx, catalog, rows)}
     involved = {tool.release for tool in tools}
@@ -136,7 +136,7 @@ def standing_of(tx: Transaction, catalog: Catalog, position: Position, using: st
 
 def _in_doubt(tx: Transaction, selection: Selection) -> list[IntentRow]:
     rows = [row for row in intents.open_ones(tx) if row.is_write and row.outcome in (Outcome.SENDING, Outcome.UNKNOWN)]
-    originals = undoing.among(tx, tuple(row.compensates or row.id for row in rows))
+    originals = compensations.among(tx, tuple(row.compensates or row.id for row in rows))
     ids = set(selection.ids) or {position.id for position in originals if position.release == selection.release}
     return [row for row in rows if (row.compensates or row.id) in ids]
 
@@ -164,7 +164,7 @@ def compensation_tasks(context: Context, selection: Selection, beyond: str | Non
             Task(
                 one.id, one.tool, selection.using or one.release, standing_of(tx, context.catalog, one, selection.using)
             )
-            for one in undoing.not_undone(tx, selection, beyond and storable(beyond), PAGE_SIZE)
+            for one in compensations.not_undone(tx, selection, beyond and storable(beyond), PAGE_SIZE)
         ]
 
 

@@ -9,7 +9,7 @@ from backstay.core.record import Record
 from backstay.core.sequential import Margins, Measure, Verdict, with_failed_runs
 from backstay.core.verdicts import Comparison, judge
 from backstay.engine.catalog import Catalog
-from backstay.store import events, failed_turns, health
+from backstay.store import events, health, runs
 from backstay.store.transaction import Transaction
 
 _BASELINE_SECONDS = 7 * DAY
@@ -56,7 +56,7 @@ def report_on_active(tx: Transaction, catalog: Catalog) -> ActiveReport | None:
         return None
     if tx.now < until:
         lost = health.abandoned_runs(tx, active.since).get(active.id, 0)
-        new = with_failed_runs(new, lost + failed_turns.count_unserved(tx, active.since, active.id))
+        new = with_failed_runs(new, lost + runs.count_unserved(tx, active.since, active.id))
     rules = snapshot.policy.canary
     how = Comparison(
         Margins(rules.failed_margin, rules.unknown_margin, rules.score_margin),

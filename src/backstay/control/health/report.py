@@ -7,8 +7,9 @@ from backstay.core.record import Record
 from backstay.core.snapshot import Stage
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import failed_turns, releases
 from backstay.store import health as totals
+from backstay.store import releases
+from backstay.store import runs as failed_turns
 from backstay.store.health import SliceKey
 from backstay.store.transaction import Transaction
 

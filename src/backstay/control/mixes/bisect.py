@@ -18,7 +18,7 @@ from backstay.core.record import Record
 from backstay.core.values import checked_name
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
-from backstay.store import evidence
+from backstay.store import releases
 
 _KIND = "trial"
 """Not "eval": a narrow or broken command must neither open a gate nor cost a release its known-good."""
@@ -71,7 +71,7 @@ def start_bisection(context: Context, good: str, bad: str, command: str, suite: 
             )
             for changes, release in stored.items()
             for result in sorted(
-                [*eval_results(tx, release.digest).values(), *evidence.latest_evidence(tx, release.digest, _KIND)],
+                [*eval_results(tx, release.digest).values(), *releases.latest_evidence(tx, release.digest, _KIND)],
                 key=lambda result: result.id,
             )
             if result.name == suite or result.summary.get("command") == command
@@ -86,7 +86,7 @@ def record_trial(context: Context, release: str, report: Report, command: str) -
     summary = msgspec.structs.asdict(tally) | {"command": checked_name(command, "a command's digest")}
     with context.write() as tx:
         check_is_of(report, row := find_release(tx, release))
-        evidence.add_evidence(tx, row.digest, _KIND, checked_name(report.suite, "a suite's name"), summary)
+        releases.add_evidence(tx, row.digest, _KIND, checked_name(report.suite, "a suite's name"), summary)
         return tally.shortfall(context.catalog.snapshot(tx).policy.evals)
 
 

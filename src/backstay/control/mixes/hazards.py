@@ -13,7 +13,7 @@ from backstay.core.schemas import compile_schema
 from backstay.core.values import to_text
 from backstay.core.wording import plural
 from backstay.engine.catalog import Catalog
-from backstay.store import calls, releases
+from backstay.store import intents, releases
 from backstay.store.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _warnings(
 def _always_carried(tx: Transaction, callers: list[Release], tool: str, argument: str) -> str:
     for other in callers:
         if tool in other.spec.tools and argument in _arguments(schema := other.spec.tools[tool].schema):
-            recorded = calls.latest_arguments(tx, other.id, tool)
+            recorded = intents.latest_arguments(tx, other.id, tool)
             if recorded and all(argument in args for args in recorded.values()):
                 latest = plural(len(recorded), "call")
                 return f"\n{other.id}'s calls always carried a value of their own (the latest {latest})."
@@ -132,7 +132,7 @@ def _rejection(check: "SchemaCheck", read: Schema, reader: str, tool: str) -> st
 
 def _rejected_call(tx: Transaction, release: str, tool: str, read: Schema) -> str | None:
     validator = compile_schema(read)
-    recorded = calls.latest_arguments(tx, release, tool)
+    recorded = intents.latest_arguments(tx, release, tool)
     return next((name for name, args in recorded.items() if not validator.is_valid(args)), None)
 
 

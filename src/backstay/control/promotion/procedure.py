@@ -31,7 +31,7 @@ from backstay.core.values import checked_reason, to_text
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_release
-from backstay.store import agents, events, evidence, releases
+from backstay.store import agents, events, releases
 from backstay.store.transaction import Transaction
 
 NAMED_SCOPES = ("tenants", "workers", "workspaces")
@@ -173,7 +173,7 @@ def plan_promotion(
     basis = {
         "live releases": to_text([(each.id, each.stage, each.scope) for each in snapshot.serving]),
         "stage": to_text([(row := find_release(tx, release.id)).stage, row.revoked]),
-        "evidence": to_text([each.id for each in evidence.latest_evidence(tx, release.digest)]),
+        "evidence": to_text([each.id for each in releases.latest_evidence(tx, release.digest)]),
         "policy": snapshot.policy_id,
         "workers": to_text(sorted(needed)),
     }

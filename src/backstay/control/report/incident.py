@@ -14,7 +14,7 @@ from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.undoing import Selection, Standing
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import events, items
+from backstay.store import compensations, events
 
 MOST_LISTED = 50
 _MOST_EVENTS = 200
@@ -93,7 +93,9 @@ def report_incident(context: Context, release: str) -> Incident:
             departure=story.departure,
             restores=restores[-MOST_LISTED:],
             effects=plan,
-            closed=items_of(tx, context.catalog, items.page_of_items(tx, "closed", found.id, None, MOST_LISTED)),
+            closed=items_of(
+                tx, context.catalog, compensations.page_of_items(tx, "closed", found.id, None, MOST_LISTED)
+            ),
             timeline=story.timeline[-_MOST_EVENTS:],
             events_left_out=max(len(story.timeline) - _MOST_EVENTS, 0),
             health=[each for each in of_releases(tx) if each.release in (found.id, story.replaced)],

@@ -19,7 +19,7 @@ from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
 from backstay.core.widening import widenings
 from backstay.engine.catalog import Catalog, find_release
-from backstay.store import agents, intents, releases, runs, stored, workers
+from backstay.store import agents, intents, rehearsals, releases, runs, workers
 from backstay.store.transaction import Transaction
 
 _MOST_ALTERNATIVES_SURVEYED = 3
@@ -90,7 +90,7 @@ def with_standing(tx: Transaction, catalog: Catalog, plan: Plan) -> Plan:
         tools = catalog.release(tx, release).spec.tools
         effects += [
             StandingEffects(release, name, count, bool(tools[name].compensate), tools[name].owner)
-            for name, count in stored.standing_by_tool(tx, release).items()
+            for name, count in rehearsals.standing_by_tool(tx, release).items()
         ]
     return replace(plan, effects=effects, standing=sum(effect.count for effect in effects))
 

@@ -18,7 +18,7 @@ from backstay.core.values import note
 from backstay.core.wording import plural
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_release
-from backstay.store import bridges, events, evidence, snapshots
+from backstay.store import events, rehearsals, releases, snapshots
 
 _EXAMPLES = 3
 
@@ -122,14 +122,16 @@ def record_bridge(context: Context, bridge: Bridge, files: dict[str, bytes], tri
     with context.write() as tx:
         source, target = (context.catalog.release(tx, name) for name in (bridge.source, bridge.target))
         bridge = replace(bridge, source=source.id, target=target.id)
-        old = next((other for other in bridges.bridges_in_use(tx, target.id) if _scope(other) == _scope(bridge)), None)
+        old = next(
+            (other for other in rehearsals.bridges_in_use(tx, target.id) if _scope(other) == _scope(bridge)), None
+        )
         if old:
-            bridges.withdraw_bridge(tx, old.id)
+            rehearsals.withdraw_bridge(tx, old.id)
         keeps = None
         if bridge.kind == "state":
             keeps = snapshots.take(tx, "bridge", f"states as they were before {bridge.function} took them", ()).id
-        bridge = bridges.insert_bridge(tx, replace(bridge, keeps=keeps), files)
-        evidence.add_evidence(tx, bridge.digest, "bridge", target.digest, msgspec.structs.asdict(trial))
+        bridge = rehearsals.insert_bridge(tx, replace(bridge, keeps=keeps), files)
+        releases.add_evidence(tx, bridge.digest, "bridge", target.digest, msgspec.structs.asdict(trial))
         events.record(
             tx, "bridge_added", **msgspec.structs.asdict(bridge), replaces=old and old.id, reason=note(reason)
         )
@@ -144,7 +146,7 @@ def _scope(bridge: Bridge) -> tuple[str, str | None, int]:
 def list_bridges(context: Context) -> list[Bridge]:
     """Those in use, oldest first."""
     with context.read() as tx:
-        return bridges.bridges_in_use(tx)
+        return rehearsals.bridges_in_use(tx)
 
 
 @operation(Role.OPERATOR)
@@ -152,6 +154,6 @@ def remove_bridge(context: Context, bridge: str, reason: str = "") -> Bridge:
     """Stop using a bridge. A state that a run has already taken up stays converted."""
     with context.write() as tx:
         found = find_bridge(tx, bridge)
-        bridges.withdraw_bridge(tx, found.id)
+        rehearsals.withdraw_bridge(tx, found.id)
         events.record(tx, "bridge_removed", id=found.id, digest=found.digest, reason=note(reason))
         return found

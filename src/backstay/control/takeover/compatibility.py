@@ -15,7 +15,7 @@ from backstay.core.values import to_text
 from backstay.core.wording import plural
 from backstay.engine.catalog import Catalog
 from backstay.engine.operations import Backend
-from backstay.store import events, releases, snapshots, stored
+from backstay.store import events, rehearsals, releases, snapshots
 from backstay.store.transaction import Transaction
 
 GATE = "compatibility"
@@ -40,7 +40,7 @@ def survey_forward(catalog: Catalog, release: Release) -> Survey:
 def check_forward(tx: Transaction, catalog: Catalog, survey: Survey) -> list[Check]:
     release, groups = survey.target, survey.refresh(tx).groups()
     # Busy workers always save something after the rehearsal. Those records are read when their runs are entered.
-    rehearsed = stored.rehearsed(tx, release.id)
+    rehearsed = rehearsals.rehearsed(tx, release.id)
     lenient = bool(rehearsed and tx.now - rehearsed.read_until < FRESH_SECONDS)
     or_drains = ", or that has `in_flight: drain`" if survey.could_drain() else ""
     ways = [
@@ -99,7 +99,7 @@ def future_gaps(writer: Release, reader: Release) -> Iterator[str]:
 
 def rehearsal_checks(tx: Transaction, target: Release) -> list[Check]:
     """What the release's own code said in its latest rehearsal."""
-    rehearsed = stored.rehearsed(tx, target.id)
+    rehearsed = rehearsals.rehearsed(tx, target.id)
     if rehearsed and tx.now - rehearsed.checked_at < FRESH_SECONDS:
         return rehearsed.checks
     if has_outside_checks(target.spec):

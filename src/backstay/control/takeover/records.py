@@ -7,7 +7,7 @@ from backstay.core.record import Record
 from backstay.core.stored import Bridge, Declared, Kind, Pending, Stored, format_of, stamp_of
 from backstay.core.values import MIB, storable, to_text
 from backstay.engine.operations import Backend, Context, Role, operation
-from backstay.store import events, stored
+from backstay.store import events, rehearsals
 from backstay.store.transaction import Transaction
 
 _PAGE_RECORDS = 4000
@@ -32,14 +32,14 @@ def records_page(context: Context, release: str, kind: Kind, after: str, since: 
         declared = Declared(target.id, format_of(target.spec, kind))
         needs_body = doubted_writers(tx, context.catalog, declared, kind)
         after = storable(after)
-        among = {run for run in stored.touched_since(tx, since) if run > after} if since else None
+        among = {run for run in rehearsals.touched_since(tx, since) if run > after} if since else None
         records: list[Pending] = []
         size = 0
-        for row in stored.walk(tx, kind, target.id, bodies=True, after=after, runs=among):
+        for row in rehearsals.walk(tx, kind, target.id, bodies=True, after=after, runs=among):
             run, _, _, writer, version, revision, at, body, earlier, *_ = row
             if writer not in needs_body:
                 continue
-            body = body or stored.body(tx, kind, run)
+            body = body or rehearsals.body(tx, kind, run)
             record = Stored(kind, run, writer, version, stamp_of(writer, revision, at), body)
             problem = declared.problem(version, body if has_bridge and needs_body[writer] else None)
             records.append(Pending(record, problem, earlier is not None))
@@ -53,7 +53,7 @@ def plans_page(context: Context, release: str, tool: str, after: str = "") -> Pa
     """The arguments of a release's plans that were never sent, in runs that are unfinished."""
     with context.read() as tx:
         source = context.catalog.release(tx, release).id
-        plans = {plan: run for plan, run, _ in stored.unsent_plans(tx, source, storable(tool)) if plan > after}
+        plans = {plan: run for plan, run, _ in rehearsals.unsent_plans(tx, source, storable(tool)) if plan > after}
         return _call_records(tx, source, plans)
 
 
@@ -62,7 +62,7 @@ def recorded_calls(context: Context, release: str) -> dict[str, list[Pending]]:
     """By tool, the arguments of a release's latest calls."""
     with context.read() as tx:
         source = context.catalog.release(tx, release).id
-        latest = stored.latest_calls(tx, source, _LATEST_CALLS)
+        latest = rehearsals.latest_calls(tx, source, _LATEST_CALLS)
         tool_of = {intent_id: tool for intent_id, _, tool in latest}
         calls: dict[str, list[Pending]] = {}
         for pending in _call_records(tx, source, {intent_id: run for intent_id, run, _ in latest}).records:

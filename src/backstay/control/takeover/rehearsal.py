@@ -11,7 +11,7 @@ from backstay.core.record import Record
 from backstay.core.stored import PROVES_NOTHING, Pending
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_bundle
-from backstay.store import evidence, releases
+from backstay.store import releases
 
 
 class Rehearsal(Record, frozen=True):
@@ -59,5 +59,5 @@ def conclude_rehearsal(context: Context, release: str, calls: list[Check], has_r
     failed = [check.name for check in checks if check.blocks or PROVES_NOTHING in check.detail]
     passed = not failed
     with context.write() as tx:
-        evidence.add_evidence(tx, target.digest, "rehearsal", "rehearsal", {"passed": passed, "failed": failed})
+        releases.add_evidence(tx, target.digest, "rehearsal", "rehearsal", {"passed": passed, "failed": failed})
     return Rehearsal(target.id, passed, checks, groups)

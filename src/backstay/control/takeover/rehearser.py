@@ -20,7 +20,8 @@ from backstay.core.stored import KINDS, Bridge, Declared, Kind, Pending, Reading
 from backstay.core.values import decode
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_bundle
-from backstay.store import bridges, releases, stored
+from backstay.store import rehearsals, releases
+from backstay.store import rehearsals as bridges
 from backstay.store.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -99,13 +100,13 @@ def record_readings(context: Context, release: str, readings: list[Reading]) -> 
     with context.write() as tx:
         # A bridge may have been removed, or a run erased, since its page was read.
         usable = {None, *(bridge.id for bridge in bridges.bridges_in_use(tx, target.id))}
-        present = stored.still_there(tx, readings)
+        present = rehearsals.still_there(tx, readings)
         kept = [
             reading
             for reading in present
             if reading.bridge in usable and (reading.bridge or reading.verdict in ("read", "rejected"))
         ]
-        stored.keep_readings(tx, target.id, kept)
+        rehearsals.keep_readings(tx, target.id, kept)
 
 
 @operation(Role.CI)
@@ -113,9 +114,11 @@ def record_rehearsal(context: Context, release: str, read_until: float, checks: 
     """Note how far a release's readers have got and, if they were run, what its checks said."""
     with context.write() as tx:
         release = context.catalog.release(tx, release).id
-        known = stored.rehearsed(tx, release) or stored.Rehearsed(0, 0, [])
+        known = rehearsals.rehearsed(tx, release) or rehearsals.Rehearsed(0, 0, [])
         checked = (known.checked_at, known.checks) if checks is None else (tx.now, checks)
-        stored.set_rehearsed(tx, release, stored.Rehearsed(max(known.read_until, min(read_until, tx.now)), *checked))
+        rehearsals.set_rehearsed(
+            tx, release, rehearsals.Rehearsed(max(known.read_until, min(read_until, tx.now)), *checked)
+        )
 
 
 class Rehearser:

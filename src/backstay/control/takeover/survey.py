@@ -12,7 +12,7 @@ from backstay.core.snapshot import Stage
 from backstay.core.stored import KINDS, NOUNS, Declared, Kind, format_of, stamp_of
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.operations import Context
-from backstay.store import bridges, releases, stored
+from backstay.store import rehearsals, releases
 from backstay.store.transaction import Transaction
 
 Verdict = Literal["unreadable", "unread", "converted", "restarted"]
@@ -70,14 +70,14 @@ class Survey:
     def refresh(self, tx: Transaction) -> "Survey":
         """Looks again, and only at what was written since the long look if nothing else has changed."""
         if self._looked and self._looked.circumstances == _circumstances(tx):
-            return self.look(tx, stored.touched_since(tx, self._looked.began))
+            return self.look(tx, rehearsals.touched_since(tx, self._looked.began))
         return self.look(tx)
 
     def look(self, tx: Transaction, runs: Collection[str] | None = None) -> "Survey":
         stages = {row.id: row.stage for row in releases.live(tx)}
         self._only_superseded = stages.pop(self.target.id, None) == Stage.ACTIVE and not self._audit
         self._superseded = set(stages)
-        self._continues = stored.has_continued(tx)
+        self._continues = rehearsals.has_continued(tx)
         if runs is None:
             self._found, self._examples = {kind: {} for kind in KINDS}, {}
         else:
@@ -96,17 +96,17 @@ class Survey:
         needs_body = doubted_writers(tx, self._catalog, declared, kind)
         if not needs_body:
             return
-        bridged = {bridge.version for bridge in bridges.bridges_in_use(tx, target) if bridge.kind == kind}
-        rehearsed = stored.rehearsed(tx, target)
+        bridged = {bridge.version for bridge in rehearsals.bridges_in_use(tx, target) if bridge.kind == kind}
+        rehearsed = rehearsals.rehearsed(tx, target)
         read_until = (rehearsed.read_until if rehearsed else 0.0) if declared.format.reader else float("inf")
-        for row in stored.walk(tx, kind, target, bodies=any(needs_body.values()), runs=runs):
+        for row in rehearsals.walk(tx, kind, target, bodies=any(needs_body.values()), runs=runs):
             run, bound_to, status, writer, version, revision, at, body, stamp, said, bridge, reason = row
             if writer not in needs_body or (fate := self._fate(kind, bound_to, status)) is None:
                 continue
             verdict: Verdict
             if stamp is None or stamp != stamp_of(writer, revision, at):
                 said = bridge = None
-                body = (body or stored.body(tx, kind, run)) if needs_body[writer] else None
+                body = (body or rehearsals.body(tx, kind, run)) if needs_body[writer] else None
                 reason = declared.problem(version, body)
             if said == "converted":
                 verdict, reason = "converted", f"bridge {bridge} converts it"
@@ -170,7 +170,11 @@ def settled_time(context: Context) -> float:
 
 def _circumstances(tx: Transaction) -> object:
     """A change in these can change the verdict on a record that nobody has touched."""
-    return [(row.id, row.stage) for row in releases.live(tx)], bridges.bridges_in_use(tx), stored.has_continued(tx)
+    return (
+        [(row.id, row.stage) for row in releases.live(tx)],
+        rehearsals.bridges_in_use(tx),
+        rehearsals.has_continued(tx),
+    )
 
 
 def audit(tx: Transaction, catalog: Catalog, target: Release) -> Survey:

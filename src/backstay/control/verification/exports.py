@@ -6,7 +6,7 @@ from backstay.control.exports import Line, WrittenLine, identity_hash
 from backstay.core.errors import InvalidInput
 from backstay.core.events import AGENT_SUBJECT, hash_of, seal_of
 from backstay.core.values import checked_name, decode, storable, to_text
-from backstay.store import Store, restores
+from backstay.store import Store, backups
 
 DAMAGED_EXPORT_HINT = "Use another copy of the export. If there is none, --accept-damage takes it at its word."
 
@@ -20,7 +20,7 @@ class ExportChecker:
         """By agent and subject: the lines that the store lacks, each with its place."""
         self._overlapping: set[str] = set()
 
-    def see(self, place: str, line: Line, written: WrittenLine, stored: restores.StoredEvent | None) -> None:
+    def see(self, place: str, line: Line, written: WrittenLine, stored: backups.StoredEvent | None) -> None:
         """`stored` is the store's event with the same id, if it has one."""
         if line.write and line.write.hash not in (None, identity_hash(line.hash, line.write)):
             raise InvalidInput(
@@ -40,7 +40,7 @@ class ExportChecker:
         has_gap = False
         for (agent, subject), lines in self._new.items():
             with self._store.read(checked_name(agent, "an agent")) as tx:
-                hashes = ["", *restores.chain_hashes(tx, storable(subject))]
+                hashes = ["", *backups.chain_hashes(tx, storable(subject))]
             # An export that starts later than the store ends holds the ends of chains whose starts are lost. They
             # can't be checked, so they are let through only where they will be listed and no more.
             may_be_cut = agent not in self._overlapping and (subject == AGENT_SUBJECT or len(hashes) == 1)

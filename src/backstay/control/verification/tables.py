@@ -11,7 +11,7 @@ from backstay.core.errors import Damaged
 from backstay.core.events import Event
 from backstay.core.snapshot import Stage
 from backstay.core.values import decode, to_text
-from backstay.store import agents, bridges, events, ledger, releases
+from backstay.store import agents, events, ledger, rehearsals, releases
 from backstay.store.transaction import Transaction
 
 _HALTS = ("halted", "store_sealed")
@@ -92,11 +92,11 @@ def _evidence(tx: Transaction, history: list[Event]) -> Iterator[str]:
 
 def _bridges(tx: Transaction, history: list[Event]) -> Iterator[str]:
     recorded = {event.facts["id"]: event.facts for event in history if event.kind == "bridge_added"}
-    for bridge in bridges.bridges_in_use(tx):
+    for bridge in rehearsals.bridges_in_use(tx):
         facts = recorded.get(bridge.id)
         if (
             not facts
             or msgspec.convert(facts, type(bridge)) != bridge
-            or bridge.damage(bridges.bridge_files(tx, bridge.id))
+            or bridge.damage(rehearsals.bridge_files(tx, bridge.id))
         ):
             yield f"bridge {bridge.id} is not the one that the ledger recorded"

@@ -14,7 +14,7 @@ from backstay.engine.effects import effect_of, find_intent, result_of
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, Role, hot_operation, operation
 from backstay.store import events, intents, runs
-from backstay.store.swaps import (
+from backstay.store.cas_statements import (
     ADMIT,
     ADMIT_AND_SPEND,
     ADMIT_IF_NEW,

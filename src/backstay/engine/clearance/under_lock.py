@@ -26,7 +26,7 @@ from backstay.engine.clearance.spending import note_overruns, overruns
 from backstay.engine.effects import effect_of, effects_of, result_of
 from backstay.engine.operations import Context
 from backstay.engine.settlement import expire_if_overdue, withdraw
-from backstay.store import budgets, chats, events, intents, runs
+from backstay.store import budgets, events, intents, runs
 from backstay.store.transaction import Transaction
 
 _OVERTAKEN = Result(
@@ -106,7 +106,7 @@ def _same_read(tx: Transaction, call: Call) -> IntentRow | None:
         plan = intents.get(tx, call.intent)
         is_its_own = plan and (plan.run, plan.tool) == (call.run, call.tool) and not plan.is_write
         return plan if plan and is_its_own and (not plan.attempts or plan.token == call.token) else None
-    asked = [row for row in chats.approvals(tx, call.run, call.turn, call.tool, call.digest) if not row.is_write]
+    asked = [row for row in runs.approvals(tx, call.run, call.turn, call.tool, call.digest) if not row.is_write]
     # An approval allows one answer, so it is spent unless its read failed.
     if asked and (asked[0].token == call.token or asked[0].outcome not in (Outcome.SENDING, Outcome.SUCCEEDED)):
         return asked[0]

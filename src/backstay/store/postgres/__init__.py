@@ -19,12 +19,12 @@ from psycopg.errors import DeadlockDetected, InsufficientPrivilege, UndefinedFun
 from psycopg.sql import quote
 
 from backstay.core.errors import InvalidInput, StoreUnavailable
+from backstay.store.cas_statements import Answer, Swap, commit_in_portions
 from backstay.store.dialect import LOCK_TIMEOUT
 from backstay.store.pool import NoRoom, Pool
-from backstay.store.postgres import capacity
+from backstay.store.postgres import connection as capacity
 from backstay.store.postgres.connection import PostgresConnection
 from backstay.store.postgres.functions import Functions, answers_in
-from backstay.store.statement import Answer, Swap, commit_in_portions
 
 _SCHEMA_PARAMETER = re.compile(r"(?<=[?&])schema=([^&]*)&?")
 _SCHEMA_NAME = re.compile("backstay[a-z0-9_]{0,55}")

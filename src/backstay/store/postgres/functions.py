@@ -7,9 +7,17 @@ from typing import NamedTuple
 from psycopg.pq import Format
 
 from backstay.core.values import decode, encode
+from backstay.store.cas_statements import (
+    ITS_INTENT,
+    NUMERIC_PARAMETERS,
+    PARAMETER,
+    STATEMENTS,
+    Answer,
+    Statement,
+    Swap,
+    by_statement,
+)
 from backstay.store.dialect import LOCK_TIMEOUT
-from backstay.store.statement import ITS_INTENT, PARAMETER, Answer, Statement, Swap, by_statement
-from backstay.store.swaps import NUMERIC_PARAMETERS, STATEMENTS
 
 NOW = "date_part('epoch', clock_timestamp())"
 

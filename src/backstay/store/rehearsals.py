@@ -1,4 +1,4 @@
-"""Walking saved state and queued work, and keeping what rehearsals made of them."""
+"""Reading saved state and queued work for a rehearsal, and storing its results and the bridges that passed it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
@@ -8,11 +8,11 @@ import msgspec
 
 from backstay.core.checks import Check
 from backstay.core.record import Record
-from backstay.core.stored import Reading
+from backstay.core.stored import Bridge, Reading
 from backstay.core.values import to_text
+from backstay.store.cas_statements import OPEN
 from backstay.store.intents import NOT_APPLIED
 from backstay.store.runs import UNFINISHED
-from backstay.store.swaps import OPEN
 from backstay.store.transaction import Transaction, columns
 
 _IN_UNDOING = "(compensates IS NOT NULL OR compensated_by IS NOT NULL)"
@@ -180,3 +180,34 @@ def still_there(tx: Transaction, readings: list[Reading]) -> list[Reading]:
         SELECT 1 FROM events WHERE agent = :agent AND subject = i.id AND kind = 'erased')"""
     present.update(tx.rows_among(sql, (reading.kind for reading in readings if reading.kind not in _SOURCES)))
     return [reading for reading in readings if (reading.kind, reading.run) in present]
+
+
+def bridges_in_use(tx: Transaction, target: str | None = None) -> list[Bridge]:
+    rows = tx.rows("SELECT target, body FROM bridges WHERE agent = :agent AND in_use = 1 ORDER BY number")
+    return [msgspec.json.decode(body, type=Bridge) for to, body in rows if target in (None, to)]
+
+
+def insert_bridge(tx: Transaction, bridge: Bridge, files: dict[str, bytes]) -> Bridge:
+    number = tx.value("SELECT count(*) + 1 FROM bridges WHERE agent = :agent")
+    bridge = msgspec.structs.replace(bridge, id=f"b{number}")
+    tx.execute(
+        "INSERT INTO bridges VALUES (:agent, :id, :number, :target, 1, :body, :files)",
+        id=bridge.id,
+        number=number,
+        target=bridge.target,
+        body=to_text(bridge),
+        files=to_text(files),
+    )
+    return bridge
+
+
+def bridge_files(tx: Transaction, bridge_id: str) -> dict[str, bytes]:
+    text = tx.value("SELECT files FROM bridges WHERE agent = :agent AND id = :id", id=bridge_id)
+    return msgspec.json.decode(text, type=dict[str, bytes])
+
+
+def withdraw_bridge(tx: Transaction, bridge_id: str) -> None:
+    """With it go the conversions that no run has taken up yet."""
+    tx.execute("UPDATE bridges SET in_use = 0 WHERE agent = :agent AND id = :id", id=bridge_id)
+    tx.execute("DELETE FROM readings WHERE agent = :agent AND bridge = :id", id=bridge_id)
+    tx.execute("UPDATE rehearsals SET read_until = 0 WHERE agent = :agent")
