@@ -15,7 +15,7 @@ def test_another_writer_gets_in_between_batches_and_a_refusal_erases_nothing(pro
         project.cli("ledger", "erase", "--tenant", "acme", "--reason", "asked to", status=1)
     assert [effect["erased"] for effect in project.effects()] == [False] * 3
 
-    batches, erased_so_far = erasing._batches, []
+    batches, erased_so_far = erasing._in_batches, []
 
     def writing_in_between(ids):
         for batch in batches(ids):

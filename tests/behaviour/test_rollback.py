@@ -10,7 +10,7 @@ import pytest
 import backstay
 from backstay.client import open_backend
 from backstay.control.rollback import procedure as rolling
-from backstay.control.rollback.plan import Request
+from backstay.control.rollback.plan import RollbackRequest
 from backstay.control.rollback.target import choose_target
 from backstay.store.sqlite import SqliteConnection
 from tests.support.project import AGENT, MODEL, cases
@@ -248,19 +248,19 @@ def test_with_no_target_it_ends_the_canary(project):
 def test_two_operators_go_back_one_step(project, backend, monkeypatch):
     for prompt in ("First.", "Second.", "Third."):
         project.ship(prompt)
-    choice = backend.call(choose_target, Request())
-    assert rolling.roll_back(backend, Request(), "first").applied
-    assert not backend.call(rolling.apply_rollback, Request(), choice, "chose before it landed").applied
-    assert not rolling.roll_back(backend, Request(), "typed before it landed", asked_ago=60).applied
+    choice = backend.call(choose_target, RollbackRequest())
+    assert rolling.roll_back(backend, RollbackRequest(), "first").applied
+    assert not backend.call(rolling.apply_rollback, RollbackRequest(), choice, "chose before it landed").applied
+    assert not rolling.roll_back(backend, RollbackRequest(), "typed before it landed", asked_ago=60).applied
     monkeypatch.setenv("BACKSTAY_ACTOR", "someone else")
     other = open_backend(AGENT, project.database_url)
     with pytest.raises(backstay.Refused, match=r"rolled back to r2(.|\n)*`backstay rollback r1 "):
-        rolling.roll_back(other, Request(), "a moment later")
+        rolling.roll_back(other, RollbackRequest(), "a moment later")
     other.close()
     assert active(project) == "r2"
-    assert rolling.roll_back(backend, Request(), "still bad").target == "r1"
+    assert rolling.roll_back(backend, RollbackRequest(), "still bad").target == "r1"
     with pytest.raises(backstay.Refused, match="meanwhile"):
-        backend.call(rolling.apply_rollback, Request(), choice, "much too late")
+        backend.call(rolling.apply_rollback, RollbackRequest(), choice, "much too late")
 
 
 @pytest.mark.parametrize("ship", [ship_two_versions, ship_with_reader])
@@ -270,7 +270,7 @@ def test_state_written_between_check_and_switch_does_not_slip_through(project, b
     monkeypatch.setattr(rolling, "_SAVES_WAIT_SECONDS", 0)
     before_each_switch(monkeypatch, lambda: save(agent, "late", {"finished": []}))
     with pytest.raises(backstay.Refused, match=r"1 record.*\n.*run late"):
-        rolling.roll_back(backend, Request(), "worse")
+        rolling.roll_back(backend, RollbackRequest(), "worse")
     assert (active(project), project.run_status("late")) == ("r2", "INTERRUPTED")
 
 
@@ -320,7 +320,7 @@ def test_a_rollback_lands_among_saving_threads_and_stops_them(project, backend):
     for thread in threads:
         thread.start()
     started.wait()
-    plan = rolling.roll_back(backend, Request(), "worse")
+    plan = rolling.roll_back(backend, RollbackRequest(), "worse")
     for thread in threads:
         thread.join(30)
     assert (plan.applied, plan.parked, sorted(refused)) == (True, 0, ["a", "b", "c"])

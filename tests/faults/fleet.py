@@ -21,7 +21,7 @@ from backstay.client import open_backend
 from backstay.control.exports import ledger_page
 from backstay.control.halting import halt, resume
 from backstay.control.promotion.procedure import promote
-from backstay.control.rollback.plan import Request
+from backstay.control.rollback.plan import RollbackRequest
 from backstay.control.rollback.procedure import roll_back
 from backstay.control.verification import verify_ledger
 from tests.faults import load
@@ -205,7 +205,7 @@ class Fleet(ExitStack):
         self.operator.call(halt, "a test")
         time.sleep(0.02)
         self.operator.call(resume)
-        roll_back(self.operator, Request("r1"), "a test")
+        roll_back(self.operator, RollbackRequest("r1"), "a test")
         self.wait_for_traffic()
         self.promote_r2()
 
@@ -281,5 +281,5 @@ def timed(name, environment, root):
         )
     else:
         with closing(open_backend(AGENT, environment["BACKSTAY_URL"])) as backend:
-            backend.call(halt, "a test") if name == "halt" else roll_back(backend, Request("r1"), "a test")
+            backend.call(halt, "a test") if name == "halt" else roll_back(backend, RollbackRequest("r1"), "a test")
     return time.monotonic() - began

@@ -21,7 +21,7 @@ from backstay.client import open_backend
 from backstay.control.approvals import approve, reject
 from backstay.control.compensation.ledger import Selection
 from backstay.control.compensation.procedure import compensate
-from backstay.control.rollback.plan import Request
+from backstay.control.rollback.plan import RollbackRequest
 from backstay.control.rollback.procedure import roll_back
 from backstay.control.settling import resolve
 from backstay.core.calls import Outcome
@@ -152,7 +152,7 @@ def kinds(project):
 def test_two_rollbacks_at_once_go_back_one_step(project):
     for prompt in ("One.", "Two.", "Three."):
         project.ship(prompt)
-    at_once(project, *[lambda backend: roll_back(backend, Request(), "a test")] * 4)
+    at_once(project, *[lambda backend: roll_back(backend, RollbackRequest(), "a test")] * 4)
     assert (project.json("status")["active"], kinds(project).count("rolled_back")) == ("r2", 1)
 
 

@@ -9,7 +9,7 @@ from backstay.control.compensation import procedure as compensating
 from backstay.control.policy import set_policy
 from backstay.control.promotion import procedure as promotion
 from backstay.control.rollback import procedure as rollback
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope
 from backstay.core.errors import Refused, StoreUnavailable
@@ -198,7 +198,7 @@ class Operator:
                 self.promote(final)
             for release in [other for other in self.control.live if other != final]:
                 self._command(retiring.retire, release)
-            catch_up(self.backend.context)
+            apply_deadlines(self.backend.context)
             self.reconcile()
             self.resolve([one for one in self._having("UNKNOWN") if one.undoes or "reconcile" not in TOOLS[one.tool]])
             self.unstick()

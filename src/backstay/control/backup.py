@@ -48,7 +48,7 @@ class RestoredAgent(Record, frozen=True):
     unfinished_runs: int
 
 
-class Review(Record, frozen=True):
+class RestoreReview(Record, frozen=True):
     """What still awaits the operator after a restore."""
 
     agents: list[RestoredAgent]
@@ -172,7 +172,7 @@ def _end_what_was_under_way(tx: Transaction) -> None:
 
 def trust_tokens(store: Store, ids: Sequence[str], actor: str) -> None:
     """Makes tokens work again that only the restore had revoked."""
-    suspended = {token.id: token for token in review(store).suspended_tokens}
+    suspended = {token.id: token for token in review_restore(store).suspended_tokens}
     if unknown := [token for token in ids if token not in suspended]:
         raise InvalidInput(f"no token {unknown[0]} is suspended", hint="`backstay restore` lists those that are.")
     for token in ids:
@@ -181,7 +181,7 @@ def trust_tokens(store: Store, ids: Sequence[str], actor: str) -> None:
             backups.end_suspension(tx, token, trusted=True)
 
 
-def review(store: Store) -> Review:
+def review_restore(store: Store) -> RestoreReview:
     with store.read("") as tx:
         names, suspended = agents.names(tx), backups.suspended_tokens(tx)
         waiting = [token_of(row, tx.now) for row in tokens.every(tx) if row.id in suspended]
@@ -193,4 +193,4 @@ def review(store: Store) -> Review:
                 unknown = intents.count_open(tx).get(Outcome.UNKNOWN, 0)
                 unfinished = sum(sum(counts.values()) for counts in runs.count_unfinished(tx).values())
                 restored.append(RestoredAgent(name, moment, live, agents.get(tx).policy, unknown, unfinished))
-    return Review(restored, waiting)
+    return RestoreReview(restored, waiting)

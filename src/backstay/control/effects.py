@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from backstay.control.paging import check_page_size
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Effect, Outcome
 from backstay.core.events import Event
 from backstay.core.intents import IntentRow
@@ -67,7 +67,7 @@ def list_effects(
 ) -> list[Effect]:
     """A page of write intents. `beyond` is the last id of the page before."""
     check_page_size(limit)
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         equal: dict[str, object] = {
             "release": release and find_release(tx, release).id,
@@ -82,7 +82,7 @@ def list_effects(
 @operation(Role.VIEWER)
 def why(context: Context, intent_id: str) -> Why:
     """An intent's history, and the release, policy and approval that allowed it."""
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         row = find_intent(tx, intent_id)
         control = [

@@ -47,14 +47,14 @@ def erase(
         _check_over(tx, whole)
         subjects = {find_intent(tx, intent_id).id for intent_id in ids} | set(ledger.intents_of_runs(tx, whole))
         every = subjects.union(ledger.compensations_of(tx, subjects))
-        for batch in _batches(every):
+        for batch in _in_batches(every):
             _settled(tx, batch)
     with context.write() as tx:
         results = sum(
             releases.erase_evidence_details(tx, find_release(tx, release).digest, "eval") for release in evals
         )
         events.record(tx, "erasure", intents=len(every), runs=len(whole), evals=results, reason=reason)
-    for batch in _batches(whole):
+    for batch in _in_batches(whole):
         with context.write() as tx:
             _check_over(tx, batch)
             ledger.erase_run_data(tx, batch)
@@ -67,7 +67,7 @@ def erase(
     return Erasure(len(every), payloads, len(whole), results)
 
 
-def _batches(ids: Iterable[str]) -> Iterator[list[str]]:
+def _in_batches(ids: Iterable[str]) -> Iterator[list[str]]:
     ordered = sorted(ids)
     return (ordered[start : start + _ERASED_AT_ONCE] for start in range(0, len(ordered), _ERASED_AT_ONCE))
 
@@ -92,7 +92,7 @@ def _settled(tx: Transaction, ids: list[str]) -> list[IntentRow]:
 def _erase_intents(context: Context, ids: Iterable[str], reason: str) -> int:
     """Returns how many payloads went."""
     payloads = 0
-    for batch in _batches(ids):
+    for batch in _in_batches(ids):
         with context.write() as tx:
             rows = _settled(tx, batch)
             lost = ledger.erase_payloads(tx, rows)

@@ -26,7 +26,7 @@ class LedgerPage(Record, frozen=True):
     more: bool
 
 
-class Identity(Record, frozen=True):
+class WriteIdentity(Record, frozen=True):
     """What makes a write the same as another. Its events don't say, so an export carries it for a restore."""
 
     tenant: str | None
@@ -39,7 +39,7 @@ class Identity(Record, frozen=True):
     """Of the rest, and of its event's hash. Exports of 0.2.0 have none."""
 
 
-class WrittenLine(Record, frozen=True, omit_defaults=True):
+class RawExportLine(Record, frozen=True, omit_defaults=True):
     """An event as an export spells it, which is what its hash covers."""
 
     id: int
@@ -53,10 +53,10 @@ class WrittenLine(Record, frozen=True, omit_defaults=True):
     seal: str | None
     salt: str | None
     payload: Raw
-    write: Identity | None = None
+    write: WriteIdentity | None = None
 
 
-class Line(Record, frozen=True):
+class ExportLine(Record, frozen=True):
     id: Count
     agent: str
     subject: str
@@ -66,7 +66,7 @@ class Line(Record, frozen=True):
     facts: dict[str, Any]
     hash: str
     payload: dict[str, Any] | None = None
-    write: Identity | None = None
+    write: WriteIdentity | None = None
     """On the event that clears a write."""
 
 
@@ -85,25 +85,29 @@ def lines_of(agent: str, rows: list[Any]) -> str:
     return msgspec.json.Encoder().encode_lines([_written(agent, row) for row in rows]).decode()
 
 
-def _written(agent: str, row: Any) -> WrittenLine:
+def _written(agent: str, row: Any) -> RawExportLine:
     number, subject, kind, at, actor, facts, hashed, seal, salt, payload, tenant, fingerprint, digest, keyed, key = row
-    write = None if key is None else Identity(tenant, fingerprint, digest, bool(keyed), key)
+    write = None if key is None else WriteIdentity(tenant, fingerprint, digest, bool(keyed), key)
     write = write and replace(write, hash=identity_hash(hashed, write))
-    return WrittenLine(
+    return RawExportLine(
         number, agent, subject, kind, at, actor, Raw(facts), hashed, seal, salt, Raw(payload or "null"), write
     )
 
 
-def identity_hash(event_hash: str, write: Identity) -> str:
+def identity_hash(event_hash: str, write: WriteIdentity) -> str:
     """What shows that a line's `write` is as it was exported."""
     return short_digest(
         encode((event_hash, write.tenant, write.fingerprint, write.digest, write.keyed, write.idempotency_key))
     )
 
 
-def read_export(path: Path) -> Iterator[tuple[str, Line, WrittenLine]]:
+def read_export(path: Path) -> Iterator[tuple[str, ExportLine, RawExportLine]]:
     """Each event: its place in the file, its values and its spelling."""
-    decode, decode_written, number = msgspec.json.Decoder(Line).decode, msgspec.json.Decoder(WrittenLine).decode, 1
+    decode, decode_written, number = (
+        msgspec.json.Decoder(ExportLine).decode,
+        msgspec.json.Decoder(RawExportLine).decode,
+        1,
+    )
     try:
         with path.open(encoding="utf-8-sig") as file:
             while text := file.readline(_LONGEST_LINE):

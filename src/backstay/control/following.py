@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from backstay.control.rollouts import HANDOVER_SECONDS, runs_to_drain
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Outcome
 from backstay.core.record import Record
 from backstay.core.release import Release
@@ -29,7 +29,7 @@ class ProcessState(Record, frozen=True):
     """Its calls that were cleared and have not returned."""
 
 
-class Following(Record, frozen=True):
+class ReleaseTarget(Record, frozen=True):
     """Which release to run, and how the one that is running stands."""
 
     running: str | None
@@ -48,9 +48,9 @@ class Following(Record, frozen=True):
 @operation(Role.AGENT)
 def follow_release(
     context: Context, running: str | None, place: Place, canary: bool = False, processes: tuple[str, ...] = ()
-) -> Following:
+) -> ReleaseTarget:
     """The release to run: the canary if asked for, or if its scope names this place, and else the active one."""
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         snapshot = context.catalog.snapshot(tx)
         target, trial = snapshot.active, snapshot.canary
@@ -58,14 +58,14 @@ def follow_release(
             by_place = replace(trial.scope, percent=0, tenants=[]).covers(trial.id, "", None, place)
             target = trial if canary or by_place else target
         if target is None or (running == target.id and len(processes) < 2):
-            return Following(running, target.id if target else None)
+            return ReleaseTarget(running, target.id if target else None)
         release, live = context.catalog.release(tx, target.id), workers.live(tx)
         states = {process: _state_of(tx, process, live, release) for process in processes}
         if running is None:
-            return Following(running, target.id, processes=states)
+            return ReleaseTarget(running, target.id, processes=states)
         row = find_release(tx, running)
         is_outgoing = row.stage == Stage.OUTGOING and (row.drain_until or 0) - tx.now > HANDOVER_SECONDS
-        return Following(
+        return ReleaseTarget(
             running,
             target.id,
             draining=row.stage == Stage.DRAINING or (is_outgoing and runs_to_drain(tx, row) > 0),

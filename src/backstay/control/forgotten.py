@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from backstay.control.budgets.counting import count_after
-from backstay.control.exports import Line, read_export
+from backstay.control.exports import ExportLine, read_export
 from backstay.control.halting import LEFT_OUT
 from backstay.control.recovery import MAY_STAND, Recovery
 from backstay.control.verification.exports import ExportChecker
@@ -31,7 +31,7 @@ _DECISIONS_ON_AN_EFFECT = ("rejected", "resolved", "erased", "key_freed", "compe
 _HELD = "the restored store has forgotten some of its effects, and would send them again"
 
 
-class ForgottenEffect(Record, frozen=True):
+class LostEffect(Record, frozen=True):
     """It stands, or may. Compensations count, and have no run."""
 
     agent: str
@@ -48,7 +48,7 @@ class ForgottenEffect(Record, frozen=True):
     """Why it is not back on the ledger, so that its business key is free."""
 
 
-class ForgottenAction(Record, frozen=True):
+class LostAction(Record, frozen=True):
     agent: str
     at: float
     actor: str
@@ -56,9 +56,9 @@ class ForgottenAction(Record, frozen=True):
     facts: dict[str, Any]
 
 
-class Forgotten(Record, frozen=True):
-    effects: list[ForgottenEffect]
-    actions: list[ForgottenAction]
+class RecoveryReport(Record, frozen=True):
+    effects: list[LostEffect]
+    actions: list[LostAction]
     held_runs: int
     cancelled_runs: int
     known_until: float | None
@@ -67,11 +67,11 @@ class Forgotten(Record, frozen=True):
     """Events are missing between the store's last and the export's first, so effects may be too."""
 
 
-def take_in_exports(store: Store, paths: list[Path], actor: str, *, accept_damage: bool = False) -> Forgotten:
+def recover_from_exports(store: Store, paths: list[Path], actor: str, *, accept_damage: bool = False) -> RecoveryReport:
     """Checks the exports, lists what was forgotten, puts those effects back, and stops their runs repeating them."""
     checker = None if accept_damage else ExportChecker(store)
-    chains: dict[str, dict[str, list[Line]]] = {}
-    creations: dict[str, list[Line]] = {}
+    chains: dict[str, dict[str, list[ExportLine]]] = {}
+    creations: dict[str, list[ExportLine]] = {}
     actions, last_at = [], 0
     for line, is_known in _compared(store, paths, checker):
         last_at = max(last_at, line.at)
@@ -83,7 +83,7 @@ def take_in_exports(store: Store, paths: list[Path], actor: str, *, accept_damag
             chains.setdefault(line.agent, {}).setdefault(line.subject, []).append(line)
         if line.subject == AGENT_SUBJECT or line.kind in _DECISIONS_ON_AN_EFFECT:
             facts = ({"effect": line.subject} if line.subject else {}) | line.facts
-            actions.append(ForgottenAction(line.agent, line.at / 1e6, line.actor, line.kind, facts))
+            actions.append(LostAction(line.agent, line.at / 1e6, line.actor, line.kind, facts))
 
     for agent, created in creations.items():
         with store.read(checked_name(agent, "an agent")) as tx:
@@ -95,7 +95,7 @@ def take_in_exports(store: Store, paths: list[Path], actor: str, *, accept_damag
     for agent, of_agent in chains.items():
         with store.write(checked_name(agent, "an agent"), actor) as tx:
             before, catalog = webhooks.last_event(tx), Catalog()
-            found, tenants = _take_in(tx, list(of_agent.values()), creations.get(agent, []), accept_damage)
+            found, tenants = _recover_chains(tx, list(of_agent.values()), creations.get(agent, []), accept_damage)
             count_after(tx, catalog, meters_of(catalog.snapshot(tx).policy, budgets.meter_ids(tx)), before)
             newly_held, newly_cancelled = _fence_runs(tx, tenants)
         effects += found
@@ -104,10 +104,10 @@ def take_in_exports(store: Store, paths: list[Path], actor: str, *, accept_damag
         for action in actions:
             if action.kind == "token_revoked":
                 backups.end_suspension(tx, str(action.facts.get("token")), trusted=False)
-    return Forgotten(effects, actions, held, cancelled, last_at / 1e6 or None, has_gap)
+    return RecoveryReport(effects, actions, held, cancelled, last_at / 1e6 or None, has_gap)
 
 
-def _compared(store: Store, paths: list[Path], checker: ExportChecker | None) -> Iterator[tuple[Line, bool]]:
+def _compared(store: Store, paths: list[Path], checker: ExportChecker | None) -> Iterator[tuple[ExportLine, bool]]:
     """Each event with whether it is known: to the store, or from an export that overlaps this one."""
     lines, listed = (line for path in paths for line in read_export(path)), set()
     while page := list(islice(lines, _LINES_A_LOOKUP)):
@@ -126,7 +126,7 @@ def _compared(store: Store, paths: list[Path], checker: ExportChecker | None) ->
                 listed.add(line.hash)
 
 
-def _check_is_of_this_store(tx: Transaction, creations: list[Line], exported_until: float) -> None:
+def _check_is_of_this_store(tx: Transaction, creations: list[ExportLine], exported_until: float) -> None:
     """Another store's effects, such as those of staging, would hold their keys here and never be sent."""
     every = releases.every(tx)
     # An agent that is newer than the backup is created again only after the export's end.
@@ -140,9 +140,9 @@ def _check_is_of_this_store(tx: Transaction, creations: list[Line], exported_unt
         )
 
 
-def _take_in(
-    tx: Transaction, chains: list[list[Line]], creations: list[Line], accept_damage: bool
-) -> tuple[list[ForgottenEffect], dict[str, str | None]]:
+def _recover_chains(
+    tx: Transaction, chains: list[list[ExportLine]], creations: list[ExportLine], accept_damage: bool
+) -> tuple[list[LostEffect], dict[str, str | None]]:
     """The effects among one agent's forgotten chains, and by run of theirs its tenant."""
     catalog = Catalog()
     recovery = Recovery(tx, catalog, creations, accept_damage)
@@ -168,13 +168,13 @@ def _take_in(
     return effects, tenants
 
 
-def _when_sent(chain: list[Line]) -> int:
+def _when_sent(chain: list[ExportLine]) -> int:
     return next((line.id for line in chain if line.kind == "cleared"), chain[0].id)
 
 
 def _effect_of(
-    tx: Transaction, catalog: Catalog, known: IntentRow | None, chain: list[Line], payload: dict[str, Any]
-) -> ForgottenEffect | None:
+    tx: Transaction, catalog: Catalog, known: IntentRow | None, chain: list[ExportLine], payload: dict[str, Any]
+) -> LostEffect | None:
     """None unless it is a write that may stand, and the store doesn't know that."""
     if known and (known.outcome in MAY_STAND or _was_recovered(tx, known.id)):
         return None
@@ -186,7 +186,7 @@ def _effect_of(
     fields = {name: facts.get(name) for name in ("run", "release", "tool", "outcome")}
     fields |= {name: payload.get(name) for name in ("key", "args", "receipt")}
     fields |= {"agent": tx.agent, "id": chain[0].subject, "at": chain[0].at / 1e6}
-    effect = msgspec.convert(fields, ForgottenEffect)
+    effect = msgspec.convert(fields, LostEffect)
     if effect.release and effect.tool and releases.find(tx, effect.release) and not any(line.write for line in chain):
         tool = catalog.release(tx, effect.release).spec.tools.get(effect.tool)
         if tool and tool.effect == "read":

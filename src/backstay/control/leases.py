@@ -1,7 +1,7 @@
 """Workers' leases. Safety never rests on one: it only tells when a silent worker may be given up on."""
 
 from backstay.control.health.counting import count_new
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.errors import InvalidInput
 from backstay.core.offline import Rules
 from backstay.core.record import Record
@@ -47,7 +47,7 @@ def renew_lease(
         known = workers.renew(tx, worker, release, float(seconds))
         snapshot = context.catalog.snapshot(tx)
         every, rules = releases.every(tx), Rules.of(snapshot, tx.now)
-    catch_up(context)
+    apply_deadlines(context)
     if seconds and not attestation:
         # Health then stays quick to read with no server or watcher running. A worker's start and end aren't delayed.
         count_new(context, min(seconds / 10, 1.0), unless_within=_COUNTING_PAUSE)

@@ -26,7 +26,7 @@ _SENDING_SECONDS = 120.0
 _RETRY_SECONDS = 30.0
 
 
-class News(Record, frozen=True):
+class Notification(Record, frozen=True):
     """The new events of one topic."""
 
     topic: str
@@ -36,16 +36,16 @@ class News(Record, frozen=True):
     facts: dict[str, Any]
 
 
-class Delivery(Record, frozen=True):
+class NotificationBatch(Record, frozen=True):
     """News that one sender has taken, and must `finish_news`."""
 
-    news: list[News]
+    news: list[Notification]
     """In the order of their latest events."""
     last_event: int
 
 
 @operation(Role.OPERATOR)
-def take_news(context: Context, recipient: str, sender: str) -> Delivery | None:
+def take_news(context: Context, recipient: str, sender: str) -> NotificationBatch | None:
     """Take what a recipient has yet to be told, unless another sender has. A new recipient is told nothing earlier."""
     checked_name(recipient, "a recipient")
     checked_name(sender, "a sender")
@@ -69,7 +69,7 @@ def take_news(context: Context, recipient: str, sender: str) -> Delivery | None:
             if topic not in found:
                 webhooks.advance(tx, f"{recipient}:{topic}", sender, max(place, last), 0)
         news = [_news(tx, topic, *found[topic]) for topic in sorted(found, key=lambda topic: found[topic][1])]
-    return Delivery(news, last) if news else None
+    return NotificationBatch(news, last) if news else None
 
 
 @operation(Role.OPERATOR)
@@ -89,9 +89,9 @@ def _free_places(tx: Transaction, recipient: str) -> dict[str, int]:
     return {topic: free[endpoint] for topic in _REST_SECONDS if (endpoint := f"{recipient}:{topic}") in free}
 
 
-def _news(tx: Transaction, topic: str, count: int, latest: int) -> News:
+def _news(tx: Transaction, topic: str, count: int, latest: int) -> Notification:
     [event] = webhooks.notable(tx, latest - 1, latest)
-    return News(topic, count, event.kind, facts_of(tx, event))
+    return Notification(topic, count, event.kind, facts_of(tx, event))
 
 
 def facts_of(tx: Transaction, event: webhooks.Notable) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def show_policy(context: Context, policy_id: str | None = None) -> PolicyRevisio
 def set_policy(context: Context, policy: Policy, reason: str = "") -> PolicyChange:
     """Put a policy in force, unless a rule doesn't do what it says. Every plan made under the one before goes stale."""
     # Checked outside the lock, so that a halt needn't wait. A promotion in between shows in `status`.
-    policy, faults = accepted(context, policy)
+    policy, faults = check_new_policy(context, policy)
     digest = digest_value(policy)
     with counted_for(context, policy) as tx:
         snapshot = context.catalog.snapshot(tx)
@@ -87,7 +87,7 @@ def set_policy(context: Context, policy: Policy, reason: str = "") -> PolicyChan
     return PolicyChange(policy_id, digest, policy, snapshot.policy_id, len(replanned), breaches, faults, sent)
 
 
-def accepted(context: Context, policy: Policy) -> tuple[Policy, list[Fault]]:
+def check_new_policy(context: Context, policy: Policy) -> tuple[Policy, list[Fault]]:
     """Returns the policy as it would be stored, with its faults. Raises `InvalidInput` for those that refuse it."""
     from backstay.manifest.policy import checked_policy
 
@@ -96,7 +96,7 @@ def accepted(context: Context, policy: Policy) -> tuple[Policy, list[Fault]]:
         policy = checked_policy(policy) if is_new else policy
         faults = policy_faults(tx, context.catalog, policy)
         if is_new and (refused := _refused(tx, context.catalog, policy, faults)):
-            lines = [describe(fault) for fault in refused[:_MOST_LISTED]]
+            lines = [describe_fault(fault) for fault in refused[:_MOST_LISTED]]
             raise InvalidInput("\n".join(lines), details={"faults": refused[:_MOST_LISTED]})
     return policy, faults
 
@@ -107,9 +107,9 @@ def policy_faults(tx: Transaction, catalog: Catalog, policy: Policy, release: Re
         return []
     # They are slow to import.
     from backstay.control.policy_checks.budgets import BudgetChecker
-    from backstay.control.policy_checks.releases import Checker
+    from backstay.control.policy_checks.releases import RuleChecker
 
-    checkers = Checker(tx, catalog, policy), BudgetChecker(tx, catalog, policy)
+    checkers = RuleChecker(tx, catalog, policy), BudgetChecker(tx, catalog, policy)
     return [fault for each in checkers for fault in (each.of_release(release) if release else each.of_policy())]
 
 
@@ -118,13 +118,13 @@ def check_rules(tx: Transaction, catalog: Catalog, release: Release) -> list[Che
     snapshot = catalog.snapshot(tx)
     faults = policy_faults(tx, catalog, snapshot.policy, release)
     blocking = [fault for fault in faults if fault.blocks]
-    lines = [f"policy {snapshot.policy_id}: {describe(fault)}" for fault in (blocking or faults)[:_MOST_LISTED]]
+    lines = [f"policy {snapshot.policy_id}: {describe_fault(fault)}" for fault in (blocking or faults)[:_MOST_LISTED]]
     if blocking:
         return [Check("rules", "failed", "\n".join(lines), "Mend the policy, and run `backstay policy set FILE`.")]
     return [Check("rules", "warning", "\n".join(lines))] if faults else []
 
 
-def describe(fault: Fault) -> str:
+def describe_fault(fault: Fault) -> str:
     """A fault in one line, with its place in the policy and its hint."""
     return f"{dotted(fault.keys)}: {fault.problem}" + (f". {fault.hint}" if fault.hint else "")
 
@@ -133,10 +133,10 @@ def _refused(tx: Transaction, catalog: Catalog, policy: Policy, faults: list[Fau
     """The faults for which a new policy is refused."""
     if not (blocking := [fault for fault in faults if fault.blocks]):
         return []
-    from backstay.control.policy_checks.releases import Checker
+    from backstay.control.policy_checks.releases import RuleChecker
 
     snapshot = catalog.snapshot(tx)
-    new, old = Checker(tx, catalog, policy), Checker(tx, catalog, snapshot.policy)
+    new, old = RuleChecker(tx, catalog, policy), RuleChecker(tx, catalog, snapshot.policy)
 
     def is_excused(section: str, tool: str, release: str | None) -> bool:
         # A rule that is in force already must not hold up another change, such as one that a rollback needs.

@@ -38,7 +38,7 @@ _Old = TypeVar("_Old", OldRun, OldIntent)
 _GOES = ("reads", "writes", "payloads")
 
 
-class Batch(Record, frozen=True):
+class PruneBatch(Record, frozen=True):
     """Some runs, or some intents, that may go."""
 
     kind: Literal["runs", "intents"] = "runs"
@@ -82,8 +82,8 @@ def prune(backend: Backend, archive: Path | None = None, *, dry_run: bool = Fals
     return Pruned(retention, gone[0], gone[1], gone[2], gone[3], dict(counts))
 
 
-def _batches(backend: Backend, with_archive: bool, dry_run: bool) -> Iterator[Batch]:
-    for batch in (Batch("runs"), Batch("intents")):
+def _batches(backend: Backend, with_archive: bool, dry_run: bool) -> Iterator[PruneBatch]:
+    for batch in (PruneBatch("runs"), PruneBatch("intents")):
         while batch.after is not None:
             batch = backend.call(choose_batch, batch.kind, batch.after, with_archive, dry_run)
             yield batch
@@ -120,7 +120,7 @@ def _append(file: BinaryIO, lines: str) -> None:
         raise Refused(f"the archive {file.name} can't be written: {error.strerror}", hint=hint) from None
 
 
-class _Rules:
+class _RetentionRules:
     """The retention in force, as of one transaction."""
 
     def __init__(self, tx: Transaction, catalog: Catalog) -> None:
@@ -187,20 +187,20 @@ def count_for_health(context: Context) -> bool:
 @operation(Role.OPERATOR)
 def choose_batch(
     context: Context, kind: Literal["runs", "intents"], after: str, with_archive: bool = False, dry_run: bool = False
-) -> Batch:
+) -> PruneBatch:
     """The next runs or intents that may be pruned, with their lines for an archive. It changes nothing."""
     with context.read() as tx:
-        rules = _Rules(tx, context.catalog)
+        rules = _RetentionRules(tx, context.catalog)
         if kind == "runs":
             old_runs = _within_size(pruning.old_runs(tx, rules.runs, after, _MOST_ROWS))
             archive = "".join(_run_line(tx, run.id) for run in old_runs) if with_archive else ""
             versions: dict[str, float | str] = {run.id: run.updated_at for run in old_runs}
-            return Batch(kind, old_runs[-1].id if old_runs else None, versions, {"runs": len(old_runs)}, archive)
+            return PruneBatch(kind, old_runs[-1].id if old_runs else None, versions, {"runs": len(old_runs)}, archive)
         old = _within_size(pruning.old_intents(tx, max(rules.reads, rules.payloads, rules.runs), after, _MOST_ROWS))
         fates = {intent.id: rules.fate(intent, as_if_runs_were_pruned=dry_run) for intent in old}
         versions = {intent.id: intent.head for intent in old if fates[intent.id] in _GOES}
         archive = lines_of(tx.agent, ledger.of_subjects(tx, versions)) if with_archive else ""
-        return Batch(kind, old[-1].id if old else None, versions, Counter(filter(None, fates.values())), archive)
+        return PruneBatch(kind, old[-1].id if old else None, versions, Counter(filter(None, fates.values())), archive)
 
 
 def _within_size(rows: list[_Old]) -> list[_Old]:
@@ -218,18 +218,18 @@ def _run_line(tx: Transaction, run: str) -> str:
 
 
 @operation(Role.OPERATOR)
-def prune_batch(context: Context, batch: Batch) -> dict[str, int]:
+def prune_batch(context: Context, batch: PruneBatch) -> dict[str, int]:
     """Remove those of a batch that have not changed and may still go. Returns how many went, by kind."""
     if len(batch.versions) > _MOST_ROWS:
         raise InvalidInput(f"a batch has at most {_MOST_ROWS} runs or intents")
     with context.write() as tx:
         remove = _prune_runs if batch.kind == "runs" else _prune_intents
-        counts = remove(tx, _Rules(tx, context.catalog), batch.versions)
+        counts = remove(tx, _RetentionRules(tx, context.catalog), batch.versions)
     context.store.let_others_write()
     return counts
 
 
-def _prune_runs(tx: Transaction, rules: _Rules, versions: dict[str, float | str]) -> dict[str, int]:
+def _prune_runs(tx: Transaction, rules: _RetentionRules, versions: dict[str, float | str]) -> dict[str, int]:
     old = [run for run in pruning.old_runs_among(tx, rules.runs, versions) if run.updated_at == versions[run.id]]
     pruning.prune_runs(tx, [run.id for run in old])
     for meter in (meter for meter in rules.meters if meter.budget.per == "turn"):
@@ -237,7 +237,7 @@ def _prune_runs(tx: Transaction, rules: _Rules, versions: dict[str, float | str]
     return {"runs": len(old)}
 
 
-def _prune_intents(tx: Transaction, rules: _Rules, versions: dict[str, float | str]) -> dict[str, int]:
+def _prune_intents(tx: Transaction, rules: _RetentionRules, versions: dict[str, float | str]) -> dict[str, int]:
     fates = {old.id: rules.fate(old) for old in pruning.intents_among(tx, versions) if old.head == versions[old.id]}
     if whole := [intent for intent, fate in fates.items() if fate in ("reads", "writes")]:
         hashes = pruning.hashes_of(tx, whole)

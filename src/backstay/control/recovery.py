@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from backstay.control.compensation.items import mark_items
-from backstay.control.exports import Identity, Line
+from backstay.control.exports import ExportLine, WriteIdentity
 from backstay.control.verification.exports import DAMAGED_EXPORT_HINT
-from backstay.control.verification.intents import RECOVERED, Facts, fits_payload
+from backstay.control.verification.intents import RECOVERED, IntentFacts, fits_payload
 from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.intents import IntentRow
@@ -51,24 +51,24 @@ class _LeftOut(Exception):
 class Recovery:
     """Of one agent, in one transaction. `creations` are the export's events that created its releases."""
 
-    def __init__(self, tx: Transaction, catalog: Catalog, creations: list[Line], accept_damage: bool) -> None:
+    def __init__(self, tx: Transaction, catalog: Catalog, creations: list[ExportLine], accept_damage: bool) -> None:
         self._accept_damage = accept_damage
         self._tx = tx
         self._catalog = catalog
-        self._creations: dict[str, list[Line]] = {}
+        self._creations: dict[str, list[ExportLine]] = {}
         for line in sorted(creations, key=lambda line: line.id):
             self._creations.setdefault(str(line.facts.get("release")), []).append(line)
         self._remembers_until = backups.remembers_until(tx)
         self._erased = 0
 
-    def settle(self, unknown: IntentRow, chain: list[Line], payload: dict[str, Any]) -> None:
+    def settle(self, unknown: IntentRow, chain: list[ExportLine], payload: dict[str, Any]) -> None:
         """With the answer that came after the backup, or after an earlier export's end."""
         outcome = chain[-1].facts.get("outcome")
         if self._remembers_until is not None and outcome in SETTLED:
             receipt = to_text({"receipt": payload["receipt"]}) if "receipt" in payload else None
             self._conclude(unknown, chain, Outcome(outcome), receipt)
 
-    def close_item(self, chain: list[Line]) -> None:
+    def close_item(self, chain: list[ExportLine]) -> None:
         """It may have been undone by hand, and must not be compensated as well."""
         closed = next((line for line in chain if line.kind == "item_closed"), None)
         if closed is None or self._remembers_until is None:
@@ -78,7 +78,7 @@ class Recovery:
             payload = to_text({"note": note}) if note and not _was_erased(chain) else None
             mark_items(self._tx, self._catalog, [find_intent(self._tx, closed.subject)], "closed", payload)
 
-    def put_back(self, chain: list[Line], outcome: Outcome, payload: dict[str, Any]) -> str | None:
+    def put_back(self, chain: list[ExportLine], outcome: Outcome, payload: dict[str, Any]) -> str | None:
         """Says why not, if it can't. Effects must come oldest first, as a compensation needs its effect."""
         try:
             self._put_back(chain, Outcome.UNKNOWN if outcome in UNSETTLED else outcome, payload)
@@ -91,7 +91,7 @@ class Recovery:
         if self._erased:
             events.record(self._tx, "erasure", intents=self._erased, runs=0, evals=0, reason=_ERASED)
 
-    def _put_back(self, chain: list[Line], outcome: Outcome, payload: dict[str, Any]) -> None:
+    def _put_back(self, chain: list[ExportLine], outcome: Outcome, payload: dict[str, Any]) -> None:
         tx = self._tx
         if self._remembers_until is None:
             raise _LeftOut(f"{tx.agent} is not halted by a restore")
@@ -118,19 +118,19 @@ class Recovery:
             returned_at=tx.now,
         )
 
-    def _check_write(self, row: IntentRow, chain: list[Line], cleared: Line, write: Identity) -> None:
+    def _check_write(self, row: IntentRow, chain: list[ExportLine], cleared: ExportLine, write: WriteIdentity) -> None:
         """No event's hash covers a `write`, and in an export of 0.2.0 it has none of its own."""
         tool = self._catalog.release(self._tx, row.release).spec.tools.get(row.tool)
         if write.hash or tool is None or row.compensates:
             return
-        facts = msgspec.convert(cleared.facts, Facts)
+        facts = msgspec.convert(cleared.facts, IntentFacts)
         has_own_key = write.idempotency_key == row.id or any("follows" in line.facts for line in chain)
         identity = write.tenant, write.digest, write.keyed, write.fingerprint
         if not (has_own_key and fits_payload(chain[0].payload, tool, facts, *identity)):
             message = f"the `write` of event {cleared.id} of the export doesn't follow from the event's arguments"
             raise InvalidInput(message, hint=DAMAGED_EXPORT_HINT)
 
-    def _take_hold(self, fingerprint: str | None, cleared: Line) -> str | None:
+    def _take_hold(self, fingerprint: str | None, cleared: ExportLine) -> str | None:
         """Not from a newer effect that stands, as when this one had to wait for its release to be created again."""
         hold = checked_name(fingerprint, "a fingerprint")
         if holder := intents.by_hold(self._tx, hold):
@@ -140,7 +140,7 @@ class Recovery:
         return hold
 
     def _conclude(
-        self, row: IntentRow, chain: list[Line], outcome: Outcome, payload: str | None, **changes: Any
+        self, row: IntentRow, chain: list[ExportLine], outcome: Outcome, payload: str | None, **changes: Any
     ) -> None:
         tx, facts = self._tx, {"exported_head": chain[-1].hash}
         if not _was_erased(chain):
@@ -152,7 +152,7 @@ class Recovery:
         intents.advance(tx, row, "erased", facts={"reason": _ERASED})
         self._erased += 1
 
-    def _insert(self, cleared: Line, write: Identity, payload: str | None) -> IntentRow:
+    def _insert(self, cleared: ExportLine, write: WriteIdentity, payload: str | None) -> IntentRow:
         tx, authority = self._tx, msgspec.convert(cleared.facts, _Authority)
         for text in (cleared.subject, authority.policy, authority.run, authority.approver, write.tenant, write.digest):
             checked_name(text or "-", f"a name in event {cleared.id} of the export")
@@ -195,5 +195,5 @@ class Recovery:
         return self._catalog.release(self._tx, row.id)
 
 
-def _was_erased(chain: list[Line]) -> bool:
+def _was_erased(chain: list[ExportLine]) -> bool:
     return any(line.kind == "erased" for line in chain)

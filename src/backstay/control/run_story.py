@@ -4,7 +4,7 @@ from itertools import groupby
 
 from backstay.control.paging import check_page_size
 from backstay.control.runs import RunSummary, summarize
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Effect
 from backstay.core.events import Event
 from backstay.core.record import Record
@@ -40,7 +40,7 @@ class FailedTurns(Record, frozen=True):
     last_at: float
 
 
-class RunStory(Record, frozen=True):
+class RunDetail(Record, frozen=True):
     """A run, with a page of its calls."""
 
     run: RunSummary
@@ -56,10 +56,10 @@ class RunStory(Record, frozen=True):
 
 
 @operation(Role.VIEWER)
-def show_run(context: Context, run: str, limit: int = 200, before: str | None = None) -> RunStory:
+def show_run(context: Context, run: str, limit: int = 200, before: str | None = None) -> RunDetail:
     """A run's turns, with its latest reads and writes, or those before the call `before`."""
     check_page_size(limit)
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         row = find_run(tx, run)
         latest = search.calls_of_run(tx, row.id, limit + 1, before)
@@ -67,7 +67,7 @@ def show_run(context: Context, run: str, limit: int = 200, before: str | None = 
         calls = zip(rows, effects_of(tx, context.catalog, rows), strict=True)
         turns = groupby(calls, key=lambda call: (call[0].turn, call[0].release))
         actions = events.of_agent(tx, ("runs_cancelled", "runs_parked", "runs_unparked", "run_unblocked"))
-        return RunStory(
+        return RunDetail(
             run=summarize(row),
             turns=[Turn(turn + 1, release, [effect for _, effect in group]) for (turn, release), group in turns],
             reads=[call.id for call in rows if not call.is_write],

@@ -2,7 +2,7 @@
 
 from backstay.control.paging import check_page_size
 from backstay.control.stages import end_plans
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.fence import how_to_settle
@@ -46,7 +46,7 @@ def list_runs(
 ) -> list[RunSummary]:
     """A page of runs. `beyond` is the last of the page before."""
     check_page_size(limit)
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         last = (beyond.created_at, storable(beyond.id)) if beyond else None
         release = release and find_release(tx, release).id

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from backstay.control.effects import why
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow, Unsettled
@@ -25,7 +25,7 @@ from backstay.store.transaction import Transaction
 @operation(Role.VIEWER)
 def list_unknown(context: Context, ids: tuple[str, ...] = (), release: str | None = None) -> list[Unsettled]:
     """The unknown effects, ready to be put to their reconcilers."""
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         rows = [find_intent(tx, intent_id) for intent_id in ids] or intents.open_ones(tx)
         rows = [row for row in rows if row.outcome == Outcome.UNKNOWN and release in (None, row.release)]
@@ -65,7 +65,7 @@ def resolve(context: Context, ids: tuple[str, ...], outcome: Outcome, reason: st
         raise InvalidInput(f"an effect is resolved as SUCCEEDED, FAILED or NOT_SENT, not as {outcome}")
     receipt = decode(Redactor((), {}).json(checked_json(receipt, "a receipt", MAX_RECEIPT_BYTES)))
     payload = to_text({"reason": reason} | ({} if receipt is None else {"receipt": receipt}))
-    catch_up(context)
+    apply_deadlines(context)
     with context.write() as tx:
         rows = []
         for intent_id in dict.fromkeys(ids):

@@ -9,7 +9,7 @@ from backstay.control.evals import RecordedEval
 from backstay.control.labels import COMMIT, Labels
 from backstay.control.promotion.procedure import Promotion, check_request, gather_evidence, promote, review_promotion
 from backstay.control.releases import Created, create_release, list_releases, show_release
-from backstay.control.takeover.rehearser import States
+from backstay.control.takeover.rehearser import StateFolders
 from backstay.core.canary import Scope
 from backstay.core.checks import Check
 from backstay.core.record import Record
@@ -47,7 +47,7 @@ def ship(
     scope: Scope | None,
     waive: Collection[str],
     probes_file: Path | None,
-    states: States | None,
+    states: StateFolders | None,
     dry_run: bool,
 ) -> Shipment:
     """Creates the release, gathers its evidence, calls `evaluate` with its id, and promotes it if the gates allow."""

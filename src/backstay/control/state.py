@@ -3,7 +3,7 @@
 from shlex import quote
 from typing import Any
 
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Effect
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
@@ -18,7 +18,7 @@ from backstay.store.transaction import Transaction
 _MOST_LISTED = 200
 
 
-class Restore(Record, frozen=True):
+class StateRestore(Record, frozen=True):
     """Its lists stop at a few hundred; its counts are whole."""
 
     snapshot: str | None
@@ -33,7 +33,7 @@ class Restore(Record, frozen=True):
     effects: list[Effect]
 
 
-class State(Record, frozen=True):
+class SavedState(Record, frozen=True):
     run: str
     release: str
     version: int
@@ -69,22 +69,22 @@ def delete_snapshot(context: Context, snapshot: str, reason: str) -> StateSnapsh
 
 
 @operation(Role.OPERATOR)
-def show_state(context: Context, run: str) -> State:
+def show_state(context: Context, run: str) -> SavedState:
     """A run's saved state."""
     with context.read() as tx:
         saved = runs.state(tx, find_run(tx, run).id)
     if saved is None:
         raise Refused(f"run {run} has no saved state")
-    return State(run, saved.release, saved.version, saved.saved_at, decode(saved.body))
+    return SavedState(run, saved.release, saved.version, saved.saved_at, decode(saved.body))
 
 
 @operation(Role.OPERATOR)
 def restore_state(
     context: Context, reason: str, snapshot: str | None = None, only: tuple[str, ...] = (), dry_run: bool = False
-) -> Restore:
+) -> StateRestore:
     """Put back a snapshot's state, for all runs or `only` some. By default it is the latest whole snapshot."""
     reason = "" if dry_run else checked_reason(reason)
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() if dry_run else context.write() as tx:
         found = _find(tx, snapshot)
         changed = snapshots.differing(tx, found, [find_run(tx, run).id for run in only] or None)
@@ -92,10 +92,10 @@ def restore_state(
 
 
 @operation(Role.OPERATOR)
-def reset_state(context: Context, ids: tuple[str, ...], reason: str) -> Restore:
+def reset_state(context: Context, ids: tuple[str, ...], reason: str) -> StateRestore:
     """Let runs start again with no saved state. What they had is kept."""
     reason = checked_reason(reason)
-    catch_up(context)
+    apply_deadlines(context)
     with context.write() as tx:
         changed = [run for run in dict.fromkeys(ids) if runs.state_header(tx, find_run(tx, run).id)]
         return _replace(tx, context, None, changed, reason)
@@ -103,7 +103,7 @@ def reset_state(context: Context, ids: tuple[str, ...], reason: str) -> Restore:
 
 def _replace(
     tx: Transaction, context: Context, source: StateSnapshot | None, changed: list[str], reason: str | None
-) -> Restore:
+) -> StateRestore:
     """With no reason it only looks."""
     name, since = (source.id, source.created_at) if source else (None, 0.0)
     effects = snapshots.effects_since(tx, changed, since)
@@ -125,7 +125,9 @@ def _replace(
         counts = {"runs": len(changed), "held": len(held), "effects_since": len(effects)}
         events.record(tx, "state_restored", snapshot=name, kept_as=kept, **counts, reason=reason)
     listed = effects_of(tx, context.catalog, effects[:_MOST_LISTED])
-    return Restore(name, kept is not None, kept, len(changed), len(held), len(effects), held[:_MOST_LISTED], listed)
+    return StateRestore(
+        name, kept is not None, kept, len(changed), len(held), len(effects), held[:_MOST_LISTED], listed
+    )
 
 
 def _find(tx: Transaction, name: str | None) -> StateSnapshot:

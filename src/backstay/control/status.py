@@ -11,12 +11,12 @@ from backstay.control.canary.verdict import CanaryReport, report_on_canary
 from backstay.control.health.counting import count_new
 from backstay.control.health.judging import ActiveReport, report_on_active
 from backstay.control.health.report import ReleaseHealth, of_releases
-from backstay.control.policy import describe, policy_faults
+from backstay.control.policy import describe_fault, policy_faults
 from backstay.control.promotion.gates import retirement_notice
 from backstay.control.rollouts import Rollout, refused_runs, report_on_rollout, what_to_deploy
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope
 from backstay.core.checks import Check
@@ -111,7 +111,7 @@ class Status(Record, frozen=True):
 @operation(Role.VIEWER)
 def status(context: Context) -> Status:
     """What is live, who serves it, what waits and what needs a person."""
-    catch_up(context)
+    apply_deadlines(context)
     count_new(context, _COUNTING_SECONDS)
     with context.read() as tx:
         snapshot = context.catalog.snapshot(tx)
@@ -257,7 +257,7 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
     for release, breaches in status.breaches.items():
         yield f"{release} breaks policy {status.policy}: {'; '.join(breaches)}", f"backstay validate {release}"
     for fault in status.faults[:_MOST_LISTED]:
-        yield f"policy {status.policy} has a faulty rule: {describe(fault)}", "backstay policy set FILE"
+        yield f"policy {status.policy} has a faulty rule: {describe_fault(fault)}", "backstay policy set FILE"
     for release, notice in status.retiring.items():
         yield f"{release} needs another model: {notice}", "backstay release create --reason TEXT"
     for drain in status.draining:

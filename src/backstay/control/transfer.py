@@ -40,7 +40,7 @@ class ExportedEvidence(Record, frozen=True):
     made: Provenance
 
 
-class Dossier(Record, frozen=True):
+class ReleaseRecord(Record, frozen=True):
     """All that a store knows of a release, apart from its content."""
 
     source: str
@@ -53,11 +53,11 @@ class Dossier(Record, frozen=True):
     evidence: list[ExportedEvidence]
 
 
-class Export(Record, frozen=True):
+class ReleaseExport(Record, frozen=True):
     """What `release export` writes."""
 
     bundle: Bundle
-    dossier: Dossier
+    dossier: ReleaseRecord
 
 
 class Imported(Record, frozen=True):
@@ -78,7 +78,7 @@ class _File(Record, frozen=True):
 
 
 @operation(Role.VIEWER)
-def export_release(context: Context, release: str, source: str) -> Export:
+def export_release(context: Context, release: str, source: str) -> ReleaseExport:
     """A release with its files, labels and evidence. `source` is what another store will call this one."""
     checked_name(source, "a store's name")
     with context.read() as tx:
@@ -86,8 +86,8 @@ def export_release(context: Context, release: str, source: str) -> Export:
         results = [
             _exported(tx, found, source) for found in evidence.latest_evidence(tx, row.digest) if found.kind in _KINDS
         ]
-        dossier = Dossier(source, row.id, row.digest, row.reason, row.revoked, labels_of(tx, row.id), results)
-    return Export(get_bundle.function(context, row.id), dossier)
+        dossier = ReleaseRecord(source, row.id, row.digest, row.reason, row.revoked, labels_of(tx, row.id), results)
+    return ReleaseExport(get_bundle.function(context, row.id), dossier)
 
 
 def _exported(tx: Transaction, found: Evidence, source: str) -> ExportedEvidence:
@@ -101,7 +101,7 @@ def _exported(tx: Transaction, found: Evidence, source: str) -> ExportedEvidence
 
 
 @operation(Role.CI)
-def import_release(context: Context, bundle: Bundle, dossier: Dossier) -> Imported:
+def import_release(context: Context, bundle: Bundle, dossier: ReleaseRecord) -> Imported:
     """Store an exported release as a candidate, with its evidence. This store's policy and gates still judge it."""
     if (digest := bundle.spec.digest()) != dossier.digest:
         raise InvalidInput(
@@ -152,7 +152,7 @@ def _checked(result: ExportedEvidence, digest: str) -> ExportedEvidence:
     return result
 
 
-def write_export(export: Export, path: Path) -> str:
+def write_release_file(export: ReleaseExport, path: Path) -> str:
     """Writes the file, and returns its checksum."""
     content = encode(export)
     checksum = digest_bytes(canonical(content))
@@ -160,7 +160,7 @@ def write_export(export: Export, path: Path) -> str:
     return checksum
 
 
-def read_export(path: Path, expected: str | None = None) -> Export:
+def read_release_file(path: Path, expected: str | None = None) -> ReleaseExport:
     """Reads a file that `write_export` wrote. `expected` is a checksum that reached the caller another way."""
     hint = "Write it again with `backstay release export R FILE`."
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -173,6 +173,6 @@ def read_export(path: Path, expected: str | None = None) -> Export:
             raise InvalidInput(f"{path} was damaged or edited: its content doesn't match its checksum", hint=hint)
         if expected not in (None, file.checksum):
             raise InvalidInput(f"{path} has the checksum {file.checksum}, not {expected}", hint=hint)
-        return msgspec.json.decode(file.content, type=Export)
+        return msgspec.json.decode(file.content, type=ReleaseExport)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{path} is damaged, or is no exported release: {error}", hint=hint) from None

@@ -16,7 +16,7 @@ from backstay.store.transaction import Transaction
 SYSTEM_ACTOR = "backstay"
 
 
-def catch_up(context: Context) -> None:
+def apply_deadlines(context: Context) -> None:
     """Whoever looks first does it, so it needs no daemon. It takes the write lock only if there is work."""
     with context.read() as tx:
         if not (intents.overdue(tx) or _ended_drains(tx) or abandoned(tx) or rollouts.due_changes(tx, context.catalog)):

@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from backstay.control.canary.steering import Steering, steer_canary
+from backstay.control.canary.steering import CanaryAction, steer_canary
 from backstay.control.health.acting import Alert, judge_active
 from backstay.control.rollback.automatic import roll_back_for_budgets
 from backstay.control.settling import ask_providers, list_unknown
 from backstay.control.takeover import compatibility
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Outcome
 from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.record import Record
@@ -24,10 +24,10 @@ _LONGEST_WAIT = 900.0
 _RECONCILING_SECONDS = 30.0
 
 
-class Watched(Record, frozen=True):
+class WatchRound(Record, frozen=True):
     retired: list[str]
     """Releases whose drain or rollout this step found done, or out of time."""
-    canary: Steering | None
+    canary: CanaryAction | None
     settled: list[Reconciled]
     unknown: int
     """Effects that are still unknown."""
@@ -61,12 +61,12 @@ def pass_deadlines(context: Context) -> list[str]:
     """Give up on overdue answers, and retire the releases whose drain or rollout has ended. Returns those."""
     with context.read() as tx:
         draining = [row.id for row in releases.live(tx) if row.stage in (Stage.DRAINING, Stage.OUTGOING)]
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         return [release for release in draining if find_release(tx, release).stage == Stage.RETIRED]
 
 
-def watch_step(backend: Backend, backoff: Backoff | None = None) -> Watched:
+def watch_step(backend: Backend, backoff: Backoff | None = None) -> WatchRound:
     """One round, on the caller's side. It runs only code that was promoted, and only in a child process.
 
     A loop passes the same `backoff` each time. Only `StoreUnavailable` is raised.
@@ -79,13 +79,13 @@ def watch_step(backend: Backend, backoff: Backoff | None = None) -> Watched:
     # The canary first: a slow reconciler must not keep a bad one in service.
     with _noting(errors):
         steering = backend.call(steer_canary)
-        if steering and any(check.name == compatibility.GATE for check in steering.checks):
+        if steering and any(check.name == compatibility.COMPATIBILITY_GATE for check in steering.checks):
             compatibility.rehearse_forward(backend, steering.release)
             steering = backend.call(steer_canary)
     with _noting(errors):
         alert = backend.call(judge_active)
     settled, unknown = _reconcile(backend, backoff or Backoff(), errors)
-    return Watched(retired, steering, settled, unknown, errors, alert)
+    return WatchRound(retired, steering, settled, unknown, errors, alert)
 
 
 def _reconcile(backend: Backend, backoff: Backoff, errors: list[str]) -> tuple[list[Reconciled], int]:

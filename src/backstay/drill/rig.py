@@ -19,7 +19,7 @@ from backstay.control.effects import list_effects
 from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.promotion.procedure import Promotion, carry_out
 from backstay.control.releases import create_release
-from backstay.control.rollback.plan import Plan, Request
+from backstay.control.rollback.plan import RollbackPlan, RollbackRequest
 from backstay.control.rollback.procedure import roll_back
 from backstay.control.settling import list_unknown
 from backstay.control.status import status
@@ -95,9 +95,11 @@ class Rig:
     def submit(self, run: str, payload: object) -> None:
         run_blocking(self.backend.perform(BlockingIo(), submit, Submission(run, payload)))
 
-    def roll_back(self, in_flight: InFlight = "replan", *, park: bool = False, dry_run: bool = False) -> Plan:
+    def roll_back(self, in_flight: InFlight = "replan", *, park: bool = False, dry_run: bool = False) -> RollbackPlan:
         """To r1."""
-        return roll_back(self.backend, Request("r1", in_flight, KNOWN_GOOD_PARTS, park), REASON, dry_run=dry_run)
+        return roll_back(
+            self.backend, RollbackRequest("r1", in_flight, KNOWN_GOOD_PARTS, park), REASON, dry_run=dry_run
+        )
 
     def worker(self, function: str, *args: Any) -> Any:
         """If the worker has died, a new process takes its place."""

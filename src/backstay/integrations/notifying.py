@@ -4,7 +4,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-from backstay.control.news import News, finish_news, take_news
+from backstay.control.news import Notification, finish_news, take_news
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
 from backstay.engine.ids import new_id
 from backstay.engine.operations import Backend
@@ -87,7 +87,7 @@ def _as_text(text: str) -> str:
     return " ".join(text.split())[:_LONGEST_TEXT].translate(_AS_TEXT)
 
 
-def _item(news: News) -> _Item:
+def _item(news: Notification) -> _Item:
     facts, count = news.facts, news.count
     if news.topic in ("approval", "unknown"):
         return _calls_item(news)
@@ -95,7 +95,7 @@ def _item(news: News) -> _Item:
     return item._replace(headline=f"{item.headline} (the latest of {count:,})") if count > 1 else item
 
 
-def _calls_item(news: News) -> _Item:
+def _calls_item(news: Notification) -> _Item:
     is_approval, intent = news.topic == "approval", news.facts.get("intent", "")
     call = f"{news.facts.get('tool', 'a tool')} under {news.facts.get('release', 'a release')}"
     if news.count == 1:

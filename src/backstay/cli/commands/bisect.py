@@ -5,7 +5,7 @@ import click
 from backstay.cli import ids, options, output, progress
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.evals import run_suite
-from backstay.control.mixes.bisect import Bisection, Trial, bisect
+from backstay.control.mixes.bisect import Bisection, BisectionTrial, bisect
 from backstay.core.evals import Report
 from backstay.core.wording import plural
 
@@ -41,13 +41,13 @@ def command(
         return run_suite(shell.backend, release, words, shell.project, report, suite, keep)[0]
 
     for found in bisect(shell.backend, good, bad, words, evaluate, suite=suite, reuse=not fresh):
-        if isinstance(found, Trial):
+        if isinstance(found, BisectionTrial):
             shell.tell(found, lambda trial: _render_trial(trial, good, bad))
         else:
             shell.show(found, _render)
 
 
-def _render_trial(trial: Trial, good: str, bad: str) -> None:
+def _render_trial(trial: BisectionTrial, good: str, bad: str) -> None:
     changes = output.brief(", ".join(trial.changes), 80)
     mix = "" if trial.release in (good, bad) else f" ({good} with {bad}'s {changes})"
     verdict = f"fails ({trial.shortfall})" if trial.shortfall else "passes"

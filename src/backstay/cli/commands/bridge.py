@@ -7,7 +7,7 @@ from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_list
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.takeover.bridges import Added, add_bridge, list_bridges, remove_bridge
+from backstay.control.takeover.bridges import AddedBridge, add_bridge, list_bridges, remove_bridge
 from backstay.core.errors import InvalidInput
 from backstay.core.stored import Bridge
 from backstay.core.wording import plural
@@ -49,7 +49,7 @@ def add(
     shell.show(add_bridge(shell.backend, manifest, function, source, target, kind, tool, reason), _render)
 
 
-def _render(added: Added) -> None:
+def _render(added: AddedBridge) -> None:
     bridge, trial = added.bridge, added.trial
     instead = f", in place of {added.replaces}" if added.replaces else ""
     output.line(

@@ -8,8 +8,8 @@ from msgspec.structs import asdict, replace
 
 from backstay.cli import ids, options, output, progress, signals
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.compensation.ledger import Plan, plan_compensation
-from backstay.control.compensation.procedure import Step, compensate, missing_credentials
+from backstay.control.compensation.ledger import CompensationPlan, plan_compensation
+from backstay.control.compensation.procedure import CompensationProgress, compensate, missing_credentials
 from backstay.core.calls import Outcome
 from backstay.core.undoing import DEALT_WITH, SENDABLE, Selection, Standing
 from backstay.core.wording import plural
@@ -17,14 +17,14 @@ from backstay.core.wording import plural
 _MOST_PROBLEMS = 10
 
 
-class _Result(Plan, frozen=True, kw_only=True):
+class _Result(CompensationPlan, frozen=True, kw_only=True):
     """Where things stand afterwards, and what this command did."""
 
     applied: bool
     compensated: int = 0
     reconciled: int = 0
     handed_over: int = 0
-    problems: list[Step] = []
+    problems: list[CompensationProgress] = []
     stopped: str | None = None
 
     @property
@@ -58,7 +58,7 @@ def command(
 
 def _carry_out(shell: Shell, selection: Selection, reason: str) -> _Result:
     done: Counter[str] = Counter()
-    problems: list[Step] = []
+    problems: list[CompensationProgress] = []
     stopped = None
     for step in _until_interrupted(compensate(shell.backend, selection, reason)):
         progress.report("Reconciling" if step.kind == "reconciled" else "Undoing", step.done, step.total)
@@ -82,7 +82,7 @@ def _carry_out(shell: Shell, selection: Selection, reason: str) -> _Result:
     )
 
 
-def _until_interrupted(steps: Generator[Step, None, None]) -> Iterator[Step]:
+def _until_interrupted(steps: Generator[CompensationProgress, None, None]) -> Iterator[CompensationProgress]:
     """Most of the time a request is on the wire, so stopping at once would leave it unknown."""
     with signals.stop_request() as asked_to_stop, closing(steps):
         for step in steps:
@@ -150,7 +150,7 @@ def _render_result(result: _Result) -> None:
         output.next_step(f"`backstay report {result.selection.release}` writes the incident report.")
 
 
-def _render_tools(plan: Plan) -> None:
+def _render_tools(plan: CompensationPlan) -> None:
     output.table(
         ("release", "tool", "compensator", "owner", "effects"),
         [

@@ -9,8 +9,8 @@ from msgspec.structs import asdict
 from backstay.cli import options, output
 from backstay.cli.groups import Group
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.budgets.history import Suggestion, Trial, suggest_budgets, try_policy
-from backstay.control.policy import PolicyChange, PolicyRevision, describe, set_policy, show_policy
+from backstay.control.budgets.history import PolicyTrial, Suggestion, suggest_budgets, try_policy
+from backstay.control.policy import PolicyChange, PolicyRevision, describe_fault, set_policy, show_policy
 from backstay.control.validation import invalid_releases
 from backstay.core.canonical import without_defaults
 from backstay.core.checks import Check
@@ -89,7 +89,7 @@ def _yaml(value: object) -> str:
     return str(value) if is_word else output.json_text(value)
 
 
-def _render_trial(trial: Trial, document: "Document[Policy] | None") -> None:
+def _render_trial(trial: PolicyTrial, document: "Document[Policy] | None") -> None:
     for fault in trial.faults:
         output.warning(_located(document, fault))
     sent = f"{plural(trial.calls, 'call')} sent in the last {plural(trial.days, 'day')}"
@@ -117,7 +117,7 @@ def _render_trial(trial: Trial, document: "Document[Policy] | None") -> None:
 
 def _located(document: "Document[Policy] | None", fault: Fault) -> str:
     place = f"{document.path}, line {document.line_of(fault.keys)}: " if document else ""
-    return place + describe(fault)
+    return place + describe_fault(fault)
 
 
 def _render_change(change: PolicyChange, invalid: dict[str, Check], document: "Document[Policy] | None") -> None:

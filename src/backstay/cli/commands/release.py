@@ -69,10 +69,10 @@ def label(shell: Shell, release: str, labels: dict[str, str]) -> None:
 @with_shell
 def export(shell: Shell, release: str, file: Path, source: str | None) -> None:
     """Write a release, with its labels and evidence, to a file that another store can import."""
-    from backstay.control.transfer import export_release, write_export
+    from backstay.control.transfer import export_release, write_release_file
 
     found = shell.call(export_release, release, source or shell.location)
-    checksum, dossier = write_export(found, file), found.dossier
+    checksum, dossier = write_release_file(found, file), found.dossier
     shell.show(
         {"id": dossier.release, "digest": dossier.digest, "file": str(file.absolute()), "checksum": checksum},
         lambda _: output.line(
@@ -89,9 +89,9 @@ def export(shell: Shell, release: str, file: Path, source: str | None) -> None:
 @with_shell
 def import_(shell: Shell, file: Path, checksum: str | None) -> None:
     """Store an exported release as a candidate, under the same digest and with its evidence."""
-    from backstay.control.transfer import import_release, read_export
+    from backstay.control.transfer import import_release, read_release_file
 
-    found = read_export(file, checksum)
+    found = read_release_file(file, checksum)
     if shell.manifest is None:
         shell.named_agent = shell.named_agent or found.bundle.spec.agent
     shell.show(shell.call(import_release, found.bundle, found.dossier), _render_import)

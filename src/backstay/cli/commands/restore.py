@@ -7,8 +7,8 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client import local_actor
-from backstay.control.backup import Review, damage_in, restore, review, seal, trust_tokens
-from backstay.control.forgotten import Forgotten, take_in_exports
+from backstay.control.backup import RestoreReview, damage_in, restore, review_restore, seal, trust_tokens
+from backstay.control.forgotten import RecoveryReport, recover_from_exports
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
 
@@ -46,20 +46,20 @@ def command(
         seal(store, actor)
     problems = damage_in(store) if in_place or (file and accept_damage) else []
     try:
-        forgotten = take_in_exports(store, list(exports), actor, accept_damage=accept_damage) if exports else None
+        forgotten = recover_from_exports(store, list(exports), actor, accept_damage=accept_damage) if exports else None
         trust_tokens(store, trusted, actor)
     except InvalidInput as error:
         if file:
             error.hint = f"{error.hint or ''}\nThe backup is restored, so leave {file} out next time.".lstrip()
         raise
-    found = review(store)
+    found = review_restore(store)
     shown = {"agents": found.agents, "suspended_tokens": found.suspended_tokens, "forgotten": forgotten}
     shell.show(
         shown | {"problems": problems}, lambda _: _render(found, forgotten, problems), ok=accept_damage or not problems
     )
 
 
-def _render(found: Review, forgotten: Forgotten | None, problems: list[str]) -> None:
+def _render(found: RestoreReview, forgotten: RecoveryReport | None, problems: list[str]) -> None:
     for problem in problems:
         output.line(f"✗ {problem}", "red")
     for agent in found.agents:
@@ -85,7 +85,7 @@ def _render(found: Review, forgotten: Forgotten | None, problems: list[str]) -> 
     output.next_step("`backstay resume --reconciled --reason TEXT`, for each agent")
 
 
-def _render_forgotten(forgotten: Forgotten) -> None:
+def _render_forgotten(forgotten: RecoveryReport) -> None:
     if forgotten.known_until is None:
         output.line("The export holds no event, so it shows nothing.", "yellow")
         return

@@ -7,7 +7,7 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.known_good import KNOWN_GOOD_PARTS
-from backstay.control.rollback.plan import Plan, Request
+from backstay.control.rollback.plan import RollbackPlan, RollbackRequest
 from backstay.control.rollback.procedure import roll_back
 from backstay.control.rollouts import HANDOVER_SECONDS, what_to_deploy
 from backstay.core.release import InFlight
@@ -51,12 +51,12 @@ def command(
     """
     # Another rollback may have landed since this one was typed, which was at least as long ago as start-up took.
     asked_ago = time.process_time() if command.name in sys.argv[1:4] else 0
-    request = Request(release, in_flight, waive, park, rolling=rolling)
+    request = RollbackRequest(release, in_flight, waive, park, rolling=rolling)
     plan = roll_back(shell.backend, request, reason, dry_run=dry_run, states=states, asked_ago=asked_ago)
     shell.show(plan, _render, ok=plan.allowed)
 
 
-def _render(plan: Plan) -> None:
+def _render(plan: RollbackPlan) -> None:
     if plan.done_already:
         output.line(f"{plan.target} is already active: {plan.done_already}. Nothing changed.", bold=True)
         output.line("To go further back, name the release: `backstay rollback R --reason TEXT`.")

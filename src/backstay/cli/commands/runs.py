@@ -9,7 +9,7 @@ from backstay.cli.listing import show_pages
 from backstay.cli.searching import with_search
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.parking import Unparked, park_runs, unpark_runs
-from backstay.control.run_story import RunStory, show_run
+from backstay.control.run_story import RunDetail, show_run
 from backstay.control.runs import RunSummary, cancel_runs, list_runs, unblock_run
 from backstay.core.errors import InvalidInput
 from backstay.core.runs import RunStatus
@@ -55,7 +55,7 @@ def show(shell: Shell, run: str, before: str | None) -> None:
     shell.show(shell.call(show_run, run, before=before), _render_story)
 
 
-def _render_story(story: RunStory) -> None:
+def _render_story(story: RunDetail) -> None:
     _render([story.run])
     if story.earlier:
         output.line(f"--before {story.earlier} shows its earlier calls.")

@@ -7,8 +7,8 @@ from backstay.cli.groups import Group
 from backstay.cli.listing import show_list
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.state import (
-    Restore,
-    State,
+    SavedState,
+    StateRestore,
     delete_snapshot,
     list_snapshots,
     reset_state,
@@ -55,7 +55,7 @@ def show(shell: Shell, run: str) -> None:
     shell.show(shell.call(show_state, run), _render_state)
 
 
-def _render_state(found: State) -> None:
+def _render_state(found: SavedState) -> None:
     output.line(f"Version {found.version}, saved by {found.release} at {output.when(found.saved_at)}:")
     output.json(found.state)
 
@@ -80,7 +80,7 @@ def reset(shell: Shell, runs: tuple[str, ...], reason: str) -> None:
     shell.show(shell.call(reset_state, runs, reason), _render_restore)
 
 
-def _render_restore(done: Restore) -> None:
+def _render_restore(done: StateRestore) -> None:
     if not done.runs:
         output.line("No run's state differs from that. Nothing changed.")
         return

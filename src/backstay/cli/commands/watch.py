@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from backstay.cli import notifying, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client import is_server
-from backstay.control.watch import Backoff, Watched, watch_step
+from backstay.control.watch import Backoff, WatchRound, watch_step
 from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.wording import plural
 
@@ -44,7 +44,7 @@ def command(shell: Shell, once: bool, every: float, notify: tuple[str, ...], con
                 errors.append(error.message)
         return errors
 
-    def one_round() -> Watched:
+    def one_round() -> WatchRound:
         # Before the round too, since its reconcilers may be slow, and a new recipient hears only of what follows.
         errors = tell_people()
         watched = watch_step(backend, backoff)
@@ -58,14 +58,14 @@ def command(shell: Shell, once: bool, every: float, notify: tuple[str, ...], con
         _keep_watching(shell, every, one_round)
 
 
-def _keep_watching(shell: Shell, every: float, one_round: Callable[[], Watched]) -> None:
+def _keep_watching(shell: Shell, every: float, one_round: Callable[[], WatchRound]) -> None:
     last = None
     output.line(f"Watching {shell.agent}, every {every:g} s.", err=True)
     while True:
         try:
             watched = one_round()
         except StoreUnavailable as error:
-            watched = Watched([], None, [], 0, [error.message])
+            watched = WatchRound([], None, [], 0, [error.message])
         canary = watched.canary
         gist: tuple[object, ...] = (
             canary and (canary.release, canary.action, canary.verdict),
@@ -80,7 +80,7 @@ def _keep_watching(shell: Shell, every: float, one_round: Callable[[], Watched])
         time.sleep(every)
 
 
-def _render(watched: Watched) -> None:
+def _render(watched: WatchRound) -> None:
     now = output.when(time.time())
     lines = [f"{release} is retired: its drain or rollout has ended" for release in watched.retired]
     lines += [f"{answer.id} ({answer.tool}) is {answer.outcome}" for answer in watched.settled]

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from backstay.control.budgets.counting import EVENTS_A_PAGE, amounts_of
-from backstay.control.policy import accepted
+from backstay.control.policy import check_new_policy
 from backstay.core.budgets import SPENT, Amounts, Meter, as_number, counted_since, meters_of
 from backstay.core.errors import InvalidInput
 from backstay.core.policy import Budget, Fault, Policy
@@ -39,7 +39,7 @@ class Objection(Record, frozen=True):
     """The ids of the first few."""
 
 
-class Trial(Record, frozen=True):
+class PolicyTrial(Record, frozen=True):
     """How recent calls would have fared under a policy."""
 
     days: int
@@ -104,10 +104,10 @@ def _days_ago(context: Context, days: int) -> float:
 
 
 @operation(Role.VIEWER)
-def try_policy(context: Context, policy: Policy, days: int = 7) -> Trial:
+def try_policy(context: Context, policy: Policy, days: int = 7) -> PolicyTrial:
     """Check a policy, and say which of the calls that were sent lately it would have stopped. It changes nothing."""
-    policy, faults = accepted(context, policy)
-    start, judge = _days_ago(context, days), _Judge(policy)
+    policy, faults = check_new_policy(context, policy)
+    start, judge = _days_ago(context, days), _Replay(policy)
     stopped: defaultdict[tuple[str, str], list[SentCall]] = defaultdict(list)
     calls = erased = 0
     # Earlier calls are not judged, but what they spent counts.
@@ -132,10 +132,10 @@ def try_policy(context: Context, policy: Policy, days: int = 7) -> Trial:
         )
         for (rule, then), found in stopped.items()
     ]
-    return Trial(days, calls, erased, objections, faults)
+    return PolicyTrial(days, calls, erased, objections, faults)
 
 
-class _Judge:
+class _Replay:
     """Applies a policy to past calls, with counters of its own."""
 
     def __init__(self, policy: Policy) -> None:
@@ -178,7 +178,7 @@ class _Judge:
             counter.add(meter.units(amounts) or 0, call.first_sent_at, meter.window)
 
 
-_Kind = tuple[str, str | None, Literal["turn", "tenant", "release", "agent"], int]
+_BudgetShape = tuple[str, str | None, Literal["turn", "tenant", "release", "agent"], int]
 """A budget less its limit: a tool, a summed argument, whom it is per, and a window."""
 
 
@@ -191,15 +191,15 @@ def suggest_budgets(context: Context, days: int = 30) -> list[Suggestion]:
     since = _days_ago(context, days)
     with context.read() as tx:
         revoked = {row.id for row in releases.every(tx) if row.revoked}
-    counters: defaultdict[tuple[_Kind, Any], _Window] = defaultdict(_Window)
-    peaks: dict[_Kind, int | Decimal] = {}
+    counters: defaultdict[tuple[_BudgetShape, Any], _Window] = defaultdict(_Window)
+    peaks: dict[_BudgetShape, int | Decimal] = {}
     # A sum is suggested only if every call gave it, since the budget refuses one that doesn't.
     calls, gave = Counter[str](), Counter[tuple[str, str]]()
     for tx, call, args in _sent_since(context, since):
         tool = context.catalog.release(tx, call.release).spec.tools[call.tool]
         if tool.effect != "write" or call.release in revoked or call.outcome not in SPENT:
             continue
-        spending: list[tuple[_Kind, Any, int | Decimal]] = [
+        spending: list[tuple[_BudgetShape, Any, int | Decimal]] = [
             ((call.tool, None, "turn", 0), (call.run, call.turn), 1),
             ((call.tool, None, "release", _HOUR), None, 1),
         ]
@@ -220,7 +220,7 @@ def suggest_budgets(context: Context, days: int = 30) -> list[Suggestion]:
     ]
 
 
-def _suggestion(kind: _Kind, peak: int | Decimal) -> Suggestion:
+def _suggestion(kind: _BudgetShape, peak: int | Decimal) -> Suggestion:
     tool, summed, per, window = kind
     wanted = math.ceil(peak * _HEADROOM)
     step = 10 ** (len(str(wanted)) - 1)

@@ -5,7 +5,7 @@ from typing import Literal
 from backstay.control.canary.verdict import (
     CanaryReport,
     PastVerdict,
-    Step,
+    RampStep,
     current_step,
     past_verdicts,
     report_on_canary,
@@ -30,7 +30,7 @@ from backstay.store.transaction import Transaction
 _COUNTING_SECONDS = 3.0
 
 
-class Steering(Record, frozen=True):
+class CanaryAction(Record, frozen=True):
     release: str
     action: Literal["watching", "held", "widened", "promoted", "revoked"]
     verdict: Verdict
@@ -40,7 +40,7 @@ class Steering(Record, frozen=True):
 
 
 @operation(Role.OPERATOR)
-def steer_canary(context: Context) -> Steering | None:
+def steer_canary(context: Context) -> CanaryAction | None:
     """Judge the canary once: record a new verdict, revoke it if it is worse, or take its ramp's next step."""
     count_new(context, _COUNTING_SECONDS)
     with context.read() as tx:
@@ -48,8 +48,8 @@ def steer_canary(context: Context) -> Steering | None:
         if report is None:
             return None
         epoch, release = context.catalog.snapshot(tx).epoch, context.catalog.release(tx, report.release)
-    watching = Steering(report.release, "watching", report.verdict, _detail(report))
-    if not (report.verdict == "worse" or report.is_due or _is_news(report, report.history)):
+    watching = CanaryAction(report.release, "watching", report.verdict, _detail(report))
+    if not (report.verdict == "worse" or report.is_due or _is_new_verdict(report, report.history)):
         return watching
     survey = survey_forward(context.catalog, release)
     if report.is_due:
@@ -61,7 +61,7 @@ def steer_canary(context: Context) -> Steering | None:
         step = current_step(tx, snapshot.canary.id)
         if step.epoch != report.step:
             return None  # Another watcher, or an operator, got there first.
-        if _is_news(report, past_verdicts(tx, snapshot.canary)):
+        if _is_new_verdict(report, past_verdicts(tx, snapshot.canary)):
             facts = {"step": step.epoch, "percent": step.scope.percent, "measures": report.measures}
             facts |= changes_in(report.rates)
             events.record(
@@ -86,27 +86,27 @@ def _detail(report: CanaryReport) -> str:
     return report.waits_for or report.reason
 
 
-def _is_news(report: CanaryReport, history: list[PastVerdict]) -> bool:
+def _is_new_verdict(report: CanaryReport, history: list[PastVerdict]) -> bool:
     latest = history[-1].verdict if history and history[-1].step == report.step else "inconclusive"
     # A change after an acceptance is news, though the last verdict on record is the same.
     is_another_change = report.verdict == "changed" and not report.noticed and history == report.history
     return report.verdict != latest or is_another_change
 
 
-def _advance(tx: Transaction, catalog: Catalog, report: CanaryReport, step: Step, survey: Survey) -> Steering:
+def _advance(tx: Transaction, catalog: Catalog, report: CanaryReport, step: RampStep, survey: Survey) -> CanaryAction:
     scope = step.scope.widened()
     plan = plan_promotion(tx, catalog, survey.target, scope, step.waivers, survey)
     if not plan.allowed:
         failed = [check for check in plan.checks if check.blocks]
         names = ", ".join(dict.fromkeys(check.name for check in failed))
-        return Steering(step.release, "held", report.verdict, f"its next step is refused by: {names}", failed)
+        return CanaryAction(step.release, "held", report.verdict, f"its next step is refused by: {names}", failed)
     carry_out(tx, catalog, plan, step.waivers, step.reason)
     if scope:
-        return Steering(step.release, "widened", report.verdict, f"it now takes {scope.describe()}")
-    return Steering(step.release, "promoted", report.verdict, f"it is active, after {report.active}")
+        return CanaryAction(step.release, "widened", report.verdict, f"it now takes {scope.describe()}")
+    return CanaryAction(step.release, "promoted", report.verdict, f"it is active, after {report.active}")
 
 
-def _revoke(tx: Transaction, catalog: Catalog, report: CanaryReport) -> Steering:
+def _revoke(tx: Transaction, catalog: Catalog, report: CanaryReport) -> CanaryAction:
     """No gate can refuse this: the active release was serving all along, and stays as it is."""
     parked = park_unreadable(tx, catalog, catalog.release(tx, report.active))
     epoch = agents.raise_epoch(tx)
@@ -117,4 +117,4 @@ def _revoke(tx: Transaction, catalog: Catalog, report: CanaryReport) -> Steering
     events.record(tx, "rolled_back", release=report.active, parked=parked, store_time=tx.now, **facts)
     next_step = f"`backstay effects --release {report.release}` lists what it did"
     moved = f"{plural(replanned, 'unfinished run')} to be replanned, {parked:,} parked"
-    return Steering(report.release, "revoked", report.verdict, f"{report.reason}; {moved}; {next_step}")
+    return CanaryAction(report.release, "revoked", report.verdict, f"{report.reason}; {moved}; {next_step}")

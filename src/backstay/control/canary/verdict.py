@@ -21,7 +21,7 @@ _TREND_POINTS = 24
 _MOST_VERDICTS = 100
 
 
-class Step(Record, frozen=True):
+class RampStep(Record, frozen=True):
     """From the event that last promoted the canary."""
 
     release: str
@@ -124,7 +124,7 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
     )
 
 
-def _periods(tx: Transaction, step: Step) -> list[tuple[float, list[tuple[str, Counts]]]]:
+def _periods(tx: Transaction, step: RampStep) -> list[tuple[float, list[tuple[str, Counts]]]]:
     """Returns the step's counts by release, in a few periods, each with the time at which it ends."""
     width = max(tx.now - step.since, 1.0) / _TREND_POINTS
     periods: dict[float, list[tuple[str, Counts]]] = {}
@@ -135,15 +135,15 @@ def _periods(tx: Transaction, step: Step) -> list[tuple[float, list[tuple[str, C
     return list(periods.items())
 
 
-def _steps_of(tx: Transaction, canary: LiveRelease, step: Step) -> int:
+def _steps_of(tx: Transaction, canary: LiveRelease, step: RampStep) -> int:
     """Returns how many steps its ramp has in which it is judged: those taken, and those to come short of 100%."""
     taken = [event for event in events.of_agent(tx, ["promoted"]) if event.facts["epoch"] >= canary.since]
     return max(len(taken), 1) + sum(percent < 100 for percent in step.scope.ramp)
 
 
-def current_step(tx: Transaction, canary: str) -> Step:
+def current_step(tx: Transaction, canary: str) -> RampStep:
     promotions = [event.facts for event in events.of_agent(tx, ["promoted"]) if event.facts["release"] == canary]
-    return msgspec.convert(promotions[-1], Step)
+    return msgspec.convert(promotions[-1], RampStep)
 
 
 def past_verdicts(tx: Transaction, canary: LiveRelease) -> list[PastVerdict]:

@@ -19,7 +19,7 @@ LEASE_SECONDS = 4.0
 """A compensation is `UNKNOWN` this long after its sender last said that it was still waiting."""
 
 
-class Begun(Record, frozen=True):
+class BegunCompensation(Record, frozen=True):
     """The compensation is on disk as `SENDING`: send it, once."""
 
     effect: Effect
@@ -27,7 +27,9 @@ class Begun(Record, frozen=True):
 
 
 @operation(Role.OPERATOR)
-def begin_compensation(context: Context, effect_id: str, token: str, using: str | None = None) -> Begun | None:
+def begin_compensation(
+    context: Context, effect_id: str, token: str, using: str | None = None
+) -> BegunCompensation | None:
     """Record a compensation as `SENDING`, with the token as its id. None if the effect is not the caller's to undo.
 
     No fence applies: it is the operator's act, so it also runs for a retired release and during a halt.
@@ -53,7 +55,7 @@ def begin_compensation(context: Context, effect_id: str, token: str, using: str 
                 _insert(tx, agent, effect, code_of, token, key or token)
             case _:
                 return None
-        return Begun(*effects_of(tx, context.catalog, [effect, find_intent(tx, token)]))
+        return BegunCompensation(*effects_of(tx, context.catalog, [effect, find_intent(tx, token)]))
 
 
 def _take_over_from(tx: Transaction, attempt_id: str) -> str | None:

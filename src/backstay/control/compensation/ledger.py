@@ -3,7 +3,7 @@
 from collections import Counter
 
 from backstay.control.settling import as_unsettled
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.intents import IntentRow, Unsettled
@@ -22,7 +22,7 @@ MAX_IDS = 10_000
 _SHOWN = 10
 
 
-class ToolPlan(Record, frozen=True):
+class ToolEffects(Record, frozen=True):
     release: str
     tool: str
     code_of: str
@@ -33,18 +33,18 @@ class ToolPlan(Record, frozen=True):
     counts: dict[Standing, int]
 
 
-class Remaining(Record, frozen=True):
+class RemainingEffect(Record, frozen=True):
     effect: Effect
     standing: Standing
     compensation: Effect | None
     """The latest attempt to undo it."""
 
 
-class Plan(Record, frozen=True):
+class CompensationPlan(Record, frozen=True):
     selection: Selection
     counts: dict[Standing, int]
-    tools: list[ToolPlan]
-    newest: list[Remaining]
+    tools: list[ToolEffects]
+    newest: list[RemainingEffect]
     """The first few that are not undone, in the order of the work."""
     in_doubt: list[Effect]
     """The first few effects and compensations that are unknown or on the wire."""
@@ -55,7 +55,7 @@ class Plan(Record, frozen=True):
         return sum(self.counts.get(standing, 0) for standing in standings)
 
 
-class Task(Record, frozen=True):
+class CompensationTask(Record, frozen=True):
     effect: str
     tool: str
     code_of: str
@@ -63,14 +63,14 @@ class Task(Record, frozen=True):
 
 
 @operation(Role.VIEWER)
-def plan_compensation(context: Context, selection: Selection) -> Plan:
+def plan_compensation(context: Context, selection: Selection) -> CompensationPlan:
     """What undoing these effects would do, and how far it has got."""
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         return plan_of(tx, context.catalog, selection)
 
 
-def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int = _SHOWN) -> Plan:
+def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int = _SHOWN) -> CompensationPlan:
     selection = _checked(tx, selection)
     by_tool: dict[tuple[str, str], Counter[Standing]] = {}
     for position in compensations.counted(tx, selection):
@@ -80,16 +80,20 @@ def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int 
     for (release, name), counts in sorted(by_tool.items()):
         code_of = selection.using or release
         tool, owner = _tool(tx, catalog, code_of, name), _tool(tx, catalog, release, name).owner
-        tools.append(ToolPlan(release, name, code_of, tool.compensate, list(tool.credentials), owner, _sorted(counts)))
+        tools.append(
+            ToolEffects(release, name, code_of, tool.compensate, list(tool.credentials), owner, _sorted(counts))
+        )
     newest = compensations.not_undone(tx, selection, None, shown)
     rows = intents.among(tx, [found for position in newest for found in (position.id, position.attempt_id) if found])
     effects = {effect.id: effect for effect in effects_of(tx, catalog, rows)}
     involved = {tool.release for tool in tools}
     remaining = [
-        Remaining(effects[one.id], standing_of(tx, catalog, one, selection.using), effects.get(one.attempt_id or ""))
+        RemainingEffect(
+            effects[one.id], standing_of(tx, catalog, one, selection.using), effects.get(one.attempt_id or "")
+        )
         for one in newest
     ]
-    return Plan(
+    return CompensationPlan(
         selection=selection,
         counts=_sorted(sum(by_tool.values(), Counter())),
         tools=tools,
@@ -144,7 +148,7 @@ def _in_doubt(tx: Transaction, selection: Selection) -> list[IntentRow]:
 @operation(Role.VIEWER)
 def compensation_doubts(context: Context, selection: Selection) -> list[Unsettled]:
     """The unknown ones among these effects, and those of their compensations that a reconciler can be asked about."""
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         rows = [
             row
@@ -156,12 +160,12 @@ def compensation_doubts(context: Context, selection: Selection) -> list[Unsettle
 
 
 @operation(Role.VIEWER)
-def compensation_tasks(context: Context, selection: Selection, beyond: str | None = None) -> list[Task]:
+def compensation_tasks(context: Context, selection: Selection, beyond: str | None = None) -> list[CompensationTask]:
     """A page of the effects that are not undone, newest first. `beyond` is the last id of the page before."""
     with context.read() as tx:
         selection = _checked(tx, selection)
         return [
-            Task(
+            CompensationTask(
                 one.id, one.tool, selection.using or one.release, standing_of(tx, context.catalog, one, selection.using)
             )
             for one in compensations.not_undone(tx, selection, beyond and storable(beyond), PAGE_SIZE)

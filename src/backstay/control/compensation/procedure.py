@@ -14,8 +14,8 @@ from backstay.control.compensation.attempts import (
 )
 from backstay.control.compensation.items import open_items
 from backstay.control.compensation.ledger import (
-    Plan,
-    Task,
+    CompensationPlan,
+    CompensationTask,
     announce_compensation,
     compensation_doubts,
     compensation_tasks,
@@ -37,7 +37,7 @@ from backstay.engine.operations import Backend
 _MOST_IN_A_ROW = {Outcome.UNKNOWN: 3, Outcome.NOT_SENT: 20}
 
 
-class Step(Record, frozen=True):
+class CompensationProgress(Record, frozen=True):
     kind: Literal["reconciled", "compensated", "handed_over", "skipped", "stopped"]
     effect: str
     tool: str
@@ -49,13 +49,13 @@ class Step(Record, frozen=True):
     compensation: str | None = None
 
 
-def missing_credentials(plan: Plan) -> list[str]:
+def missing_credentials(plan: CompensationPlan) -> list[str]:
     """Those that the work needs and this process lacks."""
     busy = [tool for tool in plan.tools if tool.compensator and tool.counts.keys() & {*SENDABLE, Standing.UNKNOWN}]
     return sorted({name for tool in busy for name in tool.credentials if not os.environ.get(name, "").strip()})
 
 
-def compensate(backend: Backend, selection: Selection, reason: str = "") -> Generator[Step, None, None]:
+def compensate(backend: Backend, selection: Selection, reason: str = "") -> Generator[CompensationProgress, None, None]:
     """Undoes what can be undone, and hands the rest to its owners. `plan_compensation` then says what is left.
 
     All progress is in the ledger, so it may be stopped at any point, run again, or run by two operators at once.
@@ -84,12 +84,12 @@ def compensate(backend: Backend, selection: Selection, reason: str = "") -> Gene
     yield from _reconcile(backend, [doubt for doubt in new if doubt.effect.compensates])
 
 
-def _reconcile(backend: Backend, unknowns: list[Unsettled]) -> Iterator[Step]:
+def _reconcile(backend: Backend, unknowns: list[Unsettled]) -> Iterator[CompensationProgress]:
     for done, found in enumerate(ask_providers(backend, unknowns), start=1):
-        yield Step("reconciled", found.id, found.tool, done, len(unknowns), found.outcome, found.detail)
+        yield CompensationProgress("reconciled", found.id, found.tool, done, len(unknowns), found.outcome, found.detail)
 
 
-def _work_through(backend: Backend, sender: Sender, selection: Selection, total: int) -> Iterator[Step]:
+def _work_through(backend: Backend, sender: Sender, selection: Selection, total: int) -> Iterator[CompensationProgress]:
     in_a_row = 0
     for done, step in enumerate(_steps(backend, sender, selection), start=1):
         yield (step := replace(step, done=done, total=max(done, total)))
@@ -103,7 +103,7 @@ def _work_through(backend: Backend, sender: Sender, selection: Selection, total:
             return
 
 
-def _steps(backend: Backend, sender: Sender, selection: Selection) -> Iterator[Step]:
+def _steps(backend: Backend, sender: Sender, selection: Selection) -> Iterator[CompensationProgress]:
     """One for each effect that is sendable or irreversible, not yet counted."""
     for page in every_page(partial(_tasks_after, backend, selection)):
         for standing, group in groupby(page, key=lambda task: task.standing):
@@ -113,24 +113,26 @@ def _steps(backend: Backend, sender: Sender, selection: Selection) -> Iterator[S
             elif standing == Standing.IRREVERSIBLE:
                 opened = set(backend.call(open_items, tuple(task.effect for task in tasks), selection.using))
                 for task in tasks:
-                    yield Step("handed_over" if task.effect in opened else "skipped", task.effect, task.tool)
+                    yield CompensationProgress(
+                        "handed_over" if task.effect in opened else "skipped", task.effect, task.tool
+                    )
 
 
-def _tasks_after(backend: Backend, selection: Selection, last: Task | None) -> list[Task]:
+def _tasks_after(backend: Backend, selection: Selection, last: CompensationTask | None) -> list[CompensationTask]:
     return backend.call(compensation_tasks, selection, last.effect if last else None)
 
 
-def _undo(sender: Sender, task: Task) -> Step:
+def _undo(sender: Sender, task: CompensationTask) -> CompensationProgress:
     report = sender.undo(task)
     if report is None:
-        return Step("skipped", task.effect, task.tool)
+        return CompensationProgress("skipped", task.effect, task.tool)
     reason = decode(report.payload).get("reason")
-    return Step(
+    return CompensationProgress(
         "compensated", task.effect, task.tool, outcome=report.outcome, detail=reason, compensation=report.intent_id
     )
 
 
-def _wait_for_other_senders(backend: Backend, plan: Plan) -> None:
+def _wait_for_other_senders(backend: Backend, plan: CompensationPlan) -> None:
     """Long enough to tell an operator who was killed from one who is still at work."""
     give_up_at = time.monotonic() + LEASE_SECONDS
     for effect in plan.in_doubt:

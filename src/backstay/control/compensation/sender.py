@@ -8,13 +8,13 @@ from typing import Self
 
 from backstay.control.compensation.attempts import (
     LEASE_SECONDS,
-    Begun,
+    BegunCompensation,
     begin_compensation,
     end_compensation,
     renew_compensation,
 )
 from backstay.control.compensation.ledger import (
-    Task,
+    CompensationTask,
 )
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
@@ -69,7 +69,7 @@ class Sender:
             self._loaded.add((release, tool))
         return process, spec
 
-    def undo(self, task: Task) -> Report | None:
+    def undo(self, task: CompensationTask) -> Report | None:
         """None if someone else has dealt with the effect meanwhile."""
         process, spec = self.prepare(task.code_of, task.tool)
         asked_at = time.monotonic()
@@ -87,7 +87,7 @@ class Sender:
             self._loaded.clear()
         return report
 
-    def _send(self, process: ReleaseProcess, spec: Spec, begun: Begun, asked_at: float) -> Report:
+    def _send(self, process: ReleaseProcess, spec: Spec, begun: BegunCompensation, asked_at: float) -> Report:
         compensation = begun.compensation
         # After a pause it may have been given up on, resolved, and sent by another.
         paused = time.monotonic() - asked_at > LEASE_SECONDS / 2

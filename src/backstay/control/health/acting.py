@@ -19,7 +19,7 @@ from backstay.engine.operations import Context, Role, operation
 from backstay.store import agents, events
 from backstay.store.transaction import Transaction
 
-_COUNTING_SECONDS = 3.0
+_COUNTING_SECONDS2 = 3.0
 
 
 class Alert(Record, frozen=True):
@@ -41,7 +41,7 @@ class Acceptance(Record, frozen=True):
 @operation(Role.OPERATOR)
 def judge_active(context: Context) -> Alert | None:
     """Judge a newly active release once: record a new verdict, and roll it back or halt if the policy says so."""
-    count_new(context, _COUNTING_SECONDS)
+    count_new(context, _COUNTING_SECONDS2)
     with context.read() as tx:
         report = report_on_active(tx, context.catalog)
         if report is None or not report.needs_a_person:
@@ -92,7 +92,7 @@ def _stop(context: Context, report: ActiveReport, *, rolls_back: bool) -> Litera
 def accept_health(context: Context, release: str, reason: str) -> Acceptance:
     """Accept that a release has changed, or that the active one is worse. A ramp then goes on."""
     reason = checked_reason(reason)
-    count_new(context, _COUNTING_SECONDS)
+    count_new(context, _COUNTING_SECONDS2)
     with context.write() as tx:
         release = find_release(tx, release).id
         canary, active = report_on_canary(tx, context.catalog), report_on_active(tx, context.catalog)

@@ -7,7 +7,7 @@ import msgspec
 
 from backstay.control.evals import check_is_of
 from backstay.control.known_good import eval_results
-from backstay.control.mixes.matrix import Pair, pair_of
+from backstay.control.mixes.matrix import ReleasePair, pair_of
 from backstay.control.releases import compose_release
 from backstay.core.canonical import digest_value
 from backstay.core.change_sets import Search, as_bits, members
@@ -24,7 +24,7 @@ _KIND = "trial"
 """Not "eval": a narrow or broken command must neither open a gate nor cost a release its known-good."""
 
 
-class Trial(Record, frozen=True):
+class BisectionTrial(Record, frozen=True):
     release: str
     changes: list[str]
     """The components that it takes from the bad release."""
@@ -34,9 +34,9 @@ class Trial(Record, frozen=True):
     source: Literal["ran", "recorded"]
 
 
-class Start(Record, frozen=True):
-    pair: Pair
-    recorded: list[Trial]
+class BisectionStart(Record, frozen=True):
+    pair: ReleasePair
+    recorded: list[BisectionTrial]
 
 
 class Bisection(Record, frozen=True):
@@ -52,17 +52,17 @@ class Bisection(Record, frozen=True):
     revert: list[str]
     """The cause, and whatever can't stay without it."""
     runs: int
-    trials: list[Trial]
+    trials: list[BisectionTrial]
 
 
 @operation(Role.VIEWER)
-def start_bisection(context: Context, good: str, bad: str, command: str, suite: str | None = None) -> Start:
+def start_bisection(context: Context, good: str, bad: str, command: str, suite: str | None = None) -> BisectionStart:
     """What differs, and the results that mixes already have of this command's digest or of this suite."""
     with context.read() as tx:
         pair, stored = pair_of(tx, context.catalog, good, bad)
         thresholds = context.catalog.snapshot(tx).policy.evals
         recorded = [
-            Trial(
+            BisectionTrial(
                 release.id,
                 _names(pair, changes),
                 result.name,
@@ -76,7 +76,7 @@ def start_bisection(context: Context, good: str, bad: str, command: str, suite: 
             )
             if result.name == suite or result.summary.get("command") == command
         ]
-    return Start(pair, recorded)
+    return BisectionStart(pair, recorded)
 
 
 @operation(Role.CI)
@@ -99,7 +99,7 @@ def bisect(
     *,
     suite: str | None = None,
     reuse: bool = True,
-) -> Iterator[Trial | Bisection]:
+) -> Iterator[BisectionTrial | Bisection]:
     """Yields each trial, and last the answer. `evaluate` runs the command on a release, as `run_suite` does.
 
     Each mix that it runs is stored as a candidate with its result, so a search that is stopped loses nothing.
@@ -147,21 +147,26 @@ def bisect(
     )
 
 
-def _ties(pair: Pair, among: list[Conflict], changes: int) -> list[Conflict]:
+def _ties(pair: ReleasePair, among: list[Conflict], changes: int) -> list[Conflict]:
     """Those with both their sides among these changes."""
     return [one for one in among if all(side & changes for side in pair.sides(one, pair.components))]
 
 
 class _Trials:
     def __init__(
-        self, backend: Backend, pair: Pair, recorded: list[Trial], evaluate: Callable[[str], Report], command: str
+        self,
+        backend: Backend,
+        pair: ReleasePair,
+        recorded: list[BisectionTrial],
+        evaluate: Callable[[str], Report],
+        command: str,
     ) -> None:
         self._backend = backend
         self._pair = pair
         self._evaluate = evaluate
         self._command = command
         self._known = {as_bits(trial.changes, pair.components): trial for trial in recorded}
-        self.used: dict[int, Trial] = {}
+        self.used: dict[int, BisectionTrial] = {}
 
     def is_cleared(self, changes: int) -> bool:
         """Whether a mix with all these changes and more has passed, and this one isn't known to fail."""
@@ -169,7 +174,7 @@ class _Trials:
             return False
         return any(trial.shortfall is None and not changes & ~other for other, trial in self._known.items())
 
-    def follow(self, search: Search) -> Generator[Trial, None, int]:
+    def follow(self, search: Search) -> Generator[BisectionTrial, None, int]:
         try:
             candidate = next(search)
             while True:
@@ -177,7 +182,7 @@ class _Trials:
         except StopIteration as end:
             return int(end.value)
 
-    def fails(self, changes: int) -> Generator[Trial, None, bool]:
+    def fails(self, changes: int) -> Generator[BisectionTrial, None, bool]:
         if changes not in self._known:
             self._known[changes] = self._run(changes)
         if changes not in self.used:
@@ -185,14 +190,14 @@ class _Trials:
             yield self.used[changes]
         return self.used[changes].shortfall is not None
 
-    def _run(self, changes: int) -> Trial:
+    def _run(self, changes: int) -> BisectionTrial:
         pair, names = self._pair, _names(self._pair, changes)
         reason = f"bisecting {pair.first} and {pair.second}"
         release = self._backend.call(compose_release, pair.first, dict.fromkeys(names, pair.second), reason).id
         report = self._evaluate(release)
         shortfall = self._backend.call(record_trial, release, report, self._command)
-        return Trial(release, names, report.suite, shortfall, "ran")
+        return BisectionTrial(release, names, report.suite, shortfall, "ran")
 
 
-def _names(pair: Pair, changes: int) -> list[str]:
+def _names(pair: ReleasePair, changes: int) -> list[str]:
     return [pair.components[index] for index in members(changes)]

@@ -15,10 +15,10 @@ from backstay.store.transaction import Transaction
 
 MOST_LISTED = 4096
 
-Verdict = Literal["passed", "failed", "incompatible", "untested"]
+MixVerdict = Literal["passed", "failed", "incompatible", "untested"]
 
 
-class Pair(Record, frozen=True):
+class ReleasePair(Record, frozen=True):
     """Two releases. In a set of changes, bit `i` says that component `i` is the second's."""
 
     first: str
@@ -45,7 +45,7 @@ class Pair(Record, frozen=True):
 class Mix(Record, frozen=True):
     components: dict[str, str]
     """Each component that differs, and the release that it comes from."""
-    verdict: Verdict
+    verdict: MixVerdict
     release: str | None
     """The stored release that is this mix."""
     reason: str | None = None
@@ -53,7 +53,7 @@ class Mix(Record, frozen=True):
     witness: Any = None
 
 
-class Matrix(Pair, frozen=True):
+class Matrix(ReleasePair, frozen=True):
     independent: list[str]
     """They differ too, but are left out of the mixes."""
     total: int
@@ -87,7 +87,7 @@ def matrix(context: Context, first: str, second: str) -> Matrix:
             return found
         conflict = first_met(changes, conflicts)
         cause = conflict or first_met(changes, hazards)
-        verdict: Verdict = "incompatible" if conflict else "untested"
+        verdict: MixVerdict = "incompatible" if conflict else "untested"
         sources = pair.sources(changes, components)
         reason, witness = (cause.reason, cause.witness) if cause else (None, None)
         return Mix(sources, verdict, found.release if found else None, reason, witness)
@@ -112,13 +112,13 @@ def matrix(context: Context, first: str, second: str) -> Matrix:
     )
 
 
-def pair_of(tx: Transaction, catalog: Catalog, first: str, second: str) -> tuple[Pair, dict[int, Release]]:
+def pair_of(tx: Transaction, catalog: Catalog, first: str, second: str) -> tuple[ReleasePair, dict[int, Release]]:
     """With the stored releases that are mixes of the two, by their changes."""
     ours, theirs = catalog.release(tx, first), catalog.release(tx, second)
     components = changed_components(ours.spec, theirs.spec)
     conflicts = [*structural_conflicts(ours.id, ours.spec, theirs.id, theirs.spec)]
     hazards = [*prompt_hazards(tx, ours, theirs), *prompt_hazards(tx, theirs, ours)]
-    pair = Pair(ours.id, theirs.id, components, conflicts, hazards)
+    pair = ReleasePair(ours.id, theirs.id, components, conflicts, hazards)
     return pair, _stored_mixes(tx, catalog, pair)
 
 
@@ -126,14 +126,14 @@ def _meets(changes: int, taken: int, kept: int) -> bool:
     return bool(changes & taken and ~changes & kept)
 
 
-def _independent(pair: Pair, declared: list[str]) -> list[str]:
+def _independent(pair: ReleasePair, declared: list[str]) -> list[str]:
     """A declaration doesn't hide a conflict, nor a call that a tool rejects."""
     ties = pair.conflicts + [hazard for hazard in pair.hazards if hazard.witness is not None]
     bound = {name for one in ties for name in (*one.first_components, *one.second_components)}
     return [name for name in pair.components if is_named(name, declared) and name not in bound]
 
 
-def _stored_mixes(tx: Transaction, catalog: Catalog, pair: Pair) -> dict[int, Release]:
+def _stored_mixes(tx: Transaction, catalog: Catalog, pair: ReleasePair) -> dict[int, Release]:
     """The releases whose every component is that of one of the two."""
     ours, theirs = (catalog.release(tx, name).spec.component_digests() for name in (pair.first, pair.second))
     found = {}
@@ -147,7 +147,7 @@ def _stored_mixes(tx: Transaction, catalog: Catalog, pair: Pair) -> dict[int, Re
 
 
 def _known(
-    tx: Transaction, catalog: Catalog, pair: Pair, stored: dict[int, Release], components: list[str]
+    tx: Transaction, catalog: Catalog, pair: ReleasePair, stored: dict[int, Release], components: list[str]
 ) -> dict[int, Mix]:
     """Stored mixes that differ only in independent components share a row, and a pass of any is its pass."""
     thresholds = catalog.snapshot(tx).policy.evals

@@ -22,7 +22,7 @@ from backstay.store import releases
 from backstay.store.transaction import Transaction
 
 
-class Checker:
+class RuleChecker:
     """Finds the faults of one policy. It reads other releases only when a rule doesn't fit the one asked about."""
 
     def __init__(self, tx: Transaction, catalog: Catalog, policy: Policy) -> None:

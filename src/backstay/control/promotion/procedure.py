@@ -16,9 +16,9 @@ from backstay.control.promotion.gates import WAIVABLE_GATES, gates, notices
 from backstay.control.rollouts import check_both_ways, phase_out, still_needed
 from backstay.control.stages import make_live, on_the_wire, supersede
 from backstay.control.takeover import compatibility
-from backstay.control.takeover.rehearser import States
+from backstay.control.takeover.rehearser import StateFolders
 from backstay.control.takeover.survey import Survey
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.control.validation import validate_release
 from backstay.core.calls import Effect
 from backstay.core.canary import Scope
@@ -65,7 +65,7 @@ def prepare_and_promote(
     waive: Collection[str] = (),
     reason: str | None = None,
     probes_file: Path | None = None,
-    states: States | None = None,
+    states: StateFolders | None = None,
     dry_run: bool = False,
 ) -> Promotion:
     """Gathers, on the caller's side, what evidence it can, and then promotes. A scope makes it a canary.
@@ -79,7 +79,7 @@ def prepare_and_promote(
 
 
 def gather_evidence(
-    backend: Backend, release_id: str, waive: Collection[str], probes_file: Path | None, states: States | None
+    backend: Backend, release_id: str, waive: Collection[str], probes_file: Path | None, states: StateFolders | None
 ) -> bool:
     """Validates, rehearses and probes a release on the caller's side. Returns whether validation passed."""
     validated = validate_release(backend, release_id)
@@ -126,7 +126,7 @@ def promote(
 ) -> Promotion:
     """Make a release active or, with a scope, a canary, if the evidence on record passes every gate."""
     reason = check_request(scope, waive, reason, dry_run)
-    catch_up(context)
+    apply_deadlines(context)
     count_new(context, 1.0)
     plan, remarks, survey = _review(context, release, waive, scope)
     target = survey.target

@@ -4,10 +4,10 @@ import math
 from typing import Literal, NamedTuple
 
 from backstay.control.compensation.items import Item, items_of
-from backstay.control.compensation.ledger import Plan, plan_of
+from backstay.control.compensation.ledger import CompensationPlan, plan_of
 from backstay.control.health.counting import count_new
 from backstay.control.health.report import ReleaseHealth, of_releases
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.events import Event
 from backstay.core.mixes import changed_components
 from backstay.core.record import Record
@@ -52,7 +52,7 @@ class Incident(Record, frozen=True):
     departure: Event | None
     """What took it out of service after that."""
     restores: list[Event]
-    effects: Plan
+    effects: CompensationPlan
     closed: list[Item]
     """The first few."""
     timeline: list[Event]
@@ -61,7 +61,7 @@ class Incident(Record, frozen=True):
     """Its own, and that of the release that it replaced."""
 
 
-class _Story(NamedTuple):
+class _Service(NamedTuple):
     timeline: list[Event]
     promotion: Event | None = None
     departure: Event | None = None
@@ -71,11 +71,11 @@ class _Story(NamedTuple):
 @operation(Role.VIEWER)
 def report_incident(context: Context, release: str) -> Incident:
     """What a release did, and what has been done about it."""
-    catch_up(context)
+    apply_deadlines(context)
     count_new(context, _COUNTING_SECONDS)
     with context.read() as tx:
         found = context.catalog.release(tx, release)
-        story = _story_of(found, events.of_agent(tx, (*_OF_A_RELEASE, *_OF_THE_AGENT)))
+        story = _service_of(found, events.of_agent(tx, (*_OF_A_RELEASE, *_OF_THE_AGENT)))
         restores = [event for event in story.timeline if event.kind == "state_restored"]
         before = context.catalog.release(tx, story.replaced).spec if story.replaced else None
         plan = plan_of(tx, context.catalog, Selection(found.id), MOST_LISTED)
@@ -102,10 +102,10 @@ def report_incident(context: Context, release: str) -> Incident:
         )
 
 
-def _story_of(release: Release, history: list[Event]) -> _Story:
+def _service_of(release: Release, history: list[Event]) -> _Service:
     arrivals = [event for event in history if _puts_in(event) == release.id]
     if not arrivals:
-        return _Story([event for event in history if _concerns(event, release)])
+        return _Service([event for event in history if _concerns(event, release)])
     first, last = arrivals[0], arrivals[-1]
     departures = [event for event in history if _takes_out(event, release.id)]
     # A canary's steps, and a rollback that only ends another's canary, are one spell of service.
@@ -125,10 +125,10 @@ def _story_of(release: Release, history: list[Event]) -> _Story:
         if event is departure or _concerns(event, release) or (first.id < event.id < end and _is_general(event))
     ]
     active_before = [_puts_in(event) for event in history if event.id < first.id and _makes_active(event)]
-    return _Story(timeline, promotion, departure, active_before[-1] if active_before else None)
+    return _Service(timeline, promotion, departure, active_before[-1] if active_before else None)
 
 
-def _rolled_back(story: _Story) -> Answer:
+def _rolled_back(story: _Service) -> Answer:
     if story.promotion is None:
         return "not needed"
     return "yes" if story.departure and story.departure.kind == "rolled_back" else "no"
@@ -162,7 +162,7 @@ def _is_general(event: Event) -> bool:
     return event.kind in _OF_THE_AGENT or (event.kind == "compensation_started" and not event.facts["release"])
 
 
-def _undone(plan: Plan) -> Answer:
+def _undone(plan: CompensationPlan) -> Answer:
     undone = plan.count(Standing.UNDONE)
     if not plan.counts:
         return "not needed"

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from backstay.control.rollback.plan import Request
+from backstay.control.rollback.plan import RollbackRequest
 from backstay.control.rollback.procedure import apply_rollback, plan_rollback
 from backstay.control.rollback.target import choose_target, earlier_releases
 from backstay.control.upkeep import SYSTEM_ACTOR
@@ -40,7 +40,7 @@ def _roll_back(context: Context, release: str, reason: str) -> None:
         if stage not in (Stage.ACTIVE, Stage.CANARY):
             return
         active = context.catalog.snapshot(tx).active
-        request = Request(active.id if active and stage == Stage.CANARY else _predecessor(tx, release))
+        request = RollbackRequest(active.id if active and stage == Stage.CANARY else _predecessor(tx, release))
     choice = choose_target.function(context, request)
     if f"{release} {stage}" not in choice.serving:
         raise Refused("someone changed the releases meanwhile")

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
 from backstay.control.labels import Labels, labels_of
 from backstay.control.policy import check_rules
-from backstay.control.rollback.plan import Request, WorkerFit
+from backstay.control.rollback.plan import RollbackRequest, WorkerFit
 from backstay.control.rollouts import check_both_ways, what_to_deploy
 from backstay.control.takeover.compatibility import future_gaps, record_checks, rehearsal_checks
-from backstay.control.takeover.survey import Group, Survey
+from backstay.control.takeover.survey import RecordGroup, Survey
 from backstay.control.validation import check_policy, check_validation
 from backstay.core.checks import Check, CheckStatus, apply_waivers
 from backstay.core.errors import StoreUnavailable
@@ -29,8 +29,13 @@ _RETIREMENT_WARNING_DAYS = 30
 _MOST_PROBLEMS_NAMED = 5
 
 
-def judge(
-    tx: Transaction, catalog: Catalog, row: ReleaseRow, request: Request, survey: Survey, outgoing: dict[str, int]
+def checklist(
+    tx: Transaction,
+    catalog: Catalog,
+    row: ReleaseRow,
+    request: RollbackRequest,
+    survey: Survey,
+    outgoing: dict[str, int],
 ) -> list[Check]:
     """Every condition of the rollback. Given a survey it is quick, so it is asked again under the lock."""
     target = survey.target
@@ -89,7 +94,7 @@ def _check_model(release: Release, now: float) -> Iterator[Check]:
             yield Check("model", status, f"{model} retires in {plural(ends.days_left, 'day')}")
 
 
-def _check_records(tx: Transaction, request: Request, survey: Survey) -> list[Check]:
+def _check_records(tx: Transaction, request: RollbackRequest, survey: Survey) -> list[Check]:
     groups = survey.groups()
     checks = record_checks(
         survey.target,
@@ -106,7 +111,9 @@ def _check_records(tx: Transaction, request: Request, survey: Survey) -> list[Ch
     return checks
 
 
-def _ways_through(tx: Transaction, request: Request, survey: Survey, groups: list[Group]) -> Iterator[str]:
+def _ways_through(
+    tx: Transaction, request: RollbackRequest, survey: Survey, groups: list[RecordGroup]
+) -> Iterator[str]:
     yield "Set those runs aside, to bring back later: add --park."
     if request.in_flight == "replan" and survey.could_drain():
         yield "Let them finish under the release that has them: add --in-flight drain. Or cancel: --in-flight cancel."
@@ -119,7 +126,7 @@ def _ways_through(tx: Transaction, request: Request, survey: Survey, groups: lis
             yield f"Go back to the state of {last.id} ({last.reason}): `backstay state restore {last.id}`."
 
 
-def to_park(request: Request, survey: Survey, *, finished: bool | None = None) -> set[str]:
+def to_park(request: RollbackRequest, survey: Survey, *, finished: bool | None = None) -> set[str]:
     """The runs that the rollback sets aside: all, or only the finished or the unfinished."""
     if not request.park:
         return set()

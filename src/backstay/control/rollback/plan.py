@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from backstay.control.takeover.survey import Group
+from backstay.control.takeover.survey import RecordGroup
 from backstay.core.calls import Effect
 from backstay.core.checks import Check
 from backstay.core.record import Record
@@ -17,7 +17,7 @@ would replace a real result with none.
 """
 
 
-class Request(Record, frozen=True):
+class RollbackRequest(Record, frozen=True):
     release: str | None = None
     in_flight: InFlight = "replan"
     waive: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ class Request(Record, frozen=True):
     """The `terms` of the plan that the operator was shown. A plan that has any other is refused."""
 
 
-class Choice(Record, frozen=True):
+class TargetChoice(Record, frozen=True):
     target: str
     serving: list[str]
     """The releases that took new work when it was made. The rollback is for that state of things only."""
@@ -66,7 +66,7 @@ class StandingEffects(Record, frozen=True):
     owner: str | None
 
 
-class Plan(Record, frozen=True):
+class RollbackPlan(Record, frozen=True):
     target: str
     active: str
     """Before the rollback."""
@@ -85,7 +85,7 @@ class Plan(Record, frozen=True):
     """The next good target, if this one is refused."""
     passed_over: list[str] = []
     done_already: str | None = None
-    records: list[Group] = []
+    records: list[RecordGroup] = []
     runs: list[RunsMoved] = []
     parked: int = 0
     stale_plans: int = 0

@@ -6,8 +6,8 @@ from itertools import islice
 from msgspec.structs import replace
 
 from backstay.control.labels import labels_of
-from backstay.control.rollback.conditions import check_fitness, count_refusing, judge, to_park, worker_fits
-from backstay.control.rollback.plan import Choice, Plan, Request, RunsMoved, StandingEffects
+from backstay.control.rollback.conditions import check_fitness, checklist, count_refusing, to_park, worker_fits
+from backstay.control.rollback.plan import RollbackPlan, RollbackRequest, RunsMoved, StandingEffects, TargetChoice
 from backstay.control.rollback.target import already_done, earlier_releases
 from backstay.control.rollouts import behind_proxies, still_needed
 from backstay.control.stages import on_the_wire
@@ -25,13 +25,15 @@ from backstay.store.transaction import Transaction
 _MOST_ALTERNATIVES_SURVEYED = 3
 
 
-def make_plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choice, survey: Survey) -> Plan:
+def make_plan(
+    tx: Transaction, catalog: Catalog, request: RollbackRequest, choice: TargetChoice, survey: Survey
+) -> RollbackPlan:
     """Quick enough for the lock: it surveys only what was written since, and leaves `with_standing` for later."""
     target = survey.target
     if why := already_done(tx, choice):
-        return Plan(target.id, target.id, done_already=why)
+        return RollbackPlan(target.id, target.id, done_already=why)
     outgoing = still_needed(tx, catalog, target.id) if request.rolling else {}
-    checks = judge(tx, catalog, find_release(tx, target.id), request, survey.refresh(tx), outgoing)
+    checks = checklist(tx, catalog, find_release(tx, target.id), request, survey.refresh(tx), outgoing)
     live = releases.live(tx)
     active = next((other.id for other in live if other.stage == Stage.ACTIVE), target.id)
     revoked = [other.id for other in live if other.id != target.id]
@@ -41,7 +43,7 @@ def make_plan(tx: Transaction, catalog: Catalog, request: Request, choice: Choic
     stopped = [release for release in revoked if release not in outgoing]
     plans = [intent for intent in open_ones if intent.outcome in PENDING and intent.release in stopped]
     fits = worker_fits(target, workers.live(tx))
-    return Plan(
+    return RollbackPlan(
         target=target.id,
         active=active,
         serving=choice.serving,
@@ -83,7 +85,7 @@ def _moves(tx: Transaction, revoked: list[str], mode: InFlight, parking: set[str
             )
 
 
-def with_standing(tx: Transaction, catalog: Catalog, plan: Plan) -> Plan:
+def with_standing(tx: Transaction, catalog: Catalog, plan: RollbackPlan) -> RollbackPlan:
     """With the effects that the revoked releases leave standing, which are slow to count."""
     effects = []
     for release in plan.revoked:
@@ -95,7 +97,7 @@ def with_standing(tx: Transaction, catalog: Catalog, plan: Plan) -> Plan:
     return replace(plan, effects=effects, standing=sum(effect.count for effect in effects))
 
 
-def with_alternative(tx: Transaction, catalog: Catalog, plan: Plan, request: Request) -> Plan:
+def with_alternative(tx: Transaction, catalog: Catalog, plan: RollbackPlan, request: RollbackRequest) -> RollbackPlan:
     """For a plan that is refused. Its last failed check also gets the ways round the target itself."""
     alternative = _next_good_target(tx, catalog, plan.target, request)
     last = [check for check in plan.checks if check.blocks][-1]
@@ -108,7 +110,7 @@ def with_alternative(tx: Transaction, catalog: Catalog, plan: Plan, request: Req
     return replace(plan, alternative=alternative, checks=[offered if check is last else check for check in plan.checks])
 
 
-def _next_good_target(tx: Transaction, catalog: Catalog, refused: str, request: Request) -> str | None:
+def _next_good_target(tx: Transaction, catalog: Catalog, refused: str, request: RollbackRequest) -> str | None:
     others = (row for row in earlier_releases(tx) if row.id != refused)
     fit = (row for row in others if not any(check.blocks for check in check_fitness(tx, catalog, row)))
     for row in islice(fit, _MOST_ALTERNATIVES_SURVEYED):

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from backstay.control.parking import park, park_in_batches
 from backstay.control.rollback.conditions import to_park
-from backstay.control.rollback.plan import Choice, MayRun, Plan, Request
+from backstay.control.rollback.plan import MayRun, RollbackPlan, RollbackRequest, TargetChoice
 from backstay.control.rollback.planning import make_plan, with_alternative, with_standing
 from backstay.control.rollback.target import choose_target
 from backstay.control.rollouts import HANDOVER_SECONDS, apply_changes, phase_out
 from backstay.control.stages import make_live, on_the_wire, supersede
-from backstay.control.takeover.rehearser import Rehearser, States, rehearsal_needs
+from backstay.control.takeover.rehearser import Rehearser, StateFolders, rehearsal_needs
 from backstay.control.takeover.survey import Survey
-from backstay.control.upkeep import catch_up
+from backstay.control.upkeep import apply_deadlines
 from backstay.control.validation import validate_release
 from backstay.core.checks import names_of, refuse_if_blocked
 from backstay.core.errors import Refused, StoreUnavailable
@@ -37,15 +37,15 @@ _SAVES_WAIT_SECONDS = 5.0
 
 def roll_back(
     backend: Backend,
-    request: Request,
+    request: RollbackRequest,
     reason: str | None = None,
     *,
     dry_run: bool = False,
     may_run: MayRun = "everything",
     root: Path | None = None,
-    states: States | None = None,
+    states: StateFolders | None = None,
     asked_ago: float = 0,
-) -> Plan:
+) -> RollbackPlan:
     """The whole procedure, for the command, the console and the API alike.
 
     A dry run rehearses, and returns the plan even if it would be refused.
@@ -68,23 +68,23 @@ def roll_back(
             return backend.call(apply_rollback, request, choice, reason)
 
 
-class Preview(NamedTuple):
+class RollbackPreview(NamedTuple):
     """The plan that `roll_back` would start from."""
 
-    plan: Plan
+    plan: RollbackPlan
     rehearses: bool
     """It would first run the target's code, which may find more."""
 
 
-def preview_rollback(backend: Backend, request: Request, may_run: MayRun) -> Preview:
+def preview_rollback(backend: Backend, request: RollbackRequest, may_run: MayRun) -> RollbackPreview:
     """Returns the plan by the evidence on record. Unlike a dry run, it runs no code and records nothing."""
     choice = backend.call(choose_target, request)
     rehearses = _rehearses(backend, choice, may_run)
     plan = backend.call(plan_rollback, replace(request, unread="defer" if rehearses else None), choice)
-    return Preview(plan, rehearses)
+    return RollbackPreview(plan, rehearses)
 
 
-def _rehearses(backend: Backend, choice: Choice, may_run: MayRun) -> bool:
+def _rehearses(backend: Backend, choice: TargetChoice, may_run: MayRun) -> bool:
     if may_run != "readers":
         return may_run == "everything"
     needs = backend.call(rehearsal_needs, choice.target)
@@ -116,7 +116,7 @@ def make_saves_wait(context: Context, wait: bool) -> None:
 
 
 @operation(Role.VIEWER)
-def plan_rollback(context: Context, request: Request, choice: Choice | None = None) -> Plan:
+def plan_rollback(context: Context, request: RollbackRequest, choice: TargetChoice | None = None) -> RollbackPlan:
     """What a rollback would do, and whether it would be allowed. It changes nothing."""
     choice = choice or choose_target.function(context, request)
     survey = _survey_for(context, request, choice)
@@ -128,7 +128,7 @@ def plan_rollback(context: Context, request: Request, choice: Choice | None = No
 
 
 @operation(Role.OPERATOR)
-def apply_rollback(context: Context, request: Request, choice: Choice, reason: str) -> Plan:
+def apply_rollback(context: Context, request: RollbackRequest, choice: TargetChoice, reason: str) -> RollbackPlan:
     """Make the chosen release active and revoke every other live one, all at once or not at all."""
     reason, request = checked_reason(reason), replace(request, unread=None)
     survey = _survey_for(context, request, choice).look_ahead(context)
@@ -148,12 +148,14 @@ def apply_rollback(context: Context, request: Request, choice: Choice, reason: s
     return _finish(context, plan, request, survey, reason)
 
 
-def _survey_for(context: Context, request: Request, choice: Choice) -> Survey:
+def _survey_for(context: Context, request: RollbackRequest, choice: TargetChoice) -> Survey:
     with context.read() as tx:
         return Survey(context.catalog, context.catalog.release(tx, choice.target), request.in_flight)
 
 
-def _switch(tx: Transaction, catalog: Catalog, plan: Plan, request: Request, survey: Survey, reason: str) -> Plan:
+def _switch(
+    tx: Transaction, catalog: Catalog, plan: RollbackPlan, request: RollbackRequest, survey: Survey, reason: str
+) -> RollbackPlan:
     drain_seconds = catalog.snapshot(tx).policy.drain_timeout
     epoch = agents.raise_epoch(tx)
     park(tx, to_park(request, survey, finished=False), reason)
@@ -183,13 +185,13 @@ def _switch(tx: Transaction, catalog: Catalog, plan: Plan, request: Request, sur
     return replace(plan, applied=True, epoch=epoch)
 
 
-def _refuse(context: Context, plan: Plan, request: Request) -> None:
+def _refuse(context: Context, plan: RollbackPlan, request: RollbackRequest) -> None:
     with context.read() as tx:
         plan = with_alternative(tx, context.catalog, plan, request)
     refuse_if_blocked(f"rolling back to {plan.target}", plan.checks, plan=plan, alternative=plan.alternative)
 
 
-def _await_handover(context: Context, plan: Plan) -> Plan:
+def _await_handover(context: Context, plan: RollbackPlan) -> RollbackPlan:
     """Returns once the releases that were handed over are retired, so that none sends after the rollback returns.
 
     `backstay exec` gives them no new request. They are retired when their processes have gone, or at their deadline,
@@ -197,7 +199,7 @@ def _await_handover(context: Context, plan: Plan) -> Plan:
     """
     give_up_at = time.monotonic() + HANDOVER_SECONDS
     while time.monotonic() < give_up_at:
-        catch_up(context)
+        apply_deadlines(context)
         with context.read() as tx:
             if not _still_outgoing(tx, plan):
                 return replace(plan, on_the_wire=on_the_wire(tx, context.catalog))
@@ -207,12 +209,14 @@ def _await_handover(context: Context, plan: Plan) -> Plan:
         return replace(plan, on_the_wire=on_the_wire(tx, context.catalog))
 
 
-def _still_outgoing(tx: Transaction, plan: Plan) -> list[ReleaseRow]:
+def _still_outgoing(tx: Transaction, plan: RollbackPlan) -> list[ReleaseRow]:
     outgoing = (row for row in releases.live(tx) if row.stage == Stage.OUTGOING)
     return [row for row in outgoing if row.revoked and row.id in plan.handed_over]
 
 
-def _finish(context: Context, plan: Plan, request: Request, survey: Survey, reason: str) -> Plan:
+def _finish(
+    context: Context, plan: RollbackPlan, request: RollbackRequest, survey: Survey, reason: str
+) -> RollbackPlan:
     """What is too slow for the lock."""
     try:
         if plan.applied and plan.handed_over:
@@ -238,7 +242,7 @@ def rollback(
     waive: tuple[str, ...] = (),
     park: bool = False,
     rolling: bool = False,
-) -> Plan:
+) -> RollbackPlan:
     """Choose and apply in one step, on the rehearsal that is on record."""
-    request = Request(release, in_flight, waive, park, rolling=rolling)
+    request = RollbackRequest(release, in_flight, waive, park, rolling=rolling)
     return roll_back(LocalBackend(context), request, reason, may_run="nothing")

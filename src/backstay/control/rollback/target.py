@@ -3,8 +3,8 @@
 import math
 
 from backstay.control.known_good import KNOWN_GOOD_PARTS, known_good
-from backstay.control.rollback.plan import Choice, Request
-from backstay.control.upkeep import catch_up
+from backstay.control.rollback.plan import RollbackRequest, TargetChoice
+from backstay.control.upkeep import apply_deadlines
 from backstay.core.checks import apply_waivers, check_waivable
 from backstay.core.errors import Refused
 from backstay.core.snapshot import Stage
@@ -19,29 +19,29 @@ SAME_INCIDENT_SECONDS = 300
 
 
 @operation(Role.VIEWER)
-def choose_target(context: Context, request: Request, asked_ago: float = 0) -> Choice:
+def choose_target(context: Context, request: RollbackRequest, asked_ago: float = 0) -> TargetChoice:
     """The release that a rollback goes to. `asked_ago` is how many seconds ago the operator asked for it."""
     check_waivable(request.waive, KNOWN_GOOD_PARTS)
-    catch_up(context)
+    apply_deadlines(context)
     with context.read() as tx:
         stages = {row.stage: row.id for row in releases.live(tx)}
         serving = _serving(tx)
         row = find_release(tx, request.release) if request.release else _end_of_trial(tx)
         if row and request.rolling and _is_rolling_back_to(tx, row):
-            return Choice(row.id, serving, done_already="a rolling rollback to it is under way")
+            return TargetChoice(row.id, serving, done_already="a rolling rollback to it is under way")
         if row:
-            return Choice(row.id, serving, unvalidated=row.activated_at_epoch is None)
+            return TargetChoice(row.id, serving, unvalidated=row.activated_at_epoch is None)
         ago, who = _last_rollback(tx)
         said = f"{who} rolled back to {stages.get(Stage.ACTIVE)} {ago:.0f} s ago"
         if ago < asked_ago:
-            return Choice(stages[Stage.ACTIVE], serving, done_already=said)
+            return TargetChoice(stages[Stage.ACTIVE], serving, done_already=said)
         target, passed_over = _latest_good(tx, context.catalog, request)
         if ago < SAME_INCIDENT_SECONDS and who != context.actor:
             raise Refused(
                 f"{said}, so this would go back a second step, to {target}. Nothing changed",
                 hint=f"If that is what you want, name it: `backstay rollback {target} --reason TEXT`.",
             )
-        return Choice(target, serving, passed_over)
+        return TargetChoice(target, serving, passed_over)
 
 
 def _end_of_trial(tx: Transaction) -> ReleaseRow | None:
@@ -66,7 +66,7 @@ def _is_rolling_back_to(tx: Transaction, target: ReleaseRow) -> bool:
     return target.stage == Stage.ACTIVE and is_rolling
 
 
-def _latest_good(tx: Transaction, catalog: Catalog, request: Request) -> tuple[str, list[str]]:
+def _latest_good(tx: Transaction, catalog: Catalog, request: RollbackRequest) -> tuple[str, list[str]]:
     """With the later releases that it passed over, and why."""
     earlier = earlier_releases(tx)
     if not earlier:
@@ -101,7 +101,7 @@ def earlier_releases(tx: Transaction) -> list[ReleaseRow]:
     return sorted(earlier, key=lambda row: -(row.activated_at_epoch or 0))
 
 
-def already_done(tx: Transaction, choice: Choice) -> str | None:
+def already_done(tx: Transaction, choice: TargetChoice) -> str | None:
     """Why nothing is left to roll back. Refuses if things have moved on in another way since the target was chosen."""
     serving = _serving(tx)
     only_the_target = serving == [f"{choice.target} {Stage.ACTIVE}"]

@@ -23,16 +23,16 @@ from backstay.store import events, rehearsals, releases, snapshots
 _EXAMPLES = 3
 
 
-class Trial(Record, frozen=True):
+class BridgeTrial(Record, frozen=True):
     """How a bridge did on the real records."""
 
     converted: int
     declined: int
 
 
-class Added(Record, frozen=True):
+class AddedBridge(Record, frozen=True):
     bridge: Bridge
-    trial: Trial
+    trial: BridgeTrial
     replaces: str | None
 
 
@@ -45,7 +45,7 @@ def add_bridge(
     kind: Literal["state", "queue", "tool"] = "state",
     tool: str | None = None,
     reason: str = "",
-) -> Added:
+) -> AddedBridge:
     """Tries the function on every real record that it is for, on the caller's side, and keeps it only if it passes."""
     writer, reader = backend.call(get_release, source), backend.call(get_release, target)
     if writer.id == reader.id:
@@ -62,7 +62,7 @@ def add_bridge(
     return added
 
 
-def _try_out(backend: Backend, bridge: Bridge, files: dict[str, bytes]) -> Trial:
+def _try_out(backend: Backend, bridge: Bridge, files: dict[str, bytes]) -> BridgeTrial:
     """Refuses a bridge that fails on any record, or converts none."""
     verdicts: Counter[str] = Counter()
     failures: list[str] = []
@@ -83,7 +83,7 @@ def _try_out(backend: Backend, bridge: Bridge, files: dict[str, bytes]) -> Trial
         why = "it declined every record" if verdicts else none_needs_it
         message = f"{bridge.function} converted no real record, so nothing shows that it works: {why}"
         raise Refused(message, hint="It was not added.")
-    return Trial(verdicts["converted"], verdicts["declined"])
+    return BridgeTrial(verdicts["converted"], verdicts["declined"])
 
 
 def _real_records(backend: Backend, bridge: Bridge) -> Iterator[list[Pending]]:
@@ -115,7 +115,9 @@ def _files_of(manifest: Path, function: str, spec: Spec) -> dict[str, bytes]:
 
 
 @operation(Role.OPERATOR)
-def record_bridge(context: Context, bridge: Bridge, files: dict[str, bytes], trial: Trial, reason: str = "") -> Added:
+def record_bridge(
+    context: Context, bridge: Bridge, files: dict[str, bytes], trial: BridgeTrial, reason: str = ""
+) -> AddedBridge:
     """Put a bridge that has passed into use, in place of any other for the same records and target."""
     if bridge.digest != bridge_digest(bridge.function, files) or trial.converted < 1:
         raise InvalidInput("a bridge comes with its own files, and must have converted a real record")
@@ -135,7 +137,7 @@ def record_bridge(context: Context, bridge: Bridge, files: dict[str, bytes], tri
         events.record(
             tx, "bridge_added", **msgspec.structs.asdict(bridge), replaces=old and old.id, reason=note(reason)
         )
-        return Added(bridge, trial, old.id if old else None)
+        return AddedBridge(bridge, trial, old.id if old else None)
 
 
 def _scope(bridge: Bridge) -> tuple[str, str | None, int]:

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from backstay.control.takeover.rehearser import Rehearser, States, has_outside_checks
-from backstay.control.takeover.survey import Group, Survey
+from backstay.control.takeover.rehearser import Rehearser, StateFolders, has_outside_checks
+from backstay.control.takeover.survey import RecordGroup, Survey
 from backstay.core.checks import Check
 from backstay.core.release import Release
 from backstay.core.snapshot import Stage
@@ -18,14 +18,14 @@ from backstay.engine.operations import Backend
 from backstay.store import events, rehearsals, releases, snapshots
 from backstay.store.transaction import Transaction
 
-GATE = "compatibility"
+COMPATIBILITY_GATE = "compatibility"
 FRESH_SECONDS = 900
 """State outside Backstay changes unseen, so a check of it counts only this long."""
 
-Status = Literal["passed", "failed", "warning"]
+_CheckStatus = Literal["passed", "failed", "warning"]
 
 
-def rehearse_forward(backend: Backend, release_id: str, states: States | None = None) -> None:
+def rehearse_forward(backend: Backend, release_id: str, states: StateFolders | None = None) -> None:
     """On the operator's side, before a promotion. It starts no process unless the release has code to rehearse."""
     with Rehearser(backend, release_id, states=states) as rehearser:
         rehearser.run()
@@ -60,9 +60,11 @@ def check_forward(tx: Transaction, catalog: Catalog, survey: Survey) -> list[Che
         check if check.name == "state" else replace(check, detail=f"{check.name}: {check.detail}") for check in checks
     ]
     gaps = [check for check in named if check.status != "passed"]
-    passed = Check(GATE, "passed", "\n".join(check.detail for check in named))
+    passed = Check(COMPATIBILITY_GATE, "passed", "\n".join(check.detail for check in named))
     # The ledger names what was waived, and that is never the whole gate.
-    return [check if check.status == "waived" else replace(check, name=GATE) for check in gaps] or [passed]
+    return [check if check.status == "waived" else replace(check, name=COMPATIBILITY_GATE) for check in gaps] or [
+        passed
+    ]
 
 
 def snapshot_if_format_changes(tx: Transaction, catalog: Catalog, release: Release) -> None:
@@ -109,7 +111,12 @@ def rehearsal_checks(tx: Transaction, target: Release) -> list[Check]:
 
 
 def record_checks(
-    target: Release, groups: list[Group], ways: list[str], *, unread: Status, unreadable: Status = "failed"
+    target: Release,
+    groups: list[RecordGroup],
+    ways: list[str],
+    *,
+    unread: _CheckStatus,
+    unreadable: _CheckStatus = "failed",
 ) -> list[Check]:
     """A line for each group, with real records. `ways` are the ways through, besides a bridge."""
     checks = []
@@ -122,7 +129,7 @@ def record_checks(
             f"--to {target.id}`."
             for example in group.examples
         )
-        status: Status
+        status: _CheckStatus
         if group.fate == "finished":
             status, fix = "warning", [*bridge]
             lead = f"{target.id} can't read {count} of finished runs, so it will refuse to continue them"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from backstay.control.takeover.survey import doubted_writers
+from backstay.control.takeover.survey import writers_to_check
 from backstay.core.record import Record
 from backstay.core.stored import Bridge, Declared, Kind, Pending, Stored, format_of, stamp_of
 from backstay.core.values import MIB, storable, to_text
@@ -15,14 +15,14 @@ _PAGE_BYTES = 4 * MIB
 _LATEST_CALLS = 1000
 
 
-class Page(Record, frozen=True):
+class RecordPage(Record, frozen=True):
     records: list[Pending]
     after: str | None
     """Pass it back for the next page, if there is one."""
 
 
 @operation(Role.CI)
-def records_page(context: Context, release: str, kind: Kind, after: str, since: float, has_bridge: bool) -> Page:
+def records_page(context: Context, release: str, kind: Kind, after: str, since: float, has_bridge: bool) -> RecordPage:
     """Copies of the records that other releases wrote, by run id: all, or those of runs touched since a time.
 
     Only a bridge needs to know which of them the schema rejects.
@@ -30,7 +30,7 @@ def records_page(context: Context, release: str, kind: Kind, after: str, since: 
     with context.read() as tx:
         target = context.catalog.release(tx, release)
         declared = Declared(target.id, format_of(target.spec, kind))
-        needs_body = doubted_writers(tx, context.catalog, declared, kind)
+        needs_body = writers_to_check(tx, context.catalog, declared, kind)
         after = storable(after)
         among = {run for run in rehearsals.touched_since(tx, since) if run > after} if since else None
         records: list[Pending] = []
@@ -44,12 +44,12 @@ def records_page(context: Context, release: str, kind: Kind, after: str, since: 
             problem = declared.problem(version, body if has_bridge and needs_body[writer] else None)
             records.append(Pending(record, problem, earlier is not None))
             if (size := size + len(body)) > _PAGE_BYTES or len(records) == _PAGE_RECORDS:
-                return Page(records, run)
-        return Page(records, None)
+                return RecordPage(records, run)
+        return RecordPage(records, None)
 
 
 @operation(Role.CI)
-def plans_page(context: Context, release: str, tool: str, after: str = "") -> Page:
+def plans_page(context: Context, release: str, tool: str, after: str = "") -> RecordPage:
     """The arguments of a release's plans that were never sent, in runs that are unfinished."""
     with context.read() as tx:
         source = context.catalog.release(tx, release).id
@@ -70,7 +70,7 @@ def recorded_calls(context: Context, release: str) -> dict[str, list[Pending]]:
         return calls
 
 
-def _call_records(tx: Transaction, release: str, run_of: dict[str, str]) -> Page:
+def _call_records(tx: Transaction, release: str, run_of: dict[str, str]) -> RecordPage:
     """One page of these intents' arguments. Those that were erased or redacted are left out."""
     records, size = [], 0
     for intent_id, run in run_of.items():
@@ -79,8 +79,8 @@ def _call_records(tx: Transaction, release: str, run_of: dict[str, str]) -> Page
             body = to_text((given.get("defaults") or {}) | given["args"])
             records.append(Pending(Stored(intent_id, run, release, 0, intent_id, body), "another release planned it"))
             if (size := size + len(body)) > _PAGE_BYTES or len(records) == _PAGE_RECORDS:
-                return Page(records, intent_id)
-    return Page(records, None)
+                return RecordPage(records, intent_id)
+    return RecordPage(records, None)
 
 
 def record_pages(
@@ -94,12 +94,12 @@ def plan_pages(backend: Backend, bridge: Bridge) -> Iterator[list[Pending]]:
     return _one_ahead(lambda after: backend.call(plans_page, bridge.source, bridge.tool or "", after))
 
 
-def _one_ahead(fetch: Callable[[str], Page]) -> Iterator[list[Pending]]:
+def _one_ahead(fetch: Callable[[str], RecordPage]) -> Iterator[list[Pending]]:
     """The next page is fetched while the caller works on this one."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as pool:
-        page: Page | None = fetch("")
+        page: RecordPage | None = fetch("")
         while page:
             coming = pool.submit(fetch, page.after) if page.after else None
             if page.records:

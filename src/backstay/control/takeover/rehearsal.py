@@ -4,8 +4,8 @@ from pathlib import Path
 
 from backstay.control.takeover.compatibility import record_checks, rehearsal_checks
 from backstay.control.takeover.records import recorded_calls
-from backstay.control.takeover.rehearser import Rehearser, States
-from backstay.control.takeover.survey import Group, audit
+from backstay.control.takeover.rehearser import Rehearser, StateFolders
+from backstay.control.takeover.survey import RecordGroup, audit
 from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.stored import PROVES_NOTHING, Pending
@@ -18,10 +18,10 @@ class Rehearsal(Record, frozen=True):
     release: str
     passed: bool
     checks: list[Check]
-    records: list[Group]
+    records: list[RecordGroup]
 
 
-def rehearse(backend: Backend, release: str, root: Path | None = None, states: States | None = None) -> Rehearsal:
+def rehearse(backend: Backend, release: str, root: Path | None = None, states: StateFolders | None = None) -> Rehearsal:
     """Runs on the caller's side, and records the result as evidence."""
     from backstay.evidence.rehearsal.calls import check_calls
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from backstay.control.takeover.records import plan_pages, record_pages
-from backstay.control.takeover.survey import doubted_writers, settled_time
+from backstay.control.takeover.survey import settled_time, writers_to_check
 from backstay.core.checks import Check
 from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
 from backstay.core.record import Record
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from backstay.evidence.rehearsal.bench import Bench
 
 
-States = Mapping[str, Path | None]
+StateFolders = Mapping[str, Path | None]
 """By check, where this machine has the state outside Backstay. None is the operator's word that there is none."""
 
 
-class Needs(Record, frozen=True):
+class RehearsalNeeds(Record, frozen=True):
     release: str
     readers: list[Kind]
     """The kinds of record that another release wrote, and that this one has a reader for."""
@@ -47,7 +47,7 @@ def has_outside_checks(spec: Spec) -> bool:
 
 
 @operation(Role.VIEWER)
-def rehearsal_needs(context: Context, release: str) -> Needs:
+def rehearsal_needs(context: Context, release: str) -> RehearsalNeeds:
     """Which code has to run before a release can be judged."""
     with context.read() as tx:
         target = context.catalog.release(tx, release)
@@ -55,10 +55,10 @@ def rehearsal_needs(context: Context, release: str) -> Needs:
             kind
             for kind in KINDS
             if (format := format_of(target.spec, kind)).reader
-            and doubted_writers(tx, context.catalog, Declared(target.id, format), kind)
+            and writers_to_check(tx, context.catalog, Declared(target.id, format), kind)
         ]
         is_first = all(row.id == target.id or row.stage == Stage.CANDIDATE for row in releases.every(tx))
-        return Needs(
+        return RehearsalNeeds(
             target.id, readers, bridges.bridges_in_use(tx, target.id), has_outside_checks(target.spec), is_first
         )
 
@@ -124,7 +124,9 @@ def record_rehearsal(context: Context, release: str, read_until: float, checks: 
 class Rehearser:
     """One rehearsal of one release."""
 
-    def __init__(self, backend: Backend, release: str, root: Path | None = None, states: States | None = None) -> None:
+    def __init__(
+        self, backend: Backend, release: str, root: Path | None = None, states: StateFolders | None = None
+    ) -> None:
         self._backend = backend
         self._root = root
         self._states = states or {}

@@ -15,7 +15,7 @@ from backstay.engine.operations import Context
 from backstay.store import rehearsals, releases
 from backstay.store.transaction import Transaction
 
-Verdict = Literal["unreadable", "unread", "converted", "restarted"]
+Readability = Literal["unreadable", "unread", "converted", "restarted"]
 """`unread` still awaits the reader or a bridge. `restarted` is a state that its bridge declined."""
 Fate = Literal["read", "drained", "finished", "parked"]
 """Whether the release will be handed the record, and if not, why."""
@@ -23,7 +23,7 @@ Fate = Literal["read", "drained", "finished", "parked"]
 _EXAMPLES = 3
 
 
-class Example(Record, frozen=True):
+class ExampleRecord(Record, frozen=True):
     kind: Kind
     run: str
     writer: str
@@ -33,13 +33,13 @@ class Example(Record, frozen=True):
         return f"the {NOUNS[self.kind]} of run {self.run}, written by {self.writer}: {self.reason}"
 
 
-class Group(Record, frozen=True):
+class RecordGroup(Record, frozen=True):
     """Records that the release does not simply read."""
 
-    verdict: Verdict
+    verdict: Readability
     fate: Fate
     count: int
-    examples: list[Example]
+    examples: list[ExampleRecord]
 
 
 class _Look(NamedTuple):
@@ -56,8 +56,8 @@ class Survey:
         self._catalog = catalog
         self._mode = mode
         self._audit = audit
-        self._found: dict[Kind, dict[str, tuple[Verdict, Fate, str]]] = {kind: {} for kind in KINDS}
-        self._examples: dict[tuple[Verdict, Fate], list[Example]] = {}
+        self._found: dict[Kind, dict[str, tuple[Readability, Fate, str]]] = {kind: {} for kind in KINDS}
+        self._examples: dict[tuple[Readability, Fate], list[ExampleRecord]] = {}
         self._looked: _Look | None = None
 
     def look_ahead(self, context: Context) -> "Survey":
@@ -93,7 +93,7 @@ class Survey:
     def _look_at(self, tx: Transaction, kind: Kind, runs: Collection[str] | None) -> None:
         target, found = self.target.id, self._found[kind]
         declared = Declared(target, format_of(self.target.spec, kind))
-        needs_body = doubted_writers(tx, self._catalog, declared, kind)
+        needs_body = writers_to_check(tx, self._catalog, declared, kind)
         if not needs_body:
             return
         bridged = {bridge.version for bridge in rehearsals.bridges_in_use(tx, target) if bridge.kind == kind}
@@ -103,7 +103,7 @@ class Survey:
             run, bound_to, status, writer, version, revision, at, body, stamp, said, bridge, reason = row
             if writer not in needs_body or (fate := self._fate(kind, bound_to, status)) is None:
                 continue
-            verdict: Verdict
+            verdict: Readability
             if stamp is None or stamp != stamp_of(writer, revision, at):
                 said = bridge = None
                 body = (body or rehearsals.body(tx, kind, run)) if needs_body[writer] else None
@@ -122,7 +122,7 @@ class Survey:
                 continue
             found[run] = (verdict, fate, status)
             if len(examples := self._examples.setdefault((verdict, fate), [])) < _EXAMPLES:
-                examples.append(Example(kind, run, writer, reason))
+                examples.append(ExampleRecord(kind, run, writer, reason))
 
     def _fate(self, kind: Kind, bound_to: str, status: str) -> Fate | None:
         superseded = bound_to in self._superseded
@@ -138,9 +138,9 @@ class Survey:
             return None
         return "drained" if superseded and self._mode == "drain" and status != RunStatus.REPLAN_REQUIRED else "read"
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[RecordGroup]:
         counts = Counter(entry[:2] for found in self._found.values() for entry in found.values())
-        return [Group(*key, count, self._examples.get(key, [])) for key, count in sorted(counts.items())]
+        return [RecordGroup(*key, count, self._examples.get(key, [])) for key, count in sorted(counts.items())]
 
     def could_drain(self) -> bool:
         """Whether a run that stands in the way is one that its present release would still finish."""
@@ -150,7 +150,7 @@ class Survey:
             for _, fate, status in found.values()
         )
 
-    def runs(self, verdicts: Collection[Verdict], *, finished: bool | None = None) -> set[str]:
+    def runs(self, verdicts: Collection[Readability], *, finished: bool | None = None) -> set[str]:
         """Those with such a record that the release would be handed: all, or only the finished or the unfinished."""
         return {
             run
@@ -183,7 +183,7 @@ def audit(tx: Transaction, catalog: Catalog, target: Release) -> Survey:
     return Survey(catalog, target, "drain" if is_active else "replan", audit=True).look(tx)
 
 
-def doubted_writers(tx: Transaction, catalog: Catalog, declared: Declared, kind: str) -> dict[str, bool]:
+def writers_to_check(tx: Transaction, catalog: Catalog, declared: Declared, kind: str) -> dict[str, bool]:
     """The releases whose records need looking at, and for each whether its versions alone won't do."""
     return {
         writer.id: declared.needs_body(written)

@@ -4,7 +4,7 @@ from hashlib import sha256
 
 import msgspec
 
-from backstay.control.verification.intents import RECOVERED, Facts, Step, must_hold, row_problems
+from backstay.control.verification.intents import RECOVERED, IntentFacts, _ChainEvent, must_hold, row_problems
 from backstay.control.verification.tables import table_problems
 from backstay.core.damage import spec_damage
 from backstay.core.events import AGENT_SUBJECT, hash_of, seal_of, sum_of_hashes
@@ -29,7 +29,7 @@ class Verification(Record, frozen=True):
     """Events of which only the hash is left."""
 
 
-_read_facts = msgspec.json.Decoder(Facts).decode
+_read_facts = msgspec.json.Decoder(IntentFacts).decode
 
 
 @operation(Role.VIEWER)
@@ -66,7 +66,7 @@ class _Walk:
     def over(self, tx: Transaction, last_settled: int) -> None:
         tips: dict[str, str] = {}
         # By intent, while its chain is intact: its events so far, and the first one's payload.
-        steps: dict[str, tuple[list[Step], str | None]] = {}
+        steps: dict[str, tuple[list[_ChainEvent], str | None]] = {}
         unexplained_erasures: set[str] = set()
         chains = 0
         prunings = pruning.records(tx)
@@ -100,7 +100,7 @@ class _Walk:
                 if intact and not previous:
                     steps[subject] = [], payload
                 if subject in steps:
-                    steps[subject][0].append(Step(kind, actor, _read_facts(facts)))
+                    steps[subject][0].append(_ChainEvent(kind, actor, _read_facts(facts)))
                     if digest == row[0]:
                         self._compare(tx, StoredIntent(subject, *row[1:]), *steps.pop(subject))
                 if kind == RECOVERED:
@@ -128,7 +128,7 @@ class _Walk:
             if self.awaited and self.awaited == self.head.hexdigest():
                 self.awaited = None
 
-    def _compare(self, tx: Transaction, row: StoredIntent, steps: list[Step], payload: str | None) -> None:
+    def _compare(self, tx: Transaction, row: StoredIntent, steps: list[_ChainEvent], payload: str | None) -> None:
         release = steps[0].facts.release or ""
         if release not in self._tools:
             found = releases.find(tx, release)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from backstay.control.exports import Line, WrittenLine, identity_hash
+from backstay.control.exports import ExportLine, RawExportLine, identity_hash
 from backstay.core.errors import InvalidInput
 from backstay.core.events import AGENT_SUBJECT, hash_of, seal_of
 from backstay.core.values import checked_name, decode, storable, to_text
@@ -16,11 +16,11 @@ class ExportChecker:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._new: dict[tuple[str, str], list[tuple[str, WrittenLine]]] = {}
+        self._new: dict[tuple[str, str], list[tuple[str, RawExportLine]]] = {}
         """By agent and subject: the lines that the store lacks, each with its place."""
         self._overlapping: set[str] = set()
 
-    def see(self, place: str, line: Line, written: WrittenLine, stored: backups.StoredEvent | None) -> None:
+    def see(self, place: str, line: ExportLine, written: RawExportLine, stored: backups.StoredEvent | None) -> None:
         """`stored` is the store's event with the same id, if it has one."""
         if line.write and line.write.hash not in (None, identity_hash(line.hash, line.write)):
             raise InvalidInput(
@@ -57,7 +57,7 @@ class ExportChecker:
         return has_gap
 
 
-def _contents(line: WrittenLine) -> Iterator[tuple[str, str, str, int, str, str, str]]:
+def _contents(line: RawExportLine) -> Iterator[tuple[str, str, str, int, str, str, str]]:
     """What a line's hash covers: as it is spelt, and then as Backstay spells it, since `jq` or the like may not."""
     facts, payload = bytes(line.facts).decode(), bytes(line.payload).decode()
     for is_respelt in (False, True):
@@ -67,7 +67,7 @@ def _contents(line: WrittenLine) -> Iterator[tuple[str, str, str, int, str, str,
         yield line.agent, line.subject, line.kind, line.at, line.actor, facts, seal
 
 
-def _changed(place: str, line: WrittenLine) -> InvalidInput:
+def _changed(place: str, line: RawExportLine) -> InvalidInput:
     return InvalidInput(
         f"{place}: event {line.id} doesn't match its hash, so it was changed, or one before it is missing",
         hint=DAMAGED_EXPORT_HINT,

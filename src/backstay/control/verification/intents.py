@@ -22,7 +22,7 @@ _IN_USE = {Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL, *_MAY_STAND}
 _PLAIN_PAYLOAD = {"args", "key", "defaults", "observed", "context", "reason"}
 
 
-class Facts(Record, frozen=True):
+class IntentFacts(Record, frozen=True):
     """The facts of an event that bear on its intent's row."""
 
     outcome: str | None = None
@@ -36,15 +36,15 @@ class Facts(Record, frozen=True):
     by: str | None = None
 
 
-class Step(NamedTuple):
+class _ChainEvent(NamedTuple):
     """One event of an intent."""
 
     kind: str
     actor: str
-    facts: Facts
+    facts: IntentFacts
 
 
-def row_problems(row: StoredIntent, steps: list[Step], payload: Any, tool: Tool | None) -> Iterator[str]:
+def row_problems(row: StoredIntent, steps: list[_ChainEvent], payload: Any, tool: Tool | None) -> Iterator[str]:
     """How a row differs from its events. `payload` is that of the first, or None once it is erased."""
     first, last = steps[0].facts, steps[-1].facts
     if last.outcome != row.outcome:
@@ -71,20 +71,20 @@ def row_problems(row: StoredIntent, steps: list[Step], payload: Any, tool: Tool 
         yield "its tenant, key or arguments' digest is not that of its events"
 
 
-def must_hold(row: StoredIntent, steps: list[Step]) -> bool:
+def must_hold(row: StoredIntent, steps: list[_ChainEvent]) -> bool:
     """Whether it has kept equal calls from being sent ever since it was cleared, and still has to."""
     holds = row.outcome in UNSETTLED or (row.keyed and row.outcome == Outcome.SUCCEEDED)
     return bool(holds and row.is_write and _was_never_replaced(steps))
 
 
-def _was_never_replaced(steps: list[Step]) -> bool:
+def _was_never_replaced(steps: list[_ChainEvent]) -> bool:
     """Whether no other intent can have taken its keys, which leaves no event on this one."""
     return all(
         facts.outcome in _IN_USE and kind not in ("key_freed", "compensated", RECOVERED) for kind, _, facts in steps
     )
 
 
-def _has_its_identity(row: StoredIntent, steps: list[Step], payload: Any, tool: Tool | None) -> bool:
+def _has_its_identity(row: StoredIntent, steps: list[_ChainEvent], payload: Any, tool: Tool | None) -> bool:
     if row.compensates:
         return bool(row.is_write) and row.hold in (None, HOLD_PREFIX + row.compensates)
     if row.idempotency_key != row.id and not any(step.facts.follows for step in steps):
@@ -102,7 +102,7 @@ def _has_its_identity(row: StoredIntent, steps: list[Step], payload: Any, tool: 
 
 
 def fits_payload(
-    payload: Any, tool: Tool, facts: Facts, tenant: str | None, digest: str, keyed: bool, fingerprint: str | None
+    payload: Any, tool: Tool, facts: IntentFacts, tenant: str | None, digest: str, keyed: bool, fingerprint: str | None
 ) -> bool:
     """Whether a write's identity follows from its recorded arguments. True if they were erased or redacted."""
     if not isinstance(payload, dict) or not isinstance(args := payload.get("args"), dict):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from backstay.control.following import Following, end_process, follow_release
+from backstay.control.following import ReleaseTarget, end_process, follow_release
 from backstay.control.leases import Renewal, renew_lease
 from backstay.core.errors import BackstayError
 from backstay.core.release import Bundle, Environment, Release
@@ -53,7 +53,7 @@ class Installation:
 class View:
     """One answer of the store."""
 
-    following: Following
+    following: ReleaseTarget
     bundle: Bundle | None
     """The files of the target, so that a change of release needs nothing more from the store."""
     asked_at: float
@@ -68,7 +68,7 @@ class ReleaseWatcher:
         self.id = new_id()
         self.backend = backend
         self.place = Place(name)
-        self.view = View(Following(None, None), None, 0.0)
+        self.view = View(ReleaseTarget(None, None), None, 0.0)
         self._command = command
         self._name = name
         self._lease = lease

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Generator
 from contextlib import closing, suppress
 from typing import Any
 
-from backstay.control.compensation.procedure import Step
+from backstay.control.compensation.procedure import CompensationProgress
 from backstay.control.history import history
 from backstay.control.tokens import Token
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
@@ -60,7 +60,7 @@ HELD_SECONDS = 10.0
 """A job whose replica has not renewed it for this long counts as interrupted."""
 _MOST_AT_ONCE = 8
 _STOPPING_SECONDS = 15.0
-Steps = Generator[Step, None, None]
+Steps = Generator[CompensationProgress, None, None]
 
 
 class Jobs:

@@ -6,7 +6,7 @@ from collections.abc import Sized
 from starlette.responses import Response
 
 from backstay.control.canary.verdict import CanaryReport
-from backstay.control.compensation.ledger import Plan, plan_compensation
+from backstay.control.compensation.ledger import CompensationPlan, plan_compensation
 from backstay.control.effects import list_effects
 from backstay.control.halting import halt, resume
 from backstay.control.health.acting import accept_health
@@ -57,7 +57,7 @@ def show(visit: Visit) -> Page:
     return Page("overview.html", values, live=True)
 
 
-def _still_standing(visit: Visit, changes: list[Event]) -> list[Plan]:
+def _still_standing(visit: Visit, changes: list[Event]) -> list[CompensationPlan]:
     """Returns the undoing of the releases that were last rolled back from, where some of it is still to do."""
     revoked: dict[str, bool] = {}
     for event in changes:

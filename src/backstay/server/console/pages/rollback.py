@@ -9,7 +9,7 @@ from backstay.control.compensation.procedure import compensate, missing_credenti
 from backstay.control.history import history
 from backstay.control.known_good import KNOWN_GOOD_PARTS
 from backstay.control.releases import list_releases
-from backstay.control.rollback.plan import MayRun, Plan, Request
+from backstay.control.rollback.plan import MayRun, RollbackPlan, RollbackRequest
 from backstay.control.rollback.procedure import apply_rollback, preview_rollback, roll_back
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.events import Event
@@ -64,7 +64,7 @@ def apply(visit: Visit) -> Done:
     return Done(visit.url(), f"{plan.target} was active already: {plan.done_already}.")
 
 
-def _what_it_did(plan: Plan, request: Request) -> str:
+def _what_it_did(plan: RollbackPlan, request: RollbackRequest) -> str:
     revoked = ", ".join(plan.revoked)
     message = f"Rolled back: {plan.target} is active, and {revoked} can send nothing new."
     if request.in_flight == "drain":
@@ -89,16 +89,16 @@ def _may_run(visit: Visit) -> MayRun:
     return "readers" if visit.runs_code else "nothing"
 
 
-def _request(visit: Visit) -> Request:
+def _request(visit: Visit) -> RollbackRequest:
     in_flight: Any = visit.query.get("in_flight", "replan")
     if in_flight not in get_args(InFlight):
         raise InvalidInput(f"unfinished runs can be told to {', '.join(get_args(InFlight))}")
     waive = tuple(visit.query.getlist("waive"))
     park, rolling = "park" in visit.query, "rolling" in visit.query
-    return Request(visit.query.get("release") or None, in_flight, waive, park, rolling=rolling)
+    return RollbackRequest(visit.query.get("release") or None, in_flight, waive, park, rolling=rolling)
 
 
-def _options(request: Request) -> dict[str, object]:
+def _options(request: RollbackRequest) -> dict[str, object]:
     return {name: getattr(request, name) for name in ("release", "in_flight", "waive", "park", "rolling")}
 
 
