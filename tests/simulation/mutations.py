@@ -61,13 +61,17 @@ MUTATIONS = {
     "a worker serves only the releases that it has loaded": mutation(
         1, {"promote": 5}, ("engine.runs:enter_in", "release.id not in entry.serves", "False")
     ),
-    "the epoch check": mutation((2, 8), {"halt": 20}, ("store.swaps:ADMIT", "AND epoch = :epoch", "")),
-    "the epoch check of a plan": mutation(2, {"halt": 30}, ("store.swaps:CLEAR_PLAN", "AND epoch = :epoch", "")),
-    "a finished run is taken only for its next turn": mutation(
-        "way forward", {"redelivery": 8}, ("store.swaps:OPEN_RUN", ":continues = 1", "(:continues = 1 OR TRUE)")
+    "the epoch check": mutation((2, 8), {"halt": 20}, ("store.cas_statements:ADMIT", "AND epoch = :epoch", "")),
+    "the epoch check of a plan": mutation(
+        2, {"halt": 30}, ("store.cas_statements:CLEAR_PLAN", "AND epoch = :epoch", "")
     ),
-    "the holder check in the swap": mutation(
-        (2, 4), {"redelivery": 8}, ("store.swaps:ADMIT", "AND holder = :holder", "")
+    "a finished run is taken only for its next turn": mutation(
+        "way forward",
+        {"redelivery": 8},
+        ("store.cas_statements:OPEN_RUN", ":continues = 1", "(:continues = 1 OR TRUE)"),
+    ),
+    "the holder check in the statement": mutation(
+        (2, 4), {"redelivery": 8}, ("store.cas_statements:ADMIT", "AND holder = :holder", "")
     ),
     "the holder check in the fence": mutation(
         (2, 4), {"redelivery": 8}, ("core.fence:decide", "history.run.holder != call.holder", "False")
@@ -298,11 +302,11 @@ MUTATIONS = {
         {"refund": 30, "deploy": 30, "no connection": 10, "set_policy": 5, "decide": 3},
         ("core.fence:_standing_approval", "bound and not snapshot.superseded(intent.stamp)", "intent.approver"),
     ),
-    "the swap checks a budget": mutation(
-        9, _BUDGETED, ("store.swaps:ADMIT_AND_SPEND", "< coalesce(", "< -1 * coalesce(")
+    "the statement checks a budget": mutation(
+        9, _BUDGETED, ("store.cas_statements:ADMIT_AND_SPEND", "< coalesce(", "< -1 * coalesce(")
     ),
-    "the swap of a plan checks a budget": mutation(
-        9, _BUDGETED, ("store.swaps:CLEAR_PLAN_AND_SPEND", "< coalesce(", "< -1 * coalesce(")
+    "the statement of a plan checks a budget": mutation(
+        9, _BUDGETED, ("store.cas_statements:CLEAR_PLAN_AND_SPEND", "< coalesce(", "< -1 * coalesce(")
     ),
     "a call that is cleared under the lock spends": mutation(
         9, _BUDGETED, ("engine.clearance.under_lock:_admit", "for charge in bill.charges", "for charge in ()")
@@ -316,7 +320,7 @@ MUTATIONS = {
         9, _BUDGETED | {"set_policy": 10}, ("control.budgets.counting:_count", "budgets.spend(tx, spending)", "pass")
     ),
     "a failure is given back": mutation(
-        5, _BUDGETED | {"refusal": 6}, ("store.swaps:SETTLE", "charges IS NULL OR", "TRUE OR")
+        5, _BUDGETED | {"refusal": 6}, ("store.cas_statements:SETTLE", "charges IS NULL OR", "TRUE OR")
     ),
     "the hash chain": mutation(8, {}, ("core.events:hash_of", "{previous}\\n", "\\n")),
     "verifying the chain": mutation(
@@ -344,7 +348,7 @@ def applied(edits):
             if target == "schema":
                 _edit_schema(stack, old, new)
             elif isinstance(found := resolve_name(f"backstay.{target}"), Statement):
-                _edit_swap(stack, found, old, new)
+                _edit_statement(stack, found, old, new)
             else:
                 _edit_function(stack, getattr(found, "function", found), old, new)
         yield
@@ -364,7 +368,7 @@ def _edit_function(stack, function, old, new):
     function.__code__ = code
 
 
-def _edit_swap(stack, statement, old, new):
+def _edit_statement(stack, statement, old, new):
     # Read first, so that an edit which drops a parameter leaves the others where cached SQL expects them.
     assert statement.parameters
     stack.enter_context(patch.dict(vars(statement), sql=_replaced(statement.sql, old, new)))

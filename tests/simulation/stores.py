@@ -115,21 +115,21 @@ class FaultyStore:
         self.watcher.after_commit()
         self._acknowledge("after a transaction")
 
-    def commit(self, swap):
-        scheduler, name = self._scheduler, swap[0].name
+    def commit(self, bound):
+        scheduler, name = self._scheduler, bound[0].name
         self._reach(f"before {name}", writes=True)
         if scheduler.strikes("late commit", name):
             delay, call = scheduler.random.expovariate(2), scheduler.actor.call
-            scheduler.spawn("a late commit", scheduler.outside, lambda: self._apply(swap), call=call, delay=delay)
+            scheduler.spawn("a late commit", scheduler.outside, lambda: self._apply(bound), call=call, delay=delay)
             raise StoreUnavailable("the connection broke during the commit")
-        applied = self._apply(swap)
+        applied = self._apply(bound)
         self._acknowledge(f"after {name}")
         return applied
 
-    def _apply(self, swap):
-        [applied] = self.real.commit([swap])
-        self._scheduler.tally[f"swap: {swap[0].name} {'applied' if applied else 'missed'}"] += 1
-        if applied and "hash" in swap[0].parameters:
+    def _apply(self, bound):
+        [applied] = self.real.commit([bound])
+        self._scheduler.tally[f"statement: {bound[0].name} {'applied' if applied else 'missed'}"] += 1
+        if applied and "hash" in bound[0].parameters:
             self.watcher.after_commit()
         return applied
 

@@ -31,13 +31,13 @@ def open_run(run, epoch=1):
     return OPEN_RUN, names | no_rollout | {"epoch": epoch, "continues": 0, "version": 1, "payload_version": 1}
 
 
-def test_a_swap_takes_effect_once_and_only_at_the_current_epoch(store):
+def test_a_statement_takes_effect_once_and_only_at_the_current_epoch(store):
     batch = [open_run("a"), open_run("a"), open_run("b", epoch=0), open_run("c")]
 
     assert store.dialect.commit(batch) == [True, False, False, True]
 
 
-def test_a_swap_that_waited_for_an_operator_sees_the_new_epoch(store):
+def test_a_statement_that_waited_for_an_operator_sees_the_new_epoch(store):
     with ThreadPoolExecutor(1) as pool:
         with store.write("ops", "an operator") as tx:
             agents.raise_epoch(tx)
@@ -76,10 +76,10 @@ def test_text_stays_text(store):
 def test_callers_who_arrive_during_a_commit_share_the_next(store):
     batches, commit, proceed = [], store.dialect.commit, threading.Event()
 
-    def held_commit(swaps):
-        batches.append(len(swaps))
+    def held_commit(batch):
+        batches.append(len(batch))
         proceed.wait()
-        return commit(swaps)
+        return commit(batch)
 
     committer = type(store.committer)(held_commit)
 

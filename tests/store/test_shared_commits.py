@@ -1,4 +1,4 @@
-"""Swaps that share a commit do what each would do alone, and cost the same in a large store."""
+"""Statements that share a commit do what each would do alone, and cost the same in a large store."""
 
 import asyncio
 import os
@@ -139,7 +139,7 @@ def test_submissions_in_one_commit_keep_to_the_queues_limit(project):
     assert Counter(type(answer).__name__ for answer in answers) == {"Submitted": 4, "Refused": 6}
 
 
-def test_a_plan_that_was_held_up_or_overtaken_is_not_cleared_by_its_swap(project, provider):
+def test_a_plan_that_was_held_up_or_overtaken_is_not_cleared_by_its_statement(project, provider):
     project.ship()
     with project.connect().run("night") as run:
         held, overtaken = run.plan("launch", cases("a")), run.plan("launch", cases("b"))
@@ -154,7 +154,7 @@ def test_a_plan_that_was_held_up_or_overtaken_is_not_cleared_by_its_swap(project
 
 
 @ON_POSTGRES
-def test_a_plan_that_loses_its_fingerprint_to_another_process_fails_no_other_swap(project, agent, monkeypatch):
+def test_a_plan_that_loses_its_fingerprint_to_another_process_fails_no_other_statement(project, agent, monkeypatch):
     plans = {}
     with agent.run("night") as run, agent.run("day") as other, psycopg.connect(project.database_url) as rival:
         for name, (holder, args) in {"lost": (run, 1), "kept": (run, 2), "rival": (other, 1)}.items():
@@ -197,7 +197,7 @@ def test_plans_made_for_a_small_store_read_no_more_of_a_large_one(project, agent
 
 
 @ON_POSTGRES
-def test_a_role_that_may_only_use_the_tables_can_make_every_swap(project, agent, monkeypatch):
+def test_a_role_that_may_only_use_the_tables_can_make_every_statement(project, agent, monkeypatch):
     project.sql("CREATE ROLE tables_only LOGIN")
     project.sql("GRANT USAGE ON SCHEMA backstay TO tables_only")
     project.sql("GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA backstay TO tables_only")
@@ -304,7 +304,7 @@ def test_a_lone_caller_that_is_interrupted_after_its_commit_leaves_the_way_free(
     assert not committer._busy
 
 
-def test_nul_in_a_swap_is_never_cut_short(project, agent):
+def test_nul_in_a_statement_is_never_cut_short(project, agent):
     params = {
         "agent": AGENT,
         "run": "night\0day",
