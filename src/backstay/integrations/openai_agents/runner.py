@@ -7,7 +7,8 @@ from functools import partial, wraps
 from inspect import signature
 from typing import Any
 
-from agents import Agent, Runner
+import agents
+from agents import Runner
 
 from backstay.integrations.openai_agents._private import agents_reached_from, stream_error
 from backstay.integrations.openai_agents.fencing import fence_reachable
@@ -28,7 +29,7 @@ def _wrapped(original: Callable[..., Any], hold: Callable[[Invocation, Callable[
     def start(runner: type[Runner], *args: Any, **options: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | options
         agent = given.pop("starting_agent", None)
-        if not isinstance(agent, Agent) or "input" not in given or (found := _options_for(agent)) is None:
+        if not isinstance(agent, agents.Agent) or "input" not in given or (found := _options_for(agent)) is None:
             return original(runner, *args, **options)
         fence_reachable(agent, found)
         input = given.pop("input")
