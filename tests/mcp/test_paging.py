@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from backstay.integrations.mcp.link import Lost
+from backstay.integrations.mcp.connection import Lost
 from backstay.integrations.mcp.messages import VERSION, Message, error
 from backstay.integrations.mcp.upstream import list_tools
 

@@ -10,7 +10,6 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from backstay.client.connections import AnswerLost, Connections
 from backstay.client.tracing import trace_headers
 from backstay.client.wire import (
     BATCH,
@@ -18,7 +17,9 @@ from backstay.client.wire import (
     PATH,
     PROTOCOL,
     PROTOCOL_HEADER,
+    AnswerLost,
     AnyOperation,
+    Connections,
     Part,
     Problem,
     RateLimited,

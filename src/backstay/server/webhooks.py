@@ -9,7 +9,7 @@ from hashlib import sha256
 
 import httpx
 
-from backstay.client.connections import checked_url, is_loopback
+from backstay.client.wire import checked_url, is_loopback
 from backstay.control.news import facts_of
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.values import encode

@@ -46,7 +46,7 @@ def command(
     """Keep a process running on the active release's files, and replace it when that changes."""
     if sys.platform == "win32":
         raise InvalidInput("`backstay exec` needs process groups, which Windows lacks", hint="Run it under WSL.")
-    from backstay.integrations.supervisor.command import Command
+    from backstay.integrations.supervisor.launch import Command
     from backstay.integrations.supervisor.loop import Settings, Supervisor
     from backstay.integrations.supervisor.watcher import ReleaseWatcher
     from backstay.runtime.agent import lease_seconds, worker_name

@@ -41,8 +41,7 @@ def command(
 ) -> None:
     """Stand between an MCP client and a server, and fence each tool call."""
     from backstay.integrations.mcp import stdio
-    from backstay.integrations.mcp.listing import fetch_tools
-    from backstay.integrations.mcp.upstream import Upstream
+    from backstay.integrations.mcp.upstream import Upstream, fetch_tools
 
     progress.end()
     if manifest:

@@ -77,7 +77,7 @@ def command(
 ) -> None:
     """Serve every agent in the store over HTTP, with the console, to callers who have a token."""
     try:
-        from backstay.client.connections import is_loopback
+        from backstay.client.wire import is_loopback
         from backstay.server import background
         from backstay.server.serving import Server, collect_garbage_less_often, take_out_of_the_environment
         from backstay.server.webhooks import SECRET, Webhook, signing_keys
@@ -111,7 +111,7 @@ def command(
 
 
 def _announce(server: "Server", host: str, link: str | None) -> None:
-    from backstay.client.connections import is_loopback
+    from backstay.client.wire import is_loopback
 
     output.line(f"Serving {server.access.store.dialect.location} at {server.url}", bold=True)
     if server.url.startswith("http:") and not is_loopback(host):

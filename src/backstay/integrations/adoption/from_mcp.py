@@ -9,11 +9,10 @@ from typing import Any
 from backstay.core.errors import InvalidInput
 from backstay.core.schemas import compile_schema
 from backstay.integrations.adoption.draft import Draft, agent_name_for
-from backstay.integrations.mcp.listing import fetch_tools
 from backstay.integrations.mcp.messages import (
     as_object,
 )
-from backstay.integrations.mcp.upstream import Upstream
+from backstay.integrations.mcp.upstream import Upstream, fetch_tools
 from backstay.manifest.limits import check_name
 
 # A call may be waiting for a person's answer to the server's question.

@@ -137,7 +137,7 @@ def _reads_only(hints: Any) -> bool:
 def _langgraph(graph: Any, module: ModuleType) -> Found:
     from backstay.integrations.langchain._private import agent_parts
     from backstay.integrations.langchain.graphs import is_fenced, tool_nodes
-    from backstay.integrations.langchain.hosted import hosted_name
+    from backstay.integrations.langchain.invocation import hosted_name
     from backstay.integrations.langchain.models import Served
     from backstay.integrations.langchain.switching import model_name
     from backstay.integrations.langchain.tools import schema_of
@@ -272,8 +272,7 @@ def _add_context(found: Found, schema: Any) -> None:
 
 def _pydantic_ai(agent: Any) -> Found:
     from backstay.integrations.pydantic_ai import Backstay, _private
-    from backstay.integrations.pydantic_ai.hosted import hosted_names
-    from backstay.integrations.pydantic_ai.models import chain_of, model_name
+    from backstay.integrations.pydantic_ai.models import chain_of, hosted_names, model_name
 
     found = Found(
         [
@@ -323,8 +322,7 @@ def _unlisted(source: str) -> str:
 
 def _openai_agents(lead: Any) -> Found:
     from backstay.integrations.openai_agents._private import agents_reached_from, is_function
-    from backstay.integrations.openai_agents.models import hosted_name, model_name
-    from backstay.integrations.openai_agents.options import is_fenced, name_in_release
+    from backstay.integrations.openai_agents.models import hosted_name, is_fenced, model_name, name_in_release
 
     found = Found(
         [

@@ -1,9 +1,11 @@
 """One invocation of an agent. Its chat is a run, and each new message is a turn."""
 
+import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -28,15 +30,48 @@ from backstay.engine.offline import turn_of_offline_call
 from backstay.engine.operations import Operation
 from backstay.engine.outgoing import WATCH
 from backstay.integrations.chats.serving import LiveTool, Offers, difference, for_framework, log
-from backstay.integrations.chats.waiting import OUTLASTING
+from backstay.manifest.frameworks import code_of
 from backstay.manifest.functions import is_async
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.invoking import ASYNC, Invoker
+from backstay.runtime.invoking import ASYNC, AsyncInvoker, Ending, Invoker
 from backstay.runtime.run import counts_as_failure
 from backstay.runtime.session import RunSession
 from backstay.runtime.usage import priced
 from backstay.runtime.worker import Served
+
+_running: set["asyncio.Task[Any]"] = set()
+"""A loop keeps only weak references to its tasks."""
+
+
+class _Outlasting(AsyncInvoker):
+    """At its deadline the tool is left to finish, so that its receipt is still recorded."""
+
+    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+        if not is_async:
+            return await super().invoke(function, is_async, timeout)  # A reconciler.
+        task = asyncio.ensure_future(function())
+        ending = await super().invoke(partial(asyncio.shield, task), True, timeout)
+        if task.done():
+            return ending
+        late: Future[Any] = Future()
+        _running.add(task)
+        task.add_done_callback(partial(_pass_on, late))
+        return replace(ending, still_running=late)
+
+
+def _pass_on(late: "Future[Any]", task: "asyncio.Task[Any]") -> None:
+    _running.discard(task)
+    if task.cancelled():
+        return  # Its thread may yet be running.
+    if error := task.exception():
+        late.set_exception(error)
+    else:
+        late.set_result(task.result())
+
+
+OUTLASTING = _Outlasting()
+
 
 KEY = "backstay"
 """Where a mark is kept, in a framework's metadata."""
@@ -388,3 +423,14 @@ class Chat:
     async def decide_call(self, io: Invoker, call: ToolCall, *, approved: bool, reason: str = "") -> None:
         if (intent := await self.awaited(io, call)) and intent.approval != ("approved" if approved else "rejected"):
             await self.decide(io, intent.id, call, approved=approved, reason=reason)
+
+
+def write_named(chat: Chat, name: str, function: Callable[..., Any] | None) -> str | None:
+    """Returns the release's name for the write that has this name or runs this function."""
+    if chat.is_write(name):
+        return name
+    spec, loader = chat.release.spec, chat.worker.attester.loader
+    writes = (each for each, tool in spec.tools.items() if function and tool.python and tool.effect == "write")
+    return next(
+        (each for each in writes if function and code_of(loader.tool(spec, each).function) == code_of(function)), None
+    )

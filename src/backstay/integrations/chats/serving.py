@@ -1,12 +1,12 @@
-"""Serving a release to an agent, and telling where the agent differs from it."""
+"""Serves a release's prompts and tools to an agent, and finds where the agent's tools differ from the release's."""
 
 import inspect
 import logging
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from backstay.core.errors import Refused
+from backstay.core.errors import InvalidInput, Refused
 from backstay.core.models import named_provider, parse_id, same_model
 from backstay.core.release import Model, Release, Schema, Tool
 from backstay.core.schemas import defaults_of
@@ -154,3 +154,49 @@ def _unworded(value: Any) -> Any:
         words = [key for key in ("title", "description") if isinstance(value.get(key), str)]
         return {key: _unworded(inner) for key, inner in value.items() if key not in words}
     return [_unworded(inner) for inner in value] if isinstance(value, list) else value
+
+
+Variables = Mapping[str, object] | Callable[[Any], Mapping[str, object]] | None
+"""A template's values, or a function that gets them from the run's context."""
+
+_MISSING = object()
+
+
+def served_prompt(release: Release, name: str | None, variables: Variables, context: Any) -> str | None:
+    """Returns the prompt, if the release has it. A variable that is not given is the context's field of that name."""
+    prompt = release.spec.prompts.get(name or "")
+    if prompt is None:
+        return None
+    if not prompt.variables:
+        return release.prompt(name or "")
+    values = dict(variables(context) if callable(variables) else variables or {})
+    for variable in set(prompt.variables) - values.keys():
+        field = (
+            context.get(variable, _MISSING) if isinstance(context, Mapping) else getattr(context, variable, _MISSING)
+        )
+        if field is not _MISSING:
+            values[variable] = field
+    try:
+        return release.prompt(name or "", **values)
+    except InvalidInput as error:
+        hint = "Pass the adapter variables=lambda context: {NAME: VALUE}, or give the context a field of that name."
+        raise InvalidInput(error.message, hint=hint) from None
+
+
+_TOOL_LISTS = ("tools", "openai_native_tools", "openai_builtin_tools")
+_SWITCHES = ("mcp_servers", "web_search_options")
+_NESTED = ("extra_body", "extra_args")
+
+
+def hosted_in(settings: Any) -> Iterator[str]:
+    """Yields the name under which `unfenced` accepts each."""
+    if not isinstance(settings, Mapping):
+        return
+    yield from (key for key in _SWITCHES if settings.get(key) not in (None, []))
+    for key in _TOOL_LISTS:
+        for tool in settings.get(key) or ():
+            kind = tool.get("type", key) if isinstance(tool, Mapping) else key
+            if kind != "function":  # The framework runs a function, or doesn't know it.
+                yield str(kind)
+    for key in _NESTED:
+        yield from hosted_in(settings.get(key))

@@ -11,8 +11,7 @@ if not (find_spec("langchain") and find_spec("langgraph")):
     raise missing_extra("langchain", "fencing a LangChain agent")
 
 from backstay.integrations.langchain.graphs import fence
-from backstay.integrations.langchain.models import Backstay, serve
-from backstay.integrations.langchain.requests import release_prompt
+from backstay.integrations.langchain.models import Backstay, release_prompt, serve
 from backstay.integrations.langchain.threads import check_threads
 
 __all__ = ["Backstay", "check_threads", "fence", "release_prompt", "serve"]

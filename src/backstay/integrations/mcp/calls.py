@@ -1,10 +1,11 @@
-"""A session's tool calls: each one's run, whether it is a retry, the fence, and the answer."""
+"""Puts a session's tool calls through the fence: picks each one's run, tells a retry from a repeat, and answers it."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,23 +14,113 @@ from backstay.core.calls import Effect, Outcome, RefusalCode, Result
 from backstay.core.errors import BackstayError, StoreUnavailable, Withheld
 from backstay.core.intents import Form, PlannedAt
 from backstay.core.release import Release, Tool
+from backstay.core.shapes import digest_of, shape_of
+from backstay.core.values import checked_name
 from backstay.engine.clearance import NOT_NEW
-from backstay.engine.gateway import Undelivered, find_undelivered
-from backstay.integrations.mcp import wording
-from backstay.integrations.mcp.carrier import Carrier
-from backstay.integrations.mcp.delivery_acks import DeliveryAcks
-from backstay.integrations.mcp.equals import Identity, Queues
-from backstay.integrations.mcp.jobs import OwnTasks
-from backstay.integrations.mcp.link import Link, Lost, log
-from backstay.integrations.mcp.messages import CONTEXT, RELEASE, as_object, misspelt
-from backstay.integrations.mcp.pins import TRUSTED_SECONDS, Pins, gateway_tool
-from backstay.integrations.mcp.request import Request
+from backstay.engine.gateway import Undelivered, find_undelivered, note_delivery
+from backstay.engine.operations import Backend
+from backstay.integrations.mcp import replies
+from backstay.integrations.mcp.connection import Link, Lost, log
+from backstay.integrations.mcp.forwarding import Carrier, OwnTasks
+from backstay.integrations.mcp.messages import CONTEXT, RELEASE, RUN, TENANT, Message, as_object, misspelt
+from backstay.integrations.mcp.replies import Request
 from backstay.integrations.mcp.run_pool import PooledRun, RunPool
 from backstay.integrations.mcp.runner import Runner
+from backstay.integrations.mcp.server_tools import TRUSTED_SECONDS, Pins, gateway_tool
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Worker
+
+
+class DeliveryAcks:
+    """Collects which answers were delivered, and records that in the ledger."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._unrecorded: dict[str, bool] = {}
+        self._recording = asyncio.Lock()
+
+    def note(self, effect: str, delivered: bool) -> None:
+        """Notes whether an answer was delivered. It is recorded before the next write is decided."""
+        self._unrecorded[effect] = delivered
+
+    async def record(self) -> None:
+        if not self._unrecorded:
+            return
+        async with self._recording:
+            for effect, delivered in list(self._unrecorded.items()):
+                await ASYNC.blocking(self._backend.call, note_delivery, effect, delivered)
+                if self._unrecorded[effect] == delivered:
+                    del self._unrecorded[effect]
+
+
+_TOGETHER_SECONDS = 0.25
+"""Equal calls that arrive closer than this were made side by side, and neither waited for the other's answer."""
+
+
+class Identity(NamedTuple):
+    """What makes two calls equal."""
+
+    tool: str
+    digest: str
+    """Of the arguments, in their normal form if the tool is known, and of the context."""
+    tenant: str | None
+    run: str | None
+    """If the call names one."""
+
+    @classmethod
+    def of(cls, call: Message, tool: Tool | None) -> "Identity":
+        args, digest = call.params.get("arguments") or {}, ""
+        # Arguments with no digest are refused by the fence, which says why.
+        with suppress(ValueError, RecursionError):
+            if tool and isinstance(args, dict):
+                shape = shape_of(tool.schema)
+                args = shape.identity(shape.converted(args))
+            digest = digest_of([args, call.meta.get(CONTEXT)])
+        tenant, run = call.meta.get(TENANT), call.meta.get(RUN)
+        return cls(
+            call.params["name"],
+            digest,
+            None if tenant is None else checked_name(tenant, TENANT),
+            None if run is None else checked_name(run, RUN),
+        )
+
+
+class Queues:
+    def __init__(self, is_shared: bool) -> None:
+        self._is_shared = is_shared
+        self._queues: dict[Identity, dict[Carrier, asyncio.Event]] = {}
+        """In order of arrival, each with what tells it that it is first."""
+
+    def first(self, identity: Identity) -> Carrier | None:
+        return next(iter(self._queues.get(identity, ())), None)
+
+    def __iter__(self) -> Iterator[Carrier]:
+        return (carrier for queue in self._queues.values() for carrier in queue)
+
+    async def wait_for_turn(self, identity: Identity, carrier: Carrier) -> None:
+        queue = self._queues.setdefault(identity, {})
+        for earlier in queue:
+            if earlier.stutter or earlier.request.done.done():
+                continue
+            # Where clients share a session, each that still waits has a connection open, so it has not given up.
+            if self._is_shared or carrier.request.arrived_at - earlier.request.arrived_at <= _TOGETHER_SECONDS:
+                carrier.stutter = True
+            else:
+                earlier.asked_again = True
+        queue[carrier] = is_first = asyncio.Event()
+        if len(queue) > 1:
+            await is_first.wait()
+
+    def leave(self, identity: Identity, carrier: Carrier) -> None:
+        queue = self._queues[identity]
+        del queue[carrier]
+        if queue:
+            next(iter(queue.values())).set()
+        else:
+            del self._queues[identity]
+
 
 _MOST_REENTRIES = 3
 _UNCHECKED = "the server's tools can't be checked"
@@ -96,7 +187,7 @@ class Calls:
             identity = Identity.of(request.message, shown)
         except BackstayError as error:
             result = Result(Outcome.BLOCKED, None, reason=error.message, code=RefusalCode.RUN_REFUSED)
-            self.own_tasks.reply(request, wording.refusal(result))
+            self.own_tasks.reply(request, replies.refusal(result))
             return
         if (earlier := self._queues.first(identity)) and earlier.continue_with(request):
             return
@@ -263,15 +354,15 @@ class Calls:
         request, answer = carrier.request, carrier.answer
         if result.outcome != Outcome.SUCCEEDED:
             if answer and result.outcome in (Outcome.FAILED, Outcome.UNKNOWN):
-                request.answer(wording.with_hold(answer, result) if result.outcome == Outcome.UNKNOWN else answer)
+                request.answer(replies.with_hold(answer, result) if result.outcome == Outcome.UNKNOWN else answer)
             else:
-                self.own_tasks.reply(request, wording.refusal(result))
+                self.own_tasks.reply(request, replies.refusal(result))
             return
         if answer and not result.replayed:
             delivered = request.answer(answer)
         else:
             listed = self._pins.listing.tools.get(call.identity.tool, {})
-            delivered = self.own_tasks.reply(request, wording.recorded(result, "outputSchema" in listed, call.tool))
+            delivered = self.own_tasks.reply(request, replies.recorded(result, "outputSchema" in listed, call.tool))
         if result.intent_id and call.is_write:
             request.effect = result.intent_id
             delivered = (delivered or carrier.handle_delivered) and not carrier.asked_again

@@ -1,8 +1,10 @@
-"""JSON-RPC messages, kept as the bytes that they came in, and read so that no server can read them otherwise."""
+"""Parses JSON-RPC messages and keeps their original bytes. A client's message that is ambiguous is refused."""
 
+import base64
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -237,3 +239,35 @@ def misspelt(given: dict[str, Any], names: Any) -> str | None:
             if name := by_fold.get(key.casefold()):
                 return f"{key!a} must be spelt {name!a}"
     return None
+
+
+_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"} | dict.fromkeys(
+    ("tasks/get", "tasks/update", "tasks/cancel"), "taskId"
+)
+
+
+def routing_headers(message: Message, schema: Any = None) -> Iterator[tuple[str, str]]:
+    """`schema` is that of the tool which the message calls."""
+    if not message.is_stateless:
+        return
+    yield "mcp-protocol-version", header_value(message.meta[VERSION])
+    yield "mcp-method", message.method
+    if (name := message.params.get(_NAMED_BY.get(message.method, ""))) is not None:
+        yield "mcp-name", header_value(name)
+    yield from _argument_headers(schema, message.params.get("arguments"))
+
+
+def _argument_headers(schema: Any, value: Any) -> Iterator[tuple[str, str]]:
+    for name, rule in as_object(as_object(schema).get("properties")).items():
+        given = as_object(value).get(name)
+        if isinstance(given, dict):
+            yield from _argument_headers(rule, given)
+        elif isinstance(given, str | int | float) and (header := as_object(rule).get("x-mcp-header")):
+            yield f"mcp-param-{header}", header_value(given)
+
+
+def header_value(value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if text.isascii() and text.isprintable() and text == text.strip() and not text.startswith("=?base64?"):
+        return text
+    return f"=?base64?{base64.b64encode(text.encode()).decode()}?="

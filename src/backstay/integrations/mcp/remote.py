@@ -8,9 +8,16 @@ from dataclasses import dataclass
 import httpx2
 
 from backstay.core.errors import InvalidInput
-from backstay.integrations.mcp.headers import header_value, routing_headers
-from backstay.integrations.mcp.link import Exchange, Link, Lost, NeverLeft, Tasks, log
-from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, NO_ANSWERS, TOO_LARGE, Message, from_server
+from backstay.integrations.mcp.connection import Exchange, Link, Lost, NeverLeft, Tasks, log
+from backstay.integrations.mcp.messages import (
+    MAX_MESSAGE_BYTES,
+    NO_ANSWERS,
+    TOO_LARGE,
+    Message,
+    from_server,
+    header_value,
+    routing_headers,
+)
 
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _TURNED_AWAY = frozenset({307, 308, 400, 401, 403, 404, 405, 406, 413, 415, 429})

@@ -6,11 +6,10 @@ import signal
 from contextlib import suppress
 
 from backstay.core.errors import BackstayError
-from backstay.integrations.mcp.batches import submit
-from backstay.integrations.mcp.lines import LineReader, is_pipe
 from backstay.integrations.mcp.messages import Malformed, from_client
+from backstay.integrations.mcp.pipes import LineReader, is_pipe
 from backstay.integrations.mcp.runner import Runner
-from backstay.integrations.mcp.session import Session
+from backstay.integrations.mcp.session import Session, submit
 from backstay.integrations.mcp.upstream import Upstream
 from backstay.runtime.worker import Worker
 

@@ -10,9 +10,8 @@ from backstay.core.errors import missing_extra
 if not find_spec("agents"):
     raise missing_extra("openai-agents", "fencing an agent of the OpenAI Agents SDK")
 
-from backstay.integrations.openai_agents.fencing import fence
-from backstay.integrations.openai_agents.runner import wrap_runner
-from backstay.integrations.openai_agents.traces import remember_groups
+from backstay.integrations.openai_agents.fencing import fence, wrap_runner
+from backstay.integrations.openai_agents.invocation import remember_groups
 
 wrap_runner()
 remember_groups()

@@ -1,17 +1,29 @@
-"""One call of `Runner.run`: its chat, and the release that it is served."""
+"""One call of `Runner.run`: its chat, the release that it is served, and the tokens that it uses."""
 
 import asyncio
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import wraps
+from inspect import signature
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
-from agents import FunctionTool, RunConfig, RunContextWrapper, RunState, ToolApprovalItem
+from agents import (
+    FunctionTool,
+    RunConfig,
+    RunContextWrapper,
+    RunState,
+    ToolApprovalItem,
+    Trace,
+    Usage,
+    get_current_trace,
+)
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.run import CallModelData, ModelInputData
+from agents.tracing.provider import DefaultTraceProvider
 
 from backstay.core.calls import Outcome
 from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
@@ -20,26 +32,89 @@ from backstay.core.model_messages import is_refusal
 from backstay.engine import chats
 from backstay.engine.current import SENDING
 from backstay.integrations.chats import serving
-from backstay.integrations.chats.chat import Chat, LastStep, ToolCall, read_mark, written
-from backstay.integrations.chats.guests import write_named
-from backstay.integrations.chats.hosted import hosted_in
-from backstay.integrations.chats.prompts import served_prompt
+from backstay.integrations.chats.chat import Chat, LastStep, ToolCall, read_mark, write_named, written
+from backstay.integrations.chats.serving import hosted_in, served_prompt
 from backstay.integrations.openai_agents import _private
 from backstay.integrations.openai_agents.models import (
+    Options,
     attest_models,
     choose_model,
     hosted_name,
+    is_fenced,
     model_key,
     model_name,
+    prompt_name,
     settings_under,
     stand_in_name,
 )
-from backstay.integrations.openai_agents.options import Options, is_fenced, prompt_name
-from backstay.integrations.openai_agents.traces import TraceChat
-from backstay.integrations.openai_agents.usage import UsageMeter
 from backstay.manifest.frameworks import behind
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.worker import Worker
+
+_given: WeakKeyDictionary[Trace, Mapping[str, Any]] = WeakKeyDictionary()
+_held: WeakSet[Trace] = WeakSet()
+
+
+class TraceChat:
+    """The current trace's group and metadata. Runs that overlap in one trace are not turns of one chat."""
+
+    def __init__(self) -> None:
+        trace = get_current_trace()
+        given = _given.get(trace, vars(trace)) if trace else {}
+        self.metadata: Mapping[str, Any] = given.get("metadata") or {}
+        self._group: str | None = given.get("group_id")
+        self._trace, self._holds = trace, False
+
+    def take_id(self) -> str | None:
+        """Returns the group's id, unless another run of this trace has it."""
+        if self._trace is None or self._trace in _held:
+            return None
+        _held.add(self._trace)
+        self._holds = True
+        return self._group
+
+    def release(self) -> None:
+        """Lets the trace's next run be the chat's next turn."""
+        if self._trace and self._holds:
+            _held.discard(self._trace)
+
+
+def remember_groups() -> None:
+    """Notes each trace's group and metadata, which the SDK drops when tracing is off."""
+    original = DefaultTraceProvider.create_trace
+    parameters = signature(original)
+
+    @wraps(original)
+    def create_trace(*args: Any, **options: Any) -> Trace:
+        trace, given = original(*args, **options), parameters.bind(*args, **options).arguments
+        _given[trace] = {name: given.get(name) for name in ("group_id", "metadata")}
+        return trace
+
+    setattr(DefaultTraceProvider, "create_trace", create_trace)  # noqa: B010
+
+
+class UsageMeter:
+    """It is shared with the agents that a run uses as tools, since the SDK gives them the same `Usage`."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Usage, int]] = {}
+        self._models: dict[int, str] = {}
+
+    def expect(self, chat: Chat, usage: Usage, model: str) -> None:
+        """Notes which model answers next. What a resumed run had used before is left out."""
+        self.report(chat)
+        self._seen.setdefault(id(usage), (usage, len(usage.request_usage_entries)))
+        self._models[id(usage)] = model
+
+    def report(self, chat: Chat) -> None:
+        """Adds each request since the last report."""
+        for key, (usage, seen) in list(self._seen.items()):
+            for each in usage.request_usage_entries[seen:]:
+                chat.used(
+                    self._models[key], each.input_tokens, each.output_tokens, each.input_tokens_details.cached_tokens
+                )
+            self._seen[key] = (usage, len(usage.request_usage_entries))
+
 
 CURRENT: ContextVar["Invocation | None"] = ContextVar("backstay_invocation", default=None)
 _OUTPUT = "function_call_output"

@@ -1,8 +1,8 @@
-"""The model and the settings that a release gives an agent."""
+"""The options of a fenced agent, and the prompt, model and settings that a release gives it."""
 
 import copy
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -14,11 +14,50 @@ from agents.models import get_default_model
 from backstay.core.models import parse_id
 from backstay.core.release import NamedModel, Release
 from backstay.integrations.chats import serving
-from backstay.integrations.chats.openai_hosts import deployment_in, for_deployment, is_azure, switch_on
+from backstay.integrations.chats.models import deployment_in, for_deployment, is_azure, switch_on
+from backstay.integrations.chats.serving import Variables
 from backstay.integrations.openai_agents._private import client_of, rebuilt
-from backstay.integrations.openai_agents.options import is_lead, name_in_release, prompt_name
+from backstay.runtime.agent import Agent
 from backstay.runtime.model_builders import ModelBuilder
 from backstay.runtime.worker import Worker
+
+
+class Options(NamedTuple):
+    """A fenced agent has these as `backstay`, and so do its clones."""
+
+    connection: Agent | None
+    prompt: str | None
+    unfenced: Collection[str]
+    models: Callable[[str], agents.Model] | None
+    variables: Variables
+    built: dict[tuple[str, str], tuple[Any, Any]]
+    """By agent and model id: the agent's own model, and the one that was built in its place."""
+    lead: tuple[str, Any] | None
+    """The name and instructions of the agent that was passed to `fence`. None for its helpers."""
+    is_guest: bool = False
+    """It only takes part in a fenced agent's run. Its writes of the release are fenced, and all else is its own."""
+
+
+def is_fenced(agent: Any) -> bool:
+    """Whether the agent is served the release."""
+    return hasattr(agent, "backstay") and not agent.backstay.is_guest
+
+
+def is_lead(agent: Any) -> bool:
+    """Whether it was passed to `fence`. A clone with another name and other instructions is a helper."""
+    lead = agent.backstay.lead
+    return lead is not None and (agent.name == lead[0] or agent.instructions == lead[1])
+
+
+def name_in_release(agent: Any) -> str:
+    """Returns the agent's name as a release's `prompts` and `models` spell it."""
+    return re.sub(r"[^a-z0-9]+", "_", agent.name.lower()).strip("_")
+
+
+def prompt_name(agent: Any) -> str:
+    """Returns the name of the release's prompt for this agent."""
+    return (is_lead(agent) and agent.backstay.prompt) or name_in_release(agent)
+
 
 _ROUTE = re.compile("(?:litellm|any-llm)/|")
 _PROVIDERS = ("anthropic", "azure", "bedrock", "google", "mistral", "openai", "openrouter")

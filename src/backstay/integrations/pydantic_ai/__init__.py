@@ -11,7 +11,7 @@ if not find_spec("pydantic_ai"):
     raise missing_extra("pydantic-ai", "fencing a Pydantic AI agent")
 
 from backstay.integrations.pydantic_ai.capability import Backstay
-from backstay.integrations.pydantic_ai.guests import wrap_iter
+from backstay.integrations.pydantic_ai.tools import wrap_iter
 
 wrap_iter()
 

@@ -39,13 +39,26 @@ from backstay.integrations.chats.chat import (
     read_mark,
     written,
 )
-from backstay.integrations.chats.prompts import Variables, served_prompt
+from backstay.integrations.chats.serving import Variables, served_prompt
 from backstay.integrations.pydantic_ai._private import system_prompts
-from backstay.integrations.pydantic_ai.guests import hosting
-from backstay.integrations.pydantic_ai.hosted import CheckedModel, refuse_hosted
-from backstay.integrations.pydantic_ai.models import chain_of, missing_providers, model_in_place_of, model_name
-from backstay.integrations.pydantic_ai.outputs import process_output
-from backstay.integrations.pydantic_ai.tools import Calls, Fence, arguments, as_json, function_of, send
+from backstay.integrations.pydantic_ai.models import (
+    CheckedModel,
+    chain_of,
+    missing_providers,
+    model_in_place_of,
+    model_name,
+    refuse_hosted,
+)
+from backstay.integrations.pydantic_ai.tools import (
+    Calls,
+    Fence,
+    arguments,
+    as_json,
+    function_of,
+    hosting,
+    process_output,
+    send,
+)
 from backstay.runtime.agent import Agent
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.model_builders import ModelBuilder

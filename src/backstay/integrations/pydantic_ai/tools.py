@@ -1,11 +1,15 @@
-"""A toolset's calls, through the fence."""
+"""Sends the calls of tools and output functions through the fence, also in the agents that those run."""
 
-from collections.abc import Awaitable, Callable
+import json
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from pydantic_ai import (
+    Agent,
     ApprovalRequired,
     CallDeferred,
     DeferredToolRequests,
@@ -16,23 +20,53 @@ from pydantic_ai import (
 from pydantic_ai.messages import (
     ToolReturn,
 )
+from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import from_json, to_jsonable_python
 
 from backstay.core.calls import Outcome
 from backstay.core.checkpoints import StepCheckpoint
-from backstay.core.errors import Paused
+from backstay.core.errors import Paused, Refused
 from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import (
     Chat,
     ToolCall,
     pause_notice,
+    write_named,
 )
-from backstay.integrations.chats.guests import write_named
 from backstay.integrations.pydantic_ai._private import handles_deferred_calls
-from backstay.integrations.pydantic_ai.guests import hosting
 from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.invoking import ASYNC
+
+_GUEST: ContextVar[Callable[[list[Any]], Any] | None] = ContextVar("backstay_guest", default=None)
+
+
+@contextmanager
+def hosting(capability_for: Callable[[list[Any]], Any]) -> Iterator[None]:
+    """Gives an agent that starts inside the block the capability, if any, that is returned for those that it has."""
+    token = _GUEST.set(capability_for)
+    try:
+        yield
+    finally:
+        _GUEST.reset(token)
+
+
+def wrap_iter() -> None:
+    """Wraps `Agent.iter`, which every way to run an agent goes through. Outside `hosting` it does nothing."""
+    original = Agent.iter
+
+    @wraps(original)
+    def iter(agent: Any, *args: Any, **options: Any) -> Any:
+        if capability_for := _GUEST.get():
+            given, every = list(options.get("capabilities") or ()), list[Any]()
+            for each in (agent.root_capability, *given):
+                if hasattr(each, "apply"):
+                    each.apply(every.append)
+            if guest := capability_for(every):
+                options["capabilities"] = [*given, guest]
+        return original(agent, *args, **options)
+
+    setattr(Agent, "iter", iter)  # noqa: B010
 
 
 @dataclass
@@ -174,3 +208,48 @@ def _replay(receipt: Any, types: ToolTypes) -> Any:
         case {"$return": value, "content": content, "metadata": metadata}:
             return ToolReturn(value, content=content if isinstance(content, str) else None, metadata=metadata)
     return types.restored(receipt)
+
+
+async def process_output(
+    calls: Calls, ctx: RunContext[Any], output: OutputContext, value: Any, run: Callable[[], Awaitable[Any]]
+) -> Any:
+    """Runs the output function, which is fenced if a write of the release has its name."""
+    chat = calls.chat
+    tools = chat.release.spec.tools
+    writes = {(tool.python or "").rpartition(":")[2]: name for name, tool in tools.items() if chat.is_write(name)}
+    writes |= {name: name for name in writes.values()}
+    name = writes.get(output.function_name or "") or (output.tool_def and writes.get(output.tool_def.name))
+    if not name:
+        if output.function_name is None and output.object_def:
+            _refuse_union(json.dumps(output.object_def.json_schema), writes)
+        return await run()
+    if ctx.partial_output:
+        raise ModelRetry("A write waits for the whole output.")  # A stream skips a partial output that is refused.
+    args, parameters = as_json(value), list(tools[name].schema.get("properties", ()))
+    if len(parameters) == 1 and not (isinstance(value, dict) and parameters[0] in value):
+        args = {parameters[0]: args}  # A function of one argument is handed the value itself.
+    if isinstance(args, dict):  # Validation has filled in defaults, which the release's schema may not list.
+        args = {key: each for key, each in args.items() if key in parameters or each is not None}
+    call_id = output.tool_call.tool_call_id if output.tool_call else f"output-{ctx.run_step}"
+    returned: list[Any] = []
+
+    async def send() -> Any:
+        returned.append(await run())
+        return as_json(returned[-1])
+
+    # A stream may process its output more than once.
+    if call_id not in calls.outputs:
+        result = await chat.acall(ToolCall(call_id, name, args, calls.mark, context=ctx.deps), send)
+        if result.outcome != Outcome.SUCCEEDED and not result.returned:
+            raise ModelRetry(chat.tell(result))
+        calls.outputs[call_id] = returned[-1] if returned else chat.session.types_of(name).restored(result.receipt)
+    return calls.outputs[call_id]
+
+
+def _refuse_union(schema: str, writes: dict[str, str]) -> None:
+    """The hooks aren't told which member of a native or prompted union will run."""
+    if names := sorted({name for function, name in writes.items() if f'"const": "{function}"' in schema}):
+        raise Refused(
+            f"Backstay can't fence {', '.join(names)} as one of several native or prompted outputs",
+            hint="Use ToolOutput, which is the default, or make it a tool.",
+        )

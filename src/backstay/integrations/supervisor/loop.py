@@ -9,10 +9,8 @@ from types import FrameType
 from backstay.core.errors import BackstayError, Refused
 from backstay.core.record import Record
 from backstay.integrations.supervisor.checkout import Checkout
-from backstay.integrations.supervisor.child import reap_orphans
-from backstay.integrations.supervisor.command import Command
-from backstay.integrations.supervisor.places import must_run_alone, places_of
-from backstay.integrations.supervisor.process import HEALTHY_SECONDS, Process
+from backstay.integrations.supervisor.launch import Command, must_run_alone, places_of
+from backstay.integrations.supervisor.process import HEALTHY_SECONDS, Process, reap_orphans
 from backstay.integrations.supervisor.proxy import Proxy
 from backstay.integrations.supervisor.watcher import Installation, ReleaseWatcher
 

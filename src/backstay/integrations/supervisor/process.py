@@ -1,18 +1,204 @@
 """One process of `backstay exec`: how it is started, when it is ready, and how it is stopped without losing work."""
 
 import os
+import shutil
 import signal
+import socketserver
+import subprocess
+import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
 
 from backstay.control.following import ProcessState
-from backstay.integrations.supervisor.call_server import CallServer
-from backstay.integrations.supervisor.child import Child
+from backstay.core.errors import BackstayError, InvalidInput, Refused
+from backstay.core.record import Record
+from backstay.core.values import MIB, encode
 from backstay.integrations.supervisor.proxy import Proxy, answers, private_socket
 from backstay.integrations.supervisor.watcher import Installation, ReleaseWatcher
+from backstay.runtime.calling import Ending, begin_call, end_call
 from backstay.runtime.live_files import CHECKOUT, LISTEN_FD, SUPERVISOR
+
+# The pipe closes however the supervisor ends, also by SIGKILL. No portable signal says that a parent has died.
+_GUARD = """
+import os, signal, sys, time
+group = int(sys.stdin.read() or 0)
+try:
+    if group:
+        os.killpg(group, signal.SIGTERM)
+        give_up_at = time.monotonic() + float(sys.argv[1])
+        while time.monotonic() < give_up_at:
+            time.sleep(0.05)
+            os.killpg(group, 0)
+        os.killpg(group, signal.SIGKILL)
+except OSError:
+    pass
+"""
+_ORPHAN_SECONDS = 5.0
+
+
+def reap_orphans(children: Iterable["Child"]) -> None:
+    """Collects the exit status of other processes' orphans, which a container's first process inherits."""
+    own = {process.pid: process for child in children for process in child.processes}
+    with suppress(ChildProcessError):
+        # It only looks at first, so that `subprocess` still gets the status of its own.
+        while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if exited.si_pid not in own:
+                os.waitpid(exited.si_pid, 0)
+            elif own[exited.si_pid].poll() is None:
+                return
+
+
+class Child:
+    """A running command, and its process group."""
+
+    def __init__(
+        self, command: Sequence[str], cwd: Path, environment: Mapping[str, str], grace: float, fds: Sequence[int] = ()
+    ) -> None:
+        self.started_at = time.monotonic()
+        self._guard = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _GUARD, str(min(grace, _ORPHAN_SECONDS))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+        assert self._guard.stdin
+        try:
+            # In a session of its own it still reads the terminal, and gets Ctrl-C once: from the supervisor.
+            self._process = subprocess.Popen(command, cwd=cwd, env=environment, pass_fds=fds, start_new_session=True)
+        except OSError as error:
+            self._dismiss_guard()
+            raise InvalidInput(f"{command[0]} can't be run: {error.strerror}") from None
+        self.pid = self._process.pid
+        self.processes = (self._process, self._guard)
+        self._guard.stdin.write(str(self.pid).encode())
+
+    def status(self) -> int | None:
+        """Returns the exit status as a shell gives it, so 128 plus the number of a signal. None while it runs."""
+        status = self._process.poll()
+        return 128 - status if status and status < 0 else status
+
+    def signal(self, number: int) -> None:
+        """Signals the process alone, since the rest of its group may not expect the signal."""
+        self._process.send_signal(number)
+
+    def signal_all(self, number: int) -> bool:
+        """Signals the whole group. Returns False if none of it is left."""
+        try:
+            os.killpg(self.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    def has_gone(self) -> bool:
+        """Returns whether the process and all of its group have exited."""
+        return self._process.poll() is not None and not self.signal_all(0)
+
+    def close(self) -> None:
+        """Kills what is left of the group."""
+        self.signal_all(signal.SIGKILL)
+        self._process.wait()
+        self._dismiss_guard()
+
+    def _dismiss_guard(self) -> None:
+        self._guard.kill()
+        self._guard.communicate()
+
+
+_MAX_REQUEST_BYTES = 64 * MIB
+
+
+class _Begin(Record, frozen=True, forbid_unknown_fields=True):
+    call: str
+    run: str
+    tool: str
+    args: Any
+    tenant: str | None = None
+    variables: dict[str, str] = {}
+
+
+class _End(Record, frozen=True, forbid_unknown_fields=True):
+    call: str
+    outcome: Ending
+    intent_id: str | None = None
+    receipt: Any = None
+    reason: str | None = None
+    variables: dict[str, str] = {}
+
+
+class CallServer(socketserver.ThreadingUnixStreamServer):
+    """Answers one supervised process, and all that it starts."""
+
+    daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, watcher: ReleaseWatcher, installation: Installation) -> None:
+        self._watcher = watcher
+        self._installation = installation
+        self._is_closed = False
+        self.has_said_ready = False
+        self.takes_work = True
+        """What `agent.ready()` is told."""
+        self.may_send = threading.Event()
+        """While it is clear, writes wait."""
+        self.may_send.set()
+        # Not in the project, whose path may be longer than a socket's can be. Only this user can enter it.
+        self._folder = tempfile.mkdtemp(prefix="backstay-")
+        self.path = str(Path(self._folder, "exec"))
+        super().__init__(self.path, _Handler)
+        threading.Thread(target=self.serve_forever, args=[0.05], name="backstay-calls", daemon=True).start()
+
+    def close(self) -> None:
+        """Stops answering, and removes the socket."""
+        self._is_closed = True
+        self.may_send.set()
+        self.shutdown()
+        self.server_close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def answer(self, operation: bytes, body: bytes) -> Any:
+        """Carries out one request."""
+        watcher, installation = self._watcher, self._installation
+        if operation == b"ready":
+            self.has_said_ready = installation.says_ready = True
+            return self.takes_work
+        if operation == b"end_call":
+            return watcher.backend.call(end_call, **asdict(msgspec.json.decode(body, type=_End)))
+        if operation not in (b"check", b"begin_call"):
+            raise InvalidInput("the operations are ready, check, begin_call and end_call")
+        self.may_send.wait()
+        if self._is_closed:
+            raise Refused("the process has been stopped")
+        watcher.record_drift(installation)
+        if operation == b"check":
+            return None
+        request = asdict(msgspec.json.decode(body, type=_Begin))
+        return watcher.backend.call(
+            begin_call, **request, release=installation.release, worker=watcher.id, place=watcher.place
+        )
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    server: CallServer
+
+    def handle(self) -> None:
+        operation, _, body = self.rfile.readline(_MAX_REQUEST_BYTES).partition(b" ")
+        try:
+            answer = self.server.answer(operation, body)
+        except (BackstayError, msgspec.DecodeError, RecursionError) as error:
+            answer = {"error": type(error).__name__, "message": getattr(error, "message", str(error))}
+        with suppress(OSError):
+            self.wfile.write(encode(answer))
+
 
 HEALTHY_SECONDS = 10.0
 """A process that has run for this long has not failed to start."""

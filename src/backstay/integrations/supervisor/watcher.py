@@ -20,8 +20,7 @@ from backstay.engine.operations import Backend
 from backstay.engine.releases import get_bundle, get_release
 from backstay.engine.worker_drift import EXEC
 from backstay.integrations.supervisor.checkout import Checkout, Contents, contents_of
-from backstay.integrations.supervisor.command import Command
-from backstay.integrations.supervisor.places import Places, places_of
+from backstay.integrations.supervisor.launch import Command, Places, places_of
 from backstay.manifest.checkout import checkout
 from backstay.manifest.packages import installed_version
 from backstay.runtime.agent import migrations_done

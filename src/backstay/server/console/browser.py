@@ -7,8 +7,7 @@ from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 
-from backstay.client.connections import is_loopback
-from backstay.client.wire import Forbidden, TooLarge
+from backstay.client.wire import Forbidden, TooLarge, is_loopback
 from backstay.core.errors import InvalidInput
 from backstay.server.console.sessions import ROOT, Session
 

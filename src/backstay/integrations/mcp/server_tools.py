@@ -13,7 +13,7 @@ from backstay.core.values import canonical, encode, note
 from backstay.engine.drift import report_drift
 from backstay.engine.gateway import Standing, gateway_standing
 from backstay.engine.operations import Backend
-from backstay.integrations.mcp.link import Link, Lost, Tasks
+from backstay.integrations.mcp.connection import Link, Lost, Tasks
 from backstay.integrations.mcp.messages import Message
 from backstay.integrations.mcp.upstream import Definition, Listing, list_tools
 from backstay.runtime.invoking import ASYNC

@@ -1,8 +1,9 @@
-"""Carrying one cleared call to the server, through any questions that it asks, and saying how that ended."""
+"""Forwards one cleared call to the server, follows its questions and tasks, and says how it ended."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Future
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -13,17 +14,98 @@ from backstay.core.release import Tool
 from backstay.core.shapes import shape_of
 from backstay.engine.clearance import recheck_call
 from backstay.engine.current import current
+from backstay.engine.ids import new_id
 from backstay.engine.operations import Backend
-from backstay.integrations.mcp import jobs, wording
-from backstay.integrations.mcp.link import Exchange, Link, Lost, NeverLeft
+from backstay.integrations.mcp import replies
+from backstay.integrations.mcp.connection import Exchange, Link, Lost, NeverLeft
 from backstay.integrations.mcp.messages import (
+    INVALID_PARAMS,
     NO_ANSWERS,
+    RESERVED,
     Message,
+    as_object,
+    error,
 )
-from backstay.integrations.mcp.request import Request
+from backstay.integrations.mcp.replies import Request
 from backstay.integrations.mcp.runner import Runner
 from backstay.runtime.invoking import AsyncInvoker, Ending
 from backstay.store.commits import Answer, Item, Sharing
+
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 2.0
+"""Less than a closing session waits, so that a task which the client saw end is recorded as it ended."""
+_SECONDS_TO_ANSWER = 30.0
+_MOST_KEPT = 1000
+
+
+def task_id(answer: Message) -> str | None:
+    """2026-07-28 has the handle at the top of the result, and 2025-11-25 under `task`."""
+    result = answer.result
+    handle = result if result.get("resultType") == "task" else as_object(result.get("task"))
+    found = handle.get("taskId")
+    return found if isinstance(found, str) else None
+
+
+async def follow(link: Link, task: str, envelope: dict[str, Any]) -> Message | Lost:
+    """The answer that the call would have had without a task."""
+    params: dict[str, Any] = {"taskId": task} | ({"_meta": envelope} if envelope else {})
+    pause = _FIRST_PAUSE
+    try:
+        while True:
+            answer = await link.ask("tasks/get", params, _SECONDS_TO_ANSWER)
+            if answer.error is not None:
+                return Lost(f"the server can't say how its task {task} ended: {answer.error.get('message')}")
+            state = answer.result
+            if state.get("status") == "cancelled":
+                return Lost(f"its task {task} was cancelled")
+            if state.get("status") in ("completed", "failed"):
+                break
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+        if ending := {name: state[name] for name in ("result", "error") if state.get(name) is not None}:
+            return Message.of(id=None, **ending)
+        answer = await link.ask("tasks/result", params, _SECONDS_TO_ANSWER)
+    except Lost as lost:
+        return lost
+    if answer.error is not None and state["status"] == "completed":
+        return Lost(f"its task {task} completed, and the result can't be had: {answer.error.get('message')}")
+    return answer
+
+
+class OwnTasks:
+    """The gateway's own results, as tasks that have ended: under 2025-11-25, a call for a task takes nothing else."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
+        """By id, the handle and the result."""
+
+    def reply(self, call: Request, result: dict[str, Any]) -> bool:
+        """Whether it reached the client."""
+        if call.message.is_stateless or call.message.params.get("task") is None:
+            return call.reply(result)
+        task, now = f"backstay-{new_id()}", datetime.now(UTC).isoformat()
+        # Also for a refusal: the SDK never fetches the result of a task that failed, so the model would not read why.
+        handle = {"taskId": task, "status": "completed", "ttl": None, "createdAt": now, "lastUpdatedAt": now}
+        self._tasks[task] = handle, result
+        if len(self._tasks) > _MOST_KEPT:
+            del self._tasks[next(iter(self._tasks))]
+        # A client whose server has no tasks reads the result in place.
+        return call.reply(result | {"task": handle})
+
+    def answer(self, request: Request) -> bool:
+        """False if it asks about none of these."""
+        method, task = request.message.method, request.message.params.get("taskId")
+        if not isinstance(task, str) or task not in self._tasks:
+            return False
+        handle, result = self._tasks[task]
+        if method == "tasks/get":
+            request.reply(handle)
+        elif method == "tasks/result":
+            request.reply(result | {"_meta": result["_meta"] | {f"{RESERVED}related-task": {"taskId": task}}})
+        else:
+            request.answer(error(None, INVALID_PARAMS, f"the task {task} has ended"))
+        return True
+
 
 _LATE_SECONDS = 600.0
 
@@ -86,7 +168,7 @@ class Carrier(AsyncInvoker):
         self.request.effect = effect.id
         while True:
             answer = await self._answer_to(exchange)
-            if isinstance(answer, Message) and (task := jobs.task_id(answer)):
+            if isinstance(answer, Message) and (task := task_id(answer)):
                 self.handle_delivered = self.request.answer(answer)
                 is_first, answer = False, await self._follow(task)
             if isinstance(answer, Lost) or not _is_question(answer):
@@ -114,7 +196,7 @@ class Carrier(AsyncInvoker):
         return exchange.answer.result()
 
     async def _follow(self, task: str) -> Message | Lost:
-        self._following = asyncio.create_task(jobs.follow(self._link, task, self.request.message.envelope))
+        self._following = asyncio.create_task(follow(self._link, task, self.request.message.envelope))
         answer = await asyncio.shield(self._following)
         self._following = None
         return answer
@@ -147,7 +229,7 @@ class Carrier(AsyncInvoker):
         self.answer = answer
         if not answer.is_error:
             return answer.result
-        text, code = wording.error_text(answer), (answer.error or {}).get("code")
+        text, code = replies.error_text(answer), (answer.error or {}).get("code")
         if code in NO_ANSWERS:
             self.answer = None
             raise ConnectionError(text)
@@ -187,10 +269,10 @@ def _late_answer(coming: "asyncio.Future[Message | Lost]") -> Future[Any]:
         answer = Lost("the gateway stopped") if coming.cancelled() else coming.result()
         if isinstance(answer, Lost):
             late.set_exception(ConnectionError(f"the call was given up, and {answer}"))
-        elif task := jobs.task_id(answer):
+        elif task := task_id(answer):
             late.set_exception(ConnectionError(f"the call was given up, and the server then began its task {task}"))
         elif answer.is_error or _is_question(answer):
-            late.set_exception(ConnectionError(f"the call was given up, and then: {wording.error_text(answer)}"))
+            late.set_exception(ConnectionError(f"the call was given up, and then: {replies.error_text(answer)}"))
         else:
             late.set_result(answer.result)
 
