@@ -8,7 +8,8 @@ from backstay.control.canary.steering import CanaryAction, steer_canary
 from backstay.control.health.acting import Alert, judge_active
 from backstay.control.rollback.automatic import roll_back_for_budgets
 from backstay.control.settling import ask_providers, list_unknown
-from backstay.control.takeover import compatibility
+from backstay.control.takeover.compatibility import COMPATIBILITY_GATE
+from backstay.control.takeover.rehearsal import rehearse_forward
 from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Outcome
 from backstay.core.errors import BackstayError, StoreUnavailable
@@ -79,8 +80,8 @@ def watch_step(backend: Backend, backoff: Backoff | None = None) -> WatchRound:
     # The canary first: a slow reconciler must not keep a bad one in service.
     with _noting(errors):
         steering = backend.call(steer_canary)
-        if steering and any(check.name == compatibility.COMPATIBILITY_GATE for check in steering.checks):
-            compatibility.rehearse_forward(backend, steering.release)
+        if steering and any(check.name == COMPATIBILITY_GATE for check in steering.checks):
+            rehearse_forward(backend, steering.release)
             steering = backend.call(steer_canary)
     with _noting(errors):
         alert = backend.call(judge_active)

@@ -15,7 +15,8 @@ from backstay.control.probes import run_probes
 from backstay.control.promotion.gates import WAIVABLE_GATES, gates, notices
 from backstay.control.rollouts import check_both_ways, phase_out, still_needed
 from backstay.control.stages import make_live, on_the_wire, supersede
-from backstay.control.takeover import compatibility
+from backstay.control.takeover.compatibility import snapshot_if_format_changes, survey_forward
+from backstay.control.takeover.rehearsal import rehearse_forward
 from backstay.control.takeover.rehearser import StateFolders
 from backstay.control.takeover.survey import Survey
 from backstay.control.upkeep import apply_deadlines
@@ -83,7 +84,7 @@ def gather_evidence(
 ) -> bool:
     """Validates, rehearses and probes a release on the caller's side. Returns whether validation passed."""
     validated = validate_release(backend, release_id)
-    compatibility.rehearse_forward(backend, release_id, states)
+    rehearse_forward(backend, release_id, states)
     if "probe" not in waive and backend.call(show_policy).policy.gates.probe:
         # On a machine that can't run the probes, the gate judges the result that another machine recorded.
         with suppress(NoContainment):
@@ -107,7 +108,7 @@ def _review(
     """Returns the plan, the remarks that stop nothing, and the survey of saved state."""
     with context.read() as tx:
         target = context.catalog.release(tx, release)
-    survey = compatibility.survey_forward(context.catalog, target).look_ahead(context)
+    survey = survey_forward(context.catalog, target).look_ahead(context)
     # A refusal needs no lock, and so holds up no dispatch.
     with context.read() as tx:
         remarks = [*notices(tx, context.catalog, target), *mix_hazards(tx, context.catalog, target)]
@@ -214,7 +215,7 @@ def carry_out(
     if is_there and (plan.scope is None or set(waive) <= set(current_step(tx, row.id).waivers)):
         return plan
     drain_seconds = catalog.snapshot(tx).policy.drain_timeout
-    compatibility.snapshot_if_format_changes(tx, catalog, catalog.release(tx, row.id))
+    snapshot_if_format_changes(tx, catalog, catalog.release(tx, row.id))
     epoch = agents.raise_epoch(tx)
     others = [] if plan.scope else [other for other in releases.live(tx) if other.id != row.id]
     superseded = {}

@@ -5,8 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from backstay.control.takeover.rehearser import Rehearser, StateFolders, has_outside_checks
-from backstay.control.takeover.survey import RecordGroup, Survey
+from backstay.control.takeover.survey import RecordGroup, Survey, has_outside_checks
 from backstay.core.checks import Check
 from backstay.core.release import Release
 from backstay.core.snapshot import Stage
@@ -14,7 +13,6 @@ from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, Declared, format_
 from backstay.core.values import to_text
 from backstay.core.wording import plural
 from backstay.engine.catalog import Catalog
-from backstay.engine.operations import Backend
 from backstay.store import events, rehearsals, releases, snapshots
 from backstay.store.transaction import Transaction
 
@@ -23,13 +21,6 @@ FRESH_SECONDS = 900
 """State outside Backstay changes unseen, so a check of it counts only this long."""
 
 _CheckStatus = Literal["passed", "failed", "warning"]
-
-
-def rehearse_forward(backend: Backend, release_id: str, states: StateFolders | None = None) -> None:
-    """On the operator's side, before a promotion. It starts no process unless the release has code to rehearse."""
-    with Rehearser(backend, release_id, states=states) as rehearser:
-        rehearser.run()
-        rehearser.catch_up()
 
 
 def survey_forward(catalog: Catalog, release: Release) -> Survey:

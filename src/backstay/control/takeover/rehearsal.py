@@ -61,3 +61,10 @@ def conclude_rehearsal(context: Context, release: str, calls: list[Check], has_r
     with context.write() as tx:
         releases.add_evidence(tx, target.digest, "rehearsal", "rehearsal", {"passed": passed, "failed": failed})
     return Rehearsal(target.id, passed, checks, groups)
+
+
+def rehearse_forward(backend: Backend, release_id: str, states: StateFolders | None = None) -> None:
+    """On the operator's side, before a promotion. It starts no process unless the release has code to rehearse."""
+    with Rehearser(backend, release_id, states=states) as rehearser:
+        rehearser.run()
+        rehearser.catch_up()

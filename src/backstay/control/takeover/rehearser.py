@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from backstay.control.takeover.records import plan_pages, record_pages
-from backstay.control.takeover.survey import settled_time, writers_to_check
+from backstay.control.takeover.survey import has_outside_checks, settled_time, writers_to_check
 from backstay.core.checks import Check
 from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
 from backstay.core.record import Record
-from backstay.core.release import Spec
 from backstay.core.snapshot import Stage
 from backstay.core.stored import KINDS, Bridge, Declared, Kind, Pending, Reading, format_of
 from backstay.core.values import decode
@@ -40,10 +39,6 @@ class RehearsalNeeds(Record, frozen=True):
     outside: bool
     is_first: bool
     """No other release has ever been live."""
-
-
-def has_outside_checks(spec: Spec) -> bool:
-    return bool(spec.contract.checks or spec.runtime.check)
 
 
 @operation(Role.VIEWER)

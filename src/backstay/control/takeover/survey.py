@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 from backstay.core.record import Record
-from backstay.core.release import InFlight, Release
+from backstay.core.release import InFlight, Release, Spec
 from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
 from backstay.core.stored import KINDS, NOUNS, Declared, Kind, format_of, stamp_of
@@ -194,3 +194,7 @@ def writers_to_check(tx: Transaction, catalog: Catalog, declared: Declared, kind
 
 def _ever_live(tx: Transaction, catalog: Catalog) -> Iterator[Release]:
     return (catalog.release(tx, row.id) for row in releases.every(tx) if row.stage != Stage.CANDIDATE)
+
+
+def has_outside_checks(spec: Spec) -> bool:
+    return bool(spec.contract.checks or spec.runtime.check)
