@@ -21,7 +21,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from backstay.client import open_backend
-from backstay.control.history import history
+from backstay.control.status import history
 from benchmarks.harness import AGENT, STORES, fresh_stores
 from benchmarks.rollback import backstay
 

@@ -14,7 +14,7 @@ import pytest
 
 import backstay
 from backstay.client import open_backend
-from backstay.control.budgets import counting
+from backstay.control import budgets
 from backstay.runtime.calling import begin_call, end_call
 from backstay.runtime.dispatch import Dispatcher
 from tests.support.project import AGENT, cases, failure, schema, wait_until
@@ -178,7 +178,7 @@ def test_a_sum_takes_defaults_and_each_item_of_a_list(project, provider):
 @pytest.mark.parametrize("page", [2000, 3])
 @BOTH_STORES
 def test_a_budget_that_is_set_or_changed_counts_what_was_spent_before(project, provider, monkeypatch, page):
-    monkeypatch.setattr(counting, "EVENTS_A_PAGE", page)
+    monkeypatch.setattr(budgets, "EVENTS_A_PAGE", page)
     ship(project, reconcile=None)
     agent = project.connect()
     provider.script.extend(["ok", "refuse", "lose"])
@@ -203,7 +203,7 @@ def test_a_budget_that_is_set_or_changed_counts_what_was_spent_before(project, p
 @BOTH_STORES
 def test_calls_made_while_a_budget_is_being_set_are_counted(project, provider, monkeypatch):
     ship(project)
-    agent, count_history = project.connect(), counting._count_history
+    agent, count_history = project.connect(), budgets._count_history
     spend(agent, 5)
 
     def with_a_call_in_between(*args):
@@ -211,8 +211,8 @@ def test_calls_made_while_a_budget_is_being_set_are_counted(project, provider, m
         spend(agent, 7)
         return found
 
-    monkeypatch.setattr(counting, "EVENTS_A_PAGE", 2)
-    monkeypatch.setattr(counting, "_count_history", with_a_call_in_between)
+    monkeypatch.setattr(budgets, "EVENTS_A_PAGE", 2)
+    monkeypatch.setattr(budgets, "_count_history", with_a_call_in_between)
     project.set_policy(budgets=[total(100)])
     assert spent(project) == {"the agent": 12}
 

@@ -10,7 +10,7 @@ import pytest
 
 import backstay
 from backstay.client import open_backend
-from backstay.control.compensation import attempts, ledger, sender
+from backstay.control.compensation import attempts, plan, procedure
 from backstay.control.compensation import procedure as compensating
 from backstay.core.calls import Outcome
 from backstay.core.intents import Report
@@ -79,7 +79,7 @@ def start_undoing(project):
 
 
 def test_b6_forty_launches_are_cancelled_once_by_the_releases_own_code(project, provider, monkeypatch):
-    monkeypatch.setattr(ledger, "PAGE_SIZE", 7)
+    monkeypatch.setattr(plan, "PAGE_SIZE", 7)
     project.ship()
     ship(project)
     launches = launch(project, 40)
@@ -157,7 +157,7 @@ def test_a_slow_compensation_is_not_given_up_on_while_its_sender_lives(project, 
     project.ship()
     ship(project)
     launch(project, 1)
-    for module in (attempts, sender, compensating):
+    for module in (attempts, procedure, compensating):
         monkeypatch.setattr(module, "LEASE_SECONDS", 1.0)
     monkeypatch.setenv("TROUBLE", "slow:c-1")
     monkeypatch.setenv("SLOW", "1.6")

@@ -4,7 +4,7 @@ import sqlite3
 import sys
 from contextlib import closing
 
-from backstay.control.promotion import procedure as promotion
+from backstay.control import promotion
 from tests.support.project import CASES, cases, schema
 from tests.support.shipping import promote
 from tests.support.versions import BOTH_STORES, ONE_STORE, READER, active, save

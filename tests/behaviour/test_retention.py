@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import backstay
-from backstay.control import pruning
+from backstay.control import retention
 from tests.support.project import cases, failure, schema
 from tests.support.versions import BOTH_STORES, ONE_STORE, Interruption
 
@@ -45,7 +45,7 @@ def prune(project, *options):
 
 
 def test_each_kind_goes_at_its_age_and_every_earlier_head_still_verifies(project, monkeypatch):
-    monkeypatch.setattr(pruning, "_MOST_ROWS", 3)
+    monkeypatch.setattr(retention, "_MOST_ROWS", 3)
     agent, heads = start(project), []
     for name, days in [("ancient", 310), ("old", 85), ("last-week", 8), ("new", 0)]:
         work(agent, name)
@@ -168,7 +168,7 @@ def test_a_run_that_goes_on_while_it_is_being_archived_is_left_alone(project, mo
     work(agent, "chat", "launch")
     age(project, 401)
     project.set_policy(retention={"runs": "400d"})
-    monkeypatch.setattr(pruning, "_append", lambda file, lines: work(agent, "chat", "launch", again="continue"))
+    monkeypatch.setattr(retention, "_append", lambda file, lines: work(agent, "chat", "launch", again="continue"))
     assert prune(project, "--archive", tmp_path / "a") == ([0, 0, 0, 0], {})
 
 

@@ -10,8 +10,7 @@ import pytest
 import backstay
 from backstay.client import open_backend
 from backstay.control.rollback import procedure as rolling
-from backstay.control.rollback.plan import RollbackRequest
-from backstay.control.rollback.target import choose_target
+from backstay.control.rollback.plan import RollbackRequest, choose_target
 from backstay.store.sqlite import SqliteConnection
 from tests.support.project import AGENT, MODEL, cases
 from tests.support.versions import (

@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 from backstay.client import open_backend
 from backstay.control.exports import ledger_page
 from backstay.control.halting import halt, resume
-from backstay.control.promotion.procedure import promote
+from backstay.control.promotion import promote
 from backstay.control.rollback.plan import RollbackRequest
 from backstay.control.rollback.procedure import roll_back
 from backstay.control.verification import verify_ledger

@@ -1,6 +1,6 @@
 """`backstay drill`: that it passes, that it can fail, and that it leaves live data alone."""
 
-from backstay.control.promotion import procedure as promotion
+from backstay.control import promotion
 from tests.support.project import MODEL, schema
 from tests.support.versions import ONE_STORE, everything
 

@@ -19,11 +19,11 @@ import backstay
 from backstay.cli import main
 from backstay.client import open_backend
 from backstay.control.approvals import approve, reject
-from backstay.control.compensation.ledger import Selection
+from backstay.control.compensation.plan import Selection
 from backstay.control.compensation.procedure import compensate
+from backstay.control.effects import resolve
 from backstay.control.rollback.plan import RollbackRequest
 from backstay.control.rollback.procedure import roll_back
-from backstay.control.settling import resolve
 from backstay.core.calls import Outcome
 from backstay.store.sqlite import SqliteConnection
 from tests.support.project import AGENT, cases, failure, schema, wait_until

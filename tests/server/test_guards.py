@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import backstay
-from backstay.control.settling import list_unknown
+from backstay.control.effects import list_unknown
 from backstay.core.intents import Identity, Report, fingerprint_of
 from backstay.core.runs import Save
 from backstay.engine.ids import new_id

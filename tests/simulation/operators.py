@@ -4,12 +4,11 @@ from contextlib import suppress
 
 import msgspec
 
-from backstay.control import approvals, effects, halting, parking, retiring, runs, settling, state
+from backstay.control import approvals, effects, halting, promotion, runs, stages, state
 from backstay.control.compensation import procedure as compensating
+from backstay.control.deadlines import apply_deadlines
 from backstay.control.policy import set_policy
-from backstay.control.promotion import procedure as promotion
 from backstay.control.rollback import procedure as rollback
-from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope
 from backstay.core.errors import Refused, StoreUnavailable
@@ -136,7 +135,7 @@ class Operator:
             self._command(state.restore_state, "simulated", self.random.choice(taken).id)
 
     def retire(self):
-        self._command(retiring.retire, self.random.choice(list(self.control.live)))
+        self._command(stages.retire, self.random.choice(list(self.control.live)))
 
     def cancel_run(self):
         for run in self._some(self.backend.call(runs.list_runs, limit=5), 1):
@@ -151,7 +150,7 @@ class Operator:
                 self._command(approvals.reject, intent.id)
 
     def reconcile(self):
-        for found in settling.ask_providers(self.backend, self._some(self.backend.call(settling.list_unknown), 4)):
+        for found in effects.ask_providers(self.backend, self._some(self.backend.call(effects.list_unknown), 4)):
             self.scheduler.note(f"reconcile {found.id}: {found.outcome}, {found.detail}")
             if found.retry_in is not None or "still sending" in found.detail:
                 self.scheduler.tally["reconciler: absent, but it could still land"] += 1
@@ -160,9 +159,9 @@ class Operator:
         """Only ever the truth, and only once it can't change."""
         for intent in self._some(self._having("UNKNOWN"), 2) if among is None else among:
             if applied := intent.applied:
-                self._command(settling.resolve, (intent.id,), Outcome.SUCCEEDED, "seen", applied.receipt)
+                self._command(effects.resolve, (intent.id,), Outcome.SUCCEEDED, "seen", applied.receipt)
             elif not intent.may_yet_land and not TOOLS[intent.tool].get("idempotent"):
-                self._command(settling.resolve, (intent.id,), Outcome.NOT_SENT, "not there")
+                self._command(effects.resolve, (intent.id,), Outcome.NOT_SENT, "not there")
 
     def compensate(self):
         made = [one for one in self.checker.intents.values() if "compensate" in TOOLS[one.tool] and one.requests]
@@ -175,10 +174,10 @@ class Operator:
 
     def free(self):
         for intent in self._some([one for one in self._having("SUCCEEDED") if "key" in TOOLS[one.tool]][-3:], 1):
-            self._command(settling.free_key, intent.id, "simulated")
+            self._command(effects.free_key, intent.id, "simulated")
 
     def unstick(self):
-        self._command(parking.unpark_runs)
+        self._command(runs.unpark_runs)
         for (run,) in self.world.store.sql("SELECT id FROM runs WHERE blocked IS NOT NULL ORDER BY id"):
             self._command(runs.unblock_run, run, "accepted")
 
@@ -197,7 +196,7 @@ class Operator:
             if self.control.active != final:
                 self.promote(final)
             for release in [other for other in self.control.live if other != final]:
-                self._command(retiring.retire, release)
+                self._command(stages.retire, release)
             apply_deadlines(self.backend.context)
             self.reconcile()
             self.resolve([one for one in self._having("UNKNOWN") if one.undoes or "reconcile" not in TOOLS[one.tool]])

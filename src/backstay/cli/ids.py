@@ -67,7 +67,7 @@ def _effects(shell: Shell, outcome: Outcome | None = None) -> Offers:
 
 
 def _items(shell: Shell) -> Offers:
-    from backstay.control.compensation.items import list_items
+    from backstay.control.compensation.plan import list_items
 
     found = shell.call(list_items, newest_first=True)
     return [(item.id, f"{item.effect.tool} {output.json_text(item.effect.args)}") for item in found]
@@ -86,7 +86,7 @@ def _snapshots(shell: Shell) -> Offers:
 
 
 def _bridges(shell: Shell) -> Offers:
-    from backstay.control.takeover.bridges import list_bridges
+    from backstay.control.state_compat.bridges import list_bridges
 
     return [(bridge.id, bridge.function) for bridge in reversed(shell.call(list_bridges))]
 

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from backstay.control.budgets.counting import counted_for, sweep_counters
+from backstay.control.budgets import counted_for, sweep_counters
 from backstay.control.stages import end_plans, on_the_wire
 from backstay.core.budgets import meters_of
 from backstay.core.calls import Effect, Outcome
@@ -106,8 +106,7 @@ def policy_faults(tx: Transaction, catalog: Catalog, policy: Policy, release: Re
     if not (policy.arguments or policy.approval or policy.budgets):
         return []
     # They are slow to import.
-    from backstay.control.policy_checks.budgets import BudgetChecker
-    from backstay.control.policy_checks.releases import RuleChecker
+    from backstay.control.policy_checks.checkers import BudgetChecker, RuleChecker
 
     checkers = RuleChecker(tx, catalog, policy), BudgetChecker(tx, catalog, policy)
     return [fault for each in checkers for fault in (each.of_release(release) if release else each.of_policy())]
@@ -133,7 +132,7 @@ def _refused(tx: Transaction, catalog: Catalog, policy: Policy, faults: list[Fau
     """The faults for which a new policy is refused."""
     if not (blocking := [fault for fault in faults if fault.blocks]):
         return []
-    from backstay.control.policy_checks.releases import RuleChecker
+    from backstay.control.policy_checks.checkers import RuleChecker
 
     snapshot = catalog.snapshot(tx)
     new, old = RuleChecker(tx, catalog, policy), RuleChecker(tx, catalog, snapshot.policy)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from backstay.control.known_good import where_made
+from backstay.control.evals import where_made
 from backstay.control.policy import show_policy
 from backstay.core.canonical import digest_value, without_defaults
 from backstay.core.checks import Check

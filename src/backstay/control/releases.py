@@ -1,10 +1,10 @@
-"""Creating releases, and looking at them."""
+"""Creates, composes, lists, shows and compares releases."""
 
 import msgspec
 
-from backstay.control.known_good import known_good
+from backstay.control.evals import known_good
 from backstay.control.labels import Labels, label_candidate, labels_of
-from backstay.control.mixes.hazards import mix_hazards
+from backstay.control.prompt_hazards import mix_hazards
 from backstay.control.validation import validation_checks
 from backstay.core.checks import Check
 from backstay.core.damage import spec_damage
@@ -15,8 +15,10 @@ from backstay.core.record import Record
 from backstay.core.release import Bundle, Spec
 from backstay.core.snapshot import Stage
 from backstay.core.values import checked_reason, note, to_text
+from backstay.core.widening import widenings
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
+from backstay.manifest.diff import ComponentChange, diff_specs
 from backstay.store import agents, events, releases
 from backstay.store import releases as evidence
 from backstay.store.releases import ReleaseRow
@@ -178,3 +180,28 @@ def _summary(context: Context, tx: Transaction, row: ReleaseRow, standing: list[
         row.reason,
         row.created_at,
     )
+
+
+_DAMAGED = b"(damaged: it no longer matches its digest)\n"
+
+
+class Diff(Record, frozen=True):
+    before: str
+    after: str
+    changed: list[str]
+    components: list[ComponentChange]
+    widens: list[str]
+    """What the later release may do that the earlier could not."""
+
+
+@operation(Role.VIEWER)
+def diff_releases(context: Context, before: str, after: str) -> Diff:
+    """The components that differ, line by line."""
+    with context.read() as tx:
+        old, new = context.catalog.release(tx, before), context.catalog.release(tx, after)
+        old_files, new_files = old.spec.stored_files().items(), new.spec.stored_files().items()
+        blobs = releases.blobs(tx, (digest for _, digest in old_files ^ new_files))
+        components = diff_specs(
+            old.spec, new.spec, lambda digest: blobs.get(digest) or releases.blobs(tx, [digest]).get(digest, _DAMAGED)
+        )
+    return Diff(old.id, new.id, [change.component for change in components], components, widenings(old.spec, new.spec))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from backstay.control.labels import Labels, describe_labels, labels_of
 from backstay.control.stages import drainable, supersede
-from backstay.control.takeover.compatibility import future_gaps
+from backstay.control.state_compat.survey import future_gaps
 from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.release import InFlight, Release

@@ -1,16 +1,20 @@
-"""Moving releases between stages, and what that does to their work. The caller raises the epoch."""
+"""Moves releases between stages, together with their runs and unsent calls."""
 
 from collections.abc import Iterable
 
 from backstay.core.calls import PENDING, UNSETTLED, Effect, Outcome
+from backstay.core.errors import Refused
 from backstay.core.intents import IntentRow
+from backstay.core.record import Record
 from backstay.core.release import InFlight
 from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
-from backstay.engine.catalog import Catalog
+from backstay.core.values import note
+from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.effects import effects_of
+from backstay.engine.operations import Context, Role, operation
 from backstay.engine.settlement import withdraw
-from backstay.store import intents, releases, runs
+from backstay.store import agents, events, intents, releases, runs
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
@@ -64,3 +68,29 @@ def on_the_wire(tx: Transaction, catalog: Catalog) -> list[Effect]:
         if intent.is_write and intent.outcome in UNSETTLED and intent.under_way
     ]
     return effects_of(tx, catalog, rows)
+
+
+class Retirement(Record, frozen=True):
+    release: str
+    replanned: int
+    on_the_wire: list[Effect]
+
+
+@operation(Role.OPERATOR)
+def retire(context: Context, release: str, reason: str = "") -> Retirement:
+    """Take a release out of use. Its unfinished runs are replanned."""
+    with context.write() as tx:
+        row = find_release(tx, release)
+        if row.stage == Stage.ACTIVE:
+            raise Refused(
+                f"{row.id} is active",
+                hint="Promote another release, `backstay rollback`, or stop all writes with `backstay halt`.",
+            )
+        replanned = 0
+        if row.stage != Stage.RETIRED:
+            epoch = agents.raise_epoch(tx)
+            replanned = supersede(tx, row, "replan", 0)
+            reason = note(reason)
+            events.record(tx, "retired", release=row.id, epoch=epoch, reason=reason or None, runs=replanned)
+        sent = [effect for effect in on_the_wire(tx, context.catalog) if effect.release == row.id]
+        return Retirement(row.id, replanned, sent)

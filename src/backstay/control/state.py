@@ -3,7 +3,7 @@
 from shlex import quote
 from typing import Any
 
-from backstay.control.upkeep import apply_deadlines
+from backstay.control.deadlines import apply_deadlines
 from backstay.core.calls import Effect
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record

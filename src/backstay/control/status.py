@@ -1,25 +1,26 @@
-"""Where an agent stands, and what needs a person."""
+"""Where an agent stands, what needs a person, and what has been done to it."""
 
 from collections.abc import Iterator
 from shlex import quote
 
 from msgspec.structs import replace
 
-from backstay.control.budgets.usage import BudgetUse, budget_use, exhausted_budgets
-from backstay.control.canary.steering import next_gates
-from backstay.control.canary.verdict import CanaryReport, report_on_canary
+from backstay.control.budgets import BudgetUse, budget_use, exhausted_budgets
+from backstay.control.deadlines import apply_deadlines
+from backstay.control.health.actions import next_gates
 from backstay.control.health.counting import count_new
-from backstay.control.health.judging import ActiveReport, report_on_active
 from backstay.control.health.report import ReleaseHealth, of_releases
+from backstay.control.health.verdicts import ActiveReport, CanaryReport, report_on_active, report_on_canary
+from backstay.control.paging import check_page_size
 from backstay.control.policy import describe_fault, policy_faults
-from backstay.control.promotion.gates import retirement_notice
+from backstay.control.promotion import retirement_notice
 from backstay.control.rollouts import Rollout, refused_runs, report_on_rollout, what_to_deploy
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
-from backstay.control.upkeep import apply_deadlines
 from backstay.core.calls import Outcome
 from backstay.core.canary import Scope
 from backstay.core.checks import Check
+from backstay.core.events import Event
 from backstay.core.policy import Fault
 from backstay.core.record import Record
 from backstay.core.release import Release
@@ -30,7 +31,7 @@ from backstay.core.workers import Worker, cannot_serve
 from backstay.engine.catalog import check_intact
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.worker_drift import capture_command
-from backstay.store import agents, compensations, intents, releases, runs, workers
+from backstay.store import agents, compensations, events, intents, releases, runs, workers
 from backstay.store.agents import Drift
 
 _MOST_LISTED = 20
@@ -285,3 +286,20 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
         )
     for run in status.blocked_runs:
         yield f"run {run.id} is held: {run.blocked}", f"backstay runs unblock {quote(run.id)} --reason TEXT"
+
+
+KINDS = (
+    *("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "policy_set", "halted", "resumed"),
+    *("drift", "drift_ended", "state_restored", "compensation_started", "health_verdict", "health_accepted"),
+)
+
+
+@operation(Role.VIEWER)
+def history(
+    context: Context, kinds: tuple[str, ...] = KINDS, limit: int = 50, before: int | None = None
+) -> list[Event]:
+    """A page of promotions, rollbacks, halts and the like, newest first. `before` is the last id of the page before."""
+    check_page_size(limit)
+    with context.read() as tx:
+        found = events.of_agent(tx, kinds)
+    return [event for event in reversed(found) if before is None or event.id < before][:limit]

@@ -4,13 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from backstay.control.canary.steering import CanaryAction, steer_canary
-from backstay.control.health.acting import Alert, judge_active
-from backstay.control.rollback.automatic import roll_back_for_budgets
-from backstay.control.settling import ask_providers, list_unknown
-from backstay.control.takeover.compatibility import COMPATIBILITY_GATE
-from backstay.control.takeover.rehearsal import rehearse_forward
-from backstay.control.upkeep import apply_deadlines
+from backstay.control.deadlines import apply_deadlines
+from backstay.control.effects import ask_providers, list_unknown
+from backstay.control.health.actions import Alert, CanaryAction, judge_active, steer_canary
+from backstay.control.rollback.procedure import roll_back_for_budgets
+from backstay.control.state_compat.rehearsal import rehearse_forward
+from backstay.control.state_compat.survey import COMPATIBILITY_GATE
 from backstay.core.calls import Outcome
 from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.record import Record

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
-from backstay.control.promotion.procedure import prepare_and_promote, promote
+from backstay.control.promotion import prepare_and_promote, promote
 from backstay.control.state import restore_state
+from backstay.control.state_compat.bridges import add_bridge
 from backstay.control.status import status
-from backstay.control.takeover.bridges import add_bridge
 from backstay.core.canary import Scope
 from backstay.core.errors import Refused
 from backstay.core.release import Contract, Format

@@ -15,13 +15,12 @@ import msgspec
 from msgspec.structs import replace
 
 from backstay.child_process import ChildError
-from backstay.control.effects import list_effects
-from backstay.control.known_good import KNOWN_GOOD_PARTS
-from backstay.control.promotion.procedure import Promotion, carry_out
+from backstay.control.effects import list_effects, list_unknown
+from backstay.control.evals import KNOWN_GOOD_PARTS
+from backstay.control.promotion import Promotion, carry_out
 from backstay.control.releases import create_release
 from backstay.control.rollback.plan import RollbackPlan, RollbackRequest
 from backstay.control.rollback.procedure import roll_back
-from backstay.control.settling import list_unknown
 from backstay.control.status import status
 from backstay.core.calls import Effect, Result
 from backstay.core.errors import InvalidInput

@@ -4,7 +4,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-from backstay.control.news import Notification, finish_news, take_news
+from backstay.control.notifications import Notification, finish_news, take_news
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
 from backstay.engine.ids import new_id
 from backstay.engine.operations import Backend

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from backstay.control.rollback.automatic import roll_back_for_budgets
+from backstay.control.rollback.procedure import roll_back_for_budgets
 from backstay.core import model_messages
 from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.errors import Failed, InvalidInput, NotSent, Refused, Unclear

@@ -131,7 +131,7 @@ class Dispatcher:
 
     def _roll_back_for_budgets(self) -> None:
         """If this fails, the agent stays halted until `backstay watch` makes the rollback."""
-        from backstay.control.rollback.automatic import roll_back_for_budgets  # It is slow to import.
+        from backstay.control.rollback.procedure import roll_back_for_budgets  # It is slow to import.
 
         with suppress(BackstayError):
             if self._backend.call(roll_back_for_budgets):

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from backstay.control.settling import ask_providers
+from backstay.control.effects import ask_providers
 from backstay.core.intents import Unsettled
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.reconcile import cannot_ask, finding_from, record_finding

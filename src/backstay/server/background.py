@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from backstay.control.upkeep import SYSTEM_ACTOR
+from backstay.control.deadlines import SYSTEM_ACTOR
 from backstay.control.watch import Backoff, watch_step
 from backstay.core.errors import BackstayError
 from backstay.engine.operations import Context, LocalBackend

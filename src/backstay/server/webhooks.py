@@ -10,7 +10,7 @@ from hashlib import sha256
 import httpx
 
 from backstay.client.wire import checked_url, is_loopback
-from backstay.control.news import facts_of
+from backstay.control.notifications import facts_of
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.values import encode
 from backstay.engine.ids import new_id

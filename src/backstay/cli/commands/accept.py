@@ -2,7 +2,7 @@ import click
 
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.health.acting import accept_health
+from backstay.control.health.actions import accept_health
 
 
 @click.command("accept")

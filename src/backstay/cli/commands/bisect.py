@@ -4,8 +4,8 @@ import click
 
 from backstay.cli import ids, options, output, progress
 from backstay.cli.shell import Shell, with_shell
+from backstay.control.bisection import Bisection, BisectionTrial, bisect
 from backstay.control.evals import run_suite
-from backstay.control.mixes.bisect import Bisection, BisectionTrial, bisect
 from backstay.core.evals import Report
 from backstay.core.wording import plural
 

@@ -7,7 +7,7 @@ from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_list
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.takeover.bridges import AddedBridge, add_bridge, list_bridges, remove_bridge
+from backstay.control.state_compat.bridges import AddedBridge, add_bridge, list_bridges, remove_bridge
 from backstay.core.errors import InvalidInput
 from backstay.core.stored import Bridge
 from backstay.core.wording import plural

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from backstay.cli import ids, options, output, progress, signals
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.compensation.ledger import CompensationPlan, plan_compensation
+from backstay.control.compensation.plan import CompensationPlan, plan_compensation
 from backstay.control.compensation.procedure import CompensationProgress, compensate, missing_credentials
 from backstay.core.calls import Outcome
 from backstay.core.undoing import DEALT_WITH, SENDABLE, Selection, Standing

@@ -2,7 +2,7 @@ import click
 
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.settling import free_key
+from backstay.control.effects import free_key
 
 
 @click.command("free")

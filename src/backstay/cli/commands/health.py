@@ -2,8 +2,7 @@ import click
 
 from backstay.cli import ids, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.health.report import Health, Timeline, health
-from backstay.control.health.tables import TOOL_HEADERS, release_rows, tool_rows
+from backstay.control.health.report import TOOL_HEADERS, Health, Timeline, health, release_rows, tool_rows
 from backstay.core.errors import InvalidInput
 from backstay.core.health import DAY, HOUR, MINUTE
 from backstay.core.policy import seconds_in

@@ -12,7 +12,7 @@ from backstay.integrations.adoption.draft import Draft
 from backstay.manifest.locate import MANIFEST_NAME
 
 if TYPE_CHECKING:
-    from backstay.control.promotion.procedure import Promotion
+    from backstay.control.promotion import Promotion
     from backstay.integrations.adoption.writing import Adoption
 
 _MOST_FILES_NAMED = 8

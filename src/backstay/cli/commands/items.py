@@ -6,7 +6,7 @@ from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_pages
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.compensation.items import Item, close_items, list_items
+from backstay.control.compensation.plan import Item, close_items, list_items
 from backstay.control.paging import every_page
 from backstay.core.errors import InvalidInput
 from backstay.core.undoing import ItemStatus

@@ -7,9 +7,8 @@ from msgspec import Raw
 from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.erasing import Erasure, erase
 from backstay.control.exports import ledger_page
-from backstay.control.pruning import Pruned, prune
+from backstay.control.retention import Erasure, Pruned, erase, prune
 from backstay.control.verification import Verification, verify_ledger
 from backstay.core.wording import plural
 

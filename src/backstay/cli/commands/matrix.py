@@ -2,7 +2,7 @@ import click
 
 from backstay.cli import ids, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.mixes.matrix import Matrix, Mix, matrix
+from backstay.control.bisection import Matrix, Mix, matrix
 from backstay.core.mixes import Conflict
 from backstay.core.wording import first_few, plural
 

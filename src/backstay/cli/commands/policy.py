@@ -9,8 +9,8 @@ from msgspec.structs import asdict
 from backstay.cli import options, output
 from backstay.cli.groups import Group
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.budgets.history import PolicyTrial, Suggestion, suggest_budgets, try_policy
 from backstay.control.policy import PolicyChange, PolicyRevision, describe_fault, set_policy, show_policy
+from backstay.control.policy_trials import PolicyTrial, Suggestion, suggest_budgets, try_policy
 from backstay.control.validation import invalid_releases
 from backstay.core.canonical import without_defaults
 from backstay.core.checks import Check

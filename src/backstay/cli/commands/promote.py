@@ -8,8 +8,7 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client.wire import Forbidden
-from backstay.control.promotion.gates import WAIVABLE_GATES
-from backstay.control.promotion.procedure import Promotion, prepare_and_promote
+from backstay.control.promotion import WAIVABLE_GATES, Promotion, prepare_and_promote
 from backstay.core.canary import Scope
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural

@@ -2,7 +2,7 @@ import click
 
 from backstay.cli import ids, output, progress
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.settling import ask_providers, list_unknown
+from backstay.control.effects import ask_providers, list_unknown
 from backstay.core.calls import Outcome
 from backstay.core.wording import plural
 from backstay.engine.reconcile import Reconciled

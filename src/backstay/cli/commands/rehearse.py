@@ -4,7 +4,7 @@ import click
 
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.takeover.rehearsal import Rehearsal, rehearse
+from backstay.control.state_compat.rehearsal import Rehearsal, rehearse
 
 
 @click.command("rehearse")

@@ -9,14 +9,15 @@ from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_list
 from backstay.cli.shell import Shell, manifest_at, with_shell
-from backstay.control.diffs import Diff, diff_releases
 from backstay.control.labels import COMMIT, describe_labels, label_release
 from backstay.control.releases import (
     Created,
+    Diff,
     ReleaseDetail,
     ReleaseSummary,
     compose_release,
     create_release,
+    diff_releases,
     list_releases,
     show_release,
 )

@@ -3,8 +3,7 @@ import msgspec
 
 from backstay.cli import ids, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.report.incident import report_incident
-from backstay.control.report.markdown import as_markdown
+from backstay.control.incident import as_markdown, report_incident
 from backstay.control.verification import verify_ledger
 
 

@@ -3,7 +3,7 @@ import msgspec
 
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.settling import resolve
+from backstay.control.effects import resolve
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
 from backstay.engine.settlement import SETTLED

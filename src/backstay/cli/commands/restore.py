@@ -8,7 +8,7 @@ from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client import local_actor
 from backstay.control.backup import RestoreReview, damage_in, restore, review_restore, seal, trust_tokens
-from backstay.control.forgotten import RecoveryReport, recover_from_exports
+from backstay.control.recovery import RecoveryReport, recover_from_exports
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
 

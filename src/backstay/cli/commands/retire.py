@@ -2,7 +2,7 @@ import click
 
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.retiring import Retirement, retire
+from backstay.control.stages import Retirement, retire
 from backstay.core.wording import plural
 
 

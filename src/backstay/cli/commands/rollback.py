@@ -6,7 +6,7 @@ import click
 
 from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.known_good import KNOWN_GOOD_PARTS
+from backstay.control.evals import KNOWN_GOOD_PARTS
 from backstay.control.rollback.plan import RollbackPlan, RollbackRequest
 from backstay.control.rollback.procedure import roll_back
 from backstay.control.rollouts import HANDOVER_SECONDS, what_to_deploy

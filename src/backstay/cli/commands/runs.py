@@ -8,9 +8,17 @@ from backstay.cli.groups import Group
 from backstay.cli.listing import show_pages
 from backstay.cli.searching import with_search
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.parking import Unparked, park_runs, unpark_runs
-from backstay.control.run_story import RunDetail, show_run
-from backstay.control.runs import RunSummary, cancel_runs, list_runs, unblock_run
+from backstay.control.runs import (
+    RunDetail,
+    RunSummary,
+    Unparked,
+    cancel_runs,
+    list_runs,
+    park_runs,
+    show_run,
+    unblock_run,
+    unpark_runs,
+)
 from backstay.core.errors import InvalidInput
 from backstay.core.runs import RunStatus
 from backstay.core.search import Search

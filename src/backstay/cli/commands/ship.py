@@ -7,9 +7,8 @@ from backstay.cli.commands.eval import render_eval
 from backstay.cli.commands.promote import canary_options, render_promotion
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.evals import RecordedEval, run_eval
-from backstay.control.promotion.gates import WAIVABLE_GATES
-from backstay.control.report.pull_request import headline, shipment_markdown
-from backstay.control.shipping import Shipment, ship
+from backstay.control.promotion import WAIVABLE_GATES
+from backstay.control.shipping import Shipment, headline, ship, shipment_markdown
 from backstay.core.canary import Scope
 
 

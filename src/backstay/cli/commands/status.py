@@ -2,10 +2,9 @@ import click
 
 from backstay.cli import output
 from backstay.cli.shell import Shell, with_shell
-from backstay.control.budgets.usage import BudgetUse
-from backstay.control.canary.verdict import CanaryReport
-from backstay.control.health.judging import ActiveReport
-from backstay.control.health.tables import summary
+from backstay.control.budgets import BudgetUse
+from backstay.control.health.report import summary
+from backstay.control.health.verdicts import ActiveReport, CanaryReport
 from backstay.control.labels import describe_labels
 from backstay.control.rollouts import Rollout
 from backstay.control.status import Status, WorkerStatus, status

@@ -1,6 +1,6 @@
 """Each compensation as an effect of its own: on disk before it is sent, and settled after."""
 
-from backstay.control.compensation.ledger import standing_of
+from backstay.control.compensation.plan import standing_of
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow, Report

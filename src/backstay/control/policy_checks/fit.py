@@ -7,12 +7,18 @@ from functools import cached_property
 from typing import Any
 
 from backstay.compat.document import Document
-from backstay.control.policy_checks.rule import KIND_OF_KEYWORD, LOGIC, NOUNS, Finding, Part, Rule, ancestry
-from backstay.control.policy_checks.schemas import (
+from backstay.control.policy_checks.rule import (
     ALL_KINDS,
+    KIND_OF_KEYWORD,
+    LOGIC,
+    NOUNS,
     Argument,
+    Finding,
+    Part,
     Path,
+    Rule,
     Solver,
+    ancestry,
     declared_kinds,
     kinds_of,
     listed_values,

@@ -1,26 +1,212 @@
-"""Making the plan of a rollback. It changes nothing."""
+"""Makes the plan and the checklist of a rollback from the evidence on record. It runs and changes nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from datetime import UTC, datetime
 from itertools import islice
 
 from msgspec.structs import replace
 
-from backstay.control.labels import labels_of
-from backstay.control.rollback.conditions import check_fitness, checklist, count_refusing, to_park, worker_fits
-from backstay.control.rollback.plan import RollbackPlan, RollbackRequest, RunsMoved, StandingEffects, TargetChoice
-from backstay.control.rollback.target import already_done, earlier_releases
-from backstay.control.rollouts import behind_proxies, still_needed
+from backstay.control.evals import KNOWN_GOOD_PARTS, known_good
+from backstay.control.labels import Labels, labels_of
+from backstay.control.policy import check_rules
+from backstay.control.rollback.plan import (
+    RollbackPlan,
+    RollbackRequest,
+    RunsMoved,
+    StandingEffects,
+    TargetChoice,
+    WorkerFit,
+    already_done,
+    earlier_releases,
+)
+from backstay.control.rollouts import behind_proxies, check_both_ways, still_needed, what_to_deploy
 from backstay.control.stages import on_the_wire
-from backstay.control.takeover.survey import Survey
+from backstay.control.state_compat.survey import RecordGroup, Survey, future_gaps, record_checks, rehearsal_checks
+from backstay.control.validation import check_policy, check_validation
 from backstay.core.calls import PENDING, Outcome
+from backstay.core.checks import Check, CheckStatus, apply_waivers
+from backstay.core.errors import StoreUnavailable
 from backstay.core.mixes import changed_components
-from backstay.core.release import InFlight
+from backstay.core.models import retirements
+from backstay.core.release import InFlight, Release
 from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
 from backstay.core.widening import widenings
-from backstay.engine.catalog import Catalog, find_release
-from backstay.store import agents, intents, rehearsals, releases, runs, workers
+from backstay.core.wording import plural
+from backstay.core.workers import Worker, cannot_serve
+from backstay.engine.catalog import Catalog, check_intact, find_release
+from backstay.store import agents, intents, rehearsals, releases, runs, snapshots, workers
+from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
+
+_RETIREMENT_WARNING_DAYS = 30
+_MOST_PROBLEMS_NAMED = 5
+
+
+def checklist(
+    tx: Transaction,
+    catalog: Catalog,
+    row: ReleaseRow,
+    request: RollbackRequest,
+    survey: Survey,
+    outgoing: dict[str, int],
+) -> list[Check]:
+    """Every condition of the rollback. Given a survey it is quick, so it is asked again under the lock."""
+    target = survey.target
+    others = [catalog.release(tx, other.id) for other in releases.live(tx) if other.id != row.id]
+    checks = [*check_fitness(tx, catalog, row, request.waive), *rehearsal_checks(tx, target)]
+    if row.stage == Stage.ACTIVE or (
+        row.stage == Stage.OUTGOING and not row.revoked and not catalog.damage(tx, row.id)
+    ):
+        # It is serving already, so its own faults are no reason to keep a bad canary or rollout.
+        checks = [replace(check, status="warning", fix=None) if check.blocks else check for check in checks]
+    elif row.activated_at_epoch is None:
+        checks.append(check_validation(tx, catalog, target))
+    checks += _warn_of_rules(tx, catalog, target)
+    checks += _check_records(tx, request, survey)
+    if request.in_flight == "drain":
+        fix = "Runs that are unfinished at the deadline wait for a bridge, or for `backstay state restore`."
+        gaps = (gap for other in others for gap in future_gaps(other, target))
+        checks += [Check("drain", "warning", f"while it drains, {gap}", fix) for gap in gaps]
+    checks += check_both_ways("side by side", target, [other for other in others if other.id in outgoing])
+    live = workers.live(tx)
+    return [
+        *checks,
+        *_check_credentials(target, live),
+        *_check_migrations(target, others),
+        _check_workers(target, others, live, outgoing, labels_of(tx, row.id)),
+    ]
+
+
+def check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, waived: Collection[str] = ()) -> list[Check]:
+    """The conditions on the release itself, whatever state it would meet."""
+    release = catalog.release(tx, row.id)
+    return [
+        *check_intact(tx, catalog, row.id),
+        *apply_waivers(known_good(tx, catalog, row), waived, KNOWN_GOOD_PARTS),
+        check_policy(tx, catalog, release),
+        *_check_model(release, tx.now),
+    ]
+
+
+def _warn_of_rules(tx: Transaction, catalog: Catalog, target: Release) -> list[Check]:
+    """Neither a faulty rule nor a failure to check one is a reason to keep a bad release."""
+    try:
+        return [replace(check, status="warning") for check in check_rules(tx, catalog, target)]
+    except StoreUnavailable:
+        raise
+    except Exception as error:
+        return [Check("rules", "warning", f"the policy's rules could not be checked: {error!r}")]
+
+
+def _check_model(release: Release, now: float) -> Iterator[Check]:
+    for model, ends in retirements(release.spec, datetime.fromtimestamp(now, UTC).date()).items():
+        if ends.retired:
+            yield Check("model", "failed", f"{model} was retired on {ends.on}")
+        else:
+            status: CheckStatus = "warning" if ends.days_left <= _RETIREMENT_WARNING_DAYS else "passed"
+            yield Check("model", status, f"{model} retires in {plural(ends.days_left, 'day')}")
+
+
+def _check_records(tx: Transaction, request: RollbackRequest, survey: Survey) -> list[Check]:
+    groups = survey.groups()
+    checks = record_checks(
+        survey.target,
+        groups,
+        list(_ways_through(tx, request, survey, groups)),
+        unread="warning" if request.unread or request.park else "failed",
+        unreadable="warning" if request.park else "failed",
+    )
+    if parked := to_park(request, survey):
+        note = Check(
+            "park", "warning", f"{plural(len(parked), 'run')} parked", "`backstay runs unpark` brings them back."
+        )
+        return [*(replace(check, fix=None) for check in checks), note]
+    return checks
+
+
+def _ways_through(
+    tx: Transaction, request: RollbackRequest, survey: Survey, groups: list[RecordGroup]
+) -> Iterator[str]:
+    yield "Set those runs aside, to bring back later: add --park."
+    if request.in_flight == "replan" and survey.could_drain():
+        yield "Let them finish under the release that has them: add --in-flight drain. Or cancel: --in-flight cancel."
+    examples = [example for group in groups if group.fate == "read" for example in group.examples]
+    if writers := {example.writer for example in examples if example.kind == "state"}:
+        # One that was taken while such a writer was active would hold the same records.
+        usable = [snapshot for snapshot in snapshots.every(tx) if snapshot.whole and snapshot.release not in writers]
+        if usable:
+            last = usable[-1]
+            yield f"Go back to the state of {last.id} ({last.reason}): `backstay state restore {last.id}`."
+
+
+def to_park(request: RollbackRequest, survey: Survey, *, finished: bool | None = None) -> set[str]:
+    """The runs that the rollback sets aside: all, or only the finished or the unfinished."""
+    if not request.park:
+        return set()
+    return survey.runs(["unreadable"] if request.unread else ["unreadable", "unread"], finished=finished)
+
+
+def _check_credentials(target: Release, live: list[Worker]) -> Iterator[Check]:
+    """Only workers need them, and those that lack one may be about to be redeployed."""
+    attested = {name for worker in live for name in worker.attestation.credentials}
+    missing = sorted(target.spec.credential_names() - attested)
+    if missing and live:
+        detail = f"no live worker has said that it has {', '.join(missing)}"
+        yield Check("credentials", "warning", detail, f"Set it where the workers of {target.id} run.")
+
+
+def _check_migrations(target: Release, others: list[Release]) -> Iterator[Check]:
+    for other in others:
+        if later := sorted(set(other.spec.contract.migrations) - set(target.spec.contract.migrations)):
+            detail = f"{other.id} has migrated the profile or workspace ({', '.join(later)}); {target.id} predates that"
+            yield Check(
+                "migrations", "warning", detail, "A rollback undoes no migration. See that it still opens them."
+            )
+
+
+def worker_fits(target: Release, live: list[Worker]) -> list[WorkerFit]:
+    """Returns how each worker stands to the target."""
+    return [
+        WorkerFit(
+            each.id,
+            each.name,
+            cannot_serve(each.attestation, target.digest, target.spec),
+            bool(each.attestation.supervisor),
+        )
+        for each in live
+    ]
+
+
+def _check_workers(
+    target: Release, others: list[Release], live: list[Worker], outgoing: dict[str, int], labels: Labels
+) -> Check:
+    deploy = f"Deploy {what_to_deploy(target.id, labels)}, or use `backstay exec`."
+    if not live:
+        if all(other.spec.stored_files() == target.spec.stored_files() for other in others):
+            return Check("workers", "passed", "no worker is live")
+        return Check("workers", "warning", f"no worker is live, and {target.id} has other code", deploy)
+    fits = worker_fits(target, live)
+    unfit = [worker for worker in fits if worker.problems and not worker.supervised]
+    replaced = sum(bool(worker.problems) and worker.supervised for worker in fits)
+    lines = [f"{len(live) - len(unfit) - replaced} of {plural(len(live), 'live worker')} can serve {target.id}"]
+    if replaced:
+        lines.append(f"`backstay exec` will replace {replaced:,}, with no deploy")
+    lines += [f"{count:,} will go on under {release} until redeployed" for release, count in outgoing.items()]
+    if refusing := count_refusing(fits, outgoing):
+        lines.append(f"{refusing:,} will refuse every turn until redeployed")
+        deploy += "" if outgoing else " With --rolling, they go on under their own release meanwhile."
+    problems = [f"{worker.name}: {part}: {why}" for worker in unfit for part, why in worker.problems.items()]
+    lines += problems[:_MOST_PROBLEMS_NAMED]
+    return Check("workers", "warning" if unfit else "passed", "\n".join(lines), deploy if unfit else None)
+
+
+def count_refusing(fits: list[WorkerFit], outgoing: dict[str, int]) -> int:
+    """Returns how many workers will have no release to serve."""
+    unfit = [worker for worker in fits if worker.problems]
+    # `backstay exec` replaces its own. In a rollout they are among those that go on under an outgoing release.
+    return max(len(unfit) - max(sum(outgoing.values()), sum(worker.supervised for worker in unfit)), 0)
+
 
 _MOST_ALTERNATIVES_SURVEYED = 3
 

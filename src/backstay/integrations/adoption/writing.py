@@ -10,7 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from backstay.control.policy import set_policy
-from backstay.control.promotion.procedure import Promotion, prepare_and_promote
+from backstay.control.promotion import Promotion, prepare_and_promote
 from backstay.control.releases import create_release
 from backstay.control.status import status
 from backstay.core.errors import InvalidInput, Refused

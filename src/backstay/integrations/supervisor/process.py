@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from backstay.control.following import ProcessState
+from backstay.control.leases import ProcessState
 from backstay.core.errors import BackstayError, InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.values import MIB, encode

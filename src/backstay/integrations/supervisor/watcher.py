@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from backstay.control.following import ReleaseTarget, end_process, follow_release
-from backstay.control.leases import Renewal, renew_lease
+from backstay.control.leases import ReleaseTarget, Renewal, end_process, follow_release, renew_lease
 from backstay.core.errors import BackstayError
 from backstay.core.release import Bundle, Environment, Release
 from backstay.core.runs import Place

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from backstay.control.canary.verdict import CanaryReport
 from backstay.control.health.report import Timeline, WriteSeries
+from backstay.control.health.verdicts import CanaryReport
 from backstay.core.events import Event
 from backstay.core.sequential import Measure
 

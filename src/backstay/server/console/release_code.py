@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from backstay.control.compensation.procedure import CompensationProgress
-from backstay.control.history import history
+from backstay.control.status import history
 from backstay.control.tokens import Token
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.release import Release

@@ -10,8 +10,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 from starlette.datastructures import QueryParams
 
-from backstay.control.history import history
-from backstay.control.status import Status, status
+from backstay.control.status import Status, history, status
 from backstay.core.errors import InvalidInput
 from backstay.core.events import Event
 from backstay.core.record import Record

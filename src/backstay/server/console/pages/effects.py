@@ -5,8 +5,7 @@ from typing import Any
 import msgspec
 
 from backstay.control.approvals import withdraw_approval
-from backstay.control.compensation.items import close_items
-from backstay.control.compensation.ledger import plan_compensation
+from backstay.control.compensation.plan import close_items, plan_compensation
 from backstay.control.effects import list_effects, why
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused

@@ -3,9 +3,8 @@
 from typing import Any
 
 from backstay.control.approvals import approve, reject
-from backstay.control.compensation.items import close_items, list_items
-from backstay.control.effects import Why, list_effects, why
-from backstay.control.settling import ask_providers, list_unknown, resolve
+from backstay.control.compensation.plan import close_items, list_items
+from backstay.control.effects import Why, ask_providers, list_effects, list_unknown, resolve, why
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.events import Event

@@ -5,17 +5,14 @@ from collections.abc import Sized
 
 from starlette.responses import Response
 
-from backstay.control.canary.verdict import CanaryReport
-from backstay.control.compensation.ledger import CompensationPlan, plan_compensation
+from backstay.control.compensation.plan import CompensationPlan, plan_compensation
 from backstay.control.effects import list_effects
 from backstay.control.halting import halt, resume
-from backstay.control.health.acting import accept_health
-from backstay.control.health.judging import ActiveReport
-from backstay.control.health.report import health
-from backstay.control.health.tables import release_rows
-from backstay.control.history import history
+from backstay.control.health.actions import accept_health
+from backstay.control.health.report import health, release_rows
+from backstay.control.health.verdicts import ActiveReport, CanaryReport
 from backstay.control.releases import show_release
-from backstay.control.status import Attention
+from backstay.control.status import Attention, history
 from backstay.core.calls import Outcome
 from backstay.core.errors import Refused
 from backstay.core.events import Event

@@ -5,14 +5,11 @@ from typing import Any
 from msgspec.structs import replace
 from starlette.responses import PlainTextResponse, Response
 
-from backstay.control.diffs import diff_releases
-from backstay.control.history import history
-from backstay.control.mixes.matrix import Mix, matrix
-from backstay.control.promotion.gates import WAIVABLE_GATES
-from backstay.control.promotion.procedure import NAMED_SCOPES, promote, review_promotion
-from backstay.control.releases import list_releases, show_release
-from backstay.control.report.incident import report_incident
-from backstay.control.report.markdown import as_markdown
+from backstay.control.bisection import Mix, matrix
+from backstay.control.incident import as_markdown, report_incident
+from backstay.control.promotion import NAMED_SCOPES, WAIVABLE_GATES, promote, review_promotion
+from backstay.control.releases import diff_releases, list_releases, show_release
+from backstay.control.status import history
 from backstay.core.canary import Scope
 from backstay.core.errors import InvalidInput, Refused
 from backstay.server.console.side_by_side import tables

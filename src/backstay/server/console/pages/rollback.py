@@ -4,13 +4,13 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from backstay.control.compensation.ledger import announce_compensation, plan_compensation
+from backstay.control.compensation.plan import announce_compensation, plan_compensation
 from backstay.control.compensation.procedure import compensate, missing_credentials
-from backstay.control.history import history
-from backstay.control.known_good import KNOWN_GOOD_PARTS
+from backstay.control.evals import KNOWN_GOOD_PARTS
 from backstay.control.releases import list_releases
 from backstay.control.rollback.plan import MayRun, RollbackPlan, RollbackRequest
 from backstay.control.rollback.procedure import apply_rollback, preview_rollback, roll_back
+from backstay.control.status import history
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.events import Event
 from backstay.core.release import InFlight

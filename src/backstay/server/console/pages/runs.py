@@ -1,8 +1,6 @@
 """The list of runs, and one run's story."""
 
-from backstay.control.parking import unpark_runs
-from backstay.control.run_story import show_run
-from backstay.control.runs import RunSummary, cancel_runs, list_runs, unblock_run
+from backstay.control.runs import RunSummary, cancel_runs, list_runs, show_run, unblock_run, unpark_runs
 from backstay.core.errors import Refused
 from backstay.core.runs import RunStatus
 from backstay.server.console.visit import Done, Page, Visit, field, listing, search_of

@@ -1,1 +1,0 @@
-"""Judging the canary, and acting on the verdict."""

@@ -1,1 +1,0 @@
-"""Releases made of the components of two others."""

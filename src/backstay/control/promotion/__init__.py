@@ -1,1 +1,0 @@
-"""Promoting. `procedure.prepare_and_promote` is the way in."""
