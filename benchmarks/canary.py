@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from backstay.core.health import Counts, add, contribution
-from backstay.core.sequential import Verdict
-from backstay.core.verdicts import Comparison, judge
+from backstay.core.sequential import HealthVerdict
+from backstay.core.verdicts import ComparisonSettings, judge
 
 Split = Callable[[int], float]
 Score = Callable[[random.Random], float]
@@ -47,7 +47,9 @@ class Behaviour:
         )
 
 
-def looks(canary: Behaviour, active: Behaviour, split: str, seed: int, runs: int) -> Iterator[tuple[int, Verdict]]:
+def looks(
+    canary: Behaviour, active: Behaviour, split: str, seed: int, runs: int
+) -> Iterator[tuple[int, HealthVerdict]]:
     """The canary's runs so far and the verdict, after each run of either side."""
     rng = random.Random(f"{canary} {active} {split} {seed}")
     on_canary: Counts = {}
@@ -66,18 +68,20 @@ def false_alarms(both: Behaviour, split: str, trials: int, runs: int) -> float:
     return sum(any(verdict in ("better", "worse") for _, verdict in trail) for trail in trails) / trials
 
 
-def decisions(canary: Behaviour, active: Behaviour, split: str, trials: int, runs: int) -> list[tuple[int, Verdict]]:
+def decisions(
+    canary: Behaviour, active: Behaviour, split: str, trials: int, runs: int
+) -> list[tuple[int, HealthVerdict]]:
     """Each trial's first verdict that a ramp would act on, with the canary runs that it took."""
     trails = (looks(canary, active, split, seed, runs) for seed in range(trials))
-    undecided: tuple[int, Verdict] = (runs, "inconclusive")
+    undecided: tuple[int, HealthVerdict] = (runs, "inconclusive")
     return [next((look for look in trail if look[1] != "inconclusive"), undecided) for trail in trails]
 
 
-def share(decided: list[tuple[int, Verdict]], *verdicts: Verdict, within: float = float("inf")) -> float:
+def share(decided: list[tuple[int, HealthVerdict]], *verdicts: HealthVerdict, within: float = float("inf")) -> float:
     return sum(verdict in verdicts and runs <= within for runs, verdict in decided) / len(decided)
 
 
-def spread(decided: list[tuple[int, Verdict]]) -> str:
+def spread(decided: list[tuple[int, HealthVerdict]]) -> str:
     runs = sorted(runs for runs, _ in decided)
     return f"median {runs[len(runs) // 2]}, 90th percentile {runs[len(runs) * 9 // 10]} canary runs"
 
@@ -176,13 +180,13 @@ def doubled_writes(call: Call) -> list[Call]:
 
 def ramp(
     canary: list[Counts], active: list[Counts], shares: list[float], seed: int, every: int = 1
-) -> tuple[int, Verdict]:
+) -> tuple[int, HealthVerdict]:
     """Takes a canary through a ramp, judging it after `every` so many runs. Returns its runs, and the last verdict."""
-    rng, runs, how = random.Random(seed), 0, Comparison(steps=len(shares))
+    rng, runs, how = random.Random(seed), 0, ComparisonSettings(steps=len(shares))
     for share in shares:
         new: Counts = {}
         old: Counts = {}
-        verdict: Verdict = "inconclusive"
+        verdict: HealthVerdict = "inconclusive"
         while verdict == "inconclusive":
             while rng.random() >= share:
                 add(old, rng.choice(active))

@@ -13,7 +13,7 @@ from backstay.client import open_backend
 from backstay.control.compensation import attempts, plan, procedure
 from backstay.control.compensation import procedure as compensating
 from backstay.core.calls import Outcome
-from backstay.core.intents import Report
+from backstay.core.intents import AttemptReport
 from backstay.core.undoing import Selection
 from tests.support.project import AGENT, cases, failure, schema, wait_until
 
@@ -177,9 +177,11 @@ def test_an_effect_stands_again_if_its_compensation_turns_out_to_have_failed(pro
     [effect] = launch(project, 1)
     with closing(open_backend(AGENT, project.database_url)) as backend:
         backend.call(attempts.begin_compensation, effect, "first")
-        backend.call(attempts.end_compensation, Report("first", "first", "", Outcome.UNKNOWN, "{}", returned=False))
+        backend.call(
+            attempts.end_compensation, AttemptReport("first", "first", "", Outcome.UNKNOWN, "{}", returned=False)
+        )
         project.cli("resolve", "first", "--as", "SUCCEEDED", "--reason", "it seems gone")
-        backend.call(attempts.end_compensation, Report("first", "first", "", Outcome.FAILED, "{}"))
+        backend.call(attempts.end_compensation, AttemptReport("first", "first", "", Outcome.FAILED, "{}"))
     assert undo(project)["compensated"] == 0
 
     project.cli("resolve", "first", "--as", "FAILED", "--reason", "it was refused after all")

@@ -1,4 +1,4 @@
-from backstay.core.evals import Case, Change, compare
+from backstay.core.evals import Case, CaseChange, compare
 
 
 def test_compare_sorts_cases_by_how_they_changed():
@@ -8,10 +8,10 @@ def test_compare_sorts_cases_by_how_they_changed():
     after += [Case("mended", "passed"), Case("still", "errored"), Case("new", "failed")]
     found = compare(before, after)
     assert found.regressed == [
-        Change("broke", "passed", "failed", "why"),
-        Change("muted", "passed", "skipped", ""),
+        CaseChange("broke", "passed", "failed", "why"),
+        CaseChange("muted", "passed", "skipped", ""),
     ]
-    assert found.fixed == [Change("mended", "errored", "passed", "crash")]
+    assert found.fixed == [CaseChange("mended", "errored", "passed", "crash")]
     assert (found.missing, found.added) == ([Case("gone", "passed")], [Case("new", "failed")])
 
 

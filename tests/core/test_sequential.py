@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from backstay.core.errors import InvalidInput
 from backstay.core.health import add, contribution, total_of
 from backstay.core.sequential import Margins
-from backstay.core.verdicts import Comparison, judge
+from backstay.core.verdicts import ComparisonSettings, judge
 from tests.replay import recordings
 
 simulation = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/canary.py")))
@@ -74,8 +74,8 @@ def test_verdicts(canary, active, verdict, reason):
 
 
 def test_a_margin_of_one_waits_for_nothing_but_still_catches_worse():
-    assert judge(ended(400), scored(400, 0.8), Comparison(Margins(score=1))).verdict == "no worse"
-    assert judge(scored(400, 0.2), scored(400, 0.8), Comparison(Margins(score=1))).verdict == "worse"
+    assert judge(ended(400), scored(400, 0.8), ComparisonSettings(Margins(score=1))).verdict == "no worse"
+    assert judge(scored(400, 0.2), scored(400, 0.8), ComparisonSettings(Margins(score=1))).verdict == "worse"
 
 
 def test_an_impossible_margin_is_refused():
@@ -113,14 +113,14 @@ def test_an_equal_release_gets_through_in_hundreds_of_runs():
 
 
 def test_an_acceptance_covers_only_a_change_of_about_its_size():
-    usual, how = alike(200, calls=50, writes=1), Comparison(accepted={"writes": 1.0})
+    usual, how = alike(200, calls=50, writes=1), ComparisonSettings(accepted={"writes": 1.0})
     verdicts = [judge(alike(200, calls=50, writes=writes), usual, how).verdict for writes in (2, 2.5, 20, 0)]
     assert verdicts == ["no worse", "no worse", "changed", "changed"]
 
 
 def test_between_two_periods_a_small_rise_in_failures_is_no_alarm():
     new, old = ended(10**6, 25_000), ended(10**6, 20_000)
-    assert [judge(new, old, Comparison(least_gap=gap)).verdict for gap in (0, 0.03)] == ["worse", "no worse"]
+    assert [judge(new, old, ComparisonSettings(least_gap=gap)).verdict for gap in (0, 0.03)] == ["worse", "no worse"]
 
 
 def airline_chats():

@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from backstay.core.release import Format
-from backstay.core.stored import Bridge, Declared, Stored
+from backstay.core.stored import Bridge, FormatCheck, StoredRecord
 from backstay.core.values import to_text
 from backstay.evidence.rehearsal.bridging import Converter
 
@@ -15,10 +15,10 @@ SCHEMA = {"required": ["value"], "properties": {"kind": {"const": "job"}}}
 
 
 def verdict(function):
-    declared = Declared("r1", Format(schema=SCHEMA))
+    declared = FormatCheck("r1", Format(schema=SCHEMA))
     bridge = Bridge("b1", "", "convert:down", "state", None, "r2", 2, "r1")
     converter = Converter(bridge, function, declared, declared.mismatch, [to_text(other) for other in OTHERS])
-    return converter.reading(Stored("state", "night", "r2", 2, "", to_text(RECORD)))
+    return converter.reading(StoredRecord("state", "night", "r2", 2, "", to_text(RECORD)))
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 import backstay
 from backstay.control.effects import list_unknown
-from backstay.core.intents import Identity, Report, fingerprint_of
-from backstay.core.runs import Save
+from backstay.core.intents import AttemptReport, Identity, fingerprint_of
+from backstay.core.runs import StateSave
 from backstay.engine.ids import new_id
 from backstay.engine.reconcile import Finding, record_finding
 from backstay.server.limits import check_nesting
@@ -77,12 +77,12 @@ def test_a_plan_of_one_tool_does_not_clear_another(run, send, step):
 def test_json_text_cannot_corrupt_the_ledger(project, run, send):
     call = formed(run, "launch", cases("c-1"))
     cleared = send("clear", call).json()
-    report = Report(call.token, call.token, cleared["head"], backstay.Outcome.SUCCEEDED, '{"receipt":1}')
+    report = AttemptReport(call.token, call.token, cleared["head"], backstay.Outcome.SUCCEEDED, '{"receipt":1}')
     deep = "[" * 200 + "]" * 200
     for payload in ("{", "[]", '{"args":{}}', '{"reason":5}', '{"receipt":\n1}', f'{{"receipt":{deep}}}'):
         assert send("settle", replace(report, payload=payload)).status_code == 400, payload
     for body in ("{", "\0", deep):
-        assert send("save_state", Save(call.run, call.holder, 1, body, 1, [])).status_code == 400
+        assert send("save_state", StateSave(call.run, call.holder, 1, body, 1, [])).status_code == 400
     assert send("settle", report).json() is True
     assert [(effect["args"], effect["receipt"]) for effect in project.effects()] == [(cases("c-1"), 1)]
     project.cli("ledger", "verify")

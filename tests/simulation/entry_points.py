@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import backstay
 from backstay.core.calls import Outcome, Result
 from backstay.core.errors import Refused, StoreUnavailable
-from backstay.core.runs import Message
+from backstay.core.runs import TurnMessage
 from backstay.engine.current import SENDING
 from backstay.engine.holders import get_effects
 from backstay.engine.io import run_blocking
@@ -176,7 +176,9 @@ class WithMessage(Attempt):
         return index if index is not None and _stands_alone(message.tasks) else None
 
     def enter(self, message):
-        entering = RunSession.enter(self.io, self.worker, self.job.run, None, "continue", Message.with_id(message.id))
+        entering = RunSession.enter(
+            self.io, self.worker, self.job.run, None, "continue", TurnMessage.with_id(message.id)
+        )
         self._entered(run_blocking(entering), message)
 
     def _entered(self, session, message):

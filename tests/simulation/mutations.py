@@ -215,7 +215,9 @@ MUTATIONS = {
         ("runtime.calling:begin_call", "answer.send_within + waited", "1e9"),
     ),
     "UNKNOWN on an unknown exception": mutation(
-        4, {"lost answer": 3}, ("engine.endings:_implied_by", 'yield Action("use", "a connection", Answer.UNSEEN)', "")
+        4,
+        {"lost answer": 3},
+        ("engine.endings:_implied_by", 'yield Action("use", "a connection", ActionStatus.UNSEEN)', ""),
     ),
     "UNKNOWN when a sender is given up on": mutation(
         4,
@@ -279,7 +281,7 @@ MUTATIONS = {
     "compensation's hold": mutation(
         7,
         {"launch": 30, "compensate": 20, "lost answer": 4},
-        ("core.undoing:Position.standing", "self.attempt in (Outcome.SENDING, Outcome.UNKNOWN)", "False"),
+        ("core.undoing:UndoFacts.standing", "self.attempt in (Outcome.SENDING, Outcome.UNKNOWN)", "False"),
     ),
     "a compensated effect is never replayed": mutation(
         7,

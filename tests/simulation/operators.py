@@ -10,7 +10,7 @@ from backstay.control.deadlines import apply_deadlines
 from backstay.control.policy import set_policy
 from backstay.control.rollback import procedure as rollback
 from backstay.core.calls import Outcome
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.policy import Policy
 from backstay.core.undoing import Selection
@@ -81,7 +81,7 @@ class Operator:
         self._command(promotion.promote, release, ("eval", "probe", "workers"), "simulated", scope)
 
     def canary(self):
-        self.promote(scope=Scope(percent=50))
+        self.promote(scope=CanaryScope(percent=50))
 
     def roll_out(self):
         """The reason tells the checker that old workers may go on. They then get time to."""

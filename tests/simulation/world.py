@@ -16,7 +16,7 @@ from backstay.control.validation import record_validation
 from backstay.control.verification import verify_ledger
 from backstay.core.canonical import digest_bytes
 from backstay.core.checks import Check
-from backstay.core.evals import Case, Report
+from backstay.core.evals import Case, EvalReport
 from backstay.core.release import Bundle, Spec
 from backstay.core.validation import PARTS_RUN, Validation
 from backstay.engine.operations import Context
@@ -180,7 +180,7 @@ class World:
             digest = backend.call(create_release, bundle, "simulated").digest
             backend.call(record_validation, name, Validation(digest, [Check(p, "passed", "") for p in PARTS_RUN], []))
             if edition.evaluated:
-                backend.call(record_eval, name, Report("plain", "suite", [Case("one", "passed")], digest))
+                backend.call(record_eval, name, EvalReport("plain", "suite", [Case("one", "passed")], digest))
 
     def _trouble_the_store(self):
         scheduler = self.scheduler

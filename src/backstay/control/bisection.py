@@ -9,9 +9,9 @@ from backstay.control.evals import check_evals, check_is_of, eval_results
 from backstay.control.prompt_hazards import prompt_hazards
 from backstay.control.releases import compose_release
 from backstay.core.canonical import digest_value
-from backstay.core.change_sets import Changes, Search, as_bits, members
+from backstay.core.change_sets import CauseSearch, Changes, as_bits, members
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.evals import Report, Tally
+from backstay.core.evals import EvalReport, Tally
 from backstay.core.mixes import Conflict, changed_components, is_named, structural_conflicts
 from backstay.core.record import Record
 from backstay.core.release import Release
@@ -231,7 +231,7 @@ def start_bisection(context: Context, good: str, bad: str, command: str, suite: 
 
 
 @operation(Role.CI)
-def record_trial(context: Context, release: str, report: Report, command: str) -> str | None:
+def record_trial(context: Context, release: str, report: EvalReport, command: str) -> str | None:
     """Keep a mix's result for later bisections, and for nothing else. Returns how it falls short, if it does."""
     tally = report.tally()
     summary = msgspec.structs.asdict(tally) | {"command": checked_name(command, "a command's digest")}
@@ -246,7 +246,7 @@ def bisect(
     good: str,
     bad: str,
     command: Sequence[str],
-    evaluate: Callable[[str], Report],
+    evaluate: Callable[[str], EvalReport],
     *,
     suite: str | None = None,
     reuse: bool = True,
@@ -309,7 +309,7 @@ class _Trials:
         backend: Backend,
         pair: ReleasePair,
         recorded: list[BisectionTrial],
-        evaluate: Callable[[str], Report],
+        evaluate: Callable[[str], EvalReport],
         command: str,
     ) -> None:
         self._backend = backend
@@ -325,7 +325,7 @@ class _Trials:
             return False
         return any(trial.shortfall is None and not changes & ~other for other, trial in self._known.items())
 
-    def follow(self, search: Search) -> Generator[BisectionTrial, None, int]:
+    def follow(self, search: CauseSearch) -> Generator[BisectionTrial, None, int]:
         try:
             candidate = next(search)
             while True:

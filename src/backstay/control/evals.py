@@ -12,7 +12,7 @@ from backstay.core.calls import Outcome
 from backstay.core.canonical import digest_value
 from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.evals import Case, Change, Report, Tally, compare
+from backstay.core.evals import Case, CaseChange, EvalReport, Tally, compare
 from backstay.core.evidence import Evidence
 from backstay.core.models import classify_all
 from backstay.core.policy import EvalThresholds
@@ -106,8 +106,8 @@ class SuiteComparison(Record, frozen=True):
     suite: str
     counts: dict[str, int]
     """Of each list in full. The lists hold the first thousand."""
-    regressed: list[Change]
-    fixed: list[Change]
+    regressed: list[CaseChange]
+    fixed: list[CaseChange]
     missing: list[Case]
     added: list[Case]
 
@@ -121,7 +121,7 @@ class EvalComparison(Record, frozen=True):
 
 @operation(Role.CI)
 def record_eval(
-    context: Context, release: str, report: Report, attest: bool = False, command: str | None = None
+    context: Context, release: str, report: EvalReport, attest: bool = False, command: str | None = None
 ) -> RecordedEval:
     """Record a suite's result, whether it passed or not. The latest of each suite counts.
 
@@ -149,7 +149,7 @@ def record_eval(
     return RecordedEval(row.id, row.digest, report.suite, tally, shortfall is None, shortfall, gaps)
 
 
-def check_is_of(report: Report, release: ReleaseRow) -> None:
+def check_is_of(report: EvalReport, release: ReleaseRow) -> None:
     if report.release_digest not in (None, release.digest):
         raise Refused(
             f"the report is of {report.release_digest}, and {release.id} is {release.digest}",
@@ -240,7 +240,7 @@ def run_suite(
     report: Path | None,
     suite: str | None,
     keep: Collection[str],
-) -> tuple[Report, int]:
+) -> tuple[EvalReport, int]:
     """Runs a command on a checkout, on the caller's side. Returns its report, and how many writes it left unsent.
 
     `project` is the manifest's folder, whose other files the command may use. `keep` names credentials not to withhold.

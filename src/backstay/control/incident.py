@@ -14,12 +14,12 @@ from backstay.control.health.counting import count_new
 from backstay.control.health.report import TOOL_HEADERS, ReleaseHealth, of_releases, release_rows, tool_rows
 from backstay.control.markdown import code, table
 from backstay.control.verification import Verification
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.events import Event
 from backstay.core.mixes import changed_components
 from backstay.core.record import Record
 from backstay.core.release import Release
-from backstay.core.undoing import Selection, Standing
+from backstay.core.undoing import Selection, UndoStatus
 from backstay.core.wording import plural
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import compensations, events
@@ -171,7 +171,7 @@ def _is_general(event: Event) -> bool:
 
 
 def _undone(plan: CompensationPlan) -> Answer:
-    undone = plan.count(Standing.UNDONE)
+    undone = plan.count(UndoStatus.UNDONE)
     if not plan.counts:
         return "not needed"
     return "yes" if undone == sum(plan.counts.values()) else "partly" if undone else "no"
@@ -285,7 +285,7 @@ def _about_effects(incident: Incident) -> str:
     return f"Of {plural(sum(counts.values()), 'effect')}: {_counts(counts)}."
 
 
-def _counts(counts: dict[Standing, int]) -> str:
+def _counts(counts: dict[UndoStatus, int]) -> str:
     return ", ".join(f"{count:,} {standing.words}" for standing, count in reversed(counts.items()))
 
 
@@ -307,8 +307,8 @@ def _effects(incident: Incident) -> Iterator[str]:
             ("Tool", "Owner", "Compensator", "Effects"),
             [(code(t.tool), code(t.owner), code(t.compensator), _counts(t.counts)) for t in plan.tools],
         )
-    if standing := sum(plan.counts.values()) - plan.count(Standing.UNDONE, Standing.CLOSED):
-        left = [one for one in plan.newest if one.standing != Standing.CLOSED]
+    if standing := sum(plan.counts.values()) - plan.count(UndoStatus.UNDONE, UndoStatus.CLOSED):
+        left = [one for one in plan.newest if one.standing != UndoStatus.CLOSED]
         yield "### Still to be dealt with"
         rows = [
             (
@@ -330,7 +330,7 @@ def _effects(incident: Incident) -> Iterator[str]:
             ("Effect", "Tool", "Closed", "By", "Note"),
             [(code(i.id), code(i.effect.tool), _when(i.since), code(i.by), code(i.note)) for i in incident.closed],
         )
-        if (more := plan.count(Standing.CLOSED) - len(incident.closed)) > 0:
+        if (more := plan.count(UndoStatus.CLOSED) - len(incident.closed)) > 0:
             yield f"And {more:,} more: `backstay items list --closed --json`."
 
 
@@ -350,7 +350,7 @@ def _happening(event: Event) -> str:
 def _facts(event: Event, *said: str) -> str:
     shown = {key: value for key, value in event.facts.items() if value and key not in (*_NOT_SHOWN, *said)}
     if "scope" in shown:
-        shown["scope"] = msgspec.convert(shown["scope"], Scope).describe()
+        shown["scope"] = msgspec.convert(shown["scope"], CanaryScope).describe()
     return _listed(shown)
 
 

@@ -7,7 +7,7 @@ from backstay.control.health.counting import count_new
 from backstay.control.rollouts import HANDOVER_SECONDS, runs_to_drain
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
-from backstay.core.offline import Rules
+from backstay.core.offline import OfflineRules
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.runs import Place
@@ -32,7 +32,7 @@ class Renewal(Record, frozen=True):
     canary: str | None
     relevant: list[str]
     """The releases that an operator may soon ask whether this worker can serve."""
-    rules: Rules | None = None
+    rules: OfflineRules | None = None
     """What the worker goes on under if the store goes down."""
     outgoing: list[str] = []
 
@@ -55,7 +55,7 @@ def renew_lease(
             workers.attest(tx, checked_name(worker, "a worker id"), checked_name(name, "a worker's name"), attestation)
         known = workers.renew(tx, worker, release, float(seconds))
         snapshot = context.catalog.snapshot(tx)
-        every, rules = releases.every(tx), Rules.of(snapshot, tx.now)
+        every, rules = releases.every(tx), OfflineRules.of(snapshot, tx.now)
     apply_deadlines(context)
     if seconds and not attestation:
         # Health then stays quick to read with no server or watcher running. A worker's start and end aren't delayed.

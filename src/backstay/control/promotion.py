@@ -22,7 +22,7 @@ from backstay.control.state_compat.rehearsal import StateFolders, rehearse_forwa
 from backstay.control.state_compat.survey import Survey, check_forward, snapshot_if_format_changes, survey_forward
 from backstay.control.validation import check_validation, validate_release
 from backstay.core.calls import Effect
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.checks import Check, apply_waivers, check_waivable, names_of, refuse_if_blocked
 from backstay.core.errors import Refused
 from backstay.core.models import retirements
@@ -42,7 +42,9 @@ from backstay.store.transaction import Transaction
 _MOST_WORKERS_NAMED = 3
 
 
-def check_workers(tx: Transaction, catalog: Catalog, release: Release, scope: Scope | None, cuts_over: bool) -> Check:
+def check_workers(
+    tx: Transaction, catalog: Catalog, release: Release, scope: CanaryScope | None, cuts_over: bool
+) -> Check:
     """Judges the live workers. Those that lack the release's code fail it only if they would refuse their turns."""
     if broken := _broken_on_canary(tx, catalog, release):
         return _cannot_load(
@@ -114,15 +116,15 @@ def _all_can_serve(asked: list[Worker], release: Release) -> Check:
     return Check("workers", "passed", detail)
 
 
-def _is_named(scope: Scope, worker: Worker) -> bool:
+def _is_named(scope: CanaryScope, worker: Worker) -> bool:
     return worker.name in scope.workers or scope.has_workspace(worker.attestation.environment.workspace)
 
 
-def _may_get_work(scope: Scope, worker: Worker) -> bool:
+def _may_get_work(scope: CanaryScope, worker: Worker) -> bool:
     return bool(scope.percent or scope.tenants) or _is_named(scope, worker)
 
 
-def _failed_as_canary(worker: Worker, release: Release, scope: Scope) -> bool:
+def _failed_as_canary(worker: Worker, release: Release, scope: CanaryScope) -> bool:
     """It tried and failed, although it was picked for the canary or has all of its files."""
     if release.digest not in worker.attestation.refusals:
         return False
@@ -138,7 +140,7 @@ def gates(
     tx: Transaction,
     catalog: Catalog,
     release: Release,
-    scope: Scope | None,
+    scope: CanaryScope | None,
     waived: Collection[str],
     survey: Survey | None = None,
 ) -> list[Check]:
@@ -200,7 +202,7 @@ NAMED_SCOPES = ("tenants", "workers", "workspaces")
 class Promotion(Record, frozen=True):
     release: str
     stage: Stage
-    scope: Scope | None
+    scope: CanaryScope | None
     previous: str | None
     """The release that was active before."""
     checks: list[Check]
@@ -221,7 +223,7 @@ def prepare_and_promote(
     backend: Backend,
     release: str,
     *,
-    scope: Scope | None = None,
+    scope: CanaryScope | None = None,
     waive: Collection[str] = (),
     reason: str | None = None,
     probes_file: Path | None = None,
@@ -253,7 +255,7 @@ def gather_evidence(
 
 @operation(Role.VIEWER)
 def review_promotion(
-    context: Context, release: str, waive: tuple[str, ...] = (), scope: Scope | None = None
+    context: Context, release: str, waive: tuple[str, ...] = (), scope: CanaryScope | None = None
 ) -> Promotion:
     """The checklist that a promotion would get from the evidence on record. It changes nothing."""
     check_request(scope, waive, None, dry_run=True)
@@ -262,7 +264,7 @@ def review_promotion(
 
 
 def _review(
-    context: Context, release: str, waive: Collection[str], scope: Scope | None
+    context: Context, release: str, waive: Collection[str], scope: CanaryScope | None
 ) -> tuple[Promotion, list[Check], Survey]:
     """Returns the plan, the remarks that stop nothing, and the survey of saved state."""
     with context.read() as tx:
@@ -280,7 +282,7 @@ def promote(
     release: str,
     waive: tuple[str, ...] = (),
     reason: str | None = None,
-    scope: Scope | None = None,
+    scope: CanaryScope | None = None,
     dry_run: bool = False,
     reviewed: dict[str, str] | None = None,
 ) -> Promotion:
@@ -315,7 +317,7 @@ def plan_promotion(
     tx: Transaction,
     catalog: Catalog,
     release: Release,
-    scope: Scope | None,
+    scope: CanaryScope | None,
     waive: Collection[str],
     survey: Survey,
 ) -> Promotion:
@@ -350,7 +352,7 @@ def plan_promotion(
     )
 
 
-def _effect_on_canary(snapshot: Snapshot, release: str, scope: Scope | None) -> Iterator[Check]:
+def _effect_on_canary(snapshot: Snapshot, release: str, scope: CanaryScope | None) -> Iterator[Check]:
     """Warns if a promotion ends another release's canary, or takes tenants, workers or workspaces from its own."""
     canary = snapshot.canary
     if canary is None or canary.scope is None:
@@ -404,7 +406,7 @@ def carry_out(
     return replace(plan, changed=True, superseded=superseded, on_the_wire=sent)
 
 
-def check_request(scope: Scope | None, waive: Collection[str], reason: str | None, dry_run: bool) -> str | None:
+def check_request(scope: CanaryScope | None, waive: Collection[str], reason: str | None, dry_run: bool) -> str | None:
     """Refuses a request that no evidence could allow, and returns its reason as it will be stored."""
     check_waivable(waive, WAIVABLE_GATES)
     if scope:

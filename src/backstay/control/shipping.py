@@ -10,7 +10,7 @@ from backstay.control.markdown import code, code_block, table
 from backstay.control.promotion import Promotion, check_request, gather_evidence, promote, review_promotion
 from backstay.control.releases import Created, Diff, create_release, diff_releases, list_releases, show_release
 from backstay.control.state_compat.rehearsal import StateFolders
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.checks import Check
 from backstay.core.record import Record
 from backstay.core.snapshot import Stage
@@ -45,7 +45,7 @@ def ship(
     evaluate: Callable[[str], RecordedEval] | None,
     labels: Labels,
     reason: str,
-    scope: Scope | None,
+    scope: CanaryScope | None,
     waive: Collection[str],
     probes_file: Path | None,
     states: StateFolders | None,

@@ -18,7 +18,7 @@ from backstay.control.rollouts import Rollout, refused_runs, report_on_rollout, 
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
 from backstay.core.calls import Outcome
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.checks import Check
 from backstay.core.events import Event
 from backstay.core.policy import Fault
@@ -66,7 +66,7 @@ class Status(Record, frozen=True):
     agent: str
     active: str | None
     canary: str | None
-    scope: Scope | None
+    scope: CanaryScope | None
     draining: list[Drain]
     stages: dict[str, Stage]
     halted: bool

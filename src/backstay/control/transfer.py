@@ -11,7 +11,7 @@ from backstay.control.probes import ProbeSummary, rules_of_probes
 from backstay.control.releases import Created, create_release
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput
-from backstay.core.evals import Case, Report, Tally
+from backstay.core.evals import Case, EvalReport, Tally
 from backstay.core.evidence import Evidence, Provenance
 from backstay.core.record import Record
 from backstay.core.release import Bundle
@@ -144,7 +144,7 @@ def _checked(result: ExportedEvidence, digest: str) -> ExportedEvidence:
         else:
             # Erased and withdrawn results have no cases.
             tally, cases = msgspec.convert(result.summary, Tally), msgspec.convert(result.detail, list[Case] | None)
-            fits = cases is None or tally == Report("", "", cases).tally()
+            fits = cases is None or tally == EvalReport("", "", cases).tally()
     except msgspec.ValidationError as error:
         raise InvalidInput(f"the {result.kind} result {result.name} can't be read: {error}") from None
     if not fits:

@@ -12,7 +12,7 @@ from backstay.core.values import checked_name
 from backstay.core.workers import is_same_place
 
 
-class Scope(Record, frozen=True):
+class CanaryScope(Record, frozen=True):
     """Work that matches any one of these goes to the canary."""
 
     percent: float = 0
@@ -45,7 +45,7 @@ class Scope(Record, frozen=True):
         for name in (*self.tenants, *self.workers, *self.workspaces):
             checked_name(name, "a name in a canary's scope")
 
-    def widened(self) -> "Scope | None":
+    def widened(self) -> "CanaryScope | None":
         """The ramp's next step, or None if that is all the work."""
         return None if self.ramp[0] == 100 else replace(self, percent=self.ramp[0], ramp=self.ramp[1:])
 

@@ -10,7 +10,7 @@ from operator import or_
 
 _MOST_COUNTING_STEPS = 100_000
 
-Search = Generator[int, bool, int]
+CauseSearch = Generator[int, bool, int]
 """Yields a set to try, is sent whether it fails, and returns the set that it found."""
 
 
@@ -82,7 +82,7 @@ class Changes:
             raise _TooTangled
         return group
 
-    def find_cause(self, within: int | None = None) -> Search:
+    def find_cause(self, within: int | None = None) -> CauseSearch:
         """A smallest closed set that fails, given that no changes pass and that all of them, or `within`, fail.
 
         It assumes that adding changes to a set that fails doesn't mend it. It may yield a set twice.
@@ -95,7 +95,7 @@ class Changes:
             cause, blamed = min(cause, other, key=int.bit_count), blamed | other
         return cause
 
-    def _minimal(self, failing: int) -> Search:
+    def _minimal(self, failing: int) -> CauseSearch:
         """Halves an order of the changes to find the last one that the failure needs, then does it again."""
         order = sorted({self._needs[index] for index in members(failing)}, key=lambda unit: (unit.bit_count(), unit))
         cause = 0

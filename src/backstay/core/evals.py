@@ -41,7 +41,7 @@ class Tally(Record, frozen=True):
         return None
 
 
-class Report(Record, frozen=True):
+class EvalReport(Record, frozen=True):
     format: str
     suite: str
     cases: list[Case]
@@ -52,7 +52,7 @@ class Report(Record, frozen=True):
         return Tally(counts["passed"], counts["failed"], counts["errored"], counts["skipped"])
 
 
-class Change(Record, frozen=True):
+class CaseChange(Record, frozen=True):
     name: str
     before: CaseStatus
     after: CaseStatus
@@ -60,10 +60,10 @@ class Change(Record, frozen=True):
     """Of the side that didn't pass."""
 
 
-class Comparison(Record, frozen=True):
-    regressed: list[Change]
+class CaseComparison(Record, frozen=True):
+    regressed: list[CaseChange]
     """Passed before, and now fails, errors or is skipped."""
-    fixed: list[Change]
+    fixed: list[CaseChange]
     missing: list[Case]
     """In the earlier result only."""
     added: list[Case]
@@ -77,15 +77,15 @@ def worst(cases: Iterable[Case]) -> Case:
     return max(cases, key=lambda case: _SEVERITY[case.status])
 
 
-def compare(before: list[Case], after: list[Case]) -> Comparison:
+def compare(before: list[Case], after: list[Case]) -> CaseComparison:
     """How one suite's cases changed, matched by name."""
     old, new = _by_name(before), _by_name(after)
     changes = [
-        Change(name, old[name].status, case.status, worst([old[name], case]).detail)
+        CaseChange(name, old[name].status, case.status, worst([old[name], case]).detail)
         for name, case in new.items()
         if name in old and old[name].status != case.status
     ]
-    return Comparison(
+    return CaseComparison(
         regressed=[change for change in changes if change.before == "passed"],
         fixed=[change for change in changes if change.after == "passed"],
         missing=[case for name, case in old.items() if name not in new],

@@ -27,7 +27,7 @@ class Identity(Record, frozen=True):
     fingerprint: str
 
 
-class Form(Record, frozen=True):
+class CallForm(Record, frozen=True):
     """A call's arguments, and the identity that follows from them."""
 
     args: Any
@@ -122,7 +122,7 @@ class Planned(Record, frozen=True, tag=True):
     head: str
 
 
-class Report(Record, frozen=True):
+class AttemptReport(Record, frozen=True):
     """How one attempt ended."""
 
     intent_id: str

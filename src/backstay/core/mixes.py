@@ -5,7 +5,7 @@ from typing import Any
 
 from backstay.core.canonical import digest_bytes, digest_value
 from backstay.core.record import Record
-from backstay.core.release import Contract, Entry, Prompt, Spec, Tool
+from backstay.core.release import Contract, EntryPoint, Prompt, Spec, Tool
 from backstay.core.values import encode
 
 GROUPS = ("models", "prompts", "tools")
@@ -78,7 +78,7 @@ def _held_by(name: str, part: Any) -> dict[str, str]:
         return {part.path: digest_bytes(part.text.encode())}
     if isinstance(part, Tool):
         return part.code | _schema_files(part) | _packages(part.packages)
-    if isinstance(part, Entry):
+    if isinstance(part, EntryPoint):
         return part.code | _packages(part.packages)
     if isinstance(part, Contract):
         return part.code | _schema_files(part.state, part.queue)

@@ -9,9 +9,9 @@ from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.core.release import Model, Release, Spec
 
-Kind = Literal["pinned", "moving", "unverifiable"]
+ModelKind = Literal["pinned", "moving", "unverifiable"]
 
-_WEAKEST_LAST: tuple[Kind, ...] = ("pinned", "unverifiable", "moving")
+_WEAKEST_LAST: tuple[ModelKind, ...] = ("pinned", "unverifiable", "moving")
 _SPELLINGS = {
     "anthropic": "anthropic",
     "openai": "openai openai-chat openai-responses",
@@ -54,7 +54,7 @@ _RENAMED = {"gpt-4-turbo-preview": "gpt-4-preview"}
 
 
 class ModelClass(Record, frozen=True):
-    kind: Kind
+    kind: ModelKind
     reason: str
 
 
@@ -167,7 +167,7 @@ def classify_all(spec: Spec) -> ModelClass:
         for component, model in spec.every_model().items()
         if model.id
     ]
-    kind: Kind = max((found.kind for found, _ in classes), key=_WEAKEST_LAST.index, default="pinned")
+    kind: ModelKind = max((found.kind for found, _ in classes), key=_WEAKEST_LAST.index, default="pinned")
     reasons = "; ".join(label + found.reason for found, label in classes if found.kind == kind)
     return ModelClass(kind, reasons or "the host picks the model")
 
@@ -177,7 +177,7 @@ def _classify_id(model_id: str) -> ModelClass:
     return ModelClass(kind, f"{model_id} {reason}")
 
 
-def _promise(model: ModelId) -> tuple[Kind, str]:
+def _promise(model: ModelId) -> tuple[ModelKind, str]:
     if model.provider == "azure":
         return "unverifiable", "names a deployment, which Azure may upgrade unless it is NoAutoUpgrade"
     if model.revision and _REVISION.fullmatch(model.revision):
@@ -206,7 +206,7 @@ def _promise(model: ModelId) -> tuple[Kind, str]:
     return "unverifiable", "is not known to be either a snapshot or an alias"
 
 
-def _pinned_at(model: ModelId, *hosts: str) -> tuple[Kind, str]:
+def _pinned_at(model: ModelId, *hosts: str) -> tuple[ModelKind, str]:
     if model.provider in hosts:
         return "pinned", "names one snapshot"
     return "unverifiable", "names a snapshot, but through a host that makes no known promise"

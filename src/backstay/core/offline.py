@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from backstay.core.calls import Outcome
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.errors import Refused
 from backstay.core.intents import Cleared
 from backstay.core.policy import Policy
@@ -37,10 +37,10 @@ class LiveSummary(Record, frozen=True):
 
     stage: Stage
     since: int
-    scope: Scope | None
+    scope: CanaryScope | None
 
 
-class Rules(Record, frozen=True):
+class OfflineRules(Record, frozen=True):
     """A snapshot, in the form that each renewal of a lease brings to the worker."""
 
     epoch: int

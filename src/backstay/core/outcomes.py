@@ -13,7 +13,7 @@ End = Literal["returned", "raised", "interrupted"]
 """How a tool ended. A timeout or a cancellation is `interrupted`."""
 
 
-class Answer(StrEnum):
+class ActionStatus(StrEnum):
     """What became of an action."""
 
     ACCEPTED = "accepted"
@@ -35,7 +35,7 @@ class Action(Struct):
     """An HTTP method, an SQL keyword, or a word such as `mail`."""
     target: str
     """A host, a path or a program."""
-    answer: Answer
+    answer: ActionStatus
     is_change: bool = True
     status: int | str | None = None
     is_undeclared: bool = False
@@ -50,7 +50,7 @@ class Action(Struct):
         return f"{self.verb} {self.target}: {self.answer}{status}"
 
 
-class Verdict(Struct, frozen=True):
+class JudgedOutcome(Struct, frozen=True):
     """An outcome, and the action that decided it if one did."""
 
     outcome: Outcome
@@ -62,45 +62,47 @@ def is_change(method: str, tool: Tool) -> bool:
     return tool.gets_write if method == "GET" else method not in ("HEAD", "OPTIONS")
 
 
-def answer_of_status(status: int, has_key: bool) -> Answer:
+def answer_of_status(status: int, has_key: bool) -> ActionStatus:
     """Says what an HTTP status proves about a change. `has_key` is whether the request had an idempotency key."""
     # 408 and 499 are timeouts. With a key, 409 means that an earlier request is still being worked on.
     # After a 301, clients go on with a GET, whose answer says nothing about the change.
     if status >= 500 or status in (301, 408, 499) or (status == 409 and has_key):
-        return Answer.UNANSWERED
-    return Answer.REFUSED if status >= 400 or status in (307, 308) else Answer.ACCEPTED
+        return ActionStatus.UNANSWERED
+    return ActionStatus.REFUSED if status >= 400 or status in (307, 308) else ActionStatus.ACCEPTED
 
 
-def judge(actions: Sequence[Action], end: End) -> Verdict:
+def judge(actions: Sequence[Action], end: End) -> JudgedOutcome:
     """Decides a write's outcome. It is `FAILED` or `NOT_SENT` only if no change can have been applied."""
     if end == "interrupted":
-        return Verdict(Outcome.UNKNOWN)
+        return JudgedOutcome(Outcome.UNKNOWN)
     changes = [action for action in actions if action.is_change]
     declared = [action for action in changes if not action.is_undeclared]
-    if end == "returned" and _first(declared, Answer.ACCEPTED, Answer.MADE):
+    if end == "returned" and _first(declared, ActionStatus.ACCEPTED, ActionStatus.MADE):
         changes = declared
-    if open_change := _first(changes, Answer.UNANSWERED, Answer.IN_FLIGHT):
-        return Verdict(Outcome.UNKNOWN, open_change)
+    if open_change := _first(changes, ActionStatus.UNANSWERED, ActionStatus.IN_FLIGHT):
+        return JudgedOutcome(Outcome.UNKNOWN, open_change)
 
-    applied = _first(changes, Answer.ACCEPTED) or _first(changes, Answer.MADE)
+    applied = _first(changes, ActionStatus.ACCEPTED) or _first(changes, ActionStatus.MADE)
     if end == "returned" and applied and not (applied.is_undeclared and _first(declared, *_NOT_APPLIED)):
-        return Verdict(Outcome.SUCCEEDED)
-    not_applied = _first(changes, Answer.REFUSED) or _first(changes, *_NOT_APPLIED)
+        return JudgedOutcome(Outcome.SUCCEEDED)
+    not_applied = _first(changes, ActionStatus.REFUSED) or _first(changes, *_NOT_APPLIED)
     if not_applied is None and actions:
         # The tool may have failed to connect, or to get a token, before it got as far as a change.
-        last = next((action for action in reversed(actions) if action.answer != Answer.UNSEEN), actions[-1])
-        not_applied = last if last.answer in (_LOOKUP_FAILED if last.is_lookup else (Answer.NO_CONNECTION,)) else None
+        last = next((action for action in reversed(actions) if action.answer != ActionStatus.UNSEEN), actions[-1])
+        not_applied = (
+            last if last.answer in (_LOOKUP_FAILED if last.is_lookup else (ActionStatus.NO_CONNECTION,)) else None
+        )
     if end == "returned" and not_applied is None:
-        return Verdict(Outcome.SUCCEEDED)
-    if possible := applied or _first(changes, Answer.UNSEEN):
-        return Verdict(Outcome.UNKNOWN, possible)
-    if not_applied and not_applied.answer != Answer.REFUSED:
-        return Verdict(Outcome.NOT_SENT, not_applied)
-    return Verdict(Outcome.FAILED, not_applied)
+        return JudgedOutcome(Outcome.SUCCEEDED)
+    if possible := applied or _first(changes, ActionStatus.UNSEEN):
+        return JudgedOutcome(Outcome.UNKNOWN, possible)
+    if not_applied and not_applied.answer != ActionStatus.REFUSED:
+        return JudgedOutcome(Outcome.NOT_SENT, not_applied)
+    return JudgedOutcome(Outcome.FAILED, not_applied)
 
 
-_NOT_APPLIED = (Answer.REFUSED, Answer.NO_CONNECTION, Answer.STOPPED)
-_LOOKUP_FAILED = (Answer.REFUSED, Answer.NO_CONNECTION, Answer.UNANSWERED)
+_NOT_APPLIED = (ActionStatus.REFUSED, ActionStatus.NO_CONNECTION, ActionStatus.STOPPED)
+_LOOKUP_FAILED = (ActionStatus.REFUSED, ActionStatus.NO_CONNECTION, ActionStatus.UNANSWERED)
 
 
 def has_failed_change(actions: Sequence[Action]) -> bool:
@@ -108,7 +110,7 @@ def has_failed_change(actions: Sequence[Action]) -> bool:
     return any(each.is_change and not each.is_undeclared and each.answer in _NOT_APPLIED for each in actions)
 
 
-def _first(actions: Sequence[Action], *answers: Answer) -> Action | None:
+def _first(actions: Sequence[Action], *answers: ActionStatus) -> Action | None:
     for action in actions:
         if action.answer in answers:
             return action

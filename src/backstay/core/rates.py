@@ -13,7 +13,7 @@ from backstay.core.sequential import is_beyond_chance
 MARKED_FACTOR = 1.5
 _FALSE_CHANGED = 0.01
 # The test looks for large changes, so it is keenest after few runs.
-_PRIOR_RUNS = 3.0
+_RATE_PRIOR_RUNS = 3.0
 # Runs are taken to vary by at least half their size, so that a few equal ones are not taken for certainty.
 _LEAST_SPREAD = 0.25
 _MARKED_SECONDS = 1.0
@@ -72,4 +72,4 @@ def _differs(name: str, divisor: str, sides: tuple[Counts, Counts], error_rate: 
             least = max(least, _LEAST_SPREAD * squares / seen)
     dispersion = max(residuals / total, least)
     first, second = (min(side["runs"], side[divisor]) for side in sides)
-    return dispersion > 0 and is_beyond_chance(deviance / dispersion, first, second, error_rate, _PRIOR_RUNS)
+    return dispersion > 0 and is_beyond_chance(deviance / dispersion, first, second, error_rate, _RATE_PRIOR_RUNS)

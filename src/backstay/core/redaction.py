@@ -10,8 +10,15 @@ from urllib.parse import quote, quote_plus, unquote
 
 from backstay.core.errors import Failed, InvalidInput, NotSent
 from backstay.core.receipts import cut_receipt, receipt_json
-from backstay.core.secret_names import Scope, is_secret_name, looks_random, scope_of
-from backstay.core.secret_patterns import in_data, in_message, is_secret_field, mark, may_hold_secret, without
+from backstay.core.secret_names import RedactionScope, is_secret_name, looks_random, scope_of
+from backstay.core.secret_patterns import (
+    in_data,
+    in_message,
+    is_secret_field,
+    may_hold_secret,
+    redaction_marker,
+    without,
+)
 from backstay.core.values import MAX_TEXT_LENGTH, decode, encode, storable, to_text
 
 _SCHEME = re.compile(r"(?:bearer|basic|token|bot) +(\S+)", re.IGNORECASE)
@@ -25,7 +32,7 @@ class Secret(NamedTuple):
 
     name: str
     value: str
-    scope: Scope
+    scope: RedactionScope
 
 
 def secrets_in(variables: Iterable[tuple[str, str]], declared: Collection[str] = ()) -> list[Secret]:
@@ -42,7 +49,7 @@ def _secrets_of(name: str, value: str, declared: bool) -> tuple[Secret, ...]:
         found.append(Secret(name, bare, scope_of(name, bare, declared=declared)))
         # A webhook's secret is the end of its path, and HTTP clients quote the path without the host.
         if (url := _URL_TAIL.fullmatch(value)) and looks_random(url[1]):
-            found.append(Secret(name, url[1], Scope.EVERYWHERE))
+            found.append(Secret(name, url[1], RedactionScope.EVERYWHERE))
     for span in in_message(value):
         inner = value[span.start : span.end]
         # In `postgresql://shop:shop@db/shop`, the password is also a name that errors must be able to show.
@@ -60,7 +67,7 @@ class KnownSecrets:
     @cached_property
     def in_data(self) -> list[tuple[str, str]]:
         """Each spelling and its mark. The longest is first, so that a secret within another leaves nothing of it."""
-        return self._marks(Scope.EVERYWHERE, _spellings)
+        return self._marks(RedactionScope.EVERYWHERE, _spellings)
 
     @cached_property
     def in_json(self) -> list[bytes]:
@@ -69,16 +76,16 @@ class KnownSecrets:
 
     @cached_property
     def _encoded(self) -> list[tuple[str, str]]:
-        return self._marks(Scope.EVERYWHERE, _in_base64)
+        return self._marks(RedactionScope.EVERYWHERE, _in_base64)
 
     @cached_property
     def _words(self) -> list[tuple[str, str]]:
-        return self._marks(Scope.MESSAGES, _spellings)
+        return self._marks(RedactionScope.MESSAGES, _spellings)
 
-    def _marks(self, scope: Scope, spell: Callable[[str], set[str]]) -> list[tuple[str, str]]:
+    def _marks(self, scope: RedactionScope, spell: Callable[[str], set[str]]) -> list[tuple[str, str]]:
         # Of two names for one value, the first is shown.
         wanted = (secret for secret in reversed(self.secrets) if secret.scope == scope)
-        marks = {spelling: mark(secret.name) for secret in wanted for spelling in spell(secret.value)}
+        marks = {spelling: redaction_marker(secret.name) for secret in wanted for spelling in spell(secret.value)}
         return sorted(marks.items(), key=lambda pair: -len(pair[0]))
 
     def replace(self, text: str) -> str:
@@ -208,10 +215,10 @@ def _redact_within(value: Any, redact: Callable[[str], str], is_secret: Callable
         for key, item in value.items():
             shown = _redact_within(item, redact, is_secret)
             if shown == item and isinstance(item, str) and is_secret(key, item):
-                shown = mark(key)
+                shown = redaction_marker(key)
             # Two keys may redact to the same text, and neither may be lost.
             name = redact(key)
-            fields[mark(f"key_{len(fields)}") if name in fields else name] = shown
+            fields[redaction_marker(f"key_{len(fields)}") if name in fields else name] = shown
         return fields
     if type(value) is int and abs(value) > 9_999_999 and (shown := redact(str(value))).endswith("]"):
         return shown if shown.startswith("[") else value

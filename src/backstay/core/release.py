@@ -56,7 +56,7 @@ class Prompt(Content, frozen=True):
     """The names that a template needs values for. None for a plain text."""
 
 
-class Entry(Content, frozen=True):
+class EntryPoint(Content, frozen=True):
     """The agent's own code."""
 
     python: str
@@ -201,7 +201,7 @@ class Spec(Content, frozen=True):
     files: FileDigests = {}
     contract: Contract = Contract()
     models: dict[str, NamedModel] = {}
-    entry: Entry | None = None
+    entry: EntryPoint | None = None
 
     def digest(self) -> str:
         """The release's identity. With an entry, it is the same for a flat and a `src` layout."""

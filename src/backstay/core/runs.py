@@ -9,7 +9,7 @@ from backstay.core.canonical import digest_bytes
 from backstay.core.health import Usage
 from backstay.core.intents import PlannedAt
 from backstay.core.record import Record
-from backstay.core.stored import Stored
+from backstay.core.stored import StoredRecord
 
 Again = Literal["replay", "continue"]
 
@@ -63,7 +63,7 @@ class Place(Record, frozen=True):
     workspace: str | None = None
 
 
-class Message(Record, frozen=True):
+class TurnMessage(Record, frozen=True):
     """The user's message that a run is entered for."""
 
     digest: str | None
@@ -72,7 +72,7 @@ class Message(Record, frozen=True):
     """The caller has a model's history, which shows what was seen of an earlier turn that broke off."""
 
     @classmethod
-    def with_id(cls, message_id: object, *, has_history: bool = False) -> "Message":
+    def with_id(cls, message_id: object, *, has_history: bool = False) -> "TurnMessage":
         """Only a digest is kept, because an id may hold anything of a user's."""
         if message_id in (None, ""):
             return cls(None, has_history)
@@ -87,7 +87,7 @@ class BeganOffline(Record, frozen=True):
     """By the worker's estimate of the store's clock."""
 
 
-class Entry(Record, frozen=True):
+class RunEntry(Record, frozen=True):
     run: str
     tenant: str | None
     again: Again | None
@@ -100,13 +100,13 @@ class Entry(Record, frozen=True):
     """Stamps of the records that the worker's reader has accepted."""
     is_repeat: bool = False
     """The first request got no answer, and may yet arrive."""
-    message: Message | None = None
+    message: TurnMessage | None = None
     began_offline: BeganOffline | None = None
     cannot_serve: tuple[str, ...] = ()
     """The releases that the worker has tried and failed to load."""
 
 
-class Earlier(Record, frozen=True, array_like=True):
+class EarlierWrite(Record, frozen=True, array_like=True):
     """A write of an earlier holder that may have been applied, or that was carried into a later turn."""
 
     id: str
@@ -144,7 +144,7 @@ class Entered(Record, frozen=True, tag=True):
     turn: int = 0
     saves: int = 0
     payload: Any = None
-    earlier: list[Earlier] = []
+    earlier: list[EarlierWrite] = []
     rekeyed: list[str] = []
     """Those of them that were made under another key template than this release has."""
     put_to_approval: list[str] = []
@@ -162,11 +162,11 @@ class Unchecked(Record, frozen=True, tag=True):
     """The run belongs to a release that the worker has yet to check itself against. Nothing changed."""
 
     release: str
-    records: list[Stored] = []
+    records: list[StoredRecord] = []
     """For the release's reader, which only a worker can run."""
 
 
-class Exit(Record, frozen=True):
+class RunExit(Record, frozen=True):
     run: str
     holder: str
     raised: bool
@@ -179,7 +179,7 @@ class Exit(Record, frozen=True):
     usage: Usage | None = None
 
 
-class Save(Record, frozen=True):
+class StateSave(Record, frozen=True):
     run: str
     holder: str
     version: int

@@ -5,7 +5,7 @@ from enum import IntEnum
 from functools import lru_cache
 
 
-class Scope(IntEnum):
+class RedactionScope(IntEnum):
     """Where a value is redacted."""
 
     NOWHERE = 0
@@ -95,17 +95,21 @@ def looks_random(value: str) -> bool:
     return len(value) >= 20 and not {" ", "."} & set(value) and all(any(map(kind, value)) for kind in kinds)
 
 
-def scope_of(name: str, value: str, *, declared: bool = False) -> Scope:
+def scope_of(name: str, value: str, *, declared: bool = False) -> RedactionScope:
     """Where to redact the value of a secret. `declared` means that its owner said that it is one."""
     if len(value) < _SHORTEST or _COMMON_VALUES.fullmatch(value.lower()):
-        return Scope.NOWHERE
+        return RedactionScope.NOWHERE
     is_plain = bool(_PLAIN_WORDS.fullmatch(value))
     if declared:
-        return Scope.EVERYWHERE if len(value) >= _SHORTEST_IN_DATA else Scope.MESSAGES
+        return RedactionScope.EVERYWHERE if len(value) >= _SHORTEST_IN_DATA else RedactionScope.MESSAGES
     is_location = _PATH.fullmatch(value) or _ADDRESS.fullmatch(value)
     if is_placeholder(value) or is_location or (is_plain and value[0].isdigit() and len(value) < 8):
-        return Scope.NOWHERE
+        return RedactionScope.NOWHERE
     if is_plain_key(name) or "://" in value:
         is_key = looks_random(value) or (_normalized(name) != "key" and _UUID.search(value))
-        return Scope.EVERYWHERE if is_key else Scope.NOWHERE
-    return Scope.EVERYWHERE if len(value) >= (_SHORTEST_PHRASE if is_plain else _SHORTEST_IN_DATA) else Scope.MESSAGES
+        return RedactionScope.EVERYWHERE if is_key else RedactionScope.NOWHERE
+    return (
+        RedactionScope.EVERYWHERE
+        if len(value) >= (_SHORTEST_PHRASE if is_plain else _SHORTEST_IN_DATA)
+        else RedactionScope.MESSAGES
+    )

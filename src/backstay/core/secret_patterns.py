@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from backstay.core.secret_names import (
-    Scope,
+    RedactionScope,
     is_credential_field,
     is_placeholder,
     is_plain_key,
@@ -89,7 +89,7 @@ def _has_long_run(text: bytes) -> bool:
     return text.translate(_KEY_CHARACTERS).find(_KEY_RUN) >= 0
 
 
-def mark(name: str) -> str:
+def redaction_marker(name: str) -> str:
     """The text that takes a secret's place."""
     return f"[redacted {re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')[-100:] or 'secret'}]"
 
@@ -98,7 +98,11 @@ def is_secret_field(name: str, value: str) -> bool:
     """Whether a field of an argument or a receipt holds a secret."""
     if name.lower() in ("authorization", "proxy-authorization"):
         return bool((header := _AUTHORIZATION.fullmatch(value)) and looks_random(header[1]))
-    return is_credential_field(name) and scope_of(name, value) != Scope.NOWHERE and not _CHECKOUT_SECRET.match(value)
+    return (
+        is_credential_field(name)
+        and scope_of(name, value) != RedactionScope.NOWHERE
+        and not _CHECKOUT_SECRET.match(value)
+    )
 
 
 def keys_in(text: str) -> Iterator[Span]:
@@ -127,7 +131,7 @@ def in_data(text: str) -> Iterator[Span]:
         if is_secret_field(match[2], match[4]):
             yield Span(*match.span(4), match[2])
     for match in _SCHEME.finditer(text):
-        if _is_login(match[2]) if match[1] == "Basic" else scope_of("token", match[2]) == Scope.EVERYWHERE:
+        if _is_login(match[2]) if match[1] == "Basic" else scope_of("token", match[2]) == RedactionScope.EVERYWHERE:
             yield Span(*match.span(2), "authorization")
 
 
@@ -141,7 +145,7 @@ def in_message(text: str) -> Iterator[Span]:
         if (is_secret_name(name) and scope_of(name, value)) or (name.lower() in _SIGNATURES and looks_random(value)):
             yield Span(*match.span(2), name)
     for match in _FLAG.finditer(text):
-        if is_secret_name(match[1]) and scope_of(match[1], match[2]) == Scope.EVERYWHERE:
+        if is_secret_name(match[1]) and scope_of(match[1], match[2]) == RedactionScope.EVERYWHERE:
             yield Span(*match.span(2), match[1])
     position = 0
     while found := _LABELLED.search(text, position):
@@ -152,7 +156,7 @@ def in_message(text: str) -> Iterator[Span]:
         if is_secret_name(name) and not is_plain_key(name) and "[redacted" not in found[group]:
             # In "password: too short" the plain word is prose.
             is_assigned = is_credential_field(name) and (found[2] == "=" or bool(found[3]) or not found[5].isalpha())
-            if scope_of(name, found[group]) >= (Scope.MESSAGES if is_assigned else Scope.EVERYWHERE):
+            if scope_of(name, found[group]) >= (RedactionScope.MESSAGES if is_assigned else RedactionScope.EVERYWHERE):
                 yield Span(*found.span(group), name.rpartition(" ")[2])
                 position = found.end()
 
@@ -163,7 +167,7 @@ def without(text: str, spans: Iterator[Span]) -> str:
     position = 0
     for span in sorted(spans):
         if span.start >= position:
-            parts += text[position : span.start], mark(span.name)
+            parts += text[position : span.start], redaction_marker(span.name)
         position = max(position, span.end)
     return "".join([*parts, text[position:]]) if parts else text
 

@@ -14,7 +14,7 @@ from backstay.core.errors import InvalidInput
 from backstay.core.health import Counts, add
 from backstay.core.record import Record
 
-Verdict = Literal["better", "worse", "changed", "no worse", "inconclusive"]
+HealthVerdict = Literal["better", "worse", "changed", "no worse", "inconclusive"]
 
 # All the measures and all the steps of a ramp share these. With the 1% of `rates.py`, false alarms are 5% at most.
 _FALSE_WORSE = 0.04
@@ -53,7 +53,7 @@ class Measure(Record, frozen=True):
     """How often each side fails in one way. `canary` is the release that is judged, even if it is active."""
 
     name: _Name
-    verdict: Verdict
+    verdict: HealthVerdict
     canary: float | None
     """The share of runs, the mean share of a run's calls, or the mean score."""
     active: float | None
@@ -124,7 +124,7 @@ def _losses(name: _Name, side: Counts) -> _Losses:
     return _Losses(count, count - total if name == "score" else total, dispersion)
 
 
-def _verdict(canary: _Losses, active: _Losses, margin: float, tests: int, least_gap: float) -> Verdict:
+def _verdict(canary: _Losses, active: _Losses, margin: float, tests: int, least_gap: float) -> HealthVerdict:
     if canary.count and active.count:
         gap = canary.mean - active.mean
         if abs(gap) > least_gap and _rejects(canary, active, 0.0, (_FALSE_WORSE if gap > 0 else _FALSE_BETTER) / tests):

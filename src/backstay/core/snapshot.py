@@ -8,7 +8,7 @@ from typing import Any
 
 from backstay.core.budgets import Bill, Meter, amounts_in, bill_for, meters_of
 from backstay.core.calls import RefusalCode
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.errors import Refused
 from backstay.core.intents import Call, PlannedAt
 from backstay.core.policy import Policy
@@ -117,7 +117,7 @@ class LiveRelease:
     """The epoch from which it has been live without a break."""
     spec: Spec
     tools: dict[str, ToolRules]
-    scope: Scope | None = None
+    scope: CanaryScope | None = None
     drift: list[str] = field(default_factory=list)
     damage: str | None = None
     """That it, or the policy, doesn't match its digest. It then has no tools."""

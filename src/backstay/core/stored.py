@@ -10,14 +10,14 @@ from backstay.core.release import Format, Spec
 from backstay.core.schemas import Validator, compile_schema, violation
 from backstay.core.values import decode
 
-Kind = Literal["state", "queue"]
-KINDS: tuple[Kind, ...] = ("state", "queue")
+RecordKind = Literal["state", "queue"]
+KINDS: tuple[RecordKind, ...] = ("state", "queue")
 NOUNS = {"state": "saved state", "queue": "payload"}
 PROVES_NOTHING = "proves nothing"
 """Said of a check that accepts a record known to be bad."""
 
 
-class Stored(Record, frozen=True, array_like=True, gc=False):
+class StoredRecord(Record, frozen=True, array_like=True, gc=False):
     """One record. For a recorded call, `kind` is the intent's id."""
 
     kind: str
@@ -66,10 +66,10 @@ def bridge_digest(function: str, files: dict[str, bytes]) -> str:
     return digest_value({"function": function, "code": {path: digest_bytes(code) for path, code in files.items()}})
 
 
-class Pending(Record, frozen=True, array_like=True, gc=False):
+class RecordToRead(Record, frozen=True, array_like=True, gc=False):
     """A record for a reader or a bridge."""
 
-    record: Stored
+    record: StoredRecord
     problem: str | None
     """What the contract alone has against it."""
     has_reading: bool = False
@@ -83,7 +83,7 @@ def format_of(spec: Spec, kind: str) -> Format:
     return spec.contract.state if kind == "state" else spec.contract.queue
 
 
-class Declared:
+class FormatCheck:
     """What a release's contract alone says of one kind of record. No code of the release is run.
 
     The schema describes the version that the release writes. Its reader judges any other that it lists.

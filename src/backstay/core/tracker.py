@@ -17,9 +17,9 @@ from msgspec import Struct
 
 from backstay.core.calls import Outcome, Result
 from backstay.core.checkpoints import StepCheckpoint
-from backstay.core.intents import Call, Form, PlannedAt
+from backstay.core.intents import Call, CallForm, PlannedAt
 from backstay.core.release import Release
-from backstay.core.runs import Earlier, Entered
+from backstay.core.runs import EarlierWrite, Entered
 
 _SUCCESSES_NAMED = 20
 """One unconfirmed success is enough to hold a call, so the retry of a long run names only the latest few."""
@@ -65,7 +65,7 @@ class CallTracker:
         self._confirmed: dict[tuple[int, str], int] = {}
         self._open: dict[tuple[int, str], int] = {}
         # By tool, then by position.
-        self._unseen: dict[str, dict[_Position, Earlier]] = {}
+        self._unseen: dict[str, dict[_Position, EarlierWrite]] = {}
         self._unknown: dict[str, dict[_Position, str]] = {}
         self._sending: dict[str, dict[_Position, tuple[float, str]]] = {}
         # By fingerprint, the positions that an equal call retries, in order.
@@ -91,7 +91,7 @@ class CallTracker:
         self,
         token: str,
         name: str,
-        form: Form,
+        form: CallForm,
         now: float,
         source: ModelCall | PlannedAt | None = None,
         *,

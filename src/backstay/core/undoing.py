@@ -12,7 +12,7 @@ HOLD_PREFIX = "undo/"
 ItemStatus = Literal["open", "closed"]
 
 
-class Standing(StrEnum):
+class UndoStatus(StrEnum):
     TO_UNDO = "to_undo"
     UNDO_FAILED = "undo_failed"
     IRREVERSIBLE = "irreversible"
@@ -31,19 +31,19 @@ class Standing(StrEnum):
 
 
 _WORDS = {
-    Standing.TO_UNDO: "to undo",
-    Standing.UNDO_FAILED: "to try again",
-    Standing.IRREVERSIBLE: "irreversible",
-    Standing.UNKNOWN: "unknown",
-    Standing.ON_THE_WIRE: "still on the wire",
-    Standing.UNDOING: "being undone",
-    Standing.UNDO_UNKNOWN: "compensation unknown",
-    Standing.OPEN_ITEM: "open with the owner",
-    Standing.CLOSED: "closed with a note",
-    Standing.UNDONE: "undone",
+    UndoStatus.TO_UNDO: "to undo",
+    UndoStatus.UNDO_FAILED: "to try again",
+    UndoStatus.IRREVERSIBLE: "irreversible",
+    UndoStatus.UNKNOWN: "unknown",
+    UndoStatus.ON_THE_WIRE: "still on the wire",
+    UndoStatus.UNDOING: "being undone",
+    UndoStatus.UNDO_UNKNOWN: "compensation unknown",
+    UndoStatus.OPEN_ITEM: "open with the owner",
+    UndoStatus.CLOSED: "closed with a note",
+    UndoStatus.UNDONE: "undone",
 }
-SENDABLE = frozenset({Standing.TO_UNDO, Standing.UNDO_FAILED})
-DEALT_WITH = frozenset({Standing.UNDONE, Standing.CLOSED, Standing.OPEN_ITEM})
+SENDABLE = frozenset({UndoStatus.TO_UNDO, UndoStatus.UNDO_FAILED})
+DEALT_WITH = frozenset({UndoStatus.UNDONE, UndoStatus.CLOSED, UndoStatus.OPEN_ITEM})
 
 
 class Selection(Record, frozen=True):
@@ -55,7 +55,7 @@ class Selection(Record, frozen=True):
     """The release whose compensators run, if not the one that made each effect."""
 
 
-class Position(Record, frozen=True):
+class UndoFacts(Record, frozen=True):
     """What the store holds about one effect, or about `count` that are alike."""
 
     release: str
@@ -70,15 +70,15 @@ class Position(Record, frozen=True):
     id: str = ""
     attempt_id: str | None = None
 
-    def standing(self, has_compensator: bool) -> Standing:
+    def standing(self, has_compensator: bool) -> UndoStatus:
         if self.undone:
-            return Standing.UNDONE
+            return UndoStatus.UNDONE
         if self.outcome != Outcome.SUCCEEDED:
-            return Standing.UNKNOWN if self.outcome == Outcome.UNKNOWN else Standing.ON_THE_WIRE
+            return UndoStatus.UNKNOWN if self.outcome == Outcome.UNKNOWN else UndoStatus.ON_THE_WIRE
         if self.attempt in (Outcome.SENDING, Outcome.UNKNOWN):
-            return Standing.UNDOING if self.attempt == Outcome.SENDING else Standing.UNDO_UNKNOWN
+            return UndoStatus.UNDOING if self.attempt == Outcome.SENDING else UndoStatus.UNDO_UNKNOWN
         if self.item == "closed":
-            return Standing.CLOSED
+            return UndoStatus.CLOSED
         if has_compensator and not self.erased:
-            return Standing.UNDO_FAILED if self.attempt else Standing.TO_UNDO
-        return Standing.OPEN_ITEM if self.item else Standing.IRREVERSIBLE
+            return UndoStatus.UNDO_FAILED if self.attempt else UndoStatus.TO_UNDO
+        return UndoStatus.OPEN_ITEM if self.item else UndoStatus.IRREVERSIBLE

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from backstay.core.health import Counts
 from backstay.core.rates import Rate, compare_rates
 from backstay.core.record import Record
-from backstay.core.sequential import Margins, Measure, Verdict, compare_measures
+from backstay.core.sequential import HealthVerdict, Margins, Measure, compare_measures
 
-_OPENINGS: dict[Verdict, str] = {
+_OPENINGS: dict[HealthVerdict, str] = {
     "worse": "worse on",
     "changed": "changed in",
     "inconclusive": "too early to tell on",
@@ -17,7 +17,7 @@ _OPENINGS: dict[Verdict, str] = {
 """In the order in which one verdict overrules another."""
 
 
-class Comparison(Record, frozen=True):
+class ComparisonSettings(Record, frozen=True):
     """How two releases are to be compared."""
 
     margins: Margins = Margins()
@@ -36,16 +36,16 @@ class Comparison(Record, frozen=True):
 class Judgement(Record, frozen=True):
     """A verdict, and the figures behind it."""
 
-    verdict: Verdict
+    verdict: HealthVerdict
     reason: str
     measures: list[Measure]
     rates: list[Rate]
 
 
-_DEFAULT = Comparison()
+_DEFAULT = ComparisonSettings()
 
 
-def judge(new: Counts, old: Counts, how: Comparison = _DEFAULT) -> Judgement:
+def judge(new: Counts, old: Counts, how: ComparisonSettings = _DEFAULT) -> Judgement:
     """Judges the new side. It is worse if any measure is, and no worse once each is shown to be within its margin."""
     measures = [
         replace(each, verdict="no worse") if each.verdict == "worse" and _is_accepted(each, how) else each
@@ -55,7 +55,7 @@ def judge(new: Counts, old: Counts, how: Comparison = _DEFAULT) -> Judgement:
         replace(each, changed=each.name in how.noticed or (each.changed and not _is_accepted(each, how)))
         for each in (compare_rates(new, old, how.steps) if how.with_rates else ())
     ]
-    found: list[tuple[Verdict, Measure | Rate]] = [(each.verdict, each) for each in measures]
+    found: list[tuple[HealthVerdict, Measure | Rate]] = [(each.verdict, each) for each in measures]
     found += [("changed", each) for each in rates if each.changed]
     verdict = next(verdict for verdict in _OPENINGS if any(verdict == each for each, _ in found))
     deciding = "; ".join(_describe(figure, how.names) for each, figure in found if each == verdict)
@@ -67,7 +67,7 @@ def difference(figure: Measure | Rate) -> float:
     return (figure.canary or 0) - (figure.active or 0)
 
 
-def _is_accepted(figure: Measure | Rate, how: Comparison) -> bool:
+def _is_accepted(figure: Measure | Rate, how: ComparisonSettings) -> bool:
     """An acceptance covers a difference in the same direction, up to twice as large."""
     accepted = how.accepted.get(figure.name)
     return bool(accepted and 0 <= difference(figure) / accepted <= 2)

@@ -7,7 +7,7 @@ from backstay.control.promotion import prepare_and_promote, promote
 from backstay.control.state import restore_state
 from backstay.control.state_compat.bridges import add_bridge
 from backstay.control.status import status
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.errors import Refused
 from backstay.core.release import Contract, Format
 from backstay.drill import sample
@@ -31,7 +31,9 @@ def _refusal(action: Callable[[], object]) -> str:
 def unloadable_tool(rig: Rig) -> Iterator[Finding]:
     rig.ship()
     candidate = rig.create(sample.bundle_in(rig.folder, scale="gpu:scale"))
-    canary = prepare_and_promote(rig.backend, candidate, scope=Scope(workers=["edge"]), waive=_UNGATED, reason=REASON)
+    canary = prepare_and_promote(
+        rig.backend, candidate, scope=CanaryScope(workers=["edge"]), waive=_UNGATED, reason=REASON
+    )
     yield Observation("r2 validates, and becomes", "canary", canary.stage)
     rig.worker("start", {"BACKSTAY_WORKER": "edge", sample.MISSING_DRIVER: "1"})
     refusal = _refusal(lambda: rig.backend.call(promote, candidate, _UNGATED, REASON))

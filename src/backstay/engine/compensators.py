@@ -8,7 +8,7 @@ import msgspec
 from backstay.child_process import ChildError
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import BackstayError, NotSent, Refused
-from backstay.core.intents import Report
+from backstay.core.intents import AttemptReport
 from backstay.core.release import Spec
 from backstay.core.values import to_text
 from backstay.engine.current import SENDING, Sending
@@ -23,7 +23,7 @@ def load_compensator(process: ReleaseProcess, tool: str) -> None:
     process.call(f"{__name__}:_load_in_child", tool)
 
 
-def send_compensation(process: ReleaseProcess, spec: Spec, effect: Effect, compensation: Effect) -> Report:
+def send_compensation(process: ReleaseProcess, spec: Spec, effect: Effect, compensation: Effect) -> AttemptReport:
     try:
         outcome, payload = process.call(
             f"{__name__}:_send_in_child", effect, compensation, timeout=spec.timeout_of(effect.tool)
@@ -33,11 +33,11 @@ def send_compensation(process: ReleaseProcess, spec: Spec, effect: Effect, compe
         return unanswered(
             compensation, Outcome.UNKNOWN if started else Outcome.NOT_SENT, Secrets(spec).text(error.message)
         )
-    return Report(compensation.id, compensation.id, "", Outcome(outcome), payload)
+    return AttemptReport(compensation.id, compensation.id, "", Outcome(outcome), payload)
 
 
-def unanswered(compensation: Effect, outcome: Outcome, reason: str) -> Report:
-    return Report(compensation.id, compensation.id, "", outcome, to_text({"reason": reason}))
+def unanswered(compensation: Effect, outcome: Outcome, reason: str) -> AttemptReport:
+    return AttemptReport(compensation.id, compensation.id, "", outcome, to_text({"reason": reason}))
 
 
 def _load_in_child(child: Context, tool: str) -> None:

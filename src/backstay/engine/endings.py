@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from backstay.core.calls import Outcome
 from backstay.core.errors import Failed, NotSent, Paused, Unclear
-from backstay.core.outcomes import Action, Answer, End, has_failed_change, judge
+from backstay.core.outcomes import Action, ActionStatus, End, has_failed_change, judge
 from backstay.core.receipts import receipt_json
 from backstay.core.release import Tool
 from backstay.core.schemas import Validator, compile_schema
@@ -98,7 +98,7 @@ def conclude(tool: Tool, watch: Watch | None, value: Any, error: BaseException |
         is_declared = _means_failure(tool, error)
     if watch and isinstance(error, Paused) and not watch.runs_an_agent:
         # The framework will run the tool again from its start, which would repeat any change made so far.
-        verdict = judge([action for action in watch.close() if action.answer != Answer.UNSEEN], "raised")
+        verdict = judge([action for action in watch.close() if action.answer != ActionStatus.UNSEEN], "raised")
         if verdict.outcome == Outcome.UNKNOWN:
             return Conclusion(
                 verdict.outcome, watch.actions, verdict.cause, "a tool must pause before its first change"
@@ -134,7 +134,7 @@ def conclude(tool: Tool, watch: Watch | None, value: Any, error: BaseException |
     return Conclusion(verdict.outcome, actions, verdict.cause, advice)
 
 
-_APPLIED = (Answer.ACCEPTED, Answer.MADE, Answer.UNSEEN)
+_APPLIED = (ActionStatus.ACCEPTED, ActionStatus.MADE, ActionStatus.UNSEEN)
 _PLAIN_SUCCESS = Conclusion(Outcome.SUCCEEDED)
 
 
@@ -164,21 +164,21 @@ def _implied_by(watch: Watch, error: BaseException | None, would_be_freed: bool)
     errors, actions = _chain(error), watch.actions
     changes = [action for action in actions if action.is_change]
     # An audit event comes before the system call, so only the error shows that a path was never opened or run.
-    if changes and changes[-1].answer == Answer.MADE and _was_denied(changes[-1], errors):
-        changes[-1].answer = Answer.REFUSED
+    if changes and changes[-1].answer == ActionStatus.MADE and _was_denied(changes[-1], errors):
+        changes[-1].answer = ActionStatus.REFUSED
         would_be_freed = True
     if not would_be_freed:
         return
-    if not any(action.answer in (Answer.NO_CONNECTION, Answer.UNANSWERED) for action in actions):
+    if not any(action.answer in (ActionStatus.NO_CONNECTION, ActionStatus.UNANSWERED) for action in actions):
         if any(isinstance(each, ConnectionRefusedError | socket.gaierror) for each in errors):
-            yield Action("connect", "a socket", Answer.NO_CONNECTION, is_change=False)
+            yield Action("connect", "a socket", ActionStatus.NO_CONNECTION, is_change=False)
         elif not actions and any(isinstance(each, ConnectionError | TimeoutError) for each in errors):
             # The error is about a connection, and none was seen.
-            yield Action("use", "a connection", Answer.UNSEEN)
+            yield Action("use", "a connection", ActionStatus.UNSEEN)
             return
     frames = [frame for each in errors for frame, _ in traceback.walk_tb(each.__traceback__)]
     if channel := unseen_channel(watch, frames, errors):
-        yield Action("use", channel, Answer.UNSEEN)
+        yield Action("use", channel, ActionStatus.UNSEEN)
 
 
 def _was_denied(action: Action, errors: list[BaseException]) -> bool:
@@ -204,15 +204,15 @@ def _advice(
 ) -> str | None:
     if cause is None:
         return None
-    if cause.answer in (Answer.UNANSWERED, Answer.IN_FLIGHT):
-        hosts = {action.target for action in actions if action.answer == Answer.ACCEPTED and action.is_request}
+    if cause.answer in (ActionStatus.UNANSWERED, ActionStatus.IN_FLIGHT):
+        hosts = {action.target for action in actions if action.answer == ActionStatus.ACCEPTED and action.is_request}
         if error is None and not tool.destinations and hosts and cause.is_request and cause.target not in hosts:
             line = f"destinations: [{', '.join(sorted(hosts))}]"
             return f"if {cause.target} is no part of the effect, give the tool `{line}`"
     elif error is None:
         schema = f"{{properties: {{{flag}: {{const: false}}}}}}" if flag else "SCHEMA"
         return f"if such a result means that nothing changed, give the tool `failed_when: {schema}`"
-    elif cause.answer != Answer.ACCEPTED and not isinstance(error, TimeoutError):
+    elif cause.answer != ActionStatus.ACCEPTED and not isinstance(error, TimeoutError):
         name = type(error).__name__
         return f"if {name} always means that nothing changed, give the tool `failed_on: [{name}]`"
     return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from backstay.core.release import Release
 from backstay.core.runs import RunRow
-from backstay.core.stored import Declared, Reading, Stored, format_of, stamp_of
+from backstay.core.stored import FormatCheck, Reading, StoredRecord, format_of, stamp_of
 from backstay.core.values import decode
 from backstay.engine.catalog import Catalog
 from backstay.engine.readers import unreadable
@@ -18,13 +18,13 @@ class Handover:
 
     def __init__(self, tx: Transaction, catalog: Catalog, run: RunRow, release: Release) -> None:
         self.release = release
-        self.for_the_reader: list[Stored] = []
-        self.rejected: list[tuple[Stored, str]] = []
+        self.for_the_reader: list[StoredRecord] = []
+        self.rejected: list[tuple[StoredRecord, str]] = []
         """What the reader said in a rehearsal. A worker asks its own."""
         self._run = run
         self._bridged: dict[str, Reading] = {}
         for kind, writer, version, stamp in _headers(tx, run):
-            declared = Declared(release.id, format_of(release.spec, kind))
+            declared = FormatCheck(release.id, format_of(release.spec, kind))
             if version in declared.format.reads and (
                 writer == release.id or declared.vouches_for(format_of(catalog.release(tx, writer).spec, kind))
             ):
@@ -34,7 +34,7 @@ class Handover:
             if reading and (reading.verdict == "converted" or (reading.verdict, kind) == ("declined", "state")):
                 self._bridged[kind] = reading
                 continue
-            record = Stored(kind, run.id, writer, version, stamp, rehearsals.body(tx, kind, run.id))
+            record = StoredRecord(kind, run.id, writer, version, stamp, rehearsals.body(tx, kind, run.id))
             if problem := declared.problem(version, record.body):
                 raise unreadable(record, release.id, reading.detail if reading and reading.bridge else problem)
             if declared.format.reader:

@@ -6,7 +6,7 @@ from backstay.core.calls import Effect, Outcome, Result
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow, Planned
 from backstay.core.record import Record
-from backstay.core.runs import RunRow, RunStatus, Save, SavedState
+from backstay.core.runs import RunRow, RunStatus, SavedState, StateSave
 from backstay.core.values import to_text
 from backstay.engine.effects import effect_of, effects_of, find_intent, result_of
 from backstay.engine.io import Io
@@ -29,7 +29,7 @@ class RecordedCall(Record, frozen=True):
 
 
 @hot_operation
-async def save_state(context: Context, io: Io, save: Save) -> None:
+async def save_state(context: Context, io: Io, save: StateSave) -> None:
     """Save a run's state. Only its holder may, and only while its release is current."""
     params = {
         "agent": context.agent,
@@ -46,7 +46,7 @@ async def save_state(context: Context, io: Io, save: Save) -> None:
         await io.sleep(WAITING_SAVE_POLL_SECONDS)
 
 
-def _is_overtaken(context: Context, save: Save) -> bool:
+def _is_overtaken(context: Context, save: StateSave) -> bool:
     """Whether a later save of the same holder got there first, which is as good. If not, saves were told to wait."""
     with context.read() as tx:
         run = held_run(tx, save.run, save.holder)

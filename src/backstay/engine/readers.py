@@ -7,7 +7,7 @@ from shlex import quote
 from typing import Any
 
 from backstay.core.errors import Refused
-from backstay.core.stored import NOUNS, Stored
+from backstay.core.stored import NOUNS, StoredRecord
 from backstay.core.values import decode, storable
 from backstay.manifest.functions import describe_error
 
@@ -40,7 +40,7 @@ def rejection(reader: Callable[[Any], Any], body: str, release: str) -> str | No
     return None
 
 
-def unreadable(record: Stored, release: str, problem: str) -> Refused:
+def unreadable(record: StoredRecord, release: str, problem: str) -> Refused:
     run = quote(record.run)
     ways = [
         f"Convert it: `backstay bridge add MODULE:FUNCTION --{record.kind} --from {record.writer} --to {release}`, "

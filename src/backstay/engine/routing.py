@@ -5,7 +5,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from backstay.core.errors import Refused
-from backstay.core.runs import Entry, RunRow, RunStatus, TurnFailure
+from backstay.core.runs import RunEntry, RunRow, RunStatus, TurnFailure
 from backstay.core.snapshot import LiveRelease, Snapshot, Stage
 from backstay.core.values import checked_name
 from backstay.core.workers import cannot_serve
@@ -15,7 +15,7 @@ from backstay.store import intents, runs, workers
 from backstay.store.transaction import Transaction
 
 
-def release_for(tx: Transaction, snapshot: Snapshot, run: RunRow | None, entry: Entry, turn: int) -> LiveRelease:
+def release_for(tx: Transaction, snapshot: Snapshot, run: RunRow | None, entry: RunEntry, turn: int) -> LiveRelease:
     """Returns the run's own release if it stays there, and otherwise the one that takes new work on this worker."""
     routed = snapshot.route(entry.run, run.tenant if run else entry.tenant, entry.place, entry.cannot_serve)
     own = snapshot.live.get(run.release) if run else None
@@ -37,7 +37,7 @@ def release_for(tx: Transaction, snapshot: Snapshot, run: RunRow | None, entry: 
     return own
 
 
-def release_to_leave(snapshot: Snapshot, release: LiveRelease, entry: Entry) -> LiveRelease | None:
+def release_to_leave(snapshot: Snapshot, release: LiveRelease, entry: RunEntry) -> LiveRelease | None:
     """Returns a release whose runs move to `release` on this worker, once their turn is over."""
     for other in snapshot.serving:
         if other is not release and _gives_up_runs(other, entry):
@@ -45,7 +45,7 @@ def release_to_leave(snapshot: Snapshot, release: LiveRelease, entry: Entry) -> 
     return None
 
 
-def _gives_up_runs(release: LiveRelease, entry: Entry) -> bool:
+def _gives_up_runs(release: LiveRelease, entry: RunEntry) -> bool:
     return release.stage == Stage.OUTGOING or release.id in entry.cannot_serve
 
 

@@ -8,9 +8,9 @@ from backstay.core.calls import PENDING, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.release import Format
-from backstay.core.runs import Entered, Entry, Exit, RunRow, RunStatus, Unchecked
+from backstay.core.runs import Entered, RunEntry, RunExit, RunRow, RunStatus, Unchecked
 from backstay.core.snapshot import LiveRelease, Snapshot
-from backstay.core.stored import Declared
+from backstay.core.stored import FormatCheck
 from backstay.core.values import checked_name, decode, to_text
 from backstay.engine import turns
 from backstay.engine.handover import Handover
@@ -31,7 +31,7 @@ class CarriedCall(Record, frozen=True):
 
 
 @hot_operation
-async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
+async def enter(context: Context, io: Io, entry: RunEntry) -> Entered | Unchecked:
     """Become a run's holder, displacing any earlier one."""
     check_names(entry.run, entry.tenant)
     entered = await _open_by_swap(context, io, entry)
@@ -42,7 +42,7 @@ async def enter(context: Context, io: Io, entry: Entry) -> Entered | Unchecked:
     return entered or await io.blocking(_enter_under_lock, context, entry)
 
 
-async def _open_by_swap(context: Context, io: Io, entry: Entry) -> Entered | None:
+async def _open_by_swap(context: Context, io: Io, entry: RunEntry) -> Entered | None:
     snapshot = context.catalog.cached
     if snapshot and snapshot.active and not (entry.is_repeat or entry.began_offline):
         release = snapshot.route(entry.run, entry.tenant, entry.place, entry.cannot_serve)
@@ -59,7 +59,7 @@ async def _open_by_swap(context: Context, io: Io, entry: Entry) -> Entered | Non
     return None
 
 
-def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: Entry) -> dict[str, Any]:
+def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: RunEntry) -> dict[str, Any]:
     """The parameters of `OPEN_RUN`. A version that the release writes but can't read is None, and matches nothing."""
     state, queue = release.spec.contract.state, release.spec.contract.queue
     other = release_to_leave(snapshot, release, entry)
@@ -83,7 +83,7 @@ def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: 
 
 def _if_readable(written: Format, read: Format) -> int | None:
     """Returns the version that is written, if every such record can be read without a look at it."""
-    return written.writes if Declared("", read).vouches_for(written) else None
+    return written.writes if FormatCheck("", read).vouches_for(written) else None
 
 
 def _long_payload(context: Context, run: str) -> Any:
@@ -91,12 +91,12 @@ def _long_payload(context: Context, run: str) -> Any:
         return runs.payload(tx, run)
 
 
-def _enter_under_lock(context: Context, entry: Entry) -> Entered | Unchecked:
+def _enter_under_lock(context: Context, entry: RunEntry) -> Entered | Unchecked:
     with context.write() as tx:
         return enter_in(context, tx, entry)
 
 
-def enter_in(context: Context, tx: Transaction, entry: Entry) -> Entered | Unchecked:
+def enter_in(context: Context, tx: Transaction, entry: RunEntry) -> Entered | Unchecked:
     """Enters a run inside a transaction that holds the agent's lock."""
     snapshot = context.catalog.snapshot(tx)
     if entry.is_repeat:
@@ -126,7 +126,7 @@ def enter_in(context: Context, tx: Transaction, entry: Entry) -> Entered | Unche
     return replace(entered, rekeyed=turns.rekeyed(tx, context.catalog, handover.release, entered.earlier))
 
 
-def _check_may_enter(run: RunRow, entry: Entry) -> None:
+def _check_may_enter(run: RunRow, entry: RunEntry) -> None:
     if entry.tenant not in (None, run.tenant):
         raise Refused(f"run {run.id} belongs to another tenant", hint="Give each tenant's work its own run id.")
     if run.status == RunStatus.FINISHED and entry.again is None:
@@ -141,7 +141,7 @@ def _check_may_enter(run: RunRow, entry: Entry) -> None:
 
 
 def _take_over(
-    tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Handover, entry: Entry, turn: int
+    tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Handover, entry: RunEntry, turn: int
 ) -> Entered:
     release = handover.release
     state = runs.state_header(tx, run.id)
@@ -194,17 +194,17 @@ def carried_calls(context: Context, run: str) -> list[CarriedCall]:
 
 
 @hot_operation
-async def leave(context: Context, io: Io, exit: Exit) -> bool:
+async def leave(context: Context, io: Io, exit: RunExit) -> bool:
     """End a holder's block. The run is finished if nothing was raised, and nothing is pending, stale or unknown."""
     return bool(await io.commit(context.store, (LEAVE_RUN, {"agent": context.agent} | _leaving(exit))))
 
 
-def leave_in(tx: Transaction, exit: Exit) -> None:
+def leave_in(tx: Transaction, exit: RunExit) -> None:
     """Leaves a run inside a transaction."""
     tx.execute(LEAVE_RUN.sql, **_leaving(exit))
 
 
-def _leaving(exit: Exit) -> dict[str, Any]:
+def _leaving(exit: RunExit) -> dict[str, Any]:
     return {
         "run": exit.run,
         "holder": exit.holder,

@@ -4,7 +4,7 @@ from typing import Any
 
 from backstay.core.calls import UNSETTLED, Outcome
 from backstay.core.errors import InvalidInput
-from backstay.core.intents import IntentRow, Report
+from backstay.core.intents import AttemptReport, IntentRow
 from backstay.core.values import to_text
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, hot_operation
@@ -17,7 +17,7 @@ _FACTS = {outcome: to_text({"outcome": outcome}) for outcome in SETTLED}
 
 
 @hot_operation
-async def settle(context: Context, io: Io, report: Report) -> bool:
+async def settle(context: Context, io: Io, report: AttemptReport) -> bool:
     """Record how an attempt ended. False if the ledger knows of no such attempt."""
     if report.outcome in _FACTS and report.head and report.returned:
         params = events.new_event(
@@ -35,7 +35,7 @@ async def settle(context: Context, io: Io, report: Report) -> bool:
     return await io.blocking(_settle_under_lock, context, report)
 
 
-def _settle_under_lock(context: Context, report: Report) -> bool:
+def _settle_under_lock(context: Context, report: AttemptReport) -> bool:
     if report.outcome not in (*SETTLED, Outcome.UNKNOWN):
         raise InvalidInput(f"an attempt can't end as {report.outcome}")
     with context.write() as tx:
@@ -45,7 +45,7 @@ def _settle_under_lock(context: Context, report: Report) -> bool:
         return intent is not None and not intent.compensates and record_report(tx, intent, report)
 
 
-def record_report(tx: Transaction, intent: IntentRow, report: Report) -> bool:
+def record_report(tx: Transaction, intent: IntentRow, report: AttemptReport) -> bool:
     current = intent.token == report.token
     if not intent.attempts or not (current or intent.attempts > 1):
         return False

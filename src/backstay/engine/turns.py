@@ -4,13 +4,13 @@ from collections import defaultdict
 
 from backstay.core.errors import Refused
 from backstay.core.release import Release
-from backstay.core.runs import Earlier, Entry, RunRow, RunStatus
+from backstay.core.runs import EarlierWrite, RunEntry, RunRow, RunStatus
 from backstay.engine.catalog import Catalog
 from backstay.store import intents, pruning, runs
 from backstay.store.transaction import Transaction
 
 
-def next_turn(tx: Transaction, run: RunRow, entry: Entry) -> int:
+def next_turn(tx: Transaction, run: RunRow, entry: RunEntry) -> int:
     """Returns the turn to enter. A new message starts a new one, whatever became of the last."""
     finished, message = run.status == RunStatus.FINISHED, entry.message
     if message is None:
@@ -21,7 +21,7 @@ def next_turn(tx: Transaction, run: RunRow, entry: Entry) -> int:
     return run.turn + (not is_retry)
 
 
-def _refuse_if_pruned(tx: Transaction, run: RunRow, entry: Entry, number: int) -> None:
+def _refuse_if_pruned(tx: Transaction, run: RunRow, entry: RunEntry, number: int) -> None:
     """The writes of a pruned turn can't be replayed, so doing it again would send them again."""
     if (pruned := pruning.pruned_turn(tx, run.id)) is None:
         return
@@ -34,7 +34,7 @@ def _refuse_if_pruned(tx: Transaction, run: RunRow, entry: Entry, number: int) -
         )
 
 
-def begin_turn(tx: Transaction, run: RunRow, entry: Entry, number: int) -> tuple[list[Earlier], list[int]]:
+def begin_turn(tx: Transaction, run: RunRow, entry: RunEntry, number: int) -> tuple[list[EarlierWrite], list[int]]:
     """Carries over what earlier turns left unconfirmed, and records the entry's message.
 
     Returns the earlier effects that bear on the turn, and the turns that took its message before.
@@ -68,7 +68,7 @@ def redeliveries_of(tx: Transaction, run: str) -> dict[int, list[int]]:
     return {turn: turns for turn, turns in replayed.items() if turn not in with_a_new_message}
 
 
-def rekeyed(tx: Transaction, catalog: Catalog, release: Release, earlier: list[Earlier]) -> list[str]:
+def rekeyed(tx: Transaction, catalog: Catalog, release: Release, earlier: list[EarlierWrite]) -> list[str]:
     """Returns the effects whose tool had another key template than it has in this release."""
     tools = release.spec.tools
     return [

@@ -12,7 +12,7 @@ import msgspec
 from backstay.core.canonical import without_defaults
 from backstay.core.mixes import changed_components
 from backstay.core.record import Record
-from backstay.core.release import Contract, Entry, FileDigests, Prompt, Spec, Tool
+from backstay.core.release import Contract, EntryPoint, FileDigests, Prompt, Spec, Tool
 from backstay.manifest.text import as_text
 
 _MOST_LINES_COMPARED = 10_000
@@ -59,7 +59,7 @@ def _parts(name: str, component: Any) -> tuple[dict[str, str], FileDigests]:
     if isinstance(component, Prompt):
         variables = {} if component.variables is None else {f"{name} (variables)": _json(component.variables)}
         return {f"{name} (path)": component.path + "\n", **variables, name: component.text}, {}
-    if isinstance(component, Tool | Entry | Contract):
+    if isinstance(component, Tool | EntryPoint | Contract):
         settings = without_defaults(component)
         settings.pop("code", None)
         schema = {f"{name} (schema)": _json(settings.pop("schema"))} if "schema" in settings else {}

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Entry
+from backstay.core.release import EntryPoint
 from backstay.manifest.imports import LocalModules
 from backstay.manifest.mistakes import suggest
 from backstay.manifest.modules import import_locations, is_installed
@@ -31,7 +31,7 @@ def add_own_packages(modules: LocalModules, suppliers: Suppliers, entry: str | N
             modules.add_package(module)
 
 
-def build_entry(modules: LocalModules, suppliers: Suppliers, entry: str, other_code: Iterable[str]) -> Entry:
+def build_entry(modules: LocalModules, suppliers: Suppliers, entry: str, other_code: Iterable[str]) -> EntryPoint:
     """Stores the entry's modules, and pins what they and the release's other modules import."""
     module, _, name = entry.partition(":")
     path = modules.path_of(module)
@@ -53,7 +53,7 @@ def build_entry(modules: LocalModules, suppliers: Suppliers, entry: str, other_c
                 hint="Create the release where the agent's packages are installed. If it is yours, set PYTHONPATH.",
             )
         pins.update(found or ())
-    return Entry(entry, code, sorted(pins))
+    return EntryPoint(entry, code, sorted(pins))
 
 
 def _check_defines(tree: ast.Module, path: str, name: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 from backstay.core.redaction import secrets_in
-from backstay.core.secret_names import Scope, looks_random, scope_of
+from backstay.core.secret_names import RedactionScope, looks_random, scope_of
 from backstay.core.secret_patterns import in_message, keys_in
 from backstay.manifest.secret_files import is_env_file, settings_in
 
@@ -60,7 +60,7 @@ class SecretGuard:
         """Also refuses the values of these declared credentials."""
         for name in credentials:
             value = (self._variables if environment is None else environment).get(name, "").strip()
-            if scope_of(name, value, declared=True) == Scope.EVERYWHERE:
+            if scope_of(name, value, declared=True) == RedactionScope.EVERYWHERE:
                 self._names[os.fsencode(value)] = name
 
     def check(self, path: str, content: bytes) -> None:

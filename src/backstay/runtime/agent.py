@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 from backstay.client import TOKEN, open_backend, store_url
 from backstay.control.leases import MAX_LEASE_SECONDS
 from backstay.core.errors import InvalidInput
-from backstay.core.runs import Again, Message
+from backstay.core.runs import Again, TurnMessage
 from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name
 from backstay.engine.environment import Source, checked_sources
 from backstay.engine.eval_scope import join_eval
@@ -53,7 +53,7 @@ class Agent:
                 'a message needs an id that is not empty, and no again="replay"',
                 hint="Pass the id that your chat or queue gave the message. The same id again replays its turn.",
             )
-        return Run(self.worker, run_id, tenant, "continue", Message.with_id(message))
+        return Run(self.worker, run_id, tenant, "continue", TurnMessage.with_id(message))
 
     def submit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
         """Labels queued work with its release. Your own queue carries the id to a worker."""

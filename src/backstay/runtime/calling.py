@@ -14,12 +14,12 @@ from backstay.control.rollback.procedure import roll_back_for_budgets
 from backstay.core import model_messages
 from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.errors import Failed, InvalidInput, NotSent, Refused, Unclear
-from backstay.core.intents import Call, Cleared, IntentRow, Report, Unsettled
+from backstay.core.intents import AttemptReport, Call, Cleared, IntentRow, Unsettled
 from backstay.core.receipts import shorten_read
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
 from backstay.core.release import Tool
-from backstay.core.runs import Entered, Entry, Exit, Place, RunStatus, TurnFailure, Unchecked
+from backstay.core.runs import Entered, Place, RunEntry, RunExit, RunStatus, TurnFailure, Unchecked
 from backstay.core.shapes import digest_of
 from backstay.core.tracker import Caller, CallTracker
 from backstay.core.values import checked_name, encode, note, to_text
@@ -148,7 +148,9 @@ def end_call(
         error = _error(outcome, reason or "no reason was given", spec.tools[row.tool])
         payload = Redactor(spec.credential_names(), variables or {}).payload(receipt, error)
         payload = payload if row.is_write else shorten_read(payload)
-        report = Report(row.id, call, "", outcome_of(error, row.is_write), payload, True, isinstance(error, Unclear))
+        report = AttemptReport(
+            row.id, call, "", outcome_of(error, row.is_write), payload, True, isinstance(error, Unclear)
+        )
         recorded = record_report(tx, row, report)
         if error is None and row.was_unknown:
             intents.set_delivered(tx, row.id, True)
@@ -223,7 +225,7 @@ def _enter(context: Context, tx: Transaction, request: _Request) -> Entered | Un
         entered = Entered(run.release, snapshot.epoch, run.tenant, run.turn, earlier=earlier, rekeyed=rekeyed)
         return replace(entered, put_to_approval=intents.put_to_approval(tx, run.id, run.turn))
     serves = (request.release,) if request.release else tuple(snapshot.live)
-    entry = Entry(request.run, request.tenant, "continue", _HOLDER, request.worker, request.place, serves)
+    entry = RunEntry(request.run, request.tenant, "continue", _HOLDER, request.worker, request.place, serves)
     others = tuple(release for release in snapshot.live if release not in serves)
     answer = enter_in(context, tx, replace(entry, cannot_serve=others))
     if isinstance(answer, Unchecked) and answer.release in serves:
@@ -252,7 +254,7 @@ def _leave_if_idle(tx: Transaction, run: str) -> None:
         row = runs.get(tx, run)
         earlier = intents.earlier(tx, run, row.turn) if row else []
         owes_answer = any(effect.outcome == Outcome.SUCCEEDED and not effect.delivered for effect in earlier)
-        leave_in(tx, Exit(run, _HOLDER, raised=owes_answer, failed=False))
+        leave_in(tx, RunExit(run, _HOLDER, raised=owes_answer, failed=False))
 
 
 def _error(outcome: Ending, reason: str, tool: Tool) -> Exception | None:

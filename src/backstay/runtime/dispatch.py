@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from backstay.core.calls import Outcome, RefusalCode, Result
 from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
-from backstay.core.intents import Call, Cleared, Planned, Report, Unsettled
+from backstay.core.intents import AttemptReport, Call, Cleared, Planned, Unsettled
 from backstay.core.tracker import CallTracker
 from backstay.core.values import to_text
 from backstay.engine.clearance import clear, is_on_the_wire
@@ -90,7 +90,7 @@ class Dispatcher:
                 call = replace(call, token=new_id(), intent=None, asked=(), only_if_new=False)
             elif isinstance(answer, Unsettled) and answer.token == call.token:
                 # Only this caller knows that nothing was sent. No reconciler is believed while its worker lives.
-                never_sent = Report(answer.effect.id, call.token, "", Outcome.NOT_SENT, _NEVER_SENT)
+                never_sent = AttemptReport(answer.effect.id, call.token, "", Outcome.NOT_SENT, _NEVER_SENT)
                 await self._attempts.settle(io, never_sent)
                 call = replace(call, token=new_id(), intent=None)
             elif isinstance(answer, Unsettled):
@@ -139,7 +139,7 @@ class Dispatcher:
 
     def _disown(self, call: Call) -> None:
         """Records that nothing is sent under this token, in case the store clears it after we gave up waiting."""
-        never_sent = Report(call.token, call.token, "", Outcome.NOT_SENT, _NEVER_SENT)
+        never_sent = AttemptReport(call.token, call.token, "", Outcome.NOT_SENT, _NEVER_SENT)
         self._worker.outbox.put(settle, never_sent, LATE_COMMIT_SECONDS)
 
     async def _get_past(self, io: Invoker, call: Call, other: Unsettled) -> Call:

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
-from backstay.core.runs import Entered, Entry, Exit
+from backstay.core.runs import Entered, RunEntry, RunExit
 from backstay.engine import runs
 from backstay.engine.ids import new_id
 from backstay.engine.routing import record_refused_turn, refused_by
@@ -17,7 +17,7 @@ from backstay.runtime.reading import accept_records
 from backstay.runtime.worker import Worker
 
 
-async def enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, Entered]:
+async def enter_run(io: Invoker, worker: Worker, entry: RunEntry) -> tuple[RunEntry, Entered]:
     """Return the request that succeeded, and its answer. On the way the worker loads the release if it has to."""
     try:
         return await _enter_run(io, worker, entry)
@@ -29,7 +29,7 @@ async def enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, E
         raise
 
 
-async def _enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, Entered]:
+async def _enter_run(io: Invoker, worker: Worker, entry: RunEntry) -> tuple[RunEntry, Entered]:
     if worker.cannot_serve:
         entry = replace(entry, cannot_serve=worker.cannot_serve)
     if worker.outbox:
@@ -42,7 +42,7 @@ async def _enter_run(io: Invoker, worker: Worker, entry: Entry) -> tuple[Entry, 
             entered = await worker.perform_twice(io, runs.enter, entry, partial(replace, is_repeat=True))
         except StoreUnavailable:
             # The request may yet be carried out, and would leave the run with a holder who never leaves it.
-            worker.outbox.put(runs.leave, Exit(entry.run, entry.holder, True, False), LATE_COMMIT_SECONDS)
+            worker.outbox.put(runs.leave, RunExit(entry.run, entry.holder, True, False), LATE_COMMIT_SECONDS)
             raise
         if isinstance(entered, Entered):
             break

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from backstay.core.errors import InvalidInput
-from backstay.core.intents import Form, Identity, fingerprint_of, short_digest, within_run
+from backstay.core.intents import CallForm, Identity, fingerprint_of, short_digest, within_run
 from backstay.core.keys import context_fields, key_of, read_context, render_key
 from backstay.core.redaction import Redactor, refuse_redacted_settings
 from backstay.core.release import Tool
@@ -26,7 +26,7 @@ def form_call(
     types: ToolTypes | None = None,
     context: Any = None,
     earlier: Container[str] = (),
-) -> Form:
+) -> CallForm:
     """Converts a call's arguments, and works out its digest, fingerprint and key from the converted values.
 
     `earlier` has the fingerprints of the run's earlier calls. A problem is carried, not raised: the fence must first
@@ -45,7 +45,7 @@ def form_call(
         if (normal := types.shape.identity(values)) is not given:
             digest = digest_of(normal)
         if tool is None or tool.effect == "read":
-            return Form(values, digest, fingerprint_of(tenant, name, digest), None, redacted)
+            return CallForm(values, digest, fingerprint_of(tenant, name, digest), None, redacted)
         identity: str | list[str] = digest
         given_identity: str | list[str] = given_digest
         # The manifest's key outranks a step, which would narrow it to one run.
@@ -61,7 +61,7 @@ def form_call(
             key = f"{run}:{step}"
             identity = given_identity = ["step", run, step]
     except InvalidInput as error:
-        return Form(values, digest, "", None, redacted, secrets.text(error.message))
+        return CallForm(values, digest, "", None, redacted, secrets.text(error.message))
 
     # The context may say whom a call is for, so equal arguments in another run don't make it the same effect.
     is_within_run = key is None and tenant is None and (types.takes_context or context is not None)
@@ -80,7 +80,7 @@ def form_call(
     if recorded and (safe := _redacted(secrets, encode(recorded))):
         # Marked as redacted, so that no plan is sent, and no `Absent` believed, on what the ledger kept.
         recorded, redacted = safe, values if redacted is None else redacted
-    return Form(values, digest, fingerprint, key and secrets.known().data(key), redacted, None, recorded, as_given)
+    return CallForm(values, digest, fingerprint, key and secrets.known().data(key), redacted, None, recorded, as_given)
 
 
 def _as_text(args: Any, types: ToolTypes) -> bytes:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from backstay.core.errors import Refused, StoreUnavailable
-from backstay.core.offline import Rules
+from backstay.core.offline import OfflineRules
 from backstay.core.release import Spec
 from backstay.core.snapshot import Snapshot
 
@@ -14,7 +14,7 @@ class LastKnown:
     """It outlives a fork and a `close`, so that a worker which starts during an outage can serve too."""
 
     def __init__(self) -> None:
-        self._rules: Rules | None = None
+        self._rules: OfflineRules | None = None
         self._snapshot: Snapshot | None = None
         self._clock_offset = 0.0
         self._confirmed_at = 0.0
@@ -26,7 +26,7 @@ class LastKnown:
         seconds = self._rules.policy.offline if self._rules else 0
         return max(seconds / 3, 1) if seconds else math.inf
 
-    def learn(self, rules: Rules | None, asked_at: float) -> None:
+    def learn(self, rules: OfflineRules | None, asked_at: float) -> None:
         """Take the rules of a renewal that was asked for at this monotonic time."""
         self._rules, self._confirmed_at, self._is_outdated = rules, asked_at, False
         if rules:

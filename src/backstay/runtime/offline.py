@@ -15,7 +15,7 @@ from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.fence import NO_HISTORY, Admit, Refuse, decide
 from backstay.core.intents import Call, Cleared, PlannedAt
 from backstay.core.offline import OFFLINE_TURN, ClearedOffline, OfflineRead, OfflineTurn, Overtaken, Superseded
-from backstay.core.runs import BeganOffline, Entered, Entry
+from backstay.core.runs import BeganOffline, Entered, RunEntry
 from backstay.core.values import to_text
 from backstay.engine.clearance.recording import payload_of
 from backstay.engine.ids import new_id
@@ -29,7 +29,7 @@ from backstay.runtime.worker import Worker
 class OfflineEntry:
     """The entry of a turn that has yet to join its run."""
 
-    def __init__(self, worker: Worker, entry: Entry, outage: StoreUnavailable) -> None:
+    def __init__(self, worker: Worker, entry: RunEntry, outage: StoreUnavailable) -> None:
         """Begin under the release that the worker would have been given, or raise the outage if it can't."""
         check_names(entry.run, entry.tenant)
         snapshot = worker.offline_snapshot(outage)
@@ -55,7 +55,7 @@ class OfflineEntry:
         """Note that a later turn of the run has begun in this process, and would have displaced this one."""
         self._refusal = Overtaken.of(self._entry.run)
 
-    def join(self, start_session: Callable[[Entry, Entered], None]) -> None:
+    def join(self, start_session: Callable[[RunEntry, Entered], None]) -> None:
         """Enter the run, once, and pass on the answer. Raises `Refused` or `StoreUnavailable` if it can't."""
         with self._lock:
             if not self._has_joined:

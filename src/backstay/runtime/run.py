@@ -6,7 +6,7 @@ from backstay.core.calls import Effect, Outcome, OutcomeError, Result
 from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
 from backstay.core.health import Usage
 from backstay.core.release import Release
-from backstay.core.runs import Again, Message
+from backstay.core.runs import Again, TurnMessage
 from backstay.engine.io import run_blocking
 from backstay.engine.runs import CarriedCall
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
@@ -46,7 +46,7 @@ class Run:
     """One unit of work. Use it in `with` or `async with`."""
 
     def __init__(
-        self, worker: Worker, run_id: str, tenant: str | None, again: Again | None, message: Message | None = None
+        self, worker: Worker, run_id: str, tenant: str | None, again: Again | None, message: TurnMessage | None = None
     ) -> None:
         self.id = run_id
         self._entry = (worker, run_id, tenant, again, message)

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from backstay.client import tracing
 from backstay.core.calls import Effect, Outcome, Result
 from backstay.core.errors import Failed, NotSent, Unclear, Withheld
-from backstay.core.intents import Call, Cleared, Report, request_key
+from backstay.core.intents import AttemptReport, Call, Cleared, request_key
 from backstay.core.offline import ClearedOffline
-from backstay.core.outcomes import Action, Answer
+from backstay.core.outcomes import Action, ActionStatus
 from backstay.core.receipts import shorten_read
 from backstay.core.release import Tool
 from backstay.engine.current import SENDING, Sending
@@ -65,7 +65,7 @@ class Attempts:
         leased = now < min(leased_until, self._worker.leased_until, asked_at + self._worker.lease / 2)
         return cleared.is_resend or not leased
 
-    async def settle(self, io: Invoker, report: Report) -> None:
+    async def settle(self, io: Invoker, report: AttemptReport) -> None:
         """Records how an attempt ended. If the store can't take it now, it waits in the outbox."""
         try:
             await self._backend.perform(io, settle, report)
@@ -102,7 +102,7 @@ class Attempts:
             await self.settle(io, report)
         if call.slot and (caller := WATCH.get()) and report.outcome in (Outcome.SUCCEEDED, Outcome.UNKNOWN):
             # This write was made from inside another, so it is one of that one's changes.
-            caller.note(Action("call", call.tool, Answer.MADE))
+            caller.note(Action("call", call.tool, ActionStatus.MADE))
         if reason is None:
             return Sent(Result(Outcome.SUCCEEDED, cleared.intent_id, ending.value, only_gets=conclusion.only_gets))
         if not isinstance(ending.error, Exception | None):
@@ -181,11 +181,13 @@ class Attempts:
 
     def _report(
         self, call: Call, cleared: Cleared, ending: Ending, conclusion: Conclusion, reason: str | None
-    ) -> Report:
+    ) -> AttemptReport:
         payload = conclusion.payload(self._secrets, ending.value, reason)
         payload = payload if call.slot else shorten_read(payload)
         returned, unclear = ending.still_running is None, isinstance(ending.error, Unclear)
-        return Report(cleared.intent_id, call.token, cleared.head, conclusion.outcome, payload, returned, unclear)
+        return AttemptReport(
+            cleared.intent_id, call.token, cleared.head, conclusion.outcome, payload, returned, unclear
+        )
 
     def _report_late(self, call: Call, cleared: Cleared, watch: Watch | None, thread: Future[Any]) -> None:
         error = NotSent("it was cancelled before it started") if thread.cancelled() else thread.exception()

@@ -13,10 +13,10 @@ from backstay.core.calls import PENDING, Effect, Outcome, Result
 from backstay.core.checkpoints import StepCheckpoint
 from backstay.core.errors import BackstayError, InvalidInput, Refused, StoreUnavailable
 from backstay.core.health import Usage
-from backstay.core.intents import Call, Form, Planned, PlannedAt
+from backstay.core.intents import Call, CallForm, Planned, PlannedAt
 from backstay.core.models import model_drift
 from backstay.core.offline import OfflineScore
-from backstay.core.runs import Again, Entered, Entry, Exit, Message, Place, Save
+from backstay.core.runs import Again, Entered, Place, RunEntry, RunExit, StateSave, TurnMessage
 from backstay.core.schemas import violation
 from backstay.core.shapes import ANY_VALUE
 from backstay.core.tracker import Caller, CallTracker, ModelCall
@@ -44,7 +44,7 @@ CALLING: ContextVar["RunSession | None"] = ContextVar("backstay_calling", defaul
 class RunSession:
     """One caller's hold on a run, from entering it to leaving it."""
 
-    def __init__(self, worker: Worker, entry: Entry, entered: Entered) -> None:
+    def __init__(self, worker: Worker, entry: RunEntry, entered: Entered) -> None:
         self.run_id = entry.run
         self.offline: OfflineEntry | None = None
         """Set while the turn began with the store down, and has yet to join its run."""
@@ -62,7 +62,7 @@ class RunSession:
         self._usage: Usage | None = None
         self._start(entry, entered)
 
-    def _start(self, entry: Entry, entered: Entered) -> None:
+    def _start(self, entry: RunEntry, entered: Entered) -> None:
         self.tenant = entered.tenant
         self.stamp = PlannedAt(entered.release, entered.epoch)
         self.earlier = entered.earlier
@@ -103,7 +103,7 @@ class RunSession:
         run_id: str,
         tenant: str | None,
         again: Again | None,
-        message: Message | None = None,
+        message: TurnMessage | None = None,
     ) -> "RunSession":
         """Enters a run, displacing whoever held it. While the store is down, the turn begins offline."""
         if again not in (None, "replay", "continue"):
@@ -113,7 +113,7 @@ class RunSession:
         if worker.offline_turns and (earlier := worker.offline_turns.pop(run_id, None)):
             earlier.overtake()
         place = Place(worker.name, worker.attester.environment.workspace)
-        entry = Entry(run_id, tenant, again, new_id(), worker.id, place, worker.serves, message=message)
+        entry = RunEntry(run_id, tenant, again, new_id(), worker.id, place, worker.serves, message=message)
         try:
             return cls(worker, *await enter_run(io, worker, entry))
         except StoreUnavailable as outage:
@@ -165,7 +165,7 @@ class RunSession:
         if (offline := self.offline) is not None and await io.blocking(offline.end, raised=raised, failed=failed):
             return
         seconds = round(time.monotonic() - self._began, 4)
-        exit = Exit(self.run_id, self._token, raised, failed, self.owes_replan, seconds, self._usage)
+        exit = RunExit(self.run_id, self._token, raised, failed, self.owes_replan, seconds, self._usage)
         outbox = self._worker.outbox
         try:
             await self._note_deliveries(io)
@@ -257,7 +257,7 @@ class RunSession:
         """Notes that the caller was shown these successes."""
         self._tracker.confirm(effect.id for effect in successes)
 
-    def identify(self, name: str, args: Any, step: str | None = None, context: Any = None) -> Form:
+    def identify(self, name: str, args: Any, step: str | None = None, context: Any = None) -> CallForm:
         """Returns a call's converted arguments and its identity."""
         tool, types, args = self.release.spec.tools.get(name), self.types_of(name), {} if args is None else args
         run, tenant = self.run_id, self.tenant
@@ -342,7 +342,7 @@ class RunSession:
             raise InvalidInput(f"the state does not match the state schema of {self.release.id}: {problem}")
         await self.reach_store(io)
         version = self.release.spec.contract.state.writes
-        save = Save(self.run_id, self._token, version, body.decode(), *self._tracker.next_step())
+        save = StateSave(self.run_id, self._token, version, body.decode(), *self._tracker.next_step())
         await self._worker.perform_twice(io, holders.save_state, save)
 
     async def load(self, io: Invoker, resume: bool) -> Any:

@@ -7,10 +7,10 @@ import msgspec
 
 from backstay.client.wire import AnyOperation, Forbidden, shape_of
 from backstay.core.errors import InvalidInput
-from backstay.core.intents import Call, Report, fingerprint_of, within_run
+from backstay.core.intents import AttemptReport, Call, fingerprint_of, within_run
 from backstay.core.offline import OfflineBatch, OfflineRead
 from backstay.core.record import LARGEST_COUNT, Record
-from backstay.core.runs import Entry, Exit, Save
+from backstay.core.runs import RunEntry, RunExit, StateSave
 from backstay.core.shapes import is_digest_of
 from backstay.core.values import (
     MAX_ARGUMENTS_BYTES,
@@ -112,23 +112,23 @@ def check_record(context: Context, record: Any) -> None:
         case Call():
             _check_call(record)
             _check_digest(context, record)
-        case Report():
+        case AttemptReport():
             _check_ids(record.intent_id, record.token)
             _require(_HEX.fullmatch(record.head), "a report's head is a hash")
             _check_json(record.payload, "a report's payload", MAX_RECEIPT_BYTES + 1024, _Payload)
-        case Save():
+        case StateSave():
             _check_holder(record)
             _check_counts(record.version, record.revision)
             _check_json(record.body, "the state", MAX_STATE_BYTES)
             _require(all(map(_SLOT.fullmatch, record.unseen)), "unseen lists request slots")
-        case Entry():
+        case RunEntry():
             _check_holder(record)
             _check_ids(record.worker)
             if record.message and record.message.digest is not None:
                 checked_name(record.message.digest, "a message's digest")
         case Submission():
             pass  # Its payload is any JSON, and `submit` checks that and the names.
-        case Exit():
+        case RunExit():
             _check_holder(record)
         case _:
             for name, value in msgspec.structs.asdict(record).items():
@@ -211,7 +211,7 @@ def _check_json(text: str, what: str, limit: int, shape: Any = Any) -> None:
         raise InvalidInput(f"{what} is malformed: {str(error)[:200]}") from None
 
 
-def _check_holder(record: Call | Save | Entry | Exit) -> None:
+def _check_holder(record: Call | StateSave | RunEntry | RunExit) -> None:
     checked_name(record.run, "a run id")
     _check_ids(record.holder)
 

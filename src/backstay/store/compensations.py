@@ -3,7 +3,7 @@
 from collections import Counter
 
 from backstay.core.calls import Outcome
-from backstay.core.undoing import HOLD_PREFIX, ItemStatus, Position, Selection
+from backstay.core.undoing import HOLD_PREFIX, ItemStatus, Selection, UndoFacts
 from backstay.store.cas_statements import OPEN
 from backstay.store.rehearsals import standing_by_tool
 from backstay.store.transaction import Transaction, as_records
@@ -29,7 +29,7 @@ def _positions(conditions: str) -> str:
     return f"SELECT {_FACTS}, {_ERASED}, 1, e.id, c.id FROM ({_EFFECTS} AND {conditions}) e {_JOINS} ORDER BY e.id DESC"
 
 
-def counted(tx: Transaction, selection: Selection) -> list[Position]:
+def counted(tx: Transaction, selection: Selection) -> list[UndoFacts]:
     if selection.release is None:
         return among(tx, selection.ids)
     # Most ledgers have no erasure, which saves a look-up for each effect.
@@ -40,31 +40,31 @@ def counted(tx: Transaction, selection: Selection) -> list[Position]:
     which = "release = :release" if any_erased else f"release || '' = :release AND id IN ({_TOUCHED})"
     sql = f"""SELECT {_FACTS}, {_ERASED if any_erased else 0}, count(*), '', NULL
         FROM ({_EFFECTS} AND {which}) e {_JOINS} GROUP BY 1, 2, 3, 4, 5, 6, 7"""
-    found = tx.all(Position, sql, release=selection.release)
+    found = tx.all(UndoFacts, sql, release=selection.release)
     rest = Counter({} if any_erased else standing_by_tool(tx, selection.release))
     for position in found:
         if position.outcome == Outcome.SUCCEEDED and not position.undone:
             rest[position.tool] -= position.count
     return found + [
-        Position(selection.release, tool, Outcome.SUCCEEDED, False, None, None, False, count)
+        UndoFacts(selection.release, tool, Outcome.SUCCEEDED, False, None, None, False, count)
         for tool, count in (+rest).items()
     ]
 
 
-def among(tx: Transaction, ids: tuple[str, ...]) -> list[Position]:
+def among(tx: Transaction, ids: tuple[str, ...]) -> list[UndoFacts]:
     """Newest first."""
-    found = as_records(Position, list(tx.rows_among(_positions("id IN ({values})"), set(ids))))
+    found = as_records(UndoFacts, list(tx.rows_among(_positions("id IN ({values})"), set(ids))))
     return sorted(found, key=lambda position: position.id, reverse=True)
 
 
-def not_undone(tx: Transaction, selection: Selection, beyond: str | None, limit: int) -> list[Position]:
+def not_undone(tx: Transaction, selection: Selection, beyond: str | None, limit: int) -> list[UndoFacts]:
     """A page, newest first. `beyond` is the last id of the page before."""
     if selection.release is None:
         ids = tuple(effect_id for effect_id in selection.ids if beyond is None or effect_id < beyond)
         return [position for position in among(tx, ids) if not position.undone][:limit]
     older = "AND id < :beyond" * bool(beyond)
     sql = _positions(f"release = :release AND compensated_by IS NULL {older} ORDER BY id DESC LIMIT :limit")
-    return tx.all(Position, sql, release=selection.release, beyond=beyond, limit=limit)
+    return tx.all(UndoFacts, sql, release=selection.release, beyond=beyond, limit=limit)
 
 
 # An item whose effect has since been compensated needs nobody. It is a subquery, because a planner with no statistics

@@ -8,7 +8,7 @@ import msgspec
 from backstay.core.budgets import SPENT
 from backstay.core.calls import PENDING, UNSETTLED, Outcome
 from backstay.core.intents import PAUSE_SECONDS, IntentRow
-from backstay.core.runs import Earlier
+from backstay.core.runs import EarlierWrite
 from backstay.core.values import to_text
 from backstay.store import budgets, events
 from backstay.store.cas_statements import APPEND_EVENT, EQUAL_AND_MAYBE_OWED, INSERT_INTENT, OPEN, SUCCEEDED_UNSEEN
@@ -80,10 +80,10 @@ def in_conflict(tx: Transaction) -> list[IntentRow]:
     return tx.all(IntentRow, f"{_SELECT_FEW} AND conflict = 1")
 
 
-def earlier(tx: Transaction, run: str, from_turn: int) -> list[Earlier]:
+def earlier(tx: Transaction, run: str, from_turn: int) -> list[EarlierWrite]:
     """Returns the run's writes that bear on this turn or a later one, in the order in which they were sent."""
     return tx.all(
-        Earlier,
+        EarlierWrite,
         f"""SELECT id, tool, release, turn, slot, outcome, checkpoint, carried_to,
             CASE WHEN outcome = 'SUCCEEDED' THEN {_DELIVERED} ELSE 0 END
         FROM intents WHERE {_WRITES_OF_RUN} AND (outcome = 'UNKNOWN'

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.canonical import digest_bytes
 from backstay.core.evidence import Evidence
 from backstay.core.record import Record
@@ -37,8 +37,8 @@ class ReleaseRow(Record, frozen=True):
     idle_since: float | None
     """While it is outgoing: when the leases of all its workers were found to have lapsed."""
 
-    def canary_scope(self) -> Scope | None:
-        return msgspec.json.decode(self.scope, type=Scope) if self.scope else None
+    def canary_scope(self) -> CanaryScope | None:
+        return msgspec.json.decode(self.scope, type=CanaryScope) if self.scope else None
 
 
 _SELECT = f"SELECT {columns(ReleaseRow)} FROM releases WHERE agent = :agent"

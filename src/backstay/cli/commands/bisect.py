@@ -6,7 +6,7 @@ from backstay.cli import ids, options, output, progress
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.bisection import Bisection, BisectionTrial, bisect
 from backstay.control.evals import run_suite
-from backstay.core.evals import Report
+from backstay.core.evals import EvalReport
 from backstay.core.wording import plural
 
 
@@ -37,7 +37,7 @@ def command(
     """
     progress.end()
 
-    def evaluate(release: str) -> Report:
+    def evaluate(release: str) -> EvalReport:
         return run_suite(shell.backend, release, words, shell.project, report, suite, keep)[0]
 
     for found in bisect(shell.backend, good, bad, words, evaluate, suite=suite, reuse=not fresh):

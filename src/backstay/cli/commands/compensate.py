@@ -11,7 +11,7 @@ from backstay.cli.shell import Shell, with_shell
 from backstay.control.compensation.plan import CompensationPlan, plan_compensation
 from backstay.control.compensation.procedure import CompensationProgress, compensate, missing_credentials
 from backstay.core.calls import Outcome
-from backstay.core.undoing import DEALT_WITH, SENDABLE, Selection, Standing
+from backstay.core.undoing import DEALT_WITH, SENDABLE, Selection, UndoStatus
 from backstay.core.wording import plural
 
 _MOST_PROBLEMS = 10
@@ -103,9 +103,9 @@ def _render_plan(plan: _Result) -> None:
         output.line("Newest first, starting with:")
         output.effects(newest[:5], "  ")
     output.line()
-    if unknown := plan.count(Standing.UNKNOWN):
+    if unknown := plan.count(UndoStatus.UNKNOWN):
         output.line(f"{plural(unknown, 'unknown effect')} will be reconciled first, and undone if applied.")
-    if irreversible := plan.count(Standing.IRREVERSIBLE):
+    if irreversible := plan.count(UndoStatus.IRREVERSIBLE):
         output.line(
             f"{plural(irreversible, 'effect')} can't be undone (no compensator, or erased), "
             "and will go to the owner as open items."
@@ -113,7 +113,7 @@ def _render_plan(plan: _Result) -> None:
     if missing := missing_credentials(plan):
         output.warning(f"The compensators need {', '.join(missing)}, which is not set here.")
     _render_what_is_left(plan)
-    if plan.count(*SENDABLE, Standing.UNKNOWN, Standing.IRREVERSIBLE):
+    if plan.count(*SENDABLE, UndoStatus.UNKNOWN, UndoStatus.IRREVERSIBLE):
         output.next_step(f"`{_command_line(plan.selection)}` carries it out.")
     elif plan.is_finished:
         output.line("Nothing is left to send.")
@@ -178,9 +178,9 @@ def _render_what_is_left(plan: _Result) -> None:
             output.warning(f"{what} is UNKNOWN: {output.brief(cause, 120)}.")
             resolve = f"backstay resolve {effect.id} --as SUCCEEDED --reason TEXT"
             output.line(f"  Look at the provider. If it was applied: `{resolve}`; if not, --as NOT_SENT.", "cyan")
-    doubts = plan.count(Standing.UNKNOWN, Standing.ON_THE_WIRE, Standing.UNDOING, Standing.UNDO_UNKNOWN)
+    doubts = plan.count(UndoStatus.UNKNOWN, UndoStatus.ON_THE_WIRE, UndoStatus.UNDOING, UndoStatus.UNDO_UNKNOWN)
     output.and_more(doubts - len(plan.in_doubt), "`backstay effects --outcome UNKNOWN` lists them")
-    if open_items := plan.count(Standing.OPEN_ITEM):
+    if open_items := plan.count(UndoStatus.OPEN_ITEM):
         output.warning(f"{plural(open_items, 'item')} open for the owner: `backstay items list`.")
     for release in plan.live if plan.selection.release else ():
         output.warning(f"{release} is still live, and may make more. `backstay rollback` or `halt` stops it.")

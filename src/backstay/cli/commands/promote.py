@@ -9,7 +9,7 @@ from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client.wire import Forbidden
 from backstay.control.promotion import WAIVABLE_GATES, Promotion, prepare_and_promote
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
 
@@ -43,7 +43,7 @@ def canary_options(command: Callable[..., None]) -> Callable[..., None]:
         scope = _scope(percent, _percentages(ramp), list(tenant), list(worker), list(workspace))
         if scope is not None and to == "active":
             raise InvalidInput("an active release takes all the work, so it has no scope", hint="Use --to canary.")
-        command(shell, scope=Scope() if scope is None and to == "canary" else scope, **others)
+        command(shell, scope=CanaryScope() if scope is None and to == "canary" else scope, **others)
 
     return with_scope
 
@@ -61,7 +61,7 @@ def canary_options(command: Callable[..., None]) -> Callable[..., None]:
 def command(
     shell: Shell,
     release: str,
-    scope: Scope | None,
+    scope: CanaryScope | None,
     probes_file: Path | None,
     waive: tuple[str, ...],
     dry_run: bool,
@@ -89,11 +89,11 @@ def command(
 
 def _scope(
     percent: float | None, ramp: list[float], tenants: list[str], workers: list[str], workspaces: list[str]
-) -> Scope | None:
+) -> CanaryScope | None:
     """A ramp by itself starts at its first step. With any other option, it follows that."""
     if percent is not None or tenants or workers or workspaces:
-        return Scope(percent or 0, tenants, workers, workspaces, ramp)
-    return Scope(ramp[0], ramp=ramp[1:]) if ramp else None
+        return CanaryScope(percent or 0, tenants, workers, workspaces, ramp)
+    return CanaryScope(ramp[0], ramp=ramp[1:]) if ramp else None
 
 
 def _percentages(ramp: str | None) -> list[float]:

@@ -9,7 +9,7 @@ from backstay.cli.shell import Shell, with_shell
 from backstay.control.evals import RecordedEval, run_eval
 from backstay.control.promotion import WAIVABLE_GATES
 from backstay.control.shipping import Shipment, headline, ship, shipment_markdown
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 
 
 @click.command("ship")
@@ -40,7 +40,7 @@ def command(
     states: dict[str, Path | None],
     dry_run: bool,
     reason: str,
-    scope: Scope | None,
+    scope: CanaryScope | None,
 ) -> None:
     """Create the release, gather its evidence, run the eval COMMAND, and promote it or say what is missing.
 

@@ -3,7 +3,7 @@
 from backstay.control.compensation.plan import standing_of
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.intents import IntentRow, Report
+from backstay.core.intents import AttemptReport, IntentRow
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.undoing import HOLD_PREFIX, SENDABLE
@@ -103,7 +103,7 @@ def renew_compensation(context: Context, compensation_id: str) -> bool:
 
 
 @operation(Role.OPERATOR)
-def end_compensation(context: Context, report: Report) -> None:
+def end_compensation(context: Context, report: AttemptReport) -> None:
     """Record how a compensation ended. Asking twice does it once."""
     if report.outcome not in (*SETTLED, Outcome.UNKNOWN):
         raise InvalidInput(f"a compensation can't end as {report.outcome}")

@@ -10,7 +10,7 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.core.intents import IntentRow, Unsettled
 from backstay.core.record import Record
 from backstay.core.release import Tool
-from backstay.core.undoing import ItemStatus, Position, Selection, Standing
+from backstay.core.undoing import ItemStatus, Selection, UndoFacts, UndoStatus
 from backstay.core.values import checked_reason, note, storable, to_text
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.effects import effects_of, find_intent
@@ -31,19 +31,19 @@ class ToolEffects(Record, frozen=True):
     compensator: str | None
     credentials: list[str]
     owner: str | None
-    counts: dict[Standing, int]
+    counts: dict[UndoStatus, int]
 
 
 class RemainingEffect(Record, frozen=True):
     effect: Effect
-    standing: Standing
+    standing: UndoStatus
     compensation: Effect | None
     """The latest attempt to undo it."""
 
 
 class CompensationPlan(Record, frozen=True):
     selection: Selection
-    counts: dict[Standing, int]
+    counts: dict[UndoStatus, int]
     tools: list[ToolEffects]
     newest: list[RemainingEffect]
     """The first few that are not undone, in the order of the work."""
@@ -52,7 +52,7 @@ class CompensationPlan(Record, frozen=True):
     live: list[str]
     """The releases among these that may still make more effects."""
 
-    def count(self, *standings: Standing) -> int:
+    def count(self, *standings: UndoStatus) -> int:
         return sum(self.counts.get(standing, 0) for standing in standings)
 
 
@@ -60,7 +60,7 @@ class CompensationTask(Record, frozen=True):
     effect: str
     tool: str
     code_of: str
-    standing: Standing
+    standing: UndoStatus
 
 
 @operation(Role.VIEWER)
@@ -73,7 +73,7 @@ def plan_compensation(context: Context, selection: Selection) -> CompensationPla
 
 def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int = _SHOWN) -> CompensationPlan:
     selection = _checked(tx, selection)
-    by_tool: dict[tuple[str, str], Counter[Standing]] = {}
+    by_tool: dict[tuple[str, str], Counter[UndoStatus]] = {}
     for position in compensations.counted(tx, selection):
         standing = standing_of(tx, catalog, position, selection.using)
         by_tool.setdefault((position.release, position.tool), Counter())[standing] += position.count
@@ -104,8 +104,8 @@ def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int 
     )
 
 
-def _sorted(counts: Counter[Standing]) -> dict[Standing, int]:
-    return {standing: counts[standing] for standing in Standing if counts[standing]}
+def _sorted(counts: Counter[UndoStatus]) -> dict[UndoStatus, int]:
+    return {standing: counts[standing] for standing in UndoStatus if counts[standing]}
 
 
 def _checked(tx: Transaction, selection: Selection) -> Selection:
@@ -135,7 +135,7 @@ def _tool(tx: Transaction, catalog: Catalog, release: str, name: str) -> Tool:
     return catalog.release(tx, release).spec.tools.get(name) or Tool({})
 
 
-def standing_of(tx: Transaction, catalog: Catalog, position: Position, using: str | None = None) -> Standing:
+def standing_of(tx: Transaction, catalog: Catalog, position: UndoFacts, using: str | None = None) -> UndoStatus:
     return position.standing(bool(_tool(tx, catalog, using or position.release, position.tool).compensate))
 
 
@@ -182,7 +182,7 @@ def announce_compensation(context: Context, selection: Selection, effects: int, 
         events.record(tx, "compensation_started", **facts, reason=note(reason) or None)
 
 
-_UNSETTLED = (Standing.UNKNOWN, Standing.ON_THE_WIRE, Standing.UNDOING, Standing.UNDO_UNKNOWN)
+_UNSETTLED = (UndoStatus.UNKNOWN, UndoStatus.ON_THE_WIRE, UndoStatus.UNDOING, UndoStatus.UNDO_UNKNOWN)
 
 
 class Item(Record, frozen=True):
@@ -202,7 +202,7 @@ def open_items(context: Context, ids: tuple[str, ...], using: str | None = None)
     _check_count(ids)
     with context.write() as tx:
         positions = compensations.among(tx, tuple(map(storable, ids)))
-        new = [one.id for one in positions if standing_of(tx, context.catalog, one, using) == Standing.IRREVERSIBLE]
+        new = [one.id for one in positions if standing_of(tx, context.catalog, one, using) == UndoStatus.IRREVERSIBLE]
         mark_items(tx, context.catalog, intents.among(tx, new), "open", None)
     return new
 
@@ -224,7 +224,7 @@ def close_items(context: Context, ids: tuple[str, ...], note: str) -> list[Item]
             if standing in _UNSETTLED:
                 hint = f"Settle that first; `backstay compensate {row.id}` says how."
                 raise Refused(f"{row.id} can't be closed: {standing.words}", hint=hint)
-            if row.outcome != Outcome.SUCCEEDED or standing in (Standing.UNDONE, Standing.CLOSED):
+            if row.outcome != Outcome.SUCCEEDED or standing in (UndoStatus.UNDONE, UndoStatus.CLOSED):
                 cause = f"is already {standing.words}" if standing else f"is {row.outcome}, so nothing stands"
                 raise Refused(f"{row.id} {cause}", hint="`backstay items list` shows what is open.")
         mark_items(tx, context.catalog, rows, "closed", payload)

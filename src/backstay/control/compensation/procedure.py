@@ -31,10 +31,10 @@ from backstay.control.effects import ask_providers
 from backstay.control.paging import every_page
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
-from backstay.core.intents import Report, Unsettled
+from backstay.core.intents import AttemptReport, Unsettled
 from backstay.core.record import Record
 from backstay.core.release import Spec
-from backstay.core.undoing import SENDABLE, Selection, Standing
+from backstay.core.undoing import SENDABLE, Selection, UndoStatus
 from backstay.core.values import decode
 from backstay.engine.clearance import is_on_the_wire
 from backstay.engine.compensators import load_compensator, send_compensation, unanswered
@@ -86,7 +86,7 @@ class Sender:
             self._loaded.add((release, tool))
         return process, spec
 
-    def undo(self, task: CompensationTask) -> Report | None:
+    def undo(self, task: CompensationTask) -> AttemptReport | None:
         """None if someone else has dealt with the effect meanwhile."""
         process, spec = self.prepare(task.code_of, task.tool)
         asked_at = time.monotonic()
@@ -104,7 +104,7 @@ class Sender:
             self._loaded.clear()
         return report
 
-    def _send(self, process: ReleaseProcess, spec: Spec, begun: BegunCompensation, asked_at: float) -> Report:
+    def _send(self, process: ReleaseProcess, spec: Spec, begun: BegunCompensation, asked_at: float) -> AttemptReport:
         compensation = begun.compensation
         # After a pause it may have been given up on, resolved, and sent by another.
         paused = time.monotonic() - asked_at > LEASE_SECONDS / 2
@@ -123,7 +123,7 @@ class Sender:
             if compensation := self._on_the_wire:
                 self._renew(compensation)
 
-    def _record(self, report: Report) -> None:
+    def _record(self, report: AttemptReport) -> None:
         for pause in _RECORDING_PAUSES:
             with suppress(StoreUnavailable):
                 return self._backend.call(end_compensation, report)
@@ -157,7 +157,7 @@ class CompensationProgress(Record, frozen=True):
 
 def missing_credentials(plan: CompensationPlan) -> list[str]:
     """Those that the work needs and this process lacks."""
-    busy = [tool for tool in plan.tools if tool.compensator and tool.counts.keys() & {*SENDABLE, Standing.UNKNOWN}]
+    busy = [tool for tool in plan.tools if tool.compensator and tool.counts.keys() & {*SENDABLE, UndoStatus.UNKNOWN}]
     return sorted({name for tool in busy for name in tool.credentials if not os.environ.get(name, "").strip()})
 
 
@@ -177,7 +177,7 @@ def compensate(backend: Backend, selection: Selection, reason: str = "") -> Gene
     if doubts:
         yield from _reconcile(backend, doubts)
         plan = backend.call(plan_compensation, selection)
-    if total := plan.count(*SENDABLE, Standing.IRREVERSIBLE):
+    if total := plan.count(*SENDABLE, UndoStatus.IRREVERSIBLE):
         with Sender(backend) as sender:
             for tool in plan.tools:
                 if tool.counts.keys() & SENDABLE:
@@ -216,7 +216,7 @@ def _steps(backend: Backend, sender: Sender, selection: Selection) -> Iterator[C
             tasks = list(group)
             if standing in SENDABLE:
                 yield from (_undo(sender, task) for task in tasks)
-            elif standing == Standing.IRREVERSIBLE:
+            elif standing == UndoStatus.IRREVERSIBLE:
                 opened = set(backend.call(open_items, tuple(task.effect for task in tasks), selection.using))
                 for task in tasks:
                     yield CompensationProgress(

@@ -25,7 +25,7 @@ from backstay.core.checks import Check
 from backstay.core.errors import Refused
 from backstay.core.events import Event
 from backstay.core.record import Record
-from backstay.core.sequential import Verdict
+from backstay.core.sequential import HealthVerdict
 from backstay.core.values import checked_reason
 from backstay.core.verdicts import difference
 from backstay.core.wording import plural
@@ -40,7 +40,7 @@ _COUNTING_SECONDS = 3.0
 class CanaryAction(Record, frozen=True):
     release: str
     action: Literal["watching", "held", "widened", "promoted", "revoked"]
-    verdict: Verdict
+    verdict: HealthVerdict
     detail: str
     checks: list[Check] = []
     """When it is held: the gates that refuse its next step."""
@@ -134,7 +134,7 @@ class Alert(Record, frozen=True):
     """That the active release is worse or has changed, and what was done about it."""
 
     release: str
-    verdict: Verdict
+    verdict: HealthVerdict
     detail: str
     action: Literal["alerted", "rolled back", "halted"] = "alerted"
 

@@ -5,15 +5,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.events import Event
 from backstay.core.health import DAY, Counts, add, slice_start, slice_width
 from backstay.core.policy import seconds_in
 from backstay.core.rates import Rate
 from backstay.core.record import Record
-from backstay.core.sequential import Margins, Measure, Verdict, with_failed_runs
+from backstay.core.sequential import HealthVerdict, Margins, Measure, with_failed_runs
 from backstay.core.snapshot import LiveRelease, Snapshot
-from backstay.core.verdicts import Comparison, judge
+from backstay.core.verdicts import ComparisonSettings, judge
 from backstay.engine.catalog import Catalog
 from backstay.store import events, health, runs
 from backstay.store import runs as failed_turns
@@ -22,7 +22,7 @@ from backstay.store.transaction import Transaction
 ACCEPTED = "health_accepted"
 
 
-def with_decisions(tx: Transaction, release: LiveRelease, how: Comparison) -> Comparison:
+def with_decisions(tx: Transaction, release: LiveRelease, how: ComparisonSettings) -> ComparisonSettings:
     """Returns the comparison, with what was noticed and accepted since the release last went live."""
     noticed: set[str] = set()
     accepted: dict[str, float] = {}
@@ -51,7 +51,7 @@ class RampStep(Record, frozen=True):
 
     release: str
     epoch: int
-    scope: Scope
+    scope: CanaryScope
     since: float
     waivers: list[str]
     reason: str | None
@@ -61,7 +61,7 @@ class TrendPoint(Record, frozen=True):
     """The runs of this step that began before `at`."""
 
     at: float
-    verdict: Verdict
+    verdict: HealthVerdict
     measures: list[Measure]
 
 
@@ -69,19 +69,19 @@ class PastVerdict(Record, frozen=True):
     at: float
     step: int
     percent: float
-    verdict: Verdict
+    verdict: HealthVerdict
     reason: str
 
 
 class CanaryReport(Record, frozen=True):
     release: str
     active: str
-    scope: Scope
+    scope: CanaryScope
     step: int
     """The epoch at which this step began. Only runs since then are compared."""
     since: float
     waivers: list[str]
-    verdict: Verdict
+    verdict: HealthVerdict
     reason: str
     measures: list[Measure]
     waits_for: str | None
@@ -107,7 +107,7 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
     step = current_step(tx, snapshot.canary.id)
     rules = snapshot.policy.canary
     margins = Margins(rules.failed_margin, rules.unknown_margin, rules.score_margin)
-    how = with_decisions(tx, snapshot.canary, Comparison(margins, _steps_of(tx, snapshot.canary, step)))
+    how = with_decisions(tx, snapshot.canary, ComparisonSettings(margins, _steps_of(tx, snapshot.canary, step)))
     new: Counts = {}
     old: Counts = {}
     sides, trend = {step.release: new, snapshot.active.id: old}, []
@@ -212,7 +212,7 @@ class ActiveReport(Record, frozen=True):
     since: float
     until: float
     """Runs that begin later are not judged, and policy no longer acts on the verdict."""
-    verdict: Verdict
+    verdict: HealthVerdict
     reason: str
     measures: list[Measure]
     rates: list[Rate]
@@ -243,7 +243,7 @@ def report_on_active(tx: Transaction, catalog: Catalog) -> ActiveReport | None:
         lost = health.abandoned_runs(tx, active.since).get(active.id, 0)
         new = with_failed_runs(new, lost + runs.count_unserved(tx, active.since, active.id))
     rules = snapshot.policy.canary
-    how = Comparison(
+    how = ComparisonSettings(
         Margins(rules.failed_margin, rules.unknown_margin, rules.score_margin),
         least_gap=_LEAST_GAP,
         with_rates=not _passed_as_canary(history, active.id, active.since),

@@ -12,7 +12,7 @@ from backstay.control.state_compat.rehearsal import Rehearser, find_bridge, plan
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.release import Spec
-from backstay.core.stored import NOUNS, Bridge, Pending, bridge_digest, format_of
+from backstay.core.stored import NOUNS, Bridge, RecordToRead, bridge_digest, format_of
 from backstay.core.values import note
 from backstay.core.wording import plural
 from backstay.engine.operations import Backend, Context, Role, operation
@@ -85,7 +85,7 @@ def _try_out(backend: Backend, bridge: Bridge, files: dict[str, bytes]) -> Bridg
     return BridgeTrial(verdicts["converted"], verdicts["declined"])
 
 
-def _real_records(backend: Backend, bridge: Bridge) -> Iterator[list[Pending]]:
+def _real_records(backend: Backend, bridge: Bridge) -> Iterator[list[RecordToRead]]:
     """For a tool, its unsent plans and then its other recorded calls."""
     if bridge.kind != "tool":
         yield from record_pages(backend, bridge.target, bridge.kind, has_bridge=True)

@@ -23,11 +23,11 @@ from backstay.core.stored import (
     KINDS,
     PROVES_NOTHING,
     Bridge,
-    Declared,
-    Kind,
-    Pending,
+    FormatCheck,
     Reading,
-    Stored,
+    RecordKind,
+    RecordToRead,
+    StoredRecord,
     format_of,
     stamp_of,
 )
@@ -44,33 +44,35 @@ _LATEST_CALLS = 1000
 
 
 class RecordPage(Record, frozen=True):
-    records: list[Pending]
+    records: list[RecordToRead]
     after: str | None
     """Pass it back for the next page, if there is one."""
 
 
 @operation(Role.CI)
-def records_page(context: Context, release: str, kind: Kind, after: str, since: float, has_bridge: bool) -> RecordPage:
+def records_page(
+    context: Context, release: str, kind: RecordKind, after: str, since: float, has_bridge: bool
+) -> RecordPage:
     """Copies of the records that other releases wrote, by run id: all, or those of runs touched since a time.
 
     Only a bridge needs to know which of them the schema rejects.
     """
     with context.read() as tx:
         target = context.catalog.release(tx, release)
-        declared = Declared(target.id, format_of(target.spec, kind))
+        declared = FormatCheck(target.id, format_of(target.spec, kind))
         needs_body = writers_to_check(tx, context.catalog, declared, kind)
         after = storable(after)
         among = {run for run in rehearsals.touched_since(tx, since) if run > after} if since else None
-        records: list[Pending] = []
+        records: list[RecordToRead] = []
         size = 0
         for row in rehearsals.walk(tx, kind, target.id, bodies=True, after=after, runs=among):
             run, _, _, writer, version, revision, at, body, earlier, *_ = row
             if writer not in needs_body:
                 continue
             body = body or rehearsals.body(tx, kind, run)
-            record = Stored(kind, run, writer, version, stamp_of(writer, revision, at), body)
+            record = StoredRecord(kind, run, writer, version, stamp_of(writer, revision, at), body)
             problem = declared.problem(version, body if has_bridge and needs_body[writer] else None)
-            records.append(Pending(record, problem, earlier is not None))
+            records.append(RecordToRead(record, problem, earlier is not None))
             if (size := size + len(body)) > _PAGE_BYTES or len(records) == _PAGE_RECORDS:
                 return RecordPage(records, run)
         return RecordPage(records, None)
@@ -86,13 +88,13 @@ def plans_page(context: Context, release: str, tool: str, after: str = "") -> Re
 
 
 @operation(Role.CI)
-def recorded_calls(context: Context, release: str) -> dict[str, list[Pending]]:
+def recorded_calls(context: Context, release: str) -> dict[str, list[RecordToRead]]:
     """By tool, the arguments of a release's latest calls."""
     with context.read() as tx:
         source = context.catalog.release(tx, release).id
         latest = rehearsals.latest_calls(tx, source, _LATEST_CALLS)
         tool_of = {intent_id: tool for intent_id, _, tool in latest}
-        calls: dict[str, list[Pending]] = {}
+        calls: dict[str, list[RecordToRead]] = {}
         for pending in _call_records(tx, source, {intent_id: run for intent_id, run, _ in latest}).records:
             calls.setdefault(tool_of[pending.record.kind], []).append(pending)
         return calls
@@ -105,24 +107,26 @@ def _call_records(tx: Transaction, release: str, run_of: dict[str, str]) -> Reco
         given = events.of_subjects(tx, [intent_id])[intent_id][0].payload or {}
         if given.get("args") is not None and not given.get("redacted"):
             body = to_text((given.get("defaults") or {}) | given["args"])
-            records.append(Pending(Stored(intent_id, run, release, 0, intent_id, body), "another release planned it"))
+            records.append(
+                RecordToRead(StoredRecord(intent_id, run, release, 0, intent_id, body), "another release planned it")
+            )
             if (size := size + len(body)) > _PAGE_BYTES or len(records) == _PAGE_RECORDS:
                 return RecordPage(records, intent_id)
     return RecordPage(records, None)
 
 
 def record_pages(
-    backend: Backend, release: str, kind: Kind, since: float = 0, *, has_bridge: bool
-) -> Iterator[list[Pending]]:
+    backend: Backend, release: str, kind: RecordKind, since: float = 0, *, has_bridge: bool
+) -> Iterator[list[RecordToRead]]:
     return _one_ahead(lambda after: backend.call(records_page, release, kind, after, since, has_bridge))
 
 
-def plan_pages(backend: Backend, bridge: Bridge) -> Iterator[list[Pending]]:
+def plan_pages(backend: Backend, bridge: Bridge) -> Iterator[list[RecordToRead]]:
     """For a bridge of a tool's arguments."""
     return _one_ahead(lambda after: backend.call(plans_page, bridge.source, bridge.tool or "", after))
 
 
-def _one_ahead(fetch: Callable[[str], RecordPage]) -> Iterator[list[Pending]]:
+def _one_ahead(fetch: Callable[[str], RecordPage]) -> Iterator[list[RecordToRead]]:
     """The next page is fetched while the caller works on this one."""
     from concurrent.futures import ThreadPoolExecutor
 
@@ -145,7 +149,7 @@ StateFolders = Mapping[str, Path | None]
 
 class RehearsalNeeds(Record, frozen=True):
     release: str
-    readers: list[Kind]
+    readers: list[RecordKind]
     """The kinds of record that another release wrote, and that this one has a reader for."""
     bridges: list[Bridge]
     outside: bool
@@ -162,7 +166,7 @@ def rehearsal_needs(context: Context, release: str) -> RehearsalNeeds:
             kind
             for kind in KINDS
             if (format := format_of(target.spec, kind)).reader
-            and writers_to_check(tx, context.catalog, Declared(target.id, format), kind)
+            and writers_to_check(tx, context.catalog, FormatCheck(target.id, format), kind)
         ]
         is_first = all(row.id == target.id or row.stage == Stage.CANDIDATE for row in releases.every(tx))
         return RehearsalNeeds(
@@ -199,7 +203,7 @@ def record_readings(context: Context, release: str, readings: list[Reading]) -> 
     """Keep what a release's reader and bridges made of some records. Each counts until its record changes."""
     with context.read() as tx:
         target = context.catalog.release(tx, release)
-    declared: dict[str, Declared] = {kind: Declared(target.id, format_of(target.spec, kind)) for kind in KINDS}
+    declared: dict[str, FormatCheck] = {kind: FormatCheck(target.id, format_of(target.spec, kind)) for kind in KINDS}
     for reading in readings:
         converted = reading.verdict == "converted" and reading.kind in declared
         if converted and (problem := declared[reading.kind].mismatch(decode(reading.detail))):
@@ -283,7 +287,7 @@ class Rehearser:
         self._read()
         self._backend.call(record_rehearsal, self.needs.release, self._read_until, None)
 
-    def _pages(self) -> Iterator[tuple[list[Pending], list[Bridge]]]:
+    def _pages(self) -> Iterator[tuple[list[RecordToRead], list[Bridge]]]:
         """What is left to read, each page with the bridges that are for it."""
         backend, needs = self._backend, self.needs
         for bridge in needs.bridges:
@@ -331,7 +335,7 @@ def rehearse(backend: Backend, release: str, root: Path | None = None, states: S
         rehearser.run()
         rehearser.catch_up()
         target = rehearser.needs.release
-        calls: dict[str, list[Pending]] = {}
+        calls: dict[str, list[RecordToRead]] = {}
         for source in backend.call(releases_to_replay, target):
             for tool, records in backend.call(recorded_calls, source).items():
                 calls.setdefault(tool, []).extend(records)

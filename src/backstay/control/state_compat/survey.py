@@ -12,7 +12,7 @@ from backstay.core.record import Record
 from backstay.core.release import InFlight, Release, Spec
 from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
-from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, Declared, Kind, format_of, stamp_of
+from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, FormatCheck, RecordKind, format_of, stamp_of
 from backstay.core.values import to_text
 from backstay.core.wording import plural
 from backstay.engine.catalog import Catalog, find_release
@@ -29,7 +29,7 @@ _EXAMPLES = 3
 
 
 class ExampleRecord(Record, frozen=True):
-    kind: Kind
+    kind: RecordKind
     run: str
     writer: str
     reason: str
@@ -61,7 +61,7 @@ class Survey:
         self._catalog = catalog
         self._mode = mode
         self._audit = audit
-        self._found: dict[Kind, dict[str, tuple[Readability, Fate, str]]] = {kind: {} for kind in KINDS}
+        self._found: dict[RecordKind, dict[str, tuple[Readability, Fate, str]]] = {kind: {} for kind in KINDS}
         self._examples: dict[tuple[Readability, Fate], list[ExampleRecord]] = {}
         self._looked: _Look | None = None
 
@@ -95,9 +95,9 @@ class Survey:
             self._look_at(tx, kind, runs)
         return self
 
-    def _look_at(self, tx: Transaction, kind: Kind, runs: Collection[str] | None) -> None:
+    def _look_at(self, tx: Transaction, kind: RecordKind, runs: Collection[str] | None) -> None:
         target, found = self.target.id, self._found[kind]
-        declared = Declared(target, format_of(self.target.spec, kind))
+        declared = FormatCheck(target, format_of(self.target.spec, kind))
         needs_body = writers_to_check(tx, self._catalog, declared, kind)
         if not needs_body:
             return
@@ -129,7 +129,7 @@ class Survey:
             if len(examples := self._examples.setdefault((verdict, fate), [])) < _EXAMPLES:
                 examples.append(ExampleRecord(kind, run, writer, reason))
 
-    def _fate(self, kind: Kind, bound_to: str, status: str) -> Fate | None:
+    def _fate(self, kind: RecordKind, bound_to: str, status: str) -> Fate | None:
         superseded = bound_to in self._superseded
         if self._only_superseded and not superseded:
             return None
@@ -188,7 +188,7 @@ def audit(tx: Transaction, catalog: Catalog, target: Release) -> Survey:
     return Survey(catalog, target, "drain" if is_active else "replan", audit=True).look(tx)
 
 
-def writers_to_check(tx: Transaction, catalog: Catalog, declared: Declared, kind: str) -> dict[str, bool]:
+def writers_to_check(tx: Transaction, catalog: Catalog, declared: FormatCheck, kind: str) -> dict[str, bool]:
     """The releases whose records need looking at, and for each whether its versions alone won't do."""
     return {
         writer.id: declared.needs_body(written)
@@ -266,7 +266,7 @@ def future_gaps(writer: Release, reader: Release) -> Iterator[str]:
     """What the writer may yet store that the reader's contract rules out."""
     for kind in KINDS:
         writes, reads = format_of(writer.spec, kind), format_of(reader.spec, kind)
-        declared, record = Declared(reader.id, reads), f"a {NOUNS[kind]} that {reader.id} can't read"
+        declared, record = FormatCheck(reader.id, reads), f"a {NOUNS[kind]} that {reader.id} can't read"
         if problem := declared.problem(writes.writes, None):
             yield f"{writer.id} writes {record}: {problem}"
         elif declared.needs_body(writes):

@@ -16,7 +16,7 @@ from typing import Any
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput, NotSent, Refused
 from backstay.core.record import Record
-from backstay.core.release import Entry, FileDigests, Runtime, Spec, Tool
+from backstay.core.release import EntryPoint, FileDigests, Runtime, Spec, Tool
 from backstay.engine.loading import pinning
 from backstay.engine.loading.live_code import LiveCode
 from backstay.engine.loading.locations import Locations
@@ -164,7 +164,7 @@ class CodeLoader:
         self._tools[name] = tool, loaded, [self._sources[path] for path in tool.code]
         return loaded
 
-    def _check_entry(self, entry: Entry, live: LiveCode) -> None:
+    def _check_entry(self, entry: EntryPoint, live: LiveCode) -> None:
         """The entry is never imported here: it may start the agent, or be the module that is connecting."""
         _check_packages(entry.packages)
         self._establish(entry.code, live)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from backstay.core.hosts import is_declared
-from backstay.core.outcomes import Action, Answer, answer_of_status, is_change
+from backstay.core.outcomes import Action, ActionStatus, answer_of_status, is_change
 from backstay.engine.outgoing.bodies import is_lookup, request_hash
 from backstay.engine.outgoing.patching import Steps, connecting, observe, when_imported
 from backstay.engine.outgoing.watch import SLACK_CALLS, WATCH, Stopped, Watch
@@ -55,9 +55,9 @@ class _Request(Struct):
         looks_up = self.method == "POST" and self.writes is None and is_lookup(self.path, self.body, self.aws_target)
         writes = is_change(self.method, tool) and not looks_up if self.writes is None else self.writes
         is_undeclared = bool(tool.destinations) and not is_declared(tool.destinations, self.host, self.port)
-        action = Action(self.method, self.host, Answer.IN_FLIGHT, writes, None, is_undeclared, True, looks_up)
+        action = Action(self.method, self.host, ActionStatus.IN_FLIGHT, writes, None, is_undeclared, True, looks_up)
         if writes and not tool.idempotent and self._would_repeat(watch):
-            action.answer = Answer.STOPPED
+            action.answer = ActionStatus.STOPPED
             watch.note(action)
             raise Stopped(f"{self.method} {self.host} got no clear answer, so Backstay did not let it be sent again")
         self.action = watch.begin(action)
@@ -68,10 +68,10 @@ class _Request(Struct):
         self.action.status = status
         self.action.answer = answer_of_status(status, self.key is not None)
         if status == 101:
-            watch.note(Action("WebSocket to", self.host, Answer.UNSEEN))
-        if self.action.answer == Answer.UNANSWERED:
+            watch.note(Action("WebSocket to", self.host, ActionStatus.UNSEEN))
+        if self.action.answer == ActionStatus.UNANSWERED:
             self.lost(watch)
-        elif self.action.answer == Answer.ACCEPTED and self.action.is_change:
+        elif self.action.answer == ActionStatus.ACCEPTED and self.action.is_change:
             # The provider applies a key once, so this answer also settles the earlier tries.
             for earlier in watch.state.get(self._identity(), ()) if self.key or watch.tool.idempotent else ():
                 earlier.is_change = False
@@ -81,7 +81,7 @@ class _Request(Struct):
     def lost(self, watch: Watch) -> None:
         if self.action is None:
             return
-        self.action.answer = Answer.UNANSWERED
+        self.action.answer = ActionStatus.UNANSWERED
         if self.action.is_change:
             watch.state.setdefault(self._identity(), []).append(self.action)
             watch.state.setdefault(_LOST, {}).setdefault(self._content(), set()).add(self.key)
@@ -235,7 +235,7 @@ def _httpx(httpx: Any, watch: Watch, transport: Any, request: Any) -> Steps:
         response = yield
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.UnsupportedProtocol):
         assert sent.action is not None
-        sent.action.answer = Answer.NO_CONNECTION
+        sent.action.answer = ActionStatus.NO_CONNECTION
         raise
     except BaseException:
         sent.lost(watch)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from backstay.core.outcomes import Action, Answer
+from backstay.core.outcomes import Action, ActionStatus
 from backstay.engine.outgoing.bodies import mail_hash
 from backstay.engine.outgoing.patching import Steps, connecting, observe, when_imported
 from backstay.engine.outgoing.watch import Stopped, Watch
@@ -35,30 +35,30 @@ def _envelope(smtplib: Any, watch: Watch, /, *args: Any, **options: Any) -> Step
     try:
         code, _ = yield
     except smtplib.SMTPResponseException as error:
-        watch.note(Action("mail to", _SERVER, Answer.REFUSED, status=error.smtp_code))
+        watch.note(Action("mail to", _SERVER, ActionStatus.REFUSED, status=error.smtp_code))
         raise
     except OSError:
-        watch.note(Action("mail to", _SERVER, Answer.NO_CONNECTION))
+        watch.note(Action("mail to", _SERVER, ActionStatus.NO_CONNECTION))
         raise
     if code >= 400:
-        watch.note(Action("mail to", _SERVER, Answer.REFUSED, status=code))
+        watch.note(Action("mail to", _SERVER, ActionStatus.REFUSED, status=code))
 
 
 def _data(smtplib: Any, watch: Watch, client: Any, msg: str | bytes) -> Steps:
     identity = "mail", mail_hash(msg) if isinstance(msg, str | bytes) else None
     if identity in watch.state and not watch.tool.idempotent:
-        watch.note(Action("mail to", _SERVER, Answer.STOPPED))
+        watch.note(Action("mail to", _SERVER, ActionStatus.STOPPED))
         raise Stopped("this mail got no answer, so Backstay did not let it be sent again")
-    action = watch.begin(Action("mail to", _SERVER, Answer.IN_FLIGHT))
+    action = watch.begin(Action("mail to", _SERVER, ActionStatus.IN_FLIGHT))
     try:
         action.status, _ = yield
     except smtplib.SMTPDataError as error:
-        action.answer, action.status = Answer.REFUSED, error.smtp_code
+        action.answer, action.status = ActionStatus.REFUSED, error.smtp_code
         raise
     except BaseException:
-        action.answer = watch.state[identity] = Answer.UNANSWERED
+        action.answer = watch.state[identity] = ActionStatus.UNANSWERED
         raise
     # smtplib gives -1 for a reply that it can't read.
-    action.answer = {2: Answer.ACCEPTED, 4: Answer.REFUSED, 5: Answer.REFUSED}.get(
-        action.status // 100, Answer.UNANSWERED
+    action.answer = {2: ActionStatus.ACCEPTED, 4: ActionStatus.REFUSED, 5: ActionStatus.REFUSED}.get(
+        action.status // 100, ActionStatus.UNANSWERED
     )

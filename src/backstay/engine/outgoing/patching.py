@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from backstay.core.outcomes import Action, Answer
+from backstay.core.outcomes import Action, ActionStatus
 from backstay.engine.outgoing.watch import WATCH, Watch, active
 
 Steps = Generator[None, Any, None]
@@ -80,7 +80,7 @@ def connecting(name_host: Callable[..., str]) -> Observer:
             yield
         except Exception as error:
             watch.connect_error = error
-            watch.note(Action("connect", name_host(*args, **options), Answer.NO_CONNECTION, is_change=False))
+            watch.note(Action("connect", name_host(*args, **options), ActionStatus.NO_CONNECTION, is_change=False))
             raise
 
     return observer

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-from backstay.core.outcomes import Action, Answer
+from backstay.core.outcomes import Action, ActionStatus
 from backstay.engine.outgoing.patching import Steps, connecting, observe, unobserved, when_imported
 from backstay.engine.outgoing.statements import Kind, classify
 from backstay.engine.outgoing.watch import Watch
@@ -39,20 +39,22 @@ def _run(
     """Observes one exchange with the server. A write counts as made until it is seen to be rolled back."""
     key, before, kinds = id(connection), status(), {kind for _, kind in statements}
     if before == "idle":
-        _end(key, Answer.ACCEPTED)
+        _end(key, ActionStatus.ACCEPTED)
     # A procedure can commit as it goes, and so can a script.
     is_atomic = is_atomic and len(statements) == 1 and statements[0][0] not in ("CALL", "DO")
     action = None
     if watch and (writes := [(verb, kind) for verb, kind in statements if kind in ("write", "maybe")]):
-        action = watch.begin(Action(writes[0][0], _SERVER, Answer.IN_FLIGHT))
+        action = watch.begin(Action(writes[0][0], _SERVER, ActionStatus.IN_FLIGHT))
     elif watch and "commit" in kinds and before == "open":
         if key in _uncommitted:
             watch.check_deadline()
         elif ("transaction", key) not in watch.state:
             # The transaction is older than the call, so it may hold writes that were not seen.
-            action = watch.begin(Action("COMMIT", _SERVER, Answer.IN_FLIGHT))
+            action = watch.begin(Action("COMMIT", _SERVER, ActionStatus.IN_FLIGHT))
     elif watch and kinds == {"read"}:
-        watch.state["query"] = watch.state.get("query") or watch.note(Action("query", _SERVER, Answer.MADE, False))
+        watch.state["query"] = watch.state.get("query") or watch.note(
+            Action("query", _SERVER, ActionStatus.MADE, False)
+        )
     if watch and before == "idle":
         watch.state["transaction", key] = True
 
@@ -63,42 +65,42 @@ def _run(
         # With no code and a live connection, the driver itself refused the statement or its parameters.
         is_refusal = not code.startswith(_UNDECIDED) if code else _is_own_refusal(error) and status() != "closed"
         if "commit" in kinds:
-            _end(key, Answer.REFUSED if is_refusal and is_atomic else Answer.UNANSWERED)
+            _end(key, ActionStatus.REFUSED if is_refusal and is_atomic else ActionStatus.UNANSWERED)
             is_undone = is_refusal and is_atomic
         else:
             is_undone = (is_refusal and is_atomic) or status() == "aborted" or (is_refusal and status() == "open")
             if status() == "closed" and before != "idle":
                 is_undone = True
-                _end(key, Answer.REFUSED)
+                _end(key, ActionStatus.REFUSED)
         if action:
-            action.answer, action.status = Answer.REFUSED if is_undone else Answer.UNANSWERED, code
+            action.answer, action.status = ActionStatus.REFUSED if is_undone else ActionStatus.UNANSWERED, code
         raise
 
     is_open = status() in ("open", "aborted")
     if action:
-        action.answer = Answer.MADE if "write" in kinds else Answer.UNSEEN
+        action.answer = ActionStatus.MADE if "write" in kinds else ActionStatus.UNSEEN
         if watch and key not in _uncommitted:
             watch.at_end.append(partial(_forget, key))
         _uncommitted.setdefault(key, []).append(action)
     if "commit" in kinds:
         # The server answers the commit of an aborted transaction with a rollback.
-        _end(key, Answer.REFUSED if before == "aborted" and is_atomic else Answer.ACCEPTED)
+        _end(key, ActionStatus.REFUSED if before == "aborted" and is_atomic else ActionStatus.ACCEPTED)
     elif not is_open:
-        _end(key, Answer.REFUSED if kinds == {"rollback"} and before != "closed" else Answer.ACCEPTED)
+        _end(key, ActionStatus.REFUSED if kinds == {"rollback"} and before != "closed" else ActionStatus.ACCEPTED)
 
 
 def _is_own_refusal(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, OSError)
 
 
-def _end(key: int, answer: Answer) -> None:
+def _end(key: int, answer: ActionStatus) -> None:
     for action in _uncommitted.pop(key, ()):
-        if action.answer == Answer.MADE:
-            action.answer, action.status = answer, "rolled back" if answer == Answer.REFUSED else None
-        elif answer == Answer.REFUSED:
+        if action.answer == ActionStatus.MADE:
+            action.answer, action.status = answer, "rolled back" if answer == ActionStatus.REFUSED else None
+        elif answer == ActionStatus.REFUSED:
             # A query that was rolled back changed nothing, and was most likely never meant to.
-            action.answer, action.is_change = Answer.MADE, False
-        elif answer == Answer.UNANSWERED:
+            action.answer, action.is_change = ActionStatus.MADE, False
+        elif answer == ActionStatus.UNANSWERED:
             action.answer = answer
 
 

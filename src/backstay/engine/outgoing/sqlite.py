@@ -10,7 +10,7 @@ from functools import partial, wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
-from backstay.core.outcomes import Action, Answer
+from backstay.core.outcomes import Action, ActionStatus
 from backstay.engine.outgoing.patching import when_imported
 from backstay.engine.outgoing.statements import classify
 from backstay.engine.outgoing.watch import WATCH, Stopped, Watch, active
@@ -47,7 +47,7 @@ def note_opened(watch: Watch, connection: Any) -> None:
 
     def check() -> None:
         if id(connection) not in watch.traced or not (is_watched(connection) or _changes(connection) is None):
-            watch.note(Action("use", "a SQLite connection", Answer.UNSEEN))
+            watch.note(Action("use", "a SQLite connection", ActionStatus.UNSEEN))
 
     watch.at_end.append(check)
 
@@ -103,20 +103,20 @@ class _Tracer:
         connection = self._connection
         verb, kind = next(iter(classify(sql[:2000] if sql[:6].upper() in _CHANGES_ROWS else sql)), ("", "read"))
         if not connection.in_transaction:
-            self._end(Answer.ACCEPTED)
+            self._end(ActionStatus.ACCEPTED)
             if watch:
                 watch.state["transaction", id(connection)] = True
         if kind == "rollback":
-            self._end(Answer.REFUSED)
+            self._end(ActionStatus.REFUSED)
         elif kind == "commit":
             if watch and self._uncommitted:
                 watch.check_deadline()
             elif watch and ("transaction", id(connection)) not in watch.state:
                 # The transaction is older than the call, so it may hold writes that were not seen.
-                watch.begin(Action(verb, _DATABASE, Answer.UNSEEN))
-            self._end(Answer.ACCEPTED)
+                watch.begin(Action(verb, _DATABASE, ActionStatus.UNSEEN))
+            self._end(ActionStatus.ACCEPTED)
         elif verb == "RELEASE":
-            self._end(Answer.ACCEPTED)  # Releasing the outermost savepoint commits.
+            self._end(ActionStatus.ACCEPTED)  # Releasing the outermost savepoint commits.
         elif verb == "CREATE" and "if not exists" in sql[:60].lower():
             pass  # Tools do this as they connect, and doing it twice is harmless.
         elif watch and kind == "write" and (verb != "PRAGMA" or _PRAGMA_WRITES.search(sql)):
@@ -124,30 +124,32 @@ class _Tracer:
 
     def _write(self, watch: Watch, verb: str, sql: str) -> None:
         connection = self._connection
-        answer = Answer.MADE if connection.in_transaction else Answer.ACCEPTED
+        answer = ActionStatus.MADE if connection.in_transaction else ActionStatus.ACCEPTED
         # One action stands for a run of like statements, such as those of an `executemany`.
         last = watch.state.get((verb, id(connection)))
         if last and last.answer == answer:
             watch.check_deadline()
             return
         action = watch.state[verb, id(connection)] = watch.begin(Action(verb, _DATABASE, answer))
-        if answer == Answer.MADE:
+        if answer == ActionStatus.MADE:
             self._uncommitted.append(action)
         must_add_row = verb == "INSERT" and not _MAY_ADD_NO_ROW.search(sql)
         is_counted = verb in _CHANGES_ROWS
         watch.at_end.append(partial(self._conclude, action, _changes(connection) if is_counted else -1, must_add_row))
 
-    def _end(self, answer: Answer) -> None:
+    def _end(self, answer: ActionStatus) -> None:
         ended, self._uncommitted = self._uncommitted, []
         for action in ended:
-            action.answer, action.status = answer, "rolled back" if answer == Answer.REFUSED else None
+            action.answer, action.status = answer, "rolled back" if answer == ActionStatus.REFUSED else None
 
     def _conclude(self, action: Action, changes_before: int | None, must_add_row: bool) -> None:
         changes = _changes(self._connection)
-        if action.answer == Answer.MADE:
+        if action.answer == ActionStatus.MADE:
             self._uncommitted = [other for other in self._uncommitted if other is not action]
             if changes in (None, changes_before):
-                action.answer, action.status = Answer.REFUSED, "not committed"
-        elif action.answer == Answer.ACCEPTED and changes == changes_before:
+                action.answer, action.status = ActionStatus.REFUSED, "not committed"
+        elif action.answer == ActionStatus.ACCEPTED and changes == changes_before:
             action.status = "no row changed"
-            action.answer, action.is_change = (Answer.REFUSED, True) if must_add_row else (Answer.ACCEPTED, False)
+            action.answer, action.is_change = (
+                (ActionStatus.REFUSED, True) if must_add_row else (ActionStatus.ACCEPTED, False)
+            )

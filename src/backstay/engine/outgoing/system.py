@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from backstay.core.outcomes import Action, Answer
+from backstay.core.outcomes import Action, ActionStatus
 from backstay.engine.outgoing import sqlite
 from backstay.engine.outgoing.watch import WATCH, Watch, active
 
@@ -70,7 +70,7 @@ def _signal(watch: Watch, process: int, signal: int) -> None:
 
 
 def _start_bare_thread(watch: Watch, *_: Any) -> None:
-    watch.note(Action("start", "a thread", Answer.UNSEEN))
+    watch.note(Action("start", "a thread", ActionStatus.UNSEEN))
 
 
 _HANDLERS: dict[str, Callable[..., None]] = {

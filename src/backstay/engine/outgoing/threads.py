@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any
 
-from backstay.core.outcomes import Action, Answer
+from backstay.core.outcomes import Action, ActionStatus
 from backstay.engine.outgoing.patching import when_imported
 from backstay.engine.outgoing.watch import WATCH, Watch, active
 
@@ -33,7 +33,7 @@ def _under(watch: Watch | None, function: Callable[..., Any], /, *args: Any, **o
 def _follow(watch: Watch, what: str, is_done: Callable[[], bool]) -> None:
     def check() -> None:
         if not is_done():
-            watch.note(Action(what, "that is still running", Answer.UNSEEN))
+            watch.note(Action(what, "that is still running", ActionStatus.UNSEEN))
 
     watch.at_end.append(check)
 
@@ -135,7 +135,7 @@ def _noting_connection(original: Callable[..., Any]) -> Callable[..., Any]:
     async def connect(*args: Any, **options: Any) -> Any:
         made = await original(*args, **options)
         if watch := active():
-            watch.note(Action("use", "one of uvloop's sockets", Answer.UNSEEN))
+            watch.note(Action("use", "one of uvloop's sockets", ActionStatus.UNSEEN))
         return made
 
     return connect

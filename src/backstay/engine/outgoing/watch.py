@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from backstay.core.outcomes import Action, Answer
+from backstay.core.outcomes import Action, ActionStatus
 from backstay.core.release import Tool
 
 _CHANNELS = ("system", "threads", "http", "mail", "postgres", "sqlite")
@@ -78,7 +78,7 @@ class Watch:
             try:
                 self.check_deadline()
             except Stopped:
-                action.answer = Answer.STOPPED
+                action.answer = ActionStatus.STOPPED
                 self.note(action)
                 raise
         return self.note(action)
@@ -89,13 +89,13 @@ class Watch:
             self.check_deadline()
             self.state[verb, target].status = "repeatedly"
         else:
-            self.state[verb, target] = self.begin(Action(verb, target, Answer.MADE))
+            self.state[verb, target] = self.begin(Action(verb, target, ActionStatus.MADE))
 
     def note_slack_error(self, code: object) -> None:
         """Corrects the record of the latest call to Slack, which refuses with status 200 and `ok: false`."""
         if isinstance(code, str) and (calls := self.state.get(SLACK_CALLS)):
             action = self.state["slack error"] = calls.pop()
-            action.answer = Answer.UNANSWERED if code in _SLACK_UNDECIDED else Answer.REFUSED
+            action.answer = ActionStatus.UNANSWERED if code in _SLACK_UNDECIDED else ActionStatus.REFUSED
             action.status = "ok: false"
 
     def note_slack_receipt(self, code: object) -> None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from backstay.child_process import start_process
 from backstay.child_process.sandbox import Activity, Sandbox, everything_except
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.evals import Case, Report
+from backstay.core.evals import Case, EvalReport
 from backstay.core.release import Release, Spec
 from backstay.engine.eval_scope import EVAL_STORE, eval_scope
 from backstay.engine.secrets import Secrets
@@ -45,7 +45,7 @@ def run_command(
     command: Sequence[str],
     report: Path | None,
     keep: Collection[str],
-) -> Report:
+) -> EvalReport:
     """Runs the command in the folder, where it can't change the project, and returns its report."""
     offered = store.with_name("report.json")
     named = report or _named_report(command)
@@ -151,14 +151,14 @@ def _version(path: Path) -> tuple[int, int, int] | None:
     return stat.st_ino, stat.st_ctime_ns, stat.st_size
 
 
-def _of_status(release: Release, command: Sequence[str], status: int) -> Report:
+def _of_status(release: Release, command: Sequence[str], status: int) -> EvalReport:
     secrets = Secrets(release.spec)
     text = secrets.text(shlex.join([Path(command[0]).name, *command[1:]]))
     case = Case(WHOLE_RUN, "passed") if status == 0 else Case(WHOLE_RUN, "failed", _ending(status))
     return build_report(Found("exit status", f"command:{shorten(text)}", [case], [release.digest]), secrets)
 
 
-def _of_file(release: Release, path: Path, status: int) -> Report:
+def _of_file(release: Release, path: Path, status: int) -> EvalReport:
     report = read_report(path, Secrets(release.spec))
     cases = list(report.cases)
     if status and not any(case.status in ("failed", "errored") for case in cases):

@@ -14,7 +14,7 @@ from backstay.core.canonical import digest_bytes
 from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.release import Bundle, Contract, Format, Spec
-from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, Bridge, Declared, Pending, Reading, format_of
+from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, Bridge, FormatCheck, Reading, RecordToRead, format_of
 from backstay.core.values import to_text
 from backstay.engine.loading import CodeLoader
 from backstay.engine.readers import rejection
@@ -77,7 +77,7 @@ class Bench(AbstractContextManager["Bench"]):
             file.write_bytes(content)
         self._installed.add(bridge.digest)
 
-    def read(self, records: list[Pending], bridges: list[Bridge]) -> list[Reading]:
+    def read(self, records: list[RecordToRead], bridges: list[Bridge]) -> list[Reading]:
         """The records are of one kind. One that is read as it stands gets a reading only if it had one."""
         answer = self.worker.call(f"{__name__}:_read", self.release, records, bridges, timeout=_PAGE_SECONDS)
         return msgspec.convert(answer, list[Reading])
@@ -105,7 +105,7 @@ def _rejects_nonsense(child: Context, kind: str) -> bool:
 
 
 def _read(child: Context, release: str, records: Any, bridges: Any) -> list[Reading]:
-    page = msgspec.convert(records, list[Pending])
+    page = msgspec.convert(records, list[RecordToRead])
     reader = _reader(child, page[0].record.kind)
     converters = {
         bridge.version: Converter(
@@ -130,13 +130,13 @@ def _read(child: Context, release: str, records: Any, bridges: Any) -> list[Read
     return readings
 
 
-def _declared(spec: Spec, release: str, bridge: Bridge) -> Declared:
-    return Declared(
+def _declared(spec: Spec, release: str, bridge: Bridge) -> FormatCheck:
+    return FormatCheck(
         release, Format(schema=spec.tools[bridge.tool].schema) if bridge.tool else format_of(spec, bridge.kind)
     )
 
 
-def _objection(declared: Declared, reader: Callable[[Any], Any] | None, value: Any) -> str | None:
+def _objection(declared: FormatCheck, reader: Callable[[Any], Any] | None, value: Any) -> str | None:
     return declared.mismatch(value) or (rejection(reader, to_text(value), declared.release) if reader else None)
 
 

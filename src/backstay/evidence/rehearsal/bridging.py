@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from backstay.core.errors import InvalidInput
-from backstay.core.stored import Bridge, Declared, Reading, Stored
+from backstay.core.stored import Bridge, FormatCheck, Reading, StoredRecord
 from backstay.core.values import MAX_STATE_BYTES, checked_json, decode, to_text
 from backstay.engine.readers import answer_of, raised
 
@@ -24,7 +24,7 @@ class Converter:
         self,
         bridge: Bridge,
         function: Callable[[Any], Any],
-        declared: Declared,
+        declared: FormatCheck,
         objection: Callable[[Any], str | None],
         others: list[str],
     ) -> None:
@@ -36,7 +36,7 @@ class Converter:
         self._fixed: set[tuple[object, str]] = {(None, to_text(value)) for value in _constants(declared.format.schema)}
         self._fixed |= {(key, str(declared.format.writes)) for key in ("v", "version", "schema_version")}
 
-    def reading(self, record: Stored) -> Reading:
+    def reading(self, record: StoredRecord) -> Reading:
         name = f"bridge {self._bridge.id or self._bridge.function}"
 
         def reading(verdict: Any, detail: str) -> Reading:

@@ -9,7 +9,7 @@ from backstay.core.checks import Check
 from backstay.core.errors import BackstayError
 from backstay.core.release import Bundle
 from backstay.core.schemas import compile_schema, defaults_of, violation
-from backstay.core.stored import Pending, Stored
+from backstay.core.stored import RecordToRead, StoredRecord
 from backstay.core.values import decode
 from backstay.core.wording import plural
 from backstay.engine.current import SENDING, Sending
@@ -22,7 +22,7 @@ _RUN_PER_TOOL = 5
 _LONGEST_CALL = 20.0
 
 
-def check_calls(release: str, bundle: Bundle, calls: dict[str, list[Pending]]) -> list[Check]:
+def check_calls(release: str, bundle: Bundle, calls: dict[str, list[RecordToRead]]) -> list[Check]:
     """A line a tool. A call that the validator rejects is only a warning: no release is sent another's plan."""
     if any(tool.python for name, tool in bundle.spec.tools.items() if name in calls):
         require_containment()
@@ -33,7 +33,7 @@ def check_calls(release: str, bundle: Bundle, calls: dict[str, list[Pending]]) -
         ]
 
 
-def _check_tool(worker: Contained, release: str, bundle: Bundle, name: str, calls: list[Stored]) -> Check:
+def _check_tool(worker: Contained, release: str, bundle: Bundle, name: str, calls: list[StoredRecord]) -> Check:
     label, tool = f"tools.{name}", bundle.spec.tools.get(name)
     if tool is None:
         return Check(label, "warning", f"{release} has no such tool, and {calls[0].writer} has called it")
@@ -67,7 +67,7 @@ def _check_tool(worker: Contained, release: str, bundle: Bundle, name: str, call
     return Check(label, "warning" if doubtful else "passed", "\n".join(lines))
 
 
-def _varied(calls: list[Stored]) -> list[Stored]:
+def _varied(calls: list[StoredRecord]) -> list[StoredRecord]:
     """A few, among them one for each writer and set of arguments."""
     shapes = {(call.writer, *sorted(decode(call.body))): call for call in reversed(calls)}
     return list({call.body: call for call in [*shapes.values(), *calls]}.values())[: max(_RUN_PER_TOOL, len(shapes))]

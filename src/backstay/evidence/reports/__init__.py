@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from backstay.core.errors import InvalidInput
-from backstay.core.evals import Report
+from backstay.core.evals import EvalReport
 from backstay.core.redaction import Redactor
 from backstay.core.values import MIB
 from backstay.evidence.reports import inspect_ai, junit, plain, promptfoo, pydantic_evals
@@ -23,7 +23,7 @@ _FORMATS = (
 _RERUN = "If the file was cut off, run the eval again and let it finish."
 
 
-def read_report(path: str | Path, secrets: Redactor | None = None) -> Report:
+def read_report(path: str | Path, secrets: Redactor | None = None) -> EvalReport:
     """The report in a file, whose format is told by its content. Raises `InvalidInput`, naming the file."""
     # Parsing makes millions of objects and no cycles, so collecting would only slow it.
     collecting = gc.isenabled()

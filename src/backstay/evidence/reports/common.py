@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from backstay.core.errors import InvalidInput
-from backstay.core.evals import Case, Report
+from backstay.core.evals import Case, EvalReport
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
 from backstay.core.values import MIB
@@ -78,7 +78,7 @@ def cases_missing(declared: int, present: int) -> Unreadable:
     return Unreadable(f"it counts {declared} cases but holds {present}", hint="Import the report as the tool wrote it.")
 
 
-def build_report(found: Found, secrets: Redactor) -> Report:
+def build_report(found: Found, secrets: Redactor) -> EvalReport:
     """A report whose case names are unique, whose text is safe to store and show, and of one release."""
     format, suite, cases, digests = found
     # A name must stay the same from machine to machine, so only what is surely a secret is taken out of it.
@@ -100,7 +100,7 @@ def build_report(found: Found, secrets: Redactor) -> Report:
             name = f"{base} #{repeats[base] + 1}"
         unique[name] = Case(name, case.status, _one_line(in_detail(_COLOUR.sub("", case.detail))[:_MAX_TEXT]))
     suite = shorten(_one_line(in_name(suite)), _MAX_TEXT)
-    return Report(format, suite, list(unique.values()), carried[0] if carried else None)
+    return EvalReport(format, suite, list(unique.values()), carried[0] if carried else None)
 
 
 def _one_line(text: str) -> str:

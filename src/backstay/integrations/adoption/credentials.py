@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib.util import resolve_name
 
 from backstay.core.release import Bundle
-from backstay.core.secret_names import Scope, is_plain_key, is_secret_name, scope_of
+from backstay.core.secret_names import RedactionScope, is_plain_key, is_secret_name, scope_of
 from backstay.manifest.modules import module_names
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -35,7 +35,7 @@ def is_credential(variable: str, default: str | None = None) -> bool:
     if not value:
         return not default
     # `REDIS_KEY=jobs` is a setting.
-    return not is_plain_key(variable) or scope_of("token", value) == Scope.EVERYWHERE
+    return not is_plain_key(variable) or scope_of("token", value) == RedactionScope.EVERYWHERE
 
 
 class _Module:

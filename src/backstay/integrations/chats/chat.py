@@ -20,7 +20,7 @@ from backstay.core.intents import IntentRow
 from backstay.core.model_messages import shown_successes, tell
 from backstay.core.offline import OFFLINE_TURN
 from backstay.core.release import Release
-from backstay.core.runs import Again, Message
+from backstay.core.runs import Again, TurnMessage
 from backstay.core.tracker import ModelCall
 from backstay.engine import chats
 from backstay.engine.current import SENDING
@@ -140,7 +140,7 @@ class Chat:
         """It runs inside a tool, and shares the session of the agent that called the tool."""
         self._connection = connection
         self._tenant = labels.get(TENANT)
-        self._message = None if resumed else Message.with_id(labels.get(MESSAGE), has_history=True)
+        self._message = None if resumed else TurnMessage.with_id(labels.get(MESSAGE), has_history=True)
         self._replays: list[int] = []
         """The turns that took this message before."""
         self._redeliveries: dict[int, list[int]] = {}
@@ -202,7 +202,7 @@ class Chat:
             self._redeliveries = await self.ask(io, chats.redeliveries, self.session.run_id)
             self._resume_turn(self.session.turn)
 
-    async def _enter(self, io: Invoker, run_id: str, message: Message | None = None) -> None:
+    async def _enter(self, io: Invoker, run_id: str, message: TurnMessage | None = None) -> None:
         # Resuming what has already finished replays it.
         again: Again = "replay" if self.resumed else "continue"
         self._use(await RunSession.enter(io, self.worker, run_id, self._tenant, again, message))

@@ -13,7 +13,7 @@ import httpx
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import Failed, InvalidInput, NotSent, Withheld
 from backstay.core.hosts import is_declared
-from backstay.core.outcomes import Answer, answer_of_status, is_change, judge
+from backstay.core.outcomes import ActionStatus, answer_of_status, is_change, judge
 from backstay.core.release import USUAL_KEY_LIFETIME, Tool
 from backstay.engine.current import SENDING, current
 from backstay.engine.outgoing import WATCH, Watch
@@ -180,7 +180,7 @@ class Exchange:
         return self._attempt.error(cause, response, is_refusal=self._is_refusal(status))
 
     def _is_refusal(self, status: int) -> bool:
-        return status >= 400 and answer_of_status(status, self._key is not None) == Answer.REFUSED
+        return status >= 400 and answer_of_status(status, self._key is not None) == ActionStatus.REFUSED
 
     def broke(self, error: httpx.RequestError) -> ProviderError:
         return self._attempt.error(f"{self._name()}: {type(error).__name__}: {error}", None, is_refusal=False)

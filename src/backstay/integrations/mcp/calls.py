@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from backstay.core import model_messages
 from backstay.core.calls import Effect, Outcome, RefusalCode, Result
 from backstay.core.errors import BackstayError, StoreUnavailable, Withheld
-from backstay.core.intents import Form, PlannedAt
+from backstay.core.intents import CallForm, PlannedAt
 from backstay.core.release import Release, Tool
 from backstay.core.shapes import digest_of, shape_of
 from backstay.core.values import checked_name
@@ -131,7 +131,7 @@ class _Call:
     identity: Identity
     carrier: Carrier
     tool: Tool | None = None
-    form: Form | None = None
+    form: CallForm | None = None
     undelivered: Undelivered = field(default_factory=Undelivered)
     listing: "asyncio.Task[Lost | None] | None" = None
     """The server's tools, which it lists while the call is being cleared."""

@@ -16,7 +16,7 @@ from backstay.control.status import Attention, history
 from backstay.core.calls import Outcome
 from backstay.core.errors import Refused
 from backstay.core.events import Event
-from backstay.core.undoing import Selection, Standing
+from backstay.core.undoing import Selection, UndoStatus
 from backstay.core.wording import plural
 from backstay.server.console import browser
 from backstay.server.console.charts import trend_charts, writes_chart
@@ -63,7 +63,7 @@ def _still_standing(visit: Visit, changes: list[Event]) -> list[CompensationPlan
             revoked.setdefault(release, True)
     latest = [release for release, is_revoked in revoked.items() if is_revoked][:_MOST_REVOKED]
     plans = (visit.backend.call(plan_compensation, Selection(release)) for release in latest)
-    return [plan for plan in plans if plan.counts.keys() - {Standing.UNDONE, Standing.CLOSED}]
+    return [plan for plan in plans if plan.counts.keys() - {UndoStatus.UNDONE, UndoStatus.CLOSED}]
 
 
 def _differences(report: ActiveReport | CanaryReport) -> list[str]:

@@ -10,7 +10,7 @@ from backstay.control.incident import as_markdown, report_incident
 from backstay.control.promotion import NAMED_SCOPES, WAIVABLE_GATES, promote, review_promotion
 from backstay.control.releases import diff_releases, list_releases, show_release
 from backstay.control.status import history
-from backstay.core.canary import Scope
+from backstay.core.canary import CanaryScope
 from backstay.core.errors import InvalidInput, Refused
 from backstay.server.console.side_by_side import tables
 from backstay.server.console.visit import Done, Page, Visit, field
@@ -66,7 +66,7 @@ def _reviewed(visit: Visit) -> dict[str, str]:
     return dict(text.partition("=")[::2] for text in visit.form.getlist("reviewed"))
 
 
-def _scope(visit: Visit) -> Scope:
+def _scope(visit: Visit) -> CanaryScope:
     """A canary keeps its tenants, workers and workspaces, unless the form says not to."""
     kept = visit.status.scope if "keep" in visit.form and visit.status.canary == visit.path["release"] else None
     try:
@@ -75,7 +75,7 @@ def _scope(visit: Visit) -> Scope:
         steps = None
     if steps is None or not (steps or kept):
         raise InvalidInput("a canary needs its share of runs", hint="Write 5, or a ramp such as 5, 25, 100.")
-    scope = replace(kept or Scope(), percent=steps[0] if steps else 0, ramp=steps[1:])
+    scope = replace(kept or CanaryScope(), percent=steps[0] if steps else 0, ramp=steps[1:])
     if not any(getattr(scope, name) for name in ("percent", *NAMED_SCOPES)):
         raise InvalidInput("a canary's share of runs must be above 0%")
     return scope

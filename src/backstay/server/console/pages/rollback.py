@@ -14,7 +14,7 @@ from backstay.control.status import history
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.events import Event
 from backstay.core.release import InFlight
-from backstay.core.undoing import SENDABLE, Selection, Standing
+from backstay.core.undoing import SENDABLE, Selection, UndoStatus
 from backstay.core.values import checked_reason
 from backstay.core.wording import plural
 from backstay.engine.releases import get_release
@@ -116,8 +116,8 @@ def show_compensation(visit: Visit) -> Page:
         "needs": needs_a_person(visit),
         "rollback": next((event for event in rollbacks if subject in event.facts["revoked"] and not plan.live), None),
         "to_send": plan.count(*SENDABLE),
-        "to_hand_over": plan.count(Standing.IRREVERSIBLE),
-        "to_ask": plan.count(Standing.UNKNOWN),
+        "to_hand_over": plan.count(UndoStatus.IRREVERSIBLE),
+        "to_ask": plan.count(UndoStatus.UNKNOWN),
         "missing": missing_credentials(plan),
     }
     return Page("compensation.html", values, live=True)
@@ -129,7 +129,7 @@ def start_compensation(visit: Visit) -> Done:
     # A release that is still live makes more effects, which nobody has been shown.
     shown, now = (
         field(visit.form, "effects", int) or 0,
-        visit.backend.call(plan_compensation, selection).count(*Standing),
+        visit.backend.call(plan_compensation, selection).count(*UndoStatus),
     )
     if now > shown:
         hint = "Look again. If they keep coming, roll back or halt first."
