@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from backstay.core.health import Counts, add, contribution
-from backstay.core.sequential import HealthVerdict
-from backstay.core.verdicts import ComparisonSettings, judge
+from backstay.core.verdicts import ComparisonSettings, HealthVerdict, judge
 
 Split = Callable[[int], float]
 Score = Callable[[random.Random], float]

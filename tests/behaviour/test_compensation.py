@@ -12,8 +12,7 @@ import backstay
 from backstay.client import open_backend
 from backstay.control.compensation import attempts, plan, procedure
 from backstay.control.compensation import procedure as compensating
-from backstay.core.calls import Outcome
-from backstay.core.intents import AttemptReport
+from backstay.core.calls import AttemptReport, Outcome
 from backstay.core.undoing import Selection
 from tests.support.project import AGENT, cases, failure, schema, wait_until
 

@@ -3,7 +3,7 @@
 import random
 from itertools import combinations
 
-from backstay.core.change_sets import Changes
+from backstay.core.mixes import Changes
 
 
 def search(changes, fails):

@@ -1,4 +1,4 @@
-from backstay.core.evals import Case, CaseChange, compare
+from backstay.core.evidence import Case, CaseChange, compare
 
 
 def test_compare_sorts_cases_by_how_they_changed():

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from backstay.core.redaction import Redactor
-from backstay.core.secret_names import is_secret_name
+from backstay.core.secrets import is_secret_name
 from backstay.core.values import encode
 
 VALUE = "q7Zt4Lm9Xw2Rb8Nc5Vd1Hk3P"

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from backstay.core.errors import InvalidInput
 from backstay.core.health import add, contribution, total_of
-from backstay.core.sequential import Margins
-from backstay.core.verdicts import ComparisonSettings, judge
+from backstay.core.verdicts import ComparisonSettings, Margins, judge
 from tests.replay import recordings
 
 simulation = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/canary.py")))

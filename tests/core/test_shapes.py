@@ -5,7 +5,7 @@ import pytest
 from backstay.core.keys import context_fields, key_of
 from backstay.core.policy import Policy
 from backstay.core.release import Spec, Tool
-from backstay.core.shapes import digest_of, is_digest_of, shape_of
+from backstay.core.schemas import digest_of, is_digest_of, shape_of
 from backstay.core.snapshot import ToolRules
 
 DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string"}]}

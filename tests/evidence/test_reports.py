@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from backstay.core.errors import InvalidInput
-from backstay.core.evals import Tally
+from backstay.core.evidence import Tally
 from backstay.evidence.reports import read_report
 
 if sys.version_info >= (3, 14):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import backstay
 from backstay.control.effects import list_unknown
-from backstay.core.intents import AttemptReport, Identity, fingerprint_of
+from backstay.core.calls import AttemptReport, Identity, fingerprint_of
 from backstay.core.runs import StateSave
 from backstay.engine.ids import new_id
 from backstay.engine.reconcile import Finding, record_finding

@@ -10,9 +10,9 @@ from backstay.control.deadlines import apply_deadlines
 from backstay.control.policy import set_policy
 from backstay.control.rollback import procedure as rollback
 from backstay.core.calls import Outcome
-from backstay.core.canary import CanaryScope
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.policy import Policy
+from backstay.core.snapshot import CanaryScope
 from backstay.core.undoing import Selection
 from tests.simulation.facts import BUDGETS, OFFLINE_SECONDS, POLICIES, RELEASES, ROLLING, TOOLS
 from tests.simulation.scheduler import Process

@@ -15,10 +15,9 @@ from backstay.control.releases import create_release
 from backstay.control.validation import record_validation
 from backstay.control.verification import verify_ledger
 from backstay.core.canonical import digest_bytes
-from backstay.core.checks import Check
-from backstay.core.evals import Case, EvalReport
+from backstay.core.checks import PARTS_RUN, Check, Validation
+from backstay.core.evidence import Case, EvalReport
 from backstay.core.release import Bundle, Spec
-from backstay.core.validation import PARTS_RUN, Validation
 from backstay.engine.operations import Context
 from tests.simulation import stores
 from tests.simulation.checker import Checker

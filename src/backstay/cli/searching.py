@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from backstay.core.search import Search, read_time
+from backstay.core.events import Search, read_time
 
 
 def with_search(command: Callable[..., None]) -> Callable[..., None]:

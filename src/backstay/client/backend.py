@@ -30,9 +30,8 @@ from backstay.client.wire import (
     shape_of,
 )
 from backstay.core.canonical import digest_bytes
-from backstay.core.damage import file_damage, spec_damage
 from backstay.core.errors import BackstayError, Damaged, InvalidInput, StoreUnavailable
-from backstay.core.release import Bundle, Release
+from backstay.core.release import Bundle, Release, file_damage, spec_damage
 from backstay.core.values import encode
 from backstay.engine.io import BlockingIo, Io, P, T, run_blocking
 from backstay.engine.operations import HotOperation, Operation, Request, Role

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from backstay.core.calls import Outcome
-from backstay.core.intents import Call, Cleared
+from backstay.core.calls import Call, Cleared, Outcome
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span

@@ -1,8 +1,7 @@
 """Approving, rejecting and withdrawing. A decision binds one intent: its release, policy and exact arguments."""
 
-from backstay.core.calls import PENDING, Effect, Outcome
+from backstay.core.calls import PENDING, Effect, IntentRow, Outcome
 from backstay.core.errors import Refused
-from backstay.core.intents import IntentRow
 from backstay.core.values import note, to_text
 from backstay.engine.effects import effect_of, find_intent
 from backstay.engine.operations import Context, Role, operation

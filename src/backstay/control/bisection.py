@@ -9,10 +9,18 @@ from backstay.control.evals import check_evals, check_is_of, eval_results
 from backstay.control.prompt_hazards import prompt_hazards
 from backstay.control.releases import compose_release
 from backstay.core.canonical import digest_value
-from backstay.core.change_sets import CauseSearch, Changes, as_bits, members
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.evals import EvalReport, Tally
-from backstay.core.mixes import Conflict, changed_components, is_named, structural_conflicts
+from backstay.core.evidence import EvalReport, Tally
+from backstay.core.mixes import (
+    CauseSearch,
+    Changes,
+    Conflict,
+    as_bits,
+    changed_components,
+    is_named,
+    members,
+    structural_conflicts,
+)
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.values import checked_name

@@ -7,7 +7,7 @@ from decimal import Decimal
 from backstay.core.budgets import SPENT, Amounts, Bill, Meter, amounts_in, bill_for, counted_since, meters_of
 from backstay.core.policy import Policy
 from backstay.core.record import Record
-from backstay.core.shapes import shape_of
+from backstay.core.schemas import shape_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import decode
 from backstay.core.wording import first_few, plural

@@ -8,13 +8,11 @@ import msgspec
 
 from backstay.control.deadlines import apply_deadlines
 from backstay.control.paging import check_page_size
-from backstay.core.calls import Effect, Outcome
+from backstay.core.calls import Effect, IntentRow, Outcome, Unsettled
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.events import Event
-from backstay.core.intents import IntentRow, Unsettled
+from backstay.core.events import Event, Search
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
-from backstay.core.search import Search
 from backstay.core.undoing import HOLD_PREFIX
 from backstay.core.values import MAX_RECEIPT_BYTES, checked_json, checked_reason, decode, storable, to_text
 from backstay.engine.catalog import Catalog, find_release

@@ -12,8 +12,7 @@ from backstay.core.calls import Outcome
 from backstay.core.canonical import digest_value
 from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.evals import Case, CaseChange, EvalReport, Tally, compare
-from backstay.core.evidence import Evidence
+from backstay.core.evidence import Case, CaseChange, EvalReport, Evidence, Tally, compare
 from backstay.core.models import classify_all
 from backstay.core.policy import EvalThresholds
 from backstay.core.record import Record

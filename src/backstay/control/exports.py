@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from backstay.core.calls import short_digest
 from backstay.core.errors import InvalidInput
 from backstay.core.events import AGENT_SUBJECT, hash_of, seal_of
-from backstay.core.intents import short_digest
 from backstay.core.record import Count, Record
 from backstay.core.values import checked_name, decode, encode, storable, to_text
 from backstay.engine.operations import Context, Role, operation

@@ -14,11 +14,11 @@ from backstay.control.health.counting import count_new
 from backstay.control.health.report import TOOL_HEADERS, ReleaseHealth, of_releases, release_rows, tool_rows
 from backstay.control.markdown import code, table
 from backstay.control.verification import Verification
-from backstay.core.canary import CanaryScope
 from backstay.core.events import Event
 from backstay.core.mixes import changed_components
 from backstay.core.record import Record
 from backstay.core.release import Release
+from backstay.core.snapshot import CanaryScope
 from backstay.core.undoing import Selection, UndoStatus
 from backstay.core.wording import plural
 from backstay.engine.operations import Context, Role, operation

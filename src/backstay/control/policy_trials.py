@@ -13,7 +13,7 @@ from backstay.core.budgets import SPENT, Amounts, Meter, as_number, counted_sinc
 from backstay.core.errors import InvalidInput
 from backstay.core.policy import Budget, Fault, Policy
 from backstay.core.record import Record
-from backstay.core.shapes import shape_of
+from backstay.core.schemas import shape_of
 from backstay.core.snapshot import ToolRules
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import budgets, releases, webhooks

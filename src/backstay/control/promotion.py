@@ -22,15 +22,14 @@ from backstay.control.state_compat.rehearsal import StateFolders, rehearse_forwa
 from backstay.control.state_compat.survey import Survey, check_forward, snapshot_if_format_changes, survey_forward
 from backstay.control.validation import check_validation, validate_release
 from backstay.core.calls import Effect
-from backstay.core.canary import CanaryScope
 from backstay.core.checks import Check, apply_waivers, check_waivable, names_of, refuse_if_blocked
 from backstay.core.errors import Refused
+from backstay.core.mixes import widenings
 from backstay.core.models import retirements
 from backstay.core.record import Record
 from backstay.core.release import InFlight, Release
-from backstay.core.snapshot import Snapshot, Stage
+from backstay.core.snapshot import CanaryScope, Snapshot, Stage
 from backstay.core.values import checked_reason, to_text
-from backstay.core.widening import widenings
 from backstay.core.wording import plural
 from backstay.core.workers import Worker, by_problem, cannot_serve, unattested
 from backstay.engine.catalog import Catalog, check_intact, find_release

@@ -14,10 +14,9 @@ from backstay.control.exports import DAMAGED_EXPORT_HINT, ExportChecker, ExportL
 from backstay.control.halting import LEFT_OUT
 from backstay.control.verification import RECOVERED, IntentFacts, fits_payload
 from backstay.core.budgets import meters_of
-from backstay.core.calls import UNSETTLED, Outcome
+from backstay.core.calls import UNSETTLED, IntentRow, Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.events import AGENT_SUBJECT
-from backstay.core.intents import IntentRow
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.runs import RunStatus

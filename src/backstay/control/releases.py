@@ -7,15 +7,13 @@ from backstay.control.labels import Labels, label_candidate, labels_of
 from backstay.control.prompt_hazards import mix_hazards
 from backstay.control.validation import validation_checks
 from backstay.core.checks import Check
-from backstay.core.damage import spec_damage
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evidence import Evidence
-from backstay.core.mixes import GROUPS, changed_components, is_named, mix
+from backstay.core.mixes import GROUPS, changed_components, is_named, mix, widenings
 from backstay.core.record import Record
-from backstay.core.release import Bundle, Spec
+from backstay.core.release import Bundle, Spec, spec_damage
 from backstay.core.snapshot import Stage
 from backstay.core.values import checked_reason, note, to_text
-from backstay.core.widening import widenings
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.manifest.diff import ComponentChange, diff_specs

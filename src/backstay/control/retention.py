@@ -14,10 +14,9 @@ from backstay.control.budgets import sweep_counters
 from backstay.control.exports import lines_of
 from backstay.control.health.counting import count_new
 from backstay.core.budgets import SPENT, counted_since, meters_of
-from backstay.core.calls import PENDING, UNSETTLED, Outcome
+from backstay.core.calls import PENDING, UNSETTLED, IntentRow, Outcome
 from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
 from backstay.core.events import PAYLOADS_PRUNED, PRUNED, sum_of_hashes
-from backstay.core.intents import IntentRow
 from backstay.core.policy import Retention, seconds_in
 from backstay.core.record import Record
 from backstay.core.runs import RunStatus

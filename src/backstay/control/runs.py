@@ -9,12 +9,11 @@ from backstay.control.stages import end_plans
 from backstay.control.state_compat.survey import Survey, audit
 from backstay.core.calls import UNSETTLED, Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.events import Event
+from backstay.core.events import Event, Search
 from backstay.core.fence import how_to_settle
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.runs import Place, RunRow, RunStatus, TurnFailure
-from backstay.core.search import Search
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import checked_reason, note, storable
 from backstay.engine.catalog import Catalog, find_release

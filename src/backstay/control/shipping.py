@@ -10,10 +10,9 @@ from backstay.control.markdown import code, code_block, table
 from backstay.control.promotion import Promotion, check_request, gather_evidence, promote, review_promotion
 from backstay.control.releases import Created, Diff, create_release, diff_releases, list_releases, show_release
 from backstay.control.state_compat.rehearsal import StateFolders
-from backstay.core.canary import CanaryScope
 from backstay.core.checks import Check
 from backstay.core.record import Record
-from backstay.core.snapshot import Stage
+from backstay.core.snapshot import CanaryScope, Stage
 from backstay.core.wording import plural
 from backstay.engine.operations import Backend
 from backstay.manifest.build import build_bundle

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from backstay.core.calls import PENDING, UNSETTLED, Effect, Outcome
+from backstay.core.calls import PENDING, UNSETTLED, Effect, IntentRow, Outcome
 from backstay.core.errors import Refused
-from backstay.core.intents import IntentRow
 from backstay.core.record import Record
 from backstay.core.release import InFlight
 from backstay.core.runs import RunStatus

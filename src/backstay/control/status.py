@@ -18,14 +18,13 @@ from backstay.control.rollouts import Rollout, refused_runs, report_on_rollout, 
 from backstay.control.runs import RunSummary, summarize
 from backstay.control.stages import drainable
 from backstay.core.calls import Outcome
-from backstay.core.canary import CanaryScope
 from backstay.core.checks import Check
 from backstay.core.events import Event
 from backstay.core.policy import Fault
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.runs import RunStatus
-from backstay.core.snapshot import Stage
+from backstay.core.snapshot import CanaryScope, Stage
 from backstay.core.wording import first_few, plural
 from backstay.core.workers import Worker, cannot_serve
 from backstay.engine.catalog import check_intact

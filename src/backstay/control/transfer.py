@@ -10,12 +10,11 @@ from backstay.control.labels import Labels, labels_of
 from backstay.control.probes import ProbeSummary, rules_of_probes
 from backstay.control.releases import Created, create_release
 from backstay.core.canonical import digest_bytes
+from backstay.core.checks import PARTS_RUN, Validation
 from backstay.core.errors import InvalidInput
-from backstay.core.evals import Case, EvalReport, Tally
-from backstay.core.evidence import Evidence, Provenance
+from backstay.core.evidence import Case, EvalReport, Evidence, Provenance, Tally
 from backstay.core.record import Record
 from backstay.core.release import Bundle
-from backstay.core.validation import PARTS_RUN, Validation
 from backstay.core.values import MIB, canonical, checked_name, decode, encode
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation

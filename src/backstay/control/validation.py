@@ -2,12 +2,11 @@
 
 import msgspec
 
-from backstay.core.checks import Check
+from backstay.core.checks import PARTS_RUN, Check, Validation
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.snapshot import Stage
-from backstay.core.validation import PARTS_RUN, Validation
 from backstay.engine.catalog import Catalog
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_bundle

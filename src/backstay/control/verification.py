@@ -8,17 +8,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from backstay.core.calls import UNSETTLED, Outcome
+from backstay.core.calls import UNSETTLED, Outcome, fingerprint_of
 from backstay.core.canonical import digest_bytes, digest_value
-from backstay.core.damage import file_damage, spec_damage
 from backstay.core.errors import Damaged, InvalidInput
 from backstay.core.events import AGENT_SUBJECT, Event, hash_of, seal_of, sum_of_hashes
-from backstay.core.intents import fingerprint_of
 from backstay.core.keys import key_of, render_key
 from backstay.core.record import Record
-from backstay.core.release import Tool
-from backstay.core.schemas import defaults_of
-from backstay.core.shapes import is_digest_of
+from backstay.core.release import Tool, file_damage, spec_damage
+from backstay.core.schemas import defaults_of, is_digest_of
 from backstay.core.snapshot import Stage
 from backstay.core.undoing import HOLD_PREFIX
 from backstay.core.values import canonical, decode, encode, to_text

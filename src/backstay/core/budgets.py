@@ -11,11 +11,10 @@ from fnmatch import fnmatchcase
 from functools import reduce
 from typing import Any, Protocol
 
-from backstay.core.calls import Outcome
-from backstay.core.intents import Call
+from backstay.core.calls import Call, Outcome
 from backstay.core.policy import Budget, Policy, seconds_in
 from backstay.core.record import Record
-from backstay.core.shapes import as_decimal
+from backstay.core.schemas import as_decimal
 from backstay.core.values import to_text
 from backstay.core.wording import duration, plural
 

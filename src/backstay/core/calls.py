@@ -1,10 +1,12 @@
-"""What a caller, a tool and a reconciler see of a call."""
+"""A call on its way through the fence: what is asked, what the store keeps, and what the caller gets back."""
 
 from enum import StrEnum
-from typing import Any
+from hashlib import sha256
+from typing import Any, Literal
 
 from backstay.core.errors import BackstayError
-from backstay.core.record import Record
+from backstay.core.record import Count, Record
+from backstay.core.values import decode, encode
 
 
 class Outcome(StrEnum):
@@ -128,3 +130,231 @@ class OutcomeError(BackstayError):
 
     def __reduce__(self) -> tuple[type["OutcomeError"], tuple[Result]]:
         return type(self), (self.result,)
+
+
+_SHORT_DIGEST_LENGTH = 32
+
+PAUSE_SECONDS = 60.0
+"""Where a caller can't say that a turn has ended, a pause of this length between calls stands for that."""
+
+
+class PlannedAt(Record, frozen=True):
+    """When something was planned. An epoch, so that a plan stays stale when its release comes back."""
+
+    release: str
+    epoch: int
+
+
+class Identity(Record, frozen=True):
+    """The digest of a call's arguments, and its fingerprint."""
+
+    digest: str
+    fingerprint: str
+
+
+class CallForm(Record, frozen=True):
+    """A call's arguments, and the identity that follows from them."""
+
+    args: Any
+    """A private copy: what the caller or a hook does to its own afterwards is never sent."""
+    digest: str
+    fingerprint: str
+    key: str | None = None
+    redacted: Any = None
+    problem: str | None = None
+    context: Any = None
+    """The fields of its context that its key names."""
+    as_given: Identity | None = None
+    """The identity of the arguments before they were converted, if it is another. An older effect may have it."""
+
+
+class Call(Record, frozen=True):
+    token: str
+    """Names this attempt, so that asking twice clears it once. A new intent takes it as its id."""
+    run: str
+    holder: str
+    worker: str
+    release: str
+    tenant: str | None
+    tool: str
+    args: Any
+    digest: str
+    fingerprint: str
+    turn: int
+    slot: str | None
+    """With the run and the turn, the request key. A read has none."""
+    checkpoint: int
+    """How many saves came before it."""
+    key: str | None = None
+    redacted: Any = None
+    """What the ledger keeps in place of `args`, if they hold a credential."""
+    unconfirmed_effects: tuple[str, ...] = ()
+    """Effects of this tool in this run that the caller has not seen succeed."""
+    stutter: bool = False
+    """An equal call was made in the same model message, or at the same time."""
+    problem: str | None = None
+    """Why the caller could not even form the call."""
+    plan_only: bool = False
+    planned: PlannedAt | None = None
+    intent: str | None = None
+    """The recorded plan that this call dispatches."""
+    head: str | None = None
+    """That plan's, when it was last seen."""
+    asked: tuple[str, ...] = ()
+    """Unknown effects that a reconciler has already failed to settle."""
+    only_if_new: bool = False
+    """Clear it by one swap or not at all, since an MCP client may be owed the answer of an equal call."""
+    context: Any = None
+    as_given: Identity | None = None
+    equal_before: int = 0
+    """For a caller whose every call is a turn of its own: how many equal writes it has just made."""
+    first_turn: int | None = None
+    """For such a caller: its first turn since it last paused, which budgets per turn charge."""
+
+    @property
+    def ordinal(self) -> int:
+        """How many equal writes of its turn have succeeded, or are under way."""
+        return max(int((self.slot or "").partition(".")[2] or 0), self.equal_before)
+
+
+class Cleared(Record, frozen=True, tag=True):
+    """The intent is on disk as `SENDING`: send it, once."""
+
+    intent_id: str
+    head: str
+    policy: str
+    idempotency_key: str
+    created_at: float
+    retries: int
+    is_resend: bool = False
+
+
+class Unsettled(Record, frozen=True, tag=True):
+    """An effect to wait for if it is `SENDING`, or to ask a reconciler about if it is `UNKNOWN`.
+
+    If the token is the caller's own, it was cleared, but given up on before the caller heard so.
+    """
+
+    effect: Effect
+    token: str
+    as_of: float
+    """An answer shows no more than what the provider held at this time."""
+
+
+class Planned(Record, frozen=True, tag=True):
+    intent_id: str
+    stamp: PlannedAt
+    head: str
+
+
+class AttemptReport(Record, frozen=True):
+    """How one attempt ended."""
+
+    intent_id: str
+    token: str
+    head: str
+    outcome: Outcome
+    payload: str
+    """A JSON object, with `receipt` or `reason`."""
+    returned: bool = True
+    """False while the tool is still running, past its deadline."""
+    holds_only_equal: bool = False
+
+
+class IntentRow(Record, frozen=True):
+    id: str
+    run: str | None
+    tenant: str | None
+    turn: int
+    slot: str | None
+    hold: str | None
+    """The fingerprint, for as long as this row keeps equal calls from being sent."""
+    digest: str
+    keyed: bool
+    is_write: bool
+    tool: str
+    release: str
+    policy: str
+    epoch: int
+    outcome: Outcome
+    head: str
+    token: str
+    worker: str | None
+    idempotency_key: str
+    checkpoint: int
+    attempts: int
+    timeout: float
+    created_at: float
+    first_sent_at: float
+    deadline: float
+    returned_at: float | None
+    approval: Literal["wanted", "approved", "rejected"] | None
+    approver: str | None
+    compensates: str | None
+    compensated_by: str | None
+    was_unknown: bool
+    holds_only_equal: bool
+    conflict: bool
+    overtaken: str | None
+    resend_refused: bool
+    carried_to: int | None = None
+    """The latest turn that began while its caller had not seen it succeed."""
+    charges: str | None = None
+    """What it takes from budgets while it may stand, as JSON."""
+
+    @property
+    def under_way(self) -> dict[str, str | None]:
+        """By token, the worker of each attempt that has not returned. A resend doesn't stop the one before it."""
+        latest = {self.token: self.worker} if self.attempts and self.returned_at is None else {}
+        return decode(self.overtaken) | latest if self.overtaken else latest
+
+    @property
+    def fingerprint(self) -> str:
+        return (self.slot or self.hold or "")[:_SHORT_DIGEST_LENGTH]
+
+    @property
+    def stamp(self) -> PlannedAt:
+        return PlannedAt(self.release, self.epoch)
+
+    def as_planned(self) -> Planned:
+        return Planned(self.id, self.stamp, self.head)
+
+
+def short_digest(content: bytes) -> str:
+    return sha256(content).hexdigest()[:_SHORT_DIGEST_LENGTH]
+
+
+def fingerprint_of(tenant: str | None, tool: str, identity: str | list[str]) -> str:
+    """What makes two writes the same effect. The release is no part of it, or a rollback would repeat all."""
+    return short_digest(encode((tenant, tool, identity)))
+
+
+def within_run(run: str, digest: str) -> list[str]:
+    """The identity of a write that is equal only to writes of its own run."""
+    return ["run", run, digest]
+
+
+def request_key(run: str | None, turn: int, slot: str | None, key: str | None, intent_id: str) -> str:
+    return key or (f"{run}:{turn}:{slot}" if slot else intent_id)
+
+
+class StepCheckpoint(Record, frozen=True):
+    """When a model was asked, and what it had been shown: its turn's earlier steps, less `unseen`."""
+
+    run: str
+    release: str
+    epoch: Count
+    turn: Count
+    step: Count
+    unseen: list[str] = []
+    """Slots."""
+
+    @property
+    def stamp(self) -> PlannedAt:
+        return PlannedAt(self.release, self.epoch)
+
+
+class KeptCheckpoint(Record, frozen=True):
+    mark: StepCheckpoint
+    anchors: list[str]
+    """The mark holds for a history that has an item with one of these ids."""

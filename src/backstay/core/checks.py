@@ -1,4 +1,4 @@
-"""One line of a checklist: a gate of a promotion, or a condition of a rollback."""
+"""Checklists: the gates of a promotion, the conditions of a rollback and the parts of a validation."""
 
 from collections.abc import Collection
 from typing import Literal
@@ -46,3 +46,15 @@ def refuse_if_blocked(action: str, checks: list[Check], /, **details: object) ->
             hint="\n".join(dict.fromkeys(check.fix for check in failed if check.fix)) or None,
             details={"checks": checks, **details},
         )
+
+
+PARTS_RUN = ("schemas", "code", "context", "runtime")
+"""The parts that depend on the release alone. The rest depend on the day, so the server judges them."""
+
+
+class Validation(Record, frozen=True):
+    digest: str
+    checks: list[Check]
+    """One for each of `PARTS_RUN`."""
+    credentials: list[str]
+    """The declared names that were set and not empty where it ran."""

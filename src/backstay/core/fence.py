@@ -3,8 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from backstay.core.budgets import Overrun
-from backstay.core.calls import PENDING, UNSETTLED, Outcome, RefusalCode
-from backstay.core.intents import Call, IntentRow
+from backstay.core.calls import PENDING, UNSETTLED, Call, IntentRow, Outcome, RefusalCode
 from backstay.core.record import Record
 from backstay.core.release import USUAL_KEY_LIFETIME
 from backstay.core.runs import RunRow, RunStatus

@@ -7,7 +7,7 @@ from typing import Any
 
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Tool
-from backstay.core.shapes import ANY_VALUE, Shape, shape_of
+from backstay.core.schemas import ANY_VALUE, Shape, shape_of
 from backstay.core.values import canonical, encode
 
 RUN_FIELDS = ("run.id", "run.tenant")

@@ -1,6 +1,8 @@
-"""A release made of the components of others, and what keeps two components out of one release."""
+"""How releases differ, and the mixes that can be made of their components."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from backstay.core.canonical import digest_bytes, digest_value
@@ -104,3 +106,149 @@ def changed_components(before: Spec, after: Spec) -> list[str]:
 def _differ(one: object, other: object) -> bool:
     # Encoding is far quicker than a digest, and most components are spelt alike. `==` would take 1 for true.
     return encode(one) != encode(other) and digest_value(one) != digest_value(other)
+
+
+def widenings(before: Spec, after: Spec) -> list[str]:
+    found = []
+    for name, tool in after.tools.items():
+        if name not in before.tools:
+            found.append(f"a new {tool.effect} tool, {name}")
+        found += (f"{name} {change}" for change in _of_tool(before.tools.get(name), tool))
+        if name in before.tools and tool.timeout and after.timeout_of(name) > before.timeout_of(name):
+            found.append(f"{name} may take {tool.timeout:g} s, up from {before.timeout_of(name):g} s")
+    for limit in ("timeout", "retries", "queue"):
+        old, new = getattr(before.limits, limit), getattr(after.limits, limit)
+        if new > old:
+            found.append(f"limits.{limit} rises from {old:g} to {new:g}")
+    if before.environment.network not in (None, after.environment.network) and after.environment.network != "none":
+        found.append(f"the network goes from {before.environment.network} to {after.environment.network or 'unstated'}")
+    return found
+
+
+def _of_tool(before: Tool | None, after: Tool) -> Iterator[str]:
+    old = before or Tool(after.schema)
+    yield from (f"reaches {host}" for host in after.destinations if host not in old.destinations)
+    for credential, scopes in after.credentials.items():
+        if credential not in old.credentials:
+            yield f"uses {credential}" + (f" ({', '.join(scopes)})" if scopes else "")
+        else:
+            yield from (
+                f"uses {credential} with {scope}" for scope in scopes if scope not in old.credentials[credential]
+            )
+    if before is None:
+        return
+    if before.effect != after.effect:
+        yield "becomes a write" if after.effect == "write" else "becomes a read, which no halt stops"
+    if before.approval and not after.approval:
+        yield "no longer needs approval"
+    if after.idempotent and not before.idempotent:
+        yield "may now be resent"
+    if before.key and not after.key:
+        yield "loses its business key"
+    if before.compensate and not after.compensate:
+        yield "becomes irreversible"
+
+
+_MOST_COUNTING_STEPS = 100_000
+
+CauseSearch = Generator[int, bool, int]
+"""Yields a set to try, is sent whether it fails, and returns the set that it found."""
+
+
+def as_bits(chosen: Iterable[str], every: list[str]) -> int:
+    """Those of `every` change that are chosen."""
+    names = set(chosen)
+    return sum(1 << index for index, name in enumerate(every) if name in names)
+
+
+def members(changes: int) -> Iterator[int]:
+    while changes:
+        lowest = changes & -changes
+        yield lowest.bit_length() - 1
+        changes ^= lowest
+
+
+class _TooTangled(Exception):
+    pass
+
+
+class Changes:
+    def __init__(self, count: int, needs: Iterable[tuple[int, int]]) -> None:
+        """Each of `needs` is two sets: any change of the first needs every change of the second."""
+        self.all = (1 << count) - 1
+        self._needs = [1 << index for index in range(count)]
+        for dependants, needed in needs:
+            for index in members(dependants):
+                self._needs[index] |= needed
+        for via in range(count):
+            if (further := self._needs[via]) != 1 << via:
+                self._needs = [found | further if found >> via & 1 else found for found in self._needs]
+        self._needed_by = [0] * count
+        for index, needed in enumerate(self._needs):
+            for other in members(needed):
+                self._needed_by[other] |= 1 << index
+
+    def without(self, changes: int) -> int:
+        """The largest closed set that has none of these."""
+        return self.all & ~reduce(or_, (self._needed_by[index] for index in members(changes)), 0)
+
+    def count_closed(self) -> int | None:
+        """Without listing them. None if the needs are too tangled to count quickly."""
+        self._steps = 0
+        try:
+            return self._count(self.all)
+        except (_TooTangled, RecursionError):
+            return None
+
+    def _count(self, undecided: int) -> int:
+        total = 1
+        while undecided:
+            group = self._group(undecided)
+            pivot = max(members(group), key=lambda index: (self._related(index) & group).bit_count())
+            total *= self._count(group & ~self._needs[pivot]) + self._count(group & ~self._needed_by[pivot])
+            undecided &= ~group
+        return total
+
+    def _related(self, index: int) -> int:
+        return self._needs[index] | self._needed_by[index]
+
+    def _group(self, among: int) -> int:
+        """The first of these changes, and those that needs connect it to."""
+        group = added = among & -among
+        while added:
+            added = reduce(or_, map(self._related, members(added))) & among & ~group
+            group |= added
+        self._steps += group.bit_count()
+        if self._steps > _MOST_COUNTING_STEPS:
+            raise _TooTangled
+        return group
+
+    def find_cause(self, within: int | None = None) -> CauseSearch:
+        """A smallest closed set that fails, given that no changes pass and that all of them, or `within`, fail.
+
+        It assumes that adding changes to a set that fails doesn't mend it. It may yield a set twice.
+        """
+        failing = self.all if within is None else within
+        cause = blamed = yield from self._minimal(failing)
+        # A smaller cause would be missed if this one merely came first.
+        while cause.bit_count() > 1 and (rest := failing & self.without(blamed)) and (yield rest):
+            other = yield from self._minimal(rest)
+            cause, blamed = min(cause, other, key=int.bit_count), blamed | other
+        return cause
+
+    def _minimal(self, failing: int) -> CauseSearch:
+        """Halves an order of the changes to find the last one that the failure needs, then does it again."""
+        order = sorted({self._needs[index] for index in members(failing)}, key=lambda unit: (unit.bit_count(), unit))
+        cause = 0
+        while True:
+            passes_with, fails_with = 0, len(order)
+            while fails_with - passes_with > 1:
+                middle = (passes_with + fails_with) // 2
+                if (yield reduce(or_, order[:middle], cause)):
+                    fails_with = middle
+                else:
+                    passes_with = middle
+            cause |= order[fails_with - 1]
+            order = [unit for unit in order[: fails_with - 1] if unit & ~cause]
+            if not order or (yield cause):
+                return cause

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import Self
 
-from backstay.core.calls import Outcome
-from backstay.core.canary import CanaryScope
+from backstay.core.calls import Cleared, Outcome
 from backstay.core.errors import Refused
-from backstay.core.intents import Cleared
 from backstay.core.policy import Policy
 from backstay.core.record import Count, Record
 from backstay.core.release import Spec
-from backstay.core.snapshot import LiveRelease, Snapshot, Stage, ToolRules
+from backstay.core.snapshot import CanaryScope, LiveRelease, Snapshot, Stage, ToolRules
 
 OFFLINE_TURN = 2**30
 """The number of a turn that has yet to reach the store. Its steps count up from its start, in milliseconds.

@@ -1,7 +1,8 @@
 """The outcome of a write, from what its tool was seen to do and how the tool ended."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct
@@ -115,3 +116,20 @@ def _first(actions: Sequence[Action], *answers: ActionStatus) -> Action | None:
         if action.answer in answers:
             return action
     return None
+
+
+def is_declared(destinations: Iterable[str], host: str, port: int | None = None) -> bool:
+    """A destination is a host or a pattern, and may name a port. A lookup has no port yet, so it fits any."""
+    host = host.lower().strip("[]").rstrip(".")
+    return any(
+        fnmatchcase(host, pattern) and (port is None or wanted in (None, port))
+        for pattern, wanted in map(split_destination, destinations)
+    )
+
+
+def split_destination(destination: str) -> tuple[str, int | None]:
+    address = destination.lower().rpartition("://")[2].partition("/")[0]
+    host, _, port = address.rpartition(":")
+    if port.isdecimal() and (":" not in host or host.endswith("]")):
+        return host.strip("[]"), int(port)
+    return address.strip("[]"), None

@@ -10,13 +10,16 @@ from urllib.parse import quote, quote_plus, unquote
 
 from backstay.core.errors import Failed, InvalidInput, NotSent
 from backstay.core.receipts import cut_receipt, receipt_json
-from backstay.core.secret_names import RedactionScope, is_secret_name, looks_random, scope_of
-from backstay.core.secret_patterns import (
+from backstay.core.secrets import (
+    RedactionScope,
     in_data,
     in_message,
     is_secret_field,
+    is_secret_name,
+    looks_random,
     may_hold_secret,
     redaction_marker,
+    scope_of,
     without,
 )
 from backstay.core.values import MAX_TEXT_LENGTH, decode, encode, storable, to_text

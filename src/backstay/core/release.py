@@ -1,14 +1,53 @@
-"""A release: the immutable tuple of everything that decides an agent's behaviour."""
+"""A release: the immutable record of everything that decides an agent's behaviour."""
 
+import re
+from collections.abc import Container, Mapping
+from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from backstay.core.canonical import digest_value
-from backstay.core.errors import InvalidInput
+from backstay.core.errors import Damaged, InvalidInput
 from backstay.core.record import Record
-from backstay.core.templates import fill
+
+_PLACEHOLDER = r"\{([^\W\d]\w*)\}"
+_TOKEN = re.compile(r"\{\{|\}\}|" + _PLACEHOLDER + r"|[{}]")
+_LONE_PLACEHOLDER = re.compile(r"(?<![{$\\/])" + _PLACEHOLDER + r"(?!\})")
+
+
+@lru_cache(maxsize=64)
+def _parse(template: str) -> list[tuple[str, str | None]]:
+    """Splits a template into pieces of text, each with the variable that follows it."""
+    parts: list[tuple[str, str | None]] = []
+    start = 0
+    for token in _TOKEN.finditer(template):
+        if len(token[0]) == 1:
+            line = template.count("\n", 0, token.start()) + 1
+            raise InvalidInput(
+                f"line {line} of the template has a {token[0]} that is not part of a {{name}}",
+                hint="Write {{ and }} for braces that the model should see.",
+            )
+        parts.append((template[start : token.start()] + ("" if token[1] else token[0][0]), token[1]))
+        start = token.end()
+    return [*parts, (template[start:], None)]
+
+
+def template_variables(template: str) -> list[str]:
+    """Returns the names that a template uses, sorted. Raises `InvalidInput` for a stray brace."""
+    return sorted({name for _, name in _parse(template) if name})
+
+
+def apparent_variables(text: str) -> list[str]:
+    """Returns the names in a plain text that look like a template's variables."""
+    return sorted(set(_LONE_PLACEHOLDER.findall(text)))
+
+
+def fill(template: str, values: Mapping[str, object]) -> str:
+    """Puts each value in as text. Braces inside a value are not read."""
+    return "".join(text if name is None else text + str(values[name]) for text, name in _parse(template))
+
 
 MANIFEST_VERSION = 1
 USUAL_KEY_LIFETIME = 86400.0
@@ -314,3 +353,21 @@ class Release(Record, frozen=True):
     @property
     def tools(self) -> dict[str, Tool]:
         return dict(self.spec.tools)
+
+
+_HOW_TO_MEND = "Mend it from the files that it was made of: `backstay release create DIR --reason TEXT`."
+
+
+def spec_damage(release: Release) -> Damaged | None:
+    """The error to raise if a release's prompts, tools and settings are not those that its digest names."""
+    if release.spec.digest() == release.digest:
+        return None
+    return Damaged(f"{release.id} no longer matches its digest", hint=_HOW_TO_MEND)
+
+
+def file_damage(release: Release, intact: Container[str]) -> Damaged | None:
+    """The error to raise if the digest of one of a release's files is not among those of the intact ones."""
+    for path, digest in release.spec.stored_files().items():
+        if digest not in intact:
+            return Damaged(f"the file {path} of {release.id} no longer matches its digest", hint=_HOW_TO_MEND)
+    return None

@@ -4,10 +4,9 @@ from collections.abc import Collection
 from enum import StrEnum
 from typing import Any, Literal
 
-from backstay.core.calls import Outcome
+from backstay.core.calls import Outcome, PlannedAt
 from backstay.core.canonical import digest_bytes
 from backstay.core.health import Usage
-from backstay.core.intents import PlannedAt
 from backstay.core.record import Record
 from backstay.core.stored import StoredRecord
 

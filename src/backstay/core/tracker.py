@@ -15,9 +15,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from backstay.core.calls import Outcome, Result
-from backstay.core.checkpoints import StepCheckpoint
-from backstay.core.intents import Call, CallForm, PlannedAt
+from backstay.core.calls import Call, CallForm, Outcome, PlannedAt, Result, StepCheckpoint
 from backstay.core.release import Release
 from backstay.core.runs import EarlierWrite, Entered
 

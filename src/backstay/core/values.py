@@ -103,6 +103,6 @@ def note(text: str) -> str:
 def _without_keys(text: str) -> str:
     """An operator may paste a provider's error into a reason, which can't be erased and goes out in webhooks."""
     # Imported here, since most commands never need its regular expressions.
-    from backstay.core.secret_patterns import in_data, without
+    from backstay.core.secrets import in_data, without
 
     return storable(without(text, in_data(text)))

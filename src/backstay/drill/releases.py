@@ -7,9 +7,9 @@ from backstay.control.promotion import prepare_and_promote, promote
 from backstay.control.state import restore_state
 from backstay.control.state_compat.bridges import add_bridge
 from backstay.control.status import status
-from backstay.core.canary import CanaryScope
 from backstay.core.errors import Refused
 from backstay.core.release import Contract, Format
+from backstay.core.snapshot import CanaryScope
 from backstay.drill import sample
 from backstay.drill.findings import Finding, Observation
 from backstay.drill.rig import REASON, Rig

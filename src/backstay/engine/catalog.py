@@ -2,10 +2,9 @@
 
 from backstay.core.budgets import meters_of
 from backstay.core.checks import Check
-from backstay.core.damage import spec_damage
 from backstay.core.errors import Damaged, InvalidInput
 from backstay.core.policy import Policy
-from backstay.core.release import Release, Spec, Tool
+from backstay.core.release import Release, Spec, Tool, spec_damage
 from backstay.core.snapshot import LiveRelease, Snapshot, Stage, ToolRules
 from backstay.core.values import storable
 from backstay.store import agents, backups, budgets, releases

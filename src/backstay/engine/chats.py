@@ -2,8 +2,7 @@
 
 from itertools import count
 
-from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
-from backstay.core.intents import IntentRow
+from backstay.core.calls import IntentRow, KeptCheckpoint, StepCheckpoint
 from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name, to_text
 from backstay.engine.io import Io

@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 
 from backstay.child_process import ChildError
-from backstay.core.calls import Effect, Outcome
+from backstay.core.calls import AttemptReport, Effect, Outcome
 from backstay.core.errors import BackstayError, NotSent, Refused
-from backstay.core.intents import AttemptReport
 from backstay.core.release import Spec
 from backstay.core.values import to_text
 from backstay.engine.current import SENDING, Sending

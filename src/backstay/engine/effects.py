@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from backstay.core.calls import Effect, Outcome, RefusalCode, Result
+from backstay.core.calls import Effect, IntentRow, Outcome, RefusalCode, Result, request_key
 from backstay.core.errors import InvalidInput
 from backstay.core.events import Event
 from backstay.core.fence import how_to_settle
-from backstay.core.intents import IntentRow, request_key
 from backstay.core.values import storable
 from backstay.engine.catalog import Catalog
 from backstay.store import events, intents

@@ -3,8 +3,7 @@
 A client that restarts has a new session, and so a new run. Only the ledger can tell its retry from a new call.
 """
 
-from backstay.core.calls import UNSETTLED, Effect, Outcome
-from backstay.core.intents import IntentRow, fingerprint_of
+from backstay.core.calls import UNSETTLED, Effect, IntentRow, Outcome, fingerprint_of
 from backstay.core.record import Record
 from backstay.core.snapshot import Stage
 from backstay.core.values import storable

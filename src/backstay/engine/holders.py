@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from backstay.core.calls import Effect, Outcome, Result
+from backstay.core.calls import Effect, IntentRow, Outcome, Planned, Result
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.intents import IntentRow, Planned
 from backstay.core.record import Record
 from backstay.core.runs import RunRow, RunStatus, SavedState, StateSave
 from backstay.core.values import to_text

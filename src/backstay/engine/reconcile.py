@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from backstay.core.calls import Absent, Effect, Found, Outcome
+from backstay.core.calls import Absent, Effect, Found, IntentRow, Outcome, Unsettled
 from backstay.core.errors import BackstayError
-from backstay.core.intents import IntentRow, Unsettled
 from backstay.core.record import Record
 from backstay.core.release import Spec
 from backstay.core.values import to_text

@@ -1,8 +1,7 @@
 """Fetching a release, which workers and operators both do."""
 
-from backstay.core.damage import file_damage
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Bundle, Release
+from backstay.core.release import Bundle, Release, file_damage
 from backstay.core.values import storable
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import releases

@@ -14,7 +14,7 @@ from traceback import walk_tb
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from backstay.core.secret_names import is_credential_field, is_secret_name
+from backstay.core.secrets import is_credential_field, is_secret_name
 from backstay.manifest.secret_files import is_secrets_path
 
 _MAX_VALUES = 2000

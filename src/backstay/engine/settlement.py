@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from backstay.core.calls import UNSETTLED, Outcome
+from backstay.core.calls import UNSETTLED, AttemptReport, IntentRow, Outcome
 from backstay.core.errors import InvalidInput
-from backstay.core.intents import AttemptReport, IntentRow
 from backstay.core.values import to_text
 from backstay.engine.io import Io
 from backstay.engine.operations import Context, hot_operation

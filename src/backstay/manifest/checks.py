@@ -9,9 +9,8 @@ from typing import Any
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput
 from backstay.core.keys import CONTEXT, RUN_FIELDS, context_fields, key_fields
-from backstay.core.release import Bundle, Contract, NamedModel, Prompt, Schema, Spec, Tool
+from backstay.core.release import Bundle, Contract, NamedModel, Prompt, Schema, Spec, Tool, template_variables
 from backstay.core.schemas import compile_schema
-from backstay.core.templates import template_variables
 from backstay.manifest import limits
 from backstay.manifest.limits import check_name
 from backstay.manifest.locate import MANIFEST_NAME

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from backstay.core.secret_names import is_secret_name
+from backstay.core.secrets import is_secret_name
 
 _ENV_FILE = re.compile(r".*\.env|\.envrc|\.env\..*", re.IGNORECASE)
 _TEMPLATE_SUFFIXES = (".example", ".sample", ".template", ".dist")

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 from backstay.core.redaction import secrets_in
-from backstay.core.secret_names import RedactionScope, looks_random, scope_of
-from backstay.core.secret_patterns import in_message, keys_in
+from backstay.core.secrets import RedactionScope, in_message, keys_in, looks_random, scope_of
 from backstay.manifest.secret_files import is_env_file, settings_in
 
 PLACEHOLDER = "backstay-placeholder"

@@ -18,7 +18,7 @@ import msgspec
 from backstay.core.errors import InvalidInput
 from backstay.core.receipts import with_floats
 from backstay.core.release import Schema
-from backstay.core.shapes import shape_of
+from backstay.core.schemas import shape_of
 from backstay.core.values import MAX_DEPTH, canonical, check_json, encode
 from backstay.manifest.arguments import adapter_of, is_plain
 from backstay.manifest.functions import parameters, return_type, takes_context

@@ -12,15 +12,14 @@ from msgspec.structs import replace
 
 from backstay.control.rollback.procedure import roll_back_for_budgets
 from backstay.core import model_messages
-from backstay.core.calls import Outcome, RefusalCode, Result
+from backstay.core.calls import AttemptReport, Call, Cleared, IntentRow, Outcome, RefusalCode, Result, Unsettled
 from backstay.core.errors import Failed, InvalidInput, NotSent, Refused, Unclear
-from backstay.core.intents import AttemptReport, Call, Cleared, IntentRow, Unsettled
 from backstay.core.receipts import shorten_read
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
 from backstay.core.release import Tool
 from backstay.core.runs import Entered, Place, RunEntry, RunExit, RunStatus, TurnFailure, Unchecked
-from backstay.core.shapes import digest_of
+from backstay.core.schemas import digest_of
 from backstay.core.tracker import Caller, CallTracker
 from backstay.core.values import checked_name, encode, note, to_text
 from backstay.engine import turns

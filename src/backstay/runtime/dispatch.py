@@ -5,9 +5,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from backstay.core.calls import Outcome, RefusalCode, Result
+from backstay.core.calls import AttemptReport, Call, Cleared, Outcome, Planned, RefusalCode, Result, Unsettled
 from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
-from backstay.core.intents import AttemptReport, Call, Cleared, Planned, Unsettled
 from backstay.core.tracker import CallTracker
 from backstay.core.values import to_text
 from backstay.engine.clearance import clear, is_on_the_wire

@@ -4,13 +4,12 @@ from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
+from backstay.core.calls import CallForm, Identity, fingerprint_of, short_digest, within_run
 from backstay.core.errors import InvalidInput
-from backstay.core.intents import CallForm, Identity, fingerprint_of, short_digest, within_run
 from backstay.core.keys import context_fields, key_of, read_context, render_key
 from backstay.core.redaction import Redactor, refuse_redacted_settings
 from backstay.core.release import Tool
-from backstay.core.schemas import defaults_of
-from backstay.core.shapes import ANY_VALUE, digest_of
+from backstay.core.schemas import ANY_VALUE, defaults_of, digest_of
 from backstay.core.values import MAX_ARGUMENTS_BYTES, canonical, checked_json, checked_name, decode, encode
 from backstay.manifest.tool_types import ToolTypes, as_json
 

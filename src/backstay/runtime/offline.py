@@ -10,10 +10,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from backstay.core.calls import Outcome, RefusalCode, Result
+from backstay.core.calls import Call, Cleared, Outcome, PlannedAt, RefusalCode, Result
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.fence import NO_HISTORY, Admit, Refuse, decide
-from backstay.core.intents import Call, Cleared, PlannedAt
 from backstay.core.offline import OFFLINE_TURN, ClearedOffline, OfflineRead, OfflineTurn, Overtaken, Superseded
 from backstay.core.runs import BeganOffline, Entered, RunEntry
 from backstay.core.values import to_text

@@ -13,9 +13,8 @@ import msgspec
 from backstay.client import open_backend
 from backstay.control.approvals import approve
 from backstay.control.stages import make_live
-from backstay.core.calls import Outcome, OutcomeError, Result
+from backstay.core.calls import Call, Outcome, OutcomeError, PlannedAt, Result
 from backstay.core.errors import Refused
-from backstay.core.intents import Call, PlannedAt
 from backstay.core.policy import Policy
 from backstay.core.release import Bundle
 from backstay.core.schemas import defaults_of

@@ -3,7 +3,7 @@
 from functools import partial
 
 from backstay.control.effects import ask_providers
-from backstay.core.intents import Unsettled
+from backstay.core.calls import Unsettled
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.reconcile import cannot_ask, finding_from, record_finding
 from backstay.runtime.invoking import Invoker

@@ -10,9 +10,8 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from backstay.client import tracing
-from backstay.core.calls import Effect, Outcome, Result
+from backstay.core.calls import AttemptReport, Call, Cleared, Effect, Outcome, Result, request_key
 from backstay.core.errors import Failed, NotSent, Unclear, Withheld
-from backstay.core.intents import AttemptReport, Call, Cleared, request_key
 from backstay.core.offline import ClearedOffline
 from backstay.core.outcomes import Action, ActionStatus
 from backstay.core.receipts import shorten_read

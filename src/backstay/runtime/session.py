@@ -9,16 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from backstay.core.calls import PENDING, Effect, Outcome, Result
-from backstay.core.checkpoints import StepCheckpoint
+from backstay.core.calls import PENDING, Call, CallForm, Effect, Outcome, Planned, PlannedAt, Result, StepCheckpoint
 from backstay.core.errors import BackstayError, InvalidInput, Refused, StoreUnavailable
 from backstay.core.health import Usage
-from backstay.core.intents import Call, CallForm, Planned, PlannedAt
 from backstay.core.models import model_drift
 from backstay.core.offline import OfflineScore
 from backstay.core.runs import Again, Entered, Place, RunEntry, RunExit, StateSave, TurnMessage
-from backstay.core.schemas import violation
-from backstay.core.shapes import ANY_VALUE
+from backstay.core.schemas import ANY_VALUE, violation
 from backstay.core.tracker import Caller, CallTracker, ModelCall
 from backstay.core.values import MAX_NAME_LENGTH, MAX_STATE_BYTES, checked_json, decode, storable
 from backstay.engine import holders, runs

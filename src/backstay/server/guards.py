@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from backstay.client.wire import AnyOperation, Forbidden, shape_of
+from backstay.core.calls import AttemptReport, Call, fingerprint_of, within_run
 from backstay.core.errors import InvalidInput
-from backstay.core.intents import AttemptReport, Call, fingerprint_of, within_run
 from backstay.core.offline import OfflineBatch, OfflineRead
 from backstay.core.record import LARGEST_COUNT, Record
 from backstay.core.runs import RunEntry, RunExit, StateSave
-from backstay.core.shapes import is_digest_of
+from backstay.core.schemas import is_digest_of
 from backstay.core.values import (
     MAX_ARGUMENTS_BYTES,
     MAX_DEPTH,

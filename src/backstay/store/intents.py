@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 
 from backstay.core.budgets import SPENT
-from backstay.core.calls import PENDING, UNSETTLED, Outcome
-from backstay.core.intents import PAUSE_SECONDS, IntentRow
+from backstay.core.calls import PAUSE_SECONDS, PENDING, UNSETTLED, IntentRow, Outcome
 from backstay.core.runs import EarlierWrite
 from backstay.core.values import to_text
 from backstay.store import budgets, events

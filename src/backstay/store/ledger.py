@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from backstay.core.calls import IntentRow
 from backstay.core.events import seal_of
-from backstay.core.intents import IntentRow
 from backstay.store.transaction import Transaction
 
 PAGE_SIZE = 1000

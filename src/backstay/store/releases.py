@@ -5,12 +5,11 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.canary import CanaryScope
 from backstay.core.canonical import digest_bytes
 from backstay.core.evidence import Evidence
 from backstay.core.record import Record
 from backstay.core.release import MANIFEST_VERSION, Bundle, InFlight, Release, Spec
-from backstay.core.snapshot import Stage
+from backstay.core.snapshot import CanaryScope, Stage
 from backstay.core.values import decode, to_text
 from backstay.store import events
 from backstay.store.transaction import Transaction, assignments, columns

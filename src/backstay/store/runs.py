@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.checkpoints import KeptCheckpoint
-from backstay.core.intents import PAUSE_SECONDS, IntentRow
+from backstay.core.calls import PAUSE_SECONDS, IntentRow, KeptCheckpoint
 from backstay.core.runs import RunRow, RunStatus, SavedState, StateHeader, TurnFailure
 from backstay.core.values import decode
 from backstay.store.cas_statements import NOTE_TURN_END

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from backstay.core.intents import IntentRow
+from backstay.core.calls import IntentRow
+from backstay.core.events import Search
 from backstay.core.runs import RunRow, RunStatus
-from backstay.core.search import Search
 from backstay.core.values import decode, storable, to_text
 from backstay.store import intents, runs
 from backstay.store.transaction import Transaction, as_records, columns

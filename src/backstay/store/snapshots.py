@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Literal
 
-from backstay.core.intents import IntentRow
+from backstay.core.calls import IntentRow
 from backstay.core.record import Record
 from backstay.core.values import decode, to_text
 from backstay.store.transaction import Transaction, as_records, columns

@@ -6,7 +6,7 @@ from backstay.cli import ids, options, output, progress
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.bisection import Bisection, BisectionTrial, bisect
 from backstay.control.evals import run_suite
-from backstay.core.evals import EvalReport
+from backstay.core.evidence import EvalReport
 from backstay.core.wording import plural
 
 

@@ -6,7 +6,7 @@ from backstay.cli.searching import with_search
 from backstay.cli.shell import Shell, with_shell
 from backstay.control.effects import list_effects
 from backstay.core.calls import Effect, Outcome
-from backstay.core.search import Search
+from backstay.core.events import Search
 
 
 @click.command("effects")

@@ -9,8 +9,8 @@ from backstay.cli import ids, options, output
 from backstay.cli.shell import Shell, with_shell
 from backstay.client.wire import Forbidden
 from backstay.control.promotion import WAIVABLE_GATES, Promotion, prepare_and_promote
-from backstay.core.canary import CanaryScope
 from backstay.core.errors import InvalidInput
+from backstay.core.snapshot import CanaryScope
 from backstay.core.wording import plural
 
 _FATES = {

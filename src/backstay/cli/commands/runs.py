@@ -20,8 +20,8 @@ from backstay.control.runs import (
     unpark_runs,
 )
 from backstay.core.errors import InvalidInput
+from backstay.core.events import Search
 from backstay.core.runs import RunStatus
-from backstay.core.search import Search
 from backstay.core.wording import plural
 from backstay.engine.holders import score_run
 

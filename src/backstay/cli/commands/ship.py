@@ -9,7 +9,7 @@ from backstay.cli.shell import Shell, with_shell
 from backstay.control.evals import RecordedEval, run_eval
 from backstay.control.promotion import WAIVABLE_GATES
 from backstay.control.shipping import Shipment, headline, ship, shipment_markdown
-from backstay.core.canary import CanaryScope
+from backstay.core.snapshot import CanaryScope
 
 
 @click.command("ship")

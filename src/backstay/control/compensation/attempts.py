@@ -1,9 +1,8 @@
 """Each compensation as an effect of its own: on disk before it is sent, and settled after."""
 
 from backstay.control.compensation.plan import standing_of
-from backstay.core.calls import Effect, Outcome
+from backstay.core.calls import AttemptReport, Effect, IntentRow, Outcome
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.intents import AttemptReport, IntentRow
 from backstay.core.record import Record
 from backstay.core.release import Release
 from backstay.core.undoing import HOLD_PREFIX, SENDABLE

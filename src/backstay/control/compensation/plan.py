@@ -5,9 +5,8 @@ from collections import Counter
 from backstay.control.deadlines import apply_deadlines
 from backstay.control.effects import as_unsettled
 from backstay.control.paging import check_page_size
-from backstay.core.calls import Effect, Outcome
+from backstay.core.calls import Effect, IntentRow, Outcome, Unsettled
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.intents import IntentRow, Unsettled
 from backstay.core.record import Record
 from backstay.core.release import Tool
 from backstay.core.undoing import ItemStatus, Selection, UndoFacts, UndoStatus

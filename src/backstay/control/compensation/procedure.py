@@ -29,9 +29,8 @@ from backstay.control.compensation.plan import (
 )
 from backstay.control.effects import ask_providers
 from backstay.control.paging import every_page
-from backstay.core.calls import Effect, Outcome
+from backstay.core.calls import AttemptReport, Effect, Outcome, Unsettled
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
-from backstay.core.intents import AttemptReport, Unsettled
 from backstay.core.record import Record
 from backstay.core.release import Spec
 from backstay.core.undoing import SENDABLE, Selection, UndoStatus

@@ -25,9 +25,8 @@ from backstay.core.checks import Check
 from backstay.core.errors import Refused
 from backstay.core.events import Event
 from backstay.core.record import Record
-from backstay.core.sequential import HealthVerdict
 from backstay.core.values import checked_reason
-from backstay.core.verdicts import difference
+from backstay.core.verdicts import HealthVerdict, difference
 from backstay.core.wording import plural
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.operations import Context, Role, operation

@@ -5,15 +5,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from backstay.core.canary import CanaryScope
 from backstay.core.events import Event
 from backstay.core.health import DAY, Counts, add, slice_start, slice_width
 from backstay.core.policy import seconds_in
-from backstay.core.rates import Rate
 from backstay.core.record import Record
-from backstay.core.sequential import HealthVerdict, Margins, Measure, with_failed_runs
-from backstay.core.snapshot import LiveRelease, Snapshot
-from backstay.core.verdicts import ComparisonSettings, judge
+from backstay.core.snapshot import CanaryScope, LiveRelease, Snapshot
+from backstay.core.verdicts import ComparisonSettings, HealthVerdict, Margins, Measure, Rate, judge, with_failed_runs
 from backstay.engine.catalog import Catalog
 from backstay.store import events, health, runs
 from backstay.store import runs as failed_turns

@@ -26,12 +26,11 @@ from backstay.control.validation import check_policy, check_validation
 from backstay.core.calls import PENDING, Outcome
 from backstay.core.checks import Check, CheckStatus, apply_waivers
 from backstay.core.errors import StoreUnavailable
-from backstay.core.mixes import changed_components
+from backstay.core.mixes import changed_components, widenings
 from backstay.core.models import retirements
 from backstay.core.release import InFlight, Release
 from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
-from backstay.core.widening import widenings
 from backstay.core.wording import plural
 from backstay.core.workers import Worker, cannot_serve
 from backstay.engine.catalog import Catalog, check_intact, find_release

@@ -2,9 +2,8 @@
 
 from msgspec.structs import replace
 
-from backstay.core.calls import Outcome, Result
+from backstay.core.calls import Call, Cleared, Outcome, Result
 from backstay.core.fence import NO_HISTORY, Admit, History, Repeat, decide, recheck
-from backstay.core.intents import Call, Cleared
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
 from backstay.engine.clearance.recording import Clearance, admitted, authority, columns_of, new_intent

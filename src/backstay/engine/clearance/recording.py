@@ -3,9 +3,8 @@
 import time
 from typing import Any
 
-from backstay.core.calls import Outcome, RefusalCode, Result
+from backstay.core.calls import Call, Cleared, Outcome, Planned, PlannedAt, RefusalCode, Result, Unsettled
 from backstay.core.fence import Admit, Refuse
-from backstay.core.intents import Call, Cleared, Planned, PlannedAt, Unsettled
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
 from backstay.engine.effects import approval_reason

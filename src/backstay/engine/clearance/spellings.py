@@ -8,12 +8,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from backstay.core.calls import UNSETTLED, Outcome
+from backstay.core.calls import UNSETTLED, Call, Identity, IntentRow, Outcome, fingerprint_of
 from backstay.core.errors import InvalidInput
-from backstay.core.intents import Call, Identity, IntentRow, fingerprint_of
 from backstay.core.keys import key_of
 from backstay.core.release import Tool
-from backstay.core.shapes import digest_of, shape_of
+from backstay.core.schemas import digest_of, shape_of
 from backstay.engine.catalog import Catalog
 from backstay.engine.settlement import expire_if_overdue
 from backstay.store import intents

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from backstay.core.budgets import Meter, Overrun
-from backstay.core.intents import Call
+from backstay.core.calls import Call
 from backstay.core.snapshot import Snapshot
 from backstay.store import agents, budgets, events
 from backstay.store.budgets import Exhaustion

@@ -4,12 +4,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from backstay.core.calls import PENDING, UNSETTLED, Outcome, RefusalCode, Result
+from backstay.core.calls import PENDING, UNSETTLED, Call, Cleared, IntentRow, Outcome, RefusalCode, Result, Unsettled
 from backstay.core.errors import InvalidInput
 from backstay.core.fence import Admit, Await, History, Refuse, Repeat, decide
-from backstay.core.intents import Call, Cleared, IntentRow, Unsettled
 from backstay.core.runs import RunRow, RunStatus
-from backstay.core.shapes import digest_of, is_digest_of
+from backstay.core.schemas import digest_of, is_digest_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
 from backstay.engine.clearance.recording import (

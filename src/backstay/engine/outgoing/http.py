@@ -8,8 +8,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from backstay.core.hosts import is_declared
-from backstay.core.outcomes import Action, ActionStatus, answer_of_status, is_change
+from backstay.core.outcomes import Action, ActionStatus, answer_of_status, is_change, is_declared
 from backstay.engine.outgoing.bodies import is_lookup, request_hash
 from backstay.engine.outgoing.patching import Steps, connecting, observe, when_imported
 from backstay.engine.outgoing.watch import SLACK_CALLS, WATCH, Stopped, Watch

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from backstay.core.hosts import is_declared, split_destination
+from backstay.core.outcomes import is_declared, split_destination
 from backstay.core.record import Record
 from backstay.evidence.contained.fake_mail import serve_mail
 

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from backstay.core.hosts import is_declared
+from backstay.core.outcomes import is_declared
 from backstay.core.record import Record
 from backstay.evidence.contained.browser import MockBrowser
 

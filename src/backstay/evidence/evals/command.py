@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from backstay.child_process import start_process
 from backstay.child_process.sandbox import Activity, Sandbox, everything_except
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.evals import Case, EvalReport
+from backstay.core.evidence import Case, EvalReport
 from backstay.core.release import Release, Spec
 from backstay.engine.eval_scope import EVAL_STORE, eval_scope
 from backstay.engine.secrets import Secrets

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from backstay.child_process.sandbox import is_turned_off, require_containment
 from backstay.core.errors import BackstayError
-from backstay.core.hosts import is_declared
+from backstay.core.outcomes import is_declared
 from backstay.core.policy import Policy
 from backstay.core.release import Bundle
 from backstay.evidence.contained.worker import Contained

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from backstay.core.errors import InvalidInput
-from backstay.core.evals import EvalReport
+from backstay.core.evidence import EvalReport
 from backstay.core.redaction import Redactor
 from backstay.core.values import MIB
 from backstay.evidence.reports import inspect_ai, junit, plain, promptfoo, pydantic_evals

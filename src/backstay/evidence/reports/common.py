@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from backstay.core.errors import InvalidInput
-from backstay.core.evals import Case, EvalReport
+from backstay.core.evidence import Case, EvalReport
 from backstay.core.record import Record
 from backstay.core.redaction import Redactor
 from backstay.core.values import MIB

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from backstay.core.evals import Case, worst
+from backstay.core.evidence import Case, worst
 from backstay.core.record import Record
 from backstay.core.values import MIB
 from backstay.evidence.reports.common import (

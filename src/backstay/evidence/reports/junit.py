@@ -5,7 +5,7 @@ from collections import Counter
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from backstay.core.evals import Case, CaseStatus, worst
+from backstay.core.evidence import Case, CaseStatus, worst
 from backstay.evidence.reports.common import (
     MAX_CASES,
     UNNAMED,

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from backstay.core.evals import Case, CaseStatus
+from backstay.core.evidence import Case, CaseStatus
 from backstay.core.record import Record
 from backstay.evidence.reports.common import Found
 

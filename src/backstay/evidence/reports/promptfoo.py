@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.evals import Case
+from backstay.core.evidence import Case
 from backstay.core.record import Record
 from backstay.evidence.reports.common import Found, Metadata, cases_missing, label_of, shared_name, shorten
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.evals import Case
+from backstay.core.evidence import Case
 from backstay.core.record import Record
 from backstay.evidence.reports.common import WHOLE_RUN, Found, Metadata, digest_in
 

@@ -7,11 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from backstay.core.checks import Check
+from backstay.core.checks import Check, Validation
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Bundle, Runtime, Spec
-from backstay.core.templates import apparent_variables
-from backstay.core.validation import Validation
+from backstay.core.release import Bundle, Runtime, Spec, apparent_variables
 from backstay.core.values import note
 from backstay.core.wording import plural
 from backstay.engine.secrets import Secrets

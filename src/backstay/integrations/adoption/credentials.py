@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib.util import resolve_name
 
 from backstay.core.release import Bundle
-from backstay.core.secret_names import RedactionScope, is_plain_key, is_secret_name, scope_of
+from backstay.core.secrets import RedactionScope, is_plain_key, is_secret_name, scope_of
 from backstay.manifest.modules import module_names
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)

@@ -9,8 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Schema
-from backstay.core.templates import template_variables
+from backstay.core.release import Schema, template_variables
 from backstay.core.wording import first_few
 from backstay.manifest.frameworks import behind, code_of, is_a
 

@@ -13,10 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 from backstay.control.approvals import approve, reject
-from backstay.core.calls import Effect, Outcome, RefusalCode, Result
-from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
+from backstay.core.calls import Effect, IntentRow, KeptCheckpoint, Outcome, RefusalCode, Result, StepCheckpoint
 from backstay.core.errors import Failed, InvalidInput, Refused, StoreUnavailable
-from backstay.core.intents import IntentRow
 from backstay.core.model_messages import shown_successes, tell
 from backstay.core.offline import OFFLINE_TURN
 from backstay.core.release import Release

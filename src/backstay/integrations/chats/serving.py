@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.models import named_provider, parse_id, same_model
 from backstay.core.release import Model, Release, Schema, Tool
-from backstay.core.schemas import defaults_of
-from backstay.core.shapes import shape_of
+from backstay.core.schemas import defaults_of, shape_of
 from backstay.engine.io import T
 from backstay.engine.secrets import Secrets
 from backstay.manifest.frameworks import code_of

@@ -12,8 +12,7 @@ import httpx
 
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import Failed, InvalidInput, NotSent, Withheld
-from backstay.core.hosts import is_declared
-from backstay.core.outcomes import ActionStatus, answer_of_status, is_change, judge
+from backstay.core.outcomes import ActionStatus, answer_of_status, is_change, is_declared, judge
 from backstay.core.release import USUAL_KEY_LIFETIME, Tool
 from backstay.engine.current import SENDING, current
 from backstay.engine.outgoing import WATCH, Watch

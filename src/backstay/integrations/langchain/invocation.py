@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tracers.context import register_configure_hook
 
-from backstay.core.checkpoints import StepCheckpoint
+from backstay.core.calls import StepCheckpoint
 from backstay.core.errors import InvalidInput
 from backstay.engine.io import run_blocking
 from backstay.integrations.chats import serving

@@ -16,7 +16,7 @@ from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as as_tool
 
-from backstay.core.checkpoints import StepCheckpoint
+from backstay.core.calls import StepCheckpoint
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.model_messages import is_refusal
 from backstay.core.models import model_that_answered, named_provider

@@ -12,8 +12,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.types import interrupt
 from pydantic import ValidationError
 
-from backstay.core.calls import Outcome, OutcomeError, RefusalCode, Result
-from backstay.core.checkpoints import StepCheckpoint
+from backstay.core.calls import Outcome, OutcomeError, RefusalCode, Result, StepCheckpoint
 from backstay.core.errors import Failed, InvalidInput, Paused, Refused
 from backstay.core.keys import Contexts
 from backstay.core.receipts import split_text

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from backstay.core import model_messages
-from backstay.core.calls import Effect, Outcome, RefusalCode, Result
+from backstay.core.calls import CallForm, Effect, Outcome, PlannedAt, RefusalCode, Result
 from backstay.core.errors import BackstayError, StoreUnavailable, Withheld
-from backstay.core.intents import CallForm, PlannedAt
 from backstay.core.release import Release, Tool
-from backstay.core.shapes import digest_of, shape_of
+from backstay.core.schemas import digest_of, shape_of
 from backstay.core.values import checked_name
 from backstay.engine.clearance import NOT_NEW
 from backstay.engine.gateway import Undelivered, find_undelivered, note_delivery

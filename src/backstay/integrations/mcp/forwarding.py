@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from backstay.core.calls import Effect
 from backstay.core.errors import BackstayError, Failed, NotSent, Unclear, Withheld
 from backstay.core.release import Tool
-from backstay.core.shapes import shape_of
+from backstay.core.schemas import shape_of
 from backstay.engine.clearance import recheck_call
 from backstay.engine.current import current
 from backstay.engine.ids import new_id

@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from backstay.core.calls import PAUSE_SECONDS
 from backstay.core.errors import Refused
-from backstay.core.intents import PAUSE_SECONDS
 from backstay.core.runs import Again
 from backstay.engine.gateway import SESSION_PREFIX
 from backstay.engine.ids import new_id

@@ -18,8 +18,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from backstay.client.wire import is_loopback
+from backstay.core.calls import short_digest
 from backstay.core.errors import BackstayError, InvalidInput
-from backstay.core.intents import short_digest
 from backstay.core.values import encode
 from backstay.integrations.mcp import messages
 from backstay.integrations.mcp.connection import Link, Tasks

@@ -25,8 +25,7 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.run import CallModelData, ModelInputData
 from agents.tracing.provider import DefaultTraceProvider
 
-from backstay.core.calls import Outcome
-from backstay.core.checkpoints import KeptCheckpoint, StepCheckpoint
+from backstay.core.calls import KeptCheckpoint, Outcome, StepCheckpoint
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.model_messages import is_refusal
 from backstay.engine import chats

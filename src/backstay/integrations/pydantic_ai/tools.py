@@ -24,8 +24,7 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import from_json, to_jsonable_python
 
-from backstay.core.calls import Outcome
-from backstay.core.checkpoints import StepCheckpoint
+from backstay.core.calls import Outcome, StepCheckpoint
 from backstay.core.errors import Paused, Refused
 from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import (

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from backstay.control.health.report import Timeline, WriteSeries
 from backstay.control.health.verdicts import CanaryReport
 from backstay.core.events import Event
-from backstay.core.sequential import Measure
+from backstay.core.verdicts import Measure
 
 WIDTH, HEIGHT = 240, 72
 _SCALES = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0)

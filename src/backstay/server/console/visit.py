@@ -12,9 +12,8 @@ from starlette.datastructures import QueryParams
 
 from backstay.control.status import Status, history, status
 from backstay.core.errors import InvalidInput
-from backstay.core.events import Event
+from backstay.core.events import Event, Search, read_time
 from backstay.core.record import Record
-from backstay.core.search import Search, read_time
 from backstay.server.access import CheckedBackend
 from backstay.server.console.release_code import Jobs, PromotedCode
 from backstay.server.console.sessions import Session

@@ -10,8 +10,8 @@ from backstay.control.incident import as_markdown, report_incident
 from backstay.control.promotion import NAMED_SCOPES, WAIVABLE_GATES, promote, review_promotion
 from backstay.control.releases import diff_releases, list_releases, show_release
 from backstay.control.status import history
-from backstay.core.canary import CanaryScope
 from backstay.core.errors import InvalidInput, Refused
+from backstay.core.snapshot import CanaryScope
 from backstay.server.console.side_by_side import tables
 from backstay.server.console.visit import Done, Page, Visit, field
 
