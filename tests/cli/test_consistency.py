@@ -3,6 +3,7 @@
 import pkgutil
 import re
 from collections import defaultdict
+from importlib import import_module
 from pathlib import Path
 
 import click
@@ -33,7 +34,9 @@ def flags(path):
 
 def test_every_command_is_listed_documented_and_takes_json():
     names = main.list_commands(click.Context(main))
-    assert sorted(names) == sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+    modules = [import_module(f"{commands.__name__}.{one.name}") for one in pkgutil.iter_modules(commands.__path__)]
+    defined = [name.removesuffix("_command") for one in modules for name in vars(one) if name.endswith("_command")]
+    assert sorted(names) == sorted(defined)
     manual = (ROOT / "docs/commands.md").read_text()
     assert [name for name in names if not re.search(rf"`{name}\b", manual)] == []
     assert [path for path in COMMANDS if not {"--json", "--agent"} <= flags(path)] == []

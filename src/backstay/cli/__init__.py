@@ -26,6 +26,54 @@ SECTIONS = {
     "Recover": "rehearse bridge state reconcile resolve free items backup restore",
     "Investigate": "why report ledger matrix bisect schema",
 }
+_MODULE_OF = {
+    "accept": "backstay.cli.commands.accept",
+    "approve": "backstay.cli.commands.approve",
+    "backup": "backstay.cli.commands.backup",
+    "bisect": "backstay.cli.commands.bisect",
+    "bridge": "backstay.cli.commands.bridge",
+    "compensate": "backstay.cli.commands.compensate",
+    "completion": "backstay.cli.commands.completion",
+    "demo": "backstay.cli.commands.demo",
+    "drift": "backstay.cli.commands.drift",
+    "drill": "backstay.cli.commands.drill",
+    "effects": "backstay.cli.commands.effects",
+    "eval": "backstay.cli.commands.eval",
+    "exec": "backstay.cli.commands.exec",
+    "free": "backstay.cli.commands.free",
+    "halt": "backstay.cli.commands.halt",
+    "health": "backstay.cli.commands.health",
+    "init": "backstay.cli.commands.init",
+    "items": "backstay.cli.commands.items",
+    "ledger": "backstay.cli.commands.ledger",
+    "matrix": "backstay.cli.commands.matrix",
+    "mcp": "backstay.cli.commands.mcp",
+    "policy": "backstay.cli.commands.policy",
+    "probe": "backstay.cli.commands.probe",
+    "promote": "backstay.cli.commands.promote",
+    "ready": "backstay.cli.commands.ready",
+    "reconcile": "backstay.cli.commands.reconcile",
+    "rehearse": "backstay.cli.commands.rehearse",
+    "reject": "backstay.cli.commands.reject",
+    "release": "backstay.cli.commands.release",
+    "report": "backstay.cli.commands.report",
+    "resolve": "backstay.cli.commands.resolve",
+    "restore": "backstay.cli.commands.restore",
+    "resume": "backstay.cli.commands.resume",
+    "retire": "backstay.cli.commands.retire",
+    "rollback": "backstay.cli.commands.rollback",
+    "runs": "backstay.cli.commands.runs",
+    "schema": "backstay.cli.commands.schema",
+    "serve": "backstay.cli.commands.serve",
+    "ship": "backstay.cli.commands.ship",
+    "state": "backstay.cli.commands.state",
+    "status": "backstay.cli.commands.status",
+    "token": "backstay.cli.commands.token",
+    "validate": "backstay.cli.commands.validate",
+    "watch": "backstay.cli.commands.watch",
+    "why": "backstay.cli.commands.why",
+    "withdraw": "backstay.cli.commands.withdraw",
+}
 
 
 class _Backstay(Group):
@@ -45,7 +93,7 @@ class _Backstay(Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = import_module(f"backstay.cli.commands.{cmd_name}").command
+        command: click.Command = getattr(import_module(_MODULE_OF[cmd_name]), f"{cmd_name}_command")
         return command
 
     def resolve_command(

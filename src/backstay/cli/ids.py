@@ -10,7 +10,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from backstay.cli import output
-from backstay.cli.shell import Shell
+from backstay.cli.shell import Invocation
 from backstay.control.paging import MAX_PAGE
 from backstay.core.calls import Outcome
 from backstay.core.errors import BackstayError
@@ -25,18 +25,18 @@ _NEEDS_NO_QUOTES = re.compile(r"\w[\w@+=:./-]*")
 
 
 class Id(click.types.StringParamType):
-    def __init__(self, name: str, offers: Callable[[Shell], Offers]) -> None:
+    def __init__(self, name: str, offers: Callable[[Invocation], Offers]) -> None:
         self.name = name
         self._offers = offers
 
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
-        shell = Shell(ctx, ctx.params.get("agent"), as_json=False)
+        cli = Invocation(ctx, ctx.params.get("agent"), as_json=False)
         with suppress(BackstayError, OSError), ctx:
             # Opening a store that isn't there would create it.
-            if shell.store_file is None or Path(shell.store_file).exists():
+            if cli.store_file is None or Path(cli.store_file).exists():
                 return [
                     CompletionItem(name, help=output.safe(output.brief(about, 60)))
-                    for name, about in self._offers(shell)
+                    for name, about in self._offers(cli)
                     if name.startswith(incomplete) and _NEEDS_NO_QUOTES.fullmatch(name)
                 ][:_MOST_OFFERED]
         return []
@@ -45,56 +45,56 @@ class Id(click.types.StringParamType):
 # Each of these imports its own operation, so that a command pays only for what it runs.
 
 
-def _releases(shell: Shell) -> Offers:
+def _releases(cli: Invocation) -> Offers:
     from backstay.control.releases import list_releases
 
-    return [(release.id, f"{release.stage}: {release.reason}") for release in reversed(shell.call(list_releases))]
+    return [(release.id, f"{release.stage}: {release.reason}") for release in reversed(cli.call(list_releases))]
 
 
-def _tools(shell: Shell) -> Offers:
+def _tools(cli: Invocation) -> Offers:
     from backstay.control.releases import list_releases
     from backstay.engine.releases import get_release
 
-    latest = [shell.call(get_release, release.id) for release in shell.call(list_releases)[-3:]]
+    latest = [cli.call(get_release, release.id) for release in cli.call(list_releases)[-3:]]
     return {name: tool.effect for release in latest for name, tool in release.spec.tools.items()}.items()
 
 
-def _effects(shell: Shell, outcome: Outcome | None = None) -> Offers:
+def _effects(cli: Invocation, outcome: Outcome | None = None) -> Offers:
     from backstay.control.effects import list_effects
 
-    found = shell.call(list_effects, outcome=outcome, limit=MAX_PAGE)
+    found = cli.call(list_effects, outcome=outcome, limit=MAX_PAGE)
     return [(effect.id, f"{effect.outcome} {effect.tool} {output.json_text(effect.args)}") for effect in found]
 
 
-def _items(shell: Shell) -> Offers:
+def _items(cli: Invocation) -> Offers:
     from backstay.control.compensation.plan import list_items
 
-    found = shell.call(list_items, newest_first=True)
+    found = cli.call(list_items, newest_first=True)
     return [(item.id, f"{item.effect.tool} {output.json_text(item.effect.args)}") for item in found]
 
 
-def _runs(shell: Shell, status: RunStatus | None = None) -> Offers:
+def _runs(cli: Invocation, status: RunStatus | None = None) -> Offers:
     from backstay.control.runs import list_runs
 
-    return [(run.id, f"{run.status} {run.release}") for run in shell.call(list_runs, status=status, limit=MAX_PAGE)]
+    return [(run.id, f"{run.status} {run.release}") for run in cli.call(list_runs, status=status, limit=MAX_PAGE)]
 
 
-def _snapshots(shell: Shell) -> Offers:
+def _snapshots(cli: Invocation) -> Offers:
     from backstay.control.state import list_snapshots
 
-    return [(snapshot.id, snapshot.reason) for snapshot in reversed(shell.call(list_snapshots))]
+    return [(snapshot.id, snapshot.reason) for snapshot in reversed(cli.call(list_snapshots))]
 
 
-def _bridges(shell: Shell) -> Offers:
+def _bridges(cli: Invocation) -> Offers:
     from backstay.control.state_compat.bridges import list_bridges
 
-    return [(bridge.id, bridge.function) for bridge in reversed(shell.call(list_bridges))]
+    return [(bridge.id, bridge.function) for bridge in reversed(cli.call(list_bridges))]
 
 
-def _tokens(shell: Shell) -> Offers:
+def _tokens(cli: Invocation) -> Offers:
     from backstay.control.tokens import list_tokens
 
-    return [(token.id, f"{token.state} {token.role} {token.name}") for token in reversed(shell.call(list_tokens))]
+    return [(token.id, f"{token.state} {token.role} {token.name}") for token in reversed(cli.call(list_tokens))]
 
 
 RELEASE = Id("RELEASE", _releases)

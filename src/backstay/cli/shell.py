@@ -24,7 +24,7 @@ from backstay.store import Store, is_postgres, open_store, sqlite_path
 _INTERRUPTED = 130
 
 
-class Shell:
+class Invocation:
     """One invocation of one command."""
 
     def __init__(self, context: click.Context, agent: str | None, as_json: bool) -> None:
@@ -134,19 +134,19 @@ class Shell:
         sys.exit(error.exit_status)
 
 
-def with_shell(function: Callable[Concatenate[Shell, P], None]) -> Callable[..., None]:
-    """Adds `--json`, `--agent` and progress, and passes the command a `Shell`. It goes directly above the function."""
+def pass_invocation(function: Callable[Concatenate[Invocation, P], None]) -> Callable[..., None]:
+    """Adds `--json`, `--agent` and progress, and passes the command an `Invocation`. It goes above the function."""
 
     @click.option("--agent", metavar="NAME", envvar="BACKSTAY_AGENT", help="The agent, if not this folder's.")
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
     @wraps(function)
     def run(agent: str | None, as_json: bool, *args: Any, **params: Any) -> None:
-        shell = Shell(click.get_current_context(), agent, as_json)
+        cli = Invocation(click.get_current_context(), agent, as_json)
         try:
-            with nullcontext() if as_json else progress.shown(shell.context.command_path):
-                function(shell, *args, **params)
+            with nullcontext() if as_json else progress.shown(cli.context.command_path):
+                function(cli, *args, **params)
         except BackstayError as error:
-            shell.fail(error)
+            cli.fail(error)
         except KeyboardInterrupt:
             output.error("interrupted", "Each change is all or nothing; `backstay status` shows where things stand.")
             sys.exit(_INTERRUPTED)
@@ -154,7 +154,7 @@ def with_shell(function: Callable[Concatenate[Shell, P], None]) -> Callable[...,
             # The reader, such as `head`, has what it wanted.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except OSError as error:
-            shell.fail(InvalidInput(f"{error.filename}: {error.strerror}" if error.filename else str(error)))
+            cli.fail(InvalidInput(f"{error.filename}: {error.strerror}" if error.filename else str(error)))
 
     return run
 

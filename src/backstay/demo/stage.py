@@ -24,7 +24,7 @@ class Command(Record, frozen=True, tag="command"):
     output: list[str]
 
 
-class Stage:
+class DemoProject:
     """With `keep`, the folder and its store outlive the block."""
 
     def __init__(self, keep: Path | None = None) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from backstay.core.record import Record
 from backstay.demo.cluster import Counts
-from backstay.demo.stage import Command, Stage
+from backstay.demo.stage import Command, DemoProject
 
 _ADVICE = re.compile(r"Next:| {8,}.*`backstay ")
 
@@ -32,86 +32,86 @@ Step = Note | Command | Work | Count
 class Scene(NamedTuple):
     name: str
     title: str
-    play: Callable[[Stage], Iterator[Step]]
+    play: Callable[[DemoProject], Iterator[Step]]
 
 
-def _ship(stage: Stage) -> Iterator[Step]:
+def _ship(project: DemoProject) -> Iterator[Step]:
     yield Note("The agent reads each night's eval results, and launches a cluster job for each flaky case.")
     yield Note("Its model, sampling, prompt and tool ship as one release, and only on evidence.")
-    stage.put("r1")
-    yield _run(stage, "release create --reason 'first release'")
-    yield _run(stage, "eval run r1 -- python evals.py")
-    yield _run(stage, "promote r1")
+    project.put("r1")
+    yield _run(project, "release create --reason 'first release'")
+    yield _run(project, "eval run r1 -- python evals.py")
+    yield _run(project, "promote r1")
     yield Note("An ordinary night takes about 60 jobs. The policy gives a release 200 a day.")
-    yield _run(stage, "policy set policy.yaml")
-    stage.start_worker("worker-1")
-    yield _work(stage, "worker-1", "monday", last=30)
-    stage.stop_worker("worker-1")
-    stage.cluster.finish_jobs()
-    yield _count(stage)
+    yield _run(project, "policy set policy.yaml")
+    project.start_worker("worker-1")
+    yield _work(project, "worker-1", "monday", last=30)
+    project.stop_worker("worker-1")
+    project.cluster.finish_jobs()
+    yield _count(project)
 
 
-def _regress(stage: Stage) -> Iterator[Step]:
+def _regress(project: DemoProject) -> Iterator[Step]:
     yield Note("r2 changes all four. Its tool now needs eval_set_sha, and its prompt says: re-run whatever failed.")
-    stage.put("r2")
-    yield _run(stage, "release create --reason 'pin the eval set'")
-    yield _run(stage, "eval run r2 -- python evals.py")
-    stage.start_worker("worker-2")
-    yield _run(stage, "promote r2", fold="✓")
+    project.put("r2")
+    yield _run(project, "release create --reason 'pin the eval set'")
+    yield _run(project, "eval run r2 -- python evals.py")
+    project.start_worker("worker-2")
+    yield _run(project, "promote r2", fold="✓")
     yield Note("It passed every gate, but no eval had broken cases. Tonight each suite has 38. One answer is lost.")
-    stage.cluster.lose_answer("c-217")
-    yield _work(stage, "worker-2", "tuesday")
-    yield _count(stage)
+    project.cluster.lose_answer("c-217")
+    yield _work(project, "worker-2", "tuesday")
+    yield _count(project)
 
 
-def _reconcile(stage: Stage) -> Iterator[Step]:
+def _reconcile(project: DemoProject) -> Iterator[Step]:
     yield Note("Did that job launch? A blind retry could launch it twice, so Backstay asks the cluster.")
-    yield _run(stage, "reconcile")
+    yield _run(project, "reconcile")
     yield Note("Now the queue delivers the whole run again. Each receipt is replayed from the ledger.")
-    yield _work(stage, "worker-2", "tuesday")
-    yield _count(stage)
+    yield _work(project, "worker-2", "tuesday")
+    yield _count(project)
 
 
-def _flood(stage: Stage) -> Iterator[Step]:
+def _flood(project: DemoProject) -> Iterator[Step]:
     yield Note("Nobody is looking, and no call has failed. But Backstay compares r2 with the release before it.")
-    yield _work(stage, "worker-2", "tuesday", first=2, last=5)
-    yield _run(stage, "watch --once")
+    yield _work(project, "worker-2", "tuesday", first=2, last=5)
+    yield _run(project, "watch --once")
     yield Note("With --notify, that would have paged someone. Meanwhile r2 goes on, and meets its budget.")
-    yield _work(stage, "worker-2", "tuesday", first=6, last=7)
-    yield _count(stage)
-    yield _run(stage, "health", fold="^(?!ALL|runs|calls|blocked|unknown|writes)")
+    yield _work(project, "worker-2", "tuesday", first=6, last=7)
+    yield _count(project)
+    yield _run(project, "health", fold="^(?!ALL|runs|calls|blocked|unknown|writes)")
 
 
-def _revert_prompt(stage: Stage) -> Iterator[Step]:
+def _revert_prompt(project: DemoProject) -> Iterator[Step]:
     yield Note("The tempting fix is to put the old prompt back. But that makes a third agent, which nobody has run.")
-    stage.put("r1", "system.md")
-    yield _run(stage, "release create --reason 'revert the prompt'", fold="! mix")
-    yield _run(stage, "promote r3", status=1, fold="✓")
+    project.put("r1", "system.md")
+    yield _run(project, "release create --reason 'revert the prompt'", fold="! mix")
+    yield _run(project, "promote r3", status=1, fold="✓")
     yield Note("Four parts changed, so there are 16 ways to mix r1 and r2. Which of them are known to work?")
-    yield _run(stage, "matrix r1 r2", fold=" -$")
+    yield _run(project, "matrix r1 r2", fold=" -$")
 
 
-def _roll_back(stage: Stage) -> Iterator[Step]:
-    yield _run(stage, "rollback --reason 'r2 re-runs broken cases'", fold="✓ (pinned|revoked|policy)")
-    yield _count(stage)
+def _roll_back(project: DemoProject) -> Iterator[Step]:
+    yield _run(project, "rollback --reason 'r2 re-runs broken cases'", fold="✓ (pinned|revoked|policy)")
+    yield _count(project)
     yield Note("A rollback doesn't undo what r2 did. And a worker that still has r2's tool can't pass for r1.")
-    yield _work(stage, "worker-2", "wednesday")
-    stage.stop_worker("worker-2")
+    yield _work(project, "worker-2", "wednesday")
+    project.stop_worker("worker-2")
 
 
-def _compensate(stage: Stage) -> Iterator[Step]:
+def _compensate(project: DemoProject) -> Iterator[Step]:
     yield Note("Undoing is a step of its own, run by r2's stored code. It is safe to run twice.")
     for again in (False, True):
-        yield _run(stage, "compensate --release r2 --yes", fold="^ +(RELEASE|r2) " if again else None)
-        yield _count(stage)
+        yield _run(project, "compensate --release r2 --yes", fold="^ +(RELEASE|r2) " if again else None)
+        yield _count(project)
 
 
-def _recover(stage: Stage) -> Iterator[Step]:
+def _recover(project: DemoProject) -> Iterator[Step]:
     yield Note("A worker on r1's own files takes the work. All of this is on the ledger, which shows any edit.")
-    yield _run(stage, "release checkout r1 deployed")
-    stage.start_worker("worker-3", "deployed")
-    yield _work(stage, "worker-3", "wednesday")
-    yield _run(stage, "ledger verify")
+    yield _run(project, "release checkout r1 deployed")
+    project.start_worker("worker-3", "deployed")
+    yield _work(project, "worker-3", "wednesday")
+    yield _run(project, "ledger verify")
 
 
 INCIDENT = (
@@ -130,9 +130,9 @@ RECOVERY = (
 STORY: Sequence[Scene] = (*INCIDENT, *RECOVERY)
 
 
-def _run(stage: Stage, arguments: str, *, status: int = 0, fold: str | None = None) -> Command:
+def _run(project: DemoProject, arguments: str, *, status: int = 0, fold: str | None = None) -> Command:
     """Blank lines and advice are left out."""
-    command = stage.backstay(arguments, status=status)
+    command = project.backstay(arguments, status=status)
     lines = [line for line in command.output if line.strip() and not _ADVICE.match(line)]
     return replace(command, output=_folded(lines, fold) if fold else lines)
 
@@ -153,9 +153,9 @@ def _folded(lines: list[str], pattern: str) -> list[str]:
     return kept
 
 
-def _work(stage: Stage, worker: str, night: str, first: int = 1, last: int = 1) -> Work:
-    return Work(worker, stage.work(worker, night, first, last))
+def _work(project: DemoProject, worker: str, night: str, first: int = 1, last: int = 1) -> Work:
+    return Work(worker, project.work(worker, night, first, last))
 
 
-def _count(stage: Stage) -> Count:
-    return Count(stage.cluster.counts())
+def _count(project: DemoProject) -> Count:
+    return Count(project.cluster.counts())

@@ -8,9 +8,9 @@ from backstay.control.effects import why
 from backstay.control.policy import set_policy
 from backstay.core.calls import Outcome
 from backstay.core.policy import Policy
-from backstay.drill.findings import Finding, NotExercised, Observation
+from backstay.drill.findings import NotExercised, Observation, Observed
 from backstay.drill.ledger import set_writable
-from backstay.drill.rig import Rig
+from backstay.drill.rig import Harness
 from backstay.drill.sample import Provider
 from backstay.evidence.contained.fake_api import Answer
 
@@ -20,83 +20,83 @@ _ADD_AN_ANSWER = "The fake keeps no state: give the probe an answer to the recon
 _REQUESTS = "requests that the provider got"
 
 
-def _plan(rig: Rig, run: str) -> str:
-    rig.worker("enter", run)
-    return str(rig.worker("plan", run, rig.subject.tool, rig.subject.args))
+def _plan(harness: Harness, run: str) -> str:
+    harness.worker("enter", run)
+    return str(harness.worker("plan", run, harness.subject.tool, harness.subject.args))
 
 
-def late_dispatch(rig: Rig) -> Iterator[Finding]:
-    rig.ship()
-    _plan(rig, "late")
-    rig.ship()
-    yield Observation("planned under r1, dispatched under r2", "STALE", rig.worker("dispatch", "late")["outcome"])
-    yield Observation("its run", "REPLAN_REQUIRED", rig.run_status("late"))
+def late_dispatch(harness: Harness) -> Iterator[Observed]:
+    harness.ship()
+    _plan(harness, "late")
+    harness.ship()
+    yield Observation("planned under r1, dispatched under r2", "STALE", harness.worker("dispatch", "late")["outcome"])
+    yield Observation("its run", "REPLAN_REQUIRED", harness.run_status("late"))
 
-    draining = replace(rig.subject.bundle.spec.contract, in_flight="drain")
-    _plan(rig, "forbidden")
-    rig.ship(contract=draining)
-    rig.backend.call(set_policy, Policy(tools=[]))
-    outcome = rig.worker("dispatch", "forbidden")["outcome"]
+    draining = replace(harness.subject.bundle.spec.contract, in_flight="drain")
+    _plan(harness, "forbidden")
+    harness.ship(contract=draining)
+    harness.backend.call(set_policy, Policy(tools=[]))
+    outcome = harness.worker("dispatch", "forbidden")["outcome"]
     yield Observation("its release drains, but the policy now forbids it", "STALE", outcome)
-    yield Observation(_REQUESTS, 0, rig.requests())
+    yield Observation(_REQUESTS, 0, harness.requests())
 
-    rig.backend.call(set_policy, Policy())
-    _plan(rig, "drained")
-    rig.ship(contract=draining)
+    harness.backend.call(set_policy, Policy())
+    _plan(harness, "drained")
+    harness.ship(contract=draining)
     yield Observation(
-        "its release drains, and the policy allows it", "SUCCEEDED", rig.worker("dispatch", "drained")["outcome"]
+        "its release drains, and the policy allows it", "SUCCEEDED", harness.worker("dispatch", "drained")["outcome"]
     )
-    yield Observation("the release that sent it", "r3", rig.effect().release)
-    yield Observation(_REQUESTS, rig.subject.repeats, rig.requests())
+    yield Observation("the release that sent it", "r3", harness.effect().release)
+    yield Observation(_REQUESTS, harness.subject.repeats, harness.requests())
 
 
-def death_before_the_request(rig: Rig) -> Iterator[Finding]:
-    spec, name = rig.subject.bundle.spec, rig.subject.tool
+def death_before_the_request(harness: Harness) -> Iterator[Observed]:
+    spec, name = harness.subject.bundle.spec, harness.subject.tool
     # An absent effect is given up on one timeout after its worker's lease has ended.
-    rig.ship(tools=spec.tools | {name: replace(spec.tools[name], timeout=_SHORT_TIMEOUT)})
-    planned = _plan(rig, "killed")
-    yield Observation("the worker is killed before dispatch", True, rig.dies_in("die"))
-    rig.worker("start", _SHORT_LEASE)
-    rig.worker("enter", "killed")
+    harness.ship(tools=spec.tools | {name: replace(spec.tools[name], timeout=_SHORT_TIMEOUT)})
+    planned = _plan(harness, "killed")
+    yield Observation("the worker is killed before dispatch", True, harness.dies_in("die"))
+    harness.worker("start", _SHORT_LEASE)
+    harness.worker("enter", "killed")
     what, expected = ("its approved plan", "AUTHORIZED") if spec.tools[name].approval else ("its plan", "NOT_SENT")
-    yield Observation(what, expected, rig.backend.call(why, planned).outcome)
+    yield Observation(what, expected, harness.backend.call(why, planned).outcome)
 
-    died = rig.dies_in("call", "killed", name, rig.subject.args, "killed once cleared")
+    died = harness.dies_in("call", "killed", name, harness.subject.args, "killed once cleared")
     yield Observation("the next is killed after dispatch", True, died)
-    yield Observation("its effect", "UNKNOWN", rig.wait_for(Outcome.UNKNOWN, lambda: rig.effect().outcome))
-    yield Observation(_REQUESTS, 0, rig.requests())
+    yield Observation("its effect", "UNKNOWN", harness.wait_for(Outcome.UNKNOWN, lambda: harness.effect().outcome))
+    yield Observation(_REQUESTS, 0, harness.requests())
     if not spec.tools[name].reconcile:
         yield _no_reconciler(name)
         return
-    yield from _reconciled_as_absent(rig)
+    yield from _reconciled_as_absent(harness)
 
 
-def _reconciled_as_absent(rig: Rig) -> Iterator[Finding]:
-    rig.script(Answer(status=404))
-    if (finding := rig.reconcile(record=False)).answer != "cannot_tell":
+def _reconciled_as_absent(harness: Harness) -> Iterator[Observed]:
+    harness.script(Answer(status=404))
+    if (finding := harness.reconcile(record=False)).answer != "cannot_tell":
         yield Observation("the reconciler, when every answer is 404", "absent", finding.answer)
         if finding.answer != "absent":
             return
-    elif not any(_finds_nothing(rig, answer) for answer in [*rig.answers[1:], Answer(json=[])]):
+    elif not any(_finds_nothing(harness, answer) for answer in [*harness.answers[1:], Answer(json=[])]):
         yield NotExercised("reconciling to NOT_SENT", f"{finding.detail}. {_ADD_AN_ANSWER}")
         return
 
     def reconciled() -> Outcome:
-        if rig.effect().outcome == Outcome.UNKNOWN:
-            rig.reconcile()
-        return rig.effect().outcome
+        if harness.effect().outcome == Outcome.UNKNOWN:
+            harness.reconcile()
+        return harness.effect().outcome
 
-    yield Observation("once it can no longer land", "NOT_SENT", rig.wait_for(Outcome.NOT_SENT, reconciled))
-    rig.script(None)
-    rig.worker("enter", "killed")
-    yield Observation("the run is retried", "SUCCEEDED", rig.call("killed").outcome)
-    yield Observation(f"{_REQUESTS} in the end", rig.subject.repeats, rig.requests())
+    yield Observation("once it can no longer land", "NOT_SENT", harness.wait_for(Outcome.NOT_SENT, reconciled))
+    harness.script(None)
+    harness.worker("enter", "killed")
+    yield Observation("the run is retried", "SUCCEEDED", harness.call("killed").outcome)
+    yield Observation(f"{_REQUESTS} in the end", harness.subject.repeats, harness.requests())
 
 
-def _finds_nothing(rig: Rig, answer: Answer) -> bool:
+def _finds_nothing(harness: Harness, answer: Answer) -> bool:
     """A provider that lists what it has would give this answer with its lists empty."""
-    rig.script(replace(answer, json=_emptied(answer.json), times=None))
-    return rig.reconcile(record=False).answer == "absent"
+    harness.script(replace(answer, json=_emptied(answer.json), times=None))
+    return harness.reconcile(record=False).answer == "absent"
 
 
 def _emptied(value: object) -> object:
@@ -105,56 +105,58 @@ def _emptied(value: object) -> object:
     return [] if isinstance(value, list) else value
 
 
-def lost_answer(rig: Rig) -> Iterator[Finding]:
-    spec, name = rig.subject.bundle.spec, rig.subject.tool
-    rig.ship()
+def lost_answer(harness: Harness) -> Iterator[Observed]:
+    spec, name = harness.subject.bundle.spec, harness.subject.tool
+    harness.ship()
     # An idempotent tool would be resent at once, and leave nothing unknown.
-    rig.ship(limits=replace(spec.limits, retries=0))
-    rig.script(Answer(rig.subject.request, drop=True))
-    rig.worker("enter", "lost")
-    yield Observation("the caller hears", "UNKNOWN", rig.call("lost").outcome)
-    rig.worker("leave", "lost")
-    rig.script(None)
-    yield Observation("requests (a client that retries by itself makes more)", 1, rig.requests())
-    rig.roll_back()
-    outcome = rig.effect().outcome
+    harness.ship(limits=replace(spec.limits, retries=0))
+    harness.script(Answer(harness.subject.request, drop=True))
+    harness.worker("enter", "lost")
+    yield Observation("the caller hears", "UNKNOWN", harness.call("lost").outcome)
+    harness.worker("leave", "lost")
+    harness.script(None)
+    yield Observation("requests (a client that retries by itself makes more)", 1, harness.requests())
+    harness.roll_back()
+    outcome = harness.effect().outcome
     yield Observation("after a rollback it is", "UNKNOWN", outcome)
     if outcome != Outcome.UNKNOWN:
         return
     if not spec.tools[name].reconcile:
         yield _no_reconciler(name)
         return
-    sent, finding = rig.requests(), rig.reconcile()
-    if finding.answer != "found" and not isinstance(rig.provider, Provider):
+    sent, finding = harness.requests(), harness.reconcile()
+    if finding.answer != "found" and not isinstance(harness.provider, Provider):
         said = finding.detail or "the reconciler found nothing"
         yield NotExercised("reconciling to SUCCEEDED", f"{said}. {_ADD_AN_ANSWER}")
         return
-    effect = rig.effect()
+    effect = harness.effect()
     yield Observation("reconciled", "SUCCEEDED", effect.outcome)
-    rig.worker("enter", "lost")
-    retried = rig.call("lost")
+    harness.worker("enter", "lost")
+    retried = harness.call("lost")
     yield Observation(
         "a retry replays the provider's receipt", True, retried.replayed and retried.receipt == finding.receipt
     )
-    yield Observation("further requests", 0, rig.requests() - sent)
+    yield Observation("further requests", 0, harness.requests() - sent)
 
 
-def unwritable_ledger(rig: Rig) -> Iterator[Finding]:
-    rig.ship()
-    rig.worker("enter", "unrecorded")
-    set_writable(rig.store, False)
-    yield Observation("a call", "BLOCKED", rig.call("unrecorded").outcome)
-    yield Observation(_REQUESTS, 0, rig.requests())
-    set_writable(rig.store, True)
+def unwritable_ledger(harness: Harness) -> Iterator[Observed]:
+    harness.ship()
+    harness.worker("enter", "unrecorded")
+    set_writable(harness.store, False)
+    yield Observation("a call", "BLOCKED", harness.call("unrecorded").outcome)
+    yield Observation(_REQUESTS, 0, harness.requests())
+    set_writable(harness.store, True)
 
-    result = rig.call("unrecorded", "ledger lost once sent")
+    result = harness.call("unrecorded", "ledger lost once sent")
     yield Observation("the ledger is back, and fails again after the send", "SUCCEEDED", result.outcome)
     if result.outcome != Outcome.SUCCEEDED:
         return
-    yield Observation("the ledger meanwhile", "SENDING", rig.effect().outcome)
-    set_writable(rig.store, True)
-    yield Observation("the ledger later", "SUCCEEDED", rig.wait_for(Outcome.SUCCEEDED, lambda: rig.effect().outcome))
-    yield Observation(_REQUESTS, rig.subject.repeats, rig.requests())
+    yield Observation("the ledger meanwhile", "SENDING", harness.effect().outcome)
+    set_writable(harness.store, True)
+    yield Observation(
+        "the ledger later", "SUCCEEDED", harness.wait_for(Outcome.SUCCEEDED, lambda: harness.effect().outcome)
+    )
+    yield Observation(_REQUESTS, harness.subject.repeats, harness.requests())
 
 
 def _no_reconciler(tool: str) -> NotExercised:

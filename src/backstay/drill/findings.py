@@ -22,7 +22,7 @@ class NotExercised(Record, frozen=True):
     why: str
 
 
-Finding = Observation | NotExercised
+Observed = Observation | NotExercised
 
 
 class Verdict(Record, frozen=True):

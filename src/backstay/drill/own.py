@@ -12,7 +12,7 @@ from backstay.child_process.sandbox import require_containment
 from backstay.core.calls import Outcome
 from backstay.core.release import Bundle, Contract
 from backstay.drill.findings import NotExercised
-from backstay.drill.rig import Rig, Subject
+from backstay.drill.rig import DrilledCall, Harness
 from backstay.evidence.contained.fake_api import Answer, fits
 from backstay.evidence.probes import PROBES_NAME
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
@@ -23,14 +23,14 @@ from backstay.store import open_store
 _READING = ("GET ", "HEAD ", "OPTIONS ")
 
 
-class OwnTool(NamedTuple):
-    subject: Subject
+class UserTool(NamedTuple):
+    subject: DrilledCall
     probe: Probe
     workers: ProbeWorkers
 
 
 @contextmanager
-def own_tools(manifest: Path) -> Iterator[dict[str, OwnTool | NotExercised]]:
+def user_tools(manifest: Path) -> Iterator[dict[str, UserTool | NotExercised]]:
     """Yields each write tool, or why it can't be drilled."""
     bundle, path = build_bundle(manifest), manifest.with_name(PROBES_NAME)
     file = read_probes(path) if path.is_file() else ProbesFile()
@@ -41,10 +41,10 @@ def own_tools(manifest: Path) -> Iterator[dict[str, OwnTool | NotExercised]]:
     if any(bundle.spec.tools[name].python for name in writes):
         require_containment()
     with closing(ProbeWorkers(bundle, file, manifest.parent, "backstay.drill.worker")) as workers:
-        yield {name: _own_tool(bundle, name, workers) for name in writes}
+        yield {name: _user_tool(bundle, name, workers) for name in writes}
 
 
-def _own_tool(bundle: Bundle, name: str, workers: ProbeWorkers) -> OwnTool | NotExercised:
+def _user_tool(bundle: Bundle, name: str, workers: ProbeWorkers) -> UserTool | NotExercised:
     if bundle.spec.tools[name].python is None:
         return _left_out("it names no Python function, and the drill starts no MCP server")
     probes = [
@@ -59,7 +59,7 @@ def _own_tool(bundle: Bundle, name: str, workers: ProbeWorkers) -> OwnTool | Not
             # A tool may log in or look something up first.
             effect = ([line for line in requests if not line.startswith(_READING)] or requests)[-1]
             repeats = sum(fits(effect, line) for line in requests)
-            return OwnTool(Subject(bundle, name, probe.args, effect, repeats), probe, workers)
+            return UserTool(DrilledCall(bundle, name, probe.args, effect, repeats), probe, workers)
     return _left_out("its probe expects no HTTP request, so there is nothing for the fake to count or to lose")
 
 
@@ -68,11 +68,11 @@ def _left_out(why: str) -> NotExercised:
 
 
 @contextmanager
-def own_rig(tool: OwnTool, stopping: threading.Event) -> Iterator[Rig]:
+def user_harness(tool: UserTool, stopping: threading.Event) -> Iterator[Harness]:
     subject, probe, workers = tool
     answers = [Answer(request=""), *probe.answers]
     with (
         workers.open(probe, answers) as worker,
         closing(open_store(str(worker.scratch / "backstay.db"))) as store,
     ):
-        yield Rig(subject, store, worker, worker.api, answers, worker.scratch, stopping)
+        yield Harness(subject, store, worker, worker.api, answers, worker.scratch, stopping)

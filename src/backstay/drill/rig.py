@@ -42,7 +42,7 @@ _PATIENCE = 20.0
 
 
 @dataclass
-class Subject:
+class DrilledCall:
     """The call that a boundary makes."""
 
     bundle: Bundle
@@ -55,8 +55,8 @@ class Subject:
 
 
 @dataclass
-class Rig:
-    subject: Subject
+class Harness:
+    subject: DrilledCall
     store: Store
     process: ReleaseProcess
     provider: FakeApi
@@ -177,16 +177,16 @@ def scratch_url(folder: Path, postgres: str | None) -> Iterator[str]:
 
 
 @contextmanager
-def sample_rig(postgres: str | None, stopping: threading.Event) -> Iterator[Rig]:
+def sample_harness(postgres: str | None, stopping: threading.Event) -> Iterator[Harness]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="backstay-drill-")))
         url = stack.enter_context(scratch_url(folder, postgres))
         store = stack.enter_context(closing(open_store(url)))
         answers = [Answer(request="")]
         provider = stack.enter_context(closing(sample.Provider(answers)))
-        subject = Subject(sample.bundle_in(folder), sample.TOOL, sample.ARGUMENTS, sample.REQUEST)
+        subject = DrilledCall(sample.bundle_in(folder), sample.TOOL, sample.ARGUMENTS, sample.REQUEST)
         env = {name: value for name, value in os.environ.items() if not name.startswith(("BACKSTAY_", "OTEL_"))}
         env |= {"BACKSTAY_URL": url, "DRILL_PORT": str(provider.port)}
         # The worker has the files of every release that a boundary makes.
         process = stack.enter_context(ReleaseProcess(sample.bundle_in(folder, scale="gpu:scale"), env))
-        yield Rig(subject, store, process, provider, answers, folder, stopping)
+        yield Harness(subject, store, process, provider, answers, folder, stopping)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from backstay.core.errors import BackstayError
 from backstay.drill import effects, releases
-from backstay.drill.findings import Finding, NotExercised, Observation, Verdict
-from backstay.drill.own import OwnTool, own_rig, own_tools
-from backstay.drill.rig import Rig, sample_rig
+from backstay.drill.findings import NotExercised, Observation, Observed, Verdict
+from backstay.drill.own import UserTool, user_harness, user_tools
+from backstay.drill.rig import Harness, sample_harness
 from backstay.evidence.contained.worker import Contained
 
 _AT_ONCE = 4
@@ -21,7 +21,7 @@ _AT_ONCE = 4
 class Boundary(NamedTuple):
     name: str
     title: str
-    play: Callable[[Rig], Iterator[Finding]]
+    play: Callable[[Harness], Iterator[Observed]]
     fits_any_tool: bool = False
 
 
@@ -43,10 +43,10 @@ def drill(
     """Closing the iterator stops the workers and removes the scratch stores."""
     stopping = threading.Event()
     chosen = [boundary for boundary in BOUNDARIES if not only or boundary.name in only]
-    jobs = [partial(_play, boundary, None, partial(sample_rig, postgres, stopping)) for boundary in chosen]
+    jobs = [partial(_play, boundary, None, partial(sample_harness, postgres, stopping)) for boundary in chosen]
     with ExitStack() as stack:
-        tools = stack.enter_context(own_tools(manifest)) if manifest else {}
-        jobs += _own_jobs(tools, [boundary for boundary in chosen if boundary.fits_any_tool], stopping)
+        tools = stack.enter_context(user_tools(manifest)) if manifest else {}
+        jobs += _user_jobs(tools, [boundary for boundary in chosen if boundary.fits_any_tool], stopping)
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
             for future in [pool.submit(job) for job in jobs]:
@@ -56,27 +56,29 @@ def drill(
             pool.shutdown(cancel_futures=True)
 
 
-def _own_jobs(
-    tools: dict[str, OwnTool | NotExercised], boundaries: list[Boundary], stopping: threading.Event
+def _user_jobs(
+    tools: dict[str, UserTool | NotExercised], boundaries: list[Boundary], stopping: threading.Event
 ) -> Iterator[partial[Verdict]]:
     for name, tool in tools.items():
-        if isinstance(tool, OwnTool):
-            yield from (partial(_play, boundary, name, partial(own_rig, tool, stopping)) for boundary in boundaries)
+        if isinstance(tool, UserTool):
+            yield from (
+                partial(_play, boundary, name, partial(user_harness, tool, stopping)) for boundary in boundaries
+            )
         elif boundaries:
             names = ", ".join(boundary.name for boundary in boundaries)
             yield partial(Verdict, names, "Its boundaries", name, "not exercised", [], [tool])
 
 
-def _play(boundary: Boundary, tool: str | None, set_up: Callable[[], AbstractContextManager[Rig]]) -> Verdict:
-    findings: list[Finding] = []
-    with set_up() as rig:
+def _play(boundary: Boundary, tool: str | None, set_up: Callable[[], AbstractContextManager[Harness]]) -> Verdict:
+    findings: list[Observed] = []
+    with set_up() as harness:
         try:
             # One at a time, so that an error keeps what was found before it.
-            for finding in boundary.play(rig):
+            for finding in boundary.play(harness):
                 findings.append(finding)
         except BackstayError as error:
             findings.append(Observation("the boundary is played", "to its end", error.message))
-        if isinstance(rig.process, Contained) and (stopped := rig.process.stopped()):
+        if isinstance(harness.process, Contained) and (stopped := harness.process.stopped()):
             findings.append(Observation("containment stopped", "nothing", "; ".join(stopped)))
     observations = [finding for finding in findings if isinstance(finding, Observation)]
     skipped = [finding for finding in findings if isinstance(finding, NotExercised)]

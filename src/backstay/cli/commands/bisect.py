@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from backstay.cli import ids, options, output, progress
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.bisection import Bisection, BisectionTrial, bisect
 from backstay.control.evals import run_suite
 from backstay.core.evidence import EvalReport
@@ -19,9 +19,9 @@ from backstay.core.wording import plural
 @options.kept_credentials
 @click.option("--fresh", is_flag=True, help="Reuse no recorded result, as after a change to the eval itself.")
 @options.uncontained
-@with_shell
-def command(
-    shell: Shell,
+@pass_invocation
+def bisect_command(
+    cli: Invocation,
     good: str,
     bad: str,
     words: tuple[str, ...],
@@ -38,13 +38,13 @@ def command(
     progress.end()
 
     def evaluate(release: str) -> EvalReport:
-        return run_suite(shell.backend, release, words, shell.project, report, suite, keep)[0]
+        return run_suite(cli.backend, release, words, cli.project, report, suite, keep)[0]
 
-    for found in bisect(shell.backend, good, bad, words, evaluate, suite=suite, reuse=not fresh):
+    for found in bisect(cli.backend, good, bad, words, evaluate, suite=suite, reuse=not fresh):
         if isinstance(found, BisectionTrial):
-            shell.tell(found, lambda trial: _render_trial(trial, good, bad))
+            cli.tell(found, lambda trial: _render_trial(trial, good, bad))
         else:
-            shell.show(found, _render)
+            cli.show(found, _render_bisection)
 
 
 def _render_trial(trial: BisectionTrial, good: str, bad: str) -> None:
@@ -55,7 +55,7 @@ def _render_trial(trial: BisectionTrial, good: str, bad: str) -> None:
     output.line(f"{trial.release}{mix} {verdict}{recorded}", "red" if trial.shortfall else "green")
 
 
-def _render(found: Bisection) -> None:
+def _render_bisection(found: Bisection) -> None:
     output.line()
     together = " together" if len(found.cause) > 1 else ""
     output.line(f"The regression comes from {found.bad}'s {' and '.join(found.cause)}{together}.", bold=True)

@@ -6,7 +6,7 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_list
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.state_compat.bridges import AddedBridge, add_bridge, list_bridges, remove_bridge
 from backstay.core.errors import InvalidInput
 from backstay.core.stored import Bridge
@@ -21,11 +21,11 @@ _IF_DECLINED = {
 
 
 @click.group("bridge", cls=Group)
-def command() -> None:
+def bridge_command() -> None:
     """Convert one release's state, queued work or tool arguments for another."""
 
 
-@command.command()
+@bridge_command.command("add")
 @click.argument("function", metavar="MODULE:FUNCTION")
 @click.option("--from", "source", type=ids.RELEASE, required=True, help="The release that wrote the records.")
 @click.option("--to", "target", type=ids.RELEASE, required=True, help="The release that must read them.")
@@ -34,9 +34,9 @@ def command() -> None:
 @click.option("--tool", type=ids.TOOL, help="It converts this tool's arguments.")
 @options.optional_reason
 @options.uncontained
-@with_shell
-def add(
-    shell: Shell, function: str, source: str, target: str, state: bool, queue: bool, tool: str | None, reason: str
+@pass_invocation
+def bridge_add(
+    cli: Invocation, function: str, source: str, target: str, state: bool, queue: bool, tool: str | None, reason: str
 ) -> None:
     """Try a function on the real records, and use it if it passes.
 
@@ -45,11 +45,11 @@ def add(
     if state + queue + bool(tool) > 1:
         raise InvalidInput("a bridge converts one kind of record", hint="Give one of --state, --queue and --tool.")
     kind: Literal["state", "queue", "tool"] = "tool" if tool else "queue" if queue else "state"
-    manifest = shell.folder / MANIFEST_NAME
-    shell.show(add_bridge(shell.backend, manifest, function, source, target, kind, tool, reason), _render)
+    manifest = cli.folder / MANIFEST_NAME
+    cli.show(add_bridge(cli.backend, manifest, function, source, target, kind, tool, reason), _render_added_bridge)
 
 
-def _render(added: AddedBridge) -> None:
+def _render_added_bridge(added: AddedBridge) -> None:
     bridge, trial = added.bridge, added.trial
     instead = f", in place of {added.replaces}" if added.replaces else ""
     output.line(
@@ -60,15 +60,15 @@ def _render(added: AddedBridge) -> None:
     output.line(f"A record stays as it is until its run is entered under {bridge.target}.")
 
 
-@command.command("list")
+@bridge_command.command("list")
 @options.limit
-@with_shell
-def list_(shell: Shell, limit: int | None) -> None:
+@pass_invocation
+def bridge_list(cli: Invocation, limit: int | None) -> None:
     """List the bridges in use."""
-    show_list(shell, shell.call(list_bridges), limit, _render_list, "No bridges.")
+    show_list(cli, cli.call(list_bridges), limit, _render_bridges, "No bridges.")
 
 
-def _render_list(bridges: Sequence[Bridge]) -> None:
+def _render_bridges(bridges: Sequence[Bridge]) -> None:
     output.table(
         ("id", "digest", "function", "converts", "from", "to"),
         [
@@ -85,10 +85,10 @@ def _render_list(bridges: Sequence[Bridge]) -> None:
     )
 
 
-@command.command()
+@bridge_command.command("remove")
 @click.argument("bridge", type=ids.BRIDGE)
 @options.optional_reason
-@with_shell
-def remove(shell: Shell, bridge: str, reason: str) -> None:
+@pass_invocation
+def bridge_remove(cli: Invocation, bridge: str, reason: str) -> None:
     """Stop using a bridge."""
-    shell.show(shell.call(remove_bridge, bridge, reason), lambda gone: output.line(f"Removed {gone.id}."))
+    cli.show(cli.call(remove_bridge, bridge, reason), lambda gone: output.line(f"Removed {gone.id}."))

@@ -7,7 +7,7 @@ import click
 from msgspec.structs import asdict, replace
 
 from backstay.cli import ids, options, output, progress, signals
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.compensation.plan import CompensationPlan, plan_compensation
 from backstay.control.compensation.procedure import CompensationProgress, compensate, missing_credentials
 from backstay.core.calls import Outcome
@@ -40,9 +40,9 @@ class _Result(CompensationPlan, frozen=True, kw_only=True):
 )
 @click.option("--yes", is_flag=True, help="Carry the plan out.")
 @options.optional_reason
-@with_shell
-def command(
-    shell: Shell, effects: tuple[str, ...], release: str | None, using: str | None, yes: bool, reason: str
+@pass_invocation
+def compensate_command(
+    cli: Invocation, effects: tuple[str, ...], release: str | None, using: str | None, yes: bool, reason: str
 ) -> None:
     """Undo effects, newest first. Without --yes it only shows the plan.
 
@@ -50,17 +50,17 @@ def command(
     """
     selection = Selection(release, effects, using)
     if yes:
-        result = _carry_out(shell, selection, reason)
-        shell.show(result, _render_result, ok=result.is_finished)
+        result = _carry_out(cli, selection, reason)
+        cli.show(result, _render_result, ok=result.is_finished)
     else:
-        shell.show(_Result(**asdict(shell.call(plan_compensation, selection)), applied=False), _render_plan)
+        cli.show(_Result(**asdict(cli.call(plan_compensation, selection)), applied=False), _render_plan)
 
 
-def _carry_out(shell: Shell, selection: Selection, reason: str) -> _Result:
+def _carry_out(cli: Invocation, selection: Selection, reason: str) -> _Result:
     done: Counter[str] = Counter()
     problems: list[CompensationProgress] = []
     stopped = None
-    for step in _until_interrupted(compensate(shell.backend, selection, reason)):
+    for step in _until_interrupted(compensate(cli.backend, selection, reason)):
         progress.report("Reconciling" if step.kind == "reconciled" else "Undoing", step.done, step.total)
         went_wrong = step.outcome == Outcome.UNKNOWN or (
             step.kind == "compensated" and step.outcome != Outcome.SUCCEEDED
@@ -72,7 +72,7 @@ def _carry_out(shell: Shell, selection: Selection, reason: str) -> _Result:
         elif len(problems) < _MOST_PROBLEMS:
             problems.append(step)
     return _Result(
-        **asdict(shell.call(plan_compensation, selection)),
+        **asdict(cli.call(plan_compensation, selection)),
         applied=True,
         compensated=done["compensated"],
         reconciled=done["reconciled"],

@@ -2,13 +2,13 @@ import click
 from click.shell_completion import get_completion_class
 
 from backstay.cli import output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 
 
 @click.command("completion")
 @click.argument("name", type=click.Choice(["bash", "zsh", "fish"]))
-@with_shell
-def command(shell: Shell, name: str) -> None:
+@pass_invocation
+def completion_command(cli: Invocation, name: str) -> None:
     """Print the script that makes Tab complete commands, options and ids.
 
     \b
@@ -18,5 +18,5 @@ def command(shell: Shell, name: str) -> None:
     """
     completer = get_completion_class(name)
     assert completer is not None
-    script = completer(shell.context.find_root().command, {}, "backstay", "_BACKSTAY_COMPLETE").source()
-    shell.show({"script": script}, lambda _: output.verbatim(script))
+    script = completer(cli.context.find_root().command, {}, "backstay", "_BACKSTAY_COMPLETE").source()
+    cli.show({"script": script}, lambda _: output.verbatim(script))

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 import click
 
 from backstay.cli import options, output, signals
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.core.errors import missing_extra
 from backstay.core.wording import plural
 
 if TYPE_CHECKING:
-    from backstay.demo.stage import Stage
+    from backstay.demo.stage import DemoProject
     from backstay.demo.story import Step
 
 _OPENING = "Real commands (their output trimmed), real workers, a job cluster on loopback, a scripted model."
@@ -31,38 +31,38 @@ _COLOURS = {"✓": "green", "✗": "red", "!": "yellow"}
 @click.option("--keep", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), help="Leave its files here.")
 @click.option("--serve", is_flag=True, help="Stop at the incident, and open the console to recover from it yourself.")
 @click.option("--port", metavar="PORT", type=options.PORT, default=0, help="For --serve. By default, any free one.")
-@with_shell
-def command(shell: Shell, keep: Path | None, serve: bool, port: int) -> None:
+@pass_invocation
+def demo_command(cli: Invocation, keep: Path | None, serve: bool, port: int) -> None:
     """Ship a bad release of an example agent, and recover from it. It needs no key and no network."""
-    from backstay.demo.stage import Stage
+    from backstay.demo.stage import DemoProject
     from backstay.demo.story import INCIDENT, STORY
 
     if serve and not all(map(find_spec, ("starlette", "uvicorn", "jinja2", "prometheus_client"))):
         raise missing_extra("server", "`backstay demo --serve`")
     started, scenes = time.monotonic(), []
-    with signals.sigterm_as_ctrl_c(), Stage(keep) as stage:
-        shell.tell(_OPENING, output.line)
+    with signals.sigterm_as_ctrl_c(), DemoProject(keep) as project:
+        cli.tell(_OPENING, output.line)
         for number, scene in enumerate(INCIDENT if serve else STORY, 1):
             steps = []
-            shell.tell(f"{number}. {scene.title}", _render_title)
-            for step in scene.play(stage):
+            cli.tell(f"{number}. {scene.title}", _render_title)
+            for step in scene.play(project):
                 steps.append(step)
-                shell.tell(step, _render)
+                cli.tell(step, _render_step)
             scenes.append({"name": scene.name, "title": scene.title, "steps": steps})
         if serve:
-            _serve(shell, stage, port)
+            _serve(cli, project, port)
             return
-        cluster = stage.cluster.counts()
+        cluster = project.cluster.counts()
     seconds = round(time.monotonic() - started, 1)
-    played = {"scenes": scenes, "cluster": cluster, "folder": keep and str(stage.folder), "seconds": seconds}
-    shell.show(played, lambda _: _render_ending(seconds, keep))
+    played = {"scenes": scenes, "cluster": cluster, "folder": keep and str(project.folder), "seconds": seconds}
+    cli.show(played, lambda _: _render_demo_ending(seconds, keep))
 
 
-def _serve(shell: Shell, stage: "Stage", port: int) -> None:
+def _serve(cli: Invocation, project: "DemoProject", port: int) -> None:
     with suppress(KeyboardInterrupt):
-        server, link = stage.serve(port)
-        shell.show({"link": link, "cluster": stage.cluster.url}, lambda _: _invite(link))
-        if sys.stdout.isatty() and not shell.as_json:
+        server, link = project.serve(port)
+        cli.show({"link": link, "cluster": project.cluster.url}, lambda _: _invite(link))
+        if sys.stdout.isatty() and not cli.as_json:
             click.launch(link)
         server.wait()
 
@@ -79,7 +79,7 @@ def _render_title(title: str) -> None:
     output.line(title, "cyan", bold=True)
 
 
-def _render(step: "Step") -> None:
+def _render_step(step: "Step") -> None:
     from backstay.demo.story import Count, Note, Work
 
     if isinstance(step, Note):
@@ -106,7 +106,7 @@ def _wrapped(text: str, first: str, rest: str, colour: str | None = None) -> Non
         output.line(line, colour)
 
 
-def _render_ending(seconds: float, keep: Path | None) -> None:
+def _render_demo_ending(seconds: float, keep: Path | None) -> None:
     output.line()
     output.line(f"That took {seconds:g} s.", bold=True)
     if keep is None:

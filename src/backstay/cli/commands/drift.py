@@ -5,7 +5,7 @@ import click
 from backstay.cli import options, output
 from backstay.cli.commands.release import render_created
 from backstay.cli.groups import Group
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.releases import create_release
 from backstay.core.errors import Refused
 from backstay.engine.releases import get_bundle
@@ -16,48 +16,48 @@ _folder = click.argument("checkout", type=click.Path(path_type=Path), required=F
 
 
 @click.group("drift", cls=Group)
-def command() -> None:
+def drift_command() -> None:
     """Keep or undo edits to the live files of `backstay exec`, on the machine where it runs."""
 
 
-@command.command()
+@drift_command.command("capture")
 @_folder
 @options.required_reason
-@with_shell
-def capture(shell: Shell, checkout: Path | None, reason: str) -> None:
+@pass_invocation
+def drift_capture(cli: Invocation, checkout: Path | None, reason: str) -> None:
     """Store the live files, as they are now, as a candidate."""
-    found = _drifted(shell, checkout)
+    found = _drifted(cli, checkout)
     if not found:
         raise Refused(
-            f"nothing has drifted in {checkout or home_of(shell.folder)}",
+            f"nothing has drifted in {checkout or home_of(cli.folder)}",
             hint="`backstay status` names the machine and the folder.",
         )
     chosen = found[0]
-    created = shell.call(create_release, chosen.capture(), reason, chosen.about.release)
+    created = cli.call(create_release, chosen.capture(), reason, chosen.about.release)
     changes = describe(chosen.files.changes())
-    shell.tell(f"Taken from {chosen.root}: {changes}. Your own folder lacks that.", output.line)
-    shell.show(created, render_created)
+    cli.tell(f"Taken from {chosen.root}: {changes}. Your own folder lacks that.", output.line)
+    cli.show(created, render_created)
 
 
-@command.command()
+@drift_command.command("restore")
 @_folder
-@with_shell
-def restore(shell: Shell, checkout: Path | None) -> None:
+@pass_invocation
+def drift_restore(cli: Invocation, checkout: Path | None) -> None:
     """Put the release's files back. The edits are kept aside."""
     restored = []
-    for found in _drifted(shell, checkout):
+    for found in _drifted(cli, checkout):
         if found.about.in_use:
             changes, kept = found.restore()
             restored.append({"release": found.about.release, "changes": changes, "kept": kept and str(kept)})
             where = f" Kept in {kept}." if kept else ""
-            shell.tell(f"Undone in {found.root}: {describe(changes)}.{where}", output.line)
-    shell.show(restored, lambda _: None if restored else output.line("Nothing has drifted here."))
+            cli.tell(f"Undone in {found.root}: {describe(changes)}.{where}", output.line)
+    cli.show(restored, lambda _: None if restored else output.line("Nothing has drifted here."))
 
 
-def _drifted(shell: Shell, given: Path | None) -> list[Checkout]:
+def _drifted(cli: Invocation, given: Path | None) -> list[Checkout]:
     """Those in use come first, and then the newest."""
-    abouts = {root: read_about(root) for root in ([given.resolve()] if given else checkouts_in(shell.folder))}
-    own = {root: about for root, about in abouts.items() if about.agent == shell.agent}
-    bundles = {release: shell.call(get_bundle, release) for release in {about.release for about in own.values()}}
+    abouts = {root: read_about(root) for root in ([given.resolve()] if given else checkouts_in(cli.folder))}
+    own = {root: about for root, about in abouts.items() if about.agent == cli.agent}
+    bundles = {release: cli.call(get_bundle, release) for release in {about.release for about in own.values()}}
     checkouts = (Checkout(root, about, bundles[about.release]) for root, about in own.items())
     return sorted((found for found in checkouts if found.files.changes()), key=lambda found: not found.about.in_use)

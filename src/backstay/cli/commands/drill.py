@@ -5,12 +5,12 @@ from pathlib import Path
 import click
 
 from backstay.cli import options, output, signals
-from backstay.cli.shell import Shell, manifest_at, with_shell
+from backstay.cli.shell import Invocation, manifest_at, pass_invocation
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
 from backstay.drill.findings import Value, Verdict
 
-_NAMES = options.Words([f"A{number}" for number in range(1, 9)])
+_BOUNDARY_NAMES = options.Words([f"A{number}" for number in range(1, 9)])
 
 
 @click.command("drill")
@@ -21,10 +21,10 @@ _NAMES = options.Words([f"A{number}" for number in range(1, 9)])
     envvar="BACKSTAY_DRILL_POSTGRES",
     help="Use throwaway schemas in this database, in place of SQLite.",
 )
-@click.option("--only", type=_NAMES, metavar="A1..A8", multiple=True, help="Just this boundary. Repeats.")
+@click.option("--only", type=_BOUNDARY_NAMES, metavar="A1..A8", multiple=True, help="Just this boundary. Repeats.")
 @options.uncontained
-@with_shell
-def command(shell: Shell, folder: Path | None, postgres: str | None, only: tuple[str, ...]) -> None:
+@pass_invocation
+def drill_command(cli: Invocation, folder: Path | None, postgres: str | None, only: tuple[str, ...]) -> None:
     """Cause eight faults in scratch stores, and compare what happens with what should.
 
     Given an agent's FOLDER, it also drills each write tool and its reconciler against the probes' fake API.
@@ -41,14 +41,14 @@ def command(shell: Shell, folder: Path | None, postgres: str | None, only: tuple
     with signals.sigterm_as_ctrl_c(), closing(drill(postgres, manifest and manifest.resolve(), only)) as drilled:
         for verdict in drilled:
             verdicts.append(verdict)
-            shell.tell(verdict, _render)
+            cli.tell(verdict, _render_verdict)
     ok = all(verdict.status != "failed" for verdict in verdicts)
     store, seconds = "PostgreSQL" if postgres else "SQLite", round(time.monotonic() - began, 1)
     report = {"ok": ok, "store": store, "seconds": seconds, "boundaries": verdicts}
-    shell.show(report, lambda _: _render_ending(verdicts, store, seconds, manifest is not None), ok=ok)
+    cli.show(report, lambda _: _render_drill_ending(verdicts, store, seconds, manifest is not None), ok=ok)
 
 
-def _render(verdict: Verdict) -> None:
+def _render_verdict(verdict: Verdict) -> None:
     mark, colour = output.MARKS[verdict.status]
     whose = f", with {verdict.tool}" if verdict.tool else ""
     output.line(f"{mark} {verdict.boundary}  {verdict.title}{whose}", colour, bold=True)
@@ -63,7 +63,7 @@ def _shown(value: Value) -> str:
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
 
-def _render_ending(verdicts: list[Verdict], store: str, seconds: float, has_own: bool) -> None:
+def _render_drill_ending(verdicts: list[Verdict], store: str, seconds: float, has_own: bool) -> None:
     failed, skipped = sum(one.status == "failed" for one in verdicts), sum(len(one.not_exercised) for one in verdicts)
     counts = f"{sum(one.status == 'passed' for one in verdicts)} held, {failed} failed"
     if skipped:

@@ -5,73 +5,73 @@ from msgspec.structs import replace
 
 from backstay.cli import ids, options, output, progress
 from backstay.cli.groups import Group
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.evals import EvalComparison, RecordedEval, compare_evals, record_eval, run_eval, withdraw_eval
 from backstay.core.wording import plural
 
 
 @click.group("eval", cls=Group)
-def command() -> None:
+def eval_command() -> None:
     """Record eval results against a release's digest."""
 
 
-@command.command("import")
+@eval_command.command("import")
 @click.argument("release", type=ids.RELEASE)
 @click.argument("file", type=options.FILE)
 @click.option("--attest", is_flag=True, help="Vouch that a report with no release_digest tested this release.")
 @options.eval_suite
-@with_shell
-def import_(shell: Shell, release: str, file: Path, attest: bool, suite: str | None) -> None:
+@pass_invocation
+def eval_import(cli: Invocation, release: str, file: Path, attest: bool, suite: str | None) -> None:
     """Record a report. A failing one is recorded too, and exits with 1."""
     from backstay.engine.releases import get_release
     from backstay.engine.secrets import Secrets
     from backstay.evidence.reports import read_report
 
-    report = read_report(file, Secrets(shell.call(get_release, release).spec))
-    recorded = shell.call(record_eval, release, replace(report, suite=suite or report.suite), attest)
-    shell.show(recorded, render_eval, ok=recorded.passed)
+    report = read_report(file, Secrets(cli.call(get_release, release).spec))
+    recorded = cli.call(record_eval, release, replace(report, suite=suite or report.suite), attest)
+    cli.show(recorded, render_eval, ok=recorded.passed)
 
 
-@command.command()
+@eval_command.command("run")
 @click.argument("release", type=ids.RELEASE)
 @options.eval_command
 @options.eval_report
 @options.eval_suite
 @options.kept_credentials
 @options.uncontained
-@with_shell
-def run(
-    shell: Shell, release: str, words: tuple[str, ...], report: Path | None, suite: str | None, keep: tuple[str, ...]
+@pass_invocation
+def eval_run(
+    cli: Invocation, release: str, words: tuple[str, ...], report: Path | None, suite: str | None, keep: tuple[str, ...]
 ) -> None:
     """Run your eval on a checkout of the release, with writes recorded but not sent, and record the result.
 
     COMMAND may write its report to $BACKSTAY_EVAL_REPORT. With no report, its exit status is the one case.
     """
     progress.end()
-    recorded = run_eval(shell.backend, release, words, project=shell.project, report=report, suite=suite, keep=keep)
-    shell.show(recorded, render_eval, ok=recorded.passed)
+    recorded = run_eval(cli.backend, release, words, project=cli.project, report=report, suite=suite, keep=keep)
+    cli.show(recorded, render_eval, ok=recorded.passed)
 
 
-@command.command()
+@eval_command.command("compare")
 @click.argument("before", type=ids.RELEASE)
 @click.argument("after", type=ids.RELEASE)
 @click.option("--strict", is_flag=True, help="Exit with 1 if a case regressed.")
-@with_shell
-def compare(shell: Shell, before: str, after: str, strict: bool) -> None:
+@pass_invocation
+def eval_compare(cli: Invocation, before: str, after: str, strict: bool) -> None:
     """List the cases that regressed, were fixed or went missing between two releases."""
-    found = shell.call(compare_evals, before, after)
-    shell.show(found, _render_comparison, ok=not (strict and found.regressed))
+    found = cli.call(compare_evals, before, after)
+    cli.show(found, _render_comparison, ok=not (strict and found.regressed))
 
 
-@command.command()
+@eval_command.command("withdraw")
 @click.argument("release", type=ids.RELEASE)
 @click.argument("suite")
 @options.required_reason
-@with_shell
-def withdraw(shell: Shell, release: str, suite: str, reason: str) -> None:
+@pass_invocation
+def eval_withdraw(cli: Invocation, release: str, suite: str, reason: str) -> None:
     """Stop counting the result of a suite that can't be run again. The ledger keeps it, and the reason."""
-    counted = shell.call(withdraw_eval, release, suite, reason)
-    shell.show(
+    counted = cli.call(withdraw_eval, release, suite, reason)
+    cli.show(
         {"release": release, "withdrawn": suite, "suites": counted},
         lambda _: output.line(f"{suite} no longer counts for {release}. These do: {', '.join(counted) or 'none'}."),
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from backstay.cli import output, progress
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.client import open_backend
 from backstay.core.errors import InvalidInput
 
@@ -33,9 +33,9 @@ def _address(context: click.Context, parameter: click.Parameter, text: str | Non
 )
 @click.option("--restarts", type=click.IntRange(0), metavar="N", help="Give up after this many restarts in a row.")
 @click.option("--canary", is_flag=True, help="Run the canary, while there is one.")
-@with_shell
-def command(
-    shell: Shell,
+@pass_invocation
+def exec_command(
+    cli: Invocation,
     words: tuple[str, ...],
     listen: tuple[str, int] | None,
     overlap: bool,
@@ -52,12 +52,12 @@ def command(
     from backstay.runtime.agent import lease_seconds, worker_name
 
     progress.end()
-    supervised = Command(words, shell.folder, Path.cwd())
-    backend = shell.context.with_resource(closing(open_backend(shell.agent, shell.url, for_workers=True)))
+    supervised = Command(words, cli.folder, Path.cwd())
+    backend = cli.context.with_resource(closing(open_backend(cli.agent, cli.url, for_workers=True)))
     watcher = ReleaseWatcher(backend, supervised, worker_name(), lease_seconds(), canary, _say)
-    settings = Settings(shell.store_file or shell.url, grace, restarts, listen, overlap)
+    settings = Settings(cli.store_file or cli.url, grace, restarts, listen, overlap)
     status = Supervisor(watcher, supervised, settings, _say).run()
-    shell.show({"exit_status": status}, lambda _: None)
+    cli.show({"exit_status": status}, lambda _: None)
     sys.exit(status)
 
 

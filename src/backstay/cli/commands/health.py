@@ -1,7 +1,7 @@
 import click
 
 from backstay.cli import ids, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.health.report import TOOL_HEADERS, Health, Timeline, health, release_rows, tool_rows
 from backstay.core.errors import InvalidInput
 from backstay.core.health import DAY, HOUR, MINUTE
@@ -18,26 +18,26 @@ _MOST_BARS = 61
 @click.option(
     "--last", metavar="PERIOD", help="Count only this long back, such as 30m, 6h or 7d. By default, all time."
 )
-@with_shell
-def command(shell: Shell, release: str | None, last: str | None) -> None:
+@pass_invocation
+def health_command(cli: Invocation, release: str | None, last: str | None) -> None:
     """Show what each release does: its runs, calls, writes, latency and cost."""
-    seconds = _seconds(last) if last is not None else None
-    found, before = shell.call(health, release, seconds, seconds or HOUR), None
+    seconds = _period_seconds(last) if last is not None else None
+    found, before = cli.call(health, release, seconds, seconds or HOUR), None
     if not found.is_complete:
         output.line("Counting earlier calls. This is done once.", err=True)
     # An answer that doesn't change is from a store that can't be written.
     while not found.is_complete and found.releases != before:
-        before, found = found.releases, shell.call(health, release, seconds, seconds or HOUR)
-    shell.show(found, _render)
+        before, found = found.releases, cli.call(health, release, seconds, seconds or HOUR)
+    cli.show(found, _render_health)
 
 
-def _seconds(period: str) -> int:
+def _period_seconds(period: str) -> int:
     if not (seconds := seconds_in(period)):
         raise InvalidInput(f"--last takes a period such as 30m, 6h or 7d, not {period!r}")
     return seconds
 
 
-def _render(found: Health) -> None:
+def _render_health(found: Health) -> None:
     if not found.releases:
         output.line("No release has run yet.")
         return

@@ -5,7 +5,7 @@ import click
 from msgspec.structs import replace
 
 from backstay.cli import options, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.wording import first_few
 from backstay.integrations.adoption.draft import Draft
@@ -36,9 +36,9 @@ _MOST_FILES_NAMED = 8
 @click.option("--observe", is_flag=True, help="Draft a policy that records what it would refuse, and sends anyway.")
 @click.option("--ship", is_flag=True, help="Make the draft the first active release, waiving evidence that it lacks.")
 @options.uncontained
-@with_shell
-def command(
-    shell: Shell,
+@pass_invocation
+def init_command(
+    cli: Invocation,
     server: tuple[str, ...],
     reference: str | None,
     entry: str | None,
@@ -58,21 +58,21 @@ def command(
     if entry and not reference:
         raise InvalidInput("--entry goes with --from", hint="For example: --from tools:TOOLS --entry main.")
     root = Path.cwd()
-    shell.manifest = root / MANIFEST_NAME
-    if ship and shell.manifest.exists() and not (reference or mcp or openclaw or model or reads or observe):
-        shell.show(ship_first_release(shell.backend, root), _render_promotion)
+    cli.manifest = root / MANIFEST_NAME
+    if ship and cli.manifest.exists() and not (reference or mcp or openclaw or model or reads or observe):
+        cli.show(ship_first_release(cli.backend, root), _render_first_promotion)
         return
     check_is_new(root)
     draft = _draft(root, reference, entry, server, headers, openclaw)
-    adoption = write_draft(draft, root, shell.named_agent, reads, observe, model)
+    adoption = write_draft(draft, root, cli.named_agent, reads, observe, model)
     if ship and adoption.is_ready:
         try:
-            adoption = replace(adoption, promotion=ship_first_release(shell.backend, root))
+            adoption = replace(adoption, promotion=ship_first_release(cli.backend, root))
         except BackstayError:
             # The draft stands, and what it says may be why.
-            shell.tell(adoption, _render)
+            cli.tell(adoption, _render_draft)
             raise
-    shell.show(adoption, _render, ok=adoption.is_ready or not ship)
+    cli.show(adoption, _render_draft, ok=adoption.is_ready or not ship)
 
 
 def _draft(
@@ -104,7 +104,7 @@ def _draft(
     return draft_starter(root)
 
 
-def _render(done: "Adoption") -> None:
+def _render_draft(done: "Adoption") -> None:
     output.line(f"Drafted {done.agent}: {first_few(done.written, _MOST_FILES_NAMED)}", bold=True)
     hints = {tool: f'if it should happen once for each, add `key: "{key}"`' for tool, key in done.proposed_keys.items()}
     hints |= dict.fromkeys(done.proposed_reads, "hinted as read-only; if it is, give it `effect: read`")
@@ -117,14 +117,14 @@ def _render(done: "Adoption") -> None:
         output.line(note)
     output.line()
     if done.promotion:
-        _render_promotion(done.promotion)
+        _render_first_promotion(done.promotion)
         output.line()
     for file, lines in done.edits.items():
         _steps(f"Change these lines in {file}{'' if done.is_ready else ', before it is released'}:", lines)
     _steps("Next:", done.change if done.promotion else ["backstay init --ship", *done.change])
 
 
-def _render_promotion(promotion: "Promotion") -> None:
+def _render_first_promotion(promotion: "Promotion") -> None:
     output.checklist(promotion.checks)
     output.line(f"{promotion.release} is active. Record an eval of it, and a rollback can return to it.")
 

@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.exports import ledger_page
 from backstay.control.retention import Erasure, Pruned, erase, prune
 from backstay.control.verification import Verification, verify_ledger
@@ -21,17 +21,17 @@ _WHY_KEPT = {
 
 
 @click.group("ledger", cls=Group)
-def command() -> None:
+def ledger_command() -> None:
     """Verify the ledger, export it, prune it, and erase payloads from it."""
 
 
-@command.command()
+@ledger_command.command("verify")
 @click.option("--head", metavar="DIGEST", help="A head that an earlier verify printed, and you kept elsewhere.")
-@with_shell
-def verify(shell: Shell, head: str | None) -> None:
+@pass_invocation
+def ledger_verify(cli: Invocation, head: str | None) -> None:
     """Check that no event has been edited, and print the head."""
-    found = shell.call(verify_ledger, head)
-    shell.show(found, _render_verification, ok=found.ok)
+    found = cli.call(verify_ledger, head)
+    cli.show(found, _render_verification, ok=found.ok)
 
 
 def _render_verification(found: Verification) -> None:
@@ -43,29 +43,29 @@ def _render_verification(found: Verification) -> None:
         output.line(f"Head: {found.head}")
 
 
-@command.command()
+@ledger_command.command("export")
 @click.option(
     "--after", type=click.IntRange(0), default=0, metavar="EVENT", help="Only events after the one with this id."
 )
-@with_shell
-def export(shell: Shell, after: int) -> None:
+@pass_invocation
+def ledger_export(cli: Invocation, after: int) -> None:
     """Print every event as a line of JSON, or with --json as one list."""
 
     def pages(after: int) -> Iterator[str]:
         more = True
         while more:
-            page = shell.call(ledger_page, after)
+            page = cli.call(ledger_page, after)
             after, more = page.after, page.more
             yield page.lines
 
-    if shell.as_json:
+    if cli.as_json:
         output.json_list([Raw(line) for line in lines.split("\n")[:-1]] for lines in pages(after))
     else:
         for lines in pages(after):
             output.json_lines(lines)
 
 
-@command.command("prune")
+@ledger_command.command("prune")
 @click.option(
     "--archive",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -73,10 +73,10 @@ def export(shell: Shell, after: int) -> None:
     help="First add all that goes to this file, as JSON lines.",
 )
 @click.option("--dry-run", is_flag=True, help="Only count what would go.")
-@with_shell
-def prune_(shell: Shell, archive: Path | None, dry_run: bool) -> None:
+@pass_invocation
+def ledger_prune(cli: Invocation, archive: Path | None, dry_run: bool) -> None:
     """Remove what is older than the policy's retention. The ledger still verifies."""
-    shell.show(prune(shell.backend, archive, dry_run=dry_run), lambda done: _render_pruning(done, dry_run))
+    cli.show(prune(cli.backend, archive, dry_run=dry_run), lambda done: _render_pruning(done, dry_run))
 
 
 def _render_pruning(done: Pruned, dry_run: bool) -> None:
@@ -88,15 +88,15 @@ def _render_pruning(done: Pruned, dry_run: bool) -> None:
         output.line(f"Kept {plural(count, 'old call')}: {_WHY_KEPT[why]}.")
 
 
-@command.command("erase")
+@ledger_command.command("erase")
 @click.argument("effects", metavar="[EFFECT]...", nargs=-1, type=ids.EFFECT)
 @click.option("--run", "runs", type=ids.RUN, multiple=True, help="All of a run: its state and payload too. Repeats.")
 @click.option("--tenant", metavar="NAME", help="All of a tenant's runs.")
 @click.option("--evals", type=ids.RELEASE, multiple=True, help="A release's eval cases, but not their counts. Repeats.")
 @options.required_reason
-@with_shell
-def erase_(
-    shell: Shell,
+@pass_invocation
+def ledger_erase(
+    cli: Invocation,
     effects: tuple[str, ...],
     runs: tuple[str, ...],
     tenant: str | None,
@@ -104,7 +104,7 @@ def erase_(
     reason: str,
 ) -> None:
     """Erase arguments, receipts and errors for good. The ledger still verifies."""
-    shell.show(shell.call(erase, reason, effects, runs, tenant, evals), _render_erasure)
+    cli.show(cli.call(erase, reason, effects, runs, tenant, evals), _render_erasure)
 
 
 def _render_erasure(done: Erasure) -> None:

@@ -1,7 +1,7 @@
 import click
 
 from backstay.cli import ids, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.bisection import Matrix, Mix, matrix
 from backstay.core.mixes import Conflict
 from backstay.core.wording import first_few, plural
@@ -15,16 +15,16 @@ _MOST_NAMES = 8
 @click.command("matrix")
 @click.argument("before", type=ids.RELEASE)
 @click.argument("after", type=ids.RELEASE)
-@with_shell
-def command(shell: Shell, before: str, after: str) -> None:
+@pass_invocation
+def matrix_command(cli: Invocation, before: str, after: str) -> None:
     """List the mixes of two releases' components: evaluated, incompatible or untested."""
-    found = shell.call(matrix, before, after)
-    shell.show(found.mixes, lambda _: _render(found))
-    if shell.as_json and len(found.mixes) < found.total:
+    found = cli.call(matrix, before, after)
+    cli.show(found.mixes, lambda _: _render_matrix(found))
+    if cli.as_json and len(found.mixes) < found.total:
         output.line(f"{_summary(found)} Only those that are stored releases are listed.", err=True)
 
 
-def _render(found: Matrix) -> None:
+def _render_matrix(found: Matrix) -> None:
     if not found.components and not found.independent:
         output.line(f"{found.first} and {found.second} are the same release, so there is nothing to mix.")
         return

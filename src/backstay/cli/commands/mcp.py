@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from backstay.cli import options, output, progress
-from backstay.cli.shell import Shell, manifest_at, with_shell
+from backstay.cli.shell import Invocation, manifest_at, pass_invocation
 from backstay.core.errors import InvalidInput, Refused, missing_extra
 from backstay.manifest.locate import MANIFEST_NAME
 
@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 )
 @options.headers
 @click.option("--list", "only_list", is_flag=True, help="Print the server's tools as a manifest takes them, and exit.")
-@with_shell
-def command(
-    shell: Shell,
+@pass_invocation
+def mcp_command(
+    cli: Invocation,
     server: tuple[str, ...],
     manifest: Path | None,
     port: int | None,
@@ -45,44 +45,44 @@ def command(
 
     progress.end()
     if manifest:
-        shell.manifest = manifest_at(manifest).resolve()
-    upstream = Upstream.of(list(server), headers, shell.project if manifest else None)
+        cli.manifest = manifest_at(manifest).resolve()
+    upstream = Upstream.of(list(server), headers, cli.project if manifest else None)
     if only_list:
         tools = fetch_tools(upstream).items()
         output.json({name: {"description": t.get("description"), "schema": t.get("inputSchema")} for name, t in tools})
     elif port is None:
         streams = stdio.take_standard_streams()
-        with _worker(shell) as worker:
+        with _worker(cli) as worker:
             stdio.serve_stdio(worker, upstream, streams)
     else:
-        _serve_http(shell, upstream, host, port)
+        _serve_http(cli, upstream, host, port)
 
 
-def _serve_http(shell: Shell, upstream: "Upstream", host: str, port: int) -> None:
+def _serve_http(cli: Invocation, upstream: "Upstream", host: str, port: int) -> None:
     try:
         from backstay.integrations.mcp import web
     except ModuleNotFoundError:
         raise missing_extra("mcp", "`backstay mcp --port`") from None
     token = os.environ.get("BACKSTAY_MCP_TOKEN")
-    with _worker(shell) as worker, web.listen(host, port, token) as listener:
+    with _worker(cli) as worker, web.listen(host, port, token) as listener:
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}{web.PATH}"
-        shell.show({"url": url}, lambda _: output.line(f"Fencing {shell.agent} at {url}"))
+        cli.show({"url": url}, lambda _: output.line(f"Fencing {cli.agent} at {url}"))
         web.serve_http(worker, upstream, listener, token)
 
 
 @contextmanager
-def _worker(shell: Shell) -> "Iterator[Worker]":
+def _worker(cli: Invocation) -> "Iterator[Worker]":
     """One that can serve a release that takes work."""
     from backstay.engine.gateway import gateway_standing
     from backstay.runtime.agent import connect
 
-    if shell.manifest is None and not shell.named_agent:
+    if cli.manifest is None and not cli.named_agent:
         # A desktop client starts it in a folder of its own choosing.
         raise InvalidInput(
             f"there is no {MANIFEST_NAME} in {Path.cwd()} or above it", hint="Name the agent's folder: --manifest DIR."
         )
-    with connect(shell.agent, url=shell.url, manifest=shell.manifest) as agent:
+    with connect(cli.agent, url=cli.url, manifest=cli.manifest) as agent:
         active = agent.worker.backend.call(gateway_standing).active
         if active is None:
             hint = "`backstay init --ship` makes the manifest the first release."

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from backstay.cli import options, output
 from backstay.cli.groups import Group
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.policy import PolicyChange, PolicyRevision, describe_fault, set_policy, show_policy
 from backstay.control.policy_trials import PolicyTrial, Suggestion, suggest_budgets, try_policy
 from backstay.control.validation import invalid_releases
@@ -24,27 +24,27 @@ if TYPE_CHECKING:
 
 
 @click.group("policy", cls=Group)
-def command() -> None:
+def policy_command() -> None:
     """Set, show and draft the operator's rules."""
 
 
-@command.command("set")
+@policy_command.command("set")
 @click.argument("source", metavar="(FILE | POLICY)", type=click.Path())
 @click.option("--dry-run", is_flag=True, help="Only check it, and say what it would have stopped last week.")
 @options.optional_reason
-@with_shell
-def set_(shell: Shell, source: str, dry_run: bool, reason: str) -> None:
+@pass_invocation
+def policy_set(cli: Invocation, source: str, dry_run: bool, reason: str) -> None:
     """Put a policy file in force, or an earlier policy such as p1. Plans made before it go stale."""
     from backstay.manifest.policy import load_policy
 
     is_id = re.fullmatch(r"p\d+", source) and not Path(source).exists()
     document = None if is_id else load_policy(Path(source))
     try:
-        policy = document.value if document else shell.call(show_policy, source).policy
+        policy = document.value if document else cli.call(show_policy, source).policy
         if dry_run:
-            shell.show(shell.call(try_policy, policy), lambda trial: _render_trial(trial, document))
+            cli.show(cli.call(try_policy, policy), lambda trial: _render_trial(trial, document))
             return
-        change = shell.call(set_policy, policy, reason)
+        change = cli.call(set_policy, policy, reason)
     except InvalidInput as error:
         if document is None or "faults" not in (error.details or ()):
             raise
@@ -52,24 +52,24 @@ def set_(shell: Shell, source: str, dry_run: bool, reason: str) -> None:
         first = {"file": source, "line": document.line_of(faults[0].keys), "key": dotted(faults[0].keys)}
         message = "\n".join(_located(document, fault) for fault in faults)
         raise InvalidInput(message, hint="The policy was not set.", details=first | error.details) from None
-    invalid = shell.call(invalid_releases)
-    shell.show(asdict(change) | {"invalid": invalid}, lambda _: _render_change(change, invalid, document))
+    invalid = cli.call(invalid_releases)
+    cli.show(asdict(change) | {"invalid": invalid}, lambda _: _render_change(change, invalid, document))
 
 
-@command.command()
+@policy_command.command("show")
 @click.argument("policy_id", metavar="[POLICY]", required=False)
-@with_shell
-def show(shell: Shell, policy_id: str | None) -> None:
+@pass_invocation
+def policy_show(cli: Invocation, policy_id: str | None) -> None:
     """Show the policy in force, or an earlier one."""
-    shell.show(shell.call(show_policy, policy_id), _render)
+    cli.show(cli.call(show_policy, policy_id), _render_policy)
 
 
-@command.command()
+@policy_command.command("suggest")
 @click.option("--days", type=click.IntRange(1, 3650), default=30, show_default=True, help="How far back to look.")
-@with_shell
-def suggest(shell: Shell, days: int) -> None:
+@pass_invocation
+def policy_suggest(cli: Invocation, days: int) -> None:
     """Draft budgets from what the ledger shows, to paste into a policy file."""
-    shell.show(shell.call(suggest_budgets, days), lambda found: _render_suggestions(found, days))
+    cli.show(cli.call(suggest_budgets, days), lambda found: _render_suggestions(found, days))
 
 
 def _render_suggestions(found: list[Suggestion], days: int) -> None:
@@ -138,7 +138,7 @@ def _render_change(change: PolicyChange, invalid: dict[str, Check], document: "D
     output.on_the_wire(change.on_the_wire)
 
 
-def _render(revision: PolicyRevision) -> None:
+def _render_policy(revision: PolicyRevision) -> None:
     output.line(f"# {revision.id}  {revision.digest}")
     rules = without_defaults(revision.policy)
     if not rules:

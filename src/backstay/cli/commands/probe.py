@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from backstay.cli import ids, options, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.probes import ProbeReport, record_expectations, run_probes
 from backstay.control.releases import list_releases
 from backstay.core.errors import InvalidInput, Refused
@@ -24,27 +24,29 @@ _DECISIONS = {"allowed": "allowed", "approval": "needs approval", "blocked": "bl
 @click.option("--record", is_flag=True, help="First draft the missing probes and expectations into the file.")
 @click.option("--again", metavar="PROBE", multiple=True, help="Record this probe's expectations afresh. Repeats.")
 @options.uncontained
-@with_shell
-def command(shell: Shell, release: str | None, probes_file: Path | None, record: bool, again: tuple[str, ...]) -> None:
+@pass_invocation
+def probe_command(
+    cli: Invocation, release: str | None, probes_file: Path | None, record: bool, again: tuple[str, ...]
+) -> None:
     """Run a release's real tools against a fake API, and record the result. By default, the latest release's."""
-    release = release or _latest(shell)
-    path = probes_file or shell.folder / PROBES_NAME
+    release = release or _latest(cli)
+    path = probes_file or cli.folder / PROBES_NAME
     if record or again:
-        drafts = record_expectations(shell.backend, release, path, again)
-        shell.tell(drafts, lambda _: _render_drafts(drafts, path))
+        drafts = record_expectations(cli.backend, release, path, again)
+        cli.tell(drafts, lambda _: _render_drafts(drafts, path))
         if not path.exists():
-            return shell.show({"release": release, "results": []}, lambda _: None)
-    report = run_probes(shell.backend, release, path)
+            return cli.show({"release": release, "results": []}, lambda _: None)
+    report = run_probes(cli.backend, release, path)
     if report is None:
         error = InvalidInput if probes_file else Refused
         raise error(f"there is no {path}", hint=f"Draft it: `backstay probe {release} --record`.")
-    return shell.show(report, _render, ok=not report.check.blocks)
+    return cli.show(report, _render_probes, ok=not report.check.blocks)
 
 
-def _latest(shell: Shell) -> str:
-    if releases := shell.call(list_releases):
+def _latest(cli: Invocation) -> str:
+    if releases := cli.call(list_releases):
         return releases[-1].id
-    raise Refused(f"{shell.agent} has no release yet", hint="Run `backstay release create --reason TEXT`.")
+    raise Refused(f"{cli.agent} has no release yet", hint="Run `backstay release create --reason TEXT`.")
 
 
 def _render_drafts(drafts: "list[Drafted]", path: Path) -> None:
@@ -56,7 +58,7 @@ def _render_drafts(drafts: "list[Drafted]", path: Path) -> None:
         output.line("No write tool lacks a probe, and no probe its expectations. `--again PROBE` records one afresh.")
 
 
-def _render(report: ProbeReport) -> None:
+def _render_probes(report: ProbeReport) -> None:
     width = max((len(result.name) for result in report.results), default=0)
     for result in report.results:
         mark, colour = output.MARKS[result.status]

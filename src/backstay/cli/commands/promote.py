@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from backstay.cli import ids, options, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.client.wire import Forbidden
 from backstay.control.promotion import WAIVABLE_GATES, Promotion, prepare_and_promote
 from backstay.core.errors import InvalidInput
@@ -31,7 +31,7 @@ def canary_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--workspace", multiple=True, metavar="NAME", help="Canary: runs started in this workspace. Repeats.")
     @wraps(command)
     def with_scope(
-        shell: Shell,
+        cli: Invocation,
         to: str | None,
         percent: float | None,
         ramp: str | None,
@@ -43,7 +43,7 @@ def canary_options(command: Callable[..., None]) -> Callable[..., None]:
         scope = _scope(percent, _percentages(ramp), list(tenant), list(worker), list(workspace))
         if scope is not None and to == "active":
             raise InvalidInput("an active release takes all the work, so it has no scope", hint="Use --to canary.")
-        command(shell, scope=CanaryScope() if scope is None and to == "canary" else scope, **others)
+        command(cli, scope=CanaryScope() if scope is None and to == "canary" else scope, **others)
 
     return with_scope
 
@@ -56,10 +56,10 @@ def canary_options(command: Callable[..., None]) -> Callable[..., None]:
 @options.dry_run
 @options.optional_reason
 @options.uncontained
-@with_shell
+@pass_invocation
 @canary_options
-def command(
-    shell: Shell,
+def promote_command(
+    cli: Invocation,
     release: str,
     scope: CanaryScope | None,
     probes_file: Path | None,
@@ -71,12 +71,12 @@ def command(
     """Put a release into service, if it passes the gates. It runs those that it can, even in a dry run."""
     try:
         done = prepare_and_promote(
-            shell.backend,
+            cli.backend,
             release,
             scope=scope,
             waive=waive,
             reason=reason,
-            probes_file=shell.probes_file(probes_file),
+            probes_file=cli.probes_file(probes_file),
             states=states,
             dry_run=dry_run,
         )
@@ -84,7 +84,7 @@ def command(
         # The first step that is refused may be one that needs only the role ci.
         refusal.hint = "Promoting needs a token with the role operator, for this agent."
         raise
-    shell.show(done, _render_dry_run if dry_run else render_promotion, ok=done.allowed)
+    cli.show(done, _render_dry_run if dry_run else render_promotion, ok=done.allowed)
 
 
 def _scope(

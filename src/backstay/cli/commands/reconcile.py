@@ -1,7 +1,7 @@
 import click
 
 from backstay.cli import ids, output, progress
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.effects import ask_providers, list_unknown
 from backstay.core.calls import Outcome
 from backstay.core.wording import plural
@@ -10,17 +10,17 @@ from backstay.engine.reconcile import Reconciled
 
 @click.command("reconcile")
 @click.argument("effects", metavar="[EFFECT]...", nargs=-1, type=ids.UNKNOWN_EFFECT)
-@with_shell
-def command(shell: Shell, effects: tuple[str, ...]) -> None:
+@pass_invocation
+def reconcile_command(cli: Invocation, effects: tuple[str, ...]) -> None:
     """Ask the provider about each unknown effect, through the reconciler of the release that made it."""
-    unknowns, results = shell.call(list_unknown, effects), []
-    for result in ask_providers(shell.backend, unknowns):
+    unknowns, results = cli.call(list_unknown, effects), []
+    for result in ask_providers(cli.backend, unknowns):
         results.append(result)
         progress.report("Reconciling", len(results), len(unknowns))
-    shell.show(results, _render)
+    cli.show(results, _render_reconciled)
 
 
-def _render(results: list[Reconciled]) -> None:
+def _render_reconciled(results: list[Reconciled]) -> None:
     if not results:
         output.line("No unknown effects.")
         return

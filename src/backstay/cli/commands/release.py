@@ -8,7 +8,7 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_list
-from backstay.cli.shell import Shell, manifest_at, with_shell
+from backstay.cli.shell import Invocation, manifest_at, pass_invocation
 from backstay.control.labels import COMMIT, describe_labels, label_release
 from backstay.control.releases import (
     Created,
@@ -30,51 +30,49 @@ if TYPE_CHECKING:
 
 
 @click.group("release", cls=Group)
-def command() -> None:
+def release_command() -> None:
     """Create releases, look at them, and check them out again."""
 
 
-@command.command()
+@release_command.command("create")
 @click.argument("manifest", type=click.Path(path_type=Path), required=False)
 @options.labels
 @options.required_reason
-@with_shell
-def create(shell: Shell, manifest: Path | None, labels: dict[str, str], reason: str) -> None:
+@pass_invocation
+def release_create(cli: Invocation, manifest: Path | None, labels: dict[str, str], reason: str) -> None:
     """Store the manifest and its files as a candidate. The same content gives the same release."""
     from backstay.manifest.build import build_bundle
     from backstay.manifest.git import find_commit
 
     if manifest:
-        shell.manifest = manifest_at(manifest)
-    bundle = build_bundle(shell.required_manifest)
-    if commit := find_commit(shell.required_manifest, bundle.spec):
+        cli.manifest = manifest_at(manifest)
+    bundle = build_bundle(cli.required_manifest)
+    if commit := find_commit(cli.required_manifest, bundle.spec):
         labels = {COMMIT: commit.id} | labels
-    shell.show(shell.call(create_release, bundle, reason, None, labels), render_created)
+    cli.show(cli.call(create_release, bundle, reason, None, labels), render_created)
 
 
-@command.command()
+@release_command.command("label")
 @click.argument("release", type=ids.RELEASE)
 @click.argument("labels", metavar="NAME=VALUE...", nargs=-1, required=True, callback=options.parse_labels)
-@with_shell
-def label(shell: Shell, release: str, labels: dict[str, str]) -> None:
+@pass_invocation
+def release_label(cli: Invocation, release: str, labels: dict[str, str]) -> None:
     """Set labels of a release, such as the image that holds it. An empty VALUE removes one."""
-    shell.show(
-        shell.call(label_release, release, labels), lambda now: output.line(describe_labels(now) or "No labels.")
-    )
+    cli.show(cli.call(label_release, release, labels), lambda now: output.line(describe_labels(now) or "No labels."))
 
 
-@command.command()
+@release_command.command("export")
 @click.argument("release", type=ids.RELEASE)
 @click.argument("file", type=options.FILE)
 @click.option("--source", metavar="NAME", help="What to call this store, such as staging. By default, its address.")
-@with_shell
-def export(shell: Shell, release: str, file: Path, source: str | None) -> None:
+@pass_invocation
+def release_export(cli: Invocation, release: str, file: Path, source: str | None) -> None:
     """Write a release, with its labels and evidence, to a file that another store can import."""
     from backstay.control.transfer import export_release, write_release_file
 
-    found = shell.call(export_release, release, source or shell.location)
+    found = cli.call(export_release, release, source or cli.location)
     checksum, dossier = write_release_file(found, file), found.dossier
-    shell.show(
+    cli.show(
         {"id": dossier.release, "digest": dossier.digest, "file": str(file.absolute()), "checksum": checksum},
         lambda _: output.line(
             f"{dossier.release} is in {file}, with {plural(len(dossier.evidence), 'result')}. Checksum: {checksum}"
@@ -82,20 +80,20 @@ def export(shell: Shell, release: str, file: Path, source: str | None) -> None:
     )
 
 
-@command.command("import")
+@release_command.command("import")
 @click.argument("file", type=options.EXISTING_FILE)
 @click.option(
     "--checksum", metavar="DIGEST", help="Refuse the file unless this is the checksum that its export printed."
 )
-@with_shell
-def import_(shell: Shell, file: Path, checksum: str | None) -> None:
+@pass_invocation
+def release_import(cli: Invocation, file: Path, checksum: str | None) -> None:
     """Store an exported release as a candidate, under the same digest and with its evidence."""
     from backstay.control.transfer import import_release, read_release_file
 
     found = read_release_file(file, checksum)
-    if shell.manifest is None:
-        shell.named_agent = shell.named_agent or found.bundle.spec.agent
-    shell.show(shell.call(import_release, found.bundle, found.dossier), _render_import)
+    if cli.manifest is None:
+        cli.named_agent = cli.named_agent or found.bundle.spec.agent
+    cli.show(cli.call(import_release, found.bundle, found.dossier), _render_import)
 
 
 def _render_import(done: "Imported") -> None:
@@ -107,7 +105,7 @@ def _render_import(done: "Imported") -> None:
     render_created(done.release)
 
 
-@command.command()
+@release_command.command("compose")
 @click.argument("release", type=ids.RELEASE)
 @click.option(
     "--take",
@@ -117,8 +115,8 @@ def _render_import(done: "Imported") -> None:
     help="Such as model=r1 or prompts.system=r1; `prompts` and `tools` take them all. Repeats.",
 )
 @options.optional_reason
-@with_shell
-def compose(shell: Shell, release: str, take: tuple[str, ...], reason: str) -> None:
+@pass_invocation
+def release_compose(cli: Invocation, release: str, take: tuple[str, ...], reason: str) -> None:
     """Store a release with some components of others, as a candidate that needs its own eval."""
     sources: dict[str, str] = {}
     for choice in take:
@@ -129,7 +127,7 @@ def compose(shell: Shell, release: str, take: tuple[str, ...], reason: str) -> N
             )
         if sources.setdefault(name, source) != source:
             raise InvalidInput(f"{name} can't come from both {sources[name]} and {source}")
-    shell.show(shell.call(compose_release, release, sources, reason), render_created)
+    cli.show(cli.call(compose_release, release, sources, reason), render_created)
 
 
 def render_created(created: Created) -> None:
@@ -144,15 +142,15 @@ def render_created(created: Created) -> None:
         output.next_step(f"`backstay promote {created.id}` lists the evidence that it needs.")
 
 
-@command.command("list")
+@release_command.command("list")
 @options.limit
-@with_shell
-def list_(shell: Shell, limit: int | None) -> None:
+@pass_invocation
+def release_list(cli: Invocation, limit: int | None) -> None:
     """List the releases."""
-    show_list(shell, shell.call(list_releases), limit, _render_list, "No releases.")
+    show_list(cli, cli.call(list_releases), limit, _render_releases, "No releases.")
 
 
-def _render_list(releases: Sequence[ReleaseSummary]) -> None:
+def _render_releases(releases: Sequence[ReleaseSummary]) -> None:
     output.table(
         ("id", "digest", "stage", "known-good", "model", "created", "by", "reason"),
         [
@@ -171,12 +169,12 @@ def _render_list(releases: Sequence[ReleaseSummary]) -> None:
     )
 
 
-@command.command()
+@release_command.command("show")
 @click.argument("release", type=ids.RELEASE)
-@with_shell
-def show(shell: Shell, release: str) -> None:
+@pass_invocation
+def release_show(cli: Invocation, release: str) -> None:
     """Show a release: its components, and whether it is known-good."""
-    shell.show(shell.call(show_release, release), _render_detail)
+    cli.show(cli.call(show_release, release), _render_detail)
 
 
 def _render_detail(release: ReleaseDetail) -> None:
@@ -224,13 +222,13 @@ def _render_detail(release: ReleaseDetail) -> None:
         )
 
 
-@command.command()
+@release_command.command("diff")
 @click.argument("before", type=ids.RELEASE)
 @click.argument("after", type=ids.RELEASE)
-@with_shell
-def diff(shell: Shell, before: str, after: str) -> None:
+@pass_invocation
+def release_diff(cli: Invocation, before: str, after: str) -> None:
     """Show which components changed between two releases, line by line."""
-    shell.show(shell.call(diff_releases, before, after), _render_diff)
+    cli.show(cli.call(diff_releases, before, after), _render_diff)
 
 
 def _render_diff(found: Diff) -> None:
@@ -243,19 +241,19 @@ def _render_diff(found: Diff) -> None:
         output.diff(change.lines)
 
 
-@command.command()
+@release_command.command("checkout")
 @click.argument("release", type=ids.RELEASE)
 @click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
-@with_shell
-def checkout(shell: Shell, release: str, directory: Path) -> None:
+@pass_invocation
+def release_checkout(cli: Invocation, release: str, directory: Path) -> None:
     """Write a release's manifest and files into an empty folder."""
     from backstay.manifest.checkout import checkout
 
-    found = shell.call(get_release, release)
-    checkout(shell.call(get_bundle, release), directory)
-    file = shell.store_file
+    found = cli.call(get_release, release)
+    checkout(cli.call(get_bundle, release), directory)
+    file = cli.store_file
     needs = f"BACKSTAY_URL={shlex.quote(file)}" if file else "the same BACKSTAY_URL as this command"
-    shell.show(
+    cli.show(
         {"id": found.id, "digest": found.digest, "directory": str(directory.absolute()), "store_file": file},
         lambda _: output.line(f"{found.id} is in {directory}. A worker started there needs {needs}"),
     )

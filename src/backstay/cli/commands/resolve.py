@@ -2,7 +2,7 @@ import click
 import msgspec
 
 from backstay.cli import ids, options, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.effects import resolve
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
@@ -21,11 +21,11 @@ from backstay.engine.settlement import SETTLED
 )
 @click.option("--receipt", metavar="JSON", default="null", help="What a repeat of the call is to be given.")
 @options.required_reason
-@with_shell
-def command(shell: Shell, effects: tuple[str, ...], outcome: Outcome, receipt: str, reason: str) -> None:
+@pass_invocation
+def resolve_command(cli: Invocation, effects: tuple[str, ...], outcome: Outcome, receipt: str, reason: str) -> None:
     """Settle unknown effects on your own word."""
     try:
         value = msgspec.json.decode(receipt)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"--receipt is not JSON: {error}") from None
-    shell.show(shell.call(resolve, effects, outcome, reason, value), output.effects)
+    cli.show(cli.call(resolve, effects, outcome, reason, value), output.effects)

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from backstay.cli import ids, options, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.client import local_actor
 from backstay.control.backup import RestoreReview, damage_in, restore, review_restore, seal, trust_tokens
 from backstay.control.recovery import RecoveryReport, recover_from_exports
@@ -23,9 +23,9 @@ _NOT_SHOWN = ("epoch", "digest", "store_time", "outcome")
 )
 @click.option("--trust-token", "trusted", type=ids.TOKEN, multiple=True, help="Let this token work again. Repeats.")
 @click.option("--accept-damage", is_flag=True, help="Use a backup or an export that doesn't match its hashes.")
-@with_shell
-def command(
-    shell: Shell,
+@pass_invocation
+def restore_command(
+    cli: Invocation,
     file: Path | None,
     in_place: bool,
     exports: tuple[Path, ...],
@@ -39,7 +39,7 @@ def command(
     """
     if file and in_place:
         raise InvalidInput("--in-place is for a store that is restored already", hint="Give either it or a FILE.")
-    store, actor = shell.store, local_actor()
+    store, actor = cli.store, local_actor()
     if file:
         restore(store, file, actor, accept_damage=accept_damage)
     elif in_place:
@@ -54,12 +54,14 @@ def command(
         raise
     found = review_restore(store)
     shown = {"agents": found.agents, "suspended_tokens": found.suspended_tokens, "forgotten": forgotten}
-    shell.show(
-        shown | {"problems": problems}, lambda _: _render(found, forgotten, problems), ok=accept_damage or not problems
+    cli.show(
+        shown | {"problems": problems},
+        lambda _: _render_review(found, forgotten, problems),
+        ok=accept_damage or not problems,
     )
 
 
-def _render(found: RestoreReview, forgotten: RecoveryReport | None, problems: list[str]) -> None:
+def _render_review(found: RestoreReview, forgotten: RecoveryReport | None, problems: list[str]) -> None:
     for problem in problems:
         output.line(f"✗ {problem}", "red")
     for agent in found.agents:

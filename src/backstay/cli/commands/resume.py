@@ -1,7 +1,7 @@
 import click
 
 from backstay.cli import options, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.halting import resume
 
 
@@ -9,9 +9,7 @@ from backstay.control.halting import resume
 @click.option("--reconciled", is_flag=True, help="After a restore: you have dealt with what the store forgot.")
 @click.option("--free-keys", is_flag=True, help="After a restore: go on although keyed effects were left out.")
 @options.optional_reason
-@with_shell
-def command(shell: Shell, reconciled: bool, free_keys: bool, reason: str) -> None:
+@pass_invocation
+def resume_command(cli: Invocation, reconciled: bool, free_keys: bool, reason: str) -> None:
     """Let writes through again after a halt."""
-    shell.show(
-        shell.call(resume, reason, reconciled, free_keys), lambda _: output.line(f"{shell.agent} may write again.")
-    )
+    cli.show(cli.call(resume, reason, reconciled, free_keys), lambda _: output.line(f"{cli.agent} may write again."))

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from backstay.cli import ids, options, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.evals import KNOWN_GOOD_PARTS
 from backstay.control.rollback.plan import RollbackPlan, RollbackRequest
 from backstay.control.rollback.procedure import roll_back
@@ -33,9 +33,9 @@ _TITLE_WIDTH = 13
 @options.dry_run
 @options.optional_reason
 @options.uncontained
-@with_shell
-def command(
-    shell: Shell,
+@pass_invocation
+def rollback_command(
+    cli: Invocation,
     release: str | None,
     dry_run: bool,
     in_flight: InFlight,
@@ -50,13 +50,13 @@ def command(
     With no RELEASE it ends the canary or the rollout, or else takes the latest earlier release that is known-good.
     """
     # Another rollback may have landed since this one was typed, which was at least as long ago as start-up took.
-    asked_ago = time.process_time() if command.name in sys.argv[1:4] else 0
+    asked_ago = time.process_time() if rollback_command.name in sys.argv[1:4] else 0
     request = RollbackRequest(release, in_flight, waive, park, rolling=rolling)
-    plan = roll_back(shell.backend, request, reason, dry_run=dry_run, states=states, asked_ago=asked_ago)
-    shell.show(plan, _render, ok=plan.allowed)
+    plan = roll_back(cli.backend, request, reason, dry_run=dry_run, states=states, asked_ago=asked_ago)
+    cli.show(plan, _render_rollback, ok=plan.allowed)
 
 
-def _render(plan: RollbackPlan) -> None:
+def _render_rollback(plan: RollbackPlan) -> None:
     if plan.done_already:
         output.line(f"{plan.target} is already active: {plan.done_already}. Nothing changed.", bold=True)
         output.line("To go further back, name the release: `backstay rollback R --reason TEXT`.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from backstay.cli import notifying, options, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.client import is_server, local_actor
 from backstay.core.errors import InvalidInput, missing_extra
 from backstay.store import open_store
@@ -61,9 +61,9 @@ if TYPE_CHECKING:
     default=None,
     help="Print a link that signs in to the console as an operator. By default, on loopback or at a terminal.",
 )
-@with_shell
-def command(
-    shell: Shell,
+@pass_invocation
+def serve_command(
+    cli: Invocation,
     host: str,
     port: int,
     tls: tuple[Path, Path] | None,
@@ -83,14 +83,14 @@ def command(
         from backstay.server.webhooks import SECRET, Webhook, signing_keys
     except ModuleNotFoundError as error:
         raise missing_extra("server", "`backstay serve`") from error
-    if is_server(shell.url):
+    if is_server(cli.url):
         raise InvalidInput("BACKSTAY_URL names a server", hint="For `serve`, set it to the database's URL or path.")
     keys = signing_keys(os.environ.get(SECRET, "")) if webhooks else []
     notifiers = notifying.notifiers(notify, console_url)
     actor = local_actor()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
-    database = take_out_of_the_environment(shell.url)
+    database = take_out_of_the_environment(cli.url)
     with closing(open_store(database)) as store, closing(open_store(database, for_workers=True)) as for_other_roles:
         tasks = [Webhook(store, url, keys).task() for url in webhooks]
         tasks += [background.watching(watch_every)] if watch_every and not no_release_code else []
@@ -104,7 +104,7 @@ def command(
         for notifier in notifiers:
             notifier.console_url = notifier.console_url or origin
         address = f"{origin}{server.console.sign_in_path(actor)}" if wanted else None
-        shell.show({"url": server.url, "link": address}, lambda _: _announce(server, host, address))
+        cli.show({"url": server.url, "link": address}, lambda _: _announce(server, host, address))
         collect_garbage_less_often()
         with suppress(KeyboardInterrupt):
             server.run()

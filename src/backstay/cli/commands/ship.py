@@ -5,7 +5,7 @@ import click
 from backstay.cli import options, output, progress
 from backstay.cli.commands.eval import render_eval
 from backstay.cli.commands.promote import canary_options, render_promotion
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.evals import RecordedEval, run_eval
 from backstay.control.promotion import WAIVABLE_GATES
 from backstay.control.shipping import Shipment, headline, ship, shipment_markdown
@@ -25,10 +25,10 @@ from backstay.core.snapshot import CanaryScope
 @options.dry_run
 @options.optional_reason
 @options.uncontained
-@with_shell
+@pass_invocation
 @canary_options
-def command(
-    shell: Shell,
+def ship_command(
+    cli: Invocation,
     words: tuple[str, ...],
     labels: dict[str, str],
     markdown: Path | None,
@@ -49,29 +49,29 @@ def command(
 
     def evaluate(release: str) -> RecordedEval:
         progress.end()
-        return run_eval(shell.backend, release, words, project=shell.project, report=report, suite=suite, keep=keep)
+        return run_eval(cli.backend, release, words, project=cli.project, report=report, suite=suite, keep=keep)
 
     if markdown:
         # A path that can't be written must fail before the promotion, and an old result must not outlive a failure.
         markdown.write_text("`backstay ship` did not finish. Its log says why.\n", encoding="utf-8")
     shipment = ship(
-        shell.backend,
-        shell.required_manifest,
+        cli.backend,
+        cli.required_manifest,
         evaluate=evaluate if words else None,
         labels=labels,
         reason=reason,
         scope=scope,
         waive=waive,
-        probes_file=shell.probes_file(probes_file),
+        probes_file=cli.probes_file(probes_file),
         states=states,
         dry_run=dry_run,
     )
     if markdown:
         markdown.write_text(shipment_markdown(shipment), encoding="utf-8")
-    shell.show(shipment, _render, ok=shipment.status != "refused")
+    cli.show(shipment, _render_shipment, ok=shipment.status != "refused")
 
 
-def _render(shipment: Shipment) -> None:
+def _render_shipment(shipment: Shipment) -> None:
     if shipment.diff:
         output.line(f"{shipment.release.id} differs from {shipment.diff.before} in: {', '.join(shipment.diff.changed)}")
     if shipment.eval:

@@ -5,7 +5,7 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_list
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.state import (
     SavedState,
     StateRestore,
@@ -21,38 +21,38 @@ from backstay.store.snapshots import StateSnapshot
 
 
 @click.group("state", cls=Group)
-def command() -> None:
+def state_command() -> None:
     """Snapshot and restore what runs have saved."""
 
 
-@command.command()
+@state_command.command("snapshot")
 @options.optional_reason
-@with_shell
-def snapshot(shell: Shell, reason: str) -> None:
+@pass_invocation
+def state_snapshot(cli: Invocation, reason: str) -> None:
     """Copy every run's saved state."""
-    taken = shell.call(take_snapshot, reason)
-    shell.show(taken, lambda _: output.line(f"Snapshot {taken.id} holds {plural(taken.states, 'state')}."))
+    taken = cli.call(take_snapshot, reason)
+    cli.show(taken, lambda _: output.line(f"Snapshot {taken.id} holds {plural(taken.states, 'state')}."))
 
 
-@command.command("list")
+@state_command.command("list")
 @options.limit
-@with_shell
-def list_(shell: Shell, limit: int | None) -> None:
+@pass_invocation
+def state_list(cli: Invocation, limit: int | None) -> None:
     """List the snapshots."""
-    show_list(shell, shell.call(list_snapshots), limit, _render_list, "No snapshots.")
+    show_list(cli, cli.call(list_snapshots), limit, _render_snapshots, "No snapshots.")
 
 
-def _render_list(snapshots: Sequence[StateSnapshot]) -> None:
+def _render_snapshots(snapshots: Sequence[StateSnapshot]) -> None:
     rows = [(one.id, one.release, f"{one.states:,}", output.when(one.created_at), one.reason) for one in snapshots]
     output.table(("id", "release", "states", "created", "reason"), rows)
 
 
-@command.command()
+@state_command.command("show")
 @click.argument("run", type=ids.RUN)
-@with_shell
-def show(shell: Shell, run: str) -> None:
+@pass_invocation
+def state_show(cli: Invocation, run: str) -> None:
     """Print a run's saved state."""
-    shell.show(shell.call(show_state, run), _render_state)
+    cli.show(cli.call(show_state, run), _render_state)
 
 
 def _render_state(found: SavedState) -> None:
@@ -60,24 +60,24 @@ def _render_state(found: SavedState) -> None:
     output.json(found.state)
 
 
-@command.command()
+@state_command.command("restore")
 @click.argument("snapshot", required=False, type=ids.SNAPSHOT)
 @click.option("--run", "only", type=ids.RUN, multiple=True, help="Only this run. Repeats.")
 @options.dry_run
 @options.optional_reason
-@with_shell
-def restore(shell: Shell, snapshot: str | None, only: tuple[str, ...], dry_run: bool, reason: str) -> None:
+@pass_invocation
+def state_restore(cli: Invocation, snapshot: str | None, only: tuple[str, ...], dry_run: bool, reason: str) -> None:
     """Put back a snapshot, by default the latest of all runs. It needs a --reason, unless it is a dry run."""
-    shell.show(shell.call(restore_state, reason, snapshot, only, dry_run), _render_restore)
+    cli.show(cli.call(restore_state, reason, snapshot, only, dry_run), _render_restore)
 
 
-@command.command()
+@state_command.command("reset")
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=ids.RUN)
 @options.required_reason
-@with_shell
-def reset(shell: Shell, runs: tuple[str, ...], reason: str) -> None:
+@pass_invocation
+def state_reset(cli: Invocation, runs: tuple[str, ...], reason: str) -> None:
     """Let runs start again with no saved state. What they had is kept."""
-    shell.show(shell.call(reset_state, runs, reason), _render_restore)
+    cli.show(cli.call(reset_state, runs, reason), _render_restore)
 
 
 def _render_restore(done: StateRestore) -> None:
@@ -100,10 +100,10 @@ def _render_restore(done: StateRestore) -> None:
         )
 
 
-@command.command()
+@state_command.command("delete")
 @click.argument("snapshot", type=ids.SNAPSHOT)
 @options.required_reason
-@with_shell
-def delete(shell: Shell, snapshot: str, reason: str) -> None:
+@pass_invocation
+def state_delete(cli: Invocation, snapshot: str, reason: str) -> None:
     """Delete a snapshot, for good."""
-    shell.show(shell.call(delete_snapshot, snapshot, reason), lambda gone: output.line(f"Deleted {gone.id}."))
+    cli.show(cli.call(delete_snapshot, snapshot, reason), lambda gone: output.line(f"Deleted {gone.id}."))

@@ -1,7 +1,7 @@
 import click
 
 from backstay.cli import output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.budgets import BudgetUse
 from backstay.control.health.report import summary
 from backstay.control.health.verdicts import ActiveReport, CanaryReport
@@ -14,13 +14,13 @@ _MOST_CANDIDATES = 10
 
 
 @click.command("status")
-@with_shell
-def command(shell: Shell) -> None:
+@pass_invocation
+def status_command(cli: Invocation) -> None:
     """Show what is live, who serves it, and what needs a person."""
-    shell.show(shell.call(status), _render)
+    cli.show(cli.call(status), _render_status)
 
 
-def _render(found: Status) -> None:
+def _render_status(found: Status) -> None:
     output.line(f"{found.agent}: HALTED" if found.halted else found.agent, "red" if found.halted else None, bold=True)
     drains = [
         f"{drain.release} ({plural(drain.runs, 'run')}, {plural(drain.workers, 'worker')}, "

@@ -7,7 +7,7 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.groups import Group
 from backstay.cli.listing import show_list
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.client import is_server
 from backstay.control.tokens import TRUST_SECONDS, NewToken, Token, create_token, list_tokens, revoke_token
 from backstay.core.errors import InvalidInput
@@ -17,11 +17,11 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 @click.group("token", cls=Group)
-def command() -> None:
+def token_command() -> None:
     """Make, list and revoke the server's tokens."""
 
 
-@command.command("create")
+@token_command.command("create")
 @click.option(
     "--role",
     type=click.Choice([role.value for role in Role]),
@@ -33,9 +33,9 @@ def command() -> None:
 @click.option("--expires", metavar="TIME", help="How long it lasts, such as 12h or 90d. The default is until revoked.")
 @click.option("--also", metavar="AGENT", multiple=True, help="Another agent that it is for. Repeats.")
 @click.option("--all-agents", is_flag=True, help="It is for every agent, present and future.")
-@with_shell
-def create(
-    shell: Shell, role: str, name: str | None, expires: str | None, also: tuple[str, ...], all_agents: bool
+@pass_invocation
+def token_create(
+    cli: Invocation, role: str, name: str | None, expires: str | None, also: tuple[str, ...], all_agents: bool
 ) -> None:
     """Make a token for this agent. Only its hash is kept, so it is shown this once."""
 
@@ -46,49 +46,49 @@ def create(
         output.line(new.token)
 
     if all_agents:
-        _need_no_agent(shell)
-    shell.show(shell.call(create_token, Role(role), name, _seconds(expires), also, all_agents), render)
+        _need_no_agent(cli)
+    cli.show(cli.call(create_token, Role(role), name, _lifetime_seconds(expires), also, all_agents), render)
 
 
-@command.command("list")
+@token_command.command("list")
 @options.limit
-@with_shell
-def list_(shell: Shell, limit: int | None) -> None:
+@pass_invocation
+def token_list(cli: Invocation, limit: int | None) -> None:
     """List the tokens, without their secrets."""
-    _need_no_agent(shell)
-    show_list(shell, shell.call(list_tokens), limit, _render_list, "No tokens.")
+    _need_no_agent(cli)
+    show_list(cli, cli.call(list_tokens), limit, _render_tokens, "No tokens.")
 
 
-def _render_list(tokens: Sequence[Token]) -> None:
+def _render_tokens(tokens: Sequence[Token]) -> None:
     output.table(
         ("id", "name", "role", "agents", "state", "expires", "by"),
         [(one.id, one.name, one.role, _agents(one), one.state, _expiry(one), one.creator) for one in tokens],
     )
 
 
-@command.command("revoke")
+@token_command.command("revoke")
 @click.argument("token_id", metavar="TOKEN", type=ids.TOKEN)
 @options.optional_reason
-@with_shell
-def revoke(shell: Shell, token_id: str, reason: str) -> None:
+@pass_invocation
+def token_revoke(cli: Invocation, token_id: str, reason: str) -> None:
     """Revoke a token. Once this returns, no replica accepts it."""
-    _need_no_agent(shell)
-    revoked = shell.call(revoke_token, token_id, reason)
+    _need_no_agent(cli)
+    revoked = cli.call(revoke_token, token_id, reason)
     time.sleep(TRUST_SECONDS)
-    shell.show(revoked, lambda token: output.line(f"Token {token.id} ({token.name}) is revoked."))
+    cli.show(revoked, lambda token: output.line(f"Token {token.id} ({token.name}) is revoked."))
 
 
-def _need_no_agent(shell: Shell) -> None:
+def _need_no_agent(cli: Invocation) -> None:
     """Tokens belong to the store, and the server's machine may have no manifest. There, any name will do."""
     try:
-        _ = shell.agent
+        _ = cli.agent
     except InvalidInput:
-        if is_server(shell.url):
+        if is_server(cli.url):
             raise
-        shell.agent = "any"
+        cli.agent = "any"
 
 
-def _seconds(duration: str | None) -> float | None:
+def _lifetime_seconds(duration: str | None) -> float | None:
     if duration is None:
         return None
     if match := re.fullmatch(r"([0-9]{1,9})([smhd])", duration):

@@ -6,7 +6,7 @@ import click
 from msgspec.structs import replace
 
 from backstay.cli import notifying, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.client import is_server
 from backstay.control.watch import Backoff, WatchRound, watch_step
 from backstay.core.errors import BackstayError, StoreUnavailable
@@ -25,15 +25,15 @@ from backstay.core.wording import plural
 )
 @notifying.notify
 @notifying.console_url
-@with_shell
-def command(shell: Shell, once: bool, every: float, notify: tuple[str, ...], console_url: str | None) -> None:
+@pass_invocation
+def watch_command(cli: Invocation, once: bool, every: float, notify: tuple[str, ...], console_url: str | None) -> None:
     """Reconcile unknown effects, end drains and rollouts, and judge the canary and the active release.
 
     It is safe to run twice. Without --once it runs until it is stopped, and --json prints a line for each round
     with news.
     """
-    backend, backoff = shell.backend, Backoff()
-    notifiers = notifying.notifiers(notify, console_url or (shell.url if is_server(shell.url) else None))
+    backend, backoff = cli.backend, Backoff()
+    notifiers = notifying.notifiers(notify, console_url or (cli.url if is_server(cli.url) else None))
 
     def tell_people() -> list[str]:
         errors = []
@@ -52,15 +52,15 @@ def command(shell: Shell, once: bool, every: float, notify: tuple[str, ...], con
 
     if once:
         watched = one_round()
-        shell.show(watched, _render, ok=not watched.errors)
+        cli.show(watched, _render_round, ok=not watched.errors)
         return
     with suppress(KeyboardInterrupt):
-        _keep_watching(shell, every, one_round)
+        _keep_watching(cli, every, one_round)
 
 
-def _keep_watching(shell: Shell, every: float, one_round: Callable[[], WatchRound]) -> None:
+def _keep_watching(cli: Invocation, every: float, one_round: Callable[[], WatchRound]) -> None:
     last = None
-    output.line(f"Watching {shell.agent}, every {every:g} s.", err=True)
+    output.line(f"Watching {cli.agent}, every {every:g} s.", err=True)
     while True:
         try:
             watched = one_round()
@@ -75,12 +75,12 @@ def _keep_watching(shell: Shell, every: float, one_round: Callable[[], WatchRoun
         gist += (watched.alert and (watched.alert.release, watched.alert.verdict, watched.alert.action),)
         has_acted = watched.retired or watched.settled or (canary and canary.action == "widened")
         if has_acted or gist != last:
-            shell.show(watched, _render)
+            cli.show(watched, _render_round)
         last = gist
         time.sleep(every)
 
 
-def _render(watched: WatchRound) -> None:
+def _render_round(watched: WatchRound) -> None:
     now = output.when(time.time())
     lines = [f"{release} is retired: its drain or rollout has ended" for release in watched.retired]
     lines += [f"{answer.id} ({answer.tool}) is {answer.outcome}" for answer in watched.settled]

@@ -1,7 +1,7 @@
 import click
 
 from backstay.cli import ids, output
-from backstay.cli.shell import Shell, with_shell
+from backstay.cli.shell import Invocation, pass_invocation
 from backstay.control.effects import Why, why
 from backstay.core.calls import Outcome
 from backstay.core.events import Event
@@ -11,14 +11,14 @@ from backstay.engine.effects import approval_reason
 
 @click.command("why")
 @click.argument("effect", type=ids.EFFECT)
-@with_shell
-def command(shell: Shell, effect: str) -> None:
+@pass_invocation
+def why_command(cli: Invocation, effect: str) -> None:
     """Show an effect's history, and the release, policy and approval that allowed it."""
-    found = shell.call(why, effect)
-    shell.show(found, _render, ok=found.intact)
+    found = cli.call(why, effect)
+    cli.show(found, _render_why, ok=found.intact)
 
 
-def _render(found: Why) -> None:
+def _render_why(found: Why) -> None:
     output.line(f"{found.id}  {found.tool}  {found.outcome}", bold=True)
     output.fields(
         {

@@ -14,7 +14,7 @@ _HOLD_MANY = ("properties", "patternProperties", "$defs", "definitions", "allOf"
 _HOLD_ONE = ("items", "additionalProperties", "then", "else")
 _URI = "urn:backstay:tool"
 
-Path = tuple[str, ...]
+_Keys = tuple[str, ...]
 
 
 def schema_findings(spec: Spec) -> Iterator[Check]:
@@ -33,7 +33,7 @@ def _is_written_out(tool: Tool) -> bool:
     return bool(tool.python and (tool.schema_path or tool.schema_inline))
 
 
-def _bad_defaults(schema: Schema) -> Iterator[tuple[Path, Any, str]]:
+def _bad_defaults(schema: Schema) -> Iterator[tuple[_Keys, Any, str]]:
     defaults = list(_defaults(schema, ()))
     if not defaults:
         return
@@ -49,7 +49,7 @@ def _bad_defaults(schema: Schema) -> Iterator[tuple[Path, Any, str]]:
             yield path, default, problem
 
 
-def _defaults(schema: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _defaults(schema: Any, path: _Keys) -> Iterator[tuple[_Keys, Any]]:
     if not isinstance(schema, dict):
         return
     if path and "default" in schema:
