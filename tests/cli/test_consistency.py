@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import pytest
 
-from backstay.cli import commands, ids, listing, main
+from backstay.cli import commands, ids, invocation, main
 from tests.support.project import cases
 
 ROOT = Path(__file__).parents[2]
@@ -91,8 +91,8 @@ def test_a_mistake_in_usage_reads_like_any_other_error(project):
 
 
 def test_lists_are_oldest_first_and_cut_alike(project, monkeypatch):
-    monkeypatch.setattr(listing, "SHOWN", 2)
-    monkeypatch.setattr(listing, "MAX_PAGE", 2)
+    monkeypatch.setattr(invocation, "SHOWN", 2)
+    monkeypatch.setattr(invocation, "MAX_PAGE", 2)
     lists = ["effects", "runs list", "items list", "release list", "state list", "token list"]
     project.describe()
     for line in [*lists, "bridge list"]:

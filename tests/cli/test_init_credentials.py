@@ -6,7 +6,7 @@ import textwrap
 
 from ruamel.yaml import YAML
 
-from backstay.integrations.adoption.credentials import find_credentials
+from backstay.integrations.init.credentials import find_credentials
 from backstay.manifest.build import build_bundle
 from tests.support.project import MODEL, Project, schema
 

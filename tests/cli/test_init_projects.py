@@ -10,9 +10,8 @@ from ruamel.yaml import YAML
 
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Tool
-from backstay.integrations.adoption.from_python import draft_from_agent
-from backstay.integrations.adoption.keys import propose_key
-from backstay.integrations.adoption.langgraph_config import graph_reference
+from backstay.integrations.init.from_python import draft_from_agent, graph_reference
+from backstay.integrations.init.writing import propose_key
 
 WITH_CONTEXT = """
     from dataclasses import dataclass

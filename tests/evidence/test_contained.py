@@ -8,7 +8,7 @@ from backstay.core.errors import InvalidInput
 from backstay.evidence.contained.fake_api import Answer
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.probes.file import Probe, ProbesFile
-from backstay.evidence.probes.workers import ProbeWorkers
+from backstay.evidence.probes.running import ProbeWorkers
 from backstay.manifest.build import build_bundle
 
 CODE = """

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import backstay
-from backstay.drill.ledger import set_writable
+from backstay.drill.worker import set_writable
 from backstay.store import commits, open_store, pool, sqlite
 from backstay.store.pool import Pool
 from tests.faults.proxy import CuttingProxy

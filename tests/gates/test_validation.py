@@ -1,7 +1,7 @@
 import sys
 
 from backstay.core.release import Spec, Tool
-from backstay.evidence.validation.schemas import schema_findings
+from backstay.evidence.validation import schema_findings
 from tests.support.project import schema
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from backstay.core.errors import InvalidInput
-from backstay.integrations.adoption.from_openclaw import draft_from_config
+from backstay.integrations.init.from_openclaw import draft_from_config
 from backstay.manifest.build import build_bundle
 from backstay.manifest.checkout import checkout
 from backstay.manifest.openclaw import read_config

@@ -16,7 +16,7 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import ElicitResult
 
-from backstay.integrations.adoption.from_mcp import draft_from_server
+from backstay.integrations.init.from_mcp import draft_from_server
 from backstay.integrations.mcp.messages import CLIENT, VERSION
 from tests.support.gateway import GATEWAY, HELLO, ship_draft, ship_tools, start, text
 from tests.support.mcp_servers import filesystem_server, git_server

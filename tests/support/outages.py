@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import psycopg
 
-from backstay.drill.ledger import set_writable
+from backstay.drill.worker import set_writable
 from backstay.store import open_store
 from tests.support.project import AGENT
 

@@ -10,7 +10,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from backstay.cli import output
-from backstay.cli.shell import Invocation
+from backstay.cli.invocation import Invocation
 from backstay.control.paging import MAX_PAGE
 from backstay.core.calls import Outcome
 from backstay.core.errors import BackstayError

@@ -1,14 +1,17 @@
 """The options that several commands take, so that each is spelt and explained alike everywhere."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from backstay.cli import ids
-from backstay.cli.listing import SHOWN
+from backstay.cli.invocation import SHOWN
+from backstay.core.events import Search, read_time
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -99,3 +102,50 @@ eval_suite = click.option("--suite", metavar="NAME", help="The suite's name, if 
 kept_credentials = click.option(
     "--keep", metavar="CREDENTIAL", multiple=True, help="Pass on a credential that only writes declare. Repeats."
 )
+
+
+def with_search(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options, and passes them to the command as one `search`."""
+
+    @click.option("--id", metavar="PART", help="Only those with this in their id, or in their run's.")
+    @click.option("--tenant", metavar="NAME", help="Only this tenant's.")
+    @click.option("--text", metavar="TEXT", help="Only those with this in a call's arguments.")
+    @click.option("--since", metavar="TIME", help="From how long ago, such as 2h, or from a time in UTC.")
+    @click.option("--until", metavar="TIME", help="Up to how long ago, or up to a time in UTC.")
+    @wraps(command)
+    def searching(*args: Any, **options: Any) -> None:
+        given: dict[str, Any] = {name: options.pop(name) or None for name in Search.__struct_fields__}
+        given |= {name: read_time(text, time.time()) for name in ("since", "until") if (text := given[name])}
+        command(*args, search=Search(**given), **options)
+
+    return searching
+
+
+if TYPE_CHECKING:
+    from backstay.integrations.notifying import Notifier
+
+_NOTIFY = "BACKSTAY_NOTIFY"
+
+notify = click.option(
+    "--notify",
+    metavar="URL",
+    multiple=True,
+    envvar=_NOTIFY,
+    help="Tell people there what needs them: an Apprise URL, such as slack://… or mailtos://…. Repeats.",
+)
+console_url = click.option(
+    "--console-url",
+    metavar="URL",
+    envvar="BACKSTAY_CONSOLE_URL",
+    help="The server's address as people reach it, for the links in messages.",
+)
+
+
+def notifiers(urls: Sequence[str], console: str | None) -> "list[Notifier]":
+    """Returns a notifier for each URL. They hold secrets, so a release's code must not inherit their variable."""
+    os.environ.pop(_NOTIFY, None)
+    if not urls:
+        return []
+    from backstay.integrations.notifying import Notifier, checked_console_url
+
+    return [Notifier(url, checked_console_url(console)) for url in dict.fromkeys(urls)]

@@ -249,8 +249,7 @@ def run_suite(
     from backstay.child_process.sandbox import require_containment
     from backstay.control.policy import show_policy
     from backstay.engine.releases import get_bundle, get_release
-    from backstay.evidence.evals.command import run_command
-    from backstay.evidence.evals.folder import EvalFolder
+    from backstay.evidence.evals import EvalFolder, run_command
 
     if not command:
         raise InvalidInput("there is no command to run", hint=f"Write it after --: eval run {release_id} -- pytest")

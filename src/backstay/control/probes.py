@@ -18,7 +18,7 @@ from backstay.core.wording import first_few, plural
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_bundle, get_release
-from backstay.evidence.probes.results import ProbeResult
+from backstay.evidence.probes import ProbeResult
 from backstay.store import agents, releases
 from backstay.store.transaction import Transaction
 

@@ -19,7 +19,7 @@ from backstay.core.values import MIB, canonical, checked_name, decode, encode
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.releases import get_bundle
-from backstay.evidence.probes.results import ProbeResult
+from backstay.evidence.probes import ProbeResult
 from backstay.store import releases as evidence
 from backstay.store.transaction import Transaction
 

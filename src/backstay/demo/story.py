@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from backstay.core.record import Record
 from backstay.demo.cluster import Counts
-from backstay.demo.stage import Command, DemoProject
+from backstay.demo.project import Command, DemoProject
 
 _ADVICE = re.compile(r"Next:| {8,}.*`backstay ")
 

@@ -1,4 +1,4 @@
-"""The drill's workers. Each function runs in a process of its own, on a checkout of the release."""
+"""The drill's workers. A function that takes a context runs in a worker process, on a checkout of the release."""
 
 import asyncio
 import inspect
@@ -12,14 +12,26 @@ from typing import Any
 
 from backstay.control.approvals import approve
 from backstay.core.calls import Outcome, Result
-from backstay.drill.ledger import set_writable
 from backstay.engine.io import run_blocking
 from backstay.engine.release_process import Context
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import BLOCKING
 from backstay.runtime.session import Plan, RunSession
-from backstay.store import open_store
+from backstay.store import Store, is_postgres, open_store
+
+_REFUSE_ON_SQLITE = "CREATE TRIGGER drill BEFORE INSERT ON events BEGIN SELECT RAISE(ABORT, 'no room'); END"
+_REFUSE_ON_POSTGRES = "ALTER TABLE events ADD CONSTRAINT drill CHECK (false) NOT VALID"
+
+
+def set_writable(store: Store, writable: bool) -> None:
+    if is_postgres(store.dialect.location):
+        statement = "ALTER TABLE events DROP CONSTRAINT drill" if writable else _REFUSE_ON_POSTGRES
+    else:
+        statement = "DROP TRIGGER drill" if writable else _REFUSE_ON_SQLITE
+    with store.dialect.writing("") as connection:
+        connection.script(statement)
+
 
 _holders: dict[str, RunSession] = {}
 _plans: dict[str, Plan] = {}

@@ -25,8 +25,8 @@ from backstay.engine.effects import unknown_reason
 from backstay.engine.io import run_blocking
 from backstay.engine.operations import LocalBackend
 from backstay.engine.release_process import Context
+from backstay.evidence.probes import Decision, Seen, SeenCall
 from backstay.evidence.probes.file import Probe
-from backstay.evidence.probes.results import Decision, Seen, SeenCall
 from backstay.manifest.functions import describe_error
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender

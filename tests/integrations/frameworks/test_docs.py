@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from backstay.core.errors import InvalidInput
-from backstay.integrations.adoption.from_python import draft_from_agent
+from backstay.integrations.init.from_python import draft_from_agent
 from tests.support.project import AGENT
 from tests.support.shipping import promote
 

@@ -21,7 +21,7 @@ from langgraph.types import Command, RetryPolicy, interrupt
 from pydantic import TypeAdapter, ValidationError
 
 import backstay
-from backstay.evidence.probes.context_guesses import ContextGuesses
+from backstay.evidence.probes.guesses import ContextGuesses
 from backstay.integrations.langchain import Backstay, _private, fence, release_prompt, serve
 from backstay.manifest.functions import as_function, takes_context
 from backstay.manifest.stand_ins import GIVEN_CONTEXT

@@ -1,3 +1,5 @@
+"""The commands that say what is allowed: `policy`, `approve`, `reject` and `withdraw`."""
+
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -6,9 +8,9 @@ import click
 import msgspec
 from msgspec.structs import asdict
 
-from backstay.cli import options, output
-from backstay.cli.groups import Group
-from backstay.cli.shell import Invocation, pass_invocation
+from backstay.cli import ids, options, output
+from backstay.cli.invocation import Group, Invocation, pass_invocation
+from backstay.control.approvals import approve, reject, withdraw_approval
 from backstay.control.policy import PolicyChange, PolicyRevision, describe_fault, set_policy, show_policy
 from backstay.control.policy_trials import PolicyTrial, Suggestion, suggest_budgets, try_policy
 from backstay.control.validation import invalid_releases
@@ -145,3 +147,31 @@ def _render_policy(revision: PolicyRevision) -> None:
         output.line("# A release may use what it declares, and every gate is on.")
     for name, rule in rules.items():
         output.line(f"{name}: {output.json_text(rule)}")
+
+
+@click.command("approve")
+@click.argument("effect", type=ids.WAITING_EFFECT)
+@options.optional_reason
+@pass_invocation
+def approve_command(cli: Invocation, effect: str, reason: str) -> None:
+    """Allow a call that awaits approval, with exactly its recorded arguments."""
+    cli.show(cli.call(approve, effect, reason), output.decision)
+
+
+@click.command("reject")
+@click.argument("effect", type=ids.WAITING_EFFECT)
+@options.optional_reason
+@pass_invocation
+def reject_command(cli: Invocation, effect: str, reason: str) -> None:
+    """Forbid a call that awaits approval. Its run can't send it, even under a later release."""
+    cli.show(cli.call(reject, effect, reason), output.decision)
+
+
+@click.command("withdraw")
+@click.argument("effect", type=ids.APPROVED_EFFECT)
+@options.optional_reason
+@pass_invocation
+def withdraw_command(cli: Invocation, effect: str, reason: str) -> None:
+    """Take back the approval of a call that has not been sent. It then needs a new one."""
+    found = cli.call(withdraw_approval, effect, reason)
+    cli.show(found, lambda _: output.line(f"{found.id} is not approved, and won't be sent until it is."))

@@ -1,13 +1,14 @@
+"""The commands for runs and their saved state: `runs`, `state` and `bridge`."""
+
 from collections.abc import Sequence
 from functools import partial
+from typing import Literal
 
 import click
 
 from backstay.cli import ids, options, output
-from backstay.cli.groups import Group
-from backstay.cli.listing import show_pages
-from backstay.cli.searching import with_search
-from backstay.cli.shell import Invocation, pass_invocation
+from backstay.cli.invocation import Group, Invocation, pass_invocation, show_list, show_pages
+from backstay.cli.options import with_search
 from backstay.control.runs import (
     RunDetail,
     RunSummary,
@@ -19,11 +20,25 @@ from backstay.control.runs import (
     unblock_run,
     unpark_runs,
 )
+from backstay.control.state import (
+    SavedState,
+    StateRestore,
+    delete_snapshot,
+    list_snapshots,
+    reset_state,
+    restore_state,
+    show_state,
+    take_snapshot,
+)
+from backstay.control.state_compat.bridges import AddedBridge, add_bridge, list_bridges, remove_bridge
 from backstay.core.errors import InvalidInput
 from backstay.core.events import Search
 from backstay.core.runs import RunStatus
+from backstay.core.stored import Bridge
 from backstay.core.wording import plural
 from backstay.engine.holders import score_run
+from backstay.manifest.locate import MANIFEST_NAME
+from backstay.store.snapshots import StateSnapshot
 
 
 @click.group("runs", cls=Group)
@@ -146,3 +161,173 @@ def _render_unparked(done: Unparked) -> None:
     if done.refused:
         first = list(done.refused.values())[:3]
         output.error("\n".join([f"{plural(len(done.refused), 'run')} still parked", *first]), done.hint)
+
+
+@click.group("state", cls=Group)
+def state_command() -> None:
+    """Snapshot and restore what runs have saved."""
+
+
+@state_command.command("snapshot")
+@options.optional_reason
+@pass_invocation
+def state_snapshot(cli: Invocation, reason: str) -> None:
+    """Copy every run's saved state."""
+    taken = cli.call(take_snapshot, reason)
+    cli.show(taken, lambda _: output.line(f"Snapshot {taken.id} holds {plural(taken.states, 'state')}."))
+
+
+@state_command.command("list")
+@options.limit
+@pass_invocation
+def state_list(cli: Invocation, limit: int | None) -> None:
+    """List the snapshots."""
+    show_list(cli, cli.call(list_snapshots), limit, _render_snapshots, "No snapshots.")
+
+
+def _render_snapshots(snapshots: Sequence[StateSnapshot]) -> None:
+    rows = [(one.id, one.release, f"{one.states:,}", output.when(one.created_at), one.reason) for one in snapshots]
+    output.table(("id", "release", "states", "created", "reason"), rows)
+
+
+@state_command.command("show")
+@click.argument("run", type=ids.RUN)
+@pass_invocation
+def state_show(cli: Invocation, run: str) -> None:
+    """Print a run's saved state."""
+    cli.show(cli.call(show_state, run), _render_state)
+
+
+def _render_state(found: SavedState) -> None:
+    output.line(f"Version {found.version}, saved by {found.release} at {output.when(found.saved_at)}:")
+    output.json(found.state)
+
+
+@state_command.command("restore")
+@click.argument("snapshot", required=False, type=ids.SNAPSHOT)
+@click.option("--run", "only", type=ids.RUN, multiple=True, help="Only this run. Repeats.")
+@options.dry_run
+@options.optional_reason
+@pass_invocation
+def state_restore(cli: Invocation, snapshot: str | None, only: tuple[str, ...], dry_run: bool, reason: str) -> None:
+    """Put back a snapshot, by default the latest of all runs. It needs a --reason, unless it is a dry run."""
+    cli.show(cli.call(restore_state, reason, snapshot, only, dry_run), _render_restore)
+
+
+@state_command.command("reset")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=ids.RUN)
+@options.required_reason
+@pass_invocation
+def state_reset(cli: Invocation, runs: tuple[str, ...], reason: str) -> None:
+    """Let runs start again with no saved state. What they had is kept."""
+    cli.show(cli.call(reset_state, runs, reason), _render_restore)
+
+
+def _render_restore(done: StateRestore) -> None:
+    if not done.runs:
+        output.line("No run's state differs from that. Nothing changed.")
+        return
+    whose = f"the state of {plural(done.runs, 'run')}"
+    if done.applied:
+        what = f"Restored {whose} to {done.snapshot}" if done.snapshot else f"Reset {whose}"
+        output.line(f"{what}. What it replaced is kept as {done.kept_as}.", bold=True)
+    else:
+        output.line(f"This would restore {whose} to {done.snapshot}. Nothing changed.", bold=True)
+    if done.effects_since:
+        output.line(f"That state knows nothing of {plural(done.effects_since, 'effect')}, which no restore undoes:")
+        output.effects(done.effects[: output.MOST_LISTED], "  ")
+        output.and_more(done.effects_since - output.MOST_LISTED, "`backstay effects --run RUN` lists a run's")
+        output.line(f"Writes {'are' if done.applied else 'would be'} held for {plural(done.held, 'run')}.", "yellow")
+        output.next_step(
+            "`backstay compensate EFFECT...` undoes effects, `backstay runs unblock RUN --reason TEXT` accepts a run's"
+        )
+
+
+@state_command.command("delete")
+@click.argument("snapshot", type=ids.SNAPSHOT)
+@options.required_reason
+@pass_invocation
+def state_delete(cli: Invocation, snapshot: str, reason: str) -> None:
+    """Delete a snapshot, for good."""
+    cli.show(cli.call(delete_snapshot, snapshot, reason), lambda gone: output.line(f"Deleted {gone.id}."))
+
+
+_IF_DECLINED = {
+    "state": "those runs start again with no state",
+    "queue": "those runs stay unreadable: park or cancel them",
+    "tool": "those calls are replanned",
+}
+
+
+@click.group("bridge", cls=Group)
+def bridge_command() -> None:
+    """Convert one release's state, queued work or tool arguments for another."""
+
+
+@bridge_command.command("add")
+@click.argument("function", metavar="MODULE:FUNCTION")
+@click.option("--from", "source", type=ids.RELEASE, required=True, help="The release that wrote the records.")
+@click.option("--to", "target", type=ids.RELEASE, required=True, help="The release that must read them.")
+@click.option("--state", is_flag=True, help="It converts saved state. This is the default.")
+@click.option("--queue", is_flag=True, help="It converts queued payloads.")
+@click.option("--tool", type=ids.TOOL, help="It converts this tool's arguments.")
+@options.optional_reason
+@options.uncontained
+@pass_invocation
+def bridge_add(
+    cli: Invocation, function: str, source: str, target: str, state: bool, queue: bool, tool: str | None, reason: str
+) -> None:
+    """Try a function on the real records, and use it if it passes.
+
+    It takes one record and returns the converted one, or None if it can't convert it.
+    """
+    if state + queue + bool(tool) > 1:
+        raise InvalidInput("a bridge converts one kind of record", hint="Give one of --state, --queue and --tool.")
+    kind: Literal["state", "queue", "tool"] = "tool" if tool else "queue" if queue else "state"
+    manifest = cli.folder / MANIFEST_NAME
+    cli.show(add_bridge(cli.backend, manifest, function, source, target, kind, tool, reason), _render_added_bridge)
+
+
+def _render_added_bridge(added: AddedBridge) -> None:
+    bridge, trial = added.bridge, added.trial
+    instead = f", in place of {added.replaces}" if added.replaces else ""
+    output.line(
+        f"Bridge {bridge.id} converts {plural(trial.converted, 'record')} for {bridge.target}{instead}.", bold=True
+    )
+    if trial.declined:
+        output.line(f"It declines {trial.declined:,}, so {_IF_DECLINED[bridge.kind]}.", "yellow")
+    output.line(f"A record stays as it is until its run is entered under {bridge.target}.")
+
+
+@bridge_command.command("list")
+@options.limit
+@pass_invocation
+def bridge_list(cli: Invocation, limit: int | None) -> None:
+    """List the bridges in use."""
+    show_list(cli, cli.call(list_bridges), limit, _render_bridges, "No bridges.")
+
+
+def _render_bridges(bridges: Sequence[Bridge]) -> None:
+    output.table(
+        ("id", "digest", "function", "converts", "from", "to"),
+        [
+            (
+                bridge.id,
+                output.short_digest(bridge.digest),
+                bridge.function,
+                bridge.tool or f"{bridge.kind} v{bridge.version}",
+                bridge.source,
+                bridge.target,
+            )
+            for bridge in bridges
+        ],
+    )
+
+
+@bridge_command.command("remove")
+@click.argument("bridge", type=ids.BRIDGE)
+@options.optional_reason
+@pass_invocation
+def bridge_remove(cli: Invocation, bridge: str, reason: str) -> None:
+    """Stop using a bridge."""
+    cli.show(cli.call(remove_bridge, bridge, reason), lambda gone: output.line(f"Removed {gone.id}."))

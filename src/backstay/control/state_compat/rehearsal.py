@@ -140,7 +140,7 @@ def _one_ahead(fetch: Callable[[str], RecordPage]) -> Iterator[list[RecordToRead
 
 
 if TYPE_CHECKING:
-    from backstay.evidence.rehearsal.bench import Bench
+    from backstay.evidence.rehearsal.readers import Bench
 
 
 StateFolders = Mapping[str, Path | None]
@@ -254,7 +254,7 @@ class Rehearser:
 
     @cached_property
     def bench(self) -> "Bench":
-        from backstay.evidence.rehearsal.bench import Bench
+        from backstay.evidence.rehearsal.readers import Bench
 
         return self._exits.enter_context(Bench(self.needs.release, self._backend.call(get_bundle, self.needs.release)))
 
@@ -269,7 +269,7 @@ class Rehearser:
             return
         checks = []
         if needs.outside or self._states:
-            from backstay.evidence.rehearsal.outside import run_checks
+            from backstay.evidence.rehearsal.state_checks import run_checks
 
             checks += run_checks(self.bench, self._root, self._states, is_first=needs.is_first)
         if needs.readers or needs.bridges:

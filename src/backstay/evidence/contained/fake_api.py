@@ -1,5 +1,6 @@
-"""A loopback server that stands in for every destination. It records requests and applies none."""
+"""A loopback server that stands in for every destination, over HTTP and SMTP. It records requests and applies none."""
 
+import email.policy
 import re
 import socket
 import ssl
@@ -18,7 +19,6 @@ import msgspec
 
 from backstay.core.outcomes import is_declared, split_destination
 from backstay.core.record import Record
-from backstay.evidence.contained.fake_mail import serve_mail
 
 DEFAULT_ANSWER = {"id": "probe-1", "ok": True}
 MAX_REQUESTS = 1000
@@ -248,3 +248,53 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
+
+
+_GREETING = b"250-backstay\r\n250-STARTTLS\r\n250-8BITMIME\r\n250-SMTPUTF8\r\n250 AUTH PLAIN\r\n"
+_REPLIES = {b"EHLO": _GREETING, b"AUTH": b"235 accepted\r\n", b"QUIT": b"221 bye\r\n"}
+
+
+def serve_mail(
+    connection: socket.socket,
+    secure: Callable[[socket.socket], socket.socket],
+    accept: Callable[[dict[str, Any]], int | None],
+) -> socket.socket:
+    """Serves one client, and returns its socket for the caller to close.
+
+    `accept` is given each mail. It returns an HTTP status, or None to drop the connection with no answer.
+    """
+    lines = connection.makefile("rb")
+    recipients: list[str] = []
+    connection.sendall(b"220 backstay\r\n")
+    while line := lines.readline():
+        verb = line[:4].upper()
+        if verb == b"STAR":
+            connection.sendall(b"220 ready\r\n")
+            lines.close()
+            connection = secure(connection)
+            lines = connection.makefile("rb")
+        elif verb == b"DATA":
+            connection.sendall(b"354 go on\r\n")
+            content = bytearray()
+            while (line := lines.readline()) not in (b".\r\n", b""):
+                content += line.removeprefix(b".")
+            if not line or (status := accept(_summary(recipients, bytes(content)))) is None:
+                break
+            connection.sendall(
+                b"250 ok\r\n" if status < 400 else b"550 refused\r\n" if status < 500 else b"451 later\r\n"
+            )
+        else:
+            if verb == b"MAIL":
+                recipients = []
+            elif verb == b"RCPT":
+                recipients.append(line.partition(b"<")[2].rpartition(b">")[0].decode(errors="replace"))
+            connection.sendall(_REPLIES.get(verb, b"250 ok\r\n"))
+    lines.close()
+    return connection
+
+
+def _summary(recipients: list[str], content: bytes) -> dict[str, Any]:
+    message = email.message_from_bytes(content, policy=email.policy.default)
+    body = message.get_body(("plain", "html"))
+    text = str(body.get_content()).replace("\r\n", "\n").strip() if body else ""
+    return {"to": recipients, "subject": str(message["subject"] or ""), "text": text}

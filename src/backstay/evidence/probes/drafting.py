@@ -19,13 +19,18 @@ from backstay.core.canonical import without_defaults
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.evidence.contained.fake_api import DEFAULT_ANSWER, Answer
-from backstay.evidence.probes.context_guesses import ContextGuesses
+from backstay.evidence.probes import Seen
 from backstay.evidence.probes.file import Expectation, ExpectedCall, ExpectedRequest, Probe, ProbesFile, read_probes
+from backstay.evidence.probes.guesses import ContextGuesses, sample_arguments
 from backstay.evidence.probes.judging import missing_key, problems_of
-from backstay.evidence.probes.results import Seen
-from backstay.evidence.probes.running import Subject, observe, observe_decisions, probe_workers, side_by_side
-from backstay.evidence.probes.samples import sample_arguments
-from backstay.evidence.probes.workers import ProbeWorkers
+from backstay.evidence.probes.running import (
+    ProbeWorkers,
+    Subject,
+    observe,
+    observe_decisions,
+    probe_workers,
+    side_by_side,
+)
 from backstay.manifest.limits import MAX_DOCUMENT_BYTES
 from backstay.manifest.mistakes import suggest
 from backstay.manifest.text import read_text

@@ -11,7 +11,7 @@ from backstay.core.record import Record
 from backstay.core.release import Environment
 from backstay.evidence.contained.databases import Database
 from backstay.evidence.contained.fake_api import Answer
-from backstay.evidence.probes.results import Decision
+from backstay.evidence.probes import Decision
 from backstay.manifest.checks import check_count, check_reference
 from backstay.manifest.documents import load_document, locating
 from backstay.manifest.limits import check_name

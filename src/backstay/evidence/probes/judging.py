@@ -13,8 +13,8 @@ from backstay.core.release import Environment, Spec
 from backstay.core.values import canonical, encode
 from backstay.core.workers import environment_differences
 from backstay.evidence.contained.fake_api import fits
+from backstay.evidence.probes import AT_IMPORT, ProbeResult, Seen, SeenCall
 from backstay.evidence.probes.file import Expectation, ExpectedCall
-from backstay.evidence.probes.results import AT_IMPORT, ProbeResult, Seen, SeenCall
 
 _SHOWN = 200
 _REDIRECT = "; add it to the tool's destinations or, if a variable points there, set that under env in the probes file"

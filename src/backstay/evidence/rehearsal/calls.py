@@ -16,7 +16,7 @@ from backstay.engine.current import SENDING, Sending
 from backstay.engine.readers import raised
 from backstay.engine.release_process import Context
 from backstay.evidence.contained.worker import Contained
-from backstay.evidence.probes.workers import rehearsal_worker
+from backstay.evidence.probes.running import rehearsal_worker
 
 _RUN_PER_TOOL = 5
 _LONGEST_CALL = 20.0

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.release import Environment, Spec
 from backstay.core.workers import environment_differences
-from backstay.integrations.openclaw.resolving import resolve
+from backstay.integrations.openclaw import resolve
 from backstay.manifest.checkout import digests_of
 from backstay.manifest.modules import import_roots
 from backstay.manifest.openclaw import read_config

@@ -1,0 +1,312 @@
+"""The commands that create and show releases: `release` and `drift`."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from backstay.cli import ids, options, output
+from backstay.cli.invocation import Group, Invocation, manifest_at, pass_invocation, show_list
+from backstay.control.labels import COMMIT, describe_labels, label_release
+from backstay.control.releases import (
+    Created,
+    Diff,
+    ReleaseDetail,
+    ReleaseSummary,
+    compose_release,
+    create_release,
+    diff_releases,
+    list_releases,
+    show_release,
+)
+from backstay.core.errors import InvalidInput, Refused
+from backstay.core.wording import plural
+from backstay.engine.releases import get_bundle, get_release
+from backstay.integrations.supervisor.checkout import Checkout, checkouts_in, home_of, read_about
+from backstay.runtime.live_files import CHECKOUT, describe
+
+if TYPE_CHECKING:
+    from backstay.control.transfer import Imported
+
+
+@click.group("release", cls=Group)
+def release_command() -> None:
+    """Create releases, look at them, and check them out again."""
+
+
+@release_command.command("create")
+@click.argument("manifest", type=click.Path(path_type=Path), required=False)
+@options.labels
+@options.required_reason
+@pass_invocation
+def release_create(cli: Invocation, manifest: Path | None, labels: dict[str, str], reason: str) -> None:
+    """Store the manifest and its files as a candidate. The same content gives the same release."""
+    from backstay.manifest.build import build_bundle
+    from backstay.manifest.git import find_commit
+
+    if manifest:
+        cli.manifest = manifest_at(manifest)
+    bundle = build_bundle(cli.required_manifest)
+    if commit := find_commit(cli.required_manifest, bundle.spec):
+        labels = {COMMIT: commit.id} | labels
+    cli.show(cli.call(create_release, bundle, reason, None, labels), render_created)
+
+
+@release_command.command("label")
+@click.argument("release", type=ids.RELEASE)
+@click.argument("labels", metavar="NAME=VALUE...", nargs=-1, required=True, callback=options.parse_labels)
+@pass_invocation
+def release_label(cli: Invocation, release: str, labels: dict[str, str]) -> None:
+    """Set labels of a release, such as the image that holds it. An empty VALUE removes one."""
+    cli.show(cli.call(label_release, release, labels), lambda now: output.line(describe_labels(now) or "No labels."))
+
+
+@release_command.command("export")
+@click.argument("release", type=ids.RELEASE)
+@click.argument("file", type=options.FILE)
+@click.option("--source", metavar="NAME", help="What to call this store, such as staging. By default, its address.")
+@pass_invocation
+def release_export(cli: Invocation, release: str, file: Path, source: str | None) -> None:
+    """Write a release, with its labels and evidence, to a file that another store can import."""
+    from backstay.control.transfer import export_release, write_release_file
+
+    found = cli.call(export_release, release, source or cli.location)
+    checksum, dossier = write_release_file(found, file), found.dossier
+    cli.show(
+        {"id": dossier.release, "digest": dossier.digest, "file": str(file.absolute()), "checksum": checksum},
+        lambda _: output.line(
+            f"{dossier.release} is in {file}, with {plural(len(dossier.evidence), 'result')}. Checksum: {checksum}"
+        ),
+    )
+
+
+@release_command.command("import")
+@click.argument("file", type=options.EXISTING_FILE)
+@click.option(
+    "--checksum", metavar="DIGEST", help="Refuse the file unless this is the checksum that its export printed."
+)
+@pass_invocation
+def release_import(cli: Invocation, file: Path, checksum: str | None) -> None:
+    """Store an exported release as a candidate, under the same digest and with its evidence."""
+    from backstay.control.transfer import import_release, read_release_file
+
+    found = read_release_file(file, checksum)
+    if cli.manifest is None:
+        cli.named_agent = cli.named_agent or found.bundle.spec.agent
+    cli.show(cli.call(import_release, found.bundle, found.dossier), _render_import)
+
+
+def _render_import(done: "Imported") -> None:
+    output.line(f"Evidence from {done.source}: {', '.join(done.added) or 'nothing new'}")
+    if done.kept:
+        output.line(f"This store's result still counts for: {', '.join(done.kept)}")
+    if done.revoked_at_source:
+        output.warning(f"it was rolled back from in {done.source}")
+    render_created(done.release)
+
+
+@release_command.command("compose")
+@click.argument("release", type=ids.RELEASE)
+@click.option(
+    "--take",
+    metavar="COMPONENT=RELEASE",
+    multiple=True,
+    required=True,
+    help="Such as model=r1 or prompts.system=r1; `prompts` and `tools` take them all. Repeats.",
+)
+@options.optional_reason
+@pass_invocation
+def release_compose(cli: Invocation, release: str, take: tuple[str, ...], reason: str) -> None:
+    """Store a release with some components of others, as a candidate that needs its own eval."""
+    sources: dict[str, str] = {}
+    for choice in take:
+        name, _, source = choice.rpartition("=")
+        if not name or not source:
+            raise InvalidInput(
+                f"--take {choice} is not COMPONENT=RELEASE", hint="For example: --take prompts.system=r1"
+            )
+        if sources.setdefault(name, source) != source:
+            raise InvalidInput(f"{name} can't come from both {sources[name]} and {source}")
+    cli.show(cli.call(compose_release, release, sources, reason), render_created)
+
+
+def render_created(created: Created) -> None:
+    output.line(
+        f"{'Created' if created.created else 'This content is already'} {created.id}  {created.digest}",
+        bold=True,
+    )
+    if created.parent:
+        output.line(f"Changed since {created.parent}: {', '.join(created.changed)}")
+    output.checklist(created.hazards)
+    if created.created:
+        output.next_step(f"`backstay promote {created.id}` lists the evidence that it needs.")
+
+
+@release_command.command("list")
+@options.limit
+@pass_invocation
+def release_list(cli: Invocation, limit: int | None) -> None:
+    """List the releases."""
+    show_list(cli, cli.call(list_releases), limit, _render_releases, "No releases.")
+
+
+def _render_releases(releases: Sequence[ReleaseSummary]) -> None:
+    output.table(
+        ("id", "digest", "stage", "known-good", "model", "created", "by", "reason"),
+        [
+            (
+                release.id,
+                output.short_digest(release.digest),
+                release.stage,
+                "yes" if release.known_good else "revoked" if release.revoked else "no",
+                release.model,
+                output.when(release.created_at),
+                release.creator,
+                output.brief(release.reason),
+            )
+            for release in releases
+        ],
+    )
+
+
+@release_command.command("show")
+@click.argument("release", type=ids.RELEASE)
+@pass_invocation
+def release_show(cli: Invocation, release: str) -> None:
+    """Show a release: its components, and whether it is known-good."""
+    cli.show(cli.call(show_release, release), _render_detail)
+
+
+def _render_detail(release: ReleaseDetail) -> None:
+    output.line(f"{release.id}  {release.digest}", bold=True)
+    output.fields(
+        {
+            "stage": release.stage,
+            "entry": release.spec.entry and release.spec.entry.python,
+            "model": release.model,
+            **{f"models.{name}": model.id for name, model in release.spec.models.items()},
+            "parent": release.parent,
+            "created": f"{output.when(release.created_at)} by {release.creator}",
+            "reason": release.reason,
+            "labels": describe_labels(release.labels) or None,
+        }
+    )
+    output.line()
+    output.line("Known-good:" if release.known_good else "Not known-good:")
+    output.checklist(release.standing)
+    output.line()
+    output.line("Validation:")
+    output.checklist(release.validation)
+    if release.hazards:
+        output.line()
+        output.line("Hazards:")
+        output.checklist(release.hazards)
+    output.line()
+    output.table(
+        ("component", "digest"), [(name, output.short_digest(digest)) for name, digest in release.components.items()]
+    )
+    if release.evidence:
+        output.line()
+        output.table(
+            ("evidence", "name", "when", "by", "summary"),
+            [
+                (
+                    found.kind,
+                    found.name,
+                    output.when(found.created_at),
+                    f"{made.actor} in {made.store}" if (made := found.imported) else found.actor,
+                    output.brief(found.summary, 72),
+                )
+                for found in release.evidence
+            ],
+        )
+
+
+@release_command.command("diff")
+@click.argument("before", type=ids.RELEASE)
+@click.argument("after", type=ids.RELEASE)
+@pass_invocation
+def release_diff(cli: Invocation, before: str, after: str) -> None:
+    """Show which components changed between two releases, line by line."""
+    cli.show(cli.call(diff_releases, before, after), _render_diff)
+
+
+def _render_diff(found: Diff) -> None:
+    output.line(f"{found.before} → {found.after}: {', '.join(found.changed) or 'no difference'}", bold=True)
+    for widening in found.widens:
+        output.warning(f"widens its permissions: {widening}")
+    for change in found.components:
+        output.line()
+        output.line(f"{change.component} ({change.change})", bold=True)
+        output.diff(change.lines)
+
+
+@release_command.command("checkout")
+@click.argument("release", type=ids.RELEASE)
+@click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
+@pass_invocation
+def release_checkout(cli: Invocation, release: str, directory: Path) -> None:
+    """Write a release's manifest and files into an empty folder."""
+    from backstay.manifest.checkout import checkout
+
+    found = cli.call(get_release, release)
+    checkout(cli.call(get_bundle, release), directory)
+    file = cli.store_file
+    needs = f"BACKSTAY_URL={shlex.quote(file)}" if file else "the same BACKSTAY_URL as this command"
+    cli.show(
+        {"id": found.id, "digest": found.digest, "directory": str(directory.absolute()), "store_file": file},
+        lambda _: output.line(f"{found.id} is in {directory}. A worker started there needs {needs}"),
+    )
+
+
+_folder = click.argument("checkout", type=click.Path(path_type=Path), required=False, envvar=CHECKOUT)
+
+
+@click.group("drift", cls=Group)
+def drift_command() -> None:
+    """Keep or undo edits to the live files of `backstay exec`, on the machine where it runs."""
+
+
+@drift_command.command("capture")
+@_folder
+@options.required_reason
+@pass_invocation
+def drift_capture(cli: Invocation, checkout: Path | None, reason: str) -> None:
+    """Store the live files, as they are now, as a candidate."""
+    found = _drifted(cli, checkout)
+    if not found:
+        raise Refused(
+            f"nothing has drifted in {checkout or home_of(cli.folder)}",
+            hint="`backstay status` names the machine and the folder.",
+        )
+    chosen = found[0]
+    created = cli.call(create_release, chosen.capture(), reason, chosen.about.release)
+    changes = describe(chosen.files.changes())
+    cli.tell(f"Taken from {chosen.root}: {changes}. Your own folder lacks that.", output.line)
+    cli.show(created, render_created)
+
+
+@drift_command.command("restore")
+@_folder
+@pass_invocation
+def drift_restore(cli: Invocation, checkout: Path | None) -> None:
+    """Put the release's files back. The edits are kept aside."""
+    restored = []
+    for found in _drifted(cli, checkout):
+        if found.about.in_use:
+            changes, kept = found.restore()
+            restored.append({"release": found.about.release, "changes": changes, "kept": kept and str(kept)})
+            where = f" Kept in {kept}." if kept else ""
+            cli.tell(f"Undone in {found.root}: {describe(changes)}.{where}", output.line)
+    cli.show(restored, lambda _: None if restored else output.line("Nothing has drifted here."))
+
+
+def _drifted(cli: Invocation, given: Path | None) -> list[Checkout]:
+    """Those in use come first, and then the newest."""
+    abouts = {root: read_about(root) for root in ([given.resolve()] if given else checkouts_in(cli.folder))}
+    own = {root: about for root, about in abouts.items() if about.agent == cli.agent}
+    bundles = {release: cli.call(get_bundle, release) for release in {about.release for about in own.values()}}
+    checkouts = (Checkout(root, about, bundles[about.release]) for root, about in own.items())
+    return sorted((found for found in checkouts if found.files.changes()), key=lambda found: not found.about.in_use)

@@ -1,1 +1,0 @@
-"""Running a user's eval command on a release's files."""
