@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
-from backstay.child_process.child import PREFIX, Answer, Request
+from backstay.child_process.child import PREFIX, ChildAnswer, ChildRequest
 from backstay.child_process.sandbox import Activity, Sandbox, enforced
 from backstay.core.errors import BackstayError, InvalidInput, Refused, StoreUnavailable
 
@@ -88,12 +88,14 @@ class ChildProcess:
     def __exit__(self, *error: object) -> None:
         self.stop()
 
-    def call(self, function: str, *args: Any, timeout: float = DEFAULT_TIMEOUT, context: Request | None = None) -> Any:
+    def call(
+        self, function: str, *args: Any, timeout: float = DEFAULT_TIMEOUT, context: ChildRequest | None = None
+    ) -> Any:
         """Returns the JSON result of `module:function` in the child. The timeout counts from when it starts.
 
         Backstay's own errors are raised again here, and any other ending is a `ChildError`.
         """
-        request = msgspec.json.encode(Request(function, list(args), context))
+        request = msgspec.json.encode(ChildRequest(function, list(args), context))
         with self._lock:
             if self._connection is None or self._connection.has_ended():
                 self.stop()
@@ -143,7 +145,7 @@ class _Connection:
     def __init__(self, process: "subprocess.Popen[bytes] | ForkedProcess", log: Path) -> None:
         self._process = process
         self._log = log
-        self._answers: SimpleQueue[Answer | None] = SimpleQueue()
+        self._answers: SimpleQueue[ChildAnswer | None] = SimpleQueue()
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
         self._is_drained = False
         """The pipe has closed, and every answer has been taken."""
@@ -152,7 +154,7 @@ class _Connection:
         threading.Thread(target=self._write, args=[process.stdin], daemon=True).start()
         threading.Thread(target=self._read, args=[process.stdout], daemon=True).start()
 
-    def ask(self, request: bytes, timeout: float) -> Answer:
+    def ask(self, request: bytes, timeout: float) -> ChildAnswer:
         self._requests.put(request)
         started, allowed = False, _STARTUP_TIMEOUT
         while answer := self._next(allowed):
@@ -175,7 +177,7 @@ class _Connection:
         cause: Cause = "timeout" if timed_out else "exited"
         raise ChildError(message, cause=cause, started=started, output=self.output(), status=status)
 
-    def _next(self, timeout: float) -> Answer | None:
+    def _next(self, timeout: float) -> ChildAnswer | None:
         deadline = time.monotonic() + timeout
         # The waits are short, because a process that the child forked can keep the pipe open after it.
         while (left := deadline - time.monotonic()) > 0 and not self.has_ended():
@@ -183,12 +185,12 @@ class _Connection:
                 return self._take(min(left, 0.2))
         return None
 
-    def _remaining(self) -> Answer | None:
+    def _remaining(self) -> ChildAnswer | None:
         with suppress(Empty):
             return self._take(2.0)
         return None
 
-    def _take(self, timeout: float) -> Answer | None:
+    def _take(self, timeout: float) -> ChildAnswer | None:
         answer = self._answers.get(timeout=timeout)
         self._is_drained = answer is None
         return answer
@@ -224,5 +226,5 @@ class _Connection:
             for line in pipe:
                 # Start-up hooks can print before the child has moved its output aside.
                 if line.startswith(PREFIX):
-                    self._answers.put(msgspec.json.decode(line[len(PREFIX) :], type=Answer))
+                    self._answers.put(msgspec.json.decode(line[len(PREFIX) :], type=ChildAnswer))
         self._answers.put(None)

@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 PREFIX = b"backstay "
 
 
-class Request(Record, frozen=True):
+class ChildRequest(Record, frozen=True):
     """A call of `module:function`."""
 
     function: str
     args: list[Any]
-    context: "Request | None" = None
+    context: "ChildRequest | None" = None
     """A call to make beforehand, whose result is the first argument."""
 
 
-class Answer(Record, frozen=True):
+class ChildAnswer(Record, frozen=True):
     """How a request began or ended."""
 
     kind: Literal["started", "returned", "raised", "not_started"]
@@ -53,28 +53,28 @@ def serve() -> NoReturn:
     lines: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_read_until_closed, args=[requests, lines], daemon=True).start()
 
-    def send(answer: Answer) -> None:
+    def send(answer: ChildAnswer) -> None:
         answers.write(b"\n" + PREFIX + msgspec.json.encode(answer) + b"\n")
         answers.flush()
 
     while True:
-        request = msgspec.json.decode(lines.get(), type=Request)
+        request = msgspec.json.decode(lines.get(), type=ChildRequest)
         try:
             function, context = pkgutil.resolve_name(request.function), request.context
             first = [pkgutil.resolve_name(context.function)(*context.args)] if context else []
         except Exception as error:
-            send(Answer("not_started", message=f"{request.function} can't be loaded: {_describe(error)}"))
+            send(ChildAnswer("not_started", message=f"{request.function} can't be loaded: {_describe(error)}"))
             continue
-        send(Answer("started"))
+        send(ChildAnswer("started"))
         try:
             result = function(*first, *request.args)
-            send(Answer("returned", _runner().run(_awaited(result)) if inspect.isawaitable(result) else result))
+            send(ChildAnswer("returned", _runner().run(_awaited(result)) if inspect.isawaitable(result) else result))
         except BackstayError as error:
             ours = next(kind for kind in type(error).__mro__ if kind.__module__ == BackstayError.__module__)
-            send(Answer("raised", error.details, ours.__name__, error.message, error.hint))
+            send(ChildAnswer("raised", error.details, ours.__name__, error.message, error.hint))
         except Exception as error:
             traceback.print_exc()
-            send(Answer("raised", message=_describe(error)))
+            send(ChildAnswer("raised", message=_describe(error)))
         except BaseException as error:
             # An ordinary exit would wait for threads that the user's code started.
             code = error.code if isinstance(error, SystemExit) else 1

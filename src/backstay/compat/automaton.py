@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from itertools import count, pairwise
 from typing import Any
 
-from backstay.compat.budget import Budget
+from backstay.compat.budget import StepBudget
 from backstay.compat.patterns import (
     ANY_CHARACTER,
     LAST_CHARACTER,
+    Alternation,
     Anchor,
     Chars,
-    Choice,
     Lookahead,
     Piece,
     Ranges,
-    Repeat,
+    Repetition,
 )
 
 _NONE, _ALL, _END = 0, 1, 2
@@ -30,7 +30,7 @@ _Layer = dict[int, tuple[int, int]]  # Each state, with the state and the charac
 
 
 class Automaton:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: StepBudget) -> None:
         self._budget = budget
         self._terms: list[tuple[Any, ...]] = [("none",), ("all",), ("end",)]
         self._numbers: dict[tuple[Any, ...], int] = {}
@@ -38,16 +38,16 @@ class Automaton:
         self._sets: set[Ranges] = set()
         self._state = _ALL
 
-    def require(self, pattern: Choice, wanted: bool) -> None:
+    def require(self, pattern: Alternation, wanted: bool) -> None:
         found = self._then(pattern, _ALL)
         if not all(sequence[:1] == (Anchor(True),) for sequence in pattern.sequences):
-            found = self._then(Repeat(ANY_CHARACTER, 0, None), found)
+            found = self._then(Repetition(ANY_CHARACTER, 0, None), found)
         self._note_sets(pattern)
         self._state = self._join("and", [self._state, found if wanted else self._not(found)])
 
     def exclude(self, texts: Iterable[str]) -> None:
         words = (tuple(Chars(((ord(c), ord(c)),)) for c in text) for text in texts)
-        self.require(Choice(tuple((Anchor(True), *word, Anchor(False)) for word in words)), wanted=False)
+        self.require(Alternation(tuple((Anchor(True), *word, Anchor(False)) for word in words)), wanted=False)
 
     def shortest(self, least: int, most: float) -> str | None:
         alphabet = self._alphabet()
@@ -89,7 +89,7 @@ class Automaton:
     def _note_sets(self, piece: Piece) -> None:
         if isinstance(piece, Chars):
             self._sets.add(piece.ranges)
-        elif isinstance(piece, Choice):
+        elif isinstance(piece, Alternation):
             for sequence in piece.sequences:
                 for part in sequence:
                     self._note_sets(part)
@@ -107,9 +107,9 @@ class Automaton:
             case Lookahead(body, wanted):
                 ahead = self._then(body, _ALL)
                 return self._join("and", [ahead if wanted else self._not(ahead), rest])
-            case Repeat(_, _, most):
+            case Repetition(_, _, most):
                 return rest if most == 0 else self._term("repeat", piece, rest)
-            case Choice(sequences):
+            case Alternation(sequences):
                 states = [rest] * len(sequences)
                 for index, sequence in enumerate(sequences):
                     for part in reversed(sequence):
@@ -135,7 +135,7 @@ class Automaton:
             case ("repeat", (body, least, most), rest):
                 if state in inside:
                     return _NONE
-                again = self._then(Repeat(body, max(least - 1, 0), most and most - 1), rest)
+                again = self._then(Repetition(body, max(least - 1, 0), most and most - 1), rest)
                 ways = [self._derive(self._then(body, again), character, first, (*inside, state))]
                 if not least:
                     ways.append(self._derive(rest, character, first, inside))

@@ -5,7 +5,7 @@ class Undecided(Exception):
     """The comparison can't go on. The message completes "Undecided, because ..."."""
 
 
-class Budget:
+class StepBudget:
     def __init__(self, steps: int) -> None:
         self._left = steps
 

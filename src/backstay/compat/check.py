@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from backstay.compat.budget import Budget, Undecided
-from backstay.compat.document import Document, spell
+from backstay.compat.budget import StepBudget, Undecided
+from backstay.compat.document import SchemaDocument, spell
 from backstay.compat.hazards import Hazard, find_hazards
-from backstay.compat.keywords import Reading, Schemas
+from backstay.compat.keywords import Interpretation, Subschemas
 from backstay.compat.scalars import NO_VALUE
-from backstay.compat.search import Search
+from backstay.compat.search import WitnessSearch
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.core.schemas import violation
@@ -16,14 +16,14 @@ from backstay.core.schemas import violation
 BASE_STEPS = 500_000
 STEPS_PER_BYTE = 2
 
-Verdict = Literal["compatible", "incompatible", "undecided"]
-_BEST_FIRST: list[Verdict] = ["compatible", "undecided", "incompatible"]
-_Answer = tuple[Verdict, Any, str]
+SchemaVerdict = Literal["compatible", "incompatible", "undecided"]
+_BEST_FIRST: list[SchemaVerdict] = ["compatible", "undecided", "incompatible"]
+_Answer = tuple[SchemaVerdict, Any, str]
 _COMPATIBLE: _Answer = ("compatible", None, "The reader accepts everything that the writer emits.")
 
 
 class SchemaCheck(Record, frozen=True):
-    verdict: Verdict
+    verdict: SchemaVerdict
     # A value that the writer emits and the reader rejects. Null can be one, so go by the verdict.
     witness: Any
     hazards: list[Hazard]
@@ -32,7 +32,7 @@ class SchemaCheck(Record, frozen=True):
 
 class ToolsCheck(Record, frozen=True):
     # The worst verdict of the tools that both sides have.
-    verdict: Verdict
+    verdict: SchemaVerdict
     tools: dict[str, SchemaCheck]
     # The removed tools. A tool's own hazards are in its check.
     hazards: list[Hazard]
@@ -44,21 +44,21 @@ def check_schemas(writer: Any, reader: Any) -> SchemaCheck:
     A writer that lists `properties` and says nothing of `additionalProperties` emits only those. `format`
     gives hazards, not verdicts. Raises InvalidInput if a schema is invalid or past a limit.
     """
-    documents = Document(writer, "writer"), Document(reader, "reader")
+    documents = SchemaDocument(writer, "writer"), SchemaDocument(reader, "reader")
     if spell(documents[0].root) == spell(documents[1].root):
         return SchemaCheck("compatible", None, [], "The schemas are the same.")
     steps = BASE_STEPS + STEPS_PER_BYTE * sum(len(document.text) for document in documents)
-    schemas = Schemas(*documents, Budget(steps))
+    schemas = Subschemas(*documents, StepBudget(steps))
     try:
         verdict, witness, reason = _decide(schemas, *documents)
     except Undecided as error:
         verdict, witness, reason = _undecided(str(error))
     except RecursionError:
         verdict, witness, reason = _undecided("references or patterns nest too deeply")
-    schemas.budget = Budget(steps)
+    schemas.budget = StepBudget(steps)
     hazards: dict[Hazard, None] = {}
     try:
-        for hazard in find_hazards(*(schemas.get(doc.root, doc, Reading.PLAIN) for doc in documents)):
+        for hazard in find_hazards(*(schemas.get(doc.root, doc, Interpretation.PLAIN) for doc in documents)):
             hazards[hazard] = None
     except (Undecided, RecursionError):
         reason += " The search for hazards was cut short, so there may be more."
@@ -80,12 +80,12 @@ def check_tools(writer: Mapping[str, Any], reader: Mapping[str, Any]) -> ToolsCh
     return ToolsCheck(max(verdicts, key=_BEST_FIRST.index, default=_BEST_FIRST[0]), tools, removed)
 
 
-def _decide(schemas: Schemas, writer: Document, reader: Document) -> _Answer:
+def _decide(schemas: Subschemas, writer: SchemaDocument, reader: SchemaDocument) -> _Answer:
     writer.require_known_draft()
     reader.require_known_draft()
-    emitted = schemas.get(writer.root, writer, Reading.CLOSED)
-    accepted = schemas.get(reader.root, reader, Reading.PLAIN)
-    search = Search(schemas.budget)
+    emitted = schemas.get(writer.root, writer, Interpretation.CLOSED)
+    accepted = schemas.get(reader.root, reader, Interpretation.PLAIN)
+    search = WitnessSearch(schemas.budget)
     witness = search.find((emitted, ~accepted))
     if witness is NO_VALUE:
         return _undecided(search.gaps[0]) if search.gaps else _COMPATIBLE

@@ -35,7 +35,7 @@ def references(text: bytes) -> list[bytes]:
     return _REFERENCE.findall(text)
 
 
-class Document:
+class SchemaDocument:
     def __init__(self, schema: Any, role: str) -> None:
         try:
             self.text = text = _as_json(schema)
@@ -101,7 +101,7 @@ class Document:
             self._resources[address] = None  # Validators differ on which of the two is meant.
 
 
-def unchanged_references(first: Document, second: Document) -> set[bytes]:
+def unchanged_references(first: SchemaDocument, second: SchemaDocument) -> set[bytes]:
     """The references that lead to the same text in both documents, all the way down."""
     if first.draft != second.draft or not (first.has_one_base and second.has_one_base):
         return set()

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, Literal
 
 from backstay.compat.document import spell
-from backstay.compat.keywords import Schema
+from backstay.compat.keywords import Subschema
 from backstay.compat.logic import KIND_OF, json_key, matching
 from backstay.core.record import Record
 
@@ -34,13 +34,13 @@ class Hazard(Record, frozen=True):
 class _Shape:
     """One branch of a schema's unions, with its `allOf` and `$ref` merged in."""
 
-    def __init__(self, parts: tuple[Schema, ...]) -> None:
+    def __init__(self, parts: tuple[Subschema, ...]) -> None:
         self.kinds = set(KIND_OF.values())
-        self.fields: dict[str, tuple[Schema, ...]] = {}
+        self.fields: dict[str, tuple[Subschema, ...]] = {}
         self.required: set[str] = set()
         self.sometimes: set[str] = set()  # Keys listed only under a condition.
-        self.children: dict[str, tuple[Schema, ...]] = {}  # By the step in a path: [0], [*] or .*
-        self.patterns: dict[str, Schema] = {}
+        self.children: dict[str, tuple[Subschema, ...]] = {}  # By the step in a path: [0], [*] or .*
+        self.patterns: dict[str, Subschema] = {}
         self.keywords: dict[str, Any] = {}
         for part in parts:
             found = part.keywords
@@ -71,16 +71,16 @@ class _Shape:
     def agrees_with(self, other: "_Shape") -> bool:
         return all(tag & other.tags.get(name, tag) for name, tag in self.tags.items())
 
-    def unlisted(self, name: str) -> tuple[Schema, ...]:
+    def unlisted(self, name: str) -> tuple[Subschema, ...]:
         """The schemas for a key that `properties` doesn't list."""
         matched = tuple(schema for text, schema in self.patterns.items() if matching(text).holds(name))
         return matched or self.children.get(".*", ())
 
 
-_Pair = tuple[tuple[Schema, ...], tuple[Schema, ...]]
+_Pair = tuple[tuple[Subschema, ...], tuple[Subschema, ...]]
 
 
-def find_hazards(writer: Schema, reader: Schema) -> Iterator[Hazard]:
+def find_hazards(writer: Subschema, reader: Subschema) -> Iterator[Hazard]:
     """Walks both schemas side by side. A definition used in many places is reported at the nearest one."""
     queue: deque[tuple[str, _Pair]] = deque([("$", ((writer,), (reader,)))])
     seen: set[_Pair] = set()
@@ -105,10 +105,10 @@ def find_hazards(writer: Schema, reader: Schema) -> Iterator[Hazard]:
                 queue.extend((path + step, inner) for step, inner in _inner_pairs(written, read))
 
 
-def _is_among(branch: tuple[Schema, ...], others: list[tuple[Schema, ...]], ends: set[Schema]) -> bool:
+def _is_among(branch: tuple[Subschema, ...], others: list[tuple[Subschema, ...]], ends: set[Subschema]) -> bool:
     """Whether the branch only leads to a subschema that a branch of the other side leads to as well."""
 
-    def only_leads(parts: tuple[Schema, ...]) -> bool:
+    def only_leads(parts: tuple[Subschema, ...]) -> bool:
         return all(part.raw.keys() <= _SIGNPOSTS for part in parts[:-1] if isinstance(part.raw, dict))
 
     return (
@@ -118,9 +118,9 @@ def _is_among(branch: tuple[Schema, ...], others: list[tuple[Schema, ...]], ends
     )
 
 
-def _branches(schemas: tuple[Schema, ...]) -> list[tuple[Schema, ...]]:
+def _branches(schemas: tuple[Subschema, ...]) -> list[tuple[Subschema, ...]]:
     """The subschemas that apply together, for each way through the unions."""
-    branches: list[tuple[Schema, ...]] = [()]
+    branches: list[tuple[Subschema, ...]] = [()]
     for schema in schemas:
         found = schema.keywords
         target = schema.referred() if "$ref" in found else None
@@ -175,7 +175,7 @@ def _compare(written: _Shape, read: _Shape, path: str) -> Iterator[Hazard]:
             yield Hazard("default_changed", at, message)
 
 
-def _default(field: tuple[Schema, ...]) -> list[Any]:
+def _default(field: tuple[Subschema, ...]) -> list[Any]:
     """The field's default in a list, which is empty if it has none."""
     # Read from the raw schema: generators for draft 7 put a default beside a `$ref` too.
     first, *others = _branches(field)

@@ -7,8 +7,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from backstay.compat import logic
-from backstay.compat.budget import Budget, Undecided
-from backstay.compat.document import Document, references, spell, unchanged_references
+from backstay.compat.budget import StepBudget, Undecided
+from backstay.compat.document import SchemaDocument, references, spell, unchanged_references
 from backstay.compat.logic import AllOf, AnyOf, Emits, Entries, Goal, Items, Node, Opposite, Required, Unknown
 from backstay.compat.unions import Branch, union
 
@@ -29,22 +29,22 @@ _IGNORED = {
 }
 
 
-class Reading(IntEnum):
+class Interpretation(IntEnum):
     PLAIN = auto()  # As a validator reads it.
     CLOSED = auto()  # As a writer: `properties` lists all that is emitted.
     CONDITIONAL = auto()  # A writer's `then` or the like: it may add keys, but it isn't the whole list.
 
 
-class Schemas:
+class Subschemas:
     """The subschemas of one comparison. Those that read the same in both documents are one object."""
 
-    def __init__(self, writer: Document, reader: Document, budget: Budget) -> None:
+    def __init__(self, writer: SchemaDocument, reader: SchemaDocument, budget: StepBudget) -> None:
         self.budget = budget
         self._unchanged = unchanged_references(writer, reader)
-        self._by_place: dict[Hashable, Schema] = {}
-        self._by_text: dict[Hashable, Schema] = {}
+        self._by_place: dict[Hashable, Subschema] = {}
+        self._by_text: dict[Hashable, Subschema] = {}
 
-    def get(self, raw: Any, document: Document, reading: Reading) -> "Schema":
+    def get(self, raw: Any, document: SchemaDocument, reading: Interpretation) -> "Subschema":
         place = (id(raw), document, reading)
         if place not in self._by_place:
             text = spell(raw)
@@ -53,15 +53,15 @@ class Schemas:
             else:
                 scope = document if document.has_one_base else place[:2]
             if (key := (text, scope, reading)) not in self._by_text:
-                self._by_text[key] = Schema(raw, document, reading, self)
+                self._by_text[key] = Subschema(raw, document, reading, self)
             self._by_place[place] = self._by_text[key]
         return self._by_place[place]
 
 
-class Schema(Node):
-    def __init__(self, raw: Any, document: Document, reading: Reading, schemas: Schemas) -> None:
+class Subschema(Node):
+    def __init__(self, raw: Any, document: SchemaDocument, reading: Interpretation, schemas: Subschemas) -> None:
         self.raw, self.document, self.reading, self.schemas = raw, document, reading, schemas
-        self.emits = reading is not Reading.PLAIN
+        self.emits = reading is not Interpretation.PLAIN
         self._plain = None if self.emits else self
         self._body: Node | None = None
         self._building = False
@@ -71,9 +71,9 @@ class Schema(Node):
             self.kinds = frozenset("number" if name == "integer" else name for name in self.types)
 
     @property
-    def plain(self) -> "Schema":
+    def plain(self) -> "Subschema":
         if self._plain is None:
-            self._plain = self.child(self.raw, Reading.PLAIN)
+            self._plain = self.child(self.raw, Interpretation.PLAIN)
         return self._plain
 
     @property
@@ -96,10 +96,10 @@ class Schema(Node):
     def parts(self, wanted: bool) -> Iterable[Node]:
         return (self.body if wanted else ~self.body,)
 
-    def child(self, raw: Any, reading: Reading | None = None) -> "Schema":
+    def child(self, raw: Any, reading: Interpretation | None = None) -> "Subschema":
         return self.schemas.get(raw, self.document, reading or self.reading)
 
-    def referred(self) -> "Schema | None":
+    def referred(self) -> "Subschema | None":
         target = self.document.target(self.raw["$ref"], self.raw)
         return None if target is None else self.child(target)
 
@@ -109,10 +109,10 @@ class Schema(Node):
         return found.get("prefixItems", []), found.get("items")
 
     @property
-    def _conditional(self) -> Reading:
-        return Reading.CONDITIONAL if self.emits else Reading.PLAIN
+    def _conditional(self) -> Interpretation:
+        return Interpretation.CONDITIONAL if self.emits else Interpretation.PLAIN
 
-    def _in_place(self, raw: Any, reading: Reading | None = None) -> "Schema":
+    def _in_place(self, raw: Any, reading: Interpretation | None = None) -> "Subschema":
         """A subschema of the same value. It is built at once, which exposes a loop of references."""
         schema = self.child(raw, reading)
         _ = schema.body
@@ -165,7 +165,7 @@ class Schema(Node):
                 named.update(needs)
             then = Required(needs) if isinstance(needs, list) else self._in_place(needs, self._conditional)
             yield AnyOf((Opposite(Required([name])), then))
-        closes = "properties" in found and self.reading is Reading.CLOSED
+        closes = "properties" in found and self.reading is Interpretation.CLOSED
         # One that asks for more keys than it names would otherwise emit nothing, and so fit any reader.
         opens = found.get("minProperties", 0) > len(named) and closes
         opens |= "additionalProperties" in found or "unevaluatedProperties" in found
@@ -196,7 +196,7 @@ class Schema(Node):
                 branches = [self._in_place(raw)._as_branch() for raw in found[keyword]]
                 yield union(branches, exclusive=keyword == "oneOf")
         if "not" in found:
-            yield ~self._in_place(found["not"], Reading.PLAIN)
+            yield ~self._in_place(found["not"], Interpretation.PLAIN)
         if "if" in found:
             test, then, otherwise = self._if_then_else(found, self._conditional)
             yield AnyOf((AllOf((test, then)), AllOf((~test, otherwise))))
@@ -212,7 +212,7 @@ class Schema(Node):
                     tags[name] = _scalars(self.child(raw).keywords)
         return Branch(self, _scalars(found), {name: values for name, values in tags.items() if values})
 
-    def _if_then_else(self, found: dict[str, Any], reading: Reading) -> list["Schema"]:
+    def _if_then_else(self, found: dict[str, Any], reading: Interpretation) -> list["Subschema"]:
         return [self._in_place(found.get(keyword, True), reading) for keyword in ("if", "then", "else")]
 
     def _unevaluated(self, found: dict[str, Any]) -> Iterator[Node]:
@@ -243,7 +243,7 @@ class Schema(Node):
         if found.keys() & {"$dynamicRef", "$recursiveRef"} or (kind == "array" and "contains" in found):
             raise _Unlisted
 
-        def given(schema: Schema | None, *conditions: Node) -> list[_Cover]:
+        def given(schema: Subschema | None, *conditions: Node) -> list[_Cover]:
             if schema is None:
                 raise _Unlisted
             return _combine([[_Cover((schema, *conditions))], schema._covers(kind)])
@@ -255,7 +255,7 @@ class Schema(Node):
         if "oneOf" in found:
             factors.append([cover for raw in found["oneOf"] for cover in given(self.child(raw))])
         if "if" in found:
-            test, then, otherwise = self._if_then_else(found, Reading.PLAIN)
+            test, then, otherwise = self._if_then_else(found, Interpretation.PLAIN)
             factors.append([*_combine([given(test), given(then)]), *given(otherwise, ~test)])
         if kind == "object":
             if "dependencies" in found:

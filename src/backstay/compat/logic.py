@@ -95,7 +95,7 @@ class Opposite(Node):
         return (~self.node if wanted else self.node,)
 
 
-class Group(Node):
+class Combination(Node):
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.nodes = tuple(nodes)
         self.emits = any(node.emits for node in self.nodes)
@@ -104,7 +104,7 @@ class Group(Node):
         return (~node for node in self.nodes)
 
 
-class AllOf(Group):
+class AllOf(Combination):
     def holds(self, value: Any) -> bool:
         return all(node.holds(value) for node in self.nodes)
 
@@ -117,7 +117,7 @@ class AllOf(Group):
         return self.negations()
 
 
-class AnyOf(Group):
+class AnyOf(Combination):
     def holds(self, value: Any) -> bool:
         return any(node.holds(value) for node in self.nodes)
 
@@ -128,7 +128,7 @@ class AnyOf(Group):
         return self.nodes
 
 
-class OneOf(Group):
+class OneOf(Combination):
     def holds(self, value: Any) -> bool:
         return sum(node.holds(value) for node in self.nodes) == 1
 

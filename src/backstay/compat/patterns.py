@@ -20,22 +20,22 @@ class Anchor(NamedTuple):
     at_start: bool
 
 
-class Repeat(NamedTuple):
+class Repetition(NamedTuple):
     body: "Piece"
     least: int
     most: int | None
 
 
 class Lookahead(NamedTuple):
-    body: "Choice"
+    body: "Alternation"
     wanted: bool
 
 
-class Choice(NamedTuple):
+class Alternation(NamedTuple):
     sequences: tuple[tuple["Piece", ...], ...]
 
 
-Piece = Chars | Anchor | Repeat | Lookahead | Choice
+Piece = Chars | Anchor | Repetition | Lookahead | Alternation
 
 
 def _ranges(*spans: str) -> Ranges:
@@ -67,7 +67,7 @@ _SET_OPERATOR = re.compile(r"&&|~~|--|\[[:^]")
 
 
 @lru_cache(maxsize=512)
-def parse(text: str) -> Choice:
+def parse(text: str) -> Alternation:
     parser = _Parser(text)
     choice = parser.choice()
     if parser.at < len(text):
@@ -79,22 +79,22 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self.text, self.at = text, 0
 
-    def choice(self) -> Choice:
+    def choice(self) -> Alternation:
         sequences: list[list[Piece]] = [[]]
         while self.at < len(self.text) and self.text[self.at] != ")":
             if self._take("|"):
                 sequences.append([])
             else:
                 sequences[-1].append(self._repeated(self._piece()))
-        return Choice(tuple(map(tuple, sequences)))
+        return Alternation(tuple(map(tuple, sequences)))
 
     def _repeated(self, piece: Piece) -> Piece:
         if not (found := self._match(_QUANTIFIER)):
             return piece
         sign, least, comma, most = found.groups()
         if sign:
-            return Repeat(piece, int(sign == "+"), 1 if sign == "?" else None)
-        return Repeat(piece, int(least), int(most or least) if most or not comma else None)
+            return Repetition(piece, int(sign == "+"), 1 if sign == "?" else None)
+        return Repetition(piece, int(least), int(most or least) if most or not comma else None)
 
     def _piece(self) -> Piece:
         if group := self._match(_GROUP):

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, Protocol
 
 from backstay.compat.automaton import Automaton
-from backstay.compat.budget import Budget
+from backstay.compat.budget import StepBudget
 from backstay.compat.logic import Above, Goal, MultipleOf, Node, Scalars, TextRule, Unknown, exact, size_range
 from backstay.compat.patterns import Unsupported, parse
 
@@ -24,7 +24,7 @@ Facts = Mapping[Node, bool]
 class Finder(Protocol):
     """`search.Search`, as the builders that it calls see it."""
 
-    budget: Budget
+    budget: StepBudget
     gaps: list[str]
 
     def find(self, goal: Goal) -> Any: ...

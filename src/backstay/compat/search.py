@@ -7,7 +7,7 @@ builds a value from the facts alone, and branches only on a choice that this val
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from backstay.compat.budget import Budget
+from backstay.compat.budget import StepBudget
 from backstay.compat.containers import find_array, find_object
 from backstay.compat.logic import CONTAINERS, KIND_OF, Goal, Kinds, Node, Not, Scalars, Unknown
 from backstay.compat.scalars import NO_VALUE, find_number, find_string
@@ -23,8 +23,8 @@ class _Branch(NamedTuple):
     assumed: dict[Node, bool]
 
 
-class Search:
-    def __init__(self, budget: Budget) -> None:
+class WitnessSearch:
+    def __init__(self, budget: StepBudget) -> None:
         self.budget = budget
         # Why NO_VALUE may not be a proof, and why a value may not be a real one.
         self.gaps: list[str] = []

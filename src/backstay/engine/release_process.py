@@ -13,7 +13,7 @@ from typing import Any, Self
 import msgspec
 
 from backstay.child_process import DEFAULT_TIMEOUT, ChildProcess
-from backstay.child_process.child import Request
+from backstay.child_process.child import ChildRequest
 from backstay.child_process.sandbox import Sandbox
 from backstay.core.release import Bundle, Spec
 from backstay.engine.loading import CodeLoader
@@ -62,7 +62,7 @@ class ReleaseProcess:
 
     def call(self, function: str, *args: Any, timeout: float = DEFAULT_TIMEOUT) -> Any:
         """Calls `function(context, *args)` in the child, as `ChildProcess.call` does."""
-        context = Request(f"{__name__}:_enter_checkout", [str(self.root)])
+        context = ChildRequest(f"{__name__}:_enter_checkout", [str(self.root)])
         return self._child.call(function, *args, timeout=timeout, context=context)
 
     def _make_child(self) -> ChildProcess:

@@ -20,7 +20,7 @@ from backstay.manifest.openclaw_secrets import refuse_secrets, refuse_tokens, ru
 from backstay.manifest.packages import Suppliers, pin
 from backstay.manifest.secrets import PLACEHOLDER, SecretGuard
 from backstay.manifest.shape import ContractEntry, FormatEntry, Manifest, PromptEntry, ToolEntry
-from backstay.manifest.signatures import Request, read_signatures
+from backstay.manifest.signatures import SignatureRequest, read_signatures
 from backstay.manifest.text import as_text, read_text
 
 
@@ -171,7 +171,7 @@ class _Builder:
                 places.setdefault(reference, ("tools", name, key))
         sources = {path: self._folder.blobs[digest] for tool in derived.values() for path, digest in tool.code.items()}
         wanted = dict.fromkeys(places, False) | {str(tool.python): True for tool in derived.values()}
-        signatures = read_signatures(Request(str(self._folder.root), sources, wanted), spec.credential_names())
+        signatures = read_signatures(SignatureRequest(str(self._folder.root), sources, wanted), spec.credential_names())
         for reference, signature in signatures.items():
             with under(*places[reference]):
                 # A default, or an error, may carry what the module read from the environment.

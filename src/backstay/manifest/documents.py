@@ -15,7 +15,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from backstay.manifest.limits import MAX_DEPTH, MAX_DOCUMENT_BYTES, MAX_EXPANDED_TEXT, MAX_VALUES, MIB
 from backstay.manifest.mistakes import Keys, Mistake, error_at, suggest
-from backstay.manifest.syntax import kind_of, line_of, parse
+from backstay.manifest.syntax import _kind_of, _line_of_node, _parse
 from backstay.manifest.text import read_text
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def read_document(path: Path, record: type[T]) -> T:
 def load_document(path: Path, record: type[T], *, partial: bool = False) -> Document[T]:
     """The record, with the line of each key for later checks. `partial` skips keys that it lacks."""
     text = read_text(path, MAX_DOCUMENT_BYTES)
-    root = parse(path, text)
+    root = _parse(path, text)
     reader = _Reader(partial)
     with locating(path, reader.lines):
         data = reader.read(root, _type_info(record), ())
@@ -91,10 +91,10 @@ class _Reader:
 
     def read(self, node: Node, wanted: types.Type, keys: Keys) -> Any:
         self._count(node, keys, len(keys))
-        if kind_of(node) not in _PLAIN_TAGS:
+        if _kind_of(node) not in _PLAIN_TAGS:
             raise Mistake(keys, f"the tag {node.tag} is not supported", hint="Put the value in quotes.")
         options = wanted.types if isinstance(wanted, types.UnionType) else (wanted,)
-        if kind_of(node) == "null" and isinstance(node, ScalarNode) and types.NoneType() in options:
+        if _kind_of(node) == "null" and isinstance(node, ScalarNode) and types.NoneType() in options:
             return None
         for option in options:
             value = self._read_as(node, option, keys)
@@ -125,9 +125,9 @@ class _Reader:
             if anything or isinstance(wanted, _LISTS):
                 inner = getattr(wanted, "item_type", _ANY)
                 for index, item in enumerate(node.value):
-                    self.lines[*keys, index] = line_of(item)
+                    self.lines[*keys, index] = _line_of_node(item)
                 return [self.read(item, inner, (*keys, index)) for index, item in enumerate(node.value)]
-        elif kind_of(node) == "null" and isinstance(wanted, types.StructType):
+        elif _kind_of(node) == "null" and isinstance(wanted, types.StructType):
             return self._record({}, wanted, keys)
         else:
             return _scalar(node, wanted, keys)
@@ -140,8 +140,8 @@ class _Reader:
             self._count(key_node, keys, merges)
             if not isinstance(key_node, ScalarNode):
                 raise Mistake(keys, "a key must be text", hint="Put quotes round text that holds braces.")
-            key, line = _text(key_node, keys), line_of(key_node)
-            if kind_of(key_node) == "merge":
+            key, line = _text(key_node, keys), _line_of_node(key_node)
+            if _kind_of(key_node) == "merge":
                 for source in item.value if isinstance(item, SequenceNode) else [item]:
                     if not isinstance(source, MappingNode):
                         raise Mistake(keys, "<< takes a mapping, or a list of mappings")
@@ -168,7 +168,7 @@ class _Reader:
             if node is None:
                 if field.required:
                     raise Mistake(keys, f"the key {key} is required")
-            elif kind_of(node) == "null" and isinstance(field.type, (*_LISTS, types.DictType)):
+            elif _kind_of(node) == "null" and isinstance(field.type, (*_LISTS, types.DictType)):
                 data[key] = {} if isinstance(field.type, types.DictType) else []
             else:
                 data[key] = self.read(node, field.type, (*keys, key))
@@ -176,7 +176,7 @@ class _Reader:
 
 
 def _scalar(node: Node, wanted: types.Type, keys: Keys) -> Any:
-    kind, text = kind_of(node), _text(node, keys)
+    kind, text = _kind_of(node), _text(node, keys)
     if kind == "null":
         return None if isinstance(wanted, types.AnyType) else msgspec.UNSET
     if isinstance(wanted, types.IntType | types.FloatType) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text):
@@ -226,7 +226,7 @@ def _wrong_type(node: Node, options: tuple[types.Type, ...], keys: Keys) -> Mist
             return Mistake(keys, f"expected one of {', '.join(choices)}", hint=near)
     wanted = " or ".join(_WANTED[type(option)] for option in options if type(option) in _WANTED)
     names = {"map": "a mapping", "seq": "a list", "null": "nothing", "int": "a number", "float": "a number"}
-    found = names.get(kind_of(node), "true or false" if kind_of(node) == "bool" else "text")
+    found = names.get(_kind_of(node), "true or false" if _kind_of(node) == "bool" else "text")
     hint = None
     if wanted == "a list":
         hint = "Write it as [first, second]."

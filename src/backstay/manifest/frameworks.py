@@ -31,7 +31,7 @@ def _framework_bases(kind: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in kind.__mro__ if base.__module__.partition(".")[0] in _PACKAGES)
 
 
-def behind(tool: Any) -> Callable[..., Any] | None:
+def function_of_tool(tool: Any) -> Callable[..., Any] | None:
     """The function that a tool runs. None for a tool object that has none, such as an MCP server's."""
     function = tool
     if is_a(tool, "BaseTool"):

@@ -9,7 +9,7 @@ from typing import Any
 
 from backstay.core.errors import InvalidInput
 from backstay.manifest.decorated import decorated
-from backstay.manifest.frameworks import behind, injected_kind, is_context, is_injected
+from backstay.manifest.frameworks import function_of_tool, injected_kind, is_context, is_injected
 from backstay.manifest.graph_runtime import asks_its_graph, in_a_graph
 from backstay.manifest.mistakes import suggest
 from backstay.manifest.stand_ins import receiver_stand_in, stand_ins
@@ -28,7 +28,7 @@ def find_function(module: ModuleType, reference: str) -> Callable[..., Any]:
 
 def as_function(found: Any, reference: str) -> Callable[..., Any]:
     """The plain function behind a tool, taking only what a model gives it."""
-    function = behind(found)
+    function = function_of_tool(found)
     if function is None:
         raise InvalidInput(f"{reference} is not a function, but of type {type(found).__name__}")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):

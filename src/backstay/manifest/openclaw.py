@@ -23,7 +23,7 @@ _MOST_NESTED_INCLUDES = 10
 
 
 @dataclass(frozen=True)
-class Config:
+class OpenClawConfig:
     data: dict[str, Any]
     """With its includes in place, and its variables as written."""
     texts: dict[Path, str]
@@ -77,13 +77,13 @@ class Config:
                 raise Mistake((component, name), problem, hint="Give both the same value.")
 
 
-def read_config(path: Path, other_roots: tuple[Path, ...] = ()) -> Config:
+def read_config(path: Path, other_roots: tuple[Path, ...] = ()) -> OpenClawConfig:
     """An include must lie in the config's folder, or in one of `other_roots`."""
     reader = _Reader((path.parent, *other_roots))
     data = reader.load(path, (), 0)
     if not isinstance(data, dict):
         raise InvalidInput(f"{path} is not an OpenClaw config: it must hold one object")
-    return Config(data, reader.texts)
+    return OpenClawConfig(data, reader.texts)
 
 
 def read_dotenv(state: Path) -> dict[str, str]:
@@ -125,7 +125,7 @@ def strings(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
             yield from strings(item, (*keys, key))
 
 
-def parse(name: str | Path, text: str) -> Any:
+def parse_json5(name: str | Path, text: str) -> Any:
     try:
         import pyjson5
     except ImportError as error:
@@ -156,7 +156,7 @@ class _Reader:
             raise InvalidInput(f"{above[-1]}: includes can be nested at most {_MOST_NESTED_INCLUDES} deep")
         if path not in self.texts:
             self.texts[path] = read_text(path, MAX_DOCUMENT_BYTES)
-            self._parsed[path] = parse(path, self.texts[path])
+            self._parsed[path] = parse_json5(path, self.texts[path])
         self._characters += len(self.texts[path])
         if self._characters > MAX_EXPANDED_TEXT:
             raise InvalidInput(f"{above[0]} holds more than {MAX_EXPANDED_TEXT // MIB} MiB, with its includes expanded")

@@ -7,7 +7,7 @@ from typing import Any
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Runtime
 from backstay.manifest.mistakes import Keys, dotted
-from backstay.manifest.openclaw import VARIABLE, parse, strings
+from backstay.manifest.openclaw import VARIABLE, parse_json5, strings
 
 _SECRET_NAME = re.compile(
     r"(token|secret|pass(word|wd|phrase)|_pass|(api|access|encrypt|private|signing|secret|_).?keys?"
@@ -30,7 +30,7 @@ _PAIR = re.compile(r"""(?<![\w-])([\w-]{1,80})["']?\s{0,20}[:=]\s{0,20}(["'])([^
 _REFERENCE = re.compile(r"\s*(?:(?:Bearer|Basic|Bot|token) +)?|\$[A-Z][A-Z0-9_]*")
 
 
-def is_secret_name(name: str) -> bool:
+def is_secret_key(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
@@ -38,7 +38,7 @@ def literal_secrets(data: Any) -> Iterator[tuple[Keys, str]]:
     texts = dict(strings(data))
     for keys, text in texts.items():
         flag = texts.get((*keys[:-1], keys[-1] - 1), "") if keys and isinstance(keys[-1], int) else ""
-        named = _is_secret_place(keys) or (flag.startswith("--") and is_secret_name(flag))
+        named = _is_secret_place(keys) or (flag.startswith("--") and is_secret_key(flag))
         if (named and _is_literal(text)) or _TOKEN.search(text) or _has_secret_within(text):
             yield keys, text
 
@@ -52,7 +52,7 @@ def variable_for(keys: Keys) -> str:
 
 
 def refuse_secrets(name: str, text: str) -> None:
-    if found := next(literal_secrets(parse(name, text)), None):
+    if found := next(literal_secrets(parse_json5(name, text)), None):
         keys, _ = found
         raise InvalidInput(
             f"{name} holds a secret at {dotted(keys)}, and a release can't store a secret",
@@ -60,7 +60,7 @@ def refuse_secrets(name: str, text: str) -> None:
         )
     # A comment, or a key that a later one overrides, is stored too.
     for pair in _PAIR.finditer(text):
-        if is_secret_name(pair[1]) and _is_literal(pair[3]):
+        if is_secret_key(pair[1]) and _is_literal(pair[3]):
             raise _at(name, text, pair.start())
     refuse_tokens(name, text)
 
@@ -74,7 +74,7 @@ def _is_secret_place(keys: Keys) -> bool:
     names = [key for key in keys if isinstance(key, str)]
     if len(names) > 1 and names[-2] == "headers":
         return names[-1].lower() not in _PLAIN_HEADERS
-    return bool(names) and (is_secret_name(names[-1]) or tuple(names[-2:]) in _SECRET_ENDINGS)
+    return bool(names) and (is_secret_key(names[-1]) or tuple(names[-2:]) in _SECRET_ENDINGS)
 
 
 def _is_literal(text: str) -> bool:
@@ -95,4 +95,4 @@ def _at(name: str, text: str, position: int) -> InvalidInput:
 
 def runtime_secrets(runtime: Runtime) -> list[str]:
     """Its credentials. OpenClaw's list is of every variable in its config, so there the name tells a mere setting."""
-    return [name for name in runtime.credentials if runtime.openclaw is None or is_secret_name(name)]
+    return [name for name in runtime.credentials if runtime.openclaw is None or is_secret_key(name)]

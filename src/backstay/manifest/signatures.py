@@ -27,7 +27,7 @@ IMPORT_TIMEOUT = 120.0
 _SCHEMA_HINT = "Mend it, or give the tool `schema: FILE`."
 
 
-class Request(Record, frozen=True):
+class SignatureRequest(Record, frozen=True):
     root: str
     sources: dict[str, bytes]
     """By path: the bytes that the release stores, so that the schema is of exactly that code."""
@@ -42,7 +42,7 @@ class Signature(Record, frozen=True):
     hint: str | None = None
 
 
-def read_signatures(request: Request, credentials: Iterable[str]) -> dict[str, Signature]:
+def read_signatures(request: SignatureRequest, credentials: Iterable[str]) -> dict[str, Signature]:
     """Returns the signatures in the order asked for, up to the first that has a problem."""
     signatures: dict[str, Signature] = {}
     if not request.references:
@@ -95,7 +95,7 @@ def _describe(reference: str, wants_schema: bool, folder: str) -> Signature:
 
 def _use_sources(given: dict[str, Any]) -> None:
     """Makes the child import the user's modules from the request's sources."""
-    request = msgspec.convert(given, Request)
+    request = msgspec.convert(given, SignatureRequest)
     # Before the user's folder can shadow anything that pydantic needs.
     signature_schema(lambda: None)
     root = Path(request.root)

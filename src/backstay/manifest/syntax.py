@@ -51,16 +51,16 @@ class _CountingComposer(Composer):
         return super().compose_node(parent, index)
 
 
-def kind_of(node: Node) -> str:
+def _kind_of(node: Node) -> str:
     """Such as `str`, `int` or `map`."""
     return str(node.tag).removeprefix(_TAG_PREFIX)
 
 
-def line_of(node: Node) -> int:
+def _line_of_node(node: Node) -> int:
     return int(node.start_mark.line) + 1
 
 
-def parse(path: Path, text: str) -> Node:
+def _parse(path: Path, text: str) -> Node:
     if path.suffix == ".json":
         text = text.translate(_JSON_AS_YAML)
     yaml = YAML(typ="safe", pure=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
 
-from backstay.compat.document import Document
+from backstay.compat.document import SchemaDocument
 from backstay.control.policy_checks.fit import Fit, Missing
 from backstay.control.policy_checks.rule import ITEM, Argument, Finding, Path, Rule, name_of
 from backstay.core.budgets import Meter, meters_of
@@ -286,7 +286,7 @@ def _covered(meter: Meter, release: Release) -> dict[str, Tool]:
 
 def _arguments(tool: Tool) -> Argument | None:
     try:
-        document = Document(tool.schema, "tool")
+        document = SchemaDocument(tool.schema, "tool")
     except InvalidInput:
         return None  # The tool's schema is past the limits of a comparison.
     return Argument(document, [document.root])

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
-from backstay.compat.document import Document
+from backstay.compat.document import SchemaDocument
 from backstay.control.policy_checks.rule import (
     ALL_KINDS,
     KIND_OF_KEYWORD,
@@ -47,7 +47,7 @@ class Fit:
 
     def __init__(self, rule: Rule, tool: str, schema: dict[str, Any]) -> None:
         self._rule, self._tool = rule, tool
-        self._document = Document(schema, "tool")
+        self._document = SchemaDocument(schema, "tool")
         self._filled = {"required": list(defaults_of(schema))}
         self._solver = Solver(rule.document, self._document)
         self.arguments = Argument(self._document, [self._document.root])

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from backstay.compat.budget import Budget, Undecided
-from backstay.compat.document import Document
-from backstay.compat.keywords import Reading, Schemas
+from backstay.compat.budget import StepBudget, Undecided
+from backstay.compat.document import SchemaDocument
+from backstay.compat.keywords import Interpretation, Subschemas
 from backstay.compat.logic import KIND_OF, ONLY, Node
 from backstay.compat.scalars import NO_VALUE
-from backstay.compat.search import Search
+from backstay.compat.search import WitnessSearch
 from backstay.core.errors import InvalidInput
 from backstay.core.schemas import compile_schema
 from backstay.manifest.mistakes import Keys, suggest
@@ -22,7 +22,7 @@ ALL_KINDS = frozenset(ONLY)
 _STEPS = 200_000
 _MOST_ARGUMENTS = 2_000
 
-Subschema = tuple[Document, Any]
+Subschema = tuple[SchemaDocument, Any]
 Path = tuple[str, ...]
 """An argument: its name, then those of its fields. `ITEM` stands for any item of a list."""
 
@@ -30,8 +30,8 @@ Path = tuple[str, ...]
 class Solver:
     """Decides questions about a rule and a tool's schema. One that it can't decide is answered with False."""
 
-    def __init__(self, rule: Document, tool: Document | None = None) -> None:
-        self._schemas = Schemas(tool or rule, rule, Budget(_STEPS))
+    def __init__(self, rule: SchemaDocument, tool: SchemaDocument | None = None) -> None:
+        self._schemas = Subschemas(tool or rule, rule, StepBudget(_STEPS))
         self._is_readable = 4 not in (rule.draft, (tool or rule).draft)
         self._tool = tool and tool.root
 
@@ -41,27 +41,29 @@ class Solver:
             with suppress(Undecided, RecursionError):
                 goal = [*map(self._node, schemas), *([ONLY[kind]] if kind else [])]
                 goal += [~self._node(failing)] if failing else []
-                search = Search(self._schemas.budget)
+                search = WitnessSearch(self._schemas.budget)
                 return search.find(tuple(goal)) is NO_VALUE and not search.gaps
         return False
 
     def _node(self, subschema: Subschema) -> Node:
         document, schema = subschema
         # A tool that lists its arguments is called with those alone.
-        return self._schemas.get(schema, document, Reading.CLOSED if schema is self._tool else Reading.PLAIN)
+        return self._schemas.get(
+            schema, document, Interpretation.CLOSED if schema is self._tool else Interpretation.PLAIN
+        )
 
-    def rejects(self, document: Document, schema: Any, value: Any) -> bool:
+    def rejects(self, document: SchemaDocument, schema: Any, value: Any) -> bool:
         """Whether it is proved that the value fails the schema."""
         if self._is_readable:
             with suppress(Undecided, RecursionError):
-                return not self._schemas.get(schema, document, Reading.PLAIN).holds(value)
+                return not self._schemas.get(schema, document, Interpretation.PLAIN).holds(value)
         return False
 
 
 class Argument:
     """What a schema says of one value. It has several `schemas` if branches of a union each describe it."""
 
-    def __init__(self, document: Document, schemas: list[Any]) -> None:
+    def __init__(self, document: SchemaDocument, schemas: list[Any]) -> None:
         self.document = document
         self.schemas = schemas
         self.members = list(_members(document, schemas))
@@ -131,7 +133,7 @@ def declared_kinds(schema: dict[str, Any]) -> frozenset[str]:
     return frozenset("number" if name == "integer" else name for name in ([names] if isinstance(names, str) else names))
 
 
-def kinds_of(document: Document, schema: Any, above: frozenset[int] = frozenset()) -> frozenset[str]:
+def kinds_of(document: SchemaDocument, schema: Any, above: frozenset[int] = frozenset()) -> frozenset[str]:
     """The kinds of value that a schema allows, following its references and unions."""
     if not isinstance(schema, dict) or id(schema) in above:
         return frozenset() if schema is False else ALL_KINDS
@@ -146,7 +148,7 @@ def kinds_of(document: Document, schema: Any, above: frozenset[int] = frozenset(
     return kinds
 
 
-def _members(document: Document, schemas: list[Any]) -> Iterator[dict[str, Any]]:
+def _members(document: SchemaDocument, schemas: list[Any]) -> Iterator[dict[str, Any]]:
     """The schemas, and each of their subschemas that describes the same value."""
     queue, seen = list(schemas), set()
     for schema in queue:
@@ -157,7 +159,7 @@ def _members(document: Document, schemas: list[Any]) -> Iterator[dict[str, Any]]
             queue += [part for keyword in ("allOf", "anyOf", "oneOf") for part in schema.get(keyword, ())]
 
 
-def _target(document: Document, schema: dict[str, Any]) -> Any:
+def _target(document: SchemaDocument, schema: dict[str, Any]) -> Any:
     return document.target(schema["$ref"], schema) if "$ref" in schema else None
 
 
@@ -241,7 +243,7 @@ class Rule:
         self.parts: list[Part] = []
         try:
             compile_schema(schema)
-            self.document = Document(schema, "rule")
+            self.document = SchemaDocument(schema, "rule")
         except InvalidInput as error:
             self.faults = [Finding(tuple(getattr(error.__context__, "instance_path", ())), error.message)]
             return

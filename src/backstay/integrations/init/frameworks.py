@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Schema, template_variables
 from backstay.core.wording import first_few
-from backstay.manifest.frameworks import behind, code_of, is_a
+from backstay.manifest.frameworks import code_of, function_of_tool, is_a
 
 _SAMPLING = ("temperature", "top_p", "top_k", "max_tokens", "seed", "frequency_penalty", "presence_penalty")
 _HOSTED = "the model's provider, or the framework, runs it where no hook reaches"
@@ -94,7 +94,7 @@ def _functions(holder: Any) -> Found:
     named: Iterable[tuple[str, Any]] = ()
     if isinstance(holder, ModuleType):
         public = ((name, value) for name, value in vars(holder).items() if name[0] != "_" and name != "main")
-        own = [each for each in public if getattr(behind(each[1]), "__module__", None) == holder.__name__]
+        own = [each for each in public if getattr(function_of_tool(each[1]), "__module__", None) == holder.__name__]
         # A module's classes are usually its tools' types, unless it has nothing else.
         named = [(name, value) for name, value in own if not isinstance(value, type)] or own
     elif isinstance(holder, dict):
@@ -103,7 +103,7 @@ def _functions(holder: Any) -> Found:
         named = [(getattr(tool, "name", None) or getattr(tool, "__name__", ""), tool) for tool in holder]
     if classes := [tool for _, tool in named if isinstance(tool, type)]:
         raise _names_classes(classes)
-    found.tools = [FoundTool(name, function) for name, tool in named if (function := behind(tool))]
+    found.tools = [FoundTool(name, function) for name, tool in named if (function := function_of_tool(tool))]
     return found
 
 
@@ -162,7 +162,7 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
     found = Found([f"from backstay.integrations.langchain import {imported}, fence", line, "{agent} = fence({agent})"])
     found.is_fenced = is_fenced(graph)
     found.tools = [
-        FoundTool(name, behind(tool), schema_of(tool), tool.description, _reads_only(tool.metadata))
+        FoundTool(name, function_of_tool(tool), schema_of(tool), tool.description, _reads_only(tool.metadata))
         for name, tool in tools.items()
     ]
     found.unfenced = dict.fromkeys(filter(None, map(hosted_name, offered)), _HOSTED)
@@ -345,6 +345,8 @@ def _openai_agents(lead: Any) -> Found:
             if hosted := hosted_name(tool):
                 found.unfenced[hosted] = _HOSTED
             elif is_function(tool):
-                tools[tool.name] = FoundTool(tool.name, behind(tool), tool.params_json_schema, tool.description)
+                tools[tool.name] = FoundTool(
+                    tool.name, function_of_tool(tool), tool.params_json_schema, tool.description
+                )
     found.tools = list(tools.values())
     return found

@@ -13,8 +13,8 @@ from backstay.integrations.openclaw import Resolved, resolve
 from backstay.manifest.folder import Folder
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import dotted
-from backstay.manifest.openclaw import CONFIG_NAME, Config, read_config, strings
-from backstay.manifest.openclaw_secrets import is_secret_name, literal_secrets, refuse_tokens, variable_for
+from backstay.manifest.openclaw import CONFIG_NAME, OpenClawConfig, read_config, strings
+from backstay.manifest.openclaw_secrets import is_secret_key, literal_secrets, refuse_tokens, variable_for
 from backstay.manifest.secrets import SecretGuard
 from backstay.manifest.text import as_text
 
@@ -103,9 +103,9 @@ def _spelt(path: Path, root: Path) -> str:
     return str(path)
 
 
-def _replace_secrets(config: Config, places: Resolved) -> tuple[SecretGuard, list[str]]:
+def _replace_secrets(config: OpenClawConfig, places: Resolved) -> tuple[SecretGuard, list[str]]:
     """Puts a variable in each secret's place. The guard knows their values."""
-    values = {name: places.variables.get(name, "") for name in config.variables() if is_secret_name(name)}
+    values = {name: places.variables.get(name, "") for name in config.variables() if is_secret_key(name)}
     moved = []
     for keys, secret in list(literal_secrets(config.data)):
         name = variable_for(keys)
@@ -141,7 +141,7 @@ def _workspace_files(places: Resolved, guard: SecretGuard, notes: list[str]) -> 
     return files, prompts
 
 
-def _prepare(config: Config) -> None:
+def _prepare(config: OpenClawConfig) -> None:
     def section(*keys: str) -> Any:
         level = config.data
         for key in keys:
@@ -190,7 +190,7 @@ _GO_BETWEENS = ("tool_search", "tool_describe", "tool_call", "tool_search_code",
 _FAILS_CLEANLY = LOOK_ONLY | {"write", "edit"}
 
 
-def tool_entries(config: Config) -> dict[str, dict[str, Any]]:
+def tool_entries(config: OpenClawConfig) -> dict[str, dict[str, Any]]:
     """Declaring a tool that OpenClaw never offers does no harm, so only `tools.deny` leaves one out."""
     denied = [text.lower() for _, text in strings(config.get("tools", "deny"))]
     denied = [name for entry in denied for name in _members(entry)]

@@ -32,7 +32,7 @@ from backstay.manifest.checks import check_entry
 from backstay.manifest.decorated import Decorated, decorated_members
 from backstay.manifest.documents import load_document
 from backstay.manifest.folder import Folder, is_virtualenv
-from backstay.manifest.frameworks import behind, code_of, is_injected
+from backstay.manifest.frameworks import code_of, function_of_tool, is_injected
 from backstay.manifest.functions import as_function, describe_error, parameters
 from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.mistakes import suggest
@@ -265,7 +265,7 @@ def _reference(tool: FoundTool, module: Any) -> str | None:
     owner = getattr(tool.function, "__self__", None)
     for home in filter(None, (inspect.getmodule(inspect.unwrap(tool.function)), module)):
         for name, value in vars(home).items():
-            function = behind(value)
+            function = function_of_tool(value)
             if function and code_of(function) is wanted and getattr(function, "__self__", None) is owner:
                 return f"{home.__name__}:{name}"
     return None

@@ -30,7 +30,7 @@ from backstay.integrations.langchain.invocation import Thread, function_name, ho
 from backstay.integrations.langchain.switching import Models, chat_models_in, not_overridden
 from backstay.integrations.langchain.tools import guard
 from backstay.manifest.decorated import decorated
-from backstay.manifest.frameworks import behind, is_a
+from backstay.manifest.frameworks import function_of_tool, is_a
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 from backstay.runtime.model_builders import ModelBuilder
 
@@ -171,7 +171,7 @@ class Server:
             _refuse_unless_fenced(chat, name, tool)
         if isinstance(tool, dict | type):
             return tool
-        offer = chat.offers.of(name, tool, behind)
+        offer = chat.offers.of(name, tool, function_of_tool)
         if offer is None or not any(offer):
             return None if offer is None else tool
         tool = tool if is_tool else as_tool(tool)

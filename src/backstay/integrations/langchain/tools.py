@@ -24,7 +24,7 @@ from backstay.integrations.langchain import _private
 from backstay.integrations.langchain.invocation import Place, Thread, place_of
 from backstay.integrations.langchain.receipts import RECORD, Record, answer_from, receipt_of, recording
 from backstay.manifest.decorated import decorated
-from backstay.manifest.frameworks import behind, is_a, is_injected
+from backstay.manifest.frameworks import function_of_tool, is_a, is_injected
 from backstay.manifest.functions import is_async, parameters
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import BLOCKING
@@ -188,7 +188,7 @@ def _attempt(run: Callable[..., Any], tool: BaseTool, given: Any, options: dict[
 
 def _injected_names(tool: BaseTool) -> frozenset[str]:
     fields = _injected_fields(tool.args_schema) if isinstance(tool.args_schema, type) else frozenset()
-    function = behind(tool)
+    function = function_of_tool(tool)
     try:
         return fields | _injected_parameters(getattr(function, "__func__", function))
     except (TypeError, ValueError):  # It has no signature, or can't be hashed.
@@ -237,7 +237,7 @@ class _Attempt:
             runtime_context = getattr(_private.runtime_of(config), "context", None)
             context = Contexts((runtime_context, config.get("configurable"), state, injected))
         call_id, mark = plan or (id_for_code(chat, config, tool.name), None)
-        live = LiveTool(behind(tool), partial(schema_of, tool))
+        live = LiveTool(function_of_tool(tool), partial(schema_of, tool))
         self._call = ToolCall(call_id, tool.name, args, mark, live, context=context)
 
     def make(self) -> Any:

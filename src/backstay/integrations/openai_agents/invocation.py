@@ -46,7 +46,7 @@ from backstay.integrations.openai_agents.models import (
     settings_under,
     stand_in_name,
 )
-from backstay.manifest.frameworks import behind
+from backstay.manifest.frameworks import function_of_tool
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.worker import Worker
 
@@ -191,7 +191,9 @@ class Invocation:
             self._expect_usage(agent, context)
         served = []
         for tool in tools:
-            if not _private.is_function(tool) or not (is_fenced(agent) or write_named(chat, tool.name, behind(tool))):
+            if not _private.is_function(tool) or not (
+                is_fenced(agent) or write_named(chat, tool.name, function_of_tool(tool))
+            ):
                 served.append(tool)  # Handing work to another agent is no effect: that agent's own tools are fenced.
                 continue
             self._has_fenced_tools = True
@@ -242,7 +244,7 @@ class Invocation:
                 context.approve_tool(item)  # It was settled in Backstay, so the fence has the answer.
 
     def _offer(self, tool: FunctionTool) -> FunctionTool | None:
-        offer = self.chat.offers.of(tool.name, tool, behind)
+        offer = self.chat.offers.of(tool.name, tool, function_of_tool)
         if offer is None:
             return None
         changes: dict[str, Any] = {"description": offer.description} if offer.description else {}

@@ -28,7 +28,7 @@ from backstay.integrations.chats.chat import ToolCall
 from backstay.integrations.chats.serving import LiveTool
 from backstay.integrations.openai_agents import _private
 from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, altered, arguments
-from backstay.manifest.frameworks import behind
+from backstay.manifest.frameworks import function_of_tool
 from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.invoking import ASYNC
 
@@ -156,7 +156,7 @@ class _Fence:
             outputs.append(output)
             return _receipt(outputs[-1])
 
-        live = LiveTool(behind(tool), lambda: tool.params_json_schema)
+        live = LiveTool(function_of_tool(tool), lambda: tool.params_json_schema)
         call = ToolCall(
             context.tool_call_id, tool.name, args, invocation.mark, live, invocation.message, context.context
         )

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from backstay.core.errors import InvalidInput
-from backstay.manifest.openclaw import VARIABLE, Config, read_dotenv, strings, substitute
-from backstay.manifest.openclaw_secrets import is_secret_name
+from backstay.manifest.openclaw import VARIABLE, OpenClawConfig, read_dotenv, strings, substitute
+from backstay.manifest.openclaw_secrets import is_secret_key
 
 WORKSPACE = "workspace"
 
@@ -27,7 +27,7 @@ class Resolved:
         return next(iter(self.workspaces.values()))
 
 
-def resolve(config: Config, environment: Mapping[str, str], cwd: Path, default_state: Path) -> Resolved:
+def resolve(config: OpenClawConfig, environment: Mapping[str, str], cwd: Path, default_state: Path) -> Resolved:
     """`default_state` stands unless the environment moves it."""
     home = Path(environment.get("OPENCLAW_HOME", "").strip() or "~").expanduser()
 
@@ -44,7 +44,7 @@ def resolve(config: Config, environment: Mapping[str, str], cwd: Path, default_s
     def value(written: str) -> str:
         for name in (name for escape, name in VARIABLE.findall(written) if not escape):
             # What comes of it is attested, and so is stored and shown.
-            if is_secret_name(name):
+            if is_secret_key(name):
                 raise InvalidInput(f"OpenClaw's config puts the secret {name} in a path, a profile or a network")
             if not variables.get(name):
                 raise InvalidInput(f"OpenClaw's config needs {name}, which is not set here", hint="Set that variable.")
