@@ -29,11 +29,12 @@ def store_url(manifest: Path | None, url: str | None = None) -> str:
 
 
 def is_server(url: str) -> bool:
+    """Whether the URL is that of a Backstay server, and not of a store."""
     return url.lower().startswith(("http://", "https://"))
 
 
 def open_backend(agent: str, url: str, token: str | None = None, *, for_workers: bool = False) -> Backend:
-    """Open the store or the server at this URL."""
+    """Opens the store or the server at this URL."""
     check_name(agent)
     if is_server(url):
         from backstay.client.backend import HttpBackend
@@ -43,7 +44,7 @@ def open_backend(agent: str, url: str, token: str | None = None, *, for_workers:
 
 
 def local_actor() -> str:
-    """Who the ledger names when there is no token to say."""
+    """Returns the name under which the ledger records this user, when no token gives one."""
     try:
         return checked_name(os.environ.get("BACKSTAY_ACTOR") or getpass.getuser(), "BACKSTAY_ACTOR")
     except (KeyError, OSError):

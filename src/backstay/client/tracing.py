@@ -1,6 +1,6 @@
 """OpenTelemetry spans. They carry ids only, never arguments, receipts or error messages.
 
-Setting up an SDK imports the API, so a process that has not imported it has nobody to tell.
+Setting up an SDK imports the API. So if a process has not imported it, tracing is off, and it is not imported here.
 """
 
 import sys
@@ -17,6 +17,7 @@ NO_SPAN = nullcontext()
 
 
 def is_on() -> bool:
+    """Whether this process has set up an OpenTelemetry SDK."""
     if "opentelemetry.trace" not in sys.modules:
         return False
     from opentelemetry import trace
@@ -27,7 +28,7 @@ def is_on() -> bool:
 def span(
     name: str, attributes: Mapping[str, str], headers: Mapping[str, str] | None = None
 ) -> "AbstractContextManager[Span]":
-    """Given a request's headers, it is a server's span, and continues the caller's trace."""
+    """Starts a span. Given a request's headers, it is a server's span that continues the caller's trace."""
     from opentelemetry import propagate, trace
 
     return trace.get_tracer("backstay").start_as_current_span(
@@ -72,6 +73,7 @@ def note_outcome(span: "Span", outcome: Outcome) -> None:
 
 
 def trace_headers() -> dict[str, str]:
+    """Returns the headers that carry the current trace to a server."""
     headers: dict[str, str] = {}
     if is_on():
         from opentelemetry import propagate

@@ -24,7 +24,7 @@ from backstay.client.wire import (
     TooLarge,
     check_protocols,
     problem_of,
-    shape_of,
+    signature_of,
 )
 from backstay.control.halting import halt
 from backstay.control.tokens import Token
@@ -161,7 +161,7 @@ def _carry_out_blocking(backend: CheckedBackend, operation: AnyOperation, body: 
 
 
 def _request(operation: AnyOperation, body: bytes | Raw, span: Span | None) -> Any:
-    request = _parse(operation.name, shape_of(operation).decode_request, body)
+    request = _parse(operation.name, signature_of(operation).decode_request, body)
     if span:
         describe(span, request)
     return request

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from backstay.client.wire import AnyOperation, Forbidden, shape_of
+from backstay.client.wire import AnyOperation, Forbidden, signature_of
 from backstay.core.calls import AttemptReport, Call, fingerprint_of, within_run
 from backstay.core.errors import InvalidInput
 from backstay.core.offline import OfflineBatch, OfflineRead
@@ -55,9 +55,9 @@ _MOST_PAYLOAD_BYTES = MAX_RECEIPT_BYTES + 2**16
 def checked_arguments(
     context: Context, role: Role, operation: AnyOperation, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    arguments = shape_of(operation).arguments(args, kwargs)
+    arguments = signature_of(operation).arguments(args, kwargs)
     for name, value in arguments.items():
-        if name not in shape_of(operation).untyped:
+        if name not in signature_of(operation).untyped:
             _check_argument(name, value)
     if operation is record_finding and role != Role.OPERATOR:
         _check_has_reconciler(context, arguments["asked"].effect.id)

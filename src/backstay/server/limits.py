@@ -9,7 +9,7 @@ from contextvars import copy_context
 from functools import cache, partial
 from itertools import accumulate
 
-from backstay.client.wire import AnyOperation, RateLimited, shape_of
+from backstay.client.wire import AnyOperation, RateLimited, signature_of
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Bundle
 from backstay.core.values import MAX_DEPTH, MIB
@@ -31,7 +31,7 @@ _NOR_IN_AN_ESCAPE = bytes(set(_NEITHER_BRACKET_NOR_QUOTE) - set(b"\\/bfnrtu"))
 
 @cache
 def max_body_bytes(operation: AnyOperation) -> int:
-    if Bundle in shape_of(operation).request.__annotations__.values():
+    if Bundle in signature_of(operation).request.__annotations__.values():
         return 384 * MIB  # The largest release, in base64.
     return {Role.VIEWER: 4 * MIB, Role.AGENT: 40 * MIB}.get(operation.role, 128 * MIB)
 

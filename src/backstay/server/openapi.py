@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from backstay.client.wire import BATCH, ERROR_OF_STATUS, PATH, AnyOperation, Part, Problem, Reply, shape_of
+from backstay.client.wire import BATCH, ERROR_OF_STATUS, PATH, AnyOperation, Part, Problem, Reply, signature_of
 from backstay.engine.operations import OPERATIONS, HotOperation, Role
 
 _DECLARING_PACKAGES = ("backstay.engine", "backstay.control", "backstay.runtime")
@@ -45,7 +45,7 @@ def _endpoints() -> Iterator[_Endpoint]:
     hot = ", ".join(name for name, operation in operations if isinstance(operation, HotOperation))
     yield _Endpoint(BATCH, Role.AGENT, f"Several of these at once: {hot}.", list[Part], list[Reply])
     for name, operation in operations:
-        shape = shape_of(operation)
+        shape = signature_of(operation)
         yield _Endpoint(name, operation.role, inspect.getdoc(operation.function) or "", shape.request, shape.result)
 
 

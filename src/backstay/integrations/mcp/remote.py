@@ -1,11 +1,13 @@
 """An MCP server at a URL, spoken to over streamable HTTP."""
 
 import asyncio
+import ssl
+from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-import httpx2
+import httpx
 
 from backstay.core.errors import InvalidInput
 from backstay.integrations.mcp.connection import Exchange, Link, Lost, NeverLeft, Tasks, log
@@ -19,7 +21,7 @@ from backstay.integrations.mcp.messages import (
     routing_headers,
 )
 
-_NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+_NEVER_LEFT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
 _TURNED_AWAY = frozenset({307, 308, 400, 401, 403, 404, 405, 406, 413, 415, 429})
 _RECONNECT_SECONDS = 1.0
 _MOST_RESUMPTIONS = 100
@@ -29,14 +31,15 @@ class RemoteLink(Link):
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         super().__init__()
         try:
-            self._url = httpx2.URL(url)
-        except httpx2.InvalidURL as error:
+            self._url = httpx.URL(url)
+        except httpx.InvalidURL as error:
             raise InvalidInput(f"the MCP server's URL is not valid: {error}") from None
-        self._client = httpx2.AsyncClient(
+        self._client = httpx.AsyncClient(
+            verify=ssl.create_default_context(),  # The system's authorities, where httpx would trust certifi's.
             headers={"accept": "application/json, text/event-stream", **headers},
-            timeout=httpx2.Timeout(None, connect=10),
+            timeout=httpx.Timeout(None, connect=10),
             # A server may close an idle connection just as a write goes out on it, which would leave that unknown.
-            limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
         )
         self._session: dict[str, str] = {}
         self._in_order = asyncio.Lock()
@@ -73,7 +76,7 @@ class RemoteLink(Link):
     async def _post(self, message: Message, exchange: Exchange | None) -> None:
         headers = {"content-type": "application/json"} | self._session
         headers.update(routing_headers(message, exchange.schema if exchange else None))
-        timeout = httpx2.USE_CLIENT_DEFAULT if exchange else 10
+        timeout = httpx.USE_CLIENT_DEFAULT if exchange else 10
         stream = _Stream()
         lost = Lost("the MCP server's stream ended with no answer")
         try:
@@ -86,7 +89,7 @@ class RemoteLink(Link):
                 await self._read(response, stream, exchange)
         except _NEVER_LEFT as error:
             lost = NeverLeft(f"the MCP server at {self._url.host} can't be reached: {error}")
-        except (httpx2.HTTPError, ValueError, RecursionError) as error:
+        except (httpx.HTTPError, ValueError, RecursionError) as error:
             lost = Lost(f"the connection to the MCP server broke: {error or type(error).__name__}")
         if exchange:
             await self._resume(stream, exchange)
@@ -94,7 +97,7 @@ class RemoteLink(Link):
         elif message.method == "notifications/initialized" and "mcp-session-id" in self._session:
             self._tasks.start(self._listen())
 
-    def _turned_away(self, response: httpx2.Response) -> Lost:
+    def _turned_away(self, response: httpx.Response) -> Lost:
         why = f"the MCP server answered HTTP {response.status_code}"
         if response.status_code == 404 and "mcp-session-id" in self._session and not self.ended.done():
             self.ended.set_result("the MCP server ended the session")
@@ -104,7 +107,7 @@ class RemoteLink(Link):
             why += f"; give the gateway the URL that it points to, {response.headers['location']}"
         return NeverLeft(why) if response.status_code in _TURNED_AWAY else Lost(why)
 
-    async def _read(self, response: httpx2.Response, stream: "_Stream", exchange: Exchange | None) -> None:
+    async def _read(self, response: httpx.Response, stream: "_Stream", exchange: Exchange | None) -> None:
         async for data in stream.bodies(response):
             try:
                 messages = from_server(data)
@@ -142,7 +145,7 @@ class RemoteLink(Link):
                 if response.is_success:
                     await self._read(response, stream, exchange)
                 return response.is_success or response.is_server_error
-        except (httpx2.HTTPError, ValueError, RecursionError) as error:
+        except (httpx.HTTPError, ValueError, RecursionError) as error:
             log.debug("the MCP server's stream broke: %s", error)
             return exchange is None
 
@@ -150,7 +153,7 @@ class RemoteLink(Link):
         await self._tasks.finish(0.1)
         self._end("the gateway stopped")
         if "mcp-session-id" in self._session:
-            with suppress(httpx2.HTTPError):
+            with suppress(httpx.HTTPError):
                 await self._client.delete(self._url, headers=self._session, timeout=1)
         await self._client.aclose()
 
@@ -162,23 +165,50 @@ class _Stream:
     last_id: str = ""
     retry: float = _RECONNECT_SECONDS
 
-    async def bodies(self, response: httpx2.Response) -> AsyncIterator[bytes]:
+    async def bodies(self, response: httpx.Response) -> AsyncIterator[bytes]:
         """Each server-sent event, or else the whole body."""
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
             yield await _whole(response)
             return
-        response.encoding = "utf-8"
-        async for event in httpx2.EventSource(response, MAX_MESSAGE_BYTES):
-            self.last_id = event.id or self.last_id
-            if event.retry is not None:
-                self.retry = event.retry / 1000
-            yield event.data.encode()
+        data, event_id = bytearray(), ""
+        async for line in _lines(response):
+            name, _, value = line.partition(b":")
+            value = value.removeprefix(b" ")
+            if not line:
+                # The id counts only once its event is whole, or a resumed stream would skip that event.
+                self.last_id = event_id or self.last_id
+                yield bytes(data)
+                data.clear()
+            elif name == b"data":
+                data += value + b"\n"
+                _check_size(data)
+            elif name == b"id":
+                event_id = value.decode(errors="replace")
+            elif name == b"retry" and value.isdigit():
+                self.retry = int(value) / 1000
 
 
-async def _whole(response: httpx2.Response) -> bytes:
+async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+    """Yields an event stream's lines. httpx's own would also end one at U+2028, which JSON text may hold."""
+    line, after_cr = bytearray(), False
+    async for chunk in response.aiter_bytes():
+        for piece in chunk.removeprefix(b"\n" if after_cr else b"").splitlines(keepends=True):
+            line += piece
+            _check_size(line)
+            if piece.endswith((b"\r", b"\n")):
+                yield bytes(line).rstrip(b"\r\n").removeprefix(BOM_UTF8)
+                line.clear()
+        after_cr = chunk.endswith(b"\r")
+
+
+async def _whole(response: httpx.Response) -> bytes:
     body = bytearray()
     async for chunk in response.aiter_bytes():
         body += chunk
-        if len(body) > MAX_MESSAGE_BYTES:
-            raise ValueError(TOO_LARGE)
+        _check_size(body)
     return bytes(body)
+
+
+def _check_size(data: bytearray) -> None:
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise ValueError(TOO_LARGE)
