@@ -13,7 +13,7 @@ from pydantic import SecretStr
 from ruamel.yaml import YAML
 
 from backstay.client import open_backend, store_url
-from backstay.manifest.arguments import signature_schema
+from backstay.manifest.tool_types import signature_schema
 from backstay.runtime.calling import begin_call, end_call
 from tests.support import payments
 from tests.support.project import AGENT, failure

@@ -11,8 +11,8 @@ from ruamel.yaml import YAML
 from backstay.control.policy_checks.fit import Fit, Missing
 from backstay.control.policy_checks.rule import Rule
 from backstay.core.schemas import compile_schema
-from backstay.manifest.arguments import signature_schema
-from backstay.manifest.mistakes import dotted
+from backstay.manifest.reading import dotted
+from backstay.manifest.tool_types import signature_schema
 from tests.compat.test_soundness import KEYS, any_document, any_value
 
 

@@ -9,7 +9,7 @@ import apsw
 import pytest
 
 from backstay.child_process.fork_server import ForkServer
-from backstay.child_process.monitor import Monitor
+from backstay.child_process.linux import Monitor
 from backstay.evidence.contained.worker import Contained
 from backstay.manifest.build import build_bundle
 

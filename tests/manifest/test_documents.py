@@ -6,11 +6,11 @@ import pytest
 
 from backstay.core.errors import InvalidInput
 from backstay.core.policy import Policy
-from backstay.manifest import syntax
+from backstay.manifest import documents
+from backstay.manifest.build import Manifest
 from backstay.manifest.documents import read_document
-from backstay.manifest.locate import agent_name, find_manifest
 from backstay.manifest.policy import read_policy
-from backstay.manifest.shape import Manifest
+from backstay.manifest.reading import agent_name, find_manifest
 
 HEAD = "agent: a\ntools: {}\n"
 BOMB = "sampling:\n  a0: &a0 [x, x]\n" + "".join(f"  a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
@@ -155,8 +155,8 @@ def test_too_many_values_are_refused_before_they_are_parsed(tmp_path, monkeypatc
         (path := tmp_path / "a.yaml").write_text(start + pieces + start.replace("[", "]"))
         return read_document(path, Any)
 
-    monkeypatch.setattr(syntax, "MAX_VALUES", 300)
+    monkeypatch.setattr(documents, "MAX_VALUES", 300)
     assert len(read(290)) == 290 // values
-    monkeypatch.delattr(syntax.YAML, "compose")
+    monkeypatch.delattr(documents.YAML, "compose")
     with pytest.raises(InvalidInput, match="more than 300 values"):
         read(310)

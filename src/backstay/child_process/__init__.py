@@ -53,7 +53,7 @@ def start_process(
     start: partial[subprocess.Popen[Any]] = partial(subprocess.Popen, command, **options)
     if sandbox is None or enforced(sandbox) is None:
         return start()
-    from backstay.child_process.restrictions import start_restricted
+    from backstay.child_process.linux import start_restricted
 
     return start_restricted(sandbox, activity, start)
 

@@ -47,7 +47,7 @@ class ForkServer:
         """Returns a new child that is contained and waits for requests."""
         from seccompy.notify import Listener
 
-        from backstay.child_process.monitor import Monitor
+        from backstay.child_process.linux import Monitor
 
         (channel, their_channel), (their_input, requests), (answers, their_output) = (
             socket.socketpair(),
@@ -129,7 +129,7 @@ class ForkedProcess:
 
 def serve() -> None:
     """Runs the server: it forks once for each set of descriptors that arrives on standard input."""
-    for module in ("backstay.child_process.restrictions", *sys.argv[1:]):
+    for module in ("backstay.child_process.linux", *sys.argv[1:]):
         with suppress(ImportError):  # A child that needs it will say so.
             importlib.import_module(module)
     gc.freeze()  # A collection in a child would otherwise copy every shared page.
@@ -164,7 +164,7 @@ def _run_and_report(descriptors: list[int]) -> None:
 
 
 def _become_child(channel: socket.socket) -> NoReturn:
-    from backstay.child_process.restrictions import restrict
+    from backstay.child_process.linux import restrict
 
     with channel, channel.makefile("rb") as stream, ThreadPoolExecutor(1) as unrestricted:
         # This thread starts before the filter, which would hold the very call that hands its listener over.

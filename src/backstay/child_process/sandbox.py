@@ -62,7 +62,7 @@ def why_unavailable() -> str | None:
     """Says what this machine lacks, or returns None if it can contain a process."""
     if sys.platform != "linux":
         return "it doesn't run Linux"
-    from backstay.child_process.restrictions import missing_support
+    from backstay.child_process.linux import missing_support
 
     return missing_support()
 

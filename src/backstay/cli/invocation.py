@@ -19,7 +19,7 @@ from backstay.core.checks import Check
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.engine.io import P, T
 from backstay.engine.operations import Backend, Operation
-from backstay.manifest.locate import MANIFEST_NAME, agent_name, find_manifest
+from backstay.manifest.reading import MANIFEST_NAME, agent_name, find_manifest
 from backstay.store import Store, is_postgres, open_store, sqlite_path
 
 

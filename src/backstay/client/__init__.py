@@ -9,7 +9,7 @@ from backstay.core.values import checked_name
 from backstay.engine.eval_scope import EVAL_STORE as EVAL_STORE
 from backstay.engine.eval_scope import join_eval
 from backstay.engine.operations import Backend, Context, LocalBackend
-from backstay.manifest.limits import check_name
+from backstay.manifest.reading import check_name
 from backstay.store import open_store
 
 TOKEN = "BACKSTAY_TOKEN"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from backstay.compat.budget import StepBudget, Undecided
 from backstay.compat.document import SchemaDocument, spell
 from backstay.compat.hazards import Hazard, find_hazards
 from backstay.compat.keywords import Interpretation, Subschemas
-from backstay.compat.scalars import NO_VALUE
+from backstay.compat.logic import StepBudget, Undecided
 from backstay.compat.search import WitnessSearch
+from backstay.compat.witnesses import NO_VALUE
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.core.schemas import violation

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 import jsonschema_rs
 import msgspec
 
-from backstay.compat.budget import Undecided
+from backstay.compat.logic import Undecided
 from backstay.core.errors import InvalidInput
 from backstay.core.schemas import compile_schema
 

@@ -7,10 +7,23 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from backstay.compat import logic
-from backstay.compat.budget import StepBudget, Undecided
 from backstay.compat.document import SchemaDocument, references, spell, unchanged_references
-from backstay.compat.logic import AllOf, AnyOf, Emits, Entries, Goal, Items, Node, Opposite, Required, Unknown
-from backstay.compat.unions import Branch, union
+from backstay.compat.logic import (
+    AllOf,
+    AnyOf,
+    Branch,
+    Emits,
+    Entries,
+    Goal,
+    Items,
+    Node,
+    Opposite,
+    Required,
+    StepBudget,
+    Undecided,
+    Unknown,
+    union,
+)
 
 _MOST_COVERS = 256
 _INTEGER = logic.MultipleOf(Fraction(1))

@@ -1,14 +1,28 @@
-"""Constraints on a JSON value: what the keywords of every draft reduce to."""
+"""Constraints on a JSON value, to which the keywords of every draft reduce."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonschema_rs
 
-from backstay.compat.budget import Undecided
+
+class Undecided(Exception):
+    """The comparison can't go on. The message completes "Undecided, because ..."."""
+
+
+class StepBudget:
+    def __init__(self, steps: int) -> None:
+        self._left = steps
+
+    def spend(self, steps: int = 1) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise Undecided("the comparison reached its step limit")
+
 
 KIND_OF: dict[type, str] = {
     type(None): "null",
@@ -363,3 +377,52 @@ def size_range(facts: Mapping[Node, bool]) -> tuple[int, float]:
         max((size for size, wanted in sizes if wanted), default=0),
         min((size - 1 for size, wanted in sizes if not wanted), default=float("inf")),
     )
+
+
+_FEW_BRANCHES = 8
+
+
+class Branch(NamedTuple):
+    node: Node
+    # The scalars that it is limited to, if it is.
+    values: list[Any] | None
+    # If it admits only objects: the required keys that are limited to some scalars.
+    tags: Mapping[str, list[Any]]
+
+
+def union(branches: Sequence[Branch], exclusive: bool) -> Node:
+    nodes = [branch.node for branch in branches]
+    if all(branch.values is not None for branch in branches):
+        met = [v for b in branches for v in Scalars(b.values or ()).values.values() if b.node.holds(v)]
+        counts = Counter(map(json_key, met))
+        return Scalars(value for value in met if not exclusive or counts[json_key(value)] == 1)
+    for name in branches[0].tags:
+        if all(name in branch.tags for branch in branches):
+            by_tag = {json_key(value): branch for branch in branches for value in branch.tags[name]}
+            if len(by_tag) == sum(len(branch.tags[name]) for branch in branches):
+                return Tagged(nodes, name, by_tag) if len(nodes) > _FEW_BRANCHES else AnyOf(nodes)
+    return OneOf(nodes) if exclusive else AnyOf(nodes)
+
+
+class Tagged(Node):
+    """A union of objects, in which the value of one key picks the only branch that can hold."""
+
+    def __init__(self, nodes: Sequence[Node], name: str, by_tag: Mapping[Hashable, Branch]) -> None:
+        self.nodes, self.name, self.by_tag = nodes, name, by_tag
+        self.emits = nodes[0].emits
+
+    def holds(self, value: Any) -> bool:
+        tagged = isinstance(value, dict) and self.name in value
+        branch = self.by_tag.get(json_key(value[self.name])) if tagged else None
+        return branch is not None and branch.node.holds(value)
+
+    def options(self, wanted: bool) -> Iterable[Node]:
+        return self.nodes
+
+    def ways_out(self, value: Any) -> Iterable[Node]:
+        """How a value that meets the union could fail it: by breaking its branch, or with another tag."""
+        branch = self.by_tag[json_key(value[self.name])]
+        same_tag = Fields({self.name: Scalars(branch.tags[self.name])})
+        yield AllOf((same_tag, ~branch.node))
+        # A new node, because the search takes each node into account only once.
+        yield AllOf((~same_tag, ~Tagged(self.nodes, self.name, self.by_tag)))

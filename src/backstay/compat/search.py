@@ -7,11 +7,8 @@ builds a value from the facts alone, and branches only on a choice that this val
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from backstay.compat.budget import StepBudget
-from backstay.compat.containers import find_array, find_object
-from backstay.compat.logic import CONTAINERS, KIND_OF, Goal, Kinds, Node, Not, Scalars, Unknown
-from backstay.compat.scalars import NO_VALUE, find_number, find_string
-from backstay.compat.unions import Tagged
+from backstay.compat.logic import CONTAINERS, KIND_OF, Goal, Kinds, Node, Not, Scalars, StepBudget, Tagged, Unknown
+from backstay.compat.witnesses import NO_VALUE, find_array, find_number, find_object, find_string
 
 _KINDS = ("string", "number", "boolean", "null", "object", "array")
 _FEW_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [False, True]}

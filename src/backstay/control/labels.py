@@ -5,7 +5,7 @@ from backstay.core.snapshot import Stage
 from backstay.core.values import checked_name
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
-from backstay.manifest.limits import check_name
+from backstay.manifest.reading import check_name
 from backstay.store import events
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction

@@ -16,7 +16,7 @@ from backstay.core.runs import RunStatus
 from backstay.core.values import note, storable
 from backstay.engine.catalog import Catalog, check_intact
 from backstay.engine.operations import Context, Role, operation
-from backstay.manifest.mistakes import dotted
+from backstay.manifest.reading import dotted
 from backstay.store import agents, budgets, events, intents, runs
 from backstay.store.transaction import Transaction
 

@@ -98,7 +98,7 @@ def create_release(
 def compose_release(context: Context, base: str, take: dict[str, str], reason: str = "") -> Created:
     """Store a candidate that is `base` with some components from other releases. It inherits no evidence."""
     from backstay.manifest.checks import check_spec
-    from backstay.manifest.mistakes import suggest
+    from backstay.manifest.reading import suggest
 
     with context.read() as tx:
         origin = context.catalog.verified(tx, base)

@@ -16,7 +16,7 @@ from backstay.core.snapshot import CanaryScope, Stage
 from backstay.core.wording import plural
 from backstay.engine.operations import Backend
 from backstay.manifest.build import build_bundle
-from backstay.manifest.git import find_commit, is_behind
+from backstay.manifest.checkout import find_commit, is_behind
 
 _ON_PURPOSE = "To ship it on purpose: `backstay promote {}`."
 

@@ -10,7 +10,7 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.values import checked_name, note
 from backstay.engine.operations import Context, Role, operation
-from backstay.manifest.limits import MAX_SECONDS, check_name
+from backstay.manifest.reading import MAX_SECONDS, check_name
 from backstay.store import agents as agent_rows
 from backstay.store import events, tokens
 from backstay.store.tokens import TokenRow

@@ -15,7 +15,7 @@ from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from backstay.core.secrets import is_credential_field, is_secret_name
-from backstay.manifest.secret_files import is_secrets_path
+from backstay.manifest.secrets import is_secrets_path
 
 _MAX_VALUES = 2000
 _MAX_ITEMS = 100

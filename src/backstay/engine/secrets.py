@@ -9,7 +9,7 @@ from pathlib import Path
 from backstay.core.redaction import KnownSecrets, Redactor, Secret, secrets_in
 from backstay.core.release import Spec
 from backstay.engine.secret_variables import held_at, held_by, modules_of, paths_in
-from backstay.manifest.secret_files import paths_named_by, settings_in
+from backstay.manifest.secrets import paths_named_by, settings_in
 
 _RESCAN_SECONDS = 1.0
 _MOST_FORMER_SECRETS = 32

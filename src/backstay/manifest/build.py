@@ -1,4 +1,4 @@
-"""A manifest and the files that it names, to a bundle."""
+"""Builds a bundle from a manifest and the files that it names."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,21 +7,78 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from backstay.core.errors import InvalidInput
-from backstay.core.release import Bundle, Contract, FileDigests, Format, Prompt, Runtime, Schema, Spec, Tool
+from backstay.core.record import Record
+from backstay.core.release import (
+    Bundle,
+    Contract,
+    Environment,
+    FileDigests,
+    Format,
+    InFlight,
+    Limits,
+    Model,
+    NamedModel,
+    OutsideCheck,
+    Prompt,
+    Runtime,
+    Schema,
+    Spec,
+    Tool,
+    ToolSettings,
+)
 from backstay.manifest.checks import check_bundle, check_entry, check_reference, schema_files
 from backstay.manifest.documents import load_document, locating, read_document
-from backstay.manifest.entry import add_own_packages, build_entry
 from backstay.manifest.folder import Folder
-from backstay.manifest.imports import LocalModules
-from backstay.manifest.limits import MAX_SPEC_BYTES, MIB
-from backstay.manifest.mistakes import Keys, Mistake, suggest, under
-from backstay.manifest.openclaw import CONFIG_NAME, read_config
-from backstay.manifest.openclaw_secrets import refuse_secrets, refuse_tokens, runtime_secrets
-from backstay.manifest.packages import Suppliers, pin
+from backstay.manifest.imports import LocalModules, add_own_packages, build_entry
+from backstay.manifest.modules import Suppliers, pin
+from backstay.manifest.openclaw import CONFIG_NAME, read_config, refuse_secrets, refuse_tokens, runtime_secrets
+from backstay.manifest.reading import MAX_SPEC_BYTES, MIB, Keys, Mistake, as_text, read_text, suggest, under
 from backstay.manifest.secrets import PLACEHOLDER, SecretGuard
-from backstay.manifest.shape import ContractEntry, FormatEntry, Manifest, PromptEntry, ToolEntry
 from backstay.manifest.signatures import SignatureRequest, read_signatures
-from backstay.manifest.text import as_text, read_text
+
+
+class ToolEntry(ToolSettings, frozen=True):
+    schema: str | Schema | None = None
+    description: str | None = None
+
+
+class PromptEntry(Record, frozen=True):
+    """A prompt that is a template."""
+
+    file: str
+    variables: list[str] | None = None
+
+
+class FormatEntry(Record, frozen=True):
+    writes: int = 1
+    reads: list[int] | None = None
+    """By default, the version that it writes."""
+    schema: str | Schema | None = None
+    reader: str | None = None
+
+
+class ContractEntry(Record, frozen=True):
+    state: FormatEntry = FormatEntry()
+    queue: FormatEntry = FormatEntry()
+    checks: dict[str, OutsideCheck] = {}
+    migrations: list[str] = []
+    in_flight: InFlight = "replan"
+    independent: list[str] = []
+
+
+class Manifest(Record, frozen=True):
+    agent: str
+    tools: dict[str, ToolEntry]
+    entry: str | None = None
+    model: Model = Model()
+    sampling: dict[str, Any] = {}
+    models: dict[str, NamedModel] = {}
+    prompts: dict[str, str | PromptEntry] = {}
+    limits: Limits = Limits()
+    runtime: Runtime = Runtime()
+    environment: Environment = Environment()
+    files: list[str] = []
+    contract: ContractEntry = ContractEntry()
 
 
 def build_bundle(manifest: Path) -> Bundle:

@@ -11,10 +11,8 @@ from backstay.core.errors import InvalidInput
 from backstay.core.keys import CONTEXT, RUN_FIELDS, context_fields, key_fields
 from backstay.core.release import Bundle, Contract, NamedModel, Prompt, Schema, Spec, Tool, template_variables
 from backstay.core.schemas import compile_schema
-from backstay.manifest import limits
-from backstay.manifest.limits import check_name
-from backstay.manifest.locate import MANIFEST_NAME
-from backstay.manifest.mistakes import Keys, Mistake, suggest, under
+from backstay.manifest import reading
+from backstay.manifest.reading import MANIFEST_NAME, Keys, Mistake, check_name, suggest, under
 
 _UNSAFE_IN_PATH = re.compile(r"[\x00-\x1f\x7f\\:\ud800-\udfff]")
 _RESERVED_FOLDERS = frozenset({".git", ".backstay", "__pycache__"})
@@ -37,8 +35,8 @@ def check_bundle(bundle: Bundle) -> None:
             raise InvalidInput(f"the release lacks the content of {path}")
         sizes[path] = len(bundle.blobs[digest])
     for path, size in sizes.items():
-        if size > limits.MAX_FILE_BYTES:
-            raise InvalidInput(f"{path} is larger than {limits.MAX_FILE_BYTES // limits.MIB} MiB")
+        if size > reading.MAX_FILE_BYTES:
+            raise InvalidInput(f"{path} is larger than {reading.MAX_FILE_BYTES // reading.MIB} MiB")
     check_total_size(sum(sizes.values()))
     if bundle.blobs.keys() - files.values():
         raise InvalidInput("the release carries content that none of its files has")
@@ -49,20 +47,20 @@ def check_bundle(bundle: Bundle) -> None:
 
 
 def check_file_count(count: int) -> None:
-    if count > limits.MAX_FILES:
-        raise InvalidInput(f"the release has more than {limits.MAX_FILES:,} files")
+    if count > reading.MAX_FILES:
+        raise InvalidInput(f"the release has more than {reading.MAX_FILES:,} files")
 
 
 def check_total_size(size: int) -> None:
-    if size > limits.MAX_RELEASE_BYTES:
-        raise InvalidInput(f"the release's files are over {limits.MAX_RELEASE_BYTES // limits.MIB} MiB")
+    if size > reading.MAX_RELEASE_BYTES:
+        raise InvalidInput(f"the release's files are over {reading.MAX_RELEASE_BYTES // reading.MIB} MiB")
 
 
 def check_spec(spec: Spec) -> None:
     with under("agent"):
         check_name(spec.agent)
-    if len(spec.tools) > limits.MAX_TOOLS:
-        raise Mistake(("tools",), f"there are more than {limits.MAX_TOOLS:,} tools")
+    if len(spec.tools) > reading.MAX_TOOLS:
+        raise Mistake(("tools",), f"there are more than {reading.MAX_TOOLS:,} tools")
     for name, tool in spec.tools.items():
         _check_tool(name, tool)
     for name, prompt in spec.prompts.items():
@@ -92,13 +90,13 @@ def check_spec(spec: Spec) -> None:
 
 
 def check_seconds(value: float | None, *keys: str) -> None:
-    if value is not None and not 0 < value <= limits.MAX_SECONDS:
+    if value is not None and not 0 < value <= reading.MAX_SECONDS:
         raise Mistake(keys, "must be a number of seconds above 0, and at most ten years")
 
 
 def check_count(value: int | None, *keys: str, least: int = 0) -> None:
-    if value is not None and not least <= value <= limits.MAX_COUNT:
-        raise Mistake(keys, f"must be from {least} to {limits.MAX_COUNT:,}")
+    if value is not None and not least <= value <= reading.MAX_COUNT:
+        raise Mistake(keys, f"must be from {least} to {reading.MAX_COUNT:,}")
 
 
 def check_reference(reference: str) -> None:
@@ -121,10 +119,10 @@ def check_entry(entry: str) -> None:
 def check_path(path: str) -> None:
     """A stored path is relative, and means the same on every platform."""
     parts = path.split("/")
-    if len(path) > limits.MAX_PATH_LENGTH or _UNSAFE_IN_PATH.search(path):
+    if len(path) > reading.MAX_PATH_LENGTH or _UNSAFE_IN_PATH.search(path):
         raise InvalidInput(
             f"{path[:200]!r} can't be stored under that name",
-            hint=f"Use at most {limits.MAX_PATH_LENGTH} characters, with no ':', '\\' or control character.",
+            hint=f"Use at most {reading.MAX_PATH_LENGTH} characters, with no ':', '\\' or control character.",
         )
     # Windows drops dots and spaces from the end of a name.
     names = [part.rstrip(". ").lower() for part in parts]
@@ -265,15 +263,15 @@ def _check_schema(schema: Schema) -> None:
 
 def _check_size(value: Any) -> None:
     level, count = [value], 0
-    for _ in range(limits.MAX_DEPTH + 1):
+    for _ in range(reading.MAX_DEPTH + 1):
         inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [item for items in inner for item in items]
         count += len(level)
-        if count > limits.MAX_VALUES:
-            raise InvalidInput(f"it holds more than {limits.MAX_VALUES:,} values")
+        if count > reading.MAX_VALUES:
+            raise InvalidInput(f"it holds more than {reading.MAX_VALUES:,} values")
         if not level:
             return
-    raise InvalidInput(f"it is nested deeper than {limits.MAX_DEPTH} levels")
+    raise InvalidInput(f"it is nested deeper than {reading.MAX_DEPTH} levels")
 
 
 def _check_layout(spec: Spec) -> None:

@@ -13,7 +13,7 @@ from backstay.core.canonical import without_defaults
 from backstay.core.mixes import changed_components
 from backstay.core.record import Record
 from backstay.core.release import Contract, EntryPoint, FileDigests, Prompt, Spec, Tool
-from backstay.manifest.text import as_text
+from backstay.manifest.reading import as_text
 
 _MOST_LINES_COMPARED = 10_000
 """difflib's time grows with the square of a file's lines, at worst."""

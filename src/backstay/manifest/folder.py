@@ -11,12 +11,9 @@ from pathlib import Path
 from backstay.core.canonical import digest_bytes
 from backstay.core.errors import InvalidInput
 from backstay.manifest.checks import check_file_count, check_path, check_total_size
-from backstay.manifest.limits import MAX_FILES
-from backstay.manifest.locate import MANIFEST_NAME
-from backstay.manifest.mistakes import suggest
 from backstay.manifest.modules import split_top
+from backstay.manifest.reading import MANIFEST_NAME, MAX_FILES, read_stored_form, suggest
 from backstay.manifest.secrets import SecretGuard
-from backstay.manifest.text import read_stored_form
 
 _NEVER_MATCHED = frozenset(
     {

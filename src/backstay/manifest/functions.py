@@ -1,18 +1,142 @@
-"""From `module:name` to something that can be called, and the parameters that it takes."""
+"""Turns `module:name` into a function that can be called outside its framework, and reads its parameters."""
 
 import inspect
+import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial, wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from backstay.core.errors import InvalidInput
-from backstay.manifest.decorated import decorated
-from backstay.manifest.frameworks import function_of_tool, injected_kind, is_context, is_injected
-from backstay.manifest.graph_runtime import asks_its_graph, in_a_graph
-from backstay.manifest.mistakes import suggest
-from backstay.manifest.stand_ins import receiver_stand_in, stand_ins
+from backstay.core.keys import MISSING_FIELD
+from backstay.manifest.reading import suggest
+from backstay.manifest.tool_objects import decorated, function_of_tool, injected_kind, is_a, is_context, is_injected
+
+GIVEN_CONTEXT: ContextVar[Any] = ContextVar("backstay_context", default=None)
+"""The context that the caller of the running tool gave."""
+
+RETURNS, AWAITED = "returns", "awaited"
+"""A mapping with one of these keys stands for a method, plain or async, that gives that value."""
+
+
+class _Fields(dict[str, Any]):
+    """A context that was given as a mapping. The tool may read a field as an item or as an attribute."""
+
+    def __init__(self, fields: Mapping[str, Any], path: str = "") -> None:
+        super().__init__(
+            (name, _Fields(value, f"{path}{name}.") if type(value) is dict else value) for name, value in fields.items()
+        )
+        self.__path = path
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(f"{MISSING_FIELD}{self.__path}{name}")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(name if name.startswith("_") else f"{MISSING_FIELD}{self.__path}{name}")
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        async def later() -> Any:
+            return self[AWAITED]
+
+        return later() if AWAITED in self else self[RETURNS]
+
+
+def stand_ins(injected: list[inspect.Parameter]) -> dict[str, Any]:
+    """A value for each injected parameter. With no context, one that has a default keeps it."""
+    given = GIVEN_CONTEXT.get()
+    context = _Fields(given or {}) if given is None or type(given) is dict else given
+    values = {}
+    for parameter in injected:
+        is_optional = parameter.default is not parameter.empty
+        if not is_optional or (given is not None and is_context(injected_kind(parameter.annotation))):
+            values[parameter.name] = _stand_in(parameter, context)
+    return values
+
+
+def receiver_stand_in(owner: type | None) -> Any:
+    """The `self` of a decorated method: the context if it is an instance, or else one built from its fields."""
+    given = GIVEN_CONTEXT.get()
+    if given is not None and type(given) is not dict:
+        return given
+    fields = _Fields(given or {})
+    if owner is None:
+        return fields
+    named = [each for each in inspect.signature(owner).parameters.values() if "VAR_" not in each.kind.name]
+    return owner(
+        **{each.name: fields[each.name] for each in named if each.name in fields or each.default is each.empty}
+    )
+
+
+def _stand_in(parameter: inspect.Parameter, context: Any) -> Any:
+    kind = injected_kind(parameter.annotation)
+    if is_a(kind, "RunContext"):
+        return SimpleNamespace(deps=context)
+    if is_a(kind, "RunContextWrapper"):
+        return SimpleNamespace(context=context)
+    if is_a(kind, "ToolRuntime"):
+        config, discard = {"configurable": context}, lambda chunk: None
+        return SimpleNamespace(
+            context=context, state=context, config=config, tool_call_id="call", store=None, stream_writer=discard
+        )
+    if is_a(kind, "RunnableConfig"):
+        return {"configurable": context}
+    if is_a(kind, "InjectedToolCallId"):
+        return "call"
+    if not is_context(kind):
+        return None
+    given = GIVEN_CONTEXT.get()
+    # A parameter that `@backstay.tool` names gets the caller's own object, since the tool may change it.
+    if kind is None and type(given) is dict and parameter.name in given:
+        return given[parameter.name]
+    if kind is None and given is not None and type(given) is not dict:
+        return getattr(given, parameter.name, given)
+    name = getattr(kind, "field", None) if is_a(kind, "InjectedState") else parameter.name
+    if name is None:
+        return context
+    return getattr(context, name) if parameter.default is parameter.empty else getattr(context, name, parameter.default)
+
+
+_GETTERS = ("get_runtime", "get_config", "get_store", "get_stream_writer")
+
+
+def asks_its_graph(function: Callable[..., Any]) -> bool:
+    """Whether the function's own code calls one of LangGraph's functions that work only in a graph."""
+    inner = inspect.unwrap(function)
+    names = getattr(getattr(inner, "__code__", None), "co_names", ())
+    getters = (inner.__globals__.get(name) for name in _GETTERS if name in names and "langgraph" in sys.modules)
+    return any(getattr(getter, "__module__", "").startswith("langgraph.") for getter in getters)
+
+
+def in_a_graph(function: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
+    """Returns a function that runs this one as the only node of a graph, whose context is the caller's."""
+    from langgraph.graph import START, StateGraph
+
+    def start(method: str, node: Callable[..., Any]) -> Any:
+        builder: Any = StateGraph(dict)
+        graph, context = builder.add_node("tool", node).add_edge(START, "tool").compile(), receiver_stand_in(None)
+        settings = dict(context) if isinstance(context, dict) else {}
+        if context == {}:
+            context[""] = None  # LangGraph drops an empty context, which could then not name the fields that it lacks.
+        return getattr(graph, method)({}, {"configurable": settings}, context=context)
+
+    @wraps(function)
+    def call(**args: Any) -> Any:
+        return start("invoke", lambda _: {"value": function(**args)})["value"]
+
+    @wraps(function)
+    async def acall(**args: Any) -> Any:
+        async def node(_: Any) -> Any:
+            return {"value": await function(**args)}
+
+        return (await start("ainvoke", node))["value"]
+
+    wrapper: Any = acall if is_async else call
+    wrapper.backstay_takes_context = True
+    return wrapper  # type: ignore[no-any-return]
 
 
 def find_function(module: ModuleType, reference: str) -> Callable[..., Any]:

@@ -9,8 +9,7 @@ from backstay.core.budgets import as_number
 from backstay.core.policy import Budget, Duration, Policy, seconds_in
 from backstay.manifest.checks import check_count, check_seconds
 from backstay.manifest.documents import Document, load_document, locating
-from backstay.manifest.limits import MAX_SECONDS, check_name
-from backstay.manifest.mistakes import Keys, Mistake, under
+from backstay.manifest.reading import MAX_SECONDS, Keys, Mistake, check_name, under
 
 _MOST_BUDGETS = 200
 _MOST_NAMES = 50

@@ -18,10 +18,10 @@ from backstay.child_process import ChildError, ChildProcess
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.core.release import Schema
-from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import describe_error, find_function
 from backstay.manifest.modules import import_roots, module_files
 from backstay.manifest.secrets import environment_for_imports
+from backstay.manifest.tool_types import signature_schema
 
 IMPORT_TIMEOUT = 120.0
 _SCHEMA_HINT = "Mend it, or give the tool `schema: FILE`."

@@ -18,7 +18,7 @@ from backstay.engine.holders import check_score, score_run
 from backstay.engine.io import Io, run_blocking
 from backstay.engine.queueing import Submission, Submitted, submit
 from backstay.engine.releases import get_file
-from backstay.manifest.locate import agent_name, find_manifest
+from backstay.manifest.reading import agent_name, find_manifest
 from backstay.runtime import sharing
 from backstay.runtime.attesting import Attester
 from backstay.runtime.invoking import ASYNC, BLOCKING

@@ -8,10 +8,9 @@ from typing import Any
 from backstay.core.keys import Contexts
 from backstay.core.release import Tool
 from backstay.core.values import check_json
-from backstay.manifest.arguments import converter
-from backstay.manifest.decorated import Decorated
-from backstay.manifest.frameworks import injected_kind, is_a, is_context, is_injected
 from backstay.manifest.functions import parameters
+from backstay.manifest.tool_objects import Decorated, injected_kind, is_a, is_context, is_injected
+from backstay.manifest.tool_types import converter
 
 
 class Binder:

@@ -14,9 +14,8 @@ from backstay.core.errors import NotSent, Refused
 from backstay.core.release import Spec
 from backstay.engine.current import Sending
 from backstay.engine.io import run_blocking
-from backstay.manifest.decorated import ATTRIBUTE, Decorated, decorated, describe
-from backstay.manifest.frameworks import code_of
 from backstay.manifest.functions import is_async
+from backstay.manifest.tool_objects import ATTRIBUTE, Decorated, code_of, decorated, describe
 from backstay.runtime.binding import Binder, BoundCall
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker

@@ -14,9 +14,8 @@ from backstay.core.values import decode, note
 from backstay.engine.drift import report_drift
 from backstay.engine.operations import Backend
 from backstay.manifest.folder import Folder
-from backstay.manifest.locate import MANIFEST_NAME
+from backstay.manifest.reading import MANIFEST_NAME, read_stored_form
 from backstay.manifest.secrets import SecretGuard
-from backstay.manifest.text import read_stored_form
 
 SUPERVISOR = "BACKSTAY_SUPERVISOR"
 CHECKOUT = "BACKSTAY_CHECKOUT"

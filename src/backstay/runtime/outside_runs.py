@@ -8,8 +8,8 @@ from pathlib import Path
 from backstay.core.errors import Refused
 from backstay.core.record import Record
 from backstay.core.release import Tool
-from backstay.manifest.decorated import Decorated
-from backstay.manifest.locate import find_manifest
+from backstay.manifest.reading import find_manifest
+from backstay.manifest.tool_objects import Decorated
 from backstay.runtime.sharing import open_workers
 
 

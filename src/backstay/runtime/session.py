@@ -23,7 +23,7 @@ from backstay.engine.drift import report_run_drift
 from backstay.engine.gateway import note_delivery
 from backstay.engine.ids import new_id
 from backstay.engine.io import run_blocking
-from backstay.manifest.stand_ins import GIVEN_CONTEXT
+from backstay.manifest.functions import GIVEN_CONTEXT
 from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.dispatch import Dispatcher, Sender
 from backstay.runtime.entering import enter_run

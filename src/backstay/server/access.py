@@ -10,7 +10,7 @@ from backstay.control.tokens import TRUST_SECONDS, Token, digest_of, token_of
 from backstay.engine.catalog import Catalog
 from backstay.engine.io import Io, P, T
 from backstay.engine.operations import Context, HotOperation, Operation, Request, Role
-from backstay.manifest.limits import check_name
+from backstay.manifest.reading import check_name
 from backstay.server import guards
 from backstay.store import Store, agents, tokens
 

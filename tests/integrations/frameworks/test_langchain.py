@@ -18,9 +18,8 @@ from pydantic import TypeAdapter
 
 import backstay
 from backstay.integrations.langchain import check_threads, fence
-from backstay.manifest.arguments import signature_schema
-from backstay.manifest.functions import as_function
-from backstay.manifest.stand_ins import GIVEN_CONTEXT
+from backstay.manifest.functions import GIVEN_CONTEXT, as_function
+from backstay.manifest.tool_types import signature_schema
 from tests.integrations.frameworks import jobs
 from tests.integrations.frameworks.on_langchain import CONFIG
 from tests.integrations.frameworks.scripts import CHAT, fail

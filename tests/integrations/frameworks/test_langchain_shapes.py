@@ -23,8 +23,7 @@ from pydantic import TypeAdapter, ValidationError
 import backstay
 from backstay.evidence.probes.guesses import ContextGuesses
 from backstay.integrations.langchain import Backstay, _private, fence, release_prompt, serve
-from backstay.manifest.functions import as_function, takes_context
-from backstay.manifest.stand_ins import GIVEN_CONTEXT
+from backstay.manifest.functions import GIVEN_CONTEXT, as_function, takes_context
 from tests.integrations.frameworks import jobs
 from tests.integrations.frameworks.on_langchain import CONFIG, Scripted
 from tests.integrations.frameworks.scripts import MODEL, Script

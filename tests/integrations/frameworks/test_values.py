@@ -8,8 +8,8 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 
 from backstay.integrations.langchain.receipts import RECORD, Record, recording
-from backstay.manifest.arguments import signature_schema
 from backstay.manifest.functions import as_function
+from backstay.manifest.tool_types import signature_schema
 from tests.integrations.frameworks import cards
 from tests.integrations.frameworks.scripts import MODEL
 from tests.integrations.frameworks.test_shared import FRAMEWORKS, outcomes, sent

@@ -19,7 +19,7 @@ from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput
 from backstay.core.policy import Fault, Policy
 from backstay.core.wording import plural
-from backstay.manifest.mistakes import dotted
+from backstay.manifest.reading import dotted
 
 if TYPE_CHECKING:
     from backstay.manifest.documents import Document

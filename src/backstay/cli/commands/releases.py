@@ -44,7 +44,7 @@ def release_command() -> None:
 def release_create(cli: Invocation, manifest: Path | None, labels: dict[str, str], reason: str) -> None:
     """Store the manifest and its files as a candidate. The same content gives the same release."""
     from backstay.manifest.build import build_bundle
-    from backstay.manifest.git import find_commit
+    from backstay.manifest.checkout import find_commit
 
     if manifest:
         cli.manifest = manifest_at(manifest)

@@ -18,7 +18,7 @@ from backstay.client import is_server, local_actor, open_backend
 from backstay.control.tokens import TRUST_SECONDS, NewToken, Token, create_token, list_tokens, revoke_token
 from backstay.core.errors import InvalidInput, Refused, missing_extra
 from backstay.engine.operations import Role
-from backstay.manifest.locate import MANIFEST_NAME
+from backstay.manifest.reading import MANIFEST_NAME
 from backstay.store import open_store
 
 if TYPE_CHECKING:

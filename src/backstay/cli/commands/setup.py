@@ -22,7 +22,7 @@ from backstay.core.errors import BackstayError, InvalidInput, missing_extra
 from backstay.core.wording import first_few, plural
 from backstay.drill.harness import Value, Verdict
 from backstay.integrations.init import Draft
-from backstay.manifest.locate import MANIFEST_NAME
+from backstay.manifest.reading import MANIFEST_NAME
 
 if TYPE_CHECKING:
     from backstay.control.promotion import Promotion

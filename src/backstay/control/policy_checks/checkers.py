@@ -14,7 +14,7 @@ from backstay.core.release import Release, Schema, Tool
 from backstay.core.snapshot import Stage
 from backstay.core.values import decode, encode, to_text
 from backstay.engine.catalog import Catalog
-from backstay.manifest.mistakes import Keys, suggest
+from backstay.manifest.reading import Keys, suggest
 from backstay.store import releases
 from backstay.store.transaction import Transaction
 

@@ -26,7 +26,7 @@ from backstay.control.policy_checks.rule import (
 )
 from backstay.core.schemas import defaults_of
 from backstay.core.values import to_text
-from backstay.manifest.mistakes import Keys, suggest
+from backstay.manifest.reading import Keys, suggest
 
 _TYPO_LIKENESS = 0.8
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum")

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from backstay.compat.budget import StepBudget, Undecided
 from backstay.compat.document import SchemaDocument
 from backstay.compat.keywords import Interpretation, Subschemas
-from backstay.compat.logic import KIND_OF, ONLY, Node
-from backstay.compat.scalars import NO_VALUE
+from backstay.compat.logic import KIND_OF, ONLY, Node, StepBudget, Undecided
 from backstay.compat.search import WitnessSearch
+from backstay.compat.witnesses import NO_VALUE
 from backstay.core.errors import InvalidInput
 from backstay.core.schemas import compile_schema
-from backstay.manifest.mistakes import Keys, suggest
+from backstay.manifest.reading import Keys, suggest
 
 ITEM = "[]"
 ALL_KINDS = frozenset(ONLY)

@@ -21,12 +21,10 @@ from backstay.engine.loading import pinning
 from backstay.engine.loading.live_code import LiveCode
 from backstay.engine.loading.locations import Locations
 from backstay.engine.loading.pinning import Namespace, Source
-from backstay.manifest.arguments import converter
 from backstay.manifest.functions import describe_error, find_function, is_async
-from backstay.manifest.modules import module_files, module_names
-from backstay.manifest.packages import installed_version, same_version
-from backstay.manifest.text import read_stored_form
-from backstay.manifest.tool_types import ToolTypes
+from backstay.manifest.modules import installed_version, module_files, module_names, same_version
+from backstay.manifest.reading import read_stored_form
+from backstay.manifest.tool_types import ToolTypes, converter
 
 Function = Callable[..., Any]
 

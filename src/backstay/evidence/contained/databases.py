@@ -19,7 +19,7 @@ import apsw
 
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
-from backstay.manifest.text import read_text
+from backstay.manifest.reading import read_text
 
 _LARGEST_SETUP = 64 << 20
 _START_UP_SECONDS = 60.0

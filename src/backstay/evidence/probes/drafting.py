@@ -31,9 +31,7 @@ from backstay.evidence.probes.running import (
     probe_workers,
     side_by_side,
 )
-from backstay.manifest.limits import MAX_DOCUMENT_BYTES
-from backstay.manifest.mistakes import suggest
-from backstay.manifest.text import read_text
+from backstay.manifest.reading import MAX_DOCUMENT_BYTES, read_text, suggest
 
 _HEADING = """\
 # Each probe runs a tool's real code against a fake API. `expect` was recorded from one release:

@@ -14,8 +14,7 @@ from backstay.evidence.contained.fake_api import Answer
 from backstay.evidence.probes import Decision
 from backstay.manifest.checks import check_count, check_reference
 from backstay.manifest.documents import load_document, locating
-from backstay.manifest.limits import check_name
-from backstay.manifest.mistakes import Mistake, under
+from backstay.manifest.reading import Mistake, check_name, under
 
 MAX_PROBES = 1000
 

@@ -7,7 +7,7 @@ from typing import Any
 from backstay.core.release import Schema
 from backstay.core.schemas import compile_schema, defaults_of
 from backstay.evidence.probes.judging import missing_context
-from backstay.manifest.stand_ins import AWAITED, RETURNS
+from backstay.manifest.functions import AWAITED, RETURNS
 
 _MAX_DEPTH = 6
 _FORMATS = {

@@ -23,7 +23,7 @@ from backstay.evidence.contained.worker import Contained
 from backstay.evidence.probes import AT_IMPORT, PROBES_NAME, ProbeResult, Seen
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
 from backstay.evidence.probes.judging import fail_writes_that_only_get, problems_of
-from backstay.manifest.locate import find_manifest
+from backstay.manifest.reading import find_manifest
 
 # Every worker imports these sooner or later.
 _PRELOADED = ("backstay.evidence.contained.guard", "backstay.store.sqlite", "jsonschema_rs")

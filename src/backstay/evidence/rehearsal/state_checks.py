@@ -21,7 +21,7 @@ from backstay.engine.secrets import Secrets
 from backstay.evidence.check_command import run_for_tail
 from backstay.evidence.rehearsal.readers import Bench, without_tool_credentials
 from backstay.manifest.functions import describe_error
-from backstay.manifest.locate import find_manifest
+from backstay.manifest.reading import find_manifest
 
 RUNTIME = "runtime"
 _CHECK_SECONDS = 300.0

@@ -28,8 +28,8 @@ from backstay.engine.offline import turn_of_offline_call
 from backstay.engine.operations import Operation
 from backstay.engine.outgoing import WATCH
 from backstay.integrations.chats.serving import LiveTool, Offers, difference, for_framework, log
-from backstay.manifest.frameworks import code_of
 from backstay.manifest.functions import is_async
+from backstay.manifest.tool_objects import code_of
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC, AsyncInvoker, Ending, Invoker

@@ -12,7 +12,7 @@ from backstay.core.release import Model, Release, Schema, Tool
 from backstay.core.schemas import defaults_of, shape_of
 from backstay.engine.io import T
 from backstay.engine.secrets import Secrets
-from backstay.manifest.frameworks import code_of
+from backstay.manifest.tool_objects import code_of
 from backstay.runtime.model_builders import ModelBuilder
 from backstay.runtime.worker import Worker
 

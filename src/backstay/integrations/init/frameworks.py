@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Schema, template_variables
 from backstay.core.wording import first_few
-from backstay.manifest.frameworks import code_of, function_of_tool, is_a
+from backstay.manifest.tool_objects import code_of, function_of_tool, is_a
 
 _SAMPLING = ("temperature", "top_p", "top_k", "max_tokens", "seed", "frequency_penalty", "presence_penalty")
 _HOSTED = "the model's provider, or the framework, runs it where no hook reaches"

@@ -13,7 +13,7 @@ from backstay.integrations.mcp.messages import (
     as_object,
 )
 from backstay.integrations.mcp.upstream import Upstream, fetch_tools
-from backstay.manifest.limits import check_name
+from backstay.manifest.reading import check_name
 
 # A call may be waiting for a person's answer to the server's question.
 _TIMEOUT = 300

@@ -11,12 +11,18 @@ from backstay.core.errors import InvalidInput
 from backstay.integrations.init import Draft, agent_name_for
 from backstay.integrations.openclaw import Resolved, resolve
 from backstay.manifest.folder import Folder
-from backstay.manifest.locate import MANIFEST_NAME
-from backstay.manifest.mistakes import dotted
-from backstay.manifest.openclaw import CONFIG_NAME, OpenClawConfig, read_config, strings
-from backstay.manifest.openclaw_secrets import is_secret_key, literal_secrets, refuse_tokens, variable_for
+from backstay.manifest.openclaw import (
+    CONFIG_NAME,
+    OpenClawConfig,
+    is_secret_key,
+    literal_secrets,
+    read_config,
+    refuse_tokens,
+    strings,
+    variable_for,
+)
+from backstay.manifest.reading import MANIFEST_NAME, as_text, dotted
 from backstay.manifest.secrets import SecretGuard
-from backstay.manifest.text import as_text
 
 FOLDER = "openclaw"
 _CONFIG = f"{FOLDER}/{CONFIG_NAME}"

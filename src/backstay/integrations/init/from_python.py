@@ -27,18 +27,16 @@ from backstay.engine.loading.pinning import file_of
 from backstay.engine.secrets import Secrets
 from backstay.integrations.init import UNKNOWN_MODEL, Draft, agent_name_for
 from backstay.integrations.init.frameworks import Found, FoundTool, field_names, is_agent, survey
-from backstay.manifest.arguments import signature_schema
 from backstay.manifest.checks import check_entry
-from backstay.manifest.decorated import Decorated, decorated_members
 from backstay.manifest.documents import load_document
 from backstay.manifest.folder import Folder, is_virtualenv
-from backstay.manifest.frameworks import code_of, function_of_tool, is_injected
 from backstay.manifest.functions import as_function, describe_error, parameters
-from backstay.manifest.locate import MANIFEST_NAME
-from backstay.manifest.mistakes import suggest
 from backstay.manifest.modules import import_roots
+from backstay.manifest.reading import MANIFEST_NAME, suggest
 from backstay.manifest.secrets import SecretGuard, environment_for_imports
 from backstay.manifest.signatures import IMPORT_TIMEOUT, import_failure
+from backstay.manifest.tool_objects import Decorated, code_of, decorated_members, function_of_tool, is_injected
+from backstay.manifest.tool_types import signature_schema
 
 _REFERENCE = re.compile(r"(?P<module>[\w./-]+?)(?:\.py)?(?::(?P<name>[\w.]+))?")
 _EXTRA_OF = {"pydantic_ai": "pydantic-ai", "agents": "openai-agents"} | dict.fromkeys(

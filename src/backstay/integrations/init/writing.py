@@ -24,10 +24,9 @@ from backstay.evidence.probes.running import Subject
 from backstay.integrations.init import UNKNOWN_MODEL, Draft
 from backstay.integrations.init.credentials import find_credentials, is_credential
 from backstay.manifest.build import build_bundle
-from backstay.manifest.locate import MANIFEST_NAME
-from backstay.manifest.mistakes import suggest
 from backstay.manifest.openclaw import credentials_here
 from backstay.manifest.policy import read_policy
+from backstay.manifest.reading import MANIFEST_NAME, suggest
 from backstay.manifest.secrets import MODEL_KEYS
 
 POLICY_NAME = "policy.yaml"

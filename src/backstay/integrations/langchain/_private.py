@@ -14,7 +14,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 
 from backstay.core.errors import Refused
-from backstay.manifest.frameworks import is_a
+from backstay.manifest.tool_objects import is_a
 
 
 def _unsupported(what: object) -> Refused:

@@ -29,8 +29,7 @@ from backstay.integrations.langchain import _private, switching
 from backstay.integrations.langchain.invocation import Thread, function_name, hosted_name, refuse_hosted, thread_of
 from backstay.integrations.langchain.switching import Models, chat_models_in, not_overridden
 from backstay.integrations.langchain.tools import guard
-from backstay.manifest.decorated import decorated
-from backstay.manifest.frameworks import function_of_tool, is_a
+from backstay.manifest.tool_objects import decorated, function_of_tool, is_a
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 from backstay.runtime.model_builders import ModelBuilder
 

@@ -23,9 +23,8 @@ from backstay.integrations.chats.serving import LiveTool
 from backstay.integrations.langchain import _private
 from backstay.integrations.langchain.invocation import Place, Thread, place_of
 from backstay.integrations.langchain.receipts import RECORD, Record, answer_from, receipt_of, recording
-from backstay.manifest.decorated import decorated
-from backstay.manifest.frameworks import function_of_tool, is_a, is_injected
 from backstay.manifest.functions import is_async, parameters
+from backstay.manifest.tool_objects import decorated, function_of_tool, is_a, is_injected
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import BLOCKING
 

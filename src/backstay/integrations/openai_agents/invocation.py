@@ -46,7 +46,7 @@ from backstay.integrations.openai_agents.models import (
     settings_under,
     stand_in_name,
 )
-from backstay.manifest.frameworks import function_of_tool
+from backstay.manifest.tool_objects import function_of_tool
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.worker import Worker
 

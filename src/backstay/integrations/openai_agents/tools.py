@@ -28,7 +28,7 @@ from backstay.integrations.chats.chat import ToolCall
 from backstay.integrations.chats.serving import LiveTool
 from backstay.integrations.openai_agents import _private
 from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, altered, arguments
-from backstay.manifest.frameworks import function_of_tool
+from backstay.manifest.tool_objects import function_of_tool
 from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.invoking import ASYNC
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from backstay.core.errors import InvalidInput
-from backstay.manifest.openclaw import VARIABLE, OpenClawConfig, read_dotenv, strings, substitute
-from backstay.manifest.openclaw_secrets import is_secret_key
+from backstay.manifest.openclaw import VARIABLE, OpenClawConfig, is_secret_key, read_dotenv, strings, substitute
 
 WORKSPACE = "workspace"
 

@@ -15,8 +15,8 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.release import Bundle, Spec
 from backstay.manifest.checkout import checkout, digests_of, files_of, manifest_text
-from backstay.manifest.locate import MANIFEST_NAME
 from backstay.manifest.openclaw import read_config
+from backstay.manifest.reading import MANIFEST_NAME
 from backstay.runtime.live_files import LiveFiles, digest_of
 
 Contents = Collection[tuple[str, str]]

@@ -21,7 +21,7 @@ from backstay.engine.worker_drift import EXEC
 from backstay.integrations.supervisor.checkout import Checkout, Contents, contents_of
 from backstay.integrations.supervisor.launch import Command, Places, places_of
 from backstay.manifest.checkout import checkout
-from backstay.manifest.packages import installed_version
+from backstay.manifest.modules import installed_version
 from backstay.runtime.agent import migrations_done
 from backstay.runtime.live_files import DriftWatch
 
