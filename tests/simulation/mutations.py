@@ -56,7 +56,7 @@ MUTATIONS = {
         2, {"rollback": 10}, ("control.rollback.planning:make_plan", " if request.rolling else {}", "")
     ),
     "waiving workers cuts over at once": mutation(
-        2, {"promote": 10}, ("control.promotion.procedure:plan_promotion", ' or "workers" in waive', "")
+        2, {"promote": 10}, ("control.promotion:plan_promotion", ' or "workers" in waive', "")
     ),
     "a worker serves only the releases that it has loaded": mutation(
         1, {"promote": 5}, ("engine.runs:enter_in", "release.id not in entry.serves", "False")
@@ -260,22 +260,22 @@ MUTATIONS = {
         ("engine.clearance.under_lock:_already_answered", '.facts.get("held_by")', '.facts.get("nothing")'),
     ),
     "the known-good check": mutation(
-        6, {"rollback": 10}, ("control.known_good:_check_revoked", "if row.revoked:", "if False:")
+        6, {"rollback": 10}, ("control.evals:_check_revoked", "if row.revoked:", "if False:")
     ),
     "the policy check of a rollback": mutation(
         6,
         {"set_policy": 10, "rollback": 3},
-        ("control.rollback.conditions:check_fitness", "check_policy(tx, catalog, release),", ""),
+        ("control.rollback.planning:check_fitness", "check_policy(tx, catalog, release),", ""),
     ),
     "the readable-state check of a rollback": mutation(
         6,
         {"there_and_back": 5, "rollback": 5, "exception in the agent": 5},
-        ("control.rollback.conditions:judge", "checks += _check_records(tx, request, survey)", "pass"),
+        ("control.rollback.planning:checklist", "checks += _check_records(tx, request, survey)", "pass"),
     ),
     "the readable-state checks of a promotion and of entering a run": mutation(
         6,
         {"promote": 10, "rollback": 0, "there_and_back": 0, "exception in the agent": 3},
-        ("control.takeover.compatibility:record_checks", "for group in groups:", "for group in []:"),
+        ("control.state_compat.survey:record_checks", "for group in groups:", "for group in []:"),
         ("engine.handover:Handover.__init__", "problem := declared.problem(version, record.body)", "problem := None"),
     ),
     "compensation's hold": mutation(
@@ -319,7 +319,7 @@ MUTATIONS = {
         ("store.intents:advance", "outcome not in SPENT and", "(outcome not in SPENT or outcome == 'UNKNOWN') and"),
     ),
     "a new budget counts what was spent before": mutation(
-        9, _BUDGETED | {"set_policy": 10}, ("control.budgets.counting:_count", "budgets.spend(tx, spending)", "pass")
+        9, _BUDGETED | {"set_policy": 10}, ("control.budgets:_count", "budgets.spend(tx, spending)", "pass")
     ),
     "a failure is given back": mutation(
         5, _BUDGETED | {"refusal": 6}, ("store.cas_statements:SETTLE", "charges IS NULL OR", "TRUE OR")
