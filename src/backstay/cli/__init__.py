@@ -1,4 +1,4 @@
-"""The command line: parse, call, render. It holds no rules."""
+"""The command line. It parses arguments, calls an operation and prints the result, and holds no rules."""
 
 import atexit
 import gc
@@ -18,7 +18,7 @@ from backstay.cli.invocation import Group
 from backstay.core.errors import InvalidInput
 from backstay.core.values import storable
 
-SECTIONS = {
+_SECTIONS = {
     "Most used": "init ship status halt rollback resume compensate effects",
     "Try it and set up": "demo drill completion",
     "Ship step by step": "release policy validate eval probe promote accept retire",
@@ -26,75 +26,44 @@ SECTIONS = {
     "Recover": "rehearse bridge state reconcile resolve free items backup restore",
     "Investigate": "why report ledger matrix bisect schema",
 }
-_MODULE_OF = {
-    "accept": "backstay.cli.commands.monitoring",
-    "approve": "backstay.cli.commands.policy",
-    "backup": "backstay.cli.commands.ledger",
-    "bisect": "backstay.cli.commands.evals",
-    "bridge": "backstay.cli.commands.runs",
-    "compensate": "backstay.cli.commands.compensation",
-    "completion": "backstay.cli.commands.setup",
-    "demo": "backstay.cli.commands.setup",
-    "drift": "backstay.cli.commands.releases",
-    "drill": "backstay.cli.commands.setup",
-    "effects": "backstay.cli.commands.effects",
-    "eval": "backstay.cli.commands.evals",
-    "exec": "backstay.cli.commands.servers",
-    "free": "backstay.cli.commands.effects",
-    "halt": "backstay.cli.commands.stopping",
-    "health": "backstay.cli.commands.monitoring",
-    "init": "backstay.cli.commands.setup",
-    "items": "backstay.cli.commands.compensation",
-    "ledger": "backstay.cli.commands.ledger",
-    "matrix": "backstay.cli.commands.evals",
-    "mcp": "backstay.cli.commands.servers",
-    "policy": "backstay.cli.commands.policy",
-    "probe": "backstay.cli.commands.shipping",
-    "promote": "backstay.cli.commands.shipping",
-    "ready": "backstay.cli.commands.monitoring",
-    "reconcile": "backstay.cli.commands.effects",
-    "rehearse": "backstay.cli.commands.stopping",
-    "reject": "backstay.cli.commands.policy",
-    "release": "backstay.cli.commands.releases",
-    "report": "backstay.cli.commands.ledger",
-    "resolve": "backstay.cli.commands.effects",
-    "restore": "backstay.cli.commands.ledger",
-    "resume": "backstay.cli.commands.stopping",
-    "retire": "backstay.cli.commands.stopping",
-    "rollback": "backstay.cli.commands.stopping",
-    "runs": "backstay.cli.commands.runs",
-    "schema": "backstay.cli.commands.evals",
-    "serve": "backstay.cli.commands.servers",
-    "ship": "backstay.cli.commands.shipping",
-    "state": "backstay.cli.commands.runs",
-    "status": "backstay.cli.commands.monitoring",
-    "token": "backstay.cli.commands.servers",
-    "validate": "backstay.cli.commands.shipping",
-    "watch": "backstay.cli.commands.monitoring",
-    "why": "backstay.cli.commands.effects",
-    "withdraw": "backstay.cli.commands.policy",
+# Each module of `commands`, with the commands that it defines as `NAME_command`.
+_MODULES = {
+    "setup": "init demo drill completion",
+    "releases": "release",
+    "evals": "eval matrix bisect schema",
+    "shipping": "ship promote validate probe",
+    "monitoring": "status health ready watch accept",
+    "stopping": "halt resume rollback rehearse retire",
+    "policy": "policy approve reject withdraw",
+    "effects": "effects why reconcile resolve free",
+    "compensation": "compensate items",
+    "runs": "runs state bridge",
+    "ledger": "ledger report backup restore",
+    "servers": "serve token mcp",
+    "supervising": "exec drift",
 }
 
 
-class _Backstay(Group):
-    """Each module of `commands` is one command, imported only when it is used."""
+class _RootGroup(Group):
+    """The `backstay` command. It imports a command's module only when that command is used."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Collecting all that was imported, only to exit, would take a tenth of a short command's time.
+        # Skips the garbage collection at exit, which would take a tenth of a short command's time.
         atexit.register(gc.freeze)
         return super().__call__(*args, **kwargs)
 
     def sections(self, ctx: click.Context) -> dict[str, list[str]]:
-        return {title: names.split() for title, names in SECTIONS.items()}
+        return {title: names.split() for title, names in _SECTIONS.items()}
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return " ".join(SECTIONS.values()).split()
+        return " ".join(_SECTIONS.values()).split()
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
-            return None
-        command: click.Command = getattr(import_module(_MODULE_OF[cmd_name]), f"{cmd_name}_command")
-        return command
+        for module, names in _MODULES.items():
+            if cmd_name in names.split():
+                command: click.Command = getattr(import_module(f"{__name__}.commands.{module}"), f"{cmd_name}_command")
+                return command
+        return None
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -106,17 +75,18 @@ class _Backstay(Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["words"] = list(args)
-        with _usage_errors_as_ours(ctx):
+        with _reporting_usage_errors(ctx):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _usage_errors_as_ours(ctx):
+        with _reporting_usage_errors(ctx):
             _check_is_text(ctx.meta["words"])
             return super().invoke(ctx)
 
 
 @contextmanager
-def _usage_errors_as_ours(root: click.Context) -> Iterator[None]:
+def _reporting_usage_errors(root: click.Context) -> Iterator[None]:
+    """Prints click's usage errors in the form of Backstay's own, with a hint and with `--json`."""
     try:
         yield
     except click.exceptions.NoArgsIsHelpError:
@@ -136,13 +106,13 @@ def _usage_errors_as_ours(root: click.Context) -> Iterator[None]:
 
 def _check_is_text(words: list[str]) -> None:
     for before, word in pairwise(["", *words]):
-        # A reason is mended instead, so that nothing can refuse a halt.
+        # A reason's bad bytes are replaced later, so that they can't make a halt fail.
         if storable(word) != word and "--reason" not in (before, word.partition("=")[0]):
             raise click.UsageError(f"{word[:80]!a} is not UTF-8 text")
 
 
 @click.group(
-    "backstay", cls=_Backstay, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    "backstay", cls=_RootGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(package_name="backstay")
 @click.option("--agent", metavar="NAME", help="The agent, if not this folder's.")

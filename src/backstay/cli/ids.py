@@ -1,4 +1,4 @@
-"""What commands are given the ids of. Each kind has one name in help and in errors, and completes from the store."""
+"""The types of arguments that are ids. Each has one name in help and in errors, and completes from the store."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -25,6 +25,8 @@ _NEEDS_NO_QUOTES = re.compile(r"\w[\w@+=:./-]*")
 
 
 class Id(click.types.StringParamType):
+    """An id of one kind, which Tab completes from what `offers` returns."""
+
     def __init__(self, name: str, offers: Callable[[Invocation], Offers]) -> None:
         self.name = name
         self._offers = offers

@@ -22,14 +22,18 @@ from backstay.engine.operations import Backend, Operation
 from backstay.manifest.reading import MANIFEST_NAME, agent_name, find_manifest
 from backstay.store import Store, is_postgres, open_store, sqlite_path
 
+_INTERRUPTED = 130
+SHOWN = 50
+
 
 class Group(click.Group):
-    """Its help lists commands in the order in which they are declared, each with the whole of its first sentence."""
+    """A group whose help lists its commands in the order of their declaration, each with its whole first sentence."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
     def sections(self, ctx: click.Context) -> dict[str, list[str]]:
+        """Returns the names of the commands, by the heading under which the help lists them."""
         return {"Commands": self.list_commands(ctx)}
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -40,11 +44,8 @@ class Group(click.Group):
                 formatter.write_dl([(name, one.get_short_help_str(200)) for name, one in found.items() if one])
 
 
-_INTERRUPTED = 130
-
-
 class Invocation:
-    """One invocation of one command."""
+    """One run of one command. It finds the manifest, the agent and the store when each is first needed."""
 
     def __init__(self, context: click.Context, agent: str | None, as_json: bool) -> None:
         self.context = context
@@ -53,7 +54,7 @@ class Invocation:
 
     @cached_property
     def manifest(self) -> Path | None:
-        """A command that is given a manifest sets this before it uses the backend."""
+        """The nearest manifest. A command that is given another sets this before it uses the backend."""
         return find_manifest(Path.cwd())
 
     @property
@@ -85,11 +86,12 @@ class Invocation:
 
     @cached_property
     def url(self) -> str:
+        """The address of the store or the server."""
         return store_url(self.manifest)
 
     @property
     def store_file(self) -> str | None:
-        """The store's path from any folder, if it is a file. Any other address may hold a password."""
+        """The store's absolute path, if it is a file. Any other address may hold a password."""
         return None if is_server(self.url) or is_postgres(self.url) else str(sqlite_path(self.url))
 
     @property
@@ -99,6 +101,7 @@ class Invocation:
 
     @cached_property
     def agent(self) -> str:
+        """The agent's name, from `--agent` or else from the manifest."""
         if self.named_agent:
             return self.named_agent
         if self.manifest is None:
@@ -110,13 +113,14 @@ class Invocation:
 
     @cached_property
     def backend(self) -> Backend:
+        """Runs the agent's operations, on the store or through the server."""
         backend = open_backend(self.agent, self.url)
         self.context.call_on_close(backend.close)
         return backend
 
     @cached_property
     def store(self) -> Store:
-        """For the commands that concern every agent, and that no token allows."""
+        """The store itself, for commands that concern every agent and so can't go through a server."""
         if is_server(self.url):
             hint = "For this command, set it to the database's URL or path."
             raise InvalidInput("BACKSTAY_URL names a server", hint=hint)
@@ -125,6 +129,7 @@ class Invocation:
         return store
 
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs an operation on the backend."""
         return self.backend.call(operation, *args, **kwargs)
 
     def show(self, value: T, render: Callable[[T], None], *, ok: bool = True) -> None:
@@ -137,11 +142,12 @@ class Invocation:
             sys.exit(1)
 
     def tell(self, value: T, render: Callable[[T], None]) -> None:
-        """Prints something besides the result, for a person alone."""
+        """Prints something besides the result, unless `--json` was given."""
         if not self.as_json:
             render(value)
 
     def fail(self, error: BackstayError) -> NoReturn:
+        """Prints the error, and exits with its status."""
         details = msgspec.to_builtins(error.details)
         if self.as_json:
             output.failure(error)
@@ -179,7 +185,7 @@ def pass_invocation(function: Callable[Concatenate[Invocation, P], None]) -> Cal
 
 
 def manifest_at(path: Path) -> Path:
-    """Wherever a manifest can be named, so can its folder."""
+    """Returns the manifest's absolute path, given that or its folder."""
     return (path / MANIFEST_NAME if path.is_dir() else path).absolute()
 
 
@@ -187,11 +193,9 @@ Render = Callable[[Sequence[T]], None]
 Page = Callable[[int, bool, T | None], list[T]]
 """Takes a size, whether the newest come first, and the last item of the page before."""
 
-SHOWN = 50
-
 
 def show_list(cli: Invocation, found: Sequence[T], limit: int | None, render: Render[T], if_empty: str) -> None:
-    """`found` is oldest first."""
+    """Prints the latest items of `found`, which is oldest first so that the newest is beside the prompt."""
     latest = found if cli.as_json and limit is None else found[-(limit or SHOWN) :]
     cli.show(latest, render if latest else lambda _: output.line(if_empty))
     if limit is None and len(latest) < len(found):
@@ -199,7 +203,7 @@ def show_list(cli: Invocation, found: Sequence[T], limit: int | None, render: Re
 
 
 def show_pages(cli: Invocation, page: Page[T], limit: int | None, render: Render[T], if_empty: str) -> None:
-    """For a list too long to fetch at once."""
+    """Does what `show_list` does, for a list that is fetched a page at a time."""
     if cli.as_json and limit is None:
         output.json_list(_pages(page, newest_first=False))
         return

@@ -13,11 +13,16 @@ from backstay.cli import ids
 from backstay.cli.invocation import SHOWN
 from backstay.core.events import Search, read_time
 
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+if TYPE_CHECKING:
+    from backstay.integrations.notifying import Notifier
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 PORT = click.IntRange(0, 65535)
+_NOTIFY = "BACKSTAY_NOTIFY"
+
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
 class Words(click.Choice[str]):
@@ -57,6 +62,7 @@ def parse_labels(ctx: click.Context, param: click.Parameter, given: tuple[str, .
 
 
 def waive(waivable: Sequence[str], what: str) -> Decorator:
+    """Returns a `--waive` option that takes these names. `what` is the help's word for one of them."""
     about = f"Pass over a {what}, on the record: {', '.join(waivable)}. Repeats."
     return click.option("--waive", type=click.Choice(waivable), metavar="NAME", multiple=True, help=about)
 
@@ -121,11 +127,6 @@ def with_search(command: Callable[..., None]) -> Callable[..., None]:
     return searching
 
 
-if TYPE_CHECKING:
-    from backstay.integrations.notifying import Notifier
-
-_NOTIFY = "BACKSTAY_NOTIFY"
-
 notify = click.option(
     "--notify",
     metavar="URL",
@@ -142,7 +143,7 @@ console_url = click.option(
 
 
 def notifiers(urls: Sequence[str], console: str | None) -> "list[Notifier]":
-    """Returns a notifier for each URL. They hold secrets, so a release's code must not inherit their variable."""
+    """Returns a notifier for each URL, and unsets their variable so that a release's code can't read it."""
     os.environ.pop(_NOTIFY, None)
     if not urls:
         return []

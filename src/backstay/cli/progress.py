@@ -1,4 +1,4 @@
-"""One line on standard error that shows a command still at work. It goes as soon as anything is printed."""
+"""A spinner on standard error that shows a command still at work. It goes as soon as anything is printed."""
 
 import sys
 import threading
@@ -41,7 +41,7 @@ _spinner: _Spinner | None = None
 
 @contextmanager
 def shown(doing: str) -> Iterator[None]:
-    """Only on a terminal, and only once the block has taken a while."""
+    """Shows the spinner during the block: only on a terminal, and only once the block has taken a while."""
     global _spinner
     if sys.stderr.isatty():
         _spinner = _Spinner(doing)
@@ -53,12 +53,13 @@ def shown(doing: str) -> Iterator[None]:
 
 
 def report(doing: str, done: int, total: int) -> None:
+    """Puts a count of what is done beside the spinner."""
     if _spinner:
         _spinner.doing = f"{doing} {done:,} of {total:,}"
 
 
 def end() -> None:
-    """Whoever is about to hand the terminal to another program calls it first."""
+    """Removes the spinner. A command calls this before it hands the terminal to another program."""
     global _spinner
     if spinner := _spinner:
         _spinner = None

@@ -1,4 +1,4 @@
-"""How long commands take Ctrl-C and SIGTERM."""
+"""Handles Ctrl-C and SIGTERM for the commands that run for long."""
 
 import signal
 import threading
@@ -19,13 +19,13 @@ def _handled(handler: Callable[..., Any], *numbers: signal.Signals) -> Iterator[
 
 
 def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
-    """So that a command cleans up however it is told to end, as when its CI job is cancelled."""
+    """Makes SIGTERM raise `KeyboardInterrupt`, so that a command cleans up when its CI job is cancelled."""
     return _handled(signal.default_int_handler, signal.SIGTERM)
 
 
 @contextmanager
 def stop_request() -> Iterator[threading.Event]:
-    """Set by the first Ctrl-C or SIGTERM. A second one interrupts."""
+    """Yields an event that the first Ctrl-C or SIGTERM sets. A second one interrupts."""
     asked = threading.Event()
 
     def ask(*_: object) -> None:

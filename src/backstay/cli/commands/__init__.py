@@ -1,1 +1,4 @@
-"""One module a command. Each exposes it as `command`."""
+"""The commands, grouped by subject.
+
+Running a command imports its whole module, so whatever is slow to import is imported by the function that needs it.
+"""

@@ -87,7 +87,7 @@ def _carry_out(cli: Invocation, selection: Selection, reason: str) -> _Result:
 
 
 def _until_interrupted(steps: Generator[CompensationProgress, None, None]) -> Iterator[CompensationProgress]:
-    """Most of the time a request is on the wire, so stopping at once would leave it unknown."""
+    """Stops between steps at Ctrl-C, since stopping at once would leave the request on the wire unknown."""
     with signals.stop_request() as asked_to_stop, closing(steps):
         for step in steps:
             yield step

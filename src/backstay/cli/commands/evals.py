@@ -1,15 +1,15 @@
 """The commands that evaluate and compare releases: `eval`, `matrix`, `bisect` and `schema`."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import replace
 
 from backstay.cli import ids, options, output, progress
 from backstay.cli.invocation import Group, Invocation, pass_invocation
-from backstay.compat import SchemaCheck, check_schemas
-from backstay.control.bisection import Bisection, BisectionTrial, Matrix, Mix, bisect, matrix
 from backstay.control.evals import (
     EvalComparison,
     RecordedEval,
@@ -23,7 +23,16 @@ from backstay.core.evidence import EvalReport
 from backstay.core.mixes import Conflict
 from backstay.core.release import Schema
 from backstay.core.wording import first_few, plural
-from backstay.manifest.documents import read_document
+
+if TYPE_CHECKING:
+    from backstay.compat import SchemaCheck
+    from backstay.control.bisection import Bisection, BisectionTrial, Matrix, Mix
+
+_SCREENFUL = 32
+_MOST_COLUMNS = 6
+_MOST_CONFLICTS = 8
+_MOST_NAMES = 8
+_SCHEMA: Any = Schema | bool
 
 
 @click.group("eval", cls=Group)
@@ -118,18 +127,14 @@ def render_eval(recorded: RecordedEval) -> None:
     output.line(f"{recorded.release} {verdict} {recorded.suite}: {counts}", "green" if recorded.passed else "red")
 
 
-_SCREENFUL = 32
-_MOST_COLUMNS = 6
-_MOST_CONFLICTS = 8
-_MOST_NAMES = 8
-
-
 @click.command("matrix")
 @click.argument("before", type=ids.RELEASE)
 @click.argument("after", type=ids.RELEASE)
 @pass_invocation
 def matrix_command(cli: Invocation, before: str, after: str) -> None:
     """List the mixes of two releases' components: evaluated, incompatible or untested."""
+    from backstay.control.bisection import matrix
+
     found = cli.call(matrix, before, after)
     cli.show(found.mixes, lambda _: _render_matrix(found))
     if cli.as_json and len(found.mixes) < found.total:
@@ -228,6 +233,8 @@ def bisect_command(
     It runs COMMAND on a few mixes, as `eval run` does, and skips those that can't work. Its results count
     for no gate. It reuses any that the same COMMAND, or the same --suite, has recorded.
     """
+    from backstay.control.bisection import BisectionTrial, bisect
+
     progress.end()
 
     def evaluate(release: str) -> EvalReport:
@@ -264,9 +271,6 @@ def _render_bisection(found: Bisection) -> None:
     output.next_step(steps)
 
 
-_SCHEMA: Any = Schema | bool
-
-
 @click.group("schema", cls=Group)
 def schema_command() -> None:
     """Compare JSON Schemas. It needs no agent and no store."""
@@ -281,6 +285,9 @@ def schema_check(cli: Invocation, writer: Path, reader: Path) -> None:
 
     A writer that lists `properties` and is silent on others emits only those.
     """
+    from backstay.compat import check_schemas
+    from backstay.manifest.documents import read_document
+
     found = check_schemas(read_document(writer, _SCHEMA), read_document(reader, _SCHEMA))
     cli.show(found, _render_schema_check, ok=found.verdict == "compatible")
 

@@ -1,8 +1,11 @@
 """The commands for the ledger and the store as a whole: `ledger`, `report`, `backup` and `restore`."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -11,23 +14,15 @@ from msgspec import Raw
 from backstay.cli import ids, options, output
 from backstay.cli.invocation import Group, Invocation, pass_invocation
 from backstay.client import local_actor
-from backstay.control.backup import (
-    Backup,
-    RestoreReview,
-    back_up,
-    damage_in,
-    restore,
-    review_restore,
-    seal,
-    trust_tokens,
-)
 from backstay.control.exports import ledger_page
-from backstay.control.incident import as_markdown, report_incident
-from backstay.control.recovery import RecoveryReport, recover_from_exports
 from backstay.control.retention import Erasure, Pruned, erase, prune
 from backstay.control.verification import Verification, verify_ledger
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
+
+if TYPE_CHECKING:
+    from backstay.control.backup import Backup, RestoreReview
+    from backstay.control.recovery import RecoveryReport
 
 _WHY_KEPT = {
     "open": "open, or in an unfinished run",
@@ -35,6 +30,7 @@ _WHY_KEPT = {
     "budget": "counted by a budget",
     "rollback": "needed to undo a release",
 }
+_NOT_SHOWN = ("epoch", "digest", "store_time", "outcome")
 
 
 @click.group("ledger", cls=Group)
@@ -141,6 +137,8 @@ def report_command(cli: Invocation, release: str, no_verify: bool) -> None:
 
     It has three separate findings: release rolled back, state restored, effects undone.
     """
+    from backstay.control.incident import as_markdown, report_incident
+
     incident = cli.call(report_incident, release)
     verification = None if no_verify else cli.call(verify_ledger)
     markdown = as_markdown(incident, verification)
@@ -156,6 +154,8 @@ def report_command(cli: Invocation, release: str, no_verify: bool) -> None:
 @pass_invocation
 def backup_command(cli: Invocation, file: Path) -> None:
     """Copy the whole store, with every agent in it, to a new file. Workers can keep running."""
+    from backstay.control.backup import back_up
+
     made = back_up(cli.store, file, local_actor())
     cli.show(made, _render_backup, ok=not made.problems)
 
@@ -168,9 +168,6 @@ def _render_backup(made: Backup) -> None:
         output.line(f"✗ {problem}", "red")
     if made.problems:
         output.line("The store is damaged, and so is this backup: `restore` will need --accept-damage.", "red")
-
-
-_NOT_SHOWN = ("epoch", "digest", "store_time", "outcome")
 
 
 @click.command("restore")
@@ -195,6 +192,9 @@ def restore_command(
     With no FILE it shows that again. With --export it lists what the store has forgotten, and puts those effects back
     on the ledger, so that they are not repeated.
     """
+    from backstay.control.backup import damage_in, restore, review_restore, seal, trust_tokens
+    from backstay.control.recovery import recover_from_exports
+
     if file and in_place:
         raise InvalidInput("--in-place is for a store that is restored already", hint="Give either it or a FILE.")
     store, actor = cli.store, local_actor()

@@ -1,8 +1,11 @@
 """The commands that show and judge what is live: `status`, `health`, `ready`, `watch` and `accept`."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import replace
@@ -11,21 +14,24 @@ from backstay.cli import ids, options, output
 from backstay.cli.invocation import Invocation, pass_invocation
 from backstay.client import is_server
 from backstay.control.budgets import BudgetUse
-from backstay.control.health.actions import accept_health
 from backstay.control.health.report import TOOL_HEADERS, Health, Timeline, health, release_rows, summary, tool_rows
 from backstay.control.health.verdicts import ActiveReport, CanaryReport
 from backstay.control.labels import describe_labels
 from backstay.control.rollouts import Rollout
 from backstay.control.status import Status, WorkerStatus, status
-from backstay.control.watch import Backoff, WatchRound, watch_step
 from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
 from backstay.core.health import DAY, HOUR, MINUTE
 from backstay.core.policy import seconds_in
 from backstay.core.wording import first_few, plural
-from backstay.runtime.agent import connect
-from backstay.runtime.readiness import Readiness, readiness_by_name
+
+if TYPE_CHECKING:
+    from backstay.control.watch import WatchRound
+    from backstay.runtime.readiness import Readiness
 
 _MOST_CANDIDATES = 10
+_MOST_RELEASES = 4
+_BARS = "·▁▂▃▄▅▆▇█"
+_MOST_BARS = 61
 
 
 @click.command("status")
@@ -138,11 +144,6 @@ def _problems(by_release: dict[str, dict[str, str]]) -> str | None:
     return "; ".join(f"{release} ({', '.join(found)})" for release, found in by_release.items()) or None
 
 
-_MOST_RELEASES = 4
-_BARS = "·▁▂▃▄▅▆▇█"
-_MOST_BARS = 61
-
-
 @click.command("health")
 @click.argument("release", required=False, type=ids.RELEASE)
 @click.option(
@@ -155,7 +156,7 @@ def health_command(cli: Invocation, release: str | None, last: str | None) -> No
     found, before = cli.call(health, release, seconds, seconds or HOUR), None
     if not found.is_complete:
         output.line("Counting earlier calls. This is done once.", err=True)
-    # An answer that doesn't change is from a store that can't be written.
+    # Each call counts another page. If the counts stop changing, the store can't be written.
     while not found.is_complete and found.releases != before:
         before, found = found.releases, cli.call(health, release, seconds, seconds or HOUR)
     cli.show(found, _render_health)
@@ -207,6 +208,9 @@ def ready_command(cli: Invocation, worker: str | None) -> None:
 
     If none has connected yet, the code in this folder is judged instead.
     """
+    from backstay.runtime.agent import connect
+    from backstay.runtime.readiness import readiness_by_name
+
     with connect(cli.agent, url=cli.url, manifest=cli.manifest, name=worker, worker=False) as agent:
         found = readiness_by_name(agent.worker)
     cli.show(found, _render_readiness, ok=found.ready)
@@ -235,10 +239,12 @@ def watch_command(cli: Invocation, once: bool, every: float, notify: tuple[str, 
     It is safe to run twice. Without --once it runs until it is stopped, and --json prints a line for each round
     with news.
     """
+    from backstay.control.watch import Backoff, watch_step
+
     backend, backoff = cli.backend, Backoff()
     notifiers = options.notifiers(notify, console_url or (cli.url if is_server(cli.url) else None))
 
-    def tell_people() -> list[str]:
+    def send_notifications() -> list[str]:
         errors = []
         for notifier in notifiers:
             try:
@@ -248,10 +254,10 @@ def watch_command(cli: Invocation, once: bool, every: float, notify: tuple[str, 
         return errors
 
     def one_round() -> WatchRound:
-        # Before the round too, since its reconcilers may be slow, and a new recipient hears only of what follows.
-        errors = tell_people()
+        # Notifies before the round too: reconcilers may be slow, and a new recipient gets only later events.
+        errors = send_notifications()
         watched = watch_step(backend, backoff)
-        return replace(watched, errors=list(dict.fromkeys([*errors, *watched.errors, *tell_people()])))
+        return replace(watched, errors=list(dict.fromkeys([*errors, *watched.errors, *send_notifications()])))
 
     if once:
         watched = one_round()
@@ -262,6 +268,8 @@ def watch_command(cli: Invocation, once: bool, every: float, notify: tuple[str, 
 
 
 def _keep_watching(cli: Invocation, every: float, one_round: Callable[[], WatchRound]) -> None:
+    from backstay.control.watch import WatchRound
+
     last = None
     output.line(f"Watching {cli.agent}, every {every:g} s.", err=True)
     while True:
@@ -311,5 +319,7 @@ def _render_round(watched: WatchRound) -> None:
 @pass_invocation
 def accept_command(cli: Invocation, release: str, reason: str) -> None:
     """Accept that a release behaves differently, so that its ramp goes on or its alert ends."""
+    from backstay.control.health.actions import accept_health
+
     done = cli.call(accept_health, release, reason)
     cli.show(done, lambda _: output.line(f"Accepted that {done.release} is {done.accepted}."))

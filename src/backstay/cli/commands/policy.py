@@ -1,5 +1,7 @@
 """The commands that say what is allowed: `policy`, `approve`, `reject` and `withdraw`."""
 
+from __future__ import annotations
+
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,8 +14,6 @@ from backstay.cli import ids, options, output
 from backstay.cli.invocation import Group, Invocation, pass_invocation
 from backstay.control.approvals import approve, reject, withdraw_approval
 from backstay.control.policy import PolicyChange, PolicyRevision, describe_fault, set_policy, show_policy
-from backstay.control.policy_trials import PolicyTrial, Suggestion, suggest_budgets, try_policy
-from backstay.control.validation import invalid_releases
 from backstay.core.canonical import without_defaults
 from backstay.core.checks import Check
 from backstay.core.errors import InvalidInput
@@ -22,6 +22,7 @@ from backstay.core.wording import plural
 from backstay.manifest.reading import dotted
 
 if TYPE_CHECKING:
+    from backstay.control.policy_trials import PolicyTrial, Suggestion
     from backstay.manifest.documents import Document
 
 
@@ -37,6 +38,8 @@ def policy_command() -> None:
 @pass_invocation
 def policy_set(cli: Invocation, source: str, dry_run: bool, reason: str) -> None:
     """Put a policy file in force, or an earlier policy such as p1. Plans made before it go stale."""
+    from backstay.control.policy_trials import try_policy
+    from backstay.control.validation import invalid_releases
     from backstay.manifest.policy import load_policy
 
     is_id = re.fullmatch(r"p\d+", source) and not Path(source).exists()
@@ -71,6 +74,8 @@ def policy_show(cli: Invocation, policy_id: str | None) -> None:
 @pass_invocation
 def policy_suggest(cli: Invocation, days: int) -> None:
     """Draft budgets from what the ledger shows, to paste into a policy file."""
+    from backstay.control.policy_trials import suggest_budgets
+
     cli.show(cli.call(suggest_budgets, days), lambda found: _render_suggestions(found, days))
 
 
@@ -91,7 +96,7 @@ def _yaml(value: object) -> str:
     return str(value) if is_word else output.json_text(value)
 
 
-def _render_trial(trial: PolicyTrial, document: "Document[Policy] | None") -> None:
+def _render_trial(trial: PolicyTrial, document: Document[Policy] | None) -> None:
     for fault in trial.faults:
         output.warning(_located(document, fault))
     sent = f"{plural(trial.calls, 'call')} sent in the last {plural(trial.days, 'day')}"
@@ -117,12 +122,12 @@ def _render_trial(trial: PolicyTrial, document: "Document[Policy] | None") -> No
     output.line("Nothing was changed.")
 
 
-def _located(document: "Document[Policy] | None", fault: Fault) -> str:
+def _located(document: Document[Policy] | None, fault: Fault) -> str:
     place = f"{document.path}, line {document.line_of(fault.keys)}: " if document else ""
     return place + describe_fault(fault)
 
 
-def _render_change(change: PolicyChange, invalid: dict[str, Check], document: "Document[Policy] | None") -> None:
+def _render_change(change: PolicyChange, invalid: dict[str, Check], document: Document[Policy] | None) -> None:
     if change.id == change.previous:
         output.line(f"{change.id} is in force already.")
     else:

@@ -1,4 +1,4 @@
-"""The commands that create and show releases: `release` and `drift`."""
+"""The `release` commands, which create, show and move releases."""
 
 import shlex
 from collections.abc import Sequence
@@ -21,11 +21,9 @@ from backstay.control.releases import (
     list_releases,
     show_release,
 )
-from backstay.core.errors import InvalidInput, Refused
+from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
 from backstay.engine.releases import get_bundle, get_release
-from backstay.integrations.supervisor.checkout import Checkout, checkouts_in, home_of, read_about
-from backstay.runtime.live_files import CHECKOUT, describe
 
 if TYPE_CHECKING:
     from backstay.control.transfer import Imported
@@ -133,6 +131,7 @@ def release_compose(cli: Invocation, release: str, take: tuple[str, ...], reason
 
 
 def render_created(created: Created) -> None:
+    """Prints a stored release, with what changed since its parent."""
     output.line(
         f"{'Created' if created.created else 'This content is already'} {created.id}  {created.digest}",
         bold=True,
@@ -259,54 +258,3 @@ def release_checkout(cli: Invocation, release: str, directory: Path) -> None:
         {"id": found.id, "digest": found.digest, "directory": str(directory.absolute()), "store_file": file},
         lambda _: output.line(f"{found.id} is in {directory}. A worker started there needs {needs}"),
     )
-
-
-_folder = click.argument("checkout", type=click.Path(path_type=Path), required=False, envvar=CHECKOUT)
-
-
-@click.group("drift", cls=Group)
-def drift_command() -> None:
-    """Keep or undo edits to the live files of `backstay exec`, on the machine where it runs."""
-
-
-@drift_command.command("capture")
-@_folder
-@options.required_reason
-@pass_invocation
-def drift_capture(cli: Invocation, checkout: Path | None, reason: str) -> None:
-    """Store the live files, as they are now, as a candidate."""
-    found = _drifted(cli, checkout)
-    if not found:
-        raise Refused(
-            f"nothing has drifted in {checkout or home_of(cli.folder)}",
-            hint="`backstay status` names the machine and the folder.",
-        )
-    chosen = found[0]
-    created = cli.call(create_release, chosen.capture(), reason, chosen.about.release)
-    changes = describe(chosen.files.changes())
-    cli.tell(f"Taken from {chosen.root}: {changes}. Your own folder lacks that.", output.line)
-    cli.show(created, render_created)
-
-
-@drift_command.command("restore")
-@_folder
-@pass_invocation
-def drift_restore(cli: Invocation, checkout: Path | None) -> None:
-    """Put the release's files back. The edits are kept aside."""
-    restored = []
-    for found in _drifted(cli, checkout):
-        if found.about.in_use:
-            changes, kept = found.restore()
-            restored.append({"release": found.about.release, "changes": changes, "kept": kept and str(kept)})
-            where = f" Kept in {kept}." if kept else ""
-            cli.tell(f"Undone in {found.root}: {describe(changes)}.{where}", output.line)
-    cli.show(restored, lambda _: None if restored else output.line("Nothing has drifted here."))
-
-
-def _drifted(cli: Invocation, given: Path | None) -> list[Checkout]:
-    """Those in use come first, and then the newest."""
-    abouts = {root: read_about(root) for root in ([given.resolve()] if given else checkouts_in(cli.folder))}
-    own = {root: about for root, about in abouts.items() if about.agent == cli.agent}
-    bundles = {release: cli.call(get_bundle, release) for release in {about.release for about in own.values()}}
-    checkouts = (Checkout(root, about, bundles[about.release]) for root, about in own.items())
-    return sorted((found for found in checkouts if found.files.changes()), key=lambda found: not found.about.in_use)

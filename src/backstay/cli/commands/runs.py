@@ -1,8 +1,10 @@
 """The commands for runs and their saved state: `runs`, `state` and `bridge`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import click
 
@@ -30,7 +32,6 @@ from backstay.control.state import (
     show_state,
     take_snapshot,
 )
-from backstay.control.state_compat.bridges import AddedBridge, add_bridge, list_bridges, remove_bridge
 from backstay.core.errors import InvalidInput
 from backstay.core.events import Search
 from backstay.core.runs import RunStatus
@@ -39,6 +40,15 @@ from backstay.core.wording import plural
 from backstay.engine.holders import score_run
 from backstay.manifest.reading import MANIFEST_NAME
 from backstay.store.snapshots import StateSnapshot
+
+if TYPE_CHECKING:
+    from backstay.control.state_compat.bridges import AddedBridge
+
+_IF_DECLINED = {
+    "state": "those runs start again with no state",
+    "queue": "those runs stay unreadable: park or cancel them",
+    "tool": "those calls are replanned",
+}
 
 
 @click.group("runs", cls=Group)
@@ -252,13 +262,6 @@ def state_delete(cli: Invocation, snapshot: str, reason: str) -> None:
     cli.show(cli.call(delete_snapshot, snapshot, reason), lambda gone: output.line(f"Deleted {gone.id}."))
 
 
-_IF_DECLINED = {
-    "state": "those runs start again with no state",
-    "queue": "those runs stay unreadable: park or cancel them",
-    "tool": "those calls are replanned",
-}
-
-
 @click.group("bridge", cls=Group)
 def bridge_command() -> None:
     """Convert one release's state, queued work or tool arguments for another."""
@@ -281,6 +284,8 @@ def bridge_add(
 
     It takes one record and returns the converted one, or None if it can't convert it.
     """
+    from backstay.control.state_compat.bridges import add_bridge
+
     if state + queue + bool(tool) > 1:
         raise InvalidInput("a bridge converts one kind of record", hint="Give one of --state, --queue and --tool.")
     kind: Literal["state", "queue", "tool"] = "tool" if tool else "queue" if queue else "state"
@@ -304,6 +309,8 @@ def _render_added_bridge(added: AddedBridge) -> None:
 @pass_invocation
 def bridge_list(cli: Invocation, limit: int | None) -> None:
     """List the bridges in use."""
+    from backstay.control.state_compat.bridges import list_bridges
+
     show_list(cli, cli.call(list_bridges), limit, _render_bridges, "No bridges.")
 
 
@@ -330,4 +337,6 @@ def _render_bridges(bridges: Sequence[Bridge]) -> None:
 @pass_invocation
 def bridge_remove(cli: Invocation, bridge: str, reason: str) -> None:
     """Stop using a bridge."""
+    from backstay.control.state_compat.bridges import remove_bridge
+
     cli.show(cli.call(remove_bridge, bridge, reason), lambda gone: output.line(f"Removed {gone.id}."))

@@ -1,4 +1,4 @@
-"""The commands that run a server or a supervisor: `serve` with its `token`, `mcp` and `exec`."""
+"""The commands that run a server: `serve`, with `token` for its callers, and `mcp`."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ import click
 
 from backstay.cli import ids, options, output, progress
 from backstay.cli.invocation import Group, Invocation, manifest_at, pass_invocation, show_list
-from backstay.client import is_server, local_actor, open_backend
+from backstay.client import is_server, local_actor
 from backstay.control.tokens import TRUST_SECONDS, NewToken, Token, create_token, list_tokens, revoke_token
 from backstay.core.errors import InvalidInput, Refused, missing_extra
 from backstay.engine.operations import Role
@@ -22,7 +22,11 @@ from backstay.manifest.reading import MANIFEST_NAME
 from backstay.store import open_store
 
 if TYPE_CHECKING:
+    from backstay.integrations.mcp.upstream import Upstream
+    from backstay.runtime.worker import Worker
     from backstay.server.serving import Server
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 @click.command("serve")
@@ -130,9 +134,6 @@ def _announce(server: "Server", host: str, link: str | None) -> None:
     output.next_step("`backstay token create --role agent`; give the agent BACKSTAY_URL and that BACKSTAY_TOKEN.")
 
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-
-
 @click.group("token", cls=Group)
 def token_command() -> None:
     """Make, list and revoke the server's tokens."""
@@ -163,7 +164,7 @@ def token_create(
         output.line(new.token)
 
     if all_agents:
-        _need_no_agent(cli)
+        _allow_no_agent(cli)
     cli.show(cli.call(create_token, Role(role), name, _lifetime_seconds(expires), also, all_agents), render)
 
 
@@ -172,7 +173,7 @@ def token_create(
 @pass_invocation
 def token_list(cli: Invocation, limit: int | None) -> None:
     """List the tokens, without their secrets."""
-    _need_no_agent(cli)
+    _allow_no_agent(cli)
     show_list(cli, cli.call(list_tokens), limit, _render_tokens, "No tokens.")
 
 
@@ -189,14 +190,14 @@ def _render_tokens(tokens: Sequence[Token]) -> None:
 @pass_invocation
 def token_revoke(cli: Invocation, token_id: str, reason: str) -> None:
     """Revoke a token. Once this returns, no replica accepts it."""
-    _need_no_agent(cli)
+    _allow_no_agent(cli)
     revoked = cli.call(revoke_token, token_id, reason)
     time.sleep(TRUST_SECONDS)
     cli.show(revoked, lambda token: output.line(f"Token {token.id} ({token.name}) is revoked."))
 
 
-def _need_no_agent(cli: Invocation) -> None:
-    """Tokens belong to the store, and the server's machine may have no manifest. There, any name will do."""
+def _allow_no_agent(cli: Invocation) -> None:
+    """Lets a token command run with no manifest, as on the server's machine. Tokens belong to the store."""
     try:
         _ = cli.agent
     except InvalidInput:
@@ -219,11 +220,6 @@ def _agents(token: Token) -> str:
 
 def _expiry(token: Token) -> str:
     return output.when(token.expires_at) if token.expires_at else "never"
-
-
-if TYPE_CHECKING:
-    from backstay.integrations.mcp.upstream import Upstream
-    from backstay.runtime.worker import Worker
 
 
 @click.command("mcp")
@@ -283,7 +279,7 @@ def _serve_http(cli: Invocation, upstream: "Upstream", host: str, port: int) -> 
 
 @contextmanager
 def _worker(cli: Invocation) -> "Iterator[Worker]":
-    """One that can serve a release that takes work."""
+    """Yields a connected worker, or raises if it can serve no live release."""
     from backstay.engine.gateway import gateway_standing
     from backstay.runtime.agent import connect
 
@@ -300,60 +296,3 @@ def _worker(cli: Invocation) -> "Iterator[Worker]":
         if not agent.ready():
             agent.worker.check(active)
         yield agent.worker
-
-
-def _address(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[str, int] | None:
-    if text is None:
-        return None
-    host, _, port = text.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 2**16):
-        raise click.BadParameter(f"{text!r} is not HOST:PORT, such as 0.0.0.0:8000 or [::1]:8000")
-    return host.strip("[]"), int(port)
-
-
-@click.command("exec", context_settings={"allow_interspersed_args": False})
-@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
-@click.option("--listen", metavar="HOST:PORT", callback=_address, help="Take HTTP requests here for a web server.")
-@click.option("--overlap/--no-overlap", default=True, help="Start a new release's process before the old one stops.")
-@click.option(
-    "--grace",
-    type=click.FloatRange(0, 86_400),
-    default=30,
-    show_default=True,
-    metavar="SECONDS",
-    help="From the signal to stop until the kill.",
-)
-@click.option("--restarts", type=click.IntRange(0), metavar="N", help="Give up after this many restarts in a row.")
-@click.option("--canary", is_flag=True, help="Run the canary, while there is one.")
-@pass_invocation
-def exec_command(
-    cli: Invocation,
-    words: tuple[str, ...],
-    listen: tuple[str, int] | None,
-    overlap: bool,
-    grace: float,
-    restarts: int | None,
-    canary: bool,
-) -> None:
-    """Keep a process running on the active release's files, and replace it when that changes."""
-    if sys.platform == "win32":
-        raise InvalidInput("`backstay exec` needs process groups, which Windows lacks", hint="Run it under WSL.")
-    from backstay.integrations.supervisor.launch import Command
-    from backstay.integrations.supervisor.loop import Settings, Supervisor
-    from backstay.integrations.supervisor.watcher import ReleaseWatcher
-    from backstay.runtime.agent import lease_seconds, worker_name
-
-    progress.end()
-    supervised = Command(words, cli.folder, Path.cwd())
-    backend = cli.context.with_resource(closing(open_backend(cli.agent, cli.url, for_workers=True)))
-    watcher = ReleaseWatcher(backend, supervised, worker_name(), lease_seconds(), canary, _say)
-    settings = Settings(cli.store_file or cli.url, grace, restarts, listen, overlap)
-    status = Supervisor(watcher, supervised, settings, _say).run()
-    cli.show({"exit_status": status}, lambda _: None)
-    sys.exit(status)
-
-
-def _say(text: str) -> None:
-    # A closed terminal is no reason to stop supervising.
-    with suppress(OSError):
-        output.line(f"backstay: {text}", err=True)

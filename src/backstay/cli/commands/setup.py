@@ -1,5 +1,7 @@
 """The commands for trying Backstay and starting with it: `init`, `demo`, `drill` and `completion`."""
 
+from __future__ import annotations
+
 import os
 import re
 import shlex
@@ -20,15 +22,22 @@ from backstay.cli import options, output, signals
 from backstay.cli.invocation import Invocation, manifest_at, pass_invocation
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
 from backstay.core.wording import first_few, plural
-from backstay.drill.harness import Value, Verdict
-from backstay.integrations.init import Draft
 from backstay.manifest.reading import MANIFEST_NAME
 
 if TYPE_CHECKING:
     from backstay.control.promotion import Promotion
+    from backstay.demo.project import DemoProject
+    from backstay.demo.story import Step
+    from backstay.drill.harness import Value, Verdict
+    from backstay.integrations.init import Draft
     from backstay.integrations.init.writing import Adoption
 
 _MOST_FILES_NAMED = 8
+_OPENING = "Real commands (their output trimmed), real workers, a job cluster on loopback, a scripted model."
+_WIDEST = 120
+_CHECK = re.compile(r"[✓✗!] \w+ +")
+_COLOURS = {"✓": "green", "✗": "red", "!": "yellow"}
+_BOUNDARY_NAMES = options.Words([f"A{number}" for number in range(1, 9)])
 
 
 @click.command("init")
@@ -117,7 +126,7 @@ def _draft(
     return draft_starter(root)
 
 
-def _render_draft(done: "Adoption") -> None:
+def _render_draft(done: Adoption) -> None:
     output.line(f"Drafted {done.agent}: {first_few(done.written, _MOST_FILES_NAMED)}", bold=True)
     hints = {tool: f'if it should happen once for each, add `key: "{key}"`' for tool, key in done.proposed_keys.items()}
     hints |= dict.fromkeys(done.proposed_reads, "hinted as read-only; if it is, give it `effect: read`")
@@ -137,7 +146,7 @@ def _render_draft(done: "Adoption") -> None:
     _steps("Next:", done.change if done.promotion else ["backstay init --ship", *done.change])
 
 
-def _render_first_promotion(promotion: "Promotion") -> None:
+def _render_first_promotion(promotion: Promotion) -> None:
     output.checklist(promotion.checks)
     output.line(f"{promotion.release} is active. Record an eval of it, and a rollback can return to it.")
 
@@ -147,16 +156,6 @@ def _steps(heading: str, steps: list[str]) -> None:
         output.line(heading, "cyan")
     for text in "\n".join(steps).splitlines():
         output.line(f"  {text}", "cyan")
-
-
-if TYPE_CHECKING:
-    from backstay.demo.project import DemoProject
-    from backstay.demo.story import Step
-
-_OPENING = "Real commands (their output trimmed), real workers, a job cluster on loopback, a scripted model."
-_WIDEST = 120
-_CHECK = re.compile(r"[✓✗!] \w+ +")
-_COLOURS = {"✓": "green", "✗": "red", "!": "yellow"}
 
 
 @click.command("demo")
@@ -190,7 +189,7 @@ def demo_command(cli: Invocation, keep: Path | None, serve: bool, port: int) -> 
     cli.show(played, lambda _: _render_demo_ending(seconds, keep))
 
 
-def _serve(cli: Invocation, project: "DemoProject", port: int) -> None:
+def _serve(cli: Invocation, project: DemoProject, port: int) -> None:
     with suppress(KeyboardInterrupt):
         server, link = project.serve(port)
         cli.show({"link": link, "cluster": project.cluster.url}, lambda _: _invite(link))
@@ -211,7 +210,7 @@ def _render_title(title: str) -> None:
     output.line(title, "cyan", bold=True)
 
 
-def _render_step(step: "Step") -> None:
+def _render_step(step: Step) -> None:
     from backstay.demo.story import Count, Note, Work
 
     if isinstance(step, Note):
@@ -246,9 +245,6 @@ def _render_demo_ending(seconds: float, keep: Path | None) -> None:
         return
     unset = "unset BACKSTAY_URL; " if "BACKSTAY_URL" in os.environ else ""
     output.next_step(f"`{unset}cd {shlex.quote(str(keep))}`, then `backstay effects`, `why EFFECT` or `report r2`.")
-
-
-_BOUNDARY_NAMES = options.Words([f"A{number}" for number in range(1, 9)])
 
 
 @click.command("drill")

@@ -1,5 +1,7 @@
 """The commands that take a release through the gates: `ship`, `promote`, `validate` and `probe`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -10,26 +12,29 @@ import click
 from backstay.cli import ids, options, output, progress
 from backstay.cli.commands.evals import render_eval
 from backstay.cli.invocation import Invocation, pass_invocation
-from backstay.client.wire import Forbidden
 from backstay.control.evals import RecordedEval, run_eval
 from backstay.control.probes import ProbeReport, record_expectations, run_probes
 from backstay.control.promotion import WAIVABLE_GATES, Promotion, prepare_and_promote
 from backstay.control.releases import list_releases
-from backstay.control.shipping import Shipment, headline, ship, shipment_markdown
 from backstay.control.validation import Validated, validate_release
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.snapshot import CanaryScope
 from backstay.core.wording import first_few, plural
 from backstay.evidence.probes import PROBES_NAME, ProbeResult
 
+if TYPE_CHECKING:
+    from backstay.control.shipping import Shipment
+    from backstay.evidence.probes.drafting import Drafted
+
 _FATES = {
     "replan": "is retired; {runs} will be replanned under {release}",
     "cancel": "is retired; {runs} cancelled",
     "drain": "is draining {runs}; keep a worker on its files until `backstay status` shows it retired",
 }
+_DECISIONS = {"allowed": "allowed", "approval": "needs approval", "blocked": "blocked"}
 
 
-def canary_options(command: Callable[..., None]) -> Callable[..., None]:
+def _canary_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that make a canary, and passes the command their `scope`: None for the active release."""
 
     @click.option("--to", type=click.Choice(["active", "canary"]), help="The stage. A scope implies canary.")
@@ -57,16 +62,42 @@ def canary_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_scope
 
 
+def _scope(
+    percent: float | None, ramp: list[float], tenants: list[str], workers: list[str], workspaces: list[str]
+) -> CanaryScope | None:
+    """Returns the canary's scope. A ramp alone starts at its first step, and otherwise follows the other options."""
+    if percent is not None or tenants or workers or workspaces:
+        return CanaryScope(percent or 0, tenants, workers, workspaces, ramp)
+    return CanaryScope(ramp[0], ramp=ramp[1:]) if ramp else None
+
+
+def _percentages(ramp: str | None) -> list[float]:
+    try:
+        return [] if ramp is None else [float(step.strip().removesuffix("%")) for step in ramp.split(",")]
+    except ValueError:
+        raise InvalidInput(f"--ramp takes percentages such as 5,25,100, not {ramp!r}") from None
+
+
+def _promotion_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that `promote` and `ship` share, and passes the command an `Invocation`."""
+    decorators = [
+        options.probes,
+        options.waive(WAIVABLE_GATES, "gate"),
+        options.outside_state,
+        options.dry_run,
+        options.optional_reason,
+        options.uncontained,
+        pass_invocation,
+        _canary_options,
+    ]
+    for decorate in reversed(decorators):
+        command = decorate(command)
+    return command
+
+
 @click.command("promote")
 @click.argument("release", type=ids.RELEASE)
-@options.probes
-@options.waive(WAIVABLE_GATES, "gate")
-@options.outside_state
-@options.dry_run
-@options.optional_reason
-@options.uncontained
-@pass_invocation
-@canary_options
+@_promotion_options
 def promote_command(
     cli: Invocation,
     release: str,
@@ -78,6 +109,8 @@ def promote_command(
     reason: str,
 ) -> None:
     """Put a release into service, if it passes the gates. It runs those that it can, even in a dry run."""
+    from backstay.client.wire import Forbidden
+
     try:
         done = prepare_and_promote(
             cli.backend,
@@ -93,23 +126,7 @@ def promote_command(
         # The first step that is refused may be one that needs only the role ci.
         refusal.hint = "Promoting needs a token with the role operator, for this agent."
         raise
-    cli.show(done, _render_dry_run if dry_run else render_promotion, ok=done.allowed)
-
-
-def _scope(
-    percent: float | None, ramp: list[float], tenants: list[str], workers: list[str], workspaces: list[str]
-) -> CanaryScope | None:
-    """A ramp by itself starts at its first step. With any other option, it follows that."""
-    if percent is not None or tenants or workers or workspaces:
-        return CanaryScope(percent or 0, tenants, workers, workspaces, ramp)
-    return CanaryScope(ramp[0], ramp=ramp[1:]) if ramp else None
-
-
-def _percentages(ramp: str | None) -> list[float]:
-    try:
-        return [] if ramp is None else [float(step.strip().removesuffix("%")) for step in ramp.split(",")]
-    except ValueError:
-        raise InvalidInput(f"--ramp takes percentages such as 5,25,100, not {ramp!r}") from None
+    cli.show(done, _render_dry_run if dry_run else _render_promotion, ok=done.allowed)
 
 
 def _render_dry_run(plan: Promotion) -> None:
@@ -118,7 +135,7 @@ def _render_dry_run(plan: Promotion) -> None:
     output.line(f"{plan.release} would be {fate}. No stage changed.", bold=True)
 
 
-def render_promotion(done: Promotion) -> None:
+def _render_promotion(done: Promotion) -> None:
     """Prints the checklist, and what the promotion changed."""
     output.checklist(done.checks)
     already = "" if done.changed else " already"
@@ -145,14 +162,7 @@ def render_promotion(done: Promotion) -> None:
 @options.eval_report
 @options.eval_suite
 @options.kept_credentials
-@options.probes
-@options.waive(WAIVABLE_GATES, "gate")
-@options.outside_state
-@options.dry_run
-@options.optional_reason
-@options.uncontained
-@pass_invocation
-@canary_options
+@_promotion_options
 def ship_command(
     cli: Invocation,
     words: tuple[str, ...],
@@ -172,6 +182,7 @@ def ship_command(
 
     It is safe to run twice, and does nothing when nothing changed.
     """
+    from backstay.control.shipping import ship, shipment_markdown
 
     def evaluate(release: str) -> RecordedEval:
         progress.end()
@@ -198,12 +209,14 @@ def ship_command(
 
 
 def _render_shipment(shipment: Shipment) -> None:
+    from backstay.control.shipping import headline
+
     if shipment.diff:
         output.line(f"{shipment.release.id} differs from {shipment.diff.before} in: {', '.join(shipment.diff.changed)}")
     if shipment.eval:
         render_eval(shipment.eval)
     if shipment.promotion:
-        render_promotion(shipment.promotion)
+        _render_promotion(shipment.promotion)
     else:
         output.checklist(shipment.checks)
         output.line(headline(shipment), "red" if shipment.status == "refused" else None, bold=True)
@@ -222,12 +235,6 @@ def validate_command(cli: Invocation, release: str, download: bool) -> None:
 def _render_validation(validated: Validated) -> None:
     output.checklist(validated.checks)
     output.line(f"{validated.release} is {'valid' if validated.passed else 'not valid'}.", bold=True)
-
-
-if TYPE_CHECKING:
-    from backstay.evidence.probes.drafting import Drafted
-
-_DECISIONS = {"allowed": "allowed", "approval": "needs approval", "blocked": "blocked"}
 
 
 @click.command("probe")
@@ -261,7 +268,7 @@ def _latest(cli: Invocation) -> str:
     raise Refused(f"{cli.agent} has no release yet", hint="Run `backstay release create --reason TEXT`.")
 
 
-def _render_drafts(drafts: "list[Drafted]", path: Path) -> None:
+def _render_drafts(drafts: list[Drafted], path: Path) -> None:
     if recorded := [draft for draft in drafts if not draft.problems]:
         output.line(f"Recorded {plural(len(recorded), 'probe')} in {path.name}. Read what it expects, then commit it.")
     if unrecorded := [draft.name for draft in drafts if draft.problems]:

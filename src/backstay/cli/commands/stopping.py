@@ -1,9 +1,12 @@
 """The commands that stop writes or a release: `halt`, `resume`, `rollback`, `rehearse` and `retire`."""
 
+from __future__ import annotations
+
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,14 +15,17 @@ from backstay.cli.invocation import Invocation, pass_invocation
 from backstay.control.evals import KNOWN_GOOD_PARTS
 from backstay.control.halting import Halt, halt, resume
 from backstay.control.releases import has_releases
-from backstay.control.rollback.plan import RollbackPlan, RollbackRequest
-from backstay.control.rollback.procedure import roll_back
-from backstay.control.rollouts import HANDOVER_SECONDS, what_to_deploy
 from backstay.control.stages import Retirement, retire
-from backstay.control.state_compat.rehearsal import Rehearsal, rehearse
 from backstay.core.errors import BackstayError
 from backstay.core.release import InFlight
 from backstay.core.wording import plural
+
+if TYPE_CHECKING:
+    from backstay.control.rollback.plan import RollbackPlan
+    from backstay.control.state_compat.rehearsal import Rehearsal
+
+_MOST_LISTED = 8
+_TITLE_WIDTH = 13
 
 
 @click.command("halt")
@@ -35,12 +41,12 @@ def halt_command(cli: Invocation, reason: str) -> None:
         output.on_the_wire(done.on_the_wire)
 
     done = cli.call(halt, reason)
-    _warn_if_unknown(cli)
+    _warn_if_no_release(cli)
     cli.show(done, render)
 
 
-def _warn_if_unknown(cli: Invocation) -> None:
-    """A misspelt name, or the wrong store, must not pass for the halt that was meant."""
+def _warn_if_no_release(cli: Invocation) -> None:
+    """Warns if the agent has no release, since a misspelt name or a wrong store would halt nothing."""
     with suppress(BackstayError):
         if not cli.call(has_releases):
             output.warning(f"{cli.agent} has no release in this store. Check its name and BACKSTAY_URL.", err=True)
@@ -54,10 +60,6 @@ def _warn_if_unknown(cli: Invocation) -> None:
 def resume_command(cli: Invocation, reconciled: bool, free_keys: bool, reason: str) -> None:
     """Let writes through again after a halt."""
     cli.show(cli.call(resume, reason, reconciled, free_keys), lambda _: output.line(f"{cli.agent} may write again."))
-
-
-_MOST_LISTED = 8
-_TITLE_WIDTH = 13
 
 
 @click.command("rollback")
@@ -92,7 +94,10 @@ def rollback_command(
 
     With no RELEASE it ends the canary or the rollout, or else takes the latest earlier release that is known-good.
     """
-    # Another rollback may have landed since this one was typed, which was at least as long ago as start-up took.
+    from backstay.control.rollback.plan import RollbackRequest
+    from backstay.control.rollback.procedure import roll_back
+
+    # The command was typed at least as long ago as start-up took, and another rollback may have landed since.
     asked_ago = time.process_time() if rollback_command.name in sys.argv[1:4] else 0
     request = RollbackRequest(release, in_flight, waive, park, rolling=rolling)
     plan = roll_back(cli.backend, request, reason, dry_run=dry_run, states=states, asked_ago=asked_ago)
@@ -100,6 +105,8 @@ def rollback_command(
 
 
 def _render_rollback(plan: RollbackPlan) -> None:
+    from backstay.control.rollouts import HANDOVER_SECONDS, what_to_deploy
+
     if plan.done_already:
         output.line(f"{plan.target} is already active: {plan.done_already}. Nothing changed.", bold=True)
         output.line("To go further back, name the release: `backstay rollback R --reason TEXT`.")
@@ -164,6 +171,8 @@ def _section(title: str, lines: list[str]) -> None:
 @pass_invocation
 def rehearse_command(cli: Invocation, release: str, states: dict[str, Path | None]) -> None:
     """Try a release's code on copies of real state, queued work and calls. Nothing is sent."""
+    from backstay.control.state_compat.rehearsal import rehearse
+
     done = rehearse(cli.backend, release, states=states)
     cli.show(done, _render_rehearsal, ok=done.passed)
 
