@@ -24,7 +24,6 @@ from backstay.integrations.mcp.forwarding import Carrier, OwnTasks
 from backstay.integrations.mcp.messages import CONTEXT, RELEASE, RUN, TENANT, Message, as_object, misspelt
 from backstay.integrations.mcp.replies import Request
 from backstay.integrations.mcp.run_pool import PooledRun, RunPool
-from backstay.integrations.mcp.runner import Runner
 from backstay.integrations.mcp.server_tools import TRUSTED_SECONDS, Pins, gateway_tool
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC
@@ -132,11 +131,8 @@ class _Call:
     tool: Tool | None = None
     form: CallForm | None = None
     undelivered: Undelivered = field(default_factory=Undelivered)
-    listing: "asyncio.Task[Lost | None] | None" = None
-    """The server's tools, which it lists while the call is being cleared."""
     drift_counts: bool = True
     """False if the policy only observes."""
-    met_drift: bool = False
 
     @property
     def args(self) -> Any:
@@ -152,13 +148,10 @@ class _Call:
 
 
 class Calls:
-    def __init__(
-        self, worker: Worker, runner: Runner, link: Link, pins: Pins, run_pool: RunPool, is_shared: bool
-    ) -> None:
+    def __init__(self, worker: Worker, link: Link, pins: Pins, run_pool: RunPool, is_shared: bool) -> None:
         self.delivery_acks = DeliveryAcks(worker.store)
         self.own_tasks = OwnTasks()
         self._backend = worker.store
-        self._runner = runner
         self._link = link
         self._pins = pins
         self._run_pool = run_pool
@@ -190,15 +183,13 @@ class Calls:
             return
         if (earlier := self._queues.first(identity)) and earlier.continue_with(request):
             return
-        carrier = Carrier(self._backend, self._runner, self._link, request)
+        carrier = Carrier(self._backend, self._link, request)
         may_write = shown is None or shown.effect == "write"
-        self._runner.open_calls += 1
         try:
             if may_write:
                 await self._queues.wait_for_turn(identity, carrier)
             await self._make(_Call(identity, carrier))
         finally:
-            self._runner.open_calls -= 1
             if may_write:
                 self._queues.leave(identity, carrier)
 
@@ -226,10 +217,6 @@ class Calls:
         for _ in range(_MOST_REENTRIES):
             async with pooled.held() as session:
                 result = await self._send(call, session, pooled)
-            if call.met_drift:
-                # Once the drift is on the ledger, the fence decides what it means for this call.
-                call.met_drift = False
-                continue
             if result.outcome != Outcome.STALE:
                 break
             # The session goes on under the active release, and so does the call if it means the same there.
@@ -301,12 +288,10 @@ class Calls:
     async def _check_tools(self, call: _Call, release: Release) -> None:
         pins = self._pins
         pins.follow(call.carrier.request.message)
-        max_age = pins.seconds_good_for() if call.is_write else TRUSTED_SECONDS
         if pins.drift(release) or not pins.listing.tools:
             await pins.refresh(0)
-        elif not pins.is_fresh(max_age):
-            call.listing = pins.refresh_meanwhile(max_age)
-            await asyncio.sleep(0)  # The request leaves before the commit begins.
+        else:
+            await pins.refresh(pins.seconds_good_for() if call.is_write else TRUSTED_SECONDS)
         standing = await pins.report(release, for_a_call=True)
         call.drift_counts = standing is None or standing.enforcing
 
@@ -325,13 +310,6 @@ class Calls:
     async def _carry(self, call: _Call, release: Release, /, **with_defaults: Any) -> Any:
         """The call is cleared. What the fence can't know is checked here, and then the client's request is sent."""
         name = call.identity.tool
-        if listing := call.listing:
-            call.listing = None
-            if lost := await listing:
-                raise Withheld(f"{_UNCHECKED}: {lost}")
-            if changes := self._pins.drift(release):
-                call.met_drift = True
-                raise Withheld("; ".join(changes.values()))
         tool = gateway_tool(release, name)
         if tool is None or name not in self._pins.listing.tools:
             raise Withheld(f"{name} is not a tool of this MCP server")

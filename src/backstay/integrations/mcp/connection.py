@@ -43,23 +43,6 @@ class Exchange:
     client_token: Any = None
     token: Any = None
     """For its progress. It differs from the client's if another open request has that one."""
-    _waiter: "asyncio.Future[None] | None" = None
-
-    async def wait(self, unless: "asyncio.Future[Any] | None" = None) -> None:
-        """Until there is an answer, or `unless` is done. Cancelling this leaves the answer to come."""
-        if not self.answer.done():
-            self._waiter = self.answer.get_loop().create_future()
-            if unless:
-                unless.add_done_callback(self._wake)
-            await self._waiter
-
-    def end(self, answer: Message | Lost) -> None:
-        self.answer.set_result(answer)
-        self._wake()
-
-    def _wake(self, _: object = None) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
 
 
 class Tasks:
@@ -124,9 +107,9 @@ class Link(ABC):
         exchange = self.request(Message.of(id=0, method=method, params=params))
         overdue = Lost(f"the server did not answer {method} within {seconds:g} s")
         timer = asyncio.get_running_loop().call_later(seconds, self.end_exchange, exchange, overdue)
-        await exchange.wait()
+        answer = await asyncio.shield(exchange.answer)
         timer.cancel()
-        if isinstance(answer := exchange.answer.result(), Lost):
+        if isinstance(answer, Lost):
             raise answer
         return answer
 
@@ -139,7 +122,7 @@ class Link(ABC):
     def end_exchange(self, exchange: Exchange, answer: Message | Lost) -> None:
         if self._open.pop(exchange.request.id, None):
             self._by_token.pop(exchange.token, None)
-            exchange.end(answer)
+            exchange.answer.set_result(answer)
 
     def _end(self, why: str) -> None:
         if not self.ended.done():

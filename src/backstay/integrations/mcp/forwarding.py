@@ -1,7 +1,7 @@
 """Forwards one cleared call to the server, follows its questions and tasks, and says how it ended."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -27,9 +27,7 @@ from backstay.integrations.mcp.messages import (
     error,
 )
 from backstay.integrations.mcp.replies import Request
-from backstay.integrations.mcp.runner import Runner
 from backstay.runtime.invoking import AsyncInvoker, Ending
-from backstay.store.commits import Answer, Item, Sharing
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 2.0
@@ -124,7 +122,7 @@ class Carrier(AsyncInvoker):
     _tool: Tool
     """Known once the call is cleared."""
 
-    def __init__(self, backend: Backend, runner: Runner, link: Link, request: Request) -> None:
+    def __init__(self, backend: Backend, link: Link, request: Request) -> None:
         self.request = request
         """The latest of the call's requests: each answer to a question comes as a new one."""
         self.answer: Message | None = None
@@ -136,7 +134,6 @@ class Carrier(AsyncInvoker):
         self.stutter = False
         """The client made an equal call at the same time, just before this one."""
         self._backend = backend
-        self._runner = runner
         self._link = link
         self._exchange: Exchange | None = None
         self._following: asyncio.Task[Message | Lost] | None = None
@@ -188,7 +185,8 @@ class Carrier(AsyncInvoker):
         return self._exchange
 
     async def _answer_to(self, exchange: Exchange) -> Message | Lost:
-        await exchange.wait(unless=self.request.cancelled)
+        either: list[asyncio.Future[Any]] = [exchange.answer, self.request.cancelled]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not exchange.answer.done():
             self._link.cancel(exchange, self.request.cancelled.result())
             raise asyncio.CancelledError("the client cancelled it")
@@ -238,9 +236,6 @@ class Carrier(AsyncInvoker):
 
     def _error(self, text: str) -> Exception:
         return Failed(text) if self._tool.error_is_failure else Unclear(text)
-
-    def commit(self, target: Sharing[Item, Answer], item: Item) -> Awaitable[Answer]:
-        return self._runner.commit(target, item)
 
     async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
         ending = await super().invoke(function, is_async, timeout)

@@ -13,7 +13,7 @@ from backstay.core.values import canonical, encode, note
 from backstay.engine.drift import report_drift
 from backstay.engine.gateway import Standing, gateway_standing
 from backstay.engine.operations import Backend
-from backstay.integrations.mcp.connection import Link, Lost, Tasks
+from backstay.integrations.mcp.connection import Link
 from backstay.integrations.mcp.messages import Message
 from backstay.integrations.mcp.upstream import Definition, Listing, list_tools
 from backstay.runtime.invoking import ASYNC
@@ -34,7 +34,6 @@ class Pins:
         self.listing = Listing({}, {})
         self._listed_json = b""
         self._envelope: dict[str, Any] = {}
-        self._tasks = Tasks()
         self._asked_at = -math.inf
         self._changed_at = -math.inf
         """When the server last announced a change."""
@@ -60,14 +59,13 @@ class Pins:
             return min(lifetime / 1000, TRUSTED_SECONDS)
         return TRUSTED_SECONDS if self.announces_changes else 0.0
 
-    def is_fresh(self, max_age: float) -> bool:
-        return self._asked_at > max(time.monotonic() - max_age, self._changed_at)
-
     async def refresh(self, max_age: float) -> None:
         """Concurrent callers share a request. Raises `Lost`."""
         oldest = time.monotonic() - max_age
+        if self._is_newer_than(oldest):
+            return
         async with self._listing_now:
-            if self._asked_at > max(oldest, self._changed_at):
+            if self._is_newer_than(oldest):
                 return
             asked_at = time.monotonic()
             listing = await list_tools(self._link, self._envelope)
@@ -76,17 +74,8 @@ class Pins:
                 self._listed_json, self._drift = listed_json, {}
             self.listing, self._asked_at = listing, asked_at
 
-    def refresh_meanwhile(self, max_age: float) -> "asyncio.Task[Lost | None]":
-        """A failure is the task's result, since nobody may be left to wait for it."""
-
-        async def refresh() -> Lost | None:
-            try:
-                await self.refresh(max_age)
-            except Lost as lost:
-                return lost
-            return None
-
-        return self._tasks.start(refresh())
+    def _is_newer_than(self, moment: float) -> bool:
+        return self._asked_at > max(moment, self._changed_at)
 
     def offered(self, release: Release) -> list[Definition]:
         """The server's tools that the release has, in the release's words."""

@@ -24,7 +24,6 @@ from backstay.integrations.mcp.messages import (
 )
 from backstay.integrations.mcp.replies import Request
 from backstay.integrations.mcp.run_pool import RunPool
-from backstay.integrations.mcp.runner import Runner
 from backstay.integrations.mcp.server_tools import Pins
 from backstay.integrations.mcp.upstream import Definition
 from backstay.runtime.invoking import ASYNC
@@ -146,13 +145,13 @@ _ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 
 
 class Session:
-    def __init__(self, worker: Worker, runner: Runner, link: Link, outlet: Outlet, is_shared: bool = False) -> None:
+    def __init__(self, worker: Worker, link: Link, outlet: Outlet, is_shared: bool = False) -> None:
         """`outlet` takes what belongs to no request. `is_shared` is for clients that can't be told apart."""
         self.link = link
         self._outlet = outlet
         self._pins = Pins(link, worker.store)
         self._run_pool = RunPool(worker)
-        self._calls = Calls(worker, runner, link, self._pins, self._run_pool, is_shared)
+        self._calls = Calls(worker, link, self._pins, self._run_pool, is_shared)
         self._offer = Offer(worker.store, self._pins, self._run_pool, self._calls, outlet)
         self._tasks = Tasks()
         self.open: set[Request] = set()

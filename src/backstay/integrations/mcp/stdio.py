@@ -3,12 +3,12 @@
 import asyncio
 import os
 import signal
+import sys
 from contextlib import suppress
 
 from backstay.core.errors import BackstayError
 from backstay.integrations.mcp.messages import Malformed, from_client
-from backstay.integrations.mcp.pipes import LineReader, is_pipe
-from backstay.integrations.mcp.runner import Runner
+from backstay.integrations.mcp.pipes import read_lines
 from backstay.integrations.mcp.session import Session, submit
 from backstay.integrations.mcp.upstream import Upstream
 from backstay.runtime.worker import Worker
@@ -21,29 +21,30 @@ def take_standard_streams() -> tuple[int, int]:
     streams = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    if sys.platform != "win32":
+        for stream in streams:
+            os.set_blocking(stream, True)  # The parent may have left a pipe non-blocking.
     return streams
 
 
 def serve_stdio(worker: Worker, upstream: Upstream, streams: tuple[int, int]) -> None:
-    pipes = list(filter(is_pipe, streams))
-    for pipe in pipes:
-        os.set_blocking(pipe, False)
-    runner = Runner()
-    try:
-        runner.run(_serve(worker, runner, upstream, *streams))
-    finally:
-        # In a shell's pipeline, the next command gets the same pipes.
-        for pipe in pipes:
-            os.set_blocking(pipe, True)
+    asyncio.run(_serve(worker, upstream, *streams))
 
 
-async def _serve(worker: Worker, runner: Runner, upstream: Upstream, source: int, output: int) -> None:
+def _write_all(descriptor: int, data: bytes) -> None:
+    """Blocks until all is written, so that the caller knows that it was. The client's input is read meanwhile."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+async def _serve(worker: Worker, upstream: Upstream, source: int, output: int) -> None:
     loop = asyncio.get_running_loop()
     hung_up, stopped = asyncio.Event(), asyncio.Event()
 
     def write(line: bytes) -> bool:
         try:
-            client.write_back(output, line + b"\n")
+            _write_all(output, line + b"\n")
         except OSError:
             stopped.set()
             return False
@@ -67,9 +68,9 @@ async def _serve(worker: Worker, runner: Runner, upstream: Upstream, source: int
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopped.set))
     link = await upstream.connect()
-    session = Session(worker, runner, link, lambda message: write(message.line()))
+    session = Session(worker, link, lambda message: write(message.line()))
     link.ended.add_done_callback(lambda _: stopped.set())
-    client = LineReader(os.dup(source), take)
+    read_lines(source, take)
     ending = asyncio.create_task(after_hang_up())
     await stopped.wait()
     ending.cancel()

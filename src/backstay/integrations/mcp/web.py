@@ -32,7 +32,6 @@ from backstay.integrations.mcp.messages import (
     routing_headers,
 )
 from backstay.integrations.mcp.replies import Request
-from backstay.integrations.mcp.runner import Runner
 from backstay.integrations.mcp.session import Session, submit
 from backstay.integrations.mcp.upstream import Upstream
 from backstay.runtime.worker import Worker
@@ -75,8 +74,8 @@ class Channel:
 class Client:
     """A session, and the responses on which the server's own messages can reach its client."""
 
-    def __init__(self, worker: Worker, runner: Runner, link: Link, is_shared: bool) -> None:
-        self.session = Session(worker, runner, link, self._unasked, is_shared)
+    def __init__(self, worker: Worker, link: Link, is_shared: bool) -> None:
+        self.session = Session(worker, link, self._unasked, is_shared)
         self.is_shared = is_shared
         self.standing: Channel | None = None
         """The response to its GET, which stays open."""
@@ -133,9 +132,8 @@ class _Refusal(Exception):
 class Gateway:
     """An ASGI application. Each client has a server connection and a run of its own."""
 
-    def __init__(self, worker: Worker, runner: Runner, upstream: Upstream, token: str | None) -> None:
+    def __init__(self, worker: Worker, upstream: Upstream, token: str | None) -> None:
         self._worker = worker
-        self._runner = runner
         self._upstream = upstream
         self._token = token
         self._clients: dict[str, Client] = {}
@@ -199,7 +197,7 @@ class Gateway:
                 link = await self._upstream.connect()
             except BackstayError as error:
                 raise _Refusal(502, error.message) from None
-            client = Client(self._worker, self._runner, link, session_id.startswith(_STATELESS))
+            client = Client(self._worker, link, session_id.startswith(_STATELESS))
             self._clients[session_id] = client
 
             def drop(_: object) -> None:
@@ -330,8 +328,7 @@ def listen(host: str, port: int, token: str | None) -> socket.socket:
 
 
 def serve_http(worker: Worker, upstream: Upstream, listener: socket.socket, token: str | None) -> None:
-    runner = Runner()
-    gateway = Gateway(worker, runner, upstream, token)
+    gateway = Gateway(worker, upstream, token)
 
     class Server(uvicorn.Server):
         @contextmanager
@@ -351,4 +348,4 @@ def serve_http(worker: Worker, upstream: Upstream, listener: socket.socket, toke
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    runner.run(server.serve([listener]))
+    asyncio.run(server.serve([listener]))
