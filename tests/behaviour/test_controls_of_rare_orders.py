@@ -15,19 +15,19 @@ CONTROLS = {
     ),
     "a late request doesn't use the approval that it asked for": (
         regressions.test_a_late_copy_of_a_request_does_not_use_the_approval_that_it_asked_for,
-        ("engine.clearance.under_lock:_already_answered", "awaiting_approval(row.id)", "None"),
+        ("engine.fencing:_already_answered", "awaiting_approval(row.id)", "None"),
     ),
     "the token of a replaced intent is remembered": (
         regressions.test_a_late_copy_of_an_approved_request_does_not_use_the_next_approval,
-        ("engine.clearance.under_lock:_admit", "_remember_token(tx, history.same)", "pass"),
+        ("engine.fencing:_admit", "_remember_token(tx, history.same)", "pass"),
     ),
     "the token of a resend is remembered": (
         regressions.test_a_late_copy_of_a_resend_clears_nothing,
-        ("engine.clearance.under_lock:_resume", "_remember_token(tx, intent)", "pass"),
+        ("engine.fencing:_resume", "_remember_token(tx, intent)", "pass"),
     ),
     "a call that was recorded late keeps its place before its rewording": (
         regressions.test_a_call_that_was_recorded_after_its_rewording_is_still_held_behind_it,
-        ("engine.clearance.under_lock:_sent_after", "asked_later | ", ""),
+        ("engine.fencing:_sent_after", "asked_later | ", ""),
     ),
     "an attempt numbers its steps after those of its history": (
         regressions.test_the_history_of_one_attempt_does_not_vouch_for_the_calls_of_the_next,

@@ -38,7 +38,7 @@ CONTROLS = {
     ),
     "a mutation is no lookup": (
         lambda api: clients.test_a_lookup_by_post_is_no_change(api, clients.SESSION.post),
-        ("engine.outgoing.bodies:is_lookup", ' and _GRAPHQL_QUERY.match(_field(body, "query"))', ""),
+        ("engine.outgoing.http:is_lookup", ' and _GRAPHQL_QUERY.match(_field(body, "query"))', ""),
     ),
     "an error result after a refused change is no success": (
         clients.test_an_error_result_is_no_success_if_one_change_was_accepted_and_another_refused,
@@ -50,11 +50,15 @@ CONTROLS = {
     ),
     "channels that can't be seen are looked for": (
         channels.test_what_was_opened_before_the_call,
-        ("engine.endings:_implied_by", "if channel := unseen_channel(", "if channel := None and unseen_channel("),
+        (
+            "engine.outgoing.conclusion:_implied_by",
+            "if channel := unseen_channel(",
+            "if channel := None and unseen_channel(",
+        ),
     ),
     "a query may call a function that writes": (
         databases.test_writes_that_look_like_something_else,
-        ("engine.outgoing.statements:_classify", 'else "maybe"', 'else "read"'),
+        ("engine.outgoing.databases:_classify", 'else "maybe"', 'else "read"'),
     ),
 }
 

@@ -94,17 +94,17 @@ MUTATIONS = {
     "reads go on for no longer than the policy says": mutation(
         2,
         _CUT_OFF | {"promote": 10, "rollback": 10},
-        ("runtime.last_known:LastKnown.snapshot", "since >= rules.policy.offline", "since >= 1e9"),
+        ("runtime.outage:LastKnown.snapshot", "since >= rules.policy.offline", "since >= 1e9"),
     ),
     "a turn that began offline and was overtaken may not join": mutation(
         2,
         _CUT_OFF | _ONE_RELEASE | {"redelivery": 8, "set_policy": 0},
-        ("engine.joining:check_may_join", "raise Overtaken.of(run.id)", "pass"),
+        ("engine.routing:check_may_join", "raise Overtaken.of(run.id)", "pass"),
     ),
     "a turn that began offline and was superseded may not join": mutation(
         2,
         _CUT_OFF | {"there_and_back": 100, "set_policy": 0},
-        ("engine.joining:check_may_join", "problem = snapshot.superseded(stamp)", "problem = None"),
+        ("engine.routing:check_may_join", "problem = snapshot.superseded(stamp)", "problem = None"),
     ),
     "a turn that joins learns of its run's earlier effects": mutation(
         4,
@@ -116,7 +116,7 @@ MUTATIONS = {
         ),
     ),
     "only reads are cleared offline": mutation(
-        3, _CUT_OFF, ("runtime.offline:answer_without_store", "if call.slot or ", "if ")
+        3, _CUT_OFF, ("runtime.entering:answer_without_store", "if call.slot or ", "if ")
     ),
     "an offline read is recorded": mutation(
         "way forward", _CUT_OFF, ("runtime.worker:Worker.record_later", "self._backlog.add(record)", "pass")
@@ -158,12 +158,12 @@ MUTATIONS = {
     "Absent waits for an attempt that a resend overtook": mutation(
         (2, 4),
         _RESENDING | _ONE_RELEASE | {"slow tool": 15, "lost request": 6, "halt": 30},
-        ("engine.clearance.under_lock:_resume", "to_text(intent.under_way) if intent.under_way else None", "None"),
+        ("engine.fencing:_resume", "to_text(intent.under_way) if intent.under_way else None", "None"),
     ),
     "a clearance is dropped after a pause": mutation(
         (2, 4),
         {"pause after admit": 0.4, "reconcile": 5},
-        ("runtime.sending:Attempts.send", "if self._is_late(call, cleared, asked_at, leased_until):", "if False:"),
+        ("runtime.dispatch:Attempts.send", "if self._is_late(call, cleared, asked_at, leased_until):", "if False:"),
     ),
     "the reworded-retry hold": mutation(
         4, _REWORDING, ("core.fence:_decide_new", "if held_by and not objection:", "if False:")
@@ -181,15 +181,15 @@ MUTATIONS = {
     "a new turn inherits what was unknown": mutation(
         4,
         _REWORDING | _only("message") | {"reconcile": 5, "resolve": 5},
-        ("engine.turns:begin_turn", "message and number != run.turn:", "False:"),
+        ("engine.routing:begin_turn", "message and number != run.turn:", "False:"),
     ),
     "a new turn inherits the successes that a history may lack": mutation(
         4,
         _REWORDING | _only("adapter"),
-        ("engine.turns:begin_turn", "successes=message.has_history", "successes=False"),
+        ("engine.routing:begin_turn", "successes=message.has_history", "successes=False"),
     ),
     "a redelivered message replays its turn": mutation(
-        4, _only("message"), ("engine.turns:begin_turn", "{number, *replays}", "{number}")
+        4, _only("message"), ("engine.routing:begin_turn", "{number, *replays}", "{number}")
     ),
     "a redelivery doesn't take its own history as seen": mutation(
         (4, 5),
@@ -202,22 +202,22 @@ MUTATIONS = {
     "begin_call holds a call behind an undelivered success": mutation(
         4,
         _REWORDING | _only("begin_call") | {"reconcile": 5, "resolve": 5},
-        ("runtime.calling:_build", " if effect.delivered", ""),
+        ("runtime.remote_calls:_build", " if effect.delivered", ""),
     ),
     "begin_call gives a lost replay again": mutation(
         4,
         _REWORDING | _only("begin_call") | {"reconcile": 5, "resolve": 5, "lost acknowledgement": 10},
-        ("runtime.calling:_begin", "undelivered.undo_delivery(tx, request.call)", "pass"),
+        ("runtime.remote_calls:_begin", "undelivered.undo_delivery(tx, request.call)", "pass"),
     ),
     "begin_call says how soon a clearance must be used": mutation(
         (2, 4),
         _only("begin_call") | {"pause after a transaction": 0.1, "reconcile": 5},
-        ("runtime.calling:begin_call", "answer.send_within + waited", "1e9"),
+        ("runtime.remote_calls:begin_call", "answer.send_within + waited", "1e9"),
     ),
     "UNKNOWN on an unknown exception": mutation(
         4,
         {"lost answer": 3},
-        ("engine.endings:_implied_by", 'yield Action("use", "a connection", ActionStatus.UNSEEN)', ""),
+        ("engine.outgoing.conclusion:_implied_by", 'yield Action("use", "a connection", ActionStatus.UNSEEN)', ""),
     ),
     "UNKNOWN when a sender is given up on": mutation(
         4,
@@ -257,7 +257,7 @@ MUTATIONS = {
     "a refusal that is read back still shows what held it": mutation(
         5,
         _REWORDING | {"lost acknowledgement": 10},
-        ("engine.clearance.under_lock:_already_answered", '.facts.get("held_by")', '.facts.get("nothing")'),
+        ("engine.fencing:_already_answered", '.facts.get("held_by")', '.facts.get("nothing")'),
     ),
     "the known-good check": mutation(
         6, {"rollback": 10}, ("control.evals:_check_revoked", "if row.revoked:", "if False:")
@@ -276,7 +276,7 @@ MUTATIONS = {
         6,
         {"promote": 10, "rollback": 0, "there_and_back": 0, "exception in the agent": 3},
         ("control.state_compat.survey:record_checks", "for group in groups:", "for group in []:"),
-        ("engine.handover:Handover.__init__", "problem := declared.problem(version, record.body)", "problem := None"),
+        ("engine.runs:RunRecords.__init__", "problem := declared.problem(version, record.body)", "problem := None"),
     ),
     "compensation's hold": mutation(
         7,
@@ -311,7 +311,7 @@ MUTATIONS = {
         9, _BUDGETED, ("store.cas_statements:CLEAR_PLAN_AND_SPEND", "< coalesce(", "< -1 * coalesce(")
     ),
     "a call that is cleared under the lock spends": mutation(
-        9, _BUDGETED, ("engine.clearance.under_lock:_admit", "for charge in bill.charges", "for charge in ()")
+        9, _BUDGETED, ("engine.fencing:_admit", "for charge in bill.charges", "for charge in ()")
     ),
     "an unknown effect stays spent": mutation(
         9,

@@ -40,7 +40,7 @@ from backstay.core.errors import BackstayError, Damaged, InvalidInput, StoreUnav
 from backstay.core.release import Bundle, Release, file_damage, spec_damage
 from backstay.core.values import encode
 from backstay.engine.io import BlockingIo, Io, P, T, run_blocking
-from backstay.engine.operations import HotOperation, Operation, Request, Role
+from backstay.engine.operations import HotOperation, Operation, RequestT, Role
 from backstay.engine.releases import get_release
 from backstay.store.commits import Committer
 
@@ -92,7 +92,7 @@ class _Connections:
         timeouts = httpx.Timeout(timeout, connect=_CONNECT_SECONDS).as_dict()
         transport = self._take_transport()
         try:
-            request = httpx.Request(
+            request = httpx.RequestT(
                 "POST", self.url + path, headers=headers, content=body, extensions={"timeout": timeouts}
             )
             response = transport.handle_request(request)
@@ -199,7 +199,7 @@ class HttpBackend:
                 hint="Run the same version of Backstay here as on the server, and check any proxy in between.",
             )
 
-    def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
+    def perform(self, io: Io, operation: HotOperation[RequestT, T], request: RequestT) -> Awaitable[T]:
         """Calls a hot operation, in a request that concurrent callers may share."""
         return self._ask(io, operation, request)
 

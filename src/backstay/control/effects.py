@@ -20,7 +20,7 @@ from backstay.engine.effects import effect_of, effects_of, find_intent
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.reconcile import Reconciled, ask_child, cannot_ask, record_finding
 from backstay.engine.releases import get_bundle
-from backstay.engine.settlement import SETTLED, conclude
+from backstay.engine.settlement import SETTLED, record_outcome
 from backstay.store import events, intents
 from backstay.store import search as matches
 from backstay.store.transaction import Transaction
@@ -171,7 +171,7 @@ def resolve(context: Context, ids: tuple[str, ...], outcome: Outcome, reason: st
         for intent_id in dict.fromkeys(ids):
             intent = find_intent(tx, intent_id)
             _check_resolvable(intent, tx.now)
-            rows.append(conclude(tx, intent, "resolved", outcome, payload=payload, conflict=False))
+            rows.append(record_outcome(tx, intent, "resolved", outcome, payload=payload, conflict=False))
             if intent.compensates and outcome != Outcome.SUCCEEDED:
                 _reinstate(tx, find_intent(tx, intent.compensates), intent)
         return effects_of(tx, context.catalog, rows)

@@ -23,7 +23,7 @@ from backstay.core.runs import RunStatus
 from backstay.core.values import checked_name, to_text
 from backstay.engine.catalog import Catalog
 from backstay.engine.effects import find_intent
-from backstay.engine.settlement import SETTLED, conclude
+from backstay.engine.settlement import SETTLED, record_outcome
 from backstay.store import (
     Store,
     agents,
@@ -164,9 +164,9 @@ class Recovery:
     ) -> None:
         tx, facts = self._tx, {"exported_head": chain[-1].hash}
         if not _was_erased(chain):
-            conclude(tx, row, RECOVERED, outcome, facts=facts, payload=payload, **changes)
+            record_outcome(tx, row, RECOVERED, outcome, facts=facts, payload=payload, **changes)
             return
-        row = conclude(tx, row, RECOVERED, outcome, facts=facts, **changes)
+        row = record_outcome(tx, row, RECOVERED, outcome, facts=facts, **changes)
         # The backup may hold its arguments.
         ledger.erase_payloads(tx, [row])
         intents.advance(tx, row, "erased", facts={"reason": _ERASED})

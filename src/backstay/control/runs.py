@@ -18,7 +18,7 @@ from backstay.core.snapshot import Snapshot
 from backstay.core.values import checked_reason, note, storable
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.effects import effects_of
-from backstay.engine.handover import Handover
+from backstay.engine.handover import RunRecords
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.readers import unreadable
 from backstay.engine.runs import find_run, find_runs
@@ -253,6 +253,6 @@ def unpark_runs(context: Context, ids: tuple[str, ...] = (), reason: str = "", a
 def _check_readable(tx: Transaction, catalog: Catalog, snapshot: Snapshot, run: RunRow) -> None:
     stays = any(live and live.id == run.release for live in (snapshot.active, snapshot.canary))
     release = catalog.release(tx, run.release if stays else snapshot.route(run.id, run.tenant, Place()).id)
-    if rejected := Handover(tx, catalog, run, release).rejected:
+    if rejected := RunRecords(tx, catalog, run, release).rejected:
         record, problem = rejected[0]
         raise unreadable(record, release.id, problem)

@@ -13,11 +13,11 @@ from typing import Any
 from backstay.control.approvals import approve
 from backstay.core.calls import Outcome, Result
 from backstay.engine.io import run_blocking
-from backstay.engine.release_process import Context
+from backstay.engine.release_process import Checkout
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import BLOCKING
-from backstay.runtime.session import Plan, RunSession
+from backstay.runtime.session import PlannedCall, RunSession
 from backstay.store import Store, is_postgres, open_store
 
 _REFUSE_ON_SQLITE = "CREATE TRIGGER drill BEFORE INSERT ON events BEGIN SELECT RAISE(ABORT, 'no room'); END"
@@ -34,7 +34,7 @@ def set_writable(store: Store, writable: bool) -> None:
 
 
 _holders: dict[str, RunSession] = {}
-_plans: dict[str, Plan] = {}
+_plans: dict[str, PlannedCall] = {}
 _renewing = ExitStack()
 _releases_held: list[str | None] = []
 
@@ -44,11 +44,11 @@ def _connected(name: str, migrations: tuple[str, ...]) -> Agent:
     return connect(name, migrations=migrations)
 
 
-def _agent(context: Context) -> Agent:
+def _agent(context: Checkout) -> Agent:
     return _connected(context.spec.agent, tuple(context.spec.contract.migrations))
 
 
-def start(context: Context, environment: dict[str, str]) -> None:
+def start(context: Checkout, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     _agent(context)
 
@@ -57,7 +57,7 @@ def die(*context: object, **arguments: object) -> None:
     os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
-def enter(context: Context, run: str) -> dict[str, Any]:
+def enter(context: Checkout, run: str) -> dict[str, Any]:
     _holders[run] = holder = run_blocking(RunSession.enter(BLOCKING, _agent(context).worker, run, None, "replay"))
     return {
         "release": holder.release.id,
@@ -66,25 +66,25 @@ def enter(context: Context, run: str) -> dict[str, Any]:
     }
 
 
-def leave(context: Context, run: str, raised: bool = False) -> None:
+def leave(context: Checkout, run: str, raised: bool = False) -> None:
     run_blocking(_holders.pop(run).leave(BLOCKING, raised=raised, failed=False))
 
 
-def save(context: Context, run: str, state: Any) -> None:
+def save(context: Checkout, run: str, state: Any) -> None:
     run_blocking(_holders[run].save(BLOCKING, state))
 
 
-def plan(context: Context, run: str, tool: str, args: Any) -> str | None:
+def plan(context: Checkout, run: str, tool: str, args: Any) -> str | None:
     _plans[run] = planned = run_blocking(_holders[run].plan(BLOCKING, tool, args, None))
     _approve_if_asked(context, planned.latest)
     return planned.latest.intent_id
 
 
-def dispatch(context: Context, run: str) -> Result:
+def dispatch(context: Checkout, run: str) -> Result:
     return run_blocking(_plans[run].dispatch(BLOCKING))
 
 
-def call(context: Context, run: str, tool: str, args: Any, fault: str | None = None) -> Result:
+def call(context: Checkout, run: str, tool: str, args: Any, fault: str | None = None) -> Result:
     def then_lose_the_ledger(**arguments: Any) -> Any:
         function = _agent(context).worker.attester.loader.tool(context.spec, tool).function
         receipt = function(**arguments)
@@ -103,7 +103,7 @@ def call(context: Context, run: str, tool: str, args: Any, fault: str | None = N
     return send() if _approve_if_asked(context, result) else result
 
 
-def _approve_if_asked(context: Context, result: Result) -> bool:
+def _approve_if_asked(context: Checkout, result: Result) -> bool:
     """A call that needs approval gets it, so that its code runs too. Returns whether it did."""
     if result.outcome != Outcome.AWAITING_APPROVAL or not result.intent_id:
         return False
@@ -111,7 +111,7 @@ def _approve_if_asked(context: Context, result: Result) -> bool:
     return True
 
 
-def start_renewing(context: Context) -> None:
+def start_renewing(context: Checkout) -> None:
     """Renews the lease as fast as it can, noting the release that it holds each time."""
     worker, stop = _agent(context).worker, threading.Event()
 
@@ -128,6 +128,6 @@ def start_renewing(context: Context) -> None:
     _renewing.callback(stop.set)
 
 
-def stop_renewing(context: Context) -> list[str | None]:
+def stop_renewing(context: Checkout) -> list[str | None]:
     _renewing.close()
     return [*_releases_held, _agent(context).worker.holds]

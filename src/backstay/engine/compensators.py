@@ -13,7 +13,7 @@ from backstay.core.values import to_text
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.endings import conclude
 from backstay.engine.outgoing import WATCH, Watch
-from backstay.engine.release_process import Context, ReleaseProcess
+from backstay.engine.release_process import Checkout, ReleaseProcess
 from backstay.engine.secrets import Secrets
 
 
@@ -39,7 +39,7 @@ def unanswered(compensation: Effect, outcome: Outcome, reason: str) -> AttemptRe
     return AttemptReport(compensation.id, compensation.id, "", outcome, to_text({"reason": reason}))
 
 
-def _load_in_child(child: Context, tool: str) -> None:
+def _load_in_child(child: Checkout, tool: str) -> None:
     compensator = child.loader.tool(child.spec, tool).compensator
     assert compensator is not None
     if inspect.isgeneratorfunction(compensator) or inspect.isasyncgenfunction(compensator):
@@ -50,7 +50,7 @@ def _load_in_child(child: Context, tool: str) -> None:
         raise Refused(f"it must take one argument, the effect ({error})") from None
 
 
-def _send_in_child(child: Context, effect_data: Any, compensation_data: Any) -> Any:
+def _send_in_child(child: Checkout, effect_data: Any, compensation_data: Any) -> Any:
     effect, compensation = msgspec.convert([effect_data, compensation_data], tuple[Effect, Effect])
     secrets = Secrets(child.spec)
 

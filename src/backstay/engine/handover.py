@@ -13,7 +13,7 @@ from backstay.store import rehearsals, runs, snapshots
 from backstay.store.transaction import Transaction
 
 
-class Handover:
+class RunRecords:
     """Making one changes nothing, and raises `Refused` if the release's contract rules a record out."""
 
     def __init__(self, tx: Transaction, catalog: Catalog, run: RunRow, release: Release) -> None:

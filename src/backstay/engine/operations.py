@@ -15,7 +15,7 @@ from backstay.engine.io import Io, P, T
 from backstay.store import Store
 from backstay.store.transaction import Transaction
 
-Request = TypeVar("Request")
+RequestT = TypeVar("RequestT")
 
 
 class Role(StrEnum):
@@ -55,12 +55,12 @@ class Operation(Generic[P, T]):
 
 
 @dataclass(frozen=True)
-class HotOperation(Generic[Request, T]):
+class HotOperation(Generic[RequestT, T]):
     """Takes one record, and shares its commit with concurrent callers. Asking twice does it once."""
 
     name: str
     role: Role
-    function: Callable[[Context, Io, Request], Coroutine[Any, Any, T]]
+    function: Callable[[Context, Io, RequestT], Coroutine[Any, Any, T]]
 
 
 OPERATIONS: dict[str, Operation[..., Any] | HotOperation[Any, Any]] = {}
@@ -76,8 +76,8 @@ def operation(role: Role) -> Callable[[Callable[Concatenate[Context, P], T]], Op
 
 
 def hot_operation(
-    function: Callable[[Context, Io, Request], Coroutine[Any, Any, T]],
-) -> HotOperation[Request, T]:
+    function: Callable[[Context, Io, RequestT], Coroutine[Any, Any, T]],
+) -> HotOperation[RequestT, T]:
     declared = HotOperation(function.__name__, Role.AGENT, function)
     _register(declared)
     return declared
@@ -93,7 +93,7 @@ class Backend(Protocol):
 
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 
-    def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]: ...
+    def perform(self, io: Io, operation: HotOperation[RequestT, T], request: RequestT) -> Awaitable[T]: ...
 
     def close(self) -> None: ...
 
@@ -108,7 +108,7 @@ class LocalBackend:
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return operation.function(self.context, *args, **kwargs)
 
-    def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Coroutine[Any, Any, T]:
+    def perform(self, io: Io, operation: HotOperation[RequestT, T], request: RequestT) -> Coroutine[Any, Any, T]:
         return operation.function(self.context, io, request)
 
     def close(self) -> None:

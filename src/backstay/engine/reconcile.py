@@ -14,7 +14,7 @@ from backstay.engine.effects import find_intent
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.readers import answer_of
 from backstay.engine.secrets import Secrets
-from backstay.engine.settlement import conclude
+from backstay.engine.settlement import record_outcome
 from backstay.store import events, workers
 from backstay.store.transaction import Transaction
 
@@ -91,7 +91,7 @@ def record_finding(context: Context, asked: Unsettled, finding: Finding) -> Reco
             detail = "it is no longer unknown"
         elif finding.answer == "found":
             detail, payload = "the provider has it", to_text({"receipt": finding.receipt})
-            intent = conclude(tx, intent, "reconciled", Outcome.SUCCEEDED, payload=payload)
+            intent = record_outcome(tx, intent, "reconciled", Outcome.SUCCEEDED, payload=payload)
         elif finding.answer == "absent" and _has_redacted_arguments(tx, intent):
             detail = "the reconciler didn't find it, but was given arguments with a secret redacted"
         elif finding.answer == "absent":
@@ -103,7 +103,7 @@ def record_finding(context: Context, asked: Unsettled, finding: Finding) -> Reco
                 detail = f"the provider doesn't have it yet, but it could land for another {retry_in:.0f} s"
             else:
                 detail = "the provider doesn't have it, and it can no longer land"
-                intent = conclude(tx, intent, "reconciled", Outcome.NOT_SENT, payload=to_text({"reason": detail}))
+                intent = record_outcome(tx, intent, "reconciled", Outcome.NOT_SENT, payload=to_text({"reason": detail}))
         return Reconciled(intent.id, intent.tool, intent.outcome, detail, retry_in)
 
 

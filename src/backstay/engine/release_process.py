@@ -22,7 +22,7 @@ from backstay.manifest.modules import import_roots
 
 
 @dataclass(frozen=True)
-class Context:
+class Checkout:
     """The release that a function is called on, and its checkout."""
 
     spec: Spec
@@ -74,10 +74,10 @@ class ReleaseProcess:
 
 
 @cache
-def _enter_checkout(folder: str) -> Context:
+def _enter_checkout(folder: str) -> Checkout:
     root = Path(folder)
     spec = msgspec.json.decode(root.with_name("spec.json").read_bytes(), type=Spec)
-    context = Context(spec, root, CodeLoader(root))
+    context = Checkout(spec, root, CodeLoader(root))
     # The checkout comes first, so that it wins over a newer copy of the project that is installed.
     sys.path[:0] = [path for path in import_roots(root) if path not in sys.path]
     return context

@@ -13,7 +13,7 @@ from backstay.core.snapshot import LiveRelease, Snapshot
 from backstay.core.stored import FormatCheck
 from backstay.core.values import checked_name, decode, to_text
 from backstay.engine import turns
-from backstay.engine.handover import Handover
+from backstay.engine.handover import RunRecords
 from backstay.engine.io import Io
 from backstay.engine.joining import check_may_join
 from backstay.engine.operations import Context, Role, hot_operation, operation
@@ -119,7 +119,7 @@ def enter_in(context: Context, tx: Transaction, entry: RunEntry) -> Entered | Un
         if entry.message and entry.message.digest:
             runs.note_message(tx, entry.run, entry.message.digest, turn)
         return Entered(release.id, snapshot.epoch, entry.tenant)
-    handover = Handover(tx, context.catalog, run, context.catalog.release(tx, release.id))
+    handover = RunRecords(tx, context.catalog, run, context.catalog.release(tx, release.id))
     if any(record.stamp not in entry.read for record in handover.for_the_reader):
         return Unchecked(release.id, handover.for_the_reader)
     entered = _take_over(tx, snapshot, run, handover, entry, turn)
@@ -141,7 +141,7 @@ def _check_may_enter(run: RunRow, entry: RunEntry) -> None:
 
 
 def _take_over(
-    tx: Transaction, snapshot: Snapshot, run: RunRow, handover: Handover, entry: RunEntry, turn: int
+    tx: Transaction, snapshot: Snapshot, run: RunRow, handover: RunRecords, entry: RunEntry, turn: int
 ) -> Entered:
     release = handover.release
     state = runs.state_header(tx, run.id)

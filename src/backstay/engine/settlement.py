@@ -63,7 +63,7 @@ def record_report(tx: Transaction, intent: IntentRow, report: AttemptReport) -> 
         outcome = report.outcome if succeeded or intent.attempts == 1 else Outcome.UNKNOWN
         changes["holds_only_equal"] = report.holds_only_equal
         changes["resend_refused"] = (report.outcome, outcome) == (Outcome.FAILED, Outcome.UNKNOWN)
-        conclude(tx, intent, "settled", outcome, facts=facts, payload=report.payload, **changes)
+        record_outcome(tx, intent, "settled", outcome, facts=facts, payload=report.payload, **changes)
     elif report.outcome == Outcome.UNKNOWN:
         if changes:
             intents.update(tx, intent.id, **changes)
@@ -73,7 +73,7 @@ def record_report(tx: Transaction, intent: IntentRow, report: AttemptReport) -> 
         # A success always stands: calling it anything else could get the effect sent again.
         outcome = Outcome.SUCCEEDED if succeeded else intent.outcome
         answer = facts | {"answer": report.outcome}
-        conclude(tx, intent, "late_answer", outcome, facts=answer, payload=report.payload, **changes)
+        record_outcome(tx, intent, "late_answer", outcome, facts=answer, payload=report.payload, **changes)
     return True
 
 
@@ -86,7 +86,7 @@ def _note_overtaken_return(tx: Transaction, intent: IntentRow, token: str) -> No
     intents.update(tx, intent.id, **changes)
 
 
-def conclude(tx: Transaction, intent: IntentRow, kind: str, outcome: Outcome, **details: Any) -> IntentRow:
+def record_outcome(tx: Transaction, intent: IntentRow, kind: str, outcome: Outcome, **details: Any) -> IntentRow:
     """Every path to an outcome ends here, so a compensation that succeeds always marks what it undid."""
     row = intents.advance(tx, intent, kind, outcome, **details)
     if outcome == Outcome.SUCCEEDED and row.compensates:

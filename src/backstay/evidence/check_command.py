@@ -5,14 +5,14 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 
-from backstay.engine.release_process import Context
+from backstay.engine.release_process import Checkout
 from backstay.engine.secrets import Secrets
 
 _OUTPUT_READ = 2**16
 
 
 def run_for_tail(
-    child: Context, command: Sequence[str], length: int, environment: Mapping[str, str] | None = None
+    child: Checkout, command: Sequence[str], length: int, environment: Mapping[str, str] | None = None
 ) -> tuple[int, str]:
     """Its exit status, and the end of what it printed on either stream, on one line and with no credential."""
     # A file and not a pipe, which a daemon left behind by the command would hold open.

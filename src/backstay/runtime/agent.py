@@ -89,7 +89,7 @@ class Agent:
     def close(self) -> None:
         """Close this connection. The last one of a worker delivers what the ledger lacks, and ends the lease."""
         was_closed, self._is_closed = self._is_closed, True
-        sharing.release(self.worker, users=0 if was_closed else 1)
+        sharing._release_worker(self.worker, users=0 if was_closed else 1)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a connection to Backstay can't be pickled; call backstay.connect() in the other process")
@@ -145,7 +145,7 @@ def connect(
     )
     variables = tuple(map(os.environ.get, (TOKEN, "BACKSTAY_ACTOR", SUPERVISOR, CHECKOUT)))
     settings = (agent, url, token, root, name, seconds, attested, tuple(migrations), variables)
-    connected = Agent(sharing.acquire(settings, create))
+    connected = Agent(sharing._acquire_worker(settings, create))
     connected.worker.attester.sources = sources
     try:
         if worker:

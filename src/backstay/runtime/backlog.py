@@ -1,6 +1,5 @@
 """What a worker did during an outage of the store, kept in bounded memory until the store has it."""
 
-import logging
 import threading
 import time
 from collections import deque
@@ -14,8 +13,7 @@ from backstay.core.values import MIB, encode, to_text
 from backstay.engine.ids import new_id
 from backstay.engine.offline import record_offline
 from backstay.engine.operations import Backend
-
-log = logging.getLogger("backstay")
+from backstay.runtime.outage import log
 
 MOST_BYTES = 32 * MIB
 """Past half of this, reads are kept without their content. Past all of it, records are only counted."""

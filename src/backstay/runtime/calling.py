@@ -32,11 +32,11 @@ from backstay.engine.operations import Context, Role, operation
 from backstay.engine.routing import record_refused_turn, refused_by
 from backstay.engine.runs import check_names, enter_in, leave_in
 from backstay.engine.settlement import expire_if_overdue, record_report
-from backstay.runtime.forming import form_call
+from backstay.runtime.forming import identify_call
 from backstay.store import intents, runs
 from backstay.store.transaction import Transaction
 
-Ending = Literal["SUCCEEDED", "FAILED", "NOT_SENT", "UNKNOWN", "ERROR"]
+ReportedOutcome = Literal["SUCCEEDED", "FAILED", "NOT_SENT", "UNKNOWN", "ERROR"]
 
 # All such callers of a run hold it together, so that parallel calls don't displace each other.
 _HOLDER = "caller"
@@ -130,7 +130,7 @@ def begin_call(
 def end_call(
     context: Context,
     call: str,
-    outcome: Ending,
+    outcome: ReportedOutcome,
     intent_id: str | None = None,
     receipt: Any = None,
     reason: str | None = None,
@@ -201,7 +201,9 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
 def _asked_again(context: Context, tx: Transaction, request: _Request, row: IntentRow) -> Begun:
     spec = context.catalog.release(tx, row.release).spec
     secrets = Redactor(spec.credential_names(), {})
-    form = form_call(request.tool, spec.tools.get(request.tool), request.args, None, request.run, row.tenant, secrets)
+    form = identify_call(
+        request.tool, spec.tools.get(request.tool), request.args, None, request.run, row.tenant, secrets
+    )
     if row.tool != request.tool or row.digest not in (form.digest, digest_of(request.args)):
         raise InvalidInput("that id belongs to another call", hint="Give each call a new random id.")
     if row.outcome == Outcome.SENDING:
@@ -236,7 +238,7 @@ def _build(context: Context, tx: Transaction, request: _Request, entered: Entere
     release = context.catalog.release(tx, entered.release)
     tool, secrets = release.spec.tools.get(request.tool), Redactor(release.spec.credential_names(), request.variables)
     run, earlier = request.run, entered.identities()
-    form = form_call(
+    form = identify_call(
         request.tool, tool, request.args, None, run, entered.tenant, secrets, None, request.context, earlier
     )
     tracker = CallTracker(Caller(request.run, _HOLDER, request.worker, release, entered.tenant), entered)
@@ -256,7 +258,7 @@ def _leave_if_idle(tx: Transaction, run: str) -> None:
         leave_in(tx, RunExit(run, _HOLDER, raised=owes_answer, failed=False))
 
 
-def _error(outcome: Ending, reason: str, tool: Tool) -> Exception | None:
+def _error(outcome: ReportedOutcome, reason: str, tool: Tool) -> Exception | None:
     if outcome == "ERROR":
         return Failed(reason) if tool.error_is_failure else Unclear(reason)
     kind = {"FAILED": Failed, "NOT_SENT": NotSent, "UNKNOWN": Exception}.get(outcome)

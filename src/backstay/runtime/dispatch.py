@@ -10,16 +10,15 @@ from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
 from backstay.core.tracker import CallTracker
 from backstay.core.values import to_text
 from backstay.engine.clearance import clear, is_on_the_wire
-from backstay.engine.clearance.recording import Clearance
+from backstay.engine.clearance.recording import FenceAnswer
 from backstay.engine.ids import new_id
 from backstay.engine.settlement import settle
 from backstay.runtime.invoking import Invoker
 from backstay.runtime.offline import answer_without_store
 from backstay.runtime.outbox import LATE_COMMIT_SECONDS
 from backstay.runtime.reconciling import reconcile
-from backstay.runtime.sending import Attempts
-from backstay.runtime.sending import Sender as Sender
-from backstay.runtime.worker import Served, Worker
+from backstay.runtime.sending import Attempts, Sender
+from backstay.runtime.worker import ServedRelease, Worker
 
 _FIRST_BACKOFF = 0.05
 _LONGEST_BACKOFF = 2.0
@@ -27,7 +26,7 @@ _LONGEST_POLL = 0.1
 _NEVER_SENT = to_text({"reason": "its caller never learnt that it was cleared"})
 
 
-def _spends(answer: Clearance, token: str) -> bool:
+def _spends(answer: FenceAnswer, token: str) -> bool:
     """Says whether the ledger now has the token, so that asking with it again would clear nothing."""
     return isinstance(answer, Cleared) or (isinstance(answer, Result) and answer.intent_id == token)
 
@@ -35,7 +34,7 @@ def _spends(answer: Clearance, token: str) -> bool:
 class Dispatcher:
     """Takes the calls of one session through the fence."""
 
-    def __init__(self, worker: Worker, served: Served, tracker: CallTracker) -> None:
+    def __init__(self, worker: Worker, served: ServedRelease, tracker: CallTracker) -> None:
         self._worker = worker
         self._backend = worker.store
         self._tracker = tracker
@@ -100,7 +99,7 @@ class Dispatcher:
                 unknown = last and last.outcome == Outcome.UNKNOWN and answer.outcome != Outcome.SUCCEEDED
                 return last if last and unknown else answer
 
-    async def _clear(self, io: Invoker, call: Call, obstacle: BackstayError | None) -> Clearance:
+    async def _clear(self, io: Invoker, call: Call, obstacle: BackstayError | None) -> FenceAnswer:
         if obstacle:
             return answer_without_store(self._worker, call, obstacle)
         asked_twice = False

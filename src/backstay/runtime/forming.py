@@ -14,7 +14,7 @@ from backstay.core.values import MAX_ARGUMENTS_BYTES, canonical, checked_json, c
 from backstay.manifest.tool_types import ToolTypes, as_json
 
 
-def form_call(
+def identify_call(
     name: str,
     tool: Tool | None,
     args: Any,

@@ -8,7 +8,7 @@ from copy import copy
 
 from backstay.core.errors import StoreUnavailable
 from backstay.engine.io import Io, P, T
-from backstay.engine.operations import Backend, HotOperation, Operation, Request
+from backstay.engine.operations import Backend, HotOperation, Operation, RequestT
 from backstay.store.pool import NoRoom
 
 log = logging.getLogger("backstay")
@@ -61,7 +61,7 @@ class GuardedBackend:
             self.note_failure(error, began)
             raise
 
-    async def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> T:
+    async def perform(self, io: Io, operation: HotOperation[RequestT, T], request: RequestT) -> T:
         """Carry out a hot operation, unless the store is down."""
         if self.error:
             await self.check(io)

@@ -1,6 +1,5 @@
 """Reports that the ledger could not take yet. The caller has its answer already; the ledger gets it later."""
 
-import logging
 import threading
 import time
 from collections import deque
@@ -9,9 +8,7 @@ from typing import Any, NamedTuple
 from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.engine.io import BlockingIo, run_blocking
 from backstay.engine.operations import HotOperation
-from backstay.runtime.outage import GuardedBackend
-
-log = logging.getLogger("backstay")
+from backstay.runtime.outage import GuardedBackend, log
 
 LATE_COMMIT_SECONDS = 30.0
 """For how long a request that got no answer may yet be carried out."""

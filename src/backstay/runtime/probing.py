@@ -24,7 +24,7 @@ from backstay.engine.catalog import find_release
 from backstay.engine.effects import unknown_reason
 from backstay.engine.io import run_blocking
 from backstay.engine.operations import LocalBackend
-from backstay.engine.release_process import Context
+from backstay.engine.release_process import Checkout
 from backstay.evidence.probes import Decision, Seen, SeenCall
 from backstay.evidence.probes.file import Probe
 from backstay.manifest.functions import describe_error
@@ -40,7 +40,7 @@ _calls: list[SeenCall] = []
 """Those of the probe that is running."""
 
 
-def start(context: Context, release: str, policy: dict[str, Any]) -> None:
+def start(context: Checkout, release: str, policy: dict[str, Any]) -> None:
     """Fills the store, and loads the release as any worker does."""
     spec = context.spec
     backend = open_backend(spec.agent, os.environ["BACKSTAY_URL"])
@@ -61,7 +61,7 @@ def _agent(name: str, migrations: tuple[str, ...]) -> Agent:
     return connect(name, name="probe", migrations=migrations)
 
 
-def perform(context: Context, given: dict[str, Any], run_id: str = _RUN) -> Seen:
+def perform(context: Checkout, given: dict[str, Any], run_id: str = _RUN) -> Seen:
     _calls.clear()
     probe, spec = msgspec.convert(given, Probe), context.spec
     agent = _agent(spec.agent, tuple(spec.contract.migrations))

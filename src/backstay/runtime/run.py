@@ -11,7 +11,7 @@ from backstay.engine.io import run_blocking
 from backstay.engine.runs import CarriedCall
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 from backstay.runtime.scope import enter_scope
-from backstay.runtime.session import Plan, RunSession
+from backstay.runtime.session import PlannedCall, RunSession
 from backstay.runtime.usage import priced
 from backstay.runtime.worker import Worker
 
@@ -19,7 +19,7 @@ from backstay.runtime.worker import Worker
 class Intent:
     """A call that is recorded, and sent only when it is dispatched."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PlannedCall) -> None:
         self._plan = plan
         self.id = plan.latest.intent_id
         self.tool = plan.call.tool

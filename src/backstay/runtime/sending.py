@@ -23,7 +23,7 @@ from backstay.engine.outgoing import WATCH, Stopped, Watch
 from backstay.engine.renewal import renew_clearance
 from backstay.engine.settlement import settle
 from backstay.runtime.invoking import Ending, Invoker
-from backstay.runtime.worker import Served, Worker
+from backstay.runtime.worker import ServedRelease, Worker
 
 
 class Sender(Struct, frozen=True):
@@ -48,7 +48,7 @@ class Sent(Struct, frozen=True):
 class Attempts:
     """Sends the cleared calls of one release."""
 
-    def __init__(self, worker: Worker, served: Served) -> None:
+    def __init__(self, worker: Worker, served: ServedRelease) -> None:
         self._worker = worker
         self._backend = worker.store
         self._served = served

@@ -27,7 +27,7 @@ from backstay.manifest.functions import GIVEN_CONTEXT
 from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.dispatch import Dispatcher, Sender
 from backstay.runtime.entering import enter_run
-from backstay.runtime.forming import form_call
+from backstay.runtime.forming import identify_call
 from backstay.runtime.invoking import BLOCKING, Invoker
 from backstay.runtime.offline import OfflineEntry
 from backstay.runtime.worker import Worker
@@ -258,7 +258,7 @@ class RunSession:
         """Returns a call's converted arguments and its identity."""
         tool, types, args = self.release.spec.tools.get(name), self.types_of(name), {} if args is None else args
         run, tenant = self.run_id, self.tenant
-        return form_call(name, tool, args, step, run, tenant, self.secrets, types, context, self._identities)
+        return identify_call(name, tool, args, step, run, tenant, self.secrets, types, context, self._identities)
 
     def function_of(self, name: str) -> Callable[..., Any]:
         """Returns the function that the release has for a tool."""
@@ -272,12 +272,12 @@ class RunSession:
                 known[name] = self._worker.attester.loader.tool(self.release.spec, name).types
         return known.get(name) or ToolTypes(None, ANY_VALUE)
 
-    async def plan(self, io: Invoker, tool: str, args: Any, step: str | None, context: Any = None) -> "Plan":
+    async def plan(self, io: Invoker, tool: str, args: Any, step: str | None, context: Any = None) -> "PlannedCall":
         obstacle = await self.obstacle_to(io, tool)
         call = self._build(tool, args, step, None, context, plan_only=True)
-        return Plan(self, call, await self._dispatcher.plan(io, call, obstacle), context)
+        return PlannedCall(self, call, await self._dispatcher.plan(io, call, obstacle), context)
 
-    async def recorded_plan(self, io: Invoker, intent_id: str) -> "Plan":
+    async def recorded_plan(self, io: Invoker, intent_id: str) -> "PlannedCall":
         await self.reach_store(io)
         recorded = await io.blocking(self._backend.call, holders.recorded_call, self.run_id, intent_id)
         row, given = recorded.row, recorded.given
@@ -302,7 +302,7 @@ class RunSession:
             intent=row.id,
             context=given.get("context"),
         )
-        return Plan(self, call, recorded.answer, call.context)
+        return PlannedCall(self, call, recorded.answer, call.context)
 
     async def carried(self, io: Invoker) -> list[runs.CarriedCall]:
         await self.reach_store(io)
@@ -387,7 +387,7 @@ class RunSession:
         return self._worker.record_later(OfflineScore(*where, self._worker.last_known.store_time(), float(score)))
 
 
-class Plan:
+class PlannedCall:
     """A recorded call, and how it last stood."""
 
     def __init__(self, session: RunSession, call: Call, answer: Planned | Result, context: Any) -> None:

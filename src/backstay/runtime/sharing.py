@@ -16,7 +16,7 @@ _workers: dict[Hashable, Worker] = {}
 _users: Counter[Worker] = Counter()
 
 
-def acquire(settings: Hashable, create: Callable[[], Worker]) -> Worker:
+def _acquire_worker(settings: Hashable, create: Callable[[], Worker]) -> Worker:
     """Return the worker for these settings, creating it if it isn't open. Pass it to `release` afterwards."""
     with _lock:
         worker = _workers.get(settings)
@@ -26,7 +26,7 @@ def acquire(settings: Hashable, create: Callable[[], Worker]) -> Worker:
         return worker
 
 
-def release(worker: Worker, users: int) -> None:
+def _release_worker(worker: Worker, users: int) -> None:
     """Close the worker if these were its last users. One that has yet to tell the store something keeps running."""
     with _lock:
         _users[worker] -= users

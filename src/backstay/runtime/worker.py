@@ -21,7 +21,7 @@ from backstay.core.snapshot import Snapshot
 from backstay.core.workers import Attestation, by_problem
 from backstay.engine.ids import new_id
 from backstay.engine.io import Io, T
-from backstay.engine.operations import Backend, HotOperation, Request
+from backstay.engine.operations import Backend, HotOperation, RequestT
 from backstay.engine.releases import get_release
 from backstay.engine.secrets import Secrets
 from backstay.engine.worker_drift import FILES
@@ -42,7 +42,7 @@ _RETRY_SECONDS = 0.25
 _CLOSING_SECONDS = 5.0
 
 
-class Served:
+class ServedRelease:
     """A release, with what each of its runs would otherwise work out again."""
 
     def __init__(self, release: Release) -> None:
@@ -70,7 +70,7 @@ class Worker:
         self.cannot_serve: tuple[str, ...] = ()
         """The releases that it last failed to load. Each renewal of the lease tries those that take work again."""
         self.holds: str | None = None
-        self._releases: dict[str, Served] = {}
+        self._releases: dict[str, ServedRelease] = {}
         self.last_known = LastKnown()
         # `backstay exec` watches every file of its checkout, and speaks for the process that runs in it.
         self._supervisor = os.environ.get(SUPERVISOR)
@@ -136,9 +136,9 @@ class Worker:
                 self.store.note_failure(outage, time.monotonic())
             threading.Thread(target=self._keep_lease, name="backstay-lease", daemon=True).start()
 
-    def served(self, release_id: str) -> Served:
+    def served(self, release_id: str) -> ServedRelease:
         if (served := self._releases.get(release_id)) is None:
-            served = self._releases[release_id] = Served(self.backend.call(get_release, release_id))
+            served = self._releases[release_id] = ServedRelease(self.backend.call(get_release, release_id))
         return served
 
     def offline_snapshot(self, outage: StoreUnavailable) -> Snapshot:
@@ -166,9 +166,9 @@ class Worker:
     async def perform_twice(
         self,
         io: Io,
-        operation: HotOperation[Request, T],
-        request: Request,
-        repeat: Callable[[Request], Request] | None = None,
+        operation: HotOperation[RequestT, T],
+        request: RequestT,
+        repeat: Callable[[RequestT], RequestT] | None = None,
     ) -> T:
         """A connection that died while idle fails once, and asking again reads back a commit whose answer was lost.
 

@@ -9,7 +9,7 @@ from backstay.client.wire import HOW_TO_GET_A_TOKEN, AnyOperation, Forbidden, To
 from backstay.control.tokens import TRUST_SECONDS, Token, digest_of, token_of
 from backstay.engine.catalog import Catalog
 from backstay.engine.io import Io, P, T
-from backstay.engine.operations import Context, HotOperation, Operation, Request, Role
+from backstay.engine.operations import Context, HotOperation, Operation, RequestT, Role
 from backstay.manifest.reading import check_name
 from backstay.server import guards
 from backstay.store import Store, agents, tokens
@@ -89,7 +89,7 @@ class CheckedBackend:
         function: Callable[..., T] = operation.function
         return function(self._context, **arguments)
 
-    def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
+    def perform(self, io: Io, operation: HotOperation[RequestT, T], request: RequestT) -> Awaitable[T]:
         self.require(operation)
         guards.check_record(self._context, request)
         return operation.function(self._context, io, request)

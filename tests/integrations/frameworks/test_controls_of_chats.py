@@ -11,11 +11,11 @@ from tests.simulation.mutations import check_that_it_fails_without
 CONTROLS = {
     "an unseen success is carried across finished turns": (
         entry_points.test_an_unknown_effect_that_succeeded_is_still_replayed_after_other_messages,
-        ("engine.turns:begin_turn", "intents.carry_unseen(tx, run.id, number)", "pass"),
+        ("engine.routing:begin_turn", "intents.carry_unseen(tx, run.id, number)", "pass"),
     ),
     "an unknown effect holds its call under another key template": (
         entry_points.test_an_unknown_effect_holds_its_call_under_another_key_template,
-        ("engine.turns:rekeyed", "effect.release != release.id", "False"),
+        ("engine.routing:rekeyed", "effect.release != release.id", "False"),
     ),
 }
 

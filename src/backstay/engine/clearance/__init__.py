@@ -6,7 +6,7 @@ from backstay.core.calls import Call, Cleared, Outcome, Result
 from backstay.core.fence import NO_HISTORY, Admit, History, Repeat, decide, recheck
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
-from backstay.engine.clearance.recording import Clearance, admitted, authority, columns_of, new_intent
+from backstay.engine.clearance.recording import FenceAnswer, admitted, authority, columns_of, new_intent
 from backstay.engine.clearance.spellings import other_identities
 from backstay.engine.clearance.under_lock import clear_under_lock, run_of
 from backstay.engine.effects import effect_of, find_intent, result_of
@@ -28,7 +28,7 @@ NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left some
 
 
 @hot_operation
-async def clear(context: Context, io: Io, call: Call) -> Clearance:
+async def clear(context: Context, io: Io, call: Call) -> FenceAnswer:
     """Decide whether a call may be sent, and record it."""
     snapshot = context.catalog.cached
     # A swap can't weigh the call against earlier effects.
@@ -39,7 +39,7 @@ async def clear(context: Context, io: Io, call: Call) -> Clearance:
     return await io.blocking(_clear_with_history, context, call)
 
 
-async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Clearance | None:
+async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> FenceAnswer | None:
     verdict = decide(snapshot, call, NO_HISTORY)
     if not isinstance(verdict, Admit) or verdict.outcome == Outcome.AWAITING_APPROVAL:
         return None
@@ -100,7 +100,7 @@ def recheck_call(context: Context, intent_id: str) -> Result | None:
     return Result(refusal.outcome, intent_id, reason=refusal.reason, code=refusal.code) if refusal else None
 
 
-def _clear_with_history(context: Context, call: Call) -> Clearance:
+def _clear_with_history(context: Context, call: Call) -> FenceAnswer:
     if call.only_if_new:
         with context.read() as tx:
             # A request that was repeated on its way must get the clearance that it got before.

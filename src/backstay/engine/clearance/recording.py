@@ -11,7 +11,7 @@ from backstay.engine.effects import approval_reason
 from backstay.engine.operations import Context
 from backstay.store import events
 
-Clearance = Cleared | Planned | Unsettled | Result
+FenceAnswer = Cleared | Planned | Unsettled | Result
 
 _EVENT_KINDS = {
     Outcome.SENDING: "cleared",
@@ -22,7 +22,7 @@ _EVENT_KINDS = {
 }
 
 
-def admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempotency_key: str) -> Clearance:
+def admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempotency_key: str) -> FenceAnswer:
     if admission.outcome == Outcome.SENDING:
         return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
     if admission.outcome == Outcome.AUTHORIZED:

@@ -12,7 +12,7 @@ from backstay.core.schemas import digest_of, is_digest_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
 from backstay.engine.clearance.recording import (
-    Clearance,
+    FenceAnswer,
     admitted,
     authority,
     awaiting_approval,
@@ -36,7 +36,7 @@ _OVERTAKEN = Result(
 )
 
 
-def clear_under_lock(context: Context, call: Call) -> Clearance:
+def clear_under_lock(context: Context, call: Call) -> FenceAnswer:
     """Decides a call in a transaction of its own."""
     is_as_spelt = call.problem or call.digest == digest_of(call.args)
     with context.write() as tx:
@@ -48,7 +48,7 @@ def clear_under_lock(context: Context, call: Call) -> Clearance:
         return clear_in(context, tx, call)
 
 
-def clear_in(context: Context, tx: Transaction, call: Call) -> Clearance:
+def clear_in(context: Context, tx: Transaction, call: Call) -> FenceAnswer:
     """Decides a call, and records the verdict."""
     snapshot = context.catalog.snapshot(tx)
     history = _history(context, tx, call)
@@ -114,7 +114,7 @@ def _same_read(tx: Transaction, call: Call) -> IntentRow | None:
 
 def _already_answered(
     context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History
-) -> Clearance | None:
+) -> FenceAnswer | None:
     """Returns the answer to a request that was carried out before, whose answer was lost or whose copy came late.
 
     Nobody waits for the answer to a late copy, so it must not clear anything.
@@ -141,7 +141,7 @@ def _already_answered(
     return result
 
 
-def _repeat(context: Context, tx: Transaction, history: History, intent: IntentRow) -> Clearance:
+def _repeat(context: Context, tx: Transaction, history: History, intent: IntentRow) -> FenceAnswer:
     if intent.outcome == Outcome.AUTHORIZED:
         return intent.as_planned()
     plan = history.same
@@ -174,7 +174,7 @@ def _refuse(
 
 def _admit(
     context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History, admission: Admit
-) -> Clearance:
+) -> FenceAnswer:
     if history.same:
         intents.update(tx, history.same.id, slot=None)
         _remember_token(tx, history.same)

@@ -26,9 +26,6 @@ _TIME = re.compile(
     r"|(?<!\d)(?P<seconds>\d{10})(\.\d+|(\d{3}){0,3})(?!\d)"
 )
 _RECENT_SECONDS = 600
-_MADE_FOR_EACH_MAIL = re.compile(
-    r"""^(date|message-id):.*(\n[ \t].*)*|boundary=("[^"\n]*"|\S+)|^--\S+""", re.IGNORECASE | re.MULTILINE
-)
 
 
 def is_lookup(path: str, body: bytes | None, aws_target: str | None) -> bool:
@@ -68,11 +65,6 @@ def request_hash(path: str, body: bytes | None) -> int:
     if boundary := _BOUNDARY.match(text):
         text = text.replace(boundary[1], "")
     return hash(_TIME.sub(_unless_recent, unquote(f"{path} {text}", "latin-1")))
-
-
-def mail_hash(message: str | bytes) -> int:
-    """Hashes a mail without what is made anew each time that it is built: its date, its id and its boundaries."""
-    return hash(_MADE_FOR_EACH_MAIL.sub("", message if isinstance(message, str) else message.decode("latin-1")))
 
 
 def _unless_recent(found: re.Match[str]) -> str:

@@ -1,14 +1,17 @@
 """Observes mail that is sent with `smtplib`. Only the DATA command delivers anything."""
 
+import re
 from functools import partial
 from typing import Any
 
 from backstay.core.outcomes import Action, ActionStatus
-from backstay.engine.outgoing.bodies import mail_hash
 from backstay.engine.outgoing.patching import Steps, connecting, observe, when_imported
 from backstay.engine.outgoing.watch import Stopped, Watch
 
 _SERVER = "the mail server"
+_MADE_FOR_EACH_MAIL = re.compile(
+    r"""^(date|message-id):.*(\n[ \t].*)*|boundary=("[^"\n]*"|\S+)|^--\S+""", re.IGNORECASE | re.MULTILINE
+)
 
 
 def install() -> None:
@@ -62,3 +65,8 @@ def _data(smtplib: Any, watch: Watch, client: Any, msg: str | bytes) -> Steps:
     action.answer = {2: ActionStatus.ACCEPTED, 4: ActionStatus.REFUSED, 5: ActionStatus.REFUSED}.get(
         action.status // 100, ActionStatus.UNANSWERED
     )
+
+
+def mail_hash(message: str | bytes) -> int:
+    """Hashes a mail without what is made anew each time that it is built: its date, its id and its boundaries."""
+    return hash(_MADE_FOR_EACH_MAIL.sub("", message if isinstance(message, str) else message.decode("latin-1")))

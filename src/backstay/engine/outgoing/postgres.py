@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from backstay.core.outcomes import Action, ActionStatus
+from backstay.engine.outgoing import sqlite
 from backstay.engine.outgoing.patching import Steps, connecting, observe, unobserved, when_imported
 from backstay.engine.outgoing.statements import Kind, classify
 from backstay.engine.outgoing.watch import Watch
@@ -21,12 +22,6 @@ _uncommitted: dict[int, list[Action]] = {}
 
 Calls may share a connection, so a commit or a rollback counts for all of them, whoever makes it.
 """
-
-
-def install() -> None:
-    """Wraps each driver that is imported, now or later."""
-    when_imported("psycopg", _patch_psycopg)
-    when_imported("asyncpg", _patch_asyncpg)
 
 
 def _run(
@@ -212,3 +207,10 @@ def _asyncpg_prepared(watch: Watch | None, statement: Any, /, *_: Any, **__: Any
     connection = getattr(statement, "_connection", None)
     status: Callable[[], Status] = partial(_asyncpg_status, connection) if connection else lambda: "idle"
     return _run(watch, connection, status, classify(statement.get_query()))
+
+
+def install() -> None:
+    """Wraps each driver that is imported, now or later."""
+    when_imported("sqlite3", sqlite._patch_sqlite)
+    when_imported("psycopg", _patch_psycopg)
+    when_imported("asyncpg", _patch_asyncpg)

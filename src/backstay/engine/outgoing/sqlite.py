@@ -11,7 +11,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from backstay.core.outcomes import Action, ActionStatus
-from backstay.engine.outgoing.patching import when_imported
 from backstay.engine.outgoing.statements import classify
 from backstay.engine.outgoing.watch import WATCH, Stopped, Watch, active
 
@@ -24,12 +23,7 @@ _tracers: "WeakValueDictionary[int, _Tracer]" = WeakValueDictionary()
 """By the id of the connection. An entry goes when the connection does, or when its owner sets another callback."""
 
 
-def install() -> None:
-    """Wraps `sqlite3.connect` when the module is imported."""
-    when_imported("sqlite3", _patch)
-
-
-def _patch(sqlite3: Any) -> None:
+def _patch_sqlite(sqlite3: Any) -> None:
     original = sqlite3.connect
 
     @wraps(original)

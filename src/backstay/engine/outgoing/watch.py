@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from backstay.core.outcomes import Action, ActionStatus
 from backstay.core.release import Tool
 
-_CHANNELS = ("system", "threads", "http", "mail", "postgres", "sqlite")
+_CHANNELS = ("system", "threads", "http", "mail", "databases")
 # What these modules do on a tool's behalf is no part of its effect: they log, trace, look at the machine, or keep
 # the ledger for a call that the tool makes.
 _HOUSEKEEPING = (

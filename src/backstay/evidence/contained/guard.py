@@ -21,7 +21,7 @@ from backstay.core.record import Record
 from backstay.evidence.contained.browser import MockBrowser
 
 if TYPE_CHECKING:
-    from backstay.engine.release_process import Context
+    from backstay.engine.release_process import Checkout
 
 ANY_PROGRAM = "*"
 # Python's own `platform` and `ctypes` start these, on behalf of many libraries.
@@ -63,7 +63,7 @@ class Stopped(PermissionError):
 _guard: "Guard | None" = None
 
 
-def guarded(context: "Context", rules: dict[str, Any], function: str, *args: Any) -> Any:
+def guarded(context: "Checkout", rules: dict[str, Any], function: str, *args: Any) -> Any:
     """Calls the function, with the guard installed."""
     global _guard
     if _guard is None:

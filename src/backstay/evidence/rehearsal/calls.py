@@ -14,7 +14,7 @@ from backstay.core.values import decode
 from backstay.core.wording import plural
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.readers import raised
-from backstay.engine.release_process import Context
+from backstay.engine.release_process import Checkout
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.probes.running import rehearsal_worker
 
@@ -73,11 +73,11 @@ def _varied(calls: list[StoredRecord]) -> list[StoredRecord]:
     return list({call.body: call for call in [*shapes.values(), *calls]}.values())[: max(_RUN_PER_TOOL, len(shapes))]
 
 
-def _load(child: Context, name: str) -> None:
+def _load(child: Checkout, name: str) -> None:
     child.loader.tool(child.spec, name)
 
 
-def _call(child: Context, release: str, name: str, args: dict[str, Any]) -> Any:
+def _call(child: Checkout, release: str, name: str, args: dict[str, Any]) -> Any:
     """What it raised, if anything, and whether that shows that it can't take these arguments anywhere."""
     tool = child.spec.tools[name]
     key = "rehearsal"

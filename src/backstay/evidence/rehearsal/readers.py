@@ -18,7 +18,7 @@ from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, Bridge, FormatChe
 from backstay.core.values import to_text
 from backstay.engine.loading import CodeLoader
 from backstay.engine.readers import rejection
-from backstay.engine.release_process import Context
+from backstay.engine.release_process import Checkout
 from backstay.evidence.contained.guard import ANY_PROGRAM
 from backstay.evidence.probes.running import rehearsal_worker
 from backstay.evidence.rehearsal.bridging import Converter
@@ -94,17 +94,17 @@ def _folder_of(checkout: Path, digest: str) -> Path:
     return checkout.with_name("bridges") / digest_bytes(digest.encode())[-16:]
 
 
-def _reader(child: Context, kind: str) -> Callable[[Any], Any] | None:
+def _reader(child: Checkout, kind: str) -> Callable[[Any], Any] | None:
     reference = format_of(child.spec, kind).reader if kind in KINDS else None
     return child.loader.contract_function(child.spec, reference) if reference else None
 
 
-def _rejects_nonsense(child: Context, kind: str) -> bool:
+def _rejects_nonsense(child: Checkout, kind: str) -> bool:
     reader = _reader(child, kind)
     return bool(reader and any(rejection(reader, body, "") for body in _KNOWN_BAD))
 
 
-def _read(child: Context, release: str, records: Any, bridges: Any) -> list[Reading]:
+def _read(child: Checkout, release: str, records: Any, bridges: Any) -> list[Reading]:
     page = msgspec.convert(records, list[RecordToRead])
     reader = _reader(child, page[0].record.kind)
     converters = {

@@ -16,7 +16,7 @@ from backstay.core.release import OutsideCheck
 from backstay.core.stored import PROVES_NOTHING
 from backstay.core.values import note, storable
 from backstay.engine.readers import answer_of
-from backstay.engine.release_process import Context, ReleaseProcess
+from backstay.engine.release_process import Checkout, ReleaseProcess
 from backstay.engine.secrets import Secrets
 from backstay.evidence.check_command import run_for_tail
 from backstay.evidence.rehearsal.readers import Bench, without_tool_credentials
@@ -162,7 +162,7 @@ def _is_database(path: str) -> bool:
         return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
 
 
-def _run(child: Context, reference: str | None, command: list[str], path: str | None) -> tuple[bool, str]:
+def _run(child: Checkout, reference: str | None, command: list[str], path: str | None) -> tuple[bool, str]:
     if reference is None:
         return _run_command(child, command, path or "")
     function, secrets = child.loader.contract_function(child.spec, reference), Secrets(child.spec)
@@ -175,7 +175,7 @@ def _run(child: Context, reference: str | None, command: list[str], path: str | 
     return True, secrets.text(answer) if isinstance(answer, str) else ""
 
 
-def _run_command(child: Context, command: list[str], path: str) -> tuple[bool, str]:
+def _run_command(child: Checkout, command: list[str], path: str) -> tuple[bool, str]:
     arguments = [argument.replace("{path}", path) for argument in command]
     environment = os.environ | {"BACKSTAY_STATE_PATH": path}
     status, tail = run_for_tail(child, arguments, _OUTPUT_KEPT, environment)

@@ -11,7 +11,7 @@ from backstay.child_process import ChildError
 from backstay.core.checks import Check
 from backstay.core.release import Bundle
 from backstay.core.workers import by_problem
-from backstay.engine.release_process import Context, ReleaseProcess
+from backstay.engine.release_process import Checkout, ReleaseProcess
 from backstay.evidence.check_command import run_for_tail
 from backstay.manifest.functions import describe_error
 from backstay.manifest.secrets import environment_for_imports
@@ -39,7 +39,7 @@ def _ask(process: ReleaseProcess, part: str, function: str, timeout: float) -> l
         return [Check(part, "failed", error.message)]
 
 
-def load(context: Context) -> list[Check]:
+def load(context: Checkout) -> list[Check]:
     """In the child: loads the release just as a worker would."""
     problems = context.loader.mismatches(context.spec)
     findings = [
@@ -52,7 +52,7 @@ def load(context: Context) -> list[Check]:
     return [*findings, *_syntax_findings(context)]
 
 
-def _signature_findings(context: Context, name: str) -> Iterator[Check]:
+def _signature_findings(context: Checkout, name: str) -> Iterator[Check]:
     """Only a warning, since a framework may pass the function more than the model's arguments."""
     properties = context.spec.tools[name].schema.get("properties")
     try:
@@ -63,7 +63,7 @@ def _signature_findings(context: Context, name: str) -> Iterator[Check]:
         yield Check("code", "warning", f"tools.{name}: its schema doesn't fit its function: {error}")
 
 
-def _syntax_findings(context: Context) -> Iterator[Check]:
+def _syntax_findings(context: Checkout) -> Iterator[Check]:
     """`files` are not imported, since importing an agent's main module may start it. One may be a template."""
     for path in context.spec.files:
         if path.endswith(".py"):
@@ -73,7 +73,7 @@ def _syntax_findings(context: Context) -> Iterator[Check]:
                 yield Check("code", "warning", f"files: {describe_error(error)}")
 
 
-def run_check_command(context: Context) -> list[Check]:
+def run_check_command(context: Checkout) -> list[Check]:
     """In the child, whose end is also the end of whatever the command started."""
     command = context.spec.runtime.check
     try:

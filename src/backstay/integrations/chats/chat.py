@@ -36,7 +36,7 @@ from backstay.runtime.invoking import ASYNC, AsyncInvoker, Ending, Invoker
 from backstay.runtime.run import counts_as_failure
 from backstay.runtime.session import RunSession
 from backstay.runtime.usage import priced
-from backstay.runtime.worker import Served
+from backstay.runtime.worker import ServedRelease
 
 _running: set["asyncio.Task[Any]"] = set()
 """A loop keeps only weak references to its tasks."""
@@ -81,7 +81,7 @@ LastStep = tuple[StepCheckpoint, Iterable[tuple[str, Any]]]
 
 _POLL_SECONDS = 0.005
 
-_offers: WeakKeyDictionary[Served, Offers] = WeakKeyDictionary()
+_offers: WeakKeyDictionary[ServedRelease, Offers] = WeakKeyDictionary()
 _connect = cache(connect)
 """Called on first use, because `release create` imports the agent's module before any release exists."""
 

@@ -23,7 +23,7 @@ from backstay.core.record import Record
 from backstay.core.values import MIB, encode
 from backstay.integrations.supervisor.proxy import Proxy, answers, private_socket
 from backstay.integrations.supervisor.watcher import Installation, ReleaseWatcher
-from backstay.runtime.calling import Ending, begin_call, end_call
+from backstay.runtime.calling import ReportedOutcome, begin_call, end_call
 from backstay.runtime.live_files import CHECKOUT, LISTEN_FD, SUPERVISOR
 
 # The pipe closes however the supervisor ends, also by SIGKILL. No portable signal says that a parent has died.
@@ -128,7 +128,7 @@ class _Begin(Record, frozen=True, forbid_unknown_fields=True):
 
 class _End(Record, frozen=True, forbid_unknown_fields=True):
     call: str
-    outcome: Ending
+    outcome: ReportedOutcome
     intent_id: str | None = None
     receipt: Any = None
     reason: str | None = None

@@ -14,7 +14,7 @@ from backstay.core.release import Release
 from backstay.core.values import note
 from backstay.engine.ids import new_id
 from backstay.engine.io import Io, P, T
-from backstay.engine.operations import Context, HotOperation, Operation, Request
+from backstay.engine.operations import Context, HotOperation, Operation, RequestT
 from backstay.engine.releases import get_bundle, get_release
 from backstay.server.access import Access, CheckedBackend
 from backstay.server.console.sessions import valid_token
@@ -49,7 +49,7 @@ class PromotedCode:
             before = events[-1].id
         raise Refused(f"{release.id} was never promoted, and the server runs no candidate's code", hint=_ELSEWHERE)
 
-    def perform(self, io: Io, operation: HotOperation[Request, T], request: Request) -> Awaitable[T]:
+    def perform(self, io: Io, operation: HotOperation[RequestT, T], request: RequestT) -> Awaitable[T]:
         return self._backend.perform(io, operation, request)
 
     def close(self) -> None:
