@@ -53,7 +53,7 @@ asyncio.run(serve(*sys.argv[1:]))
 # The least that a gateway on this ledger can add: it has no event loop, checks no list and serves one call at a time.
 _FLOOR = """
 import json, subprocess, sys
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import run_blocking
 from backstay.runtime.agent import connect
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.session import RunSession

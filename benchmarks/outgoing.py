@@ -66,7 +66,7 @@ def _workloads(run: backstay.Run, url: str) -> dict[str, Callable[[], object]]:
 def _serve(pipe: Connection, folder: Path, store: str, url: str, is_watched: bool) -> None:
     os.environ["BACKSTAY_URL"] = store
     if not is_watched:
-        patch("backstay.runtime.sending.Watch", lambda *_: None).start()
+        patch("backstay.runtime.dispatch.Watch", lambda *_: None).start()
     with backstay.connect(AGENT, manifest=folder).run("benchmark") as run:
         workloads = _workloads(run, url)
         for work in workloads.values():

@@ -15,8 +15,8 @@ import pytest
 import backstay
 from backstay.client import open_backend
 from backstay.control import budgets
-from backstay.runtime.calling import begin_call, end_call
 from backstay.runtime.dispatch import Dispatcher
+from backstay.runtime.remote_calls import begin_call, end_call
 from tests.support.project import AGENT, cases, failure, schema, wait_until
 from tests.support.shipping import promote
 from tests.support.versions import BOTH_STORES, ONE_STORE, active

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from backstay.client import open_backend, store_url
 from backstay.core.errors import InvalidInput
-from backstay.runtime import calling
-from backstay.runtime.calling import begin_call, end_call
+from backstay.runtime import remote_calls
+from backstay.runtime.remote_calls import begin_call, end_call
 from tests.support.project import AGENT, cases, wait_until
 
 
@@ -60,7 +60,7 @@ def test_repeats_are_sent_and_parallel_calls_share_a_run(project, caller):
 
 
 def test_a_lost_answer_clears_nothing_twice(project, caller, monkeypatch):
-    monkeypatch.setattr(calling, "_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(remote_calls, "_WAIT_SECONDS", 0.1)
     project.ship()
     call = str(uuid4())
     first = caller.begin("a", call=call)

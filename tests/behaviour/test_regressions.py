@@ -9,8 +9,8 @@ import pytest
 
 import backstay
 from backstay.core.errors import StoreUnavailable
-from backstay.engine.clearance import clear
-from backstay.engine.io import run_blocking
+from backstay.engine.fencing import clear
+from backstay.engine.operations import run_blocking
 from backstay.engine.runs import enter
 from backstay.integrations.chats.chat import MESSAGE, Chat, ToolCall
 from backstay.runtime.invoking import BLOCKING

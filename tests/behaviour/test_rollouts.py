@@ -11,7 +11,7 @@ from backstay.control import rollouts
 from backstay.control.leases import renew_lease
 from backstay.core.workers import Attestation
 from backstay.engine import runs
-from backstay.runtime.calling import begin_call, end_call
+from backstay.runtime.remote_calls import begin_call, end_call
 from tests.support.editions import NO_PROBES, edition, promote, stages, start_rollout
 from tests.support.project import cases, failure, schema, wait_until
 from tests.support.versions import BOTH_STORES, ONE_STORE, Interruption

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 
 from backstay.client import open_backend, store_url
 from backstay.manifest.tool_types import signature_schema
-from backstay.runtime.calling import begin_call, end_call
+from backstay.runtime.remote_calls import begin_call, end_call
 from tests.support import payments
 from tests.support.project import AGENT, failure
 

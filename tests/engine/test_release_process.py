@@ -8,7 +8,7 @@ import pytest
 
 from backstay.child_process import ChildError
 from backstay.core.errors import Refused
-from backstay.engine.release_process import ReleaseProcess
+from backstay.engine.processes.release_process import ReleaseProcess
 from backstay.manifest.build import build_bundle
 
 TOOLS = """
@@ -90,7 +90,7 @@ def test_a_child_that_cannot_start_ran_nothing(bundle):
 
 PARENT = """
 import pathlib, sys
-from backstay.engine.release_process import ReleaseProcess
+from backstay.engine.processes.release_process import ReleaseProcess
 from backstay.manifest.build import build_bundle
 with ReleaseProcess(build_bundle(pathlib.Path(sys.argv[1]))) as process:
     print(process.call("calls:call", "")["pid"], flush=True)

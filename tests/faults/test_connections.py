@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 import backstay
-from backstay.runtime import sharing
+from backstay.runtime import agent as sharing
 from backstay.store import open_store, pool
 from tests.faults.routes import PgBouncer
 from tests.support.project import AGENT, cases, wait_until

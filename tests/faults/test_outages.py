@@ -12,9 +12,9 @@ from msgspec.structs import replace
 import backstay
 from backstay import Outcome
 from backstay.core.offline import OfflineBatch, OfflineRead
-from backstay.engine.ids import new_id
 from backstay.engine.offline import record_offline
-from backstay.runtime import backlog
+from backstay.engine.operations import new_id
+from backstay.runtime import outage as backlog
 from tests.support import outages
 from tests.support.outages import read_intents
 from tests.support.project import cases, failure, schema, wait_until

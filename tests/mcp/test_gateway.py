@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from backstay.engine.gateway import find_undelivered
+from backstay.engine.chats import find_undelivered
 from backstay.store.cas_statements import ADMIT_IF_NEW, PARAMETER
 from backstay.store.sqlite import SqliteConnection
 from tests.support.gateway import GATEWAY, ship_tools, start, text

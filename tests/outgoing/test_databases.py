@@ -16,7 +16,7 @@ import sqlalchemy
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from backstay.engine.outgoing import Stopped
-from backstay.engine.outgoing.statements import classify
+from backstay.engine.outgoing.databases import classify
 from tests.support.services import outcome, watched
 
 ADD, CLASH, LOOK = "INSERT INTO refunds VALUES (2)", "INSERT INTO refunds VALUES (1)", "SELECT count(*) FROM refunds"

@@ -10,7 +10,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import backstay
-from backstay.runtime.calling import begin_call, end_call
+from backstay.runtime.remote_calls import begin_call, end_call
 from tests.support.gateway import RawClient, ship_tools
 
 MODEL = "gpt-4.1-2025-04-14"

@@ -12,7 +12,7 @@ import backstay
 from backstay.control.effects import list_unknown
 from backstay.core.calls import AttemptReport, Identity, fingerprint_of
 from backstay.core.runs import StateSave
-from backstay.engine.ids import new_id
+from backstay.engine.operations import new_id
 from backstay.engine.reconcile import Finding, record_finding
 from backstay.server.limits import check_nesting
 from tests.support.project import cases, failure, schema

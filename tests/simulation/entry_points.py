@@ -13,11 +13,11 @@ from backstay.core.calls import Outcome, Result
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.runs import TurnMessage
 from backstay.engine.current import SENDING
-from backstay.engine.holders import get_effects
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import run_blocking
+from backstay.engine.run_state import get_effects
 from backstay.integrations.chats.chat import MESSAGE, Chat, ToolCall
-from backstay.runtime.calling import begin_call, end_call
-from backstay.runtime.sending import Sender
+from backstay.runtime.dispatch import Sender
+from backstay.runtime.remote_calls import begin_call, end_call
 from backstay.runtime.session import RunSession
 from tests.simulation.facts import RELEASES
 

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from backstay.core.errors import BackstayError, StoreUnavailable
-from backstay.engine.io import BlockingIo, run_blocking
-from backstay.engine.operations import LocalBackend
+from backstay.engine.operations import BlockingIo, LocalBackend, run_blocking
 from backstay.store import Store
 from backstay.store.sqlite import Sqlite
 from tests.simulation.scheduler import START

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.release import Environment
 from backstay.core.workers import Attestation
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import run_blocking
 from backstay.runtime.invoking import BLOCKING, BlockingInvoker, Ending
 from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Worker

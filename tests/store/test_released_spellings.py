@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 
 from backstay.client import open_backend
-from backstay.runtime.calling import begin_call
+from backstay.runtime.remote_calls import begin_call
 from tests.store.test_released_formats import write_store
 from tests.support.project import AGENT, failure
 

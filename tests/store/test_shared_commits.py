@@ -14,8 +14,7 @@ import pytest
 
 import backstay
 from backstay.core.values import MIB, decode
-from backstay.engine import queueing, runs
-from backstay.engine.clearance import under_lock
+from backstay.engine import fencing, run_state, runs
 from backstay.store import commits, intents, open_store, postgres, sqlite
 from backstay.store.cas_statements import LEAVE_RUN
 from backstay.store.postgres import functions
@@ -55,7 +54,7 @@ async def whole_life(agent, name):
 @pytest.mark.parametrize("callers", [1, 40])
 def test_a_runs_usual_life_never_takes_the_agents_lock(project, agent, monkeypatch, callers):
     together(whole_life(agent, "first"))
-    for module, name in [(queueing, "_submit_under_lock"), (runs, "_enter_under_lock"), (under_lock, "_history")]:
+    for module, name in [(run_state, "_submit_under_lock"), (runs, "_enter_under_lock"), (fencing, "_history")]:
         monkeypatch.delattr(module, name)
 
     assert together(*(whole_life(agent, f"run {number} 'é\\") for number in range(callers))) == [None] * callers

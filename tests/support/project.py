@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 import backstay
 from backstay.cli import main
-from backstay.runtime import sharing
+from backstay.runtime import agent as sharing
 from backstay.store import open_store
 from tests.support.shipping import promote
 

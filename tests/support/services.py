@@ -10,9 +10,9 @@ from collections import deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from backstay.core.release import Tool
-from backstay.engine.endings import conclude
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import run_blocking
 from backstay.engine.outgoing import WATCH, Watch
+from backstay.engine.outgoing.conclusion import conclude
 from backstay.runtime.invoking import BLOCKING
 
 

@@ -17,8 +17,7 @@ from backstay.client import is_server, open_backend, store_url
 from backstay.control.paging import MAX_PAGE
 from backstay.core.checks import Check
 from backstay.core.errors import BackstayError, InvalidInput
-from backstay.engine.io import P, T
-from backstay.engine.operations import Backend, Operation
+from backstay.engine.operations import Backend, Operation, P, T
 from backstay.manifest.reading import MANIFEST_NAME, agent_name, find_manifest
 from backstay.store import Store, is_postgres, open_store, sqlite_path
 

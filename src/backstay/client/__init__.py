@@ -6,9 +6,9 @@ from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 from backstay.core.values import checked_name
-from backstay.engine.eval_scope import EVAL_STORE as EVAL_STORE
-from backstay.engine.eval_scope import join_eval
 from backstay.engine.operations import Backend, Context, LocalBackend
+from backstay.engine.processes.eval_scope import EVAL_STORE as EVAL_STORE
+from backstay.engine.processes.eval_scope import join_eval
 from backstay.manifest.reading import check_name
 from backstay.store import open_store
 

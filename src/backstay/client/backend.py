@@ -39,8 +39,7 @@ from backstay.core.canonical import digest_bytes
 from backstay.core.errors import BackstayError, Damaged, InvalidInput, StoreUnavailable
 from backstay.core.release import Bundle, Release, file_damage, spec_damage
 from backstay.core.values import encode
-from backstay.engine.io import BlockingIo, Io, P, T, run_blocking
-from backstay.engine.operations import HotOperation, Operation, RequestT, Role
+from backstay.engine.operations import BlockingIo, HotOperation, Io, Operation, P, RequestT, Role, T, run_blocking
 from backstay.engine.releases import get_release
 from backstay.store.commits import Committer
 

@@ -11,8 +11,8 @@ from backstay.core.schemas import shape_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import decode
 from backstay.core.wording import first_few, plural
+from backstay.engine.call_history import fits_at
 from backstay.engine.catalog import Catalog
-from backstay.engine.clearance.spending import fits_at
 from backstay.engine.operations import Context
 from backstay.store import agents, budgets, runs, webhooks
 from backstay.store.budgets import Exhaustion, SentCall

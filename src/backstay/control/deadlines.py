@@ -6,9 +6,9 @@ from backstay.control import rollouts
 from backstay.control.stages import drainable, supersede
 from backstay.core.errors import StoreUnavailable
 from backstay.core.snapshot import Stage
+from backstay.engine.drift import abandoned, end_abandoned
 from backstay.engine.operations import Context
 from backstay.engine.settlement import expire_overdue
-from backstay.engine.worker_drift import abandoned, end_abandoned
 from backstay.store import agents, events, intents, releases, runs
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction

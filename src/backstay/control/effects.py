@@ -139,7 +139,7 @@ def as_unsettled(tx: Transaction, catalog: Catalog, rows: list[IntentRow]) -> li
 
 def ask_providers(backend: Backend, unknowns: Iterable[Unsettled]) -> Iterator[Reconciled]:
     """Each reconciler runs on the caller's side, from the stored files of the release that made the effect."""
-    from backstay.engine.release_process import ReleaseProcess
+    from backstay.engine.processes.release_process import ReleaseProcess
 
     by_release = sorted(unknowns, key=lambda unknown: unknown.effect.release)
     for release, group in groupby(by_release, key=lambda unknown: unknown.effect.release):

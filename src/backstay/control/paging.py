@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from backstay.core.errors import InvalidInput
-from backstay.engine.io import T
+from backstay.engine.operations import T
 
 MAX_PAGE = 1000
 

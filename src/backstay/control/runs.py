@@ -18,10 +18,9 @@ from backstay.core.snapshot import Snapshot
 from backstay.core.values import checked_reason, note, storable
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.effects import effects_of
-from backstay.engine.handover import RunRecords
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.readers import unreadable
-from backstay.engine.runs import find_run, find_runs
+from backstay.engine.runs import RunRecords, find_run, find_runs
 from backstay.store import agents, events, intents, runs, search
 from backstay.store import search as matches
 from backstay.store.transaction import Transaction

@@ -28,8 +28,8 @@ from backstay.core.snapshot import CanaryScope, Stage
 from backstay.core.wording import first_few, plural
 from backstay.core.workers import Worker, cannot_serve
 from backstay.engine.catalog import check_intact
+from backstay.engine.drift import capture_command
 from backstay.engine.operations import Context, Role, operation
-from backstay.engine.worker_drift import capture_command
 from backstay.store import agents, compensations, events, intents, releases, runs, workers
 from backstay.store.agents import Drift
 

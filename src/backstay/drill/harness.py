@@ -29,11 +29,10 @@ from backstay.core.record import Record
 from backstay.core.release import Bundle, Contract, InFlight
 from backstay.core.snapshot import Stage
 from backstay.drill import sample
-from backstay.engine.io import BlockingIo, run_blocking
-from backstay.engine.operations import Context, LocalBackend
-from backstay.engine.queueing import Submission, submit
+from backstay.engine.operations import BlockingIo, Context, LocalBackend, run_blocking
+from backstay.engine.processes.release_process import ReleaseProcess
 from backstay.engine.reconcile import Finding, ask_child, record_finding
-from backstay.engine.release_process import ReleaseProcess
+from backstay.engine.run_state import Submission, submit
 from backstay.evidence.contained.fake_api import Answer, FakeApi, fits
 from backstay.evidence.probes import PROBES_NAME
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes

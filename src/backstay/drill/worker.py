@@ -12,8 +12,8 @@ from typing import Any
 
 from backstay.control.approvals import approve
 from backstay.core.calls import Outcome, Result
-from backstay.engine.io import run_blocking
-from backstay.engine.release_process import Checkout
+from backstay.engine.operations import run_blocking
+from backstay.engine.processes.release_process import Checkout
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import BLOCKING

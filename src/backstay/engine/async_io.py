@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
-from backstay.engine.io import P, T
+from backstay.engine.operations import P, T
 from backstay.store.commits import Answer, Item, Sharing
 
 

@@ -1,15 +1,18 @@
-"""What a chat asks of the store, beyond what any run does."""
+"""Operations that the framework adapters and the MCP gateway need for a chat, beyond those of any run."""
 
 from itertools import count
 
-from backstay.core.calls import IntentRow, KeptCheckpoint, StepCheckpoint
+from backstay.core.calls import UNSETTLED, Effect, IntentRow, KeptCheckpoint, Outcome, StepCheckpoint, fingerprint_of
+from backstay.core.record import Record
 from backstay.core.runs import RunStatus
-from backstay.core.values import checked_name, to_text
-from backstay.engine.io import Io
-from backstay.engine.operations import Context, Role, hot_operation, operation
-from backstay.engine.turns import redeliveries_of
-from backstay.store import runs
-from backstay.store.cas_statements import KEEP_MARK
+from backstay.core.snapshot import Stage
+from backstay.core.values import checked_name, storable, to_text
+from backstay.engine.effects import effect_of
+from backstay.engine.operations import Context, Io, Role, hot_operation, operation
+from backstay.engine.routing import redeliveries_of
+from backstay.store import agents, intents, runs, workers
+from backstay.store.cas_statements import KEEP_MARK, UNDELIVERED_SECONDS
+from backstay.store.transaction import Transaction
 
 
 @operation(Role.AGENT)
@@ -60,3 +63,88 @@ def kept_mark(context: Context, run: str) -> KeptCheckpoint | None:
     """What `keep_mark` last kept."""
     with context.read() as tx:
         return runs.chat_checkpoint(tx, run)
+
+
+SESSION_PREFIX = "mcp-session-"
+
+
+class Standing(Record, frozen=True):
+    epoch: int
+    enforcing: bool
+    active: str | None
+    stages: dict[str, Stage]
+    """Of the live releases."""
+    drift: dict[str, dict[str, str]]
+    """By release, then by source."""
+
+
+class Undelivered(Record, frozen=True):
+    success: Effect | None = None
+    """An equal call that succeeded, with no client to hear of it."""
+    approval_run: str | None = None
+    """A session that has ended, in which an equal call went for approval."""
+    contested: bool = False
+    """An equal call is on the wire or unknown, and may yet turn out to have succeeded."""
+
+
+@operation(Role.VIEWER)
+def gateway_standing(context: Context) -> Standing:
+    """What may run now, and what has drifted."""
+    with context.read() as tx:
+        snapshot = context.catalog.snapshot(tx)
+        drift: dict[str, dict[str, str]] = {}
+        for row in agents.drift(tx):
+            if row.release in snapshot.live:
+                drift.setdefault(row.release, {})[row.source] = row.detail
+    return Standing(
+        snapshot.epoch,
+        snapshot.policy.mode == "enforce",
+        snapshot.active.id if snapshot.active else None,
+        {release.id: release.stage for release in snapshot.live.values()},
+        drift,
+    )
+
+
+@operation(Role.AGENT)
+def find_undelivered(
+    context: Context,
+    tool: str,
+    digest: str,
+    tenant: str | None,
+    run: str | None,
+    given_digest: str | None = None,
+    fingerprint: str | None = None,
+) -> Undelivered:
+    """What equal calls have left open: in this run or, with none, in any session.
+
+    `given_digest` is that of the unconverted arguments. A call that has a context also needs an equal `fingerprint`.
+    """
+    digests = {digest, given_digest or digest}
+    with context.read() as tx:
+        # First, so that an effect which succeeds between the two reads shows in one of them.
+        holds = [storable(fingerprint)] if fingerprint else [fingerprint_of(tenant, tool, each) for each in digests]
+        contested = any(holder.outcome in UNSETTLED for hold in holds if (holder := intents.by_hold(tx, hold)))
+        rows = [
+            row
+            for each in sorted(digests)
+            for row in intents.undelivered_equal_to(tx, storable(tool), storable(each), UNDELIVERED_SECONDS)
+            if fingerprint in (None, row.fingerprint)
+            if row.tenant == tenant and (row.run == run if run else (row.run or "").startswith(SESSION_PREFIX))
+        ]
+        if success := next((row for row in rows if row.outcome == Outcome.SUCCEEDED), None):
+            return Undelivered(effect_of(tx, context.catalog, success))
+        rows.sort(key=lambda row: row.approval != "approved")
+        left = None if run else next((row.run for row in rows if _is_left(tx, row)), None)
+        return Undelivered(None, left, contested)
+
+
+def _is_left(tx: Transaction, intent: IntentRow) -> bool:
+    run = runs.get(tx, intent.run or "")
+    return run is not None and (run.holder is None or (workers.lease_end(tx, run.worker) or 0) <= tx.now)
+
+
+@operation(Role.AGENT)
+def note_delivery(context: Context, intent_id: str, delivered: bool) -> None:
+    """Record whether a client got a write's answer."""
+    with context.write() as tx:
+        intents.set_delivered(tx, storable(intent_id), delivered)

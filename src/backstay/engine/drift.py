@@ -1,12 +1,39 @@
-"""Drift: something that a worker really uses is not what its release says."""
+"""Records drift: something that a worker really uses is not what its release says."""
 
 from shlex import quote
 
 from backstay.core.values import checked_name, note
 from backstay.engine.catalog import find_release
-from backstay.engine.holders import held_run
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, events, runs
+from backstay.engine.run_state import held_run
+from backstay.store import agents, events, runs, workers
+from backstay.store.agents import Drift
+from backstay.store.transaction import Transaction
+
+FILES = "files@"
+EXEC = "exec@"
+"""With a worker's id after it, each is a source of drift."""
+
+
+def capture_command(source: str) -> str:
+    """The command that makes a candidate of what has drifted."""
+    return (
+        "backstay drift capture --reason TEXT" if source.startswith(EXEC) else "backstay release create --reason TEXT"
+    )
+
+
+def abandoned(tx: Transaction) -> list[Drift]:
+    """A worker that comes back reports its drift again before it writes."""
+    own = (drift for drift in agents.drift(tx) if drift.source.startswith((FILES, EXEC)))
+    return [drift for drift in own if (workers.lease_end(tx, drift.source.partition("@")[2]) or 0) <= tx.now]
+
+
+def end_abandoned(tx: Transaction) -> None:
+    for drift in abandoned(tx):
+        epoch = agents.raise_epoch(tx)
+        agents.set_drift(tx, drift.release, drift.source, None)
+        reason = "its worker's lease ended"
+        events.record(tx, "drift_ended", release=drift.release, source=drift.source, reason=reason, epoch=epoch)
 
 
 @operation(Role.AGENT)

@@ -8,8 +8,8 @@ from backstay.core.offline import OfflineBatch, OfflineRead, OfflineRecord, Offl
 from backstay.core.runs import RunRow, RunStatus
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
-from backstay.engine.holders import check_score
 from backstay.engine.operations import Context, Role, operation
+from backstay.engine.run_state import check_score
 from backstay.engine.runs import check_names
 from backstay.store import events, intents, runs
 from backstay.store.transaction import Transaction

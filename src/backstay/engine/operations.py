@@ -1,19 +1,72 @@
-"""The protocol of whole operations, which the runtime and the commands call in process or over HTTP.
+"""Declares operations, and calls them in process."""
 
-An operation is a function of a `Context` and of arguments that convert to and from JSON by their annotations.
-Declaring one is all it takes: the server's routes, their roles and the client follow from `OPERATIONS`.
-"""
-
+import itertools
+import os
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Concatenate, Generic, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 from backstay.engine.catalog import Catalog
-from backstay.engine.io import Io, P, T
 from backstay.store import Store
+from backstay.store.commits import Answer, Item, Sharing
 from backstay.store.transaction import Transaction
+
+_SEQUENCE_MASK = 2**40 - 1
+
+
+def _start_sequence() -> None:
+    global _sequence
+    _sequence = itertools.count(int.from_bytes(os.urandom(5)))
+
+
+def new_id() -> str:
+    """Ordered by time, which keeps the ledger's indexes growing at one end."""
+    return f"{time.time_ns() // 1_000_000:011x}{next(_sequence) & _SEQUENCE_MASK:010x}"
+
+
+_sequence: "itertools.count[int]"
+_start_sequence()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_sequence)
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Io(Protocol):
+    def commit(self, target: Sharing[Item, Answer], item: Item) -> Awaitable[Answer]: ...
+
+    def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]: ...
+
+    def sleep(self, seconds: float) -> Awaitable[None]: ...
+
+
+class BlockingIo:
+    """Never suspends, so `run_blocking` needs no event loop."""
+
+    async def commit(self, target: Sharing[Item, Answer], item: Item) -> Answer:
+        return target.committer.commit(item)
+
+    async def blocking(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return function(*args, **kwargs)
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+def run_blocking(logic: Coroutine[Any, Any, T]) -> T:
+    try:
+        logic.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    logic.close()
+    raise RuntimeError("logic that runs on BlockingIo may await nothing else")
+
 
 RequestT = TypeVar("RequestT")
 

@@ -19,7 +19,7 @@ from backstay.store import events, workers
 from backstay.store.transaction import Transaction
 
 if TYPE_CHECKING:
-    from backstay.engine.release_process import ReleaseProcess
+    from backstay.engine.processes.release_process import ReleaseProcess
 
 
 class Finding(Record, frozen=True):

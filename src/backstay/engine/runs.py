@@ -1,5 +1,6 @@
-"""Entering and leaving runs."""
+"""Enters and leaves runs."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -7,21 +8,75 @@ from msgspec.structs import replace
 from backstay.core.calls import PENDING, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
-from backstay.core.release import Format
+from backstay.core.release import Format, Release
 from backstay.core.runs import Entered, RunEntry, RunExit, RunRow, RunStatus, Unchecked
 from backstay.core.snapshot import LiveRelease, Snapshot
-from backstay.core.stored import FormatCheck
+from backstay.core.stored import FormatCheck, Reading, StoredRecord, format_of, stamp_of
 from backstay.core.values import checked_name, decode, to_text
-from backstay.engine import turns
-from backstay.engine.handover import RunRecords
-from backstay.engine.io import Io
-from backstay.engine.joining import check_may_join
-from backstay.engine.operations import Context, Role, hot_operation, operation
-from backstay.engine.routing import release_for, release_to_leave
+from backstay.engine import routing
+from backstay.engine.catalog import Catalog
+from backstay.engine.operations import Context, Io, Role, hot_operation, operation
+from backstay.engine.readers import unreadable
+from backstay.engine.routing import check_may_join, release_for, release_to_leave
 from backstay.engine.settlement import expire, withdraw
 from backstay.store import events, intents, rehearsals, runs, snapshots
 from backstay.store.cas_statements import LEAVE_RUN, NOTE_NEW_MESSAGE, OPEN_RUN
 from backstay.store.transaction import Transaction
+
+
+class RunRecords:
+    """Making one changes nothing, and raises `Refused` if the release's contract rules a record out."""
+
+    def __init__(self, tx: Transaction, catalog: Catalog, run: RunRow, release: Release) -> None:
+        self.release = release
+        self.for_the_reader: list[StoredRecord] = []
+        self.rejected: list[tuple[StoredRecord, str]] = []
+        """What the reader said in a rehearsal. A worker asks its own."""
+        self._run = run
+        self._bridged: dict[str, Reading] = {}
+        for kind, writer, version, stamp in _headers(tx, run):
+            declared = FormatCheck(release.id, format_of(release.spec, kind))
+            if version in declared.format.reads and (
+                writer == release.id or declared.vouches_for(format_of(catalog.release(tx, writer).spec, kind))
+            ):
+                continue
+            reading = rehearsals.readings_of(tx, run.id, release.id).get(kind)
+            reading = reading if reading and reading.stamp == stamp else None
+            if reading and (reading.verdict == "converted" or (reading.verdict, kind) == ("declined", "state")):
+                self._bridged[kind] = reading
+                continue
+            record = StoredRecord(kind, run.id, writer, version, stamp, rehearsals.body(tx, kind, run.id))
+            if problem := declared.problem(version, record.body):
+                raise unreadable(record, release.id, reading.detail if reading and reading.bridge else problem)
+            if declared.format.reader:
+                self.for_the_reader.append(record)
+            if reading:
+                self.rejected.append((record, reading.detail))
+
+    def complete(self, tx: Transaction) -> Any:
+        """Puts a bridge's state in place, and returns the payload. The stored payload stays as it was submitted."""
+        run, release = self._run.id, self.release
+        if state := self._bridged.get("state"):
+            keeps = next(
+                bridge.keeps for bridge in rehearsals.bridges_in_use(tx, release.id) if bridge.id == state.bridge
+            )
+            snapshots.add_to(tx, keeps or "", run)
+            if state.verdict == "converted":
+                runs.replace_state(tx, run, release.id, release.spec.contract.state.writes, state.detail)
+            else:
+                snapshots.remove_states(tx, [run])
+            rehearsals.keep_readings(tx, release.id, [Reading("state", run, state.stamp, "read")])
+        if payload := self._bridged.get("queue"):
+            return decode(payload.detail)
+        return None if self._run.payload_version is None else runs.payload(tx, run)
+
+
+def _headers(tx: Transaction, run: RunRow) -> Iterator[tuple[str, str, int, str]]:
+    """Kind, writer, version and stamp."""
+    if state := runs.state_header(tx, run.id):
+        yield "state", state.release, state.version, stamp_of(state.release, state.revision, state.saved_at)
+    if run.payload_release and run.payload_version is not None:
+        yield "queue", run.payload_release, run.payload_version, stamp_of(run.payload_release, 0, run.created_at)
 
 
 class CarriedCall(Record, frozen=True):
@@ -107,7 +162,7 @@ def enter_in(context: Context, tx: Transaction, entry: RunEntry) -> Entered | Un
     run = runs.get(tx, entry.run)
     if run:
         _check_may_enter(run, entry)
-    turn = turns.next_turn(tx, run, entry) if run else 0
+    turn = routing.next_turn(tx, run, entry) if run else 0
     release = release_for(tx, snapshot, run, entry, turn)
     if entry.began_offline:
         check_may_join(tx, snapshot, run, release.id, entry.worker, entry.began_offline)
@@ -123,7 +178,7 @@ def enter_in(context: Context, tx: Transaction, entry: RunEntry) -> Entered | Un
     if any(record.stamp not in entry.read for record in handover.for_the_reader):
         return Unchecked(release.id, handover.for_the_reader)
     entered = _take_over(tx, snapshot, run, handover, entry, turn)
-    return replace(entered, rekeyed=turns.rekeyed(tx, context.catalog, handover.release, entered.earlier))
+    return replace(entered, rekeyed=routing.rekeyed(tx, context.catalog, handover.release, entered.earlier))
 
 
 def _check_may_enter(run: RunRow, entry: RunEntry) -> None:
@@ -169,7 +224,7 @@ def _take_over(
         events.record(tx, "run_unblocked", run=run.id, held_for=run.blocked, reason="none of those effects stands")
     runs.update(tx, run.id, turn=turn, **changes)
 
-    earlier, replays = turns.begin_turn(tx, run, entry, turn)
+    earlier, replays = routing.begin_turn(tx, run, entry, turn)
     saves = max([state.revision if state else 0, *(effect.checkpoint for effect in earlier)])
     asked = intents.put_to_approval(tx, run.id, turn)
     return Entered(

@@ -1,15 +1,134 @@
-"""Keeping track of the secrets that this process has, so that they can be redacted."""
+"""Finds the secrets that this process has, so that they can be redacted."""
 
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from traceback import walk_tb
+from types import FunctionType, MappingProxyType, ModuleType
+from typing import Any
 
 from backstay.core.redaction import KnownSecrets, Redactor, Secret, secrets_in
 from backstay.core.release import Spec
-from backstay.engine.secret_variables import held_at, held_by, modules_of, paths_in
-from backstay.manifest.secrets import paths_named_by, settings_in
+from backstay.core.secrets import is_credential_field, is_secret_name
+from backstay.manifest.secrets import is_secrets_path, paths_named_by, settings_in
+
+_MAX_VALUES = 2000
+_MAX_ITEMS = 100
+_MAX_DEPTH = 4
+_MAX_CHAINED_ERRORS = 8
+_MAX_LENGTH = 8192
+_OPAQUE = (type, FunctionType, int, float, type(None))
+
+
+def modules_of(paths: Collection[str]) -> list[tuple[ModuleType, Path]]:
+    """The loaded modules whose files are at these relative paths, each with the folder that its path starts from."""
+    endings = {os.sep + os.path.normpath(path) for path in paths if path.endswith(".py")}
+    names = {ending.rpartition(os.sep)[2] for ending in endings}
+    found = []
+    for name, module in sys.modules.copy().items():
+        file = _attributes(module).get("__file__")
+        if isinstance(file, str) and file.rpartition(os.sep)[2] in names:
+            for ending in filter(file.endswith, endings):
+                # A library may have a `tools.py` too, deeper in its package.
+                if not file.startswith((sys.prefix, sys.base_prefix)) or name.count(".") < ending.count(os.sep):
+                    found.append((module, Path(file.removesuffix(ending))))
+    return found
+
+
+def held_by(module: ModuleType) -> Iterator[tuple[str, str]]:
+    """The secret-named values in a module's globals, such as a constant, a settings object or a client's headers."""
+    return _search(vars(module).copy().items())
+
+
+def paths_in(module: ModuleType) -> Iterator[Path]:
+    """The files of secrets that a module's globals and functions name, such as `/run/secrets/stripe`."""
+    for value in vars(module).copy().values():
+        # A framework's decorator keeps the function in an attribute.
+        functions = [each for each in (value, *_attributes(value).copy().values()) if type(each) is FunctionType]
+        own = (each for each in functions if each.__globals__ is vars(module))
+        for constant in (value, *(constant for each in own for constant in each.__code__.co_consts)):
+            text = str(constant) if issubclass(type(constant), str | Path) else ""
+            if os.sep in text and len(text) < 256 and is_secrets_path(Path(text)):
+                yield Path(os.path.expanduser(text))  # noqa: PTH111 - ~nobody must not raise
+
+
+def held_at(error: BaseException) -> Iterator[tuple[str, str]]:
+    """The secret-named values that the code which raised an error had at hand."""
+    variables: list[tuple[str, Any]] = []
+    cause: BaseException | None = error
+    for _ in range(_MAX_CHAINED_ERRORS):
+        if cause is None:
+            break
+        for frame, _line in walk_tb(cause.__traceback__):
+            scope = frame.f_globals
+            if not str(scope.get("__name__")).startswith("backstay."):
+                variables += list(frame.f_locals.items())
+                variables += [(name, scope[name]) for name in frame.f_code.co_names if name in scope]
+        cause = cause.__cause__ or cause.__context__
+    return _search(variables)
+
+
+def _search(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
+    """Searches breadth first, within a fixed budget. Deep inside data, only an unmistakable name counts."""
+    queue = deque((name, value, 0, False) for name, value in variables if type(name) is str and name[:2] != "__")
+    seen: set[int] = set()
+    while queue:
+        name, value, depth, is_data = queue.popleft()
+        kind = type(value)
+        if kind is str or kind is bytes:
+            is_secret = is_secret_name(name)
+            if is_secret and is_data:
+                is_secret = is_credential_field(name) or name.isupper() or _is_header(name, value)
+            if is_secret and len(value) <= _MAX_LENGTH:
+                yield name, _text(value)
+        elif kind.__name__ in ("SecretStr", "SecretBytes"):
+            with suppress(Exception):
+                yield name if is_secret_name(name) else f"{name}_secret", _text(value.get_secret_value())
+        elif depth < _MAX_DEPTH and id(value) not in seen and len(seen) + len(queue) < _MAX_VALUES:
+            seen.add(id(value))
+            is_data = is_data or depth > 0 or issubclass(kind, dict | list | tuple)
+            # Another thread may change the object meanwhile.
+            with suppress(RuntimeError):
+                queue += [(key, item, depth + 1, is_data) for key, item in _children(name, value, depth)]
+
+
+def _children(name: str, value: Any, depth: int) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if kind is tuple and len(value) in (2, 3) and type(value[0]) in (str, bytes):
+        # A login, or a header as HTTP clients keep it.
+        return [("password" if name.lower().endswith("auth") else _text(value[0][:128]), value[-1])]
+    if kind is list or kind is tuple:
+        return [(name, item) for item in value[:_MAX_ITEMS]]
+    if issubclass(kind, dict):
+        items: Iterable[tuple[Any, Any]] = islice(dict.items(value), _MAX_ITEMS)
+    elif issubclass(kind, ModuleType | type):
+        # As in `stripe.api_key = …` and `class Config: API_KEY = …`.
+        items = [pair for pair in _attributes(value).items() if type(pair[1]) is str] if depth == 0 else []
+    else:
+        items = [] if issubclass(kind, _OPAQUE) else islice(_attributes(value).items(), _MAX_ITEMS)
+    return [(key, item) for key, item in items if type(key) is str and len(key) <= 128 and not key.startswith("__")]
+
+
+def _is_header(name: str, value: str | bytes) -> bool:
+    return name.lower().startswith("x-") or (name.lower() == "authorization" and " " in _text(value))
+
+
+def _attributes(value: Any) -> Any:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except Exception:
+        return {}
+    return found if type(found) in (dict, MappingProxyType) else {}
+
+
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="replace")
+
 
 _RESCAN_SECONDS = 1.0
 _MOST_FORMER_SECRETS = 32

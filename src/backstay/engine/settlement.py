@@ -5,8 +5,7 @@ from typing import Any
 from backstay.core.calls import UNSETTLED, AttemptReport, IntentRow, Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.values import to_text
-from backstay.engine.io import Io
-from backstay.engine.operations import Context, hot_operation
+from backstay.engine.operations import Context, Io, hot_operation
 from backstay.store import events, intents
 from backstay.store.cas_statements import SETTLE
 from backstay.store.transaction import Transaction

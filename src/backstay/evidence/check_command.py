@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 
-from backstay.engine.release_process import Checkout
+from backstay.engine.processes.release_process import Checkout
 from backstay.engine.secrets import Secrets
 
 _OUTPUT_READ = 2**16

@@ -16,7 +16,7 @@ from backstay.child_process.sandbox import Activity, Sandbox, everything_except
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.evidence import Case, EvalReport
 from backstay.core.release import Bundle, Release, Spec
-from backstay.engine.eval_scope import EVAL_STORE, eval_scope
+from backstay.engine.processes.eval_scope import EVAL_STORE, eval_scope
 from backstay.engine.secrets import Secrets
 from backstay.evidence.reports import read_report
 from backstay.evidence.reports.common import WHOLE_RUN, Found, build_report, shorten

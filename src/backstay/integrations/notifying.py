@@ -6,8 +6,7 @@ from urllib.parse import quote, urlsplit
 
 from backstay.control.notifications import Notification, finish_news, take_news
 from backstay.core.errors import BackstayError, InvalidInput, missing_extra
-from backstay.engine.ids import new_id
-from backstay.engine.operations import Backend
+from backstay.engine.operations import Backend, new_id
 
 _LONGEST_TEXT = 600
 _SEVERITIES = ("failure", "warning", "info")

@@ -1,31 +1,112 @@
-"""An agent's connection to Backstay."""
+"""An agent's connection to Backstay, and the workers that a process's connections share."""
 
 import os
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from backstay.client import TOKEN, open_backend, store_url
 from backstay.control.leases import MAX_LEASE_SECONDS
-from backstay.core.errors import InvalidInput
+from backstay.control.releases import has_releases
+from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.core.runs import Again, TurnMessage
 from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name
 from backstay.engine.environment import Source, checked_sources
-from backstay.engine.eval_scope import join_eval
-from backstay.engine.holders import check_score, score_run
-from backstay.engine.io import Io, run_blocking
-from backstay.engine.queueing import Submission, Submitted, submit
+from backstay.engine.operations import Io, run_blocking
+from backstay.engine.processes.eval_scope import join_eval
 from backstay.engine.releases import get_file
+from backstay.engine.run_state import Submission, Submitted, check_score, score_run, submit
 from backstay.manifest.reading import agent_name, find_manifest
-from backstay.runtime import sharing
 from backstay.runtime.attesting import Attester
 from backstay.runtime.invoking import ASYNC, BLOCKING
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR
 from backstay.runtime.readiness import is_ready
 from backstay.runtime.run import Run
 from backstay.runtime.worker import Worker
+
+MOST_WORKERS = 256
+
+_lock = threading.Lock()
+_workers: dict[Hashable, Worker] = {}
+_users: Counter[Worker] = Counter()
+
+
+def _acquire_worker(settings: Hashable, create: Callable[[], Worker]) -> Worker:
+    """Return the worker for these settings, creating it if it isn't open. Pass it to `release` afterwards."""
+    with _lock:
+        worker = _workers.get(settings)
+        if worker is None or not _is_open(worker):
+            worker = _workers[settings] = _reopened(worker, create) if worker else _added(create)
+        _users[worker] += 1
+        return worker
+
+
+def _release_worker(worker: Worker, users: int) -> None:
+    """Close the worker if these were its last users. One that has yet to tell the store something keeps running."""
+    with _lock:
+        _users[worker] -= users
+        if _users[worker] > 0:
+            return
+        del _users[worker]
+    # Whatever waits for the store is done outside the lock, and nobody can acquire the worker while it closes.
+    if not worker.has_reported_all():
+        return
+    with _lock:
+        if worker in _users:
+            return
+        keys = [settings for settings, other in _workers.items() if other is worker]
+        for settings in keys:
+            del _workers[settings]
+    worker.disconnect()
+    with _lock:
+        for settings in keys:
+            _workers.setdefault(settings, worker)
+
+
+def open_workers() -> list[Worker]:
+    """Return the workers that this process has open."""
+    return [worker for worker in list(_workers.values()) if worker.started]
+
+
+def _is_open(worker: Worker) -> bool:
+    return worker in _users or worker.started
+
+
+def _added(create: Callable[[], Worker]) -> Worker:
+    for settings in [settings for settings, worker in _workers.items() if not _is_open(worker)]:
+        del _workers[settings]
+    if len(_workers) >= MOST_WORKERS:
+        raise InvalidInput(
+            f"this process has {MOST_WORKERS} connections to Backstay open, each with other settings",
+            hint="Give connect() the same arguments each time, or close each connection when you are done with it.",
+        )
+    return create()
+
+
+def _reopened(closed: Worker, create: Callable[[], Worker]) -> Worker:
+    """Start afresh, since the store may have been replaced. In an outage, only the closed worker knows a release."""
+    try:
+        worker = create()
+        worker.backend.call(has_releases)
+    except StoreUnavailable as outage:
+        closed.start(outage)
+        return closed
+    worker.id = closed.id
+    return worker
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
 
 LEASE_SECONDS = 30.0
 
@@ -89,7 +170,7 @@ class Agent:
     def close(self) -> None:
         """Close this connection. The last one of a worker delivers what the ledger lacks, and ends the lease."""
         was_closed, self._is_closed = self._is_closed, True
-        sharing._release_worker(self.worker, users=0 if was_closed else 1)
+        _release_worker(self.worker, users=0 if was_closed else 1)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a connection to Backstay can't be pickled; call backstay.connect() in the other process")
@@ -145,7 +226,7 @@ def connect(
     )
     variables = tuple(map(os.environ.get, (TOKEN, "BACKSTAY_ACTOR", SUPERVISOR, CHECKOUT)))
     settings = (agent, url, token, root, name, seconds, attested, tuple(migrations), variables)
-    connected = Agent(sharing._acquire_worker(settings, create))
+    connected = Agent(_acquire_worker(settings, create))
     connected.worker.attester.sources = sources
     try:
         if worker:

@@ -1,27 +1,175 @@
 """`@backstay.tool`, which fences a function wherever it is called from."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, wraps
+from functools import cache, cached_property, partial, wraps
+from pathlib import Path
 from typing import Any, TypeVar, overload
 from weakref import WeakKeyDictionary
 
 from backstay.core import model_messages
 from backstay.core.calls import Effect, Outcome, OutcomeError, Result
 from backstay.core.errors import NotSent, Refused
-from backstay.core.release import Spec
+from backstay.core.keys import Contexts
+from backstay.core.record import Record
+from backstay.core.release import Spec, Tool
+from backstay.core.values import check_json
 from backstay.engine.current import Sending
-from backstay.engine.io import run_blocking
-from backstay.manifest.functions import is_async
-from backstay.manifest.tool_objects import ATTRIBUTE, Decorated, code_of, decorated, describe
-from backstay.runtime.binding import Binder, BoundCall
+from backstay.engine.operations import run_blocking
+from backstay.manifest.functions import is_async, parameters
+from backstay.manifest.reading import find_manifest
+from backstay.manifest.tool_objects import (
+    ATTRIBUTE,
+    Decorated,
+    code_of,
+    decorated,
+    describe,
+    injected_kind,
+    is_a,
+    is_context,
+    is_injected,
+)
+from backstay.manifest.tool_types import converter
+from backstay.runtime.agent import open_workers
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
-from backstay.runtime.outside_runs import refuse_unless_read
 from backstay.runtime.scope import Scope, current_scope, follow_threads
 from backstay.runtime.session import RunSession
+
+
+class Binder:
+    """What a decorated function's signature says of its calls."""
+
+    def __init__(self, record: Decorated) -> None:
+        self.record = record
+        self.signature = inspect.signature(record.function)
+        declared = parameters(record.function)
+        self.injected = {
+            each.name: injected_kind(each.annotation)
+            for each in declared
+            if is_injected(each.annotation) or each.name in (*record.context, record.receiver)
+        }
+        self.rest = "args" if record.takes_one_dict else None
+        """The parameter that holds a dict of arguments."""
+        self.rest = next((each.name for each in declared if each.kind is each.VAR_KEYWORD), self.rest)
+        self.convert = converter(record.function, skip=[*self.injected, self.rest])
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "BoundCall":
+        """Raises `TypeError` for a call that Python would not take either."""
+        try:
+            return BoundCall(self, self.signature.bind(*args, **kwargs))
+        except TypeError as error:
+            raise TypeError(f"{self.record.function.__qualname__}() {error}") from None
+
+
+class BoundCall:
+    """One call of a decorated function."""
+
+    def __init__(self, binder: Binder, bound: inspect.BoundArguments) -> None:
+        self._binder = binder
+        self._injected = {name: value for name, value in bound.arguments.items() if name in binder.injected}
+        self.arguments = {name: value for name, value in bound.arguments.items() if name not in binder.injected}
+        """What the fence judges and the ledger records."""
+        if binder.rest:
+            self.arguments.update(self.arguments.pop(binder.rest, {}))
+
+    @property
+    def context(self) -> Contexts | None:
+        """What `{context.FIELD}` in a key reads: a context parameter by its name, or a field of what is injected."""
+        kinds = self._binder.injected
+        given = {name: value for name, value in self._injected.items() if is_context(kinds[name])}
+        return Contexts((given, *(_users_part(value, kinds[name]) for name, value in given.items()))) if given else None
+
+    def with_arguments(self, judged: dict[str, Any], tool: Tool | None) -> Callable[[], Any]:
+        """Returns the function with the arguments that the fence judged. The caller's own objects stand for equals."""
+        binder, given = self._binder, self.arguments
+        typed = {name: value for name, value in given.items() if not _is_json(value)}
+        # The function knows the defaults of its own signature, but not those of a schema in the manifest.
+        has_own_defaults = tool is not None and tool.python and not (tool.schema_path or tool.schema_inline)
+        values = {
+            name: value
+            for name, value in judged.items()
+            if name not in typed and (name in given or not has_own_defaults)
+        }
+        if binder.convert:
+            values = binder.convert(values)
+        values |= {name: value for name, value in given.items() if name in typed or _is_same(value, values.get(name))}
+        if binder.record.takes_one_dict:
+            values = {"args": values}
+        injected = self._injected.copy()
+        first = [injected.pop(binder.record.receiver)] if binder.record.receiver else []
+        return partial(binder.record.function, *first, **values, **injected)
+
+
+def _users_part(value: Any, kind: Any) -> Any:
+    """Returns the user's own context from within a framework's object."""
+    if is_a(kind, "RunContext"):
+        return getattr(value, "deps", None)
+    if is_a(kind, "RunContextWrapper", "ToolRuntime"):
+        return getattr(value, "context", None)
+    return value.get("configurable") if is_a(kind, "RunnableConfig") and isinstance(value, dict) else value
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        check_json(value)
+    except (TypeError, ValueError):
+        return False
+    return not isinstance(value, tuple)
+
+
+def _is_same(given: Any, judged: Any) -> bool:
+    """`5` and `5.0` are equal, but a tool that is declared to take an int must get one."""
+    return isinstance(given, type(judged)) and bool(given == judged)
+
+
+class _DraftTool(Record, frozen=True):
+    python: str | None = None
+    effect: str = "write"
+
+
+class _Draft(Record, frozen=True):
+    tools: dict[str, _DraftTool] = {}
+
+
+def refuse_unless_read(record: Decorated) -> None:
+    """Asks the releases that this process serves or, before it has connected, the manifest."""
+    served = [worker.served(release).release.spec.tools for worker in open_workers() for release in worker.serves]
+    effects = _effects(record, served)
+    if not effects and (manifest := _manifest_of(record)):
+        effects = _effects(record, [_drafted_tools(manifest)])
+    if effects != {"read"}:
+        why = "it is a write" if effects else "nothing says that it is a read"
+        raise Refused(
+            f"{record.name} was called outside a run, and {why}",
+            hint="Call it inside `with agent.run(...)`. A daemon thread or a queue's worker needs "
+            f"contextvars.copy_context(). A unit test can call {record.function.__qualname__}.__wrapped__.",
+        )
+
+
+def _effects(record: Decorated, releases: Iterable[Mapping[str, Tool | _DraftTool]]) -> set[str]:
+    ending = f":{record.function.__qualname__}"
+    return {
+        tool.effect
+        for tools in releases
+        for name, tool in tools.items()
+        if name == record.name or (tool.python or "").endswith(ending)
+    }
+
+
+def _manifest_of(record: Decorated) -> Path | None:
+    file = getattr(inspect.getmodule(record.function), "__file__", None)
+    return (find_manifest(Path(file).parent) if file else None) or find_manifest(Path.cwd())
+
+
+@cache
+def _drafted_tools(manifest: Path) -> dict[str, _DraftTool]:
+    from backstay.manifest.documents import load_document  # Most workers parse no YAML.
+
+    return load_document(manifest, _Draft, partial=True).value.tools
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 

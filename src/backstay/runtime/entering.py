@@ -1,20 +1,40 @@
-"""Asks the store to make a worker the holder of a run."""
+"""Enters a run, and stands in for the store while it is down."""
 
+import threading
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
+from backstay.core.calls import Call, Cleared, Outcome, PlannedAt, RefusalCode, Result
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
-from backstay.core.runs import Entered, RunEntry, RunExit
+from backstay.core.fence import NO_HISTORY, Admit, Refuse, decide
+from backstay.core.offline import OFFLINE_TURN, ClearedOffline, OfflineRead, OfflineTurn, Overtaken, Superseded
+from backstay.core.runs import BeganOffline, Entered, RunEntry, RunExit, Unchecked
+from backstay.core.stored import format_of
+from backstay.core.values import to_text
 from backstay.engine import runs
-from backstay.engine.ids import new_id
+from backstay.engine.fencing import payload_of
+from backstay.engine.operations import new_id, run_blocking
+from backstay.engine.readers import rejection, unreadable
 from backstay.engine.routing import record_refused_turn, refused_by
-from backstay.runtime.invoking import Invoker
-from backstay.runtime.outbox import LATE_COMMIT_SECONDS
-from backstay.runtime.reading import accept_records
+from backstay.engine.runs import check_names
+from backstay.runtime.invoking import BLOCKING, Invoker
+from backstay.runtime.outage import LATE_COMMIT_SECONDS
 from backstay.runtime.worker import Worker
+
+
+def accept_records(worker: Worker, unchecked: Unchecked) -> tuple[str, ...]:
+    """Their stamps, or `Refused` if a reader rejects one."""
+    spec = worker.served(unchecked.release).release.spec
+    for record in unchecked.records:
+        reader = worker.attester.loader.contract_function(spec, format_of(spec, record.kind).reader or "")
+        if problem := rejection(reader, record.body, unchecked.release):
+            raise unreadable(record, unchecked.release, problem)
+    return tuple(record.stamp for record in unchecked.records)
 
 
 async def enter_run(io: Invoker, worker: Worker, entry: RunEntry) -> tuple[RunEntry, Entered]:
@@ -58,3 +78,104 @@ async def _enter_run(io: Invoker, worker: Worker, entry: RunEntry) -> tuple[RunE
         # After a restore of the store, the id may name another release than the one that was loaded.
         await io.blocking(worker.check, entered.release)
     return entry, entered
+
+
+class OfflineEntry:
+    """The entry of a turn that has yet to join its run."""
+
+    def __init__(self, worker: Worker, entry: RunEntry, outage: StoreUnavailable) -> None:
+        """Begin under the release that the worker would have been given, or raise the outage if it can't."""
+        check_names(entry.run, entry.tenant)
+        snapshot = worker.offline_snapshot(outage)
+        release = (
+            snapshot.route(entry.run, entry.tenant, entry.place, worker.cannot_serve).id if snapshot.active else None
+        )
+        if release is None or release not in worker.serves:
+            raise outage
+        self._began = BeganOffline(PlannedAt(release, snapshot.epoch), worker.last_known.store_time())
+        self.entered = Entered(release, snapshot.epoch, entry.tenant, OFFLINE_TURN, int(self._began.at * 1000))
+        """What the session goes by until it joins."""
+        self.after_joining: Callable[[Invoker], Awaitable[Any]] | None = None
+        """What an integration would have done after entering. No write is sent before it has succeeded."""
+        self.blocked = 0
+        self._worker = worker
+        self._entry = entry
+        self._lock = threading.Lock()
+        self._has_joined = self._has_ended = False
+        self._refusal: Refused | None = None
+        worker.offline_turns[entry.run] = self
+
+    def overtake(self) -> None:
+        """Note that a later turn of the run has begun in this process, and would have displaced this one."""
+        self._refusal = Overtaken.of(self._entry.run)
+
+    def join(self, start_session: Callable[[RunEntry, Entered], None]) -> None:
+        """Enter the run, once, and pass on the answer. Raises `Refused` or `StoreUnavailable` if it can't."""
+        with self._lock:
+            if not self._has_joined:
+                if refusal := self._refusal:
+                    raise type(refusal)(refusal.message, hint=refusal.hint)
+                # A new token each time: an earlier request may yet arrive, after later holders have come and gone.
+                entry = replace(self._entry, holder=new_id(), serves=self._worker.serves, began_offline=self._began)
+                try:
+                    start_session(*run_blocking(enter_run(BLOCKING, self._worker, entry)))
+                except Refused as refused:
+                    if not isinstance(refused, StoreUnavailable):
+                        self._refusal = refused
+                    raise
+                self._has_joined = True
+            if after_joining := self.after_joining:
+                run_blocking(_awaited(after_joining(BLOCKING)))
+                self.after_joining = None
+
+    def end(self, *, raised: bool, failed: bool) -> bool:
+        """Have the turn recorded. Returns False if it has joined meanwhile, and must leave its run."""
+        with self._lock:
+            if self._has_joined or self._has_ended:
+                return self._has_ended
+            self._has_ended = True
+            entry, stamp, went_on = self._entry, self._began.stamp, not (self.blocked or self._refusal)
+            # Whoever made a call that was blocked must be able to try the run again, and the release isn't to blame.
+            ending = (went_on and not raised, went_on and failed, self.blocked)
+            turn = OfflineTurn(entry.run, entry.tenant, stamp.release, stamp.epoch, self._began.at, *ending)
+            self._refusal = Overtaken(f"run {entry.run} was left")
+        self._worker.record_later(turn)
+        return True
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> None:
+    await awaitable
+
+
+def answer_without_store(worker: Worker, call: Call, obstacle: BackstayError) -> Cleared | Result:
+    """Decide a call that can't be put to the store. Only a read is cleared, and only because the store is down."""
+    if not isinstance(obstacle, StoreUnavailable):
+        codes: dict[type, RefusalCode] = {Superseded: RefusalCode.SUPERSEDED, Overtaken: RefusalCode.DISPLACED}
+        return _refused(Refuse(codes.get(type(obstacle), RefusalCode.RUN_REFUSED), obstacle.message))
+    if call.slot or call.plan_only or call.intent:
+        return _blocked(obstacle)
+    try:
+        snapshot = worker.offline_snapshot(obstacle)
+    except StoreUnavailable as outage:
+        return _blocked(outage)
+    verdict = decide(snapshot, call, NO_HISTORY)
+    if isinstance(verdict, Refuse):
+        return _refused(verdict)
+    if not isinstance(verdict, Admit) or verdict.outcome != Outcome.SENDING:
+        return _blocked(obstacle, "it needs approval, which has to wait: ")
+    if verdict.rules.meters:
+        return _blocked(obstacle, "it counts against a budget, and ")
+    # A new id, since the store may yet clear a request that it didn't answer under the call's own token.
+    read_id, at, policy = new_id(), worker.last_known.store_time(), snapshot.policy_id
+    where = (call.run, call.tenant, call.release, snapshot.epoch, at)
+    request = to_text(payload_of(call, verdict))
+    record = OfflineRead(*where, read_id, call.tool, call.digest, policy, request, Outcome.SENDING, "")
+    return ClearedOffline(read_id, "", policy, read_id, at, verdict.rules.retries, record=record)
+
+
+def _blocked(outage: StoreUnavailable, preface: str = "") -> Result:
+    return _refused(Refuse(RefusalCode.STORE_UNAVAILABLE, f"{preface}the ledger can't be written: {outage.message}"))
+
+
+def _refused(refusal: Refuse) -> Result:
+    return Result(refusal.outcome, None, reason=refusal.reason, code=refusal.code)

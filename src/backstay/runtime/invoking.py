@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from backstay.core.errors import NotSent
 from backstay.engine.async_io import AsyncIo, threads
-from backstay.engine.io import BlockingIo, Io
+from backstay.engine.operations import BlockingIo, Io
 
 
 class Ending(Struct, frozen=True):

@@ -1,15 +1,94 @@
-"""Notices that the store is down, so that callers fail at once while one thread waits for it to come back."""
+"""Keeps a worker going while the store is down, and delivers what it missed afterwards."""
 
 import logging
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from copy import copy
+from typing import Any, NamedTuple
 
-from backstay.core.errors import StoreUnavailable
-from backstay.engine.io import Io, P, T
-from backstay.engine.operations import Backend, HotOperation, Operation, RequestT
+import msgspec
+from msgspec.structs import replace
+
+from backstay.core.errors import BackstayError, Refused, StoreUnavailable
+from backstay.core.offline import OfflineBatch, OfflineRead, OfflineRecord, OfflineRules
+from backstay.core.release import Spec
+from backstay.core.snapshot import Snapshot
+from backstay.core.values import MIB, encode, to_text
+from backstay.engine.offline import record_offline
+from backstay.engine.operations import (
+    Backend,
+    BlockingIo,
+    HotOperation,
+    Io,
+    Operation,
+    P,
+    RequestT,
+    T,
+    new_id,
+    run_blocking,
+)
 from backstay.store.pool import NoRoom
+
+
+class LastKnown:
+    """It outlives a fork and a `close`, so that a worker which starts during an outage can serve too."""
+
+    def __init__(self) -> None:
+        self._rules: OfflineRules | None = None
+        self._snapshot: Snapshot | None = None
+        self._clock_offset = 0.0
+        self._confirmed_at = 0.0
+        self._is_outdated = False
+
+    @property
+    def longest_silence(self) -> float:
+        """How long the worker may go without asking, and still have most of its `offline` seconds left."""
+        seconds = self._rules.policy.offline if self._rules else 0
+        return max(seconds / 3, 1) if seconds else math.inf
+
+    def learn(self, rules: OfflineRules | None, asked_at: float) -> None:
+        """Take the rules of a renewal that was asked for at this monotonic time."""
+        self._rules, self._confirmed_at, self._is_outdated = rules, asked_at, False
+        if rules:
+            self._clock_offset = rules.now - time.monotonic()
+
+    def confirm(self, epoch: int, asked_at: float) -> None:
+        """Note the epoch that the store gave in answer to a request that was made at this monotonic time."""
+        if self._rules and epoch == self._rules.epoch:
+            self._confirmed_at = max(self._confirmed_at, asked_at)
+        elif self._rules and epoch > self._rules.epoch:
+            self._is_outdated = True
+
+    def store_time(self) -> float:
+        """Estimate the store's clock. The estimate is early, if anything."""
+        return time.monotonic() + self._clock_offset
+
+    def snapshot(
+        self, outage: StoreUnavailable, spec_of: Callable[[str], Spec | None], unrecorded_since: float | None
+    ) -> Snapshot:
+        """Return what reads are judged by during this outage, or raise it if they may not go on."""
+        if isinstance(outage, Refused):
+            # The server is up and has turned this worker away, as when its token is revoked.
+            self._rules = None
+        rules = self._rules
+        if rules is None or self._is_outdated:
+            raise outage
+        # A store that renews leases but takes no records is down too.
+        since = min(self._confirmed_at, unrecorded_since or math.inf)
+        if time.monotonic() - since >= rules.policy.offline:
+            limit = f"the policy lets this worker go on without it for {rules.policy.offline:g} s, which have passed"
+            raise StoreUnavailable(f"{outage.message}; {limit}", hint=outage.hint)
+        snapshot = self._snapshot
+        if snapshot is None or snapshot.epoch != rules.epoch:
+            specs = {release: spec for release in rules.live if (spec := spec_of(release))}
+            if len(specs) < len(rules.live):
+                raise outage
+            snapshot = self._snapshot = rules.snapshot(specs)
+        return snapshot
+
 
 log = logging.getLogger("backstay")
 
@@ -154,3 +233,140 @@ class GuardedBackend:
         """Stop waiting for the store. The backend itself stays open."""
         self.is_watching, self.error = False, None
         self._wake.set()
+
+
+LATE_COMMIT_SECONDS = 30.0
+"""For how long a request that got no answer may yet be carried out."""
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 4.0
+
+
+class _Report(NamedTuple):
+    operation: HotOperation[Any, bool]
+    request: Any
+    patience: float
+    pause: float = 0.0
+    due_at: float = 0.0
+
+
+class Outbox:
+    """Its length counts the reports that the store has yet to answer once. Only those are worth a caller's wait."""
+
+    def __init__(self, store: GuardedBackend) -> None:
+        self._store = store
+        self._waiting: deque[_Report] = deque()
+        self._flushing = threading.Lock()
+        self.repeating: deque[_Report] = deque()
+        """Reports on requests that had not reached the store, and may yet."""
+        self.filled = threading.Event()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def put(self, operation: HotOperation[Any, bool], request: Any, patience: float = 0) -> None:
+        """Queue a report. For `patience` seconds after its first delivery, an answer of False means "not yet"."""
+        self._waiting.append(_Report(operation, request, patience))
+        self.filled.set()
+
+    def flush(self) -> bool:
+        """Deliver in order, so a run is left only after its receipts are in. False while the store is unavailable."""
+        if not self._waiting:
+            return True
+        try:
+            run_blocking(self._store.check(BlockingIo()))
+            with self._flushing:
+                for _ in range(len(self._waiting)):
+                    self._deliver(self._waiting[0])
+                    self._waiting.popleft()
+        except StoreUnavailable:
+            return False
+        return True
+
+    def repeat_due(self) -> None:
+        """Deliver again those that were answered "not yet". Only the worker's own thread calls this."""
+        for _ in range(len(self.repeating)):
+            if self.repeating[0].due_at <= time.monotonic():
+                self._deliver(self.repeating[0])
+            else:
+                self.repeating.append(self.repeating[0])
+            self.repeating.popleft()
+
+    def _deliver(self, report: _Report) -> None:
+        try:
+            done = run_blocking(self._store.perform(BlockingIo(), report.operation, report.request))
+        except StoreUnavailable:
+            raise
+        except BackstayError as error:
+            log.error("the ledger refused a late %s: %s", report.operation.name, error)
+            return
+        if not done and report.patience > 0:
+            pause = min(report.pause * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
+            again = report._replace(patience=report.patience - pause, pause=pause, due_at=time.monotonic() + pause)
+            self.repeating.append(again)
+            self.filled.set()
+
+
+MOST_BYTES = 32 * MIB
+"""Past half of this, reads are kept without their content. Past all of it, records are only counted."""
+_BATCH_RECORDS = 50
+"""A batch holds the agent's lock, which live calls then wait for."""
+_BATCH_BYTES = MIB // 2
+_NO_ARGUMENTS = to_text({"args": None})
+_NO_ANSWER = to_text({"reason": "the worker had no room to keep its arguments and answer during an outage"})
+_decode = msgspec.json.Decoder(OfflineRecord).decode
+
+
+class Backlog:
+    """Any thread may add to it, and one delivers it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._records: deque[bytes] = deque()
+        self._bytes = 0
+        self._dropped = 0
+        self._batch: OfflineBatch | None = None
+        """It is sent again unchanged until it is answered."""
+        self.waiting_since: float | None = None
+        """By the monotonic clock, since when nothing could be delivered. None if there is nothing to deliver."""
+
+    def __len__(self) -> int:
+        batch = self._batch
+        return len(self._records) + self._dropped + (len(batch.records) + batch.dropped if batch else 0)
+
+    def add(self, record: OfflineRecord) -> None:
+        """Keep as much of the record as there is room for."""
+        text = encode(record)
+        with self._lock:
+            if isinstance(record, OfflineRead) and self._bytes + len(text) > MOST_BYTES // 2:
+                text = encode(replace(record, request=_NO_ARGUMENTS, answer=_NO_ANSWER))
+            if self._bytes + len(text) > MOST_BYTES:
+                self._dropped += 1
+            else:
+                self._records.append(text)
+                self._bytes += len(text)
+            if self.waiting_since is None:
+                self.waiting_since = time.monotonic()
+
+    def deliver_some(self, backend: Backend, worker: str) -> None:
+        """Record the oldest batch, or raise `StoreUnavailable` and keep it."""
+        batch = self._batch = self._batch or self._next_batch(worker)
+        try:
+            backend.call(record_offline, batch)
+        except StoreUnavailable:
+            raise
+        except BackstayError as error:
+            log.error("the ledger refused %d records of an outage: %s", len(batch.records), error)
+        with self._lock:
+            self._batch = None
+            self.waiting_since = time.monotonic() if len(self) else None
+
+    def _next_batch(self, worker: str) -> OfflineBatch:
+        with self._lock:
+            texts: list[bytes] = []
+            size = 0
+            while self._records and len(texts) < _BATCH_RECORDS and size < _BATCH_BYTES:
+                texts.append(self._records.popleft())
+                size += len(texts[-1])
+            self._bytes -= size
+            dropped, self._dropped = self._dropped, 0
+        return OfflineBatch(new_id(), worker, [_decode(text) for text in texts], dropped)

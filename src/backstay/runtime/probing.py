@@ -22,9 +22,8 @@ from backstay.core.snapshot import Stage
 from backstay.core.tracker import ModelCall
 from backstay.engine.catalog import find_release
 from backstay.engine.effects import unknown_reason
-from backstay.engine.io import run_blocking
-from backstay.engine.operations import LocalBackend
-from backstay.engine.release_process import Checkout
+from backstay.engine.operations import LocalBackend, run_blocking
+from backstay.engine.processes.release_process import Checkout
 from backstay.evidence.probes import Decision, Seen, SeenCall
 from backstay.evidence.probes.file import Probe
 from backstay.manifest.functions import describe_error

@@ -1,19 +1,37 @@
-"""A run as users hold it: each method of the session, both blocking and async."""
+"""A run as users hold it. Each method of the session is offered both blocking and async."""
 
 from typing import Any, NoReturn, Self
 
 from backstay.core.calls import Effect, Outcome, OutcomeError, Result
 from backstay.core.errors import InvalidInput, Refused, StoreUnavailable
 from backstay.core.health import Usage
+from backstay.core.models import parse_id
 from backstay.core.release import Release
 from backstay.core.runs import Again, TurnMessage
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import run_blocking
 from backstay.engine.runs import CarriedCall
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 from backstay.runtime.scope import enter_scope
 from backstay.runtime.session import PlannedCall, RunSession
-from backstay.runtime.usage import priced
 from backstay.runtime.worker import Worker
+
+
+def priced(model_id: str | None, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> Usage:
+    """Returns the usage of one model call, with its cost if the model's price is known."""
+    usage = Usage(input_tokens, output_tokens)
+    if not model_id:
+        return usage
+    import genai_prices  # It is slow to import, and most commands don't need it.
+
+    model = parse_id(model_id)
+    cached = min(Usage(cached_tokens).input_tokens, input_tokens)
+    tokens = genai_prices.Usage(input_tokens=input_tokens, output_tokens=output_tokens, cache_read_tokens=cached)
+    try:
+        provider = "aws" if model.provider == "bedrock" else model.provider
+        price = genai_prices.calc_price(tokens, model.name, provider_id=provider)
+    except (LookupError, ValueError):
+        return usage
+    return Usage(input_tokens, output_tokens, float(price.total_price))
 
 
 class Intent:

@@ -18,18 +18,15 @@ from backstay.core.runs import Again, Entered, Place, RunEntry, RunExit, StateSa
 from backstay.core.schemas import ANY_VALUE, violation
 from backstay.core.tracker import Caller, CallTracker, ModelCall
 from backstay.core.values import MAX_NAME_LENGTH, MAX_STATE_BYTES, checked_json, decode, storable
-from backstay.engine import holders, runs
+from backstay.engine import run_state, runs
+from backstay.engine.chats import note_delivery
 from backstay.engine.drift import report_run_drift
-from backstay.engine.gateway import note_delivery
-from backstay.engine.ids import new_id
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import new_id, run_blocking
 from backstay.manifest.functions import GIVEN_CONTEXT
 from backstay.manifest.tool_types import ToolTypes
-from backstay.runtime.dispatch import Dispatcher, Sender
-from backstay.runtime.entering import enter_run
-from backstay.runtime.forming import identify_call
+from backstay.runtime.dispatch import Dispatcher, Sender, identify_call
+from backstay.runtime.entering import OfflineEntry, enter_run
 from backstay.runtime.invoking import BLOCKING, Invoker
-from backstay.runtime.offline import OfflineEntry
 from backstay.runtime.worker import Worker
 
 _ADDING_USAGE = threading.Lock()
@@ -279,7 +276,7 @@ class RunSession:
 
     async def recorded_plan(self, io: Invoker, intent_id: str) -> "PlannedCall":
         await self.reach_store(io)
-        recorded = await io.blocking(self._backend.call, holders.recorded_call, self.run_id, intent_id)
+        recorded = await io.blocking(self._backend.call, run_state.recorded_call, self.run_id, intent_id)
         row, given = recorded.row, recorded.given
         inexact = given.get("redacted") or given.get("args") is None
         call = Call(
@@ -340,11 +337,11 @@ class RunSession:
         await self.reach_store(io)
         version = self.release.spec.contract.state.writes
         save = StateSave(self.run_id, self._token, version, body.decode(), *self._tracker.next_step())
-        await self._worker.perform_twice(io, holders.save_state, save)
+        await self._worker.perform_twice(io, run_state.save_state, save)
 
     async def load(self, io: Invoker, resume: bool) -> Any:
         await self.reach_store(io)
-        saved = await io.blocking(self._backend.call, holders.load_state, self.run_id, self._token)
+        saved = await io.blocking(self._backend.call, run_state.load_state, self.run_id, self._token)
         if saved is None:
             return None
         if resume:
@@ -354,7 +351,7 @@ class RunSession:
     async def acknowledge(self, io: Invoker, intent_ids: Collection[str] | None) -> list[Effect]:
         """Confirms those of these effects that have succeeded, and returns them. None stands for all."""
         asked = [each for each in self._tracker.unconfirmed_effects() if intent_ids is None or each in intent_ids]
-        effects = await io.blocking(self._backend.call, holders.get_effects, asked) if asked else []
+        effects = await io.blocking(self._backend.call, run_state.get_effects, asked) if asked else []
         successes = [effect for effect in effects if effect.outcome == Outcome.SUCCEEDED]
         self.confirm(successes)
         return successes
@@ -377,10 +374,10 @@ class RunSession:
 
     async def score(self, io: Invoker, score: float) -> None:
         """Records how well the run went, later if the store is down."""
-        holders.check_score(score)
+        run_state.check_score(score)
         if not self.offline:
             try:
-                return await io.blocking(self._backend.call, holders.score_run, self.run_id, score)
+                return await io.blocking(self._backend.call, run_state.score_run, self.run_id, score)
             except StoreUnavailable as outage:
                 self._worker.offline_snapshot(outage)
         where = (self.run_id, self.tenant, self.stamp.release, self.stamp.epoch)

@@ -19,19 +19,14 @@ from backstay.core.release import Release, Spec
 from backstay.core.schemas import Validator, compile_schema, defaults_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.workers import Attestation, by_problem
-from backstay.engine.ids import new_id
-from backstay.engine.io import Io, T
-from backstay.engine.operations import Backend, HotOperation, RequestT
+from backstay.engine.drift import FILES
+from backstay.engine.operations import Backend, HotOperation, Io, RequestT, T, new_id
 from backstay.engine.releases import get_release
 from backstay.engine.secrets import Secrets
-from backstay.engine.worker_drift import FILES
 from backstay.manifest.checkout import digests_of
 from backstay.runtime.attesting import Attester
-from backstay.runtime.backlog import Backlog
-from backstay.runtime.last_known import LastKnown
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR, DriftWatch, LiveFiles, ask_supervisor
-from backstay.runtime.outage import GuardedBackend
-from backstay.runtime.outbox import Outbox
+from backstay.runtime.outage import Backlog, GuardedBackend, LastKnown, Outbox
 from backstay.store.backups import era_of
 from backstay.store.commits import Committer
 from backstay.store.dialect import QUICK_FAILURE

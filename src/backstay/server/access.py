@@ -8,8 +8,7 @@ from functools import lru_cache
 from backstay.client.wire import HOW_TO_GET_A_TOKEN, AnyOperation, Forbidden, TokenRejected
 from backstay.control.tokens import TRUST_SECONDS, Token, digest_of, token_of
 from backstay.engine.catalog import Catalog
-from backstay.engine.io import Io, P, T
-from backstay.engine.operations import Context, HotOperation, Operation, RequestT, Role
+from backstay.engine.operations import Context, HotOperation, Io, Operation, P, RequestT, Role, T
 from backstay.manifest.reading import check_name
 from backstay.server import guards
 from backstay.store import Store, agents, tokens

@@ -30,9 +30,8 @@ from backstay.control.halting import halt
 from backstay.control.tokens import Token
 from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.core.values import MIB, encode
-from backstay.engine.clearance import clear
-from backstay.engine.io import BlockingIo, T, run_blocking
-from backstay.engine.operations import HotOperation, Role
+from backstay.engine.fencing import clear
+from backstay.engine.operations import BlockingIo, HotOperation, Role, T, run_blocking
 from backstay.server.access import Access, CheckedBackend
 from backstay.server.limits import MAX_BATCH_BYTES, Lanes, Rates, check_nesting, max_body_bytes
 from backstay.server.monitoring import Metrics, describe, explained, served_span

@@ -27,8 +27,8 @@ from backstay.core.values import (
 from backstay.core.workers import Attestation
 from backstay.engine.effects import effect_of, find_intent
 from backstay.engine.operations import Context, Role
-from backstay.engine.queueing import Submission
 from backstay.engine.reconcile import Finding, cannot_ask, record_finding
+from backstay.engine.run_state import Submission
 from backstay.server.limits import check_nesting
 from backstay.store.commits import MAX_BATCH
 

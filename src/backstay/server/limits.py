@@ -14,8 +14,7 @@ from backstay.core.errors import InvalidInput
 from backstay.core.release import Bundle
 from backstay.core.values import MAX_DEPTH, MIB
 from backstay.engine.async_io import AsyncIo
-from backstay.engine.io import P, T
-from backstay.engine.operations import Role
+from backstay.engine.operations import P, Role, T
 
 REQUESTS_PER_SECOND = 1000
 _COST_OF_A_HOT_ONE = 0.05

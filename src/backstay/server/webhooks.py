@@ -13,8 +13,7 @@ from backstay.client.wire import checked_url, is_loopback
 from backstay.control.notifications import facts_of
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.values import encode
-from backstay.engine.ids import new_id
-from backstay.engine.operations import Context
+from backstay.engine.operations import Context, new_id
 from backstay.server.background import Task
 from backstay.store import Store, webhooks
 from backstay.store.webhooks import Notable

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 import backstay
 from backstay.core.model_messages import tell
-from backstay.runtime.calling import begin_call, end_call
+from backstay.runtime.remote_calls import begin_call, end_call
 from tests.integrations.frameworks.scripts import CHAT
 from tests.support.gateway import RawClient, text
 from tests.support.project import schema

@@ -37,7 +37,7 @@ from backstay.core.events import Search
 from backstay.core.runs import RunStatus
 from backstay.core.stored import Bridge
 from backstay.core.wording import plural
-from backstay.engine.holders import score_run
+from backstay.engine.run_state import score_run
 from backstay.manifest.reading import MANIFEST_NAME
 from backstay.store.snapshots import StateSnapshot
 

@@ -280,7 +280,7 @@ def _serve_http(cli: Invocation, upstream: "Upstream", host: str, port: int) -> 
 @contextmanager
 def _worker(cli: Invocation) -> "Iterator[Worker]":
     """Yields a connected worker, or raises if it can serve no live release."""
-    from backstay.engine.gateway import gateway_standing
+    from backstay.engine.chats import gateway_standing
     from backstay.runtime.agent import connect
 
     if cli.manifest is None and not cli.named_agent:

@@ -35,12 +35,11 @@ from backstay.core.record import Record
 from backstay.core.release import Spec
 from backstay.core.undoing import SENDABLE, Selection, UndoStatus
 from backstay.core.values import decode
-from backstay.engine.clearance import is_on_the_wire
-from backstay.engine.compensators import load_compensator, send_compensation, unanswered
-from backstay.engine.eval_scope import EVAL_STORE
-from backstay.engine.ids import new_id
-from backstay.engine.operations import Backend
-from backstay.engine.release_process import ReleaseProcess
+from backstay.engine.fencing import is_on_the_wire
+from backstay.engine.operations import Backend, new_id
+from backstay.engine.processes.compensators import load_compensator, send_compensation, unanswered
+from backstay.engine.processes.eval_scope import EVAL_STORE
+from backstay.engine.processes.release_process import ReleaseProcess
 from backstay.engine.releases import get_bundle
 from backstay.engine.secrets import Secrets
 

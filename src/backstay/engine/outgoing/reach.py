@@ -21,7 +21,7 @@ from itertools import islice
 from types import BuiltinMethodType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from backstay.engine.outgoing import patching, sqlite
+from backstay.engine.outgoing import databases, patching
 from backstay.engine.outgoing.watch import Watch
 
 
@@ -142,8 +142,8 @@ def _channel(value: Any, module: str, is_held_by_own: bool) -> str | None:
     if "paramstyle" in getattr(sys.modules.get(package), "__dict__", ()) and not name.startswith(_WATCHED_DRIVERS):
         return package if _is_library(module) else None
     if (sqlite3 := sys.modules.get("sqlite3")) and issubclass(kind, sqlite3.Connection):
-        was_watched = sqlite.is_watched(value)
-        sqlite.adopt(value)
+        was_watched = databases.is_watched(value)
+        databases.adopt(value)
         return None if was_watched else "a SQLite connection"
     if issubclass(kind, threading.Thread) and value.is_alive():
         return None if value in (threading.current_thread(), threading.main_thread()) else "an older thread"

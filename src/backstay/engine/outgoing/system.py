@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from backstay.core.outcomes import Action, ActionStatus
-from backstay.engine.outgoing import sqlite
+from backstay.engine.outgoing import databases
 from backstay.engine.outgoing.watch import WATCH, Watch, active
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -87,7 +87,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("os.system", "os.fork", "os.forkpty", "os.spawn", "os.startfile"), _run_unnamed),
     **dict.fromkeys(("os.kill", "os.killpg"), _signal),
     "_thread.start_new_thread": _start_bare_thread,
-    "sqlite3.connect/handle": sqlite.note_opened,
+    "sqlite3.connect/handle": databases.note_opened,
 }
 
 

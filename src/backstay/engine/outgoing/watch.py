@@ -24,7 +24,7 @@ _HOUSEKEEPING = (
     *("sentry_sdk.client.", "sentry_sdk.transport.", "sentry_sdk.worker.", "opentelemetry.sdk.", "langsmith.client."),
     *("platform.", "ctypes.util.", "uuid.", "dns.resolver.", "dns.asyncresolver.", "stripe._telemetry_id."),
     *("backstay.store.", "backstay.client.", "backstay.engine.async_io.", "backstay.runtime.worker."),
-    "backstay.runtime.outbox.",
+    "backstay.runtime.outage.",
 )
 
 

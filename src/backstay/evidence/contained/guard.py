@@ -21,7 +21,7 @@ from backstay.core.record import Record
 from backstay.evidence.contained.browser import MockBrowser
 
 if TYPE_CHECKING:
-    from backstay.engine.release_process import Checkout
+    from backstay.engine.processes.release_process import Checkout
 
 ANY_PROGRAM = "*"
 # Python's own `platform` and `ctypes` start these, on behalf of many libraries.

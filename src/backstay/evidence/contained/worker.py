@@ -15,7 +15,7 @@ from backstay.child_process.fork_server import ForkServer
 from backstay.child_process.sandbox import Sandbox, why_unavailable
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.release import Bundle
-from backstay.engine.release_process import ReleaseProcess
+from backstay.engine.processes.release_process import ReleaseProcess
 from backstay.evidence.contained.databases import Opened, ScratchDatabases
 from backstay.evidence.contained.fake_api import Answer, FakeApi
 from backstay.evidence.contained.guard import STAND_IN, Rules

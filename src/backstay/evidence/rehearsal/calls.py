@@ -13,8 +13,8 @@ from backstay.core.stored import RecordToRead, StoredRecord
 from backstay.core.values import decode
 from backstay.core.wording import plural
 from backstay.engine.current import SENDING, Sending
+from backstay.engine.processes.release_process import Checkout
 from backstay.engine.readers import raised
-from backstay.engine.release_process import Checkout
 from backstay.evidence.contained.worker import Contained
 from backstay.evidence.probes.running import rehearsal_worker
 

@@ -17,8 +17,8 @@ from backstay.core.release import Bundle, Contract, Format, Spec
 from backstay.core.stored import KINDS, NOUNS, PROVES_NOTHING, Bridge, FormatCheck, Reading, RecordToRead, format_of
 from backstay.core.values import to_text
 from backstay.engine.loading import CodeLoader
+from backstay.engine.processes.release_process import Checkout
 from backstay.engine.readers import rejection
-from backstay.engine.release_process import Checkout
 from backstay.evidence.contained.guard import ANY_PROGRAM
 from backstay.evidence.probes.running import rehearsal_worker
 from backstay.evidence.rehearsal.bridging import Converter

@@ -15,8 +15,8 @@ from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.release import OutsideCheck
 from backstay.core.stored import PROVES_NOTHING
 from backstay.core.values import note, storable
+from backstay.engine.processes.release_process import Checkout, ReleaseProcess
 from backstay.engine.readers import answer_of
-from backstay.engine.release_process import Checkout, ReleaseProcess
 from backstay.engine.secrets import Secrets
 from backstay.evidence.check_command import run_for_tail
 from backstay.evidence.rehearsal.readers import Bench, without_tool_credentials

@@ -11,7 +11,7 @@ from backstay.child_process import ChildError
 from backstay.core.checks import Check
 from backstay.core.release import Bundle
 from backstay.core.workers import by_problem
-from backstay.engine.release_process import Checkout, ReleaseProcess
+from backstay.engine.processes.release_process import Checkout, ReleaseProcess
 from backstay.evidence.check_command import run_for_tail
 from backstay.manifest.functions import describe_error
 from backstay.manifest.secrets import environment_for_imports

@@ -22,10 +22,8 @@ from backstay.core.runs import Again, TurnMessage
 from backstay.core.tracker import ModelCall
 from backstay.engine import chats
 from backstay.engine.current import SENDING
-from backstay.engine.ids import new_id
-from backstay.engine.io import P, T
 from backstay.engine.offline import turn_of_offline_call
-from backstay.engine.operations import Operation
+from backstay.engine.operations import Operation, P, T, new_id
 from backstay.engine.outgoing import WATCH
 from backstay.integrations.chats.serving import LiveTool, Offers, difference, for_framework, log
 from backstay.manifest.functions import is_async
@@ -33,9 +31,8 @@ from backstay.manifest.tool_objects import code_of
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC, AsyncInvoker, Ending, Invoker
-from backstay.runtime.run import counts_as_failure
+from backstay.runtime.run import counts_as_failure, priced
 from backstay.runtime.session import RunSession
-from backstay.runtime.usage import priced
 from backstay.runtime.worker import ServedRelease
 
 _running: set["asyncio.Task[Any]"] = set()

@@ -10,10 +10,10 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.core.models import named_provider, parse_id, same_model
 from backstay.core.release import Model, Release, Schema, Tool
 from backstay.core.schemas import defaults_of, shape_of
-from backstay.engine.io import T
+from backstay.engine.operations import T
 from backstay.engine.secrets import Secrets
 from backstay.manifest.tool_objects import code_of
-from backstay.runtime.model_builders import ModelBuilder
+from backstay.runtime.attesting import ModelBuilder
 from backstay.runtime.worker import Worker
 
 log = logging.getLogger("backstay")

@@ -15,7 +15,7 @@ from langgraph.types import Command, StateSnapshot
 
 from backstay.core.errors import InvalidInput
 from backstay.engine.current import SENDING
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import run_blocking
 from backstay.integrations.chats.chat import KEY, MESSAGE, TENANT, Chat, ToolCall
 from backstay.integrations.langchain import _private
 from backstay.integrations.langchain.invocation import PLACE, Place, Thread

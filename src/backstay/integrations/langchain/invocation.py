@@ -13,7 +13,7 @@ from langchain_core.tracers.context import register_configure_hook
 
 from backstay.core.calls import StepCheckpoint
 from backstay.core.errors import InvalidInput
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import run_blocking
 from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import Chat
 from backstay.integrations.chats.serving import hosted_in

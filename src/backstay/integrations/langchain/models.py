@@ -21,7 +21,7 @@ from backstay.core.errors import InvalidInput, Refused
 from backstay.core.model_messages import is_refusal
 from backstay.core.models import model_that_answered, named_provider
 from backstay.core.release import NamedModel, Release
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import run_blocking
 from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import LastStep, read_mark, written
 from backstay.integrations.chats.serving import Variables, served_prompt
@@ -30,8 +30,8 @@ from backstay.integrations.langchain.invocation import Thread, function_name, ho
 from backstay.integrations.langchain.switching import Models, chat_models_in, not_overridden
 from backstay.integrations.langchain.tools import guard
 from backstay.manifest.tool_objects import decorated, function_of_tool, is_a
+from backstay.runtime.attesting import ModelBuilder
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
-from backstay.runtime.model_builders import ModelBuilder
 
 _ENTRY_POINTS = ("invoke", "ainvoke", "run", "arun")
 

@@ -17,7 +17,7 @@ from backstay.core.errors import Failed, InvalidInput, Paused, Refused
 from backstay.core.keys import Contexts
 from backstay.core.receipts import split_text
 from backstay.core.release import Schema
-from backstay.engine.io import run_blocking
+from backstay.engine.operations import run_blocking
 from backstay.integrations.chats.chat import ToolCall, pause_notice, read_mark
 from backstay.integrations.chats.serving import LiveTool
 from backstay.integrations.langchain import _private

@@ -15,8 +15,8 @@ from backstay.core.errors import BackstayError, StoreUnavailable, Withheld
 from backstay.core.release import Release, Tool
 from backstay.core.schemas import digest_of, shape_of
 from backstay.core.values import checked_name
-from backstay.engine.clearance import NOT_NEW
-from backstay.engine.gateway import Undelivered, find_undelivered, note_delivery
+from backstay.engine.chats import Undelivered, find_undelivered, note_delivery
+from backstay.engine.fencing import NOT_NEW
 from backstay.engine.operations import Backend
 from backstay.integrations.mcp import replies
 from backstay.integrations.mcp.connection import Link, Lost, log

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from backstay.engine.io import T
+from backstay.engine.operations import T
 from backstay.integrations.mcp.messages import CANCELLED, SUBSCRIPTION, Message, is_id
 
 log = logging.getLogger("backstay")

@@ -12,10 +12,9 @@ from backstay.core.calls import Effect
 from backstay.core.errors import BackstayError, Failed, NotSent, Unclear, Withheld
 from backstay.core.release import Tool
 from backstay.core.schemas import shape_of
-from backstay.engine.clearance import recheck_call
 from backstay.engine.current import current
-from backstay.engine.ids import new_id
-from backstay.engine.operations import Backend
+from backstay.engine.fencing import recheck_call
+from backstay.engine.operations import Backend, new_id
 from backstay.integrations.mcp import replies
 from backstay.integrations.mcp.connection import Exchange, Link, Lost, NeverLeft
 from backstay.integrations.mcp.messages import (

@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 from backstay.core.calls import PAUSE_SECONDS
 from backstay.core.errors import Refused
 from backstay.core.runs import Again
-from backstay.engine.gateway import SESSION_PREFIX
-from backstay.engine.ids import new_id
+from backstay.engine.chats import SESSION_PREFIX
+from backstay.engine.operations import new_id
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Worker

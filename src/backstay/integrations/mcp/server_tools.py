@@ -10,8 +10,8 @@ from typing import Any
 from backstay.core.errors import StoreUnavailable
 from backstay.core.release import Release, Tool
 from backstay.core.values import canonical, encode, note
+from backstay.engine.chats import Standing, gateway_standing
 from backstay.engine.drift import report_drift
-from backstay.engine.gateway import Standing, gateway_standing
 from backstay.engine.operations import Backend
 from backstay.integrations.mcp.connection import Link
 from backstay.integrations.mcp.messages import Message

@@ -7,7 +7,7 @@ from typing import Any
 
 from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.snapshot import Stage
-from backstay.engine.gateway import gateway_standing
+from backstay.engine.chats import gateway_standing
 from backstay.engine.operations import Backend
 from backstay.integrations.mcp.calls import Calls
 from backstay.integrations.mcp.connection import Link, Lost, Outlet, Tasks, log

@@ -18,7 +18,7 @@ from backstay.integrations.chats.models import deployment_in, for_deployment, is
 from backstay.integrations.chats.serving import Variables
 from backstay.integrations.openai_agents._private import client_of, rebuilt
 from backstay.runtime.agent import Agent
-from backstay.runtime.model_builders import ModelBuilder
+from backstay.runtime.attesting import ModelBuilder
 from backstay.runtime.worker import Worker
 
 

@@ -60,8 +60,8 @@ from backstay.integrations.pydantic_ai.tools import (
     send,
 )
 from backstay.runtime.agent import Agent
+from backstay.runtime.attesting import ModelBuilder
 from backstay.runtime.invoking import ASYNC
-from backstay.runtime.model_builders import ModelBuilder
 
 _FINDERS = ("tool-search", "capability-load")
 """The kinds of the framework's own tools, which only reveal deferred tools that are then fenced."""

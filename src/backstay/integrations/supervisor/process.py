@@ -23,8 +23,8 @@ from backstay.core.record import Record
 from backstay.core.values import MIB, encode
 from backstay.integrations.supervisor.proxy import Proxy, answers, private_socket
 from backstay.integrations.supervisor.watcher import Installation, ReleaseWatcher
-from backstay.runtime.calling import ReportedOutcome, begin_call, end_call
 from backstay.runtime.live_files import CHECKOUT, LISTEN_FD, SUPERVISOR
+from backstay.runtime.remote_calls import ReportedOutcome, begin_call, end_call
 
 # The pipe closes however the supervisor ends, also by SIGKILL. No portable signal says that a parent has died.
 _GUARD = """

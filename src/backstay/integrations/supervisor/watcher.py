@@ -14,10 +14,9 @@ from backstay.core.errors import BackstayError
 from backstay.core.release import Bundle, Environment, Release
 from backstay.core.runs import Place
 from backstay.core.workers import Attestation, pinned_packages
-from backstay.engine.ids import new_id
-from backstay.engine.operations import Backend
+from backstay.engine.drift import EXEC
+from backstay.engine.operations import Backend, new_id
 from backstay.engine.releases import get_bundle, get_release
-from backstay.engine.worker_drift import EXEC
 from backstay.integrations.supervisor.checkout import Checkout, Contents, contents_of
 from backstay.integrations.supervisor.launch import Command, Places, places_of
 from backstay.manifest.checkout import checkout

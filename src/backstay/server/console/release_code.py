@@ -12,9 +12,7 @@ from backstay.control.tokens import Token
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.release import Release
 from backstay.core.values import note
-from backstay.engine.ids import new_id
-from backstay.engine.io import Io, P, T
-from backstay.engine.operations import Context, HotOperation, Operation, RequestT
+from backstay.engine.operations import Context, HotOperation, Io, Operation, P, RequestT, T, new_id
 from backstay.engine.releases import get_bundle, get_release
 from backstay.server.access import Access, CheckedBackend
 from backstay.server.console.sessions import valid_token

@@ -1,32 +1,158 @@
-"""Any call that is not plainly new: decided under the agent's lock, with what the store really holds."""
+"""Decides whether a call may be sent, and records that before anything is sent."""
 
+import time
 from typing import Any
 
 from msgspec.structs import replace
 
-from backstay.core.calls import PENDING, UNSETTLED, Call, Cleared, IntentRow, Outcome, RefusalCode, Result, Unsettled
+from backstay.core.calls import (
+    PENDING,
+    UNSETTLED,
+    Call,
+    Cleared,
+    IntentRow,
+    Outcome,
+    Planned,
+    PlannedAt,
+    RefusalCode,
+    Result,
+    Unsettled,
+)
 from backstay.core.errors import InvalidInput
-from backstay.core.fence import Admit, Await, History, Refuse, Repeat, decide
+from backstay.core.fence import NO_HISTORY, Admit, Await, History, Refuse, Repeat, decide, recheck
 from backstay.core.runs import RunRow, RunStatus
 from backstay.core.schemas import digest_of, is_digest_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
-from backstay.engine.clearance.recording import (
-    FenceAnswer,
-    admitted,
-    authority,
-    awaiting_approval,
-    grounds,
-    new_intent,
-    why_approval,
-)
-from backstay.engine.clearance.spellings import holder_of
-from backstay.engine.clearance.spending import note_overruns, overruns
-from backstay.engine.effects import effect_of, effects_of, result_of
-from backstay.engine.operations import Context
+from backstay.engine.call_history import holder_of, note_overruns, other_identities, overruns
+from backstay.engine.effects import approval_reason, effect_of, effects_of, find_intent, result_of
+from backstay.engine.operations import Context, Io, Role, hot_operation, operation
 from backstay.engine.settlement import expire_if_overdue, withdraw
 from backstay.store import budgets, events, intents, runs
+from backstay.store.cas_statements import (
+    ADMIT,
+    ADMIT_AND_SPEND,
+    ADMIT_IF_NEW,
+    ADMIT_UNLESS_HELD,
+    CHECK_ADMIT_AND_SPEND,
+    CLEAR_PLAN,
+    CLEAR_PLAN_AND_SPEND,
+)
 from backstay.store.transaction import Transaction
+
+FenceAnswer = Cleared | Planned | Unsettled | Result
+
+_EVENT_KINDS = {
+    Outcome.SENDING: "cleared",
+    Outcome.AUTHORIZED: "planned",
+    Outcome.AWAITING_APPROVAL: "approval_wanted",
+    Outcome.BLOCKED: "refused",
+    Outcome.STALE: "refused",
+}
+
+
+def admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempotency_key: str) -> FenceAnswer:
+    if admission.outcome == Outcome.SENDING:
+        return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
+    if admission.outcome == Outcome.AUTHORIZED:
+        return Planned(call.token, PlannedAt(call.release, snapshot.epoch), head)
+    return awaiting_approval(call.token, why_approval(admission))
+
+
+def awaiting_approval(intent_id: str, why: str | None = None) -> Result:
+    """Returns the answer to a call that was put to an approver."""
+    reason = approval_reason(intent_id, why)
+    return Result(Outcome.AWAITING_APPROVAL, intent_id, reason=reason, code=RefusalCode.NEEDS_APPROVAL)
+
+
+def why_approval(admission: Admit) -> str | None:
+    """Returns the budget for which a call awaits approval, in words, if that is why it does."""
+    return str(admission.overruns[0]) if admission.overruns and admission.outcome == Outcome.AWAITING_APPROVAL else None
+
+
+def authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    facts = {
+        "outcome": verdict.outcome,
+        "run": call.run,
+        "tool": call.tool,
+        "release": call.release,
+        "policy": snapshot.policy_id,
+        "epoch": snapshot.epoch,
+        "worker": call.worker,
+    }
+    if isinstance(verdict, Admit):
+        if verdict.approver:
+            facts["approver"] = verdict.approver
+        if verdict.follows:
+            facts["follows"] = verdict.follows.id
+        if verdict.observed:
+            facts["observed"] = True
+    else:
+        facts |= grounds(verdict)
+    return facts
+
+
+def grounds(refusal: Refuse) -> dict[str, Any]:
+    """Returns the facts that say why a call was refused."""
+    return {"code": refusal.code} | ({"held_by": [effect.id for effect in refusal.held_by]} if refusal.held_by else {})
+
+
+def payload_of(call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    """Return the payload of a call's first event."""
+    payload: dict[str, Any] = {"args": call.args if call.redacted is None else call.redacted}
+    if call.key is not None:
+        payload["key"] = call.key
+    if call.context is not None:
+        payload["context"] = call.context
+    if call.redacted is not None:
+        payload["redacted"] = True
+    if isinstance(verdict, Refuse):
+        return payload | {"reason": verdict.reason}
+    if verdict.rules.defaults:
+        payload["defaults"] = verdict.rules.defaults
+    if verdict.observed:
+        payload["observed"] = verdict.observed
+    if verdict.overruns and (reason := why_approval(verdict)):
+        payload["reason"] = reason
+    return payload
+
+
+def new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    """The parameters of `ADMIT`. A refusal is recorded too, but takes no request key."""
+    payload, columns = payload_of(call, verdict), columns_of(snapshot, call)
+    if isinstance(verdict, Admit):
+        columns["timeout"] = verdict.rules.timeout
+    else:
+        columns |= {"slot": None, "is_write": 0, "timeout": 0.0}
+    if verdict.outcome != Outcome.SENDING:
+        columns |= {"outcome": verdict.outcome.value, "hold": None, "attempts": 0}
+    kind, facts = _EVENT_KINDS[verdict.outcome], to_text(authority(snapshot, call, verdict))
+    columns |= events.new_event(context.agent, context.actor, call.token, "", kind, facts, to_text(payload))
+    return columns
+
+
+def columns_of(snapshot: Snapshot, call: Call) -> dict[str, Any]:
+    """Of the call's intent once it is cleared."""
+    return {
+        "run": call.run,
+        "holder": call.holder,
+        "worker": call.worker,
+        "tenant": call.tenant,
+        "turn": call.turn,
+        "slot": call.slot,
+        "hold": call.fingerprint if call.slot else None,
+        "digest": call.digest,
+        "keyed": int(call.key is not None),
+        "is_write": int(call.slot is not None),
+        "tool": call.tool,
+        "release": call.release,
+        "policy": snapshot.policy_id,
+        "epoch": snapshot.epoch,
+        "outcome": "SENDING",
+        "checkpoint": call.checkpoint,
+        "attempts": 1,
+    }
+
 
 _OVERTAKEN = Result(
     Outcome.BLOCKED,
@@ -254,3 +380,120 @@ def _take_over_key(tx: Transaction, history: History) -> None:
     # A business key stays with its last effect even if that failed, so that the next can learn from it.
     if history.holder:
         intents.update(tx, history.holder.id, hold=None)
+
+
+NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left something open")
+"""For a call that is `only_if_new`. Nothing is recorded."""
+
+
+@hot_operation
+async def clear(context: Context, io: Io, call: Call) -> FenceAnswer:
+    """Decide whether a call may be sent, and record it."""
+    snapshot = context.catalog.cached
+    # A swap can't weigh the call against earlier effects.
+    if snapshot and not (call.unconfirmed_effects or call.asked or other_identities(context.catalog, call)):
+        by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
+        if clearance := await by_swap(context, io, snapshot, call):
+            return clearance
+    return await io.blocking(_clear_with_history, context, call)
+
+
+async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> FenceAnswer | None:
+    verdict = decide(snapshot, call, NO_HISTORY)
+    if not isinstance(verdict, Admit) or verdict.outcome == Outcome.AWAITING_APPROVAL:
+        return None
+    params = new_intent(context, snapshot, call, verdict)
+    statement = ADMIT_IF_NEW if call.only_if_new else ADMIT
+    if call.as_given and call.only_if_new:
+        return None
+    if call.as_given:
+        statement, params["other_hold"] = ADMIT_UNLESS_HELD, call.as_given.fingerprint
+    if verdict.rules.meters:
+        if not (bill := verdict.rules.bill(call)).is_complete:
+            return None
+        statement = ADMIT_AND_SPEND if statement is ADMIT else CHECK_ADMIT_AND_SPEND
+        params |= bill.columns() | {"other_hold": params.get("other_hold"), "only_if_new": int(call.only_if_new)}
+    if not await io.commit(context.store, (statement, params)):
+        return None
+    return admitted(snapshot, call, verdict, params["hash"], call.token)
+
+
+async def _clear_plan_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Cleared | None:
+    """A plan of a write that nothing has happened to is cleared if the same call, made anew, would be."""
+    if not (call.intent and call.head and call.slot) or call.as_given:
+        return None
+    verdict = decide(snapshot, replace(call, intent=None), NO_HISTORY)
+    if not isinstance(verdict, Admit) or verdict.outcome != Outcome.SENDING or verdict.observed:
+        return None
+    facts = to_text(authority(snapshot, call, verdict))
+    params = events.new_event(context.agent, context.actor, call.intent, call.head, "cleared", facts, None)
+    params |= columns_of(snapshot, call) | {"previous": call.head, "token": call.token}
+    statement = CLEAR_PLAN
+    if verdict.rules.meters:
+        if not (bill := verdict.rules.bill(call)).is_complete:
+            return None
+        statement = CLEAR_PLAN_AND_SPEND
+        params |= bill.columns()
+    match await io.commit(context.store, (statement, params)):
+        case [created_at]:
+            return Cleared(
+                call.intent, params["hash"], snapshot.policy_id, call.intent, created_at, verdict.rules.retries
+            )
+    return None
+
+
+@operation(Role.VIEWER)
+def is_on_the_wire(context: Context, intent_id: str) -> bool:
+    """Whether an equal call still has to wait for this one."""
+    with context.read() as tx:
+        row = intents.get(tx, intent_id)
+        return bool(row and row.outcome == Outcome.SENDING and not intents.is_overdue(tx, intent_id))
+
+
+@operation(Role.AGENT)
+def recheck_call(context: Context, intent_id: str) -> Result | None:
+    """Why a write that was cleared may not send a further request, or None if it may."""
+    with context.read() as tx:
+        intent = find_intent(tx, intent_id)
+        refusal = recheck(context.catalog.snapshot(tx), intent, runs.get(tx, intent.run or ""))
+    return Result(refusal.outcome, intent_id, reason=refusal.reason, code=refusal.code) if refusal else None
+
+
+def _clear_with_history(context: Context, call: Call) -> FenceAnswer:
+    if call.only_if_new:
+        with context.read() as tx:
+            # A request that was repeated on its way must get the clearance that it got before.
+            if intents.get(tx, call.token) is None:
+                return NOT_NEW
+    return _replay(context, call) or clear_under_lock(context, call)
+
+
+def _replay(context: Context, call: Call) -> Result | None:
+    """The success that the call repeats. Finding it writes nothing, so a long run's retry keeps nobody waiting."""
+    snapshot = context.catalog.cached
+    if snapshot is None or call.slot is None or call.intent:
+        return None
+    with context.read() as tx:
+        same = intents.by_request(tx, call.run, call.turn, call.slot)
+        holder = intents.by_hold(tx, call.fingerprint) if call.key is not None and same is None else None
+        earlier = same or holder
+        if earlier is None or (earlier.outcome, earlier.tool) != (Outcome.SUCCEEDED, call.tool):
+            return None
+        verdict = decide(snapshot, call, History(run_of(tx, call), same, holder))
+        return result_of(effect_of(tx, context.catalog, earlier)) if isinstance(verdict, Repeat) else None
+
+
+@operation(Role.AGENT)
+def renew_clearance(context: Context, intent_id: str, token: str) -> str | None:
+    """Give an attempt one more timeout, or say why it may change nothing more."""
+    with context.write() as tx:
+        intent, snapshot = intents.get(tx, intent_id), context.catalog.snapshot(tx)
+        if intent is None or intent.compensates or intent.outcome not in UNSETTLED or intent.returned_at is not None:
+            return "its effect has been settled meanwhile"
+        if intent.token != token or intent.attempts > 1:
+            return "its effect has been sent more than once, and the provider may have forgotten the key"
+        if refusal := recheck(snapshot, intent, runs.get(tx, intent.run or "")):
+            return refusal.reason
+        # No reconciler's `Absent` is believed until a timeout after this.
+        intents.update(tx, intent.id, deadline=tx.now + intent.timeout)
+        return None

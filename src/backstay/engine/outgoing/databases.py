@@ -1,14 +1,197 @@
-"""Observes psycopg and asyncpg, and so SQLAlchemy on either."""
+"""Observes `sqlite3`, psycopg and asyncpg, and so SQLAlchemy on any of them."""
 
+import gc
+import re
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 from backstay.core.outcomes import Action, ActionStatus
-from backstay.engine.outgoing import sqlite
 from backstay.engine.outgoing.patching import Steps, connecting, observe, unobserved, when_imported
-from backstay.engine.outgoing.statements import Kind, classify
-from backstay.engine.outgoing.watch import Watch
+from backstay.engine.outgoing.watch import WATCH, Stopped, Watch, active
+
+Kind = Literal["read", "maybe", "write", "commit", "rollback"]
+"""A `maybe` is a query that calls a function which could write."""
+
+_QUOTED = re.compile(
+    r"""\b[eE]'(?:[^'\\]|\\.|'')*+'|'[^']*+'|"[^"]*+"|--[^\n]*+|/\*.*?(?:\*/|\Z)|\$(\w*+)\$.*?(?:\$\1\$|\Z)""",
+    re.DOTALL,
+)
+_WORD = re.compile(r"[a-z_]\w*")
+_CALLED = re.compile(r"(?<![\w.])(?:pg_catalog\.)?([\w.]++)\s*+\(")
+_WRITES_INSIDE = re.compile(r"\b(insert|delete|merge|into|(?<!for )(?<!key )update)\b")
+_QUERIES = {"select", "with", "values", "table", "explain", "declare"}
+_HARMLESS = _WORD.findall(
+    "begin start savepoint release set reset show fetch move close listen unlisten discard deallocate lock"
+)
+# Keywords that a bracket can follow, types, and the built-in functions that lookups commonly use.
+_NEVER_WRITE = _WORD.findall(
+    """select from where and or not in any all some exists as on using join values over filter by when then else case
+    having union intersect except distinct between like ilike limit offset lateral materialized row array group is
+    cast numeric decimal varchar char timestamp timestamptz count sum min max avg coalesce nullif greatest least
+    lower upper length trim substring substr concat replace position round abs floor ceil now date date_trunc date_part
+    extract age to_char to_date to_timestamp array_agg string_agg json_agg jsonb_agg json_build_object
+    jsonb_build_object row_to_json to_json to_jsonb unnest generate_series row_number rank bool_and bool_or version
+    current_schema current_database current_setting to_regtype to_regclass pg_advisory_unlock_all"""
+)
+
+
+def classify(sql: str) -> list[tuple[str, Kind]]:
+    """Returns the keyword and the kind of each statement in the text."""
+    # A quoted name becomes a word that is not known, in case it names a function.
+    text = _QUOTED.sub(lambda found: "_" if found[0][0] == '"' else " ", sql).lower()
+    statements = (" ".join(statement.split()) for statement in text.split(";"))
+    return [_classify(word[0], statement) for statement in statements if (word := _WORD.search(statement))]
+
+
+def _classify(word: str, statement: str) -> tuple[str, Kind]:
+    kind: Kind = "write"
+    if word in ("commit", "end") or statement.startswith("prepare transaction"):
+        kind = "write" if statement.startswith("commit prepared") else "commit"
+    elif word in ("rollback", "abort"):
+        kind = "read" if " to " in statement else "rollback"
+    elif word in _HARMLESS or (word == "copy" and " to stdout" in statement and "(" not in statement):
+        kind = "read"
+    elif word in _QUERIES and not _WRITES_INSIDE.search(statement):
+        kind = "read" if all(name in _NEVER_WRITE for name in _CALLED.findall(statement)) else "maybe"
+    return word.upper()[:20], kind
+
+
+_DATABASE = "SQLite"
+_CHANGES_ROWS = ("INSERT", "UPDATE", "DELETE", "REPLACE", "WITH")
+_MAY_ADD_NO_ROW = re.compile(r"\b(ignore|conflict|select)\b", re.IGNORECASE)
+_PRAGMA_WRITES = re.compile(r"\b(user_version|application_id|schema_version)\s*[=(]", re.IGNORECASE)
+
+_tracers: "WeakValueDictionary[int, _Tracer]" = WeakValueDictionary()
+"""By the id of the connection. An entry goes when the connection does, or when its owner sets another callback."""
+
+
+def _patch_sqlite(sqlite3: Any) -> None:
+    original = sqlite3.connect
+
+    @wraps(original)
+    def connect(*args: Any, **options: Any) -> Any:
+        connection = original(*args, **options)
+        if WATCH.get() and (watch := active()) and adopt(connection):
+            watch.traced = watch.traced | {id(connection)}
+        return connection
+
+    sqlite3.connect = sqlite3.dbapi2.connect = connect
+
+
+def note_opened(watch: Watch, connection: Any) -> None:
+    """Notes a connection that a tool opens, in case it doesn't come from the wrapped `connect`."""
+
+    def check() -> None:
+        if id(connection) not in watch.traced or not (is_watched(connection) or _changes(connection) is None):
+            watch.note(Action("use", "a SQLite connection", ActionStatus.UNSEEN))
+
+    watch.at_end.append(check)
+
+
+def is_watched(connection: Any) -> bool:
+    """Says whether all that the connection does from now on will be seen."""
+    return id(connection) in _tracers
+
+
+def adopt(connection: Any) -> bool:
+    """Starts tracing a connection, unless it belongs to another thread or may have a callback of its owner's."""
+    if is_watched(connection):
+        return True
+    # The module has no way to ask for a connection's callbacks, but the garbage collector lists them.
+    own = (type(connection), connection.row_factory, connection.text_factory)
+    for held in gc.get_referents(connection):
+        if callable(held) and held not in own and not hasattr(held, "cache_info"):
+            return False
+    tracer = _Tracer(connection)
+    try:
+        connection.set_trace_callback(tracer)
+    except connection.ProgrammingError:
+        return False
+    _tracers[id(connection)] = tracer
+    return True
+
+
+def _changes(connection: Any) -> int | None:
+    """Returns how many rows the connection has changed, or None if it is closed."""
+    try:
+        return int(connection.total_changes)
+    except connection.ProgrammingError:
+        return None
+
+
+class _Tracer:
+    """Is told of each statement as it starts, but not of its result. The count of changed rows stands in for that."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._uncommitted: list[Action] = []
+        """The writes of the open transaction. Calls may share a connection, so any of them can end it."""
+
+    def __call__(self, sql: str) -> None:
+        if self._uncommitted or WATCH.get():
+            try:
+                self._trace(active(), sql)
+            except Stopped:
+                # An exception can't get out of a trace callback.
+                self._connection.interrupt()
+
+    def _trace(self, watch: Watch | None, sql: str) -> None:
+        connection = self._connection
+        verb, kind = next(iter(classify(sql[:2000] if sql[:6].upper() in _CHANGES_ROWS else sql)), ("", "read"))
+        if not connection.in_transaction:
+            self._end(ActionStatus.ACCEPTED)
+            if watch:
+                watch.state["transaction", id(connection)] = True
+        if kind == "rollback":
+            self._end(ActionStatus.REFUSED)
+        elif kind == "commit":
+            if watch and self._uncommitted:
+                watch.check_deadline()
+            elif watch and ("transaction", id(connection)) not in watch.state:
+                # The transaction is older than the call, so it may hold writes that were not seen.
+                watch.begin(Action(verb, _DATABASE, ActionStatus.UNSEEN))
+            self._end(ActionStatus.ACCEPTED)
+        elif verb == "RELEASE":
+            self._end(ActionStatus.ACCEPTED)  # Releasing the outermost savepoint commits.
+        elif verb == "CREATE" and "if not exists" in sql[:60].lower():
+            pass  # Tools do this as they connect, and doing it twice is harmless.
+        elif watch and kind == "write" and (verb != "PRAGMA" or _PRAGMA_WRITES.search(sql)):
+            self._write(watch, verb, sql)
+
+    def _write(self, watch: Watch, verb: str, sql: str) -> None:
+        connection = self._connection
+        answer = ActionStatus.MADE if connection.in_transaction else ActionStatus.ACCEPTED
+        # One action stands for a run of like statements, such as those of an `executemany`.
+        last = watch.state.get((verb, id(connection)))
+        if last and last.answer == answer:
+            watch.check_deadline()
+            return
+        action = watch.state[verb, id(connection)] = watch.begin(Action(verb, _DATABASE, answer))
+        if answer == ActionStatus.MADE:
+            self._uncommitted.append(action)
+        must_add_row = verb == "INSERT" and not _MAY_ADD_NO_ROW.search(sql)
+        is_counted = verb in _CHANGES_ROWS
+        watch.at_end.append(partial(self._conclude, action, _changes(connection) if is_counted else -1, must_add_row))
+
+    def _end(self, answer: ActionStatus) -> None:
+        ended, self._uncommitted = self._uncommitted, []
+        for action in ended:
+            action.answer, action.status = answer, "rolled back" if answer == ActionStatus.REFUSED else None
+
+    def _conclude(self, action: Action, changes_before: int | None, must_add_row: bool) -> None:
+        changes = _changes(self._connection)
+        if action.answer == ActionStatus.MADE:
+            self._uncommitted = [other for other in self._uncommitted if other is not action]
+            if changes in (None, changes_before):
+                action.answer, action.status = ActionStatus.REFUSED, "not committed"
+        elif action.answer == ActionStatus.ACCEPTED and changes == changes_before:
+            action.status = "no row changed"
+            action.answer, action.is_change = (
+                (ActionStatus.REFUSED, True) if must_add_row else (ActionStatus.ACCEPTED, False)
+            )
+
 
 Status = Literal["idle", "open", "aborted", "closed"]
 """The state of a connection's transaction."""
@@ -211,6 +394,6 @@ def _asyncpg_prepared(watch: Watch | None, statement: Any, /, *_: Any, **__: Any
 
 def install() -> None:
     """Wraps each driver that is imported, now or later."""
-    when_imported("sqlite3", sqlite._patch_sqlite)
+    when_imported("sqlite3", _patch_sqlite)
     when_imported("psycopg", _patch_psycopg)
     when_imported("asyncpg", _patch_asyncpg)

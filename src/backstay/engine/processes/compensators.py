@@ -11,9 +11,9 @@ from backstay.core.errors import BackstayError, NotSent, Refused
 from backstay.core.release import Spec
 from backstay.core.values import to_text
 from backstay.engine.current import SENDING, Sending
-from backstay.engine.endings import conclude
 from backstay.engine.outgoing import WATCH, Watch
-from backstay.engine.release_process import Checkout, ReleaseProcess
+from backstay.engine.outgoing.conclusion import conclude
+from backstay.engine.processes.release_process import Checkout, ReleaseProcess
 from backstay.engine.secrets import Secrets
 
 

@@ -22,17 +22,15 @@ from backstay.core.runs import Entered, Place, RunEntry, RunExit, RunStatus, Tur
 from backstay.core.schemas import digest_of
 from backstay.core.tracker import Caller, CallTracker
 from backstay.core.values import checked_name, encode, note, to_text
-from backstay.engine import turns
-from backstay.engine.clearance import is_on_the_wire
-from backstay.engine.clearance.under_lock import clear_in
+from backstay.engine import routing
 from backstay.engine.effects import effect_of, find_intent, result_of
-from backstay.engine.endings import outcome_of
-from backstay.engine.ids import new_id
-from backstay.engine.operations import Context, Role, operation
+from backstay.engine.fencing import clear_in, is_on_the_wire
+from backstay.engine.operations import Context, Role, new_id, operation
+from backstay.engine.outgoing.conclusion import outcome_of
 from backstay.engine.routing import record_refused_turn, refused_by
 from backstay.engine.runs import check_names, enter_in, leave_in
 from backstay.engine.settlement import expire_if_overdue, record_report
-from backstay.runtime.forming import identify_call
+from backstay.runtime.dispatch import identify_call
 from backstay.store import intents, runs
 from backstay.store.transaction import Transaction
 
@@ -222,7 +220,7 @@ def _enter(context: Context, tx: Transaction, request: _Request) -> Entered | Un
     snapshot, run = context.catalog.snapshot(tx), runs.get(tx, request.run)
     if run and (run.holder, run.status) == (_HOLDER, RunStatus.RUNNING) and request.tenant in (None, run.tenant):
         earlier = intents.earlier(tx, run.id, run.turn)
-        rekeyed = turns.rekeyed(tx, context.catalog, context.catalog.release(tx, run.release), earlier)
+        rekeyed = routing.rekeyed(tx, context.catalog, context.catalog.release(tx, run.release), earlier)
         entered = Entered(run.release, snapshot.epoch, run.tenant, run.turn, earlier=earlier, rekeyed=rekeyed)
         return replace(entered, put_to_approval=intents.put_to_approval(tx, run.id, run.turn))
     serves = (request.release,) if request.release else tuple(snapshot.live)
