@@ -94,7 +94,7 @@ def _default(value):
 
 
 def _choices(values):
-    return f"({'|'.join(sorted(map(str, values)))})" if values else ""
+    return f"({'|'.join(sorted(str(value).replace(' ', '_') for value in values))})" if values else ""
 
 
 def command_lines(command=None, place="command backstay"):

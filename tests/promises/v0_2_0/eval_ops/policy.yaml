@@ -1,0 +1,2 @@
+arguments:
+  launch_rerun_job: {properties: {case_ids: {maxItems: 2}}}
