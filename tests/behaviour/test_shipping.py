@@ -3,13 +3,18 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
+from backstay.client import open_backend
+from backstay.control.labels import label_release
 from backstay.core.canonical import digest_bytes
+from backstay.core.errors import Refused
 from backstay.core.values import canonical, encode
+from tests.support.project import AGENT
 from tests.support.shipping import promote
 
 WAIVERS = ("--waive", "probe", "--reason", "a test")
@@ -94,6 +99,23 @@ def test_a_ci_token_gathers_evidence_and_is_refused_a_promotion_before_the_eval_
     assert "needs the role operator" in ship(project, status=1)["message"]
     assert project.json("release", "show", "r1")["evidence"] == []
     assert ship(project, "--dry-run")["status"] == "ready"
+
+
+@pytest.mark.parametrize("store_kind", ["http"])
+def test_only_an_operator_changes_the_labels_of_a_release_that_has_served(project, server, monkeypatch):
+    project.describe("One.")
+    assert ship(project, passing=False, status=1)["status"] == "refused"
+    ship(project, "--label", "image=one")
+    project.create("Two.")
+    ci = server.token("ci")
+    with monkeypatch.context() as as_ci, closing(open_backend(AGENT, server.url, ci)) as backend:
+        as_ci.setenv("BACKSTAY_TOKEN", ci)
+        assert project.json("release", "label", "r2", "image=two") == {"image": "two"}
+        assert "needs the role operator" in project.json("release", "label", "r1", "image=other", status=1)["message"]
+        with pytest.raises(Refused, match="no longer a candidate"):
+            backend.call(label_release, "r1", {"image": "other"})
+
+    assert project.json("release", "label", "r1", "ticket=7") == {"image": "one", "ticket": "7"}
 
 
 @one_store

@@ -8,7 +8,9 @@ import pytest
 
 import backstay
 from backstay.client import open_backend
+from backstay.control.health.actions import accept_health
 from backstay.control.watch import watch_step
+from backstay.core.errors import Refused
 from tests.support.editions import stages, start_rollout
 from tests.support.project import AGENT, cases
 from tests.support.shipping import promote
@@ -69,6 +71,11 @@ def test_more_writes_stop_a_ramp_until_a_person_accepts_them(project, provider, 
     # Quiet runs bring the mean down, and it still waits.
     work(agent, provider, "quiet", 45, calls=0, tenant="acme")
     assert project.json("watch", "--once")["canary"]["verdict"] == "changed"
+    with (
+        closing(open_backend(AGENT, project.database_url)) as backend,
+        pytest.raises(Refused, match="more has changed"),
+    ):
+        backend.call(accept_health, "r2", "only the calls were shown", ("calls",))
     project.cli("accept", "r2", "--reason", "it now splits each job")
     assert project.json("watch", "--once")["canary"]["action"] == "promoted"
     assert problems(project) == []

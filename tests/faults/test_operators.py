@@ -22,9 +22,13 @@ from backstay.control.approvals import approve, reject
 from backstay.control.compensation.plan import Selection
 from backstay.control.compensation.procedure import compensate
 from backstay.control.effects import resolve
+from backstay.control.halting import resume
 from backstay.control.rollback.plan import RollbackRequest
 from backstay.control.rollback.procedure import roll_back
+from backstay.control.runs import unblock_run
+from backstay.control.status import history
 from backstay.core.calls import Outcome
+from backstay.core.errors import Refused
 from backstay.store.sqlite import SqliteConnection
 from tests.support.project import AGENT, cases, failure, schema, wait_until
 from tests.support.versions import BOTH_STORES, ONE_STORE, save
@@ -172,3 +176,22 @@ def test_two_operators_settle_approve_and_undo_once(project, provider, incident)
     at_once(project, *[lambda backend: list(compensate(backend, Selection(release="r2")))] * 2)
     assert provider.cancellations == [{"job": "job-1"}]
     project.cli("ledger", "verify")
+
+
+@BOTH_STORES
+def test_resume_and_unblock_lift_only_what_the_operator_was_shown(project, incident):
+    project.cli("halt", "--reason", "first")
+    project.sql("UPDATE runs SET blocked = 'a newer cause' WHERE id = 'saved'")
+    with closing(open_backend(AGENT, project.database_url)) as backend:
+        [first] = backend.call(history, ("halted",))
+        project.cli("halt", "--reason", "second")
+        with pytest.raises(Refused, match="another halt"):
+            backend.call(resume, shown=first.id)
+        assert backend.call(resume, shown=backend.call(history, ("halted",))[0].id).earlier.startswith("second")
+        assert backend.call(resume, shown=first.id).earlier is None
+
+        with pytest.raises(Refused, match="another reason"):
+            backend.call(unblock_run, "saved", "seen", "an older cause")
+        assert backend.call(unblock_run, "saved", "seen", "a newer\r\ncause").blocked is None
+        with pytest.raises(Refused, match="no longer held"):
+            backend.call(unblock_run, "saved", "seen", "a newer cause")

@@ -48,6 +48,7 @@ FORBIDDEN_TO_AGENTS = [
     "record_probes",
     "record_rehearsal",
     "record_readings",
+    "relabel_release",
     "begin_compensation",
     "end_compensation",
     "close_items",

@@ -20,7 +20,7 @@ class Halt(Record, frozen=True):
     reason: str | None
     on_the_wire: list[Effect]
     earlier: str | None = None
-    """The reason for the halt that was in force already, if one was."""
+    """The reason for the halt that was in force before this command, if one was."""
 
 
 @operation(Role.OPERATOR)
@@ -39,9 +39,19 @@ def halt(context: Context, reason: str = "") -> Halt:
 
 
 @operation(Role.OPERATOR)
-def resume(context: Context, reason: str = "", reconciled: bool = False, free_keys: bool = False) -> Halt:
-    """Let writes through again. After a restore, only on the operator's word that it has been `reconciled`."""
+def resume(
+    context: Context, reason: str = "", reconciled: bool = False, free_keys: bool = False, shown: int | None = None
+) -> Halt:
+    """Let writes through again. After a restore, only on the operator's word that it has been `reconciled`.
+
+    `shown` is the id of the `halted` event that the operator saw. If a later halt is in force, nothing is resumed.
+    """
     with context.write() as tx:
+        earlier = agents.get(tx).halted
+        latest = events.latest_of_agent(tx, ["halted"])
+        if earlier is not None and latest and shown not in (None, latest.id):
+            message = f"there has been another halt, by {latest.actor}, so nothing was resumed"
+            raise Refused(message, hint="Read its reason first.")
         if backups.remembers_until(tx) is not None:
             if not reconciled:
                 raise Refused(
@@ -58,9 +68,9 @@ def resume(context: Context, reason: str = "", reconciled: bool = False, free_ke
             epoch = backups.start_era(tx)
             backups.end_restore(tx)
             events.record(tx, "restore_reconciled", reason=checked_reason(reason), epoch=epoch, freed=len(left_out))
-        if agents.get(tx).halted is not None:
+        if earlier is not None:
             agents.resume(tx, note(reason) or None)
-    return Halt(False, None, [])
+    return Halt(False, None, [], earlier)
 
 
 def _still_left_out(tx: Transaction) -> list[str]:

@@ -1,6 +1,6 @@
 """A release's labels: where it came from, such as a commit or an image. They are outside its digest."""
 
-from backstay.core.errors import InvalidInput
+from backstay.core.errors import InvalidInput, Refused
 from backstay.core.snapshot import Stage
 from backstay.core.values import checked_name
 from backstay.engine.catalog import find_release
@@ -19,8 +19,8 @@ _EVENT = "release_labelled"
 
 def labels_of(tx: Transaction, release_id: str) -> Labels:
     """Returns the labels that a release has now."""
-    history = [event.facts["labels"] for event in events.of_agent(tx, [_EVENT]) if event.facts["release"] == release_id]
-    return history[-1] if history else {}
+    latest = events.latest_of_agent(tx, [_EVENT], release_id)
+    return latest.facts["labels"] if latest else {}
 
 
 def label_candidate(tx: Transaction, row: ReleaseRow, labels: Labels) -> Labels:
@@ -33,7 +33,18 @@ def label_candidate(tx: Transaction, row: ReleaseRow, labels: Labels) -> Labels:
 
 @operation(Role.CI)
 def label_release(context: Context, release: str, labels: Labels) -> Labels:
-    """Set labels of a release, and return all that it has. An empty value removes a label."""
+    """Set labels of a candidate, and return all that it has. An empty value removes a label."""
+    with context.write() as tx:
+        row = find_release(tx, release)
+        if row.stage != Stage.CANDIDATE:
+            message = f"{row.id} is no longer a candidate, and its labels say what a rollback to it must deploy"
+            raise Refused(message, hint=f"An operator can change them: `backstay release label {row.id} NAME=VALUE`.")
+        return _update(tx, row.id, labels)
+
+
+@operation(Role.OPERATOR)
+def relabel_release(context: Context, release: str, labels: Labels) -> Labels:
+    """Set labels of any release, even one that has served, and return all that it has."""
     with context.write() as tx:
         return _update(tx, find_release(tx, release).id, labels)
 

@@ -335,6 +335,7 @@ def plan_promotion(
         "live releases": to_text([(each.id, each.stage, each.scope) for each in snapshot.serving]),
         "stage": to_text([(row := find_release(tx, release.id)).stage, row.revoked]),
         "evidence": to_text([each.id for each in releases.latest_evidence(tx, release.digest)]),
+        "labels": to_text(labels_of(tx, release.id)),
         "policy": snapshot.policy_id,
         "workers": to_text(sorted(needed)),
     }

@@ -1,9 +1,12 @@
 """Creates, composes, lists, shows and compares releases."""
 
+from pathlib import Path
+from typing import NamedTuple
+
 import msgspec
 
 from backstay.control.evals import known_good
-from backstay.control.labels import Labels, label_candidate, labels_of
+from backstay.control.labels import COMMIT, Labels, label_candidate, labels_of
 from backstay.control.prompt_hazards import mix_hazards
 from backstay.control.validation import validation_checks
 from backstay.core.checks import Check
@@ -92,6 +95,25 @@ def create_release(
         changed = changed_components(context.catalog.release(tx, parent).spec, bundle.spec) if parent else []
         hazards = mix_hazards(tx, context.catalog, context.catalog.release(tx, release_id))
     return Created(release_id, digest, existing is None, parent, changed, hazards, labels)
+
+
+class ProjectRelease(NamedTuple):
+    """What a project's files would be stored as."""
+
+    bundle: Bundle
+    labels: Labels
+    commit_subject: str | None
+
+
+def read_project(manifest: Path, labels: Labels) -> ProjectRelease:
+    """Builds a release from a manifest, and adds the git commit of its files to the given labels."""
+    from backstay.manifest.build import build_bundle
+    from backstay.manifest.checkout import find_commit
+
+    bundle = build_bundle(manifest)
+    if commit := find_commit(manifest, bundle.spec):
+        return ProjectRelease(bundle, {COMMIT: commit.id} | labels, commit.subject)
+    return ProjectRelease(bundle, labels, None)
 
 
 @operation(Role.AGENT)

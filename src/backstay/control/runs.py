@@ -87,11 +87,16 @@ def cancel_runs(context: Context, ids: tuple[str, ...] = (), release: str | None
 
 
 @operation(Role.OPERATOR)
-def unblock_run(context: Context, run: str, reason: str) -> RunSummary:
-    """Let a run that is held write again."""
+def unblock_run(context: Context, run: str, reason: str, shown: str | None = None) -> RunSummary:
+    """Let a run that is held write again. Given the hold's reason as `shown`, it lifts no other hold."""
     reason = checked_reason(reason)
     with context.write() as tx:
         row = find_run(tx, run)
+        if shown is not None and row.blocked is None:
+            raise Refused("this run is no longer held")
+        # A form may change the whitespace of the text that it sends back.
+        if shown is not None and shown.split() != (row.blocked or "").split():
+            raise Refused("this run is now held for another reason, so nothing was done", hint="Read that first.")
         if row.blocked_by == "restore":
             for intent in intents.open_ones(tx, run):
                 if intent.is_write and intent.outcome in UNSETTLED:

@@ -1,22 +1,32 @@
 """`ship`: from a manifest to a promoted release in one step that is safe to repeat, and its report."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
+
+import msgspec
 
 from backstay.control.evals import RecordedEval
 from backstay.control.labels import COMMIT, Labels, describe_labels
 from backstay.control.markdown import code, code_block, table
 from backstay.control.promotion import Promotion, check_request, gather_evidence, promote, review_promotion
-from backstay.control.releases import Created, Diff, create_release, diff_releases, list_releases, show_release
+from backstay.control.releases import (
+    Created,
+    Diff,
+    create_release,
+    diff_releases,
+    list_releases,
+    read_project,
+    show_release,
+)
 from backstay.control.state_compat.rehearsal import StateFolders
 from backstay.core.checks import Check
+from backstay.core.errors import Refused
 from backstay.core.record import Record
 from backstay.core.snapshot import CanaryScope, Stage
 from backstay.core.wording import plural
 from backstay.engine.operations import Backend
-from backstay.manifest.build import build_bundle
-from backstay.manifest.checkout import find_commit, is_behind
+from backstay.manifest.checkout import is_behind
 
 _ON_PURPOSE = "To ship it on purpose: `backstay promote {}`."
 
@@ -52,17 +62,15 @@ def ship(
 ) -> Shipment:
     """Creates the release, gathers its evidence, calls `evaluate` with its id, and promotes it if the gates allow."""
     check_request(scope, waive, reason, dry_run)
-    bundle = build_bundle(manifest)
-    if commit := find_commit(manifest, bundle.spec):
-        labels = {COMMIT: commit.id} | labels
-    reason = reason or (commit and commit.subject) or "backstay ship"
+    bundle, labels, commit_subject = read_project(manifest, labels)
+    reason = reason or commit_subject or "backstay ship"
     created = backend.call(create_release, bundle, reason, None, labels)
     release = backend.call(show_release, created.id)
     if release.stage == Stage.ACTIVE or (scope and release.stage == Stage.CANARY):
         return Shipment(backend.agent, "unchanged", created, release.stage)
-    if objection := _check_history(created, release.stage, release.revoked, labels) or _check_age(
-        backend, manifest, created
-    ):
+    live = {each.stage: each.id for each in backend.call(list_releases) if each.stage in (Stage.ACTIVE, Stage.CANARY)}
+    objection = _check_history(created, release.stage, release.revoked, labels)
+    if objection := objection or _check_age(backend, manifest, created.id, live.values()):
         return Shipment(backend.agent, "refused", created, release.stage, [objection])
 
     if evaluate and not dry_run:
@@ -71,13 +79,23 @@ def ship(
     is_valid = gather_evidence(backend, created.id, waive, probes_file, states)
     # An eval costs money, and no result could make up for a failed validation.
     evaluated = evaluate(created.id) if evaluate and is_valid else None
-    plan = backend.call(review_promotion, created.id, tuple(waive), scope)
-    diff = backend.call(diff_releases, plan.previous, created.id) if plan.previous else None
-    if dry_run or not plan.allowed:
+    diff = backend.call(diff_releases, live[Stage.ACTIVE], created.id) if Stage.ACTIVE in live else None
+    if dry_run:
+        plan = backend.call(review_promotion, created.id, tuple(waive), scope)
         status: Literal["ready", "refused"] = "ready" if plan.allowed else "refused"
         return Shipment(backend.agent, status, created, release.stage, plan.checks, evaluated, diff)
-    done = backend.call(promote, created.id, tuple(waive), reason, scope)
+    try:
+        done = backend.call(promote, created.id, tuple(waive), reason, scope)
+    except Refused as refusal:
+        if not (checks := _checks_in(refusal)):
+            raise
+        return Shipment(backend.agent, "refused", created, release.stage, checks, evaluated, diff)
     return Shipment(backend.agent, "promoted", created, done.stage, done.checks, evaluated, diff, done)
+
+
+def _checks_in(refusal: Refused) -> list[Check]:
+    """Returns a refusal's checklist, which is plain JSON if it came over HTTP."""
+    return msgspec.convert(msgspec.to_builtins((refusal.details or {}).get("checks", [])), list[Check])
 
 
 def _check_history(release: Created, stage: Stage, revoked: bool, labels: Labels) -> Check | None:
@@ -92,13 +110,13 @@ def _check_history(release: Created, stage: Stage, revoked: bool, labels: Labels
     return None
 
 
-def _check_age(backend: Backend, manifest: Path, release: Created) -> Check | None:
+def _check_age(backend: Backend, manifest: Path, release: str, live: Iterable[str]) -> Check | None:
     """The job of an older commit, run again or late, must not replace what a newer commit shipped."""
-    for live in (each for each in backend.call(list_releases) if each.stage in (Stage.ACTIVE, Stage.CANARY)):
-        commit = backend.call(show_release, live.id).labels.get(COMMIT, "").removesuffix("-dirty")
-        if commit and live.id != release.id and is_behind(manifest, commit):
-            detail = f"this commit is older than {commit[:12]}, which is {live.id}"
-            return Check("history", "failed", detail, _ON_PURPOSE.format(release.id))
+    for other in live:
+        commit = backend.call(show_release, other).labels.get(COMMIT, "").removesuffix("-dirty")
+        if commit and other != release and is_behind(manifest, commit):
+            detail = f"this commit is older than {commit[:12]}, which is {other}"
+            return Check("history", "failed", detail, _ON_PURPOSE.format(release))
     return None
 
 

@@ -73,6 +73,15 @@ def of_agent(tx: Transaction, kinds: Iterable[str]) -> list[Event]:
     return [_as_event(row) for row in sorted(tx.rows_among(sql, kinds))]
 
 
+def latest_of_agent(tx: Transaction, kinds: Iterable[str], release: str | None = None) -> Event | None:
+    """Returns the agent's latest event of these kinds. With `release`, of those whose first fact names it."""
+    prefix = to_text({"release": release})[:-1] if release else ""
+    # `+ 0` keeps the planner from walking the whole ledger backwards.
+    sql = f"""SELECT {_COLUMNS} FROM events WHERE agent = :agent AND subject = '' AND kind IN ({{values}})
+        AND substr(facts, 1, {len(prefix)}) = :prefix ORDER BY id + 0 DESC LIMIT 1"""
+    return next(map(_as_event, tx.rows_among(sql, kinds, prefix=prefix)), None)
+
+
 def recomputed_head(tx: Transaction, subject: str) -> str:
     sql = """SELECT id, kind, at, actor, facts, seal, salt, payload FROM events
         WHERE agent = :agent AND subject = :subject"""

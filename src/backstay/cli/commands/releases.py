@@ -9,7 +9,7 @@ import click
 
 from backstay.cli import ids, options, output
 from backstay.cli.invocation import Group, Invocation, manifest_at, pass_invocation, show_list
-from backstay.control.labels import COMMIT, describe_labels, label_release
+from backstay.control.labels import describe_labels, label_release, relabel_release
 from backstay.control.releases import (
     Created,
     Diff,
@@ -19,9 +19,11 @@ from backstay.control.releases import (
     create_release,
     diff_releases,
     list_releases,
+    read_project,
     show_release,
 )
 from backstay.core.errors import InvalidInput
+from backstay.core.snapshot import Stage
 from backstay.core.wording import plural
 from backstay.engine.releases import get_bundle, get_release
 
@@ -41,15 +43,10 @@ def release_command() -> None:
 @pass_invocation
 def release_create(cli: Invocation, manifest: Path | None, labels: dict[str, str], reason: str) -> None:
     """Store the manifest and its files as a candidate. The same content gives the same release."""
-    from backstay.manifest.build import build_bundle
-    from backstay.manifest.checkout import find_commit
-
     if manifest:
         cli.manifest = manifest_at(manifest)
-    bundle = build_bundle(cli.required_manifest)
-    if commit := find_commit(cli.required_manifest, bundle.spec):
-        labels = {COMMIT: commit.id} | labels
-    cli.show(cli.call(create_release, bundle, reason, None, labels), render_created)
+    project = read_project(cli.required_manifest, labels)
+    cli.show(cli.call(create_release, project.bundle, reason, None, project.labels), render_created)
 
 
 @release_command.command("label")
@@ -58,7 +55,11 @@ def release_create(cli: Invocation, manifest: Path | None, labels: dict[str, str
 @pass_invocation
 def release_label(cli: Invocation, release: str, labels: dict[str, str]) -> None:
     """Set labels of a release, such as the image that holds it. An empty VALUE removes one."""
-    cli.show(cli.call(label_release, release, labels), lambda now: output.line(describe_labels(now) or "No labels."))
+    is_candidate = cli.call(show_release, release).stage == Stage.CANDIDATE
+    cli.show(
+        cli.call(label_release if is_candidate else relabel_release, release, labels),
+        lambda now: output.line(describe_labels(now) or "No labels."),
+    )
 
 
 @release_command.command("export")

@@ -126,9 +126,6 @@ def _revoke(tx: Transaction, catalog: Catalog, report: CanaryReport) -> CanaryAc
     return CanaryAction(report.release, "revoked", report.verdict, f"{report.reason}; {moved}; {next_step}")
 
 
-_COUNTING_SECONDS2 = 3.0
-
-
 class Alert(Record, frozen=True):
     """That the active release is worse or has changed, and what was done about it."""
 
@@ -148,7 +145,7 @@ class Acceptance(Record, frozen=True):
 @operation(Role.OPERATOR)
 def judge_active(context: Context) -> Alert | None:
     """Judge a newly active release once: record a new verdict, and roll it back or halt if the policy says so."""
-    count_new(context, _COUNTING_SECONDS2)
+    count_new(context, _COUNTING_SECONDS)
     with context.read() as tx:
         report = report_on_active(tx, context.catalog)
         if report is None or not report.needs_a_person:
@@ -196,10 +193,13 @@ def _stop(context: Context, report: ActiveReport, *, rolls_back: bool) -> Litera
 
 
 @operation(Role.OPERATOR)
-def accept_health(context: Context, release: str, reason: str) -> Acceptance:
-    """Accept that a release has changed, or that the active one is worse. A ramp then goes on."""
+def accept_health(context: Context, release: str, reason: str, shown: tuple[str, ...] | None = None) -> Acceptance:
+    """Accept that a release has changed, or that the active one is worse. A ramp then goes on.
+
+    `shown` names the measures and rates that the operator saw differ. If another differs too, nothing is accepted.
+    """
     reason = checked_reason(reason)
-    count_new(context, _COUNTING_SECONDS2)
+    count_new(context, _COUNTING_SECONDS)
     with context.write() as tx:
         release = find_release(tx, release).id
         canary, active = report_on_canary(tx, context.catalog), report_on_active(tx, context.catalog)
@@ -212,6 +212,8 @@ def accept_health(context: Context, release: str, reason: str) -> Acceptance:
         differences: dict[str, float] = {}
         differences |= {each.name: difference(each) for each in report.measures if each.verdict == "worse"}
         differences |= {each.name: difference(each) for each in report.rates if each.changed}
+        if shown is not None and differences.keys() - shown:
+            raise Refused(f"more has changed in {release} than was shown, so nothing was accepted", hint="Look again.")
         facts = {"step": report.step, "differences": differences, "accepted": report.reason, "reason": reason}
         events.record(tx, ACCEPTED, release=release, **facts)
     return Acceptance(release, report.reason)

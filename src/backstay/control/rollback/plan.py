@@ -38,6 +38,8 @@ class RollbackRequest(Record, frozen=True):
     """Workers that lack the target's code go on under their own release until they are replaced."""
     confirmed: tuple[str, ...] | None = None
     """The `terms` of the plan that the operator was shown. A plan that has any other is refused."""
+    automatic_for: str | None = None
+    """The release that policy is rolling back by itself. With no person to read warnings, more is refused."""
 
 
 class TargetChoice(Record, frozen=True):

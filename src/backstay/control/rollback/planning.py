@@ -69,6 +69,8 @@ def checklist(
         checks += [Check("drain", "warning", f"while it drains, {gap}", fix) for gap in gaps]
     checks += check_both_ways("side by side", target, [other for other in others if other.id in outgoing])
     live = workers.live(tx)
+    if request.automatic_for:
+        checks += _check_automatic(find_release(tx, request.automatic_for), target, live)
     return [
         *checks,
         *_check_credentials(target, live),
@@ -86,6 +88,13 @@ def check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, waived: Co
         check_policy(tx, catalog, release),
         *_check_model(release, tx.now),
     ]
+
+
+def _check_automatic(bad: ReleaseRow, target: Release, live: list[Worker]) -> Iterator[Check]:
+    if bad.stage not in (Stage.ACTIVE, Stage.CANARY):
+        yield Check("automatic", "failed", "someone changed the releases meanwhile")
+    elif bad.stage == Stage.ACTIVE and live and all(worker.problems for worker in worker_fits(target, live)):
+        yield Check("automatic", "failed", f"no live worker can serve {target.id}")
 
 
 def _warn_of_rules(tx: Transaction, catalog: Catalog, target: Release) -> list[Check]:

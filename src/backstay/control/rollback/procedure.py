@@ -52,7 +52,7 @@ def roll_back(
     states: StateFolders | None = None,
     asked_ago: float = 0,
 ) -> RollbackPlan:
-    """The whole procedure, for the command, the console and the API alike.
+    """Chooses, rehearses and applies a rollback, for the command, the console, the API and policy alike.
 
     A dry run rehearses, and returns the plan even if it would be refused.
     """
@@ -262,7 +262,10 @@ def roll_back_or_halt(context: Context, release: str, reason: str) -> bool:
     """
     context, refusal = dataclasses.replace(context, actor=SYSTEM_ACTOR), "it is still draining"
     try:
-        _roll_back(context, release, reason)
+        with context.read() as tx:
+            target = _automatic_target(tx, context.catalog, release)
+        if target:
+            roll_back(LocalBackend(context), RollbackRequest(target, automatic_for=release), reason, may_run="nothing")
     except Refused as error:
         refusal = " ".join(error.message.split())
     with context.write() as tx:
@@ -274,23 +277,11 @@ def roll_back_or_halt(context: Context, release: str, reason: str) -> bool:
     return is_out
 
 
-def _roll_back(context: Context, release: str, reason: str) -> None:
-    with context.read() as tx:
-        stage = find_release(tx, release).stage
-        if stage not in (Stage.ACTIVE, Stage.CANARY):
-            return
-        active = context.catalog.snapshot(tx).active
-        request = RollbackRequest(active.id if active and stage == Stage.CANARY else _predecessor(tx, release))
-    choice = choose_target.function(context, request)
-    if f"{release} {stage}" not in choice.serving:
-        raise Refused("someone changed the releases meanwhile")
-    workers = plan_rollback.function(context, request, choice).workers
-    if stage == Stage.ACTIVE and workers and all(worker.problems for worker in workers):
-        raise Refused(f"no live worker can serve {choice.target}")
-    apply_rollback.function(context, request, choice, reason)
-
-
-def _predecessor(tx: Transaction, release: str) -> str:
+def _automatic_target(tx: Transaction, catalog: Catalog, release: str) -> str | None:
+    """Returns the release that is one step back from this one, or None if this one takes no new work."""
+    stage, active = find_release(tx, release).stage, catalog.snapshot(tx).active
+    if stage != Stage.ACTIVE:
+        return active.id if active and stage == Stage.CANARY else None
     changes = events.of_agent(tx, ("promoted", "rolled_back"))
     # Revoking a canary also names the active release, but has no `previous`, or the same one.
     arrivals = [

@@ -14,13 +14,12 @@ from backstay.control.health.verdicts import ActiveReport, CanaryReport
 from backstay.control.releases import show_release
 from backstay.control.status import Attention, history
 from backstay.core.calls import Outcome
-from backstay.core.errors import Refused
 from backstay.core.events import Event
 from backstay.core.undoing import Selection, UndoStatus
 from backstay.core.wording import plural
 from backstay.server.console import browser
 from backstay.server.console.charts import trend_charts, writes_chart
-from backstay.server.console.visit import Done, Page, Visit
+from backstay.server.console.visit import Done, Page, Visit, field
 
 _LATEST = 6
 _MOST_REVOKED = 3
@@ -74,12 +73,8 @@ def _differences(report: ActiveReport | CanaryReport) -> list[str]:
 
 def accept(visit: Visit) -> Done:
     """Accepts only the differences that the page showed."""
-    visit.backend.require(accept_health)
     release = visit.form.get("release", "")
-    for report in (visit.status.active_verdict, visit.status.verdict):
-        if report and report.release == release and set(_differences(report)) - set(visit.form.getlist("shown")):
-            raise Refused(f"more has changed in {release} than was shown, so nothing was accepted", hint="Look again.")
-    visit.backend.call(accept_health, release, visit.reason)
+    visit.backend.call(accept_health, release, visit.reason, tuple(visit.form.getlist("shown")))
     return Done(visit.url(), f"You accepted what had changed in {release}.")
 
 
@@ -133,13 +128,6 @@ def had_left(on_the_wire: Sized) -> str:
 
 
 def resume_writes(visit: Visit) -> Done:
-    visit.backend.require(resume)
-    back = visit.form.get("next") or visit.url()
-    if visit.halt is None:
-        return Done(back, "Writes had been resumed already.")
-    if visit.form.get("halt") != str(visit.halt.id):
-        raise Refused(
-            f"there has been another halt, by {visit.halt.actor}, so nothing was resumed", hint="Read its reason first."
-        )
-    visit.backend.call(resume, visit.reason)
-    return Done(back, "Resumed. Writes are sent again.")
+    done = visit.backend.call(resume, visit.reason, shown=field(visit.form, "halt", int) or 0)
+    what = "Writes had been resumed already." if done.earlier is None else "Resumed. Writes are sent again."
+    return Done(visit.form.get("next") or visit.url(), what)

@@ -33,13 +33,7 @@ def cancel(visit: Visit) -> Done:
 
 
 def unblock(visit: Visit) -> Done:
-    visit.backend.require(unblock_run)
-    held_for = visit.backend.call(show_run, _run(visit), 1).run.blocked
-    if held_for is None:
-        raise Refused("this run is no longer held")
-    if held_for.split() != visit.form.get("held_for", "").split():
-        raise Refused("this run is now held for another reason, so nothing was done", hint="Read that first.")
-    visit.backend.call(unblock_run, _run(visit), visit.reason)
+    visit.backend.call(unblock_run, _run(visit), visit.reason, visit.form.get("held_for", ""))
     return _done(visit, "You lifted its hold.")
 
 
