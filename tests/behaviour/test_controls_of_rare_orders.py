@@ -19,7 +19,7 @@ CONTROLS = {
     ),
     "the token of a replaced intent is remembered": (
         regressions.test_a_late_copy_of_an_approved_request_does_not_use_the_next_approval,
-        ("engine.fencing:_admit", "_remember_token(tx, history.same)", "pass"),
+        ("engine.fencing:_admit", "_remember_token(tx, history.same_request)", "pass"),
     ),
     "the token of a resend is remembered": (
         regressions.test_a_late_copy_of_a_resend_clears_nothing,

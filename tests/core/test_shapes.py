@@ -2,6 +2,7 @@
 
 import pytest
 
+from backstay.core.fence import refuse_arguments
 from backstay.core.keys import context_fields, key_of
 from backstay.core.policy import Policy
 from backstay.core.release import Spec, Tool
@@ -100,13 +101,13 @@ def test_equal_values_have_one_digest(schema, equal, other):
 )
 def test_a_rule_judges_values_and_not_their_spelling(schema, rule, matching, others):
     for value in (*matching, *others):
-        assert (rules(schema, arguments=rule).objection({"x": value}) is None) == (value in matching), value
+        assert (refuse_arguments(rules(schema, arguments=rule), {"x": value}) is None) == (value in matching), value
         assert rules(schema, approval=rule).needs_approval({"x": value}) == (value in matching), value
 
 
 @pytest.mark.parametrize("text", ["$9,000", "NaN", "Infinity", "1e999999999", ""])
 def test_text_that_is_no_number_gets_past_no_bound(text):
-    assert "is not a number" in str(rules(TEXT, arguments={"maximum": 500}).objection({"x": text}))
+    assert "is not a number" in str(refuse_arguments(rules(TEXT, arguments={"maximum": 500}), {"x": text}))
     assert rules(TEXT, approval={"type": "number", "minimum": 100}).needs_approval({"x": text})
 
 

@@ -79,12 +79,12 @@ MUTATIONS = {
     "staleness that stays when a release comes back": mutation(
         2,
         {"there_and_back": 100, "set_policy": 0, "exception in the agent": 10, "redelivery": 5},
-        ("core.snapshot:Snapshot.superseded", " or stamp.epoch < release.since", ""),
+        ("core.snapshot:Snapshot.superseded", " or planned_at.epoch < release.since", ""),
     ),
     "a policy change makes plans stale": mutation(
         2,
         {"set_policy": 50, "exception in the agent": 5},
-        ("core.snapshot:Snapshot.superseded", "stamp.epoch < self.policy_since", "False"),
+        ("core.snapshot:Snapshot.superseded", "planned_at.epoch < self.policy_since", "False"),
     ),
     "a halt lists what is on the wire": mutation(
         2,
@@ -99,7 +99,7 @@ MUTATIONS = {
     "a turn that began offline and was overtaken may not join": mutation(
         2,
         _CUT_OFF | _ONE_RELEASE | {"redelivery": 8, "set_policy": 0},
-        ("engine.routing:check_may_join", "raise Overtaken.of(run.id)", "pass"),
+        ("engine.routing:check_may_join", "raise overtaken(run.id)", "pass"),
     ),
     "a turn that began offline and was superseded may not join": mutation(
         2,
@@ -166,17 +166,17 @@ MUTATIONS = {
         ("runtime.dispatch:Attempts.send", "if self._is_late(call, cleared, asked_at, leased_until):", "if False:"),
     ),
     "the reworded-retry hold": mutation(
-        4, _REWORDING, ("core.fence:_decide_new", "if held_by and not objection:", "if False:")
+        4, _REWORDING, ("core.fence:_possible_duplicate", "if not held_by:", "if True:")
     ),
     "the hold on a return to an earlier wording": mutation(
         4,
         _REWORDING | {"refusal": 8, "lost answer": 8},
-        ("core.fence:_might_repeat", "each.outcome in UNSETTLED or each.id in history.sent_after_same", "False"),
+        ("core.fence:_might_repeat", "each.outcome in UNSETTLED or each.id in history.sent_later", "False"),
     ),
     "the hold on a return to an earlier wording, behind a success": mutation(
         4,
         _REWORDING | {"refusal": 8},
-        ("core.fence:_might_repeat", " or each.id in history.sent_after_same", ""),
+        ("core.fence:_might_repeat", " or each.id in history.sent_later", ""),
     ),
     "a new turn inherits what was unknown": mutation(
         4,
@@ -197,7 +197,7 @@ MUTATIONS = {
         ("integrations.chats.chat:Chat._read_history", "last_turn >= min(self._replays)", "False"),
     ),
     "a stutter is sent once": mutation(
-        4, _only("adapter"), ("core.fence:_decide_new", "if call.stutter and not objection:", "if False:")
+        4, _only("adapter"), ("core.fence:_possible_duplicate", "if call.stutter:", "if False:")
     ),
     "begin_call holds a call behind an undelivered success": mutation(
         4,
@@ -247,7 +247,7 @@ MUTATIONS = {
     "a spent idempotency key is not inherited": mutation(
         5,
         {"refusal": 6},
-        ("core.fence:_unsent", "== Outcome.NOT_SENT", "in (Outcome.NOT_SENT, Outcome.FAILED)"),
+        ("core.fence:_unsent_attempt", "== Outcome.NOT_SENT", "in (Outcome.NOT_SENT, Outcome.FAILED)"),
     ),
     "a save vouches only for what was seen": mutation(
         (4, 5),
@@ -286,7 +286,7 @@ MUTATIONS = {
     "a compensated effect is never replayed": mutation(
         7,
         {"launch": 30, "compensate": 20, "exception in the agent": 5},
-        ("core.fence:decide", "if earlier.compensated_by:", "if False:"),
+        ("core.fence:_decide_repeat", "if earlier.compensated_by:", "if False:"),
     ),
     "a restore leaves its own record": mutation(
         7,
@@ -297,12 +297,12 @@ MUTATIONS = {
         8,
         {"refund": 30},
         ("core.tracker:CallTracker.build", '{form.fingerprint}:{form.digest}"', '{form.fingerprint}:"'),
-        ("core.fence:_decide_new", "same.digest != call.digest or unapproved", "unapproved"),
+        ("core.fence:_decide_pending", "pending.digest != call.digest or unapproved", "unapproved"),
     ),
     "an approval is bound to its release and policy": mutation(
         8,
         {"refund": 30, "deploy": 30, "no connection": 10, "set_policy": 5, "decide": 3},
-        ("core.fence:_standing_approval", "bound and not snapshot.superseded(intent.stamp)", "intent.approver"),
+        ("core.fence:_standing_approval", "bound and not snapshot.superseded(intent.planned_at)", "intent.approver"),
     ),
     "the statement checks a budget": mutation(
         9, _BUDGETED, ("store.cas_statements:ADMIT_AND_SPEND", "< coalesce(", "< -1 * coalesce(")

@@ -11,6 +11,7 @@ from backstay.control.budgets import EVENTS_A_PAGE, amounts_of
 from backstay.control.policy import check_new_policy
 from backstay.core.budgets import SPENT, Amounts, Meter, as_number, counted_since, meters_of
 from backstay.core.errors import InvalidInput
+from backstay.core.fence import refuse_arguments
 from backstay.core.policy import Budget, Fault, Policy
 from backstay.core.record import Record
 from backstay.core.schemas import shape_of
@@ -153,7 +154,7 @@ class _Replay:
         """Returns the rule that would have stopped the call, and what it would have done."""
         if breaches := self._policy.tool_breaches(rules.spec, call.tool):
             return breaches[0], "block"
-        if args is not None and rules.objection(args):
+        if args is not None and refuse_arguments(rules, args):
             return f"the arguments of {call.tool}", "block"
         over = [meter for meter in rules.meters if self._is_over(meter, call, meter.units(amounts), args)]
         for meter in over:

@@ -4,6 +4,8 @@ from enum import StrEnum
 from hashlib import sha256
 from typing import Any, Literal
 
+from msgspec import field
+
 from backstay.core.errors import BackstayError
 from backstay.core.record import Count, Record
 from backstay.core.values import decode, encode
@@ -243,7 +245,7 @@ class Unsettled(Record, frozen=True, tag=True):
 
 class Planned(Record, frozen=True, tag=True):
     intent_id: str
-    stamp: PlannedAt
+    planned_at: PlannedAt = field(name="stamp")
     head: str
 
 
@@ -313,11 +315,11 @@ class IntentRow(Record, frozen=True):
         return (self.slot or self.hold or "")[:_SHORT_DIGEST_LENGTH]
 
     @property
-    def stamp(self) -> PlannedAt:
+    def planned_at(self) -> PlannedAt:
         return PlannedAt(self.release, self.epoch)
 
     def as_planned(self) -> Planned:
-        return Planned(self.id, self.stamp, self.head)
+        return Planned(self.id, self.planned_at, self.head)
 
 
 def short_digest(content: bytes) -> str:
@@ -350,11 +352,11 @@ class StepCheckpoint(Record, frozen=True):
     """Slots."""
 
     @property
-    def stamp(self) -> PlannedAt:
+    def planned_at(self) -> PlannedAt:
         return PlannedAt(self.release, self.epoch)
 
 
 class KeptCheckpoint(Record, frozen=True):
-    mark: StepCheckpoint
+    checkpoint: StepCheckpoint = field(name="mark")
     anchors: list[str]
     """The mark holds for a history that has an item with one of these ids."""

@@ -45,13 +45,17 @@ class Failed(Exception):
 class NotSent(Exception):
     """Raised by a tool when the request provably never left."""
 
+    may_retry = True
+    """Whether Backstay may try the call again by itself."""
 
-class Withheld(NotSent):
-    """The request was not sent, and must not be retried."""
 
+class Paused(NotSent):
+    """Raised by an adapter when a tool asks its framework for a pause. The framework will run it again from its start.
 
-class Paused(Withheld):
-    """The tool asked its framework for a pause, and will be run again from its start."""
+    The tool may have changed something first, so the outcome is `NOT_SENT` only if it was not seen to.
+    """
+
+    may_retry = False
 
 
 class Unclear(Exception):
@@ -59,6 +63,13 @@ class Unclear(Exception):
 
     The effect is `UNKNOWN`, but it holds only the equal call: a different one is a correction, not a retry.
     """
+
+
+def withheld(reason: str) -> NotSent:
+    """Returns the error for a request that Backstay chose not to send, and so must not retry."""
+    error = NotSent(reason)
+    error.may_retry = False
+    return error
 
 
 def missing_extra(extra: str, feature: str) -> InvalidInput:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Self
 
-from backstay.core.calls import Cleared, Outcome
-from backstay.core.errors import Refused
+from backstay.core.calls import Cleared, Outcome, RefusalCode
+from backstay.core.errors import BackstayError, Refused
 from backstay.core.policy import Policy
 from backstay.core.record import Count, Record
 from backstay.core.release import Spec
@@ -17,17 +17,21 @@ No run gets that far, so a checkpoint of such a turn never counts an earlier eff
 """
 
 
-class Overtaken(Refused):
-    """A turn that began offline can't join its run, because another has used the run since."""
-
-    @classmethod
-    def of(cls, run: str) -> Self:
-        """Return the refusal for this run."""
-        return cls(f"another caller has entered run {run} since this turn began, while the store was down")
+def cannot_join(code: RefusalCode, reason: str) -> Refused:
+    """Returns the error for a turn that began offline and can't join its run. Its calls are refused with `code`."""
+    return Refused(reason, details={"code": code})
 
 
-class Superseded(Refused):
-    """A turn that began offline can't join its run, because its release or policy has been replaced."""
+def overtaken(run: str) -> Refused:
+    """Returns the error for a turn that began offline, in a run that another caller has used since."""
+    reason = f"another caller has entered run {run} since this turn began, while the store was down"
+    return cannot_join(RefusalCode.DISPLACED, reason)
+
+
+def code_of_refusal(error: BackstayError) -> RefusalCode:
+    """Returns the code for the calls of a turn that got this error when it asked to join its run."""
+    code = error.details.get("code") if isinstance(error.details, dict) else None
+    return RefusalCode(code or RefusalCode.RUN_REFUSED)
 
 
 class LiveSummary(Record, frozen=True):

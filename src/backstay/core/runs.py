@@ -4,6 +4,8 @@ from collections.abc import Collection
 from enum import StrEnum
 from typing import Any, Literal
 
+from msgspec import field
+
 from backstay.core.calls import Outcome, PlannedAt
 from backstay.core.canonical import digest_bytes
 from backstay.core.health import Usage
@@ -81,7 +83,7 @@ class TurnMessage(Record, frozen=True):
 class BeganOffline(Record, frozen=True):
     """How a turn began while the store was down."""
 
-    stamp: PlannedAt
+    planned_at: PlannedAt = field(name="stamp")
     at: float
     """By the worker's estimate of the store's clock."""
 

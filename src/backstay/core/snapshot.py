@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from backstay.core.budgets import Bill, Meter, amounts_in, bill_for, meters_of
-from backstay.core.calls import Call, PlannedAt, RefusalCode
+from backstay.core.calls import Call, PlannedAt
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.policy import Policy
 from backstay.core.record import Record
@@ -110,15 +110,22 @@ class ToolRules:
     def defaults(self) -> dict[str, Any]:
         return defaults_of(self.tool.schema)
 
-    def objection(self, args: dict[str, Any]) -> tuple[RefusalCode, str] | None:
-        """Why the release or the policy forbids these arguments."""
-        if self._breaches:
-            return RefusalCode.POLICY, f"the policy forbids it: {'; '.join(self._breaches)}"
-        if problem := violation(self._shape.validator, args):
-            return RefusalCode.INVALID_ARGUMENTS, f"invalid arguments for {self.name}: {problem}"
-        if self._rule and (problem := self._violation(self._rule, args)):
-            return RefusalCode.POLICY, f"the policy forbids these arguments for {self.name}: {problem}"
-        return None
+    @cached_property
+    def breaches(self) -> list[str]:
+        """Why the policy forbids the tool, whatever its arguments."""
+        return self.policy.tool_breaches(self.spec, self.name)
+
+    def schema_violation(self, args: dict[str, Any]) -> str | None:
+        """Says how the arguments break the tool's schema, if they do."""
+        return violation(self._shape.validator, args)
+
+    def policy_violation(self, args: dict[str, Any]) -> str | None:
+        """Says how the arguments break the policy's rule for them, if they do."""
+        rule = self._rule
+        try:
+            return violation(rule.validator, self._as_judged(rule, args)) if rule else None
+        except NotANumber as error:
+            return str(error)
 
     def needs_approval(self, args: dict[str, Any]) -> bool:
         rule = self._approval
@@ -129,18 +136,8 @@ class ToolRules:
         except NotANumber:
             return True
 
-    def _violation(self, rule: Shape, args: dict[str, Any]) -> str | None:
-        try:
-            return violation(rule.validator, self._as_judged(rule, args))
-        except NotANumber as error:
-            return str(error)
-
     def _as_judged(self, rule: Shape, args: dict[str, Any]) -> Any:
         return rule.comparable(self._shape.filled(args), self._shape)
-
-    @cached_property
-    def _breaches(self) -> list[str]:
-        return self.policy.tool_breaches(self.spec, self.name)
 
     @cached_property
     def _shape(self) -> Shape:
@@ -219,11 +216,11 @@ class Snapshot:
             return next((release for release in self.serving if release.id not in cannot_serve), chosen)
         return chosen
 
-    def superseded(self, stamp: PlannedAt) -> str | None:
+    def superseded(self, planned_at: PlannedAt) -> str | None:
         """What has been superseded since the stamp, if anything."""
-        release = self.live.get(stamp.release)
-        if release is None or stamp.epoch < release.since:
-            return f"it was planned under {stamp.release}, which was superseded"
-        if stamp.epoch < self.policy_since:
+        release = self.live.get(planned_at.release)
+        if release is None or planned_at.epoch < release.since:
+            return f"it was planned under {planned_at.release}, which was superseded"
+        if planned_at.epoch < self.policy_since:
             return f"it was planned before policy {self.policy_id} was set"
         return None

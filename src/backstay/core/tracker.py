@@ -104,7 +104,7 @@ class CallTracker:
         planned, step = source, None
         if isinstance(planned, ModelCall):
             checkpoint = planned.checkpoint
-            planned = checkpoint.stamp if checkpoint else None
+            planned = checkpoint.planned_at if checkpoint else None
             if checkpoint and (checkpoint.run, checkpoint.turn) == (caller.run, self.turn):
                 step = checkpoint.step
         turn, slot = self.turn, None

@@ -54,7 +54,7 @@ def redeliveries(context: Context, run: str) -> dict[int, list[int]]:
 @hot_operation
 async def keep_mark(context: Context, io: Io, kept: KeptCheckpoint) -> None:
     """Remember what a chat's model has seen, unless its turn is over."""
-    params = {"agent": context.agent, "run": checked_name(kept.mark.run, "a run id"), "body": to_text(kept)}
+    params = {"agent": context.agent, "run": checked_name(kept.checkpoint.run, "a run id"), "body": to_text(kept)}
     await io.commit(context.store, (KEEP_MARK, params))
 
 

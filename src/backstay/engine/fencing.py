@@ -245,7 +245,7 @@ def _already_answered(
 
     Nobody waits for the answer to a late copy, so it must not clear anything.
     """
-    same = history.same
+    same = history.same_request
     row = same if same and call.token in (same.token, *same.under_way) else intents.get(tx, call.token)
     if row is None:
         return _OVERTAKEN if runs.was_entry_repeated(tx, call.token) else None
@@ -270,7 +270,7 @@ def _already_answered(
 def _repeat(context: Context, tx: Transaction, history: History, intent: IntentRow) -> FenceAnswer:
     if intent.outcome == Outcome.AUTHORIZED:
         return intent.as_planned()
-    plan = history.same
+    plan = history.same_request
     if plan and plan.id != intent.id and plan.outcome in PENDING and intent.outcome == Outcome.SUCCEEDED:
         withdraw(tx, plan, Outcome.NOT_SENT, f"effect {intent.id} has its business key, and was replayed instead")
     return result_of(effect_of(tx, context.catalog, intent))
@@ -282,7 +282,7 @@ def _refuse(
     stale = refusal.outcome == Outcome.STALE
     if stale and history.run and history.run.status == RunStatus.RUNNING:
         runs.update(tx, call.run, status=RunStatus.REPLAN_REQUIRED)
-    plan = history.same
+    plan = history.same_request
     if plan and (plan.outcome in PENDING or (plan.id == call.intent and plan.outcome == refusal.outcome)):
         # A plan that is only held up stays pending, so that a halt doesn't cost it its approval.
         intent_id, payload = plan.id, to_text({"reason": refusal.reason})
@@ -301,14 +301,14 @@ def _refuse(
 def _admit(
     context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History, admission: Admit
 ) -> FenceAnswer:
-    if history.same:
-        intents.update(tx, history.same.id, slot=None)
-        _remember_token(tx, history.same)
+    if history.same_request:
+        intents.update(tx, history.same_request.id, slot=None)
+        _remember_token(tx, history.same_request)
     if admission.outcome == Outcome.SENDING:
         _take_over_key(tx, history)
     extra: dict[str, Any] = {}
-    if history.same and history.same.carried_to:
-        extra["carried_to"] = history.same.carried_to
+    if history.same_request and history.same_request.carried_to:
+        extra["carried_to"] = history.same_request.carried_to
     if admission.follows:
         extra["idempotency_key"] = admission.follows.idempotency_key
     if admission.approver:
@@ -335,7 +335,7 @@ def _resume(
     tx: Transaction, snapshot: Snapshot, call: Call, history: History, admission: Admit, intent: IntentRow
 ) -> Cleared:
     """Clears a plan, or the next attempt at an idempotent effect."""
-    if history.holder and history.holder.id != intent.id:
+    if history.fingerprint_owner and history.fingerprint_owner.id != intent.id:
         _take_over_key(tx, history)
     _remember_token(tx, intent)
     idempotency_key = intent.idempotency_key
@@ -378,8 +378,8 @@ def _cleared(row: IntentRow, policy: str, retries: int) -> Cleared:
 
 def _take_over_key(tx: Transaction, history: History) -> None:
     # A business key stays with its last effect even if that failed, so that the next can learn from it.
-    if history.holder:
-        intents.update(tx, history.holder.id, hold=None)
+    if history.fingerprint_owner:
+        intents.update(tx, history.fingerprint_owner.id, hold=None)
 
 
 NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left something open")

@@ -5,8 +5,9 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from backstay.core.calls import RefusalCode
 from backstay.core.errors import Refused
-from backstay.core.offline import Overtaken, Superseded
+from backstay.core.offline import cannot_join, overtaken
 from backstay.core.release import Release
 from backstay.core.runs import BeganOffline, EarlierWrite, RunEntry, RunRow, RunStatus, TurnFailure
 from backstay.core.snapshot import LiveRelease, Snapshot, Stage
@@ -162,13 +163,13 @@ def check_may_join(
     `release` is the one that the run would be entered under now. A worker knows the order of its own turns.
     """
     if run and (_is_used_by_another(tx, run, worker, began.at) or intents.sent_since(tx, run.id, began.at, worker)):
-        raise Overtaken.of(run.id)
-    stamp = began.stamp
+        raise overtaken(run.id)
+    stamp = began.planned_at
     problem = snapshot.superseded(stamp)
     if release != stamp.release or era_of(stamp.epoch) != era_of(snapshot.epoch):
         problem = f"it was planned under {stamp.release} while the store was down, and the run belongs to {release}"
     if problem:
-        raise Superseded(f"{problem}; enter the run again to plan under the active release")
+        raise cannot_join(RefusalCode.SUPERSEDED, f"{problem}; enter the run again to plan under the active release")
 
 
 def _is_used_by_another(tx: Transaction, run: RunRow, worker: str, since: float) -> bool:

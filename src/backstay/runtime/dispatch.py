@@ -29,7 +29,7 @@ from backstay.core.calls import (
     short_digest,
     within_run,
 )
-from backstay.core.errors import BackstayError, Failed, InvalidInput, NotSent, StoreUnavailable, Unclear, Withheld
+from backstay.core.errors import BackstayError, Failed, InvalidInput, NotSent, StoreUnavailable, Unclear
 from backstay.core.keys import context_fields, key_of, read_context, render_key
 from backstay.core.offline import ClearedOffline
 from backstay.core.outcomes import Action, ActionStatus
@@ -357,7 +357,7 @@ def _with_running_jobs(ending: Ending, watch: Watch | None) -> Ending:
 
 def _may_retry(tool: Tool, outcome: Outcome, error: Exception | None) -> bool:
     """Says whether another attempt is safe and may do better. A tool that returned has dealt with its own errors."""
-    if error is None or isinstance(error, Failed | Unclear | Withheld):
+    if error is None or isinstance(error, Failed | Unclear) or (isinstance(error, NotSent) and not error.may_retry):
         return False
     return tool.idempotent if outcome == Outcome.UNKNOWN else outcome == Outcome.NOT_SENT or tool.effect == "read"
 

@@ -12,7 +12,15 @@ from msgspec.structs import replace
 from backstay.core.calls import Call, Cleared, Outcome, PlannedAt, RefusalCode, Result
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.fence import NO_HISTORY, Admit, Refuse, decide
-from backstay.core.offline import OFFLINE_TURN, ClearedOffline, OfflineRead, OfflineTurn, Overtaken, Superseded
+from backstay.core.offline import (
+    OFFLINE_TURN,
+    ClearedOffline,
+    OfflineRead,
+    OfflineTurn,
+    cannot_join,
+    code_of_refusal,
+    overtaken,
+)
 from backstay.core.runs import BeganOffline, Entered, RunEntry, RunExit, Unchecked
 from backstay.core.stored import format_of
 from backstay.core.values import to_text
@@ -107,14 +115,14 @@ class OfflineEntry:
 
     def overtake(self) -> None:
         """Note that a later turn of the run has begun in this process, and would have displaced this one."""
-        self._refusal = Overtaken.of(self._entry.run)
+        self._refusal = overtaken(self._entry.run)
 
     def join(self, start_session: Callable[[RunEntry, Entered], None]) -> None:
         """Enter the run, once, and pass on the answer. Raises `Refused` or `StoreUnavailable` if it can't."""
         with self._lock:
             if not self._has_joined:
                 if refusal := self._refusal:
-                    raise type(refusal)(refusal.message, hint=refusal.hint)
+                    raise type(refusal)(refusal.message, hint=refusal.hint, details=refusal.details)
                 # A new token each time: an earlier request may yet arrive, after later holders have come and gone.
                 entry = replace(self._entry, holder=new_id(), serves=self._worker.serves, began_offline=self._began)
                 try:
@@ -134,11 +142,11 @@ class OfflineEntry:
             if self._has_joined or self._has_ended:
                 return self._has_ended
             self._has_ended = True
-            entry, stamp, went_on = self._entry, self._began.stamp, not (self.blocked or self._refusal)
+            entry, stamp, went_on = self._entry, self._began.planned_at, not (self.blocked or self._refusal)
             # Whoever made a call that was blocked must be able to try the run again, and the release isn't to blame.
             ending = (went_on and not raised, went_on and failed, self.blocked)
             turn = OfflineTurn(entry.run, entry.tenant, stamp.release, stamp.epoch, self._began.at, *ending)
-            self._refusal = Overtaken(f"run {entry.run} was left")
+            self._refusal = cannot_join(RefusalCode.DISPLACED, f"run {entry.run} was left")
         self._worker.record_later(turn)
         return True
 
@@ -150,8 +158,7 @@ async def _awaited(awaitable: Awaitable[Any]) -> None:
 def answer_without_store(worker: Worker, call: Call, obstacle: BackstayError) -> Cleared | Result:
     """Decide a call that can't be put to the store. Only a read is cleared, and only because the store is down."""
     if not isinstance(obstacle, StoreUnavailable):
-        codes: dict[type, RefusalCode] = {Superseded: RefusalCode.SUPERSEDED, Overtaken: RefusalCode.DISPLACED}
-        return _refused(Refuse(codes.get(type(obstacle), RefusalCode.RUN_REFUSED), obstacle.message))
+        return _refused(Refuse(code_of_refusal(obstacle), obstacle.message))
     if call.slot or call.plan_only or call.intent:
         return _blocked(obstacle)
     try:

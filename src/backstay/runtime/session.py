@@ -295,7 +295,7 @@ class RunSession:
             checkpoint=0,
             key=given.get("key"),
             problem="the ledger doesn't hold its exact arguments; make the same call again" if inexact else None,
-            planned=row.stamp,
+            planned=row.planned_at,
             intent=row.id,
             context=given.get("context"),
         )
@@ -393,7 +393,7 @@ class PlannedCall:
         self._final: Result | None = None
         if isinstance(answer, Planned):
             self.latest = Result(Outcome.AUTHORIZED, answer.intent_id)
-            call = replace(call, planned=answer.stamp, head=answer.head)
+            call = replace(call, planned=answer.planned_at, head=answer.head)
         else:
             self.latest = answer
             if answer.outcome in _REFUSALS or (call.slot is None and answer.outcome not in PENDING):

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import httpx
 
 from backstay.core.calls import Effect, Outcome
-from backstay.core.errors import Failed, InvalidInput, NotSent, Withheld
+from backstay.core.errors import Failed, InvalidInput, NotSent
 from backstay.core.outcomes import ActionStatus, answer_of_status, is_change, is_declared, judge
 from backstay.core.release import USUAL_KEY_LIFETIME, Tool
 from backstay.engine.current import SENDING, current
@@ -36,10 +36,6 @@ class Rejected(ProviderError, Failed):
 
 class Uncertain(ProviderError):
     """Some write of this effect may have been applied."""
-
-
-class _Forbidden(Unsent, Withheld):
-    """The request was not sent, and must not be retried."""
 
 
 class Attempt:
@@ -78,7 +74,9 @@ class Attempt:
         # A provider may keep a refusal under its key, and only FAILED gives the next attempt a new one.
         if is_refusal or (verdict.outcome == Outcome.FAILED and verdict.cause):
             return Rejected(cause, response)
-        return (_Forbidden if self.forbidden else Unsent)(cause, response)
+        unsent = Unsent(cause, response)
+        unsent.may_retry = not self.forbidden
+        return unsent
 
 
 _attempts: "WeakKeyDictionary[Callable[[], Effect], Attempt]" = WeakKeyDictionary()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from backstay.core import model_messages
 from backstay.core.calls import CallForm, Effect, Outcome, PlannedAt, RefusalCode, Result
-from backstay.core.errors import BackstayError, StoreUnavailable, Withheld
+from backstay.core.errors import BackstayError, StoreUnavailable, withheld
 from backstay.core.release import Release, Tool
 from backstay.core.schemas import digest_of, shape_of
 from backstay.core.values import checked_name
@@ -312,18 +312,18 @@ class Calls:
         name = call.identity.tool
         tool = gateway_tool(release, name)
         if tool is None or name not in self._pins.listing.tools:
-            raise Withheld(f"{name} is not a tool of this MCP server")
+            raise withheld(f"{name} is not a tool of this MCP server")
         if call.drift_counts and (drift := self._pins.drift(release).get(name)):
-            raise Withheld(drift)
+            raise withheld(drift)
         if problem := misspelt(as_object(call.args), as_object(tool.schema.get("properties"))):
-            raise Withheld(f"the argument {problem}")
+            raise withheld(f"the argument {problem}")
         if call.undelivered.contested and not call.carrier.attempts:
             try:
                 call.undelivered = await self._undelivered(call)
             except BackstayError as error:
-                raise Withheld(error.message) from None
+                raise withheld(error.message) from None
             if call.undelivered.success:
-                raise Withheld(f"it is a retry of {call.undelivered.success.id}, whose answer was given again")
+                raise withheld(f"it is a retry of {call.undelivered.success.id}, whose answer was given again")
         return await call.carrier.carry(tool)
 
     def _answer(self, call: _Call, result: Result) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from backstay.core.calls import Effect
-from backstay.core.errors import BackstayError, Failed, NotSent, Unclear, Withheld
+from backstay.core.errors import BackstayError, Failed, NotSent, Unclear, withheld
 from backstay.core.release import Tool
 from backstay.core.schemas import shape_of
 from backstay.engine.current import current
@@ -155,7 +155,7 @@ class Carrier(AsyncInvoker):
     async def carry(self, tool: Tool) -> Any:
         self._tool, self.answer = tool, None
         if self.request.cancelled.done():
-            raise Withheld("the client cancelled it before it was sent")
+            raise withheld("the client cancelled it before it was sent")
         self.attempts += 1
         exchange = self._post()
         if tool.effect == "read":

@@ -295,7 +295,7 @@ class Invocation:
         except StoreUnavailable:
             return None  # Every earlier effect then counts as unseen.
         ids = {self._conversation, self._previous, *(item.get(key) for item in history for key in ("id", "call_id"))}
-        return (kept.mark, []) if kept and ids.intersection(kept.anchors) else None
+        return (kept.checkpoint, []) if kept and ids.intersection(kept.anchors) else None
 
     def _keep_mark(self) -> None:
         """A history here has no metadata, so the store keeps the mark. Nothing waits for that but `close`."""
