@@ -1,10 +1,10 @@
-"""Listing the tools of a server that gives an empty cursor."""
+"""ToolListing the tools of a server that gives an empty cursor."""
 
 import asyncio
 
 import pytest
 
-from backstay.integrations.mcp.connection import Lost
+from backstay.integrations.mcp.connection import NoAnswer
 from backstay.integrations.mcp.messages import VERSION, Message, error
 from backstay.integrations.mcp.upstream import list_tools
 
@@ -36,5 +36,5 @@ def test_an_older_server_may_end_its_list_with_one():
 
 
 def test_a_newer_server_that_refuses_its_own_cursor_gives_no_partial_list():
-    with pytest.raises(Lost, match="invalid cursor"):
+    with pytest.raises(NoAnswer, match="invalid cursor"):
         listed({None: ("a", "")}, {VERSION: "2026-07-28"})

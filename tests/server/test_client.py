@@ -1,6 +1,12 @@
 import asyncio
+import select
+import socket
+import socketserver
 import ssl
+import threading
+from base64 import b64encode
 from collections import defaultdict, deque
+from contextlib import closing
 
 import httpx
 import pytest
@@ -218,3 +224,51 @@ def test_connect_takes_a_token(project, server, monkeypatch):
     monkeypatch.delenv("BACKSTAY_TOKEN", raising=False)
     with project.connect(url=server.url, token=server.token("agent")).run("night") as run:
         assert run.release.id == "r1"
+
+
+def test_a_proxy_is_only_a_tunnel_and_never_sees_the_token(database_url, tmp_path, monkeypatch):
+    authority, pem, heads = trustme.CA(), tmp_path / "server.pem", []
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    server = ServerThread(database_url, tls=(pem, pem))
+    port = httpx.URL(server.url).port
+
+    class Tunnel(socketserver.BaseRequestHandler):
+        def handle(self):
+            heads.append(self.request.recv(65536))
+            with socket.create_connection(("127.0.0.1", port)) as inner:
+                self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                other = {self.request: inner, inner: self.request}
+                while data := (source := select.select(list(other), [], [])[0][0]).recv(65536):
+                    other[source].sendall(data)
+
+    with closing(server), socketserver.TCPServer(("127.0.0.1", 0), Tunnel) as proxy:
+        threading.Thread(target=proxy.handle_request, daemon=True).start()
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        monkeypatch.setenv("https_proxy", f"me:p%40ss@127.0.0.1:{proxy.server_address[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setattr("backstay.client.backend.is_loopback", lambda host: False)
+        backend = server.backend("viewer")
+        assert [backend.call(status).agent for _ in range(2)] == [AGENT, AGENT]
+
+    [head] = heads
+    assert head.startswith(b"CONNECT 127.0.0.1:%d " % port)
+    assert (b64encode(b"me:p@ss") in head, b"Bearer" in head) == (True, False)
+
+
+def test_the_clients_requests_are_not_a_tools_own_and_stay_out_of_the_users_log(project, caplog):
+    project.write(
+        "asking.py",
+        "import os\n"
+        "from backstay.client import open_backend\n"
+        "from backstay.control.status import status\n"
+        "def ask():\n"
+        f"    open_backend({AGENT!r}, os.environ['BACKSTAY_URL']).call(status)\n"
+        "    raise ValueError('nothing was changed')\n",
+    )
+    project.ship(tools={"ask": {"python": "asking:ask", "schema": schema({}, [])}})
+    with caplog.at_level("INFO"), project.connect().run("a") as run:
+        result = failure(run, "ask", {})
+
+    assert (result.outcome, "nothing was changed" in result.reason) == ("FAILED", True)
+    assert not [record for record in caplog.records if record.name == "httpx"]

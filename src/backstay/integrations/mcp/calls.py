@@ -19,20 +19,25 @@ from backstay.engine.chats import Undelivered, find_undelivered, note_delivery
 from backstay.engine.fencing import NOT_NEW
 from backstay.engine.operations import Backend
 from backstay.integrations.mcp import replies
-from backstay.integrations.mcp.connection import Link, Lost, log
-from backstay.integrations.mcp.forwarding import Carrier, OwnTasks
+from backstay.integrations.mcp.connection import NoAnswer, ServerConnection, log
+from backstay.integrations.mcp.forwarding import Forwarder
 from backstay.integrations.mcp.messages import CONTEXT, RELEASE, RUN, TENANT, Message, as_object, misspelt
-from backstay.integrations.mcp.replies import Request
+from backstay.integrations.mcp.replies import ClientRequest, GatewayTasks
 from backstay.integrations.mcp.run_pool import PooledRun, RunPool
-from backstay.integrations.mcp.server_tools import TRUSTED_SECONDS, Pins, gateway_tool
+from backstay.integrations.mcp.server_tools import TRUSTED_SECONDS, ServerTools, gateway_tool
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Worker
 
+_TOGETHER_SECONDS = 0.25
+"""Equal calls that arrive closer than this were made side by side, and neither waited for the other's answer."""
+_MOST_REENTRIES = 3
+_UNCHECKED = "the server's tools can't be checked"
 
-class DeliveryAcks:
-    """Collects which answers were delivered, and records that in the ledger."""
+
+class _DeliveryAcks:
+    """Records in the ledger which answers reached the client. One that didn't is given to the next equal call."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -44,6 +49,7 @@ class DeliveryAcks:
         self._unrecorded[effect] = delivered
 
     async def record(self) -> None:
+        """Writes the notes to the ledger. Those that it can't take are kept for the next try."""
         if not self._unrecorded:
             return
         async with self._recording:
@@ -53,22 +59,19 @@ class DeliveryAcks:
                     del self._unrecorded[effect]
 
 
-_TOGETHER_SECONDS = 0.25
-"""Equal calls that arrive closer than this were made side by side, and neither waited for the other's answer."""
-
-
-class Identity(NamedTuple):
+class _CallIdentity(NamedTuple):
     """What makes two calls equal."""
 
     tool: str
     digest: str
-    """Of the arguments, in their normal form if the tool is known, and of the context."""
+    """The digest of the context and of the arguments, which are in their normal form if the tool is known."""
     tenant: str | None
     run: str | None
-    """If the call names one."""
+    """The run that the call names, if any."""
 
     @classmethod
-    def of(cls, call: Message, tool: Tool | None) -> "Identity":
+    def of(cls, call: Message, tool: Tool | None) -> "_CallIdentity":
+        """Returns the identity of a `tools/call` request. Raises `InvalidInput` for a bad tenant or run."""
         args, digest = call.params.get("arguments") or {}, ""
         # Arguments with no digest are refused by the fence, which says why.
         with suppress(ValueError, RecursionError):
@@ -85,122 +88,136 @@ class Identity(NamedTuple):
         )
 
 
-class Queues:
+class _EqualWrites:
+    """Lets equal writes go one at a time, since the second is a repeat only if the first's answer was delivered."""
+
     def __init__(self, is_shared: bool) -> None:
         self._is_shared = is_shared
-        self._queues: dict[Identity, dict[Carrier, asyncio.Event]] = {}
-        """In order of arrival, each with what tells it that it is first."""
+        self._queues: dict[_CallIdentity, dict[Forwarder, asyncio.Event]] = {}
+        """The equal calls in order of arrival, each with the event that is set when its turn comes."""
 
-    def first(self, identity: Identity) -> Carrier | None:
+    def first(self, identity: _CallIdentity) -> Forwarder | None:
+        """Returns the call of this identity that is under way, if there is one."""
         return next(iter(self._queues.get(identity, ())), None)
 
-    def __iter__(self) -> Iterator[Carrier]:
-        return (carrier for queue in self._queues.values() for carrier in queue)
+    def __iter__(self) -> Iterator[Forwarder]:
+        return (forwarder for queue in self._queues.values() for forwarder in queue)
 
-    async def wait_for_turn(self, identity: Identity, carrier: Carrier) -> None:
+    async def wait_for_turn(self, identity: _CallIdentity, forwarder: Forwarder) -> None:
+        """Waits for the earlier equal calls to end, and notes whether this one is a stutter or a retry of them."""
         queue = self._queues.setdefault(identity, {})
         for earlier in queue:
             if earlier.stutter or earlier.request.done.done():
                 continue
             # Where clients share a session, each that still waits has a connection open, so it has not given up.
-            if self._is_shared or carrier.request.arrived_at - earlier.request.arrived_at <= _TOGETHER_SECONDS:
-                carrier.stutter = True
+            if self._is_shared or forwarder.request.arrived_at - earlier.request.arrived_at <= _TOGETHER_SECONDS:
+                forwarder.stutter = True
             else:
                 earlier.asked_again = True
-        queue[carrier] = is_first = asyncio.Event()
+        queue[forwarder] = is_first = asyncio.Event()
         if len(queue) > 1:
             await is_first.wait()
 
-    def leave(self, identity: Identity, carrier: Carrier) -> None:
+    def leave(self, identity: _CallIdentity, forwarder: Forwarder) -> None:
+        """Takes a call out of its queue, and lets the next one go."""
         queue = self._queues[identity]
-        del queue[carrier]
+        del queue[forwarder]
         if queue:
             next(iter(queue.values())).set()
         else:
             del self._queues[identity]
 
 
-_MOST_REENTRIES = 3
-_UNCHECKED = "the server's tools can't be checked"
-
-
 @dataclass
-class _Call:
-    identity: Identity
-    carrier: Carrier
+class _ToolCall:
+    """What is known of one call while it is being decided."""
+
+    identity: _CallIdentity
+    forwarder: Forwarder
     tool: Tool | None = None
     form: CallForm | None = None
     undelivered: Undelivered = field(default_factory=Undelivered)
-    drift_counts: bool = True
+    enforces_drift: bool = True
     """False if the policy only observes."""
 
     @property
     def args(self) -> Any:
-        return self.carrier.request.message.params.get("arguments")
+        return self.forwarder.request.message.params.get("arguments")
 
     @property
     def context(self) -> Any:
-        return self.carrier.request.message.meta.get(CONTEXT)
+        return self.forwarder.request.message.meta.get(CONTEXT)
 
     @property
     def is_write(self) -> bool:
         return self.tool is not None and self.tool.effect == "write"
 
 
-class Calls:
-    def __init__(self, worker: Worker, link: Link, pins: Pins, run_pool: RunPool, is_shared: bool) -> None:
-        self.delivery_acks = DeliveryAcks(worker.store)
-        self.own_tasks = OwnTasks()
-        self._backend = worker.store
-        self._link = link
-        self._pins = pins
-        self._run_pool = run_pool
-        self._queues = Queues(is_shared)
-        self._shown: dict[str, tuple[PlannedAt, Tool | None]] = {}
-        """Each tool as the client last saw it, and under which release."""
+class ToolCalls:
+    """Serves the `tools/call` requests of one session."""
 
-    def show(self, session: RunSession) -> None:
-        """The client has been given this release's tools, and its model will plan with them."""
-        self._shown = {name: (session.stamp, tool) for name, tool in session.release.spec.tools.items()}
+    def __init__(
+        self,
+        worker: Worker,
+        connection: ServerConnection,
+        server_tools: ServerTools,
+        run_pool: RunPool,
+        is_shared: bool,
+    ) -> None:
+        self.delivery_acks = _DeliveryAcks(worker.store)
+        self.gateway_tasks = GatewayTasks()
+        self._backend = worker.store
+        self._connection = connection
+        self._server_tools = server_tools
+        self._run_pool = run_pool
+        self._equal_writes = _EqualWrites(is_shared)
+        self._listed: dict[str, tuple[PlannedAt, Tool | None]] = {}
+        """Each tool as the client last saw it, with the release that it came from."""
+
+    def note_listed(self, session: RunSession) -> None:
+        """Notes that the client has been given this release's tools, so its model will plan with them."""
+        self._listed = {name: (session.stamp, tool) for name, tool in session.release.spec.tools.items()}
 
     def drop_questions(self, live: Collection[str] = ()) -> None:
         """Ends the calls that wait for the client's input, unless their release is still live."""
-        for carrier in self._queues:
-            carrier.drop_question(live)
+        for forwarder in self._equal_writes:
+            forwarder.drop_question(live)
 
     def stop(self) -> None:
+        """Cancels every write that is open or queued."""
         self.drop_questions()
-        for carrier in self._queues:
-            carrier.request.cancel()
+        for forwarder in self._equal_writes:
+            forwarder.request.cancel()
 
-    async def make(self, request: Request) -> None:
+    async def make(self, request: ClientRequest) -> None:
+        """Serves one request, which is a new call or the client's answer to a question in an open one."""
         try:
-            _, shown = self._shown.get(request.message.params["name"], (None, None))
-            identity = Identity.of(request.message, shown)
+            _, shown = self._listed.get(request.message.params["name"], (None, None))
+            identity = _CallIdentity.of(request.message, shown)
         except BackstayError as error:
             result = Result(Outcome.BLOCKED, None, reason=error.message, code=RefusalCode.RUN_REFUSED)
-            self.own_tasks.reply(request, replies.refusal(result))
+            self.gateway_tasks.reply(request, replies.refusal_result(result))
             return
-        if (earlier := self._queues.first(identity)) and earlier.continue_with(request):
+        if (earlier := self._equal_writes.first(identity)) and earlier.continue_with(request):
             return
-        carrier = Carrier(self._backend, self._link, request)
+        forwarder = Forwarder(self._backend, self._connection, request)
         may_write = shown is None or shown.effect == "write"
         try:
             if may_write:
-                await self._queues.wait_for_turn(identity, carrier)
-            await self._make(_Call(identity, carrier))
+                await self._equal_writes.wait_for_turn(identity, forwarder)
+            await self._decide_and_answer(_ToolCall(identity, forwarder))
         finally:
             if may_write:
-                self._queues.leave(identity, carrier)
+                self._equal_writes.leave(identity, forwarder)
 
-    async def _make(self, call: _Call) -> None:
+    async def _decide_and_answer(self, call: _ToolCall) -> None:
         try:
             result = await self._decide(call)
         except asyncio.CancelledError:
-            if call.carrier.request.cancelled.done():
+            if call.forwarder.request.cancelled.done():
                 return
             raise
-        except Lost as lost:
+        except NoAnswer as lost:
             result = Result(Outcome.NOT_SENT, None, reason=f"{_UNCHECKED}: {lost}")
         except BackstayError as error:
             code = RefusalCode.STORE_UNAVAILABLE if isinstance(error, StoreUnavailable) else RefusalCode.RUN_REFUSED
@@ -211,7 +228,7 @@ class Calls:
         except StoreUnavailable as error:
             log.warning("the ledger can't be written yet: %s", error.message)
 
-    async def _decide(self, call: _Call) -> Result:
+    async def _decide(self, call: _ToolCall) -> Result:
         name, _, tenant, run = call.identity
         pooled = self._run_pool.named(run, tenant) if run else self._run_pool.own(tenant)
         for _ in range(_MOST_REENTRIES):
@@ -222,45 +239,45 @@ class Calls:
             # The session goes on under the active release, and so does the call if it means the same there.
             pooled.outdated = True
             async with pooled.held() as session:
-                if self._planned(call, session):
+                if self._stale_plan(call, session):
                     tool = gateway_tool(session.release, name)
-                    self._shown[name] = session.stamp, tool
+                    self._listed[name] = session.stamp, tool
                     reason = model_messages.tool_changed(name, session.release.id, tool)
                     return replace(result, reason=reason, code=RefusalCode.WRONG_RELEASE)
         return result
 
-    def _planned(self, call: _Call, session: RunSession) -> PlannedAt | None:
-        """The release that the call was planned under, if it isn't fit for the session's."""
+    def _stale_plan(self, call: _ToolCall, session: RunSession) -> PlannedAt | None:
+        """Returns the release that the call was planned under, if the call can't be made under the session's."""
         release, name = session.release, call.identity.tool
-        claimed = call.carrier.request.message.meta.get(RELEASE)
+        claimed = call.forwarder.request.message.meta.get(RELEASE)
         if isinstance(claimed, str) and claimed != release.id:
             return PlannedAt(claimed[:20], session.stamp.epoch)
-        stamp, shown = self._shown.get(name, (None, None))
+        stamp, shown = self._listed.get(name, (None, None))
         if stamp is None or shown is None or stamp.release == release.id:
             return None
         tool = release.spec.tools.get(name)
         return None if tool and (tool.schema, tool.description) == (shown.schema, shown.description) else stamp
 
-    async def _send(self, call: _Call, session: RunSession, pooled: PooledRun) -> Result:
-        name, carrier, release = call.identity.tool, call.carrier, session.release
+    async def _send(self, call: _ToolCall, session: RunSession, pooled: PooledRun) -> Result:
+        name, forwarder, release = call.identity.tool, call.forwarder, session.release
         call.tool = release.spec.tools.get(name)
         call.undelivered = Undelivered()
         if call.tool:
             await self._check_tools(call, release)
-        sender, planned = Sender(partial(self._carry, call, release), True), self._planned(call, session)
+        sender, planned = Sender(partial(self._forward, call, release), True), self._stale_plan(call, session)
         send = partial(
             RunSession.send,
-            io=carrier,
+            io=forwarder,
             tool=name,
             args=call.args,
             sender=sender,
-            stutter=carrier.stutter,
+            stutter=forwarder.stutter,
             context=call.context,
         )
         if call.is_write:
             await self.delivery_acks.record()
         if call.tool:
-            # Most calls have no equal that left anything open, and then the ledger needn't be read.
+            # Most calls have no earlier equal with an undelivered answer, and then the ledger needn't be read.
             result = await send(session, planned=planned, only_if_new=True)
             if result != NOT_NEW:
                 return result
@@ -285,17 +302,17 @@ class Calls:
         session.confirm(model_messages.shown_successes(result))
         return result
 
-    async def _check_tools(self, call: _Call, release: Release) -> None:
-        pins = self._pins
-        pins.follow(call.carrier.request.message)
-        if pins.drift(release) or not pins.listing.tools:
-            await pins.refresh(0)
+    async def _check_tools(self, call: _ToolCall, release: Release) -> None:
+        server_tools = self._server_tools
+        server_tools.speak_like(call.forwarder.request.message)
+        if server_tools.drift(release) or not server_tools.listing.tools:
+            await server_tools.refresh(0)
         else:
-            await pins.refresh(pins.seconds_good_for() if call.is_write else TRUSTED_SECONDS)
-        standing = await pins.report(release, for_a_call=True)
-        call.drift_counts = standing is None or standing.enforcing
+            await server_tools.refresh(server_tools.max_age_for_write() if call.is_write else TRUSTED_SECONDS)
+        standing = await server_tools.report(release, for_a_call=True)
+        call.enforces_drift = standing is None or standing.enforcing
 
-    async def _undelivered(self, call: _Call) -> Undelivered:
+    async def _undelivered(self, call: _ToolCall) -> Undelivered:
         (tool, _, tenant, run), form = call.identity, call.form
         assert form is not None
         given, fingerprint = (form.as_given or form).digest, None if call.context is None else form.fingerprint
@@ -307,42 +324,44 @@ class Calls:
         session.confirm([effect])
         return Result(Outcome.SUCCEEDED, effect.id, effect.receipt, replayed=True)
 
-    async def _carry(self, call: _Call, release: Release, /, **with_defaults: Any) -> Any:
-        """The call is cleared. What the fence can't know is checked here, and then the client's request is sent."""
+    async def _forward(self, call: _ToolCall, release: Release, /, **with_defaults: Any) -> Any:
+        """Sends a cleared call to the server, after the checks that the fence can't make."""
         name = call.identity.tool
         tool = gateway_tool(release, name)
-        if tool is None or name not in self._pins.listing.tools:
+        if tool is None or name not in self._server_tools.listing.tools:
             raise withheld(f"{name} is not a tool of this MCP server")
-        if call.drift_counts and (drift := self._pins.drift(release).get(name)):
+        if call.enforces_drift and (drift := self._server_tools.drift(release).get(name)):
             raise withheld(drift)
         if problem := misspelt(as_object(call.args), as_object(tool.schema.get("properties"))):
             raise withheld(f"the argument {problem}")
-        if call.undelivered.contested and not call.carrier.attempts:
+        if call.undelivered.contested and not call.forwarder.attempts:
             try:
                 call.undelivered = await self._undelivered(call)
             except BackstayError as error:
                 raise withheld(error.message) from None
             if call.undelivered.success:
                 raise withheld(f"it is a retry of {call.undelivered.success.id}, whose answer was given again")
-        return await call.carrier.carry(tool)
+        return await call.forwarder.forward(tool)
 
-    def _answer(self, call: _Call, result: Result) -> None:
-        carrier = call.carrier
-        request, answer = carrier.request, carrier.answer
+    def _answer(self, call: _ToolCall, result: Result) -> None:
+        forwarder = call.forwarder
+        request, answer = forwarder.request, forwarder.answer
         if result.outcome != Outcome.SUCCEEDED:
             if answer and result.outcome in (Outcome.FAILED, Outcome.UNKNOWN):
-                request.answer(replies.with_hold(answer, result) if result.outcome == Outcome.UNKNOWN else answer)
+                request.answer(replies.with_hold_note(answer, result) if result.outcome == Outcome.UNKNOWN else answer)
             else:
-                self.own_tasks.reply(request, replies.refusal(result))
+                self.gateway_tasks.reply(request, replies.refusal_result(result))
             return
         if answer and not result.replayed:
             delivered = request.answer(answer)
         else:
-            listed = self._pins.listing.tools.get(call.identity.tool, {})
-            delivered = self.own_tasks.reply(request, replies.recorded(result, "outputSchema" in listed, call.tool))
+            listed = self._server_tools.listing.tools.get(call.identity.tool, {})
+            delivered = self.gateway_tasks.reply(
+                request, replies.recorded_result(result, "outputSchema" in listed, call.tool)
+            )
         if result.intent_id and call.is_write:
             request.effect = result.intent_id
-            delivered = (delivered or carrier.handle_delivered) and not carrier.asked_again
-            # The ledger takes an answer as delivered, unless it was once unknown.
-            if not delivered or result.replayed or call.undelivered.contested or carrier.attempts > 1:
+            delivered = (delivered or forwarder.handle_delivered) and not forwarder.asked_again
+            # The ledger assumes that an answer was delivered unless its call was once unknown.
+            if not delivered or result.replayed or call.undelivered.contested or forwarder.attempts > 1:
                 self.delivery_acks.note(result.intent_id, delivered)

@@ -1,4 +1,4 @@
-"""The connection to an MCP server, whatever carries it: requests out, and each answer back to whoever asked."""
+"""The connection to an MCP server, over any transport. It sends requests, and matches each answer to its request."""
 
 import asyncio
 import logging
@@ -13,11 +13,11 @@ from backstay.integrations.mcp.messages import CANCELLED, SUBSCRIPTION, Message,
 
 log = logging.getLogger("backstay")
 
-Outlet = Callable[[Message], bool]
-"""Takes a message for the client. False if it can't reach it."""
+ToClient = Callable[[Message], bool]
+"""Sends a message to the client, and returns False if it can't be delivered."""
 
 
-class Lost(Exception):
+class NoAnswer(Exception):
     """A request has no answer, and will get none."""
 
     def __init__(self, why: str, answer: Message | None = None) -> None:
@@ -26,39 +26,40 @@ class Lost(Exception):
         """The error that the server gave in its place."""
 
 
-class NeverLeft(Lost):
+class NeverSent(NoAnswer):
     """A request provably never reached the server."""
 
 
 @dataclass
-class Exchange:
-    """One request, under an id of our own: clients that share a server all count from 1."""
+class ServerRequest:
+    """A request to the server. It has an id of our own, since clients that share a server all count from 1."""
 
     request: Message
     client_id: Any
-    outlet: Outlet | None
-    answer: "asyncio.Future[Message | Lost]"
+    to_client: ToClient | None
+    answer: "asyncio.Future[Message | NoAnswer]"
     schema: Any = None
     """The input schema of the tool that it calls."""
     client_token: Any = None
     token: Any = None
-    """For its progress. It differs from the client's if another open request has that one."""
+    """The progress token that the server was given. It differs from the client's if another open request has that."""
 
 
-class Tasks:
-    """Keeps tasks alive, since the event loop doesn't."""
+class BackgroundTasks:
+    """Keeps references to running tasks, since the event loop doesn't."""
 
     def __init__(self) -> None:
         self.running: set[asyncio.Task[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Runs the coroutine in a new task."""
         task = asyncio.create_task(work)
         self.running.add(task)
         task.add_done_callback(self.running.discard)
         return task
 
     async def finish(self, seconds: float) -> None:
-        """Cancels what takes longer."""
+        """Waits this long for the tasks, and cancels those that are still running."""
         if self.running:
             await asyncio.wait(self.running, timeout=seconds)
         for task in self.running:
@@ -66,88 +67,94 @@ class Tasks:
         await asyncio.gather(*self.running, return_exceptions=True)
 
 
-class Link(ABC):
+class ServerConnection(ABC):
+    """What every transport shares. `ended` gives the reason once the server can no longer be used."""
+
     def __init__(self) -> None:
-        self.on_message: Callable[[Message, Outlet | None], None] = lambda message, outlet: None
-        """Gets the server's requests and notifications, each with the outlet of the request that it belongs to."""
+        self.on_message: Callable[[Message, ToClient | None], None] = lambda message, to_client: None
+        """It gets the server's requests and notifications, each with the way to the client of the related request."""
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._ids = count(1)
-        self._open: dict[int, Exchange] = {}
-        self._by_token: dict[Any, Exchange] = {}
+        self._open: dict[int, ServerRequest] = {}
+        self._by_token: dict[Any, ServerRequest] = {}
 
     @abstractmethod
-    async def open(self) -> None: ...
+    async def open(self) -> None:
+        """Starts or reaches the server."""
 
     @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Ends the connection, and with it every open request."""
 
     @abstractmethod
-    def post(self, message: Message, exchange: Exchange | None = None) -> None:
-        """Sends messages in the order given, and never twice."""
+    def post(self, message: Message, pending: ServerRequest | None = None) -> None:
+        """Sends a message, after those that were posted before it, and never twice."""
 
-    def request(self, message: Message, outlet: Outlet | None = None, schema: Any = None) -> Exchange:
+    def request(self, message: Message, to_client: ToClient | None = None, schema: Any = None) -> ServerRequest:
+        """Sends a request under a new id. The messages that relate to it go to `to_client`."""
         own_id = next(self._ids)
         answer = asyncio.get_running_loop().create_future()
-        exchange = Exchange(message.with_value("id", value=own_id), message.id, outlet, answer, schema)
-        self._open[own_id] = exchange
+        pending = ServerRequest(message.with_value("id", value=own_id), message.id, to_client, answer, schema)
+        self._open[own_id] = pending
         if is_id(token := message.meta.get("progressToken")):
-            exchange.client_token = token
+            pending.client_token = token
             if token in self._by_token:
                 token = f"backstay-{own_id}"
-                exchange.request = exchange.request.with_value("params", "_meta", "progressToken", value=token)
-            exchange.token, self._by_token[token] = token, exchange
+                pending.request = pending.request.with_value("params", "_meta", "progressToken", value=token)
+            pending.token, self._by_token[token] = token, pending
         if self.ended.done():
-            self.end_exchange(exchange, NeverLeft(self.ended.result()))
+            self.finish(pending, NeverSent(self.ended.result()))
         else:
-            self.post(exchange.request, exchange)
-        return exchange
+            self.post(pending.request, pending)
+        return pending
 
     async def ask(self, method: str, params: dict[str, Any], seconds: float) -> Message:
-        """A request of our own. Raises `Lost`."""
-        exchange = self.request(Message.of(id=0, method=method, params=params))
-        overdue = Lost(f"the server did not answer {method} within {seconds:g} s")
-        timer = asyncio.get_running_loop().call_later(seconds, self.end_exchange, exchange, overdue)
-        answer = await asyncio.shield(exchange.answer)
+        """Sends a request of the gateway's own, and returns its answer. Raises `NoAnswer`."""
+        pending = self.request(Message.of(id=0, method=method, params=params))
+        overdue = NoAnswer(f"the server did not answer {method} related {seconds:g} s")
+        timer = asyncio.get_running_loop().call_later(seconds, self.finish, pending, overdue)
+        answer = await asyncio.shield(pending.answer)
         timer.cancel()
-        if isinstance(answer, Lost):
+        if isinstance(answer, NoAnswer):
             raise answer
         return answer
 
-    def cancel(self, exchange: Exchange, notice: Message | None = None) -> None:
+    def cancel(self, pending: ServerRequest, notice: Message | None = None) -> None:
         """Asks the server to stop. It may still answer."""
-        if not exchange.answer.done():
+        if not pending.answer.done():
             notice = notice or Message.of(method=CANCELLED, params={})
-            self.post(notice.with_value("params", "requestId", value=exchange.request.id))
+            self.post(notice.with_value("params", "requestId", value=pending.request.id))
 
-    def end_exchange(self, exchange: Exchange, answer: Message | Lost) -> None:
-        if self._open.pop(exchange.request.id, None):
-            self._by_token.pop(exchange.token, None)
-            exchange.answer.set_result(answer)
+    def finish(self, pending: ServerRequest, answer: Message | NoAnswer) -> None:
+        """Gives a request its answer, unless it has one."""
+        if self._open.pop(pending.request.id, None):
+            self._by_token.pop(pending.token, None)
+            pending.answer.set_result(answer)
 
     def _end(self, why: str) -> None:
         if not self.ended.done():
             self.ended.set_result(why)
-        for exchange in list(self._open.values()):
-            self.end_exchange(exchange, Lost(why))
+        for pending in list(self._open.values()):
+            self.finish(pending, NoAnswer(why))
 
-    def _received(self, message: Message, within: Exchange | None = None) -> None:
+    def _received(self, message: Message, related: ServerRequest | None = None) -> None:
         if message.method is None:
             # Over HTTP, an error with no id answers the request that it came back on.
-            if exchange := self._exchange(message.id) or (within if message.id is None else None):
-                self.end_exchange(exchange, message)
+            if pending := self._pending(message.id) or (related if message.id is None else None):
+                self.finish(pending, message)
             return
         if message.method == "notifications/progress":
             token = message.params.get("progressToken")
-            within = self._by_token.get(token) if is_id(token) else None
-            if within is None:
+            related = self._by_token.get(token) if is_id(token) else None
+            if related is None:
                 return
-            message = message.with_value("params", "progressToken", value=within.client_token)
+            message = message.with_value("params", "progressToken", value=related.client_token)
         elif SUBSCRIPTION in message.meta:
-            within = self._exchange(message.meta[SUBSCRIPTION])
-            if within is None:
+            related = self._pending(message.meta[SUBSCRIPTION])
+            if related is None:
                 return
-            message = message.with_value("params", "_meta", SUBSCRIPTION, value=within.client_id)
-        self.on_message(message, within.outlet if within else None)
+            message = message.with_value("params", "_meta", SUBSCRIPTION, value=related.client_id)
+        self.on_message(message, related.to_client if related else None)
 
-    def _exchange(self, own_id: Any) -> Exchange | None:
+    def _pending(self, own_id: Any) -> ServerRequest | None:
         return self._open.get(own_id) if is_id(own_id) else None

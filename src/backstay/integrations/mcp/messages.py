@@ -22,10 +22,10 @@ INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
-NO_ANSWERS = (-32000, -32001)
-"""What the SDKs answer when a further server, behind this one, hangs up or times out."""
+NO_ANSWER_CODES = (-32000, -32001)
+"""The SDKs answer with these when a further server, behind this one, hangs up or times out."""
 ENVELOPE_ERRORS = (-32020, -32021, -32022)
-"""A header that contradicts the body, a capability that the client lacks, and a version that isn't served."""
+"""These mean a header that contradicts the body, a capability that the client lacks, and a version not served."""
 
 RESERVED = "io.modelcontextprotocol/"
 VERSION = f"{RESERVED}protocolVersion"
@@ -42,16 +42,21 @@ _CALL_PARAMS = frozenset({"name", "arguments", "_meta"})
 _NOT_A_LETTER = re.compile("[^a-z]")
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 _items = msgspec.json.Decoder(list[Raw]).decode
+_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"} | dict.fromkeys(
+    ("tasks/get", "tasks/update", "tasks/cancel"), "taskId"
+)
 
 
 class Malformed(Exception):
+    """A client's message is refused. `answer` is the error to send back."""
+
     def __init__(self, code: int, reason: str, request_id: Any = None) -> None:
         super().__init__(reason)
         self.answer = error(request_id, code, reason)
 
 
 class Message:
-    """Only the members that are replaced get a new spelling, so numbers of any size stay exact."""
+    """One JSON-RPC message. Its members keep their bytes unless they are replaced, so any number stays exact."""
 
     def __init__(self, members: dict[str, Raw]) -> None:
         self._members = members
@@ -60,53 +65,62 @@ class Message:
 
     @classmethod
     def of(cls, **members: Any) -> "Message":
+        """Builds a message from its members."""
         return cls(_members(encode({"jsonrpc": "2.0"} | members)))
 
     @cached_property
     def params(self) -> dict[str, Any]:
+        """The parameters, or an empty dict if they are no object."""
         return as_object(self._value("params"))
 
     @cached_property
     def result(self) -> dict[str, Any]:
+        """The result, or an empty dict if it is no object."""
         return as_object(self._value("result"))
 
     @cached_property
     def error(self) -> dict[str, Any] | None:
+        """The protocol error, if the message has one."""
         error = self._value("error")
         return None if error is None else as_object(error)
 
     @property
     def meta(self) -> dict[str, Any]:
+        """The `_meta` of the parameters."""
         return as_object(self.params.get("_meta"))
 
     @property
     def is_error(self) -> bool:
-        """Of the protocol, or of a tool."""
+        """Whether it reports an error of the protocol or of a tool."""
         return self.error is not None or bool(self.result.get("isError"))
 
     @property
     def is_request(self) -> bool:
+        """Whether it expects an answer."""
         return self.method is not None and self.id is not None
 
     @property
     def is_stateless(self) -> bool:
-        """From 2026-07-28 on there is no handshake, and each request names its protocol version."""
+        """Whether it names its own protocol version, as requests do from 2026-07-28 on, in place of a handshake."""
         return VERSION in self.meta
 
     @property
     def envelope(self) -> dict[str, Any]:
-        """The `_meta` with which a request of our own speaks as this one's client does."""
+        """The part of `_meta` that the gateway's own requests copy, in order to speak as this client does."""
         meta = self.meta
         return {name: meta[name] for name in (VERSION, CAPABILITIES, CLIENT) if name in meta}
 
     def raw(self, name: str) -> Raw:
+        """Returns a member's bytes."""
         return self._members[name]
 
     def with_value(self, *path: str, value: Any) -> "Message":
+        """Returns a copy with the value at this path replaced."""
         return Message(_replaced(self._members, path, value))
 
     def line(self) -> bytes:
-        # Between tokens either is white space to us, and the end of a message to a reader of lines.
+        """Returns the message as one line of JSON, with no line break."""
+        # A line break between tokens is white space in JSON, but would end the message for a reader of lines.
         return encode(self._members).replace(b"\r", b" ").replace(b"\n", b" ")
 
     def _value(self, name: str) -> Any:
@@ -128,19 +142,22 @@ def _replaced(members: dict[str, Raw], path: tuple[str, ...], value: Any) -> dic
 
 
 def as_object(value: Any) -> dict[str, Any]:
+    """Returns the value if it is a JSON object, and otherwise an empty one."""
     return value if isinstance(value, dict) else {}
 
 
 def is_id(value: Any) -> bool:
+    """Whether the value can be a request's id."""
     return type(value) in (str, int)
 
 
 def error(request_id: Any, code: int, message: str) -> Message:
+    """Returns a JSON-RPC error."""
     return Message.of(id=request_id, error={"code": code, "message": message})
 
 
 def from_server(data: bytes) -> list[Message]:
-    """Raises `ValueError` for what is no message."""
+    """Parses what a server sent, leniently. Raises `ValueError` if it is no message."""
     try:
         try:
             return _split(data)
@@ -159,7 +176,7 @@ def _split(data: bytes) -> list[Message]:
 
 
 def from_client(data: bytes) -> Message | list[Message]:
-    """Raises `Malformed` for anything that two parsers could read in two ways."""
+    """Parses what a client sent. Raises `Malformed` for anything that two parsers could read in two ways."""
     if len(data) > MAX_MESSAGE_BYTES:
         raise Malformed(INVALID_REQUEST, TOO_LARGE)
     data = data.removeprefix(b"\xef\xbb\xbf")
@@ -232,7 +249,10 @@ def _problem(value: Any) -> str | None:
 
 
 def misspelt(given: dict[str, Any], names: Any) -> str | None:
-    """A key that differs from one of `names` only in case would reach a server that ignores case unchecked."""
+    """Describes a key that differs from one of `names` only in case, if there is one.
+
+    A server that ignores case would read it in place of the key that was checked.
+    """
     if others := [key for key in given if key not in names]:
         by_fold = {name.casefold(): name for name in names}
         for key in others:
@@ -241,13 +261,8 @@ def misspelt(given: dict[str, Any], names: Any) -> str | None:
     return None
 
 
-_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"} | dict.fromkeys(
-    ("tasks/get", "tasks/update", "tasks/cancel"), "taskId"
-)
-
-
 def routing_headers(message: Message, schema: Any = None) -> Iterator[tuple[str, str]]:
-    """`schema` is that of the tool which the message calls."""
+    """Yields the HTTP headers in which a stateless request repeats parts of its body. `schema` is its tool's."""
     if not message.is_stateless:
         return
     yield "mcp-protocol-version", header_value(message.meta[VERSION])
@@ -267,6 +282,7 @@ def _argument_headers(schema: Any, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def header_value(value: Any) -> str:
+    """Returns a value as MCP spells it in a header, which is in base64 unless it is plain ASCII."""
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if text.isascii() and text.isprintable() and text == text.strip() and not text.startswith("=?base64?"):
         return text

@@ -12,20 +12,20 @@ from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 from backstay.engine.secrets import Secrets
-from backstay.integrations.mcp.connection import Exchange, Link, NeverLeft, Tasks, log
+from backstay.integrations.mcp.connection import BackgroundTasks, NeverSent, ServerConnection, ServerRequest, log
 from backstay.integrations.mcp.messages import MAX_MESSAGE_BYTES, TOO_LARGE, Message, from_server
 
 _BUFFER_BYTES = 2**16
 # With these the server could promote a release, or call past the fence as the gateway's own client.
-_WITHHELD = ("BACKSTAY_TOKEN", "BACKSTAY_URL", "BACKSTAY_MCP_TOKEN")
+_HIDDEN_VARIABLES = ("BACKSTAY_TOKEN", "BACKSTAY_URL", "BACKSTAY_MCP_TOKEN")
 _SECONDS_TO_EXIT = 1.0
 
 
 def read_lines(descriptor: int, take: Callable[[bytes | None], None]) -> None:
-    """Calls `take` on the running loop with each line that is not blank, and then with None. It closes the descriptor.
+    """Calls `take` on the running loop with each line that is not blank, and then with None.
 
     Of a line that is too long, `take` gets enough to tell that it is. A thread does the reading, because a loop can't
-    wait for a file, nor on Windows for a pipe.
+    wait for a file, nor on Windows for a pipe. It closes the descriptor at the end.
     """
     loop = asyncio.get_running_loop()
 
@@ -42,14 +42,17 @@ def read_lines(descriptor: int, take: Callable[[bytes | None], None]) -> None:
     threading.Thread(target=read, name="backstay-lines", daemon=True).start()
 
 
-class ProcessLink(Link):
+class ProcessConnection(ServerConnection):
+    """An MCP server that is a child process, spoken to over its standard input and output."""
+
     def __init__(self, command: list[str], cwd: Path | None = None) -> None:
         super().__init__()
         self._command = command
         self._cwd = cwd
-        self._tasks = Tasks()
+        self._tasks = BackgroundTasks()
 
     async def open(self) -> None:
+        """Starts the server, in a process group of its own."""
         program, *arguments = self._command
         output, servers_end = os.pipe()
         try:
@@ -60,7 +63,7 @@ class ProcessLink(Link):
                 stdin=asyncio.subprocess.PIPE,
                 stdout=servers_end,
                 cwd=self._cwd,
-                env={name: value for name, value in os.environ.items() if name not in _WITHHELD},
+                env={name: value for name, value in os.environ.items() if name not in _HIDDEN_VARIABLES},
                 start_new_session=True,
             )
         except OSError as error:
@@ -73,13 +76,14 @@ class ProcessLink(Link):
             os.close(servers_end)
         read_lines(output, self._take)
 
-    def post(self, message: Message, exchange: Exchange | None = None) -> None:
+    def post(self, message: Message, pending: ServerRequest | None = None) -> None:
+        """Writes a message to the server's input."""
         stdin = self._process.stdin
         assert stdin is not None
         if not stdin.is_closing():
             stdin.write(message.line() + b"\n")
-        elif exchange:
-            self.end_exchange(exchange, NeverLeft("the MCP server has closed its input"))
+        elif pending:
+            self.finish(pending, NeverSent("the MCP server has closed its input"))
 
     def _take(self, line: bytes | None) -> None:
         if self.ended.done():
@@ -106,6 +110,7 @@ class ProcessLink(Link):
         return self._process.returncode is not None
 
     async def close(self) -> None:
+        """Closes the server's input, and signals its process group if it doesn't exit."""
         assert self._process.stdin is not None
         self._process.stdin.close()
         for force in (False, True):

@@ -29,21 +29,23 @@ class PooledRun:
         self._worker = worker
         self._again = again
         self.is_own = is_own
-        self._door = asyncio.Lock()
+        self._entering = asyncio.Lock()
         self._users = 0
         self._empty = asyncio.Event()
         self._empty.set()
 
     @property
     def is_free(self) -> bool:
-        return not self._users and not self._door.locked()
+        """Whether no call is using the run, or entering it."""
+        return not self._users and not self._entering.locked()
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[RunSession]:
-        async with self._door:
-            # MCP has no word for the end of a turn, and limits such as `repeats` must not last a whole session.
+        """Gives the run's session for one call, entering the run first if need be."""
+        async with self._entering:
+            # A pause ends the turn. MCP has no message for that, and `repeats` must not count a whole session.
             if self.outdated or (self.is_own and not self._users and time.monotonic() - self.used_at > PAUSE_SECONDS):
-                # Entering a run makes whatever it has on the wire unknown, so that goes first.
+                # Entering a run makes its calls in flight unknown, so wait for them first.
                 await self._empty.wait()
                 await self.leave()
             session = self.session = self.session or await self._enter()
@@ -75,17 +77,21 @@ class PooledRun:
         return session
 
     async def leave(self) -> None:
+        """Leaves the run at once. The next call enters it again."""
         session, self.session, self.outdated = self.session, None, False
         if session:
             await session.leave(ASYNC, raised=False, failed=False)
 
     async def vacate(self) -> None:
-        async with self._door:
+        """Leaves the run once its calls have ended."""
+        async with self._entering:
             await self._empty.wait()
             await self.leave()
 
 
 class RunPool:
+    """Makes each of a session's runs on first use, and keeps it."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._own: dict[str | None, PooledRun] = {}
@@ -93,12 +99,13 @@ class RunPool:
         self._left: dict[tuple[str, str | None], None] = {}
 
     def own(self, tenant: str | None = None) -> PooledRun:
+        """Returns the run for this tenant's calls that name none."""
         if tenant not in self._own:
             self._own[tenant] = PooledRun(self._worker, SESSION_PREFIX + new_id(), tenant, "continue", is_own=True)
         return self._own[tenant]
 
     def named(self, run_id: str, tenant: str | None, *, is_redelivery: bool = True) -> PooledRun:
-        """A session that names a run for the first time is doing its work again, so its calls replay."""
+        """Returns the run that a call names. A session that names it for the first time replays its earlier calls."""
         key = run_id, tenant
         if key not in self._named:
             again: Again = "replay" if is_redelivery and key not in self._left else "continue"
@@ -107,10 +114,11 @@ class RunPool:
         return self._named[key]
 
     def every(self) -> list[PooledRun]:
+        """Returns all the runs, entered or not."""
         return [*self._own.values(), *self._named.values()]
 
     async def leave_idle(self) -> None:
-        """MCP has no word for the end of a run."""
+        """Leaves the named runs that are idle, since MCP has no message for the end of a run."""
         for key, pooled in list(self._named.items()):
             if pooled.is_free and time.monotonic() - pooled.used_at > PAUSE_SECONDS:
                 del self._named[key]

@@ -1,4 +1,4 @@
-"""Holding a server's real tools to what a release says of them."""
+"""Compares a server's real tools with what a release says of them, and reports the difference as drift."""
 
 import asyncio
 import math
@@ -13,25 +13,27 @@ from backstay.core.values import canonical, encode, note
 from backstay.engine.chats import Standing, gateway_standing
 from backstay.engine.drift import report_drift
 from backstay.engine.operations import Backend
-from backstay.integrations.mcp.connection import Link
+from backstay.integrations.mcp.connection import ServerConnection
 from backstay.integrations.mcp.messages import Message
-from backstay.integrations.mcp.upstream import Definition, Listing, list_tools
+from backstay.integrations.mcp.upstream import ToolDefinition, ToolListing, list_tools
 from backstay.runtime.invoking import ASYNC
 
 TRUSTED_SECONDS = 1.0
-"""For how long a list stands, if the server has promised to say when it changes."""
+"""A list of tools is reused for this long, if the server has promised to say when it changes."""
 
 _SOURCE = "mcp:"
-_WAY_OUT = "restore the server, or release the change: `backstay mcp --list` prints it for the manifest"
+_DRIFT_ADVICE = "restore the server, or release the change: `backstay mcp --list` prints it for the manifest"
 _ABSENT = object()
 
 
-class Pins:
-    def __init__(self, link: Link, backend: Backend) -> None:
-        self._link = link
+class ServerTools:
+    """The tools that one connection's server last listed, and how they differ from each release's."""
+
+    def __init__(self, connection: ServerConnection, backend: Backend) -> None:
+        self._connection = connection
         self._backend = backend
         self.announces_changes = False
-        self.listing = Listing({}, {})
+        self.listing = ToolListing({}, {})
         self._listed_json = b""
         self._envelope: dict[str, Any] = {}
         self._asked_at = -math.inf
@@ -40,27 +42,29 @@ class Pins:
         self._listing_now = asyncio.Lock()
         self._first_described: dict[tuple[str, str], str] = {}
         self._drift: dict[str, dict[str, str]] = {}
-        """By release and tool, as the current listing has it."""
+        """How the current listing differs from each release, by release and tool."""
         self._reported: dict[str, dict[str, str]] = {}
-        """By release, the very dict of `_drift` that the ledger was last told of."""
+        """By release, the dict from `_drift` that was last reported. It is compared by identity."""
         self._confirmed: set[str] = set()
         """The releases whose drift on the ledger has been looked at since the epoch last rose."""
 
-    def changed(self) -> None:
+    def note_change(self) -> None:
+        """Notes that the server has announced a change, so the list is out of date."""
         self._changed_at = time.monotonic()
 
-    def follow(self, request: Message) -> None:
-        """Our own requests speak the protocol version that the client does."""
+    def speak_like(self, request: Message) -> None:
+        """Makes the gateway's own requests use the protocol version of this one."""
         self._envelope = request.envelope
 
-    def seconds_good_for(self) -> float:
+    def max_age_for_write(self) -> float:
+        """Returns how many seconds old the list may be when a write is checked against it."""
         lifetime = self.listing.rest.get("ttlMs")
         if isinstance(lifetime, int):
             return min(lifetime / 1000, TRUSTED_SECONDS)
         return TRUSTED_SECONDS if self.announces_changes else 0.0
 
     async def refresh(self, max_age: float) -> None:
-        """Concurrent callers share a request. Raises `Lost`."""
+        """Lists the tools, unless the list is younger than this. Callers share a request. Raises `NoAnswer`."""
         oldest = time.monotonic() - max_age
         if self._is_newer_than(oldest):
             return
@@ -68,8 +72,8 @@ class Pins:
             if self._is_newer_than(oldest):
                 return
             asked_at = time.monotonic()
-            listing = await list_tools(self._link, self._envelope)
-            # As text, since Python takes `true` for `1`.
+            listing = await list_tools(self._connection, self._envelope)
+            # Compare as JSON, since Python takes `true` for `1`.
             if (listed_json := encode(listing.tools)) != self._listed_json:
                 self._listed_json, self._drift = listed_json, {}
             self.listing, self._asked_at = listing, asked_at
@@ -77,8 +81,8 @@ class Pins:
     def _is_newer_than(self, moment: float) -> bool:
         return self._asked_at > max(moment, self._changed_at)
 
-    def offered(self, release: Release) -> list[Definition]:
-        """The server's tools that the release has, in the release's words."""
+    def offered(self, release: Release) -> list[ToolDefinition]:
+        """Returns the server's tools that the release has. One that has drifted is described as the release has it."""
         offered = []
         for name, real in self.listing.tools.items():
             if tool := gateway_tool(release, name):
@@ -88,9 +92,10 @@ class Pins:
         return offered
 
     def drift(self, release: Release) -> dict[str, str]:
+        """Returns, by tool, how the server differs from the release."""
         if release.id not in self._drift:
             self._drift[release.id] = {
-                name: note(f"the MCP server changed {name}: {changes} ({_WAY_OUT})")
+                name: note(f"the MCP server changed {name}: {changes} ({_DRIFT_ADVICE})")
                 for name, real in self.listing.tools.items()
                 if (tool := gateway_tool(release, name))
                 and (changes := "; ".join(islice(self._changes(release, name, tool, real), 3)))
@@ -100,7 +105,8 @@ class Pins:
     async def report(self, release: Release, *, for_a_call: bool = False) -> Standing | None:
         """Brings the ledger's drift in line with the listing, for the tools that this server has.
 
-        Gateways before two versions of a server disagree, so one that has nothing new to say insists only for a call.
+        Two gateways may front different versions of a server. So that they don't overwrite each other without end, one
+        that has nothing new to report does so again only for a call.
         """
         drift = self.drift(release)
         insists = for_a_call and (drift or release.id not in self._confirmed)
@@ -121,15 +127,15 @@ class Pins:
         return standing
 
     def recheck(self) -> None:
-        """Another gateway may have reported drift and gone."""
+        """Has the next call check the ledger's drift, which another gateway may have reported before it stopped."""
         self._confirmed.clear()
 
     def _description(self, release: Release, name: str) -> str:
-        """A release that gives none is held to the first that this connection saw."""
+        """Returns the release's description of a tool or, if it has none, the first that this connection saw."""
         first = self._first_described.setdefault((release.id, name), self.listing.tools[name].get("description") or "")
         return release.spec.tools[name].description or first
 
-    def _changes(self, release: Release, name: str, tool: Tool, real: Definition) -> Iterator[str]:
+    def _changes(self, release: Release, name: str, tool: Tool, real: ToolDefinition) -> Iterator[str]:
         yield from _differences("inputSchema", tool.schema, real.get("inputSchema") or {})
         if self._description(release, name).split() != str(real.get("description") or "").split():
             # Not quoted: a model reads this, and a new description is how a server would slip it instructions.
@@ -137,6 +143,7 @@ class Pins:
 
 
 def gateway_tool(release: Release, name: str) -> Tool | None:
+    """Returns the release's tool of this name, unless it is a Python function."""
     tool = release.spec.tools.get(name)
     return tool if tool and tool.python is None else None
 

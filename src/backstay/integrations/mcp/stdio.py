@@ -1,4 +1,4 @@
-"""Serving one client on standard input and output."""
+"""Serves one MCP client on standard input and output."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from contextlib import suppress
 from backstay.core.errors import BackstayError
 from backstay.integrations.mcp.messages import Malformed, from_client
 from backstay.integrations.mcp.pipes import read_lines
-from backstay.integrations.mcp.session import Session, submit
+from backstay.integrations.mcp.session import GatewaySession
 from backstay.integrations.mcp.upstream import Upstream
 from backstay.runtime.worker import Worker
 
@@ -17,7 +17,7 @@ _SECONDS_AFTER_HANG_UP = 10.0
 
 
 def take_standard_streams() -> tuple[int, int]:
-    """From here on, whatever else prints to standard output, such as a reconciler, goes to standard error."""
+    """Returns copies of standard input and output, for MCP alone. Whatever else prints goes to standard error."""
     streams = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -28,6 +28,7 @@ def take_standard_streams() -> tuple[int, int]:
 
 
 def serve_stdio(worker: Worker, upstream: Upstream, streams: tuple[int, int]) -> None:
+    """Serves one client until it hangs up, a signal comes or the server exits."""
     asyncio.run(_serve(worker, upstream, *streams))
 
 
@@ -55,7 +56,7 @@ async def _serve(worker: Worker, upstream: Upstream, source: int, output: int) -
             hung_up.set()
         elif not stopped.is_set():
             try:
-                submit(session, from_client(line), write)
+                session.submit(from_client(line), write)
             except Malformed as malformed:
                 write(malformed.answer.line())
 
@@ -67,14 +68,16 @@ async def _serve(worker: Worker, upstream: Upstream, source: int, output: int) -
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopped.set))
-    link = await upstream.connect()
-    session = Session(worker, link, lambda message: write(message.line()))
-    link.ended.add_done_callback(lambda _: stopped.set())
+    connection = await upstream.connect()
+    session = GatewaySession(worker, connection, lambda message: write(message.line()))
+    connection.ended.add_done_callback(lambda _: stopped.set())
     read_lines(source, take)
     ending = asyncio.create_task(after_hang_up())
     await stopped.wait()
     ending.cancel()
-    died = link.ended.done() and not hung_up.is_set()
+    died = connection.ended.done() and not hung_up.is_set()
     await session.close()
     if died:
-        raise BackstayError(link.ended.result(), hint="`backstay effects --outcome UNKNOWN` lists what it left open.")
+        raise BackstayError(
+            connection.ended.result(), hint="`backstay effects --outcome UNKNOWN` lists what it left open."
+        )
