@@ -91,7 +91,7 @@ class _Connections:
         timeouts = httpx.Timeout(timeout, connect=_CONNECT_SECONDS).as_dict()
         transport = self._take_transport()
         try:
-            request = httpx.RequestT(
+            request = httpx.Request(
                 "POST", self.url + path, headers=headers, content=body, extensions={"timeout": timeouts}
             )
             response = transport.handle_request(request)
