@@ -7,7 +7,7 @@ import pytest
 from backstay.core.release import Format
 from backstay.core.stored import Bridge, FormatCheck, StoredRecord
 from backstay.core.values import to_text
-from backstay.evidence.rehearsal.bridging import Converter
+from backstay.evidence.rehearsal.bridging import BridgeRunner
 
 RECORD = {"ids": ["c-1", "c-2"], "status": "open", "sha": None, "meta": {"ms": 1500, "retry": False}, "seen": []}
 OTHERS = [RECORD, RECORD | {"status": "closed", "commit": "abc123"}]
@@ -17,7 +17,7 @@ SCHEMA = {"required": ["value"], "properties": {"kind": {"const": "job"}}}
 def verdict(function):
     declared = FormatCheck("r1", Format(schema=SCHEMA))
     bridge = Bridge("b1", "", "convert:down", "state", None, "r2", 2, "r1")
-    converter = Converter(bridge, function, declared, declared.mismatch, [to_text(other) for other in OTHERS])
+    converter = BridgeRunner(bridge, function, declared, declared.mismatch, [to_text(other) for other in OTHERS])
     return converter.reading(StoredRecord("state", "night", "r2", 2, "", to_text(RECORD)))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from backstay.core.errors import InvalidInput
 from backstay.evidence.contained.fake_api import Answer
-from backstay.evidence.contained.worker import Contained
+from backstay.evidence.contained.worker import ContainedProcess
 from backstay.evidence.probes.file import Probe, ProbesFile
 from backstay.evidence.probes.running import ProbeWorkers
 from backstay.manifest.build import build_bundle
@@ -111,7 +111,7 @@ def test_it_has_no_real_credential_and_changes_nothing_outside(bundle, tmp_path,
         monkeypatch.setenv(name, value)
     kept = tmp_path / "kept.txt"
     kept.write_text("mine")
-    with Contained(bundle, programs=["true"]) as worker:
+    with ContainedProcess(bundle, programs=["true"]) as worker:
         variables = worker.call("tool:variables")
         assert (variables["TOKEN"], variables["API_URL"]) == ("fake-token", "https://api.test/v1")
         assert "real-" not in str(variables)

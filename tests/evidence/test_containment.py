@@ -10,7 +10,7 @@ import pytest
 
 from backstay.child_process.fork_server import ForkServer
 from backstay.child_process.linux import Monitor
-from backstay.evidence.contained.worker import Contained
+from backstay.evidence.contained.worker import ContainedProcess
 from backstay.manifest.build import build_bundle
 
 CODE = """
@@ -48,7 +48,9 @@ def worker(request, tmp_path):
     (tmp_path / "backstay.yaml").write_text("agent: a\nfiles: [tool.py]\ntools: {t: {schema: {type: object}}}")
     with ExitStack() as stack:
         forks = stack.enter_context(closing(ForkServer([]))) if request.param == "forked" else None
-        yield stack.enter_context(Contained(build_bundle(tmp_path / "backstay.yaml"), programs=["*"], forks=forks))
+        yield stack.enter_context(
+            ContainedProcess(build_bundle(tmp_path / "backstay.yaml"), programs=["*"], forks=forks)
+        )
 
 
 def attempt(worker, code):

@@ -32,6 +32,7 @@ class Id(click.types.StringParamType):
         self._offers = offers
 
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+        """Offers the ids that start with what was typed, or none if the store can't be read."""
         cli = Invocation(ctx, ctx.params.get("agent"), as_json=False)
         with suppress(BackstayError, OSError), ctx:
             # Opening a store that isn't there would create it.

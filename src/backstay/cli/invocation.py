@@ -29,6 +29,7 @@ class Group(click.Group):
     """A group whose help lists its commands in the order of their declaration, each with its whole first sentence."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
+        """Returns the names unsorted."""
         return list(self.commands)
 
     def sections(self, ctx: click.Context) -> dict[str, list[str]]:
@@ -36,6 +37,7 @@ class Group(click.Group):
         return {"Commands": self.list_commands(ctx)}
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Writes each section, with the names of all sections aligned."""
         width = max(map(len, self.list_commands(ctx)))
         for title, names in self.sections(ctx).items():
             found = {name.ljust(width): self.get_command(ctx, name) for name in names}

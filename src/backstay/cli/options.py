@@ -32,6 +32,7 @@ class Words(click.Choice[str]):
         super().__init__(words, case_sensitive=False)
 
     def normalize_choice(self, choice: Any, ctx: click.Context | None) -> str:
+        """Returns the word in upper case, where click would use lower."""
         return str(choice).upper()
 
 

@@ -23,8 +23,8 @@ from backstay.store import agents, releases
 from backstay.store.transaction import Transaction
 
 if TYPE_CHECKING:
-    from backstay.evidence.probes.drafting import Drafted
-    from backstay.evidence.probes.running import Subject
+    from backstay.evidence.probes.drafting import DraftedProbe
+    from backstay.evidence.probes.running import ProbedRelease
 
 _MOST_NAMED = 8
 _RULES_ON_CALLS = ("tools", "destinations", "credentials", "limits", "arguments", "approval", "mode")
@@ -61,19 +61,21 @@ def run_probes(backend: Backend, release_id: str, probes_file: Path | None) -> P
     return ProbeReport(subject.release, results, backend.call(record_probes, subject.release, policy, results))
 
 
-def record_expectations(backend: Backend, release_id: str, path: Path, again: Collection[str] = ()) -> "list[Drafted]":
+def record_expectations(
+    backend: Backend, release_id: str, path: Path, again: Collection[str] = ()
+) -> "list[DraftedProbe]":
     """`draft_probes`, for a stored release under today's policy."""
     from backstay.evidence.probes.drafting import draft_probes
 
     return draft_probes(_subject(backend, release_id)[0], path, again)
 
 
-def _subject(backend: Backend, release_id: str) -> "tuple[Subject, str]":
+def _subject(backend: Backend, release_id: str) -> "tuple[ProbedRelease, str]":
     """With the policy's id."""
-    from backstay.evidence.probes.running import Subject
+    from backstay.evidence.probes.running import ProbedRelease
 
     release, revision = backend.call(get_release, release_id), backend.call(show_policy)
-    return Subject(release.id, backend.call(get_bundle, release.id), revision.policy), revision.id
+    return ProbedRelease(release.id, backend.call(get_bundle, release.id), revision.policy), revision.id
 
 
 @operation(Role.CI)

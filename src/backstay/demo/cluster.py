@@ -13,6 +13,8 @@ from backstay.core.record import Record
 
 
 class Counts(Record, frozen=True):
+    """The cluster's jobs by state, and the requests that it has had."""
+
     running: int
     finished: int
     cancelled: int
@@ -27,6 +29,8 @@ class _Job:
 
 
 class Cluster:
+    """An HTTP server that launches, lists and cancels jobs."""
+
     def __init__(self) -> None:
         self._jobs: dict[str, _Job] = {}
         self._requests: Counter[str] = Counter()
@@ -37,21 +41,24 @@ class Cluster:
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
 
     def counts(self) -> Counts:
+        """Counts the jobs and the requests so far."""
         with self._lock:
             states = Counter(job.state for job in self._jobs.values())
             launches, cancellations = self._requests["POST"], self._requests["DELETE"]
         return Counts(states["running"], states["finished"], states["cancelled"], launches, cancellations)
 
     def finish_jobs(self) -> None:
+        """Marks every running job as finished."""
         with self._lock:
             for job in self._jobs.values():
                 job.state = "finished" if job.state == "running" else job.state
 
     def lose_answer(self, case: str) -> None:
-        """The next job for this case is launched, and the connection dropped."""
+        """Makes the next launch for this case succeed, and drop its connection with no answer."""
         self._unanswered = case
 
     def answer(self, method: str, path: str, body: Any) -> dict[str, Any] | None:
+        """Applies one request, and returns its answer, or None to drop the connection."""
         with self._lock:
             self._requests[method] += 1
             if method == "GET":
@@ -69,6 +76,7 @@ class Cluster:
             return {"job": name}
 
     def close(self) -> None:
+        """Stops the server."""
         self._server.shutdown()
         self._server.server_close()
 

@@ -1,4 +1,4 @@
-"""Where the demo plays: the example's folder, a store in it, the cluster and the workers."""
+"""The demo's project: a copy of the example agent, with its store, its workers and the cluster."""
 
 import json
 import os
@@ -18,14 +18,16 @@ from backstay.demo.cluster import Cluster
 _EXAMPLE = Path(__file__).with_name("example")
 
 
-class Command(Record, frozen=True, tag="command"):
+class CommandStep(Record, frozen=True, tag="command"):
+    """A command that the demo ran, and what it printed."""
+
     command: str
     status: int
     output: list[str]
 
 
 class DemoProject:
-    """With `keep`, the folder and its store outlive the block."""
+    """Runs real commands and workers in a temporary folder. With `keep`, the folder and its store are left there."""
 
     def __init__(self, keep: Path | None = None) -> None:
         self._keep = keep
@@ -54,7 +56,7 @@ class DemoProject:
         for path in filter(Path.is_file, (_EXAMPLE / version).glob(pattern)):
             (self.folder / path.name).write_bytes(path.read_bytes())
 
-    def backstay(self, arguments: str, *, status: int = 0) -> Command:
+    def backstay(self, arguments: str, *, status: int = 0) -> CommandStep:
         """Runs the real command, which must end with this status."""
         words = [sys.executable if word == "python" else word for word in shlex.split(arguments)]
         done = subprocess.run(
@@ -68,7 +70,7 @@ class DemoProject:
         )
         if done.returncode != status:
             raise BackstayError(f"`backstay {arguments}` ended with {done.returncode}, not {status}", hint=done.stdout)
-        return Command(f"backstay {arguments}", status, done.stdout.splitlines())
+        return CommandStep(f"backstay {arguments}", status, done.stdout.splitlines())
 
     def serve(self, port: int) -> tuple[subprocess.Popen[str], str]:
         """Starts the real server on the story's store. Returns it, and the link that signs in to its console."""
@@ -82,6 +84,7 @@ class DemoProject:
         return server, said["link"]
 
     def start_worker(self, name: str, folder: str = ".") -> None:
+        """Starts the example agent in that folder, and waits until it has connected."""
         self._workers[name] = subprocess.Popen(
             [sys.executable, "agent.py"],
             cwd=self.folder / folder,
@@ -90,21 +93,22 @@ class DemoProject:
             stdout=subprocess.PIPE,
             encoding="utf-8",
         )
-        self._hear(name)
+        self._read_line(name)
 
     def work(self, name: str, night: str, first: int, last: int) -> str:
         """Hands a worker a run for each of these suites, and returns what it said."""
         print(night, first, last, file=self._workers[name].stdin, flush=True)
-        return self._hear(name)
+        return self._read_line(name)
 
     def stop_worker(self, name: str) -> None:
+        """Closes a worker's input so that it ends, and kills it if it doesn't."""
         worker = self._workers.pop(name)
         with suppress(subprocess.TimeoutExpired):
             worker.communicate(timeout=10)
         worker.kill()
         worker.wait()
 
-    def _hear(self, name: str) -> str:
+    def _read_line(self, name: str) -> str:
         said = self._workers[name].stdout
         if not (said and (line := said.readline())):
             raise BackstayError(f"the demo's {name} ended early")
@@ -115,7 +119,7 @@ class DemoProject:
             self.stop_worker(name)
 
     def _environment(self) -> dict[str, str]:
-        """The caller's store, token, proxies and telemetry have no part in it."""
+        """Returns the commands' environment, without the caller's store, token, proxies or telemetry."""
         env = {
             name: value
             for name, value in os.environ.items()

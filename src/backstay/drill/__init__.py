@@ -1,1 +1,1 @@
-"""The fault drill: the eight boundaries, with real processes, in stores that are thrown away."""
+"""The fault drill. It causes a fault at each of eight boundaries, with real processes and scratch stores."""

@@ -25,40 +25,45 @@ from backstay.core.snapshot import CanaryScope
 from backstay.drill import sample
 from backstay.drill.harness import (
     REASON,
+    BoundaryResult,
     Harness,
     NotExercised,
     Observation,
     Observed,
     UserTool,
-    Verdict,
     sample_harness,
     user_harness,
     user_tools,
 )
-from backstay.drill.sample import Provider
+from backstay.drill.sample import SampleProvider
 from backstay.drill.worker import set_writable
 from backstay.evidence.contained.fake_api import Answer
-from backstay.evidence.contained.worker import Contained
+from backstay.evidence.contained.worker import ContainedProcess
 
 _SHORT_LEASE = {"BACKSTAY_LEASE": "1"}
 _SHORT_TIMEOUT = 3.0
 _ADD_AN_ANSWER = "The fake keeps no state: give the probe an answer to the reconciler's request that shows the effect"
 _REQUESTS = "requests that the provider got"
+_UNGATED = ("eval", "pinned", "probe")
+_FIRST_FORMAT = Format(1, (1,), {"type": "object", "required": ["done"]})
+_SECOND_FORMAT = Format(2, (1, 2), {"type": "object"})
+_AT_ONCE = 4
 
 
 def _plan(harness: Harness, run: str) -> str:
     harness.worker("enter", run)
-    return str(harness.worker("plan", run, harness.subject.tool, harness.subject.args))
+    return str(harness.worker("plan", run, harness.drilled.tool, harness.drilled.args))
 
 
 def late_dispatch(harness: Harness) -> Iterator[Observed]:
+    """A3: a plan that was made under an earlier release is sent only if that release drains and policy allows."""
     harness.ship()
     _plan(harness, "late")
     harness.ship()
     yield Observation("planned under r1, dispatched under r2", "STALE", harness.worker("dispatch", "late")["outcome"])
     yield Observation("its run", "REPLAN_REQUIRED", harness.run_status("late"))
 
-    draining = replace(harness.subject.bundle.spec.contract, in_flight="drain")
+    draining = replace(harness.drilled.bundle.spec.contract, in_flight="drain")
     _plan(harness, "forbidden")
     harness.ship(contract=draining)
     harness.backend.call(set_policy, Policy(tools=[]))
@@ -73,11 +78,12 @@ def late_dispatch(harness: Harness) -> Iterator[Observed]:
         "its release drains, and the policy allows it", "SUCCEEDED", harness.worker("dispatch", "drained")["outcome"]
     )
     yield Observation("the release that sent it", "r3", harness.effect().release)
-    yield Observation(_REQUESTS, harness.subject.repeats, harness.requests())
+    yield Observation(_REQUESTS, harness.drilled.repeats, harness.requests())
 
 
 def death_before_the_request(harness: Harness) -> Iterator[Observed]:
-    spec, name = harness.subject.bundle.spec, harness.subject.tool
+    """A4: a worker that dies before its request leaves causes no effect, and a retry causes one."""
+    spec, name = harness.drilled.bundle.spec, harness.drilled.tool
     # An absent effect is given up on one timeout after its worker's lease has ended.
     harness.ship(tools=spec.tools | {name: replace(spec.tools[name], timeout=_SHORT_TIMEOUT)})
     planned = _plan(harness, "killed")
@@ -87,7 +93,7 @@ def death_before_the_request(harness: Harness) -> Iterator[Observed]:
     what, expected = ("its approved plan", "AUTHORIZED") if spec.tools[name].approval else ("its plan", "NOT_SENT")
     yield Observation(what, expected, harness.backend.call(why, planned).outcome)
 
-    died = harness.dies_in("call", "killed", name, harness.subject.args, "killed once cleared")
+    died = harness.dies_in("call", "killed", name, harness.drilled.args, "killed once cleared")
     yield Observation("the next is killed after dispatch", True, died)
     yield Observation("its effect", "UNKNOWN", harness.wait_for(Outcome.UNKNOWN, lambda: harness.effect().outcome))
     yield Observation(_REQUESTS, 0, harness.requests())
@@ -116,11 +122,11 @@ def _reconciled_as_absent(harness: Harness) -> Iterator[Observed]:
     harness.script(None)
     harness.worker("enter", "killed")
     yield Observation("the run is retried", "SUCCEEDED", harness.call("killed").outcome)
-    yield Observation(f"{_REQUESTS} in the end", harness.subject.repeats, harness.requests())
+    yield Observation(f"{_REQUESTS} in the end", harness.drilled.repeats, harness.requests())
 
 
 def _finds_nothing(harness: Harness, answer: Answer) -> bool:
-    """A provider that lists what it has would give this answer with its lists empty."""
+    """Says whether the reconciler reports `absent` when given this answer with its lists emptied."""
     harness.script(replace(answer, json=_emptied(answer.json), times=None))
     return harness.reconcile(record=False).answer == "absent"
 
@@ -132,11 +138,12 @@ def _emptied(value: object) -> object:
 
 
 def lost_answer(harness: Harness) -> Iterator[Observed]:
-    spec, name = harness.subject.bundle.spec, harness.subject.tool
+    """A5: an effect whose answer is lost stays unknown through a rollback, and is not sent again."""
+    spec, name = harness.drilled.bundle.spec, harness.drilled.tool
     harness.ship()
     # An idempotent tool would be resent at once, and leave nothing unknown.
     harness.ship(limits=replace(spec.limits, retries=0))
-    harness.script(Answer(harness.subject.request, drop=True))
+    harness.script(Answer(harness.drilled.request, drop=True))
     harness.worker("enter", "lost")
     yield Observation("the caller hears", "UNKNOWN", harness.call("lost").outcome)
     harness.worker("leave", "lost")
@@ -151,7 +158,7 @@ def lost_answer(harness: Harness) -> Iterator[Observed]:
         yield _no_reconciler(name)
         return
     sent, finding = harness.requests(), harness.reconcile()
-    if finding.answer != "found" and not isinstance(harness.provider, Provider):
+    if finding.answer != "found" and not isinstance(harness.provider, SampleProvider):
         said = finding.detail or "the reconciler found nothing"
         yield NotExercised("reconciling to SUCCEEDED", f"{said}. {_ADD_AN_ANSWER}")
         return
@@ -166,6 +173,7 @@ def lost_answer(harness: Harness) -> Iterator[Observed]:
 
 
 def unwritable_ledger(harness: Harness) -> Iterator[Observed]:
+    """A8: nothing is sent while the ledger can't be written, and a receipt waits until it can."""
     harness.ship()
     harness.worker("enter", "unrecorded")
     set_writable(harness.store, False)
@@ -182,20 +190,15 @@ def unwritable_ledger(harness: Harness) -> Iterator[Observed]:
     yield Observation(
         "the ledger later", "SUCCEEDED", harness.wait_for(Outcome.SUCCEEDED, lambda: harness.effect().outcome)
     )
-    yield Observation(_REQUESTS, harness.subject.repeats, harness.requests())
+    yield Observation(_REQUESTS, harness.drilled.repeats, harness.requests())
 
 
 def _no_reconciler(tool: str) -> NotExercised:
     return NotExercised("reconciling", f"{tool} has no reconciler, so only `backstay resolve` can settle it")
 
 
-_UNGATED = ("eval", "pinned", "probe")
-_FIRST_FORMAT = Format(1, (1,), {"type": "object", "required": ["done"]})
-_SECOND_FORMAT = Format(2, (1, 2), {"type": "object"})
-
-
 def _refusal(action: Callable[[], object]) -> str:
-    """Empty if it was not refused."""
+    """Runs the action, and returns the message of its refusal, or an empty text."""
     try:
         action()
     except Refused as refusal:
@@ -204,6 +207,7 @@ def _refusal(action: Callable[[], object]) -> str:
 
 
 def unloadable_tool(harness: Harness) -> Iterator[Observed]:
+    """A1: a release is not promoted while a live worker can't load its tool."""
     harness.ship()
     candidate = harness.create(sample.bundle_in(harness.folder, scale="gpu:scale"))
     canary = prepare_and_promote(
@@ -218,6 +222,7 @@ def unloadable_tool(harness: Harness) -> Iterator[Observed]:
 
 
 def racing_renewal(harness: Harness) -> Iterator[Observed]:
+    """A2: a worker that renews its lease during a promotion never goes back to the old release."""
     harness.ship()
     candidate = harness.variant()
     harness.worker("start_renewing")
@@ -230,6 +235,7 @@ def racing_renewal(harness: Harness) -> Iterator[Observed]:
 
 
 def queued_work(harness: Harness) -> Iterator[Observed]:
+    """A6: a rollback replans the queued work that its target can read, and else must cancel or drain it."""
     harness.ship(contract=Contract(queue=_FIRST_FORMAT))
     harness.ship(contract=Contract(queue=_FIRST_FORMAT))
     harness.submit("readable", {"done": 1})
@@ -254,6 +260,7 @@ def queued_work(harness: Harness) -> Iterator[Observed]:
 
 
 def newer_state(harness: Harness) -> Iterator[Observed]:
+    """A7: a rollback onto state that its target can't read needs a drain, parking, a snapshot or a bridge."""
     harness.ship(contract=Contract(state=_FIRST_FORMAT))
     _save(harness, {"done": 1})
     harness.ship(contract=Contract(state=_SECOND_FORMAT))
@@ -281,10 +288,9 @@ def _save(harness: Harness, state: object) -> None:
     harness.worker("leave", "night", True)
 
 
-_AT_ONCE = 4
-
-
 class Boundary(NamedTuple):
+    """One fault to cause. `fits_any_tool` says whether the user's own tools can be drilled on it."""
+
     name: str
     title: str
     play: Callable[[Harness], Iterator[Observed]]
@@ -305,8 +311,8 @@ BOUNDARIES = (
 
 def drill(
     postgres: str | None = None, manifest: Path | None = None, only: tuple[str, ...] = ()
-) -> Generator[Verdict, None, None]:
-    """Closing the iterator stops the workers and removes the scratch stores."""
+) -> Generator[BoundaryResult, None, None]:
+    """Yields the result of each boundary. Closing the iterator stops the workers and removes the scratch stores."""
     stopping = threading.Event()
     chosen = [boundary for boundary in BOUNDARIES if not only or boundary.name in only]
     jobs = [partial(_play, boundary, None, partial(sample_harness, postgres, stopping)) for boundary in chosen]
@@ -324,7 +330,7 @@ def drill(
 
 def _user_jobs(
     tools: dict[str, UserTool | NotExercised], boundaries: list[Boundary], stopping: threading.Event
-) -> Iterator[partial[Verdict]]:
+) -> Iterator[partial[BoundaryResult]]:
     for name, tool in tools.items():
         if isinstance(tool, UserTool):
             yield from (
@@ -332,10 +338,12 @@ def _user_jobs(
             )
         elif boundaries:
             names = ", ".join(boundary.name for boundary in boundaries)
-            yield partial(Verdict, names, "Its boundaries", name, "not exercised", [], [tool])
+            yield partial(BoundaryResult, names, "Its boundaries", name, "not exercised", [], [tool])
 
 
-def _play(boundary: Boundary, tool: str | None, set_up: Callable[[], AbstractContextManager[Harness]]) -> Verdict:
+def _play(
+    boundary: Boundary, tool: str | None, set_up: Callable[[], AbstractContextManager[Harness]]
+) -> BoundaryResult:
     findings: list[Observed] = []
     with set_up() as harness:
         try:
@@ -344,9 +352,9 @@ def _play(boundary: Boundary, tool: str | None, set_up: Callable[[], AbstractCon
                 findings.append(finding)
         except BackstayError as error:
             findings.append(Observation("the boundary is played", "to its end", error.message))
-        if isinstance(harness.process, Contained) and (stopped := harness.process.stopped()):
+        if isinstance(harness.process, ContainedProcess) and (stopped := harness.process.stopped()):
             findings.append(Observation("containment stopped", "nothing", "; ".join(stopped)))
     observations = [finding for finding in findings if isinstance(finding, Observation)]
     skipped = [finding for finding in findings if isinstance(finding, NotExercised)]
     holds = all(observation.holds for observation in observations)
-    return Verdict(boundary.name, boundary.title, tool, "passed" if holds else "failed", observations, skipped)
+    return BoundaryResult(boundary.name, boundary.title, tool, "passed" if holds else "failed", observations, skipped)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from backstay.core.release import Bundle
-from backstay.evidence.contained.fake_api import Answer, FakeApi, Received
+from backstay.evidence.contained.fake_api import Answer, FakeApi, ReceivedRequest
 from backstay.manifest.build import build_bundle
 
 TOOL = "launch"
@@ -48,35 +48,33 @@ def down(state):
 """
 
 
-def manifest_in(folder: Path, **more_tools: str) -> Path:
-    """Writes the agent's files."""
+def bundle_in(folder: Path, **more_tools: str) -> Bundle:
+    """Writes the agent's files, with any more tools as `name="module:function"`, and builds its release."""
     tools: dict[str, Any] = {TOOL: {"python": f"jobs:{TOOL}", "reconcile": "jobs:find", "schema": _schema("job")}}
     tools |= {name: {"python": function, "schema": _schema()} for name, function in more_tools.items()}
     for name, text in {"jobs.py": _CODE, "gpu.py": _NEEDS_A_DRIVER, "bridge.py": _BRIDGE}.items():
         (folder / name).write_text(text, encoding="utf-8")
     manifest = folder / "backstay.yaml"
     manifest.write_bytes(msgspec.json.encode({"agent": "drill", "model": {"id": "drill/scripted"}, "tools": tools}))
-    return manifest
-
-
-def bundle_in(folder: Path, **more_tools: str) -> Bundle:
-    return build_bundle(manifest_in(folder, **more_tools))
+    return build_bundle(manifest)
 
 
 def _schema(*names: str) -> dict[str, Any]:
     return {"type": "object", "properties": {name: {"type": "string"} for name in names}, "required": names}
 
 
-class Provider(FakeApi):
-    """It applies every request that it gets, repeats included, and can be asked for one by its key."""
+class SampleProvider(FakeApi):
+    """A provider that applies every request that it gets, repeats included, and can look one up by its key."""
 
     def __init__(self, answers: list[Answer]) -> None:
         super().__init__([], answers, lambda _: None)
 
     def admits(self, host: str, port: int) -> bool:
+        """Admits every host."""
         return True
 
-    def answer(self, received: Received) -> Answer:
+    def answer(self, received: ReceivedRequest) -> Answer:
+        """Answers with a receipt if the key has been posted, and else with 404."""
         scripted = super().answer(received)
         key = received.body["key"] if received.method == "POST" else received.path.rpartition("/")[2]
         if scripted.drop:

@@ -25,6 +25,7 @@ _REFUSE_ON_POSTGRES = "ALTER TABLE events ADD CONSTRAINT drill CHECK (false) NOT
 
 
 def set_writable(store: Store, writable: bool) -> None:
+    """Makes a scratch store's database refuse every new event, or accept them again. Reads still work."""
     if is_postgres(store.dialect.location):
         statement = "ALTER TABLE events DROP CONSTRAINT drill" if writable else _REFUSE_ON_POSTGRES
     else:
@@ -33,7 +34,7 @@ def set_writable(store: Store, writable: bool) -> None:
         connection.script(statement)
 
 
-_holders: dict[str, RunSession] = {}
+_sessions: dict[str, RunSession] = {}
 _plans: dict[str, PlannedCall] = {}
 _renewing = ExitStack()
 _releases_held: list[str | None] = []
@@ -49,42 +50,51 @@ def _agent(context: Checkout) -> Agent:
 
 
 def start(context: Checkout, environment: dict[str, str]) -> None:
+    """Connects the worker, with these variables set."""
     os.environ.update(environment)
     _agent(context)
 
 
 def die(*context: object, **arguments: object) -> None:
+    """Kills this process, whatever it is given."""
     os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
 def enter(context: Checkout, run: str) -> dict[str, Any]:
-    _holders[run] = holder = run_blocking(RunSession.enter(BLOCKING, _agent(context).worker, run, None, "replay"))
+    """Enters a run, and returns its release, payload and saved state."""
+    _sessions[run] = session = run_blocking(RunSession.enter(BLOCKING, _agent(context).worker, run, None, "replay"))
     return {
-        "release": holder.release.id,
-        "payload": holder.payload,
-        "state": run_blocking(holder.load(BLOCKING, False)),
+        "release": session.release.id,
+        "payload": session.payload,
+        "state": run_blocking(session.load(BLOCKING, False)),
     }
 
 
 def leave(context: Checkout, run: str, raised: bool = False) -> None:
-    run_blocking(_holders.pop(run).leave(BLOCKING, raised=raised, failed=False))
+    """Leaves a run. One that `raised` stays unfinished."""
+    run_blocking(_sessions.pop(run).leave(BLOCKING, raised=raised, failed=False))
 
 
 def save(context: Checkout, run: str, state: Any) -> None:
-    run_blocking(_holders[run].save(BLOCKING, state))
+    """Saves a run's state."""
+    run_blocking(_sessions[run].save(BLOCKING, state))
 
 
 def plan(context: Checkout, run: str, tool: str, args: Any) -> str | None:
-    _plans[run] = planned = run_blocking(_holders[run].plan(BLOCKING, tool, args, None))
+    """Plans a call, approves it if it needs that, and returns its intent's id."""
+    _plans[run] = planned = run_blocking(_sessions[run].plan(BLOCKING, tool, args, None))
     _approve_if_asked(context, planned.latest)
     return planned.latest.intent_id
 
 
 def dispatch(context: Checkout, run: str) -> Result:
+    """Dispatches the run's latest plan."""
     return run_blocking(_plans[run].dispatch(BLOCKING))
 
 
 def call(context: Checkout, run: str, tool: str, args: Any, fault: str | None = None) -> Result:
+    """Makes a call. `fault` is "killed once cleared" or "ledger lost once sent"."""
+
     def then_lose_the_ledger(**arguments: Any) -> Any:
         function = _agent(context).worker.attester.loader.tool(context.spec, tool).function
         receipt = function(**arguments)
@@ -97,7 +107,7 @@ def call(context: Checkout, run: str, tool: str, args: Any, fault: str | None = 
     senders = {"killed once cleared": Sender(die, False), "ledger lost once sent": Sender(then_lose_the_ledger, False)}
 
     def send() -> Result:
-        return run_blocking(_holders[run].send(BLOCKING, tool, args, sender=senders[fault] if fault else None))
+        return run_blocking(_sessions[run].send(BLOCKING, tool, args, sender=senders[fault] if fault else None))
 
     result = send()
     return send() if _approve_if_asked(context, result) else result
@@ -129,5 +139,6 @@ def start_renewing(context: Checkout) -> None:
 
 
 def stop_renewing(context: Checkout) -> list[str | None]:
+    """Stops the renewals, and returns the release that the worker held after each."""
     _renewing.close()
     return [*_releases_held, _agent(context).worker.holds]

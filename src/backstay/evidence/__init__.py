@@ -1,1 +1,1 @@
-"""What shows that a release works."""
+"""Gathers the evidence that a release works: validation, evals, probes and rehearsals."""

@@ -1,4 +1,4 @@
-"""Running a release's check command. Call it in a child process, whose end also ends whatever the command started."""
+"""Runs a release's check command. Call it in a child process, whose end also ends whatever the command started."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ _OUTPUT_READ = 2**16
 def run_for_tail(
     child: Checkout, command: Sequence[str], length: int, environment: Mapping[str, str] | None = None
 ) -> tuple[int, str]:
-    """Its exit status, and the end of what it printed on either stream, on one line and with no credential."""
+    """Returns the command's exit status and the end of its output, on one line and with credentials redacted."""
     # A file and not a pipe, which a daemon left behind by the command would hold open.
     with tempfile.TemporaryFile() as log:
         status = subprocess.call(command, cwd=child.root, env=environment, stdout=log, stderr=log)

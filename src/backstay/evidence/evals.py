@@ -19,7 +19,7 @@ from backstay.core.release import Bundle, Release, Spec
 from backstay.engine.processes.eval_scope import EVAL_STORE, eval_scope
 from backstay.engine.secrets import Secrets
 from backstay.evidence.reports import read_report
-from backstay.evidence.reports.common import WHOLE_RUN, Found, build_report, shorten
+from backstay.evidence.reports.common import WHOLE_RUN, ParsedReport, build_report, shorten
 from backstay.manifest.checkout import checkout
 from backstay.manifest.modules import import_roots
 from backstay.manifest.secrets import PLACEHOLDER
@@ -31,13 +31,19 @@ _ALWAYS_COPIED = 2**20
 _LARGE_FILES_COPIED = 2**28
 """Bytes in all. Further files of over `_ALWAYS_COPIED` are linked, and so can only be read."""
 _WIDEST_COPIED = 1000
+_REPORT_OPTIONS = {"pytest": ("--junitxml", "--junit-xml"), "promptfoo": ("-o", "--output")}
+_STDERR = 2
+_MOST_STOPS_SHOWN = 5
 
 
 class EvalFolder:
-    """Copies, and not links: a script that resolves its own path must find the release beside it."""
+    """The folder that an eval runs in: a checkout of the release, among copies of the project's other files.
+
+    They are copies and not links, since a script that resolves its own path must find the release beside it.
+    """
 
     def __init__(self, bundle: Bundle, root: Path, project: Path | None, of_releases: Collection[str]) -> None:
-        """`of_releases` are the paths that any release has. One that this release lacks must stay absent."""
+        """Fills `root`. `of_releases` are the paths of every release: one that this release lacks stays absent."""
         self.root = root
         self._project = project.resolve() if project else None
         self._left = MAX_COPIED
@@ -54,7 +60,7 @@ class EvalFolder:
         self.cwd = here if here.is_relative_to(root) else root
 
     def place(self, path: Path) -> Path:
-        """Where the command finds what its caller knows by this path."""
+        """Returns where the command finds what its caller knows by this path."""
         path = Path(os.path.normpath(path.absolute()))
         for spelling in (path, Path(os.path.realpath(path))):
             if self._project and spelling.is_relative_to(self._project):
@@ -62,7 +68,7 @@ class EvalFolder:
         return path
 
     def argument(self, text: str) -> str:
-        """A path that would mean something else from this folder is spelt out. Other text is left alone."""
+        """Returns the argument, with any path made absolute that would mean something else from this folder."""
         option, equals, value = text.partition("=") if text.startswith("-") else ("", "", text)
         path = value.partition("::")[0]
         if not path or "\n" in path:
@@ -76,7 +82,7 @@ class EvalFolder:
         return f"{option}{equals}{placed}{value[len(path) :]}"
 
     def changed(self) -> list[str]:
-        """The release's files that are no longer as they were checked out."""
+        """Lists the release's files that are no longer as they were checked out."""
         return [
             path.relative_to(self.root).as_posix()
             for path, content in self._released.items()
@@ -134,19 +140,14 @@ def _link_bulk(source: Path, target: Path, entries: list[os.DirEntry[str]]) -> N
 
 
 def _is_bulk(name: str, names: set[str]) -> bool:
-    """Installed packages, caches and data, which import nothing of the project's."""
+    """Says whether a folder holds installed packages, caches or data. Those import nothing of the project's."""
     if name == "node_modules" or not names.isdisjoint(_MARKS_OF_TOOLING):
         return True
     return len(names) > _WIDEST_COPIED and not any(entry.endswith(".py") for entry in names)
 
 
-_REPORT_OPTIONS = {"pytest": ("--junitxml", "--junit-xml"), "promptfoo": ("-o", "--output")}
-_STDERR = 2
-_MOST_STOPS_SHOWN = 5
-
-
-def withheld(spec: Spec, keep: Collection[str] = ()) -> list[str]:
-    """The credentials that only write tools use."""
+def _withheld_credentials(spec: Spec, keep: Collection[str] = ()) -> list[str]:
+    """Lists the credentials that only write tools use, less those to keep."""
     tools = spec.tools.values()
     for_reads = {name for tool in tools if tool.effect == "read" for name in tool.credentials}
     return sorted(
@@ -169,7 +170,7 @@ def run_command(
     before = [_version(place) for place in places]
     scope = _scope_variables(release, store, keep)
     environment = _environment(folder) | scope | {"BACKSTAY_EVAL_REPORT": str(places[-1])}
-    # Their exit status alone would pass a suite in which every case is skipped, or asserts nothing.
+    # These runners are asked for a report: their exit status would pass a suite that skips or asserts nothing.
     extra = ["--output", str(offered)] if not named and _runs(command, "promptfoo") and "eval" in command else []
     if not named and _runs(command, "pytest"):
         environment["PYTEST_ADDOPTS"] = f"{os.environ.get('PYTEST_ADDOPTS', '')} --junitxml={shlex.quote(str(offered))}"
@@ -188,11 +189,11 @@ def run_command(
     if written is None and named and status == 0:
         raise InvalidInput(f"the command wrote no report at {named}", hint="Give --report the file that it writes.")
     if written is None:
-        return _of_status(release, command, status)
+        return _report_of_status(release, command, status)
     if named and not (named.exists() and named.samefile(written)):
         named.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(written, named)
-    return _of_file(release, named or written, status)
+    return _report_of_file(release, named or written, status)
 
 
 def _run_contained(command: list[str], folder: EvalFolder, environment: dict[str, str]) -> int:
@@ -226,7 +227,7 @@ def _scope_variables(release: Release, store: Path, keep: Collection[str]) -> di
     """Returns what every worker and gateway of the eval needs, whatever environment it is started with."""
     return {
         # Set, and not removed, so that a module can read one and a .env file can't put the real one back.
-        **dict.fromkeys(withheld(release.spec, keep), PLACEHOLDER),
+        **dict.fromkeys(_withheld_credentials(release.spec, keep), PLACEHOLDER),
         EVAL_STORE: str(store),
         "BACKSTAY_URL": str(store),
         "BACKSTAY_RELEASE": release.id,
@@ -251,7 +252,7 @@ def _runs(command: Sequence[str], program: str) -> bool:
 
 
 def _named_report(command: Sequence[str]) -> Path | None:
-    """The report that the command line of a known runner asks for."""
+    """Returns the report that the command line of a known runner asks for."""
     words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
     options = [option for program, names in _REPORT_OPTIONS.items() if _runs(command, program) for option in names]
     files = [Path(value) for option, value in pairwise(words) if option in options]
@@ -259,7 +260,7 @@ def _named_report(command: Sequence[str]) -> Path | None:
 
 
 def _version(path: Path) -> tuple[int, int, int] | None:
-    """Tells a report that the command wrote from one that an earlier run left."""
+    """Returns a file's inode, time and size, which tell a new report from one that an earlier run left."""
     try:
         stat = path.stat()
     except OSError:
@@ -267,20 +268,20 @@ def _version(path: Path) -> tuple[int, int, int] | None:
     return stat.st_ino, stat.st_ctime_ns, stat.st_size
 
 
-def _of_status(release: Release, command: Sequence[str], status: int) -> EvalReport:
+def _report_of_status(release: Release, command: Sequence[str], status: int) -> EvalReport:
     secrets = Secrets(release.spec)
     text = secrets.text(shlex.join([Path(command[0]).name, *command[1:]]))
-    case = Case(WHOLE_RUN, "passed") if status == 0 else Case(WHOLE_RUN, "failed", _ending(status))
-    return build_report(Found("exit status", f"command:{shorten(text)}", [case], [release.digest]), secrets)
+    case = Case(WHOLE_RUN, "passed") if status == 0 else Case(WHOLE_RUN, "failed", _describe_exit(status))
+    return build_report(ParsedReport("exit status", f"command:{shorten(text)}", [case], [release.digest]), secrets)
 
 
-def _of_file(release: Release, path: Path, status: int) -> EvalReport:
+def _report_of_file(release: Release, path: Path, status: int) -> EvalReport:
     report = read_report(path, Secrets(release.spec))
     cases = list(report.cases)
     if status and not any(case.status in ("failed", "errored") for case in cases):
-        cases.append(Case(WHOLE_RUN, "errored", _ending(status)))
+        cases.append(Case(WHOLE_RUN, "errored", _describe_exit(status)))
     return replace(report, cases=cases, release_digest=report.release_digest or release.digest)
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     return f"the command was ended by signal {-status}" if status < 0 else f"the command exited with {status}"

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from backstay.control.promotion import Promotion
     from backstay.demo.project import DemoProject
     from backstay.demo.story import Step
-    from backstay.drill.harness import Value, Verdict
+    from backstay.drill.harness import BoundaryResult, Value
     from backstay.integrations.init import Draft
-    from backstay.integrations.init.writing import Adoption
+    from backstay.integrations.init.writing import InitResult
 
 _MOST_FILES_NAMED = 8
 _OPENING = "Real commands (their output trimmed), real workers, a job cluster on loopback, a scripted model."
@@ -86,15 +86,15 @@ def init_command(
         return
     check_is_new(root)
     draft = _draft(root, reference, entry, server, headers, openclaw)
-    adoption = write_draft(draft, root, cli.named_agent, reads, observe, model)
-    if ship and adoption.is_ready:
+    result = write_draft(draft, root, cli.named_agent, reads, observe, model)
+    if ship and result.is_ready:
         try:
-            adoption = replace(adoption, promotion=ship_first_release(cli.backend, root))
+            result = replace(result, promotion=ship_first_release(cli.backend, root))
         except BackstayError:
             # The draft stands, and what it says may be why.
-            cli.tell(adoption, _render_draft)
+            cli.tell(result, _render_draft)
             raise
-    cli.show(adoption, _render_draft, ok=adoption.is_ready or not ship)
+    cli.show(result, _render_draft, ok=result.is_ready or not ship)
 
 
 def _draft(
@@ -105,10 +105,10 @@ def _draft(
     headers: tuple[str, ...],
     openclaw: Path | None,
 ) -> Draft:
-    from backstay.integrations.init.from_python import CONFIG_NAME
+    from backstay.integrations.init.from_python import LANGGRAPH_CONFIG
 
-    if not (reference or server or headers or openclaw) and (root / CONFIG_NAME).is_file():
-        reference = CONFIG_NAME
+    if not (reference or server or headers or openclaw) and (root / LANGGRAPH_CONFIG).is_file():
+        reference = LANGGRAPH_CONFIG
     if reference:
         from backstay.integrations.init.from_python import draft_from_agent
 
@@ -126,7 +126,7 @@ def _draft(
     return draft_starter(root)
 
 
-def _render_draft(done: Adoption) -> None:
+def _render_draft(done: InitResult) -> None:
     output.line(f"Drafted {done.agent}: {first_few(done.written, _MOST_FILES_NAMED)}", bold=True)
     hints = {tool: f'if it should happen once for each, add `key: "{key}"`' for tool, key in done.proposed_keys.items()}
     hints |= dict.fromkeys(done.proposed_reads, "hinted as read-only; if it is, give it `effect: read`")
@@ -211,13 +211,13 @@ def _render_title(title: str) -> None:
 
 
 def _render_step(step: Step) -> None:
-    from backstay.demo.story import Count, Note, Work
+    from backstay.demo.story import CountStep, NoteStep, WorkStep
 
-    if isinstance(step, Note):
+    if isinstance(step, NoteStep):
         _wrapped(step.text, "   ", "   ")
-    elif isinstance(step, Work):
+    elif isinstance(step, WorkStep):
         _wrapped(step.said, f"   [{step.worker}] ", "     ", "magenta")
-    elif isinstance(step, Count):
+    elif isinstance(step, CountStep):
         counts = step.counts
         jobs = f"{plural(counts.running, 'job')} running, {counts.finished} finished, {counts.cancelled} cancelled"
         requests = f"{counts.launch_requests} launch and {counts.cancel_requests} cancel requests so far"
@@ -271,25 +271,25 @@ def drill_command(cli: Invocation, folder: Path | None, postgres: str | None, on
         raise InvalidInput(
             f"there is no {manifest}", hint="Name the agent's folder, or none for the drill's own agent."
         )
-    began, verdicts = time.monotonic(), []
+    began, boundaries = time.monotonic(), []
     with signals.sigterm_as_ctrl_c(), closing(drill(postgres, manifest and manifest.resolve(), only)) as drilled:
-        for verdict in drilled:
-            verdicts.append(verdict)
-            cli.tell(verdict, _render_verdict)
-    ok = all(verdict.status != "failed" for verdict in verdicts)
+        for boundary in drilled:
+            boundaries.append(boundary)
+            cli.tell(boundary, _render_boundary)
+    ok = all(boundary.status != "failed" for boundary in boundaries)
     store, seconds = "PostgreSQL" if postgres else "SQLite", round(time.monotonic() - began, 1)
-    report = {"ok": ok, "store": store, "seconds": seconds, "boundaries": verdicts}
-    cli.show(report, lambda _: _render_drill_ending(verdicts, store, seconds, manifest is not None), ok=ok)
+    report = {"ok": ok, "store": store, "seconds": seconds, "boundaries": boundaries}
+    cli.show(report, lambda _: _render_drill_ending(boundaries, store, seconds, manifest is not None), ok=ok)
 
 
-def _render_verdict(verdict: Verdict) -> None:
-    mark, colour = output.MARKS[verdict.status]
-    whose = f", with {verdict.tool}" if verdict.tool else ""
-    output.line(f"{mark} {verdict.boundary}  {verdict.title}{whose}", colour, bold=True)
-    for seen in verdict.observations:
+def _render_boundary(boundary: BoundaryResult) -> None:
+    mark, colour = output.MARKS[boundary.status]
+    whose = f", with {boundary.tool}" if boundary.tool else ""
+    output.line(f"{mark} {boundary.boundary}  {boundary.title}{whose}", colour, bold=True)
+    for seen in boundary.observations:
         text = f"    {seen.what:<58} expected {_shown(seen.expected):<16} observed {_shown(seen.observed)}"
         output.line(text if seen.holds else f"  ✗{text[3:]}", None if seen.holds else "red")
-    for skipped in verdict.not_exercised:
+    for skipped in boundary.not_exercised:
         output.line(f"    not exercised: {skipped.what}: {skipped.why}", "yellow")
 
 
@@ -297,16 +297,19 @@ def _shown(value: Value) -> str:
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
 
-def _render_drill_ending(verdicts: list[Verdict], store: str, seconds: float, has_own: bool) -> None:
-    failed, skipped = sum(one.status == "failed" for one in verdicts), sum(len(one.not_exercised) for one in verdicts)
-    counts = f"{sum(one.status == 'passed' for one in verdicts)} held, {failed} failed"
+def _render_drill_ending(boundaries: list[BoundaryResult], store: str, seconds: float, has_user_tools: bool) -> None:
+    failed, skipped = (
+        sum(one.status == "failed" for one in boundaries),
+        sum(len(one.not_exercised) for one in boundaries),
+    )
+    counts = f"{sum(one.status == 'passed' for one in boundaries)} held, {failed} failed"
     if skipped:
         counts += f", {plural(skipped, 'part')} not exercised"
     output.line()
     output.line(f"{counts}; on {store}, in {seconds:g} s.", "red" if failed else None, bold=True)
-    if not has_own:
+    if not has_user_tools:
         output.next_step("`backstay drill .` in your agent's folder also drills its tools and reconcilers")
-    elif any(one.tool for one in verdicts):
+    elif any(one.tool for one in boundaries):
         output.line("Your tools ran on SQLite, under the default policy. A1, A2, A6 and A7 used the drill's own agent,")
         output.line("so they say nothing of your state, queue or workers: `backstay rehearse` tries those.")
     else:

@@ -24,7 +24,7 @@ from backstay.evidence.probes import PROBES_NAME, ProbeResult
 
 if TYPE_CHECKING:
     from backstay.control.shipping import Shipment
-    from backstay.evidence.probes.drafting import Drafted
+    from backstay.evidence.probes.drafting import DraftedProbe
 
 _FATES = {
     "replan": "is retired; {runs} will be replanned under {release}",
@@ -268,7 +268,7 @@ def _latest(cli: Invocation) -> str:
     raise Refused(f"{cli.agent} has no release yet", hint="Run `backstay release create --reason TEXT`.")
 
 
-def _render_drafts(drafts: list[Drafted], path: Path) -> None:
+def _render_drafts(drafts: list[DraftedProbe], path: Path) -> None:
     if recorded := [draft for draft in drafts if not draft.problems]:
         output.line(f"Recorded {plural(len(recorded), 'probe')} in {path.name}. Read what it expects, then commit it.")
     if unrecorded := [draft.name for draft in drafts if draft.problems]:

@@ -66,9 +66,9 @@ def _try_out(backend: Backend, bridge: Bridge, files: dict[str, bytes]) -> Bridg
     verdicts: Counter[str] = Counter()
     failures: list[str] = []
     with Rehearser(backend, bridge.target) as rehearser:
-        rehearser.bench.install(bridge, files)
+        rehearser.process.install(bridge, files)
         for records in _real_records(backend, bridge):
-            for reading in rehearser.bench.read(records, [bridge]):
+            for reading in rehearser.process.read(records, [bridge]):
                 if reading.bridge is not None:
                     verdicts[reading.verdict] += 1
                     if reading.verdict == "rejected" and len(failures) < _EXAMPLES:

@@ -140,7 +140,7 @@ def _one_ahead(fetch: Callable[[str], RecordPage]) -> Iterator[list[RecordToRead
 
 
 if TYPE_CHECKING:
-    from backstay.evidence.rehearsal.readers import Bench
+    from backstay.evidence.rehearsal.readers import ReaderProcess
 
 
 StateFolders = Mapping[str, Path | None]
@@ -253,10 +253,12 @@ class Rehearser:
         self._exits.close()
 
     @cached_property
-    def bench(self) -> "Bench":
-        from backstay.evidence.rehearsal.readers import Bench
+    def process(self) -> "ReaderProcess":
+        from backstay.evidence.rehearsal.readers import ReaderProcess
 
-        return self._exits.enter_context(Bench(self.needs.release, self._backend.call(get_bundle, self.needs.release)))
+        return self._exits.enter_context(
+            ReaderProcess(self.needs.release, self._backend.call(get_bundle, self.needs.release))
+        )
 
     @property
     def has_read(self) -> bool:
@@ -271,11 +273,11 @@ class Rehearser:
         if needs.outside or self._states:
             from backstay.evidence.rehearsal.state_checks import run_checks
 
-            checks += run_checks(self.bench, self._root, self._states, is_first=needs.is_first)
+            checks += run_checks(self.process, self._root, self._states, is_first=needs.is_first)
         if needs.readers or needs.bridges:
             checks += self._read()
         if self._has_met_records and self.has_read:
-            checks += [check for kind in needs.readers for check in self.bench.check_can_fail(kind)]
+            checks += [check for kind in needs.readers for check in self.process.check_can_fail(kind)]
         self._backend.call(record_rehearsal, needs.release, self._read_until, checks)
 
     def catch_up(self) -> None:
@@ -305,9 +307,9 @@ class Rehearser:
         try:
             for records, own in self._pages():
                 for bridge in own:
-                    if not self.bench.has(bridge):
-                        self.bench.install(bridge, backend.call(bridge_files, bridge.id))
-                if readings := self.bench.read(records, own):
+                    if not self.process.has(bridge):
+                        self.process.install(bridge, backend.call(bridge_files, bridge.id))
+                if readings := self.process.read(records, own):
                     backend.call(record_readings, self.needs.release, readings)
                 self._has_met_records = True
         except StoreUnavailable:

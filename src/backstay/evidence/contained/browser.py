@@ -31,16 +31,20 @@ _TEXTS = ("inner_text", "inner_html", "text_content", "content", "input_value", 
 
 
 class MockBrowser:
+    """Passes each action to `note`, and each host that is opened to `visit`, which may raise to stop it."""
+
     def __init__(self, note: Callable[[str, str], None], visit: Callable[[str, int | None], None]) -> None:
         self._note = note
         self._visit = visit
         self.url = "about:blank"
 
     def install(self) -> None:
+        """Puts a mock in place of each browser library's modules."""
         for name in _MODULES:
-            sys.modules[name] = _Module(name, self)
+            sys.modules[name] = _MockModule(name, self)
 
     def called(self, method: str, args: Sequence[Any], options: dict[str, Any], selectors: tuple[str, ...]) -> Any:
+        """Records one method call, and returns the selectors that its result stands for."""
         texts = [value for value in (*args, *options.values()) if isinstance(value, str)]
         if method == "launch_persistent_context":
             folder = args[0] if args else options["user_data_dir"]
@@ -60,7 +64,7 @@ class MockBrowser:
         return selectors if method in ("nth", "filter") else ()
 
 
-class _Module(ModuleType):
+class _MockModule(ModuleType):
     def __init__(self, name: str, browser: MockBrowser) -> None:
         super().__init__(name)
         self.__path__: list[str] = []
@@ -70,21 +74,23 @@ class _Module(ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         is_error = name.endswith(("Error", "Exception"))
-        made = type(name, (Exception,), {}) if is_error else _Thing(self._browser, name, (), None)
+        made = type(name, (Exception,), {}) if is_error else _MockObject(self._browser, name, (), None)
         setattr(self, name, value := sys.modules.get(f"{self.__name__}.{name}", made))
         return value
 
 
-class _Text(str):
+class _AwaitableText(str):
     def __await__(self) -> Generator[None, None, str]:
         yield from ()
         return str(self)
 
 
-class _Thing:
+class _MockObject:
     """Any object of a browser library. It can be called, awaited and entered, so one class serves sync and async."""
 
-    def __init__(self, browser: MockBrowser, name: str, selectors: tuple[str, ...], owner: "_Thing | None") -> None:
+    def __init__(
+        self, browser: MockBrowser, name: str, selectors: tuple[str, ...], owner: "_MockObject | None"
+    ) -> None:
         self._browser = browser
         self._name = name
         self._selectors = selectors
@@ -95,13 +101,13 @@ class _Thing:
             raise AttributeError(name)
         if name in ("url", "current_url"):
             return self._browser.url
-        return "" if name in ("text", "page_source") else _Thing(self._browser, name, self._selectors, self)
+        return "" if name in ("text", "page_source") else _MockObject(self._browser, name, self._selectors, self)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         selectors = self._browser.called(self._name, args, options, self._selectors)
         if self._name == "add_argument" and self._owner is not None:
             self._owner._selectors = selectors
-        return _Text() if self._name in _TEXTS else _Thing(self._browser, self._name, selectors, None)
+        return _AwaitableText() if self._name in _TEXTS else _MockObject(self._browser, self._name, selectors, None)
 
     def __getitem__(self, index: object) -> Self:
         return self

@@ -33,12 +33,12 @@ class Database(Record, frozen=True):
     setup: str | None = None
     """A file of SQL that fills it."""
     scheme: str | None = None
-    """Of the URL that the tool is given. By default, PostgreSQL gets `postgresql` and SQLite a bare path."""
+    """The scheme of the tool's URL. By default, PostgreSQL gets `postgresql` and SQLite a bare path."""
     url: str | None = None
 
 
-class Opened(NamedTuple):
-    """One worker's database."""
+class OpenDatabase(NamedTuple):
+    """One worker's copy of a database."""
 
     value: str
     """What the worker finds in the database's variable."""
@@ -57,7 +57,7 @@ class ScratchDatabases:
         self._templates: dict[str, str] = {}
 
     @contextmanager
-    def open(self, scratch: Path) -> Iterator[dict[str, Opened]]:
+    def open(self, scratch: Path) -> Iterator[dict[str, OpenDatabase]]:
         """Yields one worker's databases, by variable."""
         with ExitStack() as stack:
             opened = {}
@@ -71,7 +71,7 @@ class ScratchDatabases:
                     copy = server.create_database(template)
                     stack.callback(server.run, f"DROP DATABASE {copy} WITH (FORCE)")
                     url = f"{database.scheme or 'postgresql'}://{_OWNER}@/{copy}?host={quote(str(server.folder))}"
-                    opened[name] = Opened(f"{url}&port=5432", server.socket)
+                    opened[name] = OpenDatabase(f"{url}&port=5432", server.socket)
             yield opened
 
     def close(self) -> None:
@@ -82,13 +82,13 @@ class ScratchDatabases:
     def _setup(self, database: Database) -> str:
         return read_text(self._folder / database.setup, _LARGEST_SETUP) if database.setup else ""
 
-    def _sqlite(self, database: Database, path: Path) -> Opened:
+    def _sqlite(self, database: Database, path: Path) -> OpenDatabase:
         try:
             with closing(apsw.Connection(str(path))) as connection:
                 connection.execute("PRAGMA synchronous = OFF;" + self._setup(database)).fetchall()
         except apsw.Error as error:
             raise InvalidInput(f"{database.setup} failed on the scratch database: {error}") from None
-        return Opened(f"{database.scheme}:///{path}" if database.scheme else str(path))
+        return OpenDatabase(f"{database.scheme}:///{path}" if database.scheme else str(path))
 
     def _template(self, name: str, database: Database) -> "tuple[_Postgres, str]":
         with self._lock:
@@ -104,14 +104,14 @@ class ScratchDatabases:
             return server, self._templates[name]
 
 
-def _by_address(name: str, url: str) -> Opened:
-    """Puts the host's address in its place, since a contained worker can't look a name up."""
+def _by_address(name: str, url: str) -> OpenDatabase:
+    """Puts the host's IP address in the URL, since a contained worker can't look a name up."""
     parts = urlsplit(url)
     try:
         address = f"{socket.gethostbyname(parts.hostname or '')}:{parts.port}"
     except OSError as error:
         raise InvalidInput(f"the host of the database {name} has no IPv4 address: {error.strerror}") from None
-    return Opened(url.replace(parts.netloc, "".join(parts.netloc.rpartition("@")[:2]) + address, 1), address)
+    return OpenDatabase(url.replace(parts.netloc, "".join(parts.netloc.rpartition("@")[:2]) + address, 1), address)
 
 
 class _Postgres:
@@ -136,18 +136,7 @@ class _Postgres:
             shutil.chown(self.folder, "nobody")
             self._options["user"] = "nobody"
         self._program("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync")
-        command: list[str | Path] = [
-            self._programs / "postgres",
-            "-D",
-            "data",
-            "-F",
-            "-h",
-            "",
-            "-k",
-            self.folder,
-            "-p",
-            "5432",
-        ]
+        command = [str(self._programs / "postgres"), "-D", "data", "-F", "-h", "", "-k", str(self.folder), "-p", "5432"]
         with (self.folder / "log").open("wb") as log:
             self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **self._options)
         deadline = time.monotonic() + _START_UP_SECONDS

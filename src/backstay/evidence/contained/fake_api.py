@@ -27,9 +27,13 @@ _TLS_HANDSHAKE = b"\x16"
 _MAIL_OVER_TLS = (465, 2465)
 _REQUEST_START = re.compile(rb"[A-Z\r\n]|$")
 _NOT_HTTP = "a connection that sent something other than an ordinary HTTP/1.1 request"
+_GREETING = b"250-backstay\r\n250-STARTTLS\r\n250-8BITMIME\r\n250-SMTPUTF8\r\n250 AUTH PLAIN\r\n"
+_REPLIES = {b"EHLO": _GREETING, b"AUTH": b"235 accepted\r\n", b"QUIT": b"221 bye\r\n"}
 
 
 class Answer(Record, frozen=True):
+    """A scripted response to the requests that match `request`."""
+
     request: str = "*"
     """`METHOD host/path`, in which `*` stands for anything."""
     status: int = 200
@@ -42,7 +46,9 @@ class Answer(Record, frozen=True):
     """After this many, the next answer that matches takes over."""
 
 
-class Received(Record, frozen=True):
+class ReceivedRequest(Record, frozen=True):
+    """A request, or a mail, that the fake API got."""
+
     method: str
     host: str
     port: int
@@ -54,18 +60,23 @@ class Received(Record, frozen=True):
 
     @property
     def line(self) -> str:
+        """`METHOD host/path`, which is what an answer's pattern is matched against."""
         return f"{self.method} {self.host}{self.path}"
 
 
 def fits(pattern: str, text: str) -> bool:
+    """Says whether the text matches the pattern, in which `*` stands for anything."""
     return re.fullmatch(".*".join(map(re.escape, re.split(r"\*+", pattern))), text, re.DOTALL) is not None
 
 
 class FakeApi:
-    """One port speaks HTTP and HTTPS, both directly and as a proxy that forwards nothing, and SMTP."""
+    """Serves HTTP and HTTPS, both directly and as a proxy that forwards nothing, and SMTP, all on one port.
+
+    `stop` is given a description of each connection or request that it refuses.
+    """
 
     def __init__(self, destinations: Sequence[str], answers: Sequence[Answer], stop: Callable[[str], None]) -> None:
-        self.requests: list[Received] = []
+        self.requests: list[ReceivedRequest] = []
         self.destinations = destinations
         self.stop = stop
         self._answers = answers
@@ -85,20 +96,23 @@ class FakeApi:
 
     @property
     def certificate(self) -> str | None:
-        """Of the authority that was made for this server alone."""
+        """The certificate of the authority that was made for this server alone."""
         return self._tls.authority.cert_pem.bytes().decode() if self._tls else None
 
     def secure(self, connection: socket.socket) -> socket.socket:
+        """Returns the connection, wrapped in TLS if the client starts a handshake."""
         if self._tls and connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
             return self._tls.default.wrap_socket(connection, server_side=True)
         return connection
 
     def admits(self, host: str, port: int) -> bool:
+        """Says whether the host is a declared destination, and reports one that is not."""
         if not (declared := is_declared(self.destinations, host, port)):
             self.stop(f"a connection to {host}:{port}, which is not a declared destination")
         return declared
 
-    def answer(self, received: Received) -> Answer:
+    def answer(self, received: ReceivedRequest) -> Answer:
+        """Records the request, and returns the first scripted answer that matches it, or else the default."""
         with self._lock:
             if len(self.requests) >= MAX_REQUESTS:
                 self.stop(f"more than {MAX_REQUESTS:,} requests")
@@ -111,6 +125,7 @@ class FakeApi:
         return Answer(json=DEFAULT_ANSWER)
 
     def close(self) -> None:
+        """Stops the server."""
         self._closing = True
         # A connection wakes the thread at once, where `shutdown` would wait for its next poll.
         socket.create_connection(("127.0.0.1", self.port)).close()
@@ -147,7 +162,7 @@ class _Server(ThreadingTCPServer):
     request_queue_size = 128
 
     def handle_error(self, request: object, client_address: object) -> None:
-        """A stopped worker's connections break."""
+        """Prints nothing, since a worker that is stopped breaks its connections."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -194,13 +209,13 @@ class _Handler(BaseHTTPRequestHandler):
         host, port = split_destination(self.path)
 
         def accept(mail: dict[str, Any]) -> int | None:
-            answer = self._api.answer(Received("MAIL", host, port or 25, "", "", {}, mail))
+            answer = self._api.answer(ReceivedRequest("MAIL", host, port or 25, "", "", {}, mail))
             return None if answer.drop else answer.status
 
         self.close_connection = True
         self.wfile.write(b".")
         connection = self._api.secure(self.request) if port in _MAIL_OVER_TLS else self.request
-        self.request = serve_mail(connection, self._api.secure, accept)
+        self.request = _serve_mail(connection, self._api.secure, accept)
 
     def _serve(self) -> None:
         absolute = not self.path.startswith("/")
@@ -210,7 +225,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not self._api.admits(host, port):
             return self.send_error(403)
         headers = {name.lower(): value for name, value in self.headers.items()}
-        answer = self._api.answer(Received(self.command, host, port, url.path or "/", url.query, headers, body))
+        answer = self._api.answer(ReceivedRequest(self.command, host, port, url.path or "/", url.query, headers, body))
         if answer.drop:
             self.close_connection = True
             return None
@@ -250,11 +265,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-_GREETING = b"250-backstay\r\n250-STARTTLS\r\n250-8BITMIME\r\n250-SMTPUTF8\r\n250 AUTH PLAIN\r\n"
-_REPLIES = {b"EHLO": _GREETING, b"AUTH": b"235 accepted\r\n", b"QUIT": b"221 bye\r\n"}
-
-
-def serve_mail(
+def _serve_mail(
     connection: socket.socket,
     secure: Callable[[socket.socket], socket.socket],
     accept: Callable[[dict[str, Any]], int | None],
@@ -278,7 +289,7 @@ def serve_mail(
             content = bytearray()
             while (line := lines.readline()) not in (b".\r\n", b""):
                 content += line.removeprefix(b".")
-            if not line or (status := accept(_summary(recipients, bytes(content)))) is None:
+            if not line or (status := accept(_mail_summary(recipients, bytes(content)))) is None:
                 break
             connection.sendall(
                 b"250 ok\r\n" if status < 400 else b"550 refused\r\n" if status < 500 else b"451 later\r\n"
@@ -293,7 +304,7 @@ def serve_mail(
     return connection
 
 
-def _summary(recipients: list[str], content: bytes) -> dict[str, Any]:
+def _mail_summary(recipients: list[str], content: bytes) -> dict[str, Any]:
     message = email.message_from_bytes(content, policy=email.policy.default)
     body = message.get_body(("plain", "html"))
     text = str(body.get_content()).replace("\r\n", "\n").strip() if body else ""

@@ -1,6 +1,6 @@
 """The guard inside a contained worker's Python, which leads declared connections to the fake API.
 
-It also stops other actions before the operating system has to, because here they have better names, such as a host's.
+It also stops other actions before the operating system does, since it can describe them better, as by a host's name.
 """
 
 import os
@@ -42,7 +42,7 @@ _CHANGES = {
 }
 
 
-class Rules(Record, frozen=True):
+class GuardRules(Record, frozen=True):
     """What the guard allows."""
 
     scratch: str
@@ -56,26 +56,26 @@ class Rules(Record, frozen=True):
     """The `IP:PORT` or Unix socket of each scratch database."""
 
 
-class Stopped(PermissionError):
-    """An OSError, so that a client library treats it as a connection that failed."""
+class _StoppedError(PermissionError):
+    """The guard stopped an action. It is an `OSError`, so a client library takes it for a failed connection."""
 
 
-_guard: "Guard | None" = None
+_guard: "_Guard | None" = None
 
 
 def guarded(context: "Checkout", rules: dict[str, Any], function: str, *args: Any) -> Any:
     """Calls the function, with the guard installed."""
     global _guard
     if _guard is None:
-        _guard = Guard(msgspec.convert(rules, Rules))
+        _guard = _Guard(msgspec.convert(rules, GuardRules))
         _guard.install()
     return pkgutil.resolve_name(function)(context, *args)
 
 
-class Guard:
+class _Guard:
     """The patches and the audit hook of one worker."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: GuardRules) -> None:
         self._rules = rules
         self._scratch = Path(rules.scratch)
         self._fake = ("127.0.0.1", rules.port)
@@ -102,7 +102,7 @@ class Guard:
 
     def _stop(self, what: str) -> NoReturn:
         self._note("stopped", what)
-        raise Stopped(f"Backstay stopped {what}")
+        raise _StoppedError(f"Backstay stopped {what}")
 
     def _visit(self, host: str, port: int | None) -> None:
         if host != STAND_IN and (host, port) != self._fake and not is_declared(self._rules.destinations, host, port):

@@ -1,4 +1,4 @@
-"""The caller's side of a contained worker."""
+"""Starts a contained worker, and reports what it did and what was stopped."""
 
 import os
 import re
@@ -16,9 +16,9 @@ from backstay.child_process.sandbox import Sandbox, why_unavailable
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.release import Bundle
 from backstay.engine.processes.release_process import ReleaseProcess
-from backstay.evidence.contained.databases import Opened, ScratchDatabases
+from backstay.evidence.contained.databases import OpenDatabase, ScratchDatabases
 from backstay.evidence.contained.fake_api import Answer, FakeApi
-from backstay.evidence.contained.guard import STAND_IN, Rules
+from backstay.evidence.contained.guard import STAND_IN, GuardRules
 from backstay.manifest.secrets import MODEL_KEYS
 
 # All that is inherited: what it takes to start Python and find programs.
@@ -27,7 +27,7 @@ _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY
 _TRUST = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS")
 # No user, no query, and no path such as a webhook's, which is itself a secret.
 _BASE_URL = re.compile(r"https?://[\w.-]+(:\d+)?(/(api|rest|v\d+))*/?", re.ASCII)
-_WAYS_OUT = (
+_DATABASE_HINT = (
     "Give it a scratch database under databases in probes.yaml. Or add --uncontained, which lets a C driver such as "
     "psycopg reach the real one."
 )
@@ -42,7 +42,7 @@ class Connections(NamedTuple):
     """The variable of each scratch database. Those on one server can't be told apart."""
 
 
-class Contained(ReleaseProcess):
+class ContainedProcess(ReleaseProcess):
     """A release's process that can change only its scratch folder, and reach only a fake API and scratch databases.
 
     `env` adds variables, `hosts` destinations, and `programs` what it may start. Unless it `runs_code` of the user's,
@@ -76,12 +76,16 @@ class Contained(ReleaseProcess):
         self.api = api = FakeApi(self._destinations, self._answers, self._stopped_by_fake.append)
         self._exits.callback(api.close)
         source = self._source_of_databases
-        self._databases: dict[str, Opened] = self._exits.enter_context(source.open(self.scratch)) if source else {}
+        self._databases: dict[str, OpenDatabase] = (
+            self._exits.enter_context(source.open(self.scratch)) if source else {}
+        )
         self._journal = self.scratch / "journal"
         self._journal.touch()
         addresses = [opened.address for opened in self._databases.values() if opened.address]
         scratch, journal = str(self.scratch), str(self._journal)
-        self._rules = Rules(scratch, journal, api.port, self._destinations, self._programs, api.certificate, addresses)
+        self._rules = GuardRules(
+            scratch, journal, api.port, self._destinations, self._programs, api.certificate, addresses
+        )
         sandbox = Sandbox([scratch], [api.address, *addresses]) if self._runs_code or not why_unavailable() else None
         return ChildProcess(self.scratch, self._environment(), self.root, sandbox, self._forks)
 
@@ -94,7 +98,7 @@ class Contained(ReleaseProcess):
         except BackstayError as error:
             if what := next((what for what in self.stopped() if what not in before), None):
                 error.message += "" if what in error.message else f" (Backstay stopped {what})"
-                error.hint = _WAYS_OUT if what.startswith(("a connection", "a DNS lookup")) else error.hint
+                error.hint = _DATABASE_HINT if what.startswith(("a connection", "a DNS lookup")) else error.hint
             raise
 
     def stopped(self) -> list[str]:
@@ -108,9 +112,9 @@ class Contained(ReleaseProcess):
     def connections(self) -> Connections:
         """Lists the connections that were allowed, since the last `forget_traffic`."""
         reached = self._child.activity.reached
-        faked = self._noted("connected")[self._connections_forgotten :] or ["the fake API"] * (
-            self.api.address in reached
-        )
+        faked = self._noted("connected")[self._connections_forgotten :]
+        if not faked and self.api.address in reached:
+            faked = ["the fake API"]
         sharing: dict[str | None, list[str]] = {}
         for name, opened in self._databases.items():
             sharing.setdefault(opened.address, []).append(name)
@@ -165,7 +169,7 @@ class Contained(ReleaseProcess):
         return env | {"PYTHONUSERBASE": site.getuserbase(), "BACKSTAY_URL": str(self.scratch / "backstay.db")}
 
     def _base_urls(self) -> dict[str, str]:
-        """The variables that the release's files name and that hold a bare URL, as in `API_URL=https://host/v1`."""
+        """Returns the variables that the release's files name and that hold a bare URL, such as `https://host/v1`."""
         return {
             name: value
             for name, value in os.environ.items()

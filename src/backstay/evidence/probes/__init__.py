@@ -16,9 +16,11 @@ AT_IMPORT = ", as its module was imported"
 
 
 class SeenCall(Record, frozen=True):
+    """One call that a probe made, and how it ended."""
+
     tool: str
     args: Any
-    """As the tool gets them, defaults included."""
+    """The arguments as the tool gets them, defaults included."""
     effect: Literal["read", "write"] | None
     decision: Decision
     outcome: Outcome
@@ -29,11 +31,13 @@ class SeenCall(Record, frozen=True):
 
 
 class Seen(Record, frozen=True):
+    """All that one run of a probe did."""
+
     calls: list[SeenCall] = []
     requests: list[str] = []
     """`METHOD host/path` of each request that the fake API got."""
     bodies: list[Any] = []
-    """Of those requests, in their order."""
+    """The body of each request."""
     browser: list[str] = []
     environment: Environment = Environment()
     stopped: list[str] = []
@@ -47,6 +51,8 @@ class Seen(Record, frozen=True):
 
 
 class ProbeResult(Record, frozen=True):
+    """What a probe did, and how that differs from what it expects."""
+
     name: str
     status: Literal["passed", "failed", "skipped"]
     problems: list[str]

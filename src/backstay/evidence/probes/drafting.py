@@ -1,11 +1,10 @@
-"""Drafting `probes.yaml` from what a release really does."""
+"""Drafts `probes.yaml` from what a release really does."""
 
 import io
 import json
 import os
 from collections.abc import Collection
 from contextlib import closing
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +17,16 @@ from backstay.core.calls import Outcome
 from backstay.core.canonical import without_defaults
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
-from backstay.evidence.contained.fake_api import DEFAULT_ANSWER, Answer
 from backstay.evidence.probes import Seen
 from backstay.evidence.probes.file import Expectation, ExpectedCall, ExpectedRequest, Probe, ProbesFile, read_probes
-from backstay.evidence.probes.guesses import ContextGuesses, sample_arguments
-from backstay.evidence.probes.judging import missing_key, problems_of
+from backstay.evidence.probes.guesses import ProbeGuesses, sample_arguments
+from backstay.evidence.probes.judging import problems_of
 from backstay.evidence.probes.running import (
+    ProbedRelease,
     ProbeWorkers,
-    Subject,
+    map_in_threads,
     observe,
     observe_decisions,
-    probe_workers,
-    side_by_side,
 )
 from backstay.manifest.reading import MAX_DOCUMENT_BYTES, read_text, suggest
 
@@ -42,7 +39,9 @@ _LONGEST_TEXT = 500
 _LONGEST_LINE = 70
 
 
-class Drafted(Record, frozen=True):
+class DraftedProbe(Record, frozen=True):
+    """A probe that was added to the file, or recorded again."""
+
     name: str
     probe: Probe
     problems: list[str]
@@ -50,8 +49,8 @@ class Drafted(Record, frozen=True):
 
 
 def draft_probes(
-    subject: Subject, path: Path, again: Collection[str] = (), hosts: Collection[str] = ()
-) -> list[Drafted]:
+    subject: ProbedRelease, path: Path, again: Collection[str] = (), hosts: Collection[str] = ()
+) -> list[DraftedProbe]:
     """Adds a probe for each write tool that has none, and records `expect` where it is missing or named in `again`.
 
     The file need not exist. Its comments and its other probes are kept, and `hosts` are added to its own.
@@ -72,17 +71,17 @@ def draft_probes(
             arguments = sample_arguments(tool.schema, subject.policy.arguments.get(name))
             names = (f"{name}-{number}" if number > 1 else name for number in range(1, len(file.probes) + 2))
             wanted[next(free for free in names if free not in file.probes)] = Probe(name, arguments)
-    workers = probe_workers(subject, file, path.parent)
+    workers = ProbeWorkers(subject.bundle, file, path.parent)
 
-    def draft(name: str) -> Drafted:
+    def draft(name: str) -> DraftedProbe:
         seen = decided.get(name)
         if seen and not problems_of(seen, Expectation(), subject.release, subject.bundle.spec):
-            return Drafted(name, replace(wanted[name], expect=_expectation(seen, seen)), [])
+            return DraftedProbe(name, replace(wanted[name], expect=_expectation(seen, seen)), [])
         return _record(subject, workers, name, wanted[name])
 
     with closing(workers):
         decided = observe_decisions(subject, workers, wanted)
-        drafts = side_by_side(draft, wanted)
+        drafts = map_in_threads(draft, wanted)
     if drafts:
         _save(path, file, drafts)
     return drafts
@@ -93,55 +92,22 @@ def _tools_sent(probe: Probe) -> list[str | None]:
     return [probe.tool] if calls is None else [call.tool for call in calls if call.ending != Outcome.BLOCKED]
 
 
-def _record(subject: Subject, workers: ProbeWorkers, name: str, probe: Probe) -> Drafted:
-    guesses = _Guesses(probe)
+def _record(subject: ProbedRelease, workers: ProbeWorkers, name: str, probe: Probe) -> DraftedProbe:
+    guesses = ProbeGuesses(probe)
     for _ in range(_MOST_GUESSES):
         seen = observe(subject, workers, tried := guesses.probe)
         problems = problems_of(seen, Expectation(), subject.release, subject.bundle.spec)
         if not problems:
             # A second run tells what is fixed from what is an id or a time.
             expect = _expectation(seen, observe(subject, workers, tried))
-            return Drafted(name, replace(tried, expect=expect), [])
+            return DraftedProbe(name, replace(tried, expect=expect), [])
         if seen.stopped or not guesses.learn(problems[0], answered=bool(seen.requests)):
             break
-    return Drafted(name, tried, problems)
-
-
-class _Guesses:
-    """Grows a probe's variables, its context and its answer by what the tool turned out to ask for."""
-
-    def __init__(self, probe: Probe) -> None:
-        self.probe = probe
-        self._is_scripted = bool(probe.answers)
-        self._answer: dict[str, Any] = dict(DEFAULT_ANSWER)
-        self._level = self._answer
-        self._last = "id"
-        self._context = ContextGuesses({} if isinstance(probe.context, str) else probe.context or {})
-
-    def learn(self, problem: str, answered: bool) -> bool:
-        if not isinstance(self.probe.context, str) and (context := self._context.learn(problem)):
-            self.probe = replace(self.probe, context=context)
-            return True
-        key = missing_key(problem)
-        if key and key.isupper() and key not in self.probe.env:
-            self.probe = replace(self.probe, env=self.probe.env | {key: f"{key.lower()}-1"})
-            return True
-        if self._is_scripted or not answered:
-            return False
-        if "string indices must be integers" in problem:
-            self._level[self._last] = {}
-            self._level = self._level[self._last]
-        elif key and not (key in self._answer and key in self._level):
-            if key in self._level:
-                self._level = self._answer
-            self._level[key], self._last = f"{key}-1", key
-        else:
-            return False
-        self.probe = replace(self.probe, answers=[Answer(json=deepcopy(self._answer))])
-        return True
+    return DraftedProbe(name, tried, problems)
 
 
 def _expectation(seen: Seen, again: Seen) -> Expectation:
+    """Returns what two runs of a probe have in common."""
     calls = [
         ExpectedCall(call.tool, call.args if call in again.calls else None, call.effect, call.decision)
         for call in seen.calls
@@ -161,6 +127,7 @@ def _fixed_path(line: str, other: str) -> str:
 
 
 def _fixed(value: Any, other: Any) -> Any:
+    """Returns the value, with `*` for each part that differs in `other` or is very long."""
     if isinstance(value, dict) and isinstance(other, dict):
         return {key: _fixed(item, other[key]) for key, item in value.items() if key in other}
     if isinstance(value, list) and isinstance(other, list) and len(value) == len(other):
@@ -168,7 +135,7 @@ def _fixed(value: Any, other: Any) -> Any:
     return value if value == other and len(str(value)) <= _LONGEST_TEXT else "*"
 
 
-def _save(path: Path, file: ProbesFile, drafts: list[Drafted]) -> None:
+def _save(path: Path, file: ProbesFile, drafts: list[DraftedProbe]) -> None:
     yaml = YAML()
     yaml.preserve_quotes, yaml.width, yaml.allow_duplicate_keys = True, 1 << 16, False
     yaml.indent(mapping=2, sequence=4, offset=2)
@@ -196,7 +163,7 @@ def _save(path: Path, file: ProbesFile, drafts: list[Drafted]) -> None:
 
 
 def _styled(value: Any) -> Any:
-    """Short values go on one line."""
+    """Returns the value for ruamel.yaml to write, on one line if it is short."""
     styled: CommentedMap | CommentedSeq
     if isinstance(value, dict):
         styled = CommentedMap((key, _styled(item)) for key, item in value.items())

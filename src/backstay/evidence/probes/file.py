@@ -1,4 +1,4 @@
-"""`probes.yaml`. It lies outside the digest, so adding a probe makes no new release."""
+"""Reads `probes.yaml`. It is no part of a release's digest, so adding a probe makes no new release."""
 
 import re
 from pathlib import Path
@@ -22,6 +22,8 @@ Ending = Literal["SUCCEEDED", "FAILED", "NOT_SENT", "UNKNOWN", "BLOCKED"]
 
 
 class ExpectedCall(Record, frozen=True):
+    """A call that a probe must make. A field that is None is not compared."""
+
     tool: str
     args: dict[str, Any] | None = None
     effect: Literal["read", "write"] | None = None
@@ -30,17 +32,20 @@ class ExpectedCall(Record, frozen=True):
 
     @property
     def ending(self) -> Outcome:
+        """The outcome that the call must have."""
         return Outcome(self.outcome or ("BLOCKED" if self.decision == "blocked" else "SUCCEEDED"))
 
 
 class ExpectedRequest(Record, frozen=True):
+    """A request that the fake API must get, as `METHOD host/path`."""
+
     request: str
     body: Any = None
     """A mapping may leave keys out, and `*` in text stands for anything."""
 
 
 class Expectation(Record, frozen=True):
-    """What is left out is not compared, except that every call must succeed."""
+    """What a probe must do. A part that is left out is not compared, except that every call must succeed."""
 
     calls: list[ExpectedCall] | None = None
     requests: list[ExpectedRequest] | None = None
@@ -49,6 +54,8 @@ class Expectation(Record, frozen=True):
 
 
 class Probe(Record, frozen=True):
+    """One fixed task: either a call of `tool` with `args`, or a `task` function."""
+
     tool: str | None = None
     args: dict[str, Any] = {}
     context: dict[str, Any] | str | None = None
@@ -62,17 +69,20 @@ class Probe(Record, frozen=True):
 
 
 class ProbesFile(Record, frozen=True):
+    """The probes, and the settings that all their workers share."""
+
     env: dict[str, str] = {}
     fixture: str | None = None
     programs: list[str] = []
     hosts: list[str] = []
-    """Faked besides the tools' destinations, as a task needs for its model."""
+    """Hosts to fake besides the tools' destinations, such as that of a task's model."""
     databases: dict[str, Database] = {}
-    """By the variable in which a tool finds each."""
+    """Scratch databases, by the variable in which a tool finds each."""
     probes: dict[str, Probe] = {}
 
 
 def read_probes(path: Path) -> ProbesFile:
+    """Reads and checks a probes file. An error names the line."""
     document = load_document(path, ProbesFile)
     file = document.value
     with locating(path, document.lines):

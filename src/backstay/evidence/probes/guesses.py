@@ -4,9 +4,13 @@ import re
 from copy import deepcopy
 from typing import Any
 
+from msgspec.structs import replace
+
 from backstay.core.release import Schema
 from backstay.core.schemas import compile_schema, defaults_of
-from backstay.evidence.probes.judging import missing_context
+from backstay.evidence.contained.fake_api import DEFAULT_ANSWER, Answer
+from backstay.evidence.probes.file import Probe
+from backstay.evidence.probes.judging import missing_context, missing_key
 from backstay.manifest.functions import AWAITED, RETURNS
 
 _MAX_DEPTH = 6
@@ -19,10 +23,16 @@ _FORMATS = {
     "uri": "https://example.com/probe",
     "uuid": "00000000-0000-4000-8000-000000000001",
 }
+_NO_ATTRIBUTE = re.compile(r"'str' object has no attribute '(\w+)'")
+_NOT_A_NUMBER = re.compile(
+    r"Unknown format code|'(?:str' and '(?:int|float)|(?:int|float)' and 'str)'|convert string to"
+    r"|Input should be a valid (?:integer|number)"
+)
+_NOT_AWAITABLE = re.compile(r"can't be used in 'await'|can't be awaited")
 
 
 def sample_arguments(schema: Schema, rule: Schema | None = None) -> dict[str, Any]:
-    """Readable ones if they fit the schema and the policy's rule, else any that do."""
+    """Returns readable arguments if they fit the schema and the policy's rule, and else any that do."""
     readable = _sample(schema, schema, "probe", 0)
     readable = readable if isinstance(readable, dict) else {}
     both = schema | {"type": "object", "allOf": [*schema.get("allOf", []), rule or {}]}
@@ -71,16 +81,43 @@ def _sample(schema: Any, root: Schema, name: str, depth: int) -> Any:
     return _FORMATS.get(schema.get("format", ""), f"{name}-1")
 
 
-_NO_ATTRIBUTE = re.compile(r"'str' object has no attribute '(\w+)'")
-_NOT_A_NUMBER = re.compile(
-    r"Unknown format code|'(?:str' and '(?:int|float)|(?:int|float)' and 'str)'|convert string to"
-    r"|Input should be a valid (?:integer|number)"
-)
-_NOT_AWAITABLE = re.compile(r"can't be used in 'await'|can't be awaited")
+class ProbeGuesses:
+    """Adds to a probe's variables, context and scripted answer whatever its tool turns out to ask for."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self._is_scripted = bool(probe.answers)
+        self._answer: dict[str, Any] = dict(DEFAULT_ANSWER)
+        self._level = self._answer
+        self._last = "id"
+        self._context = ContextGuesses({} if isinstance(probe.context, str) else probe.context or {})
+
+    def learn(self, problem: str, answered: bool) -> bool:
+        """Changes `probe` to get past this error, and says whether it could. `answered`: the tool made a request."""
+        if not isinstance(self.probe.context, str) and (context := self._context.learn(problem)):
+            self.probe = replace(self.probe, context=context)
+            return True
+        key = missing_key(problem)
+        if key and key.isupper() and key not in self.probe.env:
+            self.probe = replace(self.probe, env=self.probe.env | {key: f"{key.lower()}-1"})
+            return True
+        if self._is_scripted or not answered:
+            return False
+        if "string indices must be integers" in problem:
+            self._level[self._last] = {}
+            self._level = self._level[self._last]
+        elif key and not (key in self._answer and key in self._level):
+            if key in self._level:
+                self._level = self._answer
+            self._level[key], self._last = f"{key}-1", key
+        else:
+            return False
+        self.probe = replace(self.probe, answers=[Answer(json=deepcopy(self._answer))])
+        return True
 
 
 class ContextGuesses:
-    """Each field starts as a text, and becomes an object, a method or a number if the tool uses it as one."""
+    """Guesses a context. A field starts as a text, and becomes an object, a method or a number if used as one."""
 
     def __init__(self, given: dict[str, Any]) -> None:
         self._context = deepcopy(given)

@@ -1,4 +1,4 @@
-"""Comparing what a probe saw with what it expects."""
+"""Compares what a probe did with what it expects."""
 
 import re
 from collections.abc import Iterator
@@ -23,15 +23,18 @@ _MAYBE_DATABASE = re.compile(r"a connection|a DNS lookup|a change to .*\.(db|sql
 
 
 def problems_of(seen: Seen, expect: Expectation, release: str, spec: Spec) -> list[str]:
-    """Causes come first, and hide their consequences."""
-    causes = [f"it tried {what}{_way_out(what)}" for what in seen.stopped]
+    """Lists how a run differs from the expectation. If it was stopped or raised, only that is listed."""
+    causes = [f"it tried {what}{_how_to_allow(what)}" for what in seen.stopped]
     misfits = environment_differences(seen.environment, spec.environment)
     causes += [f"the worker doesn't fit {release}: {why}" for why in misfits]
     if causes:
         return causes
     if seen.error:
         return [seen.error + _advice(seen.error)]
-    return list(_calls(seen.calls, expect.calls, release)) or [*_traffic(seen, expect), *_environment(seen, expect)]
+    return list(_call_problems(seen.calls, expect.calls, release)) or [
+        *_traffic_problems(seen, expect),
+        *_environment_problems(seen, expect),
+    ]
 
 
 def fail_writes_that_only_get(results: list[ProbeResult]) -> list[ProbeResult]:
@@ -57,7 +60,7 @@ def fail_writes_that_only_get(results: list[ProbeResult]) -> list[ProbeResult]:
     return [judged(result) for result in results]
 
 
-def _way_out(stopped: str) -> str:
+def _how_to_allow(stopped: str) -> str:
     if stopped.endswith("declared destination"):
         return _REDIRECT
     if stopped.endswith(f"declared destination{AT_IMPORT}"):
@@ -65,7 +68,7 @@ def _way_out(stopped: str) -> str:
     return _USE_DATABASE if _MAYBE_DATABASE.match(stopped) else ""
 
 
-def _calls(calls: list[SeenCall], expected: list[ExpectedCall] | None, release: str) -> Iterator[str]:
+def _call_problems(calls: list[SeenCall], expected: list[ExpectedCall] | None, release: str) -> Iterator[str]:
     if expected is None:
         expected = [ExpectedCall(call.tool) for call in calls]
         if not calls:
@@ -88,7 +91,7 @@ def _calls(calls: list[SeenCall], expected: list[ExpectedCall] | None, release: 
             yield f"{call.tool} ended {call.outcome}, expected {wanted.ending}{because}"
 
 
-def _traffic(seen: Seen, expect: Expectation) -> Iterator[str]:
+def _traffic_problems(seen: Seen, expect: Expectation) -> Iterator[str]:
     if expect.requests is not None:
         lines = [wanted.request for wanted in expect.requests]
         if not _contains(seen.requests, lines):
@@ -101,7 +104,7 @@ def _traffic(seen: Seen, expect: Expectation) -> Iterator[str]:
         yield _differs("the browser's actions", seen.browser, expect.browser)
 
 
-def _environment(seen: Seen, expect: Expectation) -> Iterator[str]:
+def _environment_problems(seen: Seen, expect: Expectation) -> Iterator[str]:
     yield from environment_differences(seen.environment, expect.environment)
     for part in Environment.__struct_fields__:
         if (wanted := getattr(expect.environment, part)) and getattr(seen.environment, part) is None:
@@ -132,12 +135,13 @@ def _excerpt(text: str, start: int) -> str:
 
 
 def missing_key(reason: str | None) -> str | None:
+    """Returns the key of a `KeyError` that the reason quotes."""
     found = re.search(r"KeyError: '([\w-]+)'", reason or "")
     return found[1] if found else None
 
 
 def missing_context(reason: str) -> str | None:
-    """The path of the field that a tool, or its key, looked for in the call's context."""
+    """Returns the path of the field that a tool, or its key, failed to find in the call's context."""
     found = re.search(rf"{MISSING_FIELD}([\w.-]+)", reason)
     return found[1] if found else None
 

@@ -19,7 +19,7 @@ from backstay.core.policy import Policy
 from backstay.core.release import Bundle, Spec
 from backstay.evidence.contained.databases import ScratchDatabases
 from backstay.evidence.contained.fake_api import Answer
-from backstay.evidence.contained.worker import Contained
+from backstay.evidence.contained.worker import ContainedProcess
 from backstay.evidence.probes import AT_IMPORT, PROBES_NAME, ProbeResult, Seen
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
 from backstay.evidence.probes.judging import fail_writes_that_only_get, problems_of
@@ -29,12 +29,18 @@ from backstay.manifest.reading import find_manifest
 _PRELOADED = ("backstay.evidence.contained.guard", "backstay.store.sqlite", "jsonschema_rs")
 # By a name in a release's code, the modules to import once for all workers. None reads a variable as it is imported.
 _CLIENTS = {"httpx": ("httpx", "httpcore"), "requests": ("requests",), "urllib": ("urllib.request",)}
+T = TypeVar("T")
+R = TypeVar("R")
+# Named, not imported: the worker's side uses the runtime, which lies above this layer.
+_WORKER = "backstay.runtime.probing"
+_LONGEST_PROBE = 120.0
+_MOST_AT_ONCE = 8
 
 
 class ProbeWorkers:
     """What the workers of one probes file share. `module` is the part of Backstay that they will run."""
 
-    def __init__(self, bundle: Bundle, file: ProbesFile, folder: Path, module: str) -> None:
+    def __init__(self, bundle: Bundle, file: ProbesFile, folder: Path, module: str = _WORKER) -> None:
         self.file = file
         self._bundle = bundle
         self._folder = folder
@@ -42,10 +48,10 @@ class ProbeWorkers:
         self._databases = ScratchDatabases(file.databases, folder)
 
     @contextmanager
-    def open(self, probe: Probe, answers: Sequence[Answer]) -> Iterator[Contained]:
+    def open(self, probe: Probe, answers: Sequence[Answer]) -> Iterator[ContainedProcess]:
         """Yields a new worker, with its own copy of the fixture and the databases."""
         bundle, file = self._bundle, self.file
-        with Contained(
+        with ContainedProcess(
             bundle,
             env=file.env | probe.env,
             answers=answers,
@@ -84,7 +90,7 @@ def _fixture_place(workspace: str | None) -> str:
 
 
 @contextmanager
-def rehearsal_worker(bundle: Bundle, env: dict[str, str], programs: Sequence[str] = ()) -> Iterator[Contained]:
+def rehearsal_worker(bundle: Bundle, env: dict[str, str], programs: Sequence[str] = ()) -> Iterator[ContainedProcess]:
     """Yields a worker that has the databases of the nearest probes file, if they can be made here.
 
     Most readers need no database, so a broken probes file or a missing server must not stop a rollback.
@@ -95,33 +101,24 @@ def rehearsal_worker(bundle: Bundle, env: dict[str, str], programs: Sequence[str
             manifest = find_manifest(Path.cwd())
             if manifest and (path := manifest.with_name(PROBES_NAME)).is_file():
                 databases = stack.enter_context(closing(ScratchDatabases(read_probes(path).databases, path.parent)))
-                worker = stack.enter_context(Contained(bundle, env=env, programs=programs, databases=databases))
-        yield worker or stack.enter_context(Contained(bundle, env=env, programs=programs))
+                worker = stack.enter_context(ContainedProcess(bundle, env=env, programs=programs, databases=databases))
+        yield worker or stack.enter_context(ContainedProcess(bundle, env=env, programs=programs))
 
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-# Named, not imported: the worker's side uses the runtime, which lies above this layer.
-_WORKER = "backstay.runtime.probing"
-_LONGEST_PROBE = 120.0
-_MOST_AT_ONCE = 8
-
-
-class Subject(NamedTuple):
-    """What is probed."""
+class ProbedRelease(NamedTuple):
+    """The release to probe, and the policy that its calls are judged by."""
 
     release: str
     bundle: Bundle
     policy: Policy = Policy()
 
 
-def run_file(subject: Subject, path: Path) -> list[ProbeResult]:
+def run_file(subject: ProbedRelease, path: Path) -> list[ProbeResult]:
     """Runs and judges every probe of the file. It raises `NoContainment` if their code can't be run here."""
     file = read_probes(path)
     if any(runs_code(subject.bundle.spec, probe) for probe in file.probes.values()):
         require_containment()
-    workers = probe_workers(subject, file, path.parent)
+    workers = ProbeWorkers(subject.bundle, file, path.parent)
 
     def run(name: str) -> ProbeResult:
         probe = file.probes[name]
@@ -134,15 +131,11 @@ def run_file(subject: Subject, path: Path) -> list[ProbeResult]:
 
     with closing(workers):
         decided = observe_decisions(subject, workers, file.probes)
-        return fail_writes_that_only_get(side_by_side(run, file.probes))
+        return fail_writes_that_only_get(map_in_threads(run, file.probes))
 
 
-def probe_workers(subject: Subject, file: ProbesFile, folder: Path) -> ProbeWorkers:
-    """Returns the source of workers that `observe` needs. The caller closes it."""
-    return ProbeWorkers(subject.bundle, file, folder, _WORKER)
-
-
-def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def map_in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Maps the function over the items, as many at once as there are cores, and keeps their order."""
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE))
     try:
         return list(pool.map(function, items))
@@ -150,8 +143,8 @@ def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         pool.shutdown(cancel_futures=True)
 
 
-def observe_decisions(subject: Subject, workers: ProbeWorkers, probes: dict[str, Probe]) -> dict[str, Seen]:
-    """A release with no code has only the fence's decisions to show, so one worker can take a probe of each tool."""
+def observe_decisions(subject: ProbedRelease, workers: ProbeWorkers, probes: dict[str, Probe]) -> dict[str, Seen]:
+    """Runs one probe of each tool in a single worker, if the release has no code and so can leave no trace."""
     spec = subject.bundle.spec
     if runs_code(spec, Probe()):
         return {}
@@ -169,7 +162,7 @@ def observe_decisions(subject: Subject, workers: ProbeWorkers, probes: dict[str,
     return {}
 
 
-def observe(subject: Subject, workers: ProbeWorkers, probe: Probe) -> Seen:
+def observe(subject: ProbedRelease, workers: ProbeWorkers, probe: Probe) -> Seen:
     """Runs one probe in a new worker."""
     spec, file = subject.bundle.spec, workers.file
     timeout = min(spec.timeout_of(probe.tool) + 2, _LONGEST_PROBE) if probe.tool else _LONGEST_PROBE
@@ -185,12 +178,14 @@ def observe(subject: Subject, workers: ProbeWorkers, probe: Probe) -> Seen:
             seen = Seen(error=error.message)
         requests = list(worker.api.requests)
         own = [host for call in seen.calls if call.tool in spec.tools for host in spec.tools[call.tool].destinations]
-        astray = [
+        misdirected = [
             f"a request to {request.host}, which only another tool declares"
             for request in requests
             if seen.calls and not is_declared(own + file.hosts, request.host, request.port)
         ]
-        stopped = [what + AT_IMPORT * (at_import is None or what in at_import) for what in worker.stopped()] + astray
+        stopped = [
+            what + AT_IMPORT * (at_import is None or what in at_import) for what in worker.stopped()
+        ] + misdirected
         connections = worker.connections()
         if connections.faked and not requests and not stopped:
             stopped = [f"a connection to {connections.faked[0]}, on which no HTTP request arrived"]
@@ -206,8 +201,8 @@ def observe(subject: Subject, workers: ProbeWorkers, probe: Probe) -> Seen:
         return _without_scratch(seen, worker)
 
 
-def _without_scratch(seen: Seen, worker: Contained) -> Seen:
-    """The worker's folder has a new name each time."""
+def _without_scratch(seen: Seen, worker: ContainedProcess) -> Seen:
+    """Takes the worker's folder out of every path, since it has a new name each time."""
     text = msgspec.json.encode(seen).decode()
     root, home = worker.root.as_posix(), (worker.scratch / "home").as_posix()
     return msgspec.json.decode(text.replace(f"{root}/", "").replace(root, ".").replace(home, "~"), type=Seen)

@@ -1,1 +1,1 @@
-"""Trying a release's own code on copies of real state, queued work and calls."""
+"""Tries a release's own code on copies of real state, queued work and calls."""

@@ -1,4 +1,4 @@
-"""Putting one record through a bridge, and telling a value that it derived from one that it made up."""
+"""Puts one record through a bridge, and tells a value that the bridge derived from one that it made up."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -10,15 +10,18 @@ from backstay.core.stored import Bridge, FormatCheck, Reading, StoredRecord
 from backstay.core.values import MAX_STATE_BYTES, checked_json, decode, to_text
 from backstay.engine.readers import answer_of, raised
 
-Path = tuple[str | int, ...]
-
 _MISSING = object()
 _MOST_VALUES_TRIED = 200
-_MOST_DONORS = 20
+_MOST_OTHER_VALUES = 20
+_ALPHABETS = ("abcdefghijklmnopqrstuvwxyz", "ABCDEFGHIJKLMNOPQRSTUVWXYZ", "0123456789")
+_SHIFTED = str.maketrans("".join(_ALPHABETS), "".join(letters[1:] + letters[0] for letters in _ALPHABETS))
 
 
-class Converter:
-    """`objection` says why the target can't read a value. `others` are real records of the same form."""
+_Keys = tuple[str | int, ...]
+
+
+class BridgeRunner:
+    """Runs and checks one bridge. `objection` says why the target can't read a value; `others` are real records."""
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class Converter:
         self._fixed |= {(key, str(declared.format.writes)) for key in ("v", "version", "schema_version")}
 
     def reading(self, record: StoredRecord) -> Reading:
+        """Converts the record, or says why the bridge's result can't be used."""
         name = f"bridge {self._bridge.id or self._bridge.function}"
 
         def reading(verdict: Any, detail: str) -> Reading:
@@ -68,8 +72,8 @@ class Converter:
         except (Exception, SystemExit):
             return _MISSING
 
-    def _invented(self, given: Any, made: Any) -> Iterator[tuple[Path, Any]]:
-        """Required values that stay the same however the record is changed."""
+    def _invented(self, given: Any, made: Any) -> Iterator[tuple[_Keys, Any]]:
+        """Yields the required values of the result that stay the same however the record is changed."""
         given_at = dict(_leaves(given))
         carried = {to_text(value) for _, value in _leaves(made)}
         # A null or a long text that the record holds was plainly carried over. A 0, a "" or a true may be chance.
@@ -95,11 +99,11 @@ class Converter:
                 yield path, value
 
     def _variants(self, given: Any) -> Iterator[tuple[Any, Any]]:
-        """The record with something changed and, if that is one text, what it was. No field is ever added."""
+        """Yields the record with something changed and, if that is one text, what it was. No field is added."""
         yield _altered(given), _MISSING
         if isinstance(given, dict):
             for key, value in given.items():
-                for other in self._donors.get(key, {}).values() if value is not None else ():
+                for other in self._other_values.get(key, {}).values() if value is not None else ():
                     if other != value:
                         yield given | {key: other}, _MISSING
         for path, value in islice(_leaves(given), _MOST_VALUES_TRIED):
@@ -112,23 +116,23 @@ class Converter:
                 yield _with(given, path, [{}]), _MISSING
 
     @cached_property
-    def _donors(self) -> dict[str, dict[str, Any]]:
+    def _other_values(self) -> dict[str, dict[str, Any]]:
         """By field, a few of the values that real records have there."""
-        donors: dict[str, dict[str, Any]] = {}
+        found: dict[str, dict[str, Any]] = {}
         for record in map(decode, self._others):
             for key, value in record.items() if isinstance(record, dict) else ():
-                if value is not None and len(values := donors.setdefault(key, {})) < _MOST_DONORS:
+                if value is not None and len(values := found.setdefault(key, {})) < _MOST_OTHER_VALUES:
                     values[to_text(value)] = value
-        return donors
+        return found
 
-    def _is_required(self, made: Any, path: Path) -> bool:
-        """Whether the target needs the field that holds it. With no schema and no reader, it may need anything."""
+    def _is_required(self, made: Any, path: _Keys) -> bool:
+        """Says whether the target needs the field at this path. With no schema and no reader, it may need any."""
         while path and isinstance(path[-1], int):
             path = path[:-1]
         return not (self._judged and path) or self._objection(_with(made, path, _MISSING)) is not None
 
 
-def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _leaves(value: Any, path: _Keys = ()) -> Iterator[tuple[_Keys, Any]]:
     if value and isinstance(value, dict | list):
         for step, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, (*path, step))
@@ -136,7 +140,7 @@ def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
-def _at(value: Any, path: Path) -> Any:
+def _at(value: Any, path: _Keys) -> Any:
     try:
         for step in path:
             value = value[step]
@@ -145,7 +149,7 @@ def _at(value: Any, path: Path) -> Any:
     return value
 
 
-def _with(value: Any, path: Path, new: Any) -> Any:
+def _with(value: Any, path: _Keys, new: Any) -> Any:
     if not path:
         return new
     copy = value.copy()
@@ -157,7 +161,7 @@ def _with(value: Any, path: Path, new: Any) -> Any:
 
 
 def _altered(value: Any) -> Any:
-    """Every value changed. A null stays, since filling one in is inventing."""
+    """Returns the value with every part changed. A null stays, since a bridge that fills one in is inventing."""
     match value:
         case bool():
             return not value
@@ -173,12 +177,8 @@ def _altered(value: Any) -> Any:
     return value
 
 
-_ALPHABETS = ("abcdefghijklmnopqrstuvwxyz", "ABCDEFGHIJKLMNOPQRSTUVWXYZ", "0123456789")
-_SHIFTED = str.maketrans("".join(_ALPHABETS), "".join(letters[1:] + letters[0] for letters in _ALPHABETS))
-
-
 def _constants(schema: Any) -> Iterator[Any]:
-    """Values that the schema itself dictates, such as a tag."""
+    """Yields the values that the schema itself dictates, such as a tag."""
     if isinstance(schema, dict):
         if "const" in schema:
             yield schema["const"]

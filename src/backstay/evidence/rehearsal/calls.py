@@ -1,4 +1,4 @@
-"""Putting recorded calls to a release's validator, and then to its real tools in a contained worker."""
+"""Puts recorded calls to a release's schemas, and then to its real tools in a contained worker."""
 
 import inspect
 from typing import Any
@@ -15,7 +15,7 @@ from backstay.core.wording import plural
 from backstay.engine.current import SENDING, Sending
 from backstay.engine.processes.release_process import Checkout
 from backstay.engine.readers import raised
-from backstay.evidence.contained.worker import Contained
+from backstay.evidence.contained.worker import ContainedProcess
 from backstay.evidence.probes.running import rehearsal_worker
 
 _RUN_PER_TOOL = 5
@@ -23,7 +23,7 @@ _LONGEST_CALL = 20.0
 
 
 def check_calls(release: str, bundle: Bundle, calls: dict[str, list[RecordToRead]]) -> list[Check]:
-    """A line a tool. A call that the validator rejects is only a warning: no release is sent another's plan."""
+    """Returns a check for each tool. A call that its schema rejects only warns: no release is sent another's plan."""
     if any(tool.python for name, tool in bundle.spec.tools.items() if name in calls):
         require_containment()
     with rehearsal_worker(bundle, {}) as worker:
@@ -33,7 +33,7 @@ def check_calls(release: str, bundle: Bundle, calls: dict[str, list[RecordToRead
         ]
 
 
-def _check_tool(worker: Contained, release: str, bundle: Bundle, name: str, calls: list[StoredRecord]) -> Check:
+def _check_tool(worker: ContainedProcess, release: str, bundle: Bundle, name: str, calls: list[StoredRecord]) -> Check:
     label, tool = f"tools.{name}", bundle.spec.tools.get(name)
     if tool is None:
         return Check(label, "warning", f"{release} has no such tool, and {calls[0].writer} has called it")
@@ -68,7 +68,7 @@ def _check_tool(worker: Contained, release: str, bundle: Bundle, name: str, call
 
 
 def _varied(calls: list[StoredRecord]) -> list[StoredRecord]:
-    """A few, among them one for each writer and set of arguments."""
+    """Picks a few of the calls, among them one for each writer and set of argument names."""
     shapes = {(call.writer, *sorted(decode(call.body))): call for call in reversed(calls)}
     return list({call.body: call for call in [*shapes.values(), *calls]}.values())[: max(_RUN_PER_TOOL, len(shapes))]
 
@@ -78,7 +78,7 @@ def _load(child: Checkout, name: str) -> None:
 
 
 def _call(child: Checkout, release: str, name: str, args: dict[str, Any]) -> Any:
-    """What it raised, if anything, and whether that shows that it can't take these arguments anywhere."""
+    """Returns what the tool raised, if anything, and whether that proves that it can't take these arguments."""
     tool = child.spec.tools[name]
     key = "rehearsal"
     effect = Effect(key, name, release, "", Outcome.SENDING, key, None, args, key, key, False, tool.owner, 0.0)

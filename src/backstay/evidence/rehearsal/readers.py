@@ -1,4 +1,4 @@
-"""A release's readers, and the bridges to it, run in a contained worker on copies of records."""
+"""Runs a release's readers, and the bridges to it, in a contained worker on copies of records."""
 
 import os
 import re
@@ -21,7 +21,7 @@ from backstay.engine.processes.release_process import Checkout
 from backstay.engine.readers import rejection
 from backstay.evidence.contained.guard import ANY_PROGRAM
 from backstay.evidence.probes.running import rehearsal_worker
-from backstay.evidence.rehearsal.bridging import Converter
+from backstay.evidence.rehearsal.bridging import BridgeRunner
 from backstay.manifest.checks import check_path
 from backstay.manifest.openclaw import runtime_secrets
 
@@ -32,8 +32,8 @@ _PAGE_SECONDS = 300.0
 _KNOWN_BAD = ('{"backstay": "no release wrote this"}', '"no release wrote this"')
 
 
-def without_secrets(spec: Spec) -> dict[str, str]:
-    """The caller's settings, which a module may need as it is imported. What is or looks secret is a placeholder."""
+def _without_secrets(spec: Spec) -> dict[str, str]:
+    """Returns the caller's environment, which a module may need on import, with placeholders for any secret."""
     settings = {
         name: PLACEHOLDER if _SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value) else value
         for name, value in without_tool_credentials(spec).items()
@@ -42,12 +42,15 @@ def without_secrets(spec: Spec) -> dict[str, str]:
 
 
 def without_tool_credentials(spec: Spec) -> dict[str, str]:
-    """The caller's environment, less the store. It keeps the runtime's credentials, which may open its own state."""
+    """Returns the caller's environment, less the store and the tools' credentials.
+
+    It keeps the runtime's credentials, which may be needed to open the runtime's own state.
+    """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("BACKSTAY_")}
     return inherited | {name: PLACEHOLDER for tool in spec.tools.values() for name in tool.credentials}
 
 
-class Bench(AbstractContextManager["Bench"]):
+class ReaderProcess(AbstractContextManager["ReaderProcess"]):
     """A contained worker on a checkout of the release. Its process starts when it is first asked something."""
 
     def __init__(self, release: str, bundle: Bundle) -> None:
@@ -59,7 +62,7 @@ class Bench(AbstractContextManager["Bench"]):
 
     def __enter__(self) -> Self:
         self.worker = self._exits.enter_context(
-            rehearsal_worker(self.bundle, without_secrets(self.spec), [ANY_PROGRAM])
+            rehearsal_worker(self.bundle, _without_secrets(self.spec), [ANY_PROGRAM])
         )
         return self
 
@@ -67,9 +70,11 @@ class Bench(AbstractContextManager["Bench"]):
         self._exits.close()
 
     def has(self, bridge: Bridge) -> bool:
+        """Says whether the bridge's files are installed."""
         return bridge.digest in self._installed
 
     def install(self, bridge: Bridge, files: dict[str, bytes]) -> None:
+        """Writes a bridge's files beside the checkout."""
         for path, content in files.items():
             check_path(path)
             file = _folder_of(self.worker.root, bridge.digest) / path
@@ -78,12 +83,12 @@ class Bench(AbstractContextManager["Bench"]):
         self._installed.add(bridge.digest)
 
     def read(self, records: list[RecordToRead], bridges: list[Bridge]) -> list[Reading]:
-        """The records are of one kind. One that is read as it stands gets a reading only if it had one."""
+        """Tries records of one kind. One that the release reads unchanged gets a reading only if it had one."""
         answer = self.worker.call(f"{__name__}:_read", self.release, records, bridges, timeout=_PAGE_SECONDS)
         return msgspec.convert(answer, list[Reading])
 
     def check_can_fail(self, kind: str) -> list[Check]:
-        """A warning if the reader accepts a record that no release wrote."""
+        """Returns a warning if the reader accepts a record that no release wrote."""
         if self.worker.call(f"{__name__}:_rejects_nonsense", kind):
             return []
         detail = f"the reader of a {NOUNS[kind]} accepts {_KNOWN_BAD[0]}, so it {PROVES_NOTHING}"
@@ -108,7 +113,7 @@ def _read(child: Checkout, release: str, records: Any, bridges: Any) -> list[Rea
     page = msgspec.convert(records, list[RecordToRead])
     reader = _reader(child, page[0].record.kind)
     converters = {
-        bridge.version: Converter(
+        bridge.version: BridgeRunner(
             bridge,
             _load(child.root, bridge.digest, bridge.function),
             declared := _declared(child.spec, release, bridge),

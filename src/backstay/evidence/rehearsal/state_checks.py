@@ -1,4 +1,4 @@
-"""Checks of state that Backstay doesn't hold: a checkpointer, an application's database, a runtime's config."""
+"""Runs the checks of state that Backstay doesn't hold: a checkpointer, a database, a runtime's config."""
 
 import os
 import shlex
@@ -19,7 +19,7 @@ from backstay.engine.processes.release_process import Checkout, ReleaseProcess
 from backstay.engine.readers import answer_of
 from backstay.engine.secrets import Secrets
 from backstay.evidence.check_command import run_for_tail
-from backstay.evidence.rehearsal.readers import Bench, without_tool_credentials
+from backstay.evidence.rehearsal.readers import ReaderProcess, without_tool_credentials
 from backstay.manifest.functions import describe_error
 from backstay.manifest.reading import find_manifest
 
@@ -29,14 +29,16 @@ _OUTPUT_KEPT = 1500
 _SQLITE_HEADER = b"SQLite format 3\0"
 
 
-def run_checks(bench: Bench, root: Path | None, states: Mapping[str, Path | None], *, is_first: bool) -> list[Check]:
-    """Paths are relative to `root`, which is by default the folder of the nearest manifest."""
-    spec = bench.spec
+def run_checks(
+    readers: ReaderProcess, root: Path | None, states: Mapping[str, Path | None], *, is_first: bool
+) -> list[Check]:
+    """Runs each check on a copy of its state. Paths start at `root`, by default the nearest manifest's folder."""
+    spec = readers.spec
     root = root or (manifest.parent if (manifest := find_manifest(Path.cwd())) else Path.cwd())
     known = [*spec.contract.checks, RUNTIME] if spec.runtime.check else [*spec.contract.checks]
     for name, path in states.items():
         if name not in known:
-            raise InvalidInput(f"{bench.release} has no check {name}", hint=f"It has: {', '.join(known) or 'none'}.")
+            raise InvalidInput(f"{readers.release} has no check {name}", hint=f"It has: {', '.join(known) or 'none'}.")
         if path and not path.exists():
             raise InvalidInput(f"there is no file or folder {path}")
 
@@ -54,30 +56,30 @@ def run_checks(bench: Bench, root: Path | None, states: Mapping[str, Path | None
     for name, check in spec.contract.checks.items():
         label, path = f"check {name}", source(name, check.path)
         absent = path if path and not path.exists() else None
-        checks.append(unchecked(name, label, absent) if absent else _check(bench, label, check, path))
+        checks.append(unchecked(name, label, absent) if absent else _check(readers, label, check, path))
     if spec.runtime.check:
-        found, absent = _check_runtime(bench, source(RUNTIME, spec.environment.state_path))
+        found, absent = _check_runtime(readers, source(RUNTIME, spec.environment.state_path))
         checks.append(unchecked(RUNTIME, RUNTIME, absent) if absent and not found.blocks else found)
     return checks
 
 
-def _check(bench: Bench, label: str, check: OutsideCheck, source: Path | None) -> Check:
-    release = bench.release
+def _check(readers: ReaderProcess, label: str, check: OutsideCheck, source: Path | None) -> Check:
+    release = readers.release
     try:
         with ExitStack() as exits:
-            worker: ReleaseProcess = bench.worker
+            worker: ReleaseProcess = readers.worker
             if source is None:
                 # There is nothing to copy, so the check has to reach the state itself.
-                env = without_tool_credentials(bench.spec)
-                worker = exits.enter_context(ReleaseProcess(bench.bundle, env, read_only=True))
-            passed, said = _ask(worker, check, source)
-            fooled = passed and check.known_bad and _ask(worker, check, worker.root / check.known_bad)[0]
+                env = without_tool_credentials(readers.spec)
+                worker = exits.enter_context(ReleaseProcess(readers.bundle, env, read_only=True))
+            passed, said = _run_on_copy(worker, check, source)
+            accepts_bad = passed and check.known_bad and _run_on_copy(worker, check, worker.root / check.known_bad)[0]
     except BackstayError as error:
-        return _could_not_run(label, bench, error)
+        return _could_not_run(label, readers, error)
     if not passed:
         fix = f"Put that state in a form that {release} reads. Backstay doesn't hold it, so it can't park it."
         return Check(label, "failed", f"{release} can't read {check.path or 'its state'}: {said}", fix)
-    if fooled:
+    if accepts_bad:
         fix = "Make the check reject that file, in a new release."
         return Check(label, "warning", f"it accepts {check.known_bad}, so it {PROVES_NOTHING}", fix)
     if check.known_bad is None:
@@ -85,12 +87,12 @@ def _check(bench: Bench, label: str, check: OutsideCheck, source: Path | None) -
     return Check(label, "passed", f"{said or 'it passed'}; it rejects {check.known_bad}")
 
 
-def _check_runtime(bench: Bench, source: Path | None) -> tuple[Check, Path | None]:
-    """With the state that it had to do without.
+def _check_runtime(readers: ReaderProcess, source: Path | None) -> tuple[Check, Path | None]:
+    """Runs the runtime's check command. It returns the result, and the state's path if there is none there.
 
     The command finds a copy of `environment.state_path` where the manifest says, inside the checkout.
     """
-    spec, root = bench.spec, bench.worker.root
+    spec, root = readers.spec, readers.worker.root
     inside = (root / (spec.environment.state_path or "")).resolve()
     place = inside if root in inside.parents and not inside.exists() else None
     if place is None and not any("{path}" in argument for argument in spec.runtime.check):
@@ -98,21 +100,23 @@ def _check_runtime(bench: Bench, source: Path | None) -> tuple[Check, Path | Non
         source = None
     absent = source if source and not source.exists() else None
     try:
-        passed, said = _ask(bench.worker, OutsideCheck(command=spec.runtime.check), None if absent else source, place)
+        passed, said = _run_on_copy(
+            readers.worker, OutsideCheck(command=spec.runtime.check), None if absent else source, place
+        )
     except BackstayError as error:
-        return _could_not_run(RUNTIME, bench, error), absent
+        return _could_not_run(RUNTIME, readers, error), absent
     if not passed:
-        fix = f"Put the config back as the runtime of {bench.release} has it, from a backup or by hand."
+        fix = f"Put the config back as the runtime of {readers.release} has it, from a backup or by hand."
         return Check(RUNTIME, "failed", said, fix), absent
     return Check(RUNTIME, "passed", f"`{shlex.join(spec.runtime.check)}` passed"), absent
 
 
-def _could_not_run(label: str, bench: Bench, error: BackstayError) -> Check:
-    detail = Secrets(bench.spec).text(f"it could not be run: {error.message}")
-    return Check(label, "failed", detail, error.hint or f"Run this where the code of {bench.release} runs.")
+def _could_not_run(label: str, readers: ReaderProcess, error: BackstayError) -> Check:
+    detail = Secrets(readers.spec).text(f"it could not be run: {error.message}")
+    return Check(label, "failed", detail, error.hint or f"Run this where the code of {readers.release} runs.")
 
 
-def _ask(
+def _run_on_copy(
     worker: ReleaseProcess, check: OutsideCheck, source: Path | None, place: Path | None = None
 ) -> tuple[bool, str]:
     with tempfile.TemporaryDirectory(dir=worker.root.parent, ignore_cleanup_errors=True) as scratch:
@@ -137,7 +141,7 @@ def _copy(source: Path, destination: Path) -> None:
 
 
 def _copy_file(source: str, destination: str) -> None:
-    """A live SQLite database is copied as of one moment, with what its log holds."""
+    """Copies a file. A live SQLite database is copied as of one moment, with what its log holds."""
     database, _, ending = source.rpartition("-")
     if not Path(source).is_file() or (ending in ("wal", "shm", "journal") and _is_database(database)):
         return

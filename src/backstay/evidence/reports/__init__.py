@@ -1,4 +1,4 @@
-"""Read an eval report, whichever tool wrote it."""
+"""Reads an eval report, whichever tool wrote it."""
 
 import gc
 import json
@@ -12,7 +12,7 @@ from backstay.core.evidence import EvalReport
 from backstay.core.redaction import Redactor
 from backstay.core.values import MIB
 from backstay.evidence.reports import inspect_ai, junit, plain, promptfoo, pydantic_evals
-from backstay.evidence.reports.common import MAX_FILE_BYTES, Found, Unreadable, build_report
+from backstay.evidence.reports.common import MAX_FILE_BYTES, ParsedReport, UnreadableReport, build_report
 
 __all__ = ["read_report"]
 
@@ -24,7 +24,7 @@ _RERUN = "If the file was cut off, run the eval again and let it finish."
 
 
 def read_report(path: str | Path, secrets: Redactor | None = None) -> EvalReport:
-    """The report in a file, whose format is told by its content. Raises `InvalidInput`, naming the file."""
+    """Reads the report in a file, telling its format by its content. An `InvalidInput` names the file."""
     # Parsing makes millions of objects and no cycles, so collecting would only slow it.
     collecting = gc.isenabled()
     gc.disable()
@@ -32,7 +32,7 @@ def read_report(path: str | Path, secrets: Redactor | None = None) -> EvalReport
         return build_report(_read(Path(path)), secrets or Redactor((), {}))
     except OSError as error:
         raise InvalidInput(f"{path}: {error.strerror or error}") from error
-    except Unreadable as error:
+    except UnreadableReport as error:
         raise InvalidInput(f"{path}: {error.message}", hint=error.hint) from error
     except msgspec.ValidationError as error:
         raise InvalidInput(f"{path}: not a report that Backstay reads: {error}", hint=_FORMATS) from error
@@ -47,13 +47,13 @@ def read_report(path: str | Path, secrets: Redactor | None = None) -> EvalReport
             gc.enable()
 
 
-def _read(path: Path) -> Found:
+def _read(path: Path) -> ParsedReport:
     with path.open("rb") as file:
         # An archive may be of any size, because only its summaries are read.
         if file.peek(2)[:2] == b"PK":
             return inspect_ai.read_archive(file)
         if path.stat().st_size > MAX_FILE_BYTES or len(data := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
-            raise Unreadable(
+            raise UnreadableReport(
                 f"larger than the limit of {MAX_FILE_BYTES // MIB} MiB",
                 hint="Split the suite, or have the tool write JUnit XML or an Inspect .eval log.",
             )
@@ -64,10 +64,10 @@ def _read(path: Path) -> Found:
     if first == b"{":
         # Not msgspec, which refuses the NaN that Inspect writes for an unscored sample.
         return _read_json(json.loads(data))
-    raise Unreadable("not an eval report" if first else "the file is empty", hint=_FORMATS)
+    raise UnreadableReport("not an eval report" if first else "the file is empty", hint=_FORMATS)
 
 
-def _read_json(document: dict[str, Any]) -> Found:
+def _read_json(document: dict[str, Any]) -> ParsedReport:
     if "eval" in document:
         return inspect_ai.read(document)
     if "cases" in document:
@@ -75,4 +75,4 @@ def _read_json(document: dict[str, Any]) -> Found:
         return pydantic_evals.read(document) if is_pydantic else plain.read(document)
     if isinstance(document.get("results"), dict):
         return promptfoo.read(document)
-    raise Unreadable("JSON, but not an eval report", hint=_FORMATS)
+    raise UnreadableReport("JSON, but not an eval report", hint=_FORMATS)

@@ -25,11 +25,11 @@ WHOLE_RUN = "(whole run)"
 UNNAMED = "(unnamed)"
 
 
-class Unreadable(InvalidInput):
-    """What is wrong with a report. `read_report` adds the file's name."""
+class UnreadableReport(InvalidInput):
+    """A report can't be read. `read_report` adds the file's name to the message."""
 
 
-class Found(NamedTuple):
+class ParsedReport(NamedTuple):
     """What a reader took from a file, before it is made safe to store."""
 
     format: str
@@ -45,41 +45,47 @@ class Metadata(Record, frozen=True):
     pass_score: float | dict[str, float] | None = None
 
     def pass_score_of(self, scorer: str) -> float | None:
+        """Returns the lowest score that passes, for this scorer."""
         return self.pass_score.get(scorer) if isinstance(self.pass_score, dict) else self.pass_score
 
 
 def digest_in(metadata: object) -> object:
+    """Returns the `release_digest` of free-form metadata, if it has one."""
     return metadata.get("release_digest") if isinstance(metadata, dict) else None
 
 
 def shorten(text: str, limit: int = _MAX_LABEL) -> str:
-    """Cut a long name so that it still differs from any other."""
+    """Cuts a long name so that it still differs from any other."""
     if len(text) <= limit:
         return text
     return f"{text[: limit - 11]}...{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
 
 
 def shared_name(text: str) -> str:
-    """A name that goes into many cases, cut first, or a small file could fill the memory with copies of it."""
+    """Cuts a name that goes into many cases, so that a small file can't fill the memory with copies of it."""
     return shorten(text, _MAX_TEXT)
 
 
 def label_of(names: Iterable[str]) -> str:
-    """A name for a suite that has none, from what it holds."""
+    """Returns a name for a suite that has none, from the names that it holds."""
     return shorten(",".join(sorted(set(names))))
 
 
 def check_case_count(count: int) -> None:
+    """Raises if a report has more cases than the limit."""
     if count > MAX_CASES:
-        raise Unreadable(f"more than the limit of {MAX_CASES:,} cases", hint="Split the suite.")
+        raise UnreadableReport(f"more than the limit of {MAX_CASES:,} cases", hint="Split the suite.")
 
 
-def cases_missing(declared: int, present: int) -> Unreadable:
-    return Unreadable(f"it counts {declared} cases but holds {present}", hint="Import the report as the tool wrote it.")
+def cases_missing(declared: int, present: int) -> UnreadableReport:
+    """Returns the error for a report that counts more cases than it lists."""
+    return UnreadableReport(
+        f"it counts {declared} cases but holds {present}", hint="Import the report as the tool wrote it."
+    )
 
 
-def build_report(found: Found, secrets: Redactor) -> EvalReport:
-    """A report whose case names are unique, whose text is safe to store and show, and of one release."""
+def build_report(found: ParsedReport, secrets: Redactor) -> EvalReport:
+    """Makes a parsed report safe to store and show, with unique case names. It must be of one release."""
     format, suite, cases, digests = found
     # A name must stay the same from machine to machine, so only what is surely a secret is taken out of it.
     known = secrets.known()
@@ -87,7 +93,7 @@ def build_report(found: Found, secrets: Redactor) -> EvalReport:
     check_case_count(len(cases))
     carried = sorted({_one_line(str(digest)).lower() for digest in digests if digest is not None} - {""})
     if len(carried) > 1:
-        raise Unreadable(
+        raise UnreadableReport(
             f"it carries more than one release_digest: {shorten(carried[0])} and {shorten(carried[1])}",
             hint="Evaluate one release at a time.",
         )
@@ -104,5 +110,5 @@ def build_report(found: Found, secrets: Redactor) -> EvalReport:
 
 
 def _one_line(text: str) -> str:
-    """Without the escapes that a terminal obeys, or the NULs and lone surrogates that a store refuses."""
+    """Returns one line, without the escapes that a terminal obeys or the characters that a store refuses."""
     return _UNSAFE.sub("\ufffd", " ".join(text.split()))

@@ -15,9 +15,9 @@ from backstay.core.record import Record
 from backstay.core.values import MIB
 from backstay.evidence.reports.common import (
     WHOLE_RUN,
-    Found,
     Metadata,
-    Unreadable,
+    ParsedReport,
+    UnreadableReport,
     cases_missing,
     check_case_count,
     digest_in,
@@ -86,7 +86,8 @@ class _Log(Record, frozen=True):
     samples: list[_Sample] | None = None
 
 
-def read_archive(file: BinaryIO) -> Found:
+def read_archive(file: BinaryIO) -> ParsedReport:
+    """Reads the header and the summaries of an `.eval` archive."""
     if sys.version_info >= (3, 14):
         import zipfile
 
@@ -97,9 +98,9 @@ def read_archive(file: BinaryIO) -> Found:
     def member(name: str) -> Any:
         info = archive.getinfo(name)
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_ZSTANDARD):
-            raise Unreadable(f"{name} is not compressed as Inspect compresses it")
+            raise UnreadableReport(f"{name} is not compressed as Inspect compresses it")
         if info.file_size > min(MAX_MEMBER_BYTES, max(MIB, info.compress_size * MAX_EXPANSION)):
-            raise Unreadable(
+            raise UnreadableReport(
                 f"{name} unpacks to more than the limit of {MAX_MEMBER_BYTES // MIB} MiB, "
                 f"or of {MAX_EXPANSION} times its size"
             )
@@ -112,8 +113,8 @@ def read_archive(file: BinaryIO) -> Found:
             names = set(archive.namelist())
             if "header.json" not in names:
                 if "_journal/start.json" in names:
-                    raise Unreadable("the Inspect run has not finished", hint=_FINISH)
-                raise Unreadable("a zip file, but not an Inspect log")
+                    raise UnreadableReport("the Inspect run has not finished", hint=_FINISH)
+                raise UnreadableReport("a zip file, but not an Inspect log")
             header = msgspec.convert(member("header.json"), dict[str, Any])
             samples = member("summaries.json") if "summaries.json" in names else None
     except (zipfile.BadZipFile, ZstdError, zlib.error, EOFError, RuntimeError) as error:
@@ -121,12 +122,13 @@ def read_archive(file: BinaryIO) -> Found:
     return read(header | {"samples": samples})
 
 
-def read(document: dict[str, Any]) -> Found:
+def read(document: dict[str, Any]) -> ParsedReport:
+    """Reads a log, with a case for each sample and epoch that was planned."""
     log = msgspec.convert(document, _Log)
     if log.status == "started":
-        raise Unreadable("the Inspect run has not finished", hint=_FINISH)
+        raise UnreadableReport("the Inspect run has not finished", hint=_FINISH)
     if log.status == "success" and not log.samples and log.results and log.results.total_samples:
-        raise Unreadable("the log holds no samples", hint="Run Inspect without --no-log-samples.")
+        raise UnreadableReport("the log holds no samples", hint="Run Inspect without --no-log-samples.")
     metadata = log.metadata or log.eval.metadata or Metadata()
     # A requeued sample is listed again, and Inspect takes the last.
     samples = {(str(sample.id), sample.epoch): sample for sample in log.samples or []}
@@ -144,7 +146,7 @@ def read(document: dict[str, Any]) -> Found:
     ]
     arguments = label_of(f"{name}={value}" for name, value in log.eval.task_args_passed.items())
     suite = f"inspect:{log.eval.task}" + (f"({arguments})" if arguments else "")
-    return Found("inspect", suite, cases, digests)
+    return ParsedReport("inspect", suite, cases, digests)
 
 
 def _name(sample_id: int | str, epoch: int) -> str:
@@ -192,7 +194,7 @@ def _judge(name: str, scorer: str, value: Any, reason: str, least: float | None)
         return Case(name, "errored", f"{scorer} is {value!r}, which is neither a grade nor a number")
     if least is None and not 0 <= number <= 1:
         # On a scale of 1 to 5, a 1 is no pass.
-        raise Unreadable(
+        raise UnreadableReport(
             f"scorer {scorer[:80]!r} gave {number:g}, and the log doesn't say what score is a pass",
             hint='Give the task metadata={"pass_score": {SCORER: LEAST}}.',
         )
@@ -202,7 +204,7 @@ def _judge(name: str, scorer: str, value: Any, reason: str, least: float | None)
 
 
 def _number(value: Any) -> float | None:
-    """As Inspect's metrics read a score."""
+    """Reads a score as Inspect's metrics do."""
     if isinstance(value, str):
         value = _GRADES.get(value, _WORDS.get(value.lower(), value))
     try:

@@ -10,8 +10,8 @@ from backstay.evidence.reports.common import (
     MAX_CASES,
     UNNAMED,
     WHOLE_RUN,
-    Found,
-    Unreadable,
+    ParsedReport,
+    UnreadableReport,
     cases_missing,
     check_case_count,
     label_of,
@@ -36,16 +36,17 @@ _DEFAULT_NAME = re.compile(r"((pytest|jest|vitest|mocha|bun|promptfoo|all|root) 
 """What a runner calls every suite, so it tells none apart."""
 
 
-def read(data: bytes) -> Found:
+def read(data: bytes) -> ParsedReport:
+    """Reads a report, and checks its cases against its own counts."""
     root = _parse(data)
     if root.tag not in _SUITES:
-        raise Unreadable(f"XML, but not JUnit: its root is <{root.tag[:40]}>, not <testsuites> or <testsuite>")
+        raise UnreadableReport(f"XML, but not JUnit: its root is <{root.tag[:40]}>, not <testsuites> or <testsuite>")
     cases: list[Case] = []
     seen = _walk(root, "", cases, "skipped" in root.attrib)
     if seen["assumed"] and seen["skipped"] > _count(root, "skipped"):
         raise cases_missing(seen["tests"], seen["tests"] - seen["assumed"])
     digests = [item.get("value", item.text) for item in root.iter("property") if item.get("name") == "release_digest"]
-    return Found("junit", _suite_name(root), cases, digests)
+    return ParsedReport("junit", _suite_name(root), cases, digests)
 
 
 def _parse(data: bytes) -> Element:
@@ -57,9 +58,9 @@ def _parse(data: bytes) -> Element:
         depth += 1
         elements += 1
         if depth > MAX_DEPTH:
-            raise Unreadable(f"nested deeper than the limit of {MAX_DEPTH} levels")
+            raise UnreadableReport(f"nested deeper than the limit of {MAX_DEPTH} levels")
         if elements > _MAX_ELEMENTS:
-            raise Unreadable(f"more than the limit of {_MAX_ELEMENTS:,} elements", hint="Split the suite.")
+            raise UnreadableReport(f"more than the limit of {_MAX_ELEMENTS:,} elements", hint="Split the suite.")
         builder.start(tag, attributes)
 
     def end(tag: str) -> None:
@@ -68,7 +69,7 @@ def _parse(data: bytes) -> Element:
         builder.end(tag)
 
     def refuse_doctype(*_: object) -> None:
-        raise Unreadable("not JUnit: it has a DOCTYPE, which could declare entities")
+        raise UnreadableReport("not JUnit: it has a DOCTYPE, which could declare entities")
 
     parser.buffer_text = True
     parser.StartElementHandler = start
@@ -83,7 +84,7 @@ def _parse(data: bytes) -> Element:
 
 
 def _walk(suite: Element, path: str, cases: list[Case], root_counts_skips: bool) -> Counter[str]:
-    """Add a suite's cases, and return how many tests, faults and skips it accounts for."""
+    """Adds a suite's cases, and returns how many tests, faults and skips it accounts for."""
     seen: Counter[str] = Counter()
     own: dict[str, Case] = {}
     whole = f"{path} {WHOLE_RUN}"
@@ -124,7 +125,7 @@ def _walk(suite: Element, path: str, cases: list[Case], root_counts_skips: bool)
     if unlisted > faults + skips and not _counts_subtests(suite):
         raise cases_missing(_count(suite, "tests"), seen["tests"])
     if skips > unlisted:
-        raise Unreadable(f"it counts {_count(suite, 'skipped')} skipped cases but marks {seen['skipped']}")
+        raise UnreadableReport(f"it counts {_count(suite, 'skipped')} skipped cases but marks {seen['skipped']}")
     cases += [Case(whole, "errored", "the suite counts a failure that no case shows")] * faults
     cases += [Case(whole, "skipped", "the suite counts a skipped case that it doesn't list")] * skips
     return seen + Counter(tests=unlisted, faults=faults, skipped=skips)
@@ -170,7 +171,7 @@ def _message(element: Element) -> str:
 
 
 def _suite_name(root: Element) -> str:
-    """The name that someone chose, else the suites or the test modules that the report holds."""
+    """Returns the name that someone chose, or else one made of the report's suites or test modules."""
     for level in ([root], root.findall("testsuite")):
         names = [name for suite in level if not _DEFAULT_NAME.fullmatch(name := suite.get("name", ""))]
         if names and len(names) == len(level):

@@ -6,7 +6,7 @@ import msgspec
 
 from backstay.core.evidence import Case, CaseStatus
 from backstay.core.record import Record
-from backstay.evidence.reports.common import Found
+from backstay.evidence.reports.common import ParsedReport
 
 _Name = Annotated[str, msgspec.Meta(pattern=r"\S")]
 
@@ -24,7 +24,8 @@ class _Report(Record, frozen=True, forbid_unknown_fields=True):
     release_digest: str | None = None
 
 
-def read(document: dict[str, Any]) -> Found:
+def read(document: dict[str, Any]) -> ParsedReport:
+    """Reads a report, and refuses any field that it doesn't know."""
     report = msgspec.convert(document, _Report)
     cases = [Case(case.name, case.status, case.detail or "") for case in report.cases]
-    return Found("backstay", report.suite, cases, [report.release_digest])
+    return ParsedReport("backstay", report.suite, cases, [report.release_digest])

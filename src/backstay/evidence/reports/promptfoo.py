@@ -7,7 +7,7 @@ import msgspec
 
 from backstay.core.evidence import Case
 from backstay.core.record import Record
-from backstay.evidence.reports.common import Found, Metadata, cases_missing, label_of, shared_name, shorten
+from backstay.evidence.reports.common import Metadata, ParsedReport, cases_missing, label_of, shared_name, shorten
 
 _FAILED_ASSERTION, _ERROR = 1, 2
 
@@ -87,7 +87,8 @@ class _Output(Record, frozen=True):
     config: _Config = _Config()
 
 
-def read(document: dict[str, Any]) -> Found:
+def read(document: dict[str, Any]) -> ParsedReport:
+    """Reads a report, with a case for each test, provider and prompt."""
     output = msgspec.convert(document, _Output)
     config, stats = output.config, output.results.stats
     results = sorted(output.results.results, key=lambda result: (result.test_idx, result.prompt_idx))
@@ -98,11 +99,11 @@ def read(document: dict[str, Any]) -> Found:
     carriers = [config.metadata, config.tags, *(result.test_case.metadata for result in results)]
     suite = config.description or label_of(result.test_name() for result in results)
     digests = [carrier.release_digest for carrier in carriers if carrier]
-    return Found("promptfoo", f"promptfoo:{suite}", cases, digests)
+    return ParsedReport("promptfoo", f"promptfoo:{suite}", cases, digests)
 
 
 def _column_names(results: list[_Result]) -> dict[int, str]:
-    """What tells one test's results apart. A prompt goes by its place: its text changes between releases."""
+    """Returns the suffixes that tell one test's results apart. A prompt goes by number, since its text changes."""
     providers = {result.prompt_idx: result.provider_name() for result in results}
     by_provider: dict[str, list[int]] = {}
     for column, provider in sorted(providers.items()):

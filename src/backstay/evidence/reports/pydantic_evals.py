@@ -6,7 +6,7 @@ import msgspec
 
 from backstay.core.evidence import Case
 from backstay.core.record import Record
-from backstay.evidence.reports.common import WHOLE_RUN, Found, Metadata, digest_in
+from backstay.evidence.reports.common import WHOLE_RUN, Metadata, ParsedReport, digest_in
 
 
 class _Assertion(Record, frozen=True):
@@ -41,14 +41,15 @@ class _Report(Record, frozen=True):
     dataset_name: str | None = None
 
 
-def read(document: dict[str, Any]) -> Found:
+def read(document: dict[str, Any]) -> ParsedReport:
+    """Reads a report. A score counts only if the metadata gives its `pass_score`."""
     report = msgspec.convert(document, _Report)
     metadata = report.experiment_metadata or Metadata()
     cases = [_case(case, metadata) for case in report.cases]
     cases += [Case(failure.name, "errored", failure.error_message) for failure in report.failures]
     cases += [_crashed(WHOLE_RUN, failure) for failure in report.report_evaluator_failures]
     digests = [metadata.release_digest, *(digest_in(case.metadata) for case in report.cases)]
-    return Found("pydantic-evals", f"pydantic-evals:{report.dataset_name or report.name}", cases, digests)
+    return ParsedReport("pydantic-evals", f"pydantic-evals:{report.dataset_name or report.name}", cases, digests)
 
 
 def _crashed(name: str, evaluator: _Failure) -> Case:

@@ -26,9 +26,13 @@ from backstay.manifest.openclaw import credentials_here
 _MOST_LISTED = 10
 _NEW_RELEASE = "Mend it, then `backstay release create --reason TEXT`."
 _RUNTIME_FIX = "Run this where the release's Python and packages are installed, or mend `runtime` in the manifest."
+_HOLD_MANY = ("properties", "patternProperties", "$defs", "definitions", "allOf", "anyOf", "oneOf", "prefixItems")
+_HOLD_ONE = ("items", "additionalProperties", "then", "else")
+_URI = "urn:backstay:tool"
 
 
 def validate(bundle: Bundle, *, download: bool = False) -> Validation:
+    """Checks the release's schemas, code, context window and runtime. `download` may fetch its tokenizer."""
     spec, secrets = bundle.spec, Secrets(bundle.spec)
     findings = [*schema_findings(spec), *code_findings(bundle)]
     functions = {name for tool in spec.tools.values() for name in tool.references()} | {*spec.contract.references()}
@@ -97,14 +101,11 @@ def _check_context(bundle: Bundle, name: str | None, download: bool) -> Check:
     return Check("context", "warning" if fit.hint or fit.fits is None else "passed", fit.describe(), fit.hint)
 
 
-_HOLD_MANY = ("properties", "patternProperties", "$defs", "definitions", "allOf", "anyOf", "oneOf", "prefixItems")
-_HOLD_ONE = ("items", "additionalProperties", "then", "else")
-_URI = "urn:backstay:tool"
-
 _Keys = tuple[str, ...]
 
 
 def schema_findings(spec: Spec) -> Iterator[Check]:
+    """Yields what is wrong with schemas that were sound enough to store, such as a default that breaks its rule."""
     for name, tool in spec.tools.items():
         for path, default, problem in _bad_defaults(tool.schema):
             place = ".".join(step for step in path if step != "properties")
@@ -116,7 +117,7 @@ def schema_findings(spec: Spec) -> Iterator[Check]:
 
 
 def _is_written_out(tool: Tool) -> bool:
-    """In a signature, or from an MCP server, a default of null only says that the argument is optional."""
+    """Says whether the user wrote the schema. In any other, a default of null only marks an optional argument."""
     return bool(tool.python and (tool.schema_path or tool.schema_inline))
 
 

@@ -22,6 +22,7 @@ _OUTPUT_KEPT = 600
 
 
 def code_findings(bundle: Bundle) -> list[Check]:
+    """Lists what goes wrong as the release's code is loaded and its check command is run."""
     with (
         tempfile.TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as scratch,
         ReleaseProcess(bundle, environment_for_imports(bundle.spec.credential_names(), Path(scratch))) as process,
@@ -40,7 +41,7 @@ def _ask(process: ReleaseProcess, part: str, function: str, timeout: float) -> l
 
 
 def load(context: Checkout) -> list[Check]:
-    """In the child: loads the release just as a worker would."""
+    """Loads the release just as a worker would. It runs in the child."""
     problems = context.loader.mismatches(context.spec)
     findings = [
         Check("runtime" if components == "runtime" else "code", "failed", f"{components}: {problem}")
@@ -53,7 +54,7 @@ def load(context: Checkout) -> list[Check]:
 
 
 def _signature_findings(context: Checkout, name: str) -> Iterator[Check]:
-    """Only a warning, since a framework may pass the function more than the model's arguments."""
+    """Warns of a schema that doesn't fit its function. It can't fail, since a framework may add arguments."""
     properties = context.spec.tools[name].schema.get("properties")
     try:
         signature = inspect.signature(context.loader.tool(context.spec, name).function)
@@ -64,7 +65,7 @@ def _signature_findings(context: Checkout, name: str) -> Iterator[Check]:
 
 
 def _syntax_findings(context: Checkout) -> Iterator[Check]:
-    """`files` are not imported, since importing an agent's main module may start it. One may be a template."""
+    """Warns of Python in `files` that won't compile. It may be a template, and importing it might start the agent."""
     for path in context.spec.files:
         if path.endswith(".py"):
             try:
@@ -74,7 +75,7 @@ def _syntax_findings(context: Checkout) -> Iterator[Check]:
 
 
 def run_check_command(context: Checkout) -> list[Check]:
-    """In the child, whose end is also the end of whatever the command started."""
+    """Runs `runtime.check`. It runs in the child, whose end also ends whatever the command started."""
     command = context.spec.runtime.check
     try:
         status, tail = run_for_tail(context, command, _OUTPUT_KEPT)

@@ -22,6 +22,8 @@ _tiktoken_loading = threading.Lock()
 
 
 class ContextFit(Record, frozen=True):
+    """The tokens that a model is sent and may answer with, beside its window."""
+
     prompts: int
     tools: int
     max_tokens: int
@@ -35,14 +37,16 @@ class ContextFit(Record, frozen=True):
 
     @property
     def total(self) -> int:
+        """The tokens that the window must hold."""
         return self.prompts + self.tools + self.max_tokens
 
     @property
     def fits(self) -> bool | None:
-        """None when the window is not known."""
+        """Whether they fit, or None if the window is not known."""
         return None if self.window is None else self.total <= self.window
 
     def describe(self) -> str:
+        """Returns the counts and the verdict, for a checklist."""
         method = "a cautious estimate" if self.counted_with == ESTIMATE else f"by {self.counted_with}"
         needs = (
             f"{self.total:,} tokens ({method}: prompts {self.prompts:,}, tools {self.tools:,}, "
@@ -89,7 +93,7 @@ def context_fit(spec: Spec, name: str | None = None, *, download: bool = False, 
 
 
 def estimate_tokens(text: str) -> int:
-    """Errs high: a token for each short run of letters, each digit and each mark, and two a CJK character."""
+    """Estimates high: a token for each short run of letters, each digit and each mark, and two a CJK character."""
     other_bytes = len(text.encode(errors="replace")) - len(text.encode("ascii", errors="ignore"))
     return _ASCII_PIECE.subn("", text)[1] + math.ceil(other_bytes * _TOKENS_PER_OTHER_BYTE)
 

@@ -1,4 +1,4 @@
-"""Finding the environment variables that hold a tool's secrets, by reading its code.
+"""Finds the environment variables that hold a tool's secrets, by reading its code.
 
 A probe sees only the path that its arguments take, and nothing that a module reads as it is imported. This follows
 every name that a tool uses to its definition, through the release's own modules.
@@ -22,13 +22,13 @@ _READERS = ("getenv", "env", "config")
 
 
 def find_credentials(bundle: Bundle) -> dict[str, list[str]]:
-    """By tool, the secret-named variables that its functions read, whether or not they are set."""
+    """Lists, by tool, the secret-named variables that its functions read, whether or not they are set."""
     code = _Code(bundle)
     return {name: code.secrets_read_by(tool.references()) for name, tool in bundle.spec.tools.items()}
 
 
 def is_credential(variable: str, default: str | None = None) -> bool:
-    """Whether a variable holds a secret that the tool needs. It does without one that is unset and has a default."""
+    """Says whether a variable holds a secret that the tool needs. One that is unset and has a default doesn't."""
     value = os.environ.get(variable)
     if not (variable.isidentifier() and is_secret_name(variable)):
         return False
@@ -98,7 +98,7 @@ class _Code:
                     self._modules[name] = _Module(name, path, bundle.blobs[digest])
 
     def secrets_read_by(self, references: Iterable[str]) -> list[str]:
-        """The credentials that the functions `module:name` read."""
+        """Lists the credentials that these `module:name` functions read."""
         found: set[str] = set()
         attributes: set[str] = set()
         settings: dict[str, str] = {}
@@ -134,7 +134,7 @@ class _Code:
 
 
 def _names_used(statement: ast.AST) -> set[str]:
-    """Decorators are left out: `@agent.tool` would lead to the whole agent."""
+    """Returns the dotted names in a statement, less its decorators: `@agent.tool` would lead to the whole agent."""
     decorators = statement.decorator_list if isinstance(statement, _DEFINITIONS) else []
     parts = [part for part in ast.iter_child_nodes(statement) if part not in decorators]
     return {name for part in parts for node in ast.walk(part) if (name := _dotted(node))}
@@ -153,7 +153,7 @@ def _text(node: ast.AST, constants: dict[str, str]) -> str | None:
 
 
 def _reads(node: ast.AST, module: _Module) -> Iterator[tuple[str, str | None]]:
-    """The variable that this expression reads, if any, and its default."""
+    """Yields the variable that this expression reads, if any, with its default."""
     match node:
         case ast.Subscript(value=source, slice=first, ctx=ast.Load()):
             others: list[ast.expr] = []
@@ -169,7 +169,7 @@ def _reads(node: ast.AST, module: _Module) -> Iterator[tuple[str, str | None]]:
 
 
 def _secret_settings(node: ast.ClassDef) -> dict[str, str]:
-    """By variable, the secret fields of a pydantic-settings class."""
+    """Returns the secret fields of a pydantic-settings class, by variable."""
     if not any(_dotted(base).endswith("Settings") for base in node.bases):
         return {}
     prefix, found = _option(node, "env_prefix") or "", {}
@@ -183,7 +183,7 @@ def _secret_settings(node: ast.ClassDef) -> dict[str, str]:
 
 
 def _option(tree: ast.AST, *names: str) -> str | None:
-    """The text given for an option, as a keyword, an assignment or a dict's entry."""
+    """Returns the text given for an option, as a keyword, an assignment or a dict's entry."""
     for node in ast.walk(tree):
         pairs: list[tuple[str | None, ast.expr]] = []
         match node:

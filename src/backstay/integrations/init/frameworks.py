@@ -1,4 +1,4 @@
-"""What a live agent of each framework is made of. No framework is imported unless the agent is of it."""
+"""Reads the model, prompts and tools out of each framework's agent. Only that agent's framework is imported."""
 
 import dataclasses
 import re
@@ -18,6 +18,8 @@ _HOSTED = "the model's provider, or the framework, runs it where no hook reaches
 
 
 class FoundTool(NamedTuple):
+    """One tool of an agent. `read_only` is its framework's hint."""
+
     name: str
     function: Callable[..., Any] | None
     schema: Schema | None = None
@@ -28,11 +30,13 @@ class FoundTool(NamedTuple):
 
 
 @dataclass
-class Found:
+class AgentParts:
+    """What an agent is made of, and the lines that would connect it to Backstay."""
+
     change: list[str]
-    """Templates, of `agent`, `tool`, `options`, and `more` for options after another argument."""
+    """Those lines, as templates of `agent`, `tool`, `options`, and `more` (options after another argument)."""
     is_fenced: bool | None = None
-    """Whether those lines are in. None for plain functions, which any module may call."""
+    """Whether the agent has those lines already. None for plain functions, which any module may call."""
     tools: list[FoundTool] = field(default_factory=list)
     model: str | None = None
     fallbacks: list[str] = field(default_factory=list)
@@ -46,19 +50,21 @@ class Found:
     notes: list[str] = field(default_factory=list)
 
 
-def survey(agent: Any, module: ModuleType, decorated: list[FoundTool]) -> Found:
+def inspect_agent(agent: Any, module: ModuleType, decorated: list[FoundTool]) -> AgentParts:
     """Reads an agent, or a module, list or dict of functions. `decorated` are the project's `@backstay.tool`s."""
     if decorated and not is_agent(agent):
         change = ["# Around each call of your agent:", "with backstay.connect().run(RUN_ID) as run:"]
         note = "Only functions under @backstay.tool are fenced. Any other tool of the agent runs with no record."
-        return Found([*change, "    ...  # with the model and prompts of run.release"], tools=decorated, notes=[note])
-    found = _survey(agent, module)
+        return AgentParts(
+            [*change, "    ...  # with the model and prompts of run.release"], tools=decorated, notes=[note]
+        )
+    found = _inspect(agent, module)
     known = {code_of(tool.function) for tool in found.tools if tool.function}
     found.tools += [tool for tool in decorated if tool.function and code_of(tool.function) not in known]
     return found
 
 
-def _survey(agent: Any, module: ModuleType) -> Found:
+def _inspect(agent: Any, module: ModuleType) -> AgentParts:
     if isinstance(agent, type):
         raise _names_classes([agent])
     if is_a(agent, "Pregel"):
@@ -71,7 +77,7 @@ def _survey(agent: Any, module: ModuleType) -> Found:
 
 
 def is_agent(value: Any) -> bool:
-    """Whether this is an agent of a framework that Backstay knows."""
+    """Says whether this is an agent of a framework that Backstay knows."""
     return not isinstance(value, type) and is_a(value, "Pregel", "AbstractAgent", "AgentBase")
 
 
@@ -82,8 +88,8 @@ def _names_classes(classes: list[type]) -> InvalidInput:
     )
 
 
-def _functions(holder: Any) -> Found:
-    found = Found(
+def _functions(holder: Any) -> AgentParts:
+    found = AgentParts(
         [
             "# In your agent's Python:",
             "import backstay",
@@ -133,7 +139,7 @@ def _reads_only(hints: Any) -> bool:
     return any(hints.get(name) is True for name in ("readOnlyHint", "read_only_hint", "read_only"))
 
 
-def _langgraph(graph: Any, module: ModuleType) -> Found:
+def _langgraph(graph: Any, module: ModuleType) -> AgentParts:
     from backstay.integrations.langchain._private import agent_parts
     from backstay.integrations.langchain.graphs import is_fenced, tool_nodes
     from backstay.integrations.langchain.invocation import hosted_name
@@ -159,7 +165,9 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
         if served := next((value for value in values.values() if isinstance(value, Served) and value.tools), None):
             model, offered = _chat_model_in(served), served.tools
         tools = tools or _tools_among(values.values())
-    found = Found([f"from backstay.integrations.langchain import {imported}, fence", line, "{agent} = fence({agent})"])
+    found = AgentParts(
+        [f"from backstay.integrations.langchain import {imported}, fence", line, "{agent} = fence({agent})"]
+    )
     found.is_fenced = is_fenced(graph)
     found.tools = [
         FoundTool(name, function_of_tool(tool), schema_of(tool), tool.description, _reads_only(tool.metadata))
@@ -188,7 +196,7 @@ def _langgraph(graph: Any, module: ModuleType) -> Found:
     return found
 
 
-def _add_module_prompts(found: Found, values: dict[str, Any]) -> None:
+def _add_module_prompts(found: AgentParts, values: dict[str, Any]) -> None:
     """Takes the system prompts that a graph's module has, and adds the edits that serve its prompts and models."""
     sources = dict.fromkeys(found.prompts, "the context's prompt")
     for name, text in values.items():
@@ -213,7 +221,7 @@ def _add_module_prompts(found: Found, values: dict[str, Any]) -> None:
     found.change[-1:-1] = lines
 
 
-def _add_prompt(found: Found, key: str, text: str) -> None:
+def _add_prompt(found: AgentParts, key: str, text: str) -> None:
     found.prompts[key] = text
     with suppress(InvalidInput):  # With a stray brace, it is a plain text.
         if variables := template_variables(text):
@@ -240,7 +248,7 @@ def _tools_among(values: Iterable[Any]) -> dict[str, Any]:
     return {}
 
 
-def _add_context(found: Found, schema: Any) -> None:
+def _add_context(found: AgentParts, schema: Any) -> None:
     """Takes the models and prompts that a graph's runtime context has by default."""
     defaults = {name: getattr(schema, name, None) for name in field_names(schema)}
     defaults |= {name: each.default for name, each in getattr(schema, "model_fields", {}).items()}
@@ -269,11 +277,11 @@ def _add_context(found: Found, schema: Any) -> None:
         found.notes.append(f"The draft has the defaults of {schema.__name__}'s {', '.join(taken)}.")
 
 
-def _pydantic_ai(agent: Any) -> Found:
+def _pydantic_ai(agent: Any) -> AgentParts:
     from backstay.integrations.pydantic_ai import Backstay, _private
     from backstay.integrations.pydantic_ai.models import chain_of, hosted_names, model_name
 
-    found = Found(
+    found = AgentParts(
         [
             "from backstay.integrations.pydantic_ai import Backstay",
             "{agent} = Agent(..., capabilities=[Backstay({options})])  # beside any capabilities that it has",
@@ -298,7 +306,7 @@ def _pydantic_ai(agent: Any) -> Found:
     return found
 
 
-def _add_toolset(found: Found, toolset: Any, prefix: str) -> None:
+def _add_toolset(found: AgentParts, toolset: Any, prefix: str) -> None:
     if is_a(toolset, "FunctionToolset"):
         for name, tool in toolset.tools.items():
             # Older versions of Pydantic AI have no annotations.
@@ -319,11 +327,11 @@ def _unlisted(source: str) -> str:
     return f"The tools of {source} are known only when it runs. Add each, with its schema, or the model won't see it."
 
 
-def _openai_agents(lead: Any) -> Found:
+def _openai_agents(lead: Any) -> AgentParts:
     from backstay.integrations.openai_agents._private import agents_reached_from, is_function
     from backstay.integrations.openai_agents.models import hosted_name, is_fenced, model_name, name_in_release
 
-    found = Found(
+    found = AgentParts(
         [
             "from backstay.integrations.openai_agents import fence",
             "{agent} = fence({agent}{more})  # after its handoffs are set, and before it is run",

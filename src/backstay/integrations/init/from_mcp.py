@@ -1,4 +1,4 @@
-"""Drafting a manifest from what an MCP server really lists."""
+"""Drafts a manifest from the tools that an MCP server lists."""
 
 import json
 import shlex
@@ -20,7 +20,7 @@ _TIMEOUT = 300
 
 
 def draft_from_server(upstream: list[str] | str, root: Path, headers: Sequence[str] = ()) -> Draft:
-    """`upstream` is a command, which runs in `root`, or a URL. No tool is called."""
+    """Drafts from `upstream`, which is a URL or a command to run in `root`. No tool is called."""
     server = Upstream.of(upstream, headers, root)
     tools: dict[str, Any] = {}
     files: dict[str, str] = {}
@@ -52,7 +52,7 @@ def draft_from_server(upstream: list[str] | str, root: Path, headers: Sequence[s
 
 
 def _free_path(name: str, taken: Mapping[str, str]) -> str:
-    """Two names may differ only in case, which many file systems ignore."""
+    """Returns an unused path for a tool's schema. Two names may differ only in case, which many file systems ignore."""
     lowered = {path.lower() for path in taken}
     while (path := f"schemas/{name}.json").lower() in lowered:
         name += "_"

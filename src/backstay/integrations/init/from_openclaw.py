@@ -9,7 +9,7 @@ from typing import Any
 
 from backstay.core.errors import InvalidInput
 from backstay.integrations.init import Draft, agent_name_for
-from backstay.integrations.openclaw import Resolved, resolve
+from backstay.integrations.openclaw import OpenClawPlaces, resolve
 from backstay.manifest.folder import Folder
 from backstay.manifest.openclaw import (
     CONFIG_NAME,
@@ -31,15 +31,39 @@ _PLUGIN = f"{FOLDER}/backstay-plugin"
 _PROMPTS = ("AGENTS.md", "SOUL.md", "IDENTITY.md", "BOOT.md")
 _LIVE = (*_PROMPTS, "skills/**")
 _TOOL_TIMEOUT = 600
+_GROUPS = {
+    "runtime": "exec process code_execution secrets",
+    "fs": "ls read write edit apply_patch",
+    "sessions": "sessions sessions_list sessions_history sessions_search conversations_list conversations_send "
+    "conversations_turn sessions_send sessions_spawn sessions_yield subagents session_status suggest_task dismiss_task "
+    "agents_wait github_identity_status github_publish",
+    "memory": "memory_search memory_get",
+    "web": "web_search x_search web_fetch",
+    "ui": "browser screen theme dashboard terminal portal canvas show_widget",
+    "automation": "heartbeat_respond automations gateway plugins openclaw",
+    "messaging": "message",
+    "nodes": "nodes computer mobile_ui",
+    "agents": "agents_list get_goal create_goal update_goal progress_card ask_user skill_workshop",
+    "media": "view_image image_generate music_generate video_generate tts pdf",
+}
+_ALIASES = {"bash": "exec", "cron": "automations"}
+_BUILT_IN = [name for names in _GROUPS.values() for name in names.split()]
+_READ_ONLY = frozenset(
+    {"ls", "read", "sessions_list", "sessions_history", "sessions_search", "conversations_list", "memory_search"}
+    | {"memory_get", "web_search", "x_search", "web_fetch", "agents_list", "get_goal", "view_image", "pdf"}
+)
+# The model reaches most tools through these. They do nothing themselves, and the inner call passes the fence too.
+_DISPATCHERS = ("tool_search", "tool_describe", "tool_call", "tool_search_code", "wait")
+_FAILS_CLEANLY = _READ_ONLY | {"write", "edit"}
 
 
-def plugin_files() -> dict[str, str]:
+def _plugin_files() -> dict[str, str]:
     folder = package_files("backstay.integrations.openclaw") / "plugin"
     return {file.name: file.read_text(encoding="utf-8") for file in folder.iterdir()}
 
 
 def draft_from_config(config: Path, root: Path) -> Draft:
-    """`root` is the folder in which the manifest will be."""
+    """Drafts a manifest for `root`, with copies of the config, the prompts and the skills."""
     path = config.expanduser().absolute()
     path = path / CONFIG_NAME if path.is_dir() else path
     if (root / _CONFIG).resolve() == path.resolve():
@@ -51,16 +75,16 @@ def draft_from_config(config: Path, root: Path) -> Draft:
 
     guard, notes = _replace_secrets(read, places)
     files, prompts = _workspace_files(places, guard, notes)
-    _prepare(read)
+    _enable_plugin(read)
     files[_CONFIG] = json.dumps(read.data, indent=2, ensure_ascii=False) + "\n"
-    files |= {f"{_PLUGIN}/{name}": text for name, text in plugin_files().items()}
+    files |= {f"{_PLUGIN}/{name}": text for name, text in _plugin_files().items()}
     notes.append(
         f"{_CONFIG} is a copy of {path}, with its includes in place, no comments, the Backstay plugin on and "
         "skipBootstrap set. From now on, change the copy."
     )
     notes.append("A tool from another plugin or an MCP server is blocked until the manifest and the policy have it.")
-    tools = tool_entries(read)
-    database = _spelt(places.state_path / "state" / "openclaw.sqlite", root)
+    tools = _tool_entries(read)
+    database = _portable_path(places.state_path / "state" / "openclaw.sqlite", root)
     manifest = {
         "agent": agent_name_for(root),
         "model": {key: value for key in ("id", "fallbacks") if (value := settings[f"model.{key}"])},
@@ -73,10 +97,10 @@ def draft_from_config(config: Path, root: Path) -> Draft:
             "check": ["env", f"OPENCLAW_CONFIG_PATH={_CONFIG}", "openclaw", "config", "validate", "--json"],
         },
         "environment": {
-            "workspace": _spelt(places.workspace, root),
+            "workspace": _portable_path(places.workspace, root),
             "browser_profile": places.browser_profile,
             "network": places.network,
-            "state_path": _spelt(places.state_path, root),
+            "state_path": _portable_path(places.state_path, root),
         },
         "files": [_PLUGIN],
         "contract": {
@@ -88,29 +112,29 @@ def draft_from_config(config: Path, root: Path) -> Draft:
     return Draft(
         {key: value for key, value in manifest.items() if value or key == "tools"},
         files,
-        proposed_reads=[name for name in tools if name in LOOK_ONLY],
+        proposed_reads=[name for name in tools if name in _READ_ONLY],
         notes=notes,
         change=["backstay exec -- openclaw gateway run"],
     )
 
 
 def _usual_state(config: Path) -> Path:
-    """A config usually lies in its state folder, as with a profile."""
+    """Returns OpenClaw's default state folder. A config usually lies in it, as with a profile."""
     if (config.parent / "state").is_dir() or config.parent.name.startswith(".openclaw"):
         return config.parent
     return Path(os.environ.get("OPENCLAW_HOME") or "~").expanduser() / ".openclaw"
 
 
-def _spelt(path: Path, root: Path) -> str:
-    """As it reads on another machine too, where that is possible."""
+def _portable_path(path: Path, root: Path) -> str:
+    """Spells a path from the project or the home folder if it can, so that it holds on another machine."""
     for base, prefix in ((root.absolute(), ""), (Path.home(), "~/")):
         if path.is_relative_to(base) and path != base:
             return prefix + path.relative_to(base).as_posix()
     return str(path)
 
 
-def _replace_secrets(config: OpenClawConfig, places: Resolved) -> tuple[SecretGuard, list[str]]:
-    """Puts a variable in each secret's place. The guard knows their values."""
+def _replace_secrets(config: OpenClawConfig, places: OpenClawPlaces) -> tuple[SecretGuard, list[str]]:
+    """Puts a variable in each secret's place. It returns a guard that knows their values, and a note."""
     values = {name: places.variables.get(name, "") for name in config.variables() if is_secret_key(name)}
     moved = []
     for keys, secret in list(literal_secrets(config.data)):
@@ -129,7 +153,9 @@ def _replace_secrets(config: OpenClawConfig, places: Resolved) -> tuple[SecretGu
     return guard, [note + ", ".join(moved)] if moved else []
 
 
-def _workspace_files(places: Resolved, guard: SecretGuard, notes: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+def _workspace_files(
+    places: OpenClawPlaces, guard: SecretGuard, notes: list[str]
+) -> tuple[dict[str, str], dict[str, str]]:
     files, prompts = {}, {}
     for name, workspace in places.workspaces.items():
         folder = Folder(workspace / MANIFEST_NAME, guard, confined=False)
@@ -147,7 +173,7 @@ def _workspace_files(places: Resolved, guard: SecretGuard, notes: list[str]) -> 
     return files, prompts
 
 
-def _prepare(config: OpenClawConfig) -> None:
+def _enable_plugin(config: OpenClawConfig) -> None:
     def section(*keys: str) -> Any:
         level = config.data
         for key in keys:
@@ -169,35 +195,8 @@ def _prepare(config: OpenClawConfig) -> None:
     section("plugins", "entries", "backstay")["enabled"] = True
 
 
-_GROUPS = {
-    "runtime": "exec process code_execution secrets",
-    "fs": "ls read write edit apply_patch",
-    "sessions": "sessions sessions_list sessions_history sessions_search conversations_list conversations_send "
-    "conversations_turn sessions_send sessions_spawn sessions_yield subagents session_status suggest_task dismiss_task "
-    "agents_wait github_identity_status github_publish",
-    "memory": "memory_search memory_get",
-    "web": "web_search x_search web_fetch",
-    "ui": "browser screen theme dashboard terminal portal canvas show_widget",
-    "automation": "heartbeat_respond automations gateway plugins openclaw",
-    "messaging": "message",
-    "nodes": "nodes computer mobile_ui",
-    "agents": "agents_list get_goal create_goal update_goal progress_card ask_user skill_workshop",
-    "media": "view_image image_generate music_generate video_generate tts pdf",
-}
-_ALIASES = {"bash": "exec", "cron": "automations"}
-_BUILT_IN = [name for names in _GROUPS.values() for name in names.split()]
-
-LOOK_ONLY = frozenset(
-    {"ls", "read", "sessions_list", "sessions_history", "sessions_search", "conversations_list", "memory_search"}
-    | {"memory_get", "web_search", "x_search", "web_fetch", "agents_list", "get_goal", "view_image", "pdf"}
-)
-# The model reaches most tools through these. They do nothing themselves, and the inner call passes the fence too.
-_GO_BETWEENS = ("tool_search", "tool_describe", "tool_call", "tool_search_code", "wait")
-_FAILS_CLEANLY = LOOK_ONLY | {"write", "edit"}
-
-
-def tool_entries(config: OpenClawConfig) -> dict[str, dict[str, Any]]:
-    """Declaring a tool that OpenClaw never offers does no harm, so only `tools.deny` leaves one out."""
+def _tool_entries(config: OpenClawConfig) -> dict[str, dict[str, Any]]:
+    """Returns the manifest's tools. One that OpenClaw never offers does no harm, so only `tools.deny` omits any."""
     denied = [text.lower() for _, text in strings(config.get("tools", "deny"))]
     denied = [name for entry in denied for name in _members(entry)]
     named = [text for key in ("allow", "alsoAllow") for _, text in strings(config.get("tools", key))]
@@ -207,7 +206,7 @@ def tool_entries(config: OpenClawConfig) -> dict[str, dict[str, Any]]:
         name: {"schema": {"type": "object"}, **({"on_error": "failed"} if name in _FAILS_CLEANLY else {})}
         for name in (*_BUILT_IN, *others)
         if not any(fnmatchcase(name, pattern) for pattern in denied)
-    } | {name: {"schema": {"type": "object"}, "effect": "read"} for name in _GO_BETWEENS}
+    } | {name: {"schema": {"type": "object"}, "effect": "read"} for name in _DISPATCHERS}
 
 
 def _members(entry: str) -> list[str]:

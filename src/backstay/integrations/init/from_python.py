@@ -26,7 +26,7 @@ from backstay.core.wording import first_few
 from backstay.engine.loading.pinning import file_of
 from backstay.engine.secrets import Secrets
 from backstay.integrations.init import UNKNOWN_MODEL, Draft, agent_name_for
-from backstay.integrations.init.frameworks import Found, FoundTool, field_names, is_agent, survey
+from backstay.integrations.init.frameworks import AgentParts, FoundTool, field_names, inspect_agent, is_agent
 from backstay.manifest.checks import check_entry
 from backstay.manifest.documents import load_document
 from backstay.manifest.folder import Folder, is_virtualenv
@@ -44,12 +44,13 @@ _EXTRA_OF = {"pydantic_ai": "pydantic-ai", "agents": "openai-agents"} | dict.fro
 )
 _READ_VERBS = ("get", "list", "search", "find", "read", "fetch", "lookup", "look", "query", "describe", "show")
 _GUARD = 'Importing it must not run the agent: put that under `if __name__ == "__main__":`.'
+LANGGRAPH_CONFIG = "langgraph.json"
 
 
 def draft_from_agent(reference: str, root: Path, entry: str | None = None) -> Draft:
-    """`reference` is `MODULE:AGENT`, a module of functions, or `langgraph.json[:GRAPH]`.
+    """Drafts from `reference`, which is `MODULE:AGENT`, a module of functions, or `langgraph.json[:GRAPH]`.
 
-    It is imported in a child process, and never run. `entry` names the agent's own module, if that is another.
+    `entry` names the agent's own module, if that is another.
     """
     if entry:
         check_entry(entry)
@@ -73,7 +74,7 @@ def draft_from_agent(reference: str, root: Path, entry: str | None = None) -> Dr
 
 
 def _draft(reference: str, entry: str | None, may_be_factory: bool) -> Draft:
-    """Runs in the child."""
+    """Imports the agent and drafts from it. It runs in the child."""
     root = Path.cwd()
     sys.path[:0] = import_roots(root)
     parts = _REFERENCE.fullmatch(reference)
@@ -95,7 +96,7 @@ def _draft(reference: str, entry: str | None, may_be_factory: bool) -> Draft:
         agent = getattr(agent, step)
     if may_be_factory and inspect.isfunction(agent):
         agent = _built_by(agent)
-    found = survey(agent, module, decorated := decorated_tools(root))
+    found = inspect_agent(agent, module, decorated := _decorated_tools(root))
     if not found.tools:
         raise InvalidInput(
             f"{reference} has no tool that Backstay can fence",
@@ -106,7 +107,9 @@ def _draft(reference: str, entry: str | None, may_be_factory: bool) -> Draft:
         entry = f"{module_name}:{name}"
     elif entry is None and decorated:
         entry = module_name
-    return _written(found, root, module, (name or "agent").rpartition(".")[2], entry, _data_files(opened, root))
+    return _draft_from_parts(
+        found, root, module, (name or "agent").rpartition(".")[2], entry, _data_files(opened, root)
+    )
 
 
 def _watch_opens() -> dict[str, bool]:
@@ -164,7 +167,9 @@ def _import(module_name: str) -> ModuleType:
         ) from None
 
 
-def _written(found: Found, root: Path, module: Any, variable: str, entry: str | None, data: list[str]) -> Draft:
+def _draft_from_parts(
+    found: AgentParts, root: Path, module: Any, variable: str, entry: str | None, data: list[str]
+) -> Draft:
     files = {f"prompts/{name}.md": text for name, text in found.prompts.items()}
     notes, tools = list(found.notes), {}
     for tool in found.tools:
@@ -237,7 +242,7 @@ def _reads_by_name(name: str) -> bool:
 
 
 def _tool_entry(tool: FoundTool, module: Any) -> dict[str, Any]:
-    """The schema is written out only where the signature would give another than the model knows."""
+    """Returns a tool's entry. Its schema is written out only if its signature would give the model another."""
     reference = tool.reference or _reference(tool, module)
     spelt_out = {"schema": tool.schema, "description": tool.description}
     if reference is None:
@@ -269,7 +274,7 @@ def _reference(tool: FoundTool, module: Any) -> str | None:
     return None
 
 
-def decorated_tools(root: Path) -> list[FoundTool]:
+def _decorated_tools(root: Path) -> list[FoundTool]:
     """Returns the decorated functions of the project's modules that this process has imported."""
     found: dict[str, FoundTool] = {}
     for name, module in list(sys.modules.items()):
@@ -308,10 +313,7 @@ def _declared_by(holder: Any, record: Decorated) -> tuple[Schema | None, str]:
     }, holder.description
 
 
-CONFIG_NAME = "langgraph.json"
-
-
-class _Config(Record, frozen=True):
+class _LangGraphConfig(Record, frozen=True):
     graphs: dict[str, str | dict[str, Any]]
 
 
@@ -320,7 +322,7 @@ def graph_reference(reference: str, root: Path) -> str | None:
     path, _, name = reference.partition(":")
     if not path.endswith(".json"):
         return None
-    graphs = load_document(root / path, _Config, partial=True).value.graphs
+    graphs = load_document(root / path, _LangGraphConfig, partial=True).value.graphs
     if not name and len(graphs) == 1:
         [name] = graphs
     if name not in graphs:

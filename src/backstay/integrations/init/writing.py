@@ -19,8 +19,8 @@ from backstay.core.record import Record
 from backstay.core.release import Bundle, Tool
 from backstay.engine.operations import Backend
 from backstay.evidence.probes import AT_IMPORT, PROBES_NAME
-from backstay.evidence.probes.drafting import Drafted, draft_probes
-from backstay.evidence.probes.running import Subject
+from backstay.evidence.probes.drafting import DraftedProbe, draft_probes
+from backstay.evidence.probes.running import ProbedRelease
 from backstay.integrations.init import UNKNOWN_MODEL, Draft
 from backstay.integrations.init.credentials import find_credentials, is_credential
 from backstay.manifest.build import build_bundle
@@ -30,8 +30,7 @@ from backstay.manifest.reading import MANIFEST_NAME, suggest
 from backstay.manifest.secrets import MODEL_KEYS
 
 POLICY_NAME = "policy.yaml"
-ADOPTION_REASON = "the first release: the agent as it already ran"
-
+_FIRST_RELEASE_REASON = "the first release: the agent as it already ran"
 _MOST_PROBE_ROUNDS = 6
 # With a dot, since any other name is probably made of a probe's sample values.
 _HOST = r"([\w-]+(?:\.[\w-]+)+|localhost)"
@@ -46,9 +45,19 @@ _POLICY_HEADING = """\
 # The operator's rules, which no release can widen. `backstay policy set policy.yaml` puts them in force.
 # Also: destinations, credentials, arguments, approval, evals, gates.
 """
+# Verbs for what usually happens to a thing at most once. One such as `update` may rightly be repeated.
+_ONCE = re.compile(
+    "accept|approve|archive|block|cancel|capture|charge|close|decline|delete|exchange|fulfill?|merge|pay|redeem|refund"
+    "|reject|remove|return|revoke|settle|ship|terminate|void"
+)
+_REQUEST_IDS = ("idempotency_key", "idempotency_token", "request_id", "client_token", "dedupe_key")
+_ID_WORDS = ("id", "number", "no", "ref", "reference", "uuid")
+_THINGS = ("order", "invoice", "ticket", "booking", "reservation", "payment", "charge", "subscription")
 
 
-class Adoption(Record, frozen=True):
+class InitResult(Record, frozen=True):
+    """What `init` wrote, and what is left for the user to do or decide."""
+
     agent: str
     written: list[str]
     tools: dict[str, str]
@@ -68,6 +77,7 @@ class Adoption(Record, frozen=True):
 
 
 def check_is_new(root: Path) -> None:
+    """Raises if the folder has a manifest already."""
     if (root / MANIFEST_NAME).exists():
         raise Refused(
             f"there is a {MANIFEST_NAME} here already",
@@ -78,8 +88,8 @@ def check_is_new(root: Path) -> None:
 
 def write_draft(
     draft: Draft, root: Path, name: str | None, reads: Collection[str], observe: bool, model: str | None = None
-) -> Adoption:
-    """Overwrites nothing. A policy or probes that are there already are kept."""
+) -> InitResult:
+    """Writes the draft's files and records its probes. It overwrites nothing, and keeps an existing policy or probe."""
     tools = {tool: dict(entry) for tool, entry in draft.manifest["tools"].items()}
     for tool in reads:
         if tool not in tools:
@@ -106,7 +116,7 @@ def write_draft(
         for tool, entry in bundle.spec.tools.items()
         if (key := propose_key(tool, entry, draft.context_fields.get(tool, ())))
     }
-    return Adoption(
+    return InitResult(
         agent=bundle.spec.agent,
         written=written,
         tools={tool: entry.effect for tool, entry in bundle.spec.tools.items()},
@@ -121,7 +131,7 @@ def write_draft(
     )
 
 
-def _probe_and_declare(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, list[Drafted], list[str]]:
+def _probe_and_declare(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, list[DraftedProbe], list[str]]:
     """Adds to `manifest` what its tools turn out to use, with a note for each. A probe stops at its first new host."""
     bundle = build_bundle(root / MANIFEST_NAME)
     found = find_credentials(bundle)
@@ -130,7 +140,7 @@ def _probe_and_declare(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, li
     again: list[str] = []
     policy, import_hosts = read_policy(root / POLICY_NAME), set[str]()
     for rounds_left in reversed(range(_MOST_PROBE_ROUNDS)):
-        probes = draft_probes(Subject("r1", bundle, policy), root / PROBES_NAME, again, sorted(import_hosts))
+        probes = draft_probes(ProbedRelease("r1", bundle, policy), root / PROBES_NAME, again, sorted(import_hosts))
         declared = {each.name: _declare(manifest, each, import_hosts) for each in probes if rounds_left}
         if not (again := [name for name, news in declared.items() if news]):
             break
@@ -146,7 +156,7 @@ def _rewrite(root: Path, manifest: dict[str, Any]) -> Bundle:
     return build_bundle(root / MANIFEST_NAME)
 
 
-def _declare(manifest: dict[str, Any], drafted: Drafted, import_hosts: set[str]) -> list[str]:
+def _declare(manifest: dict[str, Any], drafted: DraftedProbe, import_hosts: set[str]) -> list[str]:
     """Gives a probe's tool the hosts that it asked for, and the secrets that it read. It returns the notes.
 
     A host that is asked for as a module is imported belongs to no tool, and is added to `import_hosts`.
@@ -184,7 +194,7 @@ def _declare_credentials(manifest: dict[str, Any], tool: str, variables: Iterabl
 
 
 def ship_first_release(backend: Backend, root: Path) -> Promotion:
-    """An agent that already runs has no evidence yet, so the gates that it lacks are waived, on the record."""
+    """Makes the manifest the first active release. The evidence that it lacks is waived, on the record."""
     found = backend.call(status)
     if found.active:
         raise Refused(
@@ -198,12 +208,14 @@ def ship_first_release(backend: Backend, root: Path) -> Promotion:
             hint="Set model.id there, as PROVIDER/MODEL, and run `backstay init --ship` again.",
         )
     if found.policy == DEFAULT_POLICY_ID and (root / POLICY_NAME).exists():
-        backend.call(set_policy, read_policy(root / POLICY_NAME), ADOPTION_REASON)
-    release = backend.call(create_release, bundle, ADOPTION_REASON).id
+        backend.call(set_policy, read_policy(root / POLICY_NAME), _FIRST_RELEASE_REASON)
+    release = backend.call(create_release, bundle, _FIRST_RELEASE_REASON).id
     probes = root / PROBES_NAME
     plan = prepare_and_promote(backend, release, probes_file=probes, dry_run=True)
     lacking = {check.name for check in plan.checks if check.blocks} & {"eval", "pinned", "probe"}
-    return prepare_and_promote(backend, release, waive=sorted(lacking), reason=ADOPTION_REASON, probes_file=probes)
+    return prepare_and_promote(
+        backend, release, waive=sorted(lacking), reason=_FIRST_RELEASE_REASON, probes_file=probes
+    )
 
 
 def _write_new(root: Path, files: dict[str, str]) -> list[str]:
@@ -223,16 +235,6 @@ def _yaml(data: dict[str, Any]) -> str:
     yaml.width = 120
     yaml.dump(data, stream)
     return stream.getvalue()
-
-
-# Verbs for what usually happens to a thing at most once. One such as `update` may rightly be repeated.
-_ONCE = re.compile(
-    "accept|approve|archive|block|cancel|capture|charge|close|decline|delete|exchange|fulfill?|merge|pay|redeem|refund"
-    "|reject|remove|return|revoke|settle|ship|terminate|void"
-)
-_REQUEST_IDS = ("idempotency_key", "idempotency_token", "request_id", "client_token", "dedupe_key")
-_ID_WORDS = ("id", "number", "no", "ref", "reference", "uuid")
-_THINGS = ("order", "invoice", "ticket", "booking", "reservation", "payment", "charge", "subscription")
 
 
 def propose_key(name: str, tool: Tool, context_fields: Iterable[str] = ()) -> str | None:

@@ -12,22 +12,25 @@ WORKSPACE = "workspace"
 
 
 @dataclass(frozen=True)
-class Resolved:
+class OpenClawPlaces:
+    """The folders, browser profile and network that OpenClaw will use on this machine."""
+
     state_path: Path
     workspaces: dict[str, Path]
     """By the folder beside the config in which a release keeps that workspace's files. The first is the main one."""
     browser_profile: str
     network: str
     variables: dict[str, str]
-    """All that OpenClaw will see."""
+    """Every variable that OpenClaw will see."""
 
     @property
     def workspace(self) -> Path:
+        """The main workspace."""
         return next(iter(self.workspaces.values()))
 
 
-def resolve(config: OpenClawConfig, environment: Mapping[str, str], cwd: Path, default_state: Path) -> Resolved:
-    """`default_state` stands unless the environment moves it."""
+def resolve(config: OpenClawConfig, environment: Mapping[str, str], cwd: Path, default_state: Path) -> OpenClawPlaces:
+    """Works out OpenClaw's places. Its state is in `default_state` unless the environment moves it."""
     home = Path(environment.get("OPENCLAW_HOME", "").strip() or "~").expanduser()
 
     def path_of(written: str) -> Path:
@@ -65,4 +68,4 @@ def resolve(config: OpenClawConfig, environment: Mapping[str, str], cwd: Path, d
             workspaces[WORKSPACE if len(agents) == 1 else f"{WORKSPACE}-{agent}"] = place
     settings = config.settings()
     profile, network = (value(settings[f"environment.{name}"]) for name in ("browser_profile", "network"))
-    return Resolved(state, workspaces, profile, network, variables)
+    return OpenClawPlaces(state, workspaces, profile, network, variables)
