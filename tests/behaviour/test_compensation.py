@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -10,9 +11,9 @@ import pytest
 
 import backstay
 from backstay.client import open_backend
-from backstay.control.compensation import attempts, plan, procedure
-from backstay.control.compensation import procedure as compensating
+from backstay.control.compensation import attempts, plan, procedure, sender
 from backstay.core.calls import AttemptReport, Outcome
+from backstay.core.errors import StoreUnavailable
 from backstay.core.undoing import Selection
 from tests.support.project import AGENT, cases, failure, schema, wait_until
 
@@ -46,6 +47,14 @@ def find_cancellation(effect):
     assert backstay.current().compensates == effect.id
     gone = _post("/cancelled", {"job": effect.receipt["job"], "key": backstay.current().idempotency_key})
     return backstay.Found(gone) if gone else backstay.Absent()
+
+def cancel_together(effect):
+    # All but the newest wait until the file GO exists, so that a test can see which are on the wire.
+    case = effect.args["case_ids"][0]
+    _post("/cancel", {"job": case})
+    while case not in os.environ["NEWEST"].split() and not os.path.exists(os.environ["GO"]):
+        time.sleep(0.01)
+    _post("/cancel", {"job": "done " + case})
 
 def broken(effect, force): ...
 """
@@ -139,6 +148,103 @@ def test_ctrl_c_lets_the_one_on_the_wire_finish(project, provider, monkeypatch):
     assert project.json("compensate", "--release", "r1")["counts"] == {"to_undo": 2, "undone": 1}
 
 
+@pytest.fixture
+def many(project, monkeypatch, tmp_path):
+    """Fifty effects, enough for two lanes, in 25 runs. Returns the file that lets their compensators return."""
+    ship(project, "undo:cancel_together")
+    agent = project.connect()
+    for number in range(25):
+        with agent.run(f"run-{number}") as run:
+            for step in "ab":
+                run.call("launch", cases(f"{number}{step}"))
+    monkeypatch.setenv("NEWEST", "24b")
+    monkeypatch.setenv("GO", str(tmp_path / "go"))
+    return tmp_path / "go"
+
+
+def test_runs_are_undone_side_by_side_and_a_kill_leaves_unknown_only_what_was_on_the_wire(project, provider, many):
+    operator = start_undoing(project)
+    wait_until(lambda: {"24a", "23b"} <= set(cancelled(provider)))
+    operator.kill()
+    operator.wait()
+    many.touch()
+
+    assert undo(project, status=1)["counts"] == {"undo_unknown": 2, "undone": 48}
+    sent = cancelled(provider)
+    assert len(sent) == len(set(sent))
+    assert all(sent.index(f"done {number}b") < sent.index(f"{number}a") for number in range(23))
+    project.cli("ledger", "verify")
+
+
+def test_a_stop_records_and_reports_all_that_are_on_the_wire(project, provider, many):
+    stop = threading.Event()
+    with closing(open_backend(AGENT, project.database_url)) as backend, ThreadPoolExecutor() as pool:
+        steps = pool.submit(list, procedure.compensate(backend, Selection("r1"), stop=stop))
+        wait_until(lambda: {"24a", "23b"} <= set(cancelled(provider)))
+        stop.set()
+        many.touch()
+
+    assert [step.kind for step in steps.result()] == ["compensated"] * 3 + ["stopped"]
+    assert project.json("compensate", "--release", "r1")["counts"] == {"to_undo": 47, "undone": 3}
+
+
+def test_a_second_ctrl_c_leaves_what_is_on_the_wire_unknown(project, provider, many):
+    operator = start_undoing(project)
+    wait_until(lambda: {"24a", "23b"} <= set(cancelled(provider)))
+
+    operator.send_signal(signal.SIGINT)
+    operator.send_signal(signal.SIGTERM)
+
+    assert operator.wait(30) != 0
+    assert project.json("compensate", "--release", "r1")["counts"] == {"to_undo": 47, "undo_unknown": 2, "undone": 1}
+
+
+def test_effects_of_one_tenant_or_one_key_wait_for_the_newer_ones(project, provider, monkeypatch, tmp_path):
+    monkeypatch.setattr(sender, "EFFECTS_PER_LANE", 1)
+    ship(project, "undo:cancel_together", launch={"schema": schema({"case_ids": {}, "key": {}}), "key": "{key}"})
+    agent = project.connect()
+    effects = [("free", None, 1), ("key-old", None, 2), ("acme-old", "acme", 3), ("key-new", None, 2)]
+    for case, tenant, key in [*effects, ("acme-new", "acme", 4), ("second", None, 5), ("newest", None, 6)]:
+        with agent.run(case, tenant=tenant) as run:
+            effect = run.plan("launch", cases(case) | {"key": key}).dispatch().intent_id
+        project.cli("free", effect, "--reason", "to use it again")
+    monkeypatch.setenv("NEWEST", "newest second")
+    monkeypatch.setenv("GO", str(tmp_path / "go"))
+
+    with closing(open_backend(AGENT, project.database_url)) as backend, ThreadPoolExecutor() as pool:
+        steps = pool.submit(list, procedure.compensate(backend, Selection("r1")))
+        try:
+            wait_until(lambda: "free" in cancelled(provider))
+            assert {"key-old", "acme-old"}.isdisjoint(cancelled(provider))
+        finally:
+            (tmp_path / "go").touch()
+    assert len(steps.result()) == 7
+
+    sent = cancelled(provider)
+    assert all(sent.index(f"done {name}-new") < sent.index(f"{name}-old") for name in ("key", "acme"))
+
+
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_a_shared_commit_that_gets_no_answer_loses_and_repeats_nothing(project, provider, monkeypatch, is_committed):
+    ship(project)
+    launch(project, 3)
+    with closing(open_backend(AGENT, project.database_url)) as backend:
+        call = backend.call
+
+        def losing_answers(operation, *args):
+            if operation is attempts.advance_compensations and all(args):
+                if is_committed:
+                    call(operation, *args)
+                raise StoreUnavailable("no answer")
+            return call(operation, *args)
+
+        monkeypatch.setattr(backend, "call", losing_answers)
+        assert [step.outcome for step in procedure.compensate(backend, Selection("r1"))] == ["SUCCEEDED"] * 3
+
+    assert cancelled(provider) == ["job-3", "job-2", "job-1"]
+    assert project.json("compensate", "--release", "r1")["counts"] == {"undone": 3}
+
+
 def test_two_operators_send_each_compensation_once(project, provider, monkeypatch):
     ship(project)
     launch(project, 12)
@@ -156,13 +262,13 @@ def test_a_slow_compensation_is_not_given_up_on_while_its_sender_lives(project, 
     project.ship()
     ship(project)
     launch(project, 1)
-    for module in (attempts, procedure, compensating):
+    for module in (attempts, sender, procedure):
         monkeypatch.setattr(module, "LEASE_SECONDS", 1.0)
     monkeypatch.setenv("TROUBLE", "slow:c-1")
     monkeypatch.setenv("SLOW", "1.6")
 
     with closing(open_backend(AGENT, project.database_url)) as backend, ThreadPoolExecutor() as pool:
-        steps = pool.submit(list, compensating.compensate(backend, Selection("r2")))
+        steps = pool.submit(list, procedure.compensate(backend, Selection("r2")))
         wait_until(lambda: provider.cancellations)
         project.cli("rollback", "--reason", "meanwhile")
         wait_until(lambda: project.cli("status") and steps.done())

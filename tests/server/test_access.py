@@ -49,6 +49,7 @@ FORBIDDEN_TO_AGENTS = [
     "record_rehearsal",
     "record_readings",
     "relabel_release",
+    "advance_compensations",
     "begin_compensation",
     "end_compensation",
     "close_items",

@@ -61,11 +61,12 @@ STORM_STEPS = 3000
 _CALM_SECONDS = 150
 _READS_THE_CLOCK = (
     "engine.ids engine.io engine.clearance.recording store.events control.compensation.procedure "
+    "control.compensation.sender "
     "runtime.session runtime.sending runtime.dispatch runtime.outbox runtime.worker "
     "runtime.calling runtime.backlog runtime.entering runtime.last_known runtime.outage"
 )
 _STARTS_THREADS = (
-    "control.compensation.procedure runtime.backlog runtime.offline runtime.outage runtime.outbox runtime.worker"
+    "control.compensation.sender runtime.backlog runtime.offline runtime.outage runtime.outbox runtime.worker"
 )
 
 
@@ -112,7 +113,7 @@ class World:
         clock, threads = self.scheduler.time_module(), self.scheduler.threading_module()
         stand_ins = {f"{module}.time": clock for module in _READS_THE_CLOCK.split()}
         stand_ins |= {f"{module}.threading": threads for module in _STARTS_THREADS.split()}
-        for module in ("engine.release_process", "control.compensation.procedure"):
+        for module in ("engine.release_process", "control.compensation.sender"):
             stand_ins[f"{module}.ReleaseProcess"] = self._release_process
         stand_ins |= {"engine.ids._sequence": itertools.count(), "runtime.worker._workers": set()}
         # Small pages, so that calls come in between those of a new budget's count.

@@ -2,16 +2,20 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 
 import click
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from backstay.cli import ids, options, output, progress, signals
 from backstay.cli.invocation import Group, Invocation, pass_invocation, show_pages
 from backstay.control.compensation.plan import CompensationPlan, Item, close_items, list_items, plan_compensation
-from backstay.control.compensation.procedure import CompensationProgress, compensate, missing_credentials
+from backstay.control.compensation.procedure import (
+    DEFAULT_PARALLEL,
+    CompensationProgress,
+    compensate,
+    missing_credentials,
+)
 from backstay.control.paging import every_page
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
@@ -43,10 +47,24 @@ class _Result(CompensationPlan, frozen=True, kw_only=True):
     "--using", type=ids.RELEASE, help="Run this release's compensators, not those that came with each effect."
 )
 @click.option("--yes", is_flag=True, help="Carry the plan out.")
+@click.option(
+    "--parallel",
+    type=int,
+    default=DEFAULT_PARALLEL,
+    show_default=True,
+    metavar="N",
+    help="The most to undo at once. One run's, tenant's or key's effects always go in order; 1 keeps all in order.",
+)
 @options.optional_reason
 @pass_invocation
 def compensate_command(
-    cli: Invocation, effects: tuple[str, ...], release: str | None, using: str | None, yes: bool, reason: str
+    cli: Invocation,
+    effects: tuple[str, ...],
+    release: str | None,
+    using: str | None,
+    yes: bool,
+    parallel: int,
+    reason: str,
 ) -> None:
     """Undo effects, newest first. Without --yes it only shows the plan.
 
@@ -54,17 +72,17 @@ def compensate_command(
     """
     selection = Selection(release, effects, using)
     if yes:
-        result = _carry_out(cli, selection, reason)
+        result = _carry_out(cli, selection, reason, parallel)
         cli.show(result, _render_result, ok=result.is_finished)
     else:
         cli.show(_Result(**asdict(cli.call(plan_compensation, selection)), applied=False), _render_plan)
 
 
-def _carry_out(cli: Invocation, selection: Selection, reason: str) -> _Result:
+def _carry_out(cli: Invocation, selection: Selection, reason: str, parallel: int) -> _Result:
     done: Counter[str] = Counter()
     problems: list[CompensationProgress] = []
     stopped = None
-    for step in _until_interrupted(compensate(cli.backend, selection, reason)):
+    for step in _until_interrupted(cli, selection, reason, parallel):
         progress.report("Reconciling" if step.kind == "reconciled" else "Undoing", step.done, step.total)
         went_wrong = step.outcome == Outcome.UNKNOWN or (
             step.kind == "compensated" and step.outcome != Outcome.SUCCEEDED
@@ -86,14 +104,12 @@ def _carry_out(cli: Invocation, selection: Selection, reason: str) -> _Result:
     )
 
 
-def _until_interrupted(steps: Generator[CompensationProgress, None, None]) -> Iterator[CompensationProgress]:
-    """Stops between steps at Ctrl-C, since stopping at once would leave the request on the wire unknown."""
-    with signals.stop_request() as asked_to_stop, closing(steps):
-        for step in steps:
-            yield step
-            if asked_to_stop.is_set():
-                yield replace(step, kind="stopped", detail="it was interrupted")
-                return
+def _until_interrupted(
+    cli: Invocation, selection: Selection, reason: str, parallel: int
+) -> Iterator[CompensationProgress]:
+    """Lets the requests on the wire finish at the first Ctrl-C, since stopping at once would leave them unknown."""
+    with signals.stop_request() as stop:
+        yield from compensate(cli.backend, selection, reason, parallel=parallel, stop=stop)
 
 
 def _render_plan(plan: _Result) -> None:

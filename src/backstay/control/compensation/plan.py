@@ -12,7 +12,7 @@ from backstay.core.release import Tool
 from backstay.core.undoing import ItemStatus, Selection, UndoFacts, UndoStatus
 from backstay.core.values import checked_reason, note, storable, to_text
 from backstay.engine.catalog import Catalog, find_release
-from backstay.engine.effects import effects_of, find_intent
+from backstay.engine.effects import effect_of, effects_of, find_intent
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import compensations, events, intents, releases
 from backstay.store.transaction import Transaction
@@ -56,10 +56,14 @@ class CompensationPlan(Record, frozen=True):
 
 
 class CompensationTask(Record, frozen=True):
+    """An effect that is not undone yet."""
+
     effect: str
     tool: str
     code_of: str
     standing: UndoStatus
+    sequences: list[str] = []
+    """Effects that share one of these are undone one after another, newest first."""
 
 
 @operation(Role.VIEWER)
@@ -164,12 +168,24 @@ def compensation_tasks(context: Context, selection: Selection, beyond: str | Non
     """A page of the effects that are not undone, newest first. `beyond` is the last id of the page before."""
     with context.read() as tx:
         selection = _checked(tx, selection)
+        page = compensations.not_undone(tx, selection, beyond and storable(beyond), PAGE_SIZE)
+        rows = {row.id: row for row in intents.among(tx, (one.id for one in page))}
         return [
             CompensationTask(
-                one.id, one.tool, selection.using or one.release, standing_of(tx, context.catalog, one, selection.using)
+                one.id,
+                one.tool,
+                selection.using or one.release,
+                standing_of(tx, context.catalog, one, selection.using),
+                _sequences_of(tx, context.catalog, rows[one.id]),
             )
-            for one in compensations.not_undone(tx, selection, beyond and storable(beyond), PAGE_SIZE)
+            for one in page
         ]
+
+
+def _sequences_of(tx: Transaction, catalog: Catalog, row: IntentRow) -> list[str]:
+    """Returns the effect's tenant, run and business key, less those that it lacks."""
+    key = effect_of(tx, catalog, row).request_key if row.keyed else None
+    return [f"{kind} {name}" for kind, name in (("tenant", row.tenant), ("run", row.run), ("key", key)) if name]
 
 
 @operation(Role.OPERATOR)
