@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backstay.core.errors import InvalidInput
-from backstay.core.health import add, contribution, total_of
+from backstay.core.health import add, contribution
 from backstay.core.verdicts import ComparisonSettings, Margins, judge
 from tests.replay import recordings
 
@@ -59,7 +59,7 @@ def alike(runs, **counts):
         # One slow start, and one run that holds all the errors, show little.
         (alike(1, timed=1, seconds=30), alike(1000, timed=1, seconds=1), "inconclusive", "too early"),
         (
-            total_of([alike(9, calls=1), alike(1, calls=99, failed_calls=99)]),
+            add(alike(9, calls=1), alike(1, calls=99, failed_calls=99)),
             alike(99, calls=9),
             "inconclusive",
             "early",

@@ -19,12 +19,12 @@ from backstay.core.values import to_text
 from backstay.core.wording import duration, plural
 
 SPENT = frozenset({Outcome.SENDING, Outcome.UNKNOWN, Outcome.SUCCEEDED})
-"""The outcomes in which a call counts."""
+"""The outcomes with which a call counts against its budgets."""
 
 SLICES = 1000
-"""A window is counted in so many parts, each of which frees as a whole."""
+"""The number of slices in a window. What was spent in one slice leaves the window together."""
 
-SIGNIFICANT_DIGITS = 15
+_SIGNIFICANT_DIGITS = 15
 ITEM = "[]"
 
 _MOST_UNITS = 10**18
@@ -32,11 +32,11 @@ _MOST_UNITS = 10**18
 _EXACT = Context(prec=2000, rounding=ROUND_CEILING)
 
 Amounts = dict[str, int | Decimal]
-"""By summed argument, what a call gave for it."""
+"""The amount that a call gave for each argument that a budget sums."""
 
 
 class Spender(Protocol):
-    """A call, or its intent."""
+    """The fields of a call, or of its intent, that say which counter it is charged to."""
 
     @property
     def run(self) -> str | None: ...
@@ -69,12 +69,12 @@ class Meter:
         self.window = int(seconds_in(budget.window) or 0)
         limit = as_number(budget.max) if self.paths else budget.calls
         assert limit is not None
-        self._exponent = SIGNIFICANT_DIGITS - 1 - Decimal(limit).adjusted() if self.paths else 0
+        self._exponent = _SIGNIFICANT_DIGITS - 1 - Decimal(limit).adjusted() if self.paths else 0
         self._scale: int = 10 ** max(self._exponent, 0)
         self.limit = self._as_units(limit)
         parts = (sorted(self.patterns), sorted(self.paths), budget.per, self.window, self._exponent)
         self.definition = to_text(parts)
-        """Budgets that have the same definition share their counters."""
+        """What the meter counts, as JSON. Budgets with the same definition share their counters."""
         self.id = (ids or {}).get(self.definition, "")
 
     def covers(self, tool: str) -> bool:
@@ -82,11 +82,11 @@ class Meter:
         return any(fnmatchcase(tool, pattern) for pattern in self.patterns)
 
     def unused_patterns(self, tools: Collection[str]) -> list[str]:
-        """Returns those of its names and patterns that match none of these tools."""
+        """Returns those of the budget's names and patterns that match none of these tools."""
         return [pattern for pattern in self.patterns if not any(fnmatchcase(tool, pattern) for tool in tools)]
 
     def scope(self, call: Spender) -> str:
-        """Returns what tells the call's counter from the meter's others."""
+        """Returns the part of a counter's name that says whose it is: the call's turn, run, tenant or release."""
         match self.budget.per:
             case "run":
                 return call.run or ""
@@ -148,7 +148,7 @@ class Overrun(Record, frozen=True):
     """None if the call's amount is no number."""
     now: float = 0.0
     fits_at: float | None = None
-    """When enough will have left the window."""
+    """The time at which enough spending will have left the window."""
 
     def __str__(self) -> str:
         meter = self.meter

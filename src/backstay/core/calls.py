@@ -1,4 +1,13 @@
-"""A call on its way through the fence: what is asked, what the store keeps, and what the caller gets back."""
+"""A call on its way through the fence: what is asked, what the store keeps, and what the caller gets back.
+
+A tool's arguments become a `CallForm`, from which the tracker builds a `Call`. The store answers with `Cleared`,
+`Planned`, `Unsettled` or a `Result`, and keeps an `IntentRow`. Once the tool has run, an `AttemptReport` settles that
+intent.
+
+Two writes with one *fingerprint* are the same effect. A *request key* (run, turn and slot) names one request for an
+effect, so a call that has the request key of an earlier one is its retry. An intent's *head* is the hash of its latest
+ledger event.
+"""
 
 from enum import StrEnum
 from hashlib import sha256
@@ -10,8 +19,19 @@ from backstay.core.errors import BackstayError
 from backstay.core.record import Count, Record
 from backstay.core.values import decode, encode
 
+_SHORT_DIGEST_LENGTH = 32
+
+PAUSE_SECONDS = 60.0
+"""A pause between calls that is taken for the end of a turn, where a caller can't say that one has ended."""
+
 
 class Outcome(StrEnum):
+    """How a call ended, or how far it has come.
+
+    `FAILED` and `NOT_SENT` mean that nothing was applied, and `UNKNOWN` that something may have been. `STALE` and
+    `BLOCKED` are the fence's refusals. The last three are not final.
+    """
+
     SUCCEEDED = "SUCCEEDED"
     FAILED = "FAILED"
     NOT_SENT = "NOT_SENT"
@@ -28,7 +48,7 @@ UNSETTLED = frozenset({Outcome.SENDING, Outcome.UNKNOWN})
 
 
 class RefusalCode(StrEnum):
-    """Why a call was not sent. A program reads this, and a person reads the reason that goes with it."""
+    """Why a call was not sent, for a program to read. `core/fence.py` says where each code is decided."""
 
     HALTED = "halted"
     POLICY = "policy"
@@ -48,7 +68,7 @@ class RefusalCode(StrEnum):
     KEY_TAKEN = "key_taken"
     COMPENSATED = "compensated"
     EQUAL_UNSETTLED = "equal_unsettled"
-    """An equal call is on the wire, or is unknown in another run."""
+    """An equal call is being sent, or is unknown in another run."""
     UNKNOWN_EFFECT = "unknown_effect"
     """The call may be a reworded retry of an effect that is unknown."""
     UNSEEN_SUCCESS = "unseen_success"
@@ -99,6 +119,8 @@ class Effect(Record, frozen=True):
 
 
 class Result(Record, frozen=True, tag=True):
+    """What a caller gets for a call: its outcome, and the tool's receipt or the reason why there is none."""
+
     outcome: Outcome
     intent_id: str | None
     receipt: Any = None
@@ -134,17 +156,39 @@ class OutcomeError(BackstayError):
         return type(self), (self.result,)
 
 
-_SHORT_DIGEST_LENGTH = 32
-
-PAUSE_SECONDS = 60.0
-"""Where a caller can't say that a turn has ended, a pause of this length between calls stands for that."""
-
-
 class PlannedAt(Record, frozen=True):
-    """When something was planned. An epoch, so that a plan stays stale when its release comes back."""
+    """The release and epoch at which a call was planned. The epoch keeps it stale if that release comes back."""
 
     release: str
     epoch: int
+
+
+class StepCheckpoint(Record, frozen=True):
+    """What is written on a model's answer, so that its calls can be made after a pause or a crash.
+
+    It says when the model was asked, and what it had been shown: its turn's earlier steps, less `unseen`.
+    """
+
+    run: str
+    release: str
+    epoch: Count
+    turn: Count
+    step: Count
+    unseen: list[str] = []
+    """The slots of the writes whose success the model had not been shown."""
+
+    @property
+    def planned_at(self) -> PlannedAt:
+        """The release and epoch under which the model was asked."""
+        return PlannedAt(self.release, self.epoch)
+
+
+class KeptCheckpoint(Record, frozen=True):
+    """A checkpoint that the store keeps, for a framework whose history has no room for one."""
+
+    checkpoint: StepCheckpoint = field(name="mark")
+    anchors: list[str]
+    """The checkpoint applies to a history that has an item with one of these ids."""
 
 
 class Identity(Record, frozen=True):
@@ -171,10 +215,13 @@ class CallForm(Record, frozen=True):
 
 
 class Call(Record, frozen=True):
+    """One attempt at a call, as it is put to the fence."""
+
     token: str
     """Names this attempt, so that asking twice clears it once. A new intent takes it as its id."""
     run: str
     holder: str
+    """The token with which the caller entered the run."""
     worker: str
     release: str
     tenant: str | None
@@ -184,10 +231,11 @@ class Call(Record, frozen=True):
     fingerprint: str
     turn: int
     slot: str | None
-    """With the run and the turn, the request key. A read has none."""
+    """The last part of its request key, which the tracker chooses. A read has none."""
     checkpoint: int
-    """How many saves came before it."""
+    """How many saves, or steps of the model, came before it."""
     key: str | None = None
+    """Its business key, if its tool has one."""
     redacted: Any = None
     """What the ledger keeps in place of `args`, if they hold a credential."""
     unconfirmed_effects: tuple[str, ...] = ()
@@ -201,11 +249,11 @@ class Call(Record, frozen=True):
     intent: str | None = None
     """The recorded plan that this call dispatches."""
     head: str | None = None
-    """That plan's, when it was last seen."""
+    """The head of that plan when the caller last saw it."""
     asked: tuple[str, ...] = ()
     """Unknown effects that a reconciler has already failed to settle."""
     only_if_new: bool = False
-    """Clear it by one swap or not at all, since an MCP client may be owed the answer of an equal call."""
+    """Clear it only if it repeats nothing, since an MCP client may still await the answer of an equal call."""
     context: Any = None
     as_given: Identity | None = None
     equal_before: int = 0
@@ -220,7 +268,7 @@ class Call(Record, frozen=True):
 
 
 class Cleared(Record, frozen=True, tag=True):
-    """The intent is on disk as `SENDING`: send it, once."""
+    """The answer that the intent is on disk as `SENDING`, so the caller must send it, once."""
 
     intent_id: str
     head: str
@@ -232,18 +280,20 @@ class Cleared(Record, frozen=True, tag=True):
 
 
 class Unsettled(Record, frozen=True, tag=True):
-    """An effect to wait for if it is `SENDING`, or to ask a reconciler about if it is `UNKNOWN`.
+    """The answer that an effect is in the way: wait for it if it is `SENDING`, or reconcile it if it is `UNKNOWN`.
 
-    If the token is the caller's own, it was cleared, but given up on before the caller heard so.
+    If the token is the caller's own, its call was cleared, but was given up on before the caller got that answer.
     """
 
     effect: Effect
     token: str
     as_of: float
-    """An answer shows no more than what the provider held at this time."""
+    """The store's time. A reconciler's answer is only taken to show what the provider held then."""
 
 
 class Planned(Record, frozen=True, tag=True):
+    """The answer that the call is recorded as a plan, to be dispatched later."""
+
     intent_id: str
     planned_at: PlannedAt = field(name="stamp")
     head: str
@@ -261,9 +311,12 @@ class AttemptReport(Record, frozen=True):
     returned: bool = True
     """False while the tool is still running, past its deadline."""
     holds_only_equal: bool = False
+    """The effect is unknown, but a different call of its tool is a correction and is not held."""
 
 
 class IntentRow(Record, frozen=True):
+    """An intent as the store keeps it, without its arguments and receipt."""
+
     id: str
     run: str | None
     tenant: str | None
@@ -273,6 +326,7 @@ class IntentRow(Record, frozen=True):
     """The fingerprint, for as long as this row keeps equal calls from being sent."""
     digest: str
     keyed: bool
+    """Its tool has a business key."""
     is_write: bool
     tool: str
     release: str
@@ -297,66 +351,51 @@ class IntentRow(Record, frozen=True):
     was_unknown: bool
     holds_only_equal: bool
     conflict: bool
+    """A late answer contradicts how it was settled."""
     overtaken: str | None
+    """The attempts that were still running when it was resent: their workers by token, as JSON."""
     resend_refused: bool
     carried_to: int | None = None
     """The latest turn that began while its caller had not seen it succeed."""
     charges: str | None = None
-    """What it takes from budgets while it may stand, as JSON."""
+    """What it takes from budgets unless it is known to have had no effect, as JSON."""
 
     @property
     def under_way(self) -> dict[str, str | None]:
-        """By token, the worker of each attempt that has not returned. A resend doesn't stop the one before it."""
+        """The worker of each attempt that has not returned, by token. A resend doesn't stop the attempt before it."""
         latest = {self.token: self.worker} if self.attempts and self.returned_at is None else {}
         return decode(self.overtaken) | latest if self.overtaken else latest
 
     @property
     def fingerprint(self) -> str:
+        """The fingerprint of its call. It is empty for a read."""
         return (self.slot or self.hold or "")[:_SHORT_DIGEST_LENGTH]
 
     @property
     def planned_at(self) -> PlannedAt:
+        """The release and epoch under which it was last admitted."""
         return PlannedAt(self.release, self.epoch)
 
     def as_planned(self) -> Planned:
+        """Returns the answer for a caller that plans this call again."""
         return Planned(self.id, self.planned_at, self.head)
 
 
 def short_digest(content: bytes) -> str:
+    """Returns the first 128 bits of the content's SHA-256, in hexadecimal."""
     return sha256(content).hexdigest()[:_SHORT_DIGEST_LENGTH]
 
 
 def fingerprint_of(tenant: str | None, tool: str, identity: str | list[str]) -> str:
-    """What makes two writes the same effect. The release is no part of it, or a rollback would repeat all."""
+    """Returns a write's fingerprint. The release is no part of it, or a rollback would repeat every effect."""
     return short_digest(encode((tenant, tool, identity)))
 
 
 def within_run(run: str, digest: str) -> list[str]:
-    """The identity of a write that is equal only to writes of its own run."""
+    """Returns the identity of a write that is equal only to writes of its own run."""
     return ["run", run, digest]
 
 
 def request_key(run: str | None, turn: int, slot: str | None, key: str | None, intent_id: str) -> str:
+    """Returns the request key as people see it: the business key, the write's position, or a read's id."""
     return key or (f"{run}:{turn}:{slot}" if slot else intent_id)
-
-
-class StepCheckpoint(Record, frozen=True):
-    """When a model was asked, and what it had been shown: its turn's earlier steps, less `unseen`."""
-
-    run: str
-    release: str
-    epoch: Count
-    turn: Count
-    step: Count
-    unseen: list[str] = []
-    """Slots."""
-
-    @property
-    def planned_at(self) -> PlannedAt:
-        return PlannedAt(self.release, self.epoch)
-
-
-class KeptCheckpoint(Record, frozen=True):
-    checkpoint: StepCheckpoint = field(name="mark")
-    anchors: list[str]
-    """The mark holds for a history that has an item with one of these ids."""

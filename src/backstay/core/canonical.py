@@ -11,16 +11,17 @@ _LARGEST_EXACT_INTEGER = 2**53 - 1
 
 
 def digest_bytes(content: bytes) -> str:
+    """Returns the content's SHA-256, written as `sha256:HEX`."""
     return "sha256:" + hashlib.sha256(content).hexdigest()
 
 
 def digest_value(value: Any) -> str:
-    """The SHA-256 of the value's RFC 8785 form."""
+    """Returns the digest of the value's RFC 8785 form."""
     return digest_bytes(rfc8785.dumps(_with_exact_integers(without_defaults(value))))
 
 
 def without_defaults(value: Any) -> Any:
-    """The value as JSON data, less each field of a record that equals its default."""
+    """Returns the value as JSON data, less each field of a record that equals its default."""
     if isinstance(value, msgspec.Struct):
         return {
             name: without_defaults(item)

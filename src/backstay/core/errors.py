@@ -73,6 +73,7 @@ def withheld(reason: str) -> NotSent:
 
 
 def missing_extra(extra: str, feature: str) -> InvalidInput:
+    """Returns the error for a feature whose optional dependencies are not installed."""
     return InvalidInput(
         f"{feature} needs Backstay's `{extra}` extra",
         hint=f'In a clone of Backstay, run: pip install ".[{extra}]"',

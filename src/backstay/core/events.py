@@ -1,4 +1,8 @@
-"""The ledger's events, the hashes that chain them, and what a person searches the ledger by."""
+"""The ledger's events, the hashes that chain them, and what a person searches the ledger by.
+
+Each intent has a chain of its own, and the agent has one for what operators do, so no two calls wait for one head. A
+hash covers a salted digest of the payload (its *seal*) and not the payload, which can therefore be erased.
+"""
 
 import re
 from collections.abc import Iterable
@@ -18,6 +22,8 @@ PRUNED, PAYLOADS_PRUNED = "pruned", "payloads_pruned"
 
 
 class Event(Record, frozen=True):
+    """One entry of the ledger. Its subject is an intent's id, or `AGENT_SUBJECT`."""
+
     id: int
     subject: str
     kind: str
@@ -30,11 +36,12 @@ class Event(Record, frozen=True):
 
 
 def seal_of(salt: str, payload: str) -> str:
+    """Returns the salted digest that stands for a payload in its event's hash."""
     return sha256((salt + payload).encode()).hexdigest()
 
 
 def hash_of(previous: str, agent: str, subject: str, kind: str, at: int, actor: str, facts: str, seal: str) -> str:
-    """`at` is in microseconds. No part may hold a line break; JSON and names don't."""
+    """Returns an event's hash. `at` is in microseconds. No part may hold a line break; JSON and names don't."""
     return sha256(f"{previous}\n{agent}\n{subject}\n{kind}\n{at}\n{actor}\n{facts}\n{seal}".encode()).hexdigest()
 
 

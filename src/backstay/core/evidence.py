@@ -9,6 +9,11 @@ import msgspec
 from backstay.core.policy import EvalThresholds
 from backstay.core.record import Record
 
+CaseStatus = Literal["passed", "failed", "errored", "skipped"]
+"""A case that asserts nothing is `skipped`."""
+
+_SEVERITY: dict[CaseStatus, int] = {"passed": 0, "skipped": 1, "failed": 2, "errored": 3}
+
 
 class Provenance(Record, frozen=True):
     """Where, by whom and when an imported result was made."""
@@ -19,6 +24,8 @@ class Provenance(Record, frozen=True):
 
 
 class Evidence(Record, frozen=True):
+    """The stored result of a validation, an eval, a probe or a rehearsal, for one release digest."""
+
     id: int
     digest: str
     kind: str
@@ -30,28 +37,28 @@ class Evidence(Record, frozen=True):
 
     @property
     def imported(self) -> Provenance | None:
-        """None for a result that was made in this store."""
+        """Where it came from, or None for a result that was made in this store."""
         return msgspec.convert(self.summary.get("imported"), Provenance | None)
 
 
-CaseStatus = Literal["passed", "failed", "errored", "skipped"]
-"""A case that asserts nothing is `skipped`."""
-
-
 class Case(Record, frozen=True, array_like=True):
+    """The result of one case of an eval suite."""
+
     name: str
     status: CaseStatus
     detail: str = ""
 
 
 class Tally(Record, frozen=True):
+    """How many cases of a suite ended in each way."""
+
     passed: int = 0
     failed: int = 0
     errored: int = 0
     skipped: int = 0
 
     def shortfall(self, thresholds: EvalThresholds) -> str | None:
-        """Why this result is no pass."""
+        """Says why this result doesn't meet the thresholds, or returns None if it does."""
         rate = thresholds.min_pass_rate
         max_failed = 0 if thresholds.max_failed is None and rate is None else thresholds.max_failed
         if max_failed is not None and self.failed > max_failed:
@@ -69,25 +76,32 @@ class Tally(Record, frozen=True):
 
 
 class EvalReport(Record, frozen=True):
+    """The result of one eval suite, whichever tool produced it."""
+
     format: str
     suite: str
     cases: list[Case]
     release_digest: str | None = None
 
     def tally(self) -> Tally:
+        """Counts its cases by status."""
         counts = Counter(case.status for case in self.cases)
         return Tally(counts["passed"], counts["failed"], counts["errored"], counts["skipped"])
 
 
 class CaseChange(Record, frozen=True):
+    """A case whose status differs between two results."""
+
     name: str
     before: CaseStatus
     after: CaseStatus
     detail: str
-    """Of the side that didn't pass."""
+    """The detail of the more severe result."""
 
 
 class CaseComparison(Record, frozen=True):
+    """How the cases of a suite differ between two results."""
+
     regressed: list[CaseChange]
     """Passed before, and now fails, errors or is skipped."""
     fixed: list[CaseChange]
@@ -96,16 +110,13 @@ class CaseComparison(Record, frozen=True):
     added: list[Case]
 
 
-_SEVERITY: dict[CaseStatus, int] = {"passed": 0, "skipped": 1, "failed": 2, "errored": 3}
-
-
 def worst(cases: Iterable[Case]) -> Case:
-    """Of several results for one case, the one that counts."""
+    """Returns the most severe of several results for one case, which is the one that counts."""
     return max(cases, key=lambda case: _SEVERITY[case.status])
 
 
 def compare(before: list[Case], after: list[Case]) -> CaseComparison:
-    """How one suite's cases changed, matched by name."""
+    """Returns how one suite's cases changed, matched by name."""
     old, new = _by_name(before), _by_name(after)
     changes = [
         CaseChange(name, old[name].status, case.status, worst([old[name], case]).detail)

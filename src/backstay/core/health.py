@@ -6,7 +6,6 @@ differ from each other.
 """
 
 import math
-from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -19,6 +18,8 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 _LARGEST = 1e15
 _BINS_PER_DOUBLING = 4
 _PER = {"calls": "attempts", "writes": "attempts", "tokens": "metered", "cost": "priced", "seconds": "timed"}
+
+_WITHOUT_SPREAD = frozenset({"runs", "ended", "turns", "failed", "unknown", "scored", "output"})
 
 
 class Usage(Record, frozen=True, array_like=True):
@@ -64,14 +65,6 @@ def add(total: Counts, counts: Counts, times: int = 1) -> Counts:
     """Adds `counts` to `total`, and returns it."""
     for name, value in counts.items():
         total[name] = total.get(name, 0) + times * value
-    return total
-
-
-def total_of(parts: Iterable[Counts]) -> Counts:
-    """Returns the sum of the parts."""
-    total: Counts = {}
-    for counts in parts:
-        add(total, counts)
     return total
 
 
@@ -127,9 +120,6 @@ def contribution(run: Counts) -> Counts:
             if divisor := per(name):
                 moments[f"{name}*"] = value * values.get(divisor, 0)
     return moments
-
-
-_WITHOUT_SPREAD = frozenset({"runs", "ended", "turns", "failed", "unknown", "scored", "output"})
 
 
 def duration_bin(seconds: float) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Tool
 from backstay.core.schemas import ANY_VALUE, Shape, shape_of
-from backstay.core.values import canonical, encode
+from backstay.core.values import canonical_json
 
 RUN_FIELDS = ("run.id", "run.tenant")
 CONTEXT = "context"
@@ -34,19 +34,19 @@ def _parse(template: str) -> list[tuple[str, str | None]]:
 
 
 def key_fields(template: str) -> list[str]:
-    """The names in a template's braces."""
+    """Returns the names in a template's braces."""
     return [name for _, name in _parse(template) if name is not None]
 
 
 def context_fields(template: str | None, schema: dict[str, Any]) -> list[str]:
-    """The paths in a tool's context that its key names. An argument called `context` comes first."""
+    """Returns the paths in a tool's context that its key names. An argument called `context` takes precedence."""
     if not template or f"{{{CONTEXT}." not in template or CONTEXT in schema.get("properties", ()):
         return []
     return [path for first, _, path in (name.partition(".") for name in key_fields(template)) if first == CONTEXT]
 
 
 def read_context(context: Any, paths: list[str]) -> dict[str, Any]:
-    """The part of a context that these paths name, as nested dicts."""
+    """Returns the part of a context that these paths name, as nested dicts."""
     found: dict[str, Any] = {}
     sources = context if isinstance(context, Contexts) else (context,)
     # The longer of two paths comes first, so that nothing is written into the context's own values.
@@ -63,7 +63,7 @@ def read_context(context: Any, paths: list[str]) -> dict[str, Any]:
 
 
 def key_of(tool: Tool, args: dict[str, Any], run_id: str, tenant: str | None, context: Any = None) -> Key:
-    """A tool's key for a call, from the normal form of its arguments and the recorded part of its context."""
+    """Returns a call's business key, from the normal form of its arguments and the recorded part of its context."""
     return _render(
         tool.key or "", args | {CONTEXT: context} if context else args, shape_of(tool.schema), run_id, tenant
     )
@@ -81,7 +81,7 @@ def _render(template: str, args: dict[str, Any], shape: Shape, run_id: str, tena
         parts.append(text)
         if name is not None:
             value = run[name] if name in run else _look_up(args, shape, name)
-            parts.append(value if isinstance(value, str) else canonical(encode(value)).decode())
+            parts.append(value if isinstance(value, str) else canonical_json(value).decode())
     return "".join(parts), parts
 
 

@@ -54,16 +54,21 @@ _RENAMED = {"gpt-4-turbo-preview": "gpt-4-preview"}
 
 
 class ModelClass(Record, frozen=True):
+    """Whether a model id always names the same model, and how that is known."""
+
     kind: ModelKind
     reason: str
 
 
 class Retirement(Record, frozen=True):
+    """The day on which a provider withdraws a model."""
+
     on: date
     days_left: int
 
     @property
     def retired(self) -> bool:
+        """Whether that day has come."""
         return self.days_left <= 0
 
 
@@ -82,6 +87,7 @@ class ModelId(Record, frozen=True):
 
 @lru_cache(maxsize=256)
 def parse_id(model_id: str) -> ModelId:
+    """Takes a model id apart, in any host's or framework's spelling."""
     provider, name = _split_provider(model_id.strip().lower())
     family, _, revision = name.partition("@")
     if revision.isdigit() and len(revision) <= 8:  # Vertex writes the snapshot there.
@@ -140,14 +146,14 @@ def _maker(name: str) -> str | None:
 
 
 def _claude(family: str) -> tuple[str, int, int] | None:
-    """The tier and the version, which Anthropic has written in either order."""
+    """Returns a Claude model's tier and version, which Anthropic has written in either order."""
     if not (found := _CLAUDE.fullmatch(family)):
         return None
     return found[1] or found[6], int(found[2] or found[4]), int(found[3] or found[5] or 0)
 
 
 def classify(model: Model) -> ModelClass:
-    """The weakest promise among the model and its fallbacks, since any of them may answer."""
+    """Returns the weakest promise among the model and its fallbacks, since any of them may answer."""
     if model.pinned is False:
         return ModelClass("moving", "the manifest says `pinned: false`")
     classes = [_classify_id(model.id) if model.id else ModelClass("unverifiable", "the host picks the model")]
@@ -213,6 +219,7 @@ def _pinned_at(model: ModelId, *hosts: str) -> tuple[ModelKind, str]:
 
 
 def retirement(model: Model, today: date) -> Retirement | None:
+    """Returns the model's retirement, or None if the manifest gives no date."""
     if model.retires is None:
         return None
     try:
@@ -242,7 +249,7 @@ def model_drift(release: Release, answered: str, name: str | None = None) -> str
 
 
 def same_model(model: Model, answered: str) -> bool:
-    """False when the model that answered is neither the release's nor one of its fallbacks."""
+    """Says whether the model that answered can be the release's, or one of its fallbacks."""
     if not model.id or not answered.strip():
         return True
     answer = parse_id(_said_once(answered))
@@ -257,7 +264,7 @@ def model_that_answered(asked: str, answered: str | None) -> str:
 
 
 def _said_once(answered: str) -> str:
-    """A client that adds up a stream's chunks repeats the name for each chunk that carried it."""
+    """Returns the name once. A client that adds up a stream's chunks repeats it for each chunk that carried it."""
     repeated = _REPEATED.fullmatch(answered)
     return repeated[1] if repeated else answered
 
@@ -271,7 +278,7 @@ def _model_words(model: ModelId) -> list[str]:
 
 
 def _may_be_alias(declared: ModelId, answer: ModelId) -> bool:
-    """Whether a gateway's name, such as `smart`, `claude-sonnet` or `team-gpt-4o`, can stand for this real model."""
+    """Says whether a gateway's name, such as `smart`, `claude-sonnet` or `team-gpt-4o`, can stand for this model."""
     told, real = _model_words(declared), _model_words(answer)
     if not real or declared.revision or (told and declared.snapshot):
         return False
@@ -295,7 +302,7 @@ def _answers_for(declared: ModelId, answer: ModelId) -> bool:
 
 
 def _names_no_model(declared: ModelId) -> bool:
-    """A deployment, a profile or a router, whose name says nothing of the model behind it."""
+    """Says whether the id is of a deployment, a profile or a router, and so says nothing of the model behind it."""
     if declared.provider == "azure":
         return not (_OPENAI_MODEL_NAME.fullmatch(declared.family) or _claude(declared.family))
     if declared.provider == "openrouter":

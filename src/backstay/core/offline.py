@@ -55,12 +55,12 @@ class OfflineRules(Record, frozen=True):
 
     @classmethod
     def of(cls, snapshot: Snapshot, now: float) -> Self:
-        """Return the rules of this snapshot."""
+        """Returns the rules of this snapshot."""
         live = {one.id: LiveSummary(one.stage, one.since, one.scope) for one in snapshot.live.values()}
         return cls(snapshot.epoch, now, snapshot.policy_id, snapshot.policy_since, snapshot.policy, live)
 
     def snapshot(self, specs: Mapping[str, Spec]) -> Snapshot:
-        """Return a snapshot for judging reads, which neither a halt nor drift stops."""
+        """Returns a snapshot for judging reads, which neither a halt nor drift stops."""
         live = {}
         for release, one in self.live.items():
             tools = {name: ToolRules(name, specs[release], self.policy) for name in specs[release].tools}

@@ -1,4 +1,8 @@
-"""The outcome of a write, from what its tool was seen to do and how the tool ended."""
+"""The outcome of a write, from what its tool was seen to do and how the tool ended.
+
+`judge` holds the rule. A *change* is an action that may alter something outside the process, such as a POST or a
+committed INSERT.
+"""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -27,6 +31,10 @@ class ActionStatus(StrEnum):
     UNANSWERED = "no clear answer"
     UNSEEN = "can't be watched"
     """It may or may not have changed anything."""
+
+
+_NOT_APPLIED = (ActionStatus.REFUSED, ActionStatus.NO_CONNECTION, ActionStatus.STOPPED)
+_LOOKUP_FAILED = (ActionStatus.REFUSED, ActionStatus.NO_CONNECTION, ActionStatus.UNANSWERED)
 
 
 class Action(Struct):
@@ -78,6 +86,7 @@ def judge(actions: Sequence[Action], end: End) -> JudgedOutcome:
         return JudgedOutcome(Outcome.UNKNOWN)
     changes = [action for action in actions if action.is_change]
     declared = [action for action in changes if not action.is_undeclared]
+    # Once a declared change was applied, a request elsewhere, such as telemetry, can't unsettle the success.
     if end == "returned" and _first(declared, ActionStatus.ACCEPTED, ActionStatus.MADE):
         changes = declared
     if open_change := _first(changes, ActionStatus.UNANSWERED, ActionStatus.IN_FLIGHT):
@@ -95,15 +104,12 @@ def judge(actions: Sequence[Action], end: End) -> JudgedOutcome:
         )
     if end == "returned" and not_applied is None:
         return JudgedOutcome(Outcome.SUCCEEDED)
+    # The tool failed, or one of its changes did. That settles it only if no other change can have been applied.
     if possible := applied or _first(changes, ActionStatus.UNSEEN):
         return JudgedOutcome(Outcome.UNKNOWN, possible)
     if not_applied and not_applied.answer != ActionStatus.REFUSED:
         return JudgedOutcome(Outcome.NOT_SENT, not_applied)
     return JudgedOutcome(Outcome.FAILED, not_applied)
-
-
-_NOT_APPLIED = (ActionStatus.REFUSED, ActionStatus.NO_CONNECTION, ActionStatus.STOPPED)
-_LOOKUP_FAILED = (ActionStatus.REFUSED, ActionStatus.NO_CONNECTION, ActionStatus.UNANSWERED)
 
 
 def has_failed_change(actions: Sequence[Action]) -> bool:
@@ -119,7 +125,10 @@ def _first(actions: Sequence[Action], *answers: ActionStatus) -> Action | None:
 
 
 def is_declared(destinations: Iterable[str], host: str, port: int | None = None) -> bool:
-    """A destination is a host or a pattern, and may name a port. A lookup has no port yet, so it fits any."""
+    """Says whether a connection goes to a declared destination: a host or a pattern, with or without a port.
+
+    A DNS lookup has no port yet, so it fits any.
+    """
     host = host.lower().strip("[]").rstrip(".")
     return any(
         fnmatchcase(host, pattern) and (port is None or wanted in (None, port))
@@ -128,6 +137,7 @@ def is_declared(destinations: Iterable[str], host: str, port: int | None = None)
 
 
 def split_destination(destination: str) -> tuple[str, int | None]:
+    """Returns a destination's host or pattern, and its port if it names one. It may be written as a URL."""
     address = destination.lower().rpartition("://")[2].partition("/")[0]
     host, _, port = address.rpartition(":")
     if port.isdecimal() and (":" not in host or host.endswith("]")):

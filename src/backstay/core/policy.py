@@ -97,7 +97,7 @@ class Retention(_Settings, frozen=True):
 
 
 class Policy(_Settings, frozen=True):
-    """`None` allows whatever the release declares."""
+    """The operator's rules for one agent. An allowlist or a bound that is None allows whatever the release declares."""
 
     tools: list[str] | None = None
     destinations: list[str] | None = None
@@ -121,7 +121,7 @@ class Policy(_Settings, frozen=True):
     health: HealthRules = HealthRules()
 
     def tool_breaches(self, spec: Spec, name: str) -> list[str]:
-        """Why this policy forbids one of a release's tools, whatever its arguments."""
+        """Returns the reasons why this policy forbids one of a release's tools, whatever its arguments."""
         tool = spec.tools[name]
         breaches = [] if _allows(self.tools, name) else [f"tool {name} is not allowed"]
         breaches += [
@@ -146,7 +146,7 @@ class Policy(_Settings, frozen=True):
         return breaches
 
     def breaches(self, spec: Spec) -> list[str]:
-        """Every way in which a release asks for more than this policy gives."""
+        """Returns every way in which a release asks for more than this policy gives."""
         breaches = [breach for name in spec.tools for breach in self.tool_breaches(spec, name)]
         for limit in ("retries", "queue"):
             asked, bound = getattr(spec.limits, limit), getattr(self.limits, limit)
@@ -155,7 +155,7 @@ class Policy(_Settings, frozen=True):
         return breaches
 
     def limit(self, spec: Spec, name: Literal["retries", "queue"]) -> int:
-        """The release's limit, held to this policy's bound."""
+        """Returns the release's limit, lowered to this policy's bound."""
         asked: int = getattr(spec.limits, name)
         bound: int | None = getattr(self.limits, name)
         return asked if bound is None else min(asked, bound)
@@ -165,7 +165,7 @@ class Fault(Record, frozen=True):
     """A place in a policy that doesn't do what it says."""
 
     keys: tuple[str | int, ...]
-    """The way to it, from the top of the policy."""
+    """The keys that lead to it, from the top of the policy."""
     problem: str
     hint: str | None = None
     release: str | None = None

@@ -1,4 +1,4 @@
-"""What a tool returned, as the JSON that the ledger keeps. A value that can't be kept spoils only itself."""
+"""What a tool returned, as the JSON that the ledger keeps. A part that can't be kept is replaced by a marker."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ _LONGEST_INTEGER_BITS = 14_000
 
 
 def receipt_json(receipt: Any) -> bytes:
-    """Whatever a tool returned, as JSON. The effect has happened, so this never fails."""
+    """Returns whatever a tool returned as JSON. It never raises, since the effect has already happened."""
     with suppress(Exception):
         check_json(receipt)
         return encode(receipt)
@@ -33,14 +33,14 @@ def receipt_json(receipt: Any) -> bytes:
 
 
 def cut_receipt(text: bytes) -> bytes:
-    """The receipt within the ledger's limit. Its largest values give way to markers, and the rest is kept."""
+    """Returns the receipt within the ledger's limit, with markers in place of its largest values."""
     if len(text) <= MAX_RECEIPT_BYTES:
         return text
     return encode(_cut(decode(text), text, MAX_RECEIPT_BYTES, _DEEPEST_CUT))
 
 
 def shorten_read(payload: str) -> str:
-    """A read's payload with only the start of a long answer. A read is made again, not replayed, so none needs more."""
+    """Returns a read's payload with only the start of a long answer. A read is never replayed, so that is enough."""
     if len(payload) <= _LONGEST_READ or not payload.startswith(_RECEIPT):
         return payload
     answer = payload[len(_RECEIPT) : -1]
@@ -49,18 +49,18 @@ def shorten_read(payload: str) -> str:
 
 
 def is_whole(receipt: Any) -> bool:
-    """Whether nothing in a stored receipt has given way to a marker."""
+    """Says whether a stored receipt has no marker in it."""
     text = encode(receipt)
     return b'"$truncated":true' not in text and b'{"$repr":' not in text
 
 
 def with_floats(receipt: Any) -> Any:
-    """A stored receipt with its NaNs and infinities back in place of their markers."""
+    """Returns a stored receipt with its NaNs and infinities back in place of their markers."""
     return receipt if is_whole(receipt) else _with_floats(receipt)
 
 
 def with_text(output: Any, shown: str) -> Any:
-    """The receipt of a value that a model was shown as text: its data for a compensator, its text for a replay."""
+    """Returns the receipt of a value that a model was shown as text: data for a compensator, text for a replay."""
     data = decode(receipt_json(output))
     if data == shown:
         return shown
@@ -68,7 +68,7 @@ def with_text(output: Any, shown: str) -> Any:
 
 
 def split_text(receipt: Any) -> tuple[Any, str | None]:
-    """The data of a receipt, and the text that `with_text` put beside it, unless that was too long to keep."""
+    """Returns a receipt's data, and the text that `with_text` put beside it unless that was too long to keep."""
     match receipt:
         case {"$value": data, "$text": text} | {"$text": text, **data}:
             return data, text if isinstance(text, str) else None
@@ -139,7 +139,7 @@ def _key(name: Any) -> str:
 
 
 def _as_data(value: Any) -> Any:
-    """The data of a value that msgspec doesn't know: a pydantic model, an SDK's object, a NumPy value."""
+    """Returns the data of a value that msgspec doesn't know: a pydantic model, an SDK's object, a NumPy value."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, str):

@@ -7,7 +7,7 @@ import msgspec
 LARGEST_COUNT = 2**53
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]
-"""For a number from outside. One that the store refuses would fail every swap of its commit."""
+"""A count that comes from a client. One that the store refused would fail every statement in its commit."""
 
 
 class Record(msgspec.Struct, frozen=True):

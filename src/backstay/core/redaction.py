@@ -1,4 +1,4 @@
-"""Replacing secrets in arguments, receipts and errors with marks."""
+"""Replacing secrets in arguments, receipts and errors with markers."""
 
 import base64
 import json
@@ -31,7 +31,7 @@ _URL_TAIL = re.compile(r"https?://[^/]+/(?:[^?#]*/)?([^/?#]+)/?")
 
 
 class Secret(NamedTuple):
-    """A value to redact, and the name that its mark shows."""
+    """A value to redact, and the name that its marker shows."""
 
     name: str
     value: str
@@ -39,7 +39,7 @@ class Secret(NamedTuple):
 
 
 def secrets_in(variables: Iterable[tuple[str, str]], declared: Collection[str] = ()) -> list[Secret]:
-    """The secrets among named values: those that are declared or named like one, and those inside any value."""
+    """Returns the secrets among named values: those declared or named like one, and those inside any value."""
     return [secret for name, value in variables for secret in _secrets_of(name, value, name in declared)]
 
 
@@ -69,8 +69,8 @@ class KnownSecrets:
 
     @cached_property
     def in_data(self) -> list[tuple[str, str]]:
-        """Each spelling and its mark. The longest is first, so that a secret within another leaves nothing of it."""
-        return self._marks(RedactionScope.EVERYWHERE, _spellings)
+        """Each spelling and its marker. The longest is first, so that a secret within another leaves nothing of it."""
+        return self._markers(RedactionScope.EVERYWHERE, _spellings)
 
     @cached_property
     def in_json(self) -> list[bytes]:
@@ -79,26 +79,26 @@ class KnownSecrets:
 
     @cached_property
     def _encoded(self) -> list[tuple[str, str]]:
-        return self._marks(RedactionScope.EVERYWHERE, _in_base64)
+        return self._markers(RedactionScope.EVERYWHERE, _in_base64)
 
     @cached_property
     def _words(self) -> list[tuple[str, str]]:
-        return self._marks(RedactionScope.MESSAGES, _spellings)
+        return self._markers(RedactionScope.MESSAGES, _spellings)
 
-    def _marks(self, scope: RedactionScope, spell: Callable[[str], set[str]]) -> list[tuple[str, str]]:
+    def _markers(self, scope: RedactionScope, spell: Callable[[str], set[str]]) -> list[tuple[str, str]]:
         # Of two names for one value, the first is shown.
         wanted = (secret for secret in reversed(self.secrets) if secret.scope == scope)
-        marks = {spelling: redaction_marker(secret.name) for secret in wanted for spelling in spell(secret.value)}
-        return sorted(marks.items(), key=lambda pair: -len(pair[0]))
+        markers = {spelling: redaction_marker(secret.name) for secret in wanted for spelling in spell(secret.value)}
+        return sorted(markers.items(), key=lambda pair: -len(pair[0]))
 
     def replace(self, text: str) -> str:
         """Redacts these secrets, and nothing else."""
         if "Basic " in text:
-            text = _LOGIN.sub(lambda login: self._mark_of_login(login[0]), text)
+            text = _LOGIN.sub(lambda login: self._marker_of_login(login[0]), text)
         return _replace(text, self.in_data)
 
-    def _mark_of_login(self, encoded: str) -> str:
-        return next((marked for spelling, marked in self._encoded if spelling in encoded), encoded)
+    def _marker_of_login(self, encoded: str) -> str:
+        return next((marker for spelling, marker in self._encoded if spelling in encoded), encoded)
 
     def data(self, text: str) -> str:
         """Redacts text that code may depend on."""
@@ -108,9 +108,9 @@ class KnownSecrets:
     def message(self, text: str) -> str:
         """Redacts text that is only read."""
         text = _replace(self.replace(text), self._encoded)
-        for word, marked in self._words:
+        for word, marker in self._words:
             if word in text:
-                text = re.sub(rf"(?<!\w)(?<!\[redacted ){re.escape(word)}(?!\w)", marked, text)
+                text = re.sub(rf"(?<!\w)(?<!\[redacted ){re.escape(word)}(?!\w)", marker, text)
         return without(text, in_message(text))
 
 
@@ -121,7 +121,7 @@ class Redactor:
         self._known = KnownSecrets(secrets_in(variables.items(), declared))
 
     def known(self) -> KnownSecrets:
-        """The secrets whose values are known now."""
+        """Returns the secrets whose values are known now."""
         return self._known
 
     def _known_at(self, error: BaseException | None) -> KnownSecrets:
@@ -141,11 +141,11 @@ class Redactor:
         return text if redacted == value else encode(redacted)
 
     def error_for_model(self, error: Any) -> Any:
-        """An error that is JSON data, with each text in it redacted as a message."""
+        """Returns an error that is JSON data, with each text in it redacted as a message."""
         return _redact_within(error, self._known_at(None).message, is_secret_field)
 
     def for_model(self, result: Any) -> Any:
-        """A tool's result without this process's own secrets. What the provider issued, the model may need."""
+        """Returns a tool's result without this process's secrets. The model may need those that a provider issued."""
         known = self.known()
         if known.in_json and _holds_any(text := receipt_json(result), [*known.in_json, b"Basic "]):
             value = decode(text)
@@ -154,12 +154,12 @@ class Redactor:
         return result
 
     def receipt(self, receipt: Any) -> bytes:
-        """What the ledger keeps of a tool's result."""
+        """Returns what the ledger keeps of a tool's result."""
         # Redacted before it is cut, or the cut could leave half a secret.
         return cut_receipt(self.json(receipt_json(receipt)))
 
     def describe(self, error: BaseException) -> str:
-        """What the ledger keeps of an error, and what a model is told of it."""
+        """Returns what the ledger keeps of an error, and what a model is told of it."""
         try:
             message = str(error)
         except Exception:
@@ -170,7 +170,7 @@ class Redactor:
         return message[:MAX_TEXT_LENGTH]
 
     def payload(self, receipt: Any, error: BaseException | None) -> str:
-        """The payload of the event that records how an attempt ended."""
+        """Returns the payload of the event that records how an attempt ended."""
         if error is None:
             return f'{{"receipt":{self.receipt(receipt).decode()}}}'
         return to_text({"reason": self.describe(error)})
@@ -191,20 +191,20 @@ def _holds_any(text: bytes, needles: list[bytes]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _spellings(value: str) -> set[str]:
-    """The value as it appears in a URL, in a form, in a repr and in JSON inside a string."""
+    """Returns the value as it appears in a URL, in a form, in a repr and in JSON inside a string."""
     quoted = (repr(value), encode(value).decode(), json.dumps(value), json.dumps(value).replace("/", "\\/"))
     return {value, quote(value), quote(value, safe=""), quote_plus(value), *(text[1:-1] for text in quoted)}
 
 
 def _in_base64(value: str) -> set[str]:
-    """The characters that the value alone decides, at each of the three offsets at which it can be encoded."""
+    """Returns the base64 characters that the value alone decides, at each of the three offsets that it can have."""
     raw = value.encode()
     return {base64.b64encode(raw[skip : len(raw) - (len(raw) - skip) % 3]).decode() for skip in range(3)}
 
 
-def _replace(text: str, marks: list[tuple[str, str]]) -> str:
-    for spelling, marked in marks:
-        text = text.replace(spelling, marked)
+def _replace(text: str, markers: list[tuple[str, str]]) -> str:
+    for spelling, marker in markers:
+        text = text.replace(spelling, marker)
     return text
 
 

@@ -12,43 +12,6 @@ from backstay.core.canonical import digest_value
 from backstay.core.errors import Damaged, InvalidInput
 from backstay.core.record import Record
 
-_PLACEHOLDER = r"\{([^\W\d]\w*)\}"
-_TOKEN = re.compile(r"\{\{|\}\}|" + _PLACEHOLDER + r"|[{}]")
-_LONE_PLACEHOLDER = re.compile(r"(?<![{$\\/])" + _PLACEHOLDER + r"(?!\})")
-
-
-@lru_cache(maxsize=64)
-def _parse(template: str) -> list[tuple[str, str | None]]:
-    """Splits a template into pieces of text, each with the variable that follows it."""
-    parts: list[tuple[str, str | None]] = []
-    start = 0
-    for token in _TOKEN.finditer(template):
-        if len(token[0]) == 1:
-            line = template.count("\n", 0, token.start()) + 1
-            raise InvalidInput(
-                f"line {line} of the template has a {token[0]} that is not part of a {{name}}",
-                hint="Write {{ and }} for braces that the model should see.",
-            )
-        parts.append((template[start : token.start()] + ("" if token[1] else token[0][0]), token[1]))
-        start = token.end()
-    return [*parts, (template[start:], None)]
-
-
-def template_variables(template: str) -> list[str]:
-    """Returns the names that a template uses, sorted. Raises `InvalidInput` for a stray brace."""
-    return sorted({name for _, name in _parse(template) if name})
-
-
-def apparent_variables(text: str) -> list[str]:
-    """Returns the names in a plain text that look like a template's variables."""
-    return sorted(set(_LONE_PLACEHOLDER.findall(text)))
-
-
-def fill(template: str, values: Mapping[str, object]) -> str:
-    """Puts each value in as text. Braces inside a value are not read."""
-    return "".join(text if name is None else text + str(values[name]) for text, name in _parse(template))
-
-
 MANIFEST_VERSION = 1
 USUAL_KEY_LIFETIME = 86400.0
 """Assumed for a tool with no `key_lifetime`. Stripe, for one, may forget an idempotency key after a day."""
@@ -57,6 +20,12 @@ InFlight = Literal["replan", "drain", "cancel"]
 Schema = dict[str, Any]
 FileDigests = dict[str, str]
 """POSIX path, relative to the manifest, to the digest of the file's stored bytes."""
+
+_HOW_TO_MEND = "Mend it from the files that it was made of: `backstay release create DIR --reason TEXT`."
+
+_PLACEHOLDER = r"\{([^\W\d]\w*)\}"
+_TOKEN = re.compile(r"\{\{|\}\}|" + _PLACEHOLDER + r"|[{}]")
+_LONE_PLACEHOLDER = re.compile(r"(?<![{$\\/])" + _PLACEHOLDER + r"(?!\})")
 
 
 class Content(Record, frozen=True):
@@ -67,6 +36,8 @@ class Content(Record, frozen=True):
 
 
 class Model(Content, frozen=True):
+    """A model, as the manifest names and describes it."""
+
     id: str | None = None
     pinned: bool | None = None
     context_window: int | None = None
@@ -89,6 +60,8 @@ class NamedModel(Model, frozen=True):
 
 
 class Prompt(Content, frozen=True):
+    """A prompt's text, and the file that it came from."""
+
     path: str
     text: str
     variables: list[str] | None = None
@@ -107,7 +80,7 @@ class EntryPoint(Content, frozen=True):
 
 
 class ToolSettings(Content, frozen=True, kw_only=True):
-    """What a manifest and a release say of a tool in the same words."""
+    """The settings of a tool that a release takes from the manifest unchanged."""
 
     python: str | None = None
     """`module:name`. Without it the caller sends the request, as the MCP gateway does."""
@@ -139,16 +112,17 @@ class ToolSettings(Content, frozen=True, kw_only=True):
         return self.effect == "read" or self.on_error == "failed"
 
     def functions(self) -> dict[str, str]:
-        """Each `module:name` that the tool names, by its key in the manifest."""
+        """Returns each `module:name` that the tool names, by its key in the manifest."""
         keys = ("python", "reconcile", "compensate", "reconcile_compensation")
         return {key: reference for key in keys if (reference := getattr(self, key)) is not None}
 
     def references(self) -> list[str]:
+        """Returns each `module:name` that the tool names."""
         return list(self.functions().values())
 
 
 class Tool(ToolSettings, frozen=True):
-    """With what the release found in the manifest's folder."""
+    """A tool of a release: its settings, with the schema and the code that were found for it."""
 
     schema: Schema
     schema_path: str | None = None
@@ -162,12 +136,16 @@ class Tool(ToolSettings, frozen=True):
 
 
 class Limits(Content, frozen=True):
+    """The default timeout of a call in seconds, how often a call is retried, and how many runs may be queued."""
+
     timeout: float = 30.0
     retries: int = 2
     queue: int = 1000
 
 
 class Runtime(Content, frozen=True):
+    """The Python, the packages and the host program that a release runs on."""
+
     python: str | None = None
     packages: list[str] = []
     check: list[str] = []
@@ -181,6 +159,8 @@ class Runtime(Content, frozen=True):
 
 
 class Environment(Content, frozen=True):
+    """The place where a release expects to run, which workers attest."""
+
     workspace: str | None = None
     browser_profile: str | None = None
     network: str | None = None
@@ -199,7 +179,7 @@ class Format(Content, frozen=True):
 
 
 class OutsideCheck(Content, frozen=True):
-    """Says whether the release can read state that Backstay doesn't hold."""
+    """A function or a command that says whether the release can read state that Backstay doesn't hold."""
 
     python: str | None = None
     command: list[str] = []
@@ -210,6 +190,8 @@ class OutsideCheck(Content, frozen=True):
 
 
 class Contract(Content, frozen=True):
+    """What a release can read of other releases' state and work, and what becomes of its runs when it is replaced."""
+
     state: Format = Format()
     queue: Format = Format()
     checks: dict[str, OutsideCheck] = {}
@@ -221,13 +203,13 @@ class Contract(Content, frozen=True):
     """Components whose behaviour doesn't depend on the others."""
 
     def references(self) -> list[str]:
-        """Each `module:name` that the contract names."""
+        """Returns each `module:name` that the contract names."""
         names = (self.state.reader, self.queue.reader, *(check.python for check in self.checks.values()))
         return [name for name in names if name]
 
 
 class Spec(Content, frozen=True):
-    """All that the digest covers."""
+    """The content of a release: all that its digest covers."""
 
     agent: str
     tools: dict[str, Tool]
@@ -243,11 +225,12 @@ class Spec(Content, frozen=True):
     entry: EntryPoint | None = None
 
     def digest(self) -> str:
-        """The release's identity. With an entry, it is the same for a flat and a `src` layout."""
+        """Returns the release's identity. With an entry, it is the same for a flat and a `src` layout."""
         spec = _without_src(self) if self.entry else self
         return digest_value({"agent": self.agent, "components": spec.component_digests()})
 
     def components(self) -> dict[str, Any]:
+        """Returns the parts that are compared and mixed one by one, by names such as `model` and `tools.refund`."""
         return {
             "model": self.model,
             "sampling": self.sampling,
@@ -263,22 +246,25 @@ class Spec(Content, frozen=True):
         }
 
     def component_digests(self) -> dict[str, str]:
+        """Returns the digest of each component."""
         return {name: digest_value(part) for name, part in self.components().items()}
 
     def stored_files(self) -> FileDigests:
-        """Every file kept as bytes. Prompts and schemas are kept in the spec itself."""
+        """Returns every file that is kept as bytes. Prompts and schemas are kept in the spec itself."""
         code = {path: digest for tool in self.tools.values() for path, digest in tool.code.items()}
         return code | (self.entry.code if self.entry else {}) | self.contract.code | self.files
 
     def every_model(self) -> dict[str, NamedModel]:
-        """The main model and each named one, with their sampling, by component."""
+        """Returns the main model and each named one, with their sampling, by component."""
         main = NamedModel(**asdict(self.model), sampling=self.sampling)
         return {"model": main} | {f"models.{name}": model for name, model in sorted(self.models.items())}
 
     def credential_names(self) -> set[str]:
+        """Returns the environment variables that the tools and the runtime need."""
         return {*self.runtime.credentials, *(name for tool in self.tools.values() for name in tool.credentials)}
 
     def timeout_of(self, tool: str) -> float:
+        """Returns the seconds that one call of a tool may take."""
         return self.tools[tool].timeout or self.limits.timeout
 
 
@@ -311,6 +297,8 @@ class Bundle(Record, frozen=True):
 
 
 class Release(Record, frozen=True):
+    """A stored release. An agent reads its model, prompts, sampling and tools from this."""
+
     id: str
     digest: str
     spec: Spec
@@ -322,6 +310,7 @@ class Release(Record, frozen=True):
 
     @property
     def model(self) -> Model:
+        """The main model."""
         return self.spec.model
 
     @property
@@ -338,7 +327,7 @@ class Release(Record, frozen=True):
             return prompt.text
         if missing := [variable for variable in prompt.variables if variable not in values]:
             raise InvalidInput(f"prompts.{name} of {self.id} needs a value for {', '.join(missing)}")
-        return fill(prompt.text, values)
+        return _fill(prompt.text, values)
 
     def model_for(self, name: str | None = None) -> NamedModel:
         """Returns the named model with its sampling, or the main one if the release has none of that name."""
@@ -347,27 +336,60 @@ class Release(Record, frozen=True):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        # A copy, because every run of the release shares this record.
+        """The main model's sampling settings, as a copy that the caller may change."""
         return msgspec.json.decode(msgspec.json.encode(self.spec.sampling), type=dict[str, Any])
 
     @property
     def tools(self) -> dict[str, Tool]:
+        """The tools, by name."""
         return dict(self.spec.tools)
 
 
-_HOW_TO_MEND = "Mend it from the files that it was made of: `backstay release create DIR --reason TEXT`."
-
-
 def spec_damage(release: Release) -> Damaged | None:
-    """The error to raise if a release's prompts, tools and settings are not those that its digest names."""
+    """Returns the error to raise if a release's prompts, tools and settings are not those that its digest names."""
     if release.spec.digest() == release.digest:
         return None
     return Damaged(f"{release.id} no longer matches its digest", hint=_HOW_TO_MEND)
 
 
 def file_damage(release: Release, intact: Container[str]) -> Damaged | None:
-    """The error to raise if the digest of one of a release's files is not among those of the intact ones."""
+    """Returns the error to raise if one of a release's files is not among the `intact` digests."""
     for path, digest in release.spec.stored_files().items():
         if digest not in intact:
             return Damaged(f"the file {path} of {release.id} no longer matches its digest", hint=_HOW_TO_MEND)
     return None
+
+
+@lru_cache(maxsize=64)
+def _parse_template(template: str) -> list[tuple[str, str | None]]:
+    """Splits a prompt template into pieces of text, each with the variable that follows it.
+
+    A template is written as for `str.format`, with only plain names between the braces.
+    """
+    parts: list[tuple[str, str | None]] = []
+    start = 0
+    for token in _TOKEN.finditer(template):
+        if len(token[0]) == 1:
+            line = template.count("\n", 0, token.start()) + 1
+            raise InvalidInput(
+                f"line {line} of the template has a {token[0]} that is not part of a {{name}}",
+                hint="Write {{ and }} for braces that the model should see.",
+            )
+        parts.append((template[start : token.start()] + ("" if token[1] else token[0][0]), token[1]))
+        start = token.end()
+    return [*parts, (template[start:], None)]
+
+
+def template_variables(template: str) -> list[str]:
+    """Returns the names that a template uses, sorted. Raises `InvalidInput` for a stray brace."""
+    return sorted({name for _, name in _parse_template(template) if name})
+
+
+def apparent_variables(text: str) -> list[str]:
+    """Returns the names in a plain text that look like a template's variables."""
+    return sorted(set(_LONE_PLACEHOLDER.findall(text)))
+
+
+def _fill(template: str, values: Mapping[str, object]) -> str:
+    """Puts each value in as text. Braces inside a value are not read."""
+    return "".join(text if name is None else text + str(values[name]) for text, name in _parse_template(template))

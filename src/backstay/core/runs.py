@@ -1,4 +1,8 @@
-"""A run: one unit of work, and what its holder and the store say to each other about it."""
+"""A run, which is one unit of work, and the requests and answers by which a caller enters, saves and leaves it.
+
+The caller that entered a run last is its *holder*, and the store knows it by a random token in the field `holder`. Only
+the holder may make calls, save state or leave.
+"""
 
 from collections.abc import Collection
 from enum import StrEnum
@@ -23,6 +27,8 @@ or payload, or got an unfinished `turn` of a release that it can't serve.
 
 
 class RunStatus(StrEnum):
+    """Where a run stands."""
+
     QUEUED = "QUEUED"
     RUNNING = "RUNNING"
     INTERRUPTED = "INTERRUPTED"
@@ -36,12 +42,15 @@ class RunStatus(StrEnum):
 
 
 class RunRow(Record, frozen=True):
+    """A run as the store keeps it, without its payload and state."""
+
     id: str
     tenant: str | None
     release: str
     status: RunStatus
     turn: int
     holder: str | None
+    """The token of the caller that is inside the run, if one is."""
     worker: str | None
     bound_epoch: int
     """The epoch at which it was bound to its release."""
@@ -58,7 +67,7 @@ class RunRow(Record, frozen=True):
 
 
 class Place(Record, frozen=True):
-    """Where a run is taken up, as far as a canary's scope cares."""
+    """The worker and the workspace in which a run is entered, which a canary's scope may name."""
 
     worker: str | None = None
     workspace: str | None = None
@@ -68,13 +77,13 @@ class TurnMessage(Record, frozen=True):
     """The user's message that a run is entered for."""
 
     digest: str | None
-    """Of its id, which tells a redelivery from a new message. None if it has no id."""
+    """The digest of its id, which tells a redelivery from a new message. None if it has no id."""
     has_history: bool = False
     """The caller has a model's history, which shows what was seen of an earlier turn that broke off."""
 
     @classmethod
     def with_id(cls, message_id: object, *, has_history: bool = False) -> "TurnMessage":
-        """Only a digest is kept, because an id may hold anything of a user's."""
+        """Returns the message with this id. Only a digest is kept, because an id may hold a user's data."""
         if message_id in (None, ""):
             return cls(None, has_history)
         return cls(digest_bytes(str(message_id).encode(errors="surrogatepass")), has_history)
@@ -85,14 +94,17 @@ class BeganOffline(Record, frozen=True):
 
     planned_at: PlannedAt = field(name="stamp")
     at: float
-    """By the worker's estimate of the store's clock."""
+    """When, by the worker's estimate of the store's clock."""
 
 
 class RunEntry(Record, frozen=True):
+    """A request to enter a run, and so to become its holder."""
+
     run: str
     tenant: str | None
     again: Again | None
     holder: str
+    """A new token, by which the store will know this caller."""
     worker: str
     place: Place
     serves: tuple[str, ...]
@@ -132,13 +144,15 @@ class EarlierWrite(Record, frozen=True, array_like=True):
         return self.slot.partition(".")[0].partition(":")[0]
 
     def counts_in(self, turns: Collection[int]) -> bool:
-        """Whether it bears on the calls of any of these turns. An unknown effect bears on all."""
+        """Says whether it bears on the calls of any of these turns. An unknown effect bears on all."""
         if self.outcome == Outcome.UNKNOWN or self.turn in turns:
             return True
         return self.carried_to is not None and any(self.turn < turn <= self.carried_to for turn in turns)
 
 
 class Entered(Record, frozen=True, tag=True):
+    """The answer that the caller now holds the run, with what it needs to go on where earlier holders stopped."""
+
     release: str
     epoch: int
     tenant: str | None
@@ -147,27 +161,28 @@ class Entered(Record, frozen=True, tag=True):
     payload: Any = None
     earlier: list[EarlierWrite] = []
     rekeyed: list[str] = []
-    """Those of them that were made under another key template than this release has."""
+    """The ids of the earlier writes that were made under another key template than this release has."""
     put_to_approval: list[str] = []
     """The slots of the turn's writes that needed approval."""
+    replays: list[int] = []
+    """The earlier turns that had this turn's message."""
 
     def identities(self) -> set[str]:
-        """The slot, less its ordinal, of each earlier write that an equal call must be matched with."""
+        """Returns the slot, less its ordinal, of each earlier write that an equal call must be matched with."""
         return {slot.partition(".")[0] for slot in (*(effect.slot for effect in self.earlier), *self.put_to_approval)}
-
-    replays: list[int] = []
-    """The turns that took this turn's message before."""
 
 
 class Unchecked(Record, frozen=True, tag=True):
-    """The run belongs to a release that the worker has yet to check itself against. Nothing changed."""
+    """The answer that the worker must first check that it can serve the run's release. Nothing changed."""
 
     release: str
     records: list[StoredRecord] = []
-    """For the release's reader, which only a worker can run."""
+    """The records to put to the release's reader, which only a worker can run."""
 
 
 class RunExit(Record, frozen=True):
+    """A request to leave a run, which says how the turn ended."""
+
     run: str
     holder: str
     raised: bool
@@ -181,6 +196,8 @@ class RunExit(Record, frozen=True):
 
 
 class StateSave(Record, frozen=True):
+    """A request to save a run's state. `body` is JSON, and `version` that of its format."""
+
     run: str
     holder: str
     version: int
@@ -191,6 +208,8 @@ class StateSave(Record, frozen=True):
 
 
 class StateHeader(Record, frozen=True):
+    """Who saved a run's state, and when, without the state itself."""
+
     run: str
     release: str
     version: int
@@ -199,5 +218,7 @@ class StateHeader(Record, frozen=True):
 
 
 class SavedState(StateHeader, frozen=True):
+    """A run's saved state. `body` and `unseen` are those of its `StateSave`, as JSON."""
+
     unseen: str
     body: str

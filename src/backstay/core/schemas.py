@@ -1,4 +1,8 @@
-"""Reading values by their JSON Schema: validating, converting, filling defaults and spelling equal values alike."""
+"""Reads values by their JSON Schema: validating, converting, filling defaults and spelling equal values alike.
+
+It needs only the schema, so a worker, the fence and a caller in another language all come to the same result. It never
+fetches anything.
+"""
 
 import math
 import re
@@ -15,7 +19,7 @@ from uuid import UUID
 
 from backstay.core.calls import short_digest
 from backstay.core.errors import InvalidInput
-from backstay.core.values import canonical, encode
+from backstay.core.values import canonical_json, encode
 
 if TYPE_CHECKING:
     import jsonschema_rs
@@ -24,8 +28,23 @@ Validator: TypeAlias = "jsonschema_rs.Validator"
 
 _MOST_BYTES_EXPLAINED = 2**14
 
+_BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})
+_NUMBERS = frozenset({"integer", "number"})
+_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+# The words that pydantic takes, and so all three frameworks.
+_BOOLEANS = dict.fromkeys(("1", "on", "t", "true", "y", "yes"), True)
+_BOOLEANS |= dict.fromkeys(("0", "off", "f", "false", "n", "no"), False)
+_INTEGER = re.compile(r"\s*[+-]?\d[\d_]*(\.0+)?\s*", re.ASCII)
+_FINER_THAN_MICROSECONDS = re.compile(r"[.,]\d{6}0*[1-9]")
+_MOST_DIGITS = 400
+_MOST_SHAPES_KEPT = 4096
+
+ANY_VALUE: dict[str, Any] = {}
+"""The schema that says nothing."""
+
 
 def compile_schema(schema: Any) -> Validator:
+    """Returns a validator, or raises `InvalidInput` if the schema is not valid. `format` is not asserted."""
     import jsonschema_rs  # Most commands validate nothing.
 
     try:
@@ -35,7 +54,7 @@ def compile_schema(schema: Any) -> Validator:
 
 
 def violation(validator: Validator, value: Any) -> str | None:
-    """The first few things wrong with the value, each with its place."""
+    """Describes the first few things wrong with the value, each with its place. It returns None for a valid value."""
     if validator.is_valid(value):
         return None
     problems = []
@@ -60,7 +79,7 @@ def _first_errors(validator: Validator, value: Any) -> "list[jsonschema_rs.Valid
 
 
 def defaults_of(schema: dict[str, Any]) -> dict[str, Any]:
-    """What a call that leaves an argument out is given."""
+    """Returns the default of each top-level argument that has one."""
     properties = schema.get("properties", {})
     return {name: rule["default"] for name, rule in properties.items() if isinstance(rule, dict) and "default" in rule}
 
@@ -68,21 +87,6 @@ def defaults_of(schema: dict[str, Any]) -> dict[str, Any]:
 def refuse_to_fetch(uri: str) -> NoReturn:
     """Stands in for the library's retriever, which would download a `$ref`."""
     raise ValueError("a $ref must point inside the schema")
-
-
-_BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})
-_NUMBERS = frozenset({"integer", "number"})
-_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-# The words that pydantic takes, and so all three frameworks.
-_BOOLEANS = dict.fromkeys(("1", "on", "t", "true", "y", "yes"), True)
-_BOOLEANS |= dict.fromkeys(("0", "off", "f", "false", "n", "no"), False)
-_INTEGER = re.compile(r"\s*[+-]?\d[\d_]*(\.0+)?\s*", re.ASCII)
-_FINER_THAN_MICROSECONDS = re.compile(r"[.,]\d{6}0*[1-9]")
-_MOST_DIGITS = 400
-_MOST_SHAPES_KEPT = 4096
-
-ANY_VALUE: dict[str, Any] = {}
-"""The schema that says nothing."""
 
 
 class NotANumber(Exception):
@@ -112,11 +116,11 @@ class Shape:
         return types | {_TYPE_NAMES.get(type(constant), "object") for constant in self._constants}
 
     def member(self, name: str) -> "Shape":
-        """The shape of one member of an object."""
+        """Returns the shape of one member of an object."""
         return self._members.get(name) or self._other_members
 
     def converted(self, args: dict[str, Any]) -> dict[str, Any]:
-        """Arguments that the whole schema refuses, with text turned into the numbers and booleans that it asks for."""
+        """Returns the arguments with text turned into the numbers and booleans asked for, unless they are valid."""
         converted: dict[str, Any] = args if self.validator.is_valid(args) else self._converted(args)
         return converted
 
@@ -133,7 +137,7 @@ class Shape:
         return value
 
     def filled(self, value: Any) -> Any:
-        """The value with the defaults of what it leaves out, at any depth."""
+        """Returns the value with the defaults of what it leaves out, at any depth."""
         if not self._has_defaults:
             return value
         if self._has_inner_defaults:
@@ -141,7 +145,7 @@ class Shape:
         return self.defaults | value if self.defaults and isinstance(value, dict) else value
 
     def normal(self, value: Any) -> Any:
-        """One spelling for equal decimals, UUIDs and times."""
+        """Returns the value with one spelling for equal decimals, UUIDs and times."""
         if not self.has_spellings:
             return value
         if isinstance(value, str) and self._respell:
@@ -150,7 +154,7 @@ class Shape:
         return self._map(value, Shape.normal)
 
     def without_defaults(self, value: Any) -> Any:
-        """A normal value less each member that equals its default.
+        """Returns a normal value less each member that equals its default.
 
         Defaults are left out, not filled in, so that a release which adds an optional argument changes no call.
         """
@@ -163,11 +167,15 @@ class Shape:
         return self._map(value, Shape.without_defaults) if self._has_inner_defaults else value
 
     def identity(self, value: Any) -> Any:
-        """What is the same for all arguments that give a tool equal values."""
+        """Returns a value that is the same for all arguments that give a tool equal values."""
         return self.without_defaults(self.normal(value))
 
     def comparable(self, value: Any, tool: "Shape") -> Any:
-        """The value as this rule must see it: JSON Schema's bounds pass all text, and its constants are spellings."""
+        """Returns a tool's arguments as this shape, which is a rule of the policy, must judge them.
+
+        JSON Schema's bounds pass all text, so text that spells a number becomes that number. Its constants match by
+        spelling, so a value that equals one takes that constant's spelling.
+        """
         if not self._branches:
             return value
         if isinstance(value, dict):
@@ -286,7 +294,7 @@ _shapes: dict[int, Shape] = {}
 
 
 def shape_of(schema: Any) -> Shape:
-    """The shape of a whole schema. It is kept for the next call, so the schema must not change."""
+    """Returns the shape of a whole schema. It is kept for the next call, so the schema must not change."""
     shape = _shapes.get(id(schema))
     if shape is None:
         if len(_shapes) >= _MOST_SHAPES_KEPT:
@@ -297,22 +305,18 @@ def shape_of(schema: Any) -> Shape:
 
 
 def digest_of(args: Any) -> str:
-    """The digest of arguments as they are spelt."""
-    return short_digest(_text(args))
+    """Returns the digest of arguments as they are spelt."""
+    return short_digest(canonical_json(args))
 
 
 def is_digest_of(digest: str, args: Any, schema: Any) -> bool:
-    """Whether the digest is that of these arguments, as they are spelt or in their normal form."""
+    """Says whether the digest is that of these arguments, as they are spelt or in their normal form."""
     return digest == digest_of(args) or digest == digest_of(shape_of(schema).identity(args))
-
-
-def _text(value: Any) -> bytes:
-    return canonical(encode(value))
 
 
 def _is_same(one: Any, other: Any) -> bool:
     # To Python, True equals 1.
-    return one is other or (one == other and _text(one) == _text(other))
+    return one is other or (one == other and canonical_json(one) == canonical_json(other))
 
 
 def _listed(value: Any) -> list[Any]:
@@ -331,16 +335,21 @@ def _reachable(root: Any, schemas: list[Any], step: Callable[[dict[str, Any]], l
 def _referent(root: Any, reference: Any) -> Any:
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
+    return follow_pointer(root, reference)
+
+
+def follow_pointer(value: Any, fragment: str) -> Any:
+    """Returns the part of a value that a URI fragment such as `#/$defs/Order` points to, or None if there is none."""
     try:
-        for step in unquote(reference).split("/")[1:]:
-            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
+        for step in unquote(fragment).split("/")[1:]:
+            value = value[int(step) if isinstance(value, list) else step.replace("~1", "/").replace("~0", "~")]
     except (LookupError, TypeError, ValueError):
         return None
-    return root
+    return value
 
 
 def _alternatives(schema: dict[str, Any]) -> list[Any]:
-    """The subschemas that apply to the same place as the schema."""
+    """Returns the subschemas that apply to the same place as the schema."""
     combined = [each for keyword in ("allOf", "anyOf", "oneOf") for each in schema.get(keyword, ())]
     return [*combined, *map(schema.get, ("not", "if", "then", "else")), *schema.get("dependentSchemas", {}).values()]
 
@@ -367,13 +376,13 @@ def _accepts_text(schema: dict[str, Any]) -> bool:
 
 
 def _is_decimal(schema: dict[str, Any]) -> bool:
-    """pydantic writes a Decimal as a number or a string, in that order."""
+    """Says whether the schema is of a Decimal, which pydantic writes as a number or a string, in that order."""
     types = [branch.get("type") for branch in schema.get("anyOf", ()) if isinstance(branch, dict)]
     return types in (["number", "string"], ["number", "string", "null"]) or schema.get("format") == "decimal"
 
 
 def as_decimal(text: str) -> Decimal | None:
-    """The finite number that a text spells, if it spells one."""
+    """Returns the finite number that a text spells, if it spells one."""
     try:
         number = Decimal(text) if len(text) <= _MOST_DIGITS else None
     except ArithmeticError:

@@ -7,16 +7,6 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
-
-class RedactionScope(IntEnum):
-    """Where a value is redacted."""
-
-    NOWHERE = 0
-    MESSAGES = 1
-    """As a whole word in errors. It is short or a plain word, so arguments and receipts may hold it by chance."""
-    EVERYWHERE = 2
-
-
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SUFFIXES = re.compile(r"prod|production|live|test|dev|staging|sandbox|old|new|base|b|v|value|str")
 _CREDENTIAL_ENDING = re.compile(
@@ -51,80 +41,6 @@ _PLAIN_WORDS = re.compile(r"[A-Z]?[a-z]+([ _.-][a-z]+)*|[A-Z]+|[\d.]+")
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{16,}")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _SHORTEST, _SHORTEST_IN_DATA, _SHORTEST_PHRASE = 4, 8, 16
-
-
-@lru_cache(maxsize=4096)
-def _normalized(name: str) -> str:
-    """Returns `stripe_api_key` for `stripeApiKey`, `Stripe-API-Key` and `STRIPE_API_KEY_PROD`."""
-    words = [word.lower() for word in _WORD.findall(name)]
-    while len(words) > 1 and _SUFFIXES.fullmatch(words[-1]):
-        words.pop()
-    return "_".join(words)
-
-
-@lru_cache(maxsize=4096)
-def is_credential_field(name: str) -> bool:
-    """Whether a field of this name holds a secret in anyone's data. A bare `token` or `key` is often an id."""
-    return bool(_CREDENTIAL_ENDING.search(_normalized(name)))
-
-
-@lru_cache(maxsize=4096)
-def is_secret_name(name: str) -> bool:
-    """Whether a variable is named like a secret: `STRIPE_KEY` is, and `SORT_KEY` and `MAX_TOKENS` are not."""
-    if is_credential_field(name):
-        return True
-    normal = _normalized(name)
-    *_, before, last = "", *normal.split("_")
-    if last in ("key", "token"):
-        return not _NOT_SECRET.fullmatch(before) or bool(_SERVICE_KEY.search(normal))
-    return bool(_SECRET_ENDING.search(normal))
-
-
-def is_plain_key(name: str) -> bool:
-    """Whether the name says only "key", so that its value must show that it is a secret."""
-    return _normalized(name).rpartition("_")[2] == "key" and not is_credential_field(name)
-
-
-def is_placeholder(value: str) -> bool:
-    """Whether the value only stands for a secret, as `${TOKEN}` and `****` do."""
-    return bool(_PLACEHOLDER.fullmatch(value))
-
-
-def looks_random(value: str) -> bool:
-    """Whether the value looks generated, and not chosen by a person."""
-    if any(not (run.isalpha() or run.isdigit()) for run in _LONG_RUN.findall(value)):
-        return True
-    kinds = (str.islower, str.isupper, str.isdigit)
-    return len(value) >= 20 and not {" ", "."} & set(value) and all(any(map(kind, value)) for kind in kinds)
-
-
-def scope_of(name: str, value: str, *, declared: bool = False) -> RedactionScope:
-    """Where to redact the value of a secret. `declared` means that its owner said that it is one."""
-    if len(value) < _SHORTEST or _COMMON_VALUES.fullmatch(value.lower()):
-        return RedactionScope.NOWHERE
-    is_plain = bool(_PLAIN_WORDS.fullmatch(value))
-    if declared:
-        return RedactionScope.EVERYWHERE if len(value) >= _SHORTEST_IN_DATA else RedactionScope.MESSAGES
-    is_location = _PATH.fullmatch(value) or _ADDRESS.fullmatch(value)
-    if is_placeholder(value) or is_location or (is_plain and value[0].isdigit() and len(value) < 8):
-        return RedactionScope.NOWHERE
-    if is_plain_key(name) or "://" in value:
-        is_key = looks_random(value) or (_normalized(name) != "key" and _UUID.search(value))
-        return RedactionScope.EVERYWHERE if is_key else RedactionScope.NOWHERE
-    return (
-        RedactionScope.EVERYWHERE
-        if len(value) >= (_SHORTEST_PHRASE if is_plain else _SHORTEST_IN_DATA)
-        else RedactionScope.MESSAGES
-    )
-
-
-class Span(NamedTuple):
-    """Where a secret lies in a text, and what to call it."""
-
-    start: int
-    end: int
-    name: str
-
 
 # Ids that only name a key, such as AWS's AKIA…, are left out: a compensator needs them to delete it.
 _KEY_PREFIXES = (
@@ -169,8 +85,90 @@ _KEY_CHARACTERS = bytes(1 if chr(byte).isalnum() or chr(byte) in "_-./" else 0 f
 _KEY_RUN = b"\1" * 19
 
 
+class RedactionScope(IntEnum):
+    """Where a value is redacted."""
+
+    NOWHERE = 0
+    MESSAGES = 1
+    """As a whole word in errors. It is short or a plain word, so arguments and receipts may hold it by chance."""
+    EVERYWHERE = 2
+
+
+class Span(NamedTuple):
+    """Where a secret lies in a text, and what to call it."""
+
+    start: int
+    end: int
+    name: str
+
+
+@lru_cache(maxsize=4096)
+def _normalized(name: str) -> str:
+    """Returns `stripe_api_key` for `stripeApiKey`, `Stripe-API-Key` and `STRIPE_API_KEY_PROD`."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    while len(words) > 1 and _SUFFIXES.fullmatch(words[-1]):
+        words.pop()
+    return "_".join(words)
+
+
+@lru_cache(maxsize=4096)
+def is_credential_field(name: str) -> bool:
+    """Says whether a field of this name holds a secret in anyone's data. A bare `token` or `key` is often an id."""
+    return bool(_CREDENTIAL_ENDING.search(_normalized(name)))
+
+
+@lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    """Says whether a variable is named like a secret: `STRIPE_KEY` is, and `SORT_KEY` and `MAX_TOKENS` are not."""
+    if is_credential_field(name):
+        return True
+    normal = _normalized(name)
+    *_, before, last = "", *normal.split("_")
+    if last in ("key", "token"):
+        return not _NOT_SECRET.fullmatch(before) or bool(_SERVICE_KEY.search(normal))
+    return bool(_SECRET_ENDING.search(normal))
+
+
+def is_plain_key(name: str) -> bool:
+    """Says whether the name says only "key", so that its value must show that it is a secret."""
+    return _normalized(name).rpartition("_")[2] == "key" and not is_credential_field(name)
+
+
+def _is_placeholder(value: str) -> bool:
+    """Says whether the value only stands for a secret, as `${TOKEN}` and `****` do."""
+    return bool(_PLACEHOLDER.fullmatch(value))
+
+
+def looks_random(value: str) -> bool:
+    """Says whether the value looks generated, and not chosen by a person."""
+    if any(not (run.isalpha() or run.isdigit()) for run in _LONG_RUN.findall(value)):
+        return True
+    kinds = (str.islower, str.isupper, str.isdigit)
+    return len(value) >= 20 and not {" ", "."} & set(value) and all(any(map(kind, value)) for kind in kinds)
+
+
+def scope_of(name: str, value: str, *, declared: bool = False) -> RedactionScope:
+    """Returns where to redact the value of a secret. `declared` means that its owner said that it is one."""
+    if len(value) < _SHORTEST or _COMMON_VALUES.fullmatch(value.lower()):
+        return RedactionScope.NOWHERE
+    is_plain = bool(_PLAIN_WORDS.fullmatch(value))
+    if declared:
+        return RedactionScope.EVERYWHERE if len(value) >= _SHORTEST_IN_DATA else RedactionScope.MESSAGES
+    is_location = _PATH.fullmatch(value) or _ADDRESS.fullmatch(value)
+    if _is_placeholder(value) or is_location or (is_plain and value[0].isdigit() and len(value) < 8):
+        return RedactionScope.NOWHERE
+    if is_plain_key(name) or "://" in value:
+        is_key = looks_random(value) or (_normalized(name) != "key" and _UUID.search(value))
+        return RedactionScope.EVERYWHERE if is_key else RedactionScope.NOWHERE
+    return (
+        RedactionScope.EVERYWHERE
+        if len(value) >= (_SHORTEST_PHRASE if is_plain else _SHORTEST_IN_DATA)
+        else RedactionScope.MESSAGES
+    )
+
+
 def may_hold_secret(text: bytes) -> bool:
-    """A quick test of text or JSON. If it is false, neither `in_data` nor `is_secret_field` would find anything.
+    """Tests text or JSON quickly. If it is false, neither `in_data` nor `is_secret_field` would find anything.
 
     Every call pays for it, and plain searches are many times faster than one regular expression.
     """
@@ -192,12 +190,12 @@ def _has_long_run(text: bytes) -> bool:
 
 
 def redaction_marker(name: str) -> str:
-    """The text that takes a secret's place."""
+    """Returns the text that takes a secret's place."""
     return f"[redacted {re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')[-100:] or 'secret'}]"
 
 
 def is_secret_field(name: str, value: str) -> bool:
-    """Whether a field of an argument or a receipt holds a secret."""
+    """Says whether a field of an argument or a receipt holds a secret."""
     if name.lower() in ("authorization", "proxy-authorization"):
         return bool((header := _AUTHORIZATION.fullmatch(value)) and looks_random(header[1]))
     return (
@@ -224,7 +222,7 @@ def in_data(text: str) -> Iterator[Span]:
         return
     yield from keys_in(text)
     for match in _URL_PASSWORD.finditer(text):
-        if not is_placeholder(match[1]):
+        if not _is_placeholder(match[1]):
             yield Span(*match.span(1), "password")
     for match in _QUERY_VALUE.finditer(text):
         if is_secret_field(match[1], match[2]):
@@ -264,7 +262,7 @@ def in_message(text: str) -> Iterator[Span]:
 
 
 def without(text: str, spans: Iterator[Span]) -> str:
-    """Returns the text with a mark in place of each span. Overlapping spans share one."""
+    """Returns the text with a marker in place of each span. Overlapping spans share one."""
     parts: list[str] = []
     position = 0
     for span in sorted(spans):

@@ -22,8 +22,19 @@ from backstay.core.values import checked_name
 from backstay.core.workers import is_same_place
 
 
+class Stage(StrEnum):
+    """Where a release stands, from its creation to its retirement."""
+
+    CANDIDATE = "candidate"
+    CANARY = "canary"
+    ACTIVE = "active"
+    OUTGOING = "outgoing"
+    DRAINING = "draining"
+    RETIRED = "retired"
+
+
 class CanaryScope(Record, frozen=True):
-    """Work that matches any one of these goes to the canary."""
+    """The work that a canary takes: any that matches one of these fields."""
 
     percent: float = 0
     tenants: list[str] = []
@@ -33,6 +44,7 @@ class CanaryScope(Record, frozen=True):
     """The percentages still to come."""
 
     def covers(self, release: str, run: str, tenant: str | None, place: Place) -> bool:
+        """Says whether the canary `release` takes this run."""
         if tenant in self.tenants or place.worker in self.workers or self.has_workspace(place.workspace):
             return True
         # Salted by the release, so that the same runs don't meet every canary.
@@ -40,9 +52,11 @@ class CanaryScope(Record, frozen=True):
         return bucket * 100 < self.percent
 
     def has_workspace(self, workspace: str | None) -> bool:
+        """Says whether the scope names this workspace."""
         return workspace is not None and any(is_same_place(workspace, wanted) for wanted in self.workspaces)
 
     def check(self) -> None:
+        """Raises `InvalidInput` if the scope takes no work or all of it, or if its ramp doesn't rise."""
         steps = [self.percent, *self.ramp]
         if not (self.percent or self.tenants or self.workers or self.workspaces):
             raise InvalidInput(
@@ -56,23 +70,15 @@ class CanaryScope(Record, frozen=True):
             checked_name(name, "a name in a canary's scope")
 
     def widened(self) -> "CanaryScope | None":
-        """The ramp's next step, or None if that is all the work."""
+        """Returns the scope at the ramp's next step, or None if that step is all the work."""
         return None if self.ramp[0] == 100 else replace(self, percent=self.ramp[0], ramp=self.ramp[1:])
 
     def describe(self) -> str:
+        """Returns the scope in words, such as `5% of runs, then 25%`."""
         named = {"tenants": self.tenants, "workers": self.workers, "workspaces": self.workspaces}
         parts = [f"{self.percent:g}% of runs"] if self.percent else []
         parts += [f"{kind} {', '.join(names)}" for kind, names in named.items() if names]
         return "; ".join(parts) + "".join(f", then {step:g}%" for step in self.ramp)
-
-
-class Stage(StrEnum):
-    CANDIDATE = "candidate"
-    CANARY = "canary"
-    ACTIVE = "active"
-    OUTGOING = "outgoing"
-    DRAINING = "draining"
-    RETIRED = "retired"
 
 
 @dataclass
@@ -96,18 +102,22 @@ class ToolRules:
 
     @cached_property
     def tool(self) -> Tool:
+        """The tool, as its release has it."""
         return self.spec.tools[self.name]
 
     @cached_property
     def timeout(self) -> float:
+        """The seconds that one call may take."""
         return self.spec.timeout_of(self.name)
 
     @cached_property
     def retries(self) -> int:
+        """How often a call may be retried, within the policy's bound."""
         return self.policy.limit(self.spec, "retries")
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
+        """The default of each argument that has one."""
         return defaults_of(self.tool.schema)
 
     @cached_property
@@ -128,6 +138,7 @@ class ToolRules:
             return str(error)
 
     def needs_approval(self, args: dict[str, Any]) -> bool:
+        """Says whether a call needs approval. It does if the rule can't judge its arguments."""
         rule = self._approval
         if isinstance(rule, bool):
             return rule
@@ -156,6 +167,8 @@ class ToolRules:
 
 @dataclass
 class LiveRelease:
+    """A release under which calls may be sent."""
+
     id: str
     stage: Stage
     since: int
@@ -165,20 +178,24 @@ class LiveRelease:
     scope: CanaryScope | None = None
     drift: list[str] = field(default_factory=list)
     damage: str | None = None
-    """That it, or the policy, doesn't match its digest. It then has no tools."""
+    """The error if it, or the policy, doesn't match its digest. It then has no tools."""
     keeps_its_runs: bool = False
     """It is outgoing, and its unfinished runs are to drain or be cancelled, so no other release takes them."""
 
     @cached_property
     def queue_schema(self) -> "Validator | None":
+        """The validator for the payloads of its queued runs, if it has a schema for them."""
         schema = self.spec.contract.queue.schema
         return None if schema is None else compile_schema(schema)
 
 
 @dataclass
 class Snapshot:
+    """The halt, the policy and the live releases of one agent at one epoch. The fence knows no other rules."""
+
     epoch: int
     halted: str | None
+    """The reason for the halt, if the agent is halted."""
     policy_id: str
     policy_since: int
     policy: Policy
@@ -186,10 +203,12 @@ class Snapshot:
 
     @cached_property
     def active(self) -> LiveRelease | None:
+        """The active release, if there is one."""
         return self._at(Stage.ACTIVE)
 
     @cached_property
     def canary(self) -> LiveRelease | None:
+        """The canary, if there is one."""
         return self._at(Stage.CANARY)
 
     @cached_property
@@ -217,7 +236,7 @@ class Snapshot:
         return chosen
 
     def superseded(self, planned_at: PlannedAt) -> str | None:
-        """What has been superseded since the stamp, if anything."""
+        """Says what has been superseded since a call was planned, or returns None if nothing has."""
         release = self.live.get(planned_at.release)
         if release is None or planned_at.epoch < release.since:
             return f"it was planned under {planned_at.release}, which was superseded"

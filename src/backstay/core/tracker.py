@@ -59,17 +59,18 @@ class CallTracker:
         self._rekeyed = set(entered.rekeyed)
         self._earlier = [effect for effect in entered.earlier if effect.may_stand]
         self._undelivered = {effect.id for effect in self._earlier if not effect.delivered}
-        # By turn and fingerprint, sets of ordinals as bits.
+        # By turn and fingerprint, the ordinals that were confirmed and those in use by a call, each as one bit.
         self._confirmed: dict[tuple[int, str], int] = {}
         self._open: dict[tuple[int, str], int] = {}
-        # By tool, then by position.
+        # By tool and position: unseen successes, unknown effects, and the deadline and id of each running write.
         self._unseen: dict[str, dict[_Position, EarlierWrite]] = {}
         self._unknown: dict[str, dict[_Position, str]] = {}
         self._sending: dict[str, dict[_Position, tuple[float, str]]] = {}
         # By fingerprint, the positions that an equal call retries, in order.
         self._to_retry: dict[str, dict[_Position, None]] = {}
-        # By fingerprint and step, what an earlier caller made. By fingerprint and model message, the first call's id.
+        # By fingerprint and step, the position of what an earlier holder made.
         self._made_at_step: dict[tuple[str, int], _Position] = {}
+        # By fingerprint and model message, the id and position of the first such call.
         self._first_in_message: dict[Hashable, tuple[str, _Position | None]] = {}
 
         for effect in self._earlier:
@@ -148,7 +149,7 @@ class CallTracker:
         )
 
     def _next_position(self, identity: str) -> _Position:
-        """An equal call retries the first unconfirmed effect. With none, it takes the lowest free ordinal."""
+        """Returns the position of the first unconfirmed equal effect, or else that of the lowest free ordinal."""
         for turn, slot in self._to_retry.get(identity, ()):
             if not self._open.get((turn, identity), 0) & _split(slot)[1]:
                 return turn, slot
@@ -260,7 +261,7 @@ class CallTracker:
                         self._confirm(*unconfirmed[intent_id], intent_id)
 
     def next_step(self) -> tuple[int, list[str]]:
-        """Begins a save or a model's step. Returns its number, and the slots that it must not vouch for."""
+        """Begins a save or a model's step. Returns its number, and the slots whose success it has not seen."""
         with self._lock:
             self.step += 1
             positions = [*chain(*self._unseen.values(), *self._unknown.values(), *self._sending.values())]
@@ -275,10 +276,10 @@ class CallTracker:
         """
         known = [effect for effect in self._earlier if effect.turn <= turn]
         # A slot doesn't say its turn. Equal calls are confirmed in order, so it names as many of the latest.
-        left_out, doubted = set(), Counter(unseen)
+        left_out, unseen_counts = set(), Counter(unseen)
         for effect in sorted(known, key=lambda effect: -effect.turn):
-            if effect.checkpoint < step and doubted[effect.slot]:
-                doubted[effect.slot] -= 1
+            if effect.checkpoint < step and unseen_counts[effect.slot]:
+                unseen_counts[effect.slot] -= 1
                 left_out.add(effect.id)
         with self._lock:
             self.step = max(self.step, step)

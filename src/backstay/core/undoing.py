@@ -7,12 +7,14 @@ from backstay.core.calls import Outcome
 from backstay.core.record import Record
 
 HOLD_PREFIX = "undo/"
-"""With an effect's id, the hold of its latest compensation. The index of holds lets only one row have it."""
+"""With an effect's id, the `hold` of its latest compensation. A unique index lets only one intent have that."""
 
 ItemStatus = Literal["open", "closed"]
 
 
 class UndoStatus(StrEnum):
+    """How far one effect is from being undone."""
+
     TO_UNDO = "to_undo"
     UNDO_FAILED = "undo_failed"
     IRREVERSIBLE = "irreversible"
@@ -27,6 +29,7 @@ class UndoStatus(StrEnum):
 
     @property
     def words(self) -> str:
+        """The status as a person reads it."""
         return _WORDS[self]
 
 
@@ -71,6 +74,7 @@ class UndoFacts(Record, frozen=True):
     attempt_id: str | None = None
 
     def standing(self, has_compensator: bool) -> UndoStatus:
+        """Returns the status that follows from these facts."""
         if self.undone:
             return UndoStatus.UNDONE
         if self.outcome != Outcome.SUCCEEDED:

@@ -34,11 +34,12 @@ _decode_whole_numbers = msgspec.json.Decoder(float_hook=_whole_as_integer).decod
 
 
 def to_text(value: Any) -> str:
+    """Returns the value as JSON text."""
     return encode(value).decode()
 
 
 def checked_json(value: Any, what: str, limit: int) -> bytes:
-    """The value as JSON that reads back equal, or an error that says why it has none."""
+    """Returns the value as JSON that reads back equal, or raises `InvalidInput` with the reason why it can't."""
     try:
         check_json(value)
         text = encode(value)
@@ -50,8 +51,13 @@ def checked_json(value: Any, what: str, limit: int) -> bytes:
 
 
 def canonical(text: bytes) -> bytes:
-    """One spelling for equal JSON. Unlike RFC 8785 it keeps 64-bit integers exact."""
+    """Respells JSON so that equal values have equal text. Unlike RFC 8785, it keeps 64-bit integers exact."""
     return _encode_sorted(_decode_whole_numbers(text))
+
+
+def canonical_json(value: Any) -> bytes:
+    """Returns the value as JSON, in the spelling that `canonical` gives."""
+    return canonical(encode(value))
 
 
 def check_json(value: Any, depth: int = MAX_DEPTH) -> None:
@@ -77,17 +83,19 @@ def check_json(value: Any, depth: int = MAX_DEPTH) -> None:
 
 
 def storable(text: str) -> str:
-    """The text less what a database refuses: NUL and lone surrogates."""
+    """Returns the text with a replacement for what a database refuses: NUL and lone surrogates."""
     return _UNSTORABLE.sub("\ufffd", text)
 
 
 def checked_name(name: Any, what: str) -> str:
+    """Returns a name or an id that a user gave, or raises `InvalidInput` if it can't be stored."""
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or _CONTROL.search(name):
         raise InvalidInput(f"{what} must be text of 1 to {MAX_NAME_LENGTH} characters, with no control characters")
     return name
 
 
 def checked_reason(reason: str | None, what: str = "a reason") -> str:
+    """Returns an operator's reason with its secrets redacted. Raises `InvalidInput` if it is empty or too long."""
     if not reason or not reason.strip():
         raise InvalidInput(f"{what} is needed, for the record", hint="Add --reason TEXT.")
     if len(reason) > MAX_TEXT_LENGTH:
@@ -96,12 +104,12 @@ def checked_reason(reason: str | None, what: str = "a reason") -> str:
 
 
 def note(text: str) -> str:
-    """Free text that must never be the cause of a refusal, cut to fit."""
+    """Returns free text redacted and cut to fit, for a place where a long text must not cause a refusal."""
     return _without_keys(text).strip()[:MAX_TEXT_LENGTH]
 
 
 def _without_keys(text: str) -> str:
-    """An operator may paste a provider's error into a reason, which can't be erased and goes out in webhooks."""
+    """Redacts a reason. It may hold a provider's error, and it can't be erased and goes out in webhooks."""
     # Imported here, since most commands never need its regular expressions.
     from backstay.core.secrets import in_data, without
 

@@ -1,4 +1,4 @@
-"""Workers, and what they attest."""
+"""Workers, what they say of themselves, and which releases they can therefore serve."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
@@ -6,11 +6,14 @@ from pathlib import PurePosixPath
 from backstay.core.models import named_provider
 from backstay.core.record import Record
 from backstay.core.release import Environment, FileDigests, Release, Spec
+from backstay.core.wording import first_few
 
 
 class Attestation(Record, frozen=True):
+    """What a worker says of its own code, packages and environment."""
+
     files: FileDigests = {}
-    """What it has loaded and, for the rest, what it would load. Empty for a file that it lacks."""
+    """The digest of each file as it has loaded it, or would load it. Empty for a file that it lacks."""
     python: str = ""
     packages: dict[str, str] = {}
     """Installed versions, by name as releases spell it. Empty for a package that it lacks."""
@@ -31,6 +34,8 @@ class Attestation(Record, frozen=True):
 
 
 class Worker(Record, frozen=True):
+    """A process that holds a lease."""
+
     id: str
     name: str
     release: str | None
@@ -40,7 +45,7 @@ class Worker(Record, frozen=True):
 
 
 def cannot_serve(attestation: Attestation, digest: str, spec: Spec) -> dict[str, str]:
-    """By component, what the attestation shows to differ. What it does not mention counts as fitting."""
+    """Returns, by component, why a worker can't serve a release. What it doesn't attest counts as fitting."""
     problems = dict(attestation.refusals.get(digest, {}))
     groups = {f"tools.{name}": tool.code for name, tool in spec.tools.items()}
     groups["entry"] = spec.entry.code if spec.entry else {}
@@ -58,7 +63,7 @@ def cannot_serve(attestation: Attestation, digest: str, spec: Spec) -> dict[str,
 
 
 def unbuildable_models(attestation: Attestation, spec: Spec) -> dict[str, str]:
-    """By component, why the worker can't build one of the release's models."""
+    """Returns, by component, why the worker can't build one of the release's models."""
     problems = {}
     for component, model in spec.every_model().items() if attestation.models else ():
         known = attestation.models.get(component, {})
@@ -92,14 +97,11 @@ def by_problem(problems: dict[str, str]) -> dict[str, str]:
     components: dict[str, list[str]] = {}
     for component, problem in problems.items():
         components.setdefault(problem, []).append(component)
-    return {
-        ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else ""): problem
-        for problem, names in components.items()
-    }
+    return {first_few(names, 3): problem for problem, names in components.items()}
 
 
 def pinned_packages(spec: Spec) -> Iterator[tuple[str, str, str]]:
-    """Component, name and version."""
+    """Yields the component, name and version of each package that a release pins."""
     groups = {f"tools.{name}": tool.packages for name, tool in spec.tools.items()}
     groups["entry"] = spec.entry.packages if spec.entry else []
     for component, pins in (groups | {"runtime": spec.runtime.packages}).items():
@@ -109,6 +111,7 @@ def pinned_packages(spec: Spec) -> Iterator[tuple[str, str, str]]:
 
 
 def environment_mismatches(attestation: Attestation, spec: Spec) -> dict[str, str]:
+    """Returns, by component, how the worker's environment and migrations fall short of a release's."""
     problems = {}
     if not attestation.supervises and (
         differences := environment_differences(attestation.environment, spec.environment)
@@ -120,7 +123,7 @@ def environment_mismatches(attestation: Attestation, spec: Spec) -> dict[str, st
 
 
 def environment_differences(held: Environment, wanted: Environment) -> list[str]:
-    """A part that the worker doesn't attest, or that the release doesn't name, is no difference."""
+    """Describes each part in which two environments differ. A part that either leaves out is no difference."""
     parts = ((name, getattr(held, name), getattr(wanted, name)) for name in Environment.__struct_fields__)
     return [
         f"its {name} is {has}, not {needs}"
@@ -130,12 +133,12 @@ def environment_differences(held: Environment, wanted: Environment) -> list[str]
 
 
 def unattested(held: Environment, wanted: Environment) -> list[str]:
-    """The parts that the release names, and of which the worker says nothing."""
+    """Returns the parts that the release names, and of which the worker says nothing."""
     return [part for part in Environment.__struct_fields__ if getattr(wanted, part) and getattr(held, part) is None]
 
 
 def is_same_place(held: str, wanted: str) -> bool:
-    """A release runs in many folders, so `ops` and `profiles/ops` both fit `/srv/profiles/ops`."""
+    """Says whether a path ends as the wanted one does: `ops` and `profiles/ops` both fit `/srv/profiles/ops`."""
     ending = PurePosixPath(wanted.removeprefix("~/")).parts
     path = PurePosixPath(held)
     # OpenClaw keeps the profile NAME in NAME/user-data.
