@@ -87,6 +87,60 @@ def test_a_draft_that_a_gate_refuses_is_still_described(backstay, tmp_path):
     assert "backstay init --ship" in said
 
 
+def test_a_read_is_proposed_from_what_its_probe_did_and_takes_one_line(backstay, tmp_path):
+    (tmp_path / "shop.py").write_text(
+        "from urllib.request import urlopen\n"
+        "def stock(item: str):\n    return urlopen(f'https://shop.example.com/stock/{item}').read().decode()\n"
+        "def total(price: int):\n    return price * 2\n"
+        "def get_label(item: str):\n    return urlopen('https://shop.example.com/labels', b'{}').read().decode()\n"
+        "def find_note(text: str):\n    open('notes.txt', 'a').write(text)\n"
+        "def cancel_order(order_id: str):\n    return 'no such order'\n"
+    )
+
+    done = json.loads(backstay("init", "--from", "shop", "--model", "openai/gpt-4.1-2025-04-14", "--json").stdout)
+
+    assert set(done["tools"].values()) == {"write"}
+    assert done["read_evidence"] == {"stock": "only_gets", "total": "no_actions"}
+    manifest = YAML().load(tmp_path / "backstay.yaml")
+    for name in done["proposed_reads"]:
+        manifest["tools"][name]["effect"] = "read"
+    YAML().dump(manifest, tmp_path / "backstay.yaml")
+    checks = json.loads(backstay("init", "--ship", "--json").stdout)["checks"]
+    assert [check["name"] for check in checks if check["status"] == "waived"] == ["eval"]
+    probes = YAML().load(tmp_path / "probes.yaml")["probes"]
+    assert probes["get_label"]["expect"]["calls"][0]["effect"] == "write"
+
+
+def test_the_first_ship_evaluates_the_release_of_init_so_a_rollback_needs_no_waiver(backstay, tmp_path):
+    assert "backstay eval run r1" in backstay("init", "--ship").stdout
+    (tmp_path / "system.md").write_text("A second prompt.")
+    (tmp_path / "evals.py").write_text(
+        "import json, os\ncase = {'name': os.environ['BACKSTAY_RELEASE'], 'status': 'passed'}\n"
+        "json.dump({'suite': 'smoke', 'cases': [case]}, open('out.json', 'w'))\n"
+    )
+    ship = ("ship", "--json", "--suite", "smoke")
+
+    assert json.loads(backstay(*ship, "--", "false", status=1).stdout)["active_eval"] is None
+    shipped = json.loads(backstay(*ship, "--report", "out.json", "--", sys.executable, "evals.py").stdout)
+
+    assert (shipped["eval"]["release"], shipped["active_eval"]["release"]) == ("r2", "r1")
+    assert json.loads((tmp_path / "out.json").read_text())["cases"][0]["name"] == "r2"
+    assert "r1 is active" in backstay("rollback", "--reason", "a test").stdout
+
+
+def test_a_first_release_that_fails_the_eval_is_still_no_target_for_a_rollback(backstay, tmp_path):
+    backstay("init", "--ship")
+    (tmp_path / "system.md").write_text("A second prompt.")
+
+    assert "r1 fails" in backstay("ship", "--", "grep", "-q", "second", "system.md").stdout
+
+    assert "--waive eval" in backstay("rollback", "--reason", "a test", status=1).stdout
+
+
+def test_init_says_that_no_eval_makes_a_moving_model_known_good(backstay):
+    assert "will always need --waive pinned" in backstay("init", "--model", "openai/gpt-4o", "--ship").stdout
+
+
 def test_init_overwrites_nothing(backstay, tmp_path):
     (tmp_path / "system.md").write_text("Mine.")
 

@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Tool
+from backstay.evidence.probes.guesses import sample_arguments
 from backstay.integrations.init.from_python import draft_from_agent, graph_reference
 from backstay.integrations.init.writing import propose_key
 
@@ -195,3 +196,10 @@ def test_classes_are_not_drafted_as_tools(tmp_path, reference):
 )
 def test_a_key_is_proposed_only_for_what_happens_once(name, required, key):
     assert propose_key(name, Tool(schema={"required": required})) == key
+
+
+def test_a_probes_arguments_follow_a_reference_into_a_list_of_schemas():
+    rules = [{"properties": {"size": {"type": "integer"}}}]
+    schema = {"properties": {"count": {"$ref": "#/allOf/0/properties/size"}}, "required": ["count"], "allOf": rules}
+
+    assert sample_arguments(schema) == {"count": 1}

@@ -89,3 +89,8 @@ def test_output_is_utf8_whatever_the_locale(project):
         command, cwd=project.root, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, capture_output=True
     )
     assert (shown.returncode, "✓" in shown.stdout.decode()) == (0, True)
+
+
+@pytest.mark.parametrize("line", ["watch --once --every nan", "exec --grace nan -- true", "serve --watch-every nan"])
+def test_a_number_of_seconds_is_never_nan(project, line):
+    assert "nan is not a number" in project.cli(*line.split(), status=2).stderr

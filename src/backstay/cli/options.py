@@ -1,5 +1,6 @@
 """The options that several commands take, so that each is spelt and explained alike everywhere."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import click
 from backstay.cli import ids
 from backstay.cli.invocation import SHOWN
 from backstay.core.events import Search, read_time
+from backstay.core.policy import seconds_in
 
 if TYPE_CHECKING:
     from backstay.integrations.notifying import Notifier
@@ -34,6 +36,23 @@ class Words(click.Choice[str]):
     def normalize_choice(self, choice: Any, ctx: click.Context | None) -> str:
         """Returns the word in upper case, where click would use lower."""
         return str(choice).upper()
+
+
+class Seconds(click.FloatRange):
+    """A number of seconds within a range."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """Also refuses `nan`, which click finds to be within every range."""
+        if math.isnan(seconds := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number", param, ctx)
+        return seconds
+
+
+def parse_duration(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
+    """Reads a duration such as 30m or 7d, as a policy writes it, into seconds."""
+    if text is not None and not seconds_in(text):
+        raise click.BadParameter(f"write a whole number above 0 and a unit, such as 30m, 6h or 7d, not {text!r}")
+    return seconds_in(text)
 
 
 def _states_by_check(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Path | None]:

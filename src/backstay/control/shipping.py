@@ -1,6 +1,7 @@
 """`ship`: from a manifest to a promoted release in one step that is safe to repeat, and its report."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -21,7 +22,7 @@ from backstay.control.releases import (
 )
 from backstay.control.state_compat.rehearsal import StateFolders
 from backstay.core.checks import Check
-from backstay.core.errors import Refused
+from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.snapshot import CanaryScope, Stage
 from backstay.core.wording import plural
@@ -45,6 +46,8 @@ class Shipment(Record, frozen=True):
     diff: Diff | None = None
     """From the release that was active."""
     promotion: Promotion | None = None
+    active_eval: RecordedEval | None = None
+    """The eval of the release that was active, if that had none until now."""
 
 
 def ship(
@@ -84,18 +87,31 @@ def ship(
         plan = backend.call(review_promotion, created.id, tuple(waive), scope)
         status: Literal["ready", "refused"] = "ready" if plan.allowed else "refused"
         return Shipment(backend.agent, status, created, release.stage, plan.checks, evaluated, diff)
+    active_eval = None
+    # Only a command that has just passed is tried, so that a mistyped one leaves no failure on the active release.
+    if evaluate and evaluated and evaluated.passed and Stage.ACTIVE in live:
+        active_eval = _evaluate_if_never(backend, live[Stage.ACTIVE], evaluate)
     try:
         done = backend.call(promote, created.id, tuple(waive), reason, scope)
     except Refused as refusal:
         if not (checks := _checks_in(refusal)):
             raise
-        return Shipment(backend.agent, "refused", created, release.stage, checks, evaluated, diff)
-    return Shipment(backend.agent, "promoted", created, done.stage, done.checks, evaluated, diff, done)
+        return Shipment(backend.agent, "refused", created, release.stage, checks, evaluated, diff, None, active_eval)
+    return Shipment(backend.agent, "promoted", created, done.stage, done.checks, evaluated, diff, done, active_eval)
 
 
 def _checks_in(refusal: Refused) -> list[Check]:
     """Returns a refusal's checklist, which is plain JSON if it came over HTTP."""
     return msgspec.convert(msgspec.to_builtins((refusal.details or {}).get("checks", [])), list[Check])
+
+
+def _evaluate_if_never(backend: Backend, release: str, evaluate: Callable[[str], RecordedEval]) -> RecordedEval | None:
+    """Evaluates a release that went live with no eval, as `init --ship`'s does, so that a rollback can return to it."""
+    if not any(found.kind == "eval" for found in backend.call(show_release, release).evidence):
+        # An eval that can't be run on the old files must not stop the new release. The checklist warns of the gap.
+        with suppress(InvalidInput, Refused):
+            return evaluate(release)
+    return None
 
 
 def _check_history(release: Created, stage: Stage, revoked: bool, labels: Labels) -> Check | None:

@@ -5,7 +5,8 @@ import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -194,6 +195,18 @@ def run_command(
         named.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(written, named)
     return _report_of_file(release, named or written, status)
+
+
+@contextmanager
+def keeping_report(command: Sequence[str], report: Path | None) -> Iterator[None]:
+    """Puts the command's report file back as it was, after a block that runs the command on another release."""
+    path = report or _named_report(command)
+    content = path.read_bytes() if path and path.is_file() else None
+    try:
+        yield
+    finally:
+        if path and content is not None:
+            path.write_bytes(content)
 
 
 def _run_contained(command: list[str], folder: EvalFolder, environment: dict[str, str]) -> int:

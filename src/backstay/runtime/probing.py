@@ -12,6 +12,7 @@ import msgspec
 
 from backstay.client import open_backend
 from backstay.control.approvals import approve
+from backstay.control.effects import why
 from backstay.control.stages import make_live
 from backstay.core.calls import Call, Outcome, OutcomeError, PlannedAt, Result
 from backstay.core.errors import Refused
@@ -126,9 +127,15 @@ class _WatchedSession(RunSession):
             self._backend.call(approve, result.intent_id)
             decision, result = "approval", await send()
         effect = tool.effect if tool else None
-        ending = (result.outcome, self.release.id, _cause(result), result.only_gets)
+        no_actions = bool(tool and tool.python and effect == "write") and self._did_nothing(result)
+        ending = (result.outcome, self.release.id, _cause(result), result.only_gets, no_actions)
         _calls.append(SeenCall(name, normalised, effect, decision, *ending))
         return result
+
+    def _did_nothing(self, result: Result) -> bool:
+        if result.outcome != Outcome.SUCCEEDED or not result.intent_id:
+            return False
+        return not self._backend.call(why, result.intent_id).observed("seen")
 
 
 def _cause(result: Result) -> str | None:

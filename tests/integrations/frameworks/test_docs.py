@@ -155,6 +155,6 @@ def test_a_module_of_functions_is_drafted_and_a_mistake_is_named(project):
     draft = draft_from_agent("shop", project.root)
 
     assert draft.manifest["tools"] == {name: {"python": f"shop:{name}"} for name in ("get_order", "refund")}
-    assert draft.proposed_reads == ["get_order"]
+    assert draft.proposed_reads == []
     with pytest.raises(InvalidInput, match="shop has no refunds\nDid you mean refund"):
         draft_from_agent("shop:refunds", project.root)

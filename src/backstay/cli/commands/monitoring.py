@@ -19,9 +19,8 @@ from backstay.control.health.verdicts import ActiveReport, CanaryReport
 from backstay.control.labels import describe_labels
 from backstay.control.rollouts import Rollout
 from backstay.control.status import Status, WorkerStatus, status
-from backstay.core.errors import BackstayError, InvalidInput, StoreUnavailable
+from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.health import DAY, HOUR, MINUTE
-from backstay.core.policy import seconds_in
 from backstay.core.wording import first_few, plural
 
 if TYPE_CHECKING:
@@ -147,25 +146,21 @@ def _problems(by_release: dict[str, dict[str, str]]) -> str | None:
 @click.command("health")
 @click.argument("release", required=False, type=ids.RELEASE)
 @click.option(
-    "--last", metavar="PERIOD", help="Count only this long back, such as 30m, 6h or 7d. By default, all time."
+    "--last",
+    metavar="PERIOD",
+    callback=options.parse_duration,
+    help="Count only this long back, such as 30m, 6h or 7d. By default, all time.",
 )
 @pass_invocation
-def health_command(cli: Invocation, release: str | None, last: str | None) -> None:
+def health_command(cli: Invocation, release: str | None, last: int | None) -> None:
     """Show what each release does: its runs, calls, writes, latency and cost."""
-    seconds = _period_seconds(last) if last is not None else None
-    found, before = cli.call(health, release, seconds, seconds or HOUR), None
+    found, before = cli.call(health, release, last, last or HOUR), None
     if not found.is_complete:
         output.line("Counting earlier calls. This is done once.", err=True)
     # Each call counts another page. If the counts stop changing, the store can't be written.
     while not found.is_complete and found.releases != before:
-        before, found = found.releases, cli.call(health, release, seconds, seconds or HOUR)
+        before, found = found.releases, cli.call(health, release, last, last or HOUR)
     cli.show(found, _render_health)
-
-
-def _period_seconds(period: str) -> int:
-    if not (seconds := seconds_in(period)):
-        raise InvalidInput(f"--last takes a period such as 30m, 6h or 7d, not {period!r}")
-    return seconds
 
 
 def _render_health(found: Health) -> None:
@@ -224,7 +219,7 @@ def _render_readiness(found: Readiness) -> None:
 @click.option("--once", is_flag=True, help="Do one round and exit, as from cron.")
 @click.option(
     "--every",
-    type=click.FloatRange(0.1, 86400),
+    type=options.Seconds(0.1, 86400),
     default=10,
     show_default=True,
     metavar="SECONDS",

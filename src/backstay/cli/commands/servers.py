@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from backstay.integrations.mcp.upstream import Upstream
     from backstay.runtime.worker import Worker
     from backstay.server.serving import Server
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 @click.command("serve")
@@ -57,7 +54,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 )
 @click.option(
     "--watch-every",
-    type=click.FloatRange(0, 86400),
+    type=options.Seconds(0, 86400),
     default=10,
     show_default=True,
     metavar="SECONDS",
@@ -148,12 +145,17 @@ def token_command() -> None:
     help=f"What it may do: {', '.join(Role)}.",
 )
 @click.option("--name", metavar="NAME", help="Who the ledger will name. The default is the role.")
-@click.option("--expires", metavar="TIME", help="How long it lasts, such as 12h or 90d. The default is until revoked.")
+@click.option(
+    "--expires",
+    metavar="TIME",
+    callback=options.parse_duration,
+    help="How long it lasts, such as 12h or 90d. The default is until revoked.",
+)
 @click.option("--also", metavar="AGENT", multiple=True, help="Another agent that it is for. Repeats.")
 @click.option("--all-agents", is_flag=True, help="It is for every agent, present and future.")
 @pass_invocation
 def token_create(
-    cli: Invocation, role: str, name: str | None, expires: str | None, also: tuple[str, ...], all_agents: bool
+    cli: Invocation, role: str, name: str | None, expires: int | None, also: tuple[str, ...], all_agents: bool
 ) -> None:
     """Make a token for this agent. Only its hash is kept, so it is shown this once."""
 
@@ -165,7 +167,7 @@ def token_create(
 
     if all_agents:
         _allow_no_agent(cli)
-    cli.show(cli.call(create_token, Role(role), name, _lifetime_seconds(expires), also, all_agents), render)
+    cli.show(cli.call(create_token, Role(role), name, expires, also, all_agents), render)
 
 
 @token_command.command("list")
@@ -204,14 +206,6 @@ def _allow_no_agent(cli: Invocation) -> None:
         if is_server(cli.url):
             raise
         cli.agent = "any"
-
-
-def _lifetime_seconds(duration: str | None) -> float | None:
-    if duration is None:
-        return None
-    if match := re.fullmatch(r"([0-9]{1,9})([smhd])", duration):
-        return int(match[1]) * _UNITS[match[2]]
-    raise InvalidInput(f"--expires takes a whole number and a unit (s, m, h or d), such as 90d, not {duration}")
 
 
 def _agents(token: Token) -> str:

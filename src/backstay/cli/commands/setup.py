@@ -33,6 +33,11 @@ if TYPE_CHECKING:
     from backstay.integrations.init.writing import InitResult
 
 _MOST_FILES_NAMED = 8
+_READ_ADVICE = {
+    "hint": "it is marked read-only; if it changes nothing, add `effect: read`",
+    "only_gets": "its probe sent only GETs; add `effect: read`, or `gets_write: true` if they change something",
+    "no_actions": "its probe sent and wrote nothing; if it changes nothing, even in memory, add `effect: read`",
+}
 _OPENING = "Real commands (their output trimmed), real workers, a job cluster on loopback, a scripted model."
 _WIDEST = 120
 _CHECK = re.compile(r"[✓✗!] \w+ +")
@@ -105,7 +110,7 @@ def _draft(
     headers: tuple[str, ...],
     openclaw: Path | None,
 ) -> Draft:
-    from backstay.integrations.init.from_python import LANGGRAPH_CONFIG
+    from backstay.integrations.init import LANGGRAPH_CONFIG, draft_starter
 
     if not (reference or server or headers or openclaw) and (root / LANGGRAPH_CONFIG).is_file():
         reference = LANGGRAPH_CONFIG
@@ -121,15 +126,13 @@ def _draft(
         from backstay.integrations.init.from_openclaw import draft_from_config
 
         return draft_from_config(openclaw, root)
-    from backstay.integrations.init import draft_starter
-
     return draft_starter(root)
 
 
 def _render_draft(done: InitResult) -> None:
     output.line(f"Drafted {done.agent}: {first_few(done.written, _MOST_FILES_NAMED)}", bold=True)
     hints = {tool: f'if it should happen once for each, add `key: "{key}"`' for tool, key in done.proposed_keys.items()}
-    hints |= dict.fromkeys(done.proposed_reads, "hinted as read-only; if it is, give it `effect: read`")
+    hints |= {tool: _READ_ADVICE[evidence] for tool, evidence in done.read_evidence.items()}
     output.table((), [(tool, effect, hints.get(tool, "")) for tool, effect in done.tools.items()], "  ")
     for tool, why in done.unfenced.items():
         output.warning(f"{tool} can't be fenced: {why}")
@@ -148,7 +151,15 @@ def _render_draft(done: InitResult) -> None:
 
 def _render_first_promotion(promotion: Promotion) -> None:
     output.checklist(promotion.checks)
-    output.line(f"{promotion.release} is active. Record an eval of it, and a rollback can return to it.")
+    release, waived = promotion.release, {check.name for check in promotion.checks if check.status == "waived"}
+    output.line(f"{release} is active.", bold=True)
+    if "eval" in waived:
+        output.line(
+            f"To be rolled back to, it needs a passing eval: `backstay eval run {release} -- COMMAND`. "
+            "Your next `backstay ship -- COMMAND` runs that too."
+        )
+    if "pinned" in waived:
+        output.line(f"Its model is an alias that can move, so a rollback to {release} will always need --waive pinned.")
 
 
 def _steps(heading: str, steps: list[str]) -> None:

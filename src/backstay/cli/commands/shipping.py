@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -184,9 +185,16 @@ def ship_command(
     """
     from backstay.control.shipping import ship, shipment_markdown
 
+    evaluated: list[str] = []
+
     def evaluate(release: str) -> RecordedEval:
+        from backstay.evidence.evals import keeping_report
+
         progress.end()
-        return run_eval(cli.backend, release, words, project=cli.project, report=report, suite=suite, keep=keep)
+        # The first is the new release, and its report is the one that the user's CI goes on to read.
+        with keeping_report(words, report) if evaluated else nullcontext():
+            evaluated.append(release)
+            return run_eval(cli.backend, release, words, project=cli.project, report=report, suite=suite, keep=keep)
 
     if markdown:
         # A path that can't be written must fail before the promotion, and an old result must not outlive a failure.
@@ -215,6 +223,9 @@ def _render_shipment(shipment: Shipment) -> None:
         output.line(f"{shipment.release.id} differs from {shipment.diff.before} in: {', '.join(shipment.diff.changed)}")
     if shipment.eval:
         render_eval(shipment.eval)
+    if shipment.active_eval:
+        output.line(f"{shipment.active_eval.release} had no eval, which a rollback to it needs, so it was run too:")
+        render_eval(shipment.active_eval)
     if shipment.promotion:
         _render_promotion(shipment.promotion)
     else:

@@ -36,7 +36,7 @@ def _address(context: click.Context, parameter: click.Parameter, text: str | Non
 @click.option("--overlap/--no-overlap", default=True, help="Start a new release's process before the old one stops.")
 @click.option(
     "--grace",
-    type=click.FloatRange(0, 86_400),
+    type=options.Seconds(0, 86_400),
     default=30,
     show_default=True,
     metavar="SECONDS",

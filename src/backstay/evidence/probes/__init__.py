@@ -28,6 +28,8 @@ class SeenCall(Record, frozen=True):
     reason: str | None = None
     only_gets: bool = False
     """It is a write, and all that it was seen to do was to send HTTP GETs."""
+    no_actions: bool = False
+    """It is a write whose function ran and succeeded, and was seen to do nothing outside its process."""
 
 
 class Seen(Record, frozen=True):

@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -46,14 +46,20 @@ class DraftedProbe(Record, frozen=True):
     probe: Probe
     problems: list[str]
     """If there are any, the probe was saved with nothing recorded."""
+    seen: Seen
 
 
 def draft_probes(
-    subject: ProbedRelease, path: Path, again: Collection[str] = (), hosts: Collection[str] = ()
+    subject: ProbedRelease,
+    path: Path,
+    again: Collection[str] = (),
+    hosts: Collection[str] = (),
+    may_be_read: Callable[[DraftedProbe], object] | None = None,
 ) -> list[DraftedProbe]:
     """Adds a probe for each write tool that has none, and records `expect` where it is missing or named in `again`.
 
     The file need not exist. Its comments and its other probes are kept, and `hosts` are added to its own.
+    A probe for which `may_be_read` is true passes whether its tool is a read or a write.
     """
     file = read_probes(path) if path.exists() else ProbesFile()
     file = replace(file, hosts=list(dict.fromkeys([*file.hosts, *hosts])))
@@ -76,15 +82,22 @@ def draft_probes(
     def draft(name: str) -> DraftedProbe:
         seen = decided.get(name)
         if seen and not problems_of(seen, Expectation(), subject.release, subject.bundle.spec):
-            return DraftedProbe(name, replace(wanted[name], expect=_expectation(seen, seen)), [])
+            return DraftedProbe(name, replace(wanted[name], expect=_expectation(seen, seen)), [], seen)
         return _record(subject, workers, name, wanted[name])
 
     with closing(workers):
         decided = observe_decisions(subject, workers, wanted)
         drafts = map_in_threads(draft, wanted)
+    drafts = [_with_any_effect(each) if may_be_read and may_be_read(each) else each for each in drafts]
     if drafts:
         _save(path, file, drafts)
     return drafts
+
+
+def _with_any_effect(drafted: DraftedProbe) -> DraftedProbe:
+    expect = drafted.probe.expect
+    calls = expect.calls and [replace(call, effect=None) for call in expect.calls]
+    return replace(drafted, probe=replace(drafted.probe, expect=replace(expect, calls=calls)))
 
 
 def _tools_sent(probe: Probe) -> list[str | None]:
@@ -100,10 +113,10 @@ def _record(subject: ProbedRelease, workers: ProbeWorkers, name: str, probe: Pro
         if not problems:
             # A second run tells what is fixed from what is an id or a time.
             expect = _expectation(seen, observe(subject, workers, tried))
-            return DraftedProbe(name, replace(tried, expect=expect), [])
+            return DraftedProbe(name, replace(tried, expect=expect), [], seen)
         if seen.stopped or not guesses.learn(problems[0], answered=bool(seen.requests)):
             break
-    return DraftedProbe(name, tried, problems)
+    return DraftedProbe(name, tried, problems, seen)
 
 
 def _expectation(seen: Seen, again: Seen) -> Expectation:

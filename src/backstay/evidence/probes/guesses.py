@@ -61,8 +61,7 @@ def _sample(schema: Any, root: Schema, name: str, depth: int) -> Any:
     if "const" in schema:
         return schema["const"]
     if isinstance(reference := schema.get("$ref"), str):
-        section, _, key = reference.removeprefix("#/").partition("/")
-        return _sample(root.get(section, {}).get(key), root, name, depth + 1)
+        return _sample(_referred_to(reference, root), root, name, depth + 1)
     if "properties" not in schema and (options := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")):
         return _sample(options[0], root, name, depth + 1)
     kind = schema.get("type", "object" if "properties" in schema else "string")
@@ -79,6 +78,15 @@ def _sample(schema: Any, root: Schema, name: str, depth: int) -> Any:
         case "null":
             return None
     return _FORMATS.get(schema.get("format", ""), f"{name}-1")
+
+
+def _referred_to(reference: str, root: Schema) -> Any:
+    """Returns the part of the schema that a `$ref` such as `#/$defs/Order` points at, or None."""
+    part: Any = root
+    for step in reference.split("/")[1:]:
+        members = {str(index): each for index, each in enumerate(part)} if isinstance(part, list) else part
+        part = members.get(step) if isinstance(members, dict) else None
+    return part if reference.startswith("#/") else None
 
 
 class ProbeGuesses:

@@ -9,6 +9,7 @@ from typing import Any
 
 from backstay.core.record import Record
 
+LANGGRAPH_CONFIG = "langgraph.json"
 UNKNOWN_MODEL = "unknown"
 """Stands for `model.id` in a draft whose model was not found. Such a draft is not shipped."""
 _PROMPT = "You are a careful assistant. Write one note for each request.\n"

@@ -42,9 +42,7 @@ _REFERENCE = re.compile(r"(?P<module>[\w./-]+?)(?:\.py)?(?::(?P<name>[\w.]+))?")
 _EXTRA_OF = {"pydantic_ai": "pydantic-ai", "agents": "openai-agents"} | dict.fromkeys(
     ("langchain", "langchain_core", "langgraph"), "langchain"
 )
-_READ_VERBS = ("get", "list", "search", "find", "read", "fetch", "lookup", "look", "query", "describe", "show")
 _GUARD = 'Importing it must not run the agent: put that under `if __name__ == "__main__":`.'
-LANGGRAPH_CONFIG = "langgraph.json"
 
 
 def draft_from_agent(reference: str, root: Path, entry: str | None = None) -> Draft:
@@ -212,7 +210,7 @@ def _draft_from_parts(
     return Draft(
         manifest={key: value for key, value in manifest.items() if value},
         files=files,
-        proposed_reads=[tool.name for tool in found.tools if tool.read_only or _reads_by_name(tool.name)],
+        proposed_reads=[tool.name for tool in found.tools if tool.read_only],
         context_fields={tool.name: _context_fields(tool) for tool in found.tools},
         unfenced=found.unfenced,
         notes=notes,
@@ -234,11 +232,6 @@ def _context_fields(tool: FoundTool) -> list[str]:
         for kind in typing.get_args(each)[:1]
         for name in field_names(kind)
     ]
-
-
-def _reads_by_name(name: str) -> bool:
-    words = name.lower().split("_")
-    return words[0] in _READ_VERBS and not {"and", "or"}.intersection(words)
 
 
 def _tool_entry(tool: FoundTool, module: Any) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 import io
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ruamel.yaml import YAML
 
@@ -54,6 +55,9 @@ _REQUEST_IDS = ("idempotency_key", "idempotency_token", "request_id", "client_to
 _ID_WORDS = ("id", "number", "no", "ref", "reference", "uuid")
 _THINGS = ("order", "invoice", "ticket", "booking", "reservation", "payment", "charge", "subscription")
 
+ReadEvidence = Literal["hint", "only_gets", "no_actions"]
+"""Its server or framework marks it read-only; or its probe saw it send only GETs, or do nothing outside its process."""
+
 
 class InitResult(Record, frozen=True):
     """What `init` wrote, and what is left for the user to do or decide."""
@@ -63,6 +67,8 @@ class InitResult(Record, frozen=True):
     tools: dict[str, str]
     """`read` or `write`, by name."""
     proposed_reads: list[str]
+    read_evidence: dict[str, ReadEvidence]
+    """Why each of those writes may be a read."""
     proposed_keys: dict[str, str]
     """Business keys for the user to consider, by tool."""
     unfenced: dict[str, str]
@@ -108,19 +114,24 @@ def write_draft(
         raise Refused(f"there is a {POLICY_NAME} here already", hint="Add `mode: observe` to it yourself.")
     written = _write_new(root, files)
 
-    bundle, probes, notes = _probe_and_declare(root, manifest)
-    if probes:
-        written.append(PROBES_NAME)
+    bundle = build_bundle(root / MANIFEST_NAME)
     keys = {
         tool: key
         for tool, entry in bundle.spec.tools.items()
         if (key := propose_key(tool, entry, draft.context_fields.get(tool, ())))
     }
+    evidence_of = partial(_read_evidence, draft.proposed_reads, keys)
+    bundle, probes, notes = _probe_and_declare(root, manifest, bundle, evidence_of)
+    if probes:
+        written.append(PROBES_NAME)
+    evidence: dict[str, ReadEvidence] = {tool: "hint" for tool in draft.proposed_reads if tool not in reads}
+    evidence |= {each.probe.tool: found for each in probes if each.probe.tool and (found := evidence_of(each))}
     return InitResult(
         agent=bundle.spec.agent,
         written=written,
         tools={tool: entry.effect for tool, entry in bundle.spec.tools.items()},
-        proposed_reads=[tool for tool in draft.proposed_reads if tool not in reads],
+        proposed_reads=list(evidence),
+        read_evidence=evidence,
         proposed_keys=keys,
         unfenced=draft.unfenced,
         unprobed={probe.name: probe.problems[0] for probe in probes if probe.problems},
@@ -131,16 +142,36 @@ def write_draft(
     )
 
 
-def _probe_and_declare(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, list[DraftedProbe], list[str]]:
-    """Adds to `manifest` what its tools turn out to use, with a note for each. A probe stops at its first new host."""
-    bundle = build_bundle(root / MANIFEST_NAME)
+def _read_evidence(hinted: Collection[str], keyed: Collection[str], drafted: DraftedProbe) -> ReadEvidence | None:
+    """Returns what suggests that the probe's tool is a read. A probe takes only one path, so it proves nothing."""
+    tool, seen = drafted.probe.tool, drafted.seen
+    writes = [call for call in seen.calls if call.tool == tool and call.effect == "write"]
+    if writes and not (drafted.problems or seen.databases or seen.browser or seen.uncontained):
+        if all(call.only_gets for call in writes):
+            return "only_gets"
+        # A tool such as `cancel_order` may well have done nothing because the sample order doesn't exist.
+        if all(call.no_actions for call in writes) and not seen.requests and tool not in keyed and tool not in hinted:
+            return "no_actions"
+    return "hint" if writes and tool in hinted else None
+
+
+def _probe_and_declare(
+    root: Path, manifest: dict[str, Any], bundle: Bundle, may_be_read: Callable[[DraftedProbe], object]
+) -> tuple[Bundle, list[DraftedProbe], list[str]]:
+    """Adds to `manifest` what its tools turn out to use, and returns the new bundle, the probes and a note for each.
+
+    A probe stops at its first undeclared host, so it is run again in a further round once that is declared.
+    """
     found = find_credentials(bundle)
     if notes := [note for tool, names in found.items() for note in _declare_credentials(manifest, tool, names)]:
         bundle = _rewrite(root, manifest)
     again: list[str] = []
+    latest: dict[str, DraftedProbe] = {}
     policy, import_hosts = read_policy(root / POLICY_NAME), set[str]()
     for rounds_left in reversed(range(_MOST_PROBE_ROUNDS)):
-        probes = draft_probes(ProbedRelease("r1", bundle, policy), root / PROBES_NAME, again, sorted(import_hosts))
+        release = ProbedRelease("r1", bundle, policy)
+        probes = draft_probes(release, root / PROBES_NAME, again, sorted(import_hosts), may_be_read)
+        latest |= {each.name: each for each in probes}
         declared = {each.name: _declare(manifest, each, import_hosts) for each in probes if rounds_left}
         if not (again := [name for name, news in declared.items() if news]):
             break
@@ -148,7 +179,7 @@ def _probe_and_declare(root: Path, manifest: dict[str, Any]) -> tuple[Bundle, li
         bundle = _rewrite(root, manifest)
     if unset := sorted(bundle.spec.credential_names() - {*credentials_here(bundle.spec)}):
         notes.append(f"Not set here: {', '.join(unset)}. Set each to ship, or remove an optional one from the draft.")
-    return bundle, probes, list(dict.fromkeys(notes))
+    return bundle, list(latest.values()), list(dict.fromkeys(notes))
 
 
 def _rewrite(root: Path, manifest: dict[str, Any]) -> Bundle:
