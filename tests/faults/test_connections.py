@@ -10,7 +10,6 @@ import psycopg
 import pytest
 
 import backstay
-from backstay.runtime import agent as sharing
 from backstay.store import open_store, pool
 from tests.faults.routes import PgBouncer
 from tests.support.project import AGENT, cases, wait_until
@@ -66,8 +65,8 @@ def test_connecting_and_closing_for_each_request_leaves_nothing_behind(project, 
 
 @ONE_STORE
 def test_other_settings_make_another_worker_up_to_a_limit(connect, monkeypatch):
-    monkeypatch.setattr(sharing, "_workers", {})
-    monkeypatch.setattr(sharing, "MOST_WORKERS", 2)
+    monkeypatch.setattr("backstay.runtime.agent._workers", {})
+    monkeypatch.setattr("backstay.runtime.agent.MOST_WORKERS", 2)
     assert connect(name="a").worker is not connect(name="b").worker
     with pytest.raises(backstay.InvalidInput, match="same arguments"):
         connect(name="c")

@@ -14,7 +14,6 @@ from backstay import Outcome
 from backstay.core.offline import OfflineBatch, OfflineRead
 from backstay.engine.offline import record_offline
 from backstay.engine.operations import new_id
-from backstay.runtime import outage as backlog
 from tests.support import outages
 from tests.support.outages import read_intents
 from tests.support.project import cases, failure, schema, wait_until
@@ -35,7 +34,7 @@ def impatient(monkeypatch):
     for module in ("sqlite", "pool"):
         monkeypatch.setattr(f"backstay.store.{module}.LOCK_TIMEOUT", 1)
     monkeypatch.setattr("backstay.store.postgres.connection.WORKER_SECONDS", 1)
-    monkeypatch.setattr("backstay.runtime.worker.QUICK_FAILURE", 0.5)
+    monkeypatch.setattr("backstay.runtime.outage.QUICK_FAILURE", 0.5)
 
 
 @pytest.fixture
@@ -212,7 +211,7 @@ def test_what_only_the_store_knows_is_never_made_up(agent, cut_off):
 
 @ONE_STORE
 def test_the_backlog_is_bounded_and_says_what_it_dropped(project, agent, cut_off, monkeypatch):
-    monkeypatch.setattr(backlog, "MOST_BYTES", 8000)
+    monkeypatch.setattr("backstay.runtime.outage.MOST_BYTES", 8000)
     with agent.run("begun") as run, cut_off():
         for _ in range(100):
             assert run.call("look", cases("x" * 500))

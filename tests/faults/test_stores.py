@@ -37,7 +37,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(sqlite, "LOCK_TIMEOUT", 0.3)
     monkeypatch.setattr(pool, "LOCK_TIMEOUT", 0.3)
     monkeypatch.setattr(commits, "QUICK_FAILURE", 0.2)
-    monkeypatch.setattr("backstay.runtime.worker.QUICK_FAILURE", 0.2)
+    monkeypatch.setattr("backstay.runtime.outage.QUICK_FAILURE", 0.2)
 
 
 @contextmanager

@@ -126,7 +126,7 @@ MUTATIONS = {
         3,
         {"unwritable store": 10},
         (
-            "runtime.dispatch:Dispatcher._clear",
+            "runtime.dispatch:Dispatcher._ask_fence",
             "if isinstance(error, StoreUnavailable):",
             "if isinstance(error, StoreUnavailable):\n"
             "            if not call.plan_only: return Cleared(call.token, '', 'p0', call.token, 0, 0)",
@@ -163,7 +163,7 @@ MUTATIONS = {
     "a clearance is dropped after a pause": mutation(
         (2, 4),
         {"pause after admit": 0.4, "reconcile": 5},
-        ("runtime.dispatch:Attempts.send", "if self._is_late(call, cleared, asked_at, leased_until):", "if False:"),
+        ("runtime.dispatch:_Attempt.send", "if self._is_late():", "if False:"),
     ),
     "the reworded-retry hold": mutation(
         4, _REWORDING, ("core.fence:_possible_duplicate", "if not held_by:", "if True:")
@@ -331,7 +331,7 @@ MUTATIONS = {
     "a caller says that it never used a clearance": mutation(
         "way forward",
         {"cancel after admit": 0.1, "crash": 0, "pause": 0, "partition": 0, "resolve": 0} | _ONE_RELEASE,
-        ("runtime.dispatch:Dispatcher._clear", "not isinstance(error, InvalidInput)", "False"),
+        ("runtime.dispatch:Dispatcher._ask_fence", "not isinstance(error, InvalidInput)", "False"),
     ),
 }
 

@@ -15,7 +15,6 @@ from click.testing import CliRunner
 
 import backstay
 from backstay.cli import main
-from backstay.runtime import agent as sharing
 from backstay.store import open_store
 from tests.support.shipping import promote
 
@@ -111,7 +110,7 @@ class Project:
 
     def connect(self, **options):
         """A worker of its own each time, as another process would have."""
-        with patch.dict(sharing._workers, clear=True):
+        with patch.dict("backstay.runtime.agent._workers", clear=True):
             self.agents.append(backstay.connect(AGENT, manifest=self.root, **options))
         return self.agents[-1]
 

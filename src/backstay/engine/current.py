@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from typing import Any
 
 from msgspec import Struct
 
@@ -15,7 +16,9 @@ class Sending(Struct):
 
     spec: Spec
     effect: Callable[[], Effect]
-    """Built on request: most tools never ask."""
+    """It is built on request, since most tools never ask."""
+    session: Any = None
+    """The `RunSession` that made the call. A child process has none."""
     has_ended: bool = False
     """The attempt is over, though a task or a thread that it started may still be running."""
 

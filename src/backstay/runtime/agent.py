@@ -24,6 +24,7 @@ from backstay.manifest.reading import agent_name, find_manifest
 from backstay.runtime.attesting import Attester
 from backstay.runtime.invoking import ASYNC, BLOCKING
 from backstay.runtime.live_files import CHECKOUT, SUPERVISOR
+from backstay.runtime.outage import unchanged
 from backstay.runtime.readiness import is_ready
 from backstay.runtime.run import Run
 from backstay.runtime.worker import Worker
@@ -145,7 +146,7 @@ class Agent:
 
     async def _submit(self, io: Io, work: Submission) -> Submitted:
         checked_json(work.payload, "a payload", MAX_STATE_BYTES)
-        return await self.worker.perform_twice(io, submit, work)
+        return await self.worker.store.perform(io, submit, work, unchanged)
 
     def score(self, run_id: str, score: float) -> None:
         """Records how well a run went, from 0 to 1, at any time after it began. It replaces an earlier score."""

@@ -21,6 +21,7 @@ from backstay.manifest.openclaw import credentials_here
 from backstay.runtime.live_files import CHECKOUT, LISTEN_FD, SUPERVISOR, Digests
 
 _MOST_BUILDERS = 64
+_NO_ENVIRONMENT = Environment()
 
 
 class ModelBuilder(NamedTuple):
@@ -81,7 +82,7 @@ class Attester:
         self.sources = sources
         self.models = ModelBuilders()
         self._profiles: list[str] = []
-        self._observed = (-1, Environment())
+        self._observed = (-1, _NO_ENVIRONMENT)
         self._migrations = sorted(migrations)
         self._refusals: dict[str, dict[str, str]] = {}
         self._on_disk = Digests()
@@ -93,7 +94,8 @@ class Attester:
         return environment if seen == revision() else self.observe(())
 
     def fits(self, spec: Spec) -> bool:
-        return not environment_differences(self.environment, spec.environment)
+        wanted = spec.environment
+        return wanted == _NO_ENVIRONMENT or not environment_differences(self.environment, wanted)
 
     def mismatches(self, release: Release) -> dict[str, str]:
         """Loads the release. By component, why this process can't serve it."""

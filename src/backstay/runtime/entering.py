@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -45,6 +44,10 @@ def accept_records(worker: Worker, unchecked: Unchecked) -> tuple[str, ...]:
     return tuple(record.stamp for record in unchecked.records)
 
 
+def _as_repeat(entry: RunEntry) -> RunEntry:
+    return replace(entry, is_repeat=True)
+
+
 async def enter_run(io: Invoker, worker: Worker, entry: RunEntry) -> tuple[RunEntry, Entered]:
     """Return the request that succeeded, and its answer. On the way the worker loads the release if it has to."""
     try:
@@ -67,7 +70,7 @@ async def _enter_run(io: Invoker, worker: Worker, entry: RunEntry) -> tuple[RunE
             await worker.store.check(io)
         asked_at = time.monotonic()
         try:
-            entered = await worker.perform_twice(io, runs.enter, entry, partial(replace, is_repeat=True))
+            entered = await worker.store.perform(io, runs.enter, entry, _as_repeat)
         except StoreUnavailable:
             # The request may yet be carried out, and would leave the run with a holder who never leaves it.
             worker.outbox.put(runs.leave, RunExit(entry.run, entry.holder, True, False), LATE_COMMIT_SECONDS)

@@ -30,6 +30,7 @@ from backstay.engine.operations import (
     new_id,
     run_blocking,
 )
+from backstay.store.dialect import QUICK_FAILURE
 from backstay.store.pool import NoRoom
 
 
@@ -102,6 +103,11 @@ _PAUSE_PER_DELIVERY = 2
 """A delivery holds the agent's lock. Pausing for this multiple of its length leaves the lock mostly to live calls."""
 
 
+def unchanged(request: RequestT) -> RequestT:
+    """The `repeat` of a request that can be made again as it is."""
+    return request
+
+
 class GuardedBackend:
     """A `Backend` that sends nothing while the store is down.
 
@@ -140,16 +146,34 @@ class GuardedBackend:
             self.note_failure(error, began)
             raise
 
-    async def perform(self, io: Io, operation: HotOperation[RequestT, T], request: RequestT) -> T:
-        """Carry out a hot operation, unless the store is down."""
-        if self.error:
-            await self.check(io)
-        began = time.monotonic()
+    async def perform(
+        self,
+        io: Io,
+        operation: HotOperation[RequestT, T],
+        request: RequestT,
+        repeat: Callable[[RequestT], RequestT] | None = None,
+    ) -> T:
+        """Carries out a hot operation, unless the store is down.
+
+        With `repeat`, which makes the second request from the first, a quick failure is tried once more. A connection
+        that died while idle fails once, and asking again reads back a commit whose answer was lost. The first request
+        may yet be carried out, after the second.
+        """
+        asked_at = sent_at = time.monotonic()
         try:
-            return await self._backend.perform(io, operation, request)
-        except StoreUnavailable as error:
-            self.note_failure(error, began)
-            raise
+            if self.error:
+                await self.check(io)
+                sent_at = time.monotonic()
+            try:
+                return await self._backend.perform(io, operation, request)
+            except StoreUnavailable as error:
+                self.note_failure(error, sent_at)
+                raise
+        except StoreUnavailable:
+            if repeat is None or time.monotonic() - asked_at > QUICK_FAILURE:
+                raise
+        await self.check(io, patient=True)
+        return await self.perform(io, operation, repeat(request))
 
     async def check(self, io: Io, *, patient: bool = False) -> None:
         """Raise `StoreUnavailable` if the store is down. Nothing has then been asked of it."""

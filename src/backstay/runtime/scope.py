@@ -8,7 +8,7 @@ from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 from backstay.engine.current import SENDING, Sending
-from backstay.runtime.session import CALLING, RunSession
+from backstay.runtime.session import RunSession
 
 
 class Scope(NamedTuple):
@@ -38,8 +38,7 @@ def current_scope() -> Scope | None:
     scope, sending = _SCOPE.get(), SENDING.get()
     if sending is None or (scope and scope.set_during is sending):
         return scope
-    session = CALLING.get()
-    return Scope(lambda: session, sending, sending)
+    return Scope(lambda: sending.session, sending, sending)
 
 
 @cache

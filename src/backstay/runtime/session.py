@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,19 +19,18 @@ from backstay.core.tracker import Caller, CallTracker, ModelCall
 from backstay.core.values import MAX_NAME_LENGTH, MAX_STATE_BYTES, checked_json, decode, storable
 from backstay.engine import run_state, runs
 from backstay.engine.chats import note_delivery
+from backstay.engine.current import SENDING
 from backstay.engine.drift import report_run_drift
 from backstay.engine.operations import new_id, run_blocking
-from backstay.manifest.functions import GIVEN_CONTEXT
 from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.dispatch import Dispatcher, Sender, identify_call
 from backstay.runtime.entering import OfflineEntry, enter_run
 from backstay.runtime.invoking import BLOCKING, Invoker
+from backstay.runtime.outage import unchanged
 from backstay.runtime.worker import Worker
 
 _ADDING_USAGE = threading.Lock()
 _REFUSALS = (Outcome.BLOCKED, Outcome.STALE)
-CALLING: ContextVar["RunSession | None"] = ContextVar("backstay_calling", default=None)
-"""The session whose call the running code is part of."""
 
 
 class RunSession:
@@ -162,11 +160,12 @@ class RunSession:
         exit = RunExit(self.run_id, self._token, raised, failed, self.owes_replan, seconds, self._usage)
         outbox = self._worker.outbox
         try:
-            await self._note_deliveries(io)
+            if self._tracker.delivered_late:
+                await self._note_deliveries(io)
             if outbox and not await io.blocking(outbox.flush):
                 outbox.put(runs.leave, exit)
             else:
-                await self._worker.perform_twice(io, runs.leave, exit)
+                await self._worker.store.perform(io, runs.leave, exit, unchanged)
         except BaseException as error:
             outbox.put(runs.leave, exit)
             if not isinstance(error, StoreUnavailable):
@@ -189,23 +188,15 @@ class RunSession:
         obstacle = await self.obstacle_to(io, tool)
         call = self._build(tool, args, step, planned, context, stutter=stutter)
         call = replace(call, only_if_new=True) if only_if_new else call
-        return await self._dispatch(io, call, sender, obstacle, context)
+        result = await self._dispatcher.dispatch(io, call, sender, obstacle, self, context)
+        if self._tracker.delivered_late:
+            await self._note_deliveries(io)
+        # An integration that sends its own calls knows how it wrapped their receipts.
+        return self._as_first_returned(call, result) if result.replayed and sender is None else result
 
-    async def _dispatch(
-        self, io: Invoker, call: Call, sender: Sender | None, obstacle: BackstayError | None, context: Any
-    ) -> Result:
-        token, given = CALLING.set(self), GIVEN_CONTEXT.set(context)
-        try:
-            result = await self._dispatcher.dispatch(io, call, sender, obstacle)
-            if self._tracker.delivered_late:
-                await self._note_deliveries(io)
-            # An integration that sends its own calls knows how it wrapped their receipts.
-            if result.replayed and sender is None:
-                return replace(result, receipt=self.types_of(call.tool).restored(result.receipt))
-            return result
-        finally:
-            GIVEN_CONTEXT.reset(given)
-            CALLING.reset(token)
+    def _as_first_returned(self, call: Call, replay: Result) -> Result:
+        """Gives a replayed receipt the type that the tool declares."""
+        return replace(replay, receipt=self.types_of(call.tool).restored(replay.receipt))
 
     async def _note_deliveries(self, io: Invoker) -> None:
         """Tells the ledger of successes that were seen late, so that the next message's turn doesn't inherit them."""
@@ -218,7 +209,8 @@ class RunSession:
     @staticmethod
     def of_calling_tool(worker: Worker, tenant: str | None) -> "RunSession | None":
         """Returns the session whose tool is running this code, if it is of the same agent and tenant."""
-        session = CALLING.get()
+        sending = SENDING.get()
+        session: RunSession | None = sending.session if sending else None
         if session is None or session.has_left or tenant not in (None, session.tenant):
             return None
         return session if session._backend.agent == worker.backend.agent else None
@@ -308,7 +300,9 @@ class RunSession:
     async def dispatch_plan(self, io: Invoker, call: Call, context: Any) -> Result:
         obstacle = await self.obstacle_to(io, call.tool)
         call = replace(call, token=new_id(), checkpoint=self._tracker.step)
-        return await self._dispatch(io, call, None, obstacle, context)
+        result = await self._dispatcher.dispatch(io, call, None, obstacle, self, context)
+        await self._note_deliveries(io)
+        return self._as_first_returned(call, result) if result.replayed else result
 
     def _build(
         self,
@@ -337,7 +331,7 @@ class RunSession:
         await self.reach_store(io)
         version = self.release.spec.contract.state.writes
         save = StateSave(self.run_id, self._token, version, body.decode(), *self._tracker.next_step())
-        await self._worker.perform_twice(io, run_state.save_state, save)
+        await self._worker.store.perform(io, run_state.save_state, save, unchanged)
 
     async def load(self, io: Invoker, resume: bool) -> Any:
         await self.reach_store(io)

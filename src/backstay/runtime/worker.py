@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
@@ -15,12 +15,12 @@ from backstay.client import EVAL_STORE
 from backstay.control.leases import Renewal, renew_lease
 from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.offline import OfflineRecord
-from backstay.core.release import Release, Spec
+from backstay.core.release import Release, Spec, Tool
 from backstay.core.schemas import Validator, compile_schema, defaults_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.workers import Attestation, by_problem
 from backstay.engine.drift import FILES
-from backstay.engine.operations import Backend, HotOperation, Io, RequestT, T, new_id
+from backstay.engine.operations import Backend, new_id
 from backstay.engine.releases import get_release
 from backstay.engine.secrets import Secrets
 from backstay.manifest.checkout import digests_of
@@ -29,7 +29,6 @@ from backstay.runtime.live_files import CHECKOUT, SUPERVISOR, DriftWatch, LiveFi
 from backstay.runtime.outage import Backlog, GuardedBackend, LastKnown, Outbox
 from backstay.store.backups import era_of
 from backstay.store.commits import Committer
-from backstay.store.dialect import QUICK_FAILURE
 
 log = logging.getLogger("backstay")
 
@@ -45,8 +44,10 @@ class ServedRelease:
         self.secrets = Secrets(release.spec)
 
     @cached_property
-    def defaults(self) -> dict[str, dict[str, Any]]:
-        return {name: defaults_of(tool.schema) for name, tool in self.release.spec.tools.items()}
+    def tools(self) -> dict[str, tuple[Tool, float, dict[str, Any]]]:
+        """Each tool by its name, with its timeout and its schema's defaults."""
+        spec = self.release.spec
+        return {name: (tool, spec.timeout_of(name), defaults_of(tool.schema)) for name, tool in spec.tools.items()}
 
     @cached_property
     def state_schema(self) -> "Validator | None":
@@ -157,26 +158,6 @@ class Worker:
         self.outbox.flush()
         self._backlog.deliver_some(self.backend, self.id)
         return True
-
-    async def perform_twice(
-        self,
-        io: Io,
-        operation: HotOperation[RequestT, T],
-        request: RequestT,
-        repeat: Callable[[RequestT], RequestT] | None = None,
-    ) -> T:
-        """A connection that died while idle fails once, and asking again reads back a commit whose answer was lost.
-
-        The first request may yet be carried out, after the second. `repeat` makes the second, and can provide for that.
-        """
-        began = time.monotonic()
-        try:
-            return await self.store.perform(io, operation, request)
-        except StoreUnavailable:
-            if time.monotonic() - began > QUICK_FAILURE:
-                raise
-            await self.store.check(io, patient=True)
-            return await self.store.perform(io, operation, repeat(request) if repeat else request)
 
     def has_live_files(self, release_id: str) -> bool:
         """If so, a write first asks `committer` to look at them."""

@@ -31,5 +31,5 @@ def test_a_sub_agent_with_a_run_of_its_own_is_noticed(request, team):  # noqa: F
     check_that_it_fails_without(
         request,
         sub_agents.test_a_sub_agents_unknown_effect_holds_the_next_sub_agents_rewording,
-        ("runtime.session:RunSession.of_calling_tool", "CALLING.get()", "None"),
+        ("runtime.session:RunSession.of_calling_tool", "SENDING.get()", "None"),
     )
