@@ -60,14 +60,10 @@ _TENDER_POINTS = [
 STORM_STEPS = 3000
 _CALM_SECONDS = 150
 _READS_THE_CLOCK = (
-    "engine.ids engine.io engine.clearance.recording store.events control.compensation.procedure "
-    "control.compensation.sender "
-    "runtime.session runtime.sending runtime.dispatch runtime.outbox runtime.worker "
-    "runtime.calling runtime.backlog runtime.entering runtime.last_known runtime.outage"
+    "engine.operations engine.fencing store.events control.compensation.procedure control.compensation.sender "
+    "runtime.session runtime.dispatch runtime.worker runtime.remote_calls runtime.entering runtime.outage"
 )
-_STARTS_THREADS = (
-    "control.compensation.sender runtime.backlog runtime.offline runtime.outage runtime.outbox runtime.worker"
-)
+_STARTS_THREADS = "control.compensation.sender runtime.entering runtime.outage runtime.worker"
 
 
 class World:
@@ -113,9 +109,9 @@ class World:
         clock, threads = self.scheduler.time_module(), self.scheduler.threading_module()
         stand_ins = {f"{module}.time": clock for module in _READS_THE_CLOCK.split()}
         stand_ins |= {f"{module}.threading": threads for module in _STARTS_THREADS.split()}
-        for module in ("engine.release_process", "control.compensation.sender"):
+        for module in ("engine.processes.release_process", "control.compensation.sender"):
             stand_ins[f"{module}.ReleaseProcess"] = self._release_process
-        stand_ins |= {"engine.ids._sequence": itertools.count(), "runtime.worker._workers": set()}
+        stand_ins |= {"engine.operations._sequence": itertools.count(), "runtime.worker._workers": set()}
         # Small pages, so that calls come in between those of a new budget's count.
         stand_ins["control.budgets.EVENTS_A_PAGE"] = 40
         for name, stand_in in stand_ins.items():
