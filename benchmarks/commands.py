@@ -4,6 +4,7 @@ import argparse
 import compileall
 import os
 import tempfile
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +13,7 @@ import click
 
 import backstay
 from backstay.cli import main as root_command
-from benchmarks.command_desk import Desk
+from benchmarks.command_project import Project, cpu_of_children
 from benchmarks.command_scenes import SCENES, Scene
 from benchmarks.harness import STORES, fresh_stores
 
@@ -40,13 +41,14 @@ def _cells(by_scale: dict[int, float]) -> list[str]:
 def _play(scene: Scene, new_urls: dict, scales: list[int], options: argparse.Namespace) -> list[str]:
     """Prints the scene's rows, and returns their titles."""
     seconds: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    clock = cpu_of_children if options.cpu else time.perf_counter
     for store in list(new_urls)[: None if scene.uses_store else 1]:
         for scale in scales if scene.grows else [1]:
             for _ in range(options.rounds):
                 with tempfile.TemporaryDirectory(prefix="backstay-bench-") as folder:
-                    desk = Desk(Path(folder), new_urls[store], options.profile)
-                    scene.play(desk, scale)
-                for title, taken in desk.seconds.items():
+                    project = Project(Path(folder), new_urls[store], options.profile, clock)
+                    scene.play(project, scale)
+                for title, taken in project.seconds.items():
                     found = seconds[title][store]
                     found[scale] = min(taken, found.get(scale, taken))
     print(scene.title)
@@ -58,9 +60,10 @@ def _play(scene: Scene, new_urls: dict, scales: list[int], options: argparse.Nam
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", choices=STORES, action="append")
-    parser.add_argument("--scene", choices=SCENES, action="append")
+    parser.add_argument("--scene", choices=SCENES, action="extend", nargs="+")
     parser.add_argument("--scale", choices=_SCALES, type=int, action="append")
     parser.add_argument("--rounds", type=int, default=1, help="each figure is the least of this many")
+    parser.add_argument("--cpu", action="store_true", help="report CPU time, which a busy machine disturbs less")
     parser.add_argument("--profile", metavar="DIR", type=Path, help="leave each command's cProfile data there")
     options = parser.parse_args()
     for name in [name for name in os.environ if name.startswith("BACKSTAY_")]:

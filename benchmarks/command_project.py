@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shlex
 import subprocess
 import sys
@@ -61,13 +62,24 @@ def tool(function: str = "send", **settings: Any) -> dict[str, Any]:
     return {"python": f"tools:{function}", "schema": schema, **settings}
 
 
-class Desk:
-    def __init__(self, scratch: Path, new_url: Callable[[], str], profiles: Path | None) -> None:
+def cpu_of_children() -> float:
+    """Returns the CPU time of the commands that have ended, and of the processes that they waited for."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+class Project:
+    """`clock` is what commands are timed by: `time.perf_counter`, or `cpu_of_children`."""
+
+    def __init__(
+        self, scratch: Path, new_url: Callable[[], str], profiles: Path | None, clock: Callable[[], float]
+    ) -> None:
         self.folder = scratch / "agent"
         self.new_url = new_url
         self.url = new_url()
         self.seconds: dict[str, float] = {}
         self._profiles = profiles
+        self._clock = clock
         self.write("tools.py", _TOOLS)
 
     def write(self, name: str, content: Any) -> None:
@@ -109,15 +121,15 @@ class Desk:
 
     def time(self, title: str, rest: str = "") -> None:
         """Times `backstay TITLE REST` from start to exit. What the title has in brackets is not typed."""
-        started = time.perf_counter()
+        started = self._clock()
         with self._start(title, rest, subprocess.DEVNULL) as process:
             printed = process.communicate()
-        self.seconds[title] = time.perf_counter() - started
+        self.seconds[title] = self._clock() - started
         assert process.returncode == 0, (title, *printed)
 
     @contextmanager
     def running(self, title: str, rest: str = "") -> Iterator[str]:
-        """Times a command up to its first line, which it yields. The command is stopped when the block ends."""
+        """Times a command by the wall clock, up to its first line, which it yields. The block's end stops it."""
         started = time.perf_counter()
         with self._start(title, rest, subprocess.PIPE) as process:
             try:
