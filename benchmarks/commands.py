@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--scene", choices=SCENES, action="extend", nargs="+")
     parser.add_argument("--scale", choices=_SCALES, type=int, action="append")
     parser.add_argument("--rounds", type=int, default=1, help="each figure is the least of this many")
-    parser.add_argument("--cpu", action="store_true", help="report CPU time, which a busy machine disturbs less")
+    parser.add_argument("--cpu", action="store_true", help="report CPU time, which leaves out a probe's forked workers")
     parser.add_argument("--profile", metavar="DIR", type=Path, help="leave each command's cProfile data there")
     options = parser.parse_args()
     for name in [name for name in os.environ if name.startswith("BACKSTAY_")]:

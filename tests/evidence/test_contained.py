@@ -1,6 +1,7 @@
 """The contained worker. "Anywhere else" is the test's own provider, or a name that is never looked up."""
 
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,6 +10,7 @@ from backstay.evidence.contained.fake_api import Answer
 from backstay.evidence.contained.worker import ContainedProcess
 from backstay.evidence.probes.file import Probe, ProbesFile
 from backstay.evidence.probes.running import ProbeWorkers
+from backstay.manifest import checkout
 from backstay.manifest.build import build_bundle
 
 CODE = """
@@ -133,3 +135,12 @@ def test_it_has_no_real_credential_and_changes_nothing_outside(bundle, tmp_path,
         (tmp_path / "fixture" / "link").symlink_to(kept)
         with pytest.raises(InvalidInput, match="leads out of the fixture"):
             worker.copy_in(tmp_path / "fixture", "work")
+
+
+def test_the_workers_of_a_probes_file_share_the_work_of_writing_its_manifest(bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkout, "manifest_text", counted := Mock(wraps=checkout.manifest_text))
+    with closing(ProbeWorkers(bundle, ProbesFile(), tmp_path, "backstay")) as workers:
+        for _ in range(2):
+            with workers.open(Probe(), ()) as worker:
+                assert build_bundle(worker.root / "backstay.yaml").spec.digest() == bundle.spec.digest()
+    assert counted.call_count == 1

@@ -18,7 +18,12 @@ from backstay.manifest.reading import MANIFEST_NAME
 
 def checkout(bundle: Bundle, directory: Path) -> None:
     """Write the release into a new or empty folder. Building that folder gives the same digest."""
-    _write(directory, files_of(bundle) | {MANIFEST_NAME: manifest_text(bundle.spec).encode()})
+    write_checkout(directory, checkout_files(bundle))
+
+
+def checkout_files(bundle: Bundle) -> dict[str, bytes]:
+    """Returns all that a checkout holds, by path."""
+    return files_of(bundle) | {MANIFEST_NAME: manifest_text(bundle.spec).encode()}
 
 
 def files_of(bundle: Bundle) -> dict[str, bytes]:
@@ -38,7 +43,8 @@ def _inline_files(spec: Spec) -> dict[str, bytes]:
     return files | {prompt.path: prompt.text.encode() for prompt in spec.prompts.values()}
 
 
-def _write(directory: Path, files: dict[str, bytes]) -> None:
+def write_checkout(directory: Path, files: dict[str, bytes]) -> None:
+    """Writes the files into a new or empty folder."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
         if any(directory.iterdir()):

@@ -17,7 +17,7 @@ from backstay.child_process.child import ChildRequest
 from backstay.child_process.sandbox import Sandbox
 from backstay.core.release import Bundle, Spec
 from backstay.engine.loading import CodeLoader
-from backstay.manifest.checkout import checkout
+from backstay.manifest.checkout import checkout_files, write_checkout
 from backstay.manifest.modules import import_roots
 
 
@@ -33,16 +33,24 @@ class Checkout:
 class ReleaseProcess:
     """A checkout of a release, and a child process with the caller's network. `env` is its whole environment.
 
-    With `read_only`, the child can change no file outside its temporary folder.
+    With `read_only`, the child can change no file outside its temporary folder. `files` are the bundle's
+    `checkout_files`, which a caller that starts many processes works out only once.
     """
 
     def __init__(
-        self, bundle: Bundle, env: Mapping[str, str] | None = None, *, keep_cwd: bool = False, read_only: bool = False
+        self,
+        bundle: Bundle,
+        env: Mapping[str, str] | None = None,
+        *,
+        keep_cwd: bool = False,
+        read_only: bool = False,
+        files: dict[str, bytes] | None = None,
     ) -> None:
         self._bundle = bundle
         self._env = env
         self._keep_cwd = keep_cwd
         self._read_only = read_only
+        self._files = files
 
     def __enter__(self) -> Self:
         with ExitStack() as self._exits:
@@ -51,7 +59,7 @@ class ReleaseProcess:
             """The temporary folder that holds the checkout."""
             self.root = self.scratch / "release"
             """The checkout."""
-            checkout(self._bundle, self.root)
+            write_checkout(self.root, self._files or checkout_files(self._bundle))
             self.root.with_name("spec.json").write_bytes(msgspec.json.encode(self._bundle.spec))
             self._child = self._exits.enter_context(self._make_child())
             self._exits = self._exits.pop_all()

@@ -60,8 +60,9 @@ class ContainedProcess(ReleaseProcess):
         databases: ScratchDatabases | None = None,
         forks: ForkServer | None = None,
         runs_code: bool = True,
+        files: dict[str, bytes] | None = None,
     ) -> None:
-        super().__init__(bundle)
+        super().__init__(bundle, files=files)
         self._given = dict(env or {})
         self._answers = answers
         self._programs = list(programs)

@@ -23,6 +23,7 @@ from backstay.evidence.contained.worker import ContainedProcess
 from backstay.evidence.probes import AT_IMPORT, PROBES_NAME, ProbeResult, Seen
 from backstay.evidence.probes.file import Probe, ProbesFile, read_probes
 from backstay.evidence.probes.judging import fail_writes_that_only_get, problems_of
+from backstay.manifest.checkout import checkout_files
 from backstay.manifest.reading import find_manifest
 
 # Every worker imports these sooner or later.
@@ -44,6 +45,7 @@ class ProbeWorkers:
         self.file = file
         self._bundle = bundle
         self._folder = folder
+        self._files = checkout_files(bundle)
         self._forks = ForkServer([module, *_PRELOADED, *_clients_of(bundle)])
         self._databases = ScratchDatabases(file.databases, folder)
 
@@ -59,6 +61,7 @@ class ProbeWorkers:
             programs=file.programs,
             databases=self._databases,
             forks=self._forks,
+            files=self._files,
             runs_code=runs_code(bundle.spec, probe),
         ) as worker:
             if file.fixture is not None:
