@@ -1,13 +1,15 @@
-"""Measure the canary test's error rates by seeded simulation, looking after every run.
+"""Measure the error rates of health verdicts by seeded simulation, looking after every run.
 
-python benchmarks/canary.py [--trials N] [--only alarms|power|patience|margin|chats]
+python benchmarks/canary.py [--trials N] [--only alarms|power|patience|margin|chats|promoted]
 """
 
 import argparse
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 
+from backstay.control.health.verdicts import LEAST_GAP
 from backstay.core.health import Counts, add, contribution
 from backstay.core.verdicts import ComparisonSettings, HealthVerdict, judge
 
@@ -82,7 +84,7 @@ def share(decided: list[tuple[int, HealthVerdict]], *verdicts: HealthVerdict, wi
 
 def spread(decided: list[tuple[int, HealthVerdict]]) -> str:
     runs = sorted(runs for runs, _ in decided)
-    return f"median {runs[len(runs) // 2]}, 90th percentile {runs[len(runs) * 9 // 10]} canary runs"
+    return f"median {runs[len(runs) // 2]}, 90th percentile {runs[len(runs) * 9 // 10]} runs of the new release"
 
 
 def alarms(trials: int) -> None:
@@ -213,8 +215,70 @@ def chats(trials: int) -> None:
             print(f"    {name}: {share(ended, 'worse', 'changed', within=within):.1%}; {spread(ended)}", flush=True)
 
 
+def after_promotion(
+    new: list[Counts], old: list[Counts], seed: int, *, baseline: int, at_once: int, runs: int = 600, every: int = 10
+) -> tuple[int, HealthVerdict]:
+    """Judges a newly active release against `baseline` ended runs. Returns its runs until an alarm, and the verdict.
+
+    Runs begin one after another, and about `at_once` are under way. One that fails takes a tenth of the usual time.
+    """
+    rng = random.Random(seed)
+    before, ended = _sum(rng.choices(old, k=baseline)), Counts()
+    under_way: list[tuple[float, float, Counts]] = []
+    for now in range(1, runs + 1):
+        run = rng.choice(new)
+        under_way.append((now, at_once * rng.uniform(0.5, 1.5) * (0.1 if run["failed"] else 1), run))
+        if now % every:
+            continue
+        add(ended, _sum(run for began, length, run in under_way if now - began >= length))
+        under_way = [each for each in under_way if now - each[0] < each[1]]
+        so_far = _sum([ended, *(_part_of(run, (now - began) / length) for began, length, run in under_way)])
+        verdict = judge(so_far, before, ComparisonSettings(least_gap=LEAST_GAP, under_way=len(under_way))).verdict
+        if verdict in ("worse", "changed"):
+            break
+    return now, verdict
+
+
+def _sum(parts: Iterable[Counts]) -> Counts:
+    return reduce(add, parts, Counts())
+
+
+def _part_of(run: Counts, progress: float) -> Counts:
+    """What a turn under way adds to health: its first calls. Its writes and its errors come after its reads."""
+    calls, writes = run.get("calls", 0), run.get("writes", 0)
+    made, errors = int(calls * progress), round(run.get("failed_calls", 0) * calls)
+    late = made - (calls - writes - errors)
+    done = {"calls": made, "failed_calls": min(late, errors), "writes": late - errors}
+    return contribution({name: count for name, count in done.items() if count > 0})
+
+
+def as_jobs(chats: list[Chat]) -> list[Chat]:
+    """The same work, in one long turn each."""
+    return [(1, calls) for _, calls in chats]
+
+
+def promoted(trials: int) -> None:
+    print("A newly active release against the one before, in its first 600 runs, judged after every 10")
+    made = support_chats()
+    for work, baseline, at_once in (
+        (made, 50, 0),
+        (made, 2000, 0),
+        (as_jobs(made), 2000, 30),
+        (as_jobs(made), 2000, 200),
+    ):
+        print(f"  {baseline:,} runs before, and {at_once} turns under way at once")
+        usual = as_runs(work)
+        for name, new in (
+            ("an equal release raises an alarm", usual),
+            ("all calls failing is caught", as_runs(work, all_failing)),
+            ("doubled writes are caught", as_runs(work, doubled_writes)),
+        ):
+            ended = [after_promotion(new, usual, seed, baseline=baseline, at_once=at_once) for seed in range(trials)]
+            print(f"    {name}: {share(ended, 'worse', 'changed'):.1%}; {spread(ended)}", flush=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (power, patience, margin, alarms, chats)}
+    parts = {part.__name__: part for part in (power, patience, margin, alarms, chats, promoted)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=300)
     parser.add_argument("--only", choices=parts)

@@ -498,3 +498,33 @@ def test_a_dry_run_says_what_would_have_been_stopped_and_a_suggestion_stops_noth
     file = project.write("../policy.yaml", draft)
     assert project.json("policy", "set", file, "--dry-run")["objections"] == []
     project.cli("policy", "set", file)
+
+
+def test_a_dry_run_a_suggestion_and_a_new_budget_end_a_turn_of_begin_call_where_the_fence_does(project):
+    ship(project)
+    assert [begin_and_end(cents).code for cents in (1, 1, 1, 1)] == [None] * 4
+    times = ", ".join(f"{name} = {name} - 99" for name in ("created_at", "first_sent_at", "returned_at"))
+    project.sql(f"UPDATE intents SET {times}")
+    project.sql("UPDATE runs SET updated_at = updated_at - 99")
+    assert [begin_and_end(cents).code for cents in (1, 2)] == [None] * 2
+
+    def stopped(**policy):
+        trial = project.json("policy", "set", project.write("../policy.yaml", policy), "--dry-run")
+        return sum(each["calls"] for each in trial["objections"])
+
+    assert (stopped(repeats=2), stopped(budgets=[calls(3, "turn")])) == (2, 1)
+    assert "per: turn, calls: 8}  # at most 4" in project.cli("policy", "suggest").stdout
+    project.set_policy(budgets=[calls(3, "turn")])
+    assert [begin_and_end(cents).code for cents in (3, 4)] == [None, "budget"]
+
+
+@ONE_STORE
+def test_a_suggested_budget_per_tenant_has_room_for_the_runs_with_no_tenant(project):
+    ship(project)
+    agent = project.connect()
+    spend(agent, 5, tenant="acme")
+    spend(agent, 900)
+
+    draft = project.write("../policy.yaml", project.cli("policy", "suggest").stdout)
+
+    assert project.json("policy", "set", draft, "--dry-run")["objections"] == []

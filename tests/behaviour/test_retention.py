@@ -91,6 +91,21 @@ def test_a_retry_of_a_pruned_run_is_refused_and_a_new_message_goes_on(project, p
     assert len(provider.jobs) == 3
 
 
+def test_the_turns_of_a_pruned_run_are_not_counted_again_when_it_goes_on(project):
+    agent = start(project)
+    for message in ("m1", "m2", "m3"):
+        work(agent, "chat", "look", message=message)
+    work(agent, "job", "look")
+    age(project, 401)
+    prune(project)
+
+    agent.score("job", 1)
+    work(agent, "chat", "look", message="m4")
+
+    [health] = project.json("health")["releases"]
+    assert (health["turns"], health["runs"]) == (5, 3)
+
+
 def test_open_effects_keys_and_what_budgets_count_stay_whole(project, provider):
     agent = start(project, budgets=[{"tool": "look", "calls": 1, "per": "agent"}])
     [receipt, _] = work(agent, "paid", "pay", "look")

@@ -1,7 +1,7 @@
 """A release is judged by what its calls do: as a canary, and after it was promoted straight to active."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import httpx
 import pytest
@@ -158,3 +158,21 @@ def test_metrics_have_the_health_of_live_releases(project, provider, agent, serv
     lines = httpx.get(f"{server.url}/metrics", headers=headers).text.splitlines()
     assert 'backstay_calls_total{agent="eval-ops",outcome="failed",release="r2",tool="launch"} 12.0' in lines
     assert 'backstay_verdict{agent="eval-ops",release="r2",verdict="worse"} 1.0' in lines
+
+
+@pytest.mark.parametrize("store_kind", ["sqlite"])
+def test_failures_that_end_before_the_other_turns_do_not_make_a_new_release_worse(project, provider, agent):
+    def fail(batch, count):
+        for number in range(count):
+            with suppress(RuntimeError), agent.run(f"{batch}-{number}"):
+                raise RuntimeError
+
+    fail("usual-failure", 2)
+    promote(project, "r2")
+    fail("quick", 12)
+    with ExitStack() as slow:
+        for number in range(100):
+            slow.enter_context(agent.run(f"slow-{number}"))
+        assert problems(project) == []
+    fail("more", 200)
+    assert "r2 is worse on failed runs" in problems(project)[0]

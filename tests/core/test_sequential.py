@@ -147,3 +147,18 @@ def test_a_ramp_on_chats_stops_failing_calls_and_doubled_writes_and_lets_an_equa
     assert stopped(usual) <= 0.05
     assert stopped(simulation.as_runs(chats, simulation.all_failing), 40) >= 0.9
     assert stopped(simulation.as_runs(chats, simulation.doubled_writes), 200) >= 0.9
+
+
+@pytest.mark.parametrize("at_once", [0, 30, 200])
+@pytest.mark.parametrize("source", [simulation.support_chats, airline_chats])
+def test_a_newly_active_release_raises_an_alarm_if_its_calls_fail_and_not_for_its_unfinished_turns(source, at_once):
+    chats = simulation.as_jobs(source()) if at_once else source()
+    usual = simulation.as_runs(chats)
+
+    def alarms(new):
+        options = {"baseline": 500, "at_once": at_once, "runs": 300, "every": 20}
+        ended = [simulation.after_promotion(new, usual, seed, **options) for seed in range(20)]
+        return simulation.share(ended, "worse", "changed")
+
+    assert alarms(usual) <= 0.05
+    assert alarms(simulation.as_runs(chats, simulation.all_failing)) >= 0.9

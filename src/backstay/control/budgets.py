@@ -95,12 +95,17 @@ def _count(tx: Transaction, meters: list[Meter], found: dict[str, Amounts]) -> N
     for call in calls:
         before = [each for each in budgets.charges_in(call.charges) if each.counter.partition(":")[0] in in_use]
         counters = {charge.counter for charge in before}
-        charges = bill_for(covering[call.tool], call, found[call.id]).charges
+        charges = bill_for(covering[call.tool], _in_live_turn(call), found[call.id]).charges
         if new := [charge for charge in charges if charge.counter not in counters]:
             rows.append({"id": call.id} | Bill(found[call.id], before + new, True).columns())
             spending += [(charge, call.first_sent_at) for charge in new if call.outcome in SPENT]
     budgets.set_charges(tx, rows)
     budgets.spend(tx, spending)
+
+
+def _in_live_turn(call: SentCall) -> SentCall:
+    """Gives a call of `begin_call` the turn that the fence charges its run's calls to, if no pause has followed it."""
+    return call if call.run_first_turn is None else call._replace(turn=min(call.turn, call.run_first_turn))
 
 
 def _by_tool(meters: list[Meter], calls: list[SentCall]) -> dict[str, list[Meter]]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from backstay.control.budgets import EVENTS_A_PAGE, amounts_of
 from backstay.control.policy import check_new_policy
 from backstay.core.budgets import SPENT, Amounts, Meter, as_number, counted_since, meters_of
+from backstay.core.calls import PAUSE_SECONDS, Outcome
 from backstay.core.errors import InvalidInput
 from backstay.core.fence import refuse_arguments
 from backstay.core.policy import Budget, Fault, Policy
@@ -81,18 +82,35 @@ class _Window:
             self.parts.append((now + window, amount))
 
 
+class _PausedTurns:
+    """Groups the calls of `begin_call` into turns as the fence does. The ledger has a turn for each call."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[int, float]] = {}
+        """By run: the turn that it is in, and when its latest call ended."""
+
+    def regroup(self, call: SentCall) -> SentCall:
+        if call.run is None or call.run_first_turn is None:
+            return call
+        turn, ended_at = self._latest.get(call.run, (call.turn, 0.0))
+        if call.first_sent_at - ended_at > PAUSE_SECONDS:
+            turn = call.turn
+        self._latest[call.run] = turn, max(ended_at, call.returned_at or call.first_sent_at)
+        return call._replace(turn=turn)
+
+
 def _sent_since(context: Context, since: float) -> Iterator[tuple[Transaction, SentCall, Any]]:
     """Yields each call once, in order, with its arguments and the transaction of its page."""
     with context.read() as tx:
         last = webhooks.last_event(tx)
-    resent: set[str] = set()
+    resent, turns = set[str](), _PausedTurns()
     for after in range(0, last, EVENTS_A_PAGE):
         with context.read() as tx:
             calls = budgets.sent_between(tx, after, after + EVENTS_A_PAGE, since)
             arguments = budgets.arguments_of(tx, (call.id for call in calls))
             for call in calls:
                 if call.id not in resent:
-                    yield tx, call, arguments.get(call.id)
+                    yield tx, turns.regroup(call), arguments.get(call.id)
                 if call.attempts > 1:
                     resent.add(call.id)
 
@@ -143,6 +161,8 @@ class _Replay:
         self._policy = policy
         self._rules: dict[tuple[str, str], ToolRules] = {}
         self._counters: defaultdict[tuple[int, str], _Window] = defaultdict(_Window)
+        self._equal = Counter[tuple[str | None, int, str, str]]()
+        """The successful writes of `begin_call` that have no key, by run, turn, tool and arguments."""
 
     def rules(self, context: Context, tx: Transaction, call: SentCall) -> ToolRules:
         key = call.release, call.tool
@@ -161,7 +181,8 @@ class _Replay:
             if meter.budget.then != "approval":
                 return f"the budget of {meter}", meter.budget.then
         most = self._policy.repeats
-        if most is not None and int((call.slot or "").partition(".")[2] or 0) >= most:
+        ordinal = int((call.slot or "").partition(".")[2] or 0)
+        if most is not None and max(ordinal, self._equal[call.run, call.turn, call.tool, call.digest]) >= most:
             return f"repeats of {call.tool}", "block"
         if over:
             return f"the budget of {over[0]}", "approval"
@@ -174,6 +195,8 @@ class _Replay:
         return spent + units > meter.limit
 
     def spend(self, rules: ToolRules, call: SentCall, amounts: Amounts) -> None:
+        if call.run_first_turn is not None and call.slot and not call.keyed and call.outcome == Outcome.SUCCEEDED:
+            self._equal[call.run, call.turn, call.tool, call.digest] += 1
         for meter in rules.meters:
             counter = self._counters[meter.position, meter.scope(call)]
             counter.add(meter.units(amounts) or 0, call.first_sent_at, meter.window)
@@ -196,6 +219,7 @@ def suggest_budgets(context: Context, days: int = 30) -> list[Suggestion]:
     peaks: dict[_BudgetShape, int | Decimal] = {}
     # A sum is suggested only if every call gave it, since the budget refuses one that doesn't.
     calls, gave = Counter[str](), Counter[tuple[str, str]]()
+    with_tenants: set[str] = set()
     for tx, call, args in _sent_since(context, since):
         tool = context.catalog.release(tx, call.release).spec.tools[call.tool]
         if tool.effect != "write" or call.release in revoked or call.outcome not in SPENT:
@@ -205,12 +229,14 @@ def suggest_budgets(context: Context, days: int = 30) -> list[Suggestion]:
             ((call.tool, None, "release", _HOUR), None, 1),
         ]
         calls[call.tool] += isinstance(args, dict)
+        if call.tenant:
+            with_tenants.add(call.tool)
         for name, value in shape_of(tool.schema).filled(args).items() if isinstance(args, dict) else ():
             if _AMOUNT.search(name.lower()) and (number := as_number(value)) is not None:
                 gave[call.tool, name] += 1
                 spending.append(((call.tool, name, "agent", _DAY), None, max(number, 0)))
-                if call.tenant:
-                    spending.append(((call.tool, name, "tenant", _DAY), call.tenant, max(number, 0)))
+                # Calls with no tenant share one tenant's budget.
+                spending.append(((call.tool, name, "tenant", _DAY), call.tenant, max(number, 0)))
         for kind, scope, amount in spending:
             counters[kind, scope].add(amount, call.first_sent_at, kind[3])
             peaks[kind] = max(peaks.get(kind, 0), counters[kind, scope].at(call.first_sent_at))
@@ -218,6 +244,7 @@ def suggest_budgets(context: Context, days: int = 30) -> list[Suggestion]:
         _suggestion(kind, peak)
         for kind, peak in sorted(peaks.items(), key=lambda item: item[0][0])
         if peak and (kind[1] is None or gave[kind[0], kind[1]] == calls[kind[0]])
+        if kind[2] != "tenant" or kind[0] in with_tenants
     ]
 
 

@@ -48,6 +48,8 @@ _RATE_PRIOR_RUNS = 3.0
 # Runs are taken to vary by at least half their size, so that a few equal ones are not taken for certainty.
 _LEAST_SPREAD = 0.25
 _MARKED_SECONDS = 1.0
+# A share of turns that could not lower a rate markedly, even if they had done nothing yet.
+_MOST_UNDER_WAY = 0.1
 
 _OPENINGS: dict[HealthVerdict, str] = {
     "worse": "worse on",
@@ -138,6 +140,8 @@ class ComparisonSettings(Record, frozen=True):
     accepted: dict[str, float] = {}
     """By measure or rate: the difference that a person has accepted."""
     names: tuple[str, str] = ("the canary", "the active release")
+    under_way: int = 0
+    """How many turns of the new side are still running, when the old side's have all ended."""
 
 
 class Judgement(Record, frozen=True):
@@ -154,14 +158,18 @@ _DEFAULT = ComparisonSettings()
 
 def judge(new: Counts, old: Counts, how: ComparisonSettings = _DEFAULT) -> Judgement:
     """Judges the new side. It is worse if any measure is, and no worse once each is shown to be within its margin."""
+    # Failures tend to end first, and a turn under way has done only part of its work. So such a turn counts as one
+    # that has not failed, and while there are many, doing less shows nothing.
+    new = add(dict(new), {"ended": how.under_way})
+    is_young = how.under_way > _MOST_UNDER_WAY * new.get("attempts", 0)
     measures = [
         replace(each, verdict="no worse") if each.verdict == "worse" and _is_accepted(each, how) else each
         for each in _compare_measures(new, old, how.margins, how.steps, how.least_gap)
     ]
-    rates = [
-        replace(each, changed=each.name in how.noticed or (each.changed and not _is_accepted(each, how)))
-        for each in (_compare_rates(new, old, how.steps) if how.with_rates else ())
-    ]
+    rates = []
+    for rate in _compare_rates(new, old, how.steps) if how.with_rates else ():
+        is_excused = _is_accepted(rate, how) or (is_young and difference(rate) < 0)
+        rates.append(replace(rate, changed=rate.name in how.noticed or (rate.changed and not is_excused)))
     found: list[tuple[HealthVerdict, Measure | Rate]] = [(each.verdict, each) for each in measures]
     found += [("changed", each) for each in rates if each.changed]
     verdict = next(verdict for verdict in _OPENINGS if any(verdict == each for each, _ in found))

@@ -162,9 +162,8 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
         row = expire_if_overdue(tx, intent) or intent
         if row.token == request.call:
             return _asked_again(context, tx, request, row)
-    has_turn_budget = any(budget.per == "turn" for budget in context.catalog.snapshot(tx).policy.budgets)
-    if has_turn_budget:
-        runs.note_pause(tx, request.run)
+    # Kept even with no budget per turn, since a new one has to count the calls of the turn under way.
+    runs.note_pause(tx, request.run)
     entered = _enter(context, tx, request)
     if request.release not in (None, entered.release):
         snapshot = context.catalog.snapshot(tx)
@@ -174,8 +173,7 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
         return _not_sent(Result(Outcome.STALE, None, reason=reason, code=RefusalCode.WRONG_RELEASE))
     assert isinstance(entered, Entered)
     call = _build(context, tx, request, entered)
-    if has_turn_budget:
-        call = replace(call, first_turn=runs.first_turn_since_pause(tx, request.run))
+    call = replace(call, first_turn=runs.first_turn_since_pause(tx, request.run))
     answer = clear_in(context, tx, call)
     while isinstance(answer, Unsettled) and answer.effect.outcome == Outcome.UNKNOWN:
         # Only a worker can run a reconciler.

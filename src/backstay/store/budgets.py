@@ -60,9 +60,15 @@ class SentCall(NamedTuple):
     attempts: int
     charges: str | None
     amounts: str | None
+    returned_at: float | None
+    digest: str
+    keyed: int
+    run_first_turn: int | None
+    """Set only in a run of `begin_call`, where a pause ends a turn: the run's first turn since its latest pause."""
 
 
-_SENT = ", ".join(f"i.{column}" for column in SentCall._fields)
+_SENT = ", ".join(f"i.{column}" for column in SentCall._fields[:-1])
+_SENT += ", (SELECT first_turn FROM runs r WHERE r.agent = i.agent AND r.id = i.run)"
 
 
 def meter_ids(tx: Transaction) -> dict[str, str]:

@@ -77,6 +77,7 @@ class ChangedRun(NamedTuple):
     score: float | None
     created_at: float
     uncounted: str
+    pruned_turn: int | None
 
     @property
     def turn_ends(self) -> list[TurnEnd]:

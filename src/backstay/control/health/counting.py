@@ -123,9 +123,11 @@ class _Page:
 
     def add_run(self, run: ChangedRun) -> None:
         turn_ends, known = run.turn_ends, self._runs.get(run.id, {})
-        if run.status == RunStatus.QUEUED:
+        # A prune removes what was counted of a run, so its turns up to then must not be counted again.
+        pruned = 0 if run.pruned_turn is None else run.pruned_turn + 1
+        if run.status == RunStatus.QUEUED or (run.turn < pruned and not turn_ends):
             return
-        at = self._now if known else run.created_at
+        at = self._now if known or pruned else run.created_at
         for turn in turn_ends:
             record = self._run(run.id, turn.release, turn.epoch, at)
             count_turn(record.counts, turn)
@@ -133,7 +135,7 @@ class _Page:
                 add(self._slice(record.at, turn.release, record.epoch), {duration_bin(turn.seconds): 1})
         counts = self._run(run.id, run.release, run.bound_epoch, at).counts
         # Turns that ended while the store was down, or under an earlier version, left no note.
-        noted = sum(record.counts.get("turns", 0) for record in self._runs[run.id].values())
+        noted = pruned + sum(record.counts.get("turns", 0) for record in self._runs[run.id].values())
         if (unnoted := run.turn + (run.status in _ENDED) - noted) > 0:
             add(counts, {"turns": unnoted})
         if run.failed:

@@ -9,6 +9,7 @@ from backstay.core.events import Event
 from backstay.core.health import DAY, Counts, add, slice_start, slice_width
 from backstay.core.policy import seconds_in
 from backstay.core.record import Record
+from backstay.core.runs import RunStatus
 from backstay.core.snapshot import CanaryScope, LiveRelease, Snapshot
 from backstay.core.verdicts import ComparisonSettings, HealthVerdict, Margins, Measure, Rate, judge, with_failed_runs
 from backstay.engine.catalog import Catalog
@@ -196,7 +197,7 @@ def _waits_for(snapshot: Snapshot, canary: Counts, seconds: float) -> str | None
 
 _BASELINE_SECONDS = 7 * DAY
 # Two periods always differ a little, and enough runs would make that significant.
-_LEAST_GAP = 0.03
+LEAST_GAP = 0.03
 
 
 class ActiveReport(Record, frozen=True):
@@ -236,15 +237,18 @@ def report_on_active(tx: Transaction, catalog: Catalog) -> ActiveReport | None:
             add(new, counts)
     if not old.get("runs"):
         return None
+    under_way = 0
     if tx.now < until:
         lost = health.abandoned_runs(tx, active.since).get(active.id, 0)
+        under_way = max(runs.count_unfinished(tx).get(active.id, {}).get(RunStatus.RUNNING, 0) - lost, 0)
         new = with_failed_runs(new, lost + runs.count_unserved(tx, active.since, active.id))
     rules = snapshot.policy.canary
     how = ComparisonSettings(
         Margins(rules.failed_margin, rules.unknown_margin, rules.score_margin),
-        least_gap=_LEAST_GAP,
+        least_gap=LEAST_GAP,
         with_rates=not _passed_as_canary(history, active.id, active.since),
         names=(active.id, previous),
+        under_way=under_way,
     )
     found = judge(new, old, with_decisions(tx, active, how))
     when = (arrival.facts["epoch"], arrival.at, until)

@@ -29,7 +29,7 @@ from backstay.core.checks import names_of, refuse_if_blocked
 from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.release import InFlight
 from backstay.core.snapshot import Stage
-from backstay.core.values import checked_reason
+from backstay.core.values import checked_reason, note
 from backstay.engine.catalog import Catalog, find_release
 from backstay.engine.operations import Backend, Context, LocalBackend, Role, operation
 from backstay.store import agents, budgets, events, releases
@@ -265,7 +265,9 @@ def roll_back_or_halt(context: Context, release: str, reason: str) -> bool:
         with context.read() as tx:
             target = _automatic_target(tx, context.catalog, release)
         if target:
-            roll_back(LocalBackend(context), RollbackRequest(target, automatic_for=release), reason, may_run="nothing")
+            roll_back(
+                LocalBackend(context), RollbackRequest(target, automatic_for=release), note(reason), may_run="nothing"
+            )
     except Refused as error:
         refusal = " ".join(error.message.split())
     with context.write() as tx:
