@@ -26,18 +26,21 @@ from backstay.core.release import (
     Tool,
     ToolSettings,
 )
+from backstay.core.values import MIB
 from backstay.manifest.checks import check_bundle, check_entry, check_reference, schema_files
 from backstay.manifest.documents import load_document, locating, read_document
 from backstay.manifest.folder import Folder
 from backstay.manifest.imports import LocalModules, add_own_packages, build_entry
 from backstay.manifest.modules import Suppliers, pin
-from backstay.manifest.openclaw import CONFIG_NAME, read_config, refuse_secrets, refuse_tokens, runtime_secrets
-from backstay.manifest.reading import MAX_SPEC_BYTES, MIB, Keys, Mistake, as_text, read_text, suggest, under
-from backstay.manifest.secrets import PLACEHOLDER, SecretGuard
+from backstay.manifest.openclaw import read_config, refuse_workspace_tokens
+from backstay.manifest.reading import MAX_SPEC_BYTES, Keys, Mistake, read_text, suggest, under
+from backstay.manifest.secrets import PLACEHOLDER, SecretGuard, runtime_secrets
 from backstay.manifest.signatures import SignatureRequest, read_signatures
 
 
 class ToolEntry(ToolSettings, frozen=True):
+    """A tool as the manifest writes it. `schema` is a path, or the schema itself."""
+
     schema: str | Schema | None = None
     description: str | None = None
 
@@ -50,6 +53,8 @@ class PromptEntry(Record, frozen=True):
 
 
 class FormatEntry(Record, frozen=True):
+    """The format of saved state, or of queued work, as the manifest writes it."""
+
     writes: int = 1
     reads: list[int] | None = None
     """By default, the version that it writes."""
@@ -58,6 +63,8 @@ class FormatEntry(Record, frozen=True):
 
 
 class ContractEntry(Record, frozen=True):
+    """The contract as the manifest writes it."""
+
     state: FormatEntry = FormatEntry()
     queue: FormatEntry = FormatEntry()
     checks: dict[str, OutsideCheck] = {}
@@ -67,6 +74,8 @@ class ContractEntry(Record, frozen=True):
 
 
 class Manifest(Record, frozen=True):
+    """`backstay.yaml` as it is written. `build_bundle` turns it into a `Spec`."""
+
     agent: str
     tools: dict[str, ToolEntry]
     entry: str | None = None
@@ -82,7 +91,7 @@ class Manifest(Record, frozen=True):
 
 
 def build_bundle(manifest: Path) -> Bundle:
-    """Raises `InvalidInput` with the file, line and key of the first mistake."""
+    """Builds a release from a manifest. Raises `InvalidInput` with the file, line and key of the first mistake."""
     document = load_document(manifest, Manifest)
     guard = SecretGuard((name for tool in document.value.tools.values() for name in tool.credentials), manifest.parent)
     guard.add(runtime_secrets(document.value.runtime))
@@ -90,19 +99,8 @@ def build_bundle(manifest: Path) -> Bundle:
     with locating(manifest, document.lines):
         bundle = _Builder(Folder(manifest, guard), guard, document.value).build()
         check_bundle(bundle)
-    _check_openclaw_secrets(bundle.spec, bundle.blobs)
+    refuse_workspace_tokens(bundle)
     return bundle
-
-
-def _check_openclaw_secrets(spec: Spec, blobs: dict[str, bytes]) -> None:
-    for path, digest in spec.files.items():
-        # Also when the manifest doesn't say what the file is.
-        if path.rpartition("/")[2] == CONFIG_NAME and path != spec.runtime.openclaw:
-            refuse_secrets(path, as_text(blobs[digest]) or "")
-        elif spec.runtime.openclaw:
-            refuse_tokens(path, as_text(blobs[digest]) or "")
-    for prompt in spec.prompts.values() if spec.runtime.openclaw else ():
-        refuse_tokens(prompt.path, prompt.text)
 
 
 def _as_set(items: Iterable[str]) -> list[str]:
@@ -192,7 +190,7 @@ class _Builder:
         return Tool(**asdict(entry) | derived)
 
     def _code(self, reference: str) -> tuple[FileDigests, list[str]]:
-        """The local files of a function, or else the installed packages that supply it."""
+        """Returns the local files of a function, or else the installed packages that supply it."""
         check_reference(reference)
         module = reference.partition(":")[0]
         if self._modules.path_of(module):
@@ -220,7 +218,7 @@ class _Builder:
         return self._schemas[path], path
 
     def _with_signatures(self, entries: dict[str, ToolEntry], spec: Spec) -> dict[str, Tool]:
-        """Import the tools that give no schema. Their reconcilers and compensators are checked on the way."""
+        """Derives the schemas that the manifest leaves out, and checks that those tools' other functions exist."""
         derived = {name: tool for name, tool in spec.tools.items() if entries[name].schema is None}
         places: dict[str, Keys] = {}
         for name, tool in derived.items():
@@ -256,21 +254,17 @@ class _Builder:
         return replace(runtime, packages=_as_set(pins.values()), watch=watch, credentials=_as_set(runtime.credentials))
 
     def _with_openclaw(self, spec: Spec) -> tuple[Spec, list[str]]:
-        """With the variables that the config names, and the files that make it up."""
+        """Returns the spec with what its OpenClaw config adds, and the files that make up that config."""
         if spec.runtime.openclaw is None:
             return spec, []
         with under("runtime", "openclaw"):
             path = self._folder.relative(spec.runtime.openclaw)
             self._folder.read(path)
             config = read_config(self._folder.root / path)
-            for file, text in config.texts.items():
-                refuse_secrets(file.name, text)
+            spec = config.applied_to(spec, path)
             files = [self._folder.relative(str(file)) for file in config.texts]
-        config.check_agrees_with(spec)
-        credentials = _as_set([*spec.runtime.credentials, *config.variables()])
-        runtime = replace(spec.runtime, openclaw=path, credentials=credentials)
-        self._guard.add(runtime_secrets(runtime))
-        return replace(spec, runtime=runtime), files
+        self._guard.add(runtime_secrets(spec.runtime))
+        return spec, files
 
     def _contract(self, entry: ContractEntry) -> Contract:
         code: FileDigests = {}

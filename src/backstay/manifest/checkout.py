@@ -17,7 +17,7 @@ from backstay.manifest.reading import MANIFEST_NAME
 
 
 def checkout(bundle: Bundle, directory: Path) -> None:
-    """Write the release into a new or empty folder. Building that folder gives the same digest."""
+    """Writes a release into a new or empty folder. Building that folder gives the same digest."""
     write_checkout(directory, checkout_files(bundle))
 
 
@@ -27,14 +27,14 @@ def checkout_files(bundle: Bundle) -> dict[str, bytes]:
 
 
 def files_of(bundle: Bundle) -> dict[str, bytes]:
-    """All that a checkout holds, but the manifest."""
+    """Returns the content of each file of a checkout, except the manifest."""
     check_bundle(bundle)
     spec = bundle.spec
     return _inline_files(spec) | {path: bundle.blobs[digest] for path, digest in spec.stored_files().items()}
 
 
 def digests_of(spec: Spec) -> FileDigests:
-    """The digest of each of `files_of`."""
+    """Returns the digest of each file that `files_of` gives."""
     return {path: digest_bytes(content) for path, content in _inline_files(spec).items()} | spec.stored_files()
 
 
@@ -65,6 +65,7 @@ def write_checkout(directory: Path, files: dict[str, bytes]) -> None:
 
 
 def manifest_text(spec: Spec) -> str:
+    """Returns a manifest from which this spec would be built."""
     data = without_defaults(spec)
     data["tools"] = {name: _tool_entry(tool) for name, tool in spec.tools.items()}
     data["prompts"] = {
@@ -79,7 +80,7 @@ def manifest_text(spec: Spec) -> str:
         contract[name] = _format_entry(getattr(spec.contract, name))
     order = ("agent", "entry", "model", "sampling", "models", "prompts", "tools")
     entries = {key: data[key] for key in (*order, *data) if data.get(key) or key == "tools"}
-    # The library takes a tenth of a second for every few thousand, and each process that runs a release waits for it.
+    # The list of files is written by hand, since ruamel takes a tenth of a second for every few thousand.
     files = "".join(f"- {json.dumps(path)}\n" for path in sorted(spec.files))
     return _as_yaml(entries) + (f"files:\n{files}" if files else "")
 
@@ -129,7 +130,7 @@ class Commit(NamedTuple):
 
 
 def find_commit(manifest: Path, spec: Spec) -> Commit | None:
-    """Returns None if git is not installed, or the manifest is in no repository that has a commit."""
+    """Returns the commit in the manifest's folder, or None if there is no git, repository or commit."""
     git = partial(_git, manifest)
     try:
         commit, _, subject = git("log", "-1", "--no-show-signature", "--format=%H %s").strip().partition(" ")

@@ -11,8 +11,24 @@ from backstay.core.errors import InvalidInput
 from backstay.core.keys import CONTEXT, RUN_FIELDS, context_fields, key_fields
 from backstay.core.release import Bundle, Contract, NamedModel, Prompt, Schema, Spec, Tool, template_variables
 from backstay.core.schemas import compile_schema
-from backstay.manifest import reading
-from backstay.manifest.reading import MANIFEST_NAME, Keys, Mistake, check_name, suggest, under
+from backstay.core.values import MIB
+from backstay.manifest.reading import (
+    MANIFEST_NAME,
+    MAX_COUNT,
+    MAX_DEPTH,
+    MAX_FILE_BYTES,
+    MAX_FILES,
+    MAX_PATH_LENGTH,
+    MAX_RELEASE_BYTES,
+    MAX_SECONDS,
+    MAX_TOOLS,
+    MAX_VALUES,
+    Keys,
+    Mistake,
+    check_name,
+    suggest,
+    under,
+)
 
 _UNSAFE_IN_PATH = re.compile(r"[\x00-\x1f\x7f\\:\ud800-\udfff]")
 _RESERVED_FOLDERS = frozenset({".git", ".backstay", "__pycache__"})
@@ -25,7 +41,7 @@ _OPEN_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "if", 
 
 
 def check_bundle(bundle: Bundle) -> None:
-    """Raise `InvalidInput` unless the bundle is whole, within limits and safe to check out."""
+    """Raises `InvalidInput` unless the bundle is whole, within limits and safe to check out."""
     check_spec(bundle.spec)
     files = bundle.spec.stored_files()
     check_file_count(len(files))
@@ -35,8 +51,8 @@ def check_bundle(bundle: Bundle) -> None:
             raise InvalidInput(f"the release lacks the content of {path}")
         sizes[path] = len(bundle.blobs[digest])
     for path, size in sizes.items():
-        if size > reading.MAX_FILE_BYTES:
-            raise InvalidInput(f"{path} is larger than {reading.MAX_FILE_BYTES // reading.MIB} MiB")
+        if size > MAX_FILE_BYTES:
+            raise InvalidInput(f"{path} is larger than {MAX_FILE_BYTES // MIB} MiB")
     check_total_size(sum(sizes.values()))
     if bundle.blobs.keys() - files.values():
         raise InvalidInput("the release carries content that none of its files has")
@@ -47,20 +63,23 @@ def check_bundle(bundle: Bundle) -> None:
 
 
 def check_file_count(count: int) -> None:
-    if count > reading.MAX_FILES:
-        raise InvalidInput(f"the release has more than {reading.MAX_FILES:,} files")
+    """Raises `InvalidInput` if a release may not have so many files."""
+    if count > MAX_FILES:
+        raise InvalidInput(f"the release has more than {MAX_FILES:,} files")
 
 
 def check_total_size(size: int) -> None:
-    if size > reading.MAX_RELEASE_BYTES:
-        raise InvalidInput(f"the release's files are over {reading.MAX_RELEASE_BYTES // reading.MIB} MiB")
+    """Raises `InvalidInput` if a release's files may not have so many bytes."""
+    if size > MAX_RELEASE_BYTES:
+        raise InvalidInput(f"the release's files are over {MAX_RELEASE_BYTES // MIB} MiB")
 
 
 def check_spec(spec: Spec) -> None:
+    """Raises `InvalidInput` for the first name, number, schema or path in a spec that can't be right."""
     with under("agent"):
         check_name(spec.agent)
-    if len(spec.tools) > reading.MAX_TOOLS:
-        raise Mistake(("tools",), f"there are more than {reading.MAX_TOOLS:,} tools")
+    if len(spec.tools) > MAX_TOOLS:
+        raise Mistake(("tools",), f"there are more than {MAX_TOOLS:,} tools")
     for name, tool in spec.tools.items():
         _check_tool(name, tool)
     for name, prompt in spec.prompts.items():
@@ -90,16 +109,19 @@ def check_spec(spec: Spec) -> None:
 
 
 def check_seconds(value: float | None, *keys: str) -> None:
-    if value is not None and not 0 < value <= reading.MAX_SECONDS:
+    """Raises a `Mistake` under these keys if the value is no usable number of seconds."""
+    if value is not None and not 0 < value <= MAX_SECONDS:
         raise Mistake(keys, "must be a number of seconds above 0, and at most ten years")
 
 
 def check_count(value: int | None, *keys: str, least: int = 0) -> None:
-    if value is not None and not least <= value <= reading.MAX_COUNT:
-        raise Mistake(keys, f"must be from {least} to {reading.MAX_COUNT:,}")
+    """Raises a `Mistake` under these keys if the value is out of range."""
+    if value is not None and not least <= value <= MAX_COUNT:
+        raise Mistake(keys, f"must be from {least} to {MAX_COUNT:,}")
 
 
 def check_reference(reference: str) -> None:
+    """Raises `InvalidInput` unless the text has the form `module:function`."""
     module, _, name = reference.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
         raise InvalidInput("expected module:function", hint="For launch in jobs/api.py, write jobs.api:launch.")
@@ -108,7 +130,7 @@ def check_reference(reference: str) -> None:
 
 
 def check_entry(entry: str) -> None:
-    """An entry is `module:name`, or a module alone."""
+    """Raises `InvalidInput` unless the text is `module:name`, or a module alone."""
     module, colon, name = entry.partition(":")
     is_named = all(part.isidentifier() for part in (*module.split("."), *(name.split(".") if colon else ())))
     if not is_named or module.endswith(".py") or module == "__main__":
@@ -117,12 +139,12 @@ def check_entry(entry: str) -> None:
 
 
 def check_path(path: str) -> None:
-    """A stored path is relative, and means the same on every platform."""
+    """Raises `InvalidInput` unless a path can be stored: it must be relative, and mean the same on every platform."""
     parts = path.split("/")
-    if len(path) > reading.MAX_PATH_LENGTH or _UNSAFE_IN_PATH.search(path):
+    if len(path) > MAX_PATH_LENGTH or _UNSAFE_IN_PATH.search(path):
         raise InvalidInput(
             f"{path[:200]!r} can't be stored under that name",
-            hint=f"Use at most {reading.MAX_PATH_LENGTH} characters, with no ':', '\\' or control character.",
+            hint=f"Use at most {MAX_PATH_LENGTH} characters, with no ':', '\\' or control character.",
         )
     # Windows drops dots and spaces from the end of a name.
     names = [part.rstrip(". ").lower() for part in parts]
@@ -133,7 +155,7 @@ def check_path(path: str) -> None:
 
 
 def schema_files(spec: Spec) -> Iterator[tuple[Keys, str, Schema]]:
-    """The key, path and content of each schema that came from a file."""
+    """Yields the keys, path and content of each schema that came from a file."""
     for name, tool in spec.tools.items():
         if tool.schema_path is not None:
             yield ("tools", name, "schema"), tool.schema_path, tool.schema
@@ -263,19 +285,19 @@ def _check_schema(schema: Schema) -> None:
 
 def _check_size(value: Any) -> None:
     level, count = [value], 0
-    for _ in range(reading.MAX_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
         inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [item for items in inner for item in items]
         count += len(level)
-        if count > reading.MAX_VALUES:
-            raise InvalidInput(f"it holds more than {reading.MAX_VALUES:,} values")
+        if count > MAX_VALUES:
+            raise InvalidInput(f"it holds more than {MAX_VALUES:,} values")
         if not level:
             return
-    raise InvalidInput(f"it is nested deeper than {reading.MAX_DEPTH} levels")
+    raise InvalidInput(f"it is nested deeper than {MAX_DEPTH} levels")
 
 
 def _check_layout(spec: Spec) -> None:
-    """Every path is safe, and has one content."""
+    """Checks that every path is safe, and that no two parts of the release give one path different content."""
     claims: list[tuple[Keys, str, Any]] = list(schema_files(spec))
     for name, prompt in spec.prompts.items():
         claims.append((("prompts", name), prompt.path, digest_bytes(prompt.text.encode())))

@@ -22,6 +22,8 @@ _LINE_NUMBER = re.compile(r"(?<=[-+])\d+")
 
 
 class ComponentChange(Record, frozen=True):
+    """How one component differs between two releases."""
+
     component: str
     change: Literal["added", "removed", "changed"]
     lines: list[str]
@@ -29,7 +31,7 @@ class ComponentChange(Record, frozen=True):
 
 
 def diff_specs(a: Spec, b: Spec, read: Callable[[str], bytes]) -> list[ComponentChange]:
-    """`read` gives a stored file's content by its digest."""
+    """Returns a diff of each component that differs. `read` gives a stored file's content by its digest."""
     before, after = a.components(), b.components()
     file_lines: dict[tuple[str, str | None, str | None], list[str]] = {}
     changes = []
@@ -51,7 +53,7 @@ def diff_specs(a: Spec, b: Spec, read: Callable[[str], bytes]) -> list[Component
 
 
 def _parts(name: str, component: Any) -> tuple[dict[str, str], FileDigests]:
-    """The component as texts by label, and stored files."""
+    """Returns a component as texts by label, and its stored files."""
     if component is None:
         return {}, {}
     if name == "files":
@@ -101,7 +103,7 @@ def _diff(label: str, old: str | None, new: str | None) -> list[str]:
 
 
 def _without_equal_ends(first: list[str], second: list[str]) -> tuple[int, list[str], list[str]]:
-    """How many lines it left out at the start, and the two middles, each with its context."""
+    """Returns how many equal lines it left out at the start, and the two middles, each with its context."""
     head = _count_equal(first, second)
     tail = _count_equal(first[head:][::-1], second[head:][::-1])
     head, tail = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)

@@ -19,12 +19,12 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from backstay.core.errors import InvalidInput
+from backstay.core.values import MIB
 from backstay.manifest.reading import (
     MAX_DEPTH,
     MAX_DOCUMENT_BYTES,
     MAX_EXPANDED_TEXT,
     MAX_VALUES,
-    MIB,
     Keys,
     Mistake,
     error_at,
@@ -35,7 +35,7 @@ from backstay.manifest.reading import (
 _TAG_PREFIX = "tag:yaml.org,2002:"
 # Where JSON is not quite YAML: tabs between tokens, and characters that YAML refuses or breaks lines at.
 _JSON_AS_YAML = {9: " "} | {c: f"\\u{c:04x}" for c in (*range(0x7F, 0xA0), 0x2028, 0x2029, 0xFFFE, 0xFFFF)}
-# It may take in too much, since the composer counts what this hides.
+# Text in quotes or in a block. It may match too much, since the composer still counts any values that it hides.
 _TEXT = re.compile(
     r"""(?<![^\s\[{,:]) (?:
       "(?:[^"\\]++|\\[\s\S])*+"? | '(?:[^']++|'')*+'?  # in quotes
@@ -51,13 +51,77 @@ _SIGN_OF_A_VALUE = re.compile(
     re.VERBOSE,
 )
 
+T = TypeVar("T")
+
+_PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge", "value"}
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_ANY = types.AnyType()
+_LISTS = (types.ListType, types.VarTupleType)
+_MAPPINGS = (types.DictType, types.StructType)
+_WANTED: dict[type[types.Type], str] = {
+    types.StrType: "text",
+    types.IntType: "a whole number",
+    types.FloatType: "a number",
+    types.BoolType: "true or false",
+    **dict.fromkeys(_LISTS, "a list"),
+    **dict.fromkeys(_MAPPINGS, "a mapping of keys to values"),
+}
+_type_info: Callable[[Any], types.Type] = cache(types.type_info)
+
+
+@dataclass(frozen=True)
+class Document(Generic[T]):
+    """A file that was read as a record, with the line of each key."""
+
+    path: Path
+    text: str
+    value: T
+    lines: dict[Keys, int]
+
+    def line_of(self, keys: Keys) -> int:
+        """Returns the line of a key, or of the nearest one above it that the file has."""
+        return _line_of(self.lines, keys)
+
+
+def read_document(path: Path, record: type[T]) -> T:
+    """Reads a YAML or JSON file as a record of this type."""
+    return load_document(path, record).value
+
+
+def load_document(path: Path, record: type[T], *, partial: bool = False) -> Document[T]:
+    """Reads a file as a record, with the line of each key for later checks. `partial` ignores unknown keys."""
+    text = read_text(path, MAX_DOCUMENT_BYTES)
+    root = _parse(path, text)
+    reader = _Reader(partial)
+    with locating(path, reader.lines):
+        data = reader.read(root, _type_info(record), ())
+        try:
+            return Document(path, text, msgspec.convert(data, record), reader.lines)
+        except msgspec.ValidationError as error:
+            raise Mistake((), str(error)) from None
+
+
+@contextmanager
+def locating(path: Path, lines: dict[Keys, int]) -> Iterator[None]:
+    """Adds the file and the line to a `Mistake` that is raised in the block."""
+    try:
+        yield
+    except Mistake as mistake:
+        raise error_at(path, _line_of(lines, mistake.keys), mistake.message, mistake.hint, mistake.keys) from None
+
+
+def _line_of(lines: dict[Keys, int], keys: Keys) -> int:
+    while keys and keys not in lines:
+        keys = keys[:-1]
+    return lines.get(keys, 1)
+
 
 class _TooManyValues(Exception):
     pass
 
 
 class _CountingComposer(Composer):
-    """Stops at the limit, in a text that has fewer signs than values."""
+    """Stops at the limit on values, in a text whose punctuation did not show that it has too many."""
 
     values = 0
 
@@ -69,7 +133,7 @@ class _CountingComposer(Composer):
 
 
 def _kind_of(node: Node) -> str:
-    """Such as `str`, `int` or `map`."""
+    """Returns a node's YAML type, such as `str`, `int` or `map`."""
     return str(node.tag).removeprefix(_TAG_PREFIX)
 
 
@@ -118,68 +182,6 @@ def _syntax_error(path: Path, text: str, error: MarkedYAMLError) -> InvalidInput
         where = text.count("\n", 0, text.index("\xa0")) + 1
         hint = f"Line {where} holds a no-break space, which YAML doesn't take for a space."
     return error_at(path, line, problem, hint)
-
-
-T = TypeVar("T")
-
-_PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge", "value"}
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_ANY = types.AnyType()
-_LISTS = (types.ListType, types.VarTupleType)
-_MAPPINGS = (types.DictType, types.StructType)
-_WANTED: dict[type[types.Type], str] = {
-    types.StrType: "text",
-    types.IntType: "a whole number",
-    types.FloatType: "a number",
-    types.BoolType: "true or false",
-    **dict.fromkeys(_LISTS, "a list"),
-    **dict.fromkeys(_MAPPINGS, "a mapping of keys to values"),
-}
-_type_info: Callable[[Any], types.Type] = cache(types.type_info)
-
-
-@dataclass(frozen=True)
-class Document(Generic[T]):
-    path: Path
-    text: str
-    value: T
-    lines: dict[Keys, int]
-
-    def line_of(self, keys: Keys) -> int:
-        """The line of a key, or of the nearest one above it that the file has."""
-        return _line_of(self.lines, keys)
-
-
-def _line_of(lines: dict[Keys, int], keys: Keys) -> int:
-    while keys and keys not in lines:
-        keys = keys[:-1]
-    return lines.get(keys, 1)
-
-
-def read_document(path: Path, record: type[T]) -> T:
-    return load_document(path, record).value
-
-
-def load_document(path: Path, record: type[T], *, partial: bool = False) -> Document[T]:
-    """The record, with the line of each key for later checks. `partial` skips keys that it lacks."""
-    text = read_text(path, MAX_DOCUMENT_BYTES)
-    root = _parse(path, text)
-    reader = _Reader(partial)
-    with locating(path, reader.lines):
-        data = reader.read(root, _type_info(record), ())
-        try:
-            return Document(path, text, msgspec.convert(data, record), reader.lines)
-        except msgspec.ValidationError as error:
-            raise Mistake((), str(error)) from None
-
-
-@contextmanager
-def locating(path: Path, lines: dict[Keys, int]) -> Iterator[None]:
-    """Add the file and the line to a `Mistake` raised in the block."""
-    try:
-        yield
-    except Mistake as mistake:
-        raise error_at(path, _line_of(lines, mistake.keys), mistake.message, mistake.hint, mistake.keys) from None
 
 
 class _Reader:

@@ -31,12 +31,15 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 def is_virtualenv(folder: Path) -> bool:
+    """Says whether a folder is a virtual or a conda environment, which no release takes files from."""
     return (folder / "pyvenv.cfg").is_file() or (folder / "conda-meta").is_dir()
 
 
 class Folder:
+    """The manifest's folder. It finds and reads files, and keeps the content of those that the release stores."""
+
     def __init__(self, manifest: Path, guard: SecretGuard, *, confined: bool = True) -> None:
-        """Unless it is `confined`, it is a live one: a link may lead out of it, and a folder may vanish."""
+        """A folder that is not `confined` is one in use: a link may lead out of it, and a subfolder may vanish."""
         self._confined = confined
         self.root = manifest.parent.resolve()
         self.blobs: dict[str, bytes] = {}
@@ -57,7 +60,7 @@ class Folder:
         return self._included[top] / inner if top in self._included else self.root / path
 
     def relative(self, written: str) -> str:
-        """The one spelling of a path, or a pattern, from the manifest."""
+        """Returns the stored spelling of a path or a pattern that the manifest gives."""
         path = posixpath.normpath(written.replace("\\", "/"))
         if Path(path).is_absolute() and Path(path).is_relative_to(self.root):
             path = Path(path).relative_to(self.root).as_posix()
@@ -67,7 +70,7 @@ class Folder:
         return path.removeprefix("src/") if split_top(path)[0].removeprefix("src/") in self._included else path
 
     def read(self, path: str) -> bytes:
-        """The file's content in its stored form, once it is known to be fit for a release."""
+        """Returns a file's content in its stored form, or raises `InvalidInput` if a release can't hold it."""
         check_path(path)
         file = self.file(path)
         target = self._target(path, file)
@@ -82,7 +85,7 @@ class Folder:
         return content
 
     def _target(self, path: str, file: Path) -> str:
-        """Where a file really is. Resolving is slow, so it is not repeated in a folder that proved to be no link."""
+        """Returns where a file really is. Resolving is slow, so it is skipped in a folder that proved to be no link."""
         folder = posixpath.dirname(path)
         if folder in self._real_folders and not os.path.islink(file):  # noqa: PTH114 - it must not raise
             return path
@@ -91,7 +94,7 @@ class Folder:
         return target
 
     def store(self, path: str) -> str:
-        """Keep the file, and give its digest."""
+        """Keeps a file for the release, and returns its digest."""
         if path not in self._digests:
             check_file_count(len(self._digests) + 1)
             content = self.read(path)
@@ -102,7 +105,7 @@ class Folder:
         return self._digests[path]
 
     def match(self, written: str) -> list[str]:
-        """The files that a pattern names. A folder stands for all that is in it."""
+        """Returns the files that a pattern names, which must be at least one. A folder stands for all that is in it."""
         pattern = self.relative(written)
         if os.path.isfile(self.file(pattern)):  # noqa: PTH113 - Path.is_file raises on a name that is too long
             return [] if pattern in self._manifests else [pattern]
@@ -120,12 +123,12 @@ class Folder:
         return sorted(found - self._manifests)
 
     def watched(self, patterns: Iterable[str]) -> list[str]:
-        """The files that these patterns match, which may be none."""
+        """Returns the files that these patterns match, which may be none."""
         found = (path for pattern in patterns for path in self._walk("", pattern.split("/"), (), set()))
         return sorted(set(islice(found, MAX_FILES + 1)) - self._manifests)
 
     def _walk(self, prefix: str, steps: list[str], above: tuple[str, ...], seen: set[tuple[str, int]]) -> Iterator[str]:
-        """The files under `prefix` that match the rest of a pattern. `above` ends a loop of links."""
+        """Yields the files under `prefix` that match the rest of a pattern. `above` ends a loop of links."""
         folder = self.file(prefix)
         if (prefix, len(steps)) in seen or (prefix and is_virtualenv(folder)):
             return
@@ -155,7 +158,7 @@ class Folder:
                 yield from self._walk(f"{path}/", ["**"], (*above, real), set())
 
     def _inside(self, path: str) -> str:
-        """Where the path really is, relative to the folder."""
+        """Returns where the path really is, relative to the folder."""
         if path.partition("/")[0] in self._included:
             return path  # Some installers link each file to their cache.
         real, root = os.path.realpath(self.root / path) + os.sep, str(self.root).rstrip(os.sep) + os.sep

@@ -49,7 +49,7 @@ class LocalModules:
         return self._paths[name]
 
     def has(self, name: str) -> bool:
-        """Whether the module, or a package that it is in, is the project's."""
+        """Says whether the module, or a package that it is in, is the project's."""
         return any(map(self.path_of, with_parents(name)))
 
     def add_package(self, module: str) -> None:
@@ -67,7 +67,7 @@ class LocalModules:
         self._script_folder = module.rpartition(".")[0]
 
     def code_of(self, module: str) -> FileDigests:
-        """Store the module, and every local module that importing or calling it can import."""
+        """Stores the module and every local module that it can import, and returns their digests."""
         if module not in self._code:
             code: FileDigests = {}
             waiting = with_parents(module)
@@ -127,46 +127,6 @@ class LocalModules:
         return beside if is_beside and self.path_of(f"{self._script_folder}.{top}") else name
 
 
-def _written_imports(tree: ast.Module) -> Iterator[tuple[str, Need]]:
-    waiting: list[tuple[ast.AST, Need]] = [(tree, "always")]
-    while waiting:
-        node, need = waiting.pop()
-        yield from ((name, need) for name in _names_imported(node))
-        if need != "optional" and _is_optional(node):
-            need = "optional"
-        elif need == "always" and node is not tree:
-            need = "sometimes"
-        waiting += [(child, need) for child in ast.iter_child_nodes(node)]
-
-
-def _is_optional(node: ast.AST) -> bool:
-    match node:
-        case ast.If(test=ast.Name(id="TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING")):
-            return True
-        case ast.Try():
-            caught = " ".join(ast.unparse(handler.type) for handler in node.handlers if handler.type)
-            return "ImportError" in caught or "ModuleNotFoundError" in caught
-    return False
-
-
-def _names_imported(node: ast.AST) -> Iterator[str]:
-    match node:
-        case ast.Import():
-            yield from (alias.name for alias in node.names)
-        case ast.ImportFrom():
-            base = "." * node.level + (f"{node.module}." if node.module else "")
-            yield from (base + alias.name for alias in node.names)
-        case ast.Call(
-            func=ast.Name(id="import_module" | "__import__") | ast.Attribute(attr="import_module"),
-            args=[ast.Constant(value=str(name)), *_],
-        ) if all(part.isidentifier() for part in name.lstrip(".").split(".")):
-            yield name
-        case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List(elts=items) | ast.Tuple(elts=items)):
-            # `from package import *` imports the submodules listed here.
-            names = (item.value for item in items if isinstance(item, ast.Constant))
-            yield from (f".{name}" for name in names if isinstance(name, str) and name.isidentifier())
-
-
 def add_own_packages(modules: LocalModules, suppliers: Suppliers, entry: str | None, functions: Iterable[str]) -> None:
     """Takes the user's installed packages as the project's code, since their versions don't identify them.
 
@@ -224,3 +184,43 @@ def _check_defines(tree: ast.Module, path: str, name: str) -> None:
                 names.add(node.asname or node.name)
     if names.isdisjoint({name, "*", "__getattr__"}):
         raise InvalidInput(f"{path} has no {name}", hint=suggest(name, sorted(names)))
+
+
+def _written_imports(tree: ast.Module) -> Iterator[tuple[str, Need]]:
+    waiting: list[tuple[ast.AST, Need]] = [(tree, "always")]
+    while waiting:
+        node, need = waiting.pop()
+        yield from ((name, need) for name in _names_imported(node))
+        if need != "optional" and _is_optional(node):
+            need = "optional"
+        elif need == "always" and node is not tree:
+            need = "sometimes"
+        waiting += [(child, need) for child in ast.iter_child_nodes(node)]
+
+
+def _is_optional(node: ast.AST) -> bool:
+    match node:
+        case ast.If(test=ast.Name(id="TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING")):
+            return True
+        case ast.Try():
+            caught = " ".join(ast.unparse(handler.type) for handler in node.handlers if handler.type)
+            return "ImportError" in caught or "ModuleNotFoundError" in caught
+    return False
+
+
+def _names_imported(node: ast.AST) -> Iterator[str]:
+    match node:
+        case ast.Import():
+            yield from (alias.name for alias in node.names)
+        case ast.ImportFrom():
+            base = "." * node.level + (f"{node.module}." if node.module else "")
+            yield from (base + alias.name for alias in node.names)
+        case ast.Call(
+            func=ast.Name(id="import_module" | "__import__") | ast.Attribute(attr="import_module"),
+            args=[ast.Constant(value=str(name)), *_],
+        ) if all(part.isidentifier() for part in name.lstrip(".").split(".")):
+            yield name
+        case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List(elts=items) | ast.Tuple(elts=items)):
+            # `from package import *` imports the submodules listed here.
+            names = (item.value for item in items if isinstance(item, ast.Constant))
+            yield from (f".{name}" for name in names if isinstance(name, str) and name.isidentifier())

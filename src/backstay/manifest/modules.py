@@ -12,13 +12,17 @@ from backstay.core.errors import InvalidInput
 SOURCE_FOLDERS = ("", "src/")
 """Where local modules are looked for, in this order."""
 
+_REQUIREMENT = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(?:\[[^]]*\])?\s*(?:==\s*([\w.!+-]+)\s*)?", re.ASCII)
+_RECORDED_MODULE = re.compile(r"^([\w/]+?)(?:/__init__)?\.(?:py|[\w.-]*so|[\w.-]*pyd),", re.MULTILINE)
+
 
 def import_roots(root: Path) -> list[str]:
+    """Returns the folders under a manifest's folder from which its modules are imported."""
     return [str(root / folder) for folder in SOURCE_FOLDERS if (root / folder).is_dir()]
 
 
 def module_files(name: str) -> list[str]:
-    """The paths at which a local module of this name could be, in the order that Python tries them."""
+    """Returns the paths at which a local module of this name could be, in the order that Python tries them."""
     if name in sys.builtin_module_names:
         return []
     stem = name.replace(".", "/")
@@ -26,7 +30,7 @@ def module_files(name: str) -> list[str]:
 
 
 def module_names(path: str) -> list[str]:
-    """The names under which a local file could be imported."""
+    """Returns the names under which a local file could be imported."""
     stem = path.removesuffix(".py").removesuffix("/__init__")
     return [stem.removeprefix(folder).replace("/", ".") for folder in SOURCE_FOLDERS if stem.startswith(folder)]
 
@@ -50,21 +54,18 @@ def import_locations(top: str) -> list[Path]:
 
 
 def is_installed(location: Path) -> bool:
-    """Whether an installer copied a top-level package or module here, which it doesn't for an editable install."""
+    """Says whether an installer copied a top-level package or module here, which it doesn't for an editable one."""
     return location.parent.name in ("site-packages", "dist-packages") or any(location.parent.glob("*.dist-info"))
 
 
 def with_parents(name: str) -> list[str]:
-    """`a.b` gives `a` and `a.b`: all that importing it runs."""
+    """Returns a module and the packages that importing it runs: `a.b` gives `a` and `a.b`."""
     parts = name.split(".")
     return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
 
-_REQUIREMENT = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(?:\[[^]]*\])?\s*(?:==\s*([\w.!+-]+)\s*)?", re.ASCII)
-_RECORDED_MODULE = re.compile(r"^([\w/]+?)(?:/__init__)?\.(?:py|[\w.-]*so|[\w.-]*pyd),", re.MULTILINE)
-
-
 def installed_version(name: str) -> str | None:
+    """Returns the version of an installed package, or None if it is not installed."""
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -72,11 +73,12 @@ def installed_version(name: str) -> str | None:
 
 
 def same_version(first: str, second: str) -> bool:
-    """`2.1` and `2.1.0` are one version."""
+    """Says whether two versions are the same, as `2.1` and `2.1.0` are."""
     return re.sub(r"(\.0)+$", "", first) == re.sub(r"(\.0)+$", "", second)
 
 
 def pin(requirement: str) -> str:
+    """Returns a requirement as `name==version`. One with no version gets the installed one."""
     match = _REQUIREMENT.fullmatch(requirement)
     if match is None:
         raise InvalidInput("expected a package's name, or name==version", hint="A range is not one release.")
@@ -95,7 +97,7 @@ class Suppliers:
         self._pins: dict[str, list[str] | None] = {}
 
     def pins(self, module: str) -> list[str] | None:
-        """Empty for the standard library, and `None` if no installed package has the module."""
+        """Returns the pins of a module's packages: none for the standard library, and None if no package has it."""
         top = module.partition(".")[0]
         if top not in self._pins:
             self._pins[top] = [] if top in sys.stdlib_module_names else self._look_up(top)
@@ -107,7 +109,7 @@ class Suppliers:
         return [pin(package.name)] if package else self.pins(name)
 
     def is_from_a_file(self, module: str) -> bool:
-        """Whether the module's package was installed from a file or a repository, and not from an index."""
+        """Says whether the module's package was installed from a file or a repository, and not from an index."""
         package = self._package_of(module)
         installer = (package and package.read_text("INSTALLER")) or ""
         # conda builds its packages from files, and keeps that record.

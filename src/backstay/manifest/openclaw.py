@@ -1,4 +1,8 @@
-"""All that building a release knows of OpenClaw: how it reads its config, and where that config keeps secrets."""
+"""All that a release knows of OpenClaw: how it reads its config, and how to tell a secret in that config.
+
+The config is JSON5, with `$include` and `${VAR}`, read by OpenClaw's own rules. A secret is known by its key, as
+OpenClaw knows it, or by its shape. Running OpenClaw is the job of `integrations/openclaw`.
+"""
 
 import os
 import re
@@ -8,47 +12,73 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from backstay.core.errors import InvalidInput, missing_extra
-from backstay.core.release import Runtime, Spec
+from backstay.core.release import Bundle, Spec
+from backstay.core.values import MIB
 from backstay.manifest.reading import (
     MAX_DEPTH,
     MAX_DOCUMENT_BYTES,
     MAX_EXPANDED_TEXT,
     MAX_VALUES,
-    MIB,
     Keys,
     Mistake,
+    as_text,
     dotted,
     read_text,
 )
-from backstay.manifest.secrets import settings_in
 
 CONFIG_NAME = "openclaw.json"
 VARIABLE = re.compile(r"(\$?)\$\{([A-Z_][A-Z0-9_]*)\}")
-"""With the first group, it is an escape."""
+"""Matches `${NAME}`. The first group holds the extra `$` that escapes it, if there is one."""
 
 _MOST_NESTED_INCLUDES = 10
+
+_SECRET_NAME = re.compile(
+    r"(token|secret|pass(word|wd|phrase)|_pass|(api|access|encrypt|private|signing|secret|_).?keys?"
+    r"|auth.?tag|authorization|cookie|credentials?|service.?account|webhook.?url|_dsn)$",
+    re.IGNORECASE,
+)
+_SECRET_ENDINGS = {("auth", "value"), ("tls", "key")}
+_PLAIN_HEADERS = {"accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-beta"}
+_TOKEN = re.compile(
+    r"(?<![\w-])(?:(?:sk-|xox[a-z]-|xapp-|gh[pousr]_|github_pat_|gsk_|xai-|AIza|hf_)(?=[\w-]{0,200}\d)[\w-]{24,}"
+    r"|\d{8,10}:AA[\w-]{30,})|hooks\.slack\.com/services/\w+/\w+/\w{20,}",
+    re.ASCII,
+)
+_IN_TEXT = re.compile(
+    r"://[^\s/:@]{0,200}:[^\s/@]{1,200}@|[?&](?:\w{0,30}(?:token|secret|password|key))=[^\s&]|\bBearer +\S{8}"
+    r"|PRIVATE KEY-----|--[\w-]{0,30}(?:token|secret|password|key)=\S",
+    re.IGNORECASE,
+)
+_PAIR = re.compile(r"""(?<![\w-])([\w-]{1,80})["']?\s{0,20}[:=]\s{0,20}(["'])([^\n"']{8,})\2""")
+_REFERENCE = re.compile(r"\s*(?:(?:Bearer|Basic|Bot|token) +)?|\$[A-Z][A-Z0-9_]*")
 
 
 @dataclass(frozen=True)
 class OpenClawConfig:
+    """An OpenClaw config that has been read."""
+
     data: dict[str, Any]
-    """With its includes in place, and its variables as written."""
+    """The config with its includes in place, and its variables as written."""
     texts: dict[Path, str]
-    """Each file that it was read from."""
+    """The text of each file that it was read from."""
 
     def get(self, *keys: str) -> Any:
+        """Returns the value under these keys, or None."""
         level: Any = self.data
         for key in keys:
             level = level.get(key) if isinstance(level, dict) else None
         return level
 
     def text(self, *keys: str) -> str | None:
+        """Returns the text under these keys, or None if it is blank or no text."""
         value = self.get(*keys)
         return (value.strip() or None) if isinstance(value, str) else None
 
     def variables(self) -> set[str]:
-        """Those that it needs from outside."""
+        """Returns the names of the variables that the config needs from outside."""
         texts = dict(strings(self.data))
         names = {name for text in texts.values() for escape, name in VARIABLE.findall(text) if not escape}
         for keys, text in texts.items():
@@ -58,7 +88,7 @@ class OpenClawConfig:
         return names - own
 
     def settings(self) -> dict[str, Any]:
-        """What a manifest says too, by the manifest's keys."""
+        """Returns the settings that a manifest also has, by the manifest's keys."""
         model = ("agents", "defaults", "model")
         sandbox = ("agents", "defaults", "sandbox")
         sandboxed = self.text(*sandbox, "mode") not in (None, "off")
@@ -72,10 +102,18 @@ class OpenClawConfig:
         }
 
     def literal_settings(self) -> dict[str, Any]:
-        """The settings that are the same on every machine."""
+        """Returns those of `settings` that use no variable, and so are the same on every machine."""
         return {key: value for key, value in self.settings().items() if not VARIABLE.search(str(value))}
 
-    def check_agrees_with(self, spec: Spec) -> None:
+    def applied_to(self, spec: Spec, path: str) -> Spec:
+        """Returns the spec with this config's path and variables. Raises `InvalidInput` for a secret in the config."""
+        for file, text in self.texts.items():
+            _refuse_secrets(file.name, text)
+        self._check_agrees_with(spec)
+        credentials = sorted({*spec.runtime.credentials, *self.variables()})
+        return replace(spec, runtime=replace(spec.runtime, openclaw=path, credentials=credentials))
+
+    def _check_agrees_with(self, spec: Spec) -> None:
         """OpenClaw obeys its config, so a manifest that says otherwise would put a falsehood on the ledger."""
         for key, real in self.literal_settings().items():
             component, _, name = key.partition(".")
@@ -86,7 +124,7 @@ class OpenClawConfig:
 
 
 def read_config(path: Path, other_roots: tuple[Path, ...] = ()) -> OpenClawConfig:
-    """An include must lie in the config's folder, or in one of `other_roots`."""
+    """Reads a config and its includes, which must lie in its folder or in one of `other_roots`."""
     reader = _Reader((path.parent, *other_roots))
     data = reader.load(path, (), 0)
     if not isinstance(data, dict):
@@ -95,7 +133,7 @@ def read_config(path: Path, other_roots: tuple[Path, ...] = ()) -> OpenClawConfi
 
 
 def read_dotenv(state: Path) -> dict[str, str]:
-    """The variables that OpenClaw loads from its state folder."""
+    """Returns the variables that OpenClaw loads from its state folder."""
     path = state / ".env"
     try:
         from dotenv import dotenv_values
@@ -108,24 +146,19 @@ def read_dotenv(state: Path) -> dict[str, str]:
     return {name: value for name, value in values.items() if value}
 
 
-def credentials_here(spec: Spec) -> list[str]:
-    """Those of a release's credentials that its process would find set on this machine."""
-    variables = dict(os.environ)
-    if not spec.runtime.openclaw:
-        # As python-dotenv and pydantic-settings would find them.
-        variables = {name.upper(): value for name, value in settings_in([Path()])} | variables
-    else:
-        state = variables.get("OPENCLAW_STATE_DIR") or spec.environment.state_path or "~/.openclaw"
-        variables = read_dotenv(Path(os.path.expanduser(state))) | variables  # noqa: PTH111 - ~nobody must not raise
-    return sorted(filter(variables.get, spec.credential_names()))
+def variables_here(spec: Spec) -> dict[str, str]:
+    """Returns the variables that OpenClaw would load on this machine, besides those of the environment."""
+    state = os.environ.get("OPENCLAW_STATE_DIR") or spec.environment.state_path or "~/.openclaw"
+    return read_dotenv(Path(os.path.expanduser(state)))  # noqa: PTH111 - ~nobody must not raise
 
 
 def substitute(text: str, variables: Mapping[str, str]) -> str:
-    """A variable that is missing or empty stays as it is written."""
+    """Fills in each `${VAR}`. One that is missing or empty stays as it is written."""
     return VARIABLE.sub(lambda match: match[0][1:] if match[1] else variables.get(match[2]) or match[0], text)
 
 
 def strings(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
+    """Yields each text in a value, with the keys that lead to it."""
     if isinstance(value, str):
         yield keys, value
     elif isinstance(value, dict | list):
@@ -133,7 +166,7 @@ def strings(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
             yield from strings(item, (*keys, key))
 
 
-def parse_json5(name: str | Path, text: str) -> Any:
+def _parse_json5(name: str | Path, text: str) -> Any:
     try:
         import pyjson5
     except ImportError as error:
@@ -164,7 +197,7 @@ class _Reader:
             raise InvalidInput(f"{above[-1]}: includes can be nested at most {_MOST_NESTED_INCLUDES} deep")
         if path not in self.texts:
             self.texts[path] = read_text(path, MAX_DOCUMENT_BYTES)
-            self._parsed[path] = parse_json5(path, self.texts[path])
+            self._parsed[path] = _parse_json5(path, self.texts[path])
         self._characters += len(self.texts[path])
         if self._characters > MAX_EXPANDED_TEXT:
             raise InvalidInput(f"{above[0]} holds more than {MAX_EXPANDED_TEXT // MIB} MiB, with its includes expanded")
@@ -206,32 +239,13 @@ def _merge(base: Any, over: Any) -> Any:
     return over
 
 
-_SECRET_NAME = re.compile(
-    r"(token|secret|pass(word|wd|phrase)|_pass|(api|access|encrypt|private|signing|secret|_).?keys?"
-    r"|auth.?tag|authorization|cookie|credentials?|service.?account|webhook.?url|_dsn)$",
-    re.IGNORECASE,
-)
-_SECRET_ENDINGS = {("auth", "value"), ("tls", "key")}
-_PLAIN_HEADERS = {"accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-beta"}
-_TOKEN = re.compile(
-    r"(?<![\w-])(?:(?:sk-|xox[a-z]-|xapp-|gh[pousr]_|github_pat_|gsk_|xai-|AIza|hf_)(?=[\w-]{0,200}\d)[\w-]{24,}"
-    r"|\d{8,10}:AA[\w-]{30,})|hooks\.slack\.com/services/\w+/\w+/\w{20,}",
-    re.ASCII,
-)
-_IN_TEXT = re.compile(
-    r"://[^\s/:@]{0,200}:[^\s/@]{1,200}@|[?&](?:\w{0,30}(?:token|secret|password|key))=[^\s&]|\bBearer +\S{8}"
-    r"|PRIVATE KEY-----|--[\w-]{0,30}(?:token|secret|password|key)=\S",
-    re.IGNORECASE,
-)
-_PAIR = re.compile(r"""(?<![\w-])([\w-]{1,80})["']?\s{0,20}[:=]\s{0,20}(["'])([^\n"']{8,})\2""")
-_REFERENCE = re.compile(r"\s*(?:(?:Bearer|Basic|Bot|token) +)?|\$[A-Z][A-Z0-9_]*")
-
-
 def is_secret_key(name: str) -> bool:
+    """Says whether a key of the config, a variable or a flag is named like a secret."""
     return bool(_SECRET_NAME.search(name))
 
 
 def literal_secrets(data: Any) -> Iterator[tuple[Keys, str]]:
+    """Yields each secret that is written out in a config, with the keys that lead to it."""
     texts = dict(strings(data))
     for keys, text in texts.items():
         flag = texts.get((*keys[:-1], keys[-1] - 1), "") if keys and isinstance(keys[-1], int) else ""
@@ -241,15 +255,31 @@ def literal_secrets(data: Any) -> Iterator[tuple[Keys, str]]:
 
 
 def variable_for(keys: Keys) -> str:
-    """A name for the variable that takes a secret's place."""
+    """Returns a name for the variable that takes a secret's place."""
     if keys[:-1] == ("env", "vars"):
         return str(keys[-1])
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", "_".join(map(str, keys)))
     return re.sub(r"[^A-Z0-9]+", "_", words.upper()).strip("_")[-128:].lstrip("0123456789")
 
 
-def refuse_secrets(name: str, text: str) -> None:
-    if found := next(literal_secrets(parse_json5(name, text)), None):
+def refuse_config_secrets(path: str, content: bytes) -> None:
+    """Raises `InvalidInput` if a file that is named like OpenClaw's config holds a secret, whatever it is stored as."""
+    if content and path.rpartition("/")[2] == CONFIG_NAME:
+        _refuse_secrets(path, as_text(content) or "")
+
+
+def refuse_workspace_tokens(bundle: Bundle) -> None:
+    """Raises `InvalidInput` if a file or a prompt of a release that runs on OpenClaw holds a token."""
+    spec = bundle.spec
+    if spec.runtime.openclaw:
+        for path, digest in spec.files.items():
+            refuse_tokens(path, as_text(bundle.blobs[digest]) or "")
+        for prompt in spec.prompts.values():
+            refuse_tokens(prompt.path, prompt.text)
+
+
+def _refuse_secrets(name: str, text: str) -> None:
+    if found := next(literal_secrets(_parse_json5(name, text)), None):
         keys, _ = found
         raise InvalidInput(
             f"{name} holds a secret at {dotted(keys)}, and a release can't store a secret",
@@ -258,13 +288,14 @@ def refuse_secrets(name: str, text: str) -> None:
     # A comment, or a key that a later one overrides, is stored too.
     for pair in _PAIR.finditer(text):
         if is_secret_key(pair[1]) and _is_literal(pair[3]):
-            raise _at(name, text, pair.start())
+            raise _secret_at(name, text, pair.start())
     refuse_tokens(name, text)
 
 
 def refuse_tokens(name: str, text: str) -> None:
+    """Raises `InvalidInput` if the text of the file `name` holds a token of a well-known shape."""
     if token := _TOKEN.search(text):
-        raise _at(name, text, token.start())
+        raise _secret_at(name, text, token.start())
 
 
 def _is_secret_place(keys: Keys) -> bool:
@@ -282,14 +313,9 @@ def _has_secret_within(text: str) -> bool:
     return bool(_IN_TEXT.search(VARIABLE.sub(" ", text)))
 
 
-def _at(name: str, text: str, position: int) -> InvalidInput:
+def _secret_at(name: str, text: str, position: int) -> InvalidInput:
     line = text.count("\n", 0, position) + 1
     return InvalidInput(
         f"{name}, line {line}, holds a secret, and a release can't store a secret",
         hint="Take it out, also from a comment, and keep it in the environment.",
     )
-
-
-def runtime_secrets(runtime: Runtime) -> list[str]:
-    """Its credentials. OpenClaw's list is of every variable in its config, so there the name tells a mere setting."""
-    return [name for name in runtime.credentials if runtime.openclaw is None or is_secret_key(name)]

@@ -1,4 +1,4 @@
-"""A policy file to a `Policy`."""
+"""Reads a policy file, and checks its names and numbers."""
 
 import re
 from pathlib import Path
@@ -18,12 +18,12 @@ _PATTERN = re.compile(r"[\w.*?\[\]!:/-]{1,128}")
 
 
 def read_policy(path: Path) -> Policy:
-    """The policy in a file."""
+    """Returns the policy in a file."""
     return load_policy(path).value
 
 
 def load_policy(path: Path) -> Document[Policy]:
-    """The policy in a file, with the line of each key. Its rules are checked when it is set."""
+    """Returns the policy in a file, with the line of each key. Its rules are checked when it is set."""
     document = load_document(path, Policy)
     with locating(path, document.lines):
         _check_not_emptied(document.value, document.lines, document.text)
@@ -31,7 +31,7 @@ def load_policy(path: Path) -> Document[Policy]:
 
 
 def _check_not_emptied(policy: Policy, lines: dict[Keys, int], text: str) -> None:
-    """Commenting out an allowlist's last entry, or a truncated file, must not allow everything."""
+    """Refuses an empty file or allowlist, since commenting out the last entry must not allow everything."""
     if not lines:
         raise Mistake((), "the policy is empty", hint="To set every default, write: mode: enforce")
     for name in ("tools", "destinations", "credentials"):
@@ -43,7 +43,7 @@ def _check_not_emptied(policy: Policy, lines: dict[Keys, int], text: str) -> Non
 
 
 def checked_policy(policy: Policy) -> Policy:
-    """The policy with its hosts in lower case. Raises `Mistake` for a name or a number that can't be right."""
+    """Returns the policy with its hosts in lower case. Raises `Mistake` for a name or a number that can't be right."""
     for section, rules in (("arguments", policy.arguments), ("approval", policy.approval)):
         for tool in rules:
             if "*" in tool or "?" in tool:

@@ -1,4 +1,7 @@
-"""What every reader of a user's files shares: limits, errors that say where, reading text, and finding the manifest."""
+"""What every reader of a user's files shares: limits, errors that say where, reading text, and finding the manifest.
+
+Every command imports this, so it imports no parser. Each limit is far above what real agents need.
+"""
 
 import re
 import stat
@@ -9,8 +12,8 @@ from pathlib import Path
 
 from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
+from backstay.core.values import MIB
 
-MIB = 1024 * 1024
 MAX_DOCUMENT_BYTES = 2 * MIB
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
@@ -29,17 +32,22 @@ MAX_COUNT = 2**31 - 1
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
+Keys = tuple[str | int, ...]
+
+_BYTE_ORDER_MARKS = re.compile(rb"\A(?:\xef\xbb\xbf)++")
+
+MANIFEST_NAME = "backstay.yaml"
+
+_AGENT_FIRST = re.compile(r"(?: *(?:#.*)?\n)*+agent: +(\w[\w.-]{0,127})(?: +#.*| *)\n(?: *(?:#.*)?\n)*+\w", re.ASCII)
+
 
 def check_name(name: str) -> None:
-    """Names of agents, tools, prompts and checks go into commands, URLs and file names."""
+    """Raises `InvalidInput` unless the name of an agent, tool, prompt or check is safe in commands, URLs and paths."""
     if not _NAME.fullmatch(name):
         raise InvalidInput(
             f"{name[:140]!r} is not a valid name",
             hint="Use 1 to 128 ASCII letters, digits, '_', '-' or '.', and don't start with '-' or '.'.",
         )
-
-
-Keys = tuple[str | int, ...]
 
 
 class Mistake(InvalidInput):
@@ -53,7 +61,7 @@ class Mistake(InvalidInput):
 
 @contextmanager
 def under(*keys: str | int) -> Iterator[None]:
-    """Blame this key for any bad input found in the block."""
+    """Turns any `InvalidInput` that is raised in the block into a `Mistake` under these keys."""
     try:
         yield
     except Mistake:
@@ -63,26 +71,26 @@ def under(*keys: str | int) -> Iterator[None]:
 
 
 def error_at(path: Path, line: int, problem: str, hint: str | None = None, keys: Keys = ()) -> InvalidInput:
+    """Returns the error for a problem at one line of a file."""
     details = {"file": str(path), "line": line, "key": dotted(keys)}
     return InvalidInput(f"{path}, line {line}: {problem}", hint=hint, details=details)
 
 
 def dotted(keys: Keys) -> str:
+    """Returns keys as a person writes them, such as `budgets[0].tool`."""
     return "".join(f"[{key}]" if isinstance(key, int) else f".{key[:140]}" for key in keys).removeprefix(".")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str | None:
-    """The near match, or else the choices."""
+    """Returns a hint that names the choice nearest to a word, or else all the choices if they are few."""
     names = list(choices)
     if near := get_close_matches(word[:140].lower(), names, n=1) or get_close_matches(word[:140], names, n=1):
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(names)}." if 0 < len(names) <= 25 else None
 
 
-_MARKS = re.compile(rb"\A(?:\xef\xbb\xbf)++")
-
-
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Returns a regular file's content, or raises `InvalidInput` if it is too large or can't be read."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -95,6 +103,7 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    """Returns a UTF-8 file's text, with LF line ends and no byte-order mark."""
     text = as_text(_plain(read_bytes(path, limit)))
     if text is None:
         raise InvalidInput(f"{path} is not UTF-8 text", hint="Save it as UTF-8.")
@@ -102,7 +111,7 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 
 
 def read_stored_form(path: Path) -> bytes:
-    """Text with LF line ends and no byte-order mark; anything else untouched."""
+    """Returns a file as a release stores it: text with LF line ends and no byte-order mark, anything else as it is."""
     content = read_bytes(path)
     # A PDF can be pure ASCII, yet it holds byte offsets.
     if path.suffix == ".py" or (as_text(content) is not None and not content.startswith(b"%PDF-")):
@@ -111,6 +120,7 @@ def read_stored_form(path: Path) -> bytes:
 
 
 def as_text(content: bytes) -> str | None:
+    """Returns the content as text, or None if it is binary or not UTF-8."""
     try:
         return None if b"\0" in content else content.decode()
     except UnicodeDecodeError:
@@ -118,12 +128,7 @@ def as_text(content: bytes) -> str | None:
 
 
 def _plain(content: bytes) -> bytes:
-    return _MARKS.sub(b"", content).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-
-
-MANIFEST_NAME = "backstay.yaml"
-
-_AGENT_FIRST = re.compile(r"(?: *(?:#.*)?\n)*+agent: +(\w[\w.-]{0,127})(?: +#.*| *)\n(?: *(?:#.*)?\n)*+\w", re.ASCII)
+    return _BYTE_ORDER_MARKS.sub(b"", content).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 class _Head(Record, frozen=True):
@@ -131,13 +136,14 @@ class _Head(Record, frozen=True):
 
 
 def find_manifest(start: Path) -> Path | None:
-    """The `backstay.yaml` in this folder, or in the nearest parent that has one."""
+    """Returns the `backstay.yaml` in this folder, or in the nearest parent that has one."""
     start = start.resolve()
     candidates = (folder / MANIFEST_NAME for folder in (start, *start.parents))
     return next((path for path in candidates if path.is_file()), None)
 
 
 def agent_name(manifest: Path) -> str:
+    """Returns the name of a manifest's agent, without checking the rest of the manifest."""
     text = read_text(manifest, MAX_DOCUMENT_BYTES)
     # The usual spelling needs no parser, so a half-edited draft further down can't stop a rollback.
     if (match := _AGENT_FIRST.match(text)) and text.count("\nagent:", match.end(1)) == 0:

@@ -28,6 +28,8 @@ _SCHEMA_HINT = "Mend it, or give the tool `schema: FILE`."
 
 
 class SignatureRequest(Record, frozen=True):
+    """The functions to import, and the code to import them from."""
+
     root: str
     sources: dict[str, bytes]
     """By path: the bytes that the release stores, so that the schema is of exactly that code."""
@@ -36,6 +38,8 @@ class SignatureRequest(Record, frozen=True):
 
 
 class Signature(Record, frozen=True):
+    """A function's schema and docstring, or the problem that kept them from being read."""
+
     schema: Schema = {}
     description: str = ""
     problem: str | None = None

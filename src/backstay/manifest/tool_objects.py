@@ -17,6 +17,17 @@ _FUNCTION_FIELDS = ("func", "fn", "function", "handler", "_run")
 """Where the tool objects of frameworks keep their function."""
 _GENERIC_METHODS = ("__call__", "_run", "_arun", "execute", "forward", "invoke", "run")
 
+_PACKAGES = ("agents", "langchain", "langchain_core", "langgraph", "pydantic_ai")
+_INJECTED = (
+    "CallbackManagerForToolRun",
+    "AsyncCallbackManagerForToolRun",
+    "InjectedToolArg",
+    "RunContext",
+    "RunContextWrapper",
+    "RunnableConfig",
+    "ToolRuntime",
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Decorated:
@@ -41,7 +52,7 @@ class Decorated:
 
 
 def describe(function: Any, name: str | None, context: tuple[str, ...]) -> Decorated:
-    """Checks that a function can be fenced, and raises `TypeError` if it can't."""
+    """Returns the record for a function under `@backstay.tool`, or raises `TypeError` if it can't be fenced."""
     if not inspect.isroutine(function) or isinstance(function, staticmethod | classmethod):
         raise TypeError(
             f"@backstay.tool needs a function, not a {type(function).__name__}. "
@@ -74,7 +85,7 @@ def _written(annotation: Any) -> str:
 
 
 def _default_name(function: Callable[..., Any]) -> str:
-    """A method such as `CancelOrder.invoke` is named after its class: `cancel_order`."""
+    """Returns a tool's name. A method such as `CancelOrder.invoke` is named after its class: `cancel_order`."""
     owner, _, name = function.__qualname__.rpartition("<locals>.")[2].rpartition(".")
     if not owner or name not in _GENERIC_METHODS:
         return function.__name__
@@ -87,12 +98,12 @@ def decorated(function: Any) -> Decorated | None:
     return found if isinstance(found, Decorated) else None
 
 
-def decorated_in(holder: Any) -> Callable[..., Any] | None:
+def _decorated_in(tool: Any) -> Callable[..., Any] | None:
     """Returns the decorated function that a framework's tool object holds."""
-    for field in () if isinstance(holder, type | ModuleType) else _FUNCTION_FIELDS:
+    for field in () if isinstance(tool, type | ModuleType) else _FUNCTION_FIELDS:
         # Statically first, because reading an attribute of a proxy may run any code.
-        if decorated(inspect.getattr_static(holder, field, None)):
-            function: Callable[..., Any] = getattr(holder, field)
+        if decorated(inspect.getattr_static(tool, field, None)):
+            function: Callable[..., Any] = getattr(tool, field)
             return function
     return None
 
@@ -104,7 +115,7 @@ def decorated_members(module: ModuleType) -> Iterator[tuple[str, Any, Decorated]
         if issubclass(type(value), type) and value.__module__ == module.__name__:
             members = [(f"{name}.{each}", _unbound(member)) for each, member in vars(value).items()]
         for path, member in members:
-            record = decorated(decorated_in(member) or member)
+            record = decorated(_decorated_in(member) or member)
             if record and record.function.__module__ == module.__name__:
                 yield path, member, record
 
@@ -113,20 +124,8 @@ def _unbound(member: Any) -> Any:
     return member.__func__ if isinstance(member, staticmethod | classmethod) else member
 
 
-_PACKAGES = ("agents", "langchain", "langchain_core", "langgraph", "pydantic_ai")
-_INJECTED = (
-    "CallbackManagerForToolRun",
-    "AsyncCallbackManagerForToolRun",
-    "InjectedToolArg",
-    "RunContext",
-    "RunContextWrapper",
-    "RunnableConfig",
-    "ToolRuntime",
-)
-
-
 def is_a(value: Any, *names: str) -> bool:
-    """Whether this is one of a framework's classes, a subclass or an instance."""
+    """Says whether the value is one of a framework's classes of these names, a subclass or an instance."""
     kind = value if isinstance(value, type) else type(value)
     return not _framework_bases(kind).isdisjoint(names)
 
@@ -137,7 +136,7 @@ def _framework_bases(kind: type) -> frozenset[str]:
 
 
 def function_of_tool(tool: Any) -> Callable[..., Any] | None:
-    """The function that a tool runs. None for a tool object that has none, such as an MCP server's."""
+    """Returns the function that a tool runs, or None for a tool object that has none, such as an MCP server's."""
     function = tool
     if is_a(tool, "BaseTool"):
         function = (tool.func or tool.coroutine) if is_a(tool, "StructuredTool", "Tool") else tool._run
@@ -146,23 +145,23 @@ def function_of_tool(tool: Any) -> Callable[..., Any] | None:
     elif is_a(tool, "FunctionTool"):
         function = getattr(tool, "__wrapped__", None)
     elif not inspect.isroutine(tool):
-        function = decorated_in(tool) or tool
+        function = _decorated_in(tool) or tool
     return function if callable(function) else None
 
 
 def code_of(function: Callable[..., Any]) -> object:
-    """What is the same for a function and for each wrapper around it."""
+    """Returns an object that is the same for a function and for each wrapper around it."""
     inner = inspect.unwrap(function)
     return getattr(inner, "__code__", inner)
 
 
 def is_injected(annotation: Any) -> bool:
-    """Whether the framework, and not the model, gives a parameter of this type."""
+    """Says whether the framework, and not the model, gives a parameter of this type."""
     return injected_kind(annotation) is not None
 
 
 def injected_kind(annotation: Any) -> Any:
-    """The framework's class, or its marker, by which a parameter of this type is injected."""
+    """Returns the framework's class, or its marker, by which a parameter of this type is injected."""
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated or type(None) in inner:
         return next((kind for each in reversed(inner) if (kind := injected_kind(each)) is not None), None)
@@ -170,5 +169,5 @@ def injected_kind(annotation: Any) -> Any:
 
 
 def is_context(kind: Any) -> bool:
-    """Whether what is injected can say whom or what a call is for. A call's id and its callbacks can't."""
+    """Says whether what is injected can tell whom or what a call is for. A call's id and its callbacks can't."""
     return not is_a(kind, "InjectedToolCallId", "CallbackManagerForToolRun", "AsyncCallbackManagerForToolRun")

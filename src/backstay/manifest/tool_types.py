@@ -20,7 +20,7 @@ from backstay.core.errors import InvalidInput
 from backstay.core.receipts import with_floats
 from backstay.core.release import Schema
 from backstay.core.schemas import shape_of
-from backstay.core.values import MAX_DEPTH, canonical, check_json, encode
+from backstay.core.values import MAX_DEPTH, canonical_json, check_json, encode
 from backstay.manifest.functions import parameters, return_type, takes_context
 
 if TYPE_CHECKING:
@@ -29,8 +29,11 @@ if TYPE_CHECKING:
 Converter = Callable[[dict[str, Any]], dict[str, Any]]
 _PLAIN = (Any, object, str, int, float, bool, NoneType, list, dict)
 
+_WRITTEN_AS_TEXT = (Decimal, UUID, date, time, timedelta, PurePath)
+
 
 def signature_schema(function: Callable[..., Any]) -> Schema:
+    """Returns the JSON Schema of a function's parameters, or raises `InvalidInput` if they have none."""
     from pydantic import ConfigDict, Field, PydanticUserError, create_model
     from pydantic.json_schema import GenerateJsonSchema
 
@@ -71,7 +74,7 @@ def signature_schema(function: Callable[..., Any]) -> Schema:
 
 
 def converter(function: Callable[..., Any], skip: Container[str | None] = ()) -> Converter | None:
-    """What turns JSON arguments into the annotated types. `None` if they are those types already."""
+    """Returns a function that turns JSON arguments into the annotated types, or None if they are those already."""
     try:
         declared = parameters(function)
     except ValueError:
@@ -80,7 +83,7 @@ def converter(function: Callable[..., Any], skip: Container[str | None] = ()) ->
     for parameter in declared:
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) or parameter.name in skip:
             continue
-        if not is_plain(parameter.annotation) and (adapter := adapter_of(parameter.annotation)):
+        if not is_plain(parameter.annotation) and (adapter := _adapter_of(parameter.annotation)):
             adapters[parameter.name] = adapter.validate_json
         if _has_field_default(parameter):
             factories[parameter.name] = parameter.default
@@ -101,12 +104,12 @@ def converter(function: Callable[..., Any], skip: Container[str | None] = ()) ->
 
 
 def _has_field_default(parameter: inspect.Parameter) -> bool:
-    """`limit: int = Field(10)`, where Python alone would pass the Field itself."""
+    """Says whether the default is as in `limit: int = Field(10)`, where Python alone would pass the Field itself."""
     return type(parameter.default).__module__ == "pydantic.fields" and not parameter.default.is_required()
 
 
-def adapter_of(annotation: Any) -> "TypeAdapter[Any] | None":
-    """pydantic's adapter for a type, if it knows the type."""
+def _adapter_of(annotation: Any) -> "TypeAdapter[Any] | None":
+    """Returns pydantic's adapter for a type, if it knows the type."""
     from pydantic import PydanticUserError, TypeAdapter
 
     try:
@@ -116,7 +119,7 @@ def adapter_of(annotation: Any) -> "TypeAdapter[Any] | None":
 
 
 def is_plain(annotation: Any) -> bool:
-    """Whether JSON has values of this type as they are."""
+    """Says whether JSON has values of this type as they are."""
     if isinstance(annotation, str) or annotation in _PLAIN:
         return True
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
@@ -127,12 +130,6 @@ def is_plain(annotation: Any) -> bool:
     if origin is dict and inner and inner[0] not in (str, Any):
         return False
     return origin in (list, dict, Union, UnionType) and all(map(is_plain, inner))
-
-
-if TYPE_CHECKING:
-    from pydantic import TypeAdapter
-
-_WRITTEN_AS_TEXT = (Decimal, UUID, date, time, timedelta, PurePath)
 
 
 class ToolTypes:
@@ -153,19 +150,19 @@ class ToolTypes:
                 continue
             # The schema alone converts to a plain type, unless it leaves the type open.
             is_needed = not (is_plain(each.annotation) and self.shape.member(each.name).types)
-            if is_needed and not isinstance(each.annotation, str) and (adapter := adapter_of(each.annotation)):
+            if is_needed and not isinstance(each.annotation, str) and (adapter := _adapter_of(each.annotation)):
                 self._adapters[each.name] = adapter
 
     def spares(self, args: dict[str, Any]) -> set[str]:
-        """The arguments that the schema forbids and the function doesn't take."""
+        """Returns the names of the arguments that the schema forbids and the function doesn't take."""
         return set() if self._names is None else args.keys() - self._names
 
     def from_python(self, args: dict[str, Any]) -> dict[str, Any]:
-        """Arguments with each Decimal, UUID, date, model and the like written as JSON."""
+        """Returns the arguments with each Decimal, UUID, date, model and the like written as JSON."""
         return {name: self._from_python(name, value) for name, value in args.items()}
 
     def converted(self, args: dict[str, Any]) -> dict[str, Any]:
-        """JSON arguments as the tool will receive them. It returns the same object if they are that already.
+        """Returns JSON arguments as the tool will receive them, or the same object if they are that already.
 
         An argument that doesn't fit is left as it is, for the fence or the tool's own validation to refuse.
         """
@@ -180,14 +177,16 @@ class ToolTypes:
                 continue
             place = shape.member(name)
             # A value that is only spelt otherwise stays as it was given: a provider may want "5.00".
-            if received is not args[name] and _text(place.identity(received)) != _text(place.identity(args[name])):
+            if received is not args[name] and canonical_json(place.identity(received)) != canonical_json(
+                place.identity(args[name])
+            ):
                 changed = args | {name: received}
                 if shape.validator.is_valid(changed) or not shape.validator.is_valid(args):
                     args = changed
         return args
 
     def restored(self, receipt: Any) -> Any:
-        """A stored receipt as the type that the tool declares, or as it is if it doesn't fit that."""
+        """Returns a stored receipt as the type that the tool declares, or as it is if it doesn't fit that."""
         return _restored(self._returns, with_floats(receipt))
 
     @cached_property
@@ -226,9 +225,9 @@ class ToolTypes:
 
 
 def as_json(value: Any, is_typed: bool = False, depth: int = MAX_DEPTH) -> Any:
-    """A value with what JSON writes as text, and each model or dataclass, written so. All else is left in place.
+    """Returns a value with its models, dataclasses, Decimals, dates and the like as JSON data. All else is kept.
 
-    `is_typed` says that the reader knows the type, so sets, bytes and other keys than text will read back too.
+    `is_typed` says that the reader knows the type, so sets, bytes and keys that are not text will read back too.
     """
     if value is None or type(value) in (str, int, float, bool):
         return value
@@ -258,17 +257,13 @@ def _leaf_as_json(value: Any) -> Any:
     return to_jsonable_python(value)
 
 
-def _text(value: Any) -> bytes:
-    return canonical(encode(value))
-
-
 def _dump(adapter: "TypeAdapter[Any]", value: Any, exclude_unset: bool) -> Any:
     data = adapter.dump_python(value, by_alias=True, exclude_unset=exclude_unset, round_trip=True, warnings=False)
     return as_json(data, is_typed=True)
 
 
 def _as_received(adapter: "TypeAdapter[Any]", given: Any) -> Any:
-    """The JSON of the value that validation makes of `given`, if the tool would get that same value from it."""
+    """Returns the JSON of the value that validation makes of `given`, if the tool would get that value from it."""
     text = encode(given)
     value = adapter.validate_json(text)
     written = _dump(adapter, value, exclude_unset=True)
@@ -289,7 +284,7 @@ def _restored(annotation: Any, value: Any) -> Any:
 
 
 def _read_with_msgspec(annotation: Any, value: Any) -> Any:
-    """The inverse of how a receipt is stored, for all but pydantic's models."""
+    """Reverses how a receipt is stored, for all but pydantic's models."""
     return msgspec.convert(value, annotation, str_keys=True, dec_hook=_read_with_pydantic)
 
 
@@ -299,11 +294,11 @@ def _read_with_pydantic(annotation: Any, value: Any) -> Any:
 
 @cache
 def _cached_adapter(annotation: Any) -> Any:
-    return adapter_of(annotation)
+    return _adapter_of(annotation)
 
 
 def _read_by_field(annotation: Any, value: Any) -> Any:
-    """A model or a dataclass of which a field could not be stored. That field holds its marker."""
+    """Rebuilds a model or a dataclass of which a field could not be stored. That field holds its marker."""
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (Union, UnionType):
         [annotation] = [each for each in inner if each is not NoneType]

@@ -17,7 +17,7 @@ from backstay.core.workers import (
 from backstay.engine.environment import Source, observe, revision
 from backstay.engine.loading import CodeLoader
 from backstay.engine.secrets import Secrets
-from backstay.manifest.openclaw import credentials_here
+from backstay.manifest.secrets import credentials_here
 from backstay.runtime.live_files import CHECKOUT, LISTEN_FD, SUPERVISOR, Digests
 
 _MOST_BUILDERS = 64

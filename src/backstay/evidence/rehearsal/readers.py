@@ -23,7 +23,7 @@ from backstay.evidence.contained.guard import ANY_PROGRAM
 from backstay.evidence.probes.running import rehearsal_worker
 from backstay.evidence.rehearsal.bridging import BridgeRunner
 from backstay.manifest.checks import check_path
-from backstay.manifest.openclaw import runtime_secrets
+from backstay.manifest.secrets import runtime_secrets
 
 PLACEHOLDER = "backstay-rehearsal-placeholder"
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)

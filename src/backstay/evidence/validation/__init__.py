@@ -21,7 +21,7 @@ from backstay.engine.secrets import Secrets
 from backstay.evidence.validation.code import code_findings
 from backstay.evidence.validation.context_window import context_fit
 from backstay.manifest.checkout import checkout
-from backstay.manifest.openclaw import credentials_here
+from backstay.manifest.secrets import credentials_here
 
 _MOST_LISTED = 10
 _NEW_RELEASE = "Mend it, then `backstay release create --reason TEXT`."

@@ -25,10 +25,9 @@ from backstay.evidence.probes.running import ProbedRelease
 from backstay.integrations.init import UNKNOWN_MODEL, Draft
 from backstay.integrations.init.credentials import find_credentials, is_credential
 from backstay.manifest.build import build_bundle
-from backstay.manifest.openclaw import credentials_here
 from backstay.manifest.policy import read_policy
 from backstay.manifest.reading import MANIFEST_NAME, suggest
-from backstay.manifest.secrets import MODEL_KEYS
+from backstay.manifest.secrets import MODEL_KEYS, credentials_here
 
 POLICY_NAME = "policy.yaml"
 _FIRST_RELEASE_REASON = "the first release: the agent as it already ran"
