@@ -26,6 +26,13 @@ class Unprintable:
         raise RuntimeError
 
 
+class Proxy:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
 class Model(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True)
     id: int
@@ -62,6 +69,7 @@ ODD = {
     "nan": lambda: math.nan,
     "object": Client,
     "unprintable": Unprintable,
+    "proxy": Proxy,
     "surrogate": lambda: "\ud800",
     "long integer": lambda: 10**5000,
     "deep": lambda: nested(500, 1),

@@ -234,6 +234,22 @@ def test_a_credentials_value_is_refused_wherever_it_is(refusal, monkeypatch):
         assert secret not in message
 
 
+@pytest.mark.parametrize("declared", ["", "runtime: {credentials: [JOB_TOKEN]}\n"])
+@pytest.mark.parametrize("leaked", [".env", ".env.test", "the environment"])
+def test_every_value_of_a_variable_is_refused(refusal, monkeypatch, declared, leaked):
+    values = {".env": "q7Zr4m9Xw2Lp8Vt5", ".env.test": "b3Nc6Hd1Jf0Kg7Ys", "the environment": "u5Ea2Wi9Ro4Tx8Mz"}
+    monkeypatch.setenv("JOB_TOKEN", values["the environment"])
+    files = {name: f"JOB_TOKEN={values[name]}\n" for name in (".env", ".env.test")}
+    message = refusal(NO_TOOLS + declared + "prompts: {s: p.md}", files | {"p.md": f"Log in with {values[leaked]}."})
+    assert "p.md, line 1, holds the value of JOB_TOKEN" in message
+
+
+@pytest.mark.parametrize("name", ["openclaw.json", "old-openclaw.json"])
+def test_a_key_is_refused_in_a_file_that_is_named_like_openclaws_config(refusal, name):
+    key = "glpat-" + "q7Zr4m9Xw2Lp8Vt5b3Nc6Hd1Jf0Kg7Ys"
+    assert "holds an API key" in refusal(NO_TOOLS + f"files: [{name}]", {name: f'{{"note": "{key}"}}'})
+
+
 def test_what_only_looks_like_a_secret_is_stored(build):
     files = {".env.example": "A=", "keys.py": f"HEADER = {KEY.splitlines()[0]!r}"}
     assert set(build(NO_TOOLS + "files: ['*']", files).spec.files) == set(files)

@@ -130,8 +130,8 @@ def test_agent_name_refuses(project, text):
 def test_locating_and_checking_import_nothing_heavy(project):
     code = (
         "import sys, pathlib, backstay.manifest.checks, backstay.engine.loading;"
-        "from backstay.manifest import locate;"
-        "locate.agent_name(pathlib.Path(sys.argv[1])); print({'pydantic', 'ruamel.yaml'} & set(sys.modules))"
+        "from backstay.manifest import reading;"
+        "reading.agent_name(pathlib.Path(sys.argv[1])); print({'pydantic', 'ruamel.yaml'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, project(HEAD)], text=True) == "set()\n"
 

@@ -40,8 +40,9 @@ def widenings(before: Spec, after: Spec) -> list[str]:
         if name not in before.tools:
             found.append(f"a new {tool.effect} tool, {name}")
         found += (f"{name} {change}" for change in _of_tool(before.tools.get(name), tool))
-        if name in before.tools and tool.timeout and after.timeout_of(name) > before.timeout_of(name):
-            found.append(f"{name} may take {tool.timeout:g} s, up from {before.timeout_of(name):g} s")
+        has_own_timeout = name in before.tools and (tool.timeout or before.tools[name].timeout)
+        if has_own_timeout and after.timeout_of(name) > before.timeout_of(name):
+            found.append(f"{name} may take {after.timeout_of(name):g} s, up from {before.timeout_of(name):g} s")
     for limit in ("timeout", "retries", "queue"):
         old, new = getattr(before.limits, limit), getattr(after.limits, limit)
         if new > old:

@@ -136,9 +136,14 @@ def is_declared(destinations: Iterable[str], host: str, port: int | None = None)
     )
 
 
+def address_of(destination: str) -> str:
+    """Returns a destination without the scheme and the path of a URL, which no connection is held to."""
+    return destination.lower().rpartition("://")[2].partition("/")[0]
+
+
 def split_destination(destination: str) -> tuple[str, int | None]:
     """Returns a destination's host or pattern, and its port if it names one. It may be written as a URL."""
-    address = destination.lower().rpartition("://")[2].partition("/")[0]
+    address = address_of(destination)
     host, _, port = address.rpartition(":")
     if port.isdecimal() and (":" not in host or host.endswith("]")):
         return host.strip("[]"), int(port)

@@ -4,6 +4,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from backstay.core.outcomes import address_of
 from backstay.core.record import Record
 from backstay.core.release import Content, Schema, Spec
 
@@ -127,7 +128,7 @@ class Policy(_Settings, frozen=True):
         breaches += [
             f"{name} reaches {host}, which is not an allowed destination"
             for host in tool.destinations
-            if not _allows(self.destinations, host.lower())
+            if not _allows_destination(self.destinations, host.lower())
         ]
         if self.credentials is not None:
             for credential, scopes in tool.credentials.items():
@@ -184,3 +185,11 @@ def seconds_in(duration: Duration | None) -> int | None:
 
 def _allows(patterns: list[str] | None, name: str) -> bool:
     return patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _allows_destination(patterns: list[str] | None, destination: str) -> bool:
+    # The address must match by itself too, or `*.example.com` would allow `other.test/pay.example.com`.
+    return patterns is None or any(
+        fnmatchcase(destination, pattern) and fnmatchcase(address_of(destination), address_of(pattern))
+        for pattern in patterns
+    )

@@ -164,8 +164,9 @@ def _described(value: Any) -> dict[str, Any]:
         marker: dict[str, Any] = {"$repr": storable(repr(value))}
     except Exception:
         marker = {"$repr": f"<{type(value).__name__}>"}
-    # Its other attributes may hold a client and its keys.
-    own_id = getattr(value, "__dict__", {}).get("id")
+    own_id = None
+    with suppress(Exception):  # A proxy may raise anything for an attribute that it lacks.
+        own_id = vars(value).get("id")  # Its other attributes may hold a client and its keys.
     return marker | {"id": own_id} if type(own_id) in (str, int) and _is_storable(own_id) else marker
 
 
