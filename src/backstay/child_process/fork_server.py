@@ -27,7 +27,7 @@ _START_UP_VARIABLES = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "OPENSSL_")
 _START_UP_SECONDS = 60.0
 
 
-class _Order(Record, frozen=True):
+class _ChildSettings(Record, frozen=True):
     env: dict[bytes, bytes]
     cwd: bytes
     sandbox: Sandbox
@@ -61,7 +61,7 @@ class ForkServer:
             )
         channel.settimeout(_START_UP_SECONDS)
         variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
-        channel.sendall(msgspec.json.encode(_Order(variables, bytes(cwd), sandbox)))
+        channel.sendall(msgspec.json.encode(_ChildSettings(variables, bytes(cwd), sandbox)))
         channel.shutdown(socket.SHUT_WR)
         pid, descriptors, _, _ = socket.recv_fds(channel, 32, 1)
         if not descriptors:
@@ -134,11 +134,11 @@ def serve() -> None:
             importlib.import_module(module)
     gc.freeze()  # A collection in a child would otherwise copy every shared page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    orders = socket.socket(fileno=os.dup(0))
-    while descriptors := socket.recv_fds(orders, 1, 4)[1]:
+    requests = socket.socket(fileno=os.dup(0))
+    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
         if os.fork() == 0:
             try:
-                orders.close()
+                requests.close()
                 _run_and_report(descriptors)
             except Exception:
                 traceback.print_exc()
@@ -168,11 +168,11 @@ def _become_child(channel: socket.socket) -> NoReturn:
 
     with channel, channel.makefile("rb") as stream, ThreadPoolExecutor(1) as unrestricted:
         # This thread starts before the filter, which would hold the very call that hands its listener over.
-        order = msgspec.json.decode(unrestricted.submit(stream.read).result(), type=_Order)
+        settings = msgspec.json.decode(unrestricted.submit(stream.read).result(), type=_ChildSettings)
         os.setsid()
-        os.chdir(order.cwd)
-        os.environb.update(order.env)
-        listener = restrict(order.sandbox)
+        os.chdir(settings.cwd)
+        os.environb.update(settings.env)
+        listener = restrict(settings.sandbox)
         unrestricted.submit(socket.send_fds, channel, [b"%d" % os.getpid()], [listener.fileno()]).result()
         listener.close()
     child.serve()

@@ -1,4 +1,12 @@
-"""Applies a sandbox on Linux, with no privilege and no namespace."""
+"""Applies a sandbox on Linux, with no privilege and no namespace.
+
+Landlock denies changes to files. It can't tell hosts apart, doesn't cover a file's mode, owner or times, and doesn't
+say what it denied. So a seccomp filter also hands those system calls to a `Monitor` in the parent process, which judges
+them and records those that it denies.
+
+The kernel reads a call's arguments again after the verdict. Hostile code could change them in between, so the monitor
+guards against mistakes only.
+"""
 
 import ctypes
 import errno
@@ -25,11 +33,11 @@ from seccompy.notify import Listener, Notification, RespFlag
 
 from backstay.child_process.sandbox import Activity, Sandbox
 
-DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
-SHARED_MEMORY = "/dev/shm"
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+_SHARED_MEMORY = "/dev/shm"
 """`multiprocessing` keeps its locks here. A process may change only the entries that it made."""
-WRITE_FLAGS = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
-OPEN_FLAGS_AT = {"open": 1, "openat": 2}
+_WRITE_FLAGS = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
+_OPEN_FLAGS_AT = {"open": 1, "openat": 2}
 
 # By system call, each path that it changes: the positions of a descriptor and of a path relative to it, and whether a
 # final symbolic link is followed.
@@ -77,9 +85,99 @@ _STANDARD_STREAMS = {"/dev/stdin": "/dev/fd/0", "/dev/stdout": "/dev/fd/1", "/de
 # Denied without a record: Python and the C library try these by themselves, and do without them.
 _ROUTINE = re.compile(r"/__pycache__|/run/(nscd/|systemd/(userdb|journal)/)|/var/lib/sss/| /dev/log$|:0$")
 
+_FILE_RIGHTS = AccessFS.WRITE_FILE | AccessFS.TRUNCATE
+_FOLDER_RIGHTS = (
+    _FILE_RIGHTS
+    | AccessFS.REFER
+    | AccessFS.REMOVE_DIR
+    | AccessFS.REMOVE_FILE
+    | AccessFS.MAKE_DIR
+    | AccessFS.MAKE_REG
+    | AccessFS.MAKE_SOCK
+    | AccessFS.MAKE_FIFO
+    | AccessFS.MAKE_SYM
+)
+_SET_FILE_ATTRIBUTES = (0x40086602, 0x401C5820)  # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR, which chattr uses
+_ORDINARY_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+_CAPABILITY_VERSION = 0x20080522
+_FILE_CAPABILITIES = 0b11111  # CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER and CAP_FSETID
+
+
+def missing_support() -> str | None:
+    """Says what the kernel lacks or forbids, if anything."""
+    try:
+        if not landlockpy.supported():
+            return "its kernel has no Landlock"
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(restrict, Sandbox([], [])).result().close()
+    except OSError as error:
+        return f"Landlock or seccomp can't be used: {error}"
+    yama = Path("/proc/sys/kernel/yama/ptrace_scope")
+    if yama.exists() and int(yama.read_text()) > 1:
+        return "kernel.yama.ptrace_scope keeps a process from watching its children"
+    return None
+
+
+def start_restricted(
+    sandbox: Sandbox, activity: Activity, start: Callable[[], subprocess.Popen[bytes]]
+) -> subprocess.Popen[bytes]:
+    """Calls `start` in a thread that has the sandbox, so that the new process inherits it and the caller doesn't."""
+    with ThreadPoolExecutor(1) as thread:
+        watching = Monitor(thread.submit(restrict, sandbox).result(), sandbox, activity)
+        process = thread.submit(start).result()
+    watching.leader = process.pid
+    return process
+
+
+def restrict(sandbox: Sandbox) -> Listener:
+    """Restricts the calling thread and its future children for good. The caller gives the result to a `Monitor`."""
+    is_closed = sandbox.reachable is not None
+    handled = _FOLDER_RIGHTS | AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK
+    scope = Scope.SIGNAL if is_closed else Scope.NONE
+    with landlockpy.Ruleset(handled_fs=handled, handled_net=AccessNet.NONE, scoped=scope) as rules:
+        for path in (*sandbox.writable, *_DEVICES, _SHARED_MEMORY):
+            with suppress(FileNotFoundError, PermissionError):
+                rules.allow_path(path, _FOLDER_RIGHTS if Path(path).is_dir() else _FILE_RIGHTS)
+        rules.restrict()
+    if is_closed:
+        _drop_capabilities()
+    listener = _filter(is_closed).load()
+    assert listener is not None
+    return listener
+
+
+def _drop_capabilities() -> None:
+    """Leaves root only its access to files, so that it can't set the clock, the firewall or the host's name."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+    libc.capget(header, sets)
+    kept = sets[1] & _FILE_CAPABILITIES
+    if libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept)):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _filter(is_closed: bool) -> Filter:
+    # Without the second flag (Linux 5.19), a signal can interrupt a call that the monitor is judging.
+    steady = FilterFlag.NEW_LISTENER | FilterFlag.WAIT_KILLABLE_RECV
+    rules = Filter(flags=steady if seccompy.flag_supported(steady) else FilterFlag.NEW_LISTENER)
+    # These would do the same work out of the monitor's sight. Their users fall back to the ordinary calls.
+    for name in ("io_uring_setup", "openat2"):
+        rules.errno(name, errno.ENOSYS)
+    conditions: dict[str, list[list[ArgCmp]]] = {
+        name: [[ArgCmp(index, CmpOp.MASKED_EQ, flag, flag)] for flag in _WRITE_FLAGS]
+        for name, index in _OPEN_FLAGS_AT.items()
+    }
+    conditions["ioctl"] = [[ArgCmp(1, CmpOp.MASKED_EQ, request, 0xFFFFFFFF)] for request in _SET_FILE_ATTRIBUTES]
+    conditions["sendto"] = [[ArgCmp(4, CmpOp.NE, 0)]]
+    conditions["socket"] = [[ArgCmp(0, CmpOp.NE, family) for family in _ORDINARY_FAMILIES]]
+    for name in _watched_calls(is_closed).values():
+        for arguments in conditions.get(name, [[]]):
+            rules.notify(name, args=arguments)
+    return rules
+
 
 @cache
-def watched_calls(is_closed: bool) -> dict[int, str]:
+def _watched_calls(is_closed: bool) -> dict[int, str]:
     """Returns the names of the system calls to judge, by their numbers on this architecture."""
     names = [*_CONTENT_CALLS, *_METADATA_CALLS]
     if is_closed:
@@ -98,9 +196,9 @@ class Monitor:
         self.leader = leader
         """The id of the first contained process."""
         self._listener = listener
-        self._writable = {*sandbox.writable, *DEVICES}
+        self._writable = {*sandbox.writable, *_DEVICES}
         self._reachable = sandbox.reachable or []
-        self._names = watched_calls(sandbox.reachable is not None)
+        self._names = _watched_calls(sandbox.reachable is not None)
         self._activity = activity
         self._shared_memory: set[str] = set()
         threading.Thread(target=self._serve, name="backstay-monitor", daemon=True).start()
@@ -156,7 +254,7 @@ class Monitor:
             return True
         if name.startswith("mkdir") and os.path.lexists(path):
             return True  # The kernel answers that it exists, which callers expect.
-        if path.rpartition("/")[0] == SHARED_MEMORY and not os.path.lexists(path):
+        if path.rpartition("/")[0] == _SHARED_MEMORY and not os.path.lexists(path):
             self._shared_memory.add(path)
         return path in self._shared_memory
 
@@ -249,94 +347,3 @@ def _signal_target(name: str, call: Notification) -> int:
         return _as_int(call.args[0])
     about = Path(f"/proc/{call.pid}/fdinfo/{_as_int(call.args[0])}").read_text()
     return max(int(about.partition("Pid:")[2].partition("\n")[0]), 0)
-
-
-_FILE_RIGHTS = AccessFS.WRITE_FILE | AccessFS.TRUNCATE
-_FOLDER_RIGHTS = (
-    _FILE_RIGHTS
-    | AccessFS.REFER
-    | AccessFS.REMOVE_DIR
-    | AccessFS.REMOVE_FILE
-    | AccessFS.MAKE_DIR
-    | AccessFS.MAKE_REG
-    | AccessFS.MAKE_SOCK
-    | AccessFS.MAKE_FIFO
-    | AccessFS.MAKE_SYM
-)
-_SET_FILE_ATTRIBUTES = (0x40086602, 0x401C5820)  # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR, which chattr uses
-_ORDINARY_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
-_CAPABILITY_VERSION = 0x20080522
-_FILE_CAPABILITIES = 0b11111  # CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER and CAP_FSETID
-
-
-def missing_support() -> str | None:
-    """Says what the kernel lacks or forbids, if anything."""
-    try:
-        if not landlockpy.supported():
-            return "its kernel has no Landlock"
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(restrict, Sandbox([], [])).result().close()
-    except OSError as error:
-        return f"Landlock or seccomp can't be used: {error}"
-    yama = Path("/proc/sys/kernel/yama/ptrace_scope")
-    if yama.exists() and int(yama.read_text()) > 1:
-        return "kernel.yama.ptrace_scope keeps a process from watching its children"
-    return None
-
-
-def start_restricted(
-    sandbox: Sandbox, activity: Activity, start: Callable[[], subprocess.Popen[bytes]]
-) -> subprocess.Popen[bytes]:
-    """Calls `start` in a thread that has the sandbox, so that the new process inherits it and the caller doesn't."""
-    with ThreadPoolExecutor(1) as thread:
-        watching = Monitor(thread.submit(restrict, sandbox).result(), sandbox, activity)
-        process = thread.submit(start).result()
-    watching.leader = process.pid
-    return process
-
-
-def restrict(sandbox: Sandbox) -> Listener:
-    """Restricts the calling thread and its future children for good. The caller gives the result to a `Monitor`."""
-    is_closed = sandbox.reachable is not None
-    handled = _FOLDER_RIGHTS | AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK
-    scope = Scope.SIGNAL if is_closed else Scope.NONE
-    with landlockpy.Ruleset(handled_fs=handled, handled_net=AccessNet.NONE, scoped=scope) as rules:
-        for path in (*sandbox.writable, *DEVICES, SHARED_MEMORY):
-            with suppress(FileNotFoundError, PermissionError):
-                rules.allow_path(path, _FOLDER_RIGHTS if Path(path).is_dir() else _FILE_RIGHTS)
-        rules.restrict()
-    if is_closed:
-        _drop_capabilities()
-    listener = _filter(is_closed).load()
-    assert listener is not None
-    return listener
-
-
-def _drop_capabilities() -> None:
-    """Leaves root only its access to files, so that it can't set the clock, the firewall or the host's name."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
-    libc.capget(header, sets)
-    kept = sets[1] & _FILE_CAPABILITIES
-    if libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept)):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def _filter(is_closed: bool) -> Filter:
-    # Without the second flag (Linux 5.19), a signal can interrupt a call that the monitor is judging.
-    steady = FilterFlag.NEW_LISTENER | FilterFlag.WAIT_KILLABLE_RECV
-    rules = Filter(flags=steady if seccompy.flag_supported(steady) else FilterFlag.NEW_LISTENER)
-    # These would do the same work out of the monitor's sight. Their users fall back to the ordinary calls.
-    for name in ("io_uring_setup", "openat2"):
-        rules.errno(name, errno.ENOSYS)
-    conditions: dict[str, list[list[ArgCmp]]] = {
-        name: [[ArgCmp(index, CmpOp.MASKED_EQ, flag, flag)] for flag in WRITE_FLAGS]
-        for name, index in OPEN_FLAGS_AT.items()
-    }
-    conditions["ioctl"] = [[ArgCmp(1, CmpOp.MASKED_EQ, request, 0xFFFFFFFF)] for request in _SET_FILE_ATTRIBUTES]
-    conditions["sendto"] = [[ArgCmp(4, CmpOp.NE, 0)]]
-    conditions["socket"] = [[ArgCmp(0, CmpOp.NE, family) for family in _ORDINARY_FAMILIES]]
-    for name in watched_calls(is_closed).values():
-        for arguments in conditions.get(name, [[]]):
-            rules.notify(name, args=arguments)
-    return rules

@@ -1,4 +1,4 @@
-"""Does a reader accept everything that a writer emits?"""
+"""Decides whether a reader's schema accepts everything that a writer's emits."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -13,8 +13,8 @@ from backstay.core.errors import InvalidInput
 from backstay.core.record import Record
 from backstay.core.schemas import violation
 
-BASE_STEPS = 500_000
-STEPS_PER_BYTE = 2
+_BASE_STEPS = 500_000
+_STEPS_PER_BYTE = 2
 
 SchemaVerdict = Literal["compatible", "incompatible", "undecided"]
 _BEST_FIRST: list[SchemaVerdict] = ["compatible", "undecided", "incompatible"]
@@ -23,19 +23,23 @@ _COMPATIBLE: _Answer = ("compatible", None, "The reader accepts everything that 
 
 
 class SchemaCheck(Record, frozen=True):
+    """The result of comparing a writer's schema with a reader's."""
+
     verdict: SchemaVerdict
-    # A value that the writer emits and the reader rejects. Null can be one, so go by the verdict.
     witness: Any
+    """A value that the writer emits and the reader rejects. Null can be one, so go by the verdict."""
     hazards: list[Hazard]
     reason: str
 
 
 class ToolsCheck(Record, frozen=True):
-    # The worst verdict of the tools that both sides have.
+    """The result of comparing the tools that a writer calls with those that a reader has."""
+
     verdict: SchemaVerdict
+    """The worst verdict of the tools that both sides have."""
     tools: dict[str, SchemaCheck]
-    # The removed tools. A tool's own hazards are in its check.
     hazards: list[Hazard]
+    """The removed tools. A tool's own hazards are in its check."""
 
 
 def check_schemas(writer: Any, reader: Any) -> SchemaCheck:
@@ -47,7 +51,7 @@ def check_schemas(writer: Any, reader: Any) -> SchemaCheck:
     documents = SchemaDocument(writer, "writer"), SchemaDocument(reader, "reader")
     if spell(documents[0].root) == spell(documents[1].root):
         return SchemaCheck("compatible", None, [], "The schemas are the same.")
-    steps = BASE_STEPS + STEPS_PER_BYTE * sum(len(document.text) for document in documents)
+    steps = _BASE_STEPS + _STEPS_PER_BYTE * sum(len(document.text) for document in documents)
     schemas = Subschemas(*documents, StepBudget(steps))
     try:
         verdict, witness, reason = _decide(schemas, *documents)

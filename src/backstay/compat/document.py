@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import urldefrag, urljoin
 
 import jsonschema_rs
 import msgspec
 
 from backstay.compat.logic import Undecided
 from backstay.core.errors import InvalidInput
-from backstay.core.schemas import compile_schema
+from backstay.core.schemas import compile_schema, follow_pointer
 
-MAX_BYTES = 4_000_000
+_MAX_BYTES = 4_000_000
 MAX_NESTING = 128
 
 _DRAFTS: dict[type, int] = {
@@ -31,11 +31,13 @@ spell = msgspec.json.Encoder(order="sorted").encode
 
 
 def references(text: bytes) -> list[bytes]:
-    """Each reference in a spelled schema, as `"$ref":"..."`."""
+    """Returns each reference in a schema's JSON, as `"$ref":"..."`."""
     return _REFERENCE.findall(text)
 
 
 class SchemaDocument:
+    """A whole schema, checked and indexed. `role` is what its errors call it, such as `writer`."""
+
     def __init__(self, schema: Any, role: str) -> None:
         try:
             self.text = text = _as_json(schema)
@@ -62,23 +64,18 @@ class SchemaDocument:
         return len(set(self._bases.values())) <= 1
 
     def require_known_draft(self) -> None:
+        """Raises `Undecided` if the schema's draft can't be compared."""
         if self.draft == 4:
             raise Undecided("draft 4 can't be compared")
         if self._mixes_drafts:
             raise Undecided("a schema that mixes drafts can't be compared")
 
-    def target(self, reference: str, holder: Any) -> Any:
-        """The subschema that a `$ref` in `holder` leads to, or None if it is not in this document."""
-        address, fragment = _join(self._bases.get(id(holder), _ROOT_ADDRESS), reference)
+    def target(self, reference: str, parent: Any) -> Any:
+        """Returns the subschema that a `$ref` in `parent` leads to, or None if it is not in this document."""
+        address, fragment = _join(self._bases.get(id(parent), _ROOT_ADDRESS), reference)
         if fragment and not fragment.startswith("/"):
             return self._resources.get(f"{address}#{fragment}")
-        found = self._resources.get(address)
-        for step in unquote(fragment).split("/")[1:]:
-            name = step.replace("~1", "/").replace("~0", "~")
-            try:
-                found = found[int(name) if isinstance(found, list) else name]  # type: ignore[index]
-            except (LookupError, TypeError, ValueError):
-                return None
+        found = follow_pointer(self._resources.get(address), fragment)
         return found if isinstance(found, dict | bool) else None
 
     def _index(self, schema: Any, base: str) -> None:
@@ -102,7 +99,7 @@ class SchemaDocument:
 
 
 def unchanged_references(first: SchemaDocument, second: SchemaDocument) -> set[bytes]:
-    """The references that lead to the same text in both documents, all the way down."""
+    """Returns the references that lead to the same text in both documents, all the way down."""
     if first.draft != second.draft or not (first.has_one_base and second.has_one_base):
         return set()
     written = set(references(first.text))
@@ -144,8 +141,8 @@ def _as_json(schema: Any) -> bytes:
         text = msgspec.json.encode(schema)
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"not JSON: {error}") from None
-    if len(text) > MAX_BYTES:
-        raise InvalidInput(f"larger than the limit of {MAX_BYTES:,} bytes")
+    if len(text) > _MAX_BYTES:
+        raise InvalidInput(f"larger than the limit of {_MAX_BYTES:,} bytes")
     return text
 
 
@@ -156,7 +153,7 @@ def _check_nesting(schema: Any) -> None:
         if not nested:
             return
         # Counted here too, since shared parts (YAML aliases) can spell out to any size.
-        if (seen := seen + sum(map(len, nested))) > MAX_BYTES // 2:
-            raise InvalidInput(f"larger than the limit of {MAX_BYTES:,} bytes")
+        if (seen := seen + sum(map(len, nested))) > _MAX_BYTES // 2:
+            raise InvalidInput(f"larger than the limit of {_MAX_BYTES:,} bytes")
         level = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
     raise InvalidInput(f"nested deeper than the limit of {MAX_NESTING} levels")

@@ -12,7 +12,7 @@ from backstay.core.record import Record
 
 HazardKind = Literal["ignored_field", "default_added", "default_changed", "narrower_format", "removed_tool"]
 
-_SIGNPOSTS = {"$ref", "anyOf", "oneOf", "discriminator", "default", "title", "description"}
+_FORWARDING_KEYWORDS = {"$ref", "anyOf", "oneOf", "discriminator", "default", "title", "description"}
 _WIDER_FORMATS = {
     "uri": {"uri-reference", "iri", "iri-reference"},
     "uri-reference": {"iri-reference"},
@@ -26,6 +26,8 @@ _WIDER_FORMATS = {
 
 
 class Hazard(Record, frozen=True):
+    """A change at one place of a value that no validator would notice."""
+
     kind: HazardKind
     path: str
     message: str
@@ -60,7 +62,7 @@ class _Shape:
         self.tags = {name: tag for name, field in self.fields.items() if (tag := _values(field[0].keywords))}
 
     def likeness(self, other: "_Shape") -> tuple[bool, bool, int, int]:
-        """How surely a value of the `other` shape is read as this one."""
+        """Returns a key that ranks how surely a value of the `other` shape is read as this one."""
         return (
             self.agrees_with(other),
             self.keywords.get("format") in (None, other.keywords.get("format")),
@@ -72,7 +74,7 @@ class _Shape:
         return all(tag & other.tags.get(name, tag) for name, tag in self.tags.items())
 
     def unlisted(self, name: str) -> tuple[Subschema, ...]:
-        """The schemas for a key that `properties` doesn't list."""
+        """Returns the schemas for a key that `properties` doesn't list."""
         matched = tuple(schema for text, schema in self.patterns.items() if matching(text).holds(name))
         return matched or self.children.get(".*", ())
 
@@ -106,10 +108,10 @@ def find_hazards(writer: Subschema, reader: Subschema) -> Iterator[Hazard]:
 
 
 def _is_among(branch: tuple[Subschema, ...], others: list[tuple[Subschema, ...]], ends: set[Subschema]) -> bool:
-    """Whether the branch only leads to a subschema that a branch of the other side leads to as well."""
+    """Says whether the branch only leads to a subschema that a branch of the other side leads to as well."""
 
     def only_leads(parts: tuple[Subschema, ...]) -> bool:
-        return all(part.raw.keys() <= _SIGNPOSTS for part in parts[:-1] if isinstance(part.raw, dict))
+        return all(part.raw.keys() <= _FORWARDING_KEYWORDS for part in parts[:-1] if isinstance(part.raw, dict))
 
     return (
         branch[-1] in ends
@@ -119,7 +121,7 @@ def _is_among(branch: tuple[Subschema, ...], others: list[tuple[Subschema, ...]]
 
 
 def _branches(schemas: tuple[Subschema, ...]) -> list[tuple[Subschema, ...]]:
-    """The subschemas that apply together, for each way through the unions."""
+    """Returns the subschemas that apply together, for each way through the unions."""
     branches: list[tuple[Subschema, ...]] = [()]
     for schema in schemas:
         found = schema.keywords
@@ -176,7 +178,7 @@ def _compare(written: _Shape, read: _Shape, path: str) -> Iterator[Hazard]:
 
 
 def _default(field: tuple[Subschema, ...]) -> list[Any]:
-    """The field's default in a list, which is empty if it has none."""
+    """Returns the field's default in a list, which is empty if it has none."""
     # Read from the raw schema: generators for draft 7 put a default beside a `$ref` too.
     first, *others = _branches(field)
     everywhere = [part for part in first if all(part in branch for branch in others)]

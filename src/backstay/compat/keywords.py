@@ -43,6 +43,8 @@ _IGNORED = {
 
 
 class Interpretation(IntEnum):
+    """How a subschema is read: as a validator reads it, or as the description of what a writer emits."""
+
     PLAIN = auto()  # As a validator reads it.
     CLOSED = auto()  # As a writer: `properties` lists all that is emitted.
     CONDITIONAL = auto()  # A writer's `then` or the like: it may add keys, but it isn't the whole list.
@@ -58,6 +60,7 @@ class Subschemas:
         self._by_text: dict[Hashable, Subschema] = {}
 
     def get(self, raw: Any, document: SchemaDocument, reading: Interpretation) -> "Subschema":
+        """Returns the one object for a part of a document, read in this way."""
         place = (id(raw), document, reading)
         if place not in self._by_place:
             text = spell(raw)
@@ -72,6 +75,8 @@ class Subschemas:
 
 
 class Subschema(Node):
+    """One subschema as a constraint. Its keywords are translated when they are first needed."""
+
     def __init__(self, raw: Any, document: SchemaDocument, reading: Interpretation, schemas: Subschemas) -> None:
         self.raw, self.document, self.reading, self.schemas = raw, document, reading, schemas
         self.emits = reading is not Interpretation.PLAIN
@@ -85,12 +90,14 @@ class Subschema(Node):
 
     @property
     def plain(self) -> "Subschema":
+        """The same subschema, as a validator reads it."""
         if self._plain is None:
             self._plain = self.child(self.raw, Interpretation.PLAIN)
         return self._plain
 
     @property
     def body(self) -> Node:
+        """The constraint that its keywords come to."""
         if self._body is None:
             if self._building:
                 raise Undecided("a $ref leads back to itself without entering the value")
@@ -110,13 +117,16 @@ class Subschema(Node):
         return (self.body if wanted else ~self.body,)
 
     def child(self, raw: Any, reading: Interpretation | None = None) -> "Subschema":
+        """Returns a subschema within this one, which by default is read in the same way."""
         return self.schemas.get(raw, self.document, reading or self.reading)
 
     def referred(self) -> "Subschema | None":
+        """Returns what its `$ref` leads to, or None if that is outside the document."""
         target = self.document.target(self.raw["$ref"], self.raw)
         return None if target is None else self.child(target)
 
     def tuple_and_rest(self, found: dict[str, Any]) -> tuple[list[Any], Any]:
+        """Returns the schemas of an array's first items and that of the rest, in any draft's spelling."""
         if isinstance(found.get("items"), list):
             return found["items"], found.get("additionalItems")
         return found.get("prefixItems", []), found.get("items")
@@ -126,7 +136,7 @@ class Subschema(Node):
         return Interpretation.CONDITIONAL if self.emits else Interpretation.PLAIN
 
     def _in_place(self, raw: Any, reading: Interpretation | None = None) -> "Subschema":
-        """A subschema of the same value. It is built at once, which exposes a loop of references."""
+        """Returns a subschema of the same value. It is built at once, which exposes a loop of references."""
         schema = self.child(raw, reading)
         _ = schema.body
         return schema
@@ -241,7 +251,7 @@ class Subschema(Node):
                 yield AnyOf((~logic.ONLY[kind], *(cover.leaving(rest, kind) for cover in covers)))
 
     def _covers(self, kind: str, outermost: bool = False) -> list["_Cover"]:
-        """Each way in which the subschemas that hold can have evaluated a value's keys or items."""
+        """Returns each way in which the subschemas that hold can have evaluated a value's keys or items."""
         self.schemas.budget.spend()
         found = self.keywords
         if kind == "object":
@@ -317,7 +327,7 @@ def _combine(factors: list[list[_Cover]]) -> list[_Cover]:
 
 
 def _in_force(raw: dict[str, Any] | bool, draft: int) -> dict[str, Any]:
-    """The keywords that count in this draft."""
+    """Returns the keywords that count in this draft."""
     if isinstance(raw, bool):
         return {} if raw else {"enum": []}
     if draft <= 7 and "$ref" in raw:

@@ -1,4 +1,7 @@
-"""Constraints on a JSON value, to which the keywords of every draft reduce."""
+"""Constraints on a JSON value, to which the keywords of every draft reduce.
+
+Each is a `Node`. The methods that its subclasses override are described there.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -8,21 +11,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jsonschema_rs
-
-
-class Undecided(Exception):
-    """The comparison can't go on. The message completes "Undecided, because ..."."""
-
-
-class StepBudget:
-    def __init__(self, steps: int) -> None:
-        self._left = steps
-
-    def spend(self, steps: int = 1) -> None:
-        self._left -= steps
-        if self._left < 0:
-            raise Undecided("the comparison reached its step limit")
-
 
 KIND_OF: dict[type, str] = {
     type(None): "null",
@@ -35,9 +23,28 @@ KIND_OF: dict[type, str] = {
 }
 CONTAINERS = ("array", "object")
 
+_FEW_BRANCHES = 8
+
+
+class Undecided(Exception):
+    """The comparison can't go on. The message completes "Undecided, because ..."."""
+
+
+class StepBudget:
+    """The bound on one comparison's work. It counts steps, so an answer never depends on the machine's load."""
+
+    def __init__(self, steps: int) -> None:
+        self._left = steps
+
+    def spend(self, steps: int = 1) -> None:
+        """Counts some steps, and raises `Undecided` once there are too many."""
+        self._left -= steps
+        if self._left < 0:
+            raise Undecided("the comparison reached its step limit")
+
 
 def json_key(value: Any) -> Hashable:
-    """Equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
+    """Returns a key that is equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
     if isinstance(value, dict):
         return "object", frozenset((name, json_key(item)) for name, item in value.items())
     if isinstance(value, list):
@@ -46,7 +53,7 @@ def json_key(value: Any) -> Hashable:
 
 
 def exact(number: float) -> Fraction:
-    # As the validator has it: a fraction is the decimal that was written, a whole double its exact value.
+    """Returns a number as the validator takes it: the decimal that was written, or a whole double's exact value."""
     return Fraction(int(number)) if number == int(number) else Fraction(repr(number))
 
 
@@ -61,17 +68,19 @@ class Node:
     _negation: "Node | None" = None
 
     def holds(self, value: Any) -> bool:
+        """Says whether a value of any kind meets the constraint."""
         return (self.kind is not None and KIND_OF[type(value)] != self.kind) or self.test(value)
 
     def test(self, value: Any) -> bool:
+        """Says whether a value of the constraint's own kind meets it."""
         raise NotImplementedError
 
     def parts(self, wanted: bool) -> "Iterable[Node] | None":
-        """The nodes that must all hold for this one to be `wanted`, if it comes down to that."""
+        """Returns the nodes that must all hold for this one to be `wanted`, if it comes down to that."""
         return None
 
     def options(self, wanted: bool) -> "Iterable[Node] | None":
-        """The nodes of which one must hold for this one to be `wanted`, if it comes down to that."""
+        """Returns the nodes of which one must hold for this one to be `wanted`, if it comes down to that."""
         return None
 
     @property
@@ -89,6 +98,8 @@ Goal = tuple[Node, ...]
 
 
 class Not(Node):
+    """The value doesn't meet `node`. Write it as `~node`."""
+
     def __init__(self, node: Node) -> None:
         self.node = self._negation = node
 
@@ -110,15 +121,20 @@ class Opposite(Node):
 
 
 class Combination(Node):
+    """A constraint that is made of several others."""
+
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.nodes = tuple(nodes)
         self.emits = any(node.emits for node in self.nodes)
 
     def negations(self) -> Iterator[Node]:
+        """Yields the negation of each of its nodes."""
         return (~node for node in self.nodes)
 
 
 class AllOf(Combination):
+    """The value meets every one of the nodes."""
+
     def holds(self, value: Any) -> bool:
         return all(node.holds(value) for node in self.nodes)
 
@@ -132,6 +148,8 @@ class AllOf(Combination):
 
 
 class AnyOf(Combination):
+    """The value meets at least one of the nodes."""
+
     def holds(self, value: Any) -> bool:
         return any(node.holds(value) for node in self.nodes)
 
@@ -143,6 +161,8 @@ class AnyOf(Combination):
 
 
 class OneOf(Combination):
+    """The value meets exactly one of the nodes."""
+
     def holds(self, value: Any) -> bool:
         return sum(node.holds(value) for node in self.nodes) == 1
 
@@ -162,6 +182,8 @@ class OneOf(Combination):
 
 @dataclass(eq=False)
 class Kinds(Node):
+    """The value has one of these JSON types."""
+
     kinds: frozenset[str] = Node.kinds
 
     def holds(self, value: Any) -> bool:
@@ -191,6 +213,7 @@ class Unknown(Node):
 
     @property
     def reason(self) -> str:
+        """Why a comparison that depends on it is undecided."""
         return f"{self.keyword} can't be compared"
 
     def test(self, value: Any) -> bool:
@@ -212,6 +235,8 @@ class AtLeast(Node):
 
 @dataclass(eq=False)
 class Above(Node):
+    """A number is above `bound` or, if `inclusive`, equal to it."""
+
     bound: float
     inclusive: bool
     kind = "number"
@@ -222,6 +247,8 @@ class Above(Node):
 
 @dataclass(eq=False)
 class MultipleOf(Node):
+    """A number is a whole multiple of `step`."""
+
     step: Fraction
     kind = "number"
 
@@ -248,6 +275,7 @@ class TextRule(Node):
 
 
 def matching(pattern: str) -> Node:
+    """Returns the constraint that a string matches a pattern."""
     return TextRule(pattern=pattern)
 
 
@@ -276,6 +304,8 @@ class Contains(Node):
 
 
 class Unique(Node):
+    """No two items of an array are equal."""
+
     kind = "array"
 
     def test(self, value: Any) -> bool:
@@ -283,6 +313,8 @@ class Unique(Node):
 
 
 class Required(Node):
+    """An object has all of these keys."""
+
     kind = "object"
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -344,11 +376,12 @@ class Emits(Node):
 
 
 def other_keys(names: Iterable[str], patterns: Iterable[Node]) -> Node:
+    """Returns the constraint that a key is none of these names, and matches none of these patterns."""
     return ~AnyOf((Scalars(names), *patterns))
 
 
 def one_of_values(values: Iterable[Any], extra: Goal = ()) -> Node:
-    """`enum`, with arrays and objects spelled out by their structure. Each object also meets `extra`."""
+    """Returns `enum` as a constraint, with arrays and objects spelled out. Each object also meets `extra`."""
     scalars, spelled = [], []
     for value in values:
         shape: list[Node]
@@ -367,11 +400,12 @@ def one_of_values(values: Iterable[Any], extra: Goal = ()) -> Node:
 
 
 def at_most(size: int, kind: str) -> Node:
+    """Returns the constraint that a string, array or object has at most this size."""
     return Opposite(AtLeast(size + 1, kind))
 
 
 def size_range(facts: Mapping[Node, bool]) -> tuple[int, float]:
-    """The least and greatest size that the facts allow."""
+    """Returns the least and greatest size that the facts allow."""
     sizes = [(node.size, wanted) for node, wanted in facts.items() if isinstance(node, AtLeast)]
     return (
         max((size for size, wanted in sizes if wanted), default=0),
@@ -379,10 +413,9 @@ def size_range(facts: Mapping[Node, bool]) -> tuple[int, float]:
     )
 
 
-_FEW_BRANCHES = 8
-
-
 class Branch(NamedTuple):
+    """One alternative of a union, with the constants that may tell it from the others."""
+
     node: Node
     # The scalars that it is limited to, if it is.
     values: list[Any] | None
@@ -391,6 +424,7 @@ class Branch(NamedTuple):
 
 
 def union(branches: Sequence[Branch], exclusive: bool) -> Node:
+    """Returns `anyOf` or, if `exclusive`, `oneOf`. Branches that a constant tells apart are not compared in pairs."""
     nodes = [branch.node for branch in branches]
     if all(branch.values is not None for branch in branches):
         met = [v for b in branches for v in Scalars(b.values or ()).values.values() if b.node.holds(v)]
@@ -420,7 +454,7 @@ class Tagged(Node):
         return self.nodes
 
     def ways_out(self, value: Any) -> Iterable[Node]:
-        """How a value that meets the union could fail it: by breaking its branch, or with another tag."""
+        """Yields how a value that meets the union could fail it: by breaking its branch, or with another tag."""
         branch = self.by_tag[json_key(value[self.name])]
         same_tag = Fields({self.name: Scalars(branch.tags[self.name])})
         yield AllOf((same_tag, ~branch.node))

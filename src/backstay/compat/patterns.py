@@ -1,4 +1,7 @@
-"""Parses the regular part of ECMA-262 patterns, and finds a shortest string that matches some and not others."""
+"""Parses the regular part of ECMA-262 patterns, and finds a shortest string that matches some and not others.
+
+The parser refuses whatever engines may read differently.
+"""
 
 import re
 import string
@@ -10,33 +13,43 @@ from typing import Any, NamedTuple
 from backstay.compat.logic import StepBudget
 
 Ranges = tuple[tuple[int, int], ...]
-LAST_CHARACTER = 0x10FFFF
+_LAST_CHARACTER = 0x10FFFF
 
 
 class Unsupported(Exception):
-    """The message names what the pattern uses."""
+    """A pattern can't be compared. The message names what it uses."""
 
 
 class Chars(NamedTuple):
+    """One character from any of these ranges of code points."""
+
     ranges: Ranges
 
 
 class Anchor(NamedTuple):
+    """`^` or `$`."""
+
     at_start: bool
 
 
 class Repetition(NamedTuple):
+    """A piece that is repeated from `least` to `most` times, or without limit."""
+
     body: "Piece"
     least: int
     most: int | None
 
 
 class Lookahead(NamedTuple):
+    """`(?=...)` or, if it is not `wanted`, `(?!...)`."""
+
     body: "Alternation"
     wanted: bool
 
 
 class Alternation(NamedTuple):
+    """Sequences of pieces, of which any one may match."""
+
     sequences: tuple[tuple["Piece", ...], ...]
 
 
@@ -52,7 +65,7 @@ def _complement(ranges: Ranges) -> Ranges:
     for first, last in sorted(ranges):
         gaps.append((start, first - 1))
         start = max(start, last + 1)
-    return tuple((first, last) for first, last in [*gaps, (start, LAST_CHARACTER)] if first <= last)
+    return tuple((first, last) for first, last in [*gaps, (start, _LAST_CHARACTER)] if first <= last)
 
 
 _CLASSES = {
@@ -63,7 +76,7 @@ _CLASSES = {
 _CLASSES |= {name.upper(): _complement(ranges) for name, ranges in _CLASSES.items()}
 _CLASSES |= {name: _ranges(character) for name, character in zip("tnvfr", "\t\n\v\f\r", strict=True)}
 _DOT = _complement(_ranges(*"\n\r\u2028\u2029"))
-ANY_CHARACTER = Chars(((0, LAST_CHARACTER),))
+_ANY_CHARACTER = Chars(((0, _LAST_CHARACTER),))
 
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]+)(,([0-9]*))?\})\??")
 _GROUP = re.compile(r"\((?:\?(?:([=!])|:|P?<\w+>)|(?!\?))")
@@ -73,6 +86,7 @@ _SET_OPERATOR = re.compile(r"&&|~~|--|\[[:^]")
 
 @lru_cache(maxsize=512)
 def parse(text: str) -> Alternation:
+    """Returns a pattern's syntax tree, or raises `Unsupported`."""
     parser = _Parser(text)
     choice = parser.choice()
     if parser.at < len(text):
@@ -176,6 +190,11 @@ _Layer = dict[int, tuple[int, int]]  # Each state, with the state and the charac
 
 
 class Automaton:
+    """The strings that meet some requirements, explored by taking derivatives.
+
+    A state stands for the set of texts that may still follow. States are numbers, and equal terms share one.
+    """
+
     def __init__(self, budget: StepBudget) -> None:
         self._budget = budget
         self._terms: list[tuple[Any, ...]] = [("none",), ("all",), ("end",)]
@@ -185,17 +204,20 @@ class Automaton:
         self._state = _ALL
 
     def require(self, pattern: Alternation, wanted: bool) -> None:
+        """Keeps only the strings that match a pattern or, if it is not `wanted`, those that don't."""
         found = self._then(pattern, _ALL)
         if not all(sequence[:1] == (Anchor(True),) for sequence in pattern.sequences):
-            found = self._then(Repetition(ANY_CHARACTER, 0, None), found)
+            found = self._then(Repetition(_ANY_CHARACTER, 0, None), found)
         self._note_sets(pattern)
         self._state = self._join("and", [self._state, found if wanted else self._not(found)])
 
     def exclude(self, texts: Iterable[str]) -> None:
+        """Rules out these strings."""
         words = (tuple(Chars(((ord(c), ord(c)),)) for c in text) for text in texts)
         self.require(Alternation(tuple((Anchor(True), *word, Anchor(False)) for word in words)), wanted=False)
 
     def shortest(self, least: int, most: float) -> str | None:
+        """Returns a shortest remaining string whose length is from `least` to `most`, if there is one."""
         alphabet = self._alphabet()
         layers: list[_Layer] = [{self._state: (_NONE, _NO_CHARACTER)}]
         following: dict[tuple[tuple[int, ...], bool], _Layer] = {}
@@ -222,8 +244,8 @@ class Automaton:
         return None
 
     def _alphabet(self) -> list[int]:
-        """One character of each class that the patterns tell apart, readable ones first."""
-        spans = [_SURROGATES, (0, LAST_CHARACTER), *(span for ranges in self._sets for span in ranges)]
+        """Returns one character of each class that the patterns tell apart, readable ones first."""
+        spans = [_SURROGATES, (0, _LAST_CHARACTER), *(span for ranges in self._sets for span in ranges)]
         edges = sorted({edge for first, last in spans for edge in (first, last + 1)})
         others = [first for first, _ in pairwise(edges) if not _inside(first, (_SURROGATES,))]
         self._budget.spend((len(_READABLE) + len(others)) * len(self._sets) // 8)
@@ -243,7 +265,7 @@ class Automaton:
             self._note_sets(piece.body)
 
     def _then(self, piece: Piece, rest: int) -> int:
-        """The state that matches `piece` and then `rest`."""
+        """Returns the state that matches `piece` and then `rest`."""
         self._budget.spend()
         match piece:
             case Chars(ranges):
@@ -263,7 +285,7 @@ class Automaton:
                 return self._join("or", states)
 
     def _derive(self, state: int, character: int, first: bool, inside: tuple[int, ...] = ()) -> int:
-        """What may follow `character`. `inside` holds the loops entered since the last character."""
+        """Returns what may follow `character`. `inside` holds the loops entered since the last character."""
         self._budget.spend()
         if state <= _ALL:
             return state

@@ -21,6 +21,8 @@ class _Branch(NamedTuple):
 
 
 class WitnessSearch:
+    """One search, which remembers the answer for each goal that it has met."""
+
     def __init__(self, budget: StepBudget) -> None:
         self.budget = budget
         # Why NO_VALUE may not be a proof, and why a value may not be a real one.
@@ -31,7 +33,7 @@ class WitnessSearch:
         self._consulted: set[frozenset[Node]] = set()
 
     def find(self, goal: Goal) -> Any:
-        """A small value that meets every node of the goal, or NO_VALUE."""
+        """Returns a small value that meets every node of the goal, or NO_VALUE."""
         self.budget.spend()
         key = frozenset(goal)
         if key in self._known:
@@ -42,14 +44,14 @@ class WitnessSearch:
         # A smallest value for a goal holds no value for the same goal, so inside itself a goal is empty.
         self._known[key] = NO_VALUE
         self._consulted.discard(key)
-        mark = len(self._empty)
+        known_empty = len(self._empty)
         kinds = Node.kinds.intersection(*(node.kinds for node in goal))
         for kind in filter(kinds.__contains__, _KINDS):
             if (value := self._find_kind(goal, kind)) is not NO_VALUE:
                 if key in self._consulted:
-                    for stale in self._empty[mark:]:
+                    for stale in self._empty[known_empty:]:
                         del self._known[stale]
-                    del self._empty[mark:]
+                    del self._empty[known_empty:]
                 self._known[key] = value
                 return value
         self._empty.append(key)
@@ -137,7 +139,7 @@ class WitnessSearch:
 
 
 def _listed_values(facts: dict[Node, bool], kind: str) -> list[Any] | None:
-    """Every candidate, where they can be listed."""
+    """Returns every candidate, where they can be listed."""
     lists = [node.values for node, wanted in facts.items() if wanted and isinstance(node, Scalars)]
     if not lists:
         return _FEW_VALUES.get(kind)

@@ -1,4 +1,8 @@
-"""Builds a number, a string, an object or an array that agrees with a set of facts."""
+"""Builds a number, a string, an object or an array that agrees with a set of facts.
+
+Each function returns NO_VALUE if it finds none. A `loose` search reads the writer as a validator does, so it admits
+keys that the writer may not emit.
+"""
 
 import math
 from collections import deque
@@ -29,7 +33,7 @@ from backstay.compat.logic import (
 from backstay.compat.patterns import Automaton, Unsupported, parse
 
 NO_VALUE: Any = object()
-MAX_WITNESS_LENGTH = 1_100_000
+_MAX_WITNESS_LENGTH = 1_100_000
 _MOST_DECIMALS = 330
 """Past the smallest double."""
 _MOST_STRINGS_TRIED = 16
@@ -39,7 +43,7 @@ Facts = Mapping[Node, bool]
 
 
 class Finder(Protocol):
-    """`search.Search`, as the builders that it calls see it."""
+    """`WitnessSearch`, as the builders that it calls see it."""
 
     budget: StepBudget
     gaps: list[str]
@@ -48,6 +52,7 @@ class Finder(Protocol):
 
 
 def find_number(facts: Facts, search: Finder) -> Any:
+    """Returns a short number near zero that agrees with the facts."""
     bounds = [(exact(node.bound), wanted) for node, wanted in facts.items() if isinstance(node, Above)]
     low = max((bound for bound, wanted in bounds if wanted), default=None)
     high = min((bound for bound, wanted in bounds if not wanted), default=None)
@@ -78,7 +83,7 @@ def find_number(facts: Facts, search: Finder) -> Any:
 
 
 def _multiples(step: Fraction, low: Fraction | None, high: Fraction | None) -> Iterator[Fraction]:
-    """The multiples of `step` from `low` to `high`, nearest to zero first."""
+    """Yields the multiples of `step` from `low` to `high`, nearest to zero first."""
     first = -math.inf if low is None else math.ceil(low / step)
     last = math.inf if high is None else math.floor(high / step)
     start = int(min(max(0, first), last))
@@ -90,16 +95,17 @@ def _multiples(step: Fraction, low: Fraction | None, high: Fraction | None) -> I
 
 
 def _written(number: Fraction) -> float:
-    """As JSON would hold it."""
+    """Returns the number as JSON would hold it."""
     return int(number) if number.denominator == 1 or abs(number) > 2**53 else float(number)
 
 
 def find_string(facts: Facts, search: Finder) -> Any:
+    """Returns a short string that agrees with the facts."""
     shortest, longest = size_range(facts)
     rules = [(node.keywords, wanted) for node, wanted in facts.items() if isinstance(node, TextRule)]
     if shortest > longest or any((rule, not wanted) in rules for rule, wanted in rules):
         return NO_VALUE
-    length = min(shortest, MAX_WITNESS_LENGTH)
+    length = min(shortest, _MAX_WITNESS_LENGTH)
     for character in _FILLERS:
         search.budget.spend(len(facts) // 4 + length // 1000)
         if _agrees(simple := character * max(length, 1), facts):
@@ -123,7 +129,7 @@ def find_string(facts: Facts, search: Finder) -> Any:
         if (found := automaton.shortest(length, longest)) is None:
             return NO_VALUE
         if length < shortest:
-            search.gaps.append(f"a witness would be longer than {MAX_WITNESS_LENGTH:,} characters")
+            search.gaps.append(f"a witness would be longer than {_MAX_WITNESS_LENGTH:,} characters")
             return NO_VALUE
         if _agrees(found, facts):
             return found
@@ -133,7 +139,7 @@ def find_string(facts: Facts, search: Finder) -> Any:
 
 
 def _count_excluded(facts: Facts) -> int:
-    """Numbers the values when many distinct ones are asked for in turn, which saves a search for each."""
+    """Counts the excluded values. When many distinct ones are asked for in turn, that is likely to be a new one."""
     return sum(len(node.values) for node in facts if isinstance(node, Scalars))
 
 
@@ -142,10 +148,12 @@ def _agrees(value: Any, facts: Facts) -> bool:
 
 
 def find_object(facts: Facts, search: Finder, loose: bool) -> Any:
+    """Returns a small object that agrees with the facts."""
     return _Object(facts, search, loose).build()
 
 
 def find_array(facts: Facts, search: Finder, loose: bool) -> Any:
+    """Returns a short array that agrees with the facts."""
     return _Array(facts, search, loose).build()
 
 
@@ -232,7 +240,7 @@ class _Object:
         return value
 
     def _spare(self, present: dict[str, Goal]) -> Iterator[str]:
-        """Every further key that can have a value."""
+        """Yields every further key that can have a value."""
         named = self._named(present)
         yield from (name for name in named if name not in present and self._value(name) is not NO_VALUE)
         for name, region in self._fresh((logic.other_keys(named, ()),)):
@@ -251,7 +259,7 @@ class _Object:
         return named
 
     def _fresh(self, keys: Goal) -> Iterator[tuple[str, Goal]]:
-        """One key from each region of `keys` that the constraints tell apart, with its region."""
+        """Yields one key from each region of `keys` that the constraints tell apart, with its region."""
         tests = [node.keys for node in (*self.entries, *self.to_break)]
         if self.closed_by:
             if not (patterns := [pattern for part in self.closed_by for pattern in part.patterns]):
@@ -316,7 +324,7 @@ class _Array:
         return _find(self.search, goal, self.loose)
 
     def _goals(self, least: int) -> list[Goal] | None:
-        """What each item must meet in a shortest array, found breadth first over the tallies' counts."""
+        """Returns what each item must meet in a shortest array, found breadth first over the tallies' counts."""
         queue: deque[tuple[int, tuple[int, ...], Any]] = deque([(0, (0,) * len(self.tallies), None)])
         seen = set()
         while queue:
@@ -360,7 +368,7 @@ class _Array:
 
 
 def _moves(tally: _Tally, count: int, index: int) -> list[tuple[Goal, int]]:
-    """What the item at `index` may be asked for the tally's sake, each with the count that follows."""
+    """Returns what the item at `index` may be asked for the tally's sake, each with the count that follows."""
     has_room = count < tally.bound and index >= tally.start
     if tally.at_least:
         return [((tally.node,), count + 1), ((), count)] if has_room else [((), count)]
