@@ -5,18 +5,16 @@ first refusal wins. Its only inputs are a snapshot of the rules, the call, and w
 
 These refusals are decided elsewhere, because they don't follow from those inputs:
 
-- `STORE_UNAVAILABLE`: the store can't record the call (`runtime/offline.py`), or it has recorded nothing for an attempt
-  whose answer was lost (`engine/clearance/under_lock.py`).
-- `RUN_REFUSED`: the run can't be entered at all (`runtime/calling.py`, `integrations/mcp/calls.py`).
-- `DISPLACED`, `SUPERSEDED`: a turn that began offline can no longer join its run (`engine/joining.py`).
-- `WRONG_RELEASE`: the caller has other tools than its run's release (`runtime/calling.py`,
-  `integrations/mcp/calls.py`).
-- `EQUAL_UNSETTLED`: a caller that can't wait got the verdict `Await` (`runtime/calling.py`).
-- `NEEDS_APPROVAL`, `REJECTED`: the fence admits or repeats such an intent, and the code comes from the intent's state
-  (`engine/effects.py`).
+- `runtime/entering.py`: `STORE_UNAVAILABLE` if the store can't record the call.
+- `engine/fencing.py`: `STORE_UNAVAILABLE` for an attempt that its caller gave up on when the store didn't answer.
+- `engine/routing.py`: `SUPERSEDED` or `DISPLACED` if a turn that began offline can no longer join its run.
+- `runtime/remote_calls.py` and `integrations/mcp/calls.py`: `RUN_REFUSED` if the run can't be entered at all, and
+  `WRONG_RELEASE` if the caller has the tools of another release. The first also turns `Await` into `EQUAL_UNSETTLED`.
+- `integrations/langchain/tools.py`: `SUPERSEDED` for a model's call that doesn't say when it was planned.
+- `engine/effects.py`: `NEEDS_APPROVAL` and `REJECTED`, from the state of an intent that the fence admits or repeats.
 
-The fence only gives the code for three facts that its caller has found: `Call.problem` and `Call.stutter` come with
-the call (`core/tracker.py`), and `History.overruns` from the budgets' counters.
+The fence gives the code for three facts that its caller has found: `Call.problem` comes from converting the arguments,
+`Call.stutter` from `core/tracker.py`, and `History.overruns` from the budgets' counters.
 """
 
 from collections.abc import Collection, Sequence
