@@ -7,7 +7,7 @@ from backstay.core.record import Record
 from backstay.core.values import checked_reason, note
 from backstay.core.wording import first_few, plural
 from backstay.engine.operations import Context, Role, operation
-from backstay.store import agents, backups, events, intents
+from backstay.store import agents, backups, events, intents, releases
 from backstay.store.transaction import Transaction
 
 LEFT_OUT = "effects_left_out"
@@ -78,3 +78,10 @@ def _still_left_out(tx: Transaction) -> list[str]:
     for event in events.of_agent(tx, (LEFT_OUT, "restore_reconciled")):
         listed = listed.union(event.facts["effects"]) if event.kind == LEFT_OUT else set()
     return sorted(listed - {intent.id for intent in intents.among(tx, listed) if intent.attempts})
+
+
+@operation(Role.VIEWER)
+def has_releases(context: Context) -> bool:
+    """Whether this store has any release of the agent."""
+    with context.read() as tx:
+        return bool(releases.every(tx))

@@ -150,13 +150,6 @@ def _default_parent(tx: Transaction) -> str | None:
 
 
 @operation(Role.VIEWER)
-def has_releases(context: Context) -> bool:
-    """Whether this store has any release of the agent."""
-    with context.read() as tx:
-        return bool(releases.every(tx))
-
-
-@operation(Role.VIEWER)
 def list_releases(context: Context) -> list[ReleaseSummary]:
     """Every release, oldest first."""
     with context.read() as tx:

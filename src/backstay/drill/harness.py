@@ -235,7 +235,7 @@ def sample_harness(postgres: str | None, stopping: threading.Event) -> Iterator[
         url = stack.enter_context(scratch_url(folder, postgres))
         store = stack.enter_context(closing(open_store(url)))
         answers = [Answer(request="")]
-        provider = stack.enter_context(closing(sample.Provider(answers)))
+        provider = stack.enter_context(closing(sample.SampleProvider(answers)))
         drilled = DrilledCall(sample.bundle_in(folder), sample.TOOL, sample.ARGUMENTS, sample.REQUEST)
         env = {name: value for name, value in os.environ.items() if not name.startswith(("BACKSTAY_", "OTEL_"))}
         env |= {"BACKSTAY_URL": url, "DRILL_PORT": str(provider.port)}

@@ -23,6 +23,11 @@ from backstay.store import Store, is_postgres, open_store
 _REFUSE_ON_SQLITE = "CREATE TRIGGER drill BEFORE INSERT ON events BEGIN SELECT RAISE(ABORT, 'no room'); END"
 _REFUSE_ON_POSTGRES = "ALTER TABLE events ADD CONSTRAINT drill CHECK (false) NOT VALID"
 
+_sessions: dict[str, RunSession] = {}
+_plans: dict[str, PlannedCall] = {}
+_renewing = ExitStack()
+_releases_held: list[str | None] = []
+
 
 def set_writable(store: Store, writable: bool) -> None:
     """Makes a scratch store's database refuse every new event, or accept them again. Reads still work."""
@@ -32,12 +37,6 @@ def set_writable(store: Store, writable: bool) -> None:
         statement = "DROP TRIGGER drill" if writable else _REFUSE_ON_SQLITE
     with store.dialect.writing("") as connection:
         connection.script(statement)
-
-
-_sessions: dict[str, RunSession] = {}
-_plans: dict[str, PlannedCall] = {}
-_renewing = ExitStack()
-_releases_held: list[str | None] = []
 
 
 @cache

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from backstay.client import TOKEN, open_backend, store_url
+from backstay.control.halting import has_releases
 from backstay.control.leases import MAX_LEASE_SECONDS
-from backstay.control.releases import has_releases
 from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.core.runs import Again, TurnMessage
 from backstay.core.values import MAX_STATE_BYTES, checked_json, checked_name
