@@ -56,7 +56,7 @@ class GuardRules(Record, frozen=True):
     """The `IP:PORT` or Unix socket of each scratch database."""
 
 
-class _StoppedError(PermissionError):
+class Stopped(PermissionError):
     """The guard stopped an action. It is an `OSError`, so a client library takes it for a failed connection."""
 
 
@@ -102,7 +102,7 @@ class _Guard:
 
     def _stop(self, what: str) -> NoReturn:
         self._note("stopped", what)
-        raise _StoppedError(f"Backstay stopped {what}")
+        raise Stopped(f"Backstay stopped {what}")
 
     def _visit(self, host: str, port: int | None) -> None:
         if host != STAND_IN and (host, port) != self._fake and not is_declared(self._rules.destinations, host, port):
