@@ -188,7 +188,7 @@ def test_a_client_that_could_send_unseen_is_refused(api):
 
 @one_store
 def test_the_example_in_the_docs(project, api):
-    page = (Path(__file__).parents[2] / "docs" / "providers.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "outcomes.md").read_text().partition("## Backstay's HTTP client")[2]
     code, tools = (re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("python", "yaml"))
     project.write("payments.py", code.replace("https://pay.example.com", api.url))
     project.write("backstay.yaml", tools.replace("pay.example.com", "127.0.0.1").replace("support", AGENT))
