@@ -22,7 +22,7 @@ def test_another_writer_gets_in_between_batches_and_a_refusal_erases_nothing(pro
             yield batch
             erased_so_far.append(project.sql("SELECT count(*) FROM events WHERE kind = 'erased'")[0][0])
 
-    monkeypatch.setattr(retention, "_batches", writing_in_between)
+    monkeypatch.setattr(retention, "_in_batches", writing_in_between)
     done = project.json("ledger", "erase", "--tenant", "acme", "--reason", "asked to")
 
     assert (done["intents"], done["runs"], erased_so_far[-2:]) == (3, 4, [2, 3])

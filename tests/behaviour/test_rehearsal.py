@@ -106,7 +106,7 @@ def test_a_check_whose_state_is_elsewhere_has_not_passed(project):
 def test_state_saved_while_a_promotion_is_checked_is_seen_under_the_lock(project, monkeypatch):
     project.ship()
     agent = project.connect()
-    monkeypatch.setattr(promotion, "notices", lambda *_: save(agent, "late", {}, finish=True) or ())
+    monkeypatch.setattr(promotion, "_notices", lambda *_: save(agent, "late", {}, finish=True) or ())
     assert "run late" in refused_promotion(project, contract={"state": {"writes": 2, "reads": [2]}})
 
 

@@ -1,1 +1,1 @@
-"""What an operator does."""
+"""What an operator does: the operations and procedures behind the commands, the console and the API."""

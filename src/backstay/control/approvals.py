@@ -1,4 +1,4 @@
-"""Approving, rejecting and withdrawing. A decision binds one intent: its release, policy and exact arguments."""
+"""Approves and rejects calls, and withdraws approvals. A decision binds one intent's release, policy and arguments."""
 
 from backstay.core.calls import PENDING, Effect, IntentRow, Outcome
 from backstay.core.errors import Refused

@@ -1,4 +1,4 @@
-"""Backing a whole store up, and restoring it.
+"""Backs a whole store up, and restores it.
 
 A backup is a SQLite store that is sealed as it is made, so it comes up halted however it is put in place.
 """
@@ -30,6 +30,8 @@ _MOST_LISTED = 10
 
 
 class Backup(Record, frozen=True):
+    """A backup file that was just written."""
+
     path: str
     bytes: int
     taken_at: float
@@ -39,6 +41,8 @@ class Backup(Record, frozen=True):
 
 
 class RestoredAgent(Record, frozen=True):
+    """Where an agent stands in a restored store."""
+
     agent: str
     remembers_until: float
     live: dict[str, str]
@@ -56,7 +60,7 @@ class RestoreReview(Record, frozen=True):
 
 
 def back_up(store: Store, path: Path, actor: str) -> Backup:
-    """It takes no lock, and the file appears whole or not at all."""
+    """Copies a store to a sealed SQLite file. It takes no lock, and the file appears whole or not at all."""
     if os.path.lexists(path):
         raise InvalidInput(f"{path} exists, and a backup never replaces a file", hint="Give it a new name.")
     if not path.parent.is_dir():
@@ -80,7 +84,7 @@ def back_up(store: Store, path: Path, actor: str) -> Backup:
 
 
 def restore(store: Store, path: Path, actor: str, *, accept_damage: bool = False) -> None:
-    """Into a store that has never been used. The backup is only read, and may be of an earlier format."""
+    """Copies a backup into a store that was never used. The backup is only read, and may be of an earlier format."""
     if backups.is_in_use(store):
         raise Refused(
             f"the store at {store.dialect.location} is in use, and a restore never replaces one",
@@ -113,7 +117,7 @@ def restore(store: Store, path: Path, actor: str, *, accept_damage: bool = False
 
 
 def damage_in(store: Store) -> list[str]:
-    """What `ledger verify` finds, for every agent."""
+    """Returns what `ledger verify` finds, for every agent."""
     try:
         with store.read("") as tx:
             contexts = [Context(store, name, "") for name in ledger.agents_named(tx)]
@@ -124,7 +128,10 @@ def damage_in(store: Store) -> list[str]:
 
 
 def _changed_tables(backup: Store) -> list[str]:
-    """A backup's last event has its checksums, unless 0.2.0 made it or it has been in use since."""
+    """Returns a problem for each table that no longer has its checksum.
+
+    A backup's last event has its checksums, unless 0.2.0 made it or it has been in use since.
+    """
     kind, facts = backups.last_event(backup) or ("", "")
     if kind != _CHECKSUM_EVENT:
         return []
@@ -134,7 +141,7 @@ def _changed_tables(backup: Store) -> list[str]:
 
 
 def seal(store: Store, actor: str, moment: float | None = None) -> list[str]:
-    """Treats a store as having forgotten all that came after `moment`, or its last event. Returns its agents."""
+    """Halts every agent of a store that may lack what came after `moment`, or its last event. Returns the agents."""
     with store.write("", actor) as tx:
         names, moment = agents.names(tx), moment or backups.last_event_time(tx)
         # Any of them may have been revoked since, and an operator's could lift the halt.
@@ -171,7 +178,7 @@ def _end_what_was_under_way(tx: Transaction) -> None:
 
 
 def trust_tokens(store: Store, ids: Sequence[str], actor: str) -> None:
-    """Makes tokens work again that only the restore had revoked."""
+    """Makes tokens work again that a restore had suspended."""
     suspended = {token.id: token for token in review_restore(store).suspended_tokens}
     if unknown := [token for token in ids if token not in suspended]:
         raise InvalidInput(f"no token {unknown[0]} is suspended", hint="`backstay restore` lists those that are.")
@@ -182,6 +189,7 @@ def trust_tokens(store: Store, ids: Sequence[str], actor: str) -> None:
 
 
 def review_restore(store: Store) -> RestoreReview:
+    """Returns the agents and tokens that still await the operator after a restore."""
     with store.read("") as tx:
         names, suspended = agents.names(tx), backups.suspended_tokens(tx)
         waiting = [token_of(row, tx.now) for row in tokens.every(tx) if row.id in suspended]

@@ -32,6 +32,8 @@ from backstay.store.transaction import Transaction
 MOST_LISTED = 4096
 
 MixVerdict = Literal["passed", "failed", "incompatible", "untested"]
+_TRIAL_EVIDENCE = "trial"
+"""Not "eval": a narrow or broken command must neither open a gate nor cost a release its known-good."""
 
 
 class ReleasePair(Record, frozen=True):
@@ -46,19 +48,23 @@ class ReleasePair(Record, frozen=True):
     """Like conflicts, but short of proof."""
 
     def sides(self, conflict: Conflict, components: list[str]) -> tuple[int, int]:
-        """The components that the conflict needs from the second release, and from the first."""
+        """Returns the components that the conflict needs from the second release, and from the first."""
         one, other = as_bits(conflict.first_components, components), as_bits(conflict.second_components, components)
         return (one, other) if conflict.first == self.second else (other, one)
 
     def changes(self, components: list[str], *, avoid_hazards: bool = False) -> Changes:
+        """Returns the sets of changes to these components that have no conflict and, if asked, no hazard."""
         ties = self.conflicts + self.hazards if avoid_hazards else self.conflicts
         return Changes(len(components), [self.sides(tie, components) for tie in ties])
 
     def sources(self, changes: int, components: list[str]) -> dict[str, str]:
+        """Returns the release that each component comes from in a set of changes."""
         return {name: self.second if changes >> index & 1 else self.first for index, name in enumerate(components)}
 
 
 class Mix(Record, frozen=True):
+    """One combination of two releases' components, with what is known of it."""
+
     components: dict[str, str]
     """Each component that differs, and the release that it comes from."""
     verdict: MixVerdict
@@ -70,6 +76,8 @@ class Mix(Record, frozen=True):
 
 
 class Matrix(ReleasePair, frozen=True):
+    """All the combinations of two releases' components."""
+
     independent: list[str]
     """They differ too, but are left out of the mixes."""
     total: int
@@ -85,7 +93,7 @@ class Matrix(ReleasePair, frozen=True):
 def matrix(context: Context, first: str, second: str) -> Matrix:
     """Every combination of the components in which two releases differ, with what is known of it."""
     with context.read() as tx:
-        pair, stored = pair_of(tx, context.catalog, first, second)
+        pair, stored = _pair_of(tx, context.catalog, first, second)
         contracts = [context.catalog.release(tx, name).spec.contract for name in (first, second)]
         independent = _independent(pair, [name for contract in contracts for name in contract.independent])
         components = [name for name in pair.components if name not in independent]
@@ -128,8 +136,8 @@ def matrix(context: Context, first: str, second: str) -> Matrix:
     )
 
 
-def pair_of(tx: Transaction, catalog: Catalog, first: str, second: str) -> tuple[ReleasePair, dict[int, Release]]:
-    """With the stored releases that are mixes of the two, by their changes."""
+def _pair_of(tx: Transaction, catalog: Catalog, first: str, second: str) -> tuple[ReleasePair, dict[int, Release]]:
+    """Returns how two releases differ, and the stored releases that are mixes of them, by their changes."""
     ours, theirs = catalog.release(tx, first), catalog.release(tx, second)
     components = changed_components(ours.spec, theirs.spec)
     conflicts = [*structural_conflicts(ours.id, ours.spec, theirs.id, theirs.spec)]
@@ -143,14 +151,14 @@ def _meets(changes: int, taken: int, kept: int) -> bool:
 
 
 def _independent(pair: ReleasePair, declared: list[str]) -> list[str]:
-    """A declaration doesn't hide a conflict, nor a call that a tool rejects."""
+    """Returns the components that are declared independent, less any with a conflict or a call that a tool rejects."""
     ties = pair.conflicts + [hazard for hazard in pair.hazards if hazard.witness is not None]
     bound = {name for one in ties for name in (*one.first_components, *one.second_components)}
     return [name for name in pair.components if is_named(name, declared) and name not in bound]
 
 
 def _stored_mixes(tx: Transaction, catalog: Catalog, pair: ReleasePair) -> dict[int, Release]:
-    """The releases whose every component is that of one of the two."""
+    """Returns the releases whose every component is that of one of the two."""
     ours, theirs = (catalog.release(tx, name).spec.component_digests() for name in (pair.first, pair.second))
     found = {}
     for row in releases.every(tx):
@@ -165,7 +173,10 @@ def _stored_mixes(tx: Transaction, catalog: Catalog, pair: ReleasePair) -> dict[
 def _known(
     tx: Transaction, catalog: Catalog, pair: ReleasePair, stored: dict[int, Release], components: list[str]
 ) -> dict[int, Mix]:
-    """Stored mixes that differ only in independent components share a row, and a pass of any is its pass."""
+    """Returns the rows of the stored mixes.
+
+    Stored mixes that differ only in independent components share a row, and a pass of any is its pass.
+    """
     thresholds = catalog.snapshot(tx).policy.evals
     rank = ["untested", "failed", "passed"].index
     known: dict[int, Mix] = {}
@@ -179,11 +190,9 @@ def _known(
     return known
 
 
-_KIND = "trial"
-"""Not "eval": a narrow or broken command must neither open a gate nor cost a release its known-good."""
-
-
 class BisectionTrial(Record, frozen=True):
+    """The eval result of one mix."""
+
     release: str
     changes: list[str]
     """The components that it takes from the bad release."""
@@ -194,11 +203,15 @@ class BisectionTrial(Record, frozen=True):
 
 
 class BisectionStart(Record, frozen=True):
+    """What is known before a bisection runs anything."""
+
     pair: ReleasePair
     recorded: list[BisectionTrial]
 
 
 class Bisection(Record, frozen=True):
+    """The smallest set of changes that makes an eval fail."""
+
     good: str
     bad: str
     components: list[str]
@@ -218,7 +231,7 @@ class Bisection(Record, frozen=True):
 def start_bisection(context: Context, good: str, bad: str, command: str, suite: str | None = None) -> BisectionStart:
     """What differs, and the results that mixes already have of this command's digest or of this suite."""
     with context.read() as tx:
-        pair, stored = pair_of(tx, context.catalog, good, bad)
+        pair, stored = _pair_of(tx, context.catalog, good, bad)
         thresholds = context.catalog.snapshot(tx).policy.evals
         recorded = [
             BisectionTrial(
@@ -230,7 +243,10 @@ def start_bisection(context: Context, good: str, bad: str, command: str, suite: 
             )
             for changes, release in stored.items()
             for result in sorted(
-                [*eval_results(tx, release.digest).values(), *releases.latest_evidence(tx, release.digest, _KIND)],
+                [
+                    *eval_results(tx, release.digest).values(),
+                    *releases.latest_evidence(tx, release.digest, _TRIAL_EVIDENCE),
+                ],
                 key=lambda result: result.id,
             )
             if result.name == suite or result.summary.get("command") == command
@@ -245,7 +261,7 @@ def record_trial(context: Context, release: str, report: EvalReport, command: st
     summary = msgspec.structs.asdict(tally) | {"command": checked_name(command, "a command's digest")}
     with context.write() as tx:
         check_is_of(report, row := find_release(tx, release))
-        releases.add_evidence(tx, row.digest, _KIND, checked_name(report.suite, "a suite's name"), summary)
+        releases.add_evidence(tx, row.digest, _TRIAL_EVIDENCE, checked_name(report.suite, "a suite's name"), summary)
         return tally.shortfall(context.catalog.snapshot(tx).policy.evals)
 
 
@@ -271,7 +287,7 @@ def bisect(
             f"{pair.first} and {pair.second} are the same release", hint="Give the good one, then the bad."
         )
     changes = pair.changes(pair.components)
-    trials = _Trials(backend, pair, start.recorded if reuse else [], evaluate, digest)
+    trials = _TrialRunner(backend, pair, start.recorded if reuse else [], evaluate, digest)
     if not (yield from trials.fails(changes.all)):
         raise Refused(
             f"{pair.second} passes this eval, so it shows no regression",
@@ -307,11 +323,13 @@ def bisect(
 
 
 def _ties(pair: ReleasePair, among: list[Conflict], changes: int) -> list[Conflict]:
-    """Those with both their sides among these changes."""
+    """Returns the conflicts that have both their sides among these changes."""
     return [one for one in among if all(side & changes for side in pair.sides(one, pair.components))]
 
 
-class _Trials:
+class _TrialRunner:
+    """Runs the mixes that a search asks for, and remembers their results."""
+
     def __init__(
         self,
         backend: Backend,
@@ -328,7 +346,7 @@ class _Trials:
         self.used: dict[int, BisectionTrial] = {}
 
     def is_cleared(self, changes: int) -> bool:
-        """Whether a mix with all these changes and more has passed, and this one isn't known to fail."""
+        """Returns whether a mix with all these changes and more has passed, and this one isn't known to fail."""
         if changes in self._known:
             return False
         return any(trial.shortfall is None and not changes & ~other for other, trial in self._known.items())

@@ -22,6 +22,9 @@ EVENTS_A_PAGE = 2000
 
 _MOST_ROUNDS = 10
 _COUNTERS_A_SWEEP = 2000
+_MOST_SHOWN = 3
+_MOST_EXAMINED = 100
+_RECENT_SECONDS = 3600
 
 
 @contextmanager
@@ -121,11 +124,6 @@ def sweep_counters(context: Context) -> None:
         context.store.let_others_write()
 
 
-_MOST_SHOWN = 3
-_MOST_EXAMINED = 100
-_RECENT_SECONDS = 3600
-
-
 class CounterUse(Record, frozen=True):
     """What one turn, run, tenant or release, or the agent, has spent of a budget."""
 
@@ -181,7 +179,7 @@ def _use(tx: Transaction, meter: Meter, scope: str, exhausted: Exhaustion | None
     parts = budgets.to_free(tx, meter.counter(scope))
     spent = sum(units for _, units in parts) if meter.window else budgets.total(tx, meter.counter(scope))
     frees_at, over = parts[0][0] if parts else None, 0
-    # A call that is above the whole limit says nothing of the counter, so it is shown only while it is news.
+    # A call that is above the whole limit says nothing of the counter, so it is shown only for an hour.
     if exhausted and spent + exhausted.needed > meter.limit:
         if exhausted.needed <= meter.limit:
             frees_at, over = fits_at(tx, meter, scope, spent + exhausted.needed), exhausted.calls

@@ -1,4 +1,4 @@
-"""What time alone brings about: overdue answers, the ends of drains and rollouts, and dead workers' drift."""
+"""Applies what time alone brings about: overdue answers, the ends of drains and rollouts, and dead workers' drift."""
 
 from contextlib import suppress
 
@@ -17,7 +17,10 @@ SYSTEM_ACTOR = "backstay"
 
 
 def apply_deadlines(context: Context) -> None:
-    """Whoever looks first does it, so it needs no daemon. It takes the write lock only if there is work."""
+    """Applies every deadline that has passed, and takes the write lock only if one has.
+
+    Each operation that shows state calls this first, so no daemon is needed.
+    """
     with context.read() as tx:
         if not (intents.overdue(tx) or _ended_drains(tx) or abandoned(tx) or rollouts.due_changes(tx, context.catalog)):
             return

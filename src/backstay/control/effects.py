@@ -43,6 +43,8 @@ class Uncertainty(Record, frozen=True):
 
 
 class Why(Effect, frozen=True, kw_only=True):
+    """An effect with its history, and the promotion and policy that allowed it."""
+
     release_digest: str
     promotion: Event | None
     """What put its release into service, with any waivers."""
@@ -133,12 +135,16 @@ def list_unknown(context: Context, ids: tuple[str, ...] = (), release: str | Non
 
 
 def as_unsettled(tx: Transaction, catalog: Catalog, rows: list[IntentRow]) -> list[Unsettled]:
+    """Returns intents in the form in which their reconcilers are asked about them."""
     effects = effects_of(tx, catalog, rows)
     return [Unsettled(effect, row.token, tx.now) for row, effect in zip(rows, effects, strict=True)]
 
 
 def ask_providers(backend: Backend, unknowns: Iterable[Unsettled]) -> Iterator[Reconciled]:
-    """Each reconciler runs on the caller's side, from the stored files of the release that made the effect."""
+    """Asks the reconcilers about unknown effects, and yields what each found.
+
+    Each reconciler runs on the caller's side, from the stored files of the release that made the effect.
+    """
     from backstay.engine.processes.release_process import ReleaseProcess
 
     by_release = sorted(unknowns, key=lambda unknown: unknown.effect.release)
@@ -178,7 +184,7 @@ def resolve(context: Context, ids: tuple[str, ...], outcome: Outcome, reason: st
 
 
 def _reinstate(tx: Transaction, effect: IntentRow, compensation: IntentRow) -> None:
-    """An effect stands again if the compensation that undid it turns out not to have been applied."""
+    """Makes an effect stand again if the compensation that undid it turns out not to have been applied."""
     if effect.compensated_by == compensation.id:
         latest = intents.by_hold(tx, HOLD_PREFIX + effect.id)
         instead = latest.id if latest and latest.outcome == Outcome.SUCCEEDED else None

@@ -28,9 +28,12 @@ from backstay.store.scratch import scratch_store
 from backstay.store.transaction import Transaction
 
 KNOWN_GOOD_PARTS = ("eval", "pinned", "revoked")
+_MOST_GAPS = 10
+_MOST_COMPARED = 1000
 
 
 def known_good(tx: Transaction, catalog: Catalog, row: ReleaseRow) -> list[Check]:
+    """Returns the checks of known-good: the digest passed its evals, its model is pinned, and it is not revoked."""
     release = catalog.release(tx, row.id)
     return [
         check_evals(tx, release, catalog.snapshot(tx).policy.evals),
@@ -40,7 +43,7 @@ def known_good(tx: Transaction, catalog: Catalog, row: ReleaseRow) -> list[Check
 
 
 def eval_results(tx: Transaction, digest: str) -> dict[str, Evidence]:
-    """By suite, the results that count: the latest of each, unless it was withdrawn."""
+    """Returns, by suite, the results that count: the latest of each, unless it was withdrawn."""
     return {
         found.name: found for found in releases.latest_evidence(tx, digest, "eval") if "withdrawn" not in found.summary
     }
@@ -52,6 +55,7 @@ def where_made(found: Evidence) -> str:
 
 
 def check_evals(tx: Transaction, release: Release, thresholds: EvalThresholds) -> Check:
+    """Checks that a release has an eval result, and that every suite meets the policy's thresholds."""
     records = eval_results(tx, release.digest)
     results = {name: msgspec.convert(found.summary, Tally) for name, found in records.items()}
     failing = {name: gap for name, tally in results.items() if (gap := tally.shortfall(thresholds))}
@@ -71,6 +75,7 @@ def check_evals(tx: Transaction, release: Release, thresholds: EvalThresholds) -
 
 
 def check_pinned(release: Release) -> Check:
+    """Checks that no model of a release can change under the same id."""
     model = classify_all(release.spec)
     if model.kind == "moving":
         return Check("pinned", "failed", model.reason, "Name a pinned model id. Or add --waive pinned --reason TEXT.")
@@ -84,11 +89,9 @@ def _check_revoked(row: ReleaseRow) -> Check:
     return Check("revoked", "passed", "never rolled back from since it was promoted")
 
 
-_MOST_GAPS = 10
-_MOST_COMPARED = 1000
-
-
 class RecordedEval(Record, frozen=True):
+    """A suite's result, as it was recorded and judged."""
+
     release: str
     digest: str
     suite: str
@@ -102,6 +105,8 @@ class RecordedEval(Record, frozen=True):
 
 
 class SuiteComparison(Record, frozen=True):
+    """How the cases of one suite changed between two releases."""
+
     suite: str
     counts: dict[str, int]
     """Of each list in full. The lists hold the first thousand."""
@@ -112,6 +117,8 @@ class SuiteComparison(Record, frozen=True):
 
 
 class EvalComparison(Record, frozen=True):
+    """How the cases of every suite changed between two releases."""
+
     before: str
     after: str
     regressed: int
@@ -149,6 +156,7 @@ def record_eval(
 
 
 def check_is_of(report: EvalReport, release: ReleaseRow) -> None:
+    """Raises `Refused` if a report names another release's digest."""
     if report.release_digest not in (None, release.digest):
         raise Refused(
             f"the report is of {report.release_digest}, and {release.id} is {release.digest}",

@@ -1,4 +1,4 @@
-"""The ledger as JSON lines: writes them, reads them again after a restore, and checks their hashes."""
+"""Writes the ledger as JSON lines, reads them again after a restore, and checks their hashes."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,9 +17,12 @@ from backstay.engine.operations import Context, Role, operation
 from backstay.store import Store, backups, ledger
 
 _LONGEST_LINE = 32 << 20
+DAMAGED_EXPORT_HINT = "Use another copy of the export. If there is none, --accept-damage takes it at its word."
 
 
 class LedgerPage(Record, frozen=True):
+    """Some consecutive events of an export."""
+
     lines: str
     """One JSON object a line."""
     after: int
@@ -41,7 +44,7 @@ class WriteIdentity(Record, frozen=True):
 
 
 class RawExportLine(Record, frozen=True, omit_defaults=True):
-    """An event as an export spells it, which is what its hash covers."""
+    """An event of an export with its JSON unparsed, since its hash covers the exact text."""
 
     id: int
     agent: str
@@ -58,6 +61,8 @@ class RawExportLine(Record, frozen=True, omit_defaults=True):
 
 
 class ExportLine(Record, frozen=True):
+    """An event of an export, with its facts and payload decoded."""
+
     id: Count
     agent: str
     subject: str
@@ -89,21 +94,21 @@ def lines_of(agent: str, rows: list[Any]) -> str:
 def _written(agent: str, row: Any) -> RawExportLine:
     number, subject, kind, at, actor, facts, hashed, seal, salt, payload, tenant, fingerprint, digest, keyed, key = row
     write = None if key is None else WriteIdentity(tenant, fingerprint, digest, bool(keyed), key)
-    write = write and replace(write, hash=identity_hash(hashed, write))
+    write = write and replace(write, hash=_identity_hash(hashed, write))
     return RawExportLine(
         number, agent, subject, kind, at, actor, Raw(facts), hashed, seal, salt, Raw(payload or "null"), write
     )
 
 
-def identity_hash(event_hash: str, write: WriteIdentity) -> str:
-    """What shows that a line's `write` is as it was exported."""
+def _identity_hash(event_hash: str, write: WriteIdentity) -> str:
+    """Returns the hash that shows that a line's `write` is as it was exported."""
     return short_digest(
         encode((event_hash, write.tenant, write.fingerprint, write.digest, write.keyed, write.idempotency_key))
     )
 
 
 def read_export(path: Path) -> Iterator[tuple[str, ExportLine, RawExportLine]]:
-    """Each event: its place in the file, its values and its spelling."""
+    """Yields each event of an export: its place in the file, its values and its exact text."""
     decode, decode_written, number = (
         msgspec.json.Decoder(ExportLine).decode,
         msgspec.json.Decoder(RawExportLine).decode,
@@ -122,11 +127,8 @@ def read_export(path: Path) -> Iterator[tuple[str, ExportLine, RawExportLine]]:
         ) from None
 
 
-DAMAGED_EXPORT_HINT = "Use another copy of the export. If there is none, --accept-damage takes it at its word."
-
-
 class ExportChecker:
-    """Is shown each line of some exports, in any order, and raises `InvalidInput` for the first that was changed."""
+    """Checks the lines of some exports, in any order, and raises `InvalidInput` for the first that was changed."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -135,8 +137,8 @@ class ExportChecker:
         self._overlapping: set[str] = set()
 
     def see(self, place: str, line: ExportLine, written: RawExportLine, stored: backups.StoredEvent | None) -> None:
-        """`stored` is the store's event with the same id, if it has one."""
-        if line.write and line.write.hash not in (None, identity_hash(line.hash, line.write)):
+        """Checks one line, or keeps it for `finish`. `stored` is the store's event with the same id, if it has one."""
+        if line.write and line.write.hash not in (None, _identity_hash(line.hash, line.write)):
             raise InvalidInput(
                 f"{place}: the `write` of event {line.id} doesn't match its hash", hint=DAMAGED_EXPORT_HINT
             )
@@ -172,7 +174,7 @@ class ExportChecker:
 
 
 def _contents(line: RawExportLine) -> Iterator[tuple[str, str, str, int, str, str, str]]:
-    """What a line's hash covers: as it is spelt, and then as Backstay spells it, since `jq` or the like may not."""
+    """Yields what a line's hash covers: as written, and then as Backstay writes it, since `jq` may reformat it."""
     facts, payload = bytes(line.facts).decode(), bytes(line.payload).decode()
     for is_respelt in (False, True):
         if is_respelt:

@@ -1,4 +1,4 @@
-"""Stopping all writes, and letting them through again."""
+"""Stops all writes, and lets them through again."""
 
 from backstay.control.stages import on_the_wire
 from backstay.core.calls import Effect
@@ -16,6 +16,8 @@ _NO_REASON = "no reason given"
 
 
 class Halt(Record, frozen=True):
+    """Whether writes are halted now, and the requests that had already left."""
+
     halted: bool
     reason: str | None
     on_the_wire: list[Effect]

@@ -1,4 +1,4 @@
-"""An incident as the ledger tells it, as a record and as Markdown."""
+"""Reports an incident from the ledger, as a record and as Markdown in which users' text stays in code spans."""
 
 import math
 import time
@@ -42,9 +42,39 @@ _OF_A_RELEASE = (
 _OF_THE_AGENT = ("halted", "resumed", "policy_set", "bridge_added", "state_restored", "erasure")
 
 Answer = Literal["yes", "partly", "no", "not needed"]
+_NOT_SHOWN = ("epoch", "digest", "store_time", "since", "checks", "reason", "differences")
+_FOLLOWED_BY_THE_RELEASE = (
+    "release_created",
+    "promoted",
+    "canary_verdict",
+    "rolled_back",
+    "retired",
+    "drift",
+    "health_verdict",
+    "health_accepted",
+)
+_HAPPENINGS = {
+    "release_created": "Created",
+    "promoted": "Promoted",
+    "rolled_back": "Rolled back to",
+    "canary_verdict": "Judged the canary",
+    "health_verdict": "Judged",
+    "health_accepted": "Accepted the health of",
+    "bridge_added": "Added a bridge",
+    "retired": "Retired",
+    "drift": "Drift in",
+    "halted": "Halted all writes",
+    "resumed": "Resumed writes",
+    "policy_set": "Set the policy",
+    "state_restored": "Restored state",
+    "erasure": "Erased payloads",
+    "compensation_started": "Began to undo effects",
+}
 
 
 class Incident(Record, frozen=True):
+    """What a release did, and what was done about it. A rollback, a restore and an undo are separate findings."""
+
     agent: str
     release: str
     digest: str
@@ -70,6 +100,8 @@ class Incident(Record, frozen=True):
 
 
 class _Service(NamedTuple):
+    """A release's latest period in service, with the events that concern it."""
+
     timeline: list[Event]
     promotion: Event | None = None
     departure: Event | None = None
@@ -83,30 +115,30 @@ def report_incident(context: Context, release: str) -> Incident:
     count_new(context, _COUNTING_SECONDS)
     with context.read() as tx:
         found = context.catalog.release(tx, release)
-        story = _service_of(found, events.of_agent(tx, (*_OF_A_RELEASE, *_OF_THE_AGENT)))
-        restores = [event for event in story.timeline if event.kind == "state_restored"]
-        before = context.catalog.release(tx, story.replaced).spec if story.replaced else None
+        service = _service_of(found, events.of_agent(tx, (*_OF_A_RELEASE, *_OF_THE_AGENT)))
+        restores = [event for event in service.timeline if event.kind == "state_restored"]
+        before = context.catalog.release(tx, service.replaced).spec if service.replaced else None
         plan = plan_of(tx, context.catalog, Selection(found.id), MOST_LISTED)
         return Incident(
             agent=context.agent,
             release=found.id,
             digest=found.digest,
             written_at=tx.now,
-            rolled_back=_rolled_back(story),
+            rolled_back=_rolled_back(service),
             state_restored="yes" if restores else "no",
             effects_undone=_undone(plan),
-            replaced=story.replaced,
+            replaced=service.replaced,
             changed=changed_components(before, found.spec) if before else [],
-            promotion=story.promotion,
-            departure=story.departure,
+            promotion=service.promotion,
+            departure=service.departure,
             restores=restores[-MOST_LISTED:],
             effects=plan,
             closed=items_of(
                 tx, context.catalog, compensations.page_of_items(tx, "closed", found.id, None, MOST_LISTED)
             ),
-            timeline=story.timeline[-_MOST_EVENTS:],
-            events_left_out=max(len(story.timeline) - _MOST_EVENTS, 0),
-            health=[each for each in of_releases(tx) if each.release in (found.id, story.replaced)],
+            timeline=service.timeline[-_MOST_EVENTS:],
+            events_left_out=max(len(service.timeline) - _MOST_EVENTS, 0),
+            health=[each for each in of_releases(tx) if each.release in (found.id, service.replaced)],
         )
 
 
@@ -122,7 +154,7 @@ def _service_of(release: Release, history: list[Event]) -> _Service:
     since = [event for event in departures if event.id > promotion.id]
     # A release that was left to drain can still be rolled back from.
     departure = next((event for event in since if event.kind == "rolled_back"), since[0] if since else None)
-    # What the operators did after the next promotion belongs to that release's story.
+    # What the operators did after the next promotion belongs to that release's report.
     next_promotions = (
         event.id for event in history if departure and event.id > departure.id and event.kind == "promoted"
     )
@@ -136,10 +168,10 @@ def _service_of(release: Release, history: list[Event]) -> _Service:
     return _Service(timeline, promotion, departure, active_before[-1] if active_before else None)
 
 
-def _rolled_back(story: _Service) -> Answer:
-    if story.promotion is None:
+def _rolled_back(service: _Service) -> Answer:
+    if service.promotion is None:
         return "not needed"
-    return "yes" if story.departure and story.departure.kind == "rolled_back" else "no"
+    return "yes" if service.departure and service.departure.kind == "rolled_back" else "no"
 
 
 def _puts_in(event: Event) -> str | None:
@@ -177,36 +209,8 @@ def _undone(plan: CompensationPlan) -> Answer:
     return "yes" if undone == sum(plan.counts.values()) else "partly" if undone else "no"
 
 
-_NOT_SHOWN = ("epoch", "digest", "store_time", "since", "checks", "reason", "differences")
-_FOLLOWED_BY_THE_RELEASE: tuple[str, ...] = (
-    "release_created",
-    "promoted",
-    "canary_verdict",
-    "rolled_back",
-    "retired",
-    "drift",
-)
-_FOLLOWED_BY_THE_RELEASE += ("health_verdict", "health_accepted")
-_HAPPENINGS = {
-    "release_created": "Created",
-    "promoted": "Promoted",
-    "rolled_back": "Rolled back to",
-    "canary_verdict": "Judged the canary",
-    "health_verdict": "Judged",
-    "health_accepted": "Accepted the health of",
-    "bridge_added": "Added a bridge",
-    "retired": "Retired",
-    "drift": "Drift in",
-    "halted": "Halted all writes",
-    "resumed": "Resumed writes",
-    "policy_set": "Set the policy",
-    "state_restored": "Restored state",
-    "erasure": "Erased payloads",
-    "compensation_started": "Began to undo effects",
-}
-
-
 def as_markdown(incident: Incident, verification: Verification | None) -> str:
+    """Returns the incident report. `verification` is None if the ledger was not verified."""
     return "\n\n".join(_blocks(incident, verification)) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""A release's labels: where it came from, such as a commit or an image. They are outside its digest."""
+"""Reads and sets a release's labels, such as its commit or image. They are outside its digest."""
 
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.snapshot import Stage

@@ -1,4 +1,7 @@
-"""What workers, and the `backstay exec` that supervises them, ask of the store."""
+"""Answers what workers, and the `backstay exec` that supervises them, ask of the store.
+
+Safety never rests on a lease: it only tells when a silent worker may be given up on.
+"""
 
 from msgspec.structs import replace
 
@@ -25,6 +28,8 @@ _COUNTING_PAUSE = 5.0
 
 
 class Renewal(Record, frozen=True):
+    """What a worker learns each time that it renews its lease."""
+
     known: bool
     """False if the store has forgotten the worker, which must attest again."""
     epoch: int

@@ -1,4 +1,4 @@
-"""Markdown in which whatever a person or a model wrote stays text."""
+"""Writes Markdown in which whatever a person or a model wrote stays text."""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,7 @@
-"""What people are to be told, taken from the ledger. It reads no payload, so it holds no arguments.
+"""Finds the events that people are to be notified of. It reads no payload, so a notification holds no arguments.
 
-Each recipient has a place in the ledger for each topic. A topic that was just sent rests for a while, and all that
-happened meanwhile becomes one item. The others go out at once, so a storm of unknown effects never delays a halt.
+Each recipient has a cursor in the ledger for each topic. A topic that was just sent stays quiet for a while, and all
+that happened meanwhile becomes one item. The others go out at once, so a storm of unknown effects never delays a halt.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from backstay.engine.operations import Context, Role, operation
 from backstay.store import intents, webhooks
 from backstay.store.transaction import Transaction
 
-_REST_SECONDS = {
+_QUIET_SECONDS = {
     "halted": 0.0,
     "resumed": 0.0,
     "rolled_back": 0.0,
@@ -37,7 +37,7 @@ class Notification(Record, frozen=True):
 
 
 class NotificationBatch(Record, frozen=True):
-    """News that one sender has taken, and must `finish_news`."""
+    """The notifications that one sender has claimed, and must then pass to `finish_news`."""
 
     news: list[Notification]
     """In the order of their latest events."""
@@ -50,25 +50,25 @@ def take_news(context: Context, recipient: str, sender: str) -> NotificationBatc
     checked_name(recipient, "a recipient")
     checked_name(sender, "a sender")
     with context.read() as tx:
-        places, last = _free_places(tx, recipient), webhooks.last_event(tx)
+        cursors, last = _free_cursors(tx, recipient), webhooks.last_event(tx)
         is_known = webhooks.delivered(tx, f"{recipient}:halted") is not None
-        is_far_behind = last - min(places.values(), default=last) >= webhooks.QUIET_EVENTS
-        if is_known and not (is_far_behind or webhooks.count_topics(tx, places, last)):
+        is_far_behind = last - min(cursors.values(), default=last) >= webhooks.QUIET_EVENTS
+        if is_known and not (is_far_behind or webhooks.count_topics(tx, cursors, last)):
             return None
     last = context.store.last_settled_event(context.agent)
     with context.read() as tx:
-        places = _free_places(tx, recipient)
-        found = webhooks.count_topics(tx, places, last)
+        cursors = _free_cursors(tx, recipient)
+        found = webhooks.count_topics(tx, cursors, last)
     with context.write() as tx:
-        for topic in () if is_known else _REST_SECONDS:
+        for topic in () if is_known else _QUIET_SECONDS:
             webhooks.start(tx, f"{recipient}:{topic}", last)
-        if not places.items() <= _free_places(tx, recipient).items():
+        if not cursors.items() <= _free_cursors(tx, recipient).items():
             return None  # Another sender got there first.
-        for topic, place in places.items():
+        for topic, cursor in cursors.items():
             webhooks.claim(tx, f"{recipient}:{topic}", sender, _SENDING_SECONDS)
             if topic not in found:
-                webhooks.advance(tx, f"{recipient}:{topic}", sender, max(place, last), 0)
-        news = [_news(tx, topic, *found[topic]) for topic in sorted(found, key=lambda topic: found[topic][1])]
+                webhooks.advance(tx, f"{recipient}:{topic}", sender, max(cursor, last), 0)
+        news = [_notification(tx, topic, *found[topic]) for topic in sorted(found, key=lambda topic: found[topic][1])]
     return NotificationBatch(news, last) if news else None
 
 
@@ -76,20 +76,20 @@ def take_news(context: Context, recipient: str, sender: str) -> NotificationBatc
 def finish_news(context: Context, recipient: str, sender: str, topics: list[str], last_event: int | None) -> None:
     """Note that these topics were sent up to `last_event`. With none, sending failed and is tried again later."""
     with context.write() as tx:
-        for topic in _REST_SECONDS.keys() & topics:
+        for topic in _QUIET_SECONDS.keys() & topics:
             endpoint = f"{recipient}:{topic}"
             if last_event is None:
                 webhooks.advance(tx, endpoint, sender, webhooks.delivered(tx, endpoint) or 0, _RETRY_SECONDS)
             else:
-                webhooks.advance(tx, endpoint, sender, last_event, _REST_SECONDS[topic])
+                webhooks.advance(tx, endpoint, sender, last_event, _QUIET_SECONDS[topic])
 
 
-def _free_places(tx: Transaction, recipient: str) -> dict[str, int]:
+def _free_cursors(tx: Transaction, recipient: str) -> dict[str, int]:
     free = webhooks.free_cursors(tx)
-    return {topic: free[endpoint] for topic in _REST_SECONDS if (endpoint := f"{recipient}:{topic}") in free}
+    return {topic: free[endpoint] for topic in _QUIET_SECONDS if (endpoint := f"{recipient}:{topic}") in free}
 
 
-def _news(tx: Transaction, topic: str, count: int, latest: int) -> Notification:
+def _notification(tx: Transaction, topic: str, count: int, latest: int) -> Notification:
     [event] = webhooks.notable(tx, latest - 1, latest)
     return Notification(topic, count, event.kind, facts_of(tx, event))
 

@@ -1,4 +1,4 @@
-"""Showing the policy, and putting a new one in force."""
+"""Shows the policy, checks a new one, and puts it in force."""
 
 from contextlib import suppress
 
@@ -24,12 +24,16 @@ _MOST_LISTED = 20
 
 
 class PolicyRevision(Record, frozen=True):
+    """One stored version of the policy."""
+
     id: str
     digest: str
     policy: Policy
 
 
 class PolicyChange(PolicyRevision, frozen=True):
+    """A policy that was just put in force, and what that did."""
+
     previous: str
     replanned: int
     """Runs whose plans went stale."""
@@ -102,7 +106,7 @@ def check_new_policy(context: Context, policy: Policy) -> tuple[Policy, list[Fau
 
 
 def policy_faults(tx: Transaction, catalog: Catalog, policy: Policy, release: Release | None = None) -> list[Fault]:
-    """The faults of a policy's rules for one release, or else for the agent as it stands."""
+    """Returns the faults of a policy's rules for one release, or else for the agent as it stands."""
     if not (policy.arguments or policy.approval or policy.budgets):
         return []
     # They are slow to import.
@@ -113,7 +117,7 @@ def policy_faults(tx: Transaction, catalog: Catalog, policy: Policy, release: Re
 
 
 def check_rules(tx: Transaction, catalog: Catalog, release: Release) -> list[Check]:
-    """A checklist's line on the rules in force that wouldn't do what they say for a release, if there are any."""
+    """Returns a check that names the rules in force that wouldn't do what they say for a release, if any."""
     snapshot = catalog.snapshot(tx)
     faults = policy_faults(tx, catalog, snapshot.policy, release)
     blocking = [fault for fault in faults if fault.blocks]
@@ -124,12 +128,12 @@ def check_rules(tx: Transaction, catalog: Catalog, release: Release) -> list[Che
 
 
 def describe_fault(fault: Fault) -> str:
-    """A fault in one line, with its place in the policy and its hint."""
+    """Returns a fault in one line, with its place in the policy and its hint."""
     return f"{dotted(fault.keys)}: {fault.problem}" + (f". {fault.hint}" if fault.hint else "")
 
 
 def _refused(tx: Transaction, catalog: Catalog, policy: Policy, faults: list[Fault]) -> list[Fault]:
-    """The faults for which a new policy is refused."""
+    """Returns the faults for which a new policy is refused."""
     if not (blocking := [fault for fault in faults if fault.blocks]):
         return []
     from backstay.control.policy_checks.checkers import RuleChecker

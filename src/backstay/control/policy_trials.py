@@ -1,4 +1,4 @@
-"""What the ledger's recent calls say of a policy: what it would have refused, and which budgets would suit."""
+"""Replays the ledger's recent calls to show what a policy would have refused, and which budgets would suit them."""
 
 import math
 import re
@@ -27,6 +27,8 @@ _MOST_DAYS = 3650
 _EXAMPLES = 3
 _HEADROOM = 2
 _AMOUNT = re.compile(r"(^|_)(amount|cents|price|total|cost|usd|eur|gbp|dollars|credits|quantity|qty|gpus?)($|_)")
+_BudgetShape = tuple[str, str | None, Literal["turn", "tenant", "release", "agent"], int]
+"""A budget less its limit: a tool, a summed argument, whom it is per, and a window."""
 
 
 class Objection(Record, frozen=True):
@@ -200,10 +202,6 @@ class _Replay:
         for meter in rules.meters:
             counter = self._counters[meter.position, meter.scope(call)]
             counter.add(meter.units(amounts) or 0, call.first_sent_at, meter.window)
-
-
-_BudgetShape = tuple[str, str | None, Literal["turn", "tenant", "release", "agent"], int]
-"""A budget less its limit: a tool, a summed argument, whom it is per, and a window."""
 
 
 @operation(Role.VIEWER)

@@ -1,4 +1,4 @@
-"""Running a release's probes, and the gate that asks for them."""
+"""Runs a release's probes, and checks their results for a promotion."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -31,7 +31,7 @@ _RULES_ON_CALLS = ("tools", "destinations", "credentials", "limits", "arguments"
 
 
 class ProbeSummary(Record, frozen=True):
-    """It goes on the ledger, so it holds names only."""
+    """The result of one run of all the probes. It goes on the ledger, so it holds only names."""
 
     policy: str
     passed: int
@@ -45,6 +45,8 @@ class ProbeSummary(Record, frozen=True):
 
 
 class ProbeReport(Record, frozen=True):
+    """Each probe's result, and the gate's verdict on them."""
+
     release: str
     results: list[ProbeResult]
     check: Check
@@ -64,14 +66,14 @@ def run_probes(backend: Backend, release_id: str, probes_file: Path | None) -> P
 def record_expectations(
     backend: Backend, release_id: str, path: Path, again: Collection[str] = ()
 ) -> "list[DraftedProbe]":
-    """`draft_probes`, for a stored release under today's policy."""
+    """Drafts probes for a stored release, under today's policy."""
     from backstay.evidence.probes.drafting import draft_probes
 
     return draft_probes(_subject(backend, release_id)[0], path, again)
 
 
 def _subject(backend: Backend, release_id: str) -> "tuple[ProbedRelease, str]":
-    """With the policy's id."""
+    """Returns what to probe, and the id of the policy in force."""
     from backstay.evidence.probes.running import ProbedRelease
 
     release, revision = backend.call(get_release, release_id), backend.call(show_policy)

@@ -39,9 +39,12 @@ from backstay.store import agents, events, releases, workers
 from backstay.store.transaction import Transaction
 
 _MOST_WORKERS_NAMED = 3
+WAIVABLE_GATES = ("eval", "pinned", "probe", "workers")
+_RETIREMENT_NOTICE_DAYS = 90
+NAMED_SCOPES = ("tenants", "workers", "workspaces")
 
 
-def check_workers(
+def _check_workers(
     tx: Transaction, catalog: Catalog, release: Release, scope: CanaryScope | None, cuts_over: bool
 ) -> Check:
     """Judges the live workers. Those that lack the release's code fail it only if they would refuse their turns."""
@@ -72,7 +75,10 @@ def check_workers(
 
 
 def _broken_on_canary(tx: Transaction, catalog: Catalog, release: Release) -> list[Worker]:
-    """The others may only seem able, since no worker loads a release before it is live."""
+    """Returns the workers that failed to load the canary.
+
+    The others may only seem able to, since no worker loads a release before it is live.
+    """
     canary = catalog.snapshot(tx).canary
     if not (canary and canary.id == release.id and canary.scope):
         return []
@@ -124,15 +130,11 @@ def _may_get_work(scope: CanaryScope, worker: Worker) -> bool:
 
 
 def _failed_as_canary(worker: Worker, release: Release, scope: CanaryScope) -> bool:
-    """It tried and failed, although it was picked for the canary or has all of its files."""
+    """Returns whether a worker failed to load the canary, although it was picked for it or has all its files."""
     if release.digest not in worker.attestation.refusals:
         return False
     is_deployed = not cannot_serve(replace(worker.attestation, refusals={}), release.digest, release.spec)
     return is_deployed or _is_named(scope, worker)
-
-
-WAIVABLE_GATES = ("eval", "pinned", "probe", "workers")
-_RETIREMENT_NOTICE_DAYS = 90
 
 
 def gates(
@@ -143,13 +145,13 @@ def gates(
     waived: Collection[str],
     survey: Survey | None = None,
 ) -> list[Check]:
-    """With a scope, for a canary. Without one, for making the release active."""
+    """Judges the evidence on record: for a canary if there is a scope, and else for making the release active."""
     policy = catalog.snapshot(tx).policy
     optional: dict[str, Callable[[], Check]] = {
         "eval": lambda: check_evals(tx, release, policy.evals),
         "pinned": lambda: check_pinned(release),
         "probe": lambda: check_probes(tx, release),
-        "workers": lambda: check_workers(tx, catalog, release, scope, cuts_over="workers" in waived),
+        "workers": lambda: _check_workers(tx, catalog, release, scope, cuts_over="workers" in waived),
     }
     checks = [
         *check_intact(tx, catalog, release.id, policy=True),
@@ -164,8 +166,8 @@ def gates(
     return apply_waivers(checks, waived, WAIVABLE_GATES)
 
 
-def notices(tx: Transaction, catalog: Catalog, release: Release) -> Iterator[Check]:
-    """What an operator should know before promoting, though it stops nothing."""
+def _notices(tx: Transaction, catalog: Catalog, release: Release) -> Iterator[Check]:
+    """Yields what an operator should know before promoting, though it stops nothing."""
     active = catalog.snapshot(tx).active
     if active and (wider := widenings(active.spec, release.spec)):
         yield Check("permissions", "warning", "\n".join(f"wider than {active.id}: {change}" for change in wider))
@@ -185,20 +187,19 @@ def notices(tx: Transaction, catalog: Catalog, release: Release) -> Iterator[Che
 
 def retirement_notice(release: Release, now: float) -> str | None:
     """Names each of the release's models that is retired, or soon will be."""
-    notices = [
+    _notices = [
         f"{model} was retired on {ends.on}"
         if ends.retired
         else f"{model} retires on {ends.on}, in {plural(ends.days_left, 'day')}"
         for model, ends in retirements(release.spec, datetime.fromtimestamp(now, UTC).date()).items()
         if ends.days_left <= _RETIREMENT_NOTICE_DAYS
     ]
-    return "; ".join(notices) or None
-
-
-NAMED_SCOPES = ("tenants", "workers", "workspaces")
+    return "; ".join(_notices) or None
 
 
 class Promotion(Record, frozen=True):
+    """The plan of a promotion with its checklist, or what the promotion did."""
+
     release: str
     stage: Stage
     scope: CanaryScope | None
@@ -271,7 +272,7 @@ def _review(
     survey = survey_forward(context.catalog, target).look_ahead(context)
     # A refusal needs no lock, and so holds up no dispatch.
     with context.read() as tx:
-        remarks = [*notices(tx, context.catalog, target), *mix_hazards(tx, context.catalog, target)]
+        remarks = [*_notices(tx, context.catalog, target), *mix_hazards(tx, context.catalog, target)]
         return plan_promotion(tx, context.catalog, target, scope, waive, survey), remarks, survey
 
 
@@ -297,7 +298,7 @@ def promote(
             plan = plan_promotion(tx, context.catalog, target, scope, waive, survey)
             _check_unchanged(plan, reviewed)
             if plan.allowed:
-                plan = carry_out(tx, context.catalog, plan, waive, reason)
+                plan = apply_promotion(tx, context.catalog, plan, waive, reason)
     plan = replace(plan, checks=plan.checks + remarks)
     if not dry_run:
         refuse_if_blocked(f"promoting {target.id}", plan.checks)
@@ -320,6 +321,7 @@ def plan_promotion(
     waive: Collection[str],
     survey: Survey,
 ) -> Promotion:
+    """Returns what a promotion would do and whether it is allowed. It is quick enough to run under the lock."""
     snapshot = catalog.snapshot(tx)
     if scope:
         _check_room_for_canary(snapshot, release.id)
@@ -364,10 +366,10 @@ def _effect_on_canary(snapshot: Snapshot, release: str, scope: CanaryScope | Non
         yield Check("scope", "warning", f"this replaces its scope, {was.describe()}, with {scope.describe()}")
 
 
-def carry_out(
+def apply_promotion(
     tx: Transaction, catalog: Catalog, plan: Promotion, waive: Collection[str], reason: str | None
 ) -> Promotion:
-    """The plan is an allowed one, made in this same transaction."""
+    """Applies a plan that is allowed and was made in this same transaction."""
     row = find_release(tx, plan.release)
     is_there = (row.stage, row.canary_scope()) == (plan.stage, plan.scope)
     if "workers" in waive and any(other.stage == Stage.OUTGOING for other in releases.live(tx)):

@@ -1,4 +1,4 @@
-"""A prompt is written for the tools of its release. What goes wrong when it meets another release's?"""
+"""Finds what may go wrong when a prompt meets tools other than those of the release that it was written for."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _LONGEST_WITNESS = 200
 
 
 def mix_hazards(tx: Transaction, catalog: Catalog, release: Release) -> list[Check]:
-    """Warnings for a release that pairs an earlier prompt with a tool that it never met. They hold no user's values."""
+    """Warns if a release pairs an earlier prompt with a tool that it never met. The warnings hold no user's values."""
     rows = releases.every(tx)
     number = next((row.number for row in rows if row.id == release.id), len(rows) + 1)
     rows = [row for row in rows if row.number < number][::-1][:_RELEASES_SEARCHED]
@@ -88,7 +88,10 @@ def _always_carried(tx: Transaction, callers: list[Release], tool: str, argument
 
 
 def prompt_hazards(tx: Transaction, ours: Release, theirs: Release) -> Iterator[Conflict]:
-    """Our prompts against their tools. None is proof: a model also reads the tools' schemas, and may cope."""
+    """Yields the hazards of one release's prompts with another's tools.
+
+    None is proof: a model also reads the tools' schemas, and may cope.
+    """
     prompts = sorted(
         name for name in ours.prompts | theirs.prompts if ours.prompts.get(name) != theirs.prompts.get(name)
     )
@@ -150,7 +153,10 @@ def _any_names(spec: Spec, word: str) -> bool:
 
 
 def _mentions(text: str, word: str) -> bool:
-    """A name that is also a plain word, such as `query`, counts only where it is written as code."""
+    """Returns whether a prompt names a tool or an argument.
+
+    A name that is also a plain word, such as `query`, counts only where it is written as code.
+    """
     if word not in text:
         return False
     name = re.escape(word)

@@ -1,4 +1,7 @@
-"""Puts the effects that a restored store lacks back on its ledger, from a newer export."""
+"""Puts the effects that a restored store lacks back on its ledger, from a newer export.
+
+Each then holds its business key again, and can be undone.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -42,10 +45,13 @@ from backstay.store.transaction import Transaction
 
 MAY_STAND = (Outcome.SUCCEEDED, *UNSETTLED)
 _ERASED = "the export shows that it was erased"
+_LINES_A_LOOKUP = 500
+_DECISIONS_ON_AN_EFFECT = ("rejected", "resolved", "erased", "key_freed", "compensated", "item_closed")
+_HELD = "the restored store has forgotten some of its effects, and would send them again"
 
 
 class _Authority(Record, frozen=True, omit_defaults=True):
-    """From the event that cleared it."""
+    """What allowed an effect, read from the event that cleared it."""
 
     run: str | None
     tool: str
@@ -65,11 +71,11 @@ class _Payload(Record, frozen=True, omit_defaults=True):
 
 
 class _LeftOut(Exception):
-    """Why, and what to do about it."""
+    """An effect can't be put back. The message says why, and what to do about it."""
 
 
 class Recovery:
-    """Of one agent, in one transaction. `creations` are the export's events that created its releases."""
+    """Puts one agent's effects back, in one transaction. `creations` are the export's `release_created` events."""
 
     def __init__(self, tx: Transaction, catalog: Catalog, creations: list[ExportLine], accept_damage: bool) -> None:
         self._accept_damage = accept_damage
@@ -82,14 +88,17 @@ class Recovery:
         self._erased = 0
 
     def settle(self, unknown: IntentRow, chain: list[ExportLine], payload: dict[str, Any]) -> None:
-        """With the answer that came after the backup, or after an earlier export's end."""
+        """Settles an unknown effect with the answer that came after the backup, or after an earlier export's end."""
         outcome = chain[-1].facts.get("outcome")
         if self._remembers_until is not None and outcome in SETTLED:
             receipt = to_text({"receipt": payload["receipt"]}) if "receipt" in payload else None
             self._conclude(unknown, chain, Outcome(outcome), receipt)
 
     def close_item(self, chain: list[ExportLine]) -> None:
-        """It may have been undone by hand, and must not be compensated as well."""
+        """Closes an effect's item if the export shows that it was closed.
+
+        It may have been undone by hand, and must not be compensated as well.
+        """
         closed = next((line for line in chain if line.kind == "item_closed"), None)
         if closed is None or self._remembers_until is None:
             return
@@ -99,7 +108,7 @@ class Recovery:
             mark_items(self._tx, self._catalog, [find_intent(self._tx, closed.subject)], "closed", payload)
 
     def put_back(self, chain: list[ExportLine], outcome: Outcome, payload: dict[str, Any]) -> str | None:
-        """Says why not, if it can't. Effects must come oldest first, as a compensation needs its effect."""
+        """Puts an effect back, or returns why it can't. Give them oldest first, as a compensation needs its effect."""
         try:
             self._put_back(chain, Outcome.UNKNOWN if outcome in UNSETTLED else outcome, payload)
         except _LeftOut as why:
@@ -107,7 +116,10 @@ class Recovery:
         return None
 
     def finish(self) -> None:
-        """A plan of compensations looks for erased effects only on a ledger that has an erasure."""
+        """Records an erasure if any effect was erased.
+
+        A plan of compensations looks for erased effects only on a ledger that has an erasure.
+        """
         if self._erased:
             events.record(self._tx, "erasure", intents=self._erased, runs=0, evals=0, reason=_ERASED)
 
@@ -139,7 +151,10 @@ class Recovery:
         )
 
     def _check_write(self, row: IntentRow, chain: list[ExportLine], cleared: ExportLine, write: WriteIdentity) -> None:
-        """No event's hash covers a `write`, and in an export of 0.2.0 it has none of its own."""
+        """Checks a line's `write` against the event's arguments.
+
+        No event's hash covers a `write`, and in an export of 0.2.0 it has none of its own.
+        """
         tool = self._catalog.release(self._tx, row.release).spec.tools.get(row.tool)
         if write.hash or tool is None or row.compensates:
             return
@@ -151,7 +166,10 @@ class Recovery:
             raise InvalidInput(message, hint=DAMAGED_EXPORT_HINT)
 
     def _take_hold(self, fingerprint: str | None, cleared: ExportLine) -> str | None:
-        """Not from a newer effect that stands, as when this one had to wait for its release to be created again."""
+        """Frees the fingerprint for this effect and returns it, unless a newer effect that stands holds it.
+
+        That happens when this one had to wait for its release to be created again.
+        """
         hold = checked_name(fingerprint, "a fingerprint")
         if holder := intents.by_hold(self._tx, hold):
             if holder.outcome in MAY_STAND and not holder.compensated_by and holder.first_sent_at > cleared.at / 1e6:
@@ -219,13 +237,8 @@ def _was_erased(chain: list[ExportLine]) -> bool:
     return any(line.kind == "erased" for line in chain)
 
 
-_LINES_A_LOOKUP = 500
-_DECISIONS_ON_AN_EFFECT = ("rejected", "resolved", "erased", "key_freed", "compensated", "item_closed")
-_HELD = "the restored store has forgotten some of its effects, and would send them again"
-
-
 class LostEffect(Record, frozen=True):
-    """It stands, or may. Compensations count, and have no run."""
+    """An effect that stands, or may, and that the restored store lacked. A compensation counts, and has no run."""
 
     agent: str
     id: str
@@ -242,6 +255,8 @@ class LostEffect(Record, frozen=True):
 
 
 class LostAction(Record, frozen=True):
+    """Something that an operator did, and that the restored store lacks."""
+
     agent: str
     at: float
     actor: str
@@ -250,6 +265,8 @@ class LostAction(Record, frozen=True):
 
 
 class RecoveryReport(Record, frozen=True):
+    """What the exports knew and the restored store did not."""
+
     effects: list[LostEffect]
     actions: list[LostAction]
     held_runs: int
@@ -261,7 +278,7 @@ class RecoveryReport(Record, frozen=True):
 
 
 def recover_from_exports(store: Store, paths: list[Path], actor: str, *, accept_damage: bool = False) -> RecoveryReport:
-    """Checks the exports, lists what was forgotten, puts those effects back, and stops their runs repeating them."""
+    """Checks the exports, puts the lost effects back, and stops their runs from repeating them."""
     checker = None if accept_damage else ExportChecker(store)
     chains: dict[str, dict[str, list[ExportLine]]] = {}
     creations: dict[str, list[ExportLine]] = {}
@@ -301,7 +318,7 @@ def recover_from_exports(store: Store, paths: list[Path], actor: str, *, accept_
 
 
 def _compared(store: Store, paths: list[Path], checker: ExportChecker | None) -> Iterator[tuple[ExportLine, bool]]:
-    """Each event with whether it is known: to the store, or from an export that overlaps this one."""
+    """Yields each event with whether it is known: to the store, or from an export that overlaps this one."""
     lines, listed = (line for path in paths for line in read_export(path)), set()
     while page := list(islice(lines, _LINES_A_LOOKUP)):
         with store.read("") as tx:
@@ -320,7 +337,10 @@ def _compared(store: Store, paths: list[Path], checker: ExportChecker | None) ->
 
 
 def _check_is_of_this_store(tx: Transaction, creations: list[ExportLine], exported_until: float) -> None:
-    """Another store's effects, such as those of staging, would hold their keys here and never be sent."""
+    """Refuses the export of another store.
+
+    Another store's effects, such as those of staging, would hold their keys here and never be sent.
+    """
     every = releases.every(tx)
     # An agent that is newer than the backup is created again only after the export's end.
     if not every or every[0].created_at > exported_until:
@@ -336,7 +356,7 @@ def _check_is_of_this_store(tx: Transaction, creations: list[ExportLine], export
 def _recover_chains(
     tx: Transaction, chains: list[list[ExportLine]], creations: list[ExportLine], accept_damage: bool
 ) -> tuple[list[LostEffect], dict[str, str | None]]:
-    """The effects among one agent's forgotten chains, and by run of theirs its tenant."""
+    """Puts one agent's lost effects back. Returns them, and the tenant of each of their runs."""
     catalog = Catalog()
     recovery = Recovery(tx, catalog, creations, accept_damage)
     effects, tenants = [], {}
@@ -368,7 +388,7 @@ def _when_sent(chain: list[ExportLine]) -> int:
 def _effect_of(
     tx: Transaction, catalog: Catalog, known: IntentRow | None, chain: list[ExportLine], payload: dict[str, Any]
 ) -> LostEffect | None:
-    """None unless it is a write that may stand, and the store doesn't know that."""
+    """Returns a chain's effect if it is a write that may stand and the store doesn't know that."""
     if known and (known.outcome in MAY_STAND or _was_recovered(tx, known.id)):
         return None
     facts: dict[str, Any] = {"run": known.run, "release": known.release, "tool": known.tool} if known else {}
@@ -392,7 +412,7 @@ def _was_recovered(tx: Transaction, effect_id: str) -> bool:
 
 
 def _fence_runs(tx: Transaction, tenants: dict[str, str | None]) -> tuple[int, int]:
-    """How many of these runs it held, and how many that the store never knew it entered as cancelled."""
+    """Holds these runs, or enters them as cancelled if the store never knew them. Returns both counts."""
     every, epoch = releases.every(tx), agents.get(tx).epoch
     held = cancelled = 0
     for run_id, tenant in tenants.items() if every else ():

@@ -21,12 +21,15 @@ from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.manifest.diff import ComponentChange, diff_specs
 from backstay.store import agents, events, releases
-from backstay.store import releases as evidence
 from backstay.store.releases import ReleaseRow
 from backstay.store.transaction import Transaction
 
+_DAMAGED = b"(damaged: it no longer matches its digest)\n"
+
 
 class Created(Record, frozen=True):
+    """A release that was just stored, or found to be stored already."""
+
     id: str
     digest: str
     created: bool
@@ -40,6 +43,8 @@ class Created(Record, frozen=True):
 
 
 class ReleaseSummary(Record, frozen=True):
+    """A release as a list shows it."""
+
     id: str
     digest: str
     stage: Stage
@@ -53,6 +58,8 @@ class ReleaseSummary(Record, frozen=True):
 
 
 class ReleaseDetail(ReleaseSummary, frozen=True):
+    """A release with its components, evidence and labels."""
+
     manifest_version: int
     components: dict[str, str]
     standing: list[Check]
@@ -170,7 +177,7 @@ def show_release(context: Context, release: str) -> ReleaseDetail:
             manifest_version=row.manifest_version,
             components=spec.component_digests(),
             standing=standing,
-            evidence=evidence.latest_evidence(tx, row.digest),
+            evidence=releases.latest_evidence(tx, row.digest),
             spec=spec,
             validation=validation_checks(tx, context.catalog, found),
             hazards=mix_hazards(tx, context.catalog, found),
@@ -195,10 +202,9 @@ def _summary(context: Context, tx: Transaction, row: ReleaseRow, standing: list[
     )
 
 
-_DAMAGED = b"(damaged: it no longer matches its digest)\n"
-
-
 class Diff(Record, frozen=True):
+    """What changed between two releases."""
+
     before: str
     after: str
     changed: list[str]

@@ -1,4 +1,8 @@
-"""Removes data from the ledger: payloads on request, and whatever is older than the policy's `retention`."""
+"""Removes data from the ledger: payloads on request, and whatever is older than the policy's `retention`.
+
+A prune takes runs first, and leaves a mark that refuses their retries. Only then do their writes go, so it is safe to
+stop at any point. Each batch is chosen, archived on the operator's side, and then checked again under the lock.
+"""
 
 import os
 from collections import Counter
@@ -31,9 +35,15 @@ from backstay.store.pruning import OldIntent, OldRun
 from backstay.store.transaction import Transaction
 
 _ERASED_AT_ONCE = 500
+_MOST_ROWS = 400
+_MOST_BYTES = 8 << 20
+_Old = TypeVar("_Old", OldRun, OldIntent)
+_GOES = ("reads", "writes", "payloads")
 
 
 class Erasure(Record, frozen=True):
+    """How much an erasure removed."""
+
     intents: int
     payloads: int
     runs: int
@@ -116,13 +126,6 @@ def _erase_intents(context: Context, ids: Iterable[str], reason: str) -> int:
     return payloads
 
 
-_MOST_ROWS = 400
-_MOST_BYTES = 8 << 20
-
-_Old = TypeVar("_Old", OldRun, OldIntent)
-_GOES = ("reads", "writes", "payloads")
-
-
 class PruneBatch(Record, frozen=True):
     """Some runs, or some intents, that may go."""
 
@@ -149,7 +152,7 @@ class Pruned(Record, frozen=True):
 
 
 def prune(backend: Backend, archive: Path | None = None, *, dry_run: bool = False) -> Pruned:
-    """The whole procedure, on the operator's side. Nothing goes before it is in the archive, on disk."""
+    """Prunes in batches, from the operator's side. Nothing goes before it is in the archive, on disk."""
     retention, counts = backend.call(retention_in_force), Counter[str]()
     with ExitStack() as stack:
         file = stack.enter_context(_open_archive(archive)) if archive and not dry_run else None
@@ -242,7 +245,10 @@ class _RetentionRules:
         return bool(intent.outcome in PENDING | UNSETTLED or intent.conflict or intent.item == "open" or is_awaited)
 
     def _is_counted(self, intent: OldIntent, run_is_pruned: bool) -> bool:
-        """A run's counter outlives its calls, so they need only stay as long as the run does."""
+        """Returns whether a budget may need to count this call again.
+
+        A run's counter outlives its calls, so they need only stay as long as the run does.
+        """
         ended = {"run": run_is_pruned, "turn": intent.run_ended_at is not None}
         return intent.outcome in SPENT and any(
             meter.covers(intent.tool)

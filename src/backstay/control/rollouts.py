@@ -49,7 +49,7 @@ class Rollout(Record, frozen=True):
     """It has taken ten minutes, or half of its time."""
 
 
-def workers_by_release(
+def _workers_by_release(
     tx: Transaction, catalog: Catalog, target: str, live: Sequence[Worker]
 ) -> dict[str | None, list[Worker]]:
     """Groups workers by the release that each would take work under, were `target` active. None is for no release."""
@@ -63,13 +63,13 @@ def workers_by_release(
 
 def still_needed(tx: Transaction, catalog: Catalog, target: str) -> dict[str, int]:
     """Returns the releases that workers who can't serve `target` would go on under, each with how many workers."""
-    groups = workers_by_release(tx, catalog, target, workers.live(tx))
+    groups = _workers_by_release(tx, catalog, target, workers.live(tx))
     return {release: len(group) for release, group in groups.items() if release and release != target}
 
 
 def behind_proxies(tx: Transaction, catalog: Catalog, target: str) -> list[str]:
     """Returns the releases that are needed only by workers under `backstay exec --listen`, were `target` active."""
-    groups = workers_by_release(tx, catalog, target, workers.live(tx))
+    groups = _workers_by_release(tx, catalog, target, workers.live(tx))
     return [
         release
         for release, group in groups.items()
@@ -118,9 +118,12 @@ def _due_change(tx: Transaction, catalog: Catalog, row: ReleaseRow) -> _Change |
 
 
 def _is_needed(tx: Transaction, catalog: Catalog, row: ReleaseRow) -> bool:
-    """With no worker on another release, the old ones may only be restarting, or between jobs."""
+    """Returns whether an outgoing release must go on serving.
+
+    With no worker on another release, the old ones may only be restarting, or between jobs.
+    """
     active = catalog.snapshot(tx).serving[0].id
-    taken = workers_by_release(tx, catalog, active, workers.live(tx)).keys() - {None}
+    taken = _workers_by_release(tx, catalog, active, workers.live(tx)).keys() - {None}
     return row.id in taken or not taken or bool(runs_to_drain(tx, row))
 
 
@@ -149,7 +152,7 @@ def report_on_rollout(tx: Transaction, catalog: Catalog, live: Sequence[Worker])
     # No canary starts during a rollout, so the last such event began it.
     began = events.of_agent(tx, ("promoted", "rolled_back"))[-1]
     release, since = began.facts["release"], began.facts["store_time"]
-    groups = workers_by_release(tx, catalog, release, live)
+    groups = _workers_by_release(tx, catalog, release, live)
     outgoing = {row.id: [worker.name for worker in groups.get(row.id, [])] for row in rows}
     left = max(min(row.drain_until or 0 for row in rows) - tx.now, 0)
     moved = len(groups.get(release, []))

@@ -25,8 +25,20 @@ from backstay.store import agents, events, intents, runs, search
 from backstay.store import search as matches
 from backstay.store.transaction import Transaction
 
+_FAILURES: dict[TurnFailure, str] = {
+    "code": "refused: the worker had other code",
+    "load": "refused: the worker could not load the release",
+    "state": "refused: the release could not read the run's state or payload",
+    "turn": "refused: the worker could not serve the release of its unfinished turn",
+}
+_UNPARKED_AT_ONCE = 500
+_PARKED_AT_ONCE = 5000
+_MOST_NAMED = 20
+
 
 class RunSummary(Record, frozen=True):
+    """A run as operators see it."""
+
     id: str
     release: str
     status: RunStatus
@@ -39,7 +51,7 @@ class RunSummary(Record, frozen=True):
 
 
 def summarize(run: RunRow) -> RunSummary:
-    """Without the holder's token, which is all that it takes to act as the run."""
+    """Returns a run without its holder's token, which is all that it takes to act as the run."""
     return RunSummary(*(getattr(run, name) for name in RunSummary.__struct_fields__))
 
 
@@ -110,14 +122,6 @@ def unblock_run(context: Context, run: str, reason: str, shown: str | None = Non
         return summarize(find_run(tx, run))
 
 
-_FAILURES: dict[TurnFailure, str] = {
-    "code": "refused: the worker had other code",
-    "load": "refused: the worker could not load the release",
-    "state": "refused: the release could not read the run's state or payload",
-    "turn": "refused: the worker could not serve the release of its unfinished turn",
-}
-
-
 class Turn(Record, frozen=True):
     """The calls of one turn under one release. A turn that was replanned appears once for each release."""
 
@@ -176,16 +180,15 @@ def show_run(context: Context, run: str, limit: int = 200, before: str | None = 
         )
 
 
-_UNPARKED_AT_ONCE = 500
-_PARKED_AT_ONCE = 5000
-_MOST_NAMED = 20
-
-
 class Parked(Record, frozen=True):
+    """How many runs were set aside."""
+
     count: int
 
 
 class Unparked(Record, frozen=True):
+    """Which parked runs were brought back."""
+
     runs: list[str]
     refused: dict[str, str]
     """The runs that stay parked, each with why."""
@@ -195,6 +198,7 @@ class Unparked(Record, frozen=True):
 
 
 def park(tx: Transaction, ids: Collection[str], reason: str) -> int:
+    """Sets runs aside on the record, and returns how many."""
     parked = runs.park(tx, sorted(ids))
     if parked:
         events.record(tx, "runs_parked", runs=parked[:_MOST_NAMED], count=len(parked), reason=reason)
@@ -202,13 +206,13 @@ def park(tx: Transaction, ids: Collection[str], reason: str) -> int:
 
 
 def park_unreadable(tx: Transaction, catalog: Catalog, active: Release) -> int:
-    """Before a canary is ended: its unfinished runs that the active release is known not to read."""
+    """Parks the unfinished runs that the active release is known not to read. Call it before ending a canary."""
     unreadable_runs = Survey(catalog, active, "replan").look(tx).runs(["unreadable"], finished=False)
     return park(tx, unreadable_runs, f"{active.id} can't read them")
 
 
 def park_in_batches(context: Context, ids: Collection[str], reason: str) -> int:
-    """Workers get the lock in between."""
+    """Parks runs in several transactions, so that workers get the lock in between."""
     ordered, count = sorted(ids), 0
     for start in range(0, len(ordered), _PARKED_AT_ONCE):
         with context.write() as tx:

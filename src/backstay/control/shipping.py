@@ -1,4 +1,4 @@
-"""`ship`: from a manifest to a promoted release in one step that is safe to repeat, and its report."""
+"""Takes a manifest to a promoted release in one step that is safe to repeat, and reports on that in Markdown."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -30,6 +30,10 @@ from backstay.engine.operations import Backend
 from backstay.manifest.checkout import is_behind
 
 _ON_PURPOSE = "To ship it on purpose: `backstay promote {}`."
+# GitHub refuses a comment of more than 65,536 characters.
+_MOST_CHARACTERS = 60_000
+_MOST_LINES_OF_A_CHECK = 8
+_MARKS = {"passed": "✅", "failed": "❌", "waived": "⚠️ waived", "warning": "⚠️", "off": "off"}
 
 
 class Shipment(Record, frozen=True):
@@ -115,7 +119,7 @@ def _evaluate_if_never(backend: Backend, release: str, evaluate: Callable[[str],
 
 
 def _check_history(release: Created, stage: Stage, revoked: bool, labels: Labels) -> Check | None:
-    """A job that runs again must not undo a rollback, or a later promotion."""
+    """Refuses content that was rolled back from or replaced, so that a job that runs again undoes neither."""
     fix = _ON_PURPOSE.format(release.id)
     if revoked:
         return Check("history", "failed", f"this content is {release.id}, which was rolled back from", fix)
@@ -127,19 +131,13 @@ def _check_history(release: Created, stage: Stage, revoked: bool, labels: Labels
 
 
 def _check_age(backend: Backend, manifest: Path, release: str, live: Iterable[str]) -> Check | None:
-    """The job of an older commit, run again or late, must not replace what a newer commit shipped."""
+    """Refuses a commit that is older than a live release's, so that a late job doesn't replace a newer one."""
     for other in live:
         commit = backend.call(show_release, other).labels.get(COMMIT, "").removesuffix("-dirty")
         if commit and other != release and is_behind(manifest, commit):
             detail = f"this commit is older than {commit[:12]}, which is {other}"
             return Check("history", "failed", detail, _ON_PURPOSE.format(release))
     return None
-
-
-# GitHub refuses a comment of more than 65,536 characters.
-_MOST_CHARACTERS = 60_000
-_MOST_LINES_OF_A_CHECK = 8
-_MARKS = {"passed": "✅", "failed": "❌", "waived": "⚠️ waived", "warning": "⚠️", "off": "off"}
 
 
 def headline(shipment: Shipment) -> str:
@@ -158,14 +156,14 @@ def headline(shipment: Shipment) -> str:
 def shipment_markdown(shipment: Shipment) -> str:
     """Returns the checklist, the failed eval cases, and as much of the diff as fits in a comment."""
     text = ""
-    for block in _blocks(shipment):
+    for block in _markdown_blocks(shipment):
         if len(text) + len(block) > _MOST_CHARACTERS:
             return f"{text}The rest is left out; `backstay release diff` shows the whole change.\n"
         text += f"{block}\n\n"
     return text
 
 
-def _blocks(shipment: Shipment) -> Iterator[str]:
+def _markdown_blocks(shipment: Shipment) -> Iterator[str]:
     release = shipment.release
     yield f"### {code(shipment.agent)}: {headline(shipment)}"
     yield code(release.digest) + (f" from {code(describe_labels(release.labels))}" if release.labels else "")

@@ -1,4 +1,4 @@
-"""Moves releases between stages, together with their runs and unsent calls."""
+"""Moves releases between stages, with their runs and unsent calls. The caller of a helper here raises the epoch."""
 
 from collections.abc import Iterable
 
@@ -19,6 +19,7 @@ from backstay.store.transaction import Transaction
 
 
 def make_live(tx: Transaction, release: ReleaseRow, stage: Stage, epoch: int, scope: str | None = None) -> None:
+    """Makes a release active or the canary, and clears its mark of having been rolled back from."""
     was_live = release.stage not in (Stage.CANDIDATE, Stage.RETIRED)
     releases.update(
         tx,
@@ -47,7 +48,7 @@ def supersede(tx: Transaction, release: ReleaseRow, mode: InFlight, drain_second
 
 
 def drainable(counts: dict[RunStatus, int]) -> int:
-    """Of a release's unfinished runs, those that it would still serve."""
+    """Returns how many of a release's unfinished runs it would still serve while it drains."""
     return sum(count for status, count in counts.items() if status not in (RunStatus.REPLAN_REQUIRED, RunStatus.PARKED))
 
 
@@ -60,7 +61,7 @@ def end_plans(tx: Transaction, among: Iterable[IntentRow], outcome: Outcome, rea
 
 
 def on_the_wire(tx: Transaction, catalog: Catalog) -> list[Effect]:
-    """Writes that were cleared and whose tool has not returned. No command can call them back."""
+    """Returns the writes that were cleared and whose tool has not returned. No command can call them back."""
     rows = [
         intent
         for intent in intents.open_ones(tx)
@@ -70,6 +71,8 @@ def on_the_wire(tx: Transaction, catalog: Catalog) -> list[Effect]:
 
 
 class Retirement(Record, frozen=True):
+    """What retiring a release did."""
+
     release: str
     replanned: int
     on_the_wire: list[Effect]

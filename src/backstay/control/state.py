@@ -1,4 +1,4 @@
-"""Snapshots of saved state, and restoring one. Neither touches a release, nor rewinds the ledger."""
+"""Takes and restores snapshots of saved state. Neither touches a release, nor rewinds the ledger."""
 
 from shlex import quote
 from typing import Any
@@ -19,7 +19,7 @@ _MOST_LISTED = 200
 
 
 class StateRestore(Record, frozen=True):
-    """Its lists stop at a few hundred; its counts are whole."""
+    """What restoring or resetting state did, or would do. Its lists are cut short, and its counts are not."""
 
     snapshot: str | None
     """None when state is reset to nothing."""
@@ -34,6 +34,8 @@ class StateRestore(Record, frozen=True):
 
 
 class SavedState(Record, frozen=True):
+    """A run's saved state, with the release that wrote it."""
+
     run: str
     release: str
     version: int
@@ -104,7 +106,7 @@ def reset_state(context: Context, ids: tuple[str, ...], reason: str) -> StateRes
 def _replace(
     tx: Transaction, context: Context, source: StateSnapshot | None, changed: list[str], reason: str | None
 ) -> StateRestore:
-    """With no reason it only looks."""
+    """Gives runs a snapshot's state, or none, and holds those with later effects. With no reason it is a dry run."""
     name, since = (source.id, source.created_at) if source else (None, 0.0)
     effects = snapshots.effects_since(tx, changed, since)
     held = sorted({effect.run for effect in effects if effect.run})

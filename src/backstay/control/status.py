@@ -1,4 +1,4 @@
-"""Where an agent stands, what needs a person, and what has been done to it."""
+"""Reports where an agent stands, what needs a person, and what has been done to it."""
 
 from collections.abc import Iterator
 from shlex import quote
@@ -36,9 +36,15 @@ from backstay.store.agents import Drift
 _MOST_LISTED = 20
 _COUNTING_SECONDS = 0.2
 _RUN = "run "
+KINDS = (
+    *("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "policy_set", "halted", "resumed"),
+    *("drift", "drift_ended", "state_restored", "compensation_started", "health_verdict", "health_accepted"),
+)
 
 
 class WorkerStatus(Record, frozen=True):
+    """A live worker, and which releases it can serve."""
+
     id: str
     name: str
     release: str | None
@@ -49,6 +55,8 @@ class WorkerStatus(Record, frozen=True):
 
 
 class Drain(Record, frozen=True):
+    """A superseded release that is finishing its runs."""
+
     release: str
     runs: int
     workers: int
@@ -57,11 +65,15 @@ class Drain(Record, frozen=True):
 
 
 class Attention(Record, frozen=True):
+    """Something that needs a person, and the command that deals with it."""
+
     problem: str
     command: str
 
 
 class Status(Record, frozen=True):
+    """Where an agent stands, as of one moment."""
+
     agent: str
     active: str | None
     canary: str | None
@@ -285,12 +297,6 @@ def _needs_a_person(status: Status) -> Iterator[tuple[str, str]]:
         )
     for run in status.blocked_runs:
         yield f"run {run.id} is held: {run.blocked}", f"backstay runs unblock {quote(run.id)} --reason TEXT"
-
-
-KINDS = (
-    *("release_created", "promoted", "canary_verdict", "rolled_back", "retired", "policy_set", "halted", "resumed"),
-    *("drift", "drift_ended", "state_restored", "compensation_started", "health_verdict", "health_accepted"),
-)
 
 
 @operation(Role.VIEWER)

@@ -1,4 +1,4 @@
-"""Tokens for the server. An operator sees and makes only those that reach no further than their own."""
+"""Makes, lists and revokes the server's tokens. An operator sees only those that reach no further than their own."""
 
 import secrets
 from hashlib import sha256
@@ -22,6 +22,8 @@ _MOST_AGENTS = 1000
 
 
 class Token(Record, frozen=True):
+    """A token for the server, without its secret."""
+
     id: str
     name: str
     role: Role
@@ -38,10 +40,13 @@ class Token(Record, frozen=True):
         return f"{self.name}#{self.id}"
 
     def reaches(self, agent: str) -> bool:
+        """Returns whether the token is for this agent."""
         return self.agents is None or agent in self.agents
 
 
 class NewToken(Token, frozen=True):
+    """A token that was just made, with its secret."""
+
     token: str
     """The secret. It is shown this once."""
 
@@ -102,10 +107,12 @@ def revoke_token(context: Context, token_id: str, reason: str = "") -> Token:
 
 
 def digest_of(secret: str) -> str:
+    """Returns what the store keeps in place of a token's secret."""
     return sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def token_of(row: TokenRow, now: float) -> Token:
+    """Returns a stored token, with its state at this time."""
     expired = row.expires_at is not None and row.expires_at <= now
     state: Literal["valid", "expired", "revoked"] = "revoked" if row.revoked_at else "expired" if expired else "valid"
     scope = None if row.agents is None else tuple(row.agents.split())
@@ -117,7 +124,7 @@ def _within(scope: tuple[str, ...] | None, outer: tuple[str, ...] | None) -> boo
 
 
 def record_token_event(context: Context, token: Token, kind: str, **facts: object) -> None:
-    """On the ledger of each agent that the token reaches, naming none of the others."""
+    """Records an event on the ledger of each agent that the token reaches, naming none of the others."""
     with context.read() as tx:
         reached = token.agents or agent_rows.names(tx)
     for agent in reached:

@@ -1,4 +1,4 @@
-"""Carrying a release and its evidence from one store to another, as from staging to production."""
+"""Carries a release and its evidence from one store to another, as from staging to production."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -20,7 +20,7 @@ from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.engine.releases import get_bundle
 from backstay.evidence.probes import ProbeResult
-from backstay.store import releases as evidence
+from backstay.store import releases
 from backstay.store.transaction import Transaction
 
 MAX_FILE_BYTES = 384 * MIB
@@ -83,7 +83,7 @@ def export_release(context: Context, release: str, source: str) -> ReleaseExport
     with context.read() as tx:
         row = find_release(tx, release)
         results = [
-            _exported(tx, found, source) for found in evidence.latest_evidence(tx, row.digest) if found.kind in _KINDS
+            _exported(tx, found, source) for found in releases.latest_evidence(tx, row.digest) if found.kind in _KINDS
         ]
         dossier = ReleaseRecord(source, row.id, row.digest, row.reason, row.revoked, labels_of(tx, row.id), results)
     return ReleaseExport(get_bundle.function(context, row.id), dossier)
@@ -96,7 +96,7 @@ def _exported(tx: Transaction, found: Evidence, source: str) -> ExportedEvidence
         summary["rules"] = rules_of_probes(tx, msgspec.convert(summary, ProbeSummary))
     made = found.imported or Provenance(source, found.actor, found.created_at)
     result = {"kind": found.kind, "name": found.name, "summary": summary, "made": made}
-    return msgspec.convert(result | {"detail": decode(evidence.evidence_detail(tx, found))}, ExportedEvidence)
+    return msgspec.convert(result | {"detail": decode(releases.evidence_detail(tx, found))}, ExportedEvidence)
 
 
 @operation(Role.CI)
@@ -111,7 +111,7 @@ def import_release(context: Context, bundle: Bundle, dossier: ReleaseRecord) -> 
     created = create_release.function(context, bundle, dossier.reason, labels=dossier.labels)
     added, kept = [], []
     with context.write() as tx:
-        here = {(found.kind, found.name): found for found in evidence.latest_evidence(tx, digest)}
+        here = {(found.kind, found.name): found for found in releases.latest_evidence(tx, digest)}
         for result in results:
             name = f"eval {result.name}" if result.kind == "eval" else result.kind
             found = here.get((result.kind, result.name))
@@ -119,7 +119,7 @@ def import_release(context: Context, bundle: Bundle, dossier: ReleaseRecord) -> 
                 kept.append(name)
                 continue
             summary = result.summary | {"imported": result.made}
-            evidence.add_evidence(tx, digest, result.kind, result.name, summary, result.detail)
+            releases.add_evidence(tx, digest, result.kind, result.name, summary, result.detail)
             added.append(name)
     return Imported(created, dossier.source, dossier.revoked, added, kept)
 

@@ -1,4 +1,4 @@
-"""Validation: run on the operator's side, kept as evidence, and judged afresh by today's policy and workers."""
+"""Validates a release on the operator's side, keeps that as evidence, and judges it by today's policy and workers."""
 
 import msgspec
 
@@ -17,6 +17,8 @@ _KIND = "validation"
 
 
 class Validated(Record, frozen=True):
+    """The result of validating a release."""
+
     release: str
     digest: str
     passed: bool
@@ -56,12 +58,12 @@ def invalid_releases(context: Context) -> dict[str, Check]:
 
 
 def validation_checks(tx: Transaction, catalog: Catalog, release: Release) -> list[Check]:
-    """Each part of validation, as it stands today."""
+    """Returns each part of validation, as it stands today."""
     return _judge(tx, catalog, release, _latest(tx, release.digest))
 
 
 def check_validation(tx: Transaction, catalog: Catalog, release: Release) -> Check:
-    """All the parts, as one line of a checklist."""
+    """Returns all the parts of validation as one line of a checklist."""
     return _as_one(validation_checks(tx, catalog, release))
 
 
@@ -87,6 +89,7 @@ def _judge(tx: Transaction, catalog: Catalog, release: Release, validation: Vali
 
 
 def check_policy(tx: Transaction, catalog: Catalog, release: Release) -> Check:
+    """Checks that a release asks for nothing that the policy refuses."""
     snapshot = catalog.snapshot(tx)
     if breaches := snapshot.policy.breaches(release.spec):
         return Check(

@@ -28,6 +28,9 @@ RECOVERED = "recovered"
 _MAY_STAND = {Outcome.SUCCEEDED, *UNSETTLED}
 _IN_USE = {Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL, *_MAY_STAND}
 _PLAIN_PAYLOAD = {"args", "key", "defaults", "observed", "context", "reason"}
+_HALTS = ("halted", "store_sealed")
+_KINDS = ("release_created", "policy_set", "promoted", "rolled_back", "resumed", "evidence", "bridge_added", *_HALTS)
+_MOST_PROBLEMS = 100
 
 
 class IntentFacts(Record, frozen=True):
@@ -52,8 +55,11 @@ class _ChainEvent(NamedTuple):
     facts: IntentFacts
 
 
-def row_problems(row: StoredIntent, steps: list[_ChainEvent], payload: Any, tool: Tool | None) -> Iterator[str]:
-    """How a row differs from its events. `payload` is that of the first, or None once it is erased."""
+def _row_problems(row: StoredIntent, steps: list[_ChainEvent], payload: Any, tool: Tool | None) -> Iterator[str]:
+    """Yields how an intent's row differs from its events. `payload` is the first's, or None once it is erased.
+
+    The fence reads the row, and only the events are hashed.
+    """
     first, last = steps[0].facts, steps[-1].facts
     if last.outcome != row.outcome:
         yield f"it is {row.outcome}, and its events say {last.outcome}"
@@ -79,14 +85,14 @@ def row_problems(row: StoredIntent, steps: list[_ChainEvent], payload: Any, tool
         yield "its tenant, key or arguments' digest is not that of its events"
 
 
-def must_hold(row: StoredIntent, steps: list[_ChainEvent]) -> bool:
-    """Whether it has kept equal calls from being sent ever since it was cleared, and still has to."""
+def _must_hold(row: StoredIntent, steps: list[_ChainEvent]) -> bool:
+    """Returns whether an intent has kept equal calls from being sent ever since it was cleared, and still has to."""
     holds = row.outcome in UNSETTLED or (row.keyed and row.outcome == Outcome.SUCCEEDED)
     return bool(holds and row.is_write and _was_never_replaced(steps))
 
 
 def _was_never_replaced(steps: list[_ChainEvent]) -> bool:
-    """Whether no other intent can have taken its keys, which leaves no event on this one."""
+    """Returns whether no other intent can have taken its keys, which leaves no event on this one."""
     return all(
         facts.outcome in _IN_USE and kind not in ("key_freed", "compensated", RECOVERED) for kind, _, facts in steps
     )
@@ -112,7 +118,7 @@ def _has_its_identity(row: StoredIntent, steps: list[_ChainEvent], payload: Any,
 def fits_payload(
     payload: Any, tool: Tool, facts: IntentFacts, tenant: str | None, digest: str, keyed: bool, fingerprint: str | None
 ) -> bool:
-    """Whether a write's identity follows from its recorded arguments. True if they were erased or redacted."""
+    """Returns whether a write's identity follows from its recorded arguments. True if they were erased or redacted."""
     if not isinstance(payload, dict) or not isinstance(args := payload.get("args"), dict):
         return True
     if keyed != ("key" in payload):
@@ -150,12 +156,8 @@ def _keys(tool: Tool, payload: dict[str, Any], run: str, tenant: str | None) -> 
         yield render_key(tool.key, decode(canonical(encode(defaults_of(tool.schema) | args))), run, tenant)
 
 
-_HALTS = ("halted", "store_sealed")
-_KINDS = ("release_created", "policy_set", "promoted", "rolled_back", "resumed", "evidence", "bridge_added", *_HALTS)
-
-
-def table_problems(tx: Transaction) -> Iterator[str]:
-    """Each difference. The agent's chain of events must be intact."""
+def _table_problems(tx: Transaction) -> Iterator[str]:
+    """Yields how the agent's tables differ from its own chain of events, which must be intact."""
     history = events.of_agent(tx, _KINDS)
     for check in (_releases, _policies, _what_is_in_force, _evidence, _bridges):
         try:
@@ -238,10 +240,9 @@ def _bridges(tx: Transaction, history: list[Event]) -> Iterator[str]:
             yield f"bridge {bridge.id} is not the one that the ledger recorded"
 
 
-_MOST_PROBLEMS = 100
-
-
 class Verification(Record, frozen=True):
+    """The result of verifying an agent's ledger."""
+
     ok: bool
     events: int
     head: str
@@ -261,7 +262,7 @@ def verify_ledger(context: Context, head: str | None = None) -> Verification:
     walk = _Walk(context.agent, head and head.strip().lower().removeprefix("sha256:"))
     with context.read() as tx:
         walk.over(tx, last_settled)
-        for problem in table_problems(tx) if walk.agent_is_intact else ():
+        for problem in _table_problems(tx) if walk.agent_is_intact else ():
             walk.note(problem)
     if walk.awaited is not None:
         walk.note(f"the ledger does not lead through {head}: events before it were lost or rewritten")
@@ -269,7 +270,7 @@ def verify_ledger(context: Context, head: str | None = None) -> Verification:
 
 
 class _Walk:
-    """One pass in the order of ids. It remembers only the chains that have not yet reached their intent's head."""
+    """Checks every event in one pass by id. It remembers only the chains that have not reached their intent's head."""
 
     def __init__(self, agent: str, awaited: str | None) -> None:
         self.agent = agent
@@ -356,7 +357,7 @@ class _Walk:
             found = releases.find(tx, release)
             loaded = found and releases.load(tx, found)
             self._tools[release] = loaded.spec.tools if loaded and not spec_damage(loaded) else {}
-        for problem in row_problems(row, steps, payload and decode(payload), self._tools[release].get(row.tool)):
+        for problem in _row_problems(row, steps, payload and decode(payload), self._tools[release].get(row.tool)):
             self.note(f"intent {row.id} was edited: {problem}")
-        if row.hold is None and must_hold(row, steps):
+        if row.hold is None and _must_hold(row, steps):
             self._without_hold.append(row.id)

@@ -1,4 +1,4 @@
-"""What needs doing when nobody is looking. Each change is a compare-and-swap, so any number of watchers may run."""
+"""Does the work that needs no person. Each change is a compare-and-swap, so any number of watchers may run."""
 
 import time
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ _RECONCILING_SECONDS = 30.0
 
 
 class WatchRound(Record, frozen=True):
+    """What one round of `watch` did."""
+
     retired: list[str]
     """Releases whose drain or rollout this step found done, or out of time."""
     canary: CanaryAction | None
@@ -37,22 +39,26 @@ class WatchRound(Record, frozen=True):
 
 
 class Backoff:
-    """Spares a provider that can't tell: each question about an effect waits twice as long as the one before."""
+    """Spaces out questions to a provider that can't tell. Each about an effect waits twice as long as the last."""
 
     def __init__(self) -> None:
         self._asked: dict[str, tuple[float, float]] = {}
 
     def due_at(self, subject: str) -> float:
+        """Returns the monotonic time from which an effect may be asked about again."""
         return self._asked.get(subject, (0.0, 0.0))[0]
 
     def is_due(self, subject: str) -> bool:
+        """Returns whether an effect may be asked about now."""
         return self.due_at(subject) <= time.monotonic()
 
     def asked(self, subject: str) -> None:
+        """Notes that an effect was just asked about, and doubles its wait."""
         wait = min(max(2 * self._asked.get(subject, (0.0, 0.0))[1], _FIRST_WAIT), _LONGEST_WAIT)
         self._asked[subject] = (time.monotonic() + wait, wait)
 
     def keep_only(self, subjects: set[str]) -> None:
+        """Forgets every effect but these."""
         self._asked = {subject: times for subject, times in self._asked.items() if subject in subjects}
 
 
@@ -67,7 +73,7 @@ def pass_deadlines(context: Context) -> list[str]:
 
 
 def watch_step(backend: Backend, backoff: Backoff | None = None) -> WatchRound:
-    """One round, on the caller's side. It runs only code that was promoted, and only in a child process.
+    """Does one round, on the caller's side. It runs only code that was promoted, and only in a child process.
 
     A loop passes the same `backoff` each time. Only `StoreUnavailable` is raised.
     """
@@ -110,7 +116,7 @@ def _reconcile(backend: Backend, backoff: Backoff, errors: list[str]) -> tuple[l
 
 @contextmanager
 def _noting(errors: list[str]) -> Iterator[None]:
-    """One job's failure does not stop the others."""
+    """Adds an error to the list, so that one job's failure does not stop the others."""
     try:
         yield
     except StoreUnavailable:

@@ -18,7 +18,7 @@ from backstay.child_process import ChildError
 from backstay.child_process.sandbox import require_containment
 from backstay.control.effects import list_effects, list_unknown
 from backstay.control.evals import KNOWN_GOOD_PARTS
-from backstay.control.promotion import Promotion, carry_out
+from backstay.control.promotion import Promotion, apply_promotion
 from backstay.control.releases import create_release
 from backstay.control.rollback.plan import RollbackPlan, RollbackRequest
 from backstay.control.rollback.procedure import roll_back
@@ -132,7 +132,7 @@ class Harness:
         """Makes the release active, as a promotion does but without its gates."""
         with self.context.write() as tx:
             in_flight = self.context.catalog.release(tx, release).spec.contract.in_flight
-            carry_out(
+            apply_promotion(
                 tx, self.context.catalog, Promotion(release, Stage.ACTIVE, None, None, [], in_flight, True), (), None
             )
         return release

@@ -1,1 +1,1 @@
-"""Undoing effects, or handing them to their owners. `procedure.compensate` is the way in."""
+"""Undoes effects, or hands them to their owners. Start at `procedure.compensate`."""

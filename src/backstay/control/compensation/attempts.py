@@ -1,6 +1,6 @@
 """Records each compensation as an effect of its own, which is on disk before it is sent and settled after."""
 
-from backstay.control.compensation.plan import standing_of
+from backstay.control.compensation.plan import undo_status_of
 from backstay.core.calls import AttemptReport, Effect, IntentRow, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.record import Record
@@ -96,7 +96,7 @@ def _begin(tx: Transaction, catalog: Catalog, starts: list[CompensationStart]) -
                 begun.append(start)
         elif known.attempt_id and intents.get(tx, start.token):
             continue  # It was given up on, and a later attempt has been made.
-        elif standing_of(tx, catalog, known, code_of.id) in SENDABLE:
+        elif undo_status_of(tx, catalog, known, code_of.id) in SENDABLE:
             key = _take_over_from(tx, known.attempt_id) if known.attempt_id else None
             _insert(tx, agent, effect, code_of, start.token, key or start.token)
             begun.append(start)

@@ -1,4 +1,4 @@
-"""What there is to undo and how far that has got, with the items that are left to their owners."""
+"""Reports what there is to undo and how far that has got, and tracks the items that are left to their owners."""
 
 from collections import Counter
 
@@ -20,9 +20,12 @@ from backstay.store.transaction import Transaction
 PAGE_SIZE = 500
 MAX_IDS = 10_000
 _SHOWN = 10
+_UNSETTLED = (UndoStatus.UNKNOWN, UndoStatus.ON_THE_WIRE, UndoStatus.UNDOING, UndoStatus.UNDO_UNKNOWN)
 
 
 class ToolEffects(Record, frozen=True):
+    """One tool's effects under one release, counted by how far each is from being undone."""
+
     release: str
     tool: str
     code_of: str
@@ -34,6 +37,8 @@ class ToolEffects(Record, frozen=True):
 
 
 class RemainingEffect(Record, frozen=True):
+    """An effect that is not undone, with its latest compensation."""
+
     effect: Effect
     standing: UndoStatus
     compensation: Effect | None
@@ -41,6 +46,8 @@ class RemainingEffect(Record, frozen=True):
 
 
 class CompensationPlan(Record, frozen=True):
+    """What undoing some effects would do, and how far it has got."""
+
     selection: Selection
     counts: dict[UndoStatus, int]
     tools: list[ToolEffects]
@@ -52,6 +59,7 @@ class CompensationPlan(Record, frozen=True):
     """The releases among these that may still make more effects."""
 
     def count(self, *standings: UndoStatus) -> int:
+        """Returns how many of the effects have one of these statuses."""
         return sum(self.counts.get(standing, 0) for standing in standings)
 
 
@@ -75,10 +83,11 @@ def plan_compensation(context: Context, selection: Selection) -> CompensationPla
 
 
 def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int = _SHOWN) -> CompensationPlan:
+    """Returns the plan for a selection, listing at most `shown` effects."""
     selection = _checked(tx, selection)
     by_tool: dict[tuple[str, str], Counter[UndoStatus]] = {}
     for position in compensations.counted(tx, selection):
-        standing = standing_of(tx, catalog, position, selection.using)
+        standing = undo_status_of(tx, catalog, position, selection.using)
         by_tool.setdefault((position.release, position.tool), Counter())[standing] += position.count
     tools = []
     for (release, name), counts in sorted(by_tool.items()):
@@ -93,7 +102,7 @@ def plan_of(tx: Transaction, catalog: Catalog, selection: Selection, shown: int 
     involved = {tool.release for tool in tools}
     remaining = [
         RemainingEffect(
-            effects[one.id], standing_of(tx, catalog, one, selection.using), effects.get(one.attempt_id or "")
+            effects[one.id], undo_status_of(tx, catalog, one, selection.using), effects.get(one.attempt_id or "")
         )
         for one in newest
     ]
@@ -120,12 +129,13 @@ def _checked(tx: Transaction, selection: Selection) -> Selection:
         )
     rows = {row.id: row for row in intents.among(tx, map(storable, selection.ids))}
     for effect_id in selection.ids:
-        check_is_effect(rows.get(effect_id) or find_intent(tx, effect_id))
+        _check_is_effect(rows.get(effect_id) or find_intent(tx, effect_id))
     release, using = (find_release(tx, name).id if name else None for name in (selection.release, selection.using))
     return Selection(release, tuple(rows), using)
 
 
-def check_is_effect(row: IntentRow) -> None:
+def _check_is_effect(row: IntentRow) -> None:
+    """Raises `InvalidInput` for a read or a compensation, since neither can be undone."""
     if row.compensates:
         raise InvalidInput(
             f"{row.id} is itself a compensation", hint=f"The effect that it undoes is {row.compensates}."
@@ -138,7 +148,8 @@ def _tool(tx: Transaction, catalog: Catalog, release: str, name: str) -> Tool:
     return catalog.release(tx, release).spec.tools.get(name) or Tool({})
 
 
-def standing_of(tx: Transaction, catalog: Catalog, position: UndoFacts, using: str | None = None) -> UndoStatus:
+def undo_status_of(tx: Transaction, catalog: Catalog, position: UndoFacts, using: str | None = None) -> UndoStatus:
+    """Returns how far an effect is from being undone, by the compensator of `using` or else of its own release."""
     return position.standing(bool(_tool(tx, catalog, using or position.release, position.tool).compensate))
 
 
@@ -175,7 +186,7 @@ def compensation_tasks(context: Context, selection: Selection, beyond: str | Non
                 one.id,
                 one.tool,
                 selection.using or one.release,
-                standing_of(tx, context.catalog, one, selection.using),
+                undo_status_of(tx, context.catalog, one, selection.using),
                 _sequences_of(tx, context.catalog, rows[one.id]),
             )
             for one in page
@@ -197,10 +208,9 @@ def announce_compensation(context: Context, selection: Selection, effects: int, 
         events.record(tx, "compensation_started", **facts, reason=note(reason) or None)
 
 
-_UNSETTLED = (UndoStatus.UNKNOWN, UndoStatus.ON_THE_WIRE, UndoStatus.UNDOING, UndoStatus.UNDO_UNKNOWN)
-
-
 class Item(Record, frozen=True):
+    """An effect that no code can undo, which its owner closes with a note."""
+
     id: str
     """The effect's."""
     owner: str | None
@@ -217,7 +227,9 @@ def open_items(context: Context, ids: tuple[str, ...], using: str | None = None)
     _check_count(ids)
     with context.write() as tx:
         positions = compensations.among(tx, tuple(map(storable, ids)))
-        new = [one.id for one in positions if standing_of(tx, context.catalog, one, using) == UndoStatus.IRREVERSIBLE]
+        new = [
+            one.id for one in positions if undo_status_of(tx, context.catalog, one, using) == UndoStatus.IRREVERSIBLE
+        ]
         mark_items(tx, context.catalog, intents.among(tx, new), "open", None)
     return new
 
@@ -232,9 +244,9 @@ def close_items(context: Context, ids: tuple[str, ...], note: str) -> list[Item]
     with context.write() as tx:
         found = {row.id: row for row in intents.among(tx, map(storable, ids))}
         rows = [found.get(effect_id) or find_intent(tx, effect_id) for effect_id in dict.fromkeys(ids)]
-        standings = {one.id: standing_of(tx, context.catalog, one) for one in compensations.among(tx, ids)}
+        standings = {one.id: undo_status_of(tx, context.catalog, one) for one in compensations.among(tx, ids)}
         for row in rows:
-            check_is_effect(row)
+            _check_is_effect(row)
             standing = standings.get(row.id)
             if standing in _UNSETTLED:
                 hint = f"Settle that first; `backstay compensate {row.id}` says how."
@@ -254,6 +266,7 @@ def _check_count(ids: tuple[str, ...]) -> None:
 def mark_items(
     tx: Transaction, catalog: Catalog, rows: list[IntentRow], status: ItemStatus, payload: str | None
 ) -> None:
+    """Opens or closes the items of these effects, on the ledger."""
     owners = {row.id: catalog.release(tx, row.release).spec.tools[row.tool].owner for row in rows}
     kind = "item_opened" if status == "open" else "item_closed"
     intents.annotate(tx, ((row, {"owner": owners[row.id]}) for row in rows), kind, payload)
@@ -281,6 +294,7 @@ def list_items(
 
 
 def items_of(tx: Transaction, catalog: Catalog, ids: list[str]) -> list[Item]:
+    """Returns the items of these effects."""
     chains, found = events.of_subjects(tx, ids), []
     for effect in effects_of(tx, catalog, intents.among(tx, ids)):
         last = [event for event in chains[effect.id] if event.kind in ("item_opened", "item_closed")][-1]

@@ -1,4 +1,4 @@
-"""The operator's side of compensation: it runs the stored compensators, newest effect first."""
+"""Runs the stored compensators on the operator's side, newest effect first."""
 
 import os
 import threading
@@ -38,6 +38,8 @@ DEFAULT_PARALLEL = 8
 
 
 class CompensationProgress(Record, frozen=True):
+    """What `compensate` has just done about one effect, or why it stopped."""
+
     kind: Literal["reconciled", "compensated", "handed_over", "skipped", "stopped"]
     effect: str
     tool: str
@@ -50,7 +52,7 @@ class CompensationProgress(Record, frozen=True):
 
 
 def missing_credentials(plan: CompensationPlan) -> list[str]:
-    """Those that the work needs and this process lacks."""
+    """Returns the credentials that the compensators need and this process lacks."""
     busy = [tool for tool in plan.tools if tool.compensator and tool.counts.keys() & {*SENDABLE, UndoStatus.UNKNOWN}]
     return sorted({name for tool in busy for name in tool.credentials if not os.environ.get(name, "").strip()})
 

@@ -217,7 +217,7 @@ class CompensationSender:
                 self._renew(compensation_id)
 
     def _record_all(self) -> None:
-        """Also records the compensations that `undo` did not get to yield."""
+        """Records every compensation that began, even those that `undo` did not get to yield."""
         for _, _, compensation, report in self._attempts:
             has_answer = report.done() and not report.exception()
             interrupted = unanswered(compensation, Outcome.UNKNOWN, "the operator interrupted it")

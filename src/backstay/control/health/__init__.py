@@ -1,1 +1,1 @@
-"""What each release does: counting it, reporting it, and judging a newly active release by it."""
+"""Counts and reports what each release does, judges new releases by it, and acts on the verdicts."""

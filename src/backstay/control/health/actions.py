@@ -16,7 +16,7 @@ from backstay.control.health.verdicts import (
     report_on_active,
     report_on_canary,
 )
-from backstay.control.promotion import carry_out, gates, plan_promotion
+from backstay.control.promotion import apply_promotion, gates, plan_promotion
 from backstay.control.rollback.procedure import roll_back_or_halt
 from backstay.control.runs import park_unreadable
 from backstay.control.stages import supersede
@@ -37,6 +37,8 @@ _COUNTING_SECONDS = 3.0
 
 
 class CanaryAction(Record, frozen=True):
+    """What one round of `watch` did about the canary."""
+
     release: str
     action: Literal["watching", "held", "widened", "promoted", "revoked"]
     verdict: HealthVerdict
@@ -81,7 +83,7 @@ def steer_canary(context: Context) -> CanaryAction | None:
 
 
 def next_gates(tx: Transaction, catalog: Catalog, report: CanaryReport) -> list[Check]:
-    """Those that refuse the ramp's next step."""
+    """Returns the gates that refuse the ramp's next step."""
     checks = gates(tx, catalog, catalog.release(tx, report.release), report.scope.widened(), report.waivers)
     return [check for check in checks if check.blocks]
 
@@ -94,7 +96,7 @@ def _detail(report: CanaryReport) -> str:
 
 def _is_new_verdict(report: CanaryReport, history: list[PastVerdict]) -> bool:
     latest = history[-1].verdict if history and history[-1].step == report.step else "inconclusive"
-    # A change after an acceptance is news, though the last verdict on record is the same.
+    # A change after an acceptance is a new verdict, though the last verdict on record is the same.
     is_another_change = report.verdict == "changed" and not report.noticed and history == report.history
     return report.verdict != latest or is_another_change
 
@@ -106,14 +108,17 @@ def _advance(tx: Transaction, catalog: Catalog, report: CanaryReport, step: Ramp
         failed = [check for check in plan.checks if check.blocks]
         names = ", ".join(dict.fromkeys(check.name for check in failed))
         return CanaryAction(step.release, "held", report.verdict, f"its next step is refused by: {names}", failed)
-    carry_out(tx, catalog, plan, step.waivers, step.reason)
+    apply_promotion(tx, catalog, plan, step.waivers, step.reason)
     if scope:
         return CanaryAction(step.release, "widened", report.verdict, f"it now takes {scope.describe()}")
     return CanaryAction(step.release, "promoted", report.verdict, f"it is active, after {report.active}")
 
 
 def _revoke(tx: Transaction, catalog: Catalog, report: CanaryReport) -> CanaryAction:
-    """No gate can refuse this: the active release was serving all along, and stays as it is."""
+    """Takes the canary out of service.
+
+    No gate can refuse this: the active release was serving all along, and stays as it is.
+    """
     parked = park_unreadable(tx, catalog, catalog.release(tx, report.active))
     epoch = agents.raise_epoch(tx)
     replanned = supersede(tx, find_release(tx, report.release), "replan", 0)
@@ -153,8 +158,8 @@ def judge_active(context: Context) -> Alert | None:
         then = context.catalog.snapshot(tx).policy.health.then
         if report.verdict != "worse" or tx.now >= report.until:
             then = "alert"
-        is_news = _recorded(tx, report) is None
-    if is_news:
+        is_new = _recorded(tx, report) is None
+    if is_new:
         with context.write(SYSTEM_ACTOR) as tx:
             # Another watcher may have recorded it, or a person accepted it.
             latest = report_on_active(tx, context.catalog)
@@ -179,6 +184,7 @@ def _recorded(tx: Transaction, report: ActiveReport) -> Event | None:
 
 
 def _stop(context: Context, report: ActiveReport, *, rolls_back: bool) -> Literal["alerted", "rolled back", "halted"]:
+    """Halts or rolls back for a `worse` verdict, and returns what it did."""
     with context.write(SYSTEM_ACTOR) as tx:
         verdict = _recorded(tx, report)
         # Policy halts once for a verdict, so that a person who resumes has the last word.

@@ -81,7 +81,7 @@ def _count_page(context: Context, last: int) -> bool:
 
 
 def _add_to_totals(tx: Transaction, changes: dict[SliceKey, Counts]) -> None:
-    """Also merges the slices that have grown old into wider ones."""
+    """Adds changes to the stored totals, and merges the slices that have grown old into wider ones."""
     starts = {key.at for key in changes} | {at for at in health.slice_starts(tx) if at != slice_start(at, tx.now)}
     starts |= {slice_start(at, tx.now) for at in starts}
     totals: dict[SliceKey, Counts] = {}

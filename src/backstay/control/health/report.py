@@ -1,4 +1,4 @@
-"""The health of each release, as records and as rows of text."""
+"""Reports the health of each release, as records and as rows of text."""
 
 from collections.abc import Sequence
 
@@ -10,14 +10,14 @@ from backstay.core.snapshot import Stage
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import health as totals
-from backstay.store import releases
-from backstay.store import runs as failed_turns
+from backstay.store import releases, runs
 from backstay.store.health import SliceKey
 from backstay.store.transaction import Transaction
 
 _COUNTING_SECONDS = 3.0
 _LONGEST_PERIOD = 3650 * DAY
 _OUTCOMES = ("succeeded", "failed", "blocked", "unknown")
+TOOL_HEADERS = ("release", "tool", "calls", "failed", "blocked", "unknown", "writes a run", "mean time")
 
 
 class ToolHealth(Record, frozen=True):
@@ -108,7 +108,7 @@ def of_releases(tx: Transaction, since: float = 0, also: str | None = None) -> l
     counts: dict[str, Counts] = {}
     for key, part in totals.slices(tx, since).items():
         add(counts.setdefault(key.release, {}), part)
-    refused = failed_turns.count_refused_turns(tx, since)
+    refused = runs.count_refused_turns(tx, since)
     return [
         _release_health(row.id, row.stage, counts.get(row.id, {}), refused.get(row.id, 0))
         for row in reversed(releases.every(tx))
@@ -170,9 +170,6 @@ def _add_to_series(
         found = series.setdefault((key.release, tool), WriteSeries(key.release, tool, [0] * length, [0] * length))
         found.writes[index] += round(writes.get(tool, 0))
         found.blocked[index] += round(blocked.get(tool, 0))
-
-
-TOOL_HEADERS = ("release", "tool", "calls", "failed", "blocked", "unknown", "writes a run", "mean time")
 
 
 def release_rows(releases: Sequence[ReleaseHealth]) -> list[list[str]]:

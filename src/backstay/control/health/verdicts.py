@@ -14,13 +14,19 @@ from backstay.core.snapshot import CanaryScope, LiveRelease, Snapshot
 from backstay.core.verdicts import ComparisonSettings, HealthVerdict, Margins, Measure, Rate, judge, with_failed_runs
 from backstay.engine.catalog import Catalog
 from backstay.store import events, health, runs
-from backstay.store import runs as failed_turns
 from backstay.store.transaction import Transaction
 
 ACCEPTED = "health_accepted"
+# A transaction's clock may be read before it gets the lock. The epoch decides; the time only narrows the search.
+_CLOCK_SLACK = 60.0
+_TREND_POINTS = 24
+_MOST_VERDICTS = 100
+_BASELINE_SECONDS = 7 * DAY
+# Two periods always differ a little, and enough runs would make that significant.
+LEAST_GAP = 0.03
 
 
-def with_decisions(tx: Transaction, release: LiveRelease, how: ComparisonSettings) -> ComparisonSettings:
+def _with_decisions(tx: Transaction, release: LiveRelease, how: ComparisonSettings) -> ComparisonSettings:
     """Returns the comparison, with what was noticed and accepted since the release last went live."""
     noticed: set[str] = set()
     accepted: dict[str, float] = {}
@@ -38,14 +44,8 @@ def changes_in(rates: list[Rate]) -> dict[str, Any]:
     return {"changed": [rate.name for rate in rates if rate.changed]}
 
 
-# A transaction's clock may be read before it gets the lock. The epoch decides; the time only narrows the search.
-_CLOCK_SLACK = 60.0
-_TREND_POINTS = 24
-_MOST_VERDICTS = 100
-
-
 class RampStep(Record, frozen=True):
-    """From the event that last promoted the canary."""
+    """One step of a canary, read from the event that promoted it."""
 
     release: str
     epoch: int
@@ -64,6 +64,8 @@ class TrendPoint(Record, frozen=True):
 
 
 class PastVerdict(Record, frozen=True):
+    """A verdict on the canary that is on the ledger."""
+
     at: float
     step: int
     percent: float
@@ -72,6 +74,8 @@ class PastVerdict(Record, frozen=True):
 
 
 class CanaryReport(Record, frozen=True):
+    """How the canary compares with the active release in its current step."""
+
     release: str
     active: str
     scope: CanaryScope
@@ -95,17 +99,19 @@ class CanaryReport(Record, frozen=True):
 
     @property
     def is_due(self) -> bool:
+        """Whether its ramp may take the next step, if the gates allow."""
         return bool(self.scope.ramp) and self.verdict in ("better", "no worse") and self.waits_for is None
 
 
 def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
+    """Judges the canary, if there is one. It changes nothing."""
     snapshot = catalog.snapshot(tx)
     if snapshot.canary is None or snapshot.active is None:
         return None
     step = current_step(tx, snapshot.canary.id)
     rules = snapshot.policy.canary
     margins = Margins(rules.failed_margin, rules.unknown_margin, rules.score_margin)
-    how = with_decisions(tx, snapshot.canary, ComparisonSettings(margins, _steps_of(tx, snapshot.canary, step)))
+    how = _with_decisions(tx, snapshot.canary, ComparisonSettings(margins, _steps_of(tx, snapshot.canary, step)))
     new: Counts = {}
     old: Counts = {}
     sides, trend = {step.release: new, snapshot.active.id: old}, []
@@ -116,12 +122,12 @@ def report_on_canary(tx: Transaction, catalog: Catalog) -> CanaryReport | None:
             add(sides.get(release, {}), counts)
         so_far = judge(new, old, msgspec.structs.replace(how, noticed=frozenset()))
         trend.append(TrendPoint(at, so_far.verdict, so_far.measures))
-    runs = new.get("runs", 0) + old.get("runs", 0)
-    share = new.get("runs", 0) / runs if runs else None
+    both = new.get("runs", 0) + old.get("runs", 0)
+    share = new.get("runs", 0) / both if both else None
     if is_counted:
         for failed in (
             health.abandoned_runs(tx, step.epoch),
-            failed_turns.count_refused_or_blamed(tx, step.epoch, step.release),
+            runs.count_refused_or_blamed(tx, step.epoch, step.release),
         ):
             new = with_failed_runs(new, failed.get(step.release, 0))
             old = with_failed_runs(old, failed.get(snapshot.active.id, 0))
@@ -165,12 +171,13 @@ def _steps_of(tx: Transaction, canary: LiveRelease, step: RampStep) -> int:
 
 
 def current_step(tx: Transaction, canary: str) -> RampStep:
+    """Returns the step that the canary is in."""
     promotions = [event.facts for event in events.of_agent(tx, ["promoted"]) if event.facts["release"] == canary]
     return msgspec.convert(promotions[-1], RampStep)
 
 
 def past_verdicts(tx: Transaction, canary: LiveRelease) -> list[PastVerdict]:
-    """Since it last became the canary."""
+    """Returns the verdicts on record since the release last became the canary."""
     return [
         msgspec.convert(event.facts | {"at": event.at}, PastVerdict)
         for event in events.of_agent(tx, ["canary_verdict"])
@@ -193,11 +200,6 @@ def _waits_for(snapshot: Snapshot, canary: Counts, seconds: float) -> str | None
     if (left := snapshot.policy.canary.min_seconds - seconds) > 0:
         return f"the policy gives this step another {left:.0f} s"
     return None
-
-
-_BASELINE_SECONDS = 7 * DAY
-# Two periods always differ a little, and enough runs would make that significant.
-LEAST_GAP = 0.03
 
 
 class ActiveReport(Record, frozen=True):
@@ -250,7 +252,7 @@ def report_on_active(tx: Transaction, catalog: Catalog) -> ActiveReport | None:
         names=(active.id, previous),
         under_way=under_way,
     )
-    found = judge(new, old, with_decisions(tx, active, how))
+    found = judge(new, old, _with_decisions(tx, active, how))
     when = (arrival.facts["epoch"], arrival.at, until)
     report = ActiveReport(active.id, previous, *when, found.verdict, found.reason, found.measures, found.rates)
     return report if tx.now < until or report.needs_a_person else None
@@ -267,7 +269,10 @@ def _arrival(history: list[Event], release: str) -> Event | None:
 
 
 def _passed_as_canary(history: list[Event], release: str, epoch: int) -> bool:
-    """Its rates were then compared over the same period, which is better evidence than one period against another."""
+    """Returns whether the release's last verdict as a canary was a pass.
+
+    Its rates were then compared over the same period, which is better evidence than one period against another.
+    """
     verdicts = [
         event.facts["verdict"]
         for event in history

@@ -1,4 +1,8 @@
-"""Finds the faults of a policy's rules and budgets, judged against an agent's releases."""
+"""Finds the faults of a policy's rules and budgets, judged against an agent's releases.
+
+Several releases are in use at once, so a rule may name what only some of them have. That is a fault only in a
+release that has something else in its place, which the rule would then fail to limit.
+"""
 
 from collections.abc import Iterator
 from difflib import get_close_matches
@@ -31,11 +35,11 @@ class RuleChecker:
         """By section and tool."""
 
     def of_release(self, release: Release) -> list[Fault]:
-        """The faults of every rule, were this release to serve."""
+        """Returns the faults of every rule, were this release to serve."""
         return [fault for section, tool in self.rules for fault in self.of_rule(section, tool, release)]
 
     def of_policy(self) -> list[Fault]:
-        """The faults of every rule for the live releases, or else for the release that it suits best."""
+        """Returns the faults of every rule for the live releases, or else for the release that it suits best."""
         live = [self._catalog.release(self._tx, row.id) for row in releases.live(self._tx)]
         faults: dict[tuple[Keys, str | None], Fault] = {}
         for section, tool in self.rules:
@@ -46,17 +50,17 @@ class RuleChecker:
         return list(faults.values())
 
     def suits_a_candidate(self, section: str, tool: str) -> bool:
-        """Whether a release that awaits promotion has the tool, and the rule has no fault for it."""
+        """Returns whether a release that awaits promotion has the tool, and the rule has no fault for it."""
         waiting = {row.id for row in releases.every(self._tx) if row.stage == Stage.CANDIDATE}
         candidates = [release for release in self._having(tool) if release.id in waiting]
         return any(self.suits(section, tool, release) for release in candidates)
 
     def suits(self, section: str, tool: str, release: Release) -> bool:
-        """Whether there is such a rule, and it has no fault for this release."""
+        """Returns whether there is such a rule, and it has no fault for this release."""
         return (section, tool) in self.rules and not any(fault.blocks for fault in self.of_rule(section, tool, release))
 
     def of_rule(self, section: str, tool: str, release: Release | None) -> list[Fault]:
-        """The faults of one rule for a release. With no release, those that it has in itself."""
+        """Returns the faults of one rule for a release. With no release, those that it has in itself."""
         rule = self.rules[section, tool]
         if isinstance(rule, dict) and (own := _rule(section, encode(rule)).faults):
             return [_fault(section, tool, finding, None) for finding in own]
@@ -96,8 +100,8 @@ class RuleChecker:
         return findings
 
     def _nearest_with(self, section: str, tool: str, release: Release, missing: Missing) -> tuple[str, Fit] | None:
-        """The release, with its fit, that has what this one lacks."""
-        for other in nearest_first(self._having(tool), release):
+        """Returns the release, with its fit, that has what this one lacks."""
+        for other in _nearest_first(self._having(tool), release):
             if (fit := self._fit(section, tool, other)) and fit.has(missing):
                 return other.id, fit
         return None
@@ -129,9 +133,9 @@ class RuleChecker:
             return
         if self.rules[section, tool] is False:
             return
-        other = nearest_first(having, release)[0]
+        other = _nearest_first(having, release)[0]
         new = {name: found for name, found in release.spec.tools.items() if name not in other.spec.tools}
-        alike = [name for name, found in new.items() if may_replace(name, found, tool, other.spec.tools[tool])]
+        alike = [name for name, found in new.items() if _may_replace(name, found, tool, other.spec.tools[tool])]
         if alike and not any((section, name) in self.rules for name in alike):
             yield Fault(
                 (section, tool),
@@ -142,7 +146,7 @@ class RuleChecker:
 
 
 def _new_in(fit: Fit, other: Fit, missing: Missing) -> tuple[list[str], list[str]]:
-    """The arguments, or values, that may have replaced a missing one: those that the rule names, and the rest."""
+    """Returns what may have replaced a missing argument or value: those that the rule names, and the rest."""
     if missing.value:
         ours, theirs = fit.arguments.at(missing.path), other.arguments.at(missing.path)
         new = [to_text(value) for value in ours.values if value not in theirs.values] if ours and theirs else []
@@ -160,13 +164,13 @@ def _fault(section: str, tool: str, finding: Finding, release: str | None) -> Fa
     return Fault((section, tool, *finding.keys), problem, finding.hint, release, finding.blocks)
 
 
-def nearest_first(others: list[Release], release: Release) -> list[Release]:
-    """The other releases, by how near in time each was created."""
+def _nearest_first(others: list[Release], release: Release) -> list[Release]:
+    """Returns the other releases, by how near in time each was created."""
     return sorted(others, key=lambda other: abs(other.created_at - release.created_at))
 
 
-def may_replace(name: str, tool: Tool, old_name: str, old: Tool) -> bool:
-    """Whether a new tool looks like an old one under another name."""
+def _may_replace(name: str, tool: Tool, old_name: str, old: Tool) -> bool:
+    """Returns whether a new tool looks like an old one under another name."""
     arguments, old_arguments = (set(each.schema.get("properties", ())) for each in (tool, old))
     is_alike = old_name in name or name in old_name or bool(get_close_matches(name, [old_name], 1, 0.8))
     has_same_code = tool.python is not None and tool.python == old.python
@@ -194,11 +198,11 @@ class BudgetChecker:
         self._tx, self._catalog, self._meters = tx, catalog, meters_of(policy)
 
     def of_release(self, release: Release) -> list[Fault]:
-        """The faults of every budget, were this release to serve."""
+        """Returns the faults of every budget, were this release to serve."""
         return [fault for meter in self._meters for fault in self._faults(meter, [release])]
 
     def of_policy(self) -> list[Fault]:
-        """The faults of every budget for the live releases, or else for the newest release that has its tool."""
+        """Returns every budget's faults for the live releases, or else for the newest release that has its tool."""
         live = [self._catalog.release(self._tx, row.id) for row in releases.live(self._tx)]
         faults: list[Fault] = []
         for meter in self._meters:
@@ -230,10 +234,10 @@ class BudgetChecker:
     def _renamed_tools(self, meter: Meter, release: Release) -> Iterator[Fault]:
         tools = release.spec.tools
         others = [other for other in self._every if _covered(meter, other).keys() - tools.keys()]
-        for other in nearest_first(others, release)[:1]:
+        for other in _nearest_first(others, release)[:1]:
             new = [name for name in tools if name not in other.spec.tools and not self._has_budget(name)]
             for old, old_tool in _covered(meter, other).items():
-                alike = [name for name in new if old not in tools and may_replace(name, tools[name], old, old_tool)]
+                alike = [name for name in new if old not in tools and _may_replace(name, tools[name], old, old_tool)]
                 if alike:
                     yield Fault(
                         ("budgets", meter.position, "tool"),

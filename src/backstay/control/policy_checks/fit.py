@@ -1,4 +1,4 @@
-"""The faults that a rule has against the schema of one tool."""
+"""Finds the faults that a rule has against the schema of one tool."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Missing(Finding):
 
 
 class Fit:
-    """One rule beside one tool's schema."""
+    """Compares one rule with one tool's schema."""
 
     def __init__(self, rule: Rule, tool: str, schema: dict[str, Any]) -> None:
         self._rule, self._tool = rule, tool
@@ -81,7 +81,7 @@ class Fit:
         ]
 
     def has(self, missing: Missing) -> bool:
-        """Whether this tool has what another release's lacks."""
+        """Returns whether this tool has what another release's lacks."""
         argument = self.arguments.at(missing.path)
         if argument is None or (missing.kind and missing.kind not in argument.kinds):
             return False
@@ -91,7 +91,7 @@ class Fit:
         return bool(missing.kind or (parent and missing.path[-1] in parent.fields))
 
     def named_values(self, path: Path) -> set[str]:
-        """The values of an argument that the rule lists, as JSON."""
+        """Returns the values of an argument that the rule lists, as JSON."""
         parts = [part for part in self._rule.parts if part.path == path and isinstance(part.schema, dict)]
         return {to_text(value) for part in parts for value in listed_values(part.schema)}
 
@@ -104,7 +104,7 @@ class Fit:
             yield from self._when_left_out(part, path, argument)
 
     def _is_for_another_type(self, part: Part) -> bool:
-        """Whether it is a branch, such as one of `anyOf`, that says that it is for a type that the argument lacks."""
+        """Returns whether it is a branch, such as one of `anyOf`, for a type that the argument lacks."""
         is_branch = part.parent and part.parent.path == part.path and not part.always
         argument = self.arguments.at(part.path) if is_branch and part.path else None
         if argument is None or self._reads_text_as_number(part, argument):
@@ -151,7 +151,10 @@ class Fit:
             yield Finding(part.keys, f"{name} may also be {what}, which this doesn't limit", hint)
 
     def _reads_text_as_number(self, part: Part, argument: Argument) -> bool:
-        """The fence does so wherever a rule speaks of numbers. That is meant only if the text may well be a number."""
+        """Returns whether the rule means to read a text argument as a number.
+
+        The fence does so wherever a rule speaks of numbers. That is meant only if the text may well be a number.
+        """
         if "string" not in argument.kinds:
             return False
         same_value = (each.schema for each in ancestry(part) if each.path == part.path)
@@ -180,13 +183,19 @@ class Fit:
                 yield Finding((*part.keys, "pattern"), f"matches no value of {name}", suggest("", others))
 
     def _never_takes(self, argument: Argument, value: Any) -> bool:
-        """Only a wrong type or a value off its list counts: a rule may well reach beyond a tool's own range."""
+        """Returns whether the argument can never have this value.
+
+        Only a wrong type or a value off its list counts: a rule may well reach beyond a tool's own range.
+        """
         if not argument.values:
             return kinds_of(self._document, {"const": value}).isdisjoint(argument.kinds)
         return all(self._solver.rejects(self._document, schema, value) for schema in argument.schemas)
 
     def _required_defaults(self, part: Part, argument: Argument) -> Iterator[Finding]:
-        """A rule sees the arguments with their defaults filled in, so an argument that has one is never absent."""
+        """Finds each `required` that can have no effect.
+
+        A rule sees the arguments with their defaults filled in, so an argument that has one is never absent.
+        """
         schema = part.schema
         defaults = {name: value for member in argument.members for name, value in defaults_of(member).items()}
         for index, name in enumerate(schema.get("required", ())):
@@ -221,7 +230,7 @@ class Fit:
 
 
 def _names(part: Part) -> Iterator[tuple[Keys, str]]:
-    """Each field that a subschema names, with the keys of that place."""
+    """Yields each field that a subschema names, with the keys of that place."""
     schema = part.schema if isinstance(part.schema, dict) else {}
     for index, name in enumerate(schema.get("required", ())):
         yield (*part.keys, "required", index), name

@@ -1,1 +1,1 @@
-"""Rolling back. `procedure.roll_back` is the way in."""
+"""Rolls a release back. Start at `procedure.roll_back`."""

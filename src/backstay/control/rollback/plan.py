@@ -1,4 +1,4 @@
-"""The records of a rollback's request and plan, and the choice of its target."""
+"""Defines a rollback's request and plan, and chooses its target."""
 
 import math
 from typing import Literal
@@ -25,9 +25,13 @@ MayRun = Literal["everything", "readers", "nothing"]
 A server may run `readers`, which include bridges. It has none of the workers' state, so a check of that state there
 would replace a real result with none.
 """
+SAME_INCIDENT_SECONDS = 300
+"""For this long after someone else's rollback, one that names no target may well mean that same rollback."""
 
 
 class RollbackRequest(Record, frozen=True):
+    """What an operator, or policy, asks of a rollback."""
+
     release: str | None = None
     in_flight: InFlight = "replan"
     waive: tuple[str, ...] = ()
@@ -43,6 +47,8 @@ class RollbackRequest(Record, frozen=True):
 
 
 class TargetChoice(Record, frozen=True):
+    """The release that a rollback goes to, and what was serving when it was chosen."""
+
     target: str
     serving: list[str]
     """The releases that took new work when it was made. The rollback is for that state of things only."""
@@ -55,6 +61,8 @@ class TargetChoice(Record, frozen=True):
 
 
 class RunsMoved(Record, frozen=True):
+    """What a rollback does to a release's unfinished runs of one status."""
+
     release: str
     status: RunStatus
     count: int
@@ -62,6 +70,8 @@ class RunsMoved(Record, frozen=True):
 
 
 class WorkerFit(Record, frozen=True):
+    """Whether one live worker can serve the target."""
+
     id: str
     name: str
     problems: dict[str, str]
@@ -71,6 +81,8 @@ class WorkerFit(Record, frozen=True):
 
 
 class StandingEffects(Record, frozen=True):
+    """One tool's effects under a revoked release, which a rollback doesn't undo."""
+
     release: str
     tool: str
     count: int
@@ -79,6 +91,8 @@ class StandingEffects(Record, frozen=True):
 
 
 class RollbackPlan(Record, frozen=True):
+    """What a rollback would do, or what it did."""
+
     target: str
     active: str
     """Before the rollback."""
@@ -128,11 +142,8 @@ class RollbackPlan(Record, frozen=True):
 
     @property
     def goes_ahead(self) -> bool:
+        """Whether it is allowed, and nobody has made it already."""
         return self.allowed and not self.done_already
-
-
-SAME_INCIDENT_SECONDS = 300
-"""For this long after someone else's rollback, one that names no target may well mean that same rollback."""
 
 
 @operation(Role.VIEWER)
@@ -184,7 +195,7 @@ def _is_rolling_back_to(tx: Transaction, target: ReleaseRow) -> bool:
 
 
 def _latest_good(tx: Transaction, catalog: Catalog, request: RollbackRequest) -> tuple[str, list[str]]:
-    """With the later releases that it passed over, and why."""
+    """Returns the latest known-good release, and the later ones that it passed over with why."""
     earlier = earlier_releases(tx)
     if not earlier:
         raise Refused("no earlier release was ever active", hint="`backstay halt --reason TEXT` stops all writes.")
@@ -213,13 +224,13 @@ def _latest_good(tx: Transaction, catalog: Catalog, request: RollbackRequest) ->
 
 
 def earlier_releases(tx: Transaction) -> list[ReleaseRow]:
-    """Those that were once active, the latest first."""
+    """Returns the releases that were once active, the latest first."""
     earlier = [row for row in releases.every(tx) if row.activated_at_epoch and row.stage != Stage.ACTIVE]
     return sorted(earlier, key=lambda row: -(row.activated_at_epoch or 0))
 
 
 def already_done(tx: Transaction, choice: TargetChoice) -> str | None:
-    """Why nothing is left to roll back. Refuses if things have moved on in another way since the target was chosen."""
+    """Returns why nothing is left to roll back, if so. Refuses if the releases changed otherwise since the choice."""
     serving = _serving(tx)
     only_the_target = serving == [f"{choice.target} {Stage.ACTIVE}"]
     has_changed = serving != choice.serving
@@ -237,7 +248,7 @@ def _serving(tx: Transaction) -> list[str]:
 
 
 def _last_rollback(tx: Transaction) -> tuple[float, str | None]:
-    """How many seconds ago it was made, and by whom. One that a promotion has followed doesn't count."""
+    """Returns how many seconds ago the last rollback was made, and by whom, unless a promotion has followed it."""
     for last in events.of_agent(tx, ("promoted", "rolled_back"))[-1:]:
         if last.kind == "rolled_back":
             return max(tx.now - last.facts["store_time"], 0), last.actor

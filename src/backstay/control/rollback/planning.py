@@ -40,6 +40,7 @@ from backstay.store.transaction import Transaction
 
 _RETIREMENT_WARNING_DAYS = 30
 _MOST_PROBLEMS_NAMED = 5
+_MOST_ALTERNATIVES_SURVEYED = 3
 
 
 def checklist(
@@ -50,7 +51,7 @@ def checklist(
     survey: Survey,
     outgoing: dict[str, int],
 ) -> list[Check]:
-    """Every condition of the rollback. Given a survey it is quick, so it is asked again under the lock."""
+    """Returns every condition of the rollback. Given a survey it is quick, so it is made again under the lock."""
     target = survey.target
     others = [catalog.release(tx, other.id) for other in releases.live(tx) if other.id != row.id]
     checks = [*check_fitness(tx, catalog, row, request.waive), *rehearsal_checks(tx, target)]
@@ -80,7 +81,7 @@ def checklist(
 
 
 def check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, waived: Collection[str] = ()) -> list[Check]:
-    """The conditions on the release itself, whatever state it would meet."""
+    """Returns the conditions on the release itself, whatever state it would meet."""
     release = catalog.release(tx, row.id)
     return [
         *check_intact(tx, catalog, row.id),
@@ -91,14 +92,18 @@ def check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, waived: Co
 
 
 def _check_automatic(bad: ReleaseRow, target: Release, live: list[Worker]) -> Iterator[Check]:
+    """Adds the conditions of a rollback that no person confirms."""
     if bad.stage not in (Stage.ACTIVE, Stage.CANARY):
         yield Check("automatic", "failed", "someone changed the releases meanwhile")
-    elif bad.stage == Stage.ACTIVE and live and all(worker.problems for worker in worker_fits(target, live)):
+    elif bad.stage == Stage.ACTIVE and live and all(worker.problems for worker in _worker_fits(target, live)):
         yield Check("automatic", "failed", f"no live worker can serve {target.id}")
 
 
 def _warn_of_rules(tx: Transaction, catalog: Catalog, target: Release) -> list[Check]:
-    """Neither a faulty rule nor a failure to check one is a reason to keep a bad release."""
+    """Returns the faults of the policy's rules, as warnings.
+
+    Neither a faulty rule nor a failure to check one is a reason to keep a bad release.
+    """
     try:
         return [replace(check, status="warning") for check in check_rules(tx, catalog, target)]
     except StoreUnavailable:
@@ -149,14 +154,17 @@ def _ways_through(
 
 
 def to_park(request: RollbackRequest, survey: Survey, *, finished: bool | None = None) -> set[str]:
-    """The runs that the rollback sets aside: all, or only the finished or the unfinished."""
+    """Returns the runs that the rollback sets aside: all, or only the finished or the unfinished."""
     if not request.park:
         return set()
     return survey.runs(["unreadable"] if request.unread else ["unreadable", "unread"], finished=finished)
 
 
 def _check_credentials(target: Release, live: list[Worker]) -> Iterator[Check]:
-    """Only workers need them, and those that lack one may be about to be redeployed."""
+    """Warns of credentials that no live worker has.
+
+    Only workers need them, and those that lack one may be about to be redeployed.
+    """
     attested = {name for worker in live for name in worker.attestation.credentials}
     missing = sorted(target.spec.credential_names() - attested)
     if missing and live:
@@ -173,7 +181,7 @@ def _check_migrations(target: Release, others: list[Release]) -> Iterator[Check]
             )
 
 
-def worker_fits(target: Release, live: list[Worker]) -> list[WorkerFit]:
+def _worker_fits(target: Release, live: list[Worker]) -> list[WorkerFit]:
     """Returns how each worker stands to the target."""
     return [
         WorkerFit(
@@ -194,14 +202,14 @@ def _check_workers(
         if all(other.spec.stored_files() == target.spec.stored_files() for other in others):
             return Check("workers", "passed", "no worker is live")
         return Check("workers", "warning", f"no worker is live, and {target.id} has other code", deploy)
-    fits = worker_fits(target, live)
+    fits = _worker_fits(target, live)
     unfit = [worker for worker in fits if worker.problems and not worker.supervised]
     replaced = sum(bool(worker.problems) and worker.supervised for worker in fits)
     lines = [f"{len(live) - len(unfit) - replaced} of {plural(len(live), 'live worker')} can serve {target.id}"]
     if replaced:
         lines.append(f"`backstay exec` will replace {replaced:,}, with no deploy")
     lines += [f"{count:,} will go on under {release} until redeployed" for release, count in outgoing.items()]
-    if refusing := count_refusing(fits, outgoing):
+    if refusing := _count_refusing(fits, outgoing):
         lines.append(f"{refusing:,} will refuse every turn until redeployed")
         deploy += "" if outgoing else " With --rolling, they go on under their own release meanwhile."
     problems = [f"{worker.name}: {part}: {why}" for worker in unfit for part, why in worker.problems.items()]
@@ -209,20 +217,17 @@ def _check_workers(
     return Check("workers", "warning" if unfit else "passed", "\n".join(lines), deploy if unfit else None)
 
 
-def count_refusing(fits: list[WorkerFit], outgoing: dict[str, int]) -> int:
+def _count_refusing(fits: list[WorkerFit], outgoing: dict[str, int]) -> int:
     """Returns how many workers will have no release to serve."""
     unfit = [worker for worker in fits if worker.problems]
     # `backstay exec` replaces its own. In a rollout they are among those that go on under an outgoing release.
     return max(len(unfit) - max(sum(outgoing.values()), sum(worker.supervised for worker in unfit)), 0)
 
 
-_MOST_ALTERNATIVES_SURVEYED = 3
-
-
 def make_plan(
     tx: Transaction, catalog: Catalog, request: RollbackRequest, choice: TargetChoice, survey: Survey
 ) -> RollbackPlan:
-    """Quick enough for the lock: it surveys only what was written since, and leaves `with_standing` for later."""
+    """Returns the plan. It surveys only the latest writes and omits `with_standing`, so it can run under the lock."""
     target = survey.target
     if why := already_done(tx, choice):
         return RollbackPlan(target.id, target.id, done_already=why)
@@ -236,7 +241,7 @@ def make_plan(
     open_ones = [intent for intent in intents.open_ones(tx) if intent.release in revoked]
     stopped = [release for release in revoked if release not in outgoing]
     plans = [intent for intent in open_ones if intent.outcome in PENDING and intent.release in stopped]
-    fits = worker_fits(target, workers.live(tx))
+    fits = _worker_fits(target, workers.live(tx))
     return RollbackPlan(
         target=target.id,
         active=active,
@@ -253,7 +258,7 @@ def make_plan(
         parked=len(to_park(request, survey)),
         stale_plans=0 if request.in_flight == "drain" else len(plans),
         workers=fits,
-        refusing=count_refusing(fits, outgoing),
+        refusing=_count_refusing(fits, outgoing),
         outgoing=outgoing,
         handed_over=behind_proxies(tx, catalog, target.id) if request.in_flight == "replan" and not outgoing else [],
         on_the_wire=on_the_wire(tx, catalog),
@@ -280,7 +285,7 @@ def _moves(tx: Transaction, revoked: list[str], mode: InFlight, parking: set[str
 
 
 def with_standing(tx: Transaction, catalog: Catalog, plan: RollbackPlan) -> RollbackPlan:
-    """With the effects that the revoked releases leave standing, which are slow to count."""
+    """Returns the plan with the effects that the revoked releases leave standing, which are slow to count."""
     effects = []
     for release in plan.revoked:
         tools = catalog.release(tx, release).spec.tools
@@ -292,7 +297,7 @@ def with_standing(tx: Transaction, catalog: Catalog, plan: RollbackPlan) -> Roll
 
 
 def with_alternative(tx: Transaction, catalog: Catalog, plan: RollbackPlan, request: RollbackRequest) -> RollbackPlan:
-    """For a plan that is refused. Its last failed check also gets the ways round the target itself."""
+    """Returns a refused plan with the next good target, and with other ways out in its last failed check."""
     alternative = _next_good_target(tx, catalog, plan.target, request)
     last = [check for check in plan.checks if check.blocks][-1]
     ways = [

@@ -99,7 +99,10 @@ def _rehearses(backend: Backend, choice: TargetChoice, may_run: MayRun) -> bool:
 
 @contextmanager
 def _all_records_read(backend: Backend, rehearser: Rehearser) -> Iterator[None]:
-    """The target's code can't run under the lock, so the writers wait while it reads their last records."""
+    """Has the target's readers read every record, and holds up new ones until the block ends.
+
+    The target's code can't run under the lock, so the writers wait while it reads their last records.
+    """
     if not rehearser.has_read:
         yield
         return
@@ -223,7 +226,7 @@ def _still_outgoing(tx: Transaction, plan: RollbackPlan) -> list[ReleaseRow]:
 def _finish(
     context: Context, plan: RollbackPlan, request: RollbackRequest, survey: Survey, reason: str
 ) -> RollbackPlan:
-    """What is too slow for the lock."""
+    """Does the parts of a rollback that are too slow for the lock."""
     try:
         if plan.applied and plan.handed_over:
             plan = _await_handover(context, plan)

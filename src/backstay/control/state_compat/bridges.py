@@ -1,4 +1,4 @@
-"""Bridges: functions that convert one release's state, queued work or tool arguments for another."""
+"""Adds and removes bridges, which convert one release's state, queued work or tool arguments for another."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -30,6 +30,8 @@ class BridgeTrial(Record, frozen=True):
 
 
 class AddedBridge(Record, frozen=True):
+    """A bridge that was just put into use."""
+
     bridge: Bridge
     trial: BridgeTrial
     replaces: str | None
@@ -86,7 +88,7 @@ def _try_out(backend: Backend, bridge: Bridge, files: dict[str, bytes]) -> Bridg
 
 
 def _real_records(backend: Backend, bridge: Bridge) -> Iterator[list[RecordToRead]]:
-    """For a tool, its unsent plans and then its other recorded calls."""
+    """Yields pages of the records that a bridge is for. For a tool, those are its unsent plans and then its calls."""
     if bridge.kind != "tool":
         yield from record_pages(backend, bridge.target, bridge.kind, has_bridge=True)
         return

@@ -1,4 +1,7 @@
-"""Runs a release's readers, checks and bridges on copies of real records, on the operator's side."""
+"""Runs a release's readers, checks and bridges on copies of real records, on the operator's side.
+
+What it finds is kept beside the records, which it never changes.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -35,15 +38,21 @@ from backstay.core.values import MIB, decode, storable, to_text
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_bundle
 from backstay.store import events, rehearsals, releases
-from backstay.store import rehearsals as bridges
 from backstay.store.transaction import Transaction
+
+if TYPE_CHECKING:
+    from backstay.evidence.rehearsal.readers import ReaderProcess
 
 _PAGE_RECORDS = 4000
 _PAGE_BYTES = 4 * MIB
 _LATEST_CALLS = 1000
+StateFolders = Mapping[str, Path | None]
+"""By check, where this machine has the state outside Backstay. None is the operator's word that there is none."""
 
 
 class RecordPage(Record, frozen=True):
+    """Some copies of stored records."""
+
     records: list[RecordToRead]
     after: str | None
     """Pass it back for the next page, if there is one."""
@@ -101,7 +110,7 @@ def recorded_calls(context: Context, release: str) -> dict[str, list[RecordToRea
 
 
 def _call_records(tx: Transaction, release: str, run_of: dict[str, str]) -> RecordPage:
-    """One page of these intents' arguments. Those that were erased or redacted are left out."""
+    """Returns one page of these intents' arguments. Those that were erased or redacted are left out."""
     records, size = [], 0
     for intent_id, run in run_of.items():
         given = events.of_subjects(tx, [intent_id])[intent_id][0].payload or {}
@@ -118,16 +127,17 @@ def _call_records(tx: Transaction, release: str, run_of: dict[str, str]) -> Reco
 def record_pages(
     backend: Backend, release: str, kind: RecordKind, since: float = 0, *, has_bridge: bool
 ) -> Iterator[list[RecordToRead]]:
+    """Yields pages of the records of one kind that other releases wrote."""
     return _one_ahead(lambda after: backend.call(records_page, release, kind, after, since, has_bridge))
 
 
 def plan_pages(backend: Backend, bridge: Bridge) -> Iterator[list[RecordToRead]]:
-    """For a bridge of a tool's arguments."""
+    """Yields pages of the unsent plans that a bridge of a tool's arguments is for."""
     return _one_ahead(lambda after: backend.call(plans_page, bridge.source, bridge.tool or "", after))
 
 
 def _one_ahead(fetch: Callable[[str], RecordPage]) -> Iterator[list[RecordToRead]]:
-    """The next page is fetched while the caller works on this one."""
+    """Yields pages, and fetches the next while the caller works on this one."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as pool:
@@ -139,15 +149,9 @@ def _one_ahead(fetch: Callable[[str], RecordPage]) -> Iterator[list[RecordToRead
             page = coming.result() if coming else None
 
 
-if TYPE_CHECKING:
-    from backstay.evidence.rehearsal.readers import ReaderProcess
-
-
-StateFolders = Mapping[str, Path | None]
-"""By check, where this machine has the state outside Backstay. None is the operator's word that there is none."""
-
-
 class RehearsalNeeds(Record, frozen=True):
+    """Which of a release's code has to run before it can be judged."""
+
     release: str
     readers: list[RecordKind]
     """The kinds of record that another release wrote, and that this one has a reader for."""
@@ -170,7 +174,7 @@ def rehearsal_needs(context: Context, release: str) -> RehearsalNeeds:
         ]
         is_first = all(row.id == target.id or row.stage == Stage.CANDIDATE for row in releases.every(tx))
         return RehearsalNeeds(
-            target.id, readers, bridges.bridges_in_use(tx, target.id), has_outside_checks(target.spec), is_first
+            target.id, readers, rehearsals.bridges_in_use(tx, target.id), has_outside_checks(target.spec), is_first
         )
 
 
@@ -185,14 +189,15 @@ def bridge_files(context: Context, bridge: str) -> dict[str, bytes]:
     """The code of a bridge that is in use, by path."""
     with context.read() as tx:
         found = find_bridge(tx, bridge)
-        files = bridges.bridge_files(tx, found.id)
+        files = rehearsals.bridge_files(tx, found.id)
     if damage := found.damage(files):
         raise damage
     return files
 
 
 def find_bridge(tx: Transaction, bridge_id: str) -> Bridge:
-    for bridge in bridges.bridges_in_use(tx):
+    """Returns a bridge that is in use, or raises `InvalidInput`."""
+    for bridge in rehearsals.bridges_in_use(tx):
         if bridge.id == bridge_id:
             return bridge
     raise InvalidInput(f"{tx.agent} has no bridge {bridge_id}", hint="`backstay bridge list` shows them.")
@@ -210,7 +215,7 @@ def record_readings(context: Context, release: str, readings: list[Reading]) -> 
             raise InvalidInput(f"the record that a bridge made for run {reading.run} is no good: {problem}")
     with context.write() as tx:
         # A bridge may have been removed, or a run erased, since its page was read.
-        usable = {None, *(bridge.id for bridge in bridges.bridges_in_use(tx, target.id))}
+        usable = {None, *(bridge.id for bridge in rehearsals.bridges_in_use(tx, target.id))}
         present = rehearsals.still_there(tx, readings)
         kept = [
             reading
@@ -233,7 +238,7 @@ def record_rehearsal(context: Context, release: str, read_until: float, checks: 
 
 
 class Rehearser:
-    """One rehearsal of one release."""
+    """Runs one rehearsal of one release. Its child process starts only if there is code to run."""
 
     def __init__(
         self, backend: Backend, release: str, root: Path | None = None, states: StateFolders | None = None
@@ -254,6 +259,7 @@ class Rehearser:
 
     @cached_property
     def process(self) -> "ReaderProcess":
+        """The child process that runs the release's code."""
         from backstay.evidence.rehearsal.readers import ReaderProcess
 
         return self._exits.enter_context(
@@ -266,6 +272,7 @@ class Rehearser:
         return self._read_until > 0
 
     def run(self) -> None:
+        """Runs the release's checks, readers and bridges, and records what they found."""
         needs = self.needs
         if not (needs.readers or needs.bridges or needs.outside or self._states):
             return
@@ -286,11 +293,12 @@ class Rehearser:
             self.read_records()
 
     def read_records(self) -> None:
+        """Runs the readers and bridges on the records that they have not read, and records how far they got."""
         self._read()
         self._backend.call(record_rehearsal, self.needs.release, self._read_until, None)
 
     def _pages(self) -> Iterator[tuple[list[RecordToRead], list[Bridge]]]:
-        """What is left to read, each page with the bridges that are for it."""
+        """Yields what is left to read, each page with the bridges that are for it."""
         backend, needs = self._backend, self.needs
         for bridge in needs.bridges:
             if bridge.tool:
@@ -323,6 +331,8 @@ class Rehearser:
 
 
 class Rehearsal(Record, frozen=True):
+    """The result of `backstay rehearse`."""
+
     release: str
     passed: bool
     checks: list[Check]
@@ -330,7 +340,7 @@ class Rehearsal(Record, frozen=True):
 
 
 def rehearse(backend: Backend, release: str, root: Path | None = None, states: StateFolders | None = None) -> Rehearsal:
-    """Runs on the caller's side, and records the result as evidence."""
+    """Tries a release on real records and recorded calls, with nothing sent, and records the result as evidence."""
     from backstay.evidence.rehearsal.calls import check_calls
 
     with Rehearser(backend, release, root, states) as rehearser:
@@ -372,7 +382,7 @@ def conclude_rehearsal(context: Context, release: str, calls: list[Check], has_r
 
 
 def rehearse_forward(backend: Backend, release_id: str, states: StateFolders | None = None) -> None:
-    """On the operator's side, before a promotion. It starts no process unless the release has code to rehearse."""
+    """Rehearses a release before its promotion. It starts no process unless the release has code to rehearse."""
     with Rehearser(backend, release_id, states=states) as rehearser:
         rehearser.run()
         rehearser.catch_up()

@@ -1,4 +1,4 @@
-"""Whether a release can read the saved state and queued work that it would take over. This runs none of its code."""
+"""Finds whether a release can read the saved state and queued work that it would get. It runs none of its code."""
 
 import time
 from collections import Counter
@@ -26,9 +26,15 @@ Fate = Literal["read", "drained", "finished", "parked"]
 """Whether the release will be handed the record, and if not, why."""
 
 _EXAMPLES = 3
+COMPATIBILITY_GATE = "compatibility"
+FRESH_SECONDS = 900
+"""State outside Backstay changes unseen, so a check of it counts only this long."""
+_CheckStatus = Literal["passed", "failed", "warning"]
 
 
 class ExampleRecord(Record, frozen=True):
+    """One record that a release does not simply read, and why."""
+
     kind: RecordKind
     run: str
     writer: str
@@ -53,7 +59,10 @@ class _Look(NamedTuple):
 
 
 class Survey:
-    """It can look again at some runs, so that only the latest writes need looking at under the lock."""
+    """The records that a release does not simply read.
+
+    It can look again at some runs, so that only the latest writes need looking at under the lock.
+    """
 
     def __init__(self, catalog: Catalog, target: Release, mode: InFlight, *, audit: bool = False) -> None:
         """An active target is handed only the work of the releases that it supersedes. An `audit` covers all."""
@@ -66,19 +75,20 @@ class Survey:
         self._looked: _Look | None = None
 
     def look_ahead(self, context: Context) -> "Survey":
-        """The long look, taken without the lock, which leaves little for `refresh` to do."""
+        """Looks at every record without the lock, which leaves little for `refresh` to do."""
         began = settled_time(context)
         with context.read() as tx:
             self._looked = _Look(began, _circumstances(tx))
             return self.look(tx)
 
     def refresh(self, tx: Transaction) -> "Survey":
-        """Looks again, and only at what was written since the long look if nothing else has changed."""
+        """Looks again, and only at what was written since `look_ahead` if nothing else has changed."""
         if self._looked and self._looked.circumstances == _circumstances(tx):
             return self.look(tx, rehearsals.touched_since(tx, self._looked.began))
         return self.look(tx)
 
     def look(self, tx: Transaction, runs: Collection[str] | None = None) -> "Survey":
+        """Looks at the records of these runs, or of all."""
         stages = {row.id: row.stage for row in releases.live(tx)}
         self._only_superseded = stages.pop(self.target.id, None) == Stage.ACTIVE and not self._audit
         self._superseded = set(stages)
@@ -144,11 +154,12 @@ class Survey:
         return "drained" if superseded and self._mode == "drain" and status != RunStatus.REPLAN_REQUIRED else "read"
 
     def groups(self) -> list[RecordGroup]:
+        """Returns what it found, counted by verdict and fate."""
         counts = Counter(entry[:2] for found in self._found.values() for entry in found.values())
         return [RecordGroup(*key, count, self._examples.get(key, [])) for key, count in sorted(counts.items())]
 
     def could_drain(self) -> bool:
-        """Whether a run that stands in the way is one that its present release would still finish."""
+        """Returns whether a run that stands in the way is one that its present release would still finish."""
         return any(
             fate == "read" and status not in ("FINISHED", "REPLAN_REQUIRED")
             for found in self._found.values()
@@ -156,7 +167,7 @@ class Survey:
         )
 
     def runs(self, verdicts: Collection[Readability], *, finished: bool | None = None) -> set[str]:
-        """Those with such a record that the release would be handed: all, or only the finished or the unfinished."""
+        """Returns the runs with such a record that the release would be handed: all, the finished or the unfinished."""
         return {
             run
             for found in self._found.values()
@@ -166,7 +177,7 @@ class Survey:
 
 
 def settled_time(context: Context) -> float:
-    """Every record with an earlier time has been committed, and every committed record has an earlier time."""
+    """Returns a time that is later than that of every committed record, and earlier than that of any other."""
     with context.write() as tx:
         # SQLite's clock counts milliseconds, and a record of this same one would count as unread.
         time.sleep(0.002)
@@ -174,7 +185,7 @@ def settled_time(context: Context) -> float:
 
 
 def _circumstances(tx: Transaction) -> object:
-    """A change in these can change the verdict on a record that nobody has touched."""
+    """Returns what can change the verdict on a record that nobody has touched."""
     return (
         [(row.id, row.stage) for row in releases.live(tx)],
         rehearsals.bridges_in_use(tx),
@@ -183,13 +194,13 @@ def _circumstances(tx: Transaction) -> object:
 
 
 def audit(tx: Transaction, catalog: Catalog, target: Release) -> Survey:
-    """All that the release would be handed. If it is already active, the other live ones keep their work."""
+    """Surveys all that the release would be handed. If it is already active, the other live ones keep their work."""
     is_active = find_release(tx, target.id).stage == Stage.ACTIVE
     return Survey(catalog, target, "drain" if is_active else "replan", audit=True).look(tx)
 
 
 def writers_to_check(tx: Transaction, catalog: Catalog, declared: FormatCheck, kind: str) -> dict[str, bool]:
-    """The releases whose records need looking at, and for each whether its versions alone won't do."""
+    """Returns the releases whose records need looking at, each with whether their bodies are needed too."""
     return {
         writer.id: declared.needs_body(written)
         for writer in _ever_live(tx, catalog)
@@ -202,22 +213,17 @@ def _ever_live(tx: Transaction, catalog: Catalog) -> Iterator[Release]:
 
 
 def has_outside_checks(spec: Spec) -> bool:
+    """Returns whether a release has checks of state that lives outside Backstay."""
     return bool(spec.contract.checks or spec.runtime.check)
 
 
-COMPATIBILITY_GATE = "compatibility"
-FRESH_SECONDS = 900
-"""State outside Backstay changes unseen, so a check of it counts only this long."""
-
-_CheckStatus = Literal["passed", "failed", "warning"]
-
-
 def survey_forward(catalog: Catalog, release: Release) -> Survey:
-    """A canary is held to what the release will need once it is active."""
+    """Returns an empty survey for a promotion. A canary is held to what the release will need once it is active."""
     return Survey(catalog, release, release.spec.contract.in_flight)
 
 
 def check_forward(tx: Transaction, catalog: Catalog, survey: Survey) -> list[Check]:
+    """Returns the verdict of a promotion's compatibility gate."""
     release, groups = survey.target, survey.refresh(tx).groups()
     # Busy workers always save something after the rehearsal. Those records are read when their runs are entered.
     rehearsed = rehearsals.rehearsed(tx, release.id)
@@ -263,7 +269,7 @@ def _active(tx: Transaction, catalog: Catalog) -> Release | None:
 
 
 def future_gaps(writer: Release, reader: Release) -> Iterator[str]:
-    """What the writer may yet store that the reader's contract rules out."""
+    """Yields what the writer may yet store that the reader's contract rules out."""
     for kind in KINDS:
         writes, reads = format_of(writer.spec, kind), format_of(reader.spec, kind)
         declared, record = FormatCheck(reader.id, reads), f"a {NOUNS[kind]} that {reader.id} can't read"
@@ -280,7 +286,7 @@ def future_gaps(writer: Release, reader: Release) -> Iterator[str]:
 
 
 def rehearsal_checks(tx: Transaction, target: Release) -> list[Check]:
-    """What the release's own code said in its latest rehearsal."""
+    """Returns what the release's own code said in its latest rehearsal."""
     rehearsed = rehearsals.rehearsed(tx, target.id)
     if rehearsed and tx.now - rehearsed.checked_at < FRESH_SECONDS:
         return rehearsed.checks
@@ -298,7 +304,7 @@ def record_checks(
     unread: _CheckStatus,
     unreadable: _CheckStatus = "failed",
 ) -> list[Check]:
-    """A line for each group, with real records. `ways` are the ways through, besides a bridge."""
+    """Returns a check for each group of records, with examples. `ways` are the fixes to offer, besides a bridge."""
     checks = []
     for group in groups:
         if group.fate == "parked" or (group.fate != "read" and group.verdict != "unreadable"):
