@@ -1,6 +1,8 @@
 """Tools of every kind, called from both kinds of caller, and the values that pass through them."""
 
 import asyncio
+import importlib
+import inspect
 import json
 import time
 
@@ -258,3 +260,12 @@ def test_a_models_text_stays_text_in_the_terminal(project):
         assert not {"\x1b", "\x9b", "\u202e"} & set(printed)
         assert "\nfake line" not in printed
     assert json.loads(printed.splitlines()[-2])["payload"]["args"] == {"text": text}
+
+
+def test_a_call_that_is_refused_for_reloaded_code_is_not_left_unknown(project, provider):
+    project.ship()
+    agent = project.connect()
+    with agent.run("a") as run:
+        importlib.reload(inspect.getmodule(agent.worker.attester.loader.tool(run.release.spec, "launch").reconciler))
+        assert "was reloaded" in failure(run, "launch", cases("a")).reason
+    assert (project.outcomes(), provider.requests) == (["NOT_SENT"], [])

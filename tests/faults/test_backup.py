@@ -351,3 +351,20 @@ def test_a_damaged_or_interrupted_backup_leaves_nothing_behind(project, backup, 
 def test_no_token_allows_a_backup(project, backup):
     project.describe()
     assert "database's URL" in project.cli("backup", backup, status=2).output
+
+
+@ONE_STORE
+def test_a_worker_watches_the_files_of_the_release_that_has_the_id_now(project, provider, backup):
+    project.ship("One.")
+    project.cli("backup", backup)
+    assert project.ship("With no data file.") == "r2"
+    agent = project.connect()
+    launch(agent, "before", "a")
+
+    copy_into_place(project, backup)
+    project.cli(*RECONCILED)
+    project.write("config.json", "1")
+    assert project.ship("With one.", files=["config.json"]) == "r2"
+    with agent.run("after") as run:
+        project.write("config.json", "2")
+        assert "config.json was edited" in failure(run, "launch", cases("b")).reason

@@ -29,7 +29,7 @@ from backstay.core.calls import (
     short_digest,
     within_run,
 )
-from backstay.core.errors import BackstayError, Failed, InvalidInput, NotSent, StoreUnavailable, Unclear
+from backstay.core.errors import BackstayError, Failed, InvalidInput, NotSent, Refused, StoreUnavailable, Unclear
 from backstay.core.keys import context_fields, key_of, read_context, render_key
 from backstay.core.offline import ClearedOffline
 from backstay.core.outcomes import Action, ActionStatus
@@ -362,7 +362,10 @@ class _Attempt:
         runner: Sender | LoadedTool
         watched: Callable[..., Any] | None
         if self._tool.python is not None:
-            loaded = self._worker.attester.loader.tool(spec, call.tool)
+            try:
+                loaded = self._worker.attester.loader.tool(spec, call.tool)
+            except Refused as refusal:  # Its module was reloaded after the worker had checked it.
+                return Ending(error=NotSent(f"{refusal.message}; restart the worker"))
             runner, watched = sender or loaded, loaded.function
         elif sender:
             runner, watched = sender, sender.wraps

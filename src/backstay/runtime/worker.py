@@ -215,7 +215,8 @@ class Worker:
 
     def _watch(self, release_id: str) -> DriftWatch | None:
         """Code is held as it was loaded, and prompts come from the release. Any other file is read from disk."""
-        if release_id not in self._watches:
+        watches = self._watches
+        if release_id not in watches:
             spec, root = self.served(release_id).release.spec, self.attester.root
             data = self.attester.data_files(spec)
             watch = None
@@ -223,8 +224,8 @@ class Worker:
                 files = LiveFiles(root, data, spec.runtime.watch, list(digests_of(spec)))
                 advice = f"in {root} on {self.name}; put that back, or release it and restart the worker"
                 watch = DriftWatch(self.backend, release_id, FILES + self.id, files, advice)
-            self._watches.setdefault(release_id, watch)
-        return self._watches[release_id]
+            watches.setdefault(release_id, watch)
+        return watches[release_id]
 
     def _record_drift(self, releases: Sequence[str]) -> Sequence[str]:
         """Before a write is cleared, so that an edit made just before it counts."""
@@ -267,7 +268,8 @@ class Worker:
             self.last_known.learn(self._latest.rules, asked_at)
             self._attested = attestation
             if era_of(self._latest.epoch) != era:
-                self._releases, self._loaded, self.cannot_serve = {}, {}, ()
+                # The store was restored, so an id may now name another release.
+                self._releases, self._loaded, self._watches, self.cannot_serve = {}, {}, {}, ()
 
     def _next_renewal(self) -> float:
         return time.monotonic() + min(self.lease / 3, self.last_known.longest_silence)
