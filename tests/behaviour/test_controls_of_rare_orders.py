@@ -15,7 +15,7 @@ CONTROLS = {
     ),
     "a late request doesn't use the approval that it asked for": (
         regressions.test_a_late_copy_of_a_request_does_not_use_the_approval_that_it_asked_for,
-        ("engine.fencing:_already_answered", "awaiting_approval(row.id)", "None"),
+        ("engine.fencing:_already_answered", "_awaiting_approval(row.id)", "None"),
     ),
     "the token of a replaced intent is remembered": (
         regressions.test_a_late_copy_of_an_approved_request_does_not_use_the_next_approval,
@@ -27,7 +27,7 @@ CONTROLS = {
     ),
     "a call that was recorded late keeps its place before its rewording": (
         regressions.test_a_call_that_was_recorded_after_its_rewording_is_still_held_behind_it,
-        ("engine.fencing:_sent_after", "asked_later | ", ""),
+        ("engine.call_history:_sent_after", "asked_later | ", ""),
     ),
     "an attempt numbers its steps after those of its history": (
         regressions.test_the_history_of_one_attempt_does_not_vouch_for_the_calls_of_the_next,

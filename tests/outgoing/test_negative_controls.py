@@ -38,7 +38,7 @@ CONTROLS = {
     ),
     "a mutation is no lookup": (
         lambda api: clients.test_a_lookup_by_post_is_no_change(api, clients.SESSION.post),
-        ("engine.outgoing.http:is_lookup", ' and _GRAPHQL_QUERY.match(_field(body, "query"))', ""),
+        ("engine.outgoing.http:_is_lookup", ' and _GRAPHQL_QUERY.match(_field(body, "query"))', ""),
     ),
     "an error result after a refused change is no success": (
         clients.test_an_error_result_is_no_success_if_one_change_was_accepted_and_another_refused,

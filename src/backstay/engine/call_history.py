@@ -1,4 +1,8 @@
-"""Reads what the store holds that bears on a call: equal calls, and what its budgets have left."""
+"""Reads what the store holds that bears on a call: its earlier attempts, equal calls, and what its budgets have left.
+
+A call's identity follows from its tool's schema, which says what is a decimal, a UUID, a time or a default. So Backstay
+0.2, or a release with another schema, may have recorded an equal call under another identity.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,19 +12,63 @@ from msgspec.structs import replace
 from backstay.core.budgets import Meter, Overrun
 from backstay.core.calls import UNSETTLED, Call, Identity, IntentRow, Outcome, fingerprint_of
 from backstay.core.errors import InvalidInput
+from backstay.core.fence import History
 from backstay.core.keys import key_of
 from backstay.core.release import Tool
+from backstay.core.runs import RunRow
 from backstay.core.schemas import digest_of, shape_of
 from backstay.core.snapshot import Snapshot
 from backstay.engine.catalog import Catalog
 from backstay.engine.settlement import expire_if_overdue
-from backstay.store import agents, budgets, events, intents
+from backstay.store import agents, budgets, events, intents, runs
 from backstay.store.budgets import Exhaustion
 from backstay.store.transaction import Transaction
 
 
+def history_of(tx: Transaction, catalog: Catalog, call: Call) -> History:
+    """Returns the intents that the fence weighs a call against. An attempt that is overdue becomes unknown first."""
+    run = run_of(tx, call)
+    if call.slot is None:
+        return History(run, _same_read(tx, call))
+    same = expire_if_overdue(tx, intents.by_request(tx, call.run, call.turn, call.slot))
+    owner = _fingerprint_owner(tx, catalog, call)
+    if any(row and row.tool != call.tool for row in (same, owner)):
+        raise InvalidInput("the call's request key belongs to another tool")
+    unconfirmed = intents.among(tx, call.unconfirmed_effects)
+    later = _sent_after(tx, same, unconfirmed) if same and unconfirmed else ()
+    return History(run, same, owner, unconfirmed, tx.now, later)
+
+
+def run_of(tx: Transaction, call: Call) -> RunRow:
+    """Returns the call's run, or raises `InvalidInput` if the call misstates its release or its tenant."""
+    run = runs.get(tx, call.run)
+    if run is None or (run.holder == call.holder and (run.release, run.tenant) != (call.release, call.tenant)):
+        raise InvalidInput(f"the call does not belong to run {call.run}")
+    return run
+
+
+def _sent_after(tx: Transaction, first: IntentRow, others: list[IntentRow]) -> set[str]:
+    """Returns the ids of those of the other intents that followed the first."""
+    # A request that arrived late is recorded after those that followed it, but a worker's ids keep their order.
+    asked_later = {each.id for each in others if each.worker == first.worker and each.id > first.id}
+    return asked_later | events.cleared_after(tx, first.id, [each.id for each in others])
+
+
+def _same_read(tx: Transaction, call: Call) -> IntentRow | None:
+    """Returns the plan or the approval that a read takes up. A read has no request key to find it by."""
+    if call.intent:
+        plan = intents.get(tx, call.intent)
+        is_its_own = plan and (plan.run, plan.tool) == (call.run, call.tool) and not plan.is_write
+        return plan if plan and is_its_own and (not plan.attempts or plan.token == call.token) else None
+    asked = [row for row in runs.approvals(tx, call.run, call.turn, call.tool, call.digest) if not row.is_write]
+    # An approval allows one answer, so it is spent unless its read failed.
+    if asked and (asked[0].token == call.token or asked[0].outcome not in (Outcome.SENDING, Outcome.SUCCEEDED)):
+        return asked[0]
+    return None
+
+
 def other_identities(catalog: Catalog, call: Call) -> list[Identity]:
-    """Returns what other releases would have recorded a write as, unless that is its own identity or its spelling."""
+    """Returns the identities that other releases would have given a write, beyond those that the call carries."""
     versions = catalog.tool_versions.get((call.release, call.tool))
     if not versions or call.slot is None or call.problem:
         return []
@@ -45,8 +93,8 @@ def _identity_under(tool: Tool, call: Call) -> Identity | None:
     return None
 
 
-def holder_of(tx: Transaction, catalog: Catalog, call: Call) -> IntentRow | None:
-    """Returns the intent that holds a write, with the call's own digest if their arguments are equal."""
+def _fingerprint_owner(tx: Transaction, catalog: Catalog, call: Call) -> IntentRow | None:
+    """Returns the intent that has a write's fingerprint, with the call's own digest if their arguments are equal."""
 
     def by_hold(fingerprint: str) -> IntentRow | None:
         return expire_if_overdue(tx, intents.by_hold(tx, fingerprint))
@@ -60,21 +108,19 @@ def holder_of(tx: Transaction, catalog: Catalog, call: Call) -> IntentRow | None
         tool = catalog.release(tx, row.release).spec.tools.get(call.tool)
         return _identity_under(tool, call) if tool else None
 
-    holder, given, others = by_hold(call.fingerprint), call.as_given, other_identities(catalog, call)
-    if given and not stands(holder) and stands(row := by_hold(given.fingerprint)):
-        holder = row
+    owner, given, others = by_hold(call.fingerprint), call.as_given, other_identities(catalog, call)
+    if given and not stands(owner) and stands(row := by_hold(given.fingerprint)):
+        owner = row
     for other in others:
         # Under a third schema, the same fingerprint may stand for other values.
-        if not stands(holder) and (row := by_hold(other.fingerprint)) and stands(row):
+        if not stands(owner) and (row := by_hold(other.fingerprint)) and stands(row):
             recorded = as_recorded_by(row)
-            holder = row if recorded and recorded.fingerprint == other.fingerprint else holder
+            owner = row if recorded and recorded.fingerprint == other.fingerprint else owner
     # The caller's word is enough for a replay or a hold, but not for a resend under an approval of other arguments.
-    if holder is None or (holder.run == call.run and holder.outcome in UNSETTLED):
-        return holder
-    equals = (given, as_recorded_by(holder) if others else None)
-    return (
-        replace(holder, digest=call.digest) if any(each and each.digest == holder.digest for each in equals) else holder
-    )
+    if owner is None or (owner.run == call.run and owner.outcome in UNSETTLED):
+        return owner
+    equals = (given, as_recorded_by(owner) if others else None)
+    return replace(owner, digest=call.digest) if any(each and each.digest == owner.digest for each in equals) else owner
 
 
 def overruns(tx: Transaction, snapshot: Snapshot, call: Call) -> Iterator[Overrun]:

@@ -15,6 +15,8 @@ _RELEASES_COMPARED = 50
 
 
 class Catalog:
+    """Caches what one process has read of an agent."""
+
     def __init__(self) -> None:
         self.cached: Snapshot | None = None
         """It may be out of date, so only a swap that checks its epoch may rely on it."""
@@ -25,14 +27,14 @@ class Catalog:
         self._era = 0
 
     def release(self, tx: Transaction, name: str) -> Release:
-        """A release by id or digest, unchecked: a damaged one must not stop a halt, a rollback or a listing."""
+        """Returns a release by id or digest, unchecked, since damage must not stop a halt, a rollback or a listing."""
         if (release := self._releases.get(name)) is None:
             row = find_release(tx, name)
             release = self._releases[row.id] = releases.load(tx, row)
         return release
 
     def damage(self, tx: Transaction, name: str) -> Damaged | None:
-        """The error to raise if a release doesn't match its digest."""
+        """Returns the error to raise if a release doesn't match its digest."""
         release = self.release(tx, name)
         if release.id not in self._intact and spec_damage(release):
             # Read afresh, since it may have been mended after it was cached.
@@ -43,13 +45,13 @@ class Catalog:
         return None
 
     def verified(self, tx: Transaction, name: str) -> Release:
-        """A release that is to be served, run or copied. Raises `Damaged` if it doesn't match its digest."""
+        """Returns a release that is to be served, run or copied. Raises `Damaged` if it doesn't match its digest."""
         if damage := self.damage(tx, name):
             raise damage
         return self.release(tx, name)
 
     def snapshot(self, tx: Transaction) -> Snapshot:
-        """Don't call it after raising the epoch: the transaction may yet be undone."""
+        """Returns the rules in force. Don't call it after raising the epoch: the transaction may yet be undone."""
         agent = agents.get(tx)
         cached = self.cached
         if cached and cached.epoch == agent.epoch:
@@ -92,14 +94,14 @@ def _versions_of(name: str, tool: Tool, specs: list[Spec]) -> list[Tool]:
 
 
 def check_intact(tx: Transaction, catalog: Catalog, *names: str, policy: bool = False) -> list[Check]:
-    """A failed check for each of these releases, and for the policy in force, that doesn't match its digest."""
+    """Returns a failed check for each of these releases, and for the policy, that doesn't match its digest."""
     found = [catalog.damage(tx, name) for name in names]
     found += [_policy_in_force(tx, agents.get(tx).policy)[1]] if policy else []
     return [Check("digest", "failed", damage.message, damage.hint) for damage in found if damage]
 
 
 def _policy_in_force(tx: Transaction, policy_id: str) -> tuple[Policy, Damaged | None]:
-    """The default policy stands in for a damaged one, so that an operator's commands still work."""
+    """Returns the policy and its damage. The default stands in for a damaged one, so that commands still work."""
     try:
         if policy := agents.policy(tx, policy_id):
             if policy.budgets and not all(meter.id for meter in meters_of(policy, budgets.meter_ids(tx))):
@@ -111,6 +113,7 @@ def _policy_in_force(tx: Transaction, policy_id: str) -> tuple[Policy, Damaged |
 
 
 def find_release(tx: Transaction, name: str) -> ReleaseRow:
+    """Returns a release's row by id or digest, or raises `InvalidInput`."""
     row = releases.find(tx, storable(name))
     if row is None:
         raise InvalidInput(f"{tx.agent} has no release {name}", hint="`backstay release list` shows them.")

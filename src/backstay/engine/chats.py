@@ -1,4 +1,7 @@
-"""Operations that the framework adapters and the MCP gateway need for a chat, beyond those of any run."""
+"""Operations that the framework adapters and the MCP gateway need, beyond those of any run.
+
+An MCP client that restarts has a new session, and so a new run. Only the ledger can tell its retry from a new call.
+"""
 
 from itertools import count
 
@@ -13,6 +16,9 @@ from backstay.engine.routing import redeliveries_of
 from backstay.store import agents, intents, runs, workers
 from backstay.store.cas_statements import KEEP_MARK, UNDELIVERED_SECONDS
 from backstay.store.transaction import Transaction
+
+SESSION_PREFIX = "mcp-session-"
+"""The id of the run of each session of the MCP gateway starts with this."""
 
 
 @operation(Role.AGENT)
@@ -65,10 +71,9 @@ def kept_mark(context: Context, run: str) -> KeptCheckpoint | None:
         return runs.chat_checkpoint(tx, run)
 
 
-SESSION_PREFIX = "mcp-session-"
-
-
 class Standing(Record, frozen=True):
+    """The state of the agent that the MCP gateway goes by."""
+
     epoch: int
     enforcing: bool
     active: str | None
@@ -79,6 +84,8 @@ class Standing(Record, frozen=True):
 
 
 class Undelivered(Record, frozen=True):
+    """What earlier equal calls have left open."""
+
     success: Effect | None = None
     """An equal call that succeeded, with no client to hear of it."""
     approval_run: str | None = None
@@ -139,6 +146,7 @@ def find_undelivered(
 
 
 def _is_left(tx: Transaction, intent: IntentRow) -> bool:
+    """Says whether the intent's run has no live caller."""
     run = runs.get(tx, intent.run or "")
     return run is not None and (run.holder is None or (workers.lease_end(tx, run.worker) or 0) <= tx.now)
 

@@ -27,7 +27,7 @@ SENDING: ContextVar[Sending | None] = ContextVar("backstay_sending", default=Non
 
 
 def current() -> Effect:
-    """The effect that this tool is carrying out, with its `id` and its `idempotency_key`."""
+    """Returns the effect that this tool is carrying out, with its `id` and its `idempotency_key`."""
     sending = SENDING.get()
     if sending is None:
         raise InvalidInput(

@@ -12,23 +12,24 @@ from backstay.store.transaction import Transaction
 
 FILES = "files@"
 EXEC = "exec@"
-"""With a worker's id after it, each is a source of drift."""
+"""Followed by a worker's id, each is the source of drift that the worker sees in its own files."""
 
 
 def capture_command(source: str) -> str:
-    """The command that makes a candidate of what has drifted."""
+    """Returns the command that makes a candidate of what has drifted."""
     return (
         "backstay drift capture --reason TEXT" if source.startswith(EXEC) else "backstay release create --reason TEXT"
     )
 
 
 def abandoned(tx: Transaction) -> list[Drift]:
-    """A worker that comes back reports its drift again before it writes."""
+    """Returns the drift in the files of workers whose leases have ended."""
     own = (drift for drift in agents.drift(tx) if drift.source.startswith((FILES, EXEC)))
     return [drift for drift in own if (workers.lease_end(tx, drift.source.partition("@")[2]) or 0) <= tx.now]
 
 
 def end_abandoned(tx: Transaction) -> None:
+    """Ends the drift of workers that are gone. A worker that comes back reports its drift again before it writes."""
     for drift in abandoned(tx):
         epoch = agents.raise_epoch(tx)
         agents.set_drift(tx, drift.release, drift.source, None)

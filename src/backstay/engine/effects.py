@@ -1,4 +1,4 @@
-"""Reading an intent's row and events back as the effect or the result that callers see."""
+"""Reads an intent's row and events back as the effect or the result that callers see."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +14,7 @@ from backstay.store.transaction import Transaction
 
 
 def find_intent(tx: Transaction, intent_id: str) -> IntentRow:
+    """Returns an intent's row, or raises `InvalidInput`."""
     row = intents.get(tx, storable(intent_id))
     if row is None:
         raise InvalidInput(f"{tx.agent} has no intent {intent_id}", hint="`backstay effects` lists them.")
@@ -21,11 +22,13 @@ def find_intent(tx: Transaction, intent_id: str) -> IntentRow:
 
 
 def effects_of(tx: Transaction, catalog: Catalog, rows: Sequence[IntentRow]) -> list[Effect]:
+    """Returns the effect of each row, with its arguments and its receipt from its events."""
     chains = events.of_subjects(tx, (row.id for row in rows))
     return [_effect(tx, catalog, row, chains.get(row.id, [])) for row in rows]
 
 
 def effect_of(tx: Transaction, catalog: Catalog, row: IntentRow) -> Effect:
+    """Returns the effect of one row."""
     return effects_of(tx, catalog, [row])[0]
 
 
@@ -76,7 +79,7 @@ def _code(row: IntentRow, chain: list[Event]) -> RefusalCode | None:
 
 
 def result_of(effect: Effect) -> Result:
-    """The answer to a call that turns out to be this effect."""
+    """Returns the answer to a call that turns out to be this effect."""
     if effect.outcome == Outcome.SUCCEEDED:
         return Result(effect.outcome, effect.id, effect.receipt, replayed=True)
     if effect.outcome == Outcome.UNKNOWN:
@@ -90,9 +93,11 @@ def result_of(effect: Effect) -> Result:
 
 
 def unknown_reason(intent_id: str, cause: str | None) -> str:
+    """Tells a caller why an effect is unknown, and how to settle it."""
     return f"it may have been applied ({cause or 'no answer came'}); {how_to_settle(intent_id)}"
 
 
 def approval_reason(intent_id: str, why: str | None = None) -> str:
+    """Tells a caller that a call awaits approval, and how to give it."""
     because = f" ({why})" if why else ""
     return f"it needs approval{because}: `backstay approve {intent_id}` or `backstay reject {intent_id}`"

@@ -1,4 +1,4 @@
-"""The workspace, browser profile, network policy and state path that this process really has.
+"""Finds the workspace, browser profile, network policy and state path that this process really has.
 
 Nothing here reads the manifest: a value comes from the code that opens the thing, or from a running browser.
 """
@@ -51,6 +51,7 @@ def attest(
 
 
 def checked_sources(given: Mapping[str, Source]) -> dict[str, Source]:
+    """Validates the parts of an environment, and resolves those that are paths."""
     for part, source in given.items():
         if part not in Environment.__struct_fields__:
             raise InvalidInput(f"environment has no {part}; it has {', '.join(Environment.__struct_fields__)}")
@@ -61,12 +62,12 @@ def checked_sources(given: Mapping[str, Source]) -> dict[str, Source]:
 
 
 def revision() -> int:
-    """Rises whenever something is attested."""
+    """Returns a number that rises whenever something is attested."""
     return _revision
 
 
 def observe(given: Mapping[str, Source], wanted_profiles: Sequence[str]) -> Environment:
-    """As of now. What `attest` said outranks `given`, and a running browser outranks both."""
+    """Returns the environment now. What `attest` said outranks `given`, and a running browser outranks both."""
     held = {part: _read(part, source) for part, source in {**given, **_sources}.items()}
     running = [path.as_posix() for path in (*_mock_profile, *(_running_profiles() if wanted_profiles else ()))]
     if running:
@@ -94,18 +95,18 @@ def _read(part: str, source: Source) -> str | None:
 
 
 def _real(path: str) -> Path:
-    """Links are followed, since `profiles/current` is just what goes stale."""
+    """Resolves a path. Links are followed, since a link such as `profiles/current` is just what goes stale."""
     return Path(path).expanduser().resolve()
 
 
 def saw_profile(profile: Path | None) -> None:
-    """The mock browser's counterpart of a running browser."""
+    """Notes the profile of the mock browser, which then counts as a running browser's."""
     if profile:
         _mock_profile[:] = [profile]
 
 
 def profile_in(arguments: Sequence[str], folder: Path = Path()) -> Path | None:
-    """The profile on a Chromium or Firefox command line."""
+    """Returns the profile on a Chromium or Firefox command line."""
     flags = {name.lstrip("-"): value for name, _, value in (argument.partition("=") for argument in arguments)}
     named = flags.get("user-data-dir")
     if not named and arguments and "firefox" in arguments[0]:
@@ -117,7 +118,7 @@ def profile_in(arguments: Sequence[str], folder: Path = Path()) -> Path | None:
 
 
 def _running_profiles() -> Iterator[Path]:
-    """Of the browsers below this process. Only Linux shows them."""
+    """Yields the profiles of the browsers that descend from this process. Only Linux shows them."""
     for process in _descendants(Path("/proc/self")):
         with suppress(OSError):
             arguments = _BETWEEN_ARGUMENTS.split(os.fsdecode((process / "cmdline").read_bytes()))

@@ -1,4 +1,8 @@
-"""Decides whether a call may be sent, and records that before anything is sent."""
+"""Decides whether a call may be sent, and records that before anything is sent.
+
+`clear` first assumes that the call is new, and records it with one swap. If that fails, `clear_in` decides it again
+under the agent's lock, with what the store really holds. Both ask `core/fence.py` for the verdict.
+"""
 
 import time
 from typing import Any
@@ -20,14 +24,14 @@ from backstay.core.calls import (
 )
 from backstay.core.errors import InvalidInput
 from backstay.core.fence import NO_HISTORY, Admit, Await, History, Refuse, Repeat, decide, recheck
-from backstay.core.runs import RunRow, RunStatus
+from backstay.core.runs import RunStatus
 from backstay.core.schemas import digest_of, is_digest_of
 from backstay.core.snapshot import Snapshot
 from backstay.core.values import to_text
-from backstay.engine.call_history import holder_of, note_overruns, other_identities, overruns
+from backstay.engine.call_history import history_of, note_overruns, other_identities, overruns, run_of
 from backstay.engine.effects import approval_reason, effect_of, effects_of, find_intent, result_of
 from backstay.engine.operations import Context, Io, Role, hot_operation, operation
-from backstay.engine.settlement import expire_if_overdue, withdraw
+from backstay.engine.settlement import withdraw
 from backstay.store import budgets, events, intents, runs
 from backstay.store.cas_statements import (
     ADMIT,
@@ -49,125 +53,104 @@ _EVENT_KINDS = {
     Outcome.BLOCKED: "refused",
     Outcome.STALE: "refused",
 }
-
-
-def admitted(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempotency_key: str) -> FenceAnswer:
-    if admission.outcome == Outcome.SENDING:
-        return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
-    if admission.outcome == Outcome.AUTHORIZED:
-        return Planned(call.token, PlannedAt(call.release, snapshot.epoch), head)
-    return awaiting_approval(call.token, why_approval(admission))
-
-
-def awaiting_approval(intent_id: str, why: str | None = None) -> Result:
-    """Returns the answer to a call that was put to an approver."""
-    reason = approval_reason(intent_id, why)
-    return Result(Outcome.AWAITING_APPROVAL, intent_id, reason=reason, code=RefusalCode.NEEDS_APPROVAL)
-
-
-def why_approval(admission: Admit) -> str | None:
-    """Returns the budget for which a call awaits approval, in words, if that is why it does."""
-    return str(admission.overruns[0]) if admission.overruns and admission.outcome == Outcome.AWAITING_APPROVAL else None
-
-
-def authority(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
-    facts = {
-        "outcome": verdict.outcome,
-        "run": call.run,
-        "tool": call.tool,
-        "release": call.release,
-        "policy": snapshot.policy_id,
-        "epoch": snapshot.epoch,
-        "worker": call.worker,
-    }
-    if isinstance(verdict, Admit):
-        if verdict.approver:
-            facts["approver"] = verdict.approver
-        if verdict.follows:
-            facts["follows"] = verdict.follows.id
-        if verdict.observed:
-            facts["observed"] = True
-    else:
-        facts |= grounds(verdict)
-    return facts
-
-
-def grounds(refusal: Refuse) -> dict[str, Any]:
-    """Returns the facts that say why a call was refused."""
-    return {"code": refusal.code} | ({"held_by": [effect.id for effect in refusal.held_by]} if refusal.held_by else {})
-
-
-def payload_of(call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
-    """Return the payload of a call's first event."""
-    payload: dict[str, Any] = {"args": call.args if call.redacted is None else call.redacted}
-    if call.key is not None:
-        payload["key"] = call.key
-    if call.context is not None:
-        payload["context"] = call.context
-    if call.redacted is not None:
-        payload["redacted"] = True
-    if isinstance(verdict, Refuse):
-        return payload | {"reason": verdict.reason}
-    if verdict.rules.defaults:
-        payload["defaults"] = verdict.rules.defaults
-    if verdict.observed:
-        payload["observed"] = verdict.observed
-    if verdict.overruns and (reason := why_approval(verdict)):
-        payload["reason"] = reason
-    return payload
-
-
-def new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
-    """The parameters of `ADMIT`. A refusal is recorded too, but takes no request key."""
-    payload, columns = payload_of(call, verdict), columns_of(snapshot, call)
-    if isinstance(verdict, Admit):
-        columns["timeout"] = verdict.rules.timeout
-    else:
-        columns |= {"slot": None, "is_write": 0, "timeout": 0.0}
-    if verdict.outcome != Outcome.SENDING:
-        columns |= {"outcome": verdict.outcome.value, "hold": None, "attempts": 0}
-    kind, facts = _EVENT_KINDS[verdict.outcome], to_text(authority(snapshot, call, verdict))
-    columns |= events.new_event(context.agent, context.actor, call.token, "", kind, facts, to_text(payload))
-    return columns
-
-
-def columns_of(snapshot: Snapshot, call: Call) -> dict[str, Any]:
-    """Of the call's intent once it is cleared."""
-    return {
-        "run": call.run,
-        "holder": call.holder,
-        "worker": call.worker,
-        "tenant": call.tenant,
-        "turn": call.turn,
-        "slot": call.slot,
-        "hold": call.fingerprint if call.slot else None,
-        "digest": call.digest,
-        "keyed": int(call.key is not None),
-        "is_write": int(call.slot is not None),
-        "tool": call.tool,
-        "release": call.release,
-        "policy": snapshot.policy_id,
-        "epoch": snapshot.epoch,
-        "outcome": "SENDING",
-        "checkpoint": call.checkpoint,
-        "attempts": 1,
-    }
-
-
 _OVERTAKEN = Result(
     Outcome.BLOCKED,
     None,
     reason="the store's answer to this call was lost, and a later attempt has overtaken it; make the call again",
     code=RefusalCode.STORE_UNAVAILABLE,
 )
+NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left something open")
+"""The answer to a call that is `only_if_new`, and may not be new. Nothing is recorded."""
 
 
-def clear_under_lock(context: Context, call: Call) -> FenceAnswer:
+@hot_operation
+async def clear(context: Context, io: Io, call: Call) -> FenceAnswer:
+    """Decide whether a call may be sent, and record it."""
+    snapshot = context.catalog.cached
+    # A swap can't weigh the call against earlier effects.
+    if snapshot and not (call.unconfirmed_effects or call.asked or other_identities(context.catalog, call)):
+        by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
+        if answer := await by_swap(context, io, snapshot, call):
+            return answer
+    return await io.blocking(_clear_with_history, context, call)
+
+
+async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> FenceAnswer | None:
+    """Records a call that the cached rules admit, if it is new. Returns None if it needs a closer look."""
+    verdict = decide(snapshot, call, NO_HISTORY)
+    if not isinstance(verdict, Admit) or verdict.outcome == Outcome.AWAITING_APPROVAL:
+        return None
+    params = _new_intent(context, snapshot, call, verdict)
+    statement = ADMIT_IF_NEW if call.only_if_new else ADMIT
+    if call.as_given and call.only_if_new:
+        return None
+    if call.as_given:
+        statement, params["other_hold"] = ADMIT_UNLESS_HELD, call.as_given.fingerprint
+    if verdict.rules.meters:
+        if not (bill := verdict.rules.bill(call)).is_complete:
+            return None
+        statement = ADMIT_AND_SPEND if statement is ADMIT else CHECK_ADMIT_AND_SPEND
+        params |= bill.columns() | {"other_hold": params.get("other_hold"), "only_if_new": int(call.only_if_new)}
+    if not await io.commit(context.store, (statement, params)):
+        return None
+    return _answer_to(snapshot, call, verdict, params["hash"], call.token)
+
+
+async def _clear_plan_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Cleared | None:
+    """Clears the untouched plan of a write, if the same call made anew would be cleared."""
+    if not (call.intent and call.head and call.slot) or call.as_given:
+        return None
+    verdict = decide(snapshot, replace(call, intent=None), NO_HISTORY)
+    if not isinstance(verdict, Admit) or verdict.outcome != Outcome.SENDING or verdict.observed:
+        return None
+    facts = to_text(_facts_of(snapshot, call, verdict))
+    params = events.new_event(context.agent, context.actor, call.intent, call.head, "cleared", facts, None)
+    params |= _columns_of(snapshot, call) | {"previous": call.head, "token": call.token}
+    statement = CLEAR_PLAN
+    if verdict.rules.meters:
+        if not (bill := verdict.rules.bill(call)).is_complete:
+            return None
+        statement = CLEAR_PLAN_AND_SPEND
+        params |= bill.columns()
+    match await io.commit(context.store, (statement, params)):
+        case [created_at]:
+            return Cleared(
+                call.intent, params["hash"], snapshot.policy_id, call.intent, created_at, verdict.rules.retries
+            )
+    return None
+
+
+def _clear_with_history(context: Context, call: Call) -> FenceAnswer:
+    """Decides a call that no swap has cleared."""
+    if call.only_if_new:
+        with context.read() as tx:
+            # A request that was repeated on its way must get the answer that it got before.
+            if intents.get(tx, call.token) is None:
+                return NOT_NEW
+    return _replay(context, call) or _clear_under_lock(context, call)
+
+
+def _replay(context: Context, call: Call) -> Result | None:
+    """Returns the success that the call repeats. It only reads, so a long run's retry keeps nobody waiting."""
+    snapshot = context.catalog.cached
+    if snapshot is None or call.slot is None or call.intent:
+        return None
+    with context.read() as tx:
+        same = intents.by_request(tx, call.run, call.turn, call.slot)
+        owner = intents.by_hold(tx, call.fingerprint) if call.key is not None and same is None else None
+        earlier = same or owner
+        if earlier is None or (earlier.outcome, earlier.tool) != (Outcome.SUCCEEDED, call.tool):
+            return None
+        verdict = decide(snapshot, call, History(run_of(tx, call), same, owner))
+        return result_of(effect_of(tx, context.catalog, earlier)) if isinstance(verdict, Repeat) else None
+
+
+def _clear_under_lock(context: Context, call: Call) -> FenceAnswer:
     """Decides a call in a transaction of its own."""
-    is_as_spelt = call.problem or call.digest == digest_of(call.args)
+    is_unconverted = call.problem or call.digest == digest_of(call.args)
     with context.write() as tx:
         # An approval binds the digest, so it must be that of the arguments which the approver is shown.
-        if not is_as_spelt:
+        if not is_unconverted:
             tool = context.catalog.release(tx, call.release).spec.tools.get(call.tool)
             if not (tool and is_digest_of(call.digest, call.args, tool.schema)):
                 raise InvalidInput("the call's digest is not that of its arguments")
@@ -177,7 +160,7 @@ def clear_under_lock(context: Context, call: Call) -> FenceAnswer:
 def clear_in(context: Context, tx: Transaction, call: Call) -> FenceAnswer:
     """Decides a call, and records the verdict."""
     snapshot = context.catalog.snapshot(tx)
-    history = _history(context, tx, call)
+    history = history_of(tx, context.catalog, call)
     if answer := _already_answered(context, tx, snapshot, call, history):
         return answer
     verdict = decide(snapshot, call, replace(history, overruns=list(overruns(tx, snapshot, call))))
@@ -198,46 +181,6 @@ def clear_in(context: Context, tx: Transaction, call: Call) -> FenceAnswer:
             return _admit(context, tx, snapshot, call, history, admission)
 
 
-def run_of(tx: Transaction, call: Call) -> RunRow:
-    run = runs.get(tx, call.run)
-    if run is None or (run.holder == call.holder and (run.release, run.tenant) != (call.release, call.tenant)):
-        raise InvalidInput(f"the call does not belong to run {call.run}")
-    return run
-
-
-def _history(context: Context, tx: Transaction, call: Call) -> History:
-    run = run_of(tx, call)
-    if call.slot is None:
-        return History(run, _same_read(tx, call))
-    same = expire_if_overdue(tx, intents.by_request(tx, call.run, call.turn, call.slot))
-    holder = holder_of(tx, context.catalog, call)
-    if any(row and row.tool != call.tool for row in (same, holder)):
-        raise InvalidInput("the call's request key belongs to another tool")
-    unconfirmed = intents.among(tx, call.unconfirmed_effects)
-    later = _sent_after(tx, same, unconfirmed) if same and unconfirmed else ()
-    return History(run, same, holder, unconfirmed, tx.now, later)
-
-
-def _sent_after(tx: Transaction, first: IntentRow, others: list[IntentRow]) -> set[str]:
-    """Returns the ids of those of the other intents that followed the first."""
-    # A request that arrived late is recorded after those that followed it, but a worker's ids keep their order.
-    asked_later = {each.id for each in others if each.worker == first.worker and each.id > first.id}
-    return asked_later | events.cleared_after(tx, first.id, [each.id for each in others])
-
-
-def _same_read(tx: Transaction, call: Call) -> IntentRow | None:
-    """Returns the plan or the approval that a read takes up. A read has no request key to find it by."""
-    if call.intent:
-        plan = intents.get(tx, call.intent)
-        is_its_own = plan and (plan.run, plan.tool) == (call.run, call.tool) and not plan.is_write
-        return plan if plan and is_its_own and (not plan.attempts or plan.token == call.token) else None
-    asked = [row for row in runs.approvals(tx, call.run, call.turn, call.tool, call.digest) if not row.is_write]
-    # An approval allows one answer, so it is spent unless its read failed.
-    if asked and (asked[0].token == call.token or asked[0].outcome not in (Outcome.SENDING, Outcome.SUCCEEDED)):
-        return asked[0]
-    return None
-
-
 def _already_answered(
     context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History
 ) -> FenceAnswer | None:
@@ -256,7 +199,7 @@ def _already_answered(
         return _cleared(row, row.policy, retries)
     if row.outcome == Outcome.AUTHORIZED:
         # Unless it made a plan, this request asked for the approval that has since been given.
-        return row.as_planned() if call.plan_only else awaiting_approval(row.id)
+        return row.as_planned() if call.plan_only else _awaiting_approval(row.id)
     if row.outcome in UNSETTLED and call.token in row.under_way:
         return Unsettled(effect_of(tx, context.catalog, row), call.token, tx.now)
     if row.outcome == Outcome.SENDING:
@@ -268,6 +211,7 @@ def _already_answered(
 
 
 def _repeat(context: Context, tx: Transaction, history: History, intent: IntentRow) -> FenceAnswer:
+    """Answers a call that is an earlier intent."""
     if intent.outcome == Outcome.AUTHORIZED:
         return intent.as_planned()
     plan = history.same_request
@@ -279,6 +223,7 @@ def _repeat(context: Context, tx: Transaction, history: History, intent: IntentR
 def _refuse(
     context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History, refusal: Refuse
 ) -> Result:
+    """Records a refusal, on the call's plan if it has one."""
     stale = refusal.outcome == Outcome.STALE
     if stale and history.run and history.run.status == RunStatus.RUNNING:
         runs.update(tx, call.run, status=RunStatus.REPLAN_REQUIRED)
@@ -288,11 +233,11 @@ def _refuse(
         intent_id, payload = plan.id, to_text({"reason": refusal.reason})
         is_final = stale or (refusal.code == RefusalCode.BUDGET and plan.approval is None)
         outcome = refusal.outcome if is_final else None
-        intents.advance(tx, plan, "refused", outcome, facts=grounds(refusal), payload=payload)
+        intents.advance(tx, plan, "refused", outcome, facts=_facts_of_refusal(refusal), payload=payload)
     else:
         intent_id = call.token
         tool = context.catalog.release(tx, call.release).spec.tools.get(call.tool)
-        params = new_intent(context, snapshot, call, refusal)
+        params = _new_intent(context, snapshot, call, refusal)
         intents.insert(tx, params | {"is_write": tool is None or tool.effect == "write"})
     held_by = effects_of(tx, context.catalog, refusal.held_by)
     return Result(refusal.outcome, intent_id, reason=refusal.reason, held_by=held_by, code=refusal.code)
@@ -301,6 +246,7 @@ def _refuse(
 def _admit(
     context: Context, tx: Transaction, snapshot: Snapshot, call: Call, history: History, admission: Admit
 ) -> FenceAnswer:
+    """Records a new intent, which takes the request key from any earlier attempt that came to nothing."""
     if history.same_request:
         intents.update(tx, history.same_request.id, slot=None)
         _remember_token(tx, history.same_request)
@@ -319,16 +265,16 @@ def _admit(
         bill = admission.rules.bill(call)
         budgets.spend(tx, ((charge, tx.now) for charge in bill.charges))
         extra |= bill.columns() | {"first_sent_at": tx.now}
-    params = new_intent(context, snapshot, call, admission)
+    params = _new_intent(context, snapshot, call, admission)
     intents.insert(tx, params, **extra)
-    return admitted(snapshot, call, admission, params["hash"], extra.get("idempotency_key", call.token))
+    return _answer_to(snapshot, call, admission, params["hash"], extra.get("idempotency_key", call.token))
 
 
 def _put_to_approval(tx: Transaction, snapshot: Snapshot, call: Call, admission: Admit, plan: IntentRow) -> Result:
     """Asks for approval of a plan whose budget has filled up since it was made."""
-    facts, payload = authority(snapshot, call, admission), to_text({"reason": why_approval(admission)})
+    facts, payload = _facts_of(snapshot, call, admission), to_text({"reason": _why_approval(admission)})
     intents.advance(tx, plan, "approval_wanted", admission.outcome, facts=facts, payload=payload, approval="wanted")
-    return awaiting_approval(plan.id, why_approval(admission))
+    return _awaiting_approval(plan.id, _why_approval(admission))
 
 
 def _resume(
@@ -349,7 +295,7 @@ def _resume(
         intent,
         "cleared",
         Outcome.SENDING,
-        facts=authority(snapshot, call, admission),
+        facts=_facts_of(snapshot, call, admission),
         payload=to_text({"observed": admission.observed}) if admission.observed else None,
         hold=call.fingerprint if call.slot else None,
         idempotency_key=idempotency_key,
@@ -372,74 +318,119 @@ def _remember_token(tx: Transaction, intent: IntentRow) -> None:
         runs.note_repeated_entry(tx, intent.token)
 
 
-def _cleared(row: IntentRow, policy: str, retries: int) -> Cleared:
-    return Cleared(row.id, row.head, policy, row.idempotency_key, row.created_at, retries, row.attempts > 1)
-
-
 def _take_over_key(tx: Transaction, history: History) -> None:
     # A business key stays with its last effect even if that failed, so that the next can learn from it.
     if history.fingerprint_owner:
         intents.update(tx, history.fingerprint_owner.id, hold=None)
 
 
-NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left something open")
-"""For a call that is `only_if_new`. Nothing is recorded."""
+def _cleared(row: IntentRow, policy: str, retries: int) -> Cleared:
+    return Cleared(row.id, row.head, policy, row.idempotency_key, row.created_at, retries, row.attempts > 1)
 
 
-@hot_operation
-async def clear(context: Context, io: Io, call: Call) -> FenceAnswer:
-    """Decide whether a call may be sent, and record it."""
-    snapshot = context.catalog.cached
-    # A swap can't weigh the call against earlier effects.
-    if snapshot and not (call.unconfirmed_effects or call.asked or other_identities(context.catalog, call)):
-        by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
-        if clearance := await by_swap(context, io, snapshot, call):
-            return clearance
-    return await io.blocking(_clear_with_history, context, call)
+def _answer_to(snapshot: Snapshot, call: Call, admission: Admit, head: str, idempotency_key: str) -> FenceAnswer:
+    """Returns what the caller of a newly admitted call is told."""
+    if admission.outcome == Outcome.SENDING:
+        return Cleared(call.token, head, snapshot.policy_id, idempotency_key, time.time(), admission.rules.retries)
+    if admission.outcome == Outcome.AUTHORIZED:
+        return Planned(call.token, PlannedAt(call.release, snapshot.epoch), head)
+    return _awaiting_approval(call.token, _why_approval(admission))
 
 
-async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> FenceAnswer | None:
-    verdict = decide(snapshot, call, NO_HISTORY)
-    if not isinstance(verdict, Admit) or verdict.outcome == Outcome.AWAITING_APPROVAL:
-        return None
-    params = new_intent(context, snapshot, call, verdict)
-    statement = ADMIT_IF_NEW if call.only_if_new else ADMIT
-    if call.as_given and call.only_if_new:
-        return None
-    if call.as_given:
-        statement, params["other_hold"] = ADMIT_UNLESS_HELD, call.as_given.fingerprint
-    if verdict.rules.meters:
-        if not (bill := verdict.rules.bill(call)).is_complete:
-            return None
-        statement = ADMIT_AND_SPEND if statement is ADMIT else CHECK_ADMIT_AND_SPEND
-        params |= bill.columns() | {"other_hold": params.get("other_hold"), "only_if_new": int(call.only_if_new)}
-    if not await io.commit(context.store, (statement, params)):
-        return None
-    return admitted(snapshot, call, verdict, params["hash"], call.token)
+def _awaiting_approval(intent_id: str, why: str | None = None) -> Result:
+    """Returns the answer to a call that was put to an approver."""
+    reason = approval_reason(intent_id, why)
+    return Result(Outcome.AWAITING_APPROVAL, intent_id, reason=reason, code=RefusalCode.NEEDS_APPROVAL)
 
 
-async def _clear_plan_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Cleared | None:
-    """A plan of a write that nothing has happened to is cleared if the same call, made anew, would be."""
-    if not (call.intent and call.head and call.slot) or call.as_given:
-        return None
-    verdict = decide(snapshot, replace(call, intent=None), NO_HISTORY)
-    if not isinstance(verdict, Admit) or verdict.outcome != Outcome.SENDING or verdict.observed:
-        return None
-    facts = to_text(authority(snapshot, call, verdict))
-    params = events.new_event(context.agent, context.actor, call.intent, call.head, "cleared", facts, None)
-    params |= columns_of(snapshot, call) | {"previous": call.head, "token": call.token}
-    statement = CLEAR_PLAN
-    if verdict.rules.meters:
-        if not (bill := verdict.rules.bill(call)).is_complete:
-            return None
-        statement = CLEAR_PLAN_AND_SPEND
-        params |= bill.columns()
-    match await io.commit(context.store, (statement, params)):
-        case [created_at]:
-            return Cleared(
-                call.intent, params["hash"], snapshot.policy_id, call.intent, created_at, verdict.rules.retries
-            )
-    return None
+def _why_approval(admission: Admit) -> str | None:
+    """Returns the budget for which a call awaits approval, in words, if that is why it does."""
+    return str(admission.overruns[0]) if admission.overruns and admission.outcome == Outcome.AWAITING_APPROVAL else None
+
+
+def _new_intent(context: Context, snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    """Returns the parameters of `ADMIT`. A refusal is recorded too, but takes no request key."""
+    payload, columns = payload_of(call, verdict), _columns_of(snapshot, call)
+    if isinstance(verdict, Admit):
+        columns["timeout"] = verdict.rules.timeout
+    else:
+        columns |= {"slot": None, "is_write": 0, "timeout": 0.0}
+    if verdict.outcome != Outcome.SENDING:
+        columns |= {"outcome": verdict.outcome.value, "hold": None, "attempts": 0}
+    kind, facts = _EVENT_KINDS[verdict.outcome], to_text(_facts_of(snapshot, call, verdict))
+    columns |= events.new_event(context.agent, context.actor, call.token, "", kind, facts, to_text(payload))
+    return columns
+
+
+def _columns_of(snapshot: Snapshot, call: Call) -> dict[str, Any]:
+    """Returns the columns of the call's intent once it is cleared."""
+    return {
+        "run": call.run,
+        "holder": call.holder,
+        "worker": call.worker,
+        "tenant": call.tenant,
+        "turn": call.turn,
+        "slot": call.slot,
+        "hold": call.fingerprint if call.slot else None,
+        "digest": call.digest,
+        "keyed": int(call.key is not None),
+        "is_write": int(call.slot is not None),
+        "tool": call.tool,
+        "release": call.release,
+        "policy": snapshot.policy_id,
+        "epoch": snapshot.epoch,
+        "outcome": "SENDING",
+        "checkpoint": call.checkpoint,
+        "attempts": 1,
+    }
+
+
+def _facts_of(snapshot: Snapshot, call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    """Returns the facts of a call's event: who made the call, and under which release and policy."""
+    facts = {
+        "outcome": verdict.outcome,
+        "run": call.run,
+        "tool": call.tool,
+        "release": call.release,
+        "policy": snapshot.policy_id,
+        "epoch": snapshot.epoch,
+        "worker": call.worker,
+    }
+    if isinstance(verdict, Admit):
+        if verdict.approver:
+            facts["approver"] = verdict.approver
+        if verdict.follows:
+            facts["follows"] = verdict.follows.id
+        if verdict.observed:
+            facts["observed"] = True
+    else:
+        facts |= _facts_of_refusal(verdict)
+    return facts
+
+
+def _facts_of_refusal(refusal: Refuse) -> dict[str, Any]:
+    """Returns the facts that say why a call was refused."""
+    return {"code": refusal.code} | ({"held_by": [effect.id for effect in refusal.held_by]} if refusal.held_by else {})
+
+
+def payload_of(call: Call, verdict: Admit | Refuse) -> dict[str, Any]:
+    """Returns the payload of a call's first event."""
+    payload: dict[str, Any] = {"args": call.args if call.redacted is None else call.redacted}
+    if call.key is not None:
+        payload["key"] = call.key
+    if call.context is not None:
+        payload["context"] = call.context
+    if call.redacted is not None:
+        payload["redacted"] = True
+    if isinstance(verdict, Refuse):
+        return payload | {"reason": verdict.reason}
+    if verdict.rules.defaults:
+        payload["defaults"] = verdict.rules.defaults
+    if verdict.observed:
+        payload["observed"] = verdict.observed
+    if verdict.overruns and (reason := _why_approval(verdict)):
+        payload["reason"] = reason
+    return payload
 
 
 @operation(Role.VIEWER)
@@ -457,30 +448,6 @@ def recheck_call(context: Context, intent_id: str) -> Result | None:
         intent = find_intent(tx, intent_id)
         refusal = recheck(context.catalog.snapshot(tx), intent, runs.get(tx, intent.run or ""))
     return Result(refusal.outcome, intent_id, reason=refusal.reason, code=refusal.code) if refusal else None
-
-
-def _clear_with_history(context: Context, call: Call) -> FenceAnswer:
-    if call.only_if_new:
-        with context.read() as tx:
-            # A request that was repeated on its way must get the clearance that it got before.
-            if intents.get(tx, call.token) is None:
-                return NOT_NEW
-    return _replay(context, call) or clear_under_lock(context, call)
-
-
-def _replay(context: Context, call: Call) -> Result | None:
-    """The success that the call repeats. Finding it writes nothing, so a long run's retry keeps nobody waiting."""
-    snapshot = context.catalog.cached
-    if snapshot is None or call.slot is None or call.intent:
-        return None
-    with context.read() as tx:
-        same = intents.by_request(tx, call.run, call.turn, call.slot)
-        holder = intents.by_hold(tx, call.fingerprint) if call.key is not None and same is None else None
-        earlier = same or holder
-        if earlier is None or (earlier.outcome, earlier.tool) != (Outcome.SUCCEEDED, call.tool):
-            return None
-        verdict = decide(snapshot, call, History(run_of(tx, call), same, holder))
-        return result_of(effect_of(tx, context.catalog, earlier)) if isinstance(verdict, Repeat) else None
 
 
 @operation(Role.AGENT)

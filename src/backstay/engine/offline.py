@@ -61,7 +61,7 @@ def _check(context: Context, tx: Transaction, record: OfflineRecord) -> None:
 
 
 def _add_runs(tx: Transaction, snapshot: Snapshot, batch: OfflineBatch, known: dict[str, RunRow]) -> None:
-    """Add the runs that are new to the store. Each is unfinished until a turn of it is known to have ended well."""
+    """Adds the runs that are new to the store. Each is unfinished until a turn of it is known to have ended well."""
     rows: dict[str, dict[str, Any]] = {}
     for record in batch.records:
         if record.run in known:
@@ -95,7 +95,7 @@ def _update_run(tx: Transaction, record: OfflineRecord, run: RunRow) -> None:
 
 
 def _may_finish(tx: Transaction, run: RunRow) -> bool:
-    """Return whether the run has nothing that a retry would have to see, which an offline turn never saw."""
+    """Says whether the run has nothing that a retry would have to see, since an offline turn never saw it."""
     is_idle = run.holder is None and run.status in _MAY_FINISH
     return is_idle and not intents.earlier(tx, run.id, run.turn) and not intents.open_ones(tx, run.id)
 

@@ -1,4 +1,4 @@
-"""Asking a release's reader about a record, and refusing a run whose record it can't read."""
+"""Asks a release's reader about a stored record, and refuses a run whose record it can't read."""
 
 import inspect
 from collections.abc import Callable
@@ -15,6 +15,7 @@ _LONGEST_REASON = 600
 
 
 def answer_of(function: Callable[[Any], Any], value: Any) -> Any:
+    """Calls a user's function, `def` or `async def`, and waits for its answer."""
     answer = function(value)
     if not inspect.iscoroutine(answer):
         return answer
@@ -27,11 +28,12 @@ def answer_of(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def raised(error: BaseException) -> str:
+    """Describes an error in few enough words to store."""
     return storable(describe_error(error))[:_LONGEST_REASON]
 
 
 def rejection(reader: Callable[[Any], Any], body: str, release: str) -> str | None:
-    """Why the reader won't have the record. It is given a copy of its own."""
+    """Returns why the reader rejects the record, if it does. The reader is given a copy of its own."""
     try:
         if answer_of(reader, decode(body)) is False and body != "false":
             return f"the reader of {release} returned False"
@@ -41,6 +43,7 @@ def rejection(reader: Callable[[Any], Any], body: str, release: str) -> str | No
 
 
 def unreadable(record: StoredRecord, release: str, problem: str) -> Refused:
+    """Returns the refusal of a run whose record the release can't read, with the ways out."""
     run = quote(record.run)
     ways = [
         f"Convert it: `backstay bridge add MODULE:FUNCTION --{record.kind} --from {record.writer} --to {release}`, "

@@ -1,4 +1,4 @@
-"""Settling an unknown effect by asking the provider, through the code that made the effect."""
+"""Settles an unknown effect by asking the provider, through the code that made the effect."""
 
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -23,12 +23,16 @@ if TYPE_CHECKING:
 
 
 class Finding(Record, frozen=True):
+    """What a reconciler said about an effect."""
+
     answer: Literal["found", "absent", "cannot_tell"]
     receipt: Any = None
     detail: str | None = None
 
 
 class Reconciled(Record, frozen=True):
+    """Where an effect stands after its reconciler was asked."""
+
     id: str
     tool: str
     outcome: Outcome
@@ -38,6 +42,7 @@ class Reconciled(Record, frozen=True):
 
 
 def finding_from(secrets: Secrets, answer: Any, error: BaseException | None) -> Finding:
+    """Turns what a reconciler returned or raised into a finding, with secrets redacted."""
     if error is not None:
         return Finding("cannot_tell", detail=f"the reconciler raised {secrets.describe(error)}")
     if isinstance(answer, Found):
@@ -48,7 +53,7 @@ def finding_from(secrets: Secrets, answer: Any, error: BaseException | None) -> 
 
 
 def cannot_ask(spec: Spec, effect: Effect) -> Finding | None:
-    """Why the tool's own reconciler can't settle it."""
+    """Returns a finding that says why the tool's own reconciler can't be asked, or None if it can."""
     if effect.compensates:
         return Finding("cannot_tell", detail=f"{effect.tool} has no reconcile_compensation in {effect.release}")
     if not spec.tools[effect.tool].reconcile:
@@ -59,7 +64,7 @@ def cannot_ask(spec: Spec, effect: Effect) -> Finding | None:
 
 
 def ask_child(process: "ReleaseProcess", spec: Spec, effect: Effect, undoes: Effect | None = None) -> Finding:
-    """A compensation's reconciler is given the effect that it `undoes`, as its compensator was."""
+    """Runs the reconciler in a child. A compensation's reconciler is given the effect that it `undoes`."""
     try:
         # The first call also starts the process and imports the release's code.
         timeout = spec.timeout_of(effect.tool) + 30
@@ -108,13 +113,16 @@ def record_finding(context: Context, asked: Unsettled, finding: Finding) -> Reco
 
 
 def _has_redacted_arguments(tx: Transaction, intent: IntentRow) -> bool:
-    """A search by such arguments misses an effect that was applied, which would then be sent again."""
+    """Says whether the ledger hid an argument. A search by those misses an effect that was applied."""
     chain = events.of_subjects(tx, [intent.id]).get(intent.id, [])
     return any(event.payload and event.payload.get("redacted") for event in chain)
 
 
 def cannot_land_after(tx: Transaction, intent: IntentRow) -> float | None:
-    """One tool timeout after each attempt returned, or its worker's lease ended. None while neither has."""
+    """Returns the time after which no attempt can still reach the provider, or None while one is running.
+
+    That is one tool timeout after each attempt returned, or after its worker's lease ended.
+    """
     last_moves = [] if intent.returned_at is None else [intent.returned_at]
     for worker in intent.under_way.values():
         lease_end = workers.lease_end(tx, worker) or 0.0

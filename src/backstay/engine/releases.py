@@ -1,4 +1,4 @@
-"""Fetching a release, which workers and operators both do."""
+"""Fetches a release and its files, for workers and operators."""
 
 from backstay.core.errors import InvalidInput
 from backstay.core.release import Bundle, Release, file_damage

@@ -32,7 +32,7 @@ def next_turn(tx: Transaction, run: RunRow, entry: RunEntry) -> int:
 
 
 def _refuse_if_pruned(tx: Transaction, run: RunRow, entry: RunEntry, number: int) -> None:
-    """The writes of a pruned turn can't be replayed, so doing it again would send them again."""
+    """Refuses a turn whose records were pruned. Its writes can't be replayed, so they would be sent again."""
     if (pruned := pruning.pruned_turn(tx, run.id)) is None:
         return
     digest = entry.message and entry.message.digest
@@ -121,6 +121,7 @@ def release_to_leave(snapshot: Snapshot, release: LiveRelease, entry: RunEntry) 
 
 
 def _gives_up_runs(release: LiveRelease, entry: RunEntry) -> bool:
+    """Says whether a release's runs should move to another when this worker enters them."""
     return release.stage == Stage.OUTGOING or release.id in entry.cannot_serve
 
 
@@ -158,7 +159,7 @@ def _fails_to_load(tx: Transaction, catalog: Catalog, worker: str) -> list[str]:
 def check_may_join(
     tx: Transaction, snapshot: Snapshot, run: RunRow | None, release: str, worker: str, began: BeganOffline
 ) -> None:
-    """Refuse a turn that would have been displaced, or gone stale, had it entered the run when it began.
+    """Refuses a turn that began offline if it would have been displaced, or gone stale, had the store been up.
 
     `release` is the one that the run would be entered under now. A worker knows the order of its own turns.
     """

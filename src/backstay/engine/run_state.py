@@ -16,16 +16,34 @@ from backstay.store import agents, events, intents, pruning, runs
 from backstay.store.cas_statements import QUEUE_RUN, SAVE_STATE
 from backstay.store.transaction import Transaction
 
-WAITING_SAVE_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 class RecordedCall(Record, frozen=True):
-    """Enough to make an intent's call again."""
+    """What is needed to make an intent's call again."""
 
     row: IntentRow
     answer: Planned | Result
     given: dict[str, Any]
     """Its first event's payload."""
+
+
+class Submission(Record, frozen=True, forbid_unknown_fields=True):
+    """Work that is put in the queue."""
+
+    run: str
+    payload: Any
+    tenant: str | None = None
+    serves: tuple[str, ...] = ()
+    """The releases that the submitter has loaded, if it is a worker."""
+
+
+class Submitted(Record, frozen=True):
+    """A run that was submitted, with the release that it is labelled with."""
+
+    run: str
+    release: str
+    status: RunStatus
 
 
 @hot_operation
@@ -43,11 +61,11 @@ async def save_state(context: Context, io: Io, save: StateSave) -> None:
     while not await io.commit(context.store, (SAVE_STATE, params)):
         if await io.blocking(_is_overtaken, context, save):
             return
-        await io.sleep(WAITING_SAVE_POLL_SECONDS)
+        await io.sleep(_POLL_SECONDS)
 
 
 def _is_overtaken(context: Context, save: StateSave) -> bool:
-    """Whether a later save of the same holder got there first, which is as good. If not, saves were told to wait."""
+    """Says whether a later save by the same caller got there first. If not, saves have been told to wait."""
     with context.read() as tx:
         run = held_run(tx, save.run, save.holder)
         saved = runs.state_header(tx, run.id)
@@ -94,30 +112,17 @@ def score_run(context: Context, run: str, score: float) -> None:
 
 
 def check_score(score: float) -> None:
-    """Refuse a score that is not from 0 to 1."""
+    """Refuses a score that is not from 0 to 1."""
     if not 0 <= score <= 1:
         raise InvalidInput(f"a score is a number from 0 to 1, not {score}")
 
 
 def held_run(tx: Transaction, run_id: str, holder: str) -> RunRow:
+    """Returns a run, or raises `Refused` unless this is still its holder."""
     run = find_run(tx, run_id)
     if run.holder != holder:
         raise Refused(f"run {run_id} was left, or a later holder has taken it over")
     return run
-
-
-class Submission(Record, frozen=True, forbid_unknown_fields=True):
-    run: str
-    payload: Any
-    tenant: str | None = None
-    serves: tuple[str, ...] = ()
-    """The releases that the submitter has loaded, if it is a worker."""
-
-
-class Submitted(Record, frozen=True):
-    run: str
-    release: str
-    status: RunStatus
 
 
 @hot_operation
@@ -141,12 +146,12 @@ async def submit(context: Context, io: Io, work: Submission) -> Submitted:
         if not _mismatch(release, body) and (await io.commit(context.store, (QUEUE_RUN, params))) is True:
             return Submitted(work.run, release.id, RunStatus.QUEUED)
     while not (submitted := await io.blocking(_submit_under_lock, context, work, body)):
-        await io.sleep(WAITING_SAVE_POLL_SECONDS)
+        await io.sleep(_POLL_SECONDS)
     return submitted
 
 
 def _submit_under_lock(context: Context, work: Submission, body: str) -> Submitted | None:
-    """None while a rollback's check has told submissions to wait."""
+    """Submits work that the swap did not. Returns None while a rollback's check has told submissions to wait."""
     with context.write() as tx:
         until = agents.get(tx).saves_wait_until
         if until and until > tx.now:
@@ -173,7 +178,7 @@ def _submit_under_lock(context: Context, work: Submission, body: str) -> Submitt
 
 
 def _release_for(snapshot: Snapshot, work: Submission) -> LiveRelease:
-    """A submitter that runs another live release's code writes that release's format, and must get its label."""
+    """Chooses the work's label. A submitter that has another live release's code writes that release's format."""
     routed = snapshot.route(work.run, work.tenant, Place())
     if routed.id in work.serves:
         return routed
@@ -186,7 +191,7 @@ def _mismatch(release: LiveRelease, body: str) -> str | None:
 
 
 def _take_place_in_queue(tx: Transaction, limit: int) -> None:
-    """`queued_at_most` only counts up, so the runs are really counted once it reaches the limit."""
+    """Refuses work if the queue is full. `queued_at_most` only rises, so at the limit the runs are counted."""
     queued = agents.get(tx).queued_at_most
     if queued >= limit and (queued := runs.count_queued(tx)) >= limit:
         raise Refused(

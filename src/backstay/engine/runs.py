@@ -24,8 +24,19 @@ from backstay.store.cas_statements import LEAVE_RUN, NOTE_NEW_MESSAGE, OPEN_RUN
 from backstay.store.transaction import Transaction
 
 
+class CarriedCall(Record, frozen=True):
+    """A stale plan whose arguments a bridge has converted for the run's new release."""
+
+    intent_id: str
+    tool: str
+    args: dict[str, Any]
+
+
 class RunRecords:
-    """Making one changes nothing, and raises `Refused` if the release's contract rules a record out."""
+    """Checks that a release can read a run's saved state and payload, just before the release is given them.
+
+    Making one changes nothing. It raises `Refused` if the release's contract rules a record out.
+    """
 
     def __init__(self, tx: Transaction, catalog: Catalog, run: RunRow, release: Release) -> None:
         self.release = release
@@ -72,17 +83,11 @@ class RunRecords:
 
 
 def _headers(tx: Transaction, run: RunRow) -> Iterator[tuple[str, str, int, str]]:
-    """Kind, writer, version and stamp."""
+    """Yields the kind, the writer, the version and the stamp of each of a run's records."""
     if state := runs.state_header(tx, run.id):
         yield "state", state.release, state.version, stamp_of(state.release, state.revision, state.saved_at)
     if run.payload_release and run.payload_version is not None:
         yield "queue", run.payload_release, run.payload_version, stamp_of(run.payload_release, 0, run.created_at)
-
-
-class CarriedCall(Record, frozen=True):
-    intent_id: str
-    tool: str
-    args: dict[str, Any]
 
 
 @hot_operation
@@ -98,6 +103,7 @@ async def enter(context: Context, io: Io, entry: RunEntry) -> Entered | Unchecke
 
 
 async def _open_by_swap(context: Context, io: Io, entry: RunEntry) -> Entered | None:
+    """Enters a run with one swap, if it is new or has nothing left open. Otherwise it returns None."""
     snapshot = context.catalog.cached
     if snapshot and snapshot.active and not (entry.is_repeat or entry.began_offline):
         release = snapshot.route(entry.run, entry.tenant, entry.place, entry.cannot_serve)
@@ -115,7 +121,7 @@ async def _open_by_swap(context: Context, io: Io, entry: RunEntry) -> Entered | 
 
 
 def _opening(context: Context, snapshot: Snapshot, release: LiveRelease, entry: RunEntry) -> dict[str, Any]:
-    """The parameters of `OPEN_RUN`. A version that the release writes but can't read is None, and matches nothing."""
+    """Returns the parameters of `OPEN_RUN`. A version that the release can't read is None, and matches nothing."""
     state, queue = release.spec.contract.state, release.spec.contract.queue
     other = release_to_leave(snapshot, release, entry)
     return {
@@ -198,6 +204,7 @@ def _check_may_enter(run: RunRow, entry: RunEntry) -> None:
 def _take_over(
     tx: Transaction, snapshot: Snapshot, run: RunRow, handover: RunRecords, entry: RunEntry, turn: int
 ) -> Entered:
+    """Makes the caller the holder of a run that exists, and closes what the last holder left open."""
     release = handover.release
     state = runs.state_header(tx, run.id)
     payload = handover.complete(tx)
@@ -271,12 +278,14 @@ def _leaving(exit: RunExit) -> dict[str, Any]:
 
 
 def check_names(run: str, tenant: str | None) -> None:
+    """Refuses a run id or a tenant that can't be stored."""
     checked_name(run, "a run id")
     if tenant is not None:
         checked_name(tenant, "a tenant")
 
 
 def find_run(tx: Transaction, run_id: str) -> RunRow:
+    """Returns a run's row, or raises `InvalidInput`."""
     run = runs.get(tx, checked_name(run_id, "a run id"))
     if run is None:
         raise InvalidInput(f"{tx.agent} has no run {run_id}", hint="`backstay runs list` shows them.")
@@ -284,5 +293,6 @@ def find_run(tx: Transaction, run_id: str) -> RunRow:
 
 
 def find_runs(tx: Transaction, ids: list[str]) -> list[RunRow]:
+    """Returns the rows of these runs in the same order, or raises `InvalidInput`."""
     found = {run.id: run for run in runs.among(tx, [checked_name(run_id, "a run id") for run_id in ids])}
     return [found.get(run_id) or find_run(tx, run_id) for run_id in ids]

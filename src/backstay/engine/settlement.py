@@ -1,4 +1,4 @@
-"""Recording how an attempt ended, whether on time, late or never."""
+"""Records how an attempt ended, whether its answer came on time, late or never."""
 
 from typing import Any
 
@@ -44,6 +44,7 @@ def _settle_under_lock(context: Context, report: AttemptReport) -> bool:
 
 
 def record_report(tx: Transaction, intent: IntentRow, report: AttemptReport) -> bool:
+    """Applies a report to its intent, whatever has happened since. Returns False if it is of no such attempt."""
     current = intent.token == report.token
     if not intent.attempts or not (current or intent.attempts > 1):
         return False
@@ -77,6 +78,7 @@ def record_report(tx: Transaction, intent: IntentRow, report: AttemptReport) -> 
 
 
 def _note_overtaken_return(tx: Transaction, intent: IntentRow, token: str) -> None:
+    """Notes that an attempt has returned which a resend had overtaken."""
     others = {other: worker for other, worker in intent.under_way.items() if other not in (token, intent.token)}
     changes: dict[str, Any] = {"overtaken": to_text(others) if others else None}
     if intent.outcome in UNSETTLED:
@@ -86,7 +88,7 @@ def _note_overtaken_return(tx: Transaction, intent: IntentRow, token: str) -> No
 
 
 def record_outcome(tx: Transaction, intent: IntentRow, kind: str, outcome: Outcome, **details: Any) -> IntentRow:
-    """Every path to an outcome ends here, so a compensation that succeeds always marks what it undid."""
+    """Gives an intent its outcome. A compensation that succeeds also marks the effect that it undid."""
     row = intents.advance(tx, intent, kind, outcome, **details)
     if outcome == Outcome.SUCCEEDED and row.compensates:
         undone = intents.get(tx, row.compensates)
@@ -107,12 +109,14 @@ def expire(tx: Transaction, intent: IntentRow, cause: str) -> IntentRow:
 
 
 def expire_overdue(tx: Transaction, intent: IntentRow) -> IntentRow:
+    """Gives up on an attempt that is overdue, and records why."""
     # A compensation's deadline is its sender's lease.
     passed = intent.deadline <= tx.now and not intent.compensates
     return expire(tx, intent, f"no answer within {intent.timeout:g} s" if passed else "its worker's lease ended")
 
 
 def expire_if_overdue(tx: Transaction, intent: IntentRow | None) -> IntentRow | None:
+    """Gives up on an attempt if it is overdue, and returns the intent as it then is."""
     if intent and intent.outcome == Outcome.SENDING and intents.is_overdue(tx, intent.id):
         return expire_overdue(tx, intent)
     return intent

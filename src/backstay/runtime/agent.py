@@ -31,84 +31,10 @@ from backstay.runtime.worker import Worker
 
 MOST_WORKERS = 256
 
+# Calls of `connect` with the same settings share a worker.
 _lock = threading.Lock()
 _workers: dict[Hashable, Worker] = {}
 _users: Counter[Worker] = Counter()
-
-
-def _acquire_worker(settings: Hashable, create: Callable[[], Worker]) -> Worker:
-    """Return the worker for these settings, creating it if it isn't open. Pass it to `release` afterwards."""
-    with _lock:
-        worker = _workers.get(settings)
-        if worker is None or not _is_open(worker):
-            worker = _workers[settings] = _reopened(worker, create) if worker else _added(create)
-        _users[worker] += 1
-        return worker
-
-
-def _release_worker(worker: Worker, users: int) -> None:
-    """Close the worker if these were its last users. One that has yet to tell the store something keeps running."""
-    with _lock:
-        _users[worker] -= users
-        if _users[worker] > 0:
-            return
-        del _users[worker]
-    # Whatever waits for the store is done outside the lock, and nobody can acquire the worker while it closes.
-    if not worker.has_reported_all():
-        return
-    with _lock:
-        if worker in _users:
-            return
-        keys = [settings for settings, other in _workers.items() if other is worker]
-        for settings in keys:
-            del _workers[settings]
-    worker.disconnect()
-    with _lock:
-        for settings in keys:
-            _workers.setdefault(settings, worker)
-
-
-def open_workers() -> list[Worker]:
-    """Return the workers that this process has open."""
-    return [worker for worker in list(_workers.values()) if worker.started]
-
-
-def _is_open(worker: Worker) -> bool:
-    return worker in _users or worker.started
-
-
-def _added(create: Callable[[], Worker]) -> Worker:
-    for settings in [settings for settings, worker in _workers.items() if not _is_open(worker)]:
-        del _workers[settings]
-    if len(_workers) >= MOST_WORKERS:
-        raise InvalidInput(
-            f"this process has {MOST_WORKERS} connections to Backstay open, each with other settings",
-            hint="Give connect() the same arguments each time, or close each connection when you are done with it.",
-        )
-    return create()
-
-
-def _reopened(closed: Worker, create: Callable[[], Worker]) -> Worker:
-    """Start afresh, since the store may have been replaced. In an outage, only the closed worker knows a release."""
-    try:
-        worker = create()
-        worker.backend.call(has_releases)
-    except StoreUnavailable as outage:
-        closed.start(outage)
-        return closed
-    worker.id = closed.id
-    return worker
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
-
-
 LEASE_SECONDS = 30.0
 
 
@@ -142,6 +68,7 @@ class Agent:
         return run_blocking(self._submit(BLOCKING, Submission(run_id, payload, tenant, self.worker.serves)))
 
     async def asubmit(self, run_id: str, payload: Any = None, *, tenant: str | None = None) -> Submitted:
+        """`submit`, for an event loop."""
         return await self._submit(ASYNC, Submission(run_id, payload, tenant, self.worker.serves))
 
     async def _submit(self, io: Io, work: Submission) -> Submitted:
@@ -158,7 +85,7 @@ class Agent:
         await ASYNC.blocking(self.score, run_id, score)
 
     def ready(self) -> bool:
-        """Return whether this process can take a turn now. Answer your load balancer's readiness check with it.
+        """Says whether this process can take a turn now. Answer your load balancer's readiness check with it.
 
         It is false while this code is of no release that takes work: before it is promoted, or after a rollback.
         """
@@ -169,7 +96,7 @@ class Agent:
         return await ASYNC.blocking(self.ready)
 
     def close(self) -> None:
-        """Close this connection. The last one of a worker delivers what the ledger lacks, and ends the lease."""
+        """Closes this connection. The last one of a worker delivers what the ledger lacks, and ends the lease."""
         was_closed, self._is_closed = self._is_closed, True
         _release_worker(self.worker, users=0 if was_closed else 1)
 
@@ -250,14 +177,17 @@ def _manifest_path(given: str | Path | None) -> Path | None:
 
 
 def migrations_done() -> list[str]:
+    """Returns the migrations that `BACKSTAY_MIGRATIONS` says this process has had."""
     return sorted(os.environ.get("BACKSTAY_MIGRATIONS", "").replace(",", " ").split())
 
 
 def worker_name(given: str | None = None) -> str:
+    """Returns the name that was given, or else that in `BACKSTAY_WORKER`, or else the host's."""
     return checked_name(given or os.environ.get("BACKSTAY_WORKER") or socket.gethostname(), "a worker's name")
 
 
 def lease_seconds(given: float | None = None) -> float:
+    """Returns the length of a lease: what was given, or else `BACKSTAY_LEASE`, or else the default."""
     value = os.environ.get("BACKSTAY_LEASE") or LEASE_SECONDS if given is None else given
     try:
         if 0 < float(value) <= MAX_LEASE_SECONDS:
@@ -265,3 +195,76 @@ def lease_seconds(given: float | None = None) -> float:
     except ValueError:
         pass
     raise InvalidInput(f"a lease is a number of seconds above 0 and up to {MAX_LEASE_SECONDS}, not {value!r}")
+
+
+def _acquire_worker(settings: Hashable, create: Callable[[], Worker]) -> Worker:
+    """Returns the worker for these settings, and creates it if it isn't open. `_release_worker` gives it back."""
+    with _lock:
+        worker = _workers.get(settings)
+        if worker is None or not _is_open(worker):
+            worker = _workers[settings] = _reopened(worker, create) if worker else _added(create)
+        _users[worker] += 1
+        return worker
+
+
+def _release_worker(worker: Worker, users: int) -> None:
+    """Closes the worker if these were its last users, unless it has yet to tell the store something."""
+    with _lock:
+        _users[worker] -= users
+        if _users[worker] > 0:
+            return
+        del _users[worker]
+    # Whatever waits for the store is done outside the lock, and nobody can acquire the worker while it closes.
+    if not worker.has_reported_all():
+        return
+    with _lock:
+        if worker in _users:
+            return
+        keys = [settings for settings, other in _workers.items() if other is worker]
+        for settings in keys:
+            del _workers[settings]
+    worker.disconnect()
+    with _lock:
+        for settings in keys:
+            _workers.setdefault(settings, worker)
+
+
+def open_workers() -> list[Worker]:
+    """Returns the workers that this process has open."""
+    return [worker for worker in list(_workers.values()) if worker.started]
+
+
+def _is_open(worker: Worker) -> bool:
+    return worker in _users or worker.started
+
+
+def _added(create: Callable[[], Worker]) -> Worker:
+    for settings in [settings for settings, worker in _workers.items() if not _is_open(worker)]:
+        del _workers[settings]
+    if len(_workers) >= MOST_WORKERS:
+        raise InvalidInput(
+            f"this process has {MOST_WORKERS} connections to Backstay open, each with other settings",
+            hint="Give connect() the same arguments each time, or close each connection when you are done with it.",
+        )
+    return create()
+
+
+def _reopened(closed: Worker, create: Callable[[], Worker]) -> Worker:
+    """Returns a new worker, since the store may have been replaced. In an outage only the closed one knows a release."""
+    try:
+        worker = create()
+        worker.backend.call(has_releases)
+    except StoreUnavailable as outage:
+        closed.start(outage)
+        return closed
+    worker.id = closed.id
+    return worker
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -42,10 +42,11 @@ class ModelBuilders:
         self._builders: dict[Hashable, tuple[ModelBuilder, set[str]]] = {}
 
     def wants(self, key: Hashable) -> bool:
-        """Whether there is room for a builder, and none has this key yet."""
+        """Says whether there is room for a builder, and none has this key yet."""
         return key not in self._builders and len(self._builders) < _MOST_BUILDERS
 
     def add(self, key: Hashable, builder: ModelBuilder) -> None:
+        """Registers a builder under this key."""
         self._builders[key] = (builder, set())
 
     def attestation(self, specs: Iterable[Spec]) -> dict[str, dict[str, str]]:
@@ -74,6 +75,8 @@ def _problem(builder: ModelBuilder, built: set[str], model_id: str, spec: Spec) 
 
 
 class Attester:
+    """Knows which releases' code, environment and models this process has."""
+
     def __init__(
         self, root: Path, stored: Callable[[str], bytes], sources: Mapping[str, Source], migrations: Sequence[str]
     ) -> None:
@@ -89,16 +92,17 @@ class Attester:
 
     @property
     def environment(self) -> Environment:
-        """As of the last renewal of the lease, or the last `backstay.attest`."""
+        """The environment as of the last renewal of the lease, or the last `backstay.attest`."""
         seen, environment = self._observed
         return environment if seen == revision() else self.observe(())
 
     def fits(self, spec: Spec) -> bool:
+        """Says whether this process's environment is one that the release may run in."""
         wanted = spec.environment
         return wanted == _NO_ENVIRONMENT or not environment_differences(self.environment, wanted)
 
     def mismatches(self, release: Release) -> dict[str, str]:
-        """Loads the release. By component, why this process can't serve it."""
+        """Loads the release. Returns why this process can't serve each component, if there are any such."""
         # Loaded first, since a module may attest what it opens as it is imported.
         found, secrets = self.loader.mismatches(release.spec), Secrets(release.spec)
         problems = {component: note(secrets.text(why)) for component, why in found.items()}
@@ -117,13 +121,14 @@ class Attester:
         return {str(locations.file(path)) if locations.is_moved(path) else path: data[path] for path in data}
 
     def observe(self, specs: Iterable[Spec]) -> Environment:
+        """Looks at the environment again, and for the browser profiles that these releases name."""
         wanted = [profile for spec in specs if (profile := spec.environment.browser_profile)]
         self._profiles = wanted or self._profiles
         self._observed = (revision(), observe(self.sources, self._profiles))
         return self._observed[1]
 
     def attestation(self, specs: Iterable[Spec]) -> Attestation:
-        """Enough to tell, with no import, which of these releases it could serve."""
+        """Returns enough for the store to tell, with no import, which of these releases this process could serve."""
         specs = list(specs)
         loaded, locations = self.loader.attest(), self.loader.locations
         for spec in specs:

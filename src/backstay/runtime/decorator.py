@@ -38,139 +38,6 @@ from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 from backstay.runtime.scope import Scope, current_scope, follow_threads
 from backstay.runtime.session import RunSession
 
-
-class Binder:
-    """What a decorated function's signature says of its calls."""
-
-    def __init__(self, record: Decorated) -> None:
-        self.record = record
-        self.signature = inspect.signature(record.function)
-        declared = parameters(record.function)
-        self.injected = {
-            each.name: injected_kind(each.annotation)
-            for each in declared
-            if is_injected(each.annotation) or each.name in (*record.context, record.receiver)
-        }
-        self.rest = "args" if record.takes_one_dict else None
-        """The parameter that holds a dict of arguments."""
-        self.rest = next((each.name for each in declared if each.kind is each.VAR_KEYWORD), self.rest)
-        self.convert = converter(record.function, skip=[*self.injected, self.rest])
-
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "BoundCall":
-        """Raises `TypeError` for a call that Python would not take either."""
-        try:
-            return BoundCall(self, self.signature.bind(*args, **kwargs))
-        except TypeError as error:
-            raise TypeError(f"{self.record.function.__qualname__}() {error}") from None
-
-
-class BoundCall:
-    """One call of a decorated function."""
-
-    def __init__(self, binder: Binder, bound: inspect.BoundArguments) -> None:
-        self._binder = binder
-        self._injected = {name: value for name, value in bound.arguments.items() if name in binder.injected}
-        self.arguments = {name: value for name, value in bound.arguments.items() if name not in binder.injected}
-        """What the fence judges and the ledger records."""
-        if binder.rest:
-            self.arguments.update(self.arguments.pop(binder.rest, {}))
-
-    @property
-    def context(self) -> Contexts | None:
-        """What `{context.FIELD}` in a key reads: a context parameter by its name, or a field of what is injected."""
-        kinds = self._binder.injected
-        given = {name: value for name, value in self._injected.items() if is_context(kinds[name])}
-        return Contexts((given, *(_users_part(value, kinds[name]) for name, value in given.items()))) if given else None
-
-    def with_arguments(self, judged: dict[str, Any], tool: Tool | None) -> Callable[[], Any]:
-        """Returns the function with the arguments that the fence judged. The caller's own objects stand for equals."""
-        binder, given = self._binder, self.arguments
-        typed = {name: value for name, value in given.items() if not _is_json(value)}
-        # The function knows the defaults of its own signature, but not those of a schema in the manifest.
-        has_own_defaults = tool is not None and tool.python and not (tool.schema_path or tool.schema_inline)
-        values = {
-            name: value
-            for name, value in judged.items()
-            if name not in typed and (name in given or not has_own_defaults)
-        }
-        if binder.convert:
-            values = binder.convert(values)
-        values |= {name: value for name, value in given.items() if name in typed or _is_same(value, values.get(name))}
-        if binder.record.takes_one_dict:
-            values = {"args": values}
-        injected = self._injected.copy()
-        first = [injected.pop(binder.record.receiver)] if binder.record.receiver else []
-        return partial(binder.record.function, *first, **values, **injected)
-
-
-def _users_part(value: Any, kind: Any) -> Any:
-    """Returns the user's own context from within a framework's object."""
-    if is_a(kind, "RunContext"):
-        return getattr(value, "deps", None)
-    if is_a(kind, "RunContextWrapper", "ToolRuntime"):
-        return getattr(value, "context", None)
-    return value.get("configurable") if is_a(kind, "RunnableConfig") and isinstance(value, dict) else value
-
-
-def _is_json(value: Any) -> bool:
-    try:
-        check_json(value)
-    except (TypeError, ValueError):
-        return False
-    return not isinstance(value, tuple)
-
-
-def _is_same(given: Any, judged: Any) -> bool:
-    """`5` and `5.0` are equal, but a tool that is declared to take an int must get one."""
-    return isinstance(given, type(judged)) and bool(given == judged)
-
-
-class _DraftTool(Record, frozen=True):
-    python: str | None = None
-    effect: str = "write"
-
-
-class _Draft(Record, frozen=True):
-    tools: dict[str, _DraftTool] = {}
-
-
-def refuse_unless_read(record: Decorated) -> None:
-    """Asks the releases that this process serves or, before it has connected, the manifest."""
-    served = [worker.served(release).release.spec.tools for worker in open_workers() for release in worker.serves]
-    effects = _effects(record, served)
-    if not effects and (manifest := _manifest_of(record)):
-        effects = _effects(record, [_drafted_tools(manifest)])
-    if effects != {"read"}:
-        why = "it is a write" if effects else "nothing says that it is a read"
-        raise Refused(
-            f"{record.name} was called outside a run, and {why}",
-            hint="Call it inside `with agent.run(...)`. A daemon thread or a queue's worker needs "
-            f"contextvars.copy_context(). A unit test can call {record.function.__qualname__}.__wrapped__.",
-        )
-
-
-def _effects(record: Decorated, releases: Iterable[Mapping[str, Tool | _DraftTool]]) -> set[str]:
-    ending = f":{record.function.__qualname__}"
-    return {
-        tool.effect
-        for tools in releases
-        for name, tool in tools.items()
-        if name == record.name or (tool.python or "").endswith(ending)
-    }
-
-
-def _manifest_of(record: Decorated) -> Path | None:
-    file = getattr(inspect.getmodule(record.function), "__file__", None)
-    return (find_manifest(Path(file).parent) if file else None) or find_manifest(Path.cwd())
-
-
-@cache
-def _drafted_tools(manifest: Path) -> dict[str, _DraftTool]:
-    from backstay.manifest.documents import load_document  # Most workers parse no YAML.
-
-    return load_document(manifest, _Draft, partial=True).value.tools
-
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -221,6 +88,70 @@ def _wrapper(fenced: "_FencedFunction") -> Callable[..., Any]:
     return wrapper
 
 
+class _Binder:
+    """Splits a Python call of a decorated function into the arguments that the fence judges, and the context."""
+
+    def __init__(self, record: Decorated) -> None:
+        self.record = record
+        self.signature = inspect.signature(record.function)
+        declared = parameters(record.function)
+        self.injected = {
+            each.name: injected_kind(each.annotation)
+            for each in declared
+            if is_injected(each.annotation) or each.name in (*record.context, record.receiver)
+        }
+        self.rest = "args" if record.takes_one_dict else None
+        """The parameter that holds a dict of arguments."""
+        self.rest = next((each.name for each in declared if each.kind is each.VAR_KEYWORD), self.rest)
+        self.convert = converter(record.function, skip=[*self.injected, self.rest])
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_BoundCall":
+        """Raises `TypeError` for a call that Python would not take either."""
+        try:
+            return _BoundCall(self, self.signature.bind(*args, **kwargs))
+        except TypeError as error:
+            raise TypeError(f"{self.record.function.__qualname__}() {error}") from None
+
+
+class _BoundCall:
+    """One call of a decorated function."""
+
+    def __init__(self, binder: _Binder, bound: inspect.BoundArguments) -> None:
+        self._binder = binder
+        self._injected = {name: value for name, value in bound.arguments.items() if name in binder.injected}
+        self.arguments = {name: value for name, value in bound.arguments.items() if name not in binder.injected}
+        """What the fence judges and the ledger records."""
+        if binder.rest:
+            self.arguments.update(self.arguments.pop(binder.rest, {}))
+
+    @property
+    def context(self) -> Contexts | None:
+        """What `{context.FIELD}` in a key reads: a context parameter by its name, or a field of what is injected."""
+        kinds = self._binder.injected
+        given = {name: value for name, value in self._injected.items() if is_context(kinds[name])}
+        return Contexts((given, *(_users_part(value, kinds[name]) for name, value in given.items()))) if given else None
+
+    def with_arguments(self, judged: dict[str, Any], tool: Tool | None) -> Callable[[], Any]:
+        """Returns the function with the arguments that the fence judged. The caller's own objects stand for equals."""
+        binder, given = self._binder, self.arguments
+        typed = {name: value for name, value in given.items() if not _is_json(value)}
+        # The function knows the defaults of its own signature, but not those of a schema in the manifest.
+        has_own_defaults = tool is not None and tool.python and not (tool.schema_path or tool.schema_inline)
+        values = {
+            name: value
+            for name, value in judged.items()
+            if name not in typed and (name in given or not has_own_defaults)
+        }
+        if binder.convert:
+            values = binder.convert(values)
+        values |= {name: value for name, value in given.items() if name in typed or _is_same(value, values.get(name))}
+        if binder.record.takes_one_dict:
+            values = {"args": values}
+        injected = self._injected.copy()
+        first = [injected.pop(binder.record.receiver)] if binder.record.receiver else []
+        return partial(binder.record.function, *first, **values, **injected)
+
+
 @dataclass(frozen=True, slots=True)
 class _Route:
     """The run and the tool that a call belongs to."""
@@ -253,9 +184,9 @@ class _FencedFunction:
         self._known: tuple[Spec | None, dict[str, Any]] = (None, {})
 
     @cached_property
-    def _binder(self) -> Binder:
+    def _binder(self) -> _Binder:
         # Not as the function is defined, when the types in its annotations may not be yet.
-        return Binder(self.record)
+        return _Binder(self.record)
 
     def route(self, args: tuple[Any, ...]) -> _Route | None:
         """Returns where to send the call, or None if the function is to be run as it is."""
@@ -264,7 +195,7 @@ class _FencedFunction:
         if session is None:
             # A compensator, a reconciler or a rehearsal is carried out as a whole, in a process that has no run.
             if inside is None:
-                refuse_unless_read(self.record)
+                _refuse_unless_read(self.record)
             return None
         names = self._names_in(session)
         if inside and inside.effect().tool in (names or [self.record.name]):
@@ -303,19 +234,19 @@ class _FencedFunction:
         """Makes the call, and returns or raises what its caller should get."""
         session, call = route.session, self._binder.bind(args, kwargs)
         await self._report_drift(io, session, route.name)
-        attempt = _Attempt(call, session.release.spec, route.name)
-        sender = Sender(attempt.arun if self._is_async else attempt.run, self._is_async, self.record.function)
+        runner = _FunctionRunner(call, session.release.spec, route.name)
+        sender = Sender(runner.arun if self._is_async else runner.run, self._is_async, self.record.function)
         # Text in place of an exception would look like a success to another tool's code.
         if not self._tell_model or route.is_nested:
             result = await session.send(io, route.name, call.arguments, sender=sender, context=call.context)
-            return _value(session, route.name, result, attempt.error)
+            return _value(session, route.name, result, runner.error)
 
         result = await _send_for_model(io, route, call, sender)
         if result.outcome == Outcome.SUCCEEDED or result.returned:
             return session.secrets.for_model(_value(session, route.name, result, None))
-        is_own_error = attempt.error is not None and not isinstance(attempt.error, OutcomeError)
+        is_own_error = runner.error is not None and not isinstance(runner.error, OutcomeError)
         if is_own_error and result.outcome in (Outcome.FAILED, Outcome.NOT_SENT):
-            return _value(session, route.name, result, attempt.error)
+            return _value(session, route.name, result, runner.error)
         text = model_messages.tell(result)
         return {"content": [{"type": "text", "text": text}], "is_error": True} if self.record.takes_one_dict else text
 
@@ -331,14 +262,14 @@ class _FencedFunction:
 
 
 def _running(scope: Scope) -> Sending | None:
-    """A task that outlives the tool which started it is no longer part of that tool."""
+    """Returns the attempt that the code is part of. A task that outlives its tool is no longer part of it."""
     return scope.inside if scope.inside and not scope.inside.has_ended else None
 
 
-class _Attempt:
+class _FunctionRunner:
     """Runs the function for the dispatcher, and keeps what it raised last."""
 
-    def __init__(self, call: BoundCall, spec: Spec, name: str) -> None:
+    def __init__(self, call: _BoundCall, spec: Spec, name: str) -> None:
         self.error: Exception | None = None
         self._call = call
         self._tool = spec.tools.get(name)
@@ -377,7 +308,7 @@ def _value(session: RunSession, name: str, result: Result, error: Exception | No
     raise error
 
 
-async def _send_for_model(io: Invoker, route: _Route, call: BoundCall, sender: Sender) -> Result:
+async def _send_for_model(io: Invoker, route: _Route, call: _BoundCall, sender: Sender) -> Result:
     session, this = route.session, (route.name, call.arguments)
     calls = _model_calls.setdefault(session, _ModelCalls())
     # Only making a held call again shows that the model has read why. Its other calls may be of the same message.
@@ -391,3 +322,71 @@ async def _send_for_model(io: Invoker, route: _Route, call: BoundCall, sender: S
     if shown := model_messages.shown_successes(result):
         calls.held.append((this, shown))
     return result
+
+
+def _users_part(value: Any, kind: Any) -> Any:
+    """Returns the user's own context from within a framework's object."""
+    if is_a(kind, "RunContext"):
+        return getattr(value, "deps", None)
+    if is_a(kind, "RunContextWrapper", "ToolRuntime"):
+        return getattr(value, "context", None)
+    return value.get("configurable") if is_a(kind, "RunnableConfig") and isinstance(value, dict) else value
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        check_json(value)
+    except (TypeError, ValueError):
+        return False
+    return not isinstance(value, tuple)
+
+
+def _is_same(given: Any, judged: Any) -> bool:
+    """Says whether two values are equal and of one type, since a tool that takes an int must not get `5.0`."""
+    return isinstance(given, type(judged)) and bool(given == judged)
+
+
+def _refuse_unless_read(record: Decorated) -> None:
+    """Refuses a call outside any run, unless a served release or else the manifest says that it is a read."""
+    served = [worker.served(release).release.spec.tools for worker in open_workers() for release in worker.serves]
+    effects = _effects(record, served)
+    if not effects and (manifest := _manifest_of(record)):
+        effects = _effects(record, [_drafted_tools(manifest)])
+    if effects != {"read"}:
+        why = "it is a write" if effects else "nothing says that it is a read"
+        raise Refused(
+            f"{record.name} was called outside a run, and {why}",
+            hint="Call it inside `with agent.run(...)`. A daemon thread or a queue's worker needs "
+            f"contextvars.copy_context(). A unit test can call {record.function.__qualname__}.__wrapped__.",
+        )
+
+
+class _DraftTool(Record, frozen=True):
+    python: str | None = None
+    effect: str = "write"
+
+
+class _Draft(Record, frozen=True):
+    tools: dict[str, _DraftTool] = {}
+
+
+def _effects(record: Decorated, releases: Iterable[Mapping[str, Tool | _DraftTool]]) -> set[str]:
+    ending = f":{record.function.__qualname__}"
+    return {
+        tool.effect
+        for tools in releases
+        for name, tool in tools.items()
+        if name == record.name or (tool.python or "").endswith(ending)
+    }
+
+
+def _manifest_of(record: Decorated) -> Path | None:
+    file = getattr(inspect.getmodule(record.function), "__file__", None)
+    return (find_manifest(Path(file).parent) if file else None) or find_manifest(Path.cwd())
+
+
+@cache
+def _drafted_tools(manifest: Path) -> dict[str, _DraftTool]:
+    from backstay.manifest.documents import load_document  # Most workers parse no YAML.
+
+    return load_document(manifest, _Draft, partial=True).value.tools

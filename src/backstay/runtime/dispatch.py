@@ -365,7 +365,9 @@ class _Attempt:
             try:
                 loaded = self._worker.attester.loader.tool(spec, call.tool)
             except Refused as refusal:  # Its module was reloaded after the worker had checked it.
-                return Ending(error=NotSent(f"{refusal.message}; restart the worker"))
+                error = NotSent(f"{refusal.message}; restart the worker")
+                error.may_retry = False
+                return Ending(error=error)
             runner, watched = sender or loaded, loaded.function
         elif sender:
             runner, watched = sender, sender.wraps

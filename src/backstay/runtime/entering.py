@@ -1,4 +1,8 @@
-"""Enters a run, and stands in for the store while it is down."""
+"""Enters a run, and lets turns and reads go on while the store is down.
+
+A turn that begins offline knows nothing of its run. So it sends no write until it has *joined*: it enters the run as
+any turn does, and takes the run's earlier effects from the store's answer.
+"""
 
 import threading
 import time
@@ -34,22 +38,8 @@ from backstay.runtime.outage import LATE_COMMIT_SECONDS
 from backstay.runtime.worker import Worker
 
 
-def accept_records(worker: Worker, unchecked: Unchecked) -> tuple[str, ...]:
-    """Their stamps, or `Refused` if a reader rejects one."""
-    spec = worker.served(unchecked.release).release.spec
-    for record in unchecked.records:
-        reader = worker.attester.loader.contract_function(spec, format_of(spec, record.kind).reader or "")
-        if problem := rejection(reader, record.body, unchecked.release):
-            raise unreadable(record, unchecked.release, problem)
-    return tuple(record.stamp for record in unchecked.records)
-
-
-def _as_repeat(entry: RunEntry) -> RunEntry:
-    return replace(entry, is_repeat=True)
-
-
 async def enter_run(io: Invoker, worker: Worker, entry: RunEntry) -> tuple[RunEntry, Entered]:
-    """Return the request that succeeded, and its answer. On the way the worker loads the release if it has to."""
+    """Returns the request that entered the run, and its answer. The worker loads the release if it has to."""
     try:
         return await _enter_run(io, worker, entry)
     except Refused as refusal:
@@ -81,7 +71,7 @@ async def _enter_run(io: Invoker, worker: Worker, entry: RunEntry) -> tuple[RunE
         has_no_choice = entered.release in entry.cannot_serve
         problems = await io.blocking(worker.check if has_no_choice else worker.load, entered.release)
         if entered.records and not problems:
-            entry = replace(entry, read=await io.blocking(accept_records, worker, entered))
+            entry = replace(entry, read=await io.blocking(_accept_records, worker, entered))
         entry = replace(entry, holder=new_id(), serves=worker.serves, cannot_serve=worker.cannot_serve)
     worker.last_known.confirm(entered.epoch, asked_at)
     if worker.is_behind(entered.epoch):
@@ -91,11 +81,25 @@ async def _enter_run(io: Invoker, worker: Worker, entry: RunEntry) -> tuple[RunE
     return entry, entered
 
 
+def _as_repeat(entry: RunEntry) -> RunEntry:
+    return replace(entry, is_repeat=True)
+
+
+def _accept_records(worker: Worker, unchecked: Unchecked) -> tuple[str, ...]:
+    """Runs the release's readers on records that another release wrote. Returns their stamps, or raises `Refused`."""
+    spec = worker.served(unchecked.release).release.spec
+    for record in unchecked.records:
+        reader = worker.attester.loader.contract_function(spec, format_of(spec, record.kind).reader or "")
+        if problem := rejection(reader, record.body, unchecked.release):
+            raise unreadable(record, unchecked.release, problem)
+    return tuple(record.stamp for record in unchecked.records)
+
+
 class OfflineEntry:
     """The entry of a turn that has yet to join its run."""
 
     def __init__(self, worker: Worker, entry: RunEntry, outage: StoreUnavailable) -> None:
-        """Begin under the release that the worker would have been given, or raise the outage if it can't."""
+        """Begins under the release that the worker would have been given, or raises the outage if it can't."""
         check_names(entry.run, entry.tenant)
         snapshot = worker.offline_snapshot(outage)
         release = (
@@ -117,11 +121,11 @@ class OfflineEntry:
         worker.offline_turns[entry.run] = self
 
     def overtake(self) -> None:
-        """Note that a later turn of the run has begun in this process, and would have displaced this one."""
+        """Notes that a later turn of the run has begun in this process, and would have displaced this one."""
         self._refusal = overtaken(self._entry.run)
 
     def join(self, start_session: Callable[[RunEntry, Entered], None]) -> None:
-        """Enter the run, once, and pass on the answer. Raises `Refused` or `StoreUnavailable` if it can't."""
+        """Enters the run, once, and passes on the answer. Raises `Refused` or `StoreUnavailable` if it can't."""
         with self._lock:
             if not self._has_joined:
                 if refusal := self._refusal:
@@ -140,7 +144,7 @@ class OfflineEntry:
                 self.after_joining = None
 
     def end(self, *, raised: bool, failed: bool) -> bool:
-        """Have the turn recorded. Returns False if it has joined meanwhile, and must leave its run."""
+        """Has the turn recorded later. Returns False if it has joined meanwhile, and must leave its run."""
         with self._lock:
             if self._has_joined or self._has_ended:
                 return self._has_ended
@@ -159,7 +163,7 @@ async def _awaited(awaitable: Awaitable[Any]) -> None:
 
 
 def answer_without_store(worker: Worker, call: Call, obstacle: BackstayError) -> Cleared | Result:
-    """Decide a call that can't be put to the store. Only a read is cleared, and only because the store is down."""
+    """Decides a call that can't be put to the store. Only a read is cleared, and only if the store is down."""
     if not isinstance(obstacle, StoreUnavailable):
         return _refused(Refuse(code_of_refusal(obstacle), obstacle.message))
     if call.slot or call.plan_only or call.intent:

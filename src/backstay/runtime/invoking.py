@@ -1,4 +1,4 @@
-"""Running a user's function, `def` or `async def`, for a caller of either kind, within a deadline."""
+"""Runs a user's function, `def` or `async def`, for a caller of either kind, within a deadline."""
 
 import asyncio
 import contextvars
@@ -27,12 +27,17 @@ class Ending(Struct, frozen=True):
 
 
 class Invoker(Io, Protocol):
+    """An `Io` that can also run a user's function."""
+
     async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
-        """Raises nothing: a cancellation or Ctrl-C comes back as the error, to be recorded first."""
+        """Runs the function. It raises nothing: a cancellation or Ctrl-C comes back as the error, to be recorded."""
 
 
 class BlockingInvoker(BlockingIo):
+    """Runs functions for a blocking caller."""
+
     async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+        """Runs a `def` in this thread, where nothing can interrupt it, and an `async def` on a background loop."""
         try:
             return Ending(_call_and_wait(function, timeout))
         except BaseException as error:
@@ -40,7 +45,10 @@ class BlockingInvoker(BlockingIo):
 
 
 class AsyncInvoker(AsyncIo):
+    """Runs functions for a caller on an event loop."""
+
     async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+        """Awaits an `async def`, and runs a `def` in a thread, which is left running at the deadline."""
         thread = None
         deadline = asyncio.timeout(timeout)
         try:
@@ -94,7 +102,7 @@ _starting = threading.Lock()
 
 
 def _background_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all blocking callers, because a tool's async client is bound to the loop that it first met."""
+    """Returns the one loop of all blocking callers, since an async client is bound to the loop that it first met."""
     with _starting:
         return _start_loop()
 

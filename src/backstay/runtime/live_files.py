@@ -1,4 +1,4 @@
-"""Files that a running process may read at any time, so that a change to one is drift."""
+"""Watches the files that a running process may read at any time, since a change to one is drift."""
 
 import os
 import socket
@@ -28,7 +28,7 @@ _SUPERVISOR_SECONDS = 30.0
 
 
 def digest_of(file: str | Path) -> str:
-    """Empty for a file that can't be read."""
+    """Returns a file's digest, which is empty if it can't be read."""
     try:
         return digest_bytes(read_stored_form(Path(file)))
     except InvalidInput:
@@ -36,13 +36,13 @@ def digest_of(file: str | Path) -> str:
 
 
 class Digests:
-    """Of files on disk. A file is read again only once `stat` shows a change."""
+    """Caches the digests of files on disk. A file is read again only once `stat` shows a change."""
 
     def __init__(self) -> None:
         self._seen: dict[str, tuple[tuple[int, int, int], str]] = {}
 
     def of(self, file: str) -> str | None:
-        """None for a file that is gone."""
+        """Returns a file's digest, or None if it is gone."""
         try:
             stat = os.stat(file)  # noqa: PTH116 - it runs before every write
         except OSError:
@@ -59,6 +59,8 @@ class Digests:
 
 
 class LiveFiles:
+    """Compares files on disk with the digests that a release has for them."""
+
     def __init__(
         self, root: Path, digests: FileDigests, patterns: Sequence[str], elsewhere: Sequence[str] = ()
     ) -> None:
@@ -70,7 +72,7 @@ class LiveFiles:
         self._digests = Digests()
 
     def changes(self) -> dict[str, str]:
-        """By path: `edited`, `removed` or `added`. It costs one `stat` a file."""
+        """Returns the paths that differ, each as `edited`, `removed` or `added`. It costs one `stat` a file."""
         changes = {}
         for path, file, wanted in self._files:
             if (held := self._digests.of(file)) != wanted:
@@ -78,10 +80,12 @@ class LiveFiles:
         return changes | dict.fromkeys(self.added(), "added")
 
     def added(self) -> list[str]:
+        """Returns the files that match a pattern, and that the release doesn't have."""
         return [path for path in self._folder.watched(self._patterns) if path not in self._known]
 
 
 def describe(changes: dict[str, str]) -> str:
+    """Puts the first few changes into words."""
     named = [f"{path} was {change}" for path, change in list(changes.items())[:_MOST_NAMED]]
     return ", ".join(named) + f" and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
 
@@ -99,7 +103,10 @@ class DriftWatch:
         self.reported: str | None = None
 
     def check(self, *, again: bool = False) -> bool:
-        """Whether there is drift. `again` reports it even so, since the store drops it when a lease lapses."""
+        """Looks for drift, reports any change in it, and says whether there is some.
+
+        `again` reports drift that is unchanged too, since the store drops it when a lease lapses.
+        """
         with self._lock:
             changes = self._files and self._files.changes()
             detail = note(f"{describe(changes)} {self._advice}") if changes else None
@@ -111,7 +118,7 @@ class DriftWatch:
             return detail is not None
 
     def abandon(self) -> None:
-        """Nothing reads the files any more, so the next check ends the drift."""
+        """Notes that nothing reads the files any more, so that the next check ends the drift."""
         self._files = None
 
 

@@ -33,64 +33,6 @@ from backstay.engine.operations import (
 from backstay.store.dialect import QUICK_FAILURE
 from backstay.store.pool import NoRoom
 
-
-class LastKnown:
-    """It outlives a fork and a `close`, so that a worker which starts during an outage can serve too."""
-
-    def __init__(self) -> None:
-        self._rules: OfflineRules | None = None
-        self._snapshot: Snapshot | None = None
-        self._clock_offset = 0.0
-        self._confirmed_at = 0.0
-        self._is_outdated = False
-
-    @property
-    def longest_silence(self) -> float:
-        """How long the worker may go without asking, and still have most of its `offline` seconds left."""
-        seconds = self._rules.policy.offline if self._rules else 0
-        return max(seconds / 3, 1) if seconds else math.inf
-
-    def learn(self, rules: OfflineRules | None, asked_at: float) -> None:
-        """Take the rules of a renewal that was asked for at this monotonic time."""
-        self._rules, self._confirmed_at, self._is_outdated = rules, asked_at, False
-        if rules:
-            self._clock_offset = rules.now - time.monotonic()
-
-    def confirm(self, epoch: int, asked_at: float) -> None:
-        """Note the epoch that the store gave in answer to a request that was made at this monotonic time."""
-        if self._rules and epoch == self._rules.epoch:
-            self._confirmed_at = max(self._confirmed_at, asked_at)
-        elif self._rules and epoch > self._rules.epoch:
-            self._is_outdated = True
-
-    def store_time(self) -> float:
-        """Estimate the store's clock. The estimate is early, if anything."""
-        return time.monotonic() + self._clock_offset
-
-    def snapshot(
-        self, outage: StoreUnavailable, spec_of: Callable[[str], Spec | None], unrecorded_since: float | None
-    ) -> Snapshot:
-        """Return what reads are judged by during this outage, or raise it if they may not go on."""
-        if isinstance(outage, Refused):
-            # The server is up and has turned this worker away, as when its token is revoked.
-            self._rules = None
-        rules = self._rules
-        if rules is None or self._is_outdated:
-            raise outage
-        # A store that renews leases but takes no records is down too.
-        since = min(self._confirmed_at, unrecorded_since or math.inf)
-        if time.monotonic() - since >= rules.policy.offline:
-            limit = f"the policy lets this worker go on without it for {rules.policy.offline:g} s, which have passed"
-            raise StoreUnavailable(f"{outage.message}; {limit}", hint=outage.hint)
-        snapshot = self._snapshot
-        if snapshot is None or snapshot.epoch != rules.epoch:
-            specs = {release: spec for release in rules.live if (spec := spec_of(release))}
-            if len(specs) < len(rules.live):
-                raise outage
-            snapshot = self._snapshot = rules.snapshot(specs)
-        return snapshot
-
-
 log = logging.getLogger("backstay")
 
 _PROBE_SECONDS = 0.25
@@ -101,6 +43,20 @@ _QUICK_WAIT_SECONDS = 1.0
 _SLOW_WAIT_SECONDS = 0.5
 _PAUSE_PER_DELIVERY = 2
 """A delivery holds the agent's lock. Pausing for this multiple of its length leaves the lock mostly to live calls."""
+
+LATE_COMMIT_SECONDS = 30.0
+"""For how long a request that got no answer may yet be carried out."""
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 4.0
+
+MOST_BYTES = 32 * MIB
+"""Past half of this, reads are kept without their content. Past all of it, records are only counted."""
+_BATCH_RECORDS = 50
+"""A batch holds the agent's lock, which live calls then wait for."""
+_BATCH_BYTES = MIB // 2
+_NO_ARGUMENTS = to_text({"args": None})
+_NO_ANSWER = to_text({"reason": "the worker had no room to keep its arguments and answer during an outage"})
+_decode = msgspec.json.Decoder(OfflineRecord).decode
 
 
 def unchanged(request: RequestT) -> RequestT:
@@ -136,7 +92,7 @@ class GuardedBackend:
         self._next_probe_ended = threading.Event()
 
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Carry out an operation, unless the store is down."""
+        """Carries out an operation, unless the store is down."""
         if self.error:
             self._raise_if_still_down(False)
         began = time.monotonic()
@@ -176,7 +132,7 @@ class GuardedBackend:
         return await self.perform(io, operation, repeat(request))
 
     async def check(self, io: Io, *, patient: bool = False) -> None:
-        """Raise `StoreUnavailable` if the store is down. Nothing has then been asked of it."""
+        """Raises `StoreUnavailable` if the store is down. A `patient` caller gives a slow probe a moment to end."""
         if self.error:
             await io.blocking(self._raise_if_still_down, patient)
 
@@ -192,7 +148,7 @@ class GuardedBackend:
             raise copy(error)
 
     def note_failure(self, error: StoreUnavailable, began: float) -> None:
-        """Count the store as down, because a request that began at this monotonic time has failed."""
+        """Counts the store as down, because a request that began at this monotonic time has failed."""
         if not self.is_watching:
             return
         self._is_slow = isinstance(error, NoRoom) or time.monotonic() - began > _PROBE_SECONDS
@@ -204,7 +160,7 @@ class GuardedBackend:
         self.start_recovery()
 
     def start_recovery(self) -> None:
-        """Make sure that a thread is waiting for the store, and then delivers the backlog."""
+        """Makes sure that a thread is waiting for the store, and then delivers the backlog."""
         with self._lock:
             self._has_news = True
             if self._has_thread:
@@ -254,15 +210,9 @@ class GuardedBackend:
             ended.set()
 
     def close(self) -> None:
-        """Stop waiting for the store. The backend itself stays open."""
+        """Stops waiting for the store. The backend itself stays open."""
         self.is_watching, self.error = False, None
         self._wake.set()
-
-
-LATE_COMMIT_SECONDS = 30.0
-"""For how long a request that got no answer may yet be carried out."""
-_FIRST_PAUSE = 0.25
-_LONGEST_PAUSE = 4.0
 
 
 class _Report(NamedTuple):
@@ -274,7 +224,10 @@ class _Report(NamedTuple):
 
 
 class Outbox:
-    """Its length counts the reports that the store has yet to answer once. Only those are worth a caller's wait."""
+    """Holds the reports that the ledger could not take yet. Their callers have their answers already.
+
+    Its length counts the reports that the store has yet to answer once. Only those are worth a caller's wait.
+    """
 
     def __init__(self, store: GuardedBackend) -> None:
         self._store = store
@@ -288,12 +241,12 @@ class Outbox:
         return len(self._waiting)
 
     def put(self, operation: HotOperation[Any, bool], request: Any, patience: float = 0) -> None:
-        """Queue a report. For `patience` seconds after its first delivery, an answer of False means "not yet"."""
+        """Queues a report. For `patience` seconds after its first delivery, an answer of False means "not yet"."""
         self._waiting.append(_Report(operation, request, patience))
         self.filled.set()
 
     def flush(self) -> bool:
-        """Deliver in order, so a run is left only after its receipts are in. False while the store is unavailable."""
+        """Delivers in order, so a run is left only after its receipts are in. Returns False if the store is down."""
         if not self._waiting:
             return True
         try:
@@ -307,7 +260,7 @@ class Outbox:
         return True
 
     def repeat_due(self) -> None:
-        """Deliver again those that were answered "not yet". Only the worker's own thread calls this."""
+        """Delivers again those that were answered "not yet". Only the worker's own thread calls this."""
         for _ in range(len(self.repeating)):
             if self.repeating[0].due_at <= time.monotonic():
                 self._deliver(self.repeating[0])
@@ -330,18 +283,68 @@ class Outbox:
             self.filled.set()
 
 
-MOST_BYTES = 32 * MIB
-"""Past half of this, reads are kept without their content. Past all of it, records are only counted."""
-_BATCH_RECORDS = 50
-"""A batch holds the agent's lock, which live calls then wait for."""
-_BATCH_BYTES = MIB // 2
-_NO_ARGUMENTS = to_text({"args": None})
-_NO_ANSWER = to_text({"reason": "the worker had no room to keep its arguments and answer during an outage"})
-_decode = msgspec.json.Decoder(OfflineRecord).decode
+class LastKnown:
+    """The releases and the policy that a worker last heard of, and for how long it may go on under them.
+
+    It outlives a fork and a `close`, so that a worker which starts during an outage can serve too.
+    """
+
+    def __init__(self) -> None:
+        self._rules: OfflineRules | None = None
+        self._snapshot: Snapshot | None = None
+        self._clock_offset = 0.0
+        self._confirmed_at = 0.0
+        self._is_outdated = False
+
+    @property
+    def longest_silence(self) -> float:
+        """How long the worker may go without asking, and still have most of its `offline` seconds left."""
+        seconds = self._rules.policy.offline if self._rules else 0
+        return max(seconds / 3, 1) if seconds else math.inf
+
+    def learn(self, rules: OfflineRules | None, asked_at: float) -> None:
+        """Takes the rules of a renewal that was asked for at this monotonic time."""
+        self._rules, self._confirmed_at, self._is_outdated = rules, asked_at, False
+        if rules:
+            self._clock_offset = rules.now - time.monotonic()
+
+    def confirm(self, epoch: int, asked_at: float) -> None:
+        """Notes the epoch that the store gave in answer to a request that was made at this monotonic time."""
+        if self._rules and epoch == self._rules.epoch:
+            self._confirmed_at = max(self._confirmed_at, asked_at)
+        elif self._rules and epoch > self._rules.epoch:
+            self._is_outdated = True
+
+    def store_time(self) -> float:
+        """Estimates the store's clock. The estimate is early, if anything."""
+        return time.monotonic() + self._clock_offset
+
+    def snapshot(
+        self, outage: StoreUnavailable, spec_of: Callable[[str], Spec | None], unrecorded_since: float | None
+    ) -> Snapshot:
+        """Returns what reads are judged by during this outage, or raises it if they may not go on."""
+        if isinstance(outage, Refused):
+            # The server is up and has turned this worker away, as when its token is revoked.
+            self._rules = None
+        rules = self._rules
+        if rules is None or self._is_outdated:
+            raise outage
+        # A store that renews leases but takes no records is down too.
+        since = min(self._confirmed_at, unrecorded_since or math.inf)
+        if time.monotonic() - since >= rules.policy.offline:
+            limit = f"the policy lets this worker go on without it for {rules.policy.offline:g} s, which have passed"
+            raise StoreUnavailable(f"{outage.message}; {limit}", hint=outage.hint)
+        snapshot = self._snapshot
+        if snapshot is None or snapshot.epoch != rules.epoch:
+            specs = {release: spec for release in rules.live if (spec := spec_of(release))}
+            if len(specs) < len(rules.live):
+                raise outage
+            snapshot = self._snapshot = rules.snapshot(specs)
+        return snapshot
 
 
 class Backlog:
-    """Any thread may add to it, and one delivers it."""
+    """Holds what a worker did during an outage, in bounded memory. Any thread may add to it, and one delivers it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -358,7 +361,7 @@ class Backlog:
         return len(self._records) + self._dropped + (len(batch.records) + batch.dropped if batch else 0)
 
     def add(self, record: OfflineRecord) -> None:
-        """Keep as much of the record as there is room for."""
+        """Keeps as much of the record as there is room for."""
         text = encode(record)
         with self._lock:
             if isinstance(record, OfflineRead) and self._bytes + len(text) > MOST_BYTES // 2:
@@ -372,7 +375,7 @@ class Backlog:
                 self.waiting_since = time.monotonic()
 
     def deliver_some(self, backend: Backend, worker: str) -> None:
-        """Record the oldest batch, or raise `StoreUnavailable` and keep it."""
+        """Records the oldest batch, or raises `StoreUnavailable` and keeps it."""
         batch = self._batch = self._batch or self._next_batch(worker)
         try:
             backend.call(record_offline, batch)

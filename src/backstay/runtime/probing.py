@@ -1,4 +1,4 @@
-"""A probe's side of a contained worker: a real worker, on a scratch store that holds the release and the policy."""
+"""Runs probes inside a contained process, as a real worker on a scratch store that holds the release and the policy."""
 
 import asyncio
 import inspect
@@ -41,7 +41,7 @@ _calls: list[SeenCall] = []
 
 
 def start(context: Checkout, release: str, policy: dict[str, Any]) -> None:
-    """Fills the store, and loads the release as any worker does."""
+    """Fills the scratch store, and loads the release as any worker does."""
     spec = context.spec
     backend = open_backend(spec.agent, os.environ["BACKSTAY_URL"])
     assert isinstance(backend, LocalBackend)
@@ -62,6 +62,7 @@ def _agent(name: str, migrations: tuple[str, ...]) -> Agent:
 
 
 def perform(context: Checkout, given: dict[str, Any], run_id: str = _RUN) -> Seen:
+    """Runs one probe in a run of its own, and returns what it was seen to do."""
     _calls.clear()
     probe, spec = msgspec.convert(given, Probe), context.spec
     agent = _agent(spec.agent, tuple(spec.contract.migrations))
@@ -124,7 +125,7 @@ class _WatchedSession(RunSession):
         result = await send()
         decision: Decision = "blocked" if result.outcome in (Outcome.BLOCKED, Outcome.STALE) else "allowed"
         if result.outcome == Outcome.AWAITING_APPROVAL and result.intent_id:
-            self._backend.call(approve, result.intent_id)
+            self._store.call(approve, result.intent_id)
             decision, result = "approval", await send()
         effect = tool.effect if tool else None
         no_actions = bool(tool and tool.python and effect == "write") and self._did_nothing(result)
@@ -135,11 +136,11 @@ class _WatchedSession(RunSession):
     def _did_nothing(self, result: Result) -> bool:
         if result.outcome != Outcome.SUCCEEDED or not result.intent_id:
             return False
-        return not self._backend.call(why, result.intent_id).observed("seen")
+        return not self._store.call(why, result.intent_id).observed("seen")
 
 
 def _cause(result: Result) -> str | None:
-    """Without the advice on settling an unknown effect, which exists only in the scratch store."""
+    """Returns a result's reason, less the advice on settling an effect that exists only in the scratch store."""
     if result.outcome != Outcome.UNKNOWN or not result.reason:
         return result.reason
     opening, _, closing = unknown_reason(result.intent_id or "", "\0").partition("\0")

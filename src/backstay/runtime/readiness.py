@@ -1,4 +1,4 @@
-"""Whether a worker can take a turn now: what a load balancer asks before it sends one."""
+"""Says whether a worker can take a turn now, which a load balancer asks before it sends one."""
 
 import os
 from contextlib import suppress

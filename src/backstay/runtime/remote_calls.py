@@ -64,7 +64,7 @@ class Begun(Record, frozen=True):
     """Seconds, from when the caller asked. After that the call may be found absent, and must not be made."""
 
 
-class _Request(Record, frozen=True):
+class _CallRequest(Record, frozen=True):
     call: str
     run: str
     tool: str
@@ -98,7 +98,7 @@ def begin_call(
     check_names(run, tenant)
     checked_name(tool, "a tool's name")
     worker = checked_name(worker or _HOLDER, "a worker id")
-    request = _Request(call, run, tool, args, tenant, release, worker, place or Place(), variables or {}, context)
+    request = _CallRequest(call, run, tool, args, tenant, release, worker, place or Place(), variables or {}, context)
     began = time.monotonic()
     give_up_at = began + _WAIT_SECONDS
     while True:
@@ -155,7 +155,7 @@ def end_call(
         return recorded
 
 
-def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unsettled:
+def _begin(context: Context, tx: Transaction, request: _CallRequest) -> Begun | Unsettled:
     """Returns the answer, or the equal call to wait for."""
     intents.undo_delivery(tx, request.call)
     for intent in intents.open_ones(tx, request.run):
@@ -194,7 +194,8 @@ def _begin(context: Context, tx: Transaction, request: _Request) -> Begun | Unse
     return _not_sent(answer, context.catalog.release(tx, entered.release).spec.tools.get(request.tool))
 
 
-def _asked_again(context: Context, tx: Transaction, request: _Request, row: IntentRow) -> Begun:
+def _asked_again(context: Context, tx: Transaction, request: _CallRequest, row: IntentRow) -> Begun:
+    """Answers a caller whose first request was cleared, and whose answer was lost."""
     spec = context.catalog.release(tx, row.release).spec
     secrets = Redactor(spec.credential_names(), {})
     form = identify_call(
@@ -207,13 +208,13 @@ def _asked_again(context: Context, tx: Transaction, request: _Request, row: Inte
     return _not_sent(result_of(effect_of(tx, context.catalog, row)))
 
 
-def _to_send(tx: Transaction, request: _Request, args: Any, row: IntentRow) -> Begun:
+def _to_send(tx: Transaction, request: _CallRequest, args: Any, row: IntentRow) -> Begun:
     converted = None if encode(args) == encode(request.args) else args
     begun = Begun(True, Outcome.SENDING, row.id, None, None, row.idempotency_key, row.is_write, args=converted)
     return replace(begun, send_within=row.deadline - tx.now)
 
 
-def _enter(context: Context, tx: Transaction, request: _Request) -> Entered | Unchecked:
+def _enter(context: Context, tx: Transaction, request: _CallRequest) -> Entered | Unchecked:
     """Enters the run, unless these callers hold it already: entering would make their open calls unknown."""
     snapshot, run = context.catalog.snapshot(tx), runs.get(tx, request.run)
     if run and (run.holder, run.status) == (_HOLDER, RunStatus.RUNNING) and request.tenant in (None, run.tenant):
@@ -230,7 +231,8 @@ def _enter(context: Context, tx: Transaction, request: _Request) -> Entered | Un
     return answer
 
 
-def _build(context: Context, tx: Transaction, request: _Request, entered: Entered) -> Call:
+def _build(context: Context, tx: Transaction, request: _CallRequest, entered: Entered) -> Call:
+    """Builds the call as a worker's session would, from the run's earlier effects in the ledger."""
     release = context.catalog.release(tx, entered.release)
     tool, secrets = release.spec.tools.get(request.tool), Redactor(release.spec.credential_names(), request.variables)
     run, earlier = request.run, entered.identities()
@@ -246,7 +248,7 @@ def _build(context: Context, tx: Transaction, request: _Request, entered: Entere
 
 
 def _leave_if_idle(tx: Transaction, run: str) -> None:
-    """With nothing pending, unknown or undelivered, this finishes the run, and its next call begins a new turn."""
+    """Leaves the run if no call is being sent. With nothing left open it finishes, and its next call begins a turn."""
     if not any(intent.outcome == Outcome.SENDING for intent in intents.open_ones(tx, run)):
         row = runs.get(tx, run)
         earlier = intents.earlier(tx, run, row.turn) if row else []

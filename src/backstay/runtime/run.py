@@ -16,24 +16,6 @@ from backstay.runtime.session import PlannedCall, RunSession
 from backstay.runtime.worker import Worker
 
 
-def priced(model_id: str | None, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> Usage:
-    """Returns the usage of one model call, with its cost if the model's price is known."""
-    usage = Usage(input_tokens, output_tokens)
-    if not model_id:
-        return usage
-    import genai_prices  # It is slow to import, and most commands don't need it.
-
-    model = parse_id(model_id)
-    cached = min(Usage(cached_tokens).input_tokens, input_tokens)
-    tokens = genai_prices.Usage(input_tokens=input_tokens, output_tokens=output_tokens, cache_read_tokens=cached)
-    try:
-        provider = "aws" if model.provider == "bedrock" else model.provider
-        price = genai_prices.calc_price(tokens, model.name, provider_id=provider)
-    except (LookupError, ValueError):
-        return usage
-    return Usage(input_tokens, output_tokens, float(price.total_price))
-
-
 class Intent:
     """A call that is recorded, and sent only when it is dispatched."""
 
@@ -45,11 +27,12 @@ class Intent:
 
     @property
     def outcome(self) -> Outcome:
-        """As of its planning, or of its last dispatch."""
+        """Its outcome as of its planning, or of its last dispatch."""
         return self._plan.latest.outcome
 
     @property
     def reason(self) -> str | None:
+        """Why it has not succeeded, if it was refused or it failed."""
         return self._plan.latest.reason
 
     def dispatch(self) -> Result:
@@ -57,6 +40,7 @@ class Intent:
         return run_blocking(self._plan.dispatch(BLOCKING))
 
     async def adispatch(self) -> Result:
+        """`dispatch`, for an event loop."""
         return await self._plan.dispatch(ASYNC)
 
 
@@ -79,10 +63,12 @@ class Run:
 
     @property
     def release(self) -> Release:
+        """The release that the run is under, with its prompts, its model and its tools."""
         return self._held.release
 
     @property
     def tenant(self) -> str | None:
+        """Whom the run is for, if anyone."""
         return self._held.tenant
 
     @property
@@ -106,7 +92,7 @@ class Run:
         await self._leave(ASYNC, error)
 
     async def _enter(self, io: Invoker) -> Self:
-        """A tool that enters the run which called it joins that run, and does not displace its caller."""
+        """Enters the run. A tool that enters the run which called it shares its caller's session."""
         worker, run_id, tenant, *_ = self._entry
         caller = RunSession.of_calling_tool(worker, tenant)
         self._is_nested = caller is not None and caller.run_id == run_id
@@ -137,6 +123,7 @@ class Run:
     async def acall(
         self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None, context: Any = None
     ) -> Any:
+        """`call`, for an event loop."""
         return _receipt(await self._held.send(ASYNC, tool, args, step, context=context))
 
     def plan(
@@ -148,20 +135,23 @@ class Run:
     async def aplan(
         self, tool: str, args: dict[str, Any] | None = None, *, step: str | None = None, context: Any = None
     ) -> Intent:
+        """`plan`, for an event loop."""
         return Intent(await self._held.plan(ASYNC, tool, args, step, context))
 
     def intent(self, intent_id: str) -> Intent:
-        """An intent of this run, even one that an earlier session planned."""
+        """Returns an intent of this run, even one that was planned before this `with` block."""
         return Intent(run_blocking(self._held.recorded_plan(BLOCKING, intent_id)))
 
     async def aintent(self, intent_id: str) -> Intent:
+        """`intent`, for an event loop."""
         return Intent(await self._held.recorded_plan(ASYNC, intent_id))
 
     def carried(self) -> list[CarriedCall]:
-        """Stale plans whose arguments a bridge has converted for its release. None is sent until you call."""
+        """Returns the stale plans whose arguments a bridge has converted. None is sent until you call it."""
         return run_blocking(self._held.carried(BLOCKING))
 
     async def acarried(self) -> list[CarriedCall]:
+        """`carried`, for an event loop."""
         return await self._held.carried(ASYNC)
 
     def save(self, state: Any) -> None:
@@ -169,13 +159,15 @@ class Run:
         run_blocking(self._held.save(BLOCKING, state))
 
     async def asave(self, state: Any) -> None:
+        """`save`, for an event loop."""
         await self._held.save(ASYNC, state)
 
     def load(self, *, resume: bool = False) -> Any:
-        """The saved state, or None. With `resume`, the calls made before that save count as seen."""
+        """Returns the saved state, or None. With `resume`, the calls made before that save count as seen."""
         return run_blocking(self._held.load(BLOCKING, resume))
 
     async def aload(self, *, resume: bool = False) -> Any:
+        """`load`, for an event loop."""
         return await self._held.load(ASYNC, resume)
 
     def acknowledge(self, *intent_ids: str) -> list[Effect]:
@@ -184,6 +176,7 @@ class Run:
         return run_blocking(self._held.acknowledge(BLOCKING, set(intent_ids) or None))
 
     async def aacknowledge(self, *intent_ids: str) -> list[Effect]:
+        """`acknowledge`, for an event loop."""
         await self._held.reach_store(ASYNC)
         return await self._held.acknowledge(ASYNC, set(intent_ids) or None)
 
@@ -192,6 +185,7 @@ class Run:
         run_blocking(self._held.report_model(BLOCKING, answered, name))
 
     async def areport_model(self, answered: str, name: str | None = None) -> None:
+        """`report_model`, for an event loop."""
         await self._held.report_model(ASYNC, answered, name)
 
     def report_usage(
@@ -219,6 +213,7 @@ class Run:
         run_blocking(self._held.score(BLOCKING, score))
 
     async def ascore(self, score: float) -> None:
+        """`score`, for an event loop."""
         await self._held.score(ASYNC, score)
 
 
@@ -229,7 +224,25 @@ def _receipt(result: Result) -> Any:
 
 
 def counts_as_failure(error: BaseException | None) -> bool:
-    """Whether a block that ended so counts against its release in a canary."""
+    """Says whether a block that ended so counts against its release in a canary."""
     if isinstance(error, OutcomeError):
         return error.result.outcome not in (Outcome.STALE, Outcome.AWAITING_APPROVAL)
     return isinstance(error, Exception) and not isinstance(error, Refused | StoreUnavailable)
+
+
+def priced(model_id: str | None, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> Usage:
+    """Returns the usage of one model call, with its cost if the table that genai-prices ships has the model."""
+    usage = Usage(input_tokens, output_tokens)
+    if not model_id:
+        return usage
+    import genai_prices  # It is slow to import, and most commands don't need it.
+
+    model = parse_id(model_id)
+    cached = min(Usage(cached_tokens).input_tokens, input_tokens)
+    tokens = genai_prices.Usage(input_tokens=input_tokens, output_tokens=output_tokens, cache_read_tokens=cached)
+    try:
+        provider = "aws" if model.provider == "bedrock" else model.provider
+        price = genai_prices.calc_price(tokens, model.name, provider_id=provider)
+    except (LookupError, ValueError):
+        return usage
+    return Usage(input_tokens, output_tokens, float(price.total_price))

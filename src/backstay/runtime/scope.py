@@ -1,4 +1,4 @@
-"""Which run the calling code is inside, for `@backstay.tool`."""
+"""Knows which run the calling code is inside, for `@backstay.tool`."""
 
 import threading
 from collections.abc import Callable

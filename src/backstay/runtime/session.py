@@ -34,7 +34,7 @@ _REFUSALS = (Outcome.BLOCKED, Outcome.STALE)
 
 
 class RunSession:
-    """One caller's hold on a run, from entering it to leaving it."""
+    """One caller's use of a run, from entering it to leaving it."""
 
     def __init__(self, worker: Worker, entry: RunEntry, entered: Entered) -> None:
         self.run_id = entry.run
@@ -48,7 +48,7 @@ class RunSession:
         self.secrets = self._served.secrets
         self._worker = worker
         self._worker_id = worker.id
-        self._backend = worker.store
+        self._store = worker.store
         self._unreported_drift: tuple[str, str] | None = None
         self._began = time.monotonic()
         self._usage: Usage | None = None
@@ -115,22 +115,22 @@ class RunSession:
         return session
 
     async def reach_store(self, io: Invoker, *, patient: bool = True) -> None:
-        """Make sure that the store knows all that this session does, or raise `StoreUnavailable` or `Refused`."""
+        """Makes sure that the store knows all that this session does, or raises `StoreUnavailable` or `Refused`."""
         self._check_process()
-        if self._backend.error:
-            await self._backend.check(io, patient=patient)
+        if self._store.error:
+            await self._store.check(io, patient=patient)
         if offline := self.offline:
             await io.blocking(offline.join, self._start)
             self.offline = None
         if drift := self._unreported_drift:
             source, detail = drift
-            await io.blocking(self._backend.call, report_run_drift, self.run_id, self._token, source, detail)
+            await io.blocking(self._store.call, report_run_drift, self.run_id, self._token, source, detail)
             self._unreported_drift = None
 
     async def obstacle_to(self, io: Invoker, tool: str) -> BackstayError | None:
-        """Return why a call can't be put to the store now, if it can't. Ask before building the call."""
+        """Returns why a call can't be put to the store now, if it can't. Ask before building the call."""
         self._check_process()
-        if not (self.offline or self._backend.error or self._unreported_drift):
+        if not (self.offline or self._store.error or self._unreported_drift):
             return None
         is_write = (known := self.release.spec.tools.get(tool)) is not None and known.effect == "write"
         try:
@@ -203,7 +203,7 @@ class RunSession:
         late = self._tracker.delivered_late
         with suppress(StoreUnavailable):
             for intent_id in sorted(late) if self._message else ():
-                await io.blocking(self._backend.call, note_delivery, intent_id, True)
+                await io.blocking(self._store.call, note_delivery, intent_id, True)
                 late.discard(intent_id)
 
     @staticmethod
@@ -213,7 +213,7 @@ class RunSession:
         session: RunSession | None = sending.session if sending else None
         if session is None or session.has_left or tenant not in (None, session.tenant):
             return None
-        return session if session._backend.agent == worker.backend.agent else None
+        return session if session._store.agent == worker.backend.agent else None
 
     async def needs_approval(self, io: Invoker, tool: str, args: Any, planned: ModelCall, context: Any) -> bool:
         """Records the call, which the same `send` then takes up."""
@@ -243,6 +243,25 @@ class RunSession:
         """Notes that the caller was shown these successes."""
         self._tracker.confirm(effect.id for effect in successes)
 
+    def _build(
+        self,
+        name: str,
+        args: Any,
+        step: str | None,
+        planned: PlannedAt | ModelCall | None,
+        context: Any = None,
+        *,
+        plan_only: bool = False,
+        stutter: bool = False,
+    ) -> Call:
+        self.owes_replan = False
+        if name not in self.release.spec.tools:
+            name = storable(str(name))[:MAX_NAME_LENGTH]
+        form = self.identify(name, args, step, context)
+        return self._tracker.build(
+            new_id(), name, form, time.monotonic(), planned, plan_only=plan_only, stutter=stutter
+        )
+
     def identify(self, name: str, args: Any, step: str | None = None, context: Any = None) -> CallForm:
         """Returns a call's converted arguments and its identity."""
         tool, types, args = self.release.spec.tools.get(name), self.types_of(name), {} if args is None else args
@@ -262,13 +281,15 @@ class RunSession:
         return known.get(name) or ToolTypes(None, ANY_VALUE)
 
     async def plan(self, io: Invoker, tool: str, args: Any, step: str | None, context: Any = None) -> "PlannedCall":
+        """Records a call without sending it."""
         obstacle = await self.obstacle_to(io, tool)
         call = self._build(tool, args, step, None, context, plan_only=True)
         return PlannedCall(self, call, await self._dispatcher.plan(io, call, obstacle), context)
 
     async def recorded_plan(self, io: Invoker, intent_id: str) -> "PlannedCall":
+        """Takes up an intent of this run from the ledger."""
         await self.reach_store(io)
-        recorded = await io.blocking(self._backend.call, run_state.recorded_call, self.run_id, intent_id)
+        recorded = await io.blocking(self._store.call, run_state.recorded_call, self.run_id, intent_id)
         row, given = recorded.row, recorded.given
         inexact = given.get("redacted") or given.get("args") is None
         call = Call(
@@ -294,36 +315,20 @@ class RunSession:
         return PlannedCall(self, call, recorded.answer, call.context)
 
     async def carried(self, io: Invoker) -> list[runs.CarriedCall]:
+        """Returns the stale plans whose arguments a bridge has converted for this release."""
         await self.reach_store(io)
-        return await io.blocking(self._backend.call, runs.carried_calls, self.run_id)
+        return await io.blocking(self._store.call, runs.carried_calls, self.run_id)
 
     async def dispatch_plan(self, io: Invoker, call: Call, context: Any) -> Result:
+        """Sends a call that was planned, if the fence still allows it."""
         obstacle = await self.obstacle_to(io, call.tool)
         call = replace(call, token=new_id(), checkpoint=self._tracker.step)
         result = await self._dispatcher.dispatch(io, call, None, obstacle, self, context)
         await self._note_deliveries(io)
         return self._as_first_returned(call, result) if result.replayed else result
 
-    def _build(
-        self,
-        name: str,
-        args: Any,
-        step: str | None,
-        planned: PlannedAt | ModelCall | None,
-        context: Any = None,
-        *,
-        plan_only: bool = False,
-        stutter: bool = False,
-    ) -> Call:
-        self.owes_replan = False
-        if name not in self.release.spec.tools:
-            name = storable(str(name))[:MAX_NAME_LENGTH]
-        form = self.identify(name, args, step, context)
-        return self._tracker.build(
-            new_id(), name, form, time.monotonic(), planned, plan_only=plan_only, stutter=stutter
-        )
-
     async def save(self, io: Invoker, state: Any) -> None:
+        """Saves the run's state, with a note of the effects that the caller has not seen succeed."""
         body = checked_json(state, "the state", MAX_STATE_BYTES)
         schema = self._served.state_schema
         if schema and (problem := violation(schema, decode(body))):
@@ -334,8 +339,9 @@ class RunSession:
         await self._worker.store.perform(io, run_state.save_state, save, unchanged)
 
     async def load(self, io: Invoker, resume: bool) -> Any:
+        """Returns the saved state, or None. With `resume`, the calls that the save had seen are confirmed."""
         await self.reach_store(io)
-        saved = await io.blocking(self._backend.call, run_state.load_state, self.run_id, self._token)
+        saved = await io.blocking(self._store.call, run_state.load_state, self.run_id, self._token)
         if saved is None:
             return None
         if resume:
@@ -345,7 +351,7 @@ class RunSession:
     async def acknowledge(self, io: Invoker, intent_ids: Collection[str] | None) -> list[Effect]:
         """Confirms those of these effects that have succeeded, and returns them. None stands for all."""
         asked = [each for each in self._tracker.unconfirmed_effects() if intent_ids is None or each in intent_ids]
-        effects = await io.blocking(self._backend.call, run_state.get_effects, asked) if asked else []
+        effects = await io.blocking(self._store.call, run_state.get_effects, asked) if asked else []
         successes = [effect for effect in effects if effect.outcome == Outcome.SUCCEEDED]
         self.confirm(successes)
         return successes
@@ -356,6 +362,7 @@ class RunSession:
             self._usage = self._usage + usage if self._usage else usage
 
     async def report_model(self, io: Invoker, answered: str, name: str | None = None) -> None:
+        """Blocks this run's writes unless the model that answered is one of the release's."""
         if detail := model_drift(self.release, answered, name):
             await self.report_drift(io, "model", detail)
 
@@ -371,7 +378,7 @@ class RunSession:
         run_state.check_score(score)
         if not self.offline:
             try:
-                return await io.blocking(self._backend.call, run_state.score_run, self.run_id, score)
+                return await io.blocking(self._store.call, run_state.score_run, self.run_id, score)
             except StoreUnavailable as outage:
                 self._worker.offline_snapshot(outage)
         where = (self.run_id, self.tenant, self.stamp.release, self.stamp.epoch)
@@ -379,7 +386,7 @@ class RunSession:
 
 
 class PlannedCall:
-    """A recorded call, and how it last stood."""
+    """A recorded call, with the latest answer that it got."""
 
     def __init__(self, session: RunSession, call: Call, answer: Planned | Result, context: Any) -> None:
         self._session = session
@@ -396,6 +403,7 @@ class PlannedCall:
         self.call = replace(call, plan_only=False, intent=pinned, unconfirmed_effects=())
 
     async def dispatch(self, io: Invoker) -> Result:
+        """Sends the call, unless its answer is already final."""
         if self._final:
             # It went stale before this session began, which may plan again without entering once more.
             self._session.owes_replan |= self._final.outcome == Outcome.STALE

@@ -1,4 +1,4 @@
-"""A worker: the releases that this process can serve, and the lease that says so."""
+"""A worker: the releases that this process can serve, and the lease that tells the store so."""
 
 import atexit
 import logging
@@ -51,11 +51,14 @@ class ServedRelease:
 
     @cached_property
     def state_schema(self) -> "Validator | None":
+        """The validator of saved state, if the release has a schema for it."""
         schema = self.release.spec.contract.state.schema
         return None if schema is None else compile_schema(schema)
 
 
 class Worker:
+    """Loads releases, keeps its lease alive in a thread, and watches the releases' data files for drift."""
+
     def __init__(self, backend: Backend, attester: Attester, name: str, lease: float) -> None:
         self.backend = backend
         self.attester = attester
@@ -77,7 +80,7 @@ class Worker:
         _workers.add(self)
 
     def _become_a_new_worker(self) -> None:
-        """Also in a forked child, which leaves the lease and the outbox to its parent."""
+        """Takes a new id. A forked child does so too, and leaves the lease and the outbox to its parent."""
         self.id = new_id()
         self._lock = threading.RLock()
         self._reset()
@@ -110,7 +113,7 @@ class Worker:
         return [release for release in (latest.active, latest.canary, *latest.outgoing) if release]
 
     def start(self, outage: StoreUnavailable | None = None) -> None:
-        """Take a lease and load the live releases, unless that is done. In an outage, go on with those it knows."""
+        """Takes a lease and loads the live releases, once. In an outage it goes on with those that it knows."""
         if self.started:
             return
         with self._lock:
@@ -133,12 +136,13 @@ class Worker:
             threading.Thread(target=self._keep_lease, name="backstay-lease", daemon=True).start()
 
     def served(self, release_id: str) -> ServedRelease:
+        """Returns a release, which is fetched from the store only once."""
         if (served := self._releases.get(release_id)) is None:
             served = self._releases[release_id] = ServedRelease(self.backend.call(get_release, release_id))
         return served
 
     def offline_snapshot(self, outage: StoreUnavailable) -> Snapshot:
-        """Return what reads are judged by during this outage, or raise it if they may not go on."""
+        """Returns what reads are judged by during this outage, or raises it if they may not go on."""
 
         def spec_of(release: str) -> Spec | None:
             served = self._releases.get(release)
@@ -147,7 +151,7 @@ class Worker:
         return self.last_known.snapshot(outage, spec_of, self._backlog.waiting_since)
 
     def record_later(self, record: OfflineRecord) -> None:
-        """Have the record delivered in the background, once the store is back."""
+        """Has the record delivered in the background, once the store is back."""
         self._backlog.add(record)
         self.store.start_recovery()
 
@@ -160,7 +164,7 @@ class Worker:
         return True
 
     def has_live_files(self, release_id: str) -> bool:
-        """If so, a write first asks `committer` to look at them."""
+        """Says whether the release has files that may drift. If so, a write first has `committer` look at them."""
         return bool(self._supervisor or self._watch(release_id))
 
     def check(self, release_id: str) -> None:
@@ -177,16 +181,16 @@ class Worker:
             )
 
     def is_behind(self, epoch: int) -> bool:
-        """Return whether the worker has yet to hear of this epoch."""
+        """Says whether the worker has yet to hear of this epoch."""
         return epoch > self._latest.epoch
 
     def catch_up(self) -> None:
-        """Renews now, so that `status` names the release that new work runs under."""
+        """Renews the lease now, so that `status` names the release that new work runs under."""
         with suppress(BackstayError):
             self._refresh()
 
     def renew_soon(self) -> None:
-        """Have the lease renewed in the background, since a refusal shows that the worker's rules may be old."""
+        """Has the lease renewed in the background, since a refusal shows that the worker's rules may be old."""
         self._renew_at = 0.0
         self.outbox.filled.set()
 
@@ -204,7 +208,7 @@ class Worker:
                 raise
 
     def load(self, release_id: str) -> dict[str, str]:
-        """Load the release, or return by component why this process can't serve it."""
+        """Loads the release. Returns why this process can't serve each component, if there are any such."""
         release = self.served(release_id).release
         problems = {} if release_id in self.serves else self.attester.mismatches(release)
         if not problems:
@@ -214,7 +218,7 @@ class Worker:
         return problems
 
     def _watch(self, release_id: str) -> DriftWatch | None:
-        """Code is held as it was loaded, and prompts come from the release. Any other file is read from disk."""
+        """Returns the watch on a release's data files. Code and prompts need none, since they aren't read from disk."""
         watches = self._watches
         if release_id not in watches:
             spec, root = self.served(release_id).release.spec, self.attester.root
@@ -228,7 +232,7 @@ class Worker:
         return watches[release_id]
 
     def _record_drift(self, releases: Sequence[str]) -> Sequence[str]:
-        """Before a write is cleared, so that an edit made just before it counts."""
+        """Looks at the files of these releases before their writes are cleared, so that a recent edit counts."""
         if self._supervisor:
             ask_supervisor(self._supervisor)
         for release in set(releases):
@@ -239,7 +243,7 @@ class Worker:
         return releases
 
     def _look_for_drift(self, *, renewed: bool) -> bool:
-        """Whether a release that takes work has any, which is then looked at often to see it end."""
+        """Says whether a release that takes work has drifted. It is then looked at often, to see the drift end."""
         found = False
         for release in self._loaded.copy():
             is_live = release in self.serving
@@ -299,17 +303,17 @@ class Worker:
                 log.warning("worker %s could not renew its lease: %s", self.name, error)
 
     def has_reported_all(self) -> bool:
-        """Try once to deliver the outbox, and return whether the store is up and lacks nothing."""
+        """Tries once to deliver the outbox, and says whether the store is up and lacks nothing."""
         return self.outbox.flush() and not self._backlog and not self.store.error
 
     def disconnect(self) -> None:
-        """Close the worker, and give up its files and connections."""
+        """Closes the worker, and gives up its files and connections."""
         self.close()
         self.attester.loader.close()
         self.backend.close()
 
     def close(self) -> None:
-        """Deliver what the ledger still lacks, and end the lease. The next run starts it again."""
+        """Delivers what the ledger still lacks, and ends the lease. The next run starts the worker again."""
         if not self.started:
             return
         self._wait_for_reports()

@@ -35,65 +35,7 @@ from backstay.manifest.modules import (
 from backstay.manifest.reading import read_stored_form
 from backstay.manifest.tool_types import ToolTypes, converter
 
-
-class Locations:
-    """Finds each of a release's files by its module, so that a flat layout, a `src` layout and a wheel are alike.
-
-    `is_checkout` says that the folder was written from the release, and so outranks an installed copy of its tools.
-    """
-
-    def __init__(self, root: Path, *, is_checkout: bool = False) -> None:
-        self._root = root
-        self._is_checkout = is_checkout
-        self._moved: dict[str, Path] = {}
-
-    def learn(self, spec: Spec) -> None:
-        """Looks for each top-level package and module of the release. It imports nothing."""
-        modules: defaultdict[str, list[str]] = defaultdict(list)
-        for path in spec.stored_files():
-            if path.endswith(".py"):
-                top, inner = split_top(path)
-                modules[top].append(inner)
-        of_entry = {split_top(path)[0] for path in spec.entry.code} if spec.entry else set()
-        for top in modules.keys() - self._moved.keys():
-            found = self._find(top, modules[top], top in of_entry)
-            if found and os.path.realpath(found) != os.path.realpath(self._root / top):
-                self._moved[top] = found
-
-    def file(self, path: str) -> Path:
-        """Returns the file that stands for one of a release's paths."""
-        top, inner = split_top(path)
-        return self._moved.get(top, self._root / top) / inner
-
-    def is_moved(self, path: str) -> bool:
-        """Whether the file is somewhere other than at its own path in the manifest's folder."""
-        return split_top(path)[0] in self._moved
-
-    def is_in_folder(self, path: str) -> bool:
-        """Whether the file's package lies in the manifest's folder, in either layout."""
-        moved = self._moved.get(split_top(path)[0])
-        return moved is None or any(moved.parent == self._root / folder for folder in SOURCE_FOLDERS)
-
-    def _find(self, top: str, modules: list[str], is_of_entry: bool) -> Path | None:
-        # Any package has an __init__.py, so that alone doesn't show it to be the project's.
-        telling = [inner for inner in modules if inner != "__init__.py"] or modules
-
-        def with_modules(places: list[Path]) -> Path | None:
-            return next((place for place in places if any((place / inner).is_file() for inner in telling)), None)
-
-        file_name = top.rpartition("/")[2]
-        name = file_name.removesuffix(".py")
-        local = with_modules([self._root / top, *(self._root / folder / file_name for folder in SOURCE_FOLDERS)])
-        imported = with_modules(import_locations(name))
-        if not (local and imported):
-            return local or imported
-        # With two copies, the one that the program runs counts. Only tools can be imported from the other.
-        runs_installed = name in sys.modules and is_installed(imported) and not self._is_checkout
-        return imported if is_of_entry or runs_installed else local
-
-
 Function = Callable[..., Any]
-
 # One for the process, like sys.modules. Reentrant, since a tool's module may itself connect.
 _lock = threading.RLock()
 # As first seen: upgrading a package on disk doesn't change a process that has it loaded.
@@ -112,6 +54,8 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass(frozen=True, slots=True)
 class LoadedTool:
+    """The functions of one of a release's tools."""
+
     function: Function
     """Takes JSON keyword arguments. For a tool with no `python`, it raises `NotSent`."""
     is_async: bool
@@ -122,6 +66,8 @@ class LoadedTool:
 
 
 class RuntimeFacts(Record, frozen=True):
+    """The versions of Python and of some packages in this process."""
+
     python: str
     packages: dict[str, str]
 
@@ -140,7 +86,7 @@ class CodeLoader:
 
     def __init__(self, root: Path, stored: Callable[[str], bytes] | None = None, *, is_checkout: bool = False) -> None:
         self.root = root.resolve()
-        self.locations = Locations(self.root, is_checkout=is_checkout)
+        self.locations = _Locations(self.root, is_checkout=is_checkout)
         self._stored = stored
         self._namespace = Namespace(self.root)
         self._sources: dict[str, Source] = {}
@@ -148,7 +94,7 @@ class CodeLoader:
         self._tools: dict[str, tuple[Tool, LoadedTool, list[Source]]] = {}
 
     def mismatches(self, spec: Spec) -> dict[str, str]:
-        """By component, why this process can't serve it. Empty if it can serve the release."""
+        """Loads a release's code. Returns why this process can't serve each component, if there are any such."""
         reasons = {}
         with _lock:
             live = LiveCode()
@@ -169,6 +115,7 @@ class CodeLoader:
         return reasons
 
     def tool(self, spec: Spec, name: str) -> LoadedTool:
+        """Returns a tool's functions, or raises `Refused` if this process doesn't have its code."""
         if name not in spec.tools:
             raise Refused(f"the release has no tool {name}")
         if loaded := self._cached(name, spec.tools[name]):
@@ -181,7 +128,7 @@ class CodeLoader:
             raise _refusal(f"tools.{name}", mismatch) from None
 
     def contract_function(self, spec: Spec, reference: str) -> Function:
-        """One of the readers or checks that the release's contract names."""
+        """Returns one of the readers or checks that the release's contract names."""
         try:
             with _lock:
                 self.locations.learn(spec)
@@ -190,20 +137,20 @@ class CodeLoader:
             raise _refusal("contract", mismatch) from None
 
     def attest(self) -> FileDigests:
-        """The files whose content this process has established."""
+        """Returns the digests of the files whose content this process has established."""
         # No lock: a lease must renew while another thread waits on a slow import.
         return {path: source.digest for path, source in self._sources.copy().items() if not source.reloaded()}
 
     def runtime_facts(self, packages: Iterable[str] = ()) -> RuntimeFacts:
-        """Python's version, and that of each named package (`name` or `name==version`) that is installed."""
+        """Returns Python's version, and that of each package (`name` or `name==version`) that is installed."""
         names = (package.partition("==")[0] for package in packages)
         return RuntimeFacts(platform.python_version(), {n: version for n in names if (version := _version(n))})
 
     def close(self) -> None:
-        """Stop holding files that never ran to their checked content. Modules that ran stay loaded."""
+        """Unpins the files that never ran. Modules that ran stay loaded."""
         with _lock:
             for source in self._sources.values():
-                pinning.release(source, self)
+                pinning.unpin(source, self)
             self._sources, self._modules, self._tools = {}, {}, {}
 
     def _cached(self, name: str, tool: Tool) -> LoadedTool | None:
@@ -229,7 +176,7 @@ class CodeLoader:
         return loaded
 
     def _check_entry(self, entry: EntryPoint, live: LiveCode) -> None:
-        """The entry is never imported here: it may start the agent, or be the module that is connecting."""
+        """Checks the entry's files. It imports none, since one may start the agent or be the module that connects."""
         _check_packages(entry.packages)
         self._establish(entry.code, live)
 
@@ -242,11 +189,11 @@ class CodeLoader:
             # What never ran is not loaded, so mending the files mends the worker.
             for path in new:
                 if not self._sources[path].modules:
-                    pinning.release(self._sources.pop(path), self)
+                    pinning.unpin(self._sources.pop(path), self)
             raise
 
     def _establish(self, files: FileDigests, live: LiveCode) -> list[str]:
-        """Take these files as this process's own, if all of them match. Returns those that are new."""
+        """Takes these files as this process's own, if all of them match. Returns those that are new."""
         new: dict[str, Source] = {}
         problems: list[str] = []
         for path, digest in files.items():
@@ -276,7 +223,7 @@ class CodeLoader:
         return list(new)
 
     def _find(self, path: str, wanted: str, live: LiveCode) -> Source:
-        """What this process has for a file: the module that it imported, or else what is on disk."""
+        """Returns what this process has for a file: the module that it imported, or else what is on disk."""
         file = self.locations.file(path)
         if not path.endswith(".py"):
             return Source(str(file), digest_bytes(_read(file, path)))
@@ -293,7 +240,7 @@ class CodeLoader:
         return Source(real, digest_bytes(content), content)
 
     def _recognise(self, module: ModuleType, path: str, wanted: str, live: LiveCode) -> Source:
-        """The source of a module that the program imported by itself."""
+        """Returns the source of a module that the program imported by itself."""
         file = Path(str(module.__file__))
         try:
             content = _read(file, path)
@@ -346,6 +293,62 @@ class CodeLoader:
                 raise _Mismatch(f"importing {name} gave a module other than the {path} that was checked")
             self._modules[path] = module
         return self._modules[path]
+
+
+class _Locations:
+    """Finds each of a release's files by its module, so that a flat layout, a `src` layout and a wheel are alike.
+
+    `is_checkout` says that the folder was written from the release, and so outranks an installed copy of its tools.
+    """
+
+    def __init__(self, root: Path, *, is_checkout: bool = False) -> None:
+        self._root = root
+        self._is_checkout = is_checkout
+        self._moved: dict[str, Path] = {}
+
+    def learn(self, spec: Spec) -> None:
+        """Looks for each top-level package and module of the release. It imports nothing."""
+        modules: defaultdict[str, list[str]] = defaultdict(list)
+        for path in spec.stored_files():
+            if path.endswith(".py"):
+                top, inner = split_top(path)
+                modules[top].append(inner)
+        of_entry = {split_top(path)[0] for path in spec.entry.code} if spec.entry else set()
+        for top in modules.keys() - self._moved.keys():
+            found = self._find(top, modules[top], top in of_entry)
+            if found and os.path.realpath(found) != os.path.realpath(self._root / top):
+                self._moved[top] = found
+
+    def file(self, path: str) -> Path:
+        """Returns the file that stands for one of a release's paths."""
+        top, inner = split_top(path)
+        return self._moved.get(top, self._root / top) / inner
+
+    def is_moved(self, path: str) -> bool:
+        """Says whether the file is somewhere other than at its own path in the manifest's folder."""
+        return split_top(path)[0] in self._moved
+
+    def is_in_folder(self, path: str) -> bool:
+        """Says whether the file's package lies in the manifest's folder, in either layout."""
+        moved = self._moved.get(split_top(path)[0])
+        return moved is None or any(moved.parent == self._root / folder for folder in SOURCE_FOLDERS)
+
+    def _find(self, top: str, modules: list[str], is_of_entry: bool) -> Path | None:
+        # Any package has an __init__.py, so that alone doesn't show it to be the project's.
+        telling = [inner for inner in modules if inner != "__init__.py"] or modules
+
+        def with_modules(places: list[Path]) -> Path | None:
+            return next((place for place in places if any((place / inner).is_file() for inner in telling)), None)
+
+        file_name = top.rpartition("/")[2]
+        name = file_name.removesuffix(".py")
+        local = with_modules([self._root / top, *(self._root / folder / file_name for folder in SOURCE_FOLDERS)])
+        imported = with_modules(import_locations(name))
+        if not (local and imported):
+            return local or imported
+        # With two copies, the one that the program runs counts. Only tools can be imported from the other.
+        runs_installed = name in sys.modules and is_installed(imported) and not self._is_checkout
+        return imported if is_of_entry or runs_installed else local
 
 
 def _read(file: Path, path: str) -> bytes:

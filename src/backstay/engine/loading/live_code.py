@@ -1,4 +1,4 @@
-"""Whether a module that the user's program imported is the code of a given source.
+"""Tells whether a module that the user's program imported is the code of a given source.
 
 Python keeps no source, so this weighs what it does keep. A script that is still running has all its code in
 a frame. Any other module has its functions and its constants, and usually the .pyc that it was loaded from.
@@ -31,13 +31,14 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 
 class LiveCode:
-    """One look at what the process has imported."""
+    """The modules that the process has imported, found by their files."""
 
     def __init__(self) -> None:
         self._by_file_name: defaultdict[str, list[tuple[str, ModuleType]]] = defaultdict(list)
         self._seen: set[str] = set()
 
     def refresh(self) -> None:
+        """Takes in the modules that were imported since the last call."""
         modules = sys.modules.copy()
         for name in modules.keys() - self._seen:
             if file := file_of(modules[name]):
@@ -45,14 +46,14 @@ class LiveCode:
         self._seen = set(modules)
 
     def modules(self, file: Path) -> list[ModuleType]:
-        """The modules that came from this file, under whatever name. The main script is first."""
+        """Returns the modules that came from this file, under whatever name. The main script is first."""
         real = os.path.realpath(file)
         candidates = self._by_file_name[_short_name(str(file))] + self._by_file_name[_short_name(real)]
         found = dict.fromkeys(module for other, module in candidates if os.path.realpath(other) == real)
         return sorted(found, key=lambda module: module is not sys.modules.get("__main__"))
 
     def difference(self, module: ModuleType, source: bytes, *, on_disk: bool) -> str | None:
-        """What shows that the module did not run this source."""
+        """Returns what shows that the module did not run this source, if anything does."""
         file = str(module.__file__)
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -109,7 +110,7 @@ def _running_code(module: ModuleType) -> CodeType | None:
 
 
 def _cached_code(module: ModuleType, untouched: bool) -> object:
-    """The code in the module's .pyc, unless Python would have passed it over."""
+    """Returns the code in the module's .pyc, unless Python would have passed it over."""
     path = vars(module).get("__cached__")
     if not path or type(module.__loader__) is not SourceFileLoader:
         return None
@@ -126,7 +127,7 @@ def _cached_code(module: ModuleType, untouched: bool) -> object:
 
 
 def _is_older_than_process(file: Path) -> bool:
-    """Known only on Linux. Elsewhere every module is compared in full."""
+    """Says whether the file last changed before this process began. Only Linux can tell."""
     if sys.platform != "linux":
         return False
     try:
@@ -168,7 +169,7 @@ def _changed_default(functions: list[FunctionType], tree: ast.Module) -> str | N
 
 
 def _changed_name(namespace: dict[str, Any], tree: ast.Module, bytecode_agrees: bool) -> str | None:
-    """A function that the module lacks, or an UPPER_CASE constant that has another value."""
+    """Names a function that the module lacks, or an UPPER_CASE constant that has another value."""
     writes = Counter(_written_names(tree))
     for node in tree.body:
         match node:
@@ -188,7 +189,7 @@ def _changed_name(namespace: dict[str, Any], tree: ast.Module, bytecode_agrees: 
 
 
 def _written_names(tree: ast.Module) -> Iterator[str]:
-    """A name, each time that the code binds it or changes what it holds."""
+    """Yields a name each time that the code binds it or changes what it holds."""
     for node in ast.walk(tree):
         if isinstance(node, ast.alias):
             yield node.asname or node.name

@@ -26,7 +26,7 @@ class Source:
     builtins: dict[str, Any] | None = None
     pinned: bool = False
     """Whether Backstay chose the bytes, or found them already imported."""
-    holders: WeakSet[object] = field(default_factory=WeakSet)
+    loaders: WeakSet[object] = field(default_factory=WeakSet)
     """The loaders that count on its pin."""
     companions: set["Source"] = field(default_factory=set, repr=False)
     """What it may import later, whose pins must last as long as its module does."""
@@ -34,10 +34,12 @@ class Source:
     """The namespace of each module that ran it, with the spec that it ran under."""
 
     def ran_as(self, module: ModuleType) -> None:
+        """Notes that the module was made from this content."""
         self.modules.append((vars(module), module.__spec__))
         _by_module[module] = self
 
     def reloaded(self) -> bool:
+        """Says whether one of its modules has been reloaded since, and so may have other code."""
         # importlib.reload gives the module a new spec.
         for namespace, spec in self.modules:  # noqa: SIM110 - a generator is slower, and every call comes here
             if namespace.get("__spec__") is not spec:
@@ -54,36 +56,40 @@ _added_to_path: set[str] = set()
 
 
 def source_of(module: ModuleType) -> Source | None:
+    """Returns the content that a module ran, if that is known."""
     source = _by_module.get(module)
     return None if source is None or source.reloaded() else source
 
 
 def pin_of(file: str) -> Source | None:
+    """Returns the content that the next import of a file will get, if it is pinned."""
     return _pins_by_file.get(file)
 
 
-def pin(source: Source, path: str, holder: object) -> None:
-    """Whoever imports this file next gets this content."""
+def pin(source: Source, path: str, loader: object) -> None:
+    """Makes the next import of this file get this content."""
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
     source.pinned = True
-    source.holders.add(holder)
+    source.loaders.add(loader)
     _pins_by_file[source.file] = source
     _pinned_stems.add(path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2])
 
 
-def release(source: Source, holder: object) -> None:
-    source.holders.discard(holder)
-    if not source.holders:
-        _unpin(source)
+def unpin(source: Source, loader: object) -> None:
+    """Withdraws one loader's pin. The file is imported from disk again once no loader pins it."""
+    source.loaders.discard(loader)
+    if not source.loaders:
+        _forget_pin(source)
 
 
-def _unpin(source: Source) -> None:
+def _forget_pin(source: Source) -> None:
     if _pins_by_file.get(source.file) is source:
         del _pins_by_file[source.file]
 
 
 def file_of(module: object) -> str | None:
+    """Returns a module's file, without running any of its code."""
     # Not getattr, which would make a lazy module load.
     namespace = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
     file = namespace.get("__file__")
@@ -132,6 +138,7 @@ class Namespace:
         return private
 
     def actual(self, name: str) -> str:
+        """Returns the name under which one of the project's modules is imported."""
         return f"{self._package}.{name}" if name.partition(".")[0] in self._private else name
 
     def _is_taken(self, name: str, file: str, roots: list[str]) -> bool:
@@ -200,4 +207,4 @@ class _Loader(SourceFileLoader):
         except BaseException:
             source.modules.pop()
             raise
-        _unpin(source)
+        _forget_pin(source)

@@ -1,4 +1,4 @@
-"""Turns the end of an attempt, and the watch's record of it, into an outcome and a report's payload."""
+"""Turns what a tool returned or raised, and the watch's record of it, into an outcome and a report's payload."""
 
 import os
 import socket
@@ -22,6 +22,7 @@ from backstay.engine.secrets import Secrets
 _MOST_ACTIONS_KEPT = 20
 _MOST_ERRORS = 20
 _LONGEST_ACTION = 200
+_APPLIED = (ActionStatus.ACCEPTED, ActionStatus.MADE, ActionStatus.UNSEEN)
 
 
 class Conclusion(Struct, frozen=True):
@@ -32,7 +33,7 @@ class Conclusion(Struct, frozen=True):
     cause: Action | None = None
     """The action that decided the outcome."""
     advice: str | None = None
-    """The line of the manifest that would settle such an ending next time."""
+    """The line of the manifest that would settle such an outcome next time."""
 
     def reason(self, secrets: Secrets, error: BaseException | None) -> str | None:
         """Says why the attempt did not succeed, starting with the tool's own error. It is None for a success."""
@@ -63,8 +64,11 @@ class Conclusion(Struct, frozen=True):
     @property
     def only_gets(self) -> bool:
         """Whether the tool sent HTTP GETs, and was not seen to change anything."""
-        has_gets = any(each.is_request and not each.is_lookup for each in self.actions)
+        has_gets = bool(self.actions) and any(each.is_request and not each.is_lookup for each in self.actions)
         return has_gets and not any(each.is_change for each in self.actions)
+
+
+_PLAIN_SUCCESS = Conclusion(Outcome.SUCCEEDED)
 
 
 def _text(secrets: Secrets, action: Action) -> str:
@@ -91,51 +95,52 @@ def _means_failure(tool: Tool, error: BaseException) -> bool:
 
 def conclude(tool: Tool, watch: Watch | None, value: Any, error: BaseException | None) -> Conclusion:
     """Decides how an attempt ended, and closes its watch. What the tool or its manifest says outranks what was seen."""
-    is_write = tool.effect == "write"
-    if error is None:
-        is_declared = is_write and tool.failed_when is not None and _matches(tool.failed_when, value)
-    else:
-        is_declared = _means_failure(tool, error)
-    if watch and isinstance(error, Paused) and not watch.runs_an_agent:
-        # The framework will run the tool again from its start, which would repeat any change made so far.
-        verdict = judge([action for action in watch.close() if action.answer != ActionStatus.UNSEEN], "raised")
-        if verdict.outcome == Outcome.UNKNOWN:
-            return Conclusion(
-                verdict.outcome, watch.actions, verdict.cause, "a tool must pause before its first change"
-            )
-    if watch is None or is_declared or isinstance(error, Failed | NotSent | Unclear):
-        outcome = Outcome.FAILED if is_declared else outcome_of(error, is_write)
-        return Conclusion(outcome, watch.close() if watch else [])
+    if error is not None:
+        return _after_raising(tool, watch, error)
+    if tool.failed_when is not None and tool.effect == "write" and _matches(tool.failed_when, value):
+        return Conclusion(Outcome.FAILED, watch.close() if watch else [])
+    if watch is None:
+        return _PLAIN_SUCCESS
 
     flag = _failure_flag(value) if type(value) is dict else None
-    end: End = "returned" if error is None else "raised"
-    # A plain TimeoutError may be the call's own deadline, unless it came from connecting.
-    if (
-        error is not None
-        and (not isinstance(error, Exception) or type(error) is TimeoutError)
-        and error is not watch.connect_error
-    ):
-        end = "interrupted"
     if flag == "ok":
         watch.note_slack_receipt(value.get("error"))
     actions = watch.close()
     # After a command or a file write, such a flag is news of the result, as of tests that ran and failed.
     if flag and all(action.is_request for action in actions if action.is_change and action.answer in _APPLIED):
-        end = "raised"
-    if end == "returned" and _reads_as_error(value) and (has_failed_change(actions) or _changed_nothing(watch)):
-        end = "raised"
-    if end == "returned" and not actions:
-        return _PLAIN_SUCCESS
+        return _judged(tool, watch, "raised", None, flag)
+    if _reads_as_error(value) and (has_failed_change(actions) or _changed_nothing(watch)):
+        return _judged(tool, watch, "raised", None, flag)
+    return _judged(tool, watch, "returned", None, flag) if actions else _PLAIN_SUCCESS
+
+
+def _after_raising(tool: Tool, watch: Watch | None, error: BaseException) -> Conclusion:
+    actions = watch.close() if watch else []
+    if watch and isinstance(error, Paused) and not watch.runs_an_agent:
+        # The framework will run the tool again from its start, which would repeat any change made so far.
+        verdict = judge([action for action in actions if action.answer != ActionStatus.UNSEEN], "raised")
+        if verdict.outcome == Outcome.UNKNOWN:
+            return Conclusion(verdict.outcome, actions, verdict.cause, "a tool must pause before its first change")
+    if _means_failure(tool, error):
+        return Conclusion(Outcome.FAILED, actions)
+    if watch is None or isinstance(error, Failed | NotSent | Unclear):
+        return Conclusion(outcome_of(error, tool.effect == "write"), actions)
+    # A plain TimeoutError may be the call's own deadline, unless it came from connecting.
+    may_be_cut_short = not isinstance(error, Exception) or type(error) is TimeoutError
+    return _judged(
+        tool, watch, "interrupted" if may_be_cut_short and error is not watch.connect_error else "raised", error
+    )
+
+
+def _judged(tool: Tool, watch: Watch, end: End, error: BaseException | None, flag: str | None = None) -> Conclusion:
+    """Judges a closed watch. Before it calls a write not applied, it looks for what the watch could have missed."""
+    actions = watch.actions
     verdict = judge(actions, end)
     if verdict.outcome in (Outcome.FAILED, Outcome.NOT_SENT) or (error is not None and verdict.cause):
         actions += _implied_by(watch, error, verdict.outcome != Outcome.UNKNOWN)
         verdict = judge(actions, end)
     advice = _advice(tool, actions, verdict.cause, error, flag) if verdict.outcome == Outcome.UNKNOWN else None
     return Conclusion(verdict.outcome, actions, verdict.cause, advice)
-
-
-_APPLIED = (ActionStatus.ACCEPTED, ActionStatus.MADE, ActionStatus.UNSEEN)
-_PLAIN_SUCCESS = Conclusion(Outcome.SUCCEEDED)
 
 
 def _failure_flag(receipt: dict[Any, Any]) -> str | None:
@@ -154,11 +159,11 @@ def _reads_as_error(result: Any) -> bool:
 
 def _changed_nothing(watch: Watch) -> bool:
     """Says whether the tool attempted no change, and has no channel that can't be watched."""
-    return not any(each.is_change for each in [*watch.actions, *_implied_by(watch, None, would_be_freed=True)])
+    return not any(each.is_change for each in [*watch.actions, *_implied_by(watch, None, seems_unapplied=True)])
 
 
-def _implied_by(watch: Watch, error: BaseException | None, would_be_freed: bool) -> Iterator[Action]:
-    """Yields what the tool's error and its code add to the record."""
+def _implied_by(watch: Watch, error: BaseException | None, seems_unapplied: bool) -> Iterator[Action]:
+    """Yields what the tool's error and its code add to the record. Only a write that `seems_unapplied` needs more."""
     from backstay.engine.outgoing.reach import unseen_channel  # Only a failure needs it.
 
     errors, actions = _chain(error), watch.actions
@@ -166,8 +171,8 @@ def _implied_by(watch: Watch, error: BaseException | None, would_be_freed: bool)
     # An audit event comes before the system call, so only the error shows that a path was never opened or run.
     if changes and changes[-1].answer == ActionStatus.MADE and _was_denied(changes[-1], errors):
         changes[-1].answer = ActionStatus.REFUSED
-        would_be_freed = True
-    if not would_be_freed:
+        seems_unapplied = True
+    if not seems_unapplied:
         return
     if not any(action.answer in (ActionStatus.NO_CONNECTION, ActionStatus.UNANSWERED) for action in actions):
         if any(isinstance(each, ConnectionRefusedError | socket.gaierror) for each in errors):
@@ -202,6 +207,7 @@ def _chain(error: BaseException | None) -> list[BaseException]:
 def _advice(
     tool: Tool, actions: list[Action], cause: Action | None, error: BaseException | None, flag: str | None
 ) -> str | None:
+    """Returns the line of the manifest that would settle such an unknown outcome next time, if one would."""
     if cause is None:
         return None
     if cause.answer in (ActionStatus.UNANSWERED, ActionStatus.IN_FLIGHT):
@@ -228,6 +234,7 @@ def _is_named(error: BaseException, names: list[str]) -> bool:
 
 
 def _matches(schema: dict[str, Any], receipt: Any) -> bool:
+    """Says whether a receipt matches a tool's `failed_when`."""
     value = decode(receipt_json(receipt))
     # In JSON Schema, `properties` and `pattern` pass any value of another type, which would make None a failure.
     if "type" not in schema:

@@ -1,4 +1,8 @@
-"""Observes `sqlite3`, psycopg and asyncpg, and so SQLAlchemy on any of them."""
+"""Observes `sqlite3`, psycopg and asyncpg, and so SQLAlchemy on any of them.
+
+The methods of `sqlite3` are in C and can't be wrapped, so a connection is given a trace callback. That costs a little
+on every statement, so only connections that a write opens, or that its code refers to, get one.
+"""
 
 import gc
 import re
@@ -36,9 +40,37 @@ _NEVER_WRITE = _WORD.findall(
     current_schema current_database current_setting to_regtype to_regclass pg_advisory_unlock_all"""
 )
 
+_SQLITE = "SQLite"
+_CHANGES_ROWS = ("INSERT", "UPDATE", "DELETE", "REPLACE", "WITH")
+_MAY_ADD_NO_ROW = re.compile(r"\b(ignore|conflict|select)\b", re.IGNORECASE)
+_PRAGMA_WRITES = re.compile(r"\b(user_version|application_id|schema_version)\s*[=(]", re.IGNORECASE)
+_tracers: "WeakValueDictionary[int, _Tracer]" = WeakValueDictionary()
+"""By the id of the connection. An entry goes when the connection does, or when its owner sets another callback."""
+
+Status = Literal["idle", "open", "aborted", "closed"]
+"""The state of a connection's transaction."""
+_POSTGRES = "PostgreSQL"
+# SQLSTATEs of a lost connection, a server that is shutting down, and "statement completion unknown".
+_UNDECIDED = ("08", "57P", "40003")
+_uncommitted: dict[int, list[Action]] = {}
+"""The writes of each open transaction, by the id of its connection.
+
+Calls may share a connection, so a commit or a rollback counts for all of them, whoever makes it.
+"""
+_COMMIT: list[tuple[str, Kind]] = [("COMMIT", "commit")]
+_ROLLBACK: list[tuple[str, Kind]] = [("ROLLBACK", "rollback")]
+_UNREADABLE: list[tuple[str, Kind]] = [("SQL", "write")]
+
+
+def install() -> None:
+    """Wraps each driver that is imported, now or later."""
+    when_imported("sqlite3", _patch_sqlite)
+    when_imported("psycopg", _patch_psycopg)
+    when_imported("asyncpg", _patch_asyncpg)
+
 
 def classify(sql: str) -> list[tuple[str, Kind]]:
-    """Returns the keyword and the kind of each statement in the text."""
+    """Returns the keyword and the kind of each statement in the text. What it doesn't recognise counts as a write."""
     # A quoted name becomes a word that is not known, in case it names a function.
     text = _QUOTED.sub(lambda found: "_" if found[0][0] == '"' else " ", sql).lower()
     statements = (" ".join(statement.split()) for statement in text.split(";"))
@@ -58,13 +90,7 @@ def _classify(word: str, statement: str) -> tuple[str, Kind]:
     return word.upper()[:20], kind
 
 
-_DATABASE = "SQLite"
-_CHANGES_ROWS = ("INSERT", "UPDATE", "DELETE", "REPLACE", "WITH")
-_MAY_ADD_NO_ROW = re.compile(r"\b(ignore|conflict|select)\b", re.IGNORECASE)
-_PRAGMA_WRITES = re.compile(r"\b(user_version|application_id|schema_version)\s*[=(]", re.IGNORECASE)
-
-_tracers: "WeakValueDictionary[int, _Tracer]" = WeakValueDictionary()
-"""By the id of the connection. An entry goes when the connection does, or when its owner sets another callback."""
+# SQLite
 
 
 def _patch_sqlite(sqlite3: Any) -> None:
@@ -151,7 +177,7 @@ class _Tracer:
                 watch.check_deadline()
             elif watch and ("transaction", id(connection)) not in watch.state:
                 # The transaction is older than the call, so it may hold writes that were not seen.
-                watch.begin(Action(verb, _DATABASE, ActionStatus.UNSEEN))
+                watch.begin(Action(verb, _SQLITE, ActionStatus.UNSEEN))
             self._end(ActionStatus.ACCEPTED)
         elif verb == "RELEASE":
             self._end(ActionStatus.ACCEPTED)  # Releasing the outermost savepoint commits.
@@ -168,7 +194,7 @@ class _Tracer:
         if last and last.answer == answer:
             watch.check_deadline()
             return
-        action = watch.state[verb, id(connection)] = watch.begin(Action(verb, _DATABASE, answer))
+        action = watch.state[verb, id(connection)] = watch.begin(Action(verb, _SQLITE, answer))
         if answer == ActionStatus.MADE:
             self._uncommitted.append(action)
         must_add_row = verb == "INSERT" and not _MAY_ADD_NO_ROW.search(sql)
@@ -193,18 +219,7 @@ class _Tracer:
             )
 
 
-Status = Literal["idle", "open", "aborted", "closed"]
-"""The state of a connection's transaction."""
-
-_SERVER = "PostgreSQL"
-# SQLSTATEs of a lost connection, a server that is shutting down, and "statement completion unknown".
-_UNDECIDED = ("08", "57P", "40003")
-
-_uncommitted: dict[int, list[Action]] = {}
-"""The writes of each open transaction, by the id of its connection.
-
-Calls may share a connection, so a commit or a rollback counts for all of them, whoever makes it.
-"""
+# PostgreSQL
 
 
 def _run(
@@ -222,16 +237,16 @@ def _run(
     is_atomic = is_atomic and len(statements) == 1 and statements[0][0] not in ("CALL", "DO")
     action = None
     if watch and (writes := [(verb, kind) for verb, kind in statements if kind in ("write", "maybe")]):
-        action = watch.begin(Action(writes[0][0], _SERVER, ActionStatus.IN_FLIGHT))
+        action = watch.begin(Action(writes[0][0], _POSTGRES, ActionStatus.IN_FLIGHT))
     elif watch and "commit" in kinds and before == "open":
         if key in _uncommitted:
             watch.check_deadline()
         elif ("transaction", key) not in watch.state:
             # The transaction is older than the call, so it may hold writes that were not seen.
-            action = watch.begin(Action("COMMIT", _SERVER, ActionStatus.IN_FLIGHT))
+            action = watch.begin(Action("COMMIT", _POSTGRES, ActionStatus.IN_FLIGHT))
     elif watch and kinds == {"read"}:
         watch.state["query"] = watch.state.get("query") or watch.note(
-            Action("query", _SERVER, ActionStatus.MADE, False)
+            Action("query", _POSTGRES, ActionStatus.MADE, False)
         )
     if watch and before == "idle":
         watch.state["transaction", key] = True
@@ -287,10 +302,7 @@ def _forget(key: int) -> None:
     _uncommitted.pop(key, None)
 
 
-_COMMIT: list[tuple[str, Kind]] = [("COMMIT", "commit")]
-_ROLLBACK: list[tuple[str, Kind]] = [("ROLLBACK", "rollback")]
-_UNREADABLE: list[tuple[str, Kind]] = [("SQL", "write")]
-_connect = connecting(lambda *args, **options: _SERVER)
+_connect = connecting(lambda *args, **options: _POSTGRES)
 _observe = partial(observe, also_while=_uncommitted)
 
 
@@ -390,10 +402,3 @@ def _asyncpg_prepared(watch: Watch | None, statement: Any, /, *_: Any, **__: Any
     connection = getattr(statement, "_connection", None)
     status: Callable[[], Status] = partial(_asyncpg_status, connection) if connection else lambda: "idle"
     return _run(watch, connection, status, classify(statement.get_query()))
-
-
-def install() -> None:
-    """Wraps each driver that is imported, now or later."""
-    when_imported("sqlite3", _patch_sqlite)
-    when_imported("psycopg", _patch_psycopg)
-    when_imported("asyncpg", _patch_asyncpg)

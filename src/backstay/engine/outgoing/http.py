@@ -1,4 +1,7 @@
-"""Observes HTTP requests: `http.client` (and so urllib, requests and botocore), httpx, httpx2 and aiohttp."""
+"""Observes HTTP requests: `http.client` (and so urllib, requests and botocore), httpx, httpx2 and aiohttp.
+
+A body is read only to tell a lookup from a change, and a resend from something new. None of it is recorded.
+"""
 
 import re
 import time
@@ -35,64 +38,27 @@ _TIME = re.compile(
 )
 _RECENT_SECONDS = 600
 
-
-def is_lookup(path: str, body: bytes | None, aws_target: str | None) -> bool:
-    """Says whether a POST only asks for something: a token, a search, a model's answer, or a GraphQL or AWS read.
-
-    `aws_target` is its `X-Amz-Target` header.
-    """
-    if aws_target:
-        return bool(_AWS_LOOKUP.fullmatch(aws_target.rpartition(".")[2]))
-    path = path.partition("?")[0]
-    if path.endswith(_LOOKUP_PATHS):
-        return True
-    if body and path.endswith("/embeddings"):
-        # An API of the user's own may store embeddings at such a path.
-        return b'"model"' in body and b'"input"' in body
-    if not body or len(body) > _LONGEST_LOOKUP:
-        return False
-    if b"grant_type" in body and "token" in path.lower():
-        return bool(_TOKEN_GRANT.fullmatch(_field(body, "grant_type")))
-    if body.startswith(b"Action=") and b"&Version=" in body:
-        return bool(_AWS_LOOKUP.fullmatch(_field(body, "Action")))
-    return bool(_GRAPHQL_PATH.search(path) and _GRAPHQL_QUERY.match(_field(body, "query")))
-
-
-def _field(body: bytes, name: str) -> str:
-    """Returns a text field of a JSON object or a form, or an empty text."""
-    try:
-        fields = decode(body)
-    except (ValueError, RecursionError):
-        return parse_qs(body.decode("latin-1")).get(name, [""])[-1]
-    return value if isinstance(fields, dict) and isinstance(value := fields.get(name), str) else ""
-
-
-def request_hash(path: str, body: bytes | None) -> int:
-    """Hashes a request without what a client makes anew for each try: a multipart boundary, and the current time."""
-    text = (body or b"").decode("latin-1")
-    if boundary := _BOUNDARY.match(text):
-        text = text.replace(boundary[1], "")
-    return hash(_TIME.sub(_unless_recent, unquote(f"{path} {text}", "latin-1")))
-
-
-def _unless_recent(found: re.Match[str]) -> str:
-    moments = [float(found["seconds"] or 0)]
-    with suppress(ValueError, OverflowError, OSError):
-        moment = datetime.fromisoformat(found[0])
-        # A time with no zone may be local or UTC.
-        moments += [moment.timestamp(), moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()]
-    return "" if any(abs(each - time.time()) < _RECENT_SECONDS for each in moments) else found[0]
-
-
 WRITES = "backstay_writes"
 """An httpx request extension that says whether the request changes anything, whatever its method."""
 KEY = "backstay_key"
 """An httpx request extension that holds an idempotency key which travels under an unusual header."""
-
 _LOST = "lost changes"
 """The key in `Watch.state` of the changes that got no clear answer: by their content, their idempotency keys."""
 _KEY_HEADER = re.compile(r"idempoten|^paypal-request-id$|^repeatability-request-id$", re.IGNORECASE)
 _SLACK_METHOD = re.compile(r"/[a-z]+(\.[a-zA-Z0-9]+)+(\?|$)")
+
+
+def install() -> None:
+    """Wraps each client that is imported, now or later."""
+    when_imported("http.client", _patch_http_client)
+    when_imported("urllib3.connection", _patch_urllib3)
+    when_imported("httpx", _patch_httpx)
+    when_imported("httpx2", _patch_httpx)
+    when_imported("aiohttp", _patch_aiohttp)
+    when_imported("slack_sdk.web.slack_response", lambda module: observe(module.SlackResponse, "validate", _slack))
+    when_imported(
+        "slack_sdk.web.async_slack_response", lambda module: observe(module.AsyncSlackResponse, "validate", _slack)
+    )
 
 
 class _Request(Struct):
@@ -122,7 +88,7 @@ class _Request(Struct):
     def leave(self, watch: Watch) -> None:
         """Records the request. Raises `Stopped` if it would send an unanswered change again."""
         tool = watch.tool
-        looks_up = self.method == "POST" and self.writes is None and is_lookup(self.path, self.body, self.aws_target)
+        looks_up = self.method == "POST" and self.writes is None and _is_lookup(self.path, self.body, self.aws_target)
         writes = is_change(self.method, tool) and not looks_up if self.writes is None else self.writes
         is_undeclared = bool(tool.destinations) and not is_declared(tool.destinations, self.host, self.port)
         action = Action(self.method, self.host, ActionStatus.IN_FLIGHT, writes, None, is_undeclared, True, looks_up)
@@ -157,12 +123,18 @@ class _Request(Struct):
             watch.state.setdefault(_LOST, {}).setdefault(self._content(), set()).add(self.key)
 
     def _identity(self) -> Hashable:
-        """What a provider that drops repeats knows the request by."""
+        """Returns what a provider that drops repeats knows the request by."""
         return self.method, self.host, self.port, self.path, self.key or hash(self.body or self.length)
 
     def _content(self) -> Hashable:
-        """What stays the same when a client builds the request again."""
-        return self.method, self.host, self.port, None if self.body else self.length, request_hash(self.path, self.body)
+        """Returns what stays the same when a client builds the request again."""
+        return (
+            self.method,
+            self.host,
+            self.port,
+            None if self.body else self.length,
+            _request_hash(self.path, self.body),
+        )
 
     def _would_repeat(self, watch: Watch) -> bool:
         """Says whether an equal change got no clear answer. Only that change's own key makes a resend safe."""
@@ -172,19 +144,6 @@ class _Request(Struct):
 
 def _bytes_of(body: object) -> bytes | None:
     return body.encode(errors="replace") if isinstance(body, str) else body if isinstance(body, bytes) else None
-
-
-def install() -> None:
-    """Wraps each client that is imported, now or later."""
-    when_imported("http.client", _patch_http_client)
-    when_imported("urllib3.connection", _patch_urllib3)
-    when_imported("httpx", _patch_httpx)
-    when_imported("httpx2", _patch_httpx)
-    when_imported("aiohttp", _patch_aiohttp)
-    when_imported("slack_sdk.web.slack_response", lambda module: observe(module.SlackResponse, "validate", _slack))
-    when_imported(
-        "slack_sdk.web.async_slack_response", lambda module: observe(module.AsyncSlackResponse, "validate", _slack)
-    )
 
 
 def _patch_http_client(module: Any) -> None:
@@ -208,7 +167,7 @@ def _patch_urllib3(module: Any) -> None:
 
 
 def _before(owner: Any, name: str, prepare: Any) -> None:
-    """A lighter wrapper than `observe`, for the methods that only assemble a request."""
+    """Wraps a method that only assembles a request, which needs less than `observe` does."""
     original = getattr(owner, name)
 
     @wraps(original)
@@ -348,3 +307,51 @@ def _slack(watch: Watch, response: Any) -> Steps:
     if response.status_code == 200 and isinstance(response.data, dict) and response.data.get("ok") is False:
         watch.note_slack_error(response.data.get("error"))
     yield
+
+
+def _is_lookup(path: str, body: bytes | None, aws_target: str | None) -> bool:
+    """Says whether a POST only asks for something: a token, a search, a model's answer, or a GraphQL or AWS read.
+
+    `aws_target` is its `X-Amz-Target` header.
+    """
+    if aws_target:
+        return bool(_AWS_LOOKUP.fullmatch(aws_target.rpartition(".")[2]))
+    path = path.partition("?")[0]
+    if path.endswith(_LOOKUP_PATHS):
+        return True
+    if body and path.endswith("/embeddings"):
+        # An API of the user's own may store embeddings at such a path.
+        return b'"model"' in body and b'"input"' in body
+    if not body or len(body) > _LONGEST_LOOKUP:
+        return False
+    if b"grant_type" in body and "token" in path.lower():
+        return bool(_TOKEN_GRANT.fullmatch(_field(body, "grant_type")))
+    if body.startswith(b"Action=") and b"&Version=" in body:
+        return bool(_AWS_LOOKUP.fullmatch(_field(body, "Action")))
+    return bool(_GRAPHQL_PATH.search(path) and _GRAPHQL_QUERY.match(_field(body, "query")))
+
+
+def _field(body: bytes, name: str) -> str:
+    """Returns a text field of a JSON object or a form, or an empty text."""
+    try:
+        fields = decode(body)
+    except (ValueError, RecursionError):
+        return parse_qs(body.decode("latin-1")).get(name, [""])[-1]
+    return value if isinstance(fields, dict) and isinstance(value := fields.get(name), str) else ""
+
+
+def _request_hash(path: str, body: bytes | None) -> int:
+    """Hashes a request without what a client makes anew for each try: a multipart boundary, and the current time."""
+    text = (body or b"").decode("latin-1")
+    if boundary := _BOUNDARY.match(text):
+        text = text.replace(boundary[1], "")
+    return hash(_TIME.sub(_unless_recent, unquote(f"{path} {text}", "latin-1")))
+
+
+def _unless_recent(found: re.Match[str]) -> str:
+    moments = [float(found["seconds"] or 0)]
+    with suppress(ValueError, OverflowError, OSError):
+        moment = datetime.fromisoformat(found[0])
+        # A time with no zone may be local or UTC.
+        moments += [moment.timestamp(), moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()]
+    return "" if any(abs(each - time.time()) < _RECENT_SECONDS for each in moments) else found[0]

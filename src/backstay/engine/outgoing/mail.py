@@ -48,7 +48,7 @@ def _envelope(smtplib: Any, watch: Watch, /, *args: Any, **options: Any) -> Step
 
 
 def _data(smtplib: Any, watch: Watch, client: Any, msg: str | bytes) -> Steps:
-    identity = "mail", mail_hash(msg) if isinstance(msg, str | bytes) else None
+    identity = "mail", _mail_hash(msg) if isinstance(msg, str | bytes) else None
     if identity in watch.state and not watch.tool.idempotent:
         watch.note(Action("mail to", _SERVER, ActionStatus.STOPPED))
         raise Stopped("this mail got no answer, so Backstay did not let it be sent again")
@@ -67,6 +67,6 @@ def _data(smtplib: Any, watch: Watch, client: Any, msg: str | bytes) -> Steps:
     )
 
 
-def mail_hash(message: str | bytes) -> int:
+def _mail_hash(message: str | bytes) -> int:
     """Hashes a mail without what is made anew each time that it is built: its date, its id and its boundaries."""
     return hash(_MADE_FOR_EACH_MAIL.sub("", message if isinstance(message, str) else message.decode("latin-1")))

@@ -1,4 +1,4 @@
-"""The record of what one attempt at a write has done."""
+"""Keeps the record of what one attempt at a write has done."""
 
 import sys
 import threading

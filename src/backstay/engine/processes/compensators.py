@@ -1,4 +1,4 @@
-"""Running a release's compensator, in a process of its own."""
+"""Runs a release's compensator, in a process of its own."""
 
 import inspect
 from typing import Any
@@ -23,6 +23,7 @@ def load_compensator(process: ReleaseProcess, tool: str) -> None:
 
 
 def send_compensation(process: ReleaseProcess, spec: Spec, effect: Effect, compensation: Effect) -> AttemptReport:
+    """Runs an effect's compensator in the child, and returns the report of how that ended."""
     try:
         outcome, payload = process.call(
             f"{__name__}:_send_in_child", effect, compensation, timeout=spec.timeout_of(effect.tool)
@@ -36,6 +37,7 @@ def send_compensation(process: ReleaseProcess, spec: Spec, effect: Effect, compe
 
 
 def unanswered(compensation: Effect, outcome: Outcome, reason: str) -> AttemptReport:
+    """Returns the report of a compensation whose compensator gave no answer."""
     return AttemptReport(compensation.id, compensation.id, "", outcome, to_text({"reason": reason}))
 
 

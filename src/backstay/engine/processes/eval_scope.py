@@ -17,9 +17,9 @@ from backstay.core.errors import Refused
 EVAL_STORE = "BACKSTAY_EVAL_STORE"
 """Set for the command of `eval run`. This scratch store outranks any URL in the code, and no write is sent."""
 
-_MARKS = range(0x4253 << 48, 0x4254 << 48)
+_EVAL_NUMBERS = range(0x4253 << 48, 0x4254 << 48)
 _is_evaluating = False
-"""This process runs the eval, and has the mark only to hand it down."""
+"""This process runs the eval, and has the number only to hand it down."""
 
 if sys.platform != "win32":
     import resource
@@ -35,17 +35,17 @@ def eval_scope(variables: Mapping[str, str]) -> Iterator[None]:
     if sys.platform == "win32":
         yield
         return
-    mark, (before, hard) = _MARKS.start + int.from_bytes(os.urandom(6)), resource.getrlimit(_LIMIT)
-    with os.fdopen(os.open(_file_of(mark), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    number, (before, hard) = _EVAL_NUMBERS.start + int.from_bytes(os.urandom(6)), resource.getrlimit(_LIMIT)
+    with os.fdopen(os.open(_file_of(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(msgspec.json.encode(variables))
     try:
         _is_evaluating = True
-        resource.setrlimit(_LIMIT, (mark, hard))
+        resource.setrlimit(_LIMIT, (number, hard))
         yield
     finally:
         resource.setrlimit(_LIMIT, (before, hard))
         _is_evaluating = False
-        _file_of(mark).unlink(missing_ok=True)
+        _file_of(number).unlink(missing_ok=True)
 
 
 def join_eval() -> None:
@@ -54,11 +54,11 @@ def join_eval() -> None:
         sys.platform == "win32"
         or _is_evaluating
         or os.environ.get(EVAL_STORE)
-        or (mark := resource.getrlimit(_LIMIT)[0]) not in _MARKS
+        or (number := resource.getrlimit(_LIMIT)[0]) not in _EVAL_NUMBERS
     ):
         return
     try:
-        with _file_of(mark).open("rb") as file:
+        with _file_of(number).open("rb") as file:
             if os.fstat(file.fileno()).st_uid != os.geteuid():
                 raise PermissionError
             os.environ.update(msgspec.json.decode(file.read(), type=dict[str, str]))
@@ -69,6 +69,6 @@ def join_eval() -> None:
         ) from None
 
 
-def _file_of(mark: int) -> Path:
+def _file_of(number: int) -> Path:
     # Not under TMPDIR, which the process may have lost too.
-    return Path(f"/tmp/backstay-eval-{mark:x}.json")
+    return Path(f"/tmp/backstay-eval-{number:x}.json")
