@@ -1,7 +1,9 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from backstay.runtime.live_files import LiveFiles
+import pytest
+
+from backstay.runtime.live_files import LiveFiles, digest_of
 from tests.support.project import cases, failure, wait_until
 
 
@@ -68,3 +70,28 @@ def test_a_look_at_the_disk_that_began_before_an_edit_vouches_for_no_later_write
         proceed.set()
         assert {call.result().outcome for call in later} == {"BLOCKED"}
     assert [request["args"] for request in provider.requests] in ([], [cases("before")])
+
+
+@pytest.mark.parametrize("change", ["edit", "edit by a hard link", "swap", "relink", "remove"])
+def test_a_change_shows_after_any_number_of_clean_looks(tmp_path, monkeypatch, change):
+    monkeypatch.setattr("backstay.runtime.live_files._COARSEST_TICK_NS", -1)
+    for folder, content in (("one", "1"), ("two", "2")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "limit").write_text(content)
+    root, file = tmp_path / "current", tmp_path / "one/limit"
+    root.symlink_to("one")
+    (tmp_path / "alias").hardlink_to(file)
+    files = LiveFiles(root, {"limit": digest_of(file)}, [])
+    assert [files.changes() for _ in range(3)] == [{}] * 3
+
+    wait_until(lambda: tmp_path.touch() or tmp_path.stat().st_ctime_ns > file.stat().st_ctime_ns)
+    if change == "swap":
+        (tmp_path / "two/limit").replace(file)
+    elif change == "relink":
+        root.unlink()
+        root.symlink_to("two")
+    elif change == "remove":
+        file.unlink()
+    else:
+        (file if change == "edit" else tmp_path / "alias").write_text("2")
+    assert [files.changes() for _ in range(2)] == [{"limit": "removed" if change == "remove" else "edited"}] * 2

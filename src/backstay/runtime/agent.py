@@ -250,7 +250,7 @@ def _added(create: Callable[[], Worker]) -> Worker:
 
 
 def _reopened(closed: Worker, create: Callable[[], Worker]) -> Worker:
-    """Returns a new worker, since the store may have been replaced. In an outage only the closed one knows a release."""
+    """Returns a new worker, as the store may have been replaced. In an outage, only the old one knows a release."""
     try:
         worker = create()
         worker.backend.call(has_releases)

@@ -4,7 +4,9 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 from backstay.core.canonical import digest_bytes
@@ -26,6 +28,9 @@ _COARSEST_TICK_NS = 2 * 10**9
 _MOST_NAMED = 5
 _SUPERVISOR_SECONDS = 30.0
 
+_Version = tuple[int, int, int]
+_version_of: Callable[[os.stat_result], _Version] = attrgetter("st_ino", "st_ctime_ns", "st_size")
+
 
 def digest_of(file: str | Path) -> str:
     """Returns a file's digest, which is empty if it can't be read."""
@@ -39,15 +44,15 @@ class Digests:
     """Caches the digests of files on disk. A file is read again only once `stat` shows a change."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, tuple[tuple[int, int, int], str]] = {}
+        self._seen: dict[str, tuple[_Version, str]] = {}
 
     def of(self, file: str) -> str | None:
         """Returns a file's digest, or None if it is gone."""
         try:
-            stat = os.stat(file)  # noqa: PTH116 - it runs before every write
+            stat = os.stat(file)  # noqa: PTH116 - a Path would double the cost
         except OSError:
             return None
-        version = (stat.st_ino, stat.st_ctime_ns, stat.st_size)
+        version = _version_of(stat)
         seen = self._seen.get(file)
         if seen and seen[0] == version:
             return seen[1]
@@ -56,6 +61,11 @@ class Digests:
         if is_settled and digest:
             self._seen[file] = (version, digest)
         return digest
+
+    def version_with(self, file: str, digest: str) -> _Version | None:
+        """Returns what `stat` showed while the file had this digest, if that is known."""
+        seen = self._seen.get(file)
+        return seen[0] if seen and seen[1] == digest else None
 
 
 class LiveFiles:
@@ -70,14 +80,32 @@ class LiveFiles:
         self._patterns = patterns
         self._folder = Folder(root / MANIFEST_NAME, SecretGuard(()), confined=False)
         self._digests = Digests()
+        self._root, self._paths = root, [os.fsencode(path) for path in digests]
+        self._intact: list[_Version | None] = [None]
+        """The version at which each file was last seen to have its digest."""
 
     def changes(self) -> dict[str, str]:
         """Returns the paths that differ, each as `edited`, `removed` or `added`. It costs one `stat` a file."""
         changes = {}
-        for path, file, wanted in self._files:
-            if (held := self._digests.of(file)) != wanted:
-                changes[path] = "removed" if held is None else "edited"
+        if None in self._intact or self._intact != self._versions():
+            for path, file, wanted in self._files:
+                if (held := self._digests.of(file)) != wanted:
+                    changes[path] = "removed" if held is None else "edited"
+            self._intact = [self._digests.version_with(file, wanted) for _, file, wanted in self._files]
         return changes | dict.fromkeys(self.added(), "added")
+
+    def _versions(self) -> list[_Version] | None:
+        """Returns the version of every file, or None if one can't be found.
+
+        Each `stat` starts from the open folder, so that the kernel walks the folder's own path only once.
+        """
+        with suppress(OSError):  # Windows can't open a folder.
+            folder = os.open(self._root, os.O_RDONLY)
+            try:
+                return [_version_of(os.stat(path, dir_fd=folder)) for path in self._paths]
+            finally:
+                os.close(folder)
+        return None
 
     def added(self) -> list[str]:
         """Returns the files that match a pattern, and that the release doesn't have."""
