@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -160,3 +161,24 @@ def test_a_list_of_ids_is_looked_up_by_key_in_a_table_with_no_statistics(store):
         assert (
             tx.value("SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'runs'") == 500
         )
+
+
+def test_a_repeated_request_is_forgotten_after_a_month(store):
+    with store.write("ops", "a test") as tx:
+        for holder, days in {"old": 31, "recent": 29}.items():
+            runs.note_repeated_entry(tx, holder)
+            sql = "UPDATE repeated_entries SET noted_at = noted_at - :age WHERE holder = :holder"
+            tx.execute(sql, age=days * 86400, holder=holder)
+        runs.note_repeated_entry(tx, "new")
+
+        assert [runs.was_entry_repeated(tx, holder) for holder in ("old", "recent", "new")] == [False, True, True]
+
+
+def test_a_refusal_undoes_its_transaction_and_keeps_the_connection(store):
+    with suppress(InvalidInput), store.dialect.writing("ops") as refused:
+        refused.execute("UPDATE agents SET epoch = 7", {})
+        raise InvalidInput("no")
+
+    with store.dialect.writing("ops") as connection:
+        assert connection is refused
+        assert connection.query("SELECT epoch FROM agents", {}) == [(1,)]

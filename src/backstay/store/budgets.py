@@ -1,4 +1,4 @@
-"""The counters of budgets, for callers that hold the agent's lock. The swaps in `swaps.py` add to them too.
+"""The counters of budgets, for callers that hold the agent's lock. The swaps in `batch.py` add to them too.
 
 A counter's row with `frees_at = 0` is its total. If it has a window, each other row is what was spent in one thousandth
 of that window. The total includes rows that have freed and are not yet removed, so it is never too low.

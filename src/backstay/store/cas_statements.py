@@ -1,4 +1,16 @@
-"""The compare-and-swap statements."""
+"""The compare-and-swap statements of a run's usual life, which concurrent callers commit together.
+
+Each assumes the usual case, and changes nothing if that is wrong. Its operation then decides under the agent's lock.
+`:subject` is an intent's id, and `:hash` that of the event that the statement appends.
+
+Each dialect compiles the statements its own way, and fills in these:
+
+- `{now}`: the store's clock, which stands still during a statement and its further steps.
+- `{applied}`: whether the step before changed a row.
+- `{from_batch}`: a FROM clause that joins in many callers' parameters, or nothing for one caller.
+- `{json_array}`: the function that makes a JSON array.
+- `{charges}`: a table with a JSON `value` for each item of the parameter `:charges`.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,22 +23,24 @@ from backstay.core.budgets import SLICES
 
 PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 
-_PORTION_LENGTH = 2**20
+UNDELIVERED_SECONDS = 24 * 3600
+"""How long a success that nobody has seen is kept ready for its retry."""
 
-ITS_INTENT = "agent = :agent AND id = :subject"
-"""How a statement that goes `together` finds the row that it updates."""
+_PORTION_LENGTH = 2**20
 
 
 @dataclass(frozen=True, eq=False)
 class Statement:
+    """One conditional change to the store, in SQL that both dialects can compile."""
+
     name: str
     sql: str
     then: tuple[str, ...] = ()
-    """Further steps, each with `{applied}` in its WHERE. The swap takes effect if its last step changes a row."""
+    """Further steps, each with `{applied}` in its WHERE. The statement takes effect if its last step changes a row."""
     answer: str | None = None
-    """A query for a `{json_array}`, made if the swap takes effect."""
+    """A query for a `{json_array}`, which is made if the statement takes effect."""
     together: bool = False
-    """Many may be applied as a set. Each sets an intent's head, and appends its event."""
+    """Whether many may be applied as a set. Each must set an intent's head, and append its event as its last step."""
 
     @cached_property
     def spends(self) -> bool:
@@ -35,58 +49,62 @@ class Statement:
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:
+        """The names of its parameters, sorted."""
         return tuple(sorted(set(PARAMETER.findall(" ".join((self.sql, *self.then, self.answer or ""))))))
 
     @cached_property
     def values_of(self) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
-        """In the order of `parameters`."""
+        """A function that picks its parameters' values from a dict, in the order of `parameters`."""
         return itemgetter(*self.parameters)
 
 
-Swap = tuple[Statement, dict[str, Any]]
+BoundStatement = tuple[Statement, dict[str, Any]]
+"""A statement and one caller's parameters for it."""
 
 Answer = bool | list[Any]
-"""Whether a swap took effect. If it did and its `answer` found a row, that row's array."""
+"""Whether a statement took effect. If it did and its `answer` found a row, that row's array."""
 
 
-def commit_in_portions(commit: Callable[[Sequence[Swap]], list[Answer]], swaps: Sequence[Swap]) -> list[Answer]:
-    """Swaps that share a commit travel as one JSON text, which a database refuses if it is too long."""
-    if len(swaps) == 1:
-        return commit(swaps)
+def commit_in_portions(
+    commit: Callable[[Sequence[BoundStatement]], list[Answer]], batch: Sequence[BoundStatement]
+) -> list[Answer]:
+    """Splits a batch that has long values. It travels as one JSON text, which a database refuses if it is too long."""
+    if len(batch) == 1:
+        return commit(batch)
     answers: list[Answer] = []
     start = total = 0
-    for position, (_, params) in enumerate(swaps):
+    for position, (_, params) in enumerate(batch):
         length = len(params.get("payload") or params.get("body") or "")
         total += length
         if total > _PORTION_LENGTH and position > start:
-            answers += commit(swaps[start:position])
+            answers += commit(batch[start:position])
             start, total = position, length
-    return answers + commit(swaps[start:])
+    return answers + commit(batch[start:])
 
 
-def by_statement(swaps: Sequence[Swap]) -> dict[Statement, list[dict[str, Any]]]:
-    """Each swap's parameters, with its `position`. Their callers are concurrent, so any order is a true one."""
+def by_statement(batch: Sequence[BoundStatement]) -> dict[Statement, list[dict[str, Any]]]:
+    """Groups a batch's parameters, and adds each one's `position`. Callers are concurrent, so any order is right."""
     groups: dict[Statement, list[dict[str, Any]]] = {}
-    for position, (statement, params) in enumerate(swaps):
+    for position, (statement, params) in enumerate(batch):
         params["position"] = position
         groups.setdefault(statement, []).append(params)
     return groups
 
 
-OPEN = "outcome IN ('AUTHORIZED', 'AWAITING_APPROVAL', 'SENDING', 'UNKNOWN')"
-"""Spelt as in the index, or SQLite won't use it."""
+# SQLite uses a partial index only for a query that repeats its condition word for word, as these three do. `|| ''`
+# keeps the planner off the primary key, by which it would read the whole ledger.
+OPEN = "(outcome IN ('AUTHORIZED', 'AWAITING_APPROVAL') OR outcome IN ('SENDING', 'UNKNOWN'))"
 
-EQUAL_AND_MAYBE_OWED = (
+EQUAL_AND_MAYBE_UNDELIVERED = (
     "agent || '' = :agent AND digest = :digest AND (was_unknown = 1 OR heard = 0 OR approval IS NOT NULL)"
 )
-"""Spelt as in its index too. The concatenation keeps the planner off the primary key, which reads the whole ledger."""
-
-UNDELIVERED_SECONDS = 24 * 3600
-"""How long a success that nobody has seen is kept ready for its retry."""
 
 SUCCEEDED_UNSEEN = f"""agent || '' = :agent AND run = :run AND was_unknown = 1 AND heard IS NULL
     AND outcome || '' = 'SUCCEEDED' AND slot || '' <> '' AND created_at > {{now}} - {UNDELIVERED_SECONDS}"""
-"""A run's writes that were unknown when their caller last heard of them. It begins as its index does."""
+"""A run's writes that were unknown when their caller last heard of them."""
+
+ITS_INTENT = "agent = :agent AND id = :subject"
+"""How a statement that goes `together` finds the row that it updates."""
 
 # Plans are cached while the tables are still small, so the planner is left no choice. `|| ''` keeps it on the primary
 # key and off a partial index, and `(SELECT 1 …) = 1` is looked up by key where EXISTS might become a join.
@@ -98,7 +116,7 @@ _HAS_OPEN_INTENTS = f"EXISTS (SELECT 1 FROM intents WHERE agent = :agent AND run
 APPEND_EVENT = """
     INSERT INTO events (agent, subject, kind, at, actor, facts, hash, salt, payload)
     SELECT :agent, :subject, :kind, :at, :actor, :facts, :hash, :salt, :payload"""
-_LOG_IT = (f"{APPEND_EVENT} {{from_swaps}} WHERE {{applied}}",)
+_LOG_IT = (f"{APPEND_EVENT} {{from_batch}} WHERE {{applied}}",)
 
 _INTENT_COLUMNS = """
         agent, id, run, tenant, turn, slot, hold, digest, keyed, is_write, tool, release, policy, epoch, outcome,
@@ -112,27 +130,26 @@ INSERT_INTENT = f"INSERT INTO intents ({_INTENT_COLUMNS}) SELECT {_INTENT_VALUES
 # A charge is `[counter, window, units, limit]`, and `store/budgets.py` describes the counters. A plan has made no
 # attempt, so it needs room and takes none.
 _WINDOW, _UNITS, _LIMIT = (f"CAST(value ->> {index} AS BIGINT)" for index in (1, 2, 3))
-_HAS_ROOM = f"""NOT EXISTS (SELECT 1 FROM {{charges}} AS charge WHERE {_LIMIT} - {_UNITS} < coalesce(
+HAS_ROOM = f"""NOT EXISTS (SELECT 1 FROM {{charges}} AS charge WHERE {_LIMIT} - {_UNITS} < coalesce(
     (SELECT units FROM budget_counters WHERE agent = :agent AND counter = value ->> 0 AND frees_at = 0), 0))"""
-_SENT_AT = f"(SELECT CAST(floor(first_sent_at * {SLICES}) AS BIGINT) FROM intents WHERE {ITS_INTENT})"
-_SPEND = f"""
+_FREES_AT = f"(CAST(floor({{now}} * {SLICES}) AS BIGINT) / {_WINDOW} + {SLICES + 1}) * {_WINDOW}"
+SPEND = f"""
     INSERT INTO budget_counters (agent, counter, frees_at, units)
-    SELECT :agent, value ->> 0,
-        CASE WHEN frees = 0 THEN 0 ELSE ({_SENT_AT} / {_WINDOW} + {SLICES + 1}) * {_WINDOW} END, {_UNITS} * :attempts
-    FROM (SELECT 0 AS frees UNION ALL SELECT 1) AS kinds CROSS JOIN {{charges}} AS charge
-    WHERE {{applied}} AND frees <= {_WINDOW}
+    SELECT :agent, value ->> 0, 0, {_UNITS} * :attempts FROM {{charges}} AS charge WHERE {{applied}}
+    UNION ALL SELECT :agent, value ->> 0, {_FREES_AT}, {_UNITS} * :attempts
+        FROM {{charges}} AS charge WHERE {{applied}} AND {_WINDOW} > 0
     ON CONFLICT (agent, counter, frees_at) DO UPDATE SET units = budget_counters.units + excluded.units"""
 
 ADMIT = Statement(
     "admit",
-    f"{INSERT_INTENT} {{from_swaps}} WHERE {_MAY_CALL} ON CONFLICT DO NOTHING",
+    f"{INSERT_INTENT} {{from_batch}} WHERE {_MAY_CALL} ON CONFLICT DO NOTHING",
     then=_LOG_IT,
     together=True,
 )
 
 ADMIT_UNLESS_HELD = Statement(
     "admit_unless_held",
-    f"""{INSERT_INTENT} {{from_swaps}}
+    f"""{INSERT_INTENT} {{from_batch}}
     WHERE {_MAY_CALL} AND (SELECT 1 FROM intents WHERE hold = :other_hold AND agent || '' = :agent) IS NULL
     ON CONFLICT DO NOTHING""",
     then=_LOG_IT,
@@ -143,17 +160,18 @@ ADMIT_UNLESS_HELD = Statement(
 ADMIT_IF_NEW = Statement(
     "admit_if_new",
     f"""{INSERT_INTENT}
-    WHERE {_MAY_CALL} AND NOT EXISTS (SELECT 1 FROM intents WHERE {EQUAL_AND_MAYBE_OWED})
+    WHERE {_MAY_CALL} AND NOT EXISTS (SELECT 1 FROM intents WHERE {EQUAL_AND_MAYBE_UNDELIVERED})
     ON CONFLICT DO NOTHING""",
     then=_LOG_IT,
 )
-"""For the MCP gateway, whose client may be owed the answer of an equal call."""
+"""For the MCP gateway, whose client may still be waiting for the answer of an equal call."""
 
 _INSERT_WITHIN_BUDGETS = f"""INSERT INTO intents ({_INTENT_COLUMNS}, charges, amounts)
-    SELECT {_INTENT_VALUES}, CASE WHEN :attempts = 1 THEN :charges END, :amounts WHERE {_MAY_CALL} AND {_HAS_ROOM}"""
+    SELECT {_INTENT_VALUES}, CASE WHEN :attempts = 1 THEN :charges END, :amounts {{from_batch}}
+    WHERE {_MAY_CALL} AND {HAS_ROOM}"""
 
 ADMIT_AND_SPEND = Statement(
-    "admit_and_spend", f"{_INSERT_WITHIN_BUDGETS} ON CONFLICT DO NOTHING", then=(_SPEND, *_LOG_IT)
+    "admit_and_spend", f"{_INSERT_WITHIN_BUDGETS} ON CONFLICT DO NOTHING", then=(SPEND, *_LOG_IT), together=True
 )
 """`ADMIT`, for a call that counts against budgets."""
 
@@ -161,9 +179,9 @@ CHECK_ADMIT_AND_SPEND = Statement(
     "check_admit_and_spend",
     f"""{_INSERT_WITHIN_BUDGETS}
         AND (:other_hold IS NULL OR (SELECT 1 FROM intents WHERE hold = :other_hold AND agent || '' = :agent) IS NULL)
-        AND (:only_if_new = 0 OR NOT EXISTS (SELECT 1 FROM intents WHERE {EQUAL_AND_MAYBE_OWED}))
+        AND (:only_if_new = 0 OR NOT EXISTS (SELECT 1 FROM intents WHERE {EQUAL_AND_MAYBE_UNDELIVERED}))
     ON CONFLICT DO NOTHING""",
-    then=(_SPEND, *_LOG_IT),
+    then=(SPEND, *_LOG_IT),
 )
 """`ADMIT_UNLESS_HELD` or `ADMIT_IF_NEW`, for such a call."""
 
@@ -185,8 +203,8 @@ CLEAR_PLAN = Statement(
 
 CLEAR_PLAN_AND_SPEND = Statement(
     "clear_plan_and_spend",
-    f"{_CLEAR}, charges = :charges, amounts = :amounts WHERE {_UNTOUCHED_PLAN} AND {_HAS_ROOM}",
-    then=(_SPEND, *_LOG_IT),
+    f"{_CLEAR}, charges = :charges, amounts = :amounts WHERE {_UNTOUCHED_PLAN} AND {HAS_ROOM}",
+    then=(SPEND, *_LOG_IT),
     answer=CLEAR_PLAN.answer,
 )
 
@@ -194,7 +212,7 @@ SETTLE = Statement(
     "settle",
     f"""
     UPDATE intents
-    SET outcome = :outcome, head = :hash, returned_at = {{now}}, hold = CASE WHEN keyed = 1 THEN hold END {{from_swaps}}
+    SET outcome = :outcome, head = :hash, returned_at = {{now}}, hold = CASE WHEN keyed = 1 THEN hold END {{from_batch}}
     WHERE {ITS_INTENT} AND head = :previous AND token = :token AND attempts = 1
         AND outcome || '' = 'SENDING' AND compensates IS NULL AND (charges IS NULL OR :outcome = 'SUCCEEDED')""",
     then=_LOG_IT,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from backstay.core.errors import StoreUnavailable
-from backstay.store.cas_statements import Answer, Swap
+from backstay.store.cas_statements import Answer, BoundStatement
 
 LOCK_TIMEOUT = 10.0
 """Seconds to wait for another writer before the store counts as unavailable."""
@@ -63,7 +63,7 @@ class Dialect(Protocol):
     def migrating(self) -> AbstractContextManager[Connection]:
         """A transaction that only one process is in at a time."""
 
-    def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
+    def commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
         """Applies the swaps durably, in one commit as a rule."""
 
     def scrub(self) -> None:

@@ -10,7 +10,13 @@ from backstay.core.calls import PAUSE_SECONDS, PENDING, UNSETTLED, IntentRow, Ou
 from backstay.core.runs import EarlierWrite
 from backstay.core.values import to_text
 from backstay.store import budgets, events
-from backstay.store.cas_statements import APPEND_EVENT, EQUAL_AND_MAYBE_OWED, INSERT_INTENT, OPEN, SUCCEEDED_UNSEEN
+from backstay.store.cas_statements import (
+    APPEND_EVENT,
+    EQUAL_AND_MAYBE_UNDELIVERED,
+    INSERT_INTENT,
+    OPEN,
+    SUCCEEDED_UNSEEN,
+)
 from backstay.store.transaction import Transaction, as_records, assignments, columns
 
 _SELECT = f"SELECT {columns(IntentRow)} FROM intents WHERE agent = :agent"
@@ -18,7 +24,7 @@ _SELECT = f"SELECT {columns(IntentRow)} FROM intents WHERE agent = :agent"
 _SELECT_FEW = f"SELECT {columns(IntentRow)} FROM intents WHERE agent || '' = :agent"
 _OVERDUE = """outcome = 'SENDING' AND (deadline <= :now OR :now >= (
     SELECT expires_at FROM workers WHERE workers.agent = :agent AND workers.id = intents.worker))"""
-NOT_APPLIED = "outcome IN ('FAILED', 'NOT_SENT', 'STALE', 'BLOCKED')"
+NOT_APPLIED = "(outcome IN ('FAILED', 'NOT_SENT') OR outcome IN ('STALE', 'BLOCKED'))"
 """Like `OPEN`, the condition of a partial index, which a query must repeat word for word."""
 _WRITES_OF_RUN = "agent = :agent AND run = :run AND slot IS NOT NULL AND is_write = 1"
 _DELIVERED = "coalesce(heard, 1 - was_unknown)"
@@ -262,7 +268,7 @@ def undelivered_equal_to(tx: Transaction, tool: str, digest: str, seconds: float
     """Those that succeeded undelivered within `seconds`, and those that wait for an approval or to be sent with one."""
     # The concatenation keeps the planner off the index of open intents.
     sql = f"""SELECT {columns(IntentRow)} FROM intents
-        WHERE {EQUAL_AND_MAYBE_OWED} AND tool = :tool AND (
+        WHERE {EQUAL_AND_MAYBE_UNDELIVERED} AND tool = :tool AND (
             outcome || '' IN ('AWAITING_APPROVAL', 'AUTHORIZED')
             OR outcome = 'SUCCEEDED' AND is_write = 1 AND created_at > {{now}} - :seconds
                 AND compensates IS NULL AND compensated_by IS NULL AND coalesce(heard, 1 - was_unknown) = 0)"""

@@ -18,6 +18,8 @@ UNFINISHED = "status NOT IN ('FINISHED', 'CANCELLED')"
 # `|| ''` keeps SQLite off the primary key, by which it would read every run there ever was.
 _OURS_UNFINISHED = f"agent || '' = :agent AND {UNFINISHED}"
 _SELECT = f"SELECT {columns(RunRow)} FROM runs WHERE agent = :agent"
+# It must outlast any outage through which a worker goes on resending what it did offline.
+_LATEST_COPY_SECONDS = 30 * 24 * 3600
 
 
 def get(tx: Transaction, run_id: str) -> RunRow | None:
@@ -109,7 +111,11 @@ def note_failed_turn(tx: Transaction, run_id: str) -> None:
 
 
 def note_repeated_entry(tx: Transaction, holder: str) -> None:
-    tx.execute("INSERT INTO repeated_entries VALUES (:agent, :holder) ON CONFLICT DO NOTHING", holder=holder)
+    """Records the id of a request of which another copy may still arrive, and forgets the ids that are too old to."""
+    sql = "DELETE FROM repeated_entries WHERE agent || '' = :agent AND noted_at < :before"
+    tx.execute(sql, before=tx.now - _LATEST_COPY_SECONDS)
+    sql = "INSERT INTO repeated_entries VALUES (:agent, :holder, :now) ON CONFLICT DO NOTHING"
+    tx.execute(sql, holder=holder, now=tx.now)
 
 
 def was_entry_repeated(tx: Transaction, holder: str) -> bool:

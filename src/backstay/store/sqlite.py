@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 
 import apsw
 
-from backstay.core.errors import StoreUnavailable
+from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.values import decode, to_text
 from backstay.store.cas_statements import (
     PARAMETER,
     STATEMENTS,
     Answer,
+    BoundStatement,
     Statement,
-    Swap,
     by_statement,
     commit_in_portions,
 )
@@ -26,7 +26,7 @@ from backstay.store.pool import Pool
 
 NOW = "unixepoch('subsec')"
 
-_COMMIT_MANY = f"INSERT INTO swaps VALUES ({', '.join('?' * len(STATEMENTS))})"
+_COMMIT_MANY = f"INSERT INTO batch VALUES ({', '.join('?' * len(STATEMENTS))})"
 
 
 class Triggers:
@@ -39,17 +39,17 @@ class Triggers:
         database.create_scalar_function("note", note)
         database.execute(f"PRAGMA temp_store = MEMORY; {''.join(map(_view_of, STATEMENTS))} {_view_of_many()}")
 
-    def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
+    def commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
         """Only a swap that misses or has an answer is noted, since that takes the GIL."""
         self._noted.clear()
-        if len(swaps) == 1:
-            statement, params = swaps[0]
+        if len(batch) == 1:
+            statement, params = batch[0]
             self._database.execute(_commit_one(statement), statement.values_of(params))
         else:
-            groups = by_statement(swaps)
+            groups = by_statement(batch)
             rows = ([(row["position"], *kind.values_of(row)) for row in groups.get(kind, ())] for kind in STATEMENTS)
             self._database.execute(_COMMIT_MANY, [to_text(of_kind) if of_kind else None for of_kind in rows])
-        answers: list[Answer] = [True] * len(swaps)
+        answers: list[Answer] = [True] * len(batch)
         for position, answer in self._noted.items():
             answers[position] = decode(answer)
         return answers
@@ -67,7 +67,7 @@ def _view_of(statement: Statement) -> str:
             f"WITH found (answer) AS ({statement.answer}) SELECT note(:position, answer) FROM found WHERE {{applied}}"
         )
     body = "".join(f"{step};" for step in steps).format(
-        now=NOW, applied="(changes() > 0)", from_swaps="", json_array="json_array", charges="jsonb_each(:charges)"
+        now=NOW, applied="(changes() > 0)", from_batch="", json_array="json_array", charges="jsonb_each(:charges)"
     )
     return _view(statement.name, ("position", *statement.parameters), PARAMETER.sub(r'NEW."\1"', body))
 
@@ -78,7 +78,7 @@ def _view_of_many() -> str:
     for statement in STATEMENTS:
         values = ", ".join(f"value ->> {index}" for index in range(len(statement.parameters) + 1))
         body += f"INSERT INTO {statement.name} SELECT {values} FROM jsonb_each(NEW.{statement.name});"
-    return _view("swaps", [statement.name for statement in STATEMENTS], body)
+    return _view("batch", [statement.name for statement in STATEMENTS], body)
 
 
 def _view(name: str, columns: Sequence[str], body: str) -> str:
@@ -137,8 +137,8 @@ class SqliteConnection:
         self.database = apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE, statementcachesize=256)
         self.patience = _Patience()
         self.database.set_busy_handler(self.patience.keep_waiting)
-        # Each commit writes a page of every index, so small pages mean less to sync.
-        self.script("PRAGMA page_size = 2048; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        # An intent that is longer than a quarter of a page takes a further page to itself, so pages mustn't be smaller.
+        self.script("PRAGMA page_size = 4096; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         self.script("PRAGMA cache_size = -16384; PRAGMA secure_delete = ON")
 
     @cached_property
@@ -173,6 +173,12 @@ class SqliteConnection:
 
     def continue_ids(self, table: str) -> None:
         """SQLite always goes on from the highest."""
+
+    def roll_back(self) -> bool:
+        """Undoes the transaction, and returns whether that worked."""
+        with suppress(apsw.Error):
+            self.script("ROLLBACK")
+        return not self.database.in_transaction
 
     def close(self) -> None:
         self.database.close(force=True)
@@ -242,13 +248,13 @@ class Sqlite:
                 if not (isinstance(error, apsw.BusyError) and connection.patience.keep_waiting()):
                     raise self._unavailable(error) from error
 
-    def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
-        return commit_in_portions(self._commit, swaps)
+    def commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
+        return commit_in_portions(self._commit, batch)
 
-    def _commit(self, swaps: Sequence[Swap]) -> list[Answer]:
+    def _commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
         connection = self._take(self._writer)
         try:
-            answers = connection.triggers.commit(swaps)
+            answers = connection.triggers.commit(batch)
         except BaseException as error:
             self._discard(self._writer, connection, error)
         self._writer.give_back(connection)
@@ -262,6 +268,10 @@ class Sqlite:
             yield connection
             connection.database.execute("COMMIT")
         except BaseException as error:
+            # A refusal keeps the writer open, since a new one would have to compile its triggers again.
+            if pool is self._writer and isinstance(error, BackstayError) and connection.roll_back():
+                pool.give_back(connection)
+                raise
             self._discard(pool, connection, error)
         pool.give_back(connection)
 

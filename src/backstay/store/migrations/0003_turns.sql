@@ -118,3 +118,15 @@ CREATE TABLE console_forms (
     answer TEXT NOT NULL,
     expires_at {real} NOT NULL
 );
+
+-- The same rows as before. For a list of more than two values, SQLite builds a temporary index at every write.
+DROP INDEX intents_open;
+CREATE INDEX intents_open ON intents (agent, run)
+    WHERE outcome IN ('AUTHORIZED', 'AWAITING_APPROVAL') OR outcome IN ('SENDING', 'UNKNOWN');
+DROP INDEX intents_not_applied;
+CREATE INDEX intents_not_applied ON intents (outcome, agent, id)
+    WHERE outcome IN ('FAILED', 'NOT_SENT') OR outcome IN ('STALE', 'BLOCKED');
+
+-- So that the table can forget old requests.
+ALTER TABLE repeated_entries ADD COLUMN noted_at {real} NOT NULL DEFAULT 0;
+CREATE INDEX repeated_entries_by_age ON repeated_entries (noted_at);

@@ -19,7 +19,7 @@ from psycopg.errors import DeadlockDetected, InsufficientPrivilege, UndefinedFun
 from psycopg.sql import quote
 
 from backstay.core.errors import InvalidInput, StoreUnavailable
-from backstay.store.cas_statements import Answer, Swap, commit_in_portions
+from backstay.store.cas_statements import Answer, BoundStatement, commit_in_portions
 from backstay.store.dialect import LOCK_TIMEOUT
 from backstay.store.pool import NoRoom, Pool
 from backstay.store.postgres import connection as capacity
@@ -145,23 +145,23 @@ class Postgres:
             hint = f"This version has functions to add. Allow that: `GRANT CREATE ON SCHEMA {self._schema} TO ROLE`."
             raise self._unavailable(error, hint) from error
 
-    def commit(self, swaps: Sequence[Swap]) -> list[Answer]:
-        return commit_in_portions(self._commit, swaps)
+    def commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
+        return commit_in_portions(self._commit, batch)
 
-    def _commit(self, swaps: Sequence[Swap]) -> list[Answer]:
-        function, arguments = self._functions.invocation(swaps)
+    def _commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
+        function, arguments = self._functions.invocation(batch)
         for _ in range(_TRIES):
             with self._connection() as connection:
                 try:
-                    return answers_in(connection.invoke(function, arguments), len(swaps))
+                    return answers_in(connection.invoke(function, arguments), len(batch))
                 except (UndefinedFunction, DeadlockDetected, UniqueViolation) as raised:
                     error = raised
             if isinstance(error, UndefinedFunction):
                 with self._locked(str(self._lock_space)) as connection:
                     self._create_missing_functions(connection)
-            elif len(swaps) > 1:
+            elif len(batch) > 1:
                 # It crossed another process's commit. Alone, a swap that does so again holds up no other.
-                return [self._commit([swap])[0] for swap in swaps]
+                return [self._commit([swap])[0] for swap in batch]
         raise self._unavailable(error)
 
     @contextmanager

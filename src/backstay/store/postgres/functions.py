@@ -1,31 +1,40 @@
-"""The swaps as PostgreSQL functions, so that a commit is one statement, planned once for each server connection."""
+"""The compare-and-swap statements as PostgreSQL functions.
 
-from collections.abc import Iterator, Sequence
+A commit is then one statement, which is planned once for each server connection.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from zlib import crc32
 
 from psycopg.pq import Format
 
 from backstay.core.values import decode, encode
 from backstay.store.cas_statements import (
+    ADMIT_AND_SPEND,
+    HAS_ROOM,
     ITS_INTENT,
     NUMERIC_PARAMETERS,
     PARAMETER,
+    SPEND,
     STATEMENTS,
     Answer,
+    BoundStatement,
     Statement,
-    Swap,
     by_statement,
 )
 from backstay.store.dialect import LOCK_TIMEOUT
 
 NOW = "date_part('epoch', clock_timestamp())"
 
-_CHARGES = "json_array_elements(CAST(:charges AS json))"
+_CHARGES = "jsonb_array_elements(CAST(:charges AS jsonb))"
 # Counters share this many locks, so that a large commit can't fill PostgreSQL's table of locks.
 _COUNTER_LOCKS = 512
+_VARIABLES = """locked text; counter_lock int; moment float8; caller record; answer json;
+    noted json[] := '{}'; missed int[];"""
 
-# A swap must see what was committed while it waited for the lock, and be on disk when it is answered.
+# A statement must see what was committed while it waited for the lock, and be on disk when it is answered.
 _CHECK_SETTINGS = """
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         RAISE 'Backstay needs default_transaction_isolation = read committed for its role';
@@ -36,6 +45,8 @@ _CHECK_SETTINGS = """
 
 
 class Function(NamedTuple):
+    """A PostgreSQL function that makes one commit."""
+
     name: bytes
     """It comes from the function's text, so workers of different versions each use their own."""
     create: str
@@ -43,13 +54,8 @@ class Function(NamedTuple):
     formats: list[int]
 
 
-class Invocation(NamedTuple):
-    function: Function
-    arguments: list[bytes | None]
-
-
 class Functions:
-    """One for each statement, which takes a lone swap's parameters, and one for many swaps."""
+    """A function for each statement, which takes one caller's parameters, and another for a whole batch."""
 
     def __init__(self, schema: str, lock_space: int) -> None:
         self._schema = schema
@@ -60,52 +66,58 @@ class Functions:
     def __iter__(self) -> Iterator[Function]:
         return iter([*self._for_one.values(), self._for_many])
 
-    def invocation(self, swaps: Sequence[Swap]) -> Invocation:
-        if len(swaps) == 1:
-            statement, params = swaps[0]
+    def invocation(self, batch: Sequence[BoundStatement]) -> tuple[Function, list[bytes | None]]:
+        """Returns the function that commits this batch, and its arguments."""
+        if len(batch) == 1:
+            statement, params = batch[0]
             values = [None if value is None else str(value).encode() for value in statement.values_of(params)]
-            return Invocation(self._for_one[statement], values)
-        groups = by_statement(swaps)
-        agents = sorted({params["agent"] for _, params in swaps})
+            if statement.spends:
+                values.append(_locks_for(decode(params["charges"])))
+            return self._for_one[statement], values
+        groups = by_statement(batch)
+        agents = sorted({params["agent"] for _, params in batch})
+        charges = _summed(params for statement, group in groups.items() if statement.spends for params in group)
+        # The sums can be spent as they are only if all are of calls that one agent is about to send.
+        is_summable = len(agents) == 1 and all(
+            statement is ADMIT_AND_SPEND and all(params["attempts"] for params in group)
+            for statement, group in groups.items()
+            if statement.spends
+        )
+        sums = encode(charges) if charges and is_summable else None
         rows = (encode(groups[statement]) if statement in groups else None for statement in STATEMENTS)
-        return Invocation(self._for_many, [encode(agents), *rows])
+        return self._for_many, [encode(agents), _locks_for(charges), sums, *rows]
 
     def _one(self, statement: Statement) -> Function:
-        counters = self._lock_counters(_CHARGES) if statement.spends else ""
-        body = f"locked := {self._lock(':agent')}; {counters} {_steps(statement)} RETURN answer;"
-        arguments = {f"swap_{name}": _type_of(name) for name in statement.parameters}
-        return self._function(statement.name, arguments, PARAMETER.sub(r"swap_\1", body))
+        arguments = {f"given_{name}": _type_of(name) for name in statement.parameters}
+        body = f"locked := {self._lock_agent(':agent')};"
+        if statement.spends:
+            arguments["counter_locks"] = "int[]"
+            body += self._lock_counters()
+        body += f"{_steps(statement)} RETURN answer;"
+        return self._function(statement.name, arguments, PARAMETER.sub(r"given_\1", body))
 
     def _many(self) -> Function:
-        body = f"PERFORM {self._lock('agent')} FROM json_array_elements_text(swap_agents) AS agent;"
-        spending = [statement.name for statement in STATEMENTS if statement.spends]
-        swaps = " UNION ALL ".join(
-            f"SELECT charges FROM json_to_recordset({name}) AS (charges text)" for name in spending
-        )
-        counters = self._lock_counters(f"({swaps}) AS given, json_array_elements(CAST(charges AS json))")
-        body += f"IF coalesce({', '.join(spending)}) IS NOT NULL THEN {counters} END IF;"
+        body = f"PERFORM {self._lock_agent('agent')} FROM json_array_elements_text(agent_names) AS agent;"
+        body += self._lock_counters()
         for statement in STATEMENTS:
-            columns = "".join(f', "{name}" {_type_of(name)}' for name in statement.parameters)
-            rows = f"json_to_recordset({statement.name}) AS given (position int{columns})"
-            steps = _as_a_set(statement, rows) if statement.together else _one_by_one(statement, rows)
-            body += f"IF {statement.name} IS NOT NULL THEN {steps} END IF;"
-        arguments = dict.fromkeys(["swap_agents", *(statement.name for statement in STATEMENTS)], "json")
+            apply = _spending_sums if statement is ADMIT_AND_SPEND else _as_a_set if statement.together else _one_by_one
+            body += f"IF {statement.name} IS NOT NULL THEN {apply(statement)} END IF;"
+        arguments = {"agent_names": "json", "counter_locks": "int[]", "sums": "jsonb"}
+        arguments |= {statement.name: "json" for statement in STATEMENTS}
         return self._function("many", arguments, f"{body} RETURN to_json(noted);")
 
-    def _lock(self, agent: str) -> str:
+    def _lock_agent(self, agent: str) -> str:
         return f"pg_advisory_xact_lock_shared({self._lock_space}, hashtext({agent}))"
 
-    def _lock_counters(self, charges: str) -> str:
-        """All of a commit's counters are locked first, and in order, so that two commits can't deadlock on them."""
-        locks = f"SELECT hashtext(value ->> 0) & {_COUNTER_LOCKS - 1} AS number FROM {charges} ORDER BY 1"
-        return f"PERFORM pg_advisory_xact_lock({-1 - self._lock_space}, number) FROM ({locks}) AS locks;"
+    def _lock_counters(self) -> str:
+        lock = f"pg_advisory_xact_lock({-1 - self._lock_space}, counter_lock)"
+        return f"FOREACH counter_lock IN ARRAY counter_locks LOOP locked := {lock}; END LOOP;"
 
     def _function(self, purpose: str, arguments: dict[str, str], body: str) -> Function:
         definition = f"""({", ".join(f"{name} {kind}" for name, kind in arguments.items())})
             RETURNS json LANGUAGE plpgsql SET search_path = {self._schema} SET lock_timeout = '{LOCK_TIMEOUT:g}s'
             SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off
-            AS $$ DECLARE locked text; swap record; answer json; noted json[] := '{{}}';
-            BEGIN {_CHECK_SETTINGS} {body} END $$"""
+            AS $$ DECLARE {_VARIABLES} BEGIN {_CHECK_SETTINGS} {body} END $$"""
         name = f"commit_{purpose}_{sha256(definition.encode()).hexdigest()[:16]}"
         places = ", ".join(f"${number + 1}" for number in range(len(arguments)))
         return Function(
@@ -118,7 +130,7 @@ class Functions:
 
 
 def answers_in(result: bytes, count: int) -> list[Answer]:
-    """The function for many returns positions and answers, but leaves out each plain `true`."""
+    """Reads a function's result. The one for a batch returns positions and answers, and leaves out each `true`."""
     if count == 1:
         return [decode(result)]
     answers: list[Answer] = [True] * count
@@ -127,32 +139,80 @@ def answers_in(result: bytes, count: int) -> list[Answer]:
     return answers
 
 
+def _summed(callers: Iterable[dict[str, Any]]) -> list[list[Any]]:
+    """Returns one charge for each counter, with the sum of the callers' units and the lowest of their limits."""
+    sums: dict[str, list[Any]] = {}
+    for params in callers:
+        for charge in decode(params["charges"]):
+            if (total := sums.setdefault(charge[0], charge)) is not charge:
+                total[3] = min(total[3], charge[3])
+                # Any sum over the limit has no room, and this one fits a 64-bit integer.
+                total[2] = min(total[2] + charge[2], total[3] + 1)
+    return list(sums.values())
+
+
+def _locks_for(charges: list[list[Any]]) -> bytes:
+    """Returns the counters' locks, as an array. A commit takes them first and in order, so that two can't deadlock."""
+    locks = sorted({crc32(charge[0].encode()) % _COUNTER_LOCKS for charge in charges})
+    return b"{%b}" % encode(locks)[1:-1]
+
+
 def _type_of(parameter: str) -> str:
     return NUMERIC_PARAMETERS.get(parameter, "text")
 
 
+def _rows(statement: Statement) -> str:
+    """Returns a table of the parameters that a batch has for a statement."""
+    columns = "".join(f', "{name}" {_type_of(name)}' for name in statement.parameters)
+    return f"json_to_recordset({statement.name}) AS given (position int{columns})"
+
+
+def _filled(sql: str, applied: str = "FOUND", from_batch: str = "") -> str:
+    return sql.format(
+        now="moment", applied=applied, from_batch=from_batch, json_array="json_build_array", charges=_CHARGES
+    )
+
+
 def _steps(statement: Statement) -> str:
-    """They leave the swap's answer in `answer`."""
+    """Returns the steps for one caller, which leave its answer in `answer`."""
     steps = "".join(f"{step};" for step in (statement.sql, *statement.then))
     answer = f"coalesce(({statement.answer}), 'true')" if statement.answer else "'true'"
-    steps += f"IF FOUND THEN answer := {answer}; ELSE answer := 'false'; END IF;"
-    return steps.format(now=NOW, applied="FOUND", from_swaps="", json_array="json_build_array", charges=_CHARGES)
+    return _filled(f"moment := {NOW}; {steps} IF FOUND THEN answer := {answer}; ELSE answer := 'false'; END IF;")
 
 
-def _one_by_one(statement: Statement, rows: str) -> str:
-    steps = PARAMETER.sub(r'swap."\1"', _steps(statement))
-    note = "IF answer::text <> 'true' THEN noted := noted || json_build_array(swap.position, answer); END IF;"
-    return f"FOR swap IN SELECT * FROM {rows} LOOP {steps} {note} END LOOP;"
+def _for_each_caller(statement: Statement, steps: str) -> str:
+    return PARAMETER.sub(r'caller."\1"', f"FOR caller IN SELECT * FROM {_rows(statement)} LOOP {steps} END LOOP;")
 
 
-def _as_a_set(statement: Statement, rows: str) -> str:
-    """The table's indexes are then opened once. Its row is found by a subquery, which no plan can turn into a scan."""
-    [append_event] = statement.then
+def _one_by_one(statement: Statement) -> str:
+    note = "IF answer::text <> 'true' THEN noted := noted || json_build_array(:position, answer); END IF;"
+    return _for_each_caller(statement, _steps(statement) + note)
+
+
+def _as_a_set(statement: Statement) -> str:
+    """Returns steps that apply all callers at once, less any spending, and leave the positions that miss in `missed`.
+
+    The table's indexes are then opened once. A row is found by a subquery, which no plan can turn into a scan.
+    """
     change = statement.sql.replace(ITS_INTENT, f"intents.ctid = (SELECT ctid FROM intents WHERE {ITS_INTENT})")
-    sql = f"""
-        WITH swaps AS (SELECT {{columns}} FROM {rows}), changed AS ({change} RETURNING head), logged AS ({append_event})
-        SELECT noted || array_agg(json_build_array(:position, false)) INTO noted FROM swaps WHERE NOT {{applied}};"""
+    change = change.replace(HAS_ROOM, "TRUE")
     # Renamed, so that no parameter has a column's name.
-    columns = ", ".join(f'"{name}" AS swap_{name}' for name in ("position", *statement.parameters))
-    applied = "(:hash IN (SELECT head FROM changed) IS TRUE)"
-    return PARAMETER.sub(r"swap_\1", sql.format(now=NOW, columns=columns, from_swaps="FROM swaps", applied=applied))
+    columns = ", ".join(f'"{name}" AS given_{name}' for name in ("position", *statement.parameters))
+    sql = f"""moment := {NOW};
+        WITH batch AS (SELECT {columns} FROM {_rows(statement)}),
+            changed AS ({change} RETURNING head), logged AS ({statement.then[-1]})
+        SELECT array_agg(:position), noted || array_agg(json_build_array(:position, false)) INTO missed, noted
+        FROM batch WHERE NOT {{applied}};"""
+    return PARAMETER.sub(r"given_\1", _filled(sql, "(:hash IN (SELECT head FROM changed) IS TRUE)", "FROM batch"))
+
+
+def _spending_sums(statement: Statement) -> str:
+    """Returns steps that charge each counter once if all have room for their sums, and otherwise go one by one."""
+    of_all = {"agent": "(agent_names ->> 0)", "charges": "sums", "attempts": "1"}
+    has_room, spend = (PARAMETER.sub(lambda name: of_all[name[1]], _filled(sql, "TRUE")) for sql in (HAS_ROOM, SPEND))
+    spend_for_each = _for_each_caller(statement, _filled(f"{SPEND};", ":position <> ALL (missed)"))
+    return f"""
+        IF sums IS NOT NULL AND {has_room} THEN
+            {_as_a_set(statement)}
+            IF missed IS NULL THEN {spend}; ELSE {spend_for_each} END IF;
+        ELSE {_one_by_one(statement)} END IF;"""
