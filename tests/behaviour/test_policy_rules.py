@@ -49,7 +49,7 @@ def store_unchecked(project, **rules):
     with closing(open_store(project.database_url)) as store, store.write(AGENT, "a test") as tx:
         policy = Policy(**rules)
         policy_id, epoch = agents.store_policy(tx, policy, digest_value(policy)), agents.raise_epoch(tx)
-        agents.update(tx, policy=policy_id, policy_since=epoch)
+        agents.update(tx, policy=policy_id, policy_epoch=epoch)
         events.record(tx, "policy_set", policy=policy_id, digest=digest_value(policy), epoch=epoch)
 
 

@@ -182,3 +182,9 @@ def test_a_refusal_undoes_its_transaction_and_keeps_the_connection(store):
     with store.dialect.writing("ops") as connection:
         assert connection is refused
         assert connection.query("SELECT epoch FROM agents", {}) == [(1,)]
+
+
+def test_a_running_worker_of_the_last_format_cant_read_the_rules(store):
+    """It would clear calls under a policy whose budgets it ignores. This is how 0.2.0 reads them."""
+    with pytest.raises(StoreUnavailable, match="policy_since"), store.read("ops") as tx:
+        tx.rows("SELECT epoch, halted, policy, policy_since, head, queued_at_most, saves_wait_until FROM agents")

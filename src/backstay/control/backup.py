@@ -164,7 +164,7 @@ def _halt(tx: Transaction, moment: float) -> None:
         before = f", and was halted before that: {reason}" if (reason := agents.get(tx).halted) else ""
         agents.update(tx, halted=f"its store was restored to {when}{before}")
     # A plan in a framework's checkpoint may have been carried out since, so every plan goes stale.
-    agents.update(tx, policy_since=epoch)
+    agents.update(tx, policy_epoch=epoch)
     events.record(tx, "store_sealed", remembers_until=earlier or moment, epoch=epoch)
 
 

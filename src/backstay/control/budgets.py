@@ -37,7 +37,7 @@ def counted_for(context: Context, policy: Policy) -> Iterator[Transaction]:
         meters, after, policy_since = _count_history(context, policy) if policy.budgets else ([], 0, None)
         with context.write() as tx:
             # Otherwise another policy came in between, and dropped the new meters.
-            if policy_since in (None, agents.get(tx).policy_since):
+            if policy_since in (None, agents.get(tx).policy_epoch):
                 count_after(tx, context.catalog, meters, after)
                 yield tx
                 return

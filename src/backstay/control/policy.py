@@ -69,7 +69,7 @@ def set_policy(context: Context, policy: Policy, reason: str = "") -> PolicyChan
         has_dropped = False
         if policy_id != snapshot.policy_id or not was_intact:
             epoch = agents.raise_epoch(tx)
-            agents.update(tx, policy=policy_id, policy_since=epoch)
+            agents.update(tx, policy=policy_id, policy_epoch=epoch)
             has_dropped = budgets.keep_only(tx, (meter.definition for meter in meters_of(policy)))
             replanned = end_plans(
                 tx, intents.open_ones(tx), Outcome.STALE, f"policy {snapshot.policy_id} was superseded"

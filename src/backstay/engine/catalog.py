@@ -80,7 +80,7 @@ class Catalog:
             for name, tool in release.spec.tools.items()
             if tool.effect == "write" and len(versions := _versions_of(name, tool, specs)) > 1
         }
-        self.cached = snapshot = Snapshot(agent.epoch, agent.halted, agent.policy, agent.policy_since, policy, live)
+        self.cached = snapshot = Snapshot(agent.epoch, agent.halted, agent.policy, agent.policy_epoch, policy, live)
         return snapshot
 
 

@@ -17,7 +17,8 @@ class AgentRow(Record, frozen=True):
     epoch: int = 0
     halted: str | None = None
     policy: str = DEFAULT_POLICY_ID
-    policy_since: int = 0
+    policy_epoch: int = 0
+    """The epoch at which the policy came into force."""
     head: str = ""
     queued_at_most: int = 0
     saves_wait_until: float = 0

@@ -130,3 +130,7 @@ CREATE INDEX intents_not_applied ON intents (outcome, agent, id)
 -- So that the table can forget old requests.
 ALTER TABLE repeated_entries ADD COLUMN noted_at {real} NOT NULL DEFAULT 0;
 CREATE INDEX repeated_entries_by_age ON repeated_entries (noted_at);
+
+-- A worker of 0.2.0 that is still running knows nothing of budgets. It can't read the agent's row without this column,
+-- so it clears no call once the epoch has risen, as it does when a policy is set.
+ALTER TABLE agents RENAME COLUMN policy_since TO policy_epoch;
