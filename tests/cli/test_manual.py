@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.project import schema
 
 ROOT = Path(__file__).parents[2]
@@ -62,6 +64,22 @@ def test_the_python_pages_run_and_tools_launch_reconcile_and_undo_a_job(project,
     project.cli("compensate", "--release", "r1", "--yes")
 
     assert (len(provider.requests), provider.cancellations) == (1, [{"job": "job-1"}])
+
+
+@pytest.mark.parametrize("store_kind", ["sqlite"], indirect=True)
+def test_the_retry_on_the_calls_page_is_blocked_replayed_and_sent_as_its_comments_say(project):
+    project.write("shop.py", "def refund(order, cents):\n    return {'cents': cents}")
+    amounts = schema({"order": {"type": "string"}, "cents": {"type": "integer"}}, ["order"])
+    project.ship(tools={"refund": {"python": "shop:refund", "schema": amounts}})
+    first, retry = blocks("docs/calls.md", "python")[0].split("\n\n")
+    names = {"agent": project.connect(), "results": []}
+
+    with pytest.raises(ZeroDivisionError):
+        exec(f"{first}\n    1 / 0", names)
+    exec(re.sub(r"run\.call(\(.*\))", r"results.append(run.plan\1.dispatch())", retry), names)
+
+    seen = [(result.outcome, result.replayed) for result in names["results"]]
+    assert seen == [("BLOCKED", False), ("SUCCEEDED", True), ("SUCCEEDED", False)]
 
 
 def test_every_link_leads_to_a_page_and_the_readme_reaches_each():
