@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from backstay.control.budgets import BudgetUse, budget_use, exhausted_budgets
 from backstay.control.deadlines import apply_deadlines
-from backstay.control.health.actions import next_gates
 from backstay.control.health.counting import count_new
 from backstay.control.health.report import ReleaseHealth, of_releases
 from backstay.control.health.verdicts import ActiveReport, CanaryReport, report_on_active, report_on_canary
@@ -32,6 +31,7 @@ from backstay.engine.drift import capture_command
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import agents, compensations, events, intents, releases, runs, workers
 from backstay.store.agents import Drift
+from backstay.store.transaction import Transaction
 
 _MOST_LISTED = 20
 _COUNTING_SECONDS = 0.2
@@ -172,7 +172,7 @@ def status(context: Context) -> Status:
             drift=[drift for drift in agents.drift(tx) + of_runs if drift.release in snapshot.live],
             blocked_runs=[summarize(run) for run in held],
             verdict=verdict,
-            held_by=next_gates(tx, context.catalog, verdict) if verdict and verdict.is_due else [],
+            held_by=_held_by(tx, context, verdict),
             breaches={release.id: beyond for release in live if (beyond := snapshot.policy.breaches(release.spec))},
             faults=[fault for fault in policy_faults(tx, context.catalog, snapshot.policy) if fault.blocks],
             damage=check_intact(tx, context.catalog, *snapshot.live, policy=True),
@@ -308,3 +308,13 @@ def history(
     with context.read() as tx:
         found = events.of_agent(tx, kinds)
     return [event for event in reversed(found) if before is None or event.id < before][:limit]
+
+
+def _held_by(tx: Transaction, context: Context, verdict: CanaryReport | None) -> list[Check]:
+    """Returns the gates that keep a canary from the step that is due."""
+    if not (verdict and verdict.is_due):
+        return []
+    # Imported here, since it brings in all of rollback and would slow every `status`.
+    from backstay.control.health.actions import next_gates
+
+    return next_gates(tx, context.catalog, verdict)
