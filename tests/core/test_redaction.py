@@ -6,7 +6,7 @@ import json
 import pytest
 
 from backstay.core.redaction import Redactor
-from backstay.core.secrets import is_secret_name
+from backstay.core.secrets import _KEY_PREFIXES, is_secret_name
 from backstay.core.values import encode
 
 VALUE = "q7Zt4Lm9Xw2Rb8Nc5Vd1Hk3P"
@@ -170,3 +170,11 @@ def test_a_model_gets_what_the_provider_issued_but_not_the_agents_own_key():
     assert redactor.for_model(issued) is issued
     assert redactor.for_model(issued | {"sent": VALUE}) == issued | {"sent": "[redacted API_KEY]"}
     assert redactor.for_model([f"Basic {LOGIN}", "Basic plan"]) == ["Basic [redacted API_KEY]", "Basic plan"]
+
+
+@pytest.mark.parametrize("prefix", _KEY_PREFIXES)
+def test_a_key_of_each_prefix_is_found_in_a_long_text(prefix):
+    key = prefix + "q7Zk2LmX9vB4nR8tW1yH" + ".p3Jd6FsG0cV5xN2mK8aQ" * (prefix == "SG.")
+    text = encode({"content": f"{'some_long_identifier_name ' * 50}{key} and more"})
+
+    assert key.encode() not in Redactor((), {}).json(text)

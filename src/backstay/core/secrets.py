@@ -80,7 +80,13 @@ _PLAIN_HINTS = (b"passw", b"passphrase", b"bearer ", b"basic ", b"private key", 
 _ANY_HINT = re.compile(rb"key|token|secret|pass|authorization|b(?:earer|asic) |@")
 _SHORT_TEXT = 200
 _URL_LOGIN = re.compile(rb"://[^/\s:@]{0,200}+:[^/\s@]{0,500}+@")
-_PREFIX_BYTES = [prefix.encode() for prefix in _KEY_PREFIXES]
+# There is one pattern for each character that ends a key's prefix. `re` skips quickly to a fixed first character, so on
+# a long text these few are several times faster than a search for each prefix, or than one pattern for all.
+_AFTER_PREFIX = {
+    end: "|".join(f"(?<={re.escape(prefix)})" for prefix in _KEY_PREFIXES if prefix.endswith(end))
+    for end in sorted({prefix[-1] for prefix in _KEY_PREFIXES})
+}
+_KEY_STARTS = [re.compile(rf"[{end}](?=[\w/-]{{16}})(?:{after})".encode()) for end, after in _AFTER_PREFIX.items()]
 _KEY_CHARACTERS = bytes(1 if chr(byte).isalnum() or chr(byte) in "_-./" else 0 for byte in range(256))
 _KEY_RUN = b"\1" * 19
 
@@ -182,7 +188,11 @@ def may_hold_secret(text: bytes) -> bool:
             labels = {lower[max(0, found.end() - 20) : found.end()] for found in pattern.finditer(lower)}
             if any(is_credential_field(label.decode("latin-1")) for label in labels):
                 return True
-    return _has_long_run(text) and max(map(text.find, _PREFIX_BYTES)) >= 0
+    return _may_hold_key(text)
+
+
+def _may_hold_key(text: bytes) -> bool:
+    return _has_long_run(text) and any(pattern.search(text) for pattern in _KEY_STARTS)
 
 
 def _has_long_run(text: bytes) -> bool:
@@ -209,6 +219,8 @@ def keys_in(text: str) -> Iterator[Span]:
     """Finds private keys, and API keys of well-known shapes."""
     for match in _PRIVATE_KEY.finditer(text):
         yield Span(*match.span(), "private_key")
+    if not _may_hold_key(text.encode(errors="replace")):
+        return
     for match in _KEY.finditer(text):
         before = text[max(0, match.start() - 3) : match.start()]
         starts_word = not re.search(r"[A-Za-z0-9]\Z", before) or re.search(r"(\\[nrt]|%[0-9A-F]{2})$", before)

@@ -2,10 +2,9 @@
 
 import asyncio
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -59,33 +58,35 @@ class _DeliveryAcks:
                     del self._unrecorded[effect]
 
 
-class _CallIdentity(NamedTuple):
-    """What makes two calls equal."""
+class _CallIdentity:
+    """What makes two calls equal. The arguments are digested only if another call of the same tool is open."""
 
-    tool: str
-    digest: str
-    """The digest of the context and of the arguments, which are in their normal form if the tool is known."""
-    tenant: str | None
-    run: str | None
-    """The run that the call names, if any."""
-
-    @classmethod
-    def of(cls, call: Message, tool: Tool | None) -> "_CallIdentity":
-        """Returns the identity of a `tools/call` request. Raises `InvalidInput` for a bad tenant or run."""
-        args, digest = call.params.get("arguments") or {}, ""
-        # Arguments with no digest are refused by the fence, which says why.
-        with suppress(ValueError, RecursionError):
-            if tool and isinstance(args, dict):
-                shape = shape_of(tool.schema)
-                args = shape.identity(shape.converted(args))
-            digest = digest_of([args, call.meta.get(CONTEXT)])
+    def __init__(self, call: Message, listed: Tool | None) -> None:
+        """Raises `InvalidInput` for a bad tenant or run. `listed` is the tool as the client was last given it."""
         tenant, run = call.meta.get(TENANT), call.meta.get(RUN)
-        return cls(
-            call.params["name"],
-            digest,
-            None if tenant is None else checked_name(tenant, TENANT),
-            None if run is None else checked_name(run, RUN),
-        )
+        self.tool: str = call.params["name"]
+        self.tenant = None if tenant is None else checked_name(tenant, TENANT)
+        self.run = None if run is None else checked_name(run, RUN)
+        self._target = self.tool, self.tenant, self.run
+        self._call, self._listed = call, listed
+
+    def __hash__(self) -> int:
+        return hash(self._target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _CallIdentity) and self._target == other._target and self._digest == other._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        """The digest of the context and of the arguments, which are in their normal form if the tool is known."""
+        args = self._call.params.get("arguments") or {}
+        try:
+            if self._listed and isinstance(args, dict):
+                shape = shape_of(self._listed.schema)
+                args = shape.identity(shape.converted(args))
+            return digest_of([args, self._call.meta.get(CONTEXT)])
+        except (ValueError, RecursionError):
+            return ""  # The fence refuses such arguments, and says why.
 
 
 class _EqualWrites:
@@ -193,7 +194,7 @@ class ToolCalls:
         """Serves one request, which is a new call or the client's answer to a question in an open one."""
         try:
             _, shown = self._listed.get(request.message.params["name"], (None, None))
-            identity = _CallIdentity.of(request.message, shown)
+            identity = _CallIdentity(request.message, shown)
         except BackstayError as error:
             result = Result(Outcome.BLOCKED, None, reason=error.message, code=RefusalCode.RUN_REFUSED)
             self.gateway_tasks.reply(request, replies.refusal_result(result))
@@ -229,7 +230,7 @@ class ToolCalls:
             log.warning("the ledger can't be written yet: %s", error.message)
 
     async def _decide(self, call: _ToolCall) -> Result:
-        name, _, tenant, run = call.identity
+        name, tenant, run = call.identity.tool, call.identity.tenant, call.identity.run
         pooled = self._run_pool.named(run, tenant) if run else self._run_pool.own(tenant)
         for _ in range(_MOST_REENTRIES):
             async with pooled.held() as session:
@@ -313,7 +314,7 @@ class ToolCalls:
         call.enforces_drift = standing is None or standing.enforcing
 
     async def _undelivered(self, call: _ToolCall) -> Undelivered:
-        (tool, _, tenant, run), form = call.identity, call.form
+        tool, tenant, run, form = call.identity.tool, call.identity.tenant, call.identity.run, call.form
         assert form is not None
         given, fingerprint = (form.as_given or form).digest, None if call.context is None else form.fingerprint
         return await ASYNC.blocking(
