@@ -18,7 +18,7 @@ CONTROLS = {
     ),
     "a lost answer that the tool hides is unknown": (
         clients.test_the_rest_of_a_batch_is_sent_after_one_request_is_lost,
-        ("core.outcomes:judge", "Answer.UNANSWERED, Answer.IN_FLIGHT", "Answer.IN_FLIGHT"),
+        ("core.outcomes:judge", "ActionStatus.UNANSWERED, ActionStatus.IN_FLIGHT", "ActionStatus.IN_FLIGHT"),
     ),
     "a conflict under a key is no refusal": (
         clients.test_a_conflict_is_no_refusal_if_the_request_has_a_key,

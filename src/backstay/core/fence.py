@@ -294,7 +294,7 @@ def _drift(release: LiveRelease, run: RunRow | None) -> Refuse | None:
 def _possible_duplicate(call: Call, history: History) -> Refuse | None:
     if call.stutter:
         return Refuse(RefusalCode.STUTTER, "an equal call was made at the same time, and only that one counts")
-    held_by = _might_repeat(call, history)
+    held_by = _might_repeat(call, history) if history.unconfirmed_effects else []
     if not held_by:
         return None
     if unknown := next((effect for effect in held_by if effect.outcome in UNSETTLED), None):

@@ -57,8 +57,8 @@ class CallTracker:
         self._caller = caller
         self._lock = threading.Lock()
         self._rekeyed = set(entered.rekeyed)
-        self._earlier = [effect for effect in entered.earlier if effect.may_stand]
-        self._undelivered = {effect.id for effect in self._earlier if not effect.delivered}
+        self._earlier: list[EarlierWrite] = []
+        self._undelivered: set[str] = set()
         # By turn and fingerprint, the ordinals that were confirmed and those in use by a call, each as one bit.
         self._confirmed: dict[tuple[int, str], int] = {}
         self._open: dict[tuple[int, str], int] = {}
@@ -72,7 +72,13 @@ class CallTracker:
         self._made_at_step: dict[tuple[str, int], _Position] = {}
         # By fingerprint and model message, the id and position of the first such call.
         self._first_in_message: dict[Hashable, tuple[str, _Position | None]] = {}
+        if entered.earlier:
+            self._start_from(entered.earlier)
 
+    def _start_from(self, earlier: list[EarlierWrite]) -> None:
+        """Takes in the writes of the run's earlier holders, none of which this caller has seen."""
+        self._earlier = [effect for effect in earlier if effect.may_stand]
+        self._undelivered = {effect.id for effect in self._earlier if not effect.delivered}
         for effect in self._earlier:
             position = (effect.turn, effect.slot)
             if effect.outcome == Outcome.SUCCEEDED:
@@ -82,7 +88,7 @@ class CallTracker:
             if effect.turn <= self.turn:
                 self._made_at_step[_split(effect.slot)[0], effect.checkpoint] = position
         # An approval that was asked for in an earlier turn is taken up too, unless an effect comes first.
-        carried = [effect for effect in entered.earlier if not effect.may_stand and effect.counts_in([self.turn])]
+        carried = [effect for effect in earlier if not effect.may_stand and effect.counts_in([self.turn])]
         for effect in [*sorted(self._earlier, key=lambda effect: (effect.turn, _split(effect.slot))), *carried]:
             self._to_retry.setdefault(_split(effect.slot)[0], {})[effect.turn, effect.slot] = None
 
