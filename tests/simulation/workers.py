@@ -11,7 +11,7 @@ from backstay.core.errors import Refused, StoreUnavailable
 from backstay.core.release import Environment
 from backstay.core.workers import Attestation
 from backstay.engine.operations import run_blocking
-from backstay.runtime.invoking import BLOCKING, BlockingInvoker, Ending
+from backstay.runtime.invoking import BLOCKING, BlockingInvoker, FunctionResult
 from backstay.runtime.session import RunSession
 from backstay.runtime.worker import Worker
 from tests.simulation.entry_points import ENTRY_POINTS, Conversation, is_final
@@ -42,8 +42,8 @@ class DeadlineInvoker(BlockingInvoker):
         scheduler.spawn(f"{actor.name}/tool", actor.process, run, call=actor.call)
         cancelled = actor.cancellable and scheduler.strikes("cancel", "while the tool runs")
         if not done.wait(0.005 if cancelled else timeout):
-            return Ending(error=asyncio.CancelledError() if cancelled else TimeoutError(), still_running=thread)
-        return Ending(error=thread.exception()) if thread.exception() else Ending(thread.result())
+            return FunctionResult(error=asyncio.CancelledError() if cancelled else TimeoutError(), still_running=thread)
+        return FunctionResult(error=thread.exception()) if thread.exception() else FunctionResult(thread.result())
 
 
 @dataclass(eq=False)

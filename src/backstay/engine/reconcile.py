@@ -128,6 +128,6 @@ def cannot_land_after(tx: Transaction, intent: IntentRow) -> float | None:
         lease_end = workers.lease_end(tx, worker) or 0.0
         if lease_end > tx.now:
             return None
-        # A worker with no lease still uses a clearance until its deadline.
+        # A worker with no lease may still send a cleared call until its deadline.
         last_moves += [lease_end, intent.deadline]
     return max(last_moves) + intent.timeout

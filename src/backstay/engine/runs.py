@@ -180,11 +180,11 @@ def enter_in(context: Context, tx: Transaction, entry: RunEntry) -> Entered | Un
         if entry.message and entry.message.digest:
             runs.note_message(tx, entry.run, entry.message.digest, turn)
         return Entered(release.id, snapshot.epoch, entry.tenant)
-    handover = RunRecords(tx, context.catalog, run, context.catalog.release(tx, release.id))
-    if any(record.stamp not in entry.read for record in handover.for_the_reader):
-        return Unchecked(release.id, handover.for_the_reader)
-    entered = _take_over(tx, snapshot, run, handover, entry, turn)
-    return replace(entered, rekeyed=routing.rekeyed(tx, context.catalog, handover.release, entered.earlier))
+    records = RunRecords(tx, context.catalog, run, context.catalog.release(tx, release.id))
+    if any(record.stamp not in entry.read for record in records.for_the_reader):
+        return Unchecked(release.id, records.for_the_reader)
+    entered = _take_over(tx, snapshot, run, records, entry, turn)
+    return replace(entered, rekeyed=routing.rekeyed(tx, context.catalog, records.release, entered.earlier))
 
 
 def _check_may_enter(run: RunRow, entry: RunEntry) -> None:
@@ -202,12 +202,12 @@ def _check_may_enter(run: RunRow, entry: RunEntry) -> None:
 
 
 def _take_over(
-    tx: Transaction, snapshot: Snapshot, run: RunRow, handover: RunRecords, entry: RunEntry, turn: int
+    tx: Transaction, snapshot: Snapshot, run: RunRow, records: RunRecords, entry: RunEntry, turn: int
 ) -> Entered:
     """Makes the caller the holder of a run that exists, and closes what the last holder left open."""
-    release = handover.release
+    release = records.release
     state = runs.state_header(tx, run.id)
-    payload = handover.complete(tx)
+    payload = records.complete(tx)
 
     for intent in intents.open_ones(tx, run.id):
         if intent.outcome == Outcome.SENDING:

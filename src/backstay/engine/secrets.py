@@ -102,16 +102,16 @@ class Secrets(Redactor):
 
 def _modules_of(paths: Collection[str]) -> list[tuple[ModuleType, Path]]:
     """Returns the loaded modules at these relative paths, each with the folder that its path starts from."""
-    endings = {os.sep + os.path.normpath(path) for path in paths if path.endswith(".py")}
-    names = {ending.rpartition(os.sep)[2] for ending in endings}
+    suffixes = {os.sep + os.path.normpath(path) for path in paths if path.endswith(".py")}
+    names = {suffix.rpartition(os.sep)[2] for suffix in suffixes}
     found = []
     for name, module in sys.modules.copy().items():
         file = _attributes(module).get("__file__")
         if isinstance(file, str) and file.rpartition(os.sep)[2] in names:
-            for ending in filter(file.endswith, endings):
+            for suffix in filter(file.endswith, suffixes):
                 # A library may have a `tools.py` too, deeper in its package.
-                if not file.startswith((sys.prefix, sys.base_prefix)) or name.count(".") < ending.count(os.sep):
-                    found.append((module, Path(file.removesuffix(ending))))
+                if not file.startswith((sys.prefix, sys.base_prefix)) or name.count(".") < suffix.count(os.sep):
+                    found.append((module, Path(file.removesuffix(suffix))))
     return found
 
 

@@ -371,12 +371,12 @@ class _Draft(Record, frozen=True):
 
 
 def _effects(record: Decorated, releases: Iterable[Mapping[str, Tool | _DraftTool]]) -> set[str]:
-    ending = f":{record.function.__qualname__}"
+    suffix = f":{record.function.__qualname__}"
     return {
         tool.effect
         for tools in releases
         for name, tool in tools.items()
-        if name == record.name or (tool.python or "").endswith(ending)
+        if name == record.name or (tool.python or "").endswith(suffix)
     }
 
 

@@ -51,7 +51,7 @@ from backstay.engine.settlement import settle
 from backstay.manifest.functions import GIVEN_CONTEXT
 from backstay.manifest.tool_types import ToolTypes, as_json
 from backstay.runtime.entering import answer_without_store
-from backstay.runtime.invoking import Ending, Invoker
+from backstay.runtime.invoking import FunctionResult, Invoker
 from backstay.runtime.outage import LATE_COMMIT_SECONDS
 from backstay.runtime.worker import ServedRelease, Worker
 
@@ -315,37 +315,40 @@ class _Attempt:
         """Runs the tool, records the outcome, and returns what the caller gets."""
         worker, call, cleared = self._worker, self._call, self._cleared
         if self._is_late():
-            ending = Ending(error=NotSent("its clearance came too late to be used"))
-            conclusion = self._conclude(ending)
+            ran = FunctionResult(error=NotSent("the store's answer came too late for the call to be sent safely"))
+            conclusion = self._conclude(ran)
         elif call.slot and not worker.sends_writes:
-            ending, conclusion = Ending({"sent": False, "effect": cleared.intent_id}), Conclusion(Outcome.SUCCEEDED)
+            ran, conclusion = (
+                FunctionResult({"sent": False, "effect": cleared.intent_id}),
+                Conclusion(Outcome.SUCCEEDED),
+            )
         else:
             with tracing.tool_span(worker.backend.agent, call, cleared) as span:
-                ending = await self._run_tool(io, sender, session)
-                conclusion = self._conclude(ending)
+                ran = await self._run_tool(io, sender, session)
+                conclusion = self._conclude(ran)
                 if span:
                     tracing.note_outcome(span, conclusion.outcome)
 
-        report, reason = self._report(ending, conclusion)
+        report, reason = self._report(ran, conclusion)
         if isinstance(cleared, ClearedOffline):
             worker.record_later(replace(cleared.record, outcome=report.outcome, answer=report.payload))
         else:
-            if ending.still_running:
-                ending.still_running.add_done_callback(self._report_late)
+            if ran.still_running:
+                ran.still_running.add_done_callback(self._report_late)
             await _settle(io, worker, report)
         if call.slot and (caller := WATCH.get()) and report.outcome in (Outcome.SUCCEEDED, Outcome.UNKNOWN):
             # This write was made from inside another, so it is one of that one's changes.
             caller.note(Action("call", call.tool, ActionStatus.MADE))
         if reason is None:
-            return Result(report.outcome, cleared.intent_id, ending.value, only_gets=conclusion.only_gets)
-        if not isinstance(ending.error, Exception | None):
-            raise ending.error
+            return Result(report.outcome, cleared.intent_id, ran.value, only_gets=conclusion.only_gets)
+        if not isinstance(ran.error, Exception | None):
+            raise ran.error
 
         outcome = report.outcome
-        self.may_retry, self.holds_only_equal = _may_retry(self._tool, outcome, ending.error), report.holds_only_equal
+        self.may_retry, self.holds_only_equal = _may_retry(self._tool, outcome, ran.error), report.holds_only_equal
         if outcome == Outcome.UNKNOWN or cleared.is_resend:
             outcome, reason = Outcome.UNKNOWN, unknown_reason(cleared.intent_id, reason)
-        return Result(outcome, cleared.intent_id, ending.value, reason=reason, returned=ending.error is None)
+        return Result(outcome, cleared.intent_id, ran.value, reason=reason, returned=ran.error is None)
 
     def _is_late(self) -> bool:
         """Says whether the call was cleared so long ago that another worker may have sent the effect meanwhile."""
@@ -356,7 +359,7 @@ class _Attempt:
         is_leased = now < min(self._leased_until, worker.leased_until, self._asked_at + worker.lease / 2)
         return self._cleared.is_resend or not is_leased
 
-    async def _run_tool(self, io: Invoker, sender: Sender | None, session: object) -> Ending:
+    async def _run_tool(self, io: Invoker, sender: Sender | None, session: object) -> FunctionResult:
         """Runs the tool. A write is watched, unless it has no function here, as when an MCP server carries it out."""
         call, spec = self._call, self._served.release.spec
         runner: Sender | LoadedTool
@@ -367,20 +370,20 @@ class _Attempt:
             except Refused as refusal:  # Its module was reloaded after the worker had checked it.
                 error = NotSent(f"{refusal.message}; restart the worker")
                 error.may_retry = False
-                return Ending(error=error)
+                return FunctionResult(error=error)
             runner, watched = sender or loaded, loaded.function
         elif sender:
             runner, watched = sender, sender.wraps
         else:
-            return Ending(error=NotSent(f"{call.tool} names no Python function to call"))
+            return FunctionResult(error=NotSent(f"{call.tool} names no Python function to call"))
         function, watch_token = partial(runner.function, **self._arguments()), None
         if call.slot and watched:
             self._watch = Watch(self._tool, watched, self._asked_at + self.timeout, self._renew)
             watch_token = WATCH.set(self._watch)
         token = SENDING.set(sending := Sending(spec, self._effect, session))
         try:
-            ending = await io.invoke(function, runner.is_async, self.timeout)
-            return ending if ending.error is None else self._with_running_jobs(ending)
+            ran = await io.invoke(function, runner.is_async, self.timeout)
+            return ran if ran.error is None else self._with_running_jobs(ran)
         finally:
             sending.has_ended = True
             SENDING.reset(token)
@@ -422,31 +425,31 @@ class _Attempt:
             raise Stopped(f"{self._call.tool} is past its deadline, and {objection}")
         return asked_at + self.timeout
 
-    def _with_running_jobs(self, ending: Ending) -> Ending:
+    def _with_running_jobs(self, ran: FunctionResult) -> FunctionResult:
         """Treats a tool that raised as still running while a job of its own is, so that the job stays fenced."""
-        error, watch = ending.error, self._watch
-        if error is None or watch is None or ending.still_running or is_declared_error(self._tool, error):
-            return ending
+        error, watch = ran.error, self._watch
+        if error is None or watch is None or ran.still_running or is_declared_error(self._tool, error):
+            return ran
         job = next((job for job in watch.jobs if not job.done()), None)
         if job is None:
-            return ending
+            return ran
         late: Future[Any] = Future()
         job.add_done_callback(lambda _: late.set_exception(error))
-        return replace(ending, still_running=late)
+        return replace(ran, still_running=late)
 
-    def _conclude(self, ending: Ending) -> Conclusion:
-        if self._watch and ending.still_running:
+    def _conclude(self, ran: FunctionResult) -> Conclusion:
+        if self._watch and ran.still_running:
             # The watch stays open, to stop what the tool may no longer send and to judge its late answer.
             return Conclusion(Outcome.UNKNOWN, self._watch.actions.copy())
-        return conclude(self._tool, self._watch, ending.value, ending.error)
+        return conclude(self._tool, self._watch, ran.value, ran.error)
 
-    def _report(self, ending: Ending, conclusion: Conclusion) -> tuple[AttemptReport, str | None]:
+    def _report(self, ran: FunctionResult, conclusion: Conclusion) -> tuple[AttemptReport, str | None]:
         """Returns the report for the ledger, and why the attempt did not succeed if it didn't."""
         call, cleared, secrets = self._call, self._cleared, self._served.secrets
-        reason = conclusion.reason(secrets, ending.error)
-        payload = conclusion.payload(secrets, ending.value, reason)
+        reason = conclusion.reason(secrets, ran.error)
+        payload = conclusion.payload(secrets, ran.value, reason)
         payload = payload if call.slot else shorten_read(payload)
-        returned, is_unclear = ending.still_running is None, isinstance(ending.error, Unclear)
+        returned, is_unclear = ran.still_running is None, isinstance(ran.error, Unclear)
         return AttemptReport(
             cleared.intent_id, call.token, cleared.head, conclusion.outcome, payload, returned, is_unclear
         ), reason
@@ -454,11 +457,11 @@ class _Attempt:
     def _report_late(self, thread: Future[Any]) -> None:
         """Reports on a tool that has ended after its caller gave up on it."""
         error = NotSent("it was cancelled before it started") if thread.cancelled() else thread.exception()
-        ending = self._with_running_jobs(Ending(error=error) if error else Ending(thread.result()))
-        if ending.still_running:
-            ending.still_running.add_done_callback(self._report_late)
+        ran = self._with_running_jobs(FunctionResult(error=error) if error else FunctionResult(thread.result()))
+        if ran.still_running:
+            ran.still_running.add_done_callback(self._report_late)
         else:
-            self._worker.outbox.put(settle, self._report(ending, self._conclude(ending))[0])
+            self._worker.outbox.put(settle, self._report(ran, self._conclude(ran))[0])
 
 
 async def _settle(io: Invoker, worker: Worker, report: AttemptReport) -> None:
@@ -485,11 +488,11 @@ async def _reconcile(io: Invoker, worker: Worker, unknown: Unsettled, session: o
     reconciler = worker.attester.loader.tool(spec, effect.tool).reconciler
     assert reconciler is not None
     token = SENDING.set(Sending(spec, lambda: effect, session))
-    ending = await io.invoke(partial(reconciler, effect), False, spec.timeout_of(effect.tool))
+    ran = await io.invoke(partial(reconciler, effect), False, spec.timeout_of(effect.tool))
     SENDING.reset(token)
-    if ending.error and not isinstance(ending.error, Exception):
-        raise ending.error
-    finding = finding_from(served.secrets, ending.value, ending.error)
+    if ran.error and not isinstance(ran.error, Exception):
+        raise ran.error
+    finding = finding_from(served.secrets, ran.value, ran.error)
     await io.blocking(worker.backend.call, record_finding, unknown, finding)
 
 

@@ -17,7 +17,7 @@ from backstay.engine.async_io import AsyncIo, threads
 from backstay.engine.operations import BlockingIo, Io
 
 
-class Ending(Struct, frozen=True):
+class FunctionResult(Struct, frozen=True):
     """What a function returned or raised."""
 
     value: Any = None
@@ -29,39 +29,39 @@ class Ending(Struct, frozen=True):
 class Invoker(Io, Protocol):
     """An `Io` that can also run a user's function."""
 
-    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> FunctionResult:
         """Runs the function. It raises nothing: a cancellation or Ctrl-C comes back as the error, to be recorded."""
 
 
 class BlockingInvoker(BlockingIo):
     """Runs functions for a blocking caller."""
 
-    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> FunctionResult:
         """Runs a `def` in this thread, where nothing can interrupt it, and an `async def` on a background loop."""
         try:
-            return Ending(_call_and_wait(function, timeout))
+            return FunctionResult(_call_and_wait(function, timeout))
         except BaseException as error:
-            return Ending(error=error)
+            return FunctionResult(error=error)
 
 
 class AsyncInvoker(AsyncIo):
     """Runs functions for a caller on an event loop."""
 
-    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> FunctionResult:
         """Awaits an `async def`, and runs a `def` in a thread, which is left running at the deadline."""
         thread = None
         deadline = asyncio.timeout(timeout)
         try:
             async with deadline:
                 if is_async:
-                    return Ending(await function())
+                    return FunctionResult(await function())
                 loop = asyncio.get_running_loop()
                 thread = threads().submit(contextvars.copy_context().run, _call_and_wait, function, timeout, loop)
-                return Ending(await asyncio.wrap_future(thread))
+                return FunctionResult(await asyncio.wrap_future(thread))
         except BaseException as error:
             cause = _overdue(timeout) if deadline.expired() and isinstance(error, TimeoutError) else error
             interrupted = cause is not error or isinstance(error, asyncio.CancelledError)
-            return Ending(error=cause, still_running=thread if interrupted else None)
+            return FunctionResult(error=cause, still_running=thread if interrupted else None)
 
 
 def _call_and_wait(function: Callable[[], Any], timeout: float, loop: asyncio.AbstractEventLoop | None = None) -> Any:

@@ -129,8 +129,8 @@ class _WatchedSession(RunSession):
             decision, result = "approval", await send()
         effect = tool.effect if tool else None
         no_actions = bool(tool and tool.python and effect == "write") and self._did_nothing(result)
-        ending = (result.outcome, self.release.id, _cause(result), result.only_gets, no_actions)
-        _calls.append(SeenCall(name, normalised, effect, decision, *ending))
+        seen = (result.outcome, self.release.id, _cause(result), result.only_gets, no_actions)
+        _calls.append(SeenCall(name, normalised, effect, decision, *seen))
         return result
 
     def _did_nothing(self, result: Result) -> bool:

@@ -30,7 +30,7 @@ from backstay.manifest.functions import is_async
 from backstay.manifest.tool_objects import code_of
 from backstay.runtime.agent import Agent, connect
 from backstay.runtime.dispatch import Sender
-from backstay.runtime.invoking import ASYNC, AsyncInvoker, Ending, Invoker
+from backstay.runtime.invoking import ASYNC, AsyncInvoker, FunctionResult, Invoker
 from backstay.runtime.run import counts_as_failure, priced
 from backstay.runtime.session import RunSession
 from backstay.runtime.worker import ServedRelease
@@ -42,7 +42,7 @@ _running: set["asyncio.Task[Any]"] = set()
 class _Outlasting(AsyncInvoker):
     """At its deadline the tool is left to finish, so that its receipt is still recorded."""
 
-    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> FunctionResult:
         if not is_async:
             return await super().invoke(function, is_async, timeout)  # A reconciler.
         task = asyncio.ensure_future(function())

@@ -22,7 +22,7 @@ from backstay.integrations.mcp.messages import (
     as_object,
 )
 from backstay.integrations.mcp.replies import ClientRequest
-from backstay.runtime.invoking import AsyncInvoker, Ending
+from backstay.runtime.invoking import AsyncInvoker, FunctionResult
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 2.0
@@ -199,7 +199,7 @@ class Forwarder(AsyncInvoker):
     def _error(self, text: str) -> Exception:
         return Failed(text) if self._tool.error_is_failure else Unclear(text)
 
-    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> Ending:
+    async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> FunctionResult:
         """Runs the call within its deadline. A write that is given up goes on listening for its answer."""
         ending = await super().invoke(function, is_async, timeout)
         following, self._following = self._following, None
