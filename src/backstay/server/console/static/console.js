@@ -69,7 +69,7 @@ let timer;
 function report(trouble) {
   byId("freshness").hidden = Boolean(trouble);
   byId("stalled").hidden = !trouble;
-  const text = trouble ? `Live updates have stopped: ${trouble}. This is how things stood at ${updatedAt.toLocaleTimeString()}.` : "";
+  const text = trouble ? `Live updates have stopped: ${trouble}. This is how things stood at ${updatedAt.toISOString().slice(11, 19)} UTC.` : "";
   const words = byId("stalled").lastElementChild;
   if (words.textContent !== text) words.textContent = text;
 }
@@ -112,7 +112,7 @@ function showScriptedParts() {
   for (const part of document.querySelectorAll("[data-needs-script]")) part.hidden = false;
 }
 
-// A page that Back takes from memory may be signed out, and a browser refills fields that the page was not drawn for.
+// After Back, reload a page that came from memory, since its session may have ended, and undo the browser's refilling of filters.
 window.addEventListener("pageshow", (event) => {
   if (event.persisted) location.reload();
   else if (performance.getEntriesByType("navigation")[0]?.type !== "navigate") {
@@ -176,10 +176,15 @@ document.addEventListener("click", (event) => {
   }
 });
 
-// Options that were changed but not planned are no part of the plan on show, so that plan can't be confirmed meanwhile.
+// A search for something rare can take seconds, during which the rows on the page are not its results.
+document.addEventListener("submit", (event) => {
+  if (event.target.matches("[role=search]")) event.target.querySelector("button").textContent = "Searching…";
+});
+
 document.addEventListener("change", (event) => {
   const boxes = byId(event.target.dataset.all)?.querySelectorAll("[name=effect]:enabled") ?? [];
   for (const box of boxes) box.checked = event.target.checked;
+  // A changed option is not part of the plan that is shown, so that plan can't be confirmed until it is made again.
   const confirm = byId(event.target.form?.dataset.replans)?.querySelector("button");
   if (confirm) {
     confirm.disabled = true;
