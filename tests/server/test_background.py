@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from backstay.server.background import Background, Task
+from backstay.server.background import Background, BackgroundTask
 from backstay.server.monitoring import Metrics
 
 
@@ -20,7 +20,7 @@ def test_a_slow_agent_delays_no_other_and_is_not_stepped_twice_at_once(server, m
         elif steps.count("quick") >= 3:
             three_rounds.set()
 
-    with Background(server.server.access, Metrics(), [Task("watch", 0.01, step)]):
+    with Background(server.server.access, Metrics(), [BackgroundTask("watch", 0.01, step)]):
         try:
             assert three_rounds.wait(30)
             assert steps.count("slow") == 1

@@ -1,1 +1,1 @@
-"""The operations over HTTP, behind tokens: a boundary that an agent can't cross."""
+"""The HTTP API and the console. Callers need a token, so an agent can do only what its role allows."""

@@ -33,14 +33,14 @@ from backstay.core.values import MIB, encode
 from backstay.engine.fencing import clear
 from backstay.engine.operations import BlockingIo, HotOperation, Role, T, run_blocking
 from backstay.server.access import Access, CheckedBackend
-from backstay.server.limits import MAX_BATCH_BYTES, Lanes, Rates, check_nesting, max_body_bytes
+from backstay.server.limits import MAX_BATCH_BYTES, RateLimiter, ThreadPools, check_nesting, max_body_bytes
 from backstay.server.monitoring import Metrics, describe, explained, served_span
 from backstay.server.openapi import all_operations
 from backstay.store.commits import MAX_BATCH
 
 _LARGE_BYTES = MIB
 _LARGE_AT_ONCE = 4
-"""For each token. The bodies of the rest are not read yet, so they take no memory."""
+"""How many large requests one token may have in progress. The others wait unread, so they take no memory."""
 _AGENT_THREADS = 32
 """Some of an agent's operations wait for an equal call to end, and the request that ends it needs a thread."""
 _STALLED_SECONDS = 60
@@ -55,13 +55,15 @@ _decode_batch = msgspec.json.Decoder(Annotated[list[Part], msgspec.Meta(max_leng
 
 
 class Api:
-    def __init__(self, access: Access, metrics: Metrics, rates: Rates) -> None:
+    """The ASGI application that carries out one operation, or a batch of hot ones, for a token."""
+
+    def __init__(self, access: Access, metrics: Metrics, rates: RateLimiter) -> None:
         self._access = access
         self._metrics = metrics
         self._rates = rates
         self._operations = all_operations()
         self._large_requests: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_AT_ONCE))
-        self._lanes = Lanes("tokens", "halts", "calls", *Role, wider={Role.AGENT: _AGENT_THREADS})
+        self._pools = ThreadPools(["tokens", "halts", "calls", *Role], {Role.AGENT: _AGENT_THREADS})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         agent, name = scope["path_params"]["agent"], scope["path_params"]["operation"]
@@ -76,24 +78,25 @@ class Api:
         await send({"type": "http.response.body", "body": body})
 
     async def authenticate(self, headers: Mapping[str, str]) -> Token:
+        """Returns the token in the `Authorization` header, or raises `TokenRejected`."""
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise TokenRejected("the request carries no token", hint="Send the header `Authorization: Bearer TOKEN`.")
-        return self._access.recall(secret) or await self._lanes["tokens"].blocking(self._access.authenticate, secret)
+        return self._access.recall(secret) or await self._pools["tokens"].blocking(self._access.authenticate, secret)
 
     async def _reply(self, agent: str, name: str, headers: dict[str, str], receive: Receive) -> Reply:
-        """A body is read only once its sender is known to be allowed."""
+        """Answers a request. It reads the body only after it has checked the token and the role."""
         token = await self.authenticate(headers)
         check_protocols(name, server=PROTOCOL, client=headers.get(PROTOCOL_HEADER, PROTOCOL))
         backend = self._access.backend(token, agent)
-        answer = self._batch if name == BATCH else self._alone
+        answer = self._batch if name == BATCH else self._single
         may_be_large = _declared_bytes(headers) > _LARGE_BYTES or "transfer-encoding" in headers
         if may_be_large and name != halt.name:
             async with self._large_requests[token.id]:
                 return await answer(token, backend, name, headers, receive)
         return await answer(token, backend, name, headers, receive)
 
-    async def _alone(
+    async def _single(
         self, token: Token, backend: CheckedBackend, name: str, headers: dict[str, str], receive: Receive
     ) -> Reply:
         operation = self._admit(token, backend, name)
@@ -135,10 +138,10 @@ class Api:
         with served_span(backend.agent, operation, trace) as span:
             if isinstance(operation, HotOperation) and len(body) <= _LARGE_BYTES:
                 request = _request(operation, body, span)
-                answer = _answer(await backend.perform(self._lanes["calls"], operation, request), span)
+                answer = _answer(await backend.perform(self._pools["calls"], operation, request), span)
             else:
-                lane = self._lanes["halts" if operation is halt else backend.role]
-                answer = await lane.blocking(_carry_out_blocking, backend, operation, body, span)
+                pool = self._pools["halts" if operation is halt else backend.role]
+                answer = await pool.blocking(_carry_out_blocking, backend, operation, body, span)
         self._metrics.answered(operation.name, time.perf_counter() - started)
         return Reply(200, answer)
 
@@ -148,7 +151,8 @@ class Api:
         return Reply(status, Raw(encode(problem)))
 
     def close(self) -> None:
-        self._lanes.close()
+        """Stops the API's threads."""
+        self._pools.close()
 
 
 def _carry_out_blocking(backend: CheckedBackend, operation: AnyOperation, body: bytes | Raw, span: Span | None) -> Raw:
@@ -173,7 +177,7 @@ def _answer(result: Any, span: Span | None) -> Raw:
 
 
 def _parse(name: str, decode: Callable[[bytes | Raw], T], body: bytes | Raw) -> T:
-    """A `Raw` is part of a batch, whose nesting was checked as a whole."""
+    """Decodes a request. A `Raw` is part of a batch, whose nesting has been checked as a whole."""
     if isinstance(body, bytes):
         check_nesting(body)
     try:

@@ -17,21 +17,24 @@ _STOPPING_SECONDS = 5.0
 _TURN_SECONDS = 1.0
 
 
-class Task(NamedTuple):
+class BackgroundTask(NamedTuple):
+    """A step that the server repeats for every agent."""
+
     name: str
     seconds: float
     """The pause between rounds."""
     step: Callable[[Context, Callable[[], bool]], object]
-    """Takes an agent, and a way to ask whether the server is stopping. Other replicas run it at the same time."""
+    """Takes an agent's context, and a function that says whether the server is stopping. Every replica runs it."""
 
 
 class Background:
-    """A thread for each task, so a slow receiver of webhooks holds up no canary.
+    """Runs the tasks for as long as it is entered. Each has a thread, so a slow webhook delays no canary.
 
-    Agents take turns. A step that outlasts its turn goes on beside the others', and its agent sits out until it ends.
+    A task steps one agent at a time. A step that takes over a second goes on in parallel with the others, and its agent
+    is skipped until it ends.
     """
 
-    def __init__(self, access: Access, metrics: Metrics, tasks: Sequence[Task]) -> None:
+    def __init__(self, access: Access, metrics: Metrics, tasks: Sequence[BackgroundTask]) -> None:
         self._access = access
         self._metrics = metrics
         self._stopping = threading.Event()
@@ -49,7 +52,7 @@ class Background:
         for thread in self._threads:
             thread.join(_STOPPING_SECONDS)
 
-    def _repeat(self, task: Task) -> None:
+    def _repeat(self, task: BackgroundTask) -> None:
         steps: dict[str, threading.Thread] = {}
         while not self._stopping.wait(task.seconds):
             try:
@@ -65,24 +68,25 @@ class Background:
         for step in steps.values():
             step.join()
 
-    def _step(self, task: Task, agent: str) -> None:
+    def _step(self, task: BackgroundTask, agent: str) -> None:
         try:
             task.step(self._access.context(agent, SYSTEM_ACTOR), self._stopping.is_set)
         except Exception as error:
             self._failed(task, agent, error)
 
-    def _failed(self, task: Task, agent: str, error: Exception) -> None:
+    def _failed(self, task: BackgroundTask, agent: str, error: Exception) -> None:
         self._metrics.failures.labels(task.name).inc()
         expected = isinstance(error, BackstayError)
         log.warning("%s failed for %s: %r", task.name, agent, str(error), exc_info=None if expected else error)
 
 
-def notifying(notifier: Notifier) -> Task:
+def notifying(notifier: Notifier) -> BackgroundTask:
     """Returns the task that sends one recipient's messages."""
-    return Task("notify", 1.0, lambda context, _: notifier.step(LocalBackend(context)))
+    return BackgroundTask("notify", 1.0, lambda context, _: notifier.step(LocalBackend(context)))
 
 
-def watching(seconds: float) -> Task:
+def watching(seconds: float) -> BackgroundTask:
+    """Returns the task that does what `backstay watch` does. It logs errors when they change."""
     backoffs: dict[str, Backoff] = defaultdict(Backoff)
     reported: dict[str, list[str]] = {}
 
@@ -92,4 +96,4 @@ def watching(seconds: float) -> Task:
             log.warning("watching %s: %r", context.agent, errors)
         reported[context.agent] = errors
 
-    return Task("watch", seconds, step)
+    return BackgroundTask("watch", seconds, step)

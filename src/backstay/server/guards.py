@@ -1,4 +1,4 @@
-"""What the operations take on trust from a caller in their own process, checked for a caller with a token."""
+"""Checks of a remote caller's arguments. The operations trust callers in their own process to have made them."""
 
 import re
 from typing import Any
@@ -37,10 +37,12 @@ _HEX = re.compile("[0-9a-f]{0,64}")
 _SLOT = re.compile("[0-9a-f]{32}[.:][0-9a-f]{1,32}")
 _REDACTION = re.compile(r"\[redacted \w{1,128}\]")
 _MAX_ATTESTATION_BYTES = 8 * MIB
+_MOST_PAYLOAD_BYTES = MAX_RECEIPT_BYTES + 2**16
+"""A receipt, with room for a reason and for what the tool was seen to do."""
 
 
 class _Payload(Record, frozen=True, forbid_unknown_fields=True):
-    """Later payloads are laid over earlier ones, so any other key could rewrite an effect's arguments."""
+    """The keys that an outcome's payload may have. Payloads are merged, so another key could rewrite the arguments."""
 
     receipt: Any = None
     reason: str = ""
@@ -48,13 +50,10 @@ class _Payload(Record, frozen=True, forbid_unknown_fields=True):
     seen: list[str] = []
 
 
-_MOST_PAYLOAD_BYTES = MAX_RECEIPT_BYTES + 2**16
-"""A receipt, with room for a reason and for what the tool was seen to do."""
-
-
 def checked_arguments(
     context: Context, role: Role, operation: AnyOperation, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
+    """Returns an operation's arguments by name, or raises if one is malformed or needs a higher role."""
     arguments = signature_of(operation).arguments(args, kwargs)
     for name, value in arguments.items():
         if name not in signature_of(operation).untyped:
@@ -95,7 +94,7 @@ def _check_offline(batch: OfflineBatch) -> None:
 
 
 def _check_has_reconciler(context: Context, intent_id: str) -> None:
-    """A worker may pass on what a reconciler said. Where there is none, a finding would be a `resolve`."""
+    """Refuses a worker's finding for a tool that has no reconciler, since that would let it `resolve` the effect."""
     with context.read() as tx:
         effect = effect_of(tx, context.catalog, find_intent(tx, intent_id))
         spec = context.catalog.release(tx, effect.release).spec
@@ -107,7 +106,7 @@ def _check_has_reconciler(context: Context, intent_id: str) -> None:
 
 
 def check_record(context: Context, record: Any) -> None:
-    """A hot operation's request."""
+    """Raises `InvalidInput` if a hot operation's request is malformed."""
     match record:
         case Call():
             _check_call(record)
@@ -115,7 +114,7 @@ def check_record(context: Context, record: Any) -> None:
         case AttemptReport():
             _check_ids(record.intent_id, record.token)
             _require(_HEX.fullmatch(record.head), "a report's head is a hash")
-            _check_json(record.payload, "a report's payload", MAX_RECEIPT_BYTES + 1024, _Payload)
+            _check_json(record.payload, "a report's payload", _MOST_PAYLOAD_BYTES, _Payload)
         case StateSave():
             _check_holder(record)
             _check_counts(record.version, record.revision)
@@ -171,7 +170,7 @@ def _check_call(call: Call) -> None:
 
 
 def _check_digest(context: Context, call: Call) -> None:
-    """Without its tool in the cached snapshot, a call is decided under the lock, which checks this itself."""
+    """Checks a call's digest if its tool is in the cached snapshot. If not, the decision under the lock checks it."""
     snapshot = context.catalog.cached
     release = snapshot.live.get(call.release) if snapshot else None
     if release and not call.problem and (tool := release.spec.tools.get(call.tool)):
@@ -179,6 +178,7 @@ def _check_digest(context: Context, call: Call) -> None:
 
 
 def _only_redacts(shown: Any, real: Any) -> bool:
+    """Returns whether `shown` equals `real`, apart from parts that are replaced by redaction markers."""
     if isinstance(real, dict):
         return isinstance(shown, dict) and _only_redacts([*shown, *shown.values()], [*real, *real.values()])
     if isinstance(real, list):
@@ -189,7 +189,7 @@ def _only_redacts(shown: Any, real: Any) -> bool:
 
 
 def _is_made_of(text: str, pieces: list[str]) -> bool:
-    """Whether the text is these pieces in order, with at least one character between each two."""
+    """Returns whether the text is these pieces in order, with at least one character between each two."""
     first, *middle, last = pieces
     position = len(first)
     for piece in middle:
@@ -200,7 +200,7 @@ def _is_made_of(text: str, pieces: list[str]) -> bool:
 
 
 def _check_json(text: str, what: str, limit: int, shape: Any = Any) -> None:
-    """The ledger keeps this text as it is, and exports it within a line."""
+    """Checks JSON text that the ledger stores unchanged, and exports within one line."""
     raw = text.encode()
     _require(len(raw) <= limit, f"{what} can be at most {limit // MIB} MiB")
     _require(b"\n" not in raw and b"\r" not in raw, f"{what} must be JSON on one line")

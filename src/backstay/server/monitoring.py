@@ -20,49 +20,9 @@ from backstay.core.values import MAX_NAME_LENGTH
 from backstay.server.access import Access
 
 log = logging.getLogger("backstay.server")
-
-
-def explained(error: Exception) -> BackstayError:
-    """Only the log gets a bug's message, which can hold anything."""
-    if isinstance(error, BackstayError):
-        return error
-    log.error("a request failed", exc_info=error)
-    return ServerFault(
-        f"the server failed with {type(error).__name__}; its log has the details",
-        hint="`backstay status` shows where things stand.",
-    )
-
-
-_FIELDS = ("release", "policy", "run", "tool", "outcome", "intent_id")
-
-
-def served_span(
-    agent: str, operation: AnyOperation, trace: Mapping[str, str] | None
-) -> AbstractContextManager[Span | None]:
-    """`trace` has the caller's trace context, as headers. It is None if this process makes no spans."""
-    return tracing.NO_SPAN if trace is None else _span(agent, operation, trace)
-
-
-@contextmanager
-def _span(agent: str, operation: AnyOperation, headers: Mapping[str, str]) -> Iterator[Span]:
-    with tracing.span(f"backstay {operation.name}", {"backstay.agent": agent}, headers) as span:
-        try:
-            yield span
-        except Exception as error:
-            span.set_attribute("error.type", type(error).__name__)
-            span.set_status(StatusCode.ERROR)
-            raise
-
-
-def describe(span: Span, record: object) -> None:
-    """Gives the span the ids that a request or its answer holds."""
-    for field in _FIELDS:
-        if isinstance(value := getattr(record, field, None), str):
-            span.set_attribute(f"backstay.{field.removesuffix('_id')}", value[:MAX_NAME_LENGTH])
-
-
+_SPAN_FIELDS = ("release", "policy", "run", "tool", "outcome", "intent_id")
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10)
-_OF_AN_AGENT: dict[str, tuple[str, Callable[[Status], int]]] = {
+_AGENT_GAUGES: dict[str, tuple[str, Callable[[Status], int]]] = {
     "halted": ("1 while all writes are stopped.", lambda now: now.halted),
     "effects_unknown": ("Effects that may have been applied, and are not yet settled.", lambda now: now.unknown),
     "effects_sending": ("Calls on the wire.", lambda now: now.sending),
@@ -72,10 +32,8 @@ _OF_AN_AGENT: dict[str, tuple[str, Callable[[Status], int]]] = {
     "drift": ("Sources of drift in live releases.", lambda now: len(now.drift)),
     "attention": ("Things that `backstay status` says need a person.", lambda now: len(now.attention)),
 }
-
-
 _Samples = Callable[[ReleaseHealth], dict[tuple[str, ...], float | None]]
-_COUNTERS: dict[str, tuple[str, list[str], _Samples]] = {
+_RELEASE_COUNTERS: dict[str, tuple[str, list[str], _Samples]] = {
     "runs": ("Runs that a live release has had.", [], lambda of: {(): of.runs}),
     "turns": ("Turns that have ended.", [], lambda of: {(): of.turns}),
     "runs_failed": ("Runs that raised, or whose worker died.", [], lambda of: {(): of.failed_runs}),
@@ -102,7 +60,7 @@ _COUNTERS: dict[str, tuple[str, list[str], _Samples]] = {
     "tokens": ("Tokens of models.", ["type"], lambda of: {("input",): of.input_tokens, ("output",): of.output_tokens}),
     "cost_dollars": ("The cost of models whose price is known.", [], lambda of: {(): of.cost}),
 }
-_GAUGES: dict[str, tuple[str, list[str], _Samples]] = {
+_RELEASE_GAUGES: dict[str, tuple[str, list[str], _Samples]] = {
     "turn_seconds": (
         "How long a turn takes.",
         ["quantile"],
@@ -112,6 +70,42 @@ _GAUGES: dict[str, tuple[str, list[str], _Samples]] = {
 }
 
 
+def explained(error: Exception) -> BackstayError:
+    """Returns the error to show a caller. A bug's message can hold anything, so only the log gets it."""
+    if isinstance(error, BackstayError):
+        return error
+    log.error("a request failed", exc_info=error)
+    return ServerFault(
+        f"the server failed with {type(error).__name__}; its log has the details",
+        hint="`backstay status` shows where things stand.",
+    )
+
+
+def served_span(
+    agent: str, operation: AnyOperation, trace: Mapping[str, str] | None
+) -> AbstractContextManager[Span | None]:
+    """Opens an operation's span. `trace` holds the caller's trace headers, and is None if tracing is off."""
+    return tracing.NO_SPAN if trace is None else _span(agent, operation, trace)
+
+
+@contextmanager
+def _span(agent: str, operation: AnyOperation, headers: Mapping[str, str]) -> Iterator[Span]:
+    with tracing.span(f"backstay {operation.name}", {"backstay.agent": agent}, headers) as span:
+        try:
+            yield span
+        except Exception as error:
+            span.set_attribute("error.type", type(error).__name__)
+            span.set_status(StatusCode.ERROR)
+            raise
+
+
+def describe(span: Span, record: object) -> None:
+    """Gives the span the ids that a request or its answer holds."""
+    for field in _SPAN_FIELDS:
+        if isinstance(value := getattr(record, field, None), str):
+            span.set_attribute(f"backstay.{field.removesuffix('_id')}", value[:MAX_NAME_LENGTH])
+
+
 class _HealthCollector(Collector):
     """The health of live releases, and the verdicts on them."""
 
@@ -119,8 +113,9 @@ class _HealthCollector(Collector):
         self._statuses = statuses
 
     def collect(self) -> Iterator[Metric]:
+        """Yields each metric, with a sample for every live release."""
         healths = [(agent, each) for agent, now in self._statuses.items() for each in now.health]
-        for kind, families in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+        for kind, families in ((CounterMetricFamily, _RELEASE_COUNTERS), (GaugeMetricFamily, _RELEASE_GAUGES)):
             for name, (text, labels, samples) in families.items():
                 family = kind(f"backstay_{name}", text, labels=["agent", "release", *labels])
                 for agent, health in healths:
@@ -140,6 +135,8 @@ class _HealthCollector(Collector):
 
 
 class Metrics:
+    """The server's own counters, and the state of its agents, for Prometheus."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self._refusals = Counter("backstay_refusals", "Requests not done.", ["operation", "status"], registry=registry)
@@ -155,15 +152,18 @@ class Metrics:
         self._timer_of = cache(self._seconds.labels)
 
     def answered(self, operation: str, seconds: float) -> None:
+        """Counts a request that was carried out."""
         self._timer_of(operation).observe(seconds)
 
     def refused(self, operation: str, status_code: int) -> None:
+        """Counts a request that was refused or that failed."""
         self._refusals.labels(operation, status_code).inc()
 
     def scrape(self, access: Access, token: Token) -> bytes:
+        """Returns the metrics of the token's agents. A token for all agents also gets the server's own."""
         registry = CollectorRegistry()
         statuses = {agent: access.backend(token, agent).call(status) for agent in access.agents(token)}
-        for name, (text, count) in _OF_AN_AGENT.items():
+        for name, (text, count) in _AGENT_GAUGES.items():
             gauge = Gauge(f"backstay_{name}", text, ["agent"], registry=registry)
             for agent, now in statuses.items():
                 gauge.labels(agent).set(count(now))

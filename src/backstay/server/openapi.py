@@ -14,22 +14,21 @@ from backstay.client.wire import BATCH, ERROR_OF_STATUS, PATH, AnyOperation, Par
 from backstay.engine.operations import OPERATIONS, HotOperation, Role
 
 _DECLARING_PACKAGES = ("backstay.engine", "backstay.control", "backstay.runtime")
-
-
-@cache
-def all_operations() -> dict[str, AnyOperation]:
-    for package in map(import_module, _DECLARING_PACKAGES):
-        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            import_module(module.name)
-    return OPERATIONS
-
-
 _AGENT = {
     "name": "agent",
     "in": "path",
     "required": True,
     "schema": {"type": "string", "pattern": "^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"},
 }
+
+
+@cache
+def all_operations() -> dict[str, AnyOperation]:
+    """Imports every module that can declare an operation, and returns the operations by name."""
+    for package in map(import_module, _DECLARING_PACKAGES):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            import_module(module.name)
+    return OPERATIONS
 
 
 class _Endpoint(NamedTuple):
@@ -51,6 +50,7 @@ def _endpoints() -> Iterator[_Endpoint]:
 
 @cache
 def document() -> dict[str, Any]:
+    """Returns the OpenAPI document."""
     endpoints = list(_endpoints())
     (problem, *schemas), components = msgspec.json.schema_components(
         [Problem, *(kind for each in endpoints for kind in (each.request, each.result))],

@@ -25,34 +25,103 @@ from backstay.core.values import encode
 from backstay.server import openapi
 from backstay.server.access import Access
 from backstay.server.api import Api
-from backstay.server.background import Background, Task
+from backstay.server.background import Background, BackgroundTask
 from backstay.server.console.web import Console
-from backstay.server.limits import REQUESTS_PER_SECOND, Rates
+from backstay.server.limits import REQUESTS_PER_SECOND, RateLimiter
 from backstay.server.monitoring import Metrics, explained
 from backstay.store import Store
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_KEEP_ALIVE_SECONDS = 75
+_SHUTDOWN_SECONDS = 15
+_LAST_ANSWERS_SECONDS = 1.0
 
 
-def take_out_of_the_environment(url: str) -> str:
-    """Leaves no way into the store for a release's code to inherit, and returns a URL that needs none of it."""
-    password = os.environ.get("PGPASSWORD") if url.startswith("postgres") else None
-    for name, value in list(os.environ.items()):
-        if name.startswith("BACKSTAY_") or value == url or (password and name == "PGPASSWORD"):
-            del os.environ[name]
-    if password and "password=" not in url and not urlsplit(url).password:
-        return f"{url}{'&' if '?' in url else '?'}password={quote(password, safe='')}"
-    return url
+class Server:
+    """The HTTP server. It listens as soon as it is made, so `url` works at once. Port 0 takes any free port."""
+
+    def __init__(
+        self,
+        store: Store,
+        for_other_roles: Store,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        *,
+        tls: tuple[Path, Path] | None = None,
+        rate: float = REQUESTS_PER_SECOND,
+        tasks: Sequence[BackgroundTask] = (),
+        runs_code: bool = True,
+    ) -> None:
+        self.access = Access(store, for_other_roles)
+        metrics, rates = Metrics(), RateLimiter(rate)
+        self.console = Console(self.access, rates, runs_code=runs_code)
+        self._background = Background(self.access, metrics, tasks)
+        self._app = _create_app(self.access, metrics, rates, self.console)
+        self._most_kept_alive = _most_open_files() // 2
+        config = uvicorn.Config(
+            self._answer,
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            ssl_certfile=tls and tls[0],
+            ssl_keyfile=tls and tls[1],
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise InvalidInput(
+                f"the certificate and its key can't be used: {error}",
+                hint="Give two PEM files: the certificate, then its key.",
+            ) from None
+        self._uvicorn = (_TlsServer if tls else uvicorn.Server)(config)
+        self._socket = _listen(host, port)
+        shown = f"[{host}]" if ":" in host else host
+        self.url = f"{'https' if tls else 'http'}://{shown}:{self._socket.getsockname()[1]}"
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answers a request, and closes its connection if few are left, so that idle workers can't keep a halt out."""
+
+        async def send_and_hang_up(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]}
+            await send(message)
+
+        is_crowded = len(self._uvicorn.server_state.connections) > self._most_kept_alive
+        await self._app(scope, receive, send_and_hang_up if is_crowded else send)
+
+    def run(self) -> None:
+        """Serves until `stop` or, in the main thread, SIGINT or SIGTERM. Requests in progress are finished."""
+        with self._socket, self._background:
+            self._uvicorn.run([self._socket])
+
+    def stop(self) -> None:
+        """Asks `run` to return. Any thread may call it."""
+        self._uvicorn.should_exit = True
 
 
-def collect_garbage_less_often() -> None:
-    """Parsing large arguments makes thousands of objects, and by default that starts dozens of collections."""
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+class _TlsServer(uvicorn.Server):
+    """A server that aborts its connections at shutdown, since closing TLS waits for a reply that idle clients never send."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Shuts down, and aborts the connections once every request is answered."""
+        hanging_up = asyncio.create_task(self._hang_up_once_answered())
+        await super().shutdown(sockets)
+        hanging_up.cancel()
+
+    async def _hang_up_once_answered(self) -> None:
+        while self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks)
+        await asyncio.sleep(_LAST_ANSWERS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
-def create_app(access: Access, metrics: Metrics, rates: Rates, console: Console) -> Router:
-    """A bare router: instrumentation for a framework's application would export URLs, which can hold secrets."""
+def _create_app(access: Access, metrics: Metrics, rates: RateLimiter, console: Console) -> Router:
+    """Returns the routes as a bare router, because instrumenting a Starlette app would export URLs that hold secrets."""
     api = Api(access, metrics, rates)
 
     @asynccontextmanager
@@ -106,92 +175,6 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(encode(value), status, media_type="application/json")
 
 
-_KEEP_ALIVE_SECONDS = 75
-_SHUTDOWN_SECONDS = 15
-_LAST_ANSWERS_SECONDS = 1.0
-
-
-class Server:
-    """It listens from the moment that it is made, so `url` works at once. Port 0 takes any free one."""
-
-    def __init__(
-        self,
-        store: Store,
-        for_other_roles: Store,
-        host: str = "127.0.0.1",
-        port: int = 0,
-        *,
-        tls: tuple[Path, Path] | None = None,
-        rate: float = REQUESTS_PER_SECOND,
-        tasks: Sequence[Task] = (),
-        runs_code: bool = True,
-    ) -> None:
-        self.access = Access(store, for_other_roles)
-        metrics, rates = Metrics(), Rates(rate)
-        self.console = Console(self.access, rates, runs_code=runs_code)
-        self._background = Background(self.access, metrics, tasks)
-        self._app = create_app(self.access, metrics, rates, self.console)
-        self._most_kept_alive = _most_open_files() // 2
-        config = uvicorn.Config(
-            self._answer,
-            interface="asgi3",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            ws="none",
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-            ssl_certfile=tls and tls[0],
-            ssl_keyfile=tls and tls[1],
-        )
-        try:
-            config.load()
-        except OSError as error:
-            raise InvalidInput(
-                f"the certificate and its key can't be used: {error}",
-                hint="Give two PEM files: the certificate, then its key.",
-            ) from None
-        self._uvicorn = (_TlsServer if tls else uvicorn.Server)(config)
-        self._socket = _listen(host, port)
-        shown = f"[{host}]" if ":" in host else host
-        self.url = f"{'https' if tls else 'http'}://{shown}:{self._socket.getsockname()[1]}"
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Hang up after the answer if connections are scarce, so that idle workers can't keep a halt out."""
-
-        async def send_and_hang_up(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message = {**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]}
-            await send(message)
-
-        is_crowded = len(self._uvicorn.server_state.connections) > self._most_kept_alive
-        await self._app(scope, receive, send_and_hang_up if is_crowded else send)
-
-    def run(self) -> None:
-        """Until `stop`, or in the main thread until SIGINT or SIGTERM. Requests in progress are finished."""
-        with self._socket, self._background:
-            self._uvicorn.run([self._socket])
-
-    def stop(self) -> None:
-        self._uvicorn.should_exit = True
-
-
-class _TlsServer(uvicorn.Server):
-    """Closing a TLS connection waits for the other side to agree, which an idle client never does."""
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        hanging_up = asyncio.create_task(self._hang_up_once_answered())
-        await super().shutdown(sockets)
-        hanging_up.cancel()
-
-    async def _hang_up_once_answered(self) -> None:
-        while self.server_state.tasks:
-            await asyncio.wait(self.server_state.tasks)
-        await asyncio.sleep(_LAST_ANSWERS_SECONDS)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-
-
 def _most_open_files() -> int:
     if sys.platform == "win32":
         return sys.maxsize
@@ -211,3 +194,23 @@ def _listen(host: str, port: int) -> socket.socket:
     # Connections inherit it. Without it, each answer's body would wait 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def take_out_of_the_environment(url: str) -> str:
+    """Removes the store's address and password from the environment, so that a release's code can't inherit them.
+
+    Returns a URL that holds all that is needed to connect.
+    """
+    password = os.environ.get("PGPASSWORD") if url.startswith("postgres") else None
+    for name, value in list(os.environ.items()):
+        if name.startswith("BACKSTAY_") or value == url or (password and name == "PGPASSWORD"):
+            del os.environ[name]
+    if password and "password=" not in url and not urlsplit(url).password:
+        return f"{url}{'&' if '?' in url else '?'}password={quote(password, safe='')}"
+    return url
+
+
+def collect_garbage_less_often() -> None:
+    """Raises the collector's threshold, since parsing large arguments would start dozens of collections."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -14,7 +14,7 @@ from backstay.control.notifications import facts_of
 from backstay.core.errors import BackstayError, InvalidInput
 from backstay.core.values import encode
 from backstay.engine.operations import Context, new_id
-from backstay.server.background import Task
+from backstay.server.background import BackgroundTask
 from backstay.store import Store, webhooks
 from backstay.store.webhooks import Notable
 
@@ -41,7 +41,7 @@ _LONGEST_PAUSE = 300.0
 
 
 def signing_keys(secrets: str) -> list[bytes]:
-    """Secrets are separated by spaces. All of them sign, so that one can replace another."""
+    """Returns the keys of secrets that are separated by spaces. All of them sign, so that a secret can be rotated."""
     try:
         keys = [base64.b64decode(secret.removeprefix("whsec_"), validate=True) for secret in secrets.split()]
     except ValueError:
@@ -55,6 +55,8 @@ def signing_keys(secrets: str) -> list[bytes]:
 
 
 class Webhook:
+    """One receiver of webhooks. The store keeps how far each agent's events have been delivered to it."""
+
     def __init__(self, store: Store, url: str, keys: list[bytes]) -> None:
         self._host = checked_url(url, "a webhook's URL").hostname or ""
         self._url, self._keys = url, keys
@@ -62,13 +64,14 @@ class Webhook:
         self._endpoint = sha256(url.encode()).hexdigest()
         self._replica = new_id()
         self._pauses: dict[str, float] = {}
-        # The row of no agent says when the webhook was first set up. What came before is not announced.
+        # A row with an empty agent marks when the webhook was first set up. Earlier events are not delivered.
         with store.write("", "") as tx:
             webhooks.start(tx, self._endpoint, webhooks.last_event(tx))
             self._first = webhooks.delivered(tx, self._endpoint) or 0
 
-    def task(self) -> Task:
-        return Task("webhooks", _POLL_SECONDS, self.step)
+    def task(self) -> BackgroundTask:
+        """Returns the background task that delivers to it."""
+        return BackgroundTask("webhooks", _POLL_SECONDS, self.step)
 
     def step(self, context: Context, stopping: Callable[[], bool]) -> None:
         """Delivers what is new for one agent, unless another replica is doing so."""
@@ -95,6 +98,7 @@ class Webhook:
             self._hold(context, after, pause)
 
     def _claim(self, context: Context) -> int | None:
+        """Takes the agent's cursor and returns it. Returns None if there is nothing to do, or another replica has it."""
         with context.read() as tx:
             after, last = webhooks.delivered(tx, self._endpoint) or self._first, webhooks.last_event(tx)
             if last - after < webhooks.QUIET_EVENTS and not webhooks.notable(tx, after, last):
@@ -104,6 +108,7 @@ class Webhook:
             return webhooks.claim(tx, self._endpoint, self._replica, _HOLD_SECONDS)
 
     def _hold(self, context: Context, after: int, seconds: float) -> bool:
+        """Saves the cursor and keeps it for `seconds`. Returns False if another replica has taken it."""
         with context.write() as tx:
             return webhooks.advance(tx, self._endpoint, self._replica, after, seconds)
 
@@ -128,7 +133,7 @@ class Webhook:
 
 
 def _messages(context: Context, after: int, last: int) -> list[tuple[Notable, bytes]]:
-    """Made of ids and facts alone. Arguments, receipts and errors are in payloads, which this never reads."""
+    """Returns events with their messages. These hold only ids and facts, and never arguments, receipts or errors."""
     messages = []
     with context.read() as tx:
         for event in webhooks.notable(tx, after, last):

@@ -12,12 +12,14 @@ from backstay.core.errors import InvalidInput
 from backstay.server.console.sessions import ROOT, Session
 
 SESSION, NOTICE, THEME, NAME = "backstay_session", "backstay_notice", "backstay_theme", "backstay_browser"
+"""The names of the cookies."""
 MAX_FORM_BYTES = 256 * 1024
 _MOST_FIELDS = 1000
 _STALLED_SECONDS = 30
 
 
 async def read_form(request: Request) -> QueryParams:
+    """Returns a POST's fields, after checking its origin and size. Any other request has none."""
     if request.method != "POST":
         return QueryParams()
     _check_origin(request)
@@ -34,7 +36,7 @@ async def read_form(request: Request) -> QueryParams:
 
 
 def _check_origin(request: Request) -> None:
-    """This also covers the sign-in form, which has no session to carry a CSRF token for."""
+    """Refuses a form from another site. This also covers the sign-in form, which has no CSRF token."""
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
     if site:
         is_ours = site in ("same-origin", "none")
@@ -57,11 +59,12 @@ def page_url(request: Request, *, is_form: bool = False) -> str:
 
 
 def is_plain_http(request: Request) -> bool:
-    """As the browser sees it. A proxy in front may not say, so only a form's origin is proof."""
+    """Returns whether the browser used plain HTTP. It reads the form's origin, since a proxy may not say."""
     return request.headers.get("origin", "").startswith("http://")
 
 
 def is_local(request: Request) -> bool:
+    """Returns whether the browser reached the server at a loopback address."""
     try:
         return is_loopback(urlsplit(request.headers.get("origin") or str(request.url)).hostname or "")
     except ValueError:
@@ -69,7 +72,7 @@ def is_local(request: Request) -> bool:
 
 
 def session_cookie(request: Request, name: str) -> str:
-    """Its name holds the session's key, so that another port of the host can't set one in its place."""
+    """Returns one of the session's cookies. Its name holds the session's key, so that another port can't replace it."""
     key = request.path_params.get("key")
     return request.cookies.get(f"{name}_{key}", "") if key else ""
 
@@ -77,16 +80,17 @@ def session_cookie(request: Request, name: str) -> str:
 def set_session_cookie(
     request: Request, response: Response, session: Session, name: str, value: str, seconds: int
 ) -> None:
+    """Sets a cookie that is sent only to the session's own pages."""
     set_cookie(request, response, f"{name}_{session.key}", value, seconds, session.root)
 
 
 def set_cookie(request: Request, response: Response, name: str, value: str, seconds: int, path: str = ROOT) -> None:
-    """Lax, so that a link in an alert opens signed in. No GET changes anything for a session."""
+    """Sets a cookie. It is `SameSite=Lax`, so that a link in an alert opens signed in."""
     scheme = request.headers.get("origin", request.scope["scheme"])
     secure = scheme.startswith("https") or not is_local(request)
     response.set_cookie(name, value, seconds, path=path, secure=secure, httponly=True, samesite="lax")
 
 
 def redirect(url: str | None) -> Response:
-    """Only ever to the console."""
+    """Redirects to an address in the console, or to the console's root if given any other."""
     return RedirectResponse(url if url and url.startswith(f"{ROOT}/") else ROOT, 303)

@@ -8,11 +8,16 @@ from backstay.control.health.verdicts import CanaryReport
 from backstay.core.events import Event
 from backstay.core.verdicts import Measure
 
-WIDTH, HEIGHT = 240, 72
+_WIDTH, _HEIGHT = 240, 72
 _SCALES = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+_MOST_TOOLS = 6
+_ROOM_FOR_A_LABEL = 9.0
+_SHADES = 4
 
 
 class TrendChart(NamedTuple):
+    """One measure over a canary's step, as the points of a line for each of the two releases."""
+
     measure: Measure
     top: str
     """The value at the upper edge. The lower one is zero."""
@@ -21,6 +26,7 @@ class TrendChart(NamedTuple):
 
 
 def trend_charts(report: CanaryReport) -> list[TrendChart]:
+    """Returns a chart for each measure that the canary is judged on."""
     return [_trend_chart(report, measure) for measure in report.measures]
 
 
@@ -33,16 +39,11 @@ def _trend_chart(report: CanaryReport, measure: Measure) -> TrendChart:
     def line(side: Literal["canary", "active"]) -> str:
         known = [(at, value) for at, each in points if (value := getattr(each, side)) is not None]
         placed = [((at - start) / (end - start) if end > start else 1, value / top) for at, value in known]
-        # One look so far is drawn as a level line, not as an invisible point.
+        # A single point would be invisible, so it is drawn as a level line.
         placed = [(0.0, placed[0][1]), *placed] if len(placed) == 1 else placed
-        return " ".join(f"{x * WIDTH:.1f},{(1 - y) * HEIGHT:.1f}" for x, y in placed)
+        return " ".join(f"{x * _WIDTH:.1f},{(1 - y) * _HEIGHT:.1f}" for x, y in placed)
 
     return TrendChart(measure, f"{top:g}" if measure.name == "score" else f"{top:.0%}", line("canary"), line("active"))
-
-
-_MOST_TOOLS = 6
-_ROOM_FOR_A_LABEL = 9.0
-_SHADES = 4
 
 
 class Bar(NamedTuple):
@@ -75,7 +76,7 @@ class Marker(NamedTuple):
 
 
 class WritesChart(NamedTuple):
-    """The charts of the busiest tools, which share their markers and their time axis."""
+    """The charts of the busiest tools. They share markers and a time axis, and positions are percentages."""
 
     timeline: Timeline
     bar_width: float

@@ -21,9 +21,9 @@ _POLL_SECONDS = 0.05
 
 
 def once(store: Store, visit: Visit, address: str, act: Callable[[], Done]) -> Done:
-    """Acts, or gives the answer that this very form has had already. A form that was refused can be sent again.
+    """Carries out a form, or returns the answer that it has had already. A form that was refused can be sent again.
 
-    Each form that is drawn has a random `nonce`, so an equal form from a page that was loaded again is a new one.
+    Each form on a page has a random `nonce`, so an equal form from a reloaded page counts as a new one.
     """
     if "nonce" not in visit.form:
         return act()
@@ -61,11 +61,8 @@ def state_of(visit: Visit, effect: str | None) -> str:
 
 def to_cookie(done: Done) -> str:
     """Returns an action's message as a cookie's value."""
-    return (
-        urlsafe_b64encode(msgspec.json.encode(done._replace(url="", message=brief(done.message, 400))))
-        .decode()
-        .rstrip("=")
-    )
+    notice = done._replace(url="", message=brief(done.message, 400))
+    return urlsafe_b64encode(msgspec.json.encode(notice)).decode().rstrip("=")
 
 
 def from_cookie(visit: Visit, cookie: str) -> Done | None:

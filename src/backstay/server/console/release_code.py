@@ -21,10 +21,15 @@ from backstay.store import console
 from backstay.store.console import Job, JobState
 
 _ELSEWHERE = "Use the `backstay` command for this, on a machine of your own."
+_HELD_SECONDS = 10.0
+"""A job whose replica has not renewed it for this long counts as interrupted."""
+_MOST_AT_ONCE = 8
+_STOPPING_SECONDS = 15.0
+Steps = Generator[CompensationProgress, None, None]
 
 
 class PromotedCode:
-    """Code runs only from a bundle, and this hands out no bundle that an operator has not put into service."""
+    """A backend that refuses to return the bundle of a release that was never promoted, so that its code can't run."""
 
     def __init__(self, backend: CheckedBackend, *, allowed: bool) -> None:
         self._backend = backend
@@ -32,6 +37,7 @@ class PromotedCode:
         self.agent = backend.agent
 
     def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Carries out an operation, after checking the release of any bundle that it asks for."""
         if operation.name == get_bundle.name:
             release: Any = args[0]
             self._check(self._backend.call(get_release, release))
@@ -48,20 +54,16 @@ class PromotedCode:
         raise Refused(f"{release.id} was never promoted, and the server runs no candidate's code", hint=_ELSEWHERE)
 
     def perform(self, io: Io, operation: HotOperation[RequestT, T], request: RequestT) -> Awaitable[T]:
+        """Carries out a hot operation."""
         return self._backend.perform(io, operation, request)
 
     def close(self) -> None:
-        """The store is the server's."""
+        """Does nothing, since the server owns the store."""
 
 
-HELD_SECONDS = 10.0
-"""A job whose replica has not renewed it for this long counts as interrupted."""
-_MOST_AT_ONCE = 8
-_STOPPING_SECONDS = 15.0
-Steps = Generator[CompensationProgress, None, None]
+class CompensationJobs:
+    """Compensations that run in the background. The store records each, so any replica can show it or stop it."""
 
-
-class Jobs:
     def __init__(self, access: Access) -> None:
         self._access = access
         self._closing = threading.Event()
@@ -69,6 +71,7 @@ class Jobs:
         self._lock = threading.Lock()
 
     def latest(self, agent: str, subject: str) -> Job | None:
+        """Returns the latest job for a subject, which is a release or an effect."""
         with self._access.store.read(agent) as tx:
             return console.job(tx, subject)
 
@@ -78,7 +81,7 @@ class Jobs:
             return console.subjects_at_work(tx)
 
     def start(self, token: Token, agent: str, subject: str, steps: Steps) -> None:
-        """It does nothing if some replica is at work on that subject already."""
+        """Starts a compensation on a thread, unless some replica is already running one for that subject."""
         context, job_id = self._access.context(agent, token.actor), new_id()
         with self._lock:
             self._threads = [thread for thread in self._threads if thread.is_alive()]
@@ -87,19 +90,20 @@ class Jobs:
             with context.write() as tx:
                 if (job := console.job(tx, subject)) and job.is_at_work:
                     return
-                console.begin_job(tx, subject, job_id, HELD_SECONDS)
+                console.begin_job(tx, subject, job_id, _HELD_SECONDS)
             work = threading.Thread(target=self._work, args=[context, token, subject, job_id, steps], daemon=True)
             work.start()
             self._threads.append(work)
         threading.Thread(target=_renew, args=[context, job_id, work], daemon=True).start()
 
     def stop(self, token: Token, agent: str, subject: str) -> None:
+        """Asks whichever replica runs the subject's job to stop after the compensation in flight."""
         with self._access.store.write(agent, token.actor) as tx:
             if job := console.job(tx, subject):
                 console.move_job(tx, job.id, "stopping")
 
     def close(self) -> None:
-        """Each ends after the compensation that it is sending, which would otherwise become unknown."""
+        """Waits for each job to end the compensation that it is sending, which would otherwise become unknown."""
         self._closing.set()
         deadline = time.monotonic() + _STOPPING_SECONDS
         for thread in self._threads:
@@ -111,7 +115,7 @@ class Jobs:
             with closing(steps):
                 ending = self._follow(context, token, subject, job_id, steps)
         except StoreUnavailable as error:
-            # Its message can hold a receipt that exists nowhere else, and that could not be erased from the job.
+            # The message can hold a receipt that exists nowhere else. It goes to the log, since a job can't be erased.
             log.error("a compensation lost the store: %r", str(error))
             ending = "failed", "the store became unavailable; the server's log has the details"
         except BackstayError as error:
@@ -125,6 +129,7 @@ class Jobs:
     def _follow(
         self, context: Context, token: Token, subject: str, job_id: str, steps: Steps
     ) -> tuple[JobState, str | None]:
+        """Takes steps until they end or the job must stop. Returns its final state, and the problem if there is one."""
         for step in steps:
             if step.kind == "stopped":
                 return "failed", step.detail
@@ -141,8 +146,8 @@ class Jobs:
 
 def _renew(context: Context, job_id: str, work: threading.Thread) -> None:
     while True:
-        work.join(HELD_SECONDS / 4)
+        work.join(_HELD_SECONDS / 4)
         if not work.is_alive():
             return
         with suppress(StoreUnavailable), context.write() as tx:
-            console.renew_job(tx, job_id, HELD_SECONDS)
+            console.renew_job(tx, job_id, _HELD_SECONDS)

@@ -1,7 +1,7 @@
 """Templates and static files, the headers of every response, and rewording a command's messages for a page."""
 
 import re
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from secrets import token_hex
@@ -22,6 +22,12 @@ from backstay.server.console.text import marked
 from backstay.server.console.visit import agent_url
 
 _CODE = re.compile("`([^`\n]+)`")
+_COMMANDS_WITH_A_FORM = re.compile(
+    r"; `backstay (?:accept|runs unblock) [^`]+` accepts that"
+    r"| with `backstay runs unblock [^`]+`"
+    r"| \(`backstay effects --run [^`]+`\)"
+)
+"""Clauses that name a command, in messages that are shown beside a form or a link that does the same."""
 _FIELDS_FOR_OPTIONS = {
     r"^Add --reason TEXT\.": "Fill it in, and send the form again.",
     r", with --reason TEXT\.": ", and send the form again.",
@@ -29,34 +35,10 @@ _FIELDS_FOR_OPTIONS = {
     r"add --waive (\w+)": r"waive \1",
     r"(?:add )?--in-flight (\w+)": r"choose “\1” for unfinished runs",
     r"(?:add )?--park": "choose “park”",
-    r"With --rolling": "If it is rolling",
+    r"With --rolling": "With “Rolling” ticked",
+    r"add --(free-keys|using R)": r"run the command with --\1",
     r"Give (?:either )?(?:their|the effects') ids,? or --release R\.": "Start from the page of a release or an effect.",
 }
-
-
-@pass_context
-def command(context: Context, text: str) -> Markup:
-    """Shows a command that can be pasted in any folder: it names the agent of the page."""
-    if visit := context.get("visit"):
-        text = re.sub(r"^backstay (?!--agent)", f"backstay --agent {visit.backend.agent} ", text)
-    return Markup("<code>{}</code>").format(marked(text))
-
-
-@pass_context
-def advice(context: Context, text: str | None) -> Markup:
-    """Shows a message with its commands whole, and with a form's fields in place of a command's options."""
-    parts = _CODE.split(text or "")
-    return Markup().join(
-        command(context, part) if index % 2 else marked(_for_a_form(part)) for index, part in enumerate(parts)
-    )
-
-
-def _for_a_form(text: str) -> str:
-    for option, field in _FIELDS_FOR_OPTIONS.items() if "--" in text else ():
-        text = re.sub(option, field, text)
-    return text
-
-
 HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -74,6 +56,7 @@ _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg
 
 
 def render(request: Request, template: str, values: dict[str, Any], problem: BackstayError | None = None) -> Response:
+    """Returns a template as a response. `problem` is shown at its top, and sets its status."""
     session = getattr(request.state, "session", None)
     theme = request.cookies.get(browser.THEME)
     common: dict[str, Any] = {
@@ -86,6 +69,7 @@ def render(request: Request, template: str, values: dict[str, Any], problem: Bac
         "query": request.query_params,
         "theme": theme if theme in ("light", "dark") else "auto",
         "notice": None,
+        "epoch": None,
         "state": "",
         "about": None,
         "halt": None,
@@ -97,6 +81,7 @@ def render(request: Request, template: str, values: dict[str, Any], problem: Bac
 
 
 def static_file(name: str) -> Response:
+    """Returns the stylesheet, the script or the icon."""
     if name not in _STATIC:
         return Response(status_code=404)
     headers = HEADERS | {"cache-control": "max-age=86400"}
@@ -124,7 +109,43 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters |= text.FILTERS | {"advice": advice, "command": command}
+    environment.filters |= text.FILTERS | {"advice": _advice, "command": _command, "sentence": _sentence}
+    environment.filters["without_form_commands"] = partial(_COMMANDS_WITH_A_FORM.sub, "")
     environment.filters |= {"plural": plural, "duration": duration, "number": "{:,}".format}
     environment.globals |= {"root": ROOT, "static": _static_url, "agent_url": agent_url, "nonce": lambda: token_hex(8)}
     return environment
+
+
+@pass_context
+def _command(context: Context, text: str, agent: str | None = None) -> Markup:
+    """Shows a command that can be pasted in any folder, by naming `agent` or else the agent of the page."""
+    if agent := agent or _agent_of(context):
+        text = re.sub(r"^backstay (?!--agent)", f"backstay --agent {agent} ", text)
+    return Markup("<code>{}</code>").format(marked(text))
+
+
+@pass_context
+def _advice(context: Context, text: str | None, agent: str | None = None) -> Markup:
+    """Shows a message with its commands whole, and with a form's fields in place of a command's options."""
+    parts = _CODE.split(text or "")
+    return Markup().join(
+        _command(context, part, agent) if index % 2 else marked(_for_a_form(part)) for index, part in enumerate(parts)
+    )
+
+
+@pass_context
+def _sentence(context: Context, text: str) -> str:
+    """Capitalises the first word, unless it is the agent's name or an id such as r2."""
+    word = re.match(r"[a-z]+(?=[ ,])", text)
+    return text[0].upper() + text[1:] if word and word[0] != _agent_of(context) else text
+
+
+def _agent_of(context: Context) -> str | None:
+    visit = context.get("visit")
+    return visit.backend.agent if visit else None
+
+
+def _for_a_form(text: str) -> str:
+    for option, field in _FIELDS_FOR_OPTIONS.items() if "--" in text else ():
+        text = re.sub(option, field, text)
+    return text

@@ -18,41 +18,47 @@ NO_AGENT = ""
 
 
 class Session(NamedTuple):
+    """A signed-in browser: the secret in its cookie, and the token that it acts as."""
+
     secret: str
     token: Token
 
     @property
     def csrf(self) -> str:
-        """Pages hold this, and it gives no way back to the cookie."""
+        """The CSRF token in its forms. The cookie can't be derived from it."""
         return hmac.digest(self.secret.encode(), b"csrf", "sha256").hex()
 
     def issued(self, csrf: str) -> bool:
+        """Returns whether a form's CSRF token is this session's."""
         return hmac.compare_digest(csrf.encode(), self.csrf.encode())
 
     @property
     def key(self) -> str:
-        """In the path of its pages and cookies, since a browser gives a cookie to any port that knows its path."""
+        """The unguessable part of its path. Cookies are scoped to it, since browsers send them to every port."""
         return hmac.digest(self.secret.encode(), b"path", "sha256").hex()[:32]
 
     @property
     def root(self) -> str:
+        """The path under which its pages are."""
         return f"{ROOT}/s/{self.key}"
 
 
 class Sessions:
+    """Makes, finds and ends sessions, and the links that start them."""
+
     def __init__(self, access: Access) -> None:
         self._access = access
         self._store = access.store
 
     def new_link(self, actor: str) -> str:
-        """For a process that has the database, and so may do anything already."""
+        """Returns the secret of a link that signs in as an operator. Only a process with the database can make one."""
         secret = secrets.token_urlsafe(32)
         with self._store.write(NO_AGENT, actor) as tx:
             console.add_link(tx, digest_of(secret), actor, LINK_SECONDS)
         return secret
 
     def begin_with_link(self, link: str, browser: str) -> Session:
-        """The token is made only now, and its secret is thrown away: a link that nobody uses leaves nothing."""
+        """Uses up a link, and starts a session with a new token. An unused link therefore leaves no token behind."""
         # Anyone can get this far, so a wrong link must take no lock.
         with self._store.read(NO_AGENT) as tx:
             actor = console.actor_of_link(tx, digest_of(link))
@@ -66,6 +72,7 @@ class Sessions:
         return self.begin(token, browser, owns_token=True)
 
     def begin(self, token: Token, browser: str, *, owns_token: bool = False) -> Session:
+        """Starts a session for a token. If it `owns_token`, signing out revokes that token."""
         secret = secrets.token_urlsafe(32)
         with self._store.write(NO_AGENT, token.actor) as tx:
             row = console.SessionRow(token.id, owns_token, digest_of(browser))
@@ -73,6 +80,7 @@ class Sessions:
         return Session(secret, token)
 
     def find(self, secret: str) -> Session | None:
+        """Returns the session of a cookie, unless it has ended or its token is no longer valid."""
         with self._store.read(NO_AGENT) as tx:
             row = console.session(tx, digest_of(secret))
             token = valid_token(tx, row.token) if row else None
@@ -89,6 +97,7 @@ class Sessions:
 
 
 def valid_token(tx: Transaction, token_id: str) -> Token | None:
+    """Returns a token, unless it has expired or been revoked."""
     row = tokens.by_id(tx, token_id)
     token = token_of(row, tx.now) if row else None
     return token if token and token.state == "valid" else None

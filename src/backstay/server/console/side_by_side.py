@@ -17,77 +17,83 @@ _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _WORD = re.compile(r"\w+|\s+|.")
 
 
-class Side(NamedTuple):
+class DiffLine(NamedTuple):
+    """One side of a row: a numbered line."""
+
     number: int
     parts: list[tuple[str, bool]]
     """Its text, in pieces that say whether they differ from the other side."""
 
 
-class Row(NamedTuple):
+class DiffRow(NamedTuple):
+    """A pair of lines, the name of a file, or a gap between hunks."""
+
     kind: Literal["title", "gap", "same", "changed"]
-    before: Side | None = None
-    after: Side | None = None
+    before: DiffLine | None = None
+    after: DiffLine | None = None
     text: str = ""
 
 
-class Table(NamedTuple):
+class DiffTable(NamedTuple):
+    """The diff of one component. If it `is_cut`, some of it is left out."""
+
     component: str
     change: str
-    rows: list[Row]
+    rows: list[DiffRow]
     is_cut: bool
 
 
-def tables(changes: list[ComponentChange]) -> list[Table]:
-    """Each component gets its share of the rows, so that a long one can't push another off the page."""
+def tables(changes: list[ComponentChange]) -> list[DiffTable]:
+    """Returns a table for each change. They share `MOST_ROWS`, so that a long one can't push another off the page."""
     share, found = max(MOST_ROWS // max(len(changes), 1), 20), []
     for change in changes:
         rows = list(islice(_rows(change), share + 1))
         is_cut = len(rows) > share or any(len(line) > _LONGEST_LINE for line in change.lines)
-        # Comparing can take time by the square of the words, so many changed rows get fewer each.
+        # Comparing words takes quadratic time, so the more rows have changed, the fewer words each compares.
         most = _MOST_WORDS_COMPARED // max(isqrt(len(changes) * sum(row.kind == "changed" for row in rows)), 1)
         rows = [_with_changed_words(row, most) for row in rows]
-        found.append(Table(change.component, change.change, rows[:share], is_cut))
+        found.append(DiffTable(change.component, change.change, rows[:share], is_cut))
     return found
 
 
-def _rows(change: ComponentChange) -> Iterator[Row]:
+def _rows(change: ComponentChange) -> Iterator[DiffRow]:
     lines = (brief(line, _LONGEST_LINE) for line in change.lines if not line.startswith("\\"))
     label, follows_a_hunk = "", False
     for line in lines:
         if hunk := _HUNK.match(line):
             old, old_count, new, new_count = (int(number or 1) for number in hunk.groups())
             if follows_a_hunk:
-                yield Row("gap")
+                yield DiffRow("gap")
             yield from _hunk_rows(_hunk_lines(lines, old, old + old_count, new, new + new_count))
         elif line.startswith("--- "):
             label = line.removeprefix("--- a/")
         elif line.startswith("+++ "):
             label = label if line == "+++ /dev/null" else line.removeprefix("+++ b/")
             if label != change.component:
-                yield Row("title", text=label)
+                yield DiffRow("title", text=label)
         else:
-            yield Row("title", text=line)
+            yield DiffRow("title", text=line)
         follows_a_hunk = bool(hunk)
 
 
-def _hunk_lines(lines: Iterator[str], old: int, old_end: int, new: int, new_end: int) -> Iterator[Row]:
-    """By count, since a line of content can look like a header."""
+def _hunk_lines(lines: Iterator[str], old: int, old_end: int, new: int, new_end: int) -> Iterator[DiffRow]:
+    """Yields a hunk's lines. It counts them, since a line of content can look like a header."""
     while old < old_end or new < new_end:
         line = next(lines)
         sign, parts = line[:1], [(line[1:], False)]
-        before, after = None if sign == "+" else Side(old, parts), None if sign == "-" else Side(new, parts)
-        yield Row("same" if before and after else "changed", before, after)
+        before, after = None if sign == "+" else DiffLine(old, parts), None if sign == "-" else DiffLine(new, parts)
+        yield DiffRow("same" if before and after else "changed", before, after)
         old, new = old + bool(before), new + bool(after)
 
 
-def _hunk_rows(lines: Iterator[Row]) -> Iterator[Row]:
+def _hunk_rows(lines: Iterator[DiffRow]) -> Iterator[DiffRow]:
     for kind, group in groupby(lines, key=lambda row: row.kind):
         rows = list(group)
         befores, afters = [row.before for row in rows if row.before], [row.after for row in rows if row.after]
-        yield from (Row(kind, before, after) for before, after in zip_longest(befores, afters))
+        yield from (DiffRow(kind, before, after) for before, after in zip_longest(befores, afters))
 
 
-def _with_changed_words(row: Row, most_compared: int) -> Row:
+def _with_changed_words(row: DiffRow, most_compared: int) -> DiffRow:
     """Marks the words that differ. If there are too many to compare, it marks from the first change to the last."""
     if not (row.kind == "changed" and row.before and row.after):
         return row
@@ -103,11 +109,11 @@ def _with_changed_words(row: Row, most_compared: int) -> Row:
             before = [(gone[start:end], tag != "equal") for tag, start, end, _, _ in steps]
             after = [(come[start:end], tag != "equal") for tag, _, _, start, end in steps]
 
-    def side(number: int, middle: list[tuple[list[str], bool]]) -> Side:
+    def side(number: int, middle: list[tuple[list[str], bool]]) -> DiffLine:
         parts = [(old[:head], False), *middle, (old[len(old) - tail :], False)]
-        return Side(number, [("".join(words), differs) for words, differs in parts if words])
+        return DiffLine(number, [("".join(words), differs) for words, differs in parts if words])
 
-    return Row("changed", side(row.before.number, before), side(row.after.number, after))
+    return DiffRow("changed", side(row.before.number, before), side(row.after.number, after))
 
 
 def _shared_length(first: list[str], second: list[str]) -> int:

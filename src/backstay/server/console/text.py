@@ -1,4 +1,4 @@
-"""Showing text that a model may have written: as text, and with nothing in it that the eye would miss."""
+"""Template filters that show untrusted text as text, and reveal any character that a reader would miss."""
 
 import re
 import time
@@ -61,24 +61,24 @@ def _code_point(character: str) -> str:
 
 
 def visible(value: Any) -> Any:
-    """Every value that a template prints comes through here, and is then escaped."""
+    """Replaces hidden characters by their code points. Every value that a template prints comes through here."""
     if isinstance(value, Markup | int | float):
         return value
     return "" if value is None else _replace_hidden(str(value), _code_point)
 
 
 def marked(text: str) -> Markup:
-    """Like `visible`, with each hidden character picked out."""
+    """Returns escaped text in which each hidden character is a highlighted code point."""
     return Markup(_replace_hidden(str(escape(text)), lambda each: f'<mark class="unseen">{_code_point(each)}</mark>'))
 
 
 def verbatim(text: str) -> Markup:
-    """For a hidden field, whose value must come back unchanged."""
+    """Escapes text and changes nothing else, for a field whose value must come back as it was."""
     return escape(text)
 
 
 def exact(value: Any) -> Markup:
-    """All of a JSON value. Each string is isolated, so that right-to-left letters can't reorder its neighbours."""
+    """Shows all of a JSON value. Each string is isolated, so that right-to-left text can't reorder its neighbours."""
     text = to_text(value)
     if len(text) > _LONGEST_LAID_OUT:
         return marked(text)
@@ -95,8 +95,8 @@ def exact(value: Any) -> Markup:
     return Markup().join(shown)
 
 
-def oddities(value: Any) -> str | None:
-    """Returns what in the arguments could deceive a reader, if anything could."""
+def deception_warning(value: Any) -> str | None:
+    """Returns a sentence about what in the arguments could deceive a reader, or None."""
     text = "\n".join(decode(string) for string in _JSON_STRING.findall(to_text(value)))
     if visible(text) != text:
         return "These arguments hold characters that draw nothing or reorder text. Each is shown by its code point."
@@ -111,7 +111,7 @@ def oddities(value: Any) -> str | None:
 
 
 def outline(value: Any, length: int = 200) -> Markup:
-    """A JSON value on one line, for a row of a list. Each string is isolated, as in `exact`."""
+    """Shows the start of a JSON value on one line. Each string is isolated, as in `exact`."""
     shown: list[str] = []
     for index, part in enumerate(_JSON_STRING.split(to_text(value))):
         text = brief(" ↵ ".join(decode(part).split("\n")).replace("\r ↵", " ↵") if index % 2 else part, length)
@@ -122,12 +122,13 @@ def outline(value: Any, length: int = 200) -> Markup:
 
 
 def brief(value: Any, length: int = 120) -> str:
+    """Returns a text, or a value's JSON, cut to `length` characters."""
     text = value if isinstance(value, str) else to_text(value)
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def summary(facts: dict[str, Any]) -> str:
-    """Evidence, in one line."""
+    """Returns an evidence record's summary as one line."""
 
     def words(name: str, value: Any) -> str:
         name = name.replace("_", " ")
@@ -138,17 +139,14 @@ def summary(facts: dict[str, Any]) -> str:
     return " · ".join(words(name, value) for name, value in facts.items() if value and name != "imported")
 
 
-def sentence(text: str) -> str:
-    """A capital for a plain first word; an id such as r2 stays as it is."""
-    return text[0].upper() + text[1:] if re.match(r"[a-z]+[ ,]", text) else text
-
-
 def clock(at: float) -> Markup:
+    """Shows a time as a date and time in UTC."""
     moment = datetime.fromtimestamp(at, UTC)
     return _time(moment, f"{moment:%b} {moment.day}, {moment:%H:%M:%S}")
 
 
 def ago(at: float) -> Markup:
+    """Shows a time as how long ago it was."""
     seconds = time.time() - at
     words = next((f"{seconds // size:.0f} {unit} ago" for size, unit in _UNITS if seconds >= size), "just now")
     return _time(datetime.fromtimestamp(at, UTC), words)
@@ -160,5 +158,5 @@ def _time(moment: datetime, words: str) -> Markup:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (marked, verbatim, exact, oddities, brief, outline, summary, sentence, clock, ago)
+    each.__name__: each for each in (marked, verbatim, exact, deception_warning, brief, outline, summary, clock, ago)
 }

@@ -19,91 +19,17 @@ from backstay.server.access import Access
 from backstay.server.console import browser, forms
 from backstay.server.console.forms import once
 from backstay.server.console.pages import effects, inboxes, overview, releases, rollback, runs
-from backstay.server.console.release_code import Jobs
+from backstay.server.console.release_code import CompensationJobs
 from backstay.server.console.rendering import HEADERS, render, static_file
 from backstay.server.console.sessions import ROOT, SESSION_SECONDS, Session, Sessions
-from backstay.server.console.visit import Done, Page, Visit, agent_url
-from backstay.server.limits import Lanes, Rates
+from backstay.server.console.visit import Done, Page, Visit, agent_url, is_search
+from backstay.server.limits import RateLimiter, ThreadPools
 from backstay.server.monitoring import explained
-
-
-class SigningIn:
-    def __init__(self, access: Access, sessions: Sessions, rates: Rates, lanes: Lanes) -> None:
-        self._access = access
-        self._sessions = sessions
-        self._rates = rates
-        self._lanes = lanes
-
-    async def with_link(self, request: Request, _: QueryParams) -> Response:
-        """It always redirects, so the link is never the address of a page, nor the Referer of anything."""
-        if request.method == "HEAD":
-            return browser.redirect(None)
-        link, name = request.path_params["link"], _name_of_browser(request)
-        try:
-            session = await self._lanes["sessions"].blocking(self._sessions.begin_with_link, link, name)
-        except TokenRejected:
-            return browser.redirect(f"{ROOT}/sign-in?link=spent")
-        return _enter(request, session, name)
-
-    async def show_form(self, request: Request, _: QueryParams) -> Response:
-        return _form(request)
-
-    async def with_token(self, request: Request, form: QueryParams) -> Response:
-        if browser.is_plain_http(request) and not browser.is_local(request):
-            hint = "That token has crossed the network unencrypted: revoke it, and put TLS in front of the server."
-            return _form(request, Forbidden("the console takes plain HTTP only on loopback", hint=hint))
-        try:
-            token = await self._lanes["sessions"].blocking(self._access.authenticate, form.get("token", "").strip())
-        except TokenRejected as error:
-            # Without its hint, which is for a program's environment.
-            return _form(request, TokenRejected(error.message))
-        self._rates.spend(token.id)
-        name = _name_of_browser(request)
-        return _enter(request, await self._lanes[token.role].blocking(self._sessions.begin, token, name), name)
-
-    def sign_out(self, request: Request, _: QueryParams, session: Session) -> Response:
-        self._sessions.end(session)
-        response = browser.redirect(f"{ROOT}/sign-in")
-        browser.set_session_cookie(request, response, session, browser.SESSION, "", 0)
-        return response
-
-
-def ask_to_sign_in(request: Request) -> Response:
-    if browser.is_poll(request):
-        return Response(status_code=401)
-    page = browser.page_url(request).removeprefix(ROOT).removeprefix(f"/s/{request.path_params.get('key')}")
-    query = {"next": page, "form": "lost"} if request.method == "POST" else {"next": page}
-    return browser.redirect(f"{ROOT}/sign-in?{urlencode(query)}")
-
-
-def _form(request: Request, problem: Forbidden | TokenRejected | None = None) -> Response:
-    return render(request, "sign_in.html", {"wanted": _wanted(request)}, problem)
-
-
-def _name_of_browser(request: Request) -> str:
-    """Returns the random name by which a browser's sessions are ended together. It lets nobody in."""
-    name = request.cookies.get(browser.NAME, "")
-    return name if name.isascii() and name.isalnum() else secrets.token_hex(16)
-
-
-def _enter(request: Request, session: Session, name: str) -> Response:
-    response = browser.redirect(session.root + _wanted(request))
-    browser.set_cookie(request, response, browser.NAME, name, SESSION_SECONDS)
-    browser.set_session_cookie(request, response, session, browser.SESSION, session.secret, SESSION_SECONDS)
-    return response
-
-
-def _wanted(request: Request) -> str:
-    """The page to open after signing in, below the session's root."""
-    path = request.query_params.get("next", "")
-    return path if path.startswith("/agents/") else ""
-
 
 View = Callable[[Visit], Page | Response]
 Action = Callable[[Visit], Done]
 Handler = Callable[[Request, QueryParams], Awaitable[Response]]
 SignedInHandler = Callable[[Request, QueryParams, Session], Response]
-
 PAGES: dict[str, tuple[View, dict[str, Action]]] = {
     "": (overview.show, {"halt": overview.halt_writes, "resume": overview.resume_writes, "accept": overview.accept}),
     "/pulse": (overview.pulse, {}),
@@ -136,39 +62,48 @@ PAGES: dict[str, tuple[View, dict[str, Action]]] = {
 """Under an agent: each page, and the forms that post to paths below it. A refused form shows its page again."""
 _SESSION = "/s/{key}"
 _MOST_STATES_SHOWN = 50
+_SEARCH_THREADS = 2
 _YEAR = 365 * 86400
 
 
 class Console:
-    def __init__(self, access: Access, rates: Rates, *, runs_code: bool) -> None:
+    """The console's routes, with the sessions, jobs and threads that they share."""
+
+    def __init__(self, access: Access, rates: RateLimiter, *, runs_code: bool) -> None:
         self._access = access
         self._rates = rates
         self._sessions = Sessions(access)
-        self._jobs = Jobs(access)
-        # An operator's halt waits behind no slow page, a page behind no rehearsal, and neither behind another role.
-        self._lanes = Lanes("sessions", "halt", "forms", "pages", *Role)
-        self._signing_in = SigningIn(access, self._sessions, rates, self._lanes)
+        self._jobs = CompensationJobs(access)
+        # Each kind of request has its own threads, so a halt never waits for a slow page, nor a page for a search,
+        # a rehearsal or another role.
+        self._pools = ThreadPools(
+            ["sessions", "halt", "forms", "pages", *Role], {f"{role} searches": _SEARCH_THREADS for role in Role}
+        )
+        self._sign_in = _SignIn(access, self._sessions, rates, self._pools)
         self.runs_code = runs_code
         """Whether promoted releases' reconcilers, compensators and readers may run here."""
 
     def sign_in_path(self, actor: str) -> str:
+        """Returns the path of a new link that signs in as an operator."""
         return f"{ROOT}/link/{self._sessions.new_link(actor)}"
 
     def close(self) -> None:
+        """Waits for compensations in flight, and stops the console's threads."""
         self._jobs.close()
-        self._lanes.close()
+        self._pools.close()
 
     def routes(self) -> list[Route]:
+        """Returns every route of the console."""
         found = [
             Route("/", lambda _: browser.redirect(None)),
             Route(f"{ROOT}/", lambda _: browser.redirect(None)),
             Route(f"{ROOT}/static/{{name}}", lambda request: static_file(request.path_params["name"])),
-            self._route("GET", "/link/{link}", self._signing_in.with_link),
-            self._route("GET", "/sign-in", self._signing_in.show_form),
-            self._route("POST", "/sign-in", self._signing_in.with_token),
+            self._route("GET", "/link/{link}", self._sign_in.with_link),
+            self._route("GET", "/sign-in", self._sign_in.show_form),
+            self._route("POST", "/sign-in", self._sign_in.with_token),
             self._route("GET", _SESSION, self._signed_in("pages", self._choose_agent)),
             self._route("GET", f"{_SESSION}/agents", self._signed_in("pages", self._list_agents)),
-            self._route("POST", f"{_SESSION}/sign-out", self._signed_in("forms", self._signing_in.sign_out)),
+            self._route("POST", f"{_SESSION}/sign-out", self._signed_in("forms", self._sign_in.sign_out)),
             self._route("POST", f"{_SESSION}/theme", self._signed_in("pages", _set_theme)),
         ]
         for path, (view, actions) in PAGES.items():
@@ -193,19 +128,23 @@ class Console:
 
         return Route(ROOT + path, endpoint, methods=[method])
 
-    def _signed_in(self, operators_lane: str, handler: SignedInHandler) -> Handler:
+    def _signed_in(self, operators_pool: str, handler: SignedInHandler) -> Handler:
+        """Wraps a handler in the checks of session, CSRF token and rate, and runs it on the right threads."""
+
         async def guarded(request: Request, form: QueryParams) -> Response:
             secret = browser.session_cookie(request, browser.SESSION)
-            session = await self._lanes["sessions"].blocking(self._sessions.find, secret) if secret else None
+            session = await self._pools["sessions"].blocking(self._sessions.find, secret) if secret else None
             if session is None:
-                return ask_to_sign_in(request)
+                return _ask_to_sign_in(request)
             request.state.session = session
             if request.method == "POST" and not session.issued(form.get("csrf", "")):
                 raise Forbidden("that form is from another session, so nothing was done", hint="Reload the page.")
-            lane = operators_lane if session.token.role == Role.OPERATOR else session.token.role
-            if lane != "halt":
+            pool = operators_pool if session.token.role == Role.OPERATOR else session.token.role
+            if request.method == "GET" and is_search(request.query_params):
+                pool = f"{session.token.role} searches"
+            if pool != "halt":
                 self._rates.spend(session.token.id)
-            return await self._lanes[lane].blocking(handler, request, form, session)
+            return await self._pools[pool].blocking(handler, request, form, session)
 
         return guarded
 
@@ -216,7 +155,7 @@ class Console:
         return self._list_agents(request, form, session)
 
     def _list_agents(self, request: Request, _: QueryParams, session: Session) -> Response:
-        """Agents that are halted, or that need a person, come first."""
+        """Lists the agents, starting with those that are halted or need a person."""
         names = self._access.agents(session.token)
         states: list[Status] = []
         for name in names[:_MOST_STATES_SHOWN]:
@@ -225,11 +164,13 @@ class Console:
                 states.append(self._access.backend(session.token, name).call(status))
         states.sort(key=lambda state: (not state.halted, not state.attention))
         others = sorted(set(names) - {state.agent for state in states})
-        return render(request, "agents.html", {"states": states, "others": others})
+        frame = {"source": f"{session.root}/agents", "live": True, "epoch": "any"}
+        return render(request, "agents.html", frame | {"states": states, "others": others})
 
     def _visit(
         self, view: View, action: Action | None, request: Request, form: QueryParams, session: Session
     ) -> Response:
+        """Carries out a form's action, if there is one. For a GET or a refused form, shows the page."""
         backend = self._access.backend(session.token, request.path_params["agent"])
         agents = self._access.agents(session.token)
         if backend.agent not in agents:
@@ -281,15 +222,16 @@ def _show(request: Request, visit: Visit, page: Page, refusal: BackstayError | N
         "state": notice.state if notice else forms.state_of(visit, about),
     }
     with suppress(BackstayError):
-        frame |= {"status": visit.status, "halt": visit.halt, "undoing": visit.jobs.at_work(visit.backend.agent)}
-    response = render(request, page.template, frame | page.values, refusal)
+        undoing = visit.jobs.at_work(visit.backend.agent)
+        frame |= {"status": visit.status, "epoch": visit.status.epoch, "halt": visit.halt, "undoing": undoing}
+    response = render(request, page.template, frame | page.values, refusal or page.problem)
     if cookie:
         browser.set_session_cookie(request, response, visit.session, browser.NOTICE, "", 0)
     return response
 
 
 def _page_of_form(request: Request, *_: object) -> Response:
-    """After a refusal a browser shows the form's address, which someone may then share."""
+    """Redirects from a form's address to its page, since a browser shows that address after a refusal."""
     return browser.redirect(browser.page_url(request, is_form=True))
 
 
@@ -301,3 +243,81 @@ def _set_theme(request: Request, form: QueryParams, _: Session) -> Response:
 
 def _not_found(*_: object) -> Response:
     raise NoSuchOperation("there is no such page")
+
+
+class _SignIn:
+    """The handlers that sign in and out."""
+
+    def __init__(self, access: Access, sessions: Sessions, rates: RateLimiter, pools: ThreadPools) -> None:
+        self._access = access
+        self._sessions = sessions
+        self._rates = rates
+        self._pools = pools
+
+    async def with_link(self, request: Request, _: QueryParams) -> Response:
+        """Signs in with a link. It always redirects, so that the link is never a page's address or a Referer."""
+        if request.method == "HEAD":
+            return browser.redirect(None)
+        link, name = request.path_params["link"], _name_of_browser(request)
+        try:
+            session = await self._pools["sessions"].blocking(self._sessions.begin_with_link, link, name)
+        except TokenRejected:
+            return browser.redirect(f"{ROOT}/sign-in?link=spent")
+        return _enter(request, session, name)
+
+    async def show_form(self, request: Request, _: QueryParams) -> Response:
+        """Shows the sign-in form."""
+        return _sign_in_form(request)
+
+    async def with_token(self, request: Request, form: QueryParams) -> Response:
+        """Signs in with the token that was pasted into the form."""
+        if browser.is_plain_http(request) and not browser.is_local(request):
+            hint = "That token has crossed the network unencrypted: revoke it, and put TLS in front of the server."
+            return _sign_in_form(request, Forbidden("the console takes plain HTTP only on loopback", hint=hint))
+        try:
+            token = await self._pools["sessions"].blocking(self._access.authenticate, form.get("token", "").strip())
+        except TokenRejected as error:
+            # Without its hint, which is for a program's environment.
+            return _sign_in_form(request, TokenRejected(error.message))
+        self._rates.spend(token.id)
+        name = _name_of_browser(request)
+        return _enter(request, await self._pools[token.role].blocking(self._sessions.begin, token, name), name)
+
+    def sign_out(self, request: Request, _: QueryParams, session: Session) -> Response:
+        """Ends every session of the browser."""
+        self._sessions.end(session)
+        response = browser.redirect(f"{ROOT}/sign-in")
+        browser.set_session_cookie(request, response, session, browser.SESSION, "", 0)
+        return response
+
+
+def _ask_to_sign_in(request: Request) -> Response:
+    """Redirects to the sign-in form, which then leads back to this page. A live update gets a 401."""
+    if browser.is_poll(request):
+        return Response(status_code=401)
+    page = browser.page_url(request).removeprefix(ROOT).removeprefix(f"/s/{request.path_params.get('key')}")
+    query = {"next": page, "form": "lost"} if request.method == "POST" else {"next": page}
+    return browser.redirect(f"{ROOT}/sign-in?{urlencode(query)}")
+
+
+def _sign_in_form(request: Request, problem: Forbidden | TokenRejected | None = None) -> Response:
+    return render(request, "sign_in.html", {"wanted": _wanted(request)}, problem)
+
+
+def _name_of_browser(request: Request) -> str:
+    """Returns the random name by which a browser's sessions are ended together. It lets nobody in."""
+    name = request.cookies.get(browser.NAME, "")
+    return name if name.isascii() and name.isalnum() else secrets.token_hex(16)
+
+
+def _enter(request: Request, session: Session, name: str) -> Response:
+    response = browser.redirect(session.root + _wanted(request))
+    browser.set_cookie(request, response, browser.NAME, name, SESSION_SECONDS)
+    browser.set_session_cookie(request, response, session, browser.SESSION, session.secret, SESSION_SECONDS)
+    return response
+
+
+def _wanted(request: Request) -> str:
+    """Returns the page to open after signing in, below the session's root."""
+    path = request.query_params.get("next", "")
+    return path if path.startswith("/agents/") else ""

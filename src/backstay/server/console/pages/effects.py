@@ -5,34 +5,33 @@ from typing import Any
 import msgspec
 
 from backstay.control.approvals import withdraw_approval
-from backstay.control.compensation.plan import close_items, plan_compensation
+from backstay.control.compensation.plan import plan_compensation
 from backstay.control.effects import list_effects, why
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
+from backstay.core.events import Search
 from backstay.core.undoing import Selection
 from backstay.core.values import decode
 from backstay.server.console.pages import inboxes
-from backstay.server.console.pages.inboxes import INBOXES, waiting
-from backstay.server.console.visit import Done, Page, Visit, field, listing, search_of
+from backstay.server.console.visit import Done, Page, Visit, field, last_event, list_page
 from backstay.server.limits import check_nesting
 
 
 def index(visit: Visit) -> Page:
-    """A search stands still, since it may read the whole ledger."""
+    """Lists effects, newest first."""
     filters: dict[str, Any] = {name: field(visit.query, name, str) for name in ("release", "tool", "run")}
     filters["outcome"] = field(visit.query, "outcome", Outcome)
-    search, typed = search_of(visit)
 
-    def fetch(size: int, newest_first: bool, beyond: str | None) -> list[Effect]:
-        page: dict[str, Any] = {"limit": size, "newest_first": newest_first, "beyond": beyond}
-        return visit.backend.call(list_effects, search=search, **filters | page)
+    def fetch(search: Search, size: int, newest_first: bool, beyond: str | None) -> list[Effect]:
+        return visit.backend.call(
+            list_effects, search=search, limit=size, newest_first=newest_first, beyond=beyond, **filters
+        )
 
-    values = {"found": listing(visit, fetch), "filters": filters | typed, "outcomes": list(Outcome)}
-    return Page("effects.html", values, live=not any(typed.values()))
+    return list_page(visit, "effects.html", fetch, filters, outcomes=list(Outcome))
 
 
 def show(visit: Visit) -> Page:
-    """It can be live, since an intent's arguments never change."""
+    """Shows one effect. The page can be live even while it asks for approval, since arguments never change."""
     effect = visit.backend.call(why, visit.path["effect"])
     standing = None
     if effect.outcome == Outcome.SUCCEEDED and not effect.compensates:
@@ -44,17 +43,24 @@ def show(visit: Visit) -> Page:
 
 
 def decide(visit: Visit) -> Done:
+    """Approves or rejects the call."""
     if inboxes.decide_call(visit, visit.path["effect"]) == "approved":
         return _done(visit, "Approved. It is sent when its run next makes the call, and can be withdrawn until then.")
     return _done(visit, "Rejected. It will not be sent.")
 
 
 def withdraw(visit: Visit) -> Done:
+    """Withdraws the call's approval."""
     effect = visit.backend.call(withdraw_approval, visit.path["effect"], visit.reason).id
+    # The operation also succeeds if someone else has withdrawn it, and then records nothing.
+    event = last_event(visit.backend.call(why, effect).events, "approval_withdrawn")
+    if event and not visit.is_author_of(event):
+        raise visit.too_late("this approval was already withdrawn", event)
     return Done(visit.url("effects", effect), "Withdrawn. It is not sent unless it is approved again.", effect)
 
 
 def reconcile(visit: Visit) -> Done:
+    """Asks the provider about the effect."""
     answers = inboxes.ask_about(visit, (visit.path["effect"],))
     if not answers:
         return _done(visit, "It had been settled already.")
@@ -67,6 +73,7 @@ def reconcile(visit: Visit) -> Done:
 
 
 def settle(visit: Visit) -> Done:
+    """Settles the effect as the operator says, with an optional receipt."""
     text = visit.form.get("receipt", "").strip()
     check_nesting(text.encode())
     try:
@@ -77,13 +84,14 @@ def settle(visit: Visit) -> Done:
 
 
 def close(visit: Visit) -> Done:
-    visit.backend.call(close_items, (visit.path["effect"],), visit.reason)
+    """Closes the effect's open item."""
+    inboxes.close_effects(visit, (visit.path["effect"],))
     return _done(visit, "Closed, with your note on the ledger.")
 
 
 def _inbox(visit: Visit) -> str | None:
     """Returns the inbox that the effect was opened from."""
-    return next((inbox for inbox in INBOXES if inbox == visit.query.get("inbox")), None)
+    return next((inbox for inbox in inboxes.INBOXES if inbox == visit.query.get("inbox")), None)
 
 
 def _done(visit: Visit, message: str) -> Done:
@@ -91,6 +99,6 @@ def _done(visit: Visit, message: str) -> Done:
     effect, inbox = visit.path["effect"], _inbox(visit)
     if inbox is None:
         return Done(visit.url("effects", effect), message, effect)
-    following = waiting(visit, inbox, 1, effect)
+    following = inboxes.waiting(visit, inbox, 1, effect)
     url = visit.url("effects", following[0].id, inbox=inbox) if following else visit.url(inbox)
     return Done(url, message, effect)

@@ -4,15 +4,14 @@ from typing import Any
 
 from backstay.control.approvals import approve, reject
 from backstay.control.compensation.plan import close_items, list_items
-from backstay.control.effects import Why, ask_providers, list_effects, list_unknown, resolve, why
+from backstay.control.effects import ask_providers, list_effects, list_unknown, resolve, why
 from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
-from backstay.core.events import Event
-from backstay.core.values import note
 from backstay.core.wording import plural
 from backstay.engine.reconcile import Reconciled
-from backstay.server.console.visit import PAGE, Done, Page, Visit, field
+from backstay.server.console.visit import PAGE, Done, Page, Visit, field, last_event
 
+_DECISIONS = ("approved", "rejected")
 _SINCE = {
     Outcome.AUTHORIZED: "It has not been sent yet, so the approval can still be withdrawn.",
     Outcome.SENDING: "It is being sent.",
@@ -21,86 +20,11 @@ _SINCE = {
     Outcome.UNKNOWN: "It has since been sent, and its outcome is unknown.",
     Outcome.STALE: "It has since gone stale, and will not be sent.",
 }
-
-
-def decide_call(visit: Visit, effect_id: str) -> str:
-    """Approves or rejects a call as the form says, and returns which. Refuses if someone else has decided it."""
-    visit.backend.require(approve)
-    operation = {"approve": approve, "reject": reject}.get(visit.form.get("decision", ""))
-    if operation is None:
-        raise InvalidInput("say whether to approve it or reject it")
-    before = _last_decision(found := visit.backend.call(why, effect_id))
-    if found.approver:
-        raise _decided_by_another(visit, found)
-    try:
-        visit.backend.call(operation, effect_id, visit.reason)
-    except Refused:
-        if not visit.backend.call(why, effect_id).approver:
-            raise
-    # Of two people who decide at once, the operation records the first and answers both.
-    ours = _last_decision(found := visit.backend.call(why, effect_id))
-    if ours and ours != before and (ours.actor, _note_of(ours)) == (visit.session.token.actor, note(visit.reason)):
-        return ours.kind
-    raise _decided_by_another(visit, found)
-
-
-def _last_decision(effect: Why) -> Event | None:
-    return next((event for event in reversed(effect.events) if event.kind in ("approved", "rejected")), None)
-
-
-def _note_of(decision: Event | None) -> str:
-    payload = (decision and decision.payload) or {}
-    return str(payload.get("note") or payload.get("reason") or "")
-
-
-def _decided_by_another(visit: Visit, effect: Why) -> Refused:
-    said = f": “{theirs}”" if (theirs := _note_of(_last_decision(effect))) else ""
-    since = _SINCE.get(effect.outcome, "It has not been sent.")
-    lost = f" Your note was not recorded: “{visit.reason}”" if visit.reason else ""
-    return Refused(f"this call was already {effect.approval} by {effect.approver}{said}", hint=since + lost)
-
-
-def ask_about(visit: Visit, ids: tuple[str, ...]) -> list[Reconciled]:
-    """Asks the providers about those of the effects that are still unknown."""
-    visit.backend.require(resolve)
-    return list(ask_providers(visit.with_code(), visit.backend.call(list_unknown, ids)))
-
-
-def settle_effects(visit: Visit, ids: tuple[str, ...], receipt: Any = None) -> Outcome:
-    """Settles all of the effects as the form says, or none."""
-    visit.backend.require(resolve)
-    outcome = field(visit.form, "outcome", Outcome)
-    if outcome is None:
-        raise InvalidInput("say how it ended")
-    for effect in (visit.backend.call(why, effect_id) for effect_id in ids):
-        if effect.outcome != Outcome.UNKNOWN and not effect.conflict:
-            last = next((each for each in effect.events[::-1] if each.kind in ("resolved", "reconciled")), None)
-            by = f", settled by {last.actor}" if last else ""
-            raise Refused(f"{effect.id} is already {effect.outcome}{by}, so nothing was changed")
-        if outcome == Outcome.NOT_SENT and effect.uncertainty and effect.uncertainty.may_land:
-            raise Refused(
-                f"{effect.id} could still land, so it is too early to say that it never got there",
-                hint="Wait. If the call were made again now, it could be applied twice.",
-            )
-    visit.backend.call(resolve, ids, outcome, visit.reason, receipt)
-    return outcome
-
-
 INBOXES = ("approvals", "unknown", "items")
 
 
-def waiting(visit: Visit, inbox: str, limit: int, beyond: str | None) -> list[Effect]:
-    """Returns the oldest effects of an inbox after `beyond` or, if none is left there, the oldest of all."""
-    if inbox == "items":
-        found = [item.effect for item in visit.backend.call(list_items, limit=limit, beyond=beyond)]
-    else:
-        outcome = Outcome.UNKNOWN if inbox == "unknown" else Outcome.AWAITING_APPROVAL
-        found = visit.backend.call(list_effects, outcome=outcome, limit=limit, newest_first=False, beyond=beyond)
-    return waiting(visit, inbox, limit, None) if beyond and not found else found
-
-
 def show(inbox: str, visit: Visit) -> Page:
-    """Like effects, which are those of one tool and release, are grouped so that they can be decided together."""
+    """Shows an inbox. Effects of one tool and release are grouped, so that they can be decided together."""
     found = waiting(visit, inbox, PAGE + 1, field(visit.query, "beyond", str))
     groups: dict[tuple[str, str, bool], list[Effect]] = {}
     for effect in found[:PAGE]:
@@ -114,7 +38,7 @@ def show(inbox: str, visit: Visit) -> Page:
 
 
 def decide(visit: Visit) -> Done:
-    """Each is decided by itself, so one that someone else has decided holds up no other."""
+    """Approves or rejects the ticked calls one by one, so that one which is decided already holds up no other."""
     visit.backend.require(approve)
     made, refusals = [], []
     for effect_id in _chosen(visit):
@@ -131,6 +55,7 @@ def decide(visit: Visit) -> Done:
 
 
 def reconcile(visit: Visit) -> Done:
+    """Asks the providers about the ticked effects."""
     visit.backend.require(resolve)
     answers = ask_about(visit, _chosen(visit))
     left = [answer for answer in answers if answer.outcome == Outcome.UNKNOWN]
@@ -141,15 +66,87 @@ def reconcile(visit: Visit) -> Done:
 
 
 def settle(visit: Visit) -> Done:
+    """Settles the ticked effects as the operator says."""
     visit.backend.require(resolve)
     outcome = settle_effects(visit, ids := _chosen(visit))
     return _done(visit, "unknown", f"You settled {plural(len(ids), 'effect')} as {outcome}.")
 
 
 def close(visit: Visit) -> Done:
+    """Closes the ticked items."""
     visit.backend.require(close_items)
-    closed = visit.backend.call(close_items, _chosen(visit), visit.reason)
-    return _done(visit, "items", f"You closed {plural(len(closed), 'item')}, with your note on the ledger.")
+    close_effects(visit, ids := _chosen(visit))
+    return _done(visit, "items", f"You closed {plural(len(ids), 'item')}, with your note on the ledger.")
+
+
+def waiting(visit: Visit, inbox: str, limit: int, beyond: str | None) -> list[Effect]:
+    """Returns the oldest effects of an inbox after `beyond` or, if none is left there, the oldest of all."""
+    if inbox == "items":
+        found = [item.effect for item in visit.backend.call(list_items, limit=limit, beyond=beyond)]
+    else:
+        outcome = Outcome.UNKNOWN if inbox == "unknown" else Outcome.AWAITING_APPROVAL
+        found = visit.backend.call(list_effects, outcome=outcome, limit=limit, newest_first=False, beyond=beyond)
+    return waiting(visit, inbox, limit, None) if beyond and not found else found
+
+
+def decide_call(visit: Visit, effect_id: str) -> str:
+    """Approves or rejects a call as the form says, and returns which. Refuses if someone else has decided it."""
+    visit.backend.require(approve)
+    operation = {"approve": approve, "reject": reject}.get(visit.form.get("decision", ""))
+    if operation is None:
+        raise InvalidInput("say whether to approve it or reject it")
+    found = visit.backend.call(why, effect_id)
+    if not found.approver:
+        before = last_event(found.events, *_DECISIONS)
+        try:
+            visit.backend.call(operation, effect_id, visit.reason)
+        except Refused:
+            if not visit.backend.call(why, effect_id).approver:
+                raise
+        # If two people decide at once, the operation records the first decision and succeeds for both.
+        found = visit.backend.call(why, effect_id)
+        latest = last_event(found.events, *_DECISIONS)
+        if latest and latest != before and visit.is_author_of(latest):
+            return latest.kind
+    since = _SINCE.get(found.outcome, "It has not been sent.")
+    decision = last_event(found.events, *_DECISIONS)
+    raise visit.too_late(f"this call was already {found.approval}", decision, since, found.approver)
+
+
+def ask_about(visit: Visit, ids: tuple[str, ...]) -> list[Reconciled]:
+    """Asks the providers about those of the effects that are still unknown."""
+    visit.backend.require(resolve)
+    return list(ask_providers(visit.with_code(), visit.backend.call(list_unknown, ids)))
+
+
+def settle_effects(visit: Visit, ids: tuple[str, ...], receipt: Any = None) -> Outcome:
+    """Settles all of the effects as the form says, or none."""
+    visit.backend.require(resolve)
+    outcome = field(visit.form, "outcome", Outcome)
+    if outcome is None:
+        raise InvalidInput("say how it ended")
+    for effect in (visit.backend.call(why, effect_id) for effect_id in ids):
+        if effect.outcome != Outcome.UNKNOWN and not effect.conflict:
+            event = last_event(effect.events, "resolved", "reconciled")
+            raise visit.too_late(f"{effect.id} was already settled as {effect.outcome}", event, "Nothing was changed.")
+        if outcome == Outcome.NOT_SENT and effect.uncertainty and effect.uncertainty.may_land:
+            raise Refused(
+                f"{effect.id} could still land, so it is too early to say that it never got there",
+                hint="Wait. If the call were made again now, it could be applied twice.",
+            )
+    visit.backend.call(resolve, ids, outcome, visit.reason, receipt)
+    return outcome
+
+
+def close_effects(visit: Visit, ids: tuple[str, ...]) -> None:
+    """Closes all of the items with the form's note, or none. Refuses if someone else has closed one."""
+    try:
+        visit.backend.call(close_items, ids, visit.reason)
+    except Refused:
+        for effect_id in ids:
+            if event := last_event(visit.backend.call(why, effect_id).events, "item_closed"):
+                raise visit.too_late(f"{effect_id} was already closed", event, "Nothing was changed.") from None
+        raise
 
 
 def _chosen(visit: Visit) -> tuple[str, ...]:

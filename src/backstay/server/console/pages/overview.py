@@ -27,6 +27,7 @@ _PERIODS = {"1h": 3600, "24h": 86400, "30d": 30 * 86400}
 
 
 def show(visit: Visit) -> Page:
+    """Shows what needs a person, how the live releases are doing, and what has changed lately."""
     status, call = visit.status, visit.backend.call
     period = next((name for name in _PERIODS if name == visit.query.get("last")), "1h")
     found, changes = call(health, timeline=_PERIODS[period]), call(history, ("promoted", "rolled_back"))
@@ -54,7 +55,7 @@ def show(visit: Visit) -> Page:
 
 
 def _still_standing(visit: Visit, changes: list[Event]) -> list[CompensationPlan]:
-    """Returns the undoing of the releases that were last rolled back from, where some of it is still to do."""
+    """Returns the compensation plans of the latest revoked releases, where something is left to undo."""
     revoked: dict[str, bool] = {}
     for event in changes:
         revoked.setdefault(event.facts["release"], False)
@@ -79,13 +80,13 @@ def accept(visit: Visit) -> Done:
 
 
 def needs_a_person(visit: Visit) -> list[tuple[Attention, tuple[str, str] | None]]:
-    """Less a halt, which every page shows anyway."""
+    """Returns what needs a person, each with a link. A halt is left out, since every page shows it."""
     items = [item for item in visit.status.attention if item.command != "backstay resume"]
-    return [(item, _way_to(visit, item.command)) for item in items]
+    return [(item, _link_for(visit, item.command)) for item in items]
 
 
-def _way_to(visit: Visit, command: str) -> tuple[str, str] | None:
-    """The page that does what the command would, if there is one."""
+def _link_for(visit: Visit, command: str) -> tuple[str, str] | None:
+    """Returns the label and address of the page that does what the command would, if there is one."""
     if command.startswith("backstay runs unblock "):
         return "See the run", visit.url("run", id=shlex.split(command)[3])
     match command.split()[1:]:
@@ -111,12 +112,13 @@ def _way_to(visit: Visit, command: str) -> tuple[str, str] | None:
 
 
 def pulse(visit: Visit) -> Page | Response:
-    """Only the bar, for the `page` that otherwise stands still. A person who opens this address gets that page."""
+    """Returns only the header, for live updates of a `page` that is not live. A browser is redirected to that page."""
     page = visit.query.get("page") or visit.url()
     return Page("base.html", {"here": page}) if visit.is_poll else browser.redirect(page)
 
 
 def halt_writes(visit: Visit) -> Done:
+    """Halts all writes, and returns to the page that the form was on."""
     done = visit.backend.call(halt, visit.reason)
     what = "Halted." if done.earlier is None else "It was halted already, and the earlier reason is kept."
     return Done(visit.form.get("next") or visit.url(), f"{what} No new write will be sent.{had_left(done.on_the_wire)}")

@@ -20,6 +20,7 @@ _MOST_MIXES_DRAWN = 64
 
 
 def index(visit: Visit) -> Page:
+    """Lists the releases, beside the agent's timeline."""
     every = visit.backend.call(list_releases)[::-1]
     start = max(field(visit.query, "skip", int) or 0, 0)
     events = visit.backend.call(history, limit=_TIMELINE_PAGE + 1, before=field(visit.query, "before", int))
@@ -33,7 +34,10 @@ def index(visit: Visit) -> Page:
 
 
 def show(visit: Visit) -> Page:
-    """The review comes first, so that the rest of the page is no older than what its form says was reviewed."""
+    """Shows a release with its diff, evidence and gates.
+
+    The gates are read first, so that nothing on the page is older than what its form says was reviewed.
+    """
     promotion = visit.backend.call(review_promotion, visit.path["release"])
     release = visit.backend.call(show_release, promotion.release)
     # Whoever proposes a release names its parent, so a review compares it with what is really live.
@@ -49,7 +53,7 @@ def show(visit: Visit) -> Page:
 
 
 def promote_release(visit: Visit) -> Done:
-    """On the evidence that is on record. Gathering more would run the candidate's code."""
+    """Promotes a release on the evidence that is on record, since gathering more would run a candidate's code."""
     visit.backend.require(promote)
     release, waive = visit.path["release"], tuple(visit.form.getlist("waive"))
     scope = _scope(visit) if visit.form.get("to") == "canary" else None
@@ -67,7 +71,7 @@ def _reviewed(visit: Visit) -> dict[str, str]:
 
 
 def _scope(visit: Visit) -> CanaryScope:
-    """A canary keeps its tenants, workers and workspaces, unless the form says not to."""
+    """Returns the canary's scope. It keeps its tenants, workers and workspaces unless the form says not to."""
     kept = visit.status.scope if "keep" in visit.form and visit.status.canary == visit.path["release"] else None
     try:
         steps = [float(step) for step in visit.form.get("ramp", "").replace("%", " ").replace(",", " ").split()]
@@ -82,6 +86,7 @@ def _scope(visit: Visit) -> CanaryScope:
 
 
 def compare(visit: Visit) -> Page:
+    """Shows the diff of two releases, and the ways to mix them."""
     diff = _diff(visit, visit.query.get("before", "").strip(), visit.query.get("after", "").strip())
     found = visit.backend.call(matrix, diff["diff"].before, diff["diff"].after)
 
@@ -100,4 +105,5 @@ def _diff(visit: Visit, before: str, after: str) -> dict[str, Any]:
 
 
 def report(visit: Visit) -> Response:
+    """Returns a release's incident report as Markdown."""
     return PlainTextResponse(as_markdown(visit.backend.call(report_incident, visit.path["release"]), None))

@@ -23,6 +23,7 @@ from backstay.server.console.visit import Done, Page, Visit, field
 
 
 def show(visit: Visit) -> Page:
+    """Shows the plan for the options in the address, or why there is none."""
     request = _request(visit)
     values: dict[str, Any] = {
         "request": request,
@@ -39,6 +40,7 @@ def show(visit: Visit) -> Page:
 
 
 def rehearse(visit: Visit) -> Done:
+    """Runs the target's readers and bridges on today's records, and shows the plan again."""
     visit.backend.require(apply_rollback)
     request = _request(visit)
     plan, rehearses = preview_rollback(visit.backend, request, _may_run(visit))
@@ -50,7 +52,7 @@ def rehearse(visit: Visit) -> Done:
 
 
 def apply(visit: Visit) -> Done:
-    """It names the target that was shown, so a late confirmation goes no step further back."""
+    """Applies the plan that was shown. It names that plan's target, so a late confirmation goes no further back."""
     visit.backend.require(apply_rollback)
     request = replace(_request(visit), release=visit.form.get("target"), confirmed=tuple(visit.form.getlist("term")))
     plan = roll_back(visit.with_code(), request, visit.reason, may_run=_may_run(visit))
@@ -103,6 +105,7 @@ def _options(request: RollbackRequest) -> dict[str, object]:
 
 
 def show_compensation(visit: Visit) -> Page:
+    """Shows what still stands of a release, or of one effect, and the progress of undoing it."""
     selection, subject = _selection(visit)
     # Before the counts, so that a job which has ended is never shown beside counts from before its end.
     job = visit.jobs.latest(visit.backend.agent, subject)
@@ -124,13 +127,12 @@ def show_compensation(visit: Visit) -> Page:
 
 
 def start_compensation(visit: Visit) -> Done:
+    """Starts undoing in the background, unless there are more effects than the page showed."""
     visit.backend.require(announce_compensation)
     selection, subject = _selection(visit)
     # A release that is still live makes more effects, which nobody has been shown.
-    shown, now = (
-        field(visit.form, "effects", int) or 0,
-        visit.backend.call(plan_compensation, selection).count(*UndoStatus),
-    )
+    shown = field(visit.form, "effects", int) or 0
+    now = visit.backend.call(plan_compensation, selection).count(*UndoStatus)
     if now > shown:
         hint = "Look again. If they keep coming, roll back or halt first."
         more = plural(now - shown, "more effect")
@@ -141,6 +143,7 @@ def start_compensation(visit: Visit) -> Done:
 
 
 def stop_compensation(visit: Visit) -> Done:
+    """Stops the undo after the compensation in flight."""
     visit.backend.require(announce_compensation)
     selection, subject = _selection(visit)
     visit.jobs.stop(visit.session.token, visit.backend.agent, subject)

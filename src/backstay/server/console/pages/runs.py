@@ -2,33 +2,32 @@
 
 from backstay.control.runs import RunSummary, cancel_runs, list_runs, show_run, unblock_run, unpark_runs
 from backstay.core.errors import Refused
+from backstay.core.events import Search
 from backstay.core.runs import RunStatus
-from backstay.server.console.visit import Done, Page, Visit, field, listing, search_of
+from backstay.server.console.visit import Done, Page, Visit, field, last_event, list_page
 
 
 def index(visit: Visit) -> Page:
-    """A search stands still, since it may read the whole ledger."""
+    """Lists runs, newest first."""
     release, status = field(visit.query, "release", str), field(visit.query, "status", RunStatus)
-    search, typed = search_of(visit)
 
-    def fetch(size: int, newest_first: bool, beyond: str | None) -> list[RunSummary]:
+    def fetch(search: Search, size: int, newest_first: bool, beyond: str | None) -> list[RunSummary]:
         last = visit.backend.call(show_run, beyond, 1).run if beyond else None
         return visit.backend.call(list_runs, release, status, size, newest_first, last, search)
 
-    filters = {"status": status, "release": release} | typed
-    values = {"found": listing(visit, fetch), "filters": filters, "statuses": list(RunStatus)}
-    return Page("runs.html", values, live=not any(typed.values()))
+    return list_page(visit, "runs.html", fetch, {"status": status, "release": release}, statuses=list(RunStatus))
 
 
 def show(visit: Visit) -> Page:
-    """The run's id is in the query, since it may hold a slash."""
+    """Shows one run's turns and calls. Its id is in the query, since it may hold a slash."""
     story = visit.backend.call(show_run, _run(visit), before=field(visit.query, "earlier", str))
     return Page("run.html", {"story": story, "run": story.run}, live=True)
 
 
 def cancel(visit: Visit) -> Done:
+    """Cancels the run."""
     if not visit.backend.call(cancel_runs, (_run(visit),), reason=visit.reason):
-        raise Refused("this run had been cancelled already")
+        raise _too_late(visit, "this run was already cancelled", "runs_cancelled")
     return _done(visit, "Cancelled. What it had done still stands.")
 
 
@@ -38,10 +37,20 @@ def unblock(visit: Visit) -> Done:
 
 
 def unpark(visit: Visit) -> Done:
+    """Unparks the run, if its release can read it."""
+    visit.backend.require(unpark_runs)
+    if (status := visit.backend.call(show_run, _run(visit), 1).run.status) != RunStatus.PARKED:
+        if status == RunStatus.CANCELLED:
+            raise _too_late(visit, "this run was cancelled", "runs_cancelled")
+        raise _too_late(visit, "this run was already unparked", "runs_unparked")
     done = visit.backend.call(unpark_runs, (_run(visit),), visit.reason)
     for problem in done.refused.values():
         raise Refused(problem, hint=done.hint)
-    return _done(visit, "You brought it back.")
+    return _done(visit, "You unparked it.")
+
+
+def _too_late(visit: Visit, what: str, kind: str) -> Refused:
+    return visit.too_late(what, last_event(visit.backend.call(show_run, _run(visit), 1).actions, kind))
 
 
 def _run(visit: Visit) -> str:
