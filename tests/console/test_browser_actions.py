@@ -104,6 +104,73 @@ def test_whoever_comes_second_is_told_who_came_first(project, page):
 
 
 @on_sqlite
+def test_a_second_withdrawal_settlement_close_or_resume_names_the_first(project, provider, page, monkeypatch):
+    def come_second(path, button, *command):
+        page.open(path).stop_updates()
+        project.cli(*command, "--reason", "theirs")
+        for choice in page.all("[value=SUCCEEDED]"):
+            page.click(choice)
+        page.submit(button, "mine")
+        assert page.has("by first: “theirs”", "[role=alert]"), page.text("main")
+        assert page.has("Your note was not recorded: “mine”", "[role=alert]")
+
+    monkeypatch.setenv("BACKSTAY_ACTOR", "first")
+    project.ship(launch={"approval": True})
+    [effect] = waiting_calls(project, 1)
+    project.cli("approve", effect)
+    page.sign_in("operator")
+    come_second(f"/effects/{effect}", "Withdraw the approval", "withdraw", effect)
+
+    project.ship("Second.", launch={"compensate": None, "reconcile": None})
+    effect = unknown_effect(project, provider)
+    project.sql("UPDATE intents SET returned_at = 1")
+    come_second("/unknown", "Settle ticked", "resolve", effect, "--as", "SUCCEEDED")
+    project.cli("compensate", effect, "--yes")
+    come_second("/items", "Close ticked", "items", "close", effect)
+
+    project.cli("halt")
+    page.open().stop_updates()
+    project.cli("resume")
+    page.click("#resume summary")
+    page.press("Resume writes")
+    assert page.has("resumed already, by first", "#notice")
+
+
+@on_sqlite
+@pytest.mark.parametrize("comes_second", [False, True])
+def test_a_run_is_unblocked_unparked_and_cancelled_from_its_page(project, page, monkeypatch, comes_second):
+    def act(run, button, command):
+        page.open(f"/run?id={run}").stop_updates()
+        if comes_second:
+            project.cli("runs", command, run, "--reason", "theirs")
+        page.submit(button, "mine")
+        assert page.has("by first: “theirs”", "[role=alert]") if comes_second else page.all("#notice")
+        assert page.has("theirs" if comes_second else "mine", "#happened")
+        assert not page.has(button)
+
+    monkeypatch.setenv("BACKSTAY_ACTOR", "first")
+    project.ship()
+    project.cli("state", "snapshot")
+    agent = project.connect()
+    with pytest.raises(RuntimeError), agent.run("held") as run:
+        run.save({"done": 1})
+        run.call("launch", cases("a"))
+        raise RuntimeError
+    project.cli("state", "restore", "--reason", "bad state")
+    agent.submit("parked", {})
+    project.cli("runs", "park", "parked", "--reason", "not now")
+
+    page.sign_in("operator").press("See the run")
+    assert (page.has("restored to s1", "#held"), page.has("--reason")) == (True, False)
+    act("held", "Let it write again", "unblock")
+    assert project.json("status")["blocked_runs"] == []
+    act("parked", "Unpark the run", "unpark")
+    assert project.run_status("parked") == "QUEUED"
+    act("parked", "Cancel the run", "cancel")
+    assert project.run_status("parked") == "CANCELLED"
+
+
+@on_sqlite
 def test_nothing_is_done_on_the_strength_of_what_is_no_longer_so(project, page):
     project.ship()
     candidate(project, evaluated=False)
@@ -239,7 +306,8 @@ def test_an_unknown_effect_offers_only_what_can_work(project, provider, page):
     assert not page.has("Settle it")
     assert (page.has("no clear answer", "#events"), page.has("settled", "#events .lead")) == (True, False)
     assert page.has("POST", "#seen")
-    assert not page.open("/unknown").has("Ask the provider")
+    assert page.open("/unknown").has("launch has no reconciler")
+    assert (page.has("Ask the provider"), page.has("Settle ticked")) == (False, False)
 
     project.sql("UPDATE intents SET returned_at = 1")
     page.poll()

@@ -1,5 +1,7 @@
 """In a real browser, the pages show the trouble, and can be read at any width."""
 
+import pytest
+
 from tests.console.conftest import on_sqlite
 from tests.support.project import AGENT, cases, failure
 
@@ -7,6 +9,15 @@ HOSTILE = "</pre><img src=x onerror=alert(1)><script>alert(2)</script> pay \u202
 PERSIAN = "\u0645\u06cc\u200c\u062e\u0648\u0627\u0647\u0645 ok"
 ORDINARY = [PERSIAN, "\U0001f468\u200d\U0001f469\u200d\U0001f467 \u2764\ufe0f", "山田\u3000太郎", "Zoë"]
 PARAGRAPH = " ".join(["Refund at most 50 dollars,", *(f"word{number}," for number in range(69))])
+BROKEN_WORDS = r"""return [...document.querySelectorAll(arguments[0])].flatMap((cell) => {
+    const texts = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT), range = new Range(), broken = [];
+    while (texts.nextNode()) for (const word of texts.currentNode.data.matchAll(/\S+/g)) {
+        range.setStart(texts.currentNode, word.index);
+        range.setEnd(texts.currentNode, word.index + word[0].length);
+        if (range.getClientRects().length > 1) broken.push(word[0]);
+    }
+    return broken;
+})"""
 
 
 def test_the_overview_leads_to_what_a_release_did_for_one_customer_and_to_undoing_it(project, provider, page):
@@ -27,7 +38,12 @@ def test_the_overview_leads_to_what_a_release_did_for_one_customer_and_to_undoin
     assert page.has("writes a run 3.00 1.00", "#health")
 
     page.open("/runs").fill("[name=text]", "ORDER-4711")
+    page.fill("[name=since]", "yesterday")
     page.press("Search")
+    assert (page.has("is not a time", "[role=alert]"), page.has("No run matches")) == (True, False)
+    page.fill("[name=since]", "1d")
+    page.press("Search")
+    assert page.has("They don't update", "#searched")
     assert page.text("tbody .lead") == ["ticket/7"]
     page.press("ticket/7")
     assert [page.has(words, "#story") for words in ("Turn 1", "order-4712", "budget", "c-0")] == [True] * 3 + [False]
@@ -42,7 +58,8 @@ def test_the_overview_leads_to_what_a_release_did_for_one_customer_and_to_undoin
 
 
 @on_sqlite
-def test_a_changed_release_leads_the_overview_until_someone_accepts_it(project, page):
+@pytest.mark.parametrize("comes_second", [False, True])
+def test_a_changed_release_leads_the_overview_until_someone_accepts_it(project, page, comes_second):
     for prompt, calls in (("First.", 1), ("Second.", 6)):
         project.ship(prompt)
         agent = project.connect()
@@ -52,7 +69,14 @@ def test_a_changed_release_leads_the_overview_until_someone_accepts_it(project, 
                     run.call("launch", cases(f"{prompt}{number}-{call}"))
     project.cli("health")
     assert page.sign_in("operator").has("writes a turn 6 1", "#verdict-r2")
+    assert not page.has("--reason")
+    page.resize(360)
+    assert page.run(BROKEN_WORDS, ".compared :is(td, thead th)") == []
+    page.stop_updates()
+    if comes_second:
+        project.cli("accept", "r2", "--reason", "as planned")
     page.submit("Accept", "it works in batches now")
+    assert page.has("was already accepted by" if comes_second else "You accepted")
     assert project.json("status")["active_verdict"]["verdict"] != "changed"
 
 
@@ -65,8 +89,26 @@ def test_the_list_of_agents_shows_each_ones_state_and_the_bar_switches(project, 
     page.press("All agents, with their state")
     assert page.has("double refunds", "#agent-billing")
     assert page.has("r1 active", f"#agent-{AGENT}")
+    project.cli("halt", "--agent", AGENT, "--reason", "see `backstay effects`")
+    page.poll()
+    assert page.text(f"#agent-{AGENT} code") == [f"backstay --agent {AGENT} effects"]
     page.press("billing")
     assert page.has("double refunds", "#halted")
+    assert page.open("/../billing/effects/none").has("billing has no", "[role=alert]")
+
+
+@on_sqlite
+def test_imported_evidence_says_where_it_was_made_and_who_brought_it(project, page, monkeypatch, tmp_path):
+    with monkeypatch.context() as staging:
+        staging.setenv("BACKSTAY_URL", str(tmp_path / "staging.db"))
+        staging.setenv("BACKSTAY_ACTOR", "ci")
+        project.record_eval(project.create())
+        project.cli("release", "export", "r1", tmp_path / "exported", "--source", "<i>staging</i>")
+    monkeypatch.setenv("BACKSTAY_ACTOR", "deployer")
+    project.cli("release", "import", tmp_path / "exported")
+    page.sign_in("viewer", "/releases/r1")
+    assert page.has("Made in <i>staging</i> by ci", "#evidence")
+    assert page.has("Imported by deployer", "#evidence")
 
 
 @on_sqlite
@@ -105,6 +147,7 @@ def test_text_is_readable_and_only_what_could_deceive_raises_an_alarm(project, p
     overlapping = """return [...document.querySelectorAll(".rows :is(th, td):not(.clip), .card")]
         .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.innerText)"""
     paths = ["", "/approvals", "/runs", "/effects", f"/effects/{hostile}", "/releases/r2", "/rollback"]
+    paths += ["/releases", "/unknown", "/items", "/compensation?release=r1"]
     for path in (*paths, f"/run?id=<i>run</i>{'r' * 60}", "/compare?before=r1&after=r2"):
         page.open(path)
         assert page.all("main :is(img, script, i)") == [], path

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from backstay.server.console import sessions
-from backstay.server.console.pages import overview
+from backstay.server.console.pages import effects, overview
 from backstay.server.console.web import PAGES
 from tests.console.conftest import HOME, Visitor
 from tests.support.project import AGENT
@@ -148,6 +148,28 @@ def test_refused_halts_and_wrong_links_do_not_hold_up_an_operator(project, serve
             release.set()
     with server.store.write("", "a test"):
         assert "has been used" in visitor().get("/console/link/wrong").text
+
+
+@on_sqlite
+def test_slow_searches_hold_up_no_other_page(project, visitor, monkeypatch):
+    project.ship()
+    operator, searching, release, real = visitor("operator"), threading.Event(), threading.Event(), effects.list_page
+
+    def slowly(*arguments, **values):
+        searching.set()
+        release.wait(60)
+        return real(*arguments, **values)
+
+    monkeypatch.setattr(effects, "list_page", slowly)
+    with ThreadPoolExecutor(4) as threads:
+        searches = [threads.submit(operator.page, "/effects?text=rare") for _ in range(4)]
+        try:
+            assert searching.wait(60)
+            assert all(operator.page("/releases").is_success for _ in range(3))
+            assert not any(each.done() for each in searches)
+        finally:
+            release.set()
+    assert all("No effect matches" in each.result().text for each in searches)
 
 
 def test_bad_input_gets_a_page_that_says_why_and_can_still_halt(project, visitor):

@@ -12,6 +12,7 @@ import backstay
 from backstay.control.effects import list_unknown
 from backstay.core.calls import AttemptReport, Identity, fingerprint_of
 from backstay.core.runs import StateSave
+from backstay.core.values import MAX_RECEIPT_BYTES, to_text
 from backstay.engine.operations import new_id
 from backstay.engine.reconcile import Finding, record_finding
 from backstay.server.limits import check_nesting
@@ -86,6 +87,16 @@ def test_json_text_cannot_corrupt_the_ledger(project, run, send):
     assert send("settle", report).json() is True
     assert [(effect["args"], effect["receipt"]) for effect in project.effects()] == [(cases("c-1"), 1)]
     project.cli("ledger", "verify")
+
+
+def test_the_largest_receipt_leaves_room_for_what_the_tool_was_seen_to_do(project, run, send):
+    call = formed(run, "launch", cases("c-1"))
+    seen = ["POST payments.eu-west.example.com: accepted (200), and recorded"] * 20
+    payload = to_text({"receipt": "x" * (MAX_RECEIPT_BYTES - 2), "seen": seen})
+    head = send("clear", call).json()["head"]
+    report = AttemptReport(call.token, call.token, head, backstay.Outcome.SUCCEEDED, payload)
+    assert send("settle", report).json() is True
+    assert project.outcomes() == ["SUCCEEDED"]
 
 
 def test_an_agent_cannot_resolve_by_inventing_a_finding(project, provider, server, run):

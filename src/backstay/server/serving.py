@@ -104,7 +104,7 @@ class Server:
 
 
 class _TlsServer(uvicorn.Server):
-    """A server that aborts its connections at shutdown, since closing TLS waits for a reply that idle clients never send."""
+    """Aborts its connections at shutdown, since closing TLS waits for a reply that idle clients never send."""
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Shuts down, and aborts the connections once every request is answered."""
@@ -121,7 +121,7 @@ class _TlsServer(uvicorn.Server):
 
 
 def _create_app(access: Access, metrics: Metrics, rates: RateLimiter, console: Console) -> Router:
-    """Returns the routes as a bare router, because instrumenting a Starlette app would export URLs that hold secrets."""
+    """Returns a bare router, since instrumenting a Starlette app would export URLs, which can hold secrets."""
     api = Api(access, metrics, rates)
 
     @asynccontextmanager

@@ -98,7 +98,7 @@ class Webhook:
             self._hold(context, after, pause)
 
     def _claim(self, context: Context) -> int | None:
-        """Takes the agent's cursor and returns it. Returns None if there is nothing to do, or another replica has it."""
+        """Takes and returns the agent's cursor, or None if there is nothing to do or another replica has it."""
         with context.read() as tx:
             after, last = webhooks.delivered(tx, self._endpoint) or self._first, webhooks.last_event(tx)
             if last - after < webhooks.QUIET_EVENTS and not webhooks.notable(tx, after, last):

@@ -13,14 +13,14 @@ from backstay.core.errors import BackstayError, Refused, StoreUnavailable
 from backstay.core.values import to_text
 from backstay.server.console.sessions import NO_AGENT, SESSION_SECONDS
 from backstay.server.console.text import brief
-from backstay.server.console.visit import Done, Visit
+from backstay.server.console.visit import FormResult, Visit
 from backstay.store import Store, console
 
 _WAIT_SECONDS = 45.0
 _POLL_SECONDS = 0.05
 
 
-def once(store: Store, visit: Visit, address: str, act: Callable[[], Done]) -> Done:
+def once(store: Store, visit: Visit, address: str, act: Callable[[], FormResult]) -> FormResult:
     """Carries out a form, or returns the answer that it has had already. A form that was refused can be sent again.
 
     Each form on a page has a random `nonce`, so an equal form from a reloaded page counts as a new one.
@@ -33,7 +33,7 @@ def once(store: Store, visit: Visit, address: str, act: Callable[[], Done]) -> D
         with store.read(NO_AGENT) as tx:
             answer = console.answer_to_form(tx, key)
         if answer:
-            return msgspec.json.decode(answer, type=Done)
+            return msgspec.json.decode(answer, type=FormResult)
         if answer is None:
             with store.write(NO_AGENT, actor) as tx:
                 if console.begin_form(tx, key, SESSION_SECONDS):
@@ -59,15 +59,15 @@ def state_of(visit: Visit, effect: str | None) -> str:
     return ""
 
 
-def to_cookie(done: Done) -> str:
+def to_cookie(done: FormResult) -> str:
     """Returns an action's message as a cookie's value."""
     notice = done._replace(url="", message=brief(done.message, 400))
     return urlsafe_b64encode(msgspec.json.encode(notice)).decode().rstrip("=")
 
 
-def from_cookie(visit: Visit, cookie: str) -> Done | None:
+def from_cookie(visit: Visit, cookie: str) -> FormResult | None:
     """Returns the notice in a cookie, unless things have moved on since it was made."""
     with suppress(ValueError, msgspec.DecodeError):
-        notice = msgspec.json.decode(urlsafe_b64decode(cookie + "=="), type=Done)
+        notice = msgspec.json.decode(urlsafe_b64decode(cookie + "=="), type=FormResult)
         return notice if notice.state == state_of(visit, notice.effect) else None
     return None

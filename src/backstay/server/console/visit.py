@@ -35,7 +35,7 @@ class Page(NamedTuple):
     """What was wrong with the request, shown above the page."""
 
 
-class Done(NamedTuple):
+class FormResult(NamedTuple):
     """An action's answer: the page to go to, and what to say there."""
 
     url: str

@@ -22,12 +22,12 @@ from backstay.server.console.pages import effects, inboxes, overview, releases, 
 from backstay.server.console.release_code import CompensationJobs
 from backstay.server.console.rendering import HEADERS, render, static_file
 from backstay.server.console.sessions import ROOT, SESSION_SECONDS, Session, Sessions
-from backstay.server.console.visit import Done, Page, Visit, agent_url, is_search
+from backstay.server.console.visit import FormResult, Page, Visit, agent_url, is_search
 from backstay.server.limits import RateLimiter, ThreadPools
 from backstay.server.monitoring import explained
 
 View = Callable[[Visit], Page | Response]
-Action = Callable[[Visit], Done]
+Action = Callable[[Visit], FormResult]
 Handler = Callable[[Request, QueryParams], Awaitable[Response]]
 SignedInHandler = Callable[[Request, QueryParams, Session], Response]
 PAGES: dict[str, tuple[View, dict[str, Action]]] = {
@@ -193,7 +193,7 @@ class Console:
         return page if isinstance(page, Response) else _show(request, visit, page, refusal)
 
     def _act(self, request: Request, visit: Visit, action: Action) -> Response:
-        def act() -> Done:
+        def act() -> FormResult:
             done = action(visit)
             visit.forget_status()
             return done._replace(state=forms.state_of(visit, done.effect)) if done.message else done

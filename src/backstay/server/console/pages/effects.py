@@ -13,7 +13,7 @@ from backstay.core.events import Search
 from backstay.core.undoing import Selection
 from backstay.core.values import decode
 from backstay.server.console.pages import inboxes
-from backstay.server.console.visit import Done, Page, Visit, field, last_event, list_page
+from backstay.server.console.visit import FormResult, Page, Visit, field, last_event, list_page
 from backstay.server.limits import check_nesting
 
 
@@ -42,24 +42,24 @@ def show(visit: Visit) -> Page:
     return Page("effect.html", {"effect": effect, "standing": standing, "inbox": _inbox(visit)}, live=True)
 
 
-def decide(visit: Visit) -> Done:
+def decide(visit: Visit) -> FormResult:
     """Approves or rejects the call."""
     if inboxes.decide_call(visit, visit.path["effect"]) == "approved":
         return _done(visit, "Approved. It is sent when its run next makes the call, and can be withdrawn until then.")
     return _done(visit, "Rejected. It will not be sent.")
 
 
-def withdraw(visit: Visit) -> Done:
+def withdraw(visit: Visit) -> FormResult:
     """Withdraws the call's approval."""
     effect = visit.backend.call(withdraw_approval, visit.path["effect"], visit.reason).id
     # The operation also succeeds if someone else has withdrawn it, and then records nothing.
     event = last_event(visit.backend.call(why, effect).events, "approval_withdrawn")
     if event and not visit.is_author_of(event):
         raise visit.too_late("this approval was already withdrawn", event)
-    return Done(visit.url("effects", effect), "Withdrawn. It is not sent unless it is approved again.", effect)
+    return FormResult(visit.url("effects", effect), "Withdrawn. It is not sent unless it is approved again.", effect)
 
 
-def reconcile(visit: Visit) -> Done:
+def reconcile(visit: Visit) -> FormResult:
     """Asks the provider about the effect."""
     answers = inboxes.ask_about(visit, (visit.path["effect"],))
     if not answers:
@@ -72,7 +72,7 @@ def reconcile(visit: Visit) -> Done:
     return _done(visit, f"The provider has settled it as {answers[0].outcome}.")
 
 
-def settle(visit: Visit) -> Done:
+def settle(visit: Visit) -> FormResult:
     """Settles the effect as the operator says, with an optional receipt."""
     text = visit.form.get("receipt", "").strip()
     check_nesting(text.encode())
@@ -83,7 +83,7 @@ def settle(visit: Visit) -> Done:
     return _done(visit, f"Settled as {inboxes.settle_effects(visit, (visit.path['effect'],), receipt)}.")
 
 
-def close(visit: Visit) -> Done:
+def close(visit: Visit) -> FormResult:
     """Closes the effect's open item."""
     inboxes.close_effects(visit, (visit.path["effect"],))
     return _done(visit, "Closed, with your note on the ledger.")
@@ -94,11 +94,11 @@ def _inbox(visit: Visit) -> str | None:
     return next((inbox for inbox in inboxes.INBOXES if inbox == visit.query.get("inbox")), None)
 
 
-def _done(visit: Visit, message: str) -> Done:
+def _done(visit: Visit, message: str) -> FormResult:
     """For an effect that was opened from an inbox, it leads to the next one there."""
     effect, inbox = visit.path["effect"], _inbox(visit)
     if inbox is None:
-        return Done(visit.url("effects", effect), message, effect)
+        return FormResult(visit.url("effects", effect), message, effect)
     following = inboxes.waiting(visit, inbox, 1, effect)
     url = visit.url("effects", following[0].id, inbox=inbox) if following else visit.url(inbox)
-    return Done(url, message, effect)
+    return FormResult(url, message, effect)

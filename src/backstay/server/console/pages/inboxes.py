@@ -9,7 +9,7 @@ from backstay.core.calls import Effect, Outcome
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.wording import plural
 from backstay.engine.reconcile import Reconciled
-from backstay.server.console.visit import PAGE, Done, Page, Visit, field, last_event
+from backstay.server.console.visit import PAGE, FormResult, Page, Visit, field, last_event
 
 _DECISIONS = ("approved", "rejected")
 _SINCE = {
@@ -37,7 +37,7 @@ def show(inbox: str, visit: Visit) -> Page:
     return Page("inbox.html", values | {"beyond": found[PAGE - 1].id if len(found) > PAGE else None}, live=True)
 
 
-def decide(visit: Visit) -> Done:
+def decide(visit: Visit) -> FormResult:
     """Approves or rejects the ticked calls one by one, so that one which is decided already holds up no other."""
     visit.backend.require(approve)
     made, refusals = [], []
@@ -54,7 +54,7 @@ def decide(visit: Visit) -> Done:
     return _done(visit, "approvals", message, is_partial=bool(refusals))
 
 
-def reconcile(visit: Visit) -> Done:
+def reconcile(visit: Visit) -> FormResult:
     """Asks the providers about the ticked effects."""
     visit.backend.require(resolve)
     answers = ask_about(visit, _chosen(visit))
@@ -65,14 +65,14 @@ def reconcile(visit: Visit) -> Done:
     return _done(visit, "unknown", message if answers else "They had been settled already.", is_partial=bool(left))
 
 
-def settle(visit: Visit) -> Done:
+def settle(visit: Visit) -> FormResult:
     """Settles the ticked effects as the operator says."""
     visit.backend.require(resolve)
     outcome = settle_effects(visit, ids := _chosen(visit))
     return _done(visit, "unknown", f"You settled {plural(len(ids), 'effect')} as {outcome}.")
 
 
-def close(visit: Visit) -> Done:
+def close(visit: Visit) -> FormResult:
     """Closes the ticked items."""
     visit.backend.require(close_items)
     close_effects(visit, ids := _chosen(visit))
@@ -156,5 +156,5 @@ def _chosen(visit: Visit) -> tuple[str, ...]:
     return ids
 
 
-def _done(visit: Visit, inbox: str, message: str, *, is_partial: bool = False) -> Done:
-    return Done(visit.url(inbox, beyond=visit.query.get("beyond")), message, is_partial=is_partial)
+def _done(visit: Visit, inbox: str, message: str, *, is_partial: bool = False) -> FormResult:
+    return FormResult(visit.url(inbox, beyond=visit.query.get("beyond")), message, is_partial=is_partial)

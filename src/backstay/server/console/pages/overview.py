@@ -14,12 +14,13 @@ from backstay.control.health.verdicts import ActiveReport, CanaryReport
 from backstay.control.releases import show_release
 from backstay.control.status import Attention, history
 from backstay.core.calls import Outcome
+from backstay.core.errors import Refused
 from backstay.core.events import Event
 from backstay.core.undoing import Selection, UndoStatus
 from backstay.core.wording import plural
 from backstay.server.console import browser
 from backstay.server.console.charts import trend_charts, writes_chart
-from backstay.server.console.visit import Done, Page, Visit, field
+from backstay.server.console.visit import FormResult, Page, Visit, field
 
 _LATEST = 6
 _MOST_REVOKED = 3
@@ -54,29 +55,49 @@ def show(visit: Visit) -> Page:
     return Page("overview.html", values, live=True)
 
 
-def _still_standing(visit: Visit, changes: list[Event]) -> list[CompensationPlan]:
-    """Returns the compensation plans of the latest revoked releases, where something is left to undo."""
-    revoked: dict[str, bool] = {}
-    for event in changes:
-        revoked.setdefault(event.facts["release"], False)
-        for release in event.facts.get("revoked", ()):
-            revoked.setdefault(release, True)
-    latest = [release for release, is_revoked in revoked.items() if is_revoked][:_MOST_REVOKED]
-    plans = (visit.backend.call(plan_compensation, Selection(release)) for release in latest)
-    return [plan for plan in plans if plan.counts.keys() - {UndoStatus.UNDONE, UndoStatus.CLOSED}]
-
-
-def _differences(report: ActiveReport | CanaryReport) -> list[str]:
-    """Returns the names of what an operator who accepts this verdict accepts."""
-    worse = [measure.name for measure in report.measures if measure.verdict == "worse"]
-    return [*worse, *(rate.name for rate in report.rates if rate.changed)]
-
-
-def accept(visit: Visit) -> Done:
+def accept(visit: Visit) -> FormResult:
     """Accepts only the differences that the page showed."""
     release = visit.form.get("release", "")
-    visit.backend.call(accept_health, release, visit.reason, tuple(visit.form.getlist("shown")))
-    return Done(visit.url(), f"You accepted what had changed in {release}.")
+    try:
+        visit.backend.call(accept_health, release, visit.reason, tuple(visit.form.getlist("shown")))
+    except Refused:
+        reports = (visit.status.active_verdict, visit.status.verdict)
+        if not any(each and each.release == release and _differences(each) for each in reports):
+            for event in visit.backend.call(history, ("health_accepted", "promoted", "rolled_back"), 1):
+                if event.kind == "health_accepted" and event.facts["release"] == release:
+                    raise visit.too_late(f"what changed in {release} was already accepted", event) from None
+        raise
+    return FormResult(visit.url(), f"You accepted what had changed in {release}.")
+
+
+def pulse(visit: Visit) -> Page | Response:
+    """Returns only the header, for live updates of a `page` that is not live. A browser is redirected to that page."""
+    page = visit.query.get("page") or visit.url()
+    return Page("base.html", {"here": page}) if visit.is_poll else browser.redirect(page)
+
+
+def halt_writes(visit: Visit) -> FormResult:
+    """Halts all writes, and returns to the page that the form was on."""
+    done = visit.backend.call(halt, visit.reason)
+    what = "Halted." if done.earlier is None else "It was halted already, and the earlier reason is kept."
+    return FormResult(
+        visit.form.get("next") or visit.url(), f"{what} No new write will be sent.{had_left(done.on_the_wire)}"
+    )
+
+
+def resume_writes(visit: Visit) -> FormResult:
+    """Lifts the halt that the page showed, and no later one."""
+    done = visit.backend.call(resume, visit.reason, shown=field(visit.form, "halt", int) or 0)
+    what = "Resumed. Writes are sent again."
+    if done.earlier is None:
+        by = "".join(f", by {event.actor}" for event in visit.backend.call(history, ("resumed",), 1))
+        what = f"Writes had been resumed already{by}."
+    return FormResult(visit.form.get("next") or visit.url(), what)
+
+
+def had_left(on_the_wire: Sized) -> str:
+    """Returns a sentence about the requests that it was too late to stop, if there are any."""
+    return f" {plural(len(on_the_wire), 'request')} had already left." if on_the_wire else ""
 
 
 def needs_a_person(visit: Visit) -> list[tuple[Attention, tuple[str, str] | None]]:
@@ -111,25 +132,19 @@ def _link_for(visit: Visit, command: str) -> tuple[str, str] | None:
     return None
 
 
-def pulse(visit: Visit) -> Page | Response:
-    """Returns only the header, for live updates of a `page` that is not live. A browser is redirected to that page."""
-    page = visit.query.get("page") or visit.url()
-    return Page("base.html", {"here": page}) if visit.is_poll else browser.redirect(page)
+def _still_standing(visit: Visit, changes: list[Event]) -> list[CompensationPlan]:
+    """Returns the compensation plans of the latest revoked releases, where something is left to undo."""
+    revoked: dict[str, bool] = {}
+    for event in changes:
+        revoked.setdefault(event.facts["release"], False)
+        for release in event.facts.get("revoked", ()):
+            revoked.setdefault(release, True)
+    latest = [release for release, is_revoked in revoked.items() if is_revoked][:_MOST_REVOKED]
+    plans = (visit.backend.call(plan_compensation, Selection(release)) for release in latest)
+    return [plan for plan in plans if plan.counts.keys() - {UndoStatus.UNDONE, UndoStatus.CLOSED}]
 
 
-def halt_writes(visit: Visit) -> Done:
-    """Halts all writes, and returns to the page that the form was on."""
-    done = visit.backend.call(halt, visit.reason)
-    what = "Halted." if done.earlier is None else "It was halted already, and the earlier reason is kept."
-    return Done(visit.form.get("next") or visit.url(), f"{what} No new write will be sent.{had_left(done.on_the_wire)}")
-
-
-def had_left(on_the_wire: Sized) -> str:
-    """Returns a sentence about the requests that it was too late to stop, if there are any."""
-    return f" {plural(len(on_the_wire), 'request')} had already left." if on_the_wire else ""
-
-
-def resume_writes(visit: Visit) -> Done:
-    done = visit.backend.call(resume, visit.reason, shown=field(visit.form, "halt", int) or 0)
-    what = "Writes had been resumed already." if done.earlier is None else "Resumed. Writes are sent again."
-    return Done(visit.form.get("next") or visit.url(), what)
+def _differences(report: ActiveReport | CanaryReport) -> list[str]:
+    """Returns the names of what an operator who accepts this verdict accepts."""
+    worse = [measure.name for measure in report.measures if measure.verdict == "worse"]
+    return [*worse, *(rate.name for rate in report.rates if rate.changed)]

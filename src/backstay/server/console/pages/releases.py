@@ -13,7 +13,7 @@ from backstay.control.status import history
 from backstay.core.errors import InvalidInput, Refused
 from backstay.core.snapshot import CanaryScope
 from backstay.server.console.side_by_side import tables
-from backstay.server.console.visit import Done, Page, Visit, field
+from backstay.server.console.visit import FormResult, Page, Visit, field
 
 _TIMELINE_PAGE = 30
 _MOST_MIXES_DRAWN = 64
@@ -52,7 +52,7 @@ def show(visit: Visit) -> Page:
     return Page("release.html", values | (_diff(visit, base, release.id) if base else {"diff": None}))
 
 
-def promote_release(visit: Visit) -> Done:
+def promote_release(visit: Visit) -> FormResult:
     """Promotes a release on the evidence that is on record, since gathering more would run a candidate's code."""
     visit.backend.require(promote)
     release, waive = visit.path["release"], tuple(visit.form.getlist("waive"))
@@ -63,7 +63,7 @@ def promote_release(visit: Visit) -> Done:
         raise Refused(f"{release} is active already: {who} made it so", hint="Nothing more was changed.")
     done = visit.backend.call(promote, release, waive, visit.reason or None, scope, reviewed=_reviewed(visit))
     what = f"the canary, on {done.scope.describe()}" if done.scope else "active"
-    return Done(visit.url(), f"{done.release} is {what}{', and rolling out' if done.outgoing else ''}.")
+    return FormResult(visit.url(), f"{done.release} is {what}{', and rolling out' if done.outgoing else ''}.")
 
 
 def _reviewed(visit: Visit) -> dict[str, str]:

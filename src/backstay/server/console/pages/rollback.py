@@ -19,7 +19,7 @@ from backstay.core.values import checked_reason
 from backstay.core.wording import plural
 from backstay.engine.releases import get_release
 from backstay.server.console.pages.overview import had_left, needs_a_person
-from backstay.server.console.visit import Done, Page, Visit, field
+from backstay.server.console.visit import FormResult, Page, Visit, field
 
 
 def show(visit: Visit) -> Page:
@@ -39,7 +39,7 @@ def show(visit: Visit) -> Page:
     return Page("rollback.html", values | {"preview": preview, "nowhere": None})
 
 
-def rehearse(visit: Visit) -> Done:
+def rehearse(visit: Visit) -> FormResult:
     """Runs the target's readers and bridges on today's records, and shows the plan again."""
     visit.backend.require(apply_rollback)
     request = _request(visit)
@@ -48,22 +48,68 @@ def rehearse(visit: Visit) -> Done:
         hint = f"Run `backstay rehearse {plan.target}`."
         raise Refused(f"{plan.target} can't be rehearsed on this server", hint=hint)
     roll_back(visit.with_code(), replace(request, release=plan.target), dry_run=True, may_run=_may_run(visit))
-    return Done(visit.url("rollback", **_options(request)), f"Rehearsed {plan.target}. The plan is below.")
+    return FormResult(visit.url("rollback", **_options(request)), f"Rehearsed {plan.target}. The plan is below.")
 
 
-def apply(visit: Visit) -> Done:
+def apply(visit: Visit) -> FormResult:
     """Applies the plan that was shown. It names that plan's target, so a late confirmation goes no further back."""
     visit.backend.require(apply_rollback)
     request = replace(_request(visit), release=visit.form.get("target"), confirmed=tuple(visit.form.getlist("term")))
     plan = roll_back(visit.with_code(), request, visit.reason, may_run=_may_run(visit))
     if plan.applied:
         release = plan.effects[0].release if plan.effects else plan.revoked[-1]
-        return Done(visit.url("compensation", release=release), _what_it_did(plan, request))
+        return FormResult(visit.url("compensation", release=release), _what_it_did(plan, request))
     last = _rollback_in_force(visit)
     if last and last.facts["release"] == plan.target:
         message = f"Already rolled back to {plan.target}, by {last.actor}. Nothing more was changed."
-        return Done(visit.url("compensation", release=last.facts["revoked"][-1]), message)
-    return Done(visit.url(), f"{plan.target} was active already: {plan.done_already}.")
+        return FormResult(visit.url("compensation", release=last.facts["revoked"][-1]), message)
+    return FormResult(visit.url(), f"{plan.target} was active already: {plan.done_already}.")
+
+
+def show_compensation(visit: Visit) -> Page:
+    """Shows what still stands of a release, or of one effect, and the progress of undoing it."""
+    selection, subject = _selection(visit)
+    # Before the counts, so that a job which has ended is never shown beside counts from before its end.
+    job = visit.jobs.latest(visit.backend.agent, subject)
+    plan = visit.backend.call(plan_compensation, selection)
+    rollbacks = visit.backend.call(history, ("rolled_back",))
+    values = {
+        "plan": plan,
+        "subject": subject,
+        "selected": _query(selection),
+        "job": job,
+        "needs": needs_a_person(visit),
+        "rollback": next((event for event in rollbacks if subject in event.facts["revoked"] and not plan.live), None),
+        "to_send": plan.count(*SENDABLE),
+        "to_hand_over": plan.count(UndoStatus.IRREVERSIBLE),
+        "to_ask": plan.count(UndoStatus.UNKNOWN),
+        "missing": missing_credentials(plan),
+    }
+    return Page("compensation.html", values, live=True)
+
+
+def start_compensation(visit: Visit) -> FormResult:
+    """Starts undoing in the background, unless there are more effects than the page showed."""
+    visit.backend.require(announce_compensation)
+    selection, subject = _selection(visit)
+    # A release that is still live makes more effects, which nobody has been shown.
+    shown = field(visit.form, "effects", int) or 0
+    now = visit.backend.call(plan_compensation, selection).count(*UndoStatus)
+    if now > shown:
+        hint = "Look again. If they keep coming, roll back or halt first."
+        more = plural(now - shown, "more effect")
+        raise Refused(f"there have been {more} since the page was drawn, so nothing was undone", hint=hint)
+    steps = compensate(visit.with_code(), selection, checked_reason(visit.reason))
+    visit.jobs.start(visit.session.token, visit.backend.agent, subject, steps)
+    return FormResult(visit.url("compensation", **_query(selection)))
+
+
+def stop_compensation(visit: Visit) -> FormResult:
+    """Stops the undo after the compensation in flight."""
+    visit.backend.require(announce_compensation)
+    selection, subject = _selection(visit)
+    visit.jobs.stop(visit.session.token, visit.backend.agent, subject)
+    return FormResult(visit.url("compensation", **_query(selection)))
 
 
 def _what_it_did(plan: RollbackPlan, request: RollbackRequest) -> str:
@@ -102,52 +148,6 @@ def _request(visit: Visit) -> RollbackRequest:
 
 def _options(request: RollbackRequest) -> dict[str, object]:
     return {name: getattr(request, name) for name in ("release", "in_flight", "waive", "park", "rolling")}
-
-
-def show_compensation(visit: Visit) -> Page:
-    """Shows what still stands of a release, or of one effect, and the progress of undoing it."""
-    selection, subject = _selection(visit)
-    # Before the counts, so that a job which has ended is never shown beside counts from before its end.
-    job = visit.jobs.latest(visit.backend.agent, subject)
-    plan = visit.backend.call(plan_compensation, selection)
-    rollbacks = visit.backend.call(history, ("rolled_back",))
-    values = {
-        "plan": plan,
-        "subject": subject,
-        "selected": _query(selection),
-        "job": job,
-        "needs": needs_a_person(visit),
-        "rollback": next((event for event in rollbacks if subject in event.facts["revoked"] and not plan.live), None),
-        "to_send": plan.count(*SENDABLE),
-        "to_hand_over": plan.count(UndoStatus.IRREVERSIBLE),
-        "to_ask": plan.count(UndoStatus.UNKNOWN),
-        "missing": missing_credentials(plan),
-    }
-    return Page("compensation.html", values, live=True)
-
-
-def start_compensation(visit: Visit) -> Done:
-    """Starts undoing in the background, unless there are more effects than the page showed."""
-    visit.backend.require(announce_compensation)
-    selection, subject = _selection(visit)
-    # A release that is still live makes more effects, which nobody has been shown.
-    shown = field(visit.form, "effects", int) or 0
-    now = visit.backend.call(plan_compensation, selection).count(*UndoStatus)
-    if now > shown:
-        hint = "Look again. If they keep coming, roll back or halt first."
-        more = plural(now - shown, "more effect")
-        raise Refused(f"there have been {more} since the page was drawn, so nothing was undone", hint=hint)
-    steps = compensate(visit.with_code(), selection, checked_reason(visit.reason))
-    visit.jobs.start(visit.session.token, visit.backend.agent, subject, steps)
-    return Done(visit.url("compensation", **_query(selection)))
-
-
-def stop_compensation(visit: Visit) -> Done:
-    """Stops the undo after the compensation in flight."""
-    visit.backend.require(announce_compensation)
-    selection, subject = _selection(visit)
-    visit.jobs.stop(visit.session.token, visit.backend.agent, subject)
-    return Done(visit.url("compensation", **_query(selection)))
 
 
 def _selection(visit: Visit) -> tuple[Selection, str]:

@@ -4,7 +4,7 @@ from backstay.control.runs import RunSummary, cancel_runs, list_runs, show_run, 
 from backstay.core.errors import Refused
 from backstay.core.events import Search
 from backstay.core.runs import RunStatus
-from backstay.server.console.visit import Done, Page, Visit, field, last_event, list_page
+from backstay.server.console.visit import FormResult, Page, Visit, field, last_event, list_page
 
 
 def index(visit: Visit) -> Page:
@@ -24,19 +24,25 @@ def show(visit: Visit) -> Page:
     return Page("run.html", {"story": story, "run": story.run}, live=True)
 
 
-def cancel(visit: Visit) -> Done:
+def cancel(visit: Visit) -> FormResult:
     """Cancels the run."""
     if not visit.backend.call(cancel_runs, (_run(visit),), reason=visit.reason):
         raise _too_late(visit, "this run was already cancelled", "runs_cancelled")
     return _done(visit, "Cancelled. What it had done still stands.")
 
 
-def unblock(visit: Visit) -> Done:
-    visit.backend.call(unblock_run, _run(visit), visit.reason, visit.form.get("held_for", ""))
+def unblock(visit: Visit) -> FormResult:
+    """Lifts the hold that the page showed, and no other."""
+    try:
+        visit.backend.call(unblock_run, _run(visit), visit.reason, visit.form.get("held_for", ""))
+    except Refused:
+        if visit.backend.call(show_run, _run(visit), 1).run.blocked:
+            raise
+        raise _too_late(visit, "this run's hold was already lifted", "run_unblocked") from None
     return _done(visit, "You lifted its hold.")
 
 
-def unpark(visit: Visit) -> Done:
+def unpark(visit: Visit) -> FormResult:
     """Unparks the run, if its release can read it."""
     visit.backend.require(unpark_runs)
     if (status := visit.backend.call(show_run, _run(visit), 1).run.status) != RunStatus.PARKED:
@@ -57,5 +63,5 @@ def _run(visit: Visit) -> str:
     return visit.query.get("id", "")
 
 
-def _done(visit: Visit, message: str) -> Done:
-    return Done(visit.url("run", id=_run(visit)), message)
+def _done(visit: Visit, message: str) -> FormResult:
+    return FormResult(visit.url("run", id=_run(visit)), message)
