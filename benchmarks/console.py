@@ -112,7 +112,9 @@ def main() -> None:
         sql(url, "UPDATE intents SET release = :active WHERE agent = :agent AND id > :cut", active=active, cut=cut)
         analyze(url)
         pages = {
+            "the list of agents": "/..",
             "overview": "",
+            "overview, with 30 days of writes": "?last=30d",
             "releases": "/releases",
             "a release, with its gates": "/releases/r4",
             "diff and matrix": f"/compare?before={EARLIER}&after={active}",
@@ -126,6 +128,8 @@ def main() -> None:
             "an effect": f"/effects/{middle}",
             "runs": "/runs",
             "a run": f"/run?id={run}",
+            "approvals": "/approvals",
+            "unknown effects": "/unknown",
             "open items": "/items",
             "rollback plan": f"/rollback?release={EARLIER}",
             "what stands": f"/compensation?release={active}",
@@ -137,7 +141,7 @@ def main() -> None:
             sql(url, "UPDATE intents SET release = :active WHERE agent = :agent AND id <= :cut", active=active, cut=cut)
             analyze(url)
             print("all of them by the active release")
-            medians += time_pages(client, {name: pages[name] for name in ("rollback plan", "what stands")})
+            medians += time_pages(client, {name: pages[name] for name in ("overview", "rollback plan", "what stands")})
     sys.exit(max(medians) > LIMIT_MS)
 
 

@@ -196,7 +196,7 @@ def test_unknowns_are_settled_calls_rejected_and_open_items_closed(project, prov
     operator.submit(operator.page(path), "start", reason="a mistake")
     wait_until(lambda: unknown[1] in operator.page("/items").text)
     operator.submit(operator.page(f"/effects/{unknown[1]}"), "close", reason="phoned them")
-    assert "None is open" in operator.page("/items").text
+    assert "No item is open" in operator.page("/items").text
 
 
 @on_sqlite

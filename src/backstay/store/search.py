@@ -1,7 +1,7 @@
 """Searching runs and effects.
 
-Arguments have no index, since every call would pay for one. A search first goes through the rows in order, which
-fills a page quickly while matches are common. Once they are rare, it reads the table straight through instead.
+Arguments have no index, since every call would pay for one. A search first reads the rows in order, a window at a
+time, which fills a page quickly while matches are common. If they are rare, it scans the whole table once instead.
 """
 
 import re
@@ -23,7 +23,7 @@ _RUNS_READ_WHOLE = 60
 _RARE = 0.01
 _CANDIDATES = 20_000
 _HAS_TEXT = "payload {like} :text ESCAPE '!'"
-# A count, since PostgreSQL would answer EXISTS by reading every event.
+# This counts, because PostgreSQL would answer EXISTS by reading every event.
 _CALL_HAS_TEXT = f"0 < (SELECT count(*) FROM events e WHERE e.subject = i.id AND e.agent = i.agent AND {_HAS_TEXT})"
 _RUN_HAS_TEXT = f"""1 = (
     SELECT 1 FROM intents i WHERE i.run = runs.id AND i.agent || '' = :agent AND {_CALL_HAS_TEXT} LIMIT 1)"""
@@ -45,7 +45,7 @@ _OF_RUN = {
 def effects(
     tx: Transaction, equal: dict[str, object], search: Search, limit: int, newest_first: bool, beyond: str | None
 ) -> list[IntentRow]:
-    """Returns a page like that of `intents.writes`, of the rows that match."""
+    """Returns a page of the writes that match the search, and whose columns have the values in `equal`."""
     params = _params(search)
     if not params:
         return intents.writes(tx, equal, limit, newest_first, beyond)
@@ -146,7 +146,11 @@ def _in_order_then_scan(
     matching: Callable[[list[str]], set[str]],
     scan: Callable[[Row], Iterator[Row]],
 ) -> Iterator[Row]:
-    """Yields the rows that match. `window` gives `size` rows. It and `scan` go on from the row that they are given."""
+    """Yields the rows that match, a window at a time while matches are common, and then from one scan.
+
+    `window` returns the next `size` rows, and `matching` picks ids among them. `window` and `scan` go on from
+    the row that they are given.
+    """
     last = None
     while True:
         rows = window(last)
@@ -161,7 +165,7 @@ def _in_order_then_scan(
 
 
 def _params(search: Search) -> dict[str, Any]:
-    """Returns the conditions that are given, as the SQL compares them."""
+    """Returns the conditions that are given, as SQL parameters."""
     params = {
         "id": search.id and f"%{_literal(search.id)}%",
         "tenant": search.tenant and storable(search.tenant),
@@ -174,6 +178,7 @@ def _params(search: Search) -> dict[str, Any]:
 
 
 def _literal(text: str) -> str:
+    """Escapes text for a LIKE pattern."""
     return re.sub("[%_!]", r"!\g<0>", storable(text))
 
 
