@@ -137,6 +137,14 @@ def test_a_first_release_that_fails_the_eval_is_still_no_target_for_a_rollback(b
     assert "--waive eval" in backstay("rollback", "--reason", "a test", status=1).stdout
 
 
+def test_a_release_with_no_entry_is_evaluated_with_the_agent_that_a_later_one_holds(backstay, tmp_path):
+    backstay("init", "--ship")
+    with (tmp_path / "backstay.yaml").open("a") as manifest:
+        manifest.write("entry: note_agent\n")
+
+    assert "r1 passes" in backstay("ship", "--", sys.executable, "note_agent.py").stdout
+
+
 def test_init_says_that_no_eval_makes_a_moving_model_known_good(backstay):
     assert "will always need --waive pinned" in backstay("init", "--model", "openai/gpt-4o", "--ship").stdout
 

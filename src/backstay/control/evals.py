@@ -210,14 +210,15 @@ def _cases_of(tx: Transaction, release: str) -> tuple[str, dict[str, list[Case]]
 
 
 @operation(Role.VIEWER)
-def released_paths(context: Context) -> list[str]:
-    """Every path at which some release has a file."""
+def released_paths(context: Context, with_entries: bool = True) -> list[str]:
+    """Every path at which some release has a file. Without `with_entries`, less those held only as an entry's code."""
     from backstay.manifest.checks import schema_files
 
     paths: set[str] = set()
     with context.read() as tx:
         for row in releases.every(tx):
             spec = context.catalog.release(tx, row.id).spec
+            spec = spec if with_entries else replace(spec, entry=None)
             paths.update(spec.stored_files(), (prompt.path for prompt in spec.prompts.values()))
             paths.update(path for _, path, _ in schema_files(spec))
     return sorted(paths)
@@ -267,7 +268,9 @@ def run_suite(
     release, bundle = backend.call(get_release, release_id), backend.call(get_bundle, release_id)
     with TemporaryDirectory(prefix="backstay-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
-        folder = EvalFolder(bundle, scratch / "release", project, backend.call(released_paths))
+        # A release with no entry runs under whatever agent the project has, even if a later release holds that.
+        left_out = backend.call(released_paths, bundle.spec.entry is not None)
+        folder = EvalFolder(bundle, scratch / "release", project, left_out)
         with scratch_store(scratch / "eval.db", release, bundle, backend.call(show_policy).policy) as store:
             found = run_command(release, folder, scratch / "eval.db", command, report, keep)
             with store.read(backend.agent) as tx:
