@@ -6,11 +6,18 @@ import sqlite3
 import time
 from typing import Any, TypedDict
 
-os.environ.update(LANGSMITH_TRACING="false", DO_NOT_TRACK="1")
+os.environ.update(LANGSMITH_TRACING="false", DO_NOT_TRACK="1", SHOP_TOKEN="a-made-up-token-0123456789")
+
+READS = 3
+"""How many reads a short run makes before its write."""
 
 
 class Contender:
-    """`work` makes one caller's effects, one after another. Each no-op tool notes the time in `ticks`."""
+    """`work` makes one caller's writes in one run, and `short_run` makes three reads and a write in a run of their own.
+
+    Every call is recorded, reads too. No peer has budgets or watches what a tool sends, so only Backstay pays for that.
+    Each write notes the time in `ticks`.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -21,7 +28,19 @@ class Contender:
         self.ticks.append(time.perf_counter())
         return {"id": number}
 
+    def look(self, caller: str, number: int) -> dict[str, int]:
+        return {"id": number, "is_signed_in": bool(os.environ["SHOP_TOKEN"])}
+
+    def short_step(self, caller: str, number: int) -> dict[str, int]:
+        return self.look(caller, number) | (self.tool(caller, number) if number == READS else {})
+
     def work(self, caller: str, count: int) -> None:
+        raise NotImplementedError
+
+    def short_run(self, name: str) -> None:
+        raise NotImplementedError
+
+    async def short_run_async(self, name: str) -> None:
         raise NotImplementedError
 
     async def start_async(self) -> None:
@@ -50,6 +69,16 @@ class Backstay(Contender):
             for number in range(count):
                 await run.acall("send_async", {"caller": caller, "number": number})
 
+    def short_run(self, name: str) -> None:
+        with self.agent.run(name) as run:
+            for number in range(READS + 1):
+                run.call("look" if number < READS else "refund", {"caller": name, "number": number})
+
+    async def short_run_async(self, name: str) -> None:
+        async with self.agent.run(name) as run:
+            for number in range(READS + 1):
+                await run.acall("look_async" if number < READS else "refund_async", {"caller": name, "number": number})
+
 
 class ExactlyOnce(Contender):
     """Its store has one connection, so on PostgreSQL the callers are spread over four stores."""
@@ -71,8 +100,12 @@ class ExactlyOnce(Contender):
         async def tool(caller: str, number: int) -> dict[str, int]:
             return self.tool(caller, number)
 
+        async def short_step(caller: str, number: int) -> dict[str, int]:
+            return self.short_step(caller, number)
+
         guards = [once(store, key=lambda caller, number: f"{caller}:{number}") for store in stores]
         self.guarded = itertools.cycle([(guard(self.tool), guard(tool)) for guard in guards])
+        self.guarded_steps = itertools.cycle([(guard(self.short_step), guard(short_step)) for guard in guards])
         self._stores = len(stores)
 
     async def start_async(self) -> None:
@@ -90,10 +123,21 @@ class ExactlyOnce(Contender):
         for number in range(count):
             await send(caller, number)
 
+    def short_run(self, name: str) -> None:
+        step = next(self.guarded_steps)[0]
+        for number in range(READS + 1):
+            step(name, number)
+
+    async def short_run_async(self, name: str) -> None:
+        step = next(self.guarded_steps)[1]
+        for number in range(READS + 1):
+            await step(name, number)
+
 
 class _Progress(TypedDict):
     done: int
     count: int
+    is_short: bool
 
 
 class LangGraph(Contender):
@@ -113,7 +157,8 @@ class LangGraph(Contender):
         self.graph = self._compile(self._step, saver)
 
     def _step(self, state: _Progress) -> dict[str, int]:
-        return {"done": self.tool("", state["done"])["id"] + 1}
+        tool = self.short_step if state["is_short"] else self.tool
+        return {"done": tool("", state["done"])["id"] + 1}
 
     def _compile(self, step: Any, saver: Any) -> Any:
         from langgraph.graph import END, StateGraph
@@ -122,9 +167,9 @@ class LangGraph(Contender):
         graph.add_conditional_edges("step", lambda state: END if state["done"] == state["count"] else "step")
         return graph.compile(checkpointer=saver)
 
-    def _invocation(self, caller: str, count: int) -> dict[str, Any]:
+    def _invocation(self, caller: str, count: int, is_short: bool = False) -> dict[str, Any]:
         config = {"configurable": {"thread_id": caller}, "recursion_limit": count + 1}
-        return {"input": {"done": 0, "count": count}, "config": config, "durability": "sync"}
+        return {"input": {"done": 0, "count": count, "is_short": is_short}, "config": config, "durability": "sync"}
 
     def work(self, caller: str, count: int) -> None:
         self.graph.invoke(**self._invocation(caller, count))
@@ -145,10 +190,16 @@ class LangGraph(Contender):
         async def step(state: _Progress) -> dict[str, int]:
             return self._step(state)
 
-        self.graph = self._compile(step, saver)
+        self.async_graph = self._compile(step, saver)
 
     async def work_async(self, caller: str, count: int) -> None:
-        await self.graph.ainvoke(**self._invocation(caller, count))
+        await self.async_graph.ainvoke(**self._invocation(caller, count))
+
+    def short_run(self, name: str) -> None:
+        self.graph.invoke(**self._invocation(name, READS + 1, is_short=True))
+
+    async def short_run_async(self, name: str) -> None:
+        await self.async_graph.ainvoke(**self._invocation(name, READS + 1, is_short=True))
 
 
 class Dbos(Contender):
@@ -181,7 +232,26 @@ class Dbos(Contender):
             for number in range(count):
                 await send_async(caller, number)
 
+        @DBOS.step()
+        def step(name: str, number: int) -> dict[str, int]:
+            return self.short_step(name, number)
+
+        @DBOS.step()
+        async def step_async(name: str, number: int) -> dict[str, int]:
+            return self.short_step(name, number)
+
+        @DBOS.workflow()
+        def short_run(name: str) -> None:
+            for number in range(READS + 1):
+                step(name, number)
+
+        @DBOS.workflow()
+        async def short_run_async(name: str) -> None:
+            for number in range(READS + 1):
+                await step_async(name, number)
+
         self.work, self.work_async = work, work_async
+        self.short_run, self.short_run_async = short_run, short_run_async
         DBOS.launch()
 
 

@@ -1,7 +1,10 @@
-"""One durable effect, beside the peers: `python -m benchmarks.dispatch`.
+"""Durable calls, beside the peers: `python -m benchmarks.dispatch`.
 
-Each measurement is a fresh process on a fresh database. Contenders take turns within each round, so that a slow
-minute hits them all, and each figure is the median of its rounds.
+There are two kinds of work. `effects` is one write after another, in long runs. `runs` is what agents do: short runs
+of three reads and one write, with a credential, a budget and the watch on. Each is measured in four shapes of calling.
+
+In each round a contender gets fresh processes and a fresh database. Contenders take turns, so that a slow minute hits
+them all, and each figure is the median of its rounds. `--store`, `--work`, `--shape` and `--peer` each narrow the run.
 """
 
 import argparse
@@ -13,13 +16,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from contextlib import ExitStack
+from itertools import pairwise, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.harness import STORES, fresh_stores, ship, write_agent
+from benchmarks.harness import STORES, backstay, fresh_stores, ship, write_agent
 
 
 class Shape(NamedTuple):
@@ -28,93 +34,116 @@ class Shape(NamedTuple):
     is_async: bool
 
 
+LONE = "one caller"
 SHAPES = {
-    "one caller": Shape(1, 1, False),
+    LONE: Shape(1, 1, False),
     "64 async callers": Shape(1, 64, True),
     "64 threads": Shape(1, 64, False),
     "4 processes of 16": Shape(4, 16, True),
 }
-EFFECTS = {"Backstay": 12_800, "exactly-once": 3_200, "LangGraph": 1_280, "DBOS": 1_280}
-"""About a second's worth for each."""
-LONE_EFFECTS = 2_000
+WORK = {
+    "effects": {"Backstay": 6_400, "exactly-once": 2_560, "LangGraph": 1_280, "DBOS": 1_280, LONE: 500},
+    "runs": {"Backstay": 1_280, "exactly-once": 640, "LangGraph": 128, "DBOS": 128, LONE: 100},
+}
+"""How many each contender makes, which is a second's worth or two, and how many a lone caller makes."""
+
+Figures = dict[str, dict[str, float]]
+"""By shape and contender: microseconds each for one caller, and how many a second for many."""
 
 
-def _wait_for_the_others(contender: Contender) -> float:
-    contender.ticks.clear()
-    print("ready", flush=True)
-    input()
-    return time.time()
-
-
-def _run_threads(contender: Contender, callers: list[str], count: int) -> float:
-    contender.work(f"warm-{callers[0]}", 20)
-    with ThreadPoolExecutor(len(callers)) as pool:
-        started = _wait_for_the_others(contender)
-        list(pool.map(contender.work, callers, [count] * len(callers)))
-    return started
-
-
-async def _run_tasks(contender: Contender, callers: list[str], count: int) -> float:
-    await contender.start_async()
-    await contender.work_async(f"warm-{callers[0]}", 20)
-    started = _wait_for_the_others(contender)
-    await asyncio.gather(*(contender.work_async(caller, count) for caller in callers))
-    return started
-
-
-def _child(name: str, url: str, shape: Shape, count: int) -> None:
-    contender = CONTENDERS[name](url)
-    callers = [f"{os.getpid()}-{number}" for number in range(shape.callers)]
-    if shape.is_async:
-        started = asyncio.new_event_loop().run_until_complete(_run_tasks(contender, callers, count))
+def _call(contender: Contender, work: str, caller: str, count: int) -> None:
+    if work == "effects":
+        contender.work(caller, count)
     else:
-        started = _run_threads(contender, callers, count)
-    ended = time.time()
-    assert len(contender.ticks) == count * shape.callers
-    p50 = statistics.median(later - earlier for earlier, later in pairwise(contender.ticks))
-    print(json.dumps({"started": started, "ended": ended, "p50": p50}), flush=True)
+        for number in range(count):
+            contender.short_run(f"{caller}-{number}")
+
+
+async def _call_async(contender: Contender, work: str, caller: str, count: int) -> None:
+    if work == "effects":
+        await contender.work_async(caller, count)
+    else:
+        for number in range(count):
+            await contender.short_run_async(f"{caller}-{number}")
+
+
+async def _call_together(contender: Contender, work: str, callers: list[str], count: int) -> None:
+    await asyncio.gather(*(_call_async(contender, work, caller, count) for caller in callers))
+
+
+def _child(name: str, url: str) -> None:
+    """Carries out each line of its input: a kind of work, how many callers, whether async, and how many each makes."""
+    contender, loop = CONTENDERS[name](url), asyncio.new_event_loop()
+    loop.run_until_complete(contender.start_async())
+    print("{}", flush=True)
+    for order, line in enumerate(sys.stdin):
+        work, many, is_async, count = json.loads(line)
+        callers = [f"{os.getpid()}-{order}-{number}" for number in range(many)]
+        contender.ticks.clear()
+        started = time.time()
+        if is_async:
+            loop.run_until_complete(_call_together(contender, work, callers, count))
+        else:
+            with ThreadPoolExecutor(len(callers)) as pool:
+                list(pool.map(lambda caller, work=work, count=count: _call(contender, work, caller, count), callers))
+        ended = time.time()
+        assert len(contender.ticks) == count * len(callers)
+        p50 = statistics.median(later - earlier for earlier, later in pairwise(contender.ticks))
+        print(json.dumps({"started": started, "ended": ended, "p50": p50}), flush=True)
     # Some peers leave threads that would hold the process.
     os._exit(0)
 
 
-def measure(name: str, url: str, label: str, folder: Path) -> float:
-    """Microseconds an effect for one caller, and effects a second for many."""
-    shape = SHAPES[label]
-    callers = shape.processes * shape.callers
-    count = LONE_EFFECTS if callers == 1 else EFFECTS[name] // callers
-    command = [sys.executable, "-m", "benchmarks.dispatch", "--child", name, url, label, str(count)]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
-    children = []
-    for _ in range(shape.processes):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        children.append(subprocess.Popen(command, cwd=folder, env=environment, **pipes))
-        assert children[-1].stdout.readline() == "ready\n"
+def _ask(children: list[subprocess.Popen[str]], *order: object) -> list[dict[str, Any]]:
     for child in children:
-        print(file=child.stdin, flush=True)
-    results = [json.loads(child.communicate()[0]) for child in children]
-    if callers == 1:
-        return results[0]["p50"] * 1e6
-    return count * callers / (max(one["ended"] for one in results) - min(one["started"] for one in results))
+        print(json.dumps(order), file=child.stdin, flush=True)
+    return [json.loads(child.stdout.readline()) for child in children]
 
 
-def _rounds(store: str, label: str, names: list[str], options: argparse.Namespace, folder: Path) -> dict[str, float]:
-    figures: dict[str, list[float]] = {name: [] for name in names}
+def _measure(name: str, url: str, folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, str, float]]:
+    """Yields one contender's figure for each kind of work and each shape."""
+    command = [sys.executable, "-m", "benchmarks.dispatch", "--child", name, url]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
+    settings = {"cwd": folder, "env": environment, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        children: list[subprocess.Popen[str]] = []
+        for label, work in product([each for each in SHAPES if each in options.shape], options.work):
+            processes, callers, is_async = SHAPES[label]
+            while len(children) < processes:
+                # The first starts alone, since it sets the database up.
+                more = processes - len(children) if children else 1
+                children += [stack.enter_context(subprocess.Popen(command, **settings)) for _ in range(more)]
+                assert all(child.stdout.readline() for child in children[-more:])
+            _ask(children, work, 1, is_async, 5)  # To warm up.
+            count = WORK[work][LONE] if label == LONE else WORK[work][name] // (processes * callers)
+            results = _ask(children, work, callers, is_async, count)
+            seconds = max(one["ended"] for one in results) - min(one["started"] for one in results)
+            yield work, label, results[0]["p50"] * 1e6 if label == LONE else count * processes * callers / seconds
+
+
+def _rounds(store: str, names: list[str], folder: Path, options: argparse.Namespace) -> dict[str, Figures]:
+    """Returns the figures for each kind of work."""
+    rounds: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     with fresh_stores(store, server_apart=options.server_apart) as new_url:
-        for _ in range(options.rounds):
-            for name in names:
-                url = new_url()
-                if name == "Backstay":
-                    ship(folder, url)
-                figures[name].append(measure(name, url, label, folder))
-    return {name: statistics.median(values) for name, values in figures.items()}
+        for _, name in product(range(options.rounds), names):
+            url = new_url()
+            if name == "Backstay":
+                ship(folder, url)
+                backstay(folder, url, "policy", "set", "budget.yaml")
+            for work, label, figure in _measure(name, url, folder, options):
+                rounds[work, label, name].append(figure)
+    figures: dict[str, Figures] = defaultdict(dict)
+    for (work, label, name), values in rounds.items():
+        figures[work].setdefault(label, {})[name] = statistics.median(values)
+    return figures
 
 
-def _draw(figures: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
+def _draw(figures: dict[str, Figures], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "backstay", "font.size": 9})
-    labels = [label for label in next(iter(figures.values())) if label != "one caller"]
+    labels = [label for label in next(iter(figures.values())) if label != LONE]
     chart = Figure(figsize=(10, 3.8), layout="constrained")
     chart.suptitle("Durable effects a second", fontweight="bold")
     panels = chart.subplots(len(figures), len(labels), sharex=True, squeeze=False)
@@ -130,43 +159,45 @@ def _draw(figures: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
     chart.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def _print_row(store: str, label: str, figures: dict[str, float]) -> None:
-    ours, *theirs = figures.values()
-    unit = "µs" if label == "one caller" else "/s"
-    peers = [f"{figure:,.0f} {unit} ({ours / figure:.2f}x)" for figure in theirs]
-    print(f"| {store} | {label} | {ours:,.0f} {unit} | {' | '.join(peers)} |", flush=True)
+def _print_rows(store: str, work: str, figures: Figures) -> None:
+    rates = [by_name for label, by_name in figures.items() if label != LONE]
+    if len(rates) > 1:
+        # A peer is judged by its best way of calling, which need not be ours.
+        figures = figures | {"each at its best": {name: max(rate[name] for rate in rates) for name in rates[0]}}
+    for label, by_name in figures.items():
+        ours, *theirs = by_name.values()
+        unit = "µs" if label == LONE else "/s"
+        peers = [f"{figure:,.0f} {unit} ({ours / figure:.2f}x)" for figure in theirs]
+        print(f"| {store} | {work} | {label} | {ours:,.0f} {unit} | {' | '.join(peers)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--store", choices=STORES, action="append")
-    parser.add_argument("--shape", choices=SHAPES, action="append")
-    parser.add_argument("--peer", choices=list(CONTENDERS)[1:], action="append")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--store", choices=STORES, nargs="+", default=STORES)
+    parser.add_argument("--work", choices=WORK, nargs="+", default=list(WORK))
+    parser.add_argument("--shape", choices=SHAPES, nargs="+", default=list(SHAPES))
+    parser.add_argument("--peer", choices=list(CONTENDERS)[1:], nargs="+", default=list(CONTENDERS)[1:])
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--server-apart", action="store_true", help="give PostgreSQL cores of its own")
-    parser.add_argument("--chart", type=Path, help="draw the throughputs into this SVG file")
-    parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--chart", type=Path, help="draw the throughputs of effects into this SVG file")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        name, url, label, count = options.child
-        _child(name, url, SHAPES[label], int(count))
+        _child(*options.child)
+    if options.chart and ("effects" not in options.work or options.shape == [LONE]):
+        parser.error("--chart needs the effects of many callers")
 
-    names = ["Backstay", *(options.peer or list(CONTENDERS)[1:])]
-    print(f"| Store | Work | {' | '.join(names)} |\n|---|---|{'---:|' * len(names)}")
-    saved: dict[str, dict[str, dict[str, float]]] = {}
+    names, effects = ["Backstay", *options.peer], {}
+    print(f"| Store | Work | Shape | {' | '.join(names)} |\n|---|---|---|{'---:|' * len(names)}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        write_agent(Path(folder))
-        for store in options.store or STORES:
-            for label in options.shape or SHAPES:
-                figures = _rounds(store, label, names, options, Path(folder))
-                saved.setdefault(store, {})[label] = figures
-                _print_row(store, label, figures)
-            # A peer is judged by its best way of calling, which need not be ours.
-            rates = [figures for label, figures in saved[store].items() if label != "one caller"]
-            if len(rates) > 1:
-                _print_row(store, "each at its best", {name: max(rate[name] for rate in rates) for name in names})
+        write_agent(Path(folder), short_runs=True)
+        for store in options.store:
+            by_work = _rounds(store, names, Path(folder), options)
+            effects[store] = by_work.get("effects", {})
+            for work, figures in by_work.items():
+                _print_rows(store, work, figures)
     if options.chart:
-        _draw(saved, options.chart)
+        _draw(effects, options.chart)
 
 
 if __name__ == "__main__":

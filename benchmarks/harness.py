@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ DISK = os.environ.get("BENCH_DISK", "/var/tmp")
 """Not /tmp, which is often held in memory, where a sync costs nothing."""
 
 _TOOLS = """
+import os
 import time
 
 ticks = []
@@ -28,6 +30,18 @@ def send(caller: str, number: int):
 
 async def send_async(caller: str, number: int):
     return send(caller, number)
+
+def look(caller: str, number: int):
+    return {"id": number, "is_signed_in": bool(os.environ["SHOP_TOKEN"])}
+
+async def look_async(caller: str, number: int):
+    return look(caller, number)
+
+def refund(caller: str, number: int):
+    return look(caller, number) | send(caller, number)
+
+async def refund_async(caller: str, number: int):
+    return refund(caller, number)
 """
 
 
@@ -71,8 +85,24 @@ def backstay(folder: Path, url: str, *args: str) -> bytes:
     return subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.PIPE).stdout
 
 
-def write_agent(folder: Path) -> None:
+def timed_command(folder: Path, url: str, *args: str) -> tuple[float, float]:
+    """Runs a command. Returns the seconds from start to exit, and the peak memory in MB."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "backstay", *args]
+    process = subprocess.Popen(command, cwd=folder, env=os.environ | {"BACKSTAY_URL": url}, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, args
+    return time.perf_counter() - started, usage.ru_maxrss / 1024
+
+
+def write_agent(folder: Path, *, short_runs: bool = False) -> None:
+    """With `short_runs`, it also has a read and a write that use a credential, and `budget.yaml` for that write."""
     tools = {name: {"python": f"noop:{name}"} for name in ("send", "send_async")}
+    if short_runs:
+        for name, effect in {"look": "read", "look_async": "read", "refund": "write", "refund_async": "write"}.items():
+            tools[name] = {"python": f"noop:{name}", "effect": effect, "credentials": {"SHOP_TOKEN": ["orders"]}}
+        budget = {"tool": "refund*", "calls": 10**8, "per": "release", "window": "1h"}
+        (folder / "budget.yaml").write_text(json.dumps({"budgets": [budget]}))
     manifest = {"agent": AGENT, "model": {"id": "anthropic/claude-sonnet-4-6"}, "tools": tools}
     (folder / "noop.py").write_text(_TOOLS)
     (folder / "backstay.yaml").write_text(json.dumps(manifest))

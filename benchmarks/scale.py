@@ -1,133 +1,139 @@
-"""A ledger of a million effects, all made by real calls: `python -m benchmarks.scale`."""
+"""Calls and commands on a ledger of a million effects: `python -m benchmarks.scale`.
+
+`--only` picks parts: `calls`, `commands`, `ledger` (verify and export), `policy` and `prune`.
+"""
 
 import argparse
-import asyncio
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import tracemalloc
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import chdir
-from itertools import pairwise
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
-from benchmarks.contenders import Backstay
-from benchmarks.harness import STORES, backstay, fresh_stores, ship, write_agent
+import backstay
+from backstay.client import open_backend
+from backstay.control.halting import halt, resume
+from benchmarks import harness, ledger
+from benchmarks.harness import AGENT, STORES, fresh_stores, timed_command
 
-_CALLS_A_RUN = 10
-_FILLING_CALLERS = 256
+_PARTS = ("calls", "commands", "ledger", "policy", "prune")
 _LONG_RUN = 10_000
 
 
-def _fill(folder: Path, url: str, effects: int) -> None:
-    async def caller(number: int) -> None:
-        for run in range(number, effects // _CALLS_A_RUN, _FILLING_CALLERS):
-            await worker.work_async(f"fill-{run}", _CALLS_A_RUN)
-            worker.ticks.clear()
-
-    async def callers() -> None:
-        await asyncio.gather(*map(caller, range(_FILLING_CALLERS)))
-
-    with chdir(folder):
-        worker = Backstay(url)
-        asyncio.run(callers())
-        worker.agent.close()
+def _call_times(agent: backstay.Agent, name: str, count: int) -> list[float]:
+    times = []
+    with agent.run(name) as run:
+        for cents in range(count):
+            started = time.perf_counter()
+            run.call("free", {"cents": cents})
+            times.append(time.perf_counter() - started)
+    return times
 
 
-def _p50(ticks: list[float]) -> float:
-    return statistics.median(later - earlier for earlier, later in pairwise(ticks))
+def _calls(folder: Path, empty_url: str, full_url: str) -> None:
+    with (
+        backstay.connect(AGENT, manifest=folder, url=empty_url) as empty,
+        backstay.connect(AGENT, manifest=folder, url=full_url) as full,
+    ):
+        turns = [
+            [statistics.median(_call_times(agent, f"timed-{turn}", 300)) for agent in (empty, full)]
+            for turn in range(10)
+        ]
+        print(f"  one caller's p50, over an empty ledger's: {statistics.median(b / a for a, b in turns):.2f}x")
+        times = _call_times(empty, "long", _LONG_RUN)
+        ratio = statistics.median(times[-1000:]) / statistics.median(times[:1000])
+        with empty.run("traced") as run:
+            tracemalloc.start()
+            for cents in range(_LONG_RUN):
+                run.call("free", {"cents": cents})
+            kept = tracemalloc.get_traced_memory()[0] / _LONG_RUN
+    print(
+        f"  a run of {_LONG_RUN:,} calls: the last are {ratio:.2f}x the first; {kept:.0f} bytes kept a call", flush=True
+    )
 
 
-def _dispatch_ratio(folder: Path, empty_url: str, full_url: str) -> float:
-    with chdir(folder):
-        workers = [Backstay(empty_url), Backstay(full_url)]
-    figures: list[list[float]] = [[], []]
-    for turn in range(10):
-        for worker, found in zip(workers, figures, strict=True):
-            worker.ticks.clear()
-            worker.work(f"timed-{turn}", 300)
-            found.append(_p50(worker.ticks))
-    for worker in workers:
-        worker.agent.close()
-    return statistics.median(figures[1]) / statistics.median(figures[0])
-
-
-def _long_run(folder: Path, url: str) -> tuple[float, float]:
-    """The last thousand calls' p50 over the first's, and the bytes that each call leaves in the worker."""
-    with chdir(folder):
-        worker = Backstay(url)
-    worker.work("long", _LONG_RUN)
-    ratio = _p50(worker.ticks[-1000:]) / _p50(worker.ticks[:1000])
-    with worker.agent.run("traced") as run:
-        tracemalloc.start()
-        for number in range(_LONG_RUN):
-            run.call("send", {"caller": "traced", "number": number})
-            worker.ticks.clear()
-        kept = tracemalloc.get_traced_memory()[0]
-    worker.agent.close()
-    return ratio, kept / _LONG_RUN
-
-
-def _apart(function, *args):
-    """A process of its own, so that this one stays small: a command's peak memory starts from its parent's."""
+def _apart(function, *args) -> None:
+    """Uses a process of its own, so that this one stays small: a command's peak memory starts from its parent's."""
     with ProcessPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
+        pool.submit(function, *args).result()
 
 
-def timed_command(folder: Path, url: str, *args: str) -> tuple[float, float]:
-    """Seconds from start to exit, and the peak memory in MB."""
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "backstay", *args]
-    process = subprocess.Popen(command, cwd=folder, env=os.environ | {"BACKSTAY_URL": url}, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, args
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
+def _commands(folder: Path, url: str) -> None:
+    latest = json.loads(harness.backstay(folder, url, "effects", "--limit", "1", "--json"))[0]["id"]
+    for args in (
+        ["health"],
+        ["status"],
+        ["why", latest],
+        ["effects"],
+        ["effects", "--release", "r1"],
+        ["effects", "--run", "fill-1-7"],
+        ["effects", "--outcome", "UNKNOWN"],
+        ["effects", "--outcome", "FAILED"],
+        ["effects", "--text", "order-4711"],
+        ["runs", "list"],
+        ["halt"],
+        ["resume"],
+    ):
+        seconds = statistics.median(timed_command(folder, url, *args)[0] for _ in range(5))
+        print(f"  {' '.join(args).replace(latest, 'ID'):<28} {seconds * 1000:6.0f} ms", flush=True)
 
 
-def _measure(store: str, folder: Path, effects: int) -> None:
+def _while_halting(folder: Path, url: str, *args: str) -> None:
+    """Times a long command, and halts again and again meanwhile."""
+    waits = [0.0]
+    with closing(open_backend(AGENT, url)) as backend, ThreadPoolExecutor(1) as pool:
+        command = pool.submit(timed_command, folder, url, *args)
+        while not command.done():
+            asked = time.perf_counter()
+            backend.call(halt)
+            waits.append(time.perf_counter() - asked)
+            backend.call(resume)
+            time.sleep(0.1)
+    name = " ".join(arg for arg in args if arg != "policy.yaml")
+    print(f"  {name:<28} {command.result()[0]:6.1f} s; a halt took at most {max(waits):.2f} s", flush=True)
+
+
+def _measure(store: str, folder: Path, effects: int, parts: list[str]) -> None:
     with fresh_stores(store) as new_url:
-        empty, full = new_url(), new_url()
-        ship(folder, empty)
-        ship(folder, full)
-        _apart(_fill, folder, full, effects)
-        print(f"{store}, {effects:,} effects")
-        print(f"  one caller's p50, over an empty ledger's: {_apart(_dispatch_ratio, folder, empty, full):.2f}x")
-        ratio, kept = _apart(_long_run, folder, empty)
-        print(f"  a run of {_LONG_RUN:,} calls: the last are {ratio:.2f}x the first; {kept:.0f} bytes kept a call")
-        latest = json.loads(backstay(folder, full, "effects", "--limit", "1", "--json"))[0]["id"]
-        for args in (
-            ["health"],
-            ["status"],
-            ["why", latest],
-            ["effects"],
-            ["effects", "--release", "r1"],
-            ["effects", "--run", "fill-7"],
-            ["effects", "--outcome", "UNKNOWN"],
-            ["effects", "--outcome", "FAILED"],
-            ["runs", "list"],
-            ["halt"],
-            ["resume"],
-        ):
-            seconds = statistics.median(timed_command(folder, full, *args)[0] for _ in range(5))
-            print(f"  {' '.join(args).replace(latest, 'ID'):<28} {seconds * 1000:6.0f} ms", flush=True)
-        for verb in ("verify", "export"):
-            seconds, memory = timed_command(folder, full, "ledger", verb)
-            print(f"  ledger {verb:<21} {2 * effects / seconds:,.0f} events/s, {memory:.0f} MB", flush=True)
+        print(store, flush=True)
+        ledger.ship(folder, url := new_url())
+        _apart(ledger.fill, folder, url, effects)
+        print(f"  the first health, which counts them: {timed_command(folder, url, 'health')[0]:.0f} s", flush=True)
+        if "calls" in parts:
+            ledger.ship(folder, empty := new_url())
+            _apart(_calls, folder, empty, url)
+        if "commands" in parts:
+            _commands(folder, url)
+        if "ledger" in parts:
+            for verb in ("verify", "export"):
+                seconds, memory = timed_command(folder, url, "ledger", verb)
+                print(f"  ledger {verb:<21} {2 * effects / seconds:,.0f} events/s, {memory:.0f} MB", flush=True)
+        policy = folder / "policy.yaml"
+        if "policy" in parts:
+            policy.write_text(json.dumps({"budgets": [ledger.BUDGETS[1] | {"window": "2d"}]}))
+            _while_halting(folder, url, "policy", "suggest")
+            _while_halting(folder, url, "policy", "set", "policy.yaml", "--dry-run")
+            _while_halting(folder, url, "policy", "set", "policy.yaml")
+        if "prune" in parts:
+            policy.write_text(json.dumps({"retention": {"runs": 1}}))
+            harness.backstay(folder, url, "policy", "set", "policy.yaml")
+            _while_halting(folder, url, "ledger", "prune")
+            _while_halting(folder, url, "ledger", "verify")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", choices=STORES, action="append")
+    parser.add_argument("--only", choices=_PARTS, action="append")
     parser.add_argument("--effects", type=int, default=1_000_000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        write_agent(Path(folder))
+        ledger.write_agent(Path(folder))
         for store in options.store or STORES:
-            _measure(store, Path(folder), options.effects)
+            _measure(store, Path(folder), options.effects, options.only or list(_PARTS))
 
 
 if __name__ == "__main__":
