@@ -12,7 +12,6 @@ from backstay.store.dialect import Dialect, migrate
 from backstay.store.transaction import Transaction
 
 _GAP_SECONDS = 0.003
-# A scheme, which is longer than a drive's letter; libpq's keywords; or a variable that nothing expanded.
 _MOUNTS = Path("/proc/self/mounts")
 _NETWORK_FILE_SYSTEMS = (
     "nfs",
@@ -25,10 +24,13 @@ _NETWORK_FILE_SYSTEMS = (
     "fuse.s3fs",
     "fuse.gcsfuse",
 )
+# A scheme, which is longer than a drive's letter; libpq's keywords; or a variable that nothing expanded.
 _ADDRESS = re.compile(r"""[\s"']*(?:[\w+.-]{2,}:/*|\w+\s*=|\$)""")
 
 
 class Store:
+    """An open store, at this version's format. It gives transactions, and `committer` for shared commits."""
+
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.committer = Committer(dialect.commit)
@@ -40,17 +42,18 @@ class Store:
 
     @contextmanager
     def read(self, agent: str) -> Iterator[Transaction]:
+        """Opens a transaction that sees one moment, and writes nothing."""
         with self.dialect.reading() as connection:
             yield Transaction(connection, agent, "")
 
     @contextmanager
     def write(self, agent: str, actor: str) -> Iterator[Transaction]:
-        """Nothing else is written for the agent meanwhile. An exception undoes it all."""
+        """Opens a transaction under the agent's lock. An exception undoes it all."""
         with self.dialect.writing(agent) as connection:
             yield Transaction(connection, agent, actor)
 
     def last_settled_event(self, agent: str) -> int:
-        """An event id at or below which no event of the agent is still to commit."""
+        """Returns an event id at or below which no event of the agent is still to commit."""
         with self.dialect.settled(agent) as connection:
             return int(connection.query("SELECT coalesce(max(id), 0) FROM events", {})[0][0])
 
@@ -59,20 +62,23 @@ class Store:
         time.sleep(_GAP_SECONDS)
 
     def close(self) -> None:
+        """Closes the idle connections."""
         self.dialect.close()
 
 
 def is_postgres(url: str) -> bool:
+    """Returns whether this is a PostgreSQL URL."""
     return url.startswith(("postgresql://", "postgres://"))
 
 
 def sqlite_path(url: str) -> Path:
+    """Returns the database file that a SQLite URL, a file's path or a folder's path stands for."""
     path = Path(url.removeprefix("sqlite:///")).expanduser().absolute()
     return path / "backstay.db" if path.is_dir() else path
 
 
 def open_store(url: str, *, for_workers: bool = False) -> Store:
-    """`postgresql://…`, `sqlite:///PATH` or a plain path. Workers leave the last connections to operators."""
+    """Opens `postgresql://…`, `sqlite:///PATH` or a plain path. Workers leave the last connections to operators."""
     if is_postgres(url):
         try:
             from backstay.store.postgres import Postgres
@@ -91,7 +97,7 @@ def open_store(url: str, *, for_workers: bool = False) -> Store:
 
 
 def _refuse_network_share(path: Path) -> None:
-    """Two machines can't share SQLite's write-ahead log, so each would clear the same call. Linux lists its mounts."""
+    """Refuses a path on a share. Two machines can't share SQLite's log, so each would clear the same call."""
     mounts = [line.split() for line in _MOUNTS.read_text(errors="replace").splitlines()] if _MOUNTS.exists() else []
     kinds = {Path(folder.replace("\\040", " ")): kind for _, folder, kind, *_ in mounts}
     kind = next((kinds[folder] for folder in path.resolve().parents if folder in kinds), "")

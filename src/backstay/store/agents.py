@@ -14,6 +14,8 @@ from backstay.store.transaction import Transaction, assignments, columns
 
 
 class AgentRow(Record, frozen=True):
+    """An agent's row. The defaults stand for an agent that has none yet."""
+
     epoch: int = 0
     halted: str | None = None
     policy: str = DEFAULT_POLICY_ID
@@ -25,6 +27,8 @@ class AgentRow(Record, frozen=True):
 
 
 class Drift(Record, frozen=True):
+    """One source's report that what runs differs from a release."""
+
     release: str
     source: str
     detail: str
@@ -32,15 +36,17 @@ class Drift(Record, frozen=True):
 
 
 def get(tx: Transaction) -> AgentRow:
+    """Returns the agent's row."""
     return tx.one(AgentRow, f"SELECT {columns(AgentRow)} FROM agents WHERE agent = :agent") or AgentRow()
 
 
 def names(tx: Transaction) -> list[str]:
+    """Returns the names of all the store's agents."""
     return [name for (name,) in tx.rows("SELECT agent FROM agents ORDER BY agent")]
 
 
 def raise_epoch(tx: Transaction) -> int:
-    """Every change of what may run calls this, which fails the swaps of all cached snapshots."""
+    """Raises the epoch and returns it, so that no cached snapshot clears a call. Call it when what may run changes."""
     return int(
         tx.value(
             """INSERT INTO agents (agent, epoch) VALUES (:agent, 1)
@@ -50,25 +56,26 @@ def raise_epoch(tx: Transaction) -> int:
 
 
 def update(tx: Transaction, **changes: object) -> None:
+    """Sets columns of the agent's row."""
     tx.execute(f"UPDATE agents SET {assignments(changes)} WHERE agent = :agent", **changes)
 
 
 def halt(tx: Transaction, reason: str) -> None:
-    """Stops all writes, on the record."""
+    """Stops all writes, and records that."""
     epoch = raise_epoch(tx)
     update(tx, halted=reason)
     events.record(tx, "halted", reason=reason, epoch=epoch)
 
 
 def resume(tx: Transaction, reason: str | None) -> None:
-    """Lifts a halt, on the record."""
+    """Lifts a halt, and records that."""
     epoch = raise_epoch(tx)
     update(tx, halted=None)
     events.record(tx, "resumed", reason=reason, epoch=epoch)
 
 
 def policy(tx: Transaction, policy_id: str) -> Policy | None:
-    """None if there is no such policy. Raises `Damaged` if it doesn't match its digest."""
+    """Returns a stored policy, or None. Raises `Damaged` if it doesn't match its digest."""
     if policy_id == DEFAULT_POLICY_ID:
         return Policy()
     for body, digest in tx.rows("SELECT body, digest FROM policies WHERE agent = :agent AND id = :id", id=policy_id):
@@ -80,13 +87,13 @@ def policy(tx: Transaction, policy_id: str) -> Policy | None:
 
 
 def policy_with_digest(tx: Transaction, digest: str) -> str | None:
-    """The id of the stored policy that has this digest."""
+    """Returns the id of the stored policy that has this digest."""
     found: str | None = tx.value("SELECT id FROM policies WHERE agent = :agent AND digest = :digest", digest=digest)
     return found
 
 
 def store_policy(tx: Transaction, rules: Policy, digest: str) -> str:
-    """The same rules keep the same id. They are written again, which mends a damaged copy."""
+    """Stores a policy and returns its id. Known rules keep their id and are rewritten, which mends a damaged copy."""
     if rules == Policy():
         return DEFAULT_POLICY_ID
     if known := policy_with_digest(tx, digest):
@@ -111,10 +118,12 @@ def set_scratch_policy(tx: Transaction, rules: Policy) -> None:
 
 
 def drift(tx: Transaction) -> list[Drift]:
+    """Returns all the drift that is reported now."""
     return tx.all(Drift, f"SELECT {columns(Drift)} FROM drift WHERE agent = :agent ORDER BY release, source")
 
 
 def set_drift(tx: Transaction, release: str, source: str, detail: str | None) -> None:
+    """Replaces what one source reports of a release. None withdraws the report."""
     tx.execute(
         "DELETE FROM drift WHERE agent = :agent AND release = :release AND source = :source",
         release=release,

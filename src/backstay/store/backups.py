@@ -33,9 +33,11 @@ _CHECKSUMMED = {
 Tables = dict[str, dict[str, bool]]
 """Each table's columns, and whether the database numbers that one."""
 
+_EPOCHS_AN_ERA = 1_000_000
+
 
 def tables_of(sqlite: Store) -> Tables:
-    """Both kinds of store have the same."""
+    """Returns the tables of a SQLite store, which are those of any store."""
     tables: Tables = {}
     with sqlite.dialect.reading() as connection:
         for table, column, is_numbered in connection.query(_TABLES, {}):
@@ -56,7 +58,7 @@ def copy(source: Store, target: Store, tables: Tables) -> float:
 
 
 def checksums(store: Store) -> dict[str, str]:
-    """By table: a digest of its rows, in whatever order they are read."""
+    """Returns, by table, a digest of its rows that doesn't depend on their order."""
     found = {}
     with store.dialect.reading() as connection:
         for table, columns in _CHECKSUMMED.items():
@@ -67,17 +69,15 @@ def checksums(store: Store) -> dict[str, str]:
 
 
 def last_event(store: Store) -> tuple[str, str] | None:
-    """The kind and the facts of the newest event of any agent."""
+    """Returns the kind and the facts of the newest event of any agent."""
     with store.read("") as tx:
         return next(iter(tx.rows("SELECT kind, facts FROM events ORDER BY id DESC LIMIT 1")), None)
 
 
 def is_in_use(store: Store) -> bool:
+    """Returns whether the store has any event or token."""
     with store.read("") as tx:
         return bool(tx.rows("SELECT 1 FROM events LIMIT 1") or tx.rows("SELECT 1 FROM tokens LIMIT 1"))
-
-
-_EPOCHS_AN_ERA = 1_000_000
 
 
 class StoredEvent(NamedTuple):
@@ -97,72 +97,79 @@ class StoredEvent(NamedTuple):
 
 
 def era_of(epoch: int) -> int:
-    """A restore starts a new era, in which a forgotten release's id may come to mean another."""
+    """Returns an epoch's era. A restore starts a new one, in which a forgotten release's id may mean another."""
     return epoch // _EPOCHS_AN_ERA
 
 
 def start_era(tx: Transaction) -> int:
+    """Moves the epoch into a new era and returns it. It comes from the clock, since later epochs were forgotten."""
     epoch = max(int(tx.now), era_of(agents.raise_epoch(tx)) + 1) * _EPOCHS_AN_ERA
     agents.update(tx, epoch=epoch)
     return epoch
 
 
 def renumber_last_event(tx: Transaction) -> None:
-    """So that whoever tails the ledger from a forgotten id misses nothing."""
+    """Takes the last event's id from the clock, so that whoever tails the ledger from a lost id misses nothing."""
     number = max(int(tx.now * 1e6), tx.value("SELECT max(id) + 1 FROM events"))
     last = "SELECT max(id) FROM events WHERE agent = :agent AND subject = ''"
     tx.execute(f"UPDATE events SET id = :number WHERE id = ({last})", number=number)
 
 
 def remembers_until(tx: Transaction) -> float | None:
-    """None unless a restore awaits the operator's word."""
+    """Returns the time of the backup, if a restore is waiting for an operator to accept it."""
     moment: float | None = tx.value("SELECT remembers_until FROM restores WHERE agent = :agent")
     return moment
 
 
 def begin_restore(tx: Transaction, moment: float) -> None:
+    """Records that the agent was restored from a backup of this moment."""
     tx.execute("INSERT INTO restores VALUES (:agent, :moment)", moment=moment)
 
 
 def end_restore(tx: Transaction) -> None:
+    """Records that an operator has accepted the restore."""
     tx.execute("DELETE FROM restores WHERE agent = :agent")
 
 
 def last_event_time(tx: Transaction) -> float:
-    """Of any agent."""
+    """Returns the time of the newest event of any agent."""
     return float(tx.value("SELECT at FROM events ORDER BY id DESC LIMIT 1") or 0) / 1e6
 
 
 def held_runs(tx: Transaction) -> list[str]:
+    """Returns the ids of the runs that have a holder."""
     return [run for (run,) in tx.rows("SELECT id FROM runs WHERE agent = :agent AND holder IS NOT NULL")]
 
 
 def event_hashes(tx: Transaction, ids: Iterable[int]) -> set[str]:
-    """Of any agent."""
+    """Returns the hashes of these events, of any agent."""
     return {digest for (digest,) in tx.rows_among("SELECT hash FROM events WHERE id IN ({values})", ids)}
 
 
 def stored_events(tx: Transaction, ids: Iterable[int]) -> dict[int, StoredEvent]:
-    """Of any agent, by id."""
+    """Returns these events, of any agent, by id."""
     sql = f"SELECT {', '.join(StoredEvent._fields)} FROM events WHERE id IN ({{values}})"
     return {row[0]: StoredEvent(*row) for row in tx.rows_among(sql, ids)}
 
 
 def chain_hashes(tx: Transaction, subject: str) -> list[str]:
-    """The hashes of one chain, oldest first."""
+    """Returns the hashes of one chain, oldest first."""
     rows = tx.rows("SELECT id, hash FROM events WHERE agent = :agent AND subject = :subject", subject=subject)
     return [digest for _, digest in sorted(rows)]
 
 
 def suspend_tokens(tx: Transaction) -> None:
+    """Revokes every token in a way that can be undone, since the backup may be older than a revocation."""
     tx.execute("INSERT INTO suspended_tokens SELECT id FROM tokens WHERE revoked_at IS NULL")
     tx.execute("UPDATE tokens SET revoked_at = {now} WHERE revoked_at IS NULL")
 
 
 def suspended_tokens(tx: Transaction) -> set[str]:
+    """Returns the ids of the tokens that only a restore has revoked."""
     return {token for (token,) in tx.rows("SELECT id FROM suspended_tokens")}
 
 
 def end_suspension(tx: Transaction, token: str, *, trusted: bool) -> None:
+    """Makes a suspended token valid again if it is trusted, and otherwise leaves it revoked for good."""
     if tx.execute("DELETE FROM suspended_tokens WHERE id = :id", id=token) and trusted:
         tx.execute("UPDATE tokens SET revoked_at = NULL WHERE id = :id", id=token)

@@ -1,4 +1,4 @@
-"""The counters of budgets, for callers that hold the agent's lock. The swaps in `batch.py` add to them too.
+"""The counters of budgets, for callers that hold the agent's lock. `cas_statements.py` adds to them too.
 
 A counter's row with `frees_at = 0` is its total. If it has a window, each other row is what was spent in one thousandth
 of that window. The total includes rows that have freed and are not yet removed, so it is never too low.
@@ -29,7 +29,7 @@ _ADD = f"""INSERT INTO budget_counters (agent, counter, frees_at, units) VALUES 
 
 
 class Exhaustion(Record, frozen=True):
-    """That one counter had no room for a call, under the policy in force."""
+    """The record that one counter had no room for a call, under the policy in force."""
 
     budget: int
     """Its position in the policy."""
@@ -225,5 +225,5 @@ def arguments_of(tx: Transaction, ids: Iterable[str]) -> dict[str, Any]:
 
 
 def set_charges(tx: Transaction, rows: Iterable[dict[str, Any]]) -> None:
-    """Each row has an intent's `id`, `charges` and `amounts`."""
+    """Sets intents' budget columns. Each row has an intent's `id`, `charges` and `amounts`."""
     tx.execute_many("UPDATE intents SET charges = :charges, amounts = :amounts WHERE agent = :agent AND id = :id", rows)

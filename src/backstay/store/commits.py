@@ -25,7 +25,7 @@ Answer = TypeVar("Answer")
 
 
 class _Failure:
-    """Of a shared commit. Each caller gets an exception of its own."""
+    """The failure of a shared commit, which gives each caller an exception of its own."""
 
     def __init__(self, cause: Exception) -> None:
         self._cause = cause
@@ -49,6 +49,8 @@ class _Waiting(Generic[Answer]):
 
 
 class Committer(Generic[Item, Answer]):
+    """Groups the items of concurrent callers into calls of `commit`, which returns an answer for each item."""
+
     def __init__(self, commit: Callable[[Sequence[Item]], Sequence[Answer]]) -> None:
         self._commit = commit
         self._reset()
@@ -66,6 +68,7 @@ class Committer(Generic[Item, Answer]):
         self._kicked: asyncio.AbstractEventLoop | None = None
 
     def commit(self, item: Item) -> Answer:
+        """Commits an item and returns its answer. It blocks the calling thread."""
         waiting: _Waiting[Answer] | None = None
         try:
             with self._lock:
@@ -94,7 +97,7 @@ class Committer(Generic[Item, Answer]):
         return waiting.answer
 
     def commit_soon(self, item: Item, loop: "asyncio.AbstractEventLoop") -> "asyncio.Future[Answer]":
-        """The writer thread commits for an event loop, which must not wait for a disk or a lock."""
+        """Queues an item for the writer thread, since an event loop must not wait for a disk or a lock."""
         future: asyncio.Future[Answer] = loop.create_future()
         with self._lock:
             self._queue.append((item, future))
@@ -173,9 +176,11 @@ class Committer(Generic[Item, Answer]):
             self._answer([waiter for _, waiter in batch], answers)
 
     def _size_of_first_batch(self) -> int:
-        """A loop's callers move in step, so the writer and the loop would idle by turns. In two halves they overlap.
+        """Returns half the queue's length if two smaller commits would be faster than one, or else the most allowed.
 
-        That costs one more sync, so it is done only where the writer has idled for about as long as a commit takes.
+        An event loop's callers all arrive together and all wait together, so the loop and the writer never work at the
+        same time. In two halves they do. That costs one more sync, so it is done only when the writer has just been
+        idle for about as long as a commit takes.
         """
         began, ended = self._last_commit
         commit, idled = ended - began, time.monotonic() - ended
@@ -201,7 +206,7 @@ class Committer(Generic[Item, Answer]):
                 loop.call_soon_threadsafe(_resolve, futures)
 
     def _wake_a_thread(self) -> None:
-        """Each thread that wakes, or is interrupted, wakes the next. Woken at once they would all fight for the GIL."""
+        """Wakes one answered thread, which then wakes the next. Woken at once, they would all fight for the GIL."""
         while self._answered:
             try:
                 waiting = self._answered.popleft()
@@ -216,7 +221,8 @@ class Sharing(Protocol[Item, Answer]):
     """A store, or anything else whose concurrent callers are served together."""
 
     @property
-    def committer(self) -> Committer[Item, Answer]: ...
+    def committer(self) -> Committer[Item, Answer]:
+        """The committer that its callers share."""
 
 
 def _resolve(futures: list[tuple["asyncio.Future[Answer]", Answer | _Failure]]) -> None:

@@ -24,12 +24,19 @@ _TOUCHED = f"""SELECT id FROM intents WHERE agent || '' = :agent AND {OPEN}
         WHERE agent || '' = :agent AND (compensates IS NOT NULL OR compensated_by IS NOT NULL)
     UNION SELECT effect FROM open_items WHERE agent = :agent"""
 
+# An item whose effect has since been compensated needs nobody. It is a subquery, because a planner with no statistics
+# would turn a join into a scan for each item.
+_RELEASE_IF_STANDING = """(SELECT release FROM intents e
+    WHERE e.agent = o.agent AND e.id = o.effect AND e.compensated_by IS NULL)"""
+_FROM = f"FROM open_items o WHERE o.agent = :agent AND {_RELEASE_IF_STANDING} IS NOT NULL"
+
 
 def _positions(conditions: str) -> str:
     return f"SELECT {_FACTS}, {_ERASED}, 1, e.id, c.id FROM ({_EFFECTS} AND {conditions}) e {_JOINS} ORDER BY e.id DESC"
 
 
 def counted(tx: Transaction, selection: Selection) -> list[UndoFacts]:
+    """Returns the selection's effects. Those of a whole release are counted in groups that have the same facts."""
     if selection.release is None:
         return among(tx, selection.ids)
     # Most ledgers have no erasure, which saves a look-up for each effect.
@@ -52,13 +59,13 @@ def counted(tx: Transaction, selection: Selection) -> list[UndoFacts]:
 
 
 def among(tx: Transaction, ids: tuple[str, ...]) -> list[UndoFacts]:
-    """Newest first."""
+    """Returns these effects, newest first."""
     found = as_records(UndoFacts, list(tx.rows_among(_positions("id IN ({values})"), set(ids))))
     return sorted(found, key=lambda position: position.id, reverse=True)
 
 
 def not_undone(tx: Transaction, selection: Selection, beyond: str | None, limit: int) -> list[UndoFacts]:
-    """A page, newest first. `beyond` is the last id of the page before."""
+    """Returns a page of the effects that still stand, newest first. `beyond` is the last id of the page before."""
     if selection.release is None:
         ids = tuple(effect_id for effect_id in selection.ids if beyond is None or effect_id < beyond)
         return [position for position in among(tx, ids) if not position.undone][:limit]
@@ -67,15 +74,8 @@ def not_undone(tx: Transaction, selection: Selection, beyond: str | None, limit:
     return tx.all(UndoFacts, sql, release=selection.release, beyond=beyond, limit=limit)
 
 
-# An item whose effect has since been compensated needs nobody. It is a subquery, because a planner with no statistics
-# would turn a join into a scan for each item.
-_RELEASE_IF_STANDING = """(SELECT release FROM intents e
-    WHERE e.agent = o.agent AND e.id = o.effect AND e.compensated_by IS NULL)"""
-_FROM = f"FROM open_items o WHERE o.agent = :agent AND {_RELEASE_IF_STANDING} IS NOT NULL"
-
-
 def put_items(tx: Transaction, owners: dict[str, str | None], status: ItemStatus) -> None:
-    """`owners` is by effect."""
+    """Opens an item for each effect, or sets its status. `owners` maps each effect to its owner."""
     tx.execute_many(
         """INSERT INTO open_items (agent, effect, owner, status) VALUES (:agent, :effect, :owner, :status)
         ON CONFLICT (agent, effect) DO UPDATE SET status = excluded.status""",
@@ -84,6 +84,7 @@ def put_items(tx: Transaction, owners: dict[str, str | None], status: ItemStatus
 
 
 def count_open_items(tx: Transaction) -> int:
+    """Returns how many items are open and still need their owner."""
     return int(tx.value(f"SELECT count(*) {_FROM} AND o.status = 'open'"))
 
 
@@ -96,7 +97,7 @@ def page_of_items(
     newest_first: bool = False,
     beyond: str | None = None,
 ) -> list[str]:
-    """The effects' ids."""
+    """Returns the ids of the effects of a page of items."""
     further, direction = ("<", "DESC") if newest_first else (">", "ASC")
     conditions = {
         f"{_RELEASE_IF_STANDING} = :release": release,

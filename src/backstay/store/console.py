@@ -12,6 +12,8 @@ _AT_WORK = "state IN ('running', 'stopping')"
 
 
 class SessionRow(Record, frozen=True):
+    """A browser's session, and the token that it acts with."""
+
     token: str
     owns_token: bool
     browser: str | None
@@ -19,6 +21,8 @@ class SessionRow(Record, frozen=True):
 
 
 class Job(Record, frozen=True):
+    """A compensation that the console runs in the background."""
+
     id: str
     actor: str
     state: JobState
@@ -26,35 +30,39 @@ class Job(Record, frozen=True):
 
     @property
     def is_at_work(self) -> bool:
+        """Whether it has yet to end."""
         return self.state in ("running", "stopping")
 
 
 def add_link(tx: Transaction, digest: str, actor: str, seconds: float) -> None:
+    """Stores a sign-in link, and removes those that have expired."""
     tx.execute("DELETE FROM console_links WHERE expires_at <= {now}")
     sql = "INSERT INTO console_links VALUES (:digest, :actor, :expires_at)"
     tx.execute(sql, digest=digest, actor=actor, expires_at=tx.now + seconds)
 
 
 def actor_of_link(tx: Transaction, digest: str) -> str | None:
-    """None once it has been used."""
+    """Returns who a link was made for, or None once it has been used."""
     actor: str | None = tx.value("SELECT actor FROM console_links WHERE digest = :digest", digest=digest)
     return actor
 
 
 def use_link(tx: Transaction, digest: str) -> str | None:
-    """Who it was made for. Only one caller gets an answer."""
+    """Uses a link up, and returns who it was made for. Only one caller gets an answer."""
     sql = "DELETE FROM console_links WHERE digest = :digest AND expires_at > {now} RETURNING actor"
     actor: str | None = tx.value(sql, digest=digest)
     return actor
 
 
 def add_session(tx: Transaction, digest: str, session: SessionRow, seconds: float) -> None:
+    """Stores a session, and removes those that have expired."""
     tx.execute("DELETE FROM console_sessions WHERE expires_at <= {now}")
     sql = "INSERT INTO console_sessions VALUES (:digest, :token, :owns_token, :expires_at, :browser)"
     tx.execute(sql, digest=digest, expires_at=tx.now + seconds, **asdict(session))
 
 
 def session(tx: Transaction, digest: str) -> SessionRow | None:
+    """Returns a session, unless it has expired."""
     sql = "SELECT token, owns_token, browser FROM console_sessions WHERE digest = :digest AND expires_at > {now}"
     return tx.one(SessionRow, sql, digest=digest)
 
@@ -87,7 +95,7 @@ def end_form(tx: Transaction, digest: str, answer: str | None) -> None:
 
 
 def job(tx: Transaction, subject: str) -> Job | None:
-    """One whose replica has gone silent is `interrupted`."""
+    """Returns a subject's latest job. One whose replica has gone silent is `interrupted`."""
     sql = f"""SELECT id, actor, CASE WHEN {_AT_WORK} AND held_until <= {{now}} THEN 'interrupted' ELSE state END,
         problem FROM console_jobs WHERE agent = :agent AND subject = :subject"""
     return tx.one(Job, sql, subject=subject)
@@ -100,17 +108,19 @@ def subjects_at_work(tx: Transaction) -> list[str]:
 
 
 def begin_job(tx: Transaction, subject: str, job_id: str, seconds: float) -> None:
+    """Stores a running job, in place of the subject's last one."""
     tx.execute("DELETE FROM console_jobs WHERE agent = :agent AND subject = :subject", subject=subject)
     sql = "INSERT INTO console_jobs VALUES (:agent, :subject, :id, :actor, 'running', NULL, :until)"
     tx.execute(sql, subject=subject, id=job_id, actor=tx.actor, until=tx.now + seconds)
 
 
 def renew_job(tx: Transaction, job_id: str, seconds: float) -> None:
+    """Extends a job's lease."""
     sql = "UPDATE console_jobs SET held_until = :until WHERE agent = :agent AND id = :id"
     tx.execute(sql, id=job_id, until=tx.now + seconds)
 
 
 def move_job(tx: Transaction, job_id: str, state: JobState, problem: str | None = None) -> None:
-    """One that has ended stays as it ended."""
+    """Sets a job's state, unless it has already ended."""
     sql = f"UPDATE console_jobs SET state = :state, problem = :problem WHERE agent = :agent AND id = :id AND {_AT_WORK}"
     tx.execute(sql, id=job_id, state=state, problem=problem)

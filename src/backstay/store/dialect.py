@@ -16,26 +16,36 @@ QUICK_FAILURE = LOCK_TIMEOUT / 5
 
 Params = Mapping[str, Any]
 
+MIGRATIONS = sorted((Path(__file__).parent / "migrations").glob("*.sql"))
+FORMAT_VERSION = len(MIGRATIONS)
+
 
 class Connection(Protocol):
-    """SQL names its parameters `:name`, the store's clock `{now}`, and a LIKE that ignores case `{like}`."""
+    """A connection inside a transaction.
 
-    def query(self, sql: str, params: Params) -> list[Any]: ...
+    Its SQL names parameters `:name`, the store's clock `{now}`, and a LIKE that ignores case `{like}`.
+    """
+
+    def query(self, sql: str, params: Params) -> list[Any]:
+        """Returns the rows of a query."""
 
     def query_by_index(self, sql: str, params: Params, *, in_order: bool) -> list[Any]:
-        """For rows that an index finds, or also puts `in_order`. It is used whatever the statistics say."""
+        """Returns rows that an index finds, or also puts `in_order`. It is used whatever the statistics say."""
 
     def execute(self, sql: str, params: Params) -> int:
-        """Returns the number of rows changed."""
+        """Runs a statement, and returns the number of rows that it changed."""
 
-    def execute_many(self, sql: str, rows: Sequence[Params]) -> None: ...
+    def execute_many(self, sql: str, rows: Sequence[Params]) -> None:
+        """Runs a statement once for each row of parameters."""
 
-    def script(self, sql: str) -> None: ...
+    def script(self, sql: str) -> None:
+        """Runs statements that have no parameters."""
 
-    def has_table(self, name: str) -> bool: ...
+    def has_table(self, name: str) -> bool:
+        """Returns whether the store has this table."""
 
     def stream(self, sql: str) -> Iterator[Any]:
-        """The rows of a query, in flat memory."""
+        """Yields the rows of a query without holding them all in memory."""
 
     def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         """Inserts any number of rows."""
@@ -45,38 +55,36 @@ class Connection(Protocol):
 
 
 class Dialect(Protocol):
-    """Every driver error leaves it as `StoreUnavailable`."""
+    """One kind of database. It turns every error of its driver into `StoreUnavailable`."""
 
     location: str
     """For messages: it holds no password."""
     types: dict[str, str]
 
     def reading(self) -> AbstractContextManager[Connection]:
-        """A transaction that sees one moment."""
+        """Opens a transaction that sees one moment."""
 
     def writing(self, agent: str) -> AbstractContextManager[Connection]:
-        """A durable transaction, during which nothing else is written for the agent."""
+        """Opens a durable transaction, during which nothing else is written for the agent."""
 
     def settled(self, agent: str) -> AbstractContextManager[Connection]:
-        """A transaction in which no event of the agent with a lower id than a visible one is yet to commit."""
+        """Opens a transaction in which no event of the agent with a lower id than a visible one is yet to commit."""
 
     def migrating(self) -> AbstractContextManager[Connection]:
-        """A transaction that only one process is in at a time."""
+        """Opens a transaction that only one process is in at a time."""
 
     def commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
-        """Applies the swaps durably, in one commit as a rule."""
+        """Applies the statements durably, as a rule in one commit, and returns each one's answer."""
 
     def scrub(self) -> None:
         """Drops the old copies of rows that have been overwritten, as far as the database allows."""
 
-    def close(self) -> None: ...
-
-
-MIGRATIONS = sorted((Path(__file__).parent / "migrations").glob("*.sql"))
-FORMAT_VERSION = len(MIGRATIONS)
+    def close(self) -> None:
+        """Closes the idle connections."""
 
 
 def migrate(dialect: Dialect) -> None:
+    """Brings a store up to this version's format. It is safe when several processes start at once."""
     with dialect.reading() as connection:
         if _version(connection, dialect) == FORMAT_VERSION:
             return

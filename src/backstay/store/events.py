@@ -12,15 +12,29 @@ from backstay.store.transaction import Transaction
 
 _COLUMNS = "id, subject, kind, at, actor, facts, payload, hash"
 
+_salts: list[str] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_salts.clear)
+
+
+def _new_salt() -> str:
+    """Draws salts by the hundred, since each draw gives up the GIL."""
+    try:
+        return _salts.pop()
+    except IndexError:
+        salt, *others = os.urandom(16 * 100).hex(" ", 16).split()
+        _salts.extend(others)
+        return salt
+
 
 def new_event(
     agent: str, actor: str, subject: str, previous: str, kind: str, facts: str, payload: str | None
 ) -> dict[str, Any]:
-    """The parameters of `APPEND_EVENT`."""
+    """Returns the parameters of `APPEND_EVENT` for the event that follows the hash `previous`."""
     at = time.time_ns() // 1000
     salt, seal = None, ""
     if payload is not None:
-        salt = os.urandom(16).hex()
+        salt = _new_salt()
         seal = seal_of(salt, payload)
     return {
         "agent": agent,
@@ -38,14 +52,14 @@ def new_event(
 def append(
     tx: Transaction, subject: str, previous: str, kind: str, facts: dict[str, Any], payload: str | None = None
 ) -> str:
-    """Returns the chain's new head."""
+    """Appends an event to a chain, and returns the chain's new head."""
     event = new_event(tx.agent, tx.actor, subject, previous, kind, to_text(facts), payload)
     tx.execute(APPEND_EVENT, **event)
     return str(event["hash"])
 
 
 def record(tx: Transaction, kind: str, /, **facts: Any) -> None:
-    """Puts something on the agent's own chain."""
+    """Appends an event to the agent's own chain."""
     tx.execute("INSERT INTO agents (agent) VALUES (:agent) ON CONFLICT DO NOTHING")
     previous = tx.value("SELECT head FROM agents WHERE agent = :agent")
     head = append(tx, AGENT_SUBJECT, previous, kind, facts)
@@ -53,6 +67,7 @@ def record(tx: Transaction, kind: str, /, **facts: Any) -> None:
 
 
 def of_subjects(tx: Transaction, subjects: Iterable[str]) -> dict[str, list[Event]]:
+    """Returns the chain of each of these subjects."""
     sql = f"SELECT {_COLUMNS} FROM events WHERE agent = :agent AND subject IN ({{values}})"
     chains: dict[str, list[Event]] = {}
     for row in sorted(tx.rows_among(sql, subjects)):
@@ -69,6 +84,7 @@ def cleared_after(tx: Transaction, subject: str, others: Iterable[str]) -> set[s
 
 
 def of_agent(tx: Transaction, kinds: Iterable[str]) -> list[Event]:
+    """Returns the events of these kinds on the agent's own chain, oldest first."""
     sql = f"SELECT {_COLUMNS} FROM events WHERE agent = :agent AND subject = '' AND kind IN ({{values}})"
     return [_as_event(row) for row in sorted(tx.rows_among(sql, kinds))]
 
@@ -83,6 +99,7 @@ def latest_of_agent(tx: Transaction, kinds: Iterable[str], release: str | None =
 
 
 def recomputed_head(tx: Transaction, subject: str) -> str:
+    """Returns the hash that a chain's events lead to, whatever hashes are stored."""
     sql = """SELECT id, kind, at, actor, facts, seal, salt, payload FROM events
         WHERE agent = :agent AND subject = :subject"""
     head = ""

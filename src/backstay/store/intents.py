@@ -30,22 +30,27 @@ _WRITES_OF_RUN = "agent = :agent AND run = :run AND slot IS NOT NULL AND is_writ
 _DELIVERED = "coalesce(heard, 1 - was_unknown)"
 _OPEN_OUTCOMES = {Outcome.AUTHORIZED, Outcome.AWAITING_APPROVAL, *UNSETTLED}
 
+_LATEST = 200
+
 
 def get(tx: Transaction, intent_id: str) -> IntentRow | None:
+    """Returns an intent by its id."""
     return tx.one(IntentRow, f"{_SELECT} AND id = :id", id=intent_id)
 
 
 def among(tx: Transaction, ids: Iterable[str]) -> list[IntentRow]:
+    """Returns these intents, in the order of their ids."""
     return as_records(IntentRow, sorted(tx.rows_among(f"{_SELECT} AND id IN ({{values}})", ids)))
 
 
 def by_request(tx: Transaction, run: str, turn: int, slot: str) -> IntentRow | None:
+    """Returns the intent that has this request key."""
     sql = f"{_SELECT} AND run = :run AND turn = :turn AND slot = :slot"
     return tx.one(IntentRow, sql, run=run, turn=turn, slot=slot)
 
 
 def successor_of(tx: Transaction, intent: IntentRow) -> IntentRow | None:
-    """The intent that has since made the same call in the same run."""
+    """Returns the intent that has since made the same call in the same turn."""
     sql = f"""{_SELECT} AND run = :run AND turn = :turn AND slot IS NOT NULL AND tool = :tool AND digest = :digest
         AND created_at >= :since ORDER BY created_at LIMIT 1"""
     where = {"run": intent.run, "turn": intent.turn, "tool": intent.tool, "digest": intent.digest}
@@ -53,35 +58,41 @@ def successor_of(tx: Transaction, intent: IntentRow) -> IntentRow | None:
 
 
 def by_hold(tx: Transaction, fingerprint: str) -> IntentRow | None:
+    """Returns the intent that holds back equal calls with this fingerprint."""
     return tx.one(IntentRow, f"{_SELECT} AND hold = :hold", hold=fingerprint)
 
 
 def unsettled_by_token(tx: Transaction, token: str) -> IntentRow | None:
+    """Returns the open intent that has an attempt with this token."""
     sql = f"{_SELECT_FEW} AND {OPEN} AND (token = :token OR replace(overtaken, :quoted, '') <> overtaken)"
     return tx.one(IntentRow, sql, token=token, quoted=f'"{token}":')
 
 
 def open_ones(tx: Transaction, run: str | None = None) -> list[IntentRow]:
-    """Pending, on the wire or unknown; oldest first."""
+    """Returns the intents that are pending, being sent or unknown, oldest first."""
     rows = tx.rows(f"{_SELECT} AND {OPEN} AND run = :run" if run else f"{_SELECT_FEW} AND {OPEN}", run=run)
     return as_records(IntentRow, sorted(rows))
 
 
 def count_open(tx: Transaction) -> dict[Outcome, int]:
+    """Returns how many intents are open, by outcome."""
     rows = tx.rows(f"SELECT outcome, count(*) FROM intents WHERE agent || '' = :agent AND {OPEN} GROUP BY 1")
     return {Outcome(outcome): count for outcome, count in rows}
 
 
 def overdue(tx: Transaction) -> list[IntentRow]:
+    """Returns the intents that are being sent past their deadline, or whose worker's lease has lapsed."""
     return tx.all(IntentRow, f"{_SELECT_FEW} AND {OPEN} AND {_OVERDUE}", now=tx.now)
 
 
 def is_overdue(tx: Transaction, intent_id: str) -> bool:
+    """Returns whether `overdue` would list this intent."""
     sql = f"SELECT 1 FROM intents WHERE agent = :agent AND id = :id AND {_OVERDUE}"
     return bool(tx.rows(sql, id=intent_id, now=tx.now))
 
 
 def in_conflict(tx: Transaction) -> list[IntentRow]:
+    """Returns the intents whose outcome a later answer contradicted."""
     return tx.all(IntentRow, f"{_SELECT_FEW} AND conflict = 1")
 
 
@@ -100,14 +111,14 @@ def earlier(tx: Transaction, run: str, from_turn: int) -> list[EarlierWrite]:
 
 
 def sent_since(tx: Transaction, run: str, since: float, other_than: str) -> bool:
-    """Return whether any worker but this one has sent a write of the run since then."""
+    """Returns whether any worker but this one has sent a write of the run since then."""
     sql = f"""SELECT 1 FROM intents WHERE {_WRITES_OF_RUN}
         AND attempts > 0 AND first_sent_at > :since AND worker <> :worker LIMIT 1"""
     return bool(tx.rows(sql, run=run, since=since, worker=other_than))
 
 
 def turn_of_first_since(tx: Transaction, run: str, tool: str, since: float) -> int | None:
-    """Return the turn of the run's first write of this tool since then."""
+    """Returns the turn of the run's first write of this tool since then."""
     sql = f"SELECT min(turn) FROM intents WHERE {_WRITES_OF_RUN} AND tool || '' = :tool AND created_at >= :since"
     turn: int | None = tx.value(sql, run=run, tool=tool, since=since)
     return turn
@@ -181,7 +192,7 @@ def writes(
 
 
 def _index_for(given: dict[str, object]) -> tuple[tuple[str, ...], str, bool]:
-    """The columns to search by, the index's own condition, and whether the rows are few enough to sort."""
+    """Returns the columns to search by, the index's own condition, and whether the rows are few enough to sort."""
     if "run" in given:
         return ("run",), "", True
     if given.get("outcome") in _OPEN_OUTCOMES:
@@ -194,7 +205,7 @@ def _index_for(given: dict[str, object]) -> tuple[tuple[str, ...], str, bool]:
 
 
 def count_writes(tx: Transaction, release: str) -> dict[Outcome, int]:
-    """Less the compensations, and what they undid."""
+    """Returns a release's writes by outcome, less the compensations and what they undid."""
     rows = tx.rows(
         """SELECT outcome, count(*) FROM intents WHERE agent = :agent AND release = :release AND is_write = 1
             AND compensates IS NULL AND compensated_by IS NULL GROUP BY 1""",
@@ -204,7 +215,7 @@ def count_writes(tx: Transaction, release: str) -> dict[Outcome, int]:
 
 
 def insert(tx: Transaction, params: dict[str, Any], **extra: object) -> None:
-    """`params` are those of the swap that admits a call; `extra` sets the columns that it leaves alone."""
+    """Inserts an intent and its first event. `params` are those of `ADMIT`, and `extra` sets other columns."""
     tx.execute(INSERT_INTENT, **params)
     tx.execute(APPEND_EVENT, **params)
     if extra:
@@ -212,6 +223,7 @@ def insert(tx: Transaction, params: dict[str, Any], **extra: object) -> None:
 
 
 def update(tx: Transaction, intent_id: str, /, **changes: object) -> None:
+    """Sets columns of an intent, with no event."""
     sql = f"UPDATE intents SET {assignments(changes)} WHERE agent = :agent AND id = :id"
     tx.execute(sql, id=intent_id, **changes)
 
@@ -247,7 +259,7 @@ def advance(
 def annotate(
     tx: Transaction, notes: Iterable[tuple[IntentRow, dict[str, Any]]], kind: str, payload: str | None = None
 ) -> None:
-    """`advance`, for many different intents whose outcomes stay as they are. Each comes with its event's facts."""
+    """Appends an event to each of many different intents, whose outcomes stay. Each comes with its event's facts."""
     new = [
         events.new_event(
             tx.agent, tx.actor, intent.id, intent.head, kind, to_text({"outcome": intent.outcome} | facts), payload
@@ -265,7 +277,7 @@ def any_in_turn(tx: Transaction, run: str, turn: int) -> bool:
 
 
 def undelivered_equal_to(tx: Transaction, tool: str, digest: str, seconds: float) -> list[IntentRow]:
-    """Those that succeeded undelivered within `seconds`, and those that wait for an approval or to be sent with one."""
+    """Returns the equal calls that succeeded undelivered within `seconds`, or that wait for or hold an approval."""
     # The concatenation keeps the planner off the index of open intents.
     sql = f"""SELECT {columns(IntentRow)} FROM intents
         WHERE {EQUAL_AND_MAYBE_UNDELIVERED} AND tool = :tool AND (
@@ -276,6 +288,7 @@ def undelivered_equal_to(tx: Transaction, tool: str, digest: str, seconds: float
 
 
 def set_delivered(tx: Transaction, intent_id: str, delivered: bool) -> None:
+    """Records whether an intent's answer reached its caller."""
     tx.execute(
         "UPDATE intents SET heard = :heard WHERE agent = :agent AND id = :id", id=intent_id, heard=int(delivered)
     )
@@ -288,7 +301,7 @@ def deliver_to(tx: Transaction, intent_id: str, call: str) -> None:
 
 
 def undo_delivery(tx: Transaction, call: str) -> None:
-    """Undoes `give_to`, because that answer was lost. The successes then count in their run's next call."""
+    """Undoes `deliver_to`, because that answer was lost. The successes then count in their run's next call."""
     sql = """UPDATE intents SET heard = 0, delivered_to = NULL, carried_to = (
             SELECT CASE status WHEN 'FINISHED' THEN turn + 1 ELSE turn END FROM runs
             WHERE runs.agent = :agent AND runs.id = intents.run)
@@ -296,11 +309,8 @@ def undo_delivery(tx: Transaction, call: str) -> None:
     tx.execute(sql, call=call)
 
 
-_LATEST = 200
-
-
 def latest_arguments(tx: Transaction, release: str, tool: str) -> dict[str, dict[str, Any]]:
-    """By intent, as the caller gave them: the tool's successes among the release's latest calls."""
+    """Returns, by intent, the arguments of the tool's successes among the release's latest calls."""
     rows = tx.page(
         """SELECT id FROM (
             SELECT id, tool, outcome, compensates FROM intents WHERE agent = :agent AND release = :release
@@ -315,7 +325,7 @@ def latest_arguments(tx: Transaction, release: str, tool: str) -> dict[str, dict
 
 
 def insert_offline_runs(tx: Transaction, rows: Iterable[dict[str, Any]]) -> None:
-    """Add runs that no worker holds."""
+    """Adds runs that were begun while the store was down. No worker holds them."""
     tx.execute_many(
         """INSERT INTO runs (agent, id, tenant, release, status, worker, bound_epoch, failed, score, created_at,
             updated_at)
@@ -325,7 +335,7 @@ def insert_offline_runs(tx: Transaction, rows: Iterable[dict[str, Any]]) -> None
 
 
 def insert_offline_reads(tx: Transaction, rows: Iterable[dict[str, Any]], events: Sequence[dict[str, Any]]) -> None:
-    """Add reads that have ended, and their events."""
+    """Adds reads that were made while the store was down, and their events."""
     tx.execute_many(
         """INSERT INTO intents (
             agent, id, run, tenant, turn, digest, keyed, is_write, tool, release, policy, epoch, outcome, head, token,

@@ -42,18 +42,18 @@ class StoredIntent(NamedTuple):
 
 
 def page(tx: Transaction, after: int, last: int) -> list[Any]:
-    """Each event and then, if it clears a write, that write's tenant, fingerprint, digest, `keyed` and key."""
+    """Returns a page of events. One that clears a write also has its tenant, fingerprint, digest, `keyed` and key."""
     rows = tx.rows(f"{_EXPORTED} WHERE {_PAGE}", after=after, limit=PAGE_SIZE)
     return [row for row in rows if row[0] <= last]
 
 
 def of_subjects(tx: Transaction, subjects: Collection[str]) -> list[Any]:
-    """The events of these intents, as `page` gives them."""
+    """Returns the events of these intents, as `page` gives them."""
     return sorted(tx.rows_among(f"{_EXPORTED} WHERE e.agent || '' = :agent AND e.subject IN ({{values}})", subjects))
 
 
 def events_with_their_intents(tx: Transaction) -> Iterator[Any]:
-    """Each event, then its intent's head and the rest of `StoredIntent`."""
+    """Yields each event, followed by its intent's head and the rest of `StoredIntent`."""
     after, intent = 0, ", ".join(f"i.{column}" for column in StoredIntent._fields[1:])
     while rows := tx.rows(
         f"""SELECT {_EVENT}, i.head, {intent}
@@ -66,21 +66,23 @@ def events_with_their_intents(tx: Transaction) -> Iterator[Any]:
 
 
 def evidence_rows(tx: Transaction) -> Iterator[Any]:
-    """Each result's digest, kind, name, summary and detail. They are read one by one, since a detail may be large."""
+    """Yields each result's digest, kind, name, summary and detail, one by one, since a detail may be large."""
     for (number,) in tx.rows("SELECT id FROM evidence WHERE agent = :agent"):
         yield from tx.rows("SELECT digest, kind, name, summary, detail FROM evidence WHERE id = :id", id=number)
 
 
 def agents_named(tx: Transaction) -> list[str]:
-    """Every agent that has a row or an event."""
+    """Returns every agent that has a row or an event."""
     return sorted(name for (name,) in tx.rows("SELECT agent FROM agents UNION SELECT agent FROM events"))
 
 
 def count_intents(tx: Transaction) -> int:
+    """Returns how many intents the agent has."""
     return int(tx.value("SELECT count(*) FROM intents WHERE agent = :agent"))
 
 
 def intents_without_events(tx: Transaction, limit: int) -> list[str]:
+    """Returns the ids of intents that have no event, which only damage can cause."""
     rows = tx.rows(
         """SELECT id FROM intents i WHERE agent = :agent
         AND NOT EXISTS (SELECT 1 FROM events e WHERE e.agent = i.agent AND e.subject = i.id) LIMIT :limit""",
@@ -90,21 +92,24 @@ def intents_without_events(tx: Transaction, limit: int) -> list[str]:
 
 
 def runs_of_tenant(tx: Transaction, tenant: str) -> list[str]:
+    """Returns the ids of a tenant's runs."""
     return [run for (run,) in tx.rows("SELECT id FROM runs WHERE agent = :agent AND tenant = :tenant", tenant=tenant)]
 
 
 def intents_of_runs(tx: Transaction, runs: list[str]) -> list[str]:
+    """Returns the ids of these runs' intents."""
     sql = "SELECT id FROM intents WHERE agent = :agent AND run IN ({values})"
     return [intent_id for (intent_id,) in tx.rows_among(sql, runs)]
 
 
 def compensations_of(tx: Transaction, ids: set[str]) -> list[str]:
+    """Returns the ids of the compensations of these effects."""
     sql = "SELECT id, compensates FROM intents WHERE agent = :agent AND run IS NULL"
     return [intent_id for intent_id, undone in tx.rows(sql) if undone in ids]
 
 
 def erase_payloads(tx: Transaction, erased: Collection[IntentRow]) -> Counter[str]:
-    """How many payloads each intent lost."""
+    """Replaces these intents' payloads by their seals. Returns how many payloads each intent lost."""
     sql = """SELECT id, subject, salt, payload FROM events
         WHERE agent = :agent AND subject IN ({values}) AND payload IS NOT NULL"""
     seals = [
@@ -123,9 +128,10 @@ def erase_payloads(tx: Transaction, erased: Collection[IntentRow]) -> Counter[st
 
 
 def erase_run_data(tx: Transaction, runs: Collection[str]) -> None:
+    """Removes these runs' states and queued payloads, and every copy of them."""
     for table in ("states", "payloads", "snapshot_states", "readings"):
-        list(tx.rows_among(f"DELETE FROM {table} WHERE agent = :agent AND run IN ({{values}}) RETURNING 1", runs))
+        tx.execute_among(f"DELETE FROM {table} WHERE agent = :agent AND run IN ({{values}})", runs)
     # What an outside check printed may quote a run.
     tx.execute("UPDATE rehearsals SET checks = '[]', checked_at = 0 WHERE agent = :agent AND checked_at > 0")
-    sql = "UPDATE runs SET payload_version = NULL WHERE agent = :agent AND id IN ({values}) RETURNING 1"
-    list(tx.rows_among(sql, runs))
+    sql = "UPDATE runs SET payload_version = NULL WHERE agent = :agent AND id IN ({values})"
+    tx.execute_among(sql, runs)

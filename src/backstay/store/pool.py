@@ -13,7 +13,10 @@ from backstay.store.dialect import LOCK_TIMEOUT
 
 
 class Closable(Protocol):
-    def close(self) -> None: ...
+    """A connection, as far as a pool knows it."""
+
+    def close(self) -> None:
+        """Closes it."""
 
 
 C = TypeVar("C", bound=Closable)
@@ -51,7 +54,7 @@ class Pool(Generic[C]):
         self._all_back = threading.Condition(self._lock)
 
     def take(self) -> C:
-        """First come, first served, so that a busy committer can't starve a halt."""
+        """Lends a connection. Callers are served in order, so that a busy committer can't starve a halt."""
         while True:
             try:
                 connection = self._take()
@@ -90,7 +93,7 @@ class Pool(Generic[C]):
             raise
 
     def give_back(self, connection: C | None) -> None:
-        """None stands for a connection that broke."""
+        """Takes a connection back. None stands for one that broke."""
         now = time.monotonic()
         with self._lock:
             self._in_use -= 1
@@ -108,6 +111,7 @@ class Pool(Generic[C]):
         self._serve_the_queue()
 
     def close_idle(self) -> None:
+        """Closes the connections that are not lent."""
         with self._lock:
             idle, self._idle = self._idle, []
         for connection, _ in idle:

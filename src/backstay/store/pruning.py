@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -104,9 +104,9 @@ def intents_among(tx: Transaction, ids: Iterable[str]) -> list[OldIntent]:
 def prune_runs(tx: Transaction, ids: Collection[str]) -> None:
     """Removes the runs' data. Each keeps its row and its messages' digests, by which a retry is recognised."""
     for table in _RUN_DATA:
-        _change(tx, f"DELETE FROM {table} WHERE agent = :agent AND run IN ({{values}})", ids)
-    _change(
-        tx, "UPDATE runs SET pruned_turn = turn, payload_version = NULL WHERE agent = :agent AND id IN ({values})", ids
+        tx.execute_among(f"DELETE FROM {table} WHERE agent = :agent AND run IN ({{values}})", ids)
+    tx.execute_among(
+        "UPDATE runs SET pruned_turn = turn, payload_version = NULL WHERE agent = :agent AND id IN ({values})", ids
     )
 
 
@@ -118,7 +118,7 @@ def pruned_turn(tx: Transaction, run: str) -> int | None:
 
 def drop_counters(tx: Transaction, counters: Iterable[str]) -> None:
     """Removes budgets' counters that nothing can be charged to again."""
-    _change(tx, "DELETE FROM budget_counters WHERE agent = :agent AND counter IN ({values})", counters)
+    tx.execute_among("DELETE FROM budget_counters WHERE agent = :agent AND counter IN ({values})", counters)
 
 
 def hashes_of(tx: Transaction, subjects: Iterable[str]) -> dict[int, str]:
@@ -138,8 +138,8 @@ def remove_intents(tx: Transaction, ids: Collection[str], hashes: dict[int, str]
         "INSERT INTO pruned_events (id, agent, hash) VALUES (:id, :agent, :hash)",
         ({"id": number, "hash": bytes.fromhex(digest)} for number, digest in sorted(hashes.items())),
     )
-    _change(tx, f"DELETE FROM events WHERE {_OF_SUBJECTS}", ids)
-    _change(tx, "DELETE FROM intents WHERE agent = :agent AND id IN ({values})", ids)
+    tx.execute_among(f"DELETE FROM events WHERE {_OF_SUBJECTS}", ids)
+    tx.execute_among("DELETE FROM intents WHERE agent = :agent AND id IN ({values})", ids)
 
 
 def records(tx: Transaction) -> list[Pruning]:
@@ -165,7 +165,3 @@ def pruned_among(tx: Transaction, ids: Iterable[int]) -> dict[int, str]:
     """Returns the hashes of those of these events, of any agent, that were pruned."""
     rows = tx.rows_among("SELECT id, hash FROM pruned_events WHERE id IN ({values})", ids)
     return {number: bytes(digest).hex() for number, digest in rows}
-
-
-def _change(tx: Transaction, sql: str, values: Iterable[Any]) -> None:
-    list(tx.rows_among(f"{sql} RETURNING 1", values))

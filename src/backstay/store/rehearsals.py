@@ -35,6 +35,8 @@ _SOURCES = {
 
 
 class Rehearsed(Record, frozen=True):
+    """A release's latest rehearsal. Its readers have seen every record that was written before `read_until`."""
+
     read_until: float
     checked_at: float
     checks: list[Check]
@@ -43,7 +45,7 @@ class Rehearsed(Record, frozen=True):
 def walk(
     tx: Transaction, kind: str, release: str, *, bodies: bool, after: str = "", runs: Collection[str] | None = None
 ) -> Iterator[Any]:
-    """The records that another release wrote, by run id.
+    """Yields the records that another release wrote, in the order of run ids.
 
     Each is its run, the run's release and status, its writer, version, revision, time and body (None if long or not
     asked for), then the stamp, verdict and bridge of the release's reading of it and, unless converted, the reason.
@@ -59,7 +61,7 @@ def walk(
 
 
 def _page(kind: str, release: str, bodies: bool, select: Callable[..., Iterable[Any]]) -> Iterator[Any]:
-    """With no join: on tables that have no statistics yet, PostgreSQL would pair every row with every other."""
+    """Joins records to readings in Python: with no statistics yet, PostgreSQL would pair every row with every other."""
     table, writer, version, revision, at = _SOURCES[kind]
     body = f"CASE WHEN octet_length(body) <= {_INLINE_BYTES} THEN body END" if bodies else "NULL"
     records = f"""SELECT run, {_of_run("release")}, {_of_run("status")}, {writer}, {version}, {revision}, {at}, {body}
@@ -82,11 +84,12 @@ def _between(tx: Transaction, after: str, last: str, sql: str, **params: str) ->
 
 
 def body(tx: Transaction, kind: str, run: str) -> str:
+    """Returns a run's saved state or queued payload, as JSON."""
     return str(tx.value(f"SELECT body FROM {_SOURCES[kind][0]} WHERE agent = :agent AND run = :run", run=run))
 
 
 def touched_since(tx: Transaction, since: float) -> set[str]:
-    """The runs that have saved state since, or have been queued or opened again."""
+    """Returns the runs that have saved state since then, or have been queued or opened again."""
     since_then = "agent || '' = :agent AND {} >= :since"  # Or SQLite reads every row, by the primary key.
     saved = tx.rows(f"SELECT run FROM states WHERE {since_then.format('saved_at')}", since=since)
     opened = tx.rows(f"SELECT id FROM runs WHERE {UNFINISHED} AND {since_then.format('updated_at')}", since=since)
@@ -94,15 +97,18 @@ def touched_since(tx: Transaction, since: float) -> set[str]:
 
 
 def has_continued(tx: Transaction) -> bool:
+    """Returns whether any run has had a second turn."""
     return bool(tx.rows("SELECT 1 FROM runs WHERE agent = :agent AND turn > 0 LIMIT 1"))
 
 
 def readings_of(tx: Transaction, run: str, release: str) -> dict[str, Reading]:
+    """Returns, by kind, what a release's readers and bridges made of one run's records."""
     sql = f"SELECT {columns(Reading)} FROM readings WHERE agent = :agent AND run = :run AND release = :release"
     return {reading.kind: reading for reading in tx.all(Reading, sql, run=run, release=release)}
 
 
 def keep_readings(tx: Transaction, release: str, readings: Iterable[Reading]) -> None:
+    """Stores what a release made of some records. One that it reads as it stands needs no row."""
     rows = [msgspec.structs.asdict(reading) | {"release": release} for reading in readings]
     tx.execute_many(
         "DELETE FROM readings WHERE agent = :agent AND run = :run AND release = :release AND kind = :kind",
@@ -118,6 +124,7 @@ def keep_readings(tx: Transaction, release: str, readings: Iterable[Reading]) ->
 
 
 def rehearsed(tx: Transaction, release: str) -> Rehearsed | None:
+    """Returns a release's latest rehearsal."""
     sql = f"SELECT {columns(Rehearsed)} FROM rehearsals WHERE agent = :agent AND release = :release"
     for read_until, checked_at, checks in tx.rows(sql, release=release):
         return Rehearsed(read_until, checked_at, msgspec.json.decode(checks, type=list[Check]))
@@ -125,6 +132,7 @@ def rehearsed(tx: Transaction, release: str) -> Rehearsed | None:
 
 
 def set_rehearsed(tx: Transaction, release: str, rehearsal: Rehearsed) -> None:
+    """Stores a release's latest rehearsal."""
     tx.execute(
         """INSERT INTO rehearsals VALUES (:agent, :release, :read_until, :checked_at, :checks)
         ON CONFLICT (agent, release) DO UPDATE SET
@@ -137,7 +145,7 @@ def set_rehearsed(tx: Transaction, release: str, rehearsal: Rehearsed) -> None:
 
 
 def standing_by_tool(tx: Transaction, release: str) -> dict[str, int]:
-    """A release's successful writes, less the compensations and what they undid."""
+    """Counts a release's successful writes by tool, less the compensations and what they undid."""
     # Its writes are counted in an index alone. Each kind that doesn't stand has a small index, and is taken off.
     less = "".join(
         f""" UNION ALL SELECT tool || '', -count(*) FROM intents
@@ -152,14 +160,14 @@ def standing_by_tool(tx: Transaction, release: str) -> dict[str, int]:
 
 
 def latest_calls(tx: Transaction, release: str, limit: int) -> list[tuple[str, str, str]]:
-    """Id, run and tool of a release's latest calls that were sent or planned."""
+    """Returns the id, run and tool of a release's latest calls that were sent or planned."""
     sql = """SELECT id, run, tool FROM intents WHERE agent = :agent AND release = :release AND run IS NOT NULL
         AND outcome <> 'BLOCKED' ORDER BY id DESC LIMIT :limit"""
     return tx.page(sql, release=release, limit=limit)
 
 
 def unsent_plans(tx: Transaction, release: str, tool: str, run: str | None = None) -> list[tuple[str, str, str]]:
-    """Id, run and outcome of the plans that an unfinished run has neither sent nor made again. None needed approval."""
+    """Returns the id, run and outcome of plans, with no approval, that an unfinished run has not sent or remade."""
     sql = f"""SELECT i.id, i.run, i.outcome FROM intents i
         WHERE i.agent = :agent AND i.release || '' = :release AND i.tool = :tool AND i.approval IS NULL
             AND i.outcome IN ('AUTHORIZED', 'STALE') AND (i.run, i.turn) IN (
@@ -171,7 +179,7 @@ def unsent_plans(tx: Transaction, release: str, tool: str, run: str | None = Non
 
 
 def still_there(tx: Transaction, readings: list[Reading]) -> list[Reading]:
-    """Those whose records have not been erased."""
+    """Returns the readings whose records have not been erased."""
     present: set[tuple[str, str]] = set()
     for kind, (table, *_) in _SOURCES.items():
         sql = f"SELECT run FROM {table} WHERE agent = :agent AND run IN ({{values}})"
@@ -183,11 +191,13 @@ def still_there(tx: Transaction, readings: list[Reading]) -> list[Reading]:
 
 
 def bridges_in_use(tx: Transaction, target: str | None = None) -> list[Bridge]:
+    """Returns the bridges that have not been withdrawn, to one release or to any, oldest first."""
     rows = tx.rows("SELECT target, body FROM bridges WHERE agent = :agent AND in_use = 1 ORDER BY number")
     return [msgspec.json.decode(body, type=Bridge) for to, body in rows if target in (None, to)]
 
 
 def insert_bridge(tx: Transaction, bridge: Bridge, files: dict[str, bytes]) -> Bridge:
+    """Stores a bridge that has passed on real records, with its files. Returns it with its new id."""
     number = tx.value("SELECT count(*) + 1 FROM bridges WHERE agent = :agent")
     bridge = msgspec.structs.replace(bridge, id=f"b{number}")
     tx.execute(
@@ -202,12 +212,13 @@ def insert_bridge(tx: Transaction, bridge: Bridge, files: dict[str, bytes]) -> B
 
 
 def bridge_files(tx: Transaction, bridge_id: str) -> dict[str, bytes]:
+    """Returns a bridge's files, by path."""
     text = tx.value("SELECT files FROM bridges WHERE agent = :agent AND id = :id", id=bridge_id)
     return msgspec.json.decode(text, type=dict[str, bytes])
 
 
 def withdraw_bridge(tx: Transaction, bridge_id: str) -> None:
-    """With it go the conversions that no run has taken up yet."""
+    """Takes a bridge out of use, and drops its conversions that no run has taken up yet."""
     tx.execute("UPDATE bridges SET in_use = 0 WHERE agent = :agent AND id = :id", id=bridge_id)
     tx.execute("DELETE FROM readings WHERE agent = :agent AND bridge = :id", id=bridge_id)
     tx.execute("UPDATE rehearsals SET read_until = 0 WHERE agent = :agent")

@@ -16,6 +16,8 @@ from backstay.store.transaction import Transaction, assignments, columns
 
 
 class ReleaseRow(Record, frozen=True):
+    """A release's row, less its spec."""
+
     id: str
     number: int
     digest: str
@@ -37,6 +39,7 @@ class ReleaseRow(Record, frozen=True):
     """While it is outgoing: when the leases of all its workers were found to have lapsed."""
 
     def canary_scope(self) -> CanaryScope | None:
+        """Returns which work it gets, if it is a canary."""
         return msgspec.json.decode(self.scope, type=CanaryScope) if self.scope else None
 
 
@@ -44,15 +47,17 @@ _SELECT = f"SELECT {columns(ReleaseRow)} FROM releases WHERE agent = :agent"
 
 
 def find(tx: Transaction, name: str) -> ReleaseRow | None:
-    """By id or by digest."""
+    """Returns a release by its id or its digest."""
     return tx.one(ReleaseRow, f"{_SELECT} AND (id = :name OR digest = :name)", name=name)
 
 
 def every(tx: Transaction) -> list[ReleaseRow]:
+    """Returns all releases, oldest first."""
     return tx.all(ReleaseRow, f"{_SELECT} ORDER BY number")
 
 
 def live(tx: Transaction) -> list[ReleaseRow]:
+    """Returns the releases that may serve, oldest first."""
     return tx.all(ReleaseRow, f"{_SELECT} AND stage IN ('active', 'canary', 'outgoing', 'draining') ORDER BY number")
 
 
@@ -63,7 +68,7 @@ def latest_ids(tx: Transaction, limit: int) -> list[str]:
 
 
 def load(tx: Transaction, row: ReleaseRow) -> Release:
-    """A release as it is stored, unchecked. One that can't be read has an empty spec, which fails its digest."""
+    """Returns a release as it is stored, unchecked. If its spec can't be read it is empty, and fails its digest."""
     text = tx.value("SELECT spec FROM releases WHERE agent = :agent AND id = :id", id=row.id)
     try:
         spec = msgspec.json.decode(text, type=Spec)
@@ -73,6 +78,7 @@ def load(tx: Transaction, row: ReleaseRow) -> Release:
 
 
 def insert(tx: Transaction, bundle: Bundle, digest: str, parent: str | None, reason: str) -> str:
+    """Stores a candidate and those of its files that are new. Returns its id."""
     number = tx.value("SELECT coalesce(max(number), 0) + 1 FROM releases WHERE agent = :agent")
     tx.execute(
         """INSERT INTO releases (agent, id, number, digest, parent, creator, reason, created_at, manifest_version, spec)
@@ -102,18 +108,19 @@ def write_blobs(tx: Transaction, contents: dict[str, bytes]) -> None:
 
 
 def update(tx: Transaction, release_id: str, /, **changes: object) -> None:
+    """Sets columns of a release."""
     sql = f"UPDATE releases SET {assignments(changes)} WHERE agent = :agent AND id = :id"
     tx.execute(sql, id=release_id, **changes)
 
 
 def blobs(tx: Transaction, digests: Iterable[str]) -> dict[str, bytes]:
-    """Stored files, by digest. One that doesn't match its digest is left out, as a missing one is."""
+    """Returns stored files, by digest. One that doesn't match its digest is left out, as a missing one is."""
     sql = "SELECT digest, content FROM blobs WHERE agent = :agent AND digest IN ({values})"
     return {digest: content for digest, content in tx.rows_among(sql, set(digests)) if digest_bytes(content) == digest}
 
 
 def add_evidence(tx: Transaction, digest: str, kind: str, name: str, summary: Any, detail: Any = None) -> None:
-    """The summary goes into the ledger, so it holds no user's data. The detail is read only on request."""
+    """Stores a result. Its summary goes into the ledger for good, so only its detail may hold users' data."""
     detail_text = to_text(detail)
     tx.execute(
         """INSERT INTO evidence (agent, digest, kind, name, actor, created_at, summary, detail)
@@ -130,7 +137,7 @@ def add_evidence(tx: Transaction, digest: str, kind: str, name: str, summary: An
 
 
 def latest_evidence(tx: Transaction, digest: str, kind: str | None = None) -> list[Evidence]:
-    """The latest result of each kind and name."""
+    """Returns a release's latest result of each kind and name."""
     rows = tx.rows(
         """SELECT id, digest, kind, name, summary, actor, created_at FROM evidence WHERE id IN (
             SELECT max(id) FROM evidence WHERE agent = :agent AND digest = :digest GROUP BY kind, name
@@ -145,10 +152,11 @@ def latest_evidence(tx: Transaction, digest: str, kind: str | None = None) -> li
 
 
 def erase_evidence_details(tx: Transaction, digest: str, kind: str) -> int:
+    """Erases the details of one kind of a release's results, and returns how many there were."""
     sql = "UPDATE evidence SET detail = 'null' WHERE agent = :agent AND digest = :digest AND kind = :kind"
     return tx.execute(f"{sql} AND detail <> 'null'", digest=digest, kind=kind)
 
 
 def evidence_detail(tx: Transaction, evidence: Evidence) -> str:
-    """As JSON."""
+    """Returns a result's detail, as JSON."""
     return str(tx.value("SELECT detail FROM evidence WHERE agent = :agent AND id = :id", id=evidence.id))

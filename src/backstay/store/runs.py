@@ -23,10 +23,12 @@ _LATEST_COPY_SECONDS = 30 * 24 * 3600
 
 
 def get(tx: Transaction, run_id: str) -> RunRow | None:
+    """Returns a run by its id."""
     return tx.one(RunRow, f"{_SELECT} AND id = :id", id=run_id)
 
 
 def among(tx: Transaction, ids: Iterable[str]) -> list[RunRow]:
+    """Returns these runs."""
     return as_records(RunRow, list(tx.rows_among(f"{_SELECT} AND id IN ({{values}})", ids)))
 
 
@@ -38,6 +40,7 @@ def page(
     newest_first: bool,
     beyond: tuple[float, str] | None,
 ) -> list[RunRow]:
+    """Returns a page of runs. `beyond` is the creation time and the id of the last run of the page before."""
     further, direction = ("<", "DESC") if newest_first else (">", "ASC")
     conditions = {
         "release = :release": release,
@@ -53,6 +56,7 @@ def page(
 
 
 def unfinished_ids(tx: Transaction, release: str) -> list[str]:
+    """Returns the ids of a release's unfinished runs."""
     sql = f"SELECT id FROM runs WHERE agent = :agent AND release = :release AND {UNFINISHED}"
     return [run_id for (run_id,) in tx.rows(sql, release=release)]
 
@@ -64,16 +68,19 @@ def running(tx: Transaction, limit: int) -> list[tuple[str, int]]:
 
 
 def set_status(tx: Transaction, ids: Iterable[str], status: RunStatus) -> int:
-    sql = "UPDATE runs SET status = :status, updated_at = {now} WHERE agent = :agent AND id IN ({values}) RETURNING id"
-    return len(list(tx.rows_among(sql, ids, status=status)))
+    """Sets the status of these runs, and returns how many there are."""
+    sql = "UPDATE runs SET status = :status, updated_at = {now} WHERE agent = :agent AND id IN ({values})"
+    return tx.execute_among(sql, ids, status=status)
 
 
 def blocked(tx: Transaction, limit: int) -> list[RunRow]:
+    """Returns runs that are blocked."""
     sql = f"SELECT {columns(RunRow)} FROM runs WHERE agent || '' = :agent AND blocked IS NOT NULL LIMIT :limit"
     return tx.all(RunRow, sql, limit=limit)
 
 
 def insert(tx: Transaction, run_id: str, tenant: str | None, release: str, epoch: int) -> None:
+    """Adds a queued run."""
     tx.execute(
         """INSERT INTO runs (agent, id, tenant, release, status, bound_epoch, created_at, updated_at)
         VALUES (:agent, :id, :tenant, :release, 'QUEUED', :epoch, {now}, {now})""",
@@ -85,6 +92,7 @@ def insert(tx: Transaction, run_id: str, tenant: str | None, release: str, epoch
 
 
 def update(tx: Transaction, run_id: str, /, **changes: object) -> None:
+    """Sets columns of a run, and marks it for health to count again."""
     sql = f"""UPDATE runs SET updated_at = {{now}}, uncounted = coalesce(uncounted, '') || ' ', {assignments(changes)}
         WHERE agent = :agent AND id = :id"""
     tx.execute(sql, id=run_id, **changes)
@@ -119,11 +127,12 @@ def note_repeated_entry(tx: Transaction, holder: str) -> None:
 
 
 def was_entry_repeated(tx: Transaction, holder: str) -> bool:
+    """Returns whether `note_repeated_entry` has recorded this id."""
     return bool(tx.rows("SELECT 1 FROM repeated_entries WHERE agent = :agent AND holder = :holder", holder=holder))
 
 
 def move_unfinished(tx: Transaction, release: str, status: RunStatus) -> int:
-    """Parked runs stay parked."""
+    """Sets the status of a release's unfinished runs, less the parked. Returns how many changed."""
     return tx.execute(
         f"""UPDATE runs SET status = :status, updated_at = {{now}}
         WHERE {_OURS_UNFINISHED} AND release = :release AND status NOT IN ('PARKED', :status)""",
@@ -133,7 +142,7 @@ def move_unfinished(tx: Transaction, release: str, status: RunStatus) -> int:
 
 
 def count_unfinished(tx: Transaction) -> dict[str, dict[RunStatus, int]]:
-    """By release, then by status."""
+    """Counts the unfinished runs by release, then by status."""
     sql = f"SELECT release, status, count(*) FROM runs WHERE agent = :agent AND {UNFINISHED} GROUP BY 1, 2"
     counts: dict[str, dict[RunStatus, int]] = {}
     for release, status, count in tx.rows(sql):
@@ -142,17 +151,18 @@ def count_unfinished(tx: Transaction) -> dict[str, dict[RunStatus, int]]:
 
 
 def count_among(tx: Transaction, ids: Iterable[str]) -> Counter[tuple[str, str]]:
-    """By release and status."""
+    """Counts these runs by release and status."""
     return Counter(tx.rows_among("SELECT release, status FROM runs WHERE agent = :agent AND id IN ({values})", ids))
 
 
 def count_queued(tx: Transaction) -> int:
-    """Runs that were submitted and never entered, those to be replanned included."""
+    """Counts the runs that were submitted and never entered, those to be replanned included."""
     sql = f"SELECT count(*) FROM runs WHERE {_OURS_UNFINISHED} AND status <> 'PARKED' AND worker IS NULL"
     return int(tx.value(sql))
 
 
 def set_payload(tx: Transaction, run_id: str, body: str, release: str, version: int) -> None:
+    """Stores a run's queued payload, with the release and the version that wrote it."""
     tx.execute(
         """INSERT INTO payloads (agent, run, body) VALUES (:agent, :run, :body)
         ON CONFLICT (agent, run) DO UPDATE SET body = excluded.body""",
@@ -163,56 +173,61 @@ def set_payload(tx: Transaction, run_id: str, body: str, release: str, version: 
 
 
 def payload(tx: Transaction, run_id: str) -> Any:
+    """Returns a run's queued payload, or None."""
     body = tx.value("SELECT body FROM payloads WHERE agent = :agent AND run = :run", run=run_id)
     return None if body is None else decode(body)
 
 
 def state(tx: Transaction, run_id: str) -> SavedState | None:
+    """Returns a run's saved state."""
     sql = f"SELECT {columns(SavedState)} FROM states WHERE agent = :agent AND run = :run"
     return tx.one(SavedState, sql, run=run_id)
 
 
 def state_header(tx: Transaction, run_id: str) -> StateHeader | None:
+    """Returns a run's saved state, less its body."""
     sql = f"SELECT {columns(StateHeader)} FROM states WHERE agent = :agent AND run = :run"
     return tx.one(StateHeader, sql, run=run_id)
 
 
 def replace_state(tx: Transaction, run_id: str, release: str, version: int, body: str) -> None:
-    """Its revision and what it had not seen stay, since it stands for the same point in the run."""
+    """Replaces a state by its conversion. Its revision and `unseen` stay, since it marks the same point in the run."""
     sql = "UPDATE states SET release = :release, version = :version, body = :body WHERE agent = :agent AND run = :run"
     tx.execute(sql, run=run_id, release=release, version=version, body=body)
 
 
 def park(tx: Transaction, ids: Iterable[str]) -> list[str]:
+    """Parks these runs, and returns the ids of those that were not parked or cancelled already."""
     sql = """UPDATE runs SET parked_from = status, status = 'PARKED', holder = NULL, updated_at = {now}
         WHERE agent = :agent AND id IN ({values}) AND status NOT IN ('PARKED', 'CANCELLED') RETURNING id"""
     return [run_id for (run_id,) in tx.rows_among(sql, ids)]
 
 
 def parked_ids(tx: Transaction, after: str, limit: int) -> list[str]:
+    """Returns a page of the ids of parked runs."""
     sql = f"""SELECT id FROM runs WHERE agent = :agent AND {UNFINISHED} AND status = 'PARKED' AND id > :after
         ORDER BY id LIMIT :limit"""
     return [run_id for (run_id,) in tx.rows(sql, after=after, limit=limit)]
 
 
 def unpark(tx: Transaction, ids: Iterable[str]) -> None:
-    """A finished run is finished again. Any other is replanned."""
+    """Takes runs out of parking. A finished run is finished again, and any other is replanned."""
     sql = """UPDATE runs SET parked_from = NULL, updated_at = {now},
             status = CASE WHEN parked_from = 'FINISHED' THEN 'FINISHED' ELSE 'REPLAN_REQUIRED' END
-        WHERE agent = :agent AND id IN ({values}) AND status || '' = 'PARKED' RETURNING 1"""
-    list(tx.rows_among(sql, ids))
+        WHERE agent = :agent AND id IN ({values}) AND status || '' = 'PARKED'"""
+    tx.execute_among(sql, ids)
 
 
 def displace(tx: Transaction, ids: Iterable[str]) -> None:
-    """Whoever holds one of these runs can no longer call or save."""
+    """Removes these runs' holders, which can then no longer call or save."""
     sql = """UPDATE runs SET holder = NULL, updated_at = {now},
             status = CASE WHEN status = 'RUNNING' THEN 'INTERRUPTED' ELSE status END
-        WHERE agent = :agent AND id IN ({values}) AND holder IS NOT NULL RETURNING 1"""
-    list(tx.rows_among(sql, ids))
+        WHERE agent = :agent AND id IN ({values}) AND holder IS NOT NULL"""
+    tx.execute_among(sql, ids)
 
 
 def hold_for_restore(tx: Transaction, reasons: dict[str, str], since: float) -> None:
-    """A run that an earlier restore still holds keeps the earlier time."""
+    """Blocks runs whose state was restored. One that an earlier restore still holds keeps the earlier time."""
     tx.execute_many(
         """UPDATE runs SET blocked = :blocked, blocked_by = 'restore', updated_at = {now},
             restored_to = CASE WHEN blocked_by = 'restore' AND restored_to < :since THEN restored_to ELSE :since END
@@ -222,10 +237,12 @@ def hold_for_restore(tx: Transaction, reasons: dict[str, str], since: float) -> 
 
 
 def restored_to(tx: Transaction, run_id: str) -> float:
+    """Returns the time of the snapshot whose restoring holds a run, or 0."""
     return float(tx.value("SELECT restored_to FROM runs WHERE agent = :agent AND id = :id", id=run_id) or 0)
 
 
 def chat_checkpoint(tx: Transaction, run: str) -> KeptCheckpoint | None:
+    """Returns what a chat's model had seen, for a framework whose history has no room to say so."""
     text = tx.value("SELECT mark FROM chat_marks WHERE agent = :agent AND run = :run", run=run)
     return msgspec.json.decode(text, type=KeptCheckpoint) if text else None
 
@@ -240,18 +257,19 @@ def note_message(tx: Transaction, run: str, message: str, turn: int) -> list[int
 
 
 def turns_of_message(tx: Transaction, run: str, message: str) -> list[int]:
+    """Returns the turns that took a message."""
     sql = "SELECT turn FROM chat_messages WHERE agent = :agent AND run = :run AND message = :message"
     return [turn for (turn,) in tx.rows(sql, run=run, message=message)]
 
 
 def message_deliveries(tx: Transaction, run: str) -> list[tuple[str, int, int]]:
-    """Message, turn and whether it had come before, in the order of turns."""
+    """Returns each message of a chat, its turn and whether it had come before, in the order of turns."""
     sql = "SELECT message, turn, again FROM chat_messages WHERE agent = :agent AND run = :run ORDER BY turn"
     return tx.rows(sql, run=run)
 
 
 def approvals(tx: Transaction, run: str, turn: int, tool: str, digest: str) -> list[IntentRow]:
-    """The intents that asked for this call to be approved, newest first."""
+    """Returns the intents that asked for this call to be approved, newest first."""
     sql = f"""SELECT {columns(IntentRow)} FROM intents
         WHERE agent = :agent AND run = :run AND tool = :tool AND digest = :digest AND approval IS NOT NULL
             AND turn <= :turn AND coalesce(carried_to, turn) >= :turn
@@ -262,7 +280,7 @@ def approvals(tx: Transaction, run: str, turn: int, tool: str, digest: str) -> l
 def add_refused_turn(
     tx: Transaction, release: str, run: str, cause: TurnFailure, came_from: str | None, epoch: int
 ) -> None:
-    """Counts one more. A run that is refused again and again stays one row."""
+    """Counts a refused turn against the release that should have taken it. A run's refusals share one row."""
     tx.execute(
         """INSERT INTO failed_turns (agent, release, run, cause, came_from, turns, epoch, at)
         VALUES (:agent, :release, :run, :cause, :came_from, 1, :epoch, {now})

@@ -12,6 +12,7 @@ from backstay.store import Store, agents, open_store, releases
 
 @contextmanager
 def scratch_store(path: Path, release: Release, bundle: Bundle, policy: Policy) -> Iterator[Store]:
+    """Creates a SQLite store at `path`, with this release active under this policy."""
     with closing(open_store(str(path))) as store:
         with store.write(release.spec.agent, release.creator) as tx:
             epoch = agents.raise_epoch(tx)

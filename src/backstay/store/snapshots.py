@@ -15,6 +15,8 @@ _COPY = f"INSERT INTO snapshot_states (agent, run, snapshot, {_FIELDS})"
 
 
 class StateSnapshot(Record, frozen=True):
+    """A copy of runs' saved state, as of one moment."""
+
     id: str
     origin: Origin
     whole: bool
@@ -27,11 +29,13 @@ class StateSnapshot(Record, frozen=True):
 
 
 def every(tx: Transaction) -> list[StateSnapshot]:
+    """Returns the snapshots that have not been deleted, oldest first."""
     sql = f"SELECT {columns(StateSnapshot)} FROM snapshots WHERE agent = :agent AND states >= 0 ORDER BY number"
     return tx.all(StateSnapshot, sql)
 
 
 def take(tx: Transaction, origin: Origin, reason: str, runs: Collection[str] | None = None) -> StateSnapshot:
+    """Copies the state of these runs, or of all, into a new snapshot."""
     number = tx.value("SELECT coalesce(max(number), 0) + 1 FROM snapshots WHERE agent = :agent")
     name = f"s{number}"
     if runs is None:
@@ -63,13 +67,13 @@ def add_to(tx: Transaction, snapshot: str, run: str) -> None:
 
 
 def delete(tx: Transaction, snapshot: str) -> None:
-    """Its row stays, so that its id is never given again."""
+    """Deletes a snapshot's states. Its row stays, so that its id is never given again."""
     tx.execute("DELETE FROM snapshot_states WHERE agent = :agent AND snapshot = :id", id=snapshot)
     tx.execute("UPDATE snapshots SET states = -1 WHERE agent = :agent AND id = :id", id=snapshot)
 
 
 def differing(tx: Transaction, snapshot: StateSnapshot, among: Collection[str] | None) -> list[str]:
-    """The runs, less the cancelled, whose state is not what the snapshot has."""
+    """Returns the runs, less the cancelled, whose state is not what the snapshot has."""
     sql = f"""SELECT r.id FROM runs r
         LEFT JOIN states s ON s.agent = r.agent AND s.run = r.id
         LEFT JOIN snapshot_states k ON k.agent = r.agent AND k.run = r.id AND k.snapshot = :id
@@ -81,16 +85,17 @@ def differing(tx: Transaction, snapshot: StateSnapshot, among: Collection[str] |
 
 
 def remove_states(tx: Transaction, runs: Collection[str]) -> None:
-    list(tx.rows_among("DELETE FROM states WHERE agent = :agent AND run IN ({values}) RETURNING 1", runs))
+    """Removes these runs' saved state."""
+    tx.execute_among("DELETE FROM states WHERE agent = :agent AND run IN ({values})", runs)
 
 
 def put_back(tx: Transaction, snapshot: str, runs: Collection[str]) -> None:
-    """A state keeps its revision, and vouches for no call made after it was saved, whatever that call's checkpoint."""
+    """Restores runs' states. Each keeps its revision, and counts every call made after it was saved as unseen."""
     kept = "k.agent = :agent AND k.snapshot = :id AND k.run IN ({values})"
     sql = f"""INSERT INTO states (agent, run, {_FIELDS})
         SELECT agent, run, release, version, revision, {{now}}, unseen, body FROM snapshot_states k
-        WHERE {kept} AND body IS NOT NULL RETURNING 1"""
-    list(tx.rows_among(sql, runs, id=snapshot))
+        WHERE {kept} AND body IS NOT NULL"""
+    tx.execute_among(sql, runs, id=snapshot)
     sql = f"""SELECT k.run, k.unseen, i.slot FROM snapshot_states k
         JOIN intents i ON i.agent = k.agent AND i.run = k.run
         WHERE {kept} AND i.slot IS NOT NULL AND i.checkpoint < k.revision AND i.created_at > k.saved_at"""
@@ -104,7 +109,7 @@ def put_back(tx: Transaction, snapshot: str, runs: Collection[str]) -> None:
 
 
 def effects_since(tx: Transaction, runs: Collection[str], since: float) -> list[IntentRow]:
-    """The runs' writes that stand, or may, and that had not returned by then. Oldest first."""
+    """Returns the runs' writes that stand, or may, and that had not returned by then, oldest first."""
     sql = f"""SELECT {columns(IntentRow)} FROM intents
         WHERE agent = :agent AND run IN ({{values}}) AND is_write = 1 AND compensated_by IS NULL AND (
             outcome IN ('SENDING', 'UNKNOWN') OR outcome = 'SUCCEEDED' AND coalesce(returned_at, deadline) >= :since)"""

@@ -28,9 +28,16 @@ NOW = "unixepoch('subsec')"
 
 _COMMIT_MANY = f"INSERT INTO batch VALUES ({', '.join('?' * len(STATEMENTS))})"
 
+_POLL_INTERVAL = 0.001
+_WRITE_LOCK_BYTE = "120"
+
 
 class Triggers:
-    """Of one connection."""
+    """The compare-and-swap statements as triggers on one connection's temporary views.
+
+    A commit is then one statement, and runs without the GIL. Statement by statement, the writer would wait for the GIL
+    at each one, while it held the database's lock.
+    """
 
     def __init__(self, database: apsw.Connection) -> None:
         self._database = database
@@ -40,7 +47,7 @@ class Triggers:
         database.execute(f"PRAGMA temp_store = MEMORY; {''.join(map(_view_of, STATEMENTS))} {_view_of_many()}")
 
     def commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
-        """Only a swap that misses or has an answer is noted, since that takes the GIL."""
+        """Applies a batch. SQL calls back only for a miss or an answer, since that takes the GIL."""
         self._noted.clear()
         if len(batch) == 1:
             statement, params = batch[0]
@@ -73,7 +80,7 @@ def _view_of(statement: Statement) -> str:
 
 
 def _view_of_many() -> str:
-    """It has a column for each statement, which takes the JSON array of its swaps."""
+    """Returns the view for a batch. Each statement has a column, which takes a JSON array of its callers' values."""
     body = ""
     for statement in STATEMENTS:
         values = ", ".join(f"value ->> {index}" for index in range(len(statement.parameters) + 1))
@@ -88,17 +95,13 @@ def _view(name: str, columns: Sequence[str], body: str) -> str:
         CREATE TEMP TRIGGER on_{name} INSTEAD OF INSERT ON {name} BEGIN {body} END;"""
 
 
-_POLL_INTERVAL = 0.001
-_WRITE_LOCK_BYTE = "120"
-
-
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
     return sql.replace("{now}", NOW).replace("{like}", "LIKE")
 
 
 class _Patience:
-    """How long a connection still waits for a lock."""
+    """A connection's deadline for getting a lock."""
 
     def __init__(self) -> None:
         self.until = time.monotonic() + LOCK_TIMEOUT
@@ -118,7 +121,7 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 
 def _who_holds_the_lock(path: str) -> str | None:
-    """A process that is stopped keeps its lock, and only a person can end that. Linux says which it is."""
+    """Returns a hint that names the process with the write lock, on Linux. Only a person can end a stuck one."""
     with suppress(OSError):
         shared = Path(f"{Path(path).resolve()}-shm").stat()
         file = f"{os.major(shared.st_dev):02x}:{os.minor(shared.st_dev):02x}:{shared.st_ino}"
@@ -132,6 +135,8 @@ def _who_holds_the_lock(path: str) -> str | None:
 
 
 class SqliteConnection:
+    """The `Connection` for SQLite."""
+
     def __init__(self, path: str) -> None:
         self.file = _identity(path)
         self.database = apsw.Connection(path, flags=apsw.SQLITE_OPEN_READWRITE, statementcachesize=256)
@@ -143,36 +148,45 @@ class SqliteConnection:
 
     @cached_property
     def triggers(self) -> Triggers:
+        """Its triggers, which are created at its first shared commit."""
         return Triggers(self.database)
 
     def query(self, sql: str, params: Params) -> list[Any]:
+        """Returns the rows of a query."""
         return self.database.execute(_translate(sql), params).fetchall()
 
     def query_by_index(self, sql: str, params: Params, *, in_order: bool) -> list[Any]:
+        """Returns the rows of a query. SQLite has no statistics that could mislead it."""
         return self.query(sql, params)
 
     def execute(self, sql: str, params: Params) -> int:
+        """Runs a statement, and returns the number of rows that it changed."""
         self.query(sql, params)
         return self.database.changes()
 
     def execute_many(self, sql: str, rows: Sequence[Params]) -> None:
+        """Runs a statement once for each row of parameters."""
         self.database.executemany(_translate(sql), rows)
 
     def script(self, sql: str) -> None:
+        """Runs statements that have no parameters."""
         self.database.execute(sql).fetchall()
 
     def has_table(self, name: str) -> bool:
+        """Returns whether the store has this table."""
         return bool(self.query("SELECT 1 FROM sqlite_schema WHERE name = :name", {"name": name}))
 
     def stream(self, sql: str) -> Iterator[Any]:
+        """Yields the rows of a query as they are read."""
         return self.database.execute(sql)
 
     def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """Inserts any number of rows."""
         places = ", ".join("?" * len(columns))
         self.database.executemany(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({places})", map(tuple, rows))
 
     def continue_ids(self, table: str) -> None:
-        """SQLite always goes on from the highest."""
+        """Does nothing, since SQLite always goes on from the highest id."""
 
     def roll_back(self) -> bool:
         """Undoes the transaction, and returns whether that worked."""
@@ -181,10 +195,13 @@ class SqliteConnection:
         return not self.database.in_transaction
 
     def close(self) -> None:
+        """Closes the connection, which rolls back any transaction."""
         self.database.close(force=True)
 
 
 class Sqlite:
+    """The `Dialect` for SQLite, with one connection for writing and several for reading."""
+
     def __init__(self, path: Path) -> None:
         self.location = str(path)
         self.types = {
@@ -222,16 +239,19 @@ class Sqlite:
         return connection
 
     def reading(self) -> AbstractContextManager[SqliteConnection]:
+        """Opens a transaction that sees one moment."""
         return self._transaction(self._readers, "BEGIN")
 
     def writing(self, agent: str) -> AbstractContextManager[SqliteConnection]:
+        """Opens a transaction that holds the whole database's write lock."""
         return self._transaction(self._writer, "BEGIN IMMEDIATE")
 
     def settled(self, agent: str) -> AbstractContextManager[SqliteConnection]:
-        # With one writer at a time, ids commit in order.
+        """Opens a plain read: with one writer at a time, ids commit in order."""
         return self.reading()
 
     def migrating(self) -> AbstractContextManager[SqliteConnection]:
+        """Turns the write-ahead log on, and opens a write."""
         connection = self._connect()
         try:
             self._enter_wal_mode(connection)
@@ -249,6 +269,7 @@ class Sqlite:
                     raise self._unavailable(error) from error
 
     def commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
+        """Applies the statements through `Triggers`."""
         return commit_in_portions(self._commit, batch)
 
     def _commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
@@ -290,9 +311,11 @@ class Sqlite:
         return StoreUnavailable(f"the store at {self.location} is unavailable: {error}", hint=hint)
 
     def scrub(self) -> None:
+        """Empties the write-ahead log, which holds old copies of pages."""
         with self._transaction(self._writer, "PRAGMA wal_checkpoint(TRUNCATE); BEGIN"):
             pass
 
     def close(self) -> None:
+        """Closes the idle connections."""
         self._readers.close_idle()
         self._writer.close_idle()

@@ -25,6 +25,8 @@ _NOTABLE = f"(kind IN ('canary_verdict', 'health_accepted', 'drift_ended') OR {'
 
 
 class Notable(Record, frozen=True):
+    """An event that a webhook announces, less its payload."""
+
     id: int
     subject: str
     kind: str
@@ -35,11 +37,12 @@ class Notable(Record, frozen=True):
 
 
 def last_event(tx: Transaction) -> int:
-    """Of any agent. Lower ids may be yet to commit."""
+    """Returns the highest event id of any agent. Lower ids may be yet to commit."""
     return int(tx.value("SELECT coalesce(max(id), 0) FROM events"))
 
 
 def notable(tx: Transaction, after: int, last: int) -> list[Notable]:
+    """Returns a page of the events in this range that a webhook announces."""
     # The concatenation keeps the planner on the primary key.
     return tx.all(
         Notable,
@@ -69,17 +72,19 @@ def free_cursors(tx: Transaction) -> dict[str, int]:
 
 
 def delivered(tx: Transaction, endpoint: str) -> int | None:
+    """Returns the last event that was delivered to an endpoint, or None if the endpoint is new."""
     found: int | None = tx.value(f"SELECT delivered FROM webhook_cursors WHERE {_THIS}", endpoint=endpoint)
     return found
 
 
 def start(tx: Transaction, endpoint: str, after: int) -> None:
+    """Gives a new endpoint a cursor after this event."""
     sql = "INSERT INTO webhook_cursors VALUES (:agent, :endpoint, :after, '', 0) ON CONFLICT DO NOTHING"
     tx.execute(sql, endpoint=endpoint, after=after)
 
 
 def claim(tx: Transaction, endpoint: str, replica: str, seconds: float) -> int | None:
-    """The last event delivered, or None while the cursor is held."""
+    """Takes an endpoint's cursor and returns the last event delivered, or None while a replica holds it."""
     found: int | None = tx.value(
         f"""UPDATE webhook_cursors SET replica = :replica, held_until = {{now}} + :seconds
         WHERE {_THIS} AND held_until <= {{now}} RETURNING delivered""",
@@ -91,7 +96,7 @@ def claim(tx: Transaction, endpoint: str, replica: str, seconds: float) -> int |
 
 
 def advance(tx: Transaction, endpoint: str, replica: str, after: int, hold_seconds: float) -> bool:
-    """False if another replica has taken over."""
+    """Moves a cursor on. Returns False if another replica has taken it over."""
     sql = f"""UPDATE webhook_cursors SET delivered = :after, held_until = {{now}} + :seconds
         WHERE {_THIS} AND replica = :replica"""
     return bool(tx.execute(sql, endpoint=endpoint, replica=replica, after=after, seconds=hold_seconds))

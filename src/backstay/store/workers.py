@@ -12,12 +12,13 @@ _KEPT_SECONDS = 24 * 3600
 
 
 def renew(tx: Transaction, worker_id: str, release: str | None, seconds: float) -> bool:
-    """Returns False if the store doesn't know the worker. One that ends its lease holds no release."""
+    """Extends a lease. Returns False if the store doesn't know the worker. One that ends its lease holds no release."""
     sql = "UPDATE workers SET expires_at = {now} + :seconds, release = :release WHERE agent = :agent AND id = :id"
     return bool(tx.execute(sql, id=worker_id, release=release if seconds else None, seconds=seconds))
 
 
 def attest(tx: Transaction, worker_id: str, name: str, attestation: Attestation) -> None:
+    """Stores what a worker says of its code and its surroundings."""
     tx.execute(
         """INSERT INTO workers (agent, id, name, expires_at, attestation)
         VALUES (:agent, :id, :name, {now}, :attestation)
@@ -29,7 +30,7 @@ def attest(tx: Transaction, worker_id: str, name: str, attestation: Attestation)
 
 
 def live(tx: Transaction, since: float | None = None) -> list[Worker]:
-    """Now, or at any time since then. In the order in which they started."""
+    """Returns the workers whose lease holds now, or held at any time since then, in the order in which they started."""
     rows = tx.rows(
         """SELECT id, name, release, attestation, expires_at FROM workers
         WHERE agent = :agent AND expires_at > :now ORDER BY id""",
@@ -42,6 +43,7 @@ def live(tx: Transaction, since: float | None = None) -> list[Worker]:
 
 
 def lease_end(tx: Transaction, worker_id: str | None) -> float | None:
+    """Returns when a worker's lease ends, if the store knows the worker."""
     end: float | None = tx.value("SELECT expires_at FROM workers WHERE agent = :agent AND id = :id", id=worker_id)
     return end
 
@@ -69,6 +71,7 @@ def attestation_of(tx: Transaction, worker_id: str) -> Attestation | None:
 
 
 def forget_long_gone(tx: Transaction) -> None:
+    """Removes the workers whose lease ended a day ago, and that have no open intent."""
     tx.execute(
         f"""DELETE FROM workers WHERE agent = :agent AND expires_at < :cutoff AND id NOT IN (
             SELECT coalesce(worker, '') FROM intents WHERE agent || '' = :agent AND {OPEN})""",

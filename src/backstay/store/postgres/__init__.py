@@ -1,7 +1,7 @@
 """PostgreSQL through psycopg 3. Behind a pooler such as PgBouncer, no state outlives a transaction.
 
-A swap takes an agent's advisory lock shared, and everything else takes it exclusively. Unlike a row lock it queues
-fairly, so a stream of dispatches can't starve a rollback.
+A shared commit takes an agent's advisory lock shared, and everything else takes it exclusively. Unlike a row lock it
+queues fairly, so a stream of dispatches can't starve a rollback.
 """
 
 import re
@@ -22,8 +22,7 @@ from backstay.core.errors import InvalidInput, StoreUnavailable
 from backstay.store.cas_statements import Answer, BoundStatement, commit_in_portions
 from backstay.store.dialect import LOCK_TIMEOUT
 from backstay.store.pool import NoRoom, Pool
-from backstay.store.postgres import connection as capacity
-from backstay.store.postgres.connection import PostgresConnection
+from backstay.store.postgres.connection import FULL_HINT, PostgresConnection, check_room, is_full
 from backstay.store.postgres.functions import Functions, answers_in
 
 _SCHEMA_PARAMETER = re.compile(r"(?<=[?&])schema=([^&]*)&?")
@@ -51,6 +50,8 @@ _MAY_HAVE_COMMITTED = "The change may have taken effect. Look at `backstay statu
 
 
 class Postgres:
+    """The `Dialect` for PostgreSQL."""
+
     def __init__(self, url: str, *, for_workers: bool = False) -> None:
         self._for_workers = for_workers
         schema = unquote(["backstay", *_SCHEMA_PARAMETER.findall(url)][-1])
@@ -92,10 +93,10 @@ class Postgres:
             try:
                 return self._connect_once()
             except psycopg.Error as error:
-                if not capacity.is_full(error):
+                if not is_full(error):
                     raise self._unavailable(error) from error
                 if self._for_workers or time.monotonic() > give_up_at:
-                    raise NoRoom(self._unavailable(error).message, hint=capacity.HINT) from error
+                    raise NoRoom(self._unavailable(error).message, hint=FULL_HINT) from error
             # A worker holds one of the last connections only for as long as it takes to find that out.
             time.sleep(_FULL_POLL_SECONDS)
 
@@ -103,17 +104,19 @@ class Postgres:
         connection = PostgresConnection(self._parameters, self._for_workers)
         try:
             if self._for_workers:
-                capacity.check_room(connection, self.location)
+                check_room(connection, self.location)
         except BaseException:
             connection.close()
             raise
         return connection
 
     def reading(self) -> AbstractContextManager[PostgresConnection]:
+        """Opens a read-only transaction that sees one snapshot."""
         limit = f"SET LOCAL idle_in_transaction_session_timeout = '{_IDLE_READ_SECONDS:g}s'"
         return self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {self._settings}; {limit}")
 
     def writing(self, agent: str) -> AbstractContextManager[PostgresConnection]:
+        """Opens a transaction that holds the agent's advisory lock exclusively."""
         return self._locked(f"{self._lock_space}, hashtext({quote(agent)})")
 
     def _locked(self, key: str) -> AbstractContextManager[PostgresConnection]:
@@ -121,11 +124,12 @@ class Postgres:
         return self._transaction(begin, _MAY_HAVE_COMMITTED)
 
     def settled(self, agent: str) -> AbstractContextManager[PostgresConnection]:
-        # Every writer takes its id while it holds the lock.
+        """Waits for the agent's writers, since each takes its event ids while it holds the lock."""
         return self.writing(agent)
 
     @contextmanager
     def migrating(self) -> Iterator[PostgresConnection]:
+        """Opens a transaction under the schema's lock, which also creates the schema and its functions."""
         with self._locked(str(self._lock_space)) as connection:
             # Asked first, because even IF NOT EXISTS needs the right to create schemas.
             if not connection.query("SELECT 1 FROM pg_namespace WHERE nspname = :name", {"name": self._schema}):
@@ -134,7 +138,7 @@ class Postgres:
             self._create_missing_functions(connection)
 
     def _create_missing_functions(self, connection: PostgresConnection) -> None:
-        """All at once, so that a role which may only use the tables lacks none of them later."""
+        """Creates them all at once, so that a role which may only use the tables lacks none of them later."""
         sql = "SELECT proname FROM pg_proc WHERE pronamespace = CAST(:schema AS regnamespace)"
         present = {name.encode() for (name,) in connection.query(sql, {"schema": self._schema})}
         try:
@@ -146,6 +150,7 @@ class Postgres:
             raise self._unavailable(error, hint) from error
 
     def commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
+        """Applies the statements by calling one of `Functions`."""
         return commit_in_portions(self._commit, batch)
 
     def _commit(self, batch: Sequence[BoundStatement]) -> list[Answer]:
@@ -160,8 +165,8 @@ class Postgres:
                 with self._locked(str(self._lock_space)) as connection:
                     self._create_missing_functions(connection)
             elif len(batch) > 1:
-                # It crossed another process's commit. Alone, a swap that does so again holds up no other.
-                return [self._commit([swap])[0] for swap in batch]
+                # It crossed another process's commit. Alone, a statement that does so again holds up no other.
+                return [self._commit([bound])[0] for bound in batch]
         raise self._unavailable(error)
 
     @contextmanager
@@ -214,13 +219,16 @@ class Postgres:
         return StoreUnavailable(f"the store at {self.location} is unavailable: {cause}", hint=hint)
 
     def scrub(self) -> None:
+        """Vacuums the tables that may have held users' data."""
         with self._connection() as connection:
             tables = ", ".join(f"{self._schema}.{table}" for table in _SCRUBBED)
             connection.script(f"VACUUM (SKIP_LOCKED) {tables}")
 
     def drop_schema(self) -> None:
+        """Removes the whole store."""
         with self._locked(str(self._lock_space)) as connection:
             connection.script(f"DROP SCHEMA IF EXISTS {self._schema} CASCADE")
 
     def close(self) -> None:
+        """Closes the idle connections."""
         self._pool.close_idle()

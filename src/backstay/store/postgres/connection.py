@@ -26,6 +26,22 @@ _ROWS_A_FETCH = 500
 _VALUE_LIST = re.compile(r" IN \((:value_0, [^)]*)\)")
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
+_KEPT_FOR_OPERATORS = 3
+# An ordinary role sees the database and the role of every session, but not its type. Background processes lack one of
+# the two. A limit of -1 is none, and a role's limit doesn't apply to a superuser.
+_LIMITS_AND_USE = """
+    WITH sessions AS (SELECT datname, usename FROM pg_stat_activity WHERE datid IS NOT NULL AND usesysid IS NOT NULL)
+    SELECT 'the server', (SELECT count(*) FROM sessions),
+        CAST(current_setting('max_connections') AS int) - CAST(current_setting('superuser_reserved_connections') AS int)
+            - coalesce(CAST(current_setting('reserved_connections', true) AS int), 0)
+    UNION ALL SELECT 'the database', (SELECT count(*) FROM sessions WHERE datname = current_database()), datconnlimit
+        FROM pg_database WHERE datname = current_database() AND datconnlimit >= 0
+    UNION ALL SELECT 'the role', (SELECT count(*) FROM sessions WHERE usename = session_user), rolconnlimit
+        FROM pg_roles WHERE rolname = session_user AND rolconnlimit >= 0 AND NOT rolsuper"""
+# libpq gives no SQLSTATE for a refused connection. These are PostgreSQL's words, and then PgBouncer's.
+_REFUSALS = ("too many clients", "too many connections", "remaining connection slots", "no more connections allowed")
+FULL_HINT = "Raise the limit, or put PgBouncer or `backstay serve` between the workers and the database."
+
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
@@ -46,7 +62,7 @@ def _error_in(result: PGresult) -> psycopg.Error:
 
 
 class PostgresConnection:
-    """It sets nothing for the session, which a pooler would pass on to its other clients.
+    """The `Connection` for PostgreSQL. It sets nothing for the session, which a pooler would pass on to others.
 
     Most statements go through libpq's asynchronous interface, because the driver's cursor can't time out.
     """
@@ -72,7 +88,7 @@ class PostgresConnection:
         self._is_read_committed = isolation == "read committed"
 
     def invoke(self, function: functions.Function, arguments: list[Any]) -> bytes:
-        """Call the function in a transaction of its own, at the isolation level that it needs."""
+        """Calls the function in a transaction of its own, at the isolation level that it needs."""
         if self.is_pooled or not self._is_read_committed:
             return self._invoke_in_pipeline(function, arguments)
         if function.name not in self._prepared:
@@ -83,7 +99,7 @@ class PostgresConnection:
         return self._results(self._answer_seconds)[0].get_value(0, 0) or b""
 
     def _invoke_in_pipeline(self, function: functions.Function, arguments: list[Any]) -> bytes:
-        """The three statements travel together, so the server never holds the lock while it waits for this process."""
+        """Sends BEGIN, the call and COMMIT together, so the server never holds the lock while it waits for us."""
         server = self._server
         server.enter_pipeline_mode()
         server.send_query_params(b"BEGIN ISOLATION LEVEL READ COMMITTED", None)
@@ -98,12 +114,12 @@ class PostgresConnection:
             raise
 
     def promptly(self, sql: str) -> None:
-        """Run a statement that must not take long, even for an operator."""
+        """Runs a statement that must not take long, even for an operator."""
         self._server.send_query(sql.encode())
         self._results(self._answer_seconds)
 
     def _results(self, seconds: float | None) -> list[PGresult]:
-        """Send what is queued and return every result, or raise the first error. `seconds` bounds each silence."""
+        """Sends what is queued and return every result, or raise the first error. `seconds` bounds each silence."""
         server, results = self._server, []
         while server.flush():
             self._selector.modify(server.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
@@ -149,72 +165,61 @@ class PostgresConnection:
         return transformer.load_rows(0, result.ntuples, tuple)
 
     def query(self, sql: str, params: Params) -> list[Any]:
+        """Returns the rows of a query."""
         return self._rows(self._run(_translate(sql), params)[0])
 
     def query_by_index(self, sql: str, params: Params, *, in_order: bool) -> list[Any]:
-        # Until a table has been analysed the planner guesses, and may read all of it for a few rows.
+        """Runs a query with sorts or scans turned off, since the planner guesses until a table is analysed."""
         setting = "SET LOCAL enable_sort" if in_order else "SET LOCAL enable_seqscan"
         return self._rows(self._run(f"{setting} = off; {_translate(sql)}; {setting} = on", params)[1])
 
     def execute(self, sql: str, params: Params) -> int:
+        """Runs a statement, and returns the number of rows that it changed."""
         return self._run(_translate(sql), params)[0].command_tuples or 0
 
     def execute_many(self, sql: str, rows: Sequence[Params]) -> None:
+        """Runs a statement once for each row of parameters."""
         self.session.cursor().executemany(_translate(sql), rows)
 
     def script(self, sql: str) -> None:
+        """Runs statements that have no parameters."""
         self.session.execute(sql)
 
     def has_table(self, name: str) -> bool:
+        """Returns whether the store's schema has this table."""
         sql = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = :name"
         return bool(self.query(sql, {"name": name}))
 
     def stream(self, sql: str) -> Iterator[Any]:
+        """Yields the rows of a query through a cursor on the server."""
         self.script(f"DECLARE streamed NO SCROLL CURSOR FOR {sql}")
         while rows := self.query(f"FETCH {_ROWS_A_FETCH} FROM streamed", {}):
             yield from rows
         self.script("CLOSE streamed")
 
     def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """Inserts rows by COPY."""
         with self.session.cursor().copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(row)
 
     def continue_ids(self, table: str) -> None:
+        """Moves the table's sequence past its highest id."""
         sequence = f"pg_get_serial_sequence('{table}', 'id')"
         self.script(f"SELECT setval({sequence}, greatest(max(id), nextval({sequence}))) FROM {table}")
 
     def close(self) -> None:
+        """Closes the connection."""
         self.session.close()
 
 
-_KEPT_FOR_OPERATORS = 3
-
-# An ordinary role sees the database and the role of every session, but not its type. Background processes lack one of
-# the two. A limit of -1 is none, and a role's limit doesn't apply to a superuser.
-_LIMITS_AND_USE = """
-    WITH sessions AS (SELECT datname, usename FROM pg_stat_activity WHERE datid IS NOT NULL AND usesysid IS NOT NULL)
-    SELECT 'the server', (SELECT count(*) FROM sessions),
-        CAST(current_setting('max_connections') AS int) - CAST(current_setting('superuser_reserved_connections') AS int)
-            - coalesce(CAST(current_setting('reserved_connections', true) AS int), 0)
-    UNION ALL SELECT 'the database', (SELECT count(*) FROM sessions WHERE datname = current_database()), datconnlimit
-        FROM pg_database WHERE datname = current_database() AND datconnlimit >= 0
-    UNION ALL SELECT 'the role', (SELECT count(*) FROM sessions WHERE usename = session_user), rolconnlimit
-        FROM pg_roles WHERE rolname = session_user AND rolconnlimit >= 0 AND NOT rolsuper"""
-
-# libpq gives no SQLSTATE for a refused connection. These are PostgreSQL's words, and then PgBouncer's.
-_REFUSALS = ("too many clients", "too many connections", "remaining connection slots", "no more connections allowed")
-
-HINT = "Raise the limit, or put PgBouncer or `backstay serve` between the workers and the database."
-
-
 def is_full(error: Exception) -> bool:
-    """Return whether a connection was refused because the limit was reached."""
+    """Returns whether a connection was refused because the limit was reached."""
     return any(words in str(error) for words in _REFUSALS)
 
 
 def check_room(connection: PostgresConnection, location: str) -> None:
-    """Raise `NoRoom` if this new connection of a worker is one of the last few that any limit allows."""
+    """Raises `NoRoom` if this new connection of a worker is one of the last few that any limit allows."""
     if connection.is_pooled:
         # It holds no connection of the server's, and a pooler serves its clients in turn.
         return
@@ -224,5 +229,5 @@ def check_room(connection: PostgresConnection, location: str) -> None:
             raise NoRoom(
                 f"the store at {location} has no connection for a worker: {scope} allows {limit}, "
                 f"of which the last {kept} are kept for commands such as `backstay halt`",
-                hint=HINT,
+                hint=FULL_HINT,
             )
