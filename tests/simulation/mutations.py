@@ -207,7 +207,7 @@ MUTATIONS = {
     "begin_call gives a lost replay again": mutation(
         4,
         _REWORDING | _only("begin_call") | {"reconcile": 5, "resolve": 5, "lost acknowledgement": 10},
-        ("runtime.remote_calls:_begin", "undelivered.undo_delivery(tx, request.call)", "pass"),
+        ("runtime.remote_calls:_begin", "intents.undo_delivery(tx, request.call)", "pass"),
     ),
     "begin_call says how soon a clearance must be used": mutation(
         (2, 4),
