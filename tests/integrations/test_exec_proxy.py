@@ -11,7 +11,7 @@ from http.client import HTTPConnection, HTTPResponse
 import pytest
 import uvicorn
 
-from backstay.integrations.supervisor.proxy import Proxy, answers, private_socket
+from backstay.integrations.supervisor.proxy import Proxy, private_socket, wait_for_answer
 from tests.support.project import wait_until
 
 hung_up = threading.Event()
@@ -47,7 +47,7 @@ def upstream():
         port = listener.getsockname()[1]
         thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])))
         thread.start()
-        assert answers(port)
+        assert wait_for_answer(port)
         yield port
         server.should_exit = True
         thread.join()

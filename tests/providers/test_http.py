@@ -62,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
             if location:
                 self.send_header("location", unquote(location))
             self.end_headers()
-            self.wfile.write(b'{"id": "re_1"}')
+            self.wfile.write(self.server.body)
 
     do_GET = do_POST
 
@@ -74,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
 def api():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        server.got = []
+        server.got, server.body = [], b'{"id": "re_1"}'
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.places = {
             "API": server.url,
@@ -198,3 +198,16 @@ def test_the_example_in_the_docs(project, api):
     with project.connect().run("ticket-7") as run:
         assert run.call("refund", {"order": "o-1", "cents": 500}) == {"id": "re_1"}
     assert api.got == [("POST", "/refunds", project.effects()[0]["idempotency_key"])]
+
+
+@one_store
+def test_an_error_quotes_no_part_of_a_secret_that_straddles_its_cut(project, api, monkeypatch):
+    secret = "q7Zt4Lm9Xw2Rb8Nc5Vd1Hk3P"
+    monkeypatch.setenv("SHOP_API_KEY", secret)
+    api.body = f"{'no such key ' * 24}{secret}".encode()
+
+    with ship(project).run("a") as run:
+        reason = failure(run, "send", requests(api, "POST API/401")).reason
+
+    assert "no such key" in reason
+    assert secret[:8] not in reason

@@ -24,7 +24,7 @@ class _Item(NamedTuple):
 
 
 class Notifier:
-    """One recipient. Any number of processes may have the same, and only one of them sends each message."""
+    """Notifies one recipient. Any number of processes may have the same, and only one of them sends each message."""
 
     def __init__(self, url: str, console_url: str | None) -> None:
         try:

@@ -12,9 +12,9 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import Command, interrupt
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter, model_validator
 
 import backstay
 from backstay.integrations.langchain import check_threads, fence
@@ -288,6 +288,17 @@ def test_saved_threads_are_checked_against_a_graph(kind, request, tmp_path):
         check_threads(graph("ask", Wider), source)
     with pytest.raises(backstay.InvalidInput, match=f"thread {CHAT} holds budget"):
         check_threads(graph("review", MessagesState), source)
+
+    class Stricter(BaseModel):
+        messages: Annotated[list, add_messages]
+        budget: int
+
+        @model_validator(mode="after")
+        def has_enough(self):
+            raise ValueError("too little")
+
+    with pytest.raises(backstay.InvalidInput, match=f"thread {CHAT} has a value that this graph's state refuses"):
+        check_threads(graph("review", Stricter), source)
 
 
 def test_a_rollback_is_refused_if_its_graph_cant_take_up_a_saved_thread(project):

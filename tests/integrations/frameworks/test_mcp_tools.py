@@ -4,12 +4,15 @@ import asyncio
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from agents import Agent, Runner
 from agents.mcp import MCPServerStdio
 
+from backstay.core.release import Tool
 from backstay.integrations.openai_agents import fence
+from backstay.integrations.openai_agents.tools import _watching_mcp
 from tests.integrations.frameworks.scripts import MODEL
 from tests.integrations.frameworks.test_shared import outcomes, sent
 from tests.support.project import cases, schema
@@ -48,6 +51,17 @@ def test_an_error_answer_is_no_success(chat_on, ship, project, provider, on_erro
     assert outcomes(told) == expected
     assert "no capacity" in told[0]
     assert (project.outcomes()[0], len(provider.requests)) == (expected[0], 1 + (on_error == "failed"))
+
+
+def test_an_error_answer_is_recognised_as_version_1_of_the_mcp_sdk_spells_it(store_kind):
+    async def call_tool(name, arguments):
+        return SimpleNamespace(isError=True, content=[SimpleNamespace(type="text", text="no capacity")])
+
+    server = SimpleNamespace(call_tool=call_tool)
+    with _watching_mcp(Tool(schema=schema()), [server]) as calls:
+        asyncio.run(server.call_tool("launch", A))
+
+    assert calls.error == "no capacity"
 
 
 @pytest.mark.parametrize(("settings", "requests"), [({}, 1), ({"idempotent": True}, 2), ({"effect": "read"}, 2)])

@@ -188,3 +188,15 @@ def test_a_version_that_lacks_a_private_part_is_refused_at_start_up(monkeypatch)
 
     with pytest.raises(Refused, match="which has no _system_prompts"):
         runpy.run_path(_private.__file__)
+
+
+def test_a_union_of_outputs_is_not_taken_for_a_write_that_has_no_function(project, ship):
+    def shout(text: str) -> str:
+        return text.upper()
+
+    ship(python=None, compensate=None)
+    model = scripted(json.dumps({"result": {"kind": "shout", "data": {"text": "done"}}}))
+    fence = Backstay(project.connect(worker=False))
+
+    assert Agent(model, output_type=NativeOutput([shout, int]), capabilities=[fence]).run_sync("Go.").output == "DONE"
+    assert project.effects() == []

@@ -7,7 +7,7 @@ import pytest
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 
-from backstay.integrations.langchain.receipts import RECORD, Record, recording
+from backstay.integrations.langchain.receipts import RECORD, FunctionRecord, recording
 from backstay.manifest.functions import as_function
 from backstay.manifest.tool_types import signature_schema
 from tests.integrations.frameworks import cards
@@ -139,7 +139,7 @@ def test_a_langchain_tool_class_keeps_its_state_while_its_return_value_is_noted(
             return self.calls, run_manager is not None, config["tags"]
 
     tool = Counter()
-    token = RECORD.set(record := Record())
+    token = RECORD.set(record := FunctionRecord())
     returned = record.returned
     if asyncio.iscoroutine(answer := getattr(recording(tool), mode)({"by": 2}, {"tags": ["a"]})):
         asyncio.run(answer)

@@ -15,7 +15,7 @@ from backstay.control.releases import (
 )
 from backstay.core.errors import InvalidInput, Refused
 from backstay.engine.releases import get_bundle
-from backstay.integrations.supervisor.checkout import Checkout, checkouts_in, home_of, read_about
+from backstay.integrations.supervisor.checkout import Checkout, checkouts_in, home_of, read_info
 from backstay.runtime.live_files import CHECKOUT, describe
 
 _checkout_argument = click.argument("checkout", type=click.Path(path_type=Path), required=False, envvar=CHECKOUT)
@@ -57,16 +57,16 @@ def exec_command(
     """Keep a process running on the active release's files, and replace it when that changes."""
     if sys.platform == "win32":
         raise InvalidInput("`backstay exec` needs process groups, which Windows lacks", hint="Run it under WSL.")
-    from backstay.integrations.supervisor.launch import Command
-    from backstay.integrations.supervisor.loop import Settings, Supervisor
+    from backstay.integrations.supervisor.launch import SupervisedCommand
+    from backstay.integrations.supervisor.loop import ExecSettings, Supervisor
     from backstay.integrations.supervisor.watcher import ReleaseWatcher
     from backstay.runtime.agent import lease_seconds, worker_name
 
     progress.end()
-    supervised = Command(words, cli.folder, Path.cwd())
+    supervised = SupervisedCommand(words, cli.folder, Path.cwd())
     backend = cli.context.with_resource(closing(open_backend(cli.agent, cli.url, for_workers=True)))
     watcher = ReleaseWatcher(backend, supervised, worker_name(), lease_seconds(), canary, _say)
-    settings = Settings(cli.store_file or cli.url, grace, restarts, listen, overlap)
+    settings = ExecSettings(cli.store_file or cli.url, grace, restarts, listen, overlap)
     status = Supervisor(watcher, supervised, settings, _say).run()
     cli.show({"exit_status": status}, lambda _: None)
     sys.exit(status)
@@ -96,7 +96,7 @@ def drift_capture(cli: Invocation, checkout: Path | None, reason: str) -> None:
             hint="`backstay status` names the machine and the folder.",
         )
     chosen = found[0]
-    created = cli.call(create_release, chosen.capture(), reason, chosen.about.release)
+    created = cli.call(create_release, chosen.capture(), reason, chosen.info.release)
     changes = describe(chosen.files.changes())
     cli.tell(f"Taken from {chosen.root}: {changes}. Your own folder lacks that.", output.line)
     cli.show(created, render_created)
@@ -109,9 +109,9 @@ def drift_restore(cli: Invocation, checkout: Path | None) -> None:
     """Put the release's files back. The edits are kept aside."""
     restored = []
     for found in _drifted(cli, checkout):
-        if found.about.in_use:
+        if found.info.in_use:
             changes, kept = found.restore()
-            restored.append({"release": found.about.release, "changes": changes, "kept": kept and str(kept)})
+            restored.append({"release": found.info.release, "changes": changes, "kept": kept and str(kept)})
             where = f" Kept in {kept}." if kept else ""
             cli.tell(f"Undone in {found.root}: {describe(changes)}.{where}", output.line)
     cli.show(restored, lambda _: None if restored else output.line("Nothing has drifted here."))
@@ -119,8 +119,8 @@ def drift_restore(cli: Invocation, checkout: Path | None) -> None:
 
 def _drifted(cli: Invocation, given: Path | None) -> list[Checkout]:
     """Returns the agent's checkouts that have edits: first those in use, and then the newest."""
-    abouts = {root: read_about(root) for root in ([given.resolve()] if given else checkouts_in(cli.folder))}
-    own = {root: about for root, about in abouts.items() if about.agent == cli.agent}
-    bundles = {release: cli.call(get_bundle, release) for release in {about.release for about in own.values()}}
-    checkouts = (Checkout(root, about, bundles[about.release]) for root, about in own.items())
-    return sorted((found for found in checkouts if found.files.changes()), key=lambda found: not found.about.in_use)
+    infos = {root: read_info(root) for root in ([given.resolve()] if given else checkouts_in(cli.folder))}
+    own = {root: info for root, info in infos.items() if info.agent == cli.agent}
+    bundles = {release: cli.call(get_bundle, release) for release in {info.release for info in own.values()}}
+    checkouts = (Checkout(root, info, bundles[info.release]) for root, info in own.items())
+    return sorted((found for found in checkouts if found.files.changes()), key=lambda found: not found.info.in_use)

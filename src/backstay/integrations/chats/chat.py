@@ -25,7 +25,7 @@ from backstay.engine.current import SENDING
 from backstay.engine.offline import turn_of_offline_call
 from backstay.engine.operations import Operation, P, T, new_id
 from backstay.engine.outgoing import WATCH
-from backstay.integrations.chats.serving import LiveTool, Offers, difference, for_framework, log
+from backstay.integrations.chats.serving import LiveTool, ToolOverrides, converted_arguments, log, tool_difference
 from backstay.manifest.functions import is_async
 from backstay.manifest.tool_objects import code_of
 from backstay.runtime.agent import Agent, connect
@@ -37,10 +37,23 @@ from backstay.runtime.worker import ServedRelease
 
 _running: set["asyncio.Task[Any]"] = set()
 """A loop keeps only weak references to its tasks."""
+METADATA_KEY = "backstay"
+"""The key under which a framework's metadata holds a checkpoint."""
+TENANT = "backstay_tenant"
+MESSAGE = "backstay_message"
+LastStep = tuple[StepCheckpoint, Iterable[tuple[str, Any]]]
+"""A history's last checkpoint, and the tool and arguments of each call of that step that succeeded."""
+_POLL_SECONDS = 0.005
+_overrides: WeakKeyDictionary[ServedRelease, ToolOverrides] = WeakKeyDictionary()
+_connect = cache(connect)
+"""Called on first use, because `release create` imports the agent's module before any release exists."""
 
 
-class _Outlasting(AsyncInvoker):
-    """At its deadline the tool is left to finish, so that its receipt is still recorded."""
+class _ShieldingInvoker(AsyncInvoker):
+    """Awaits a tool that its framework runs in a thread, which nothing can interrupt.
+
+    At its deadline the tool is left to finish, so that its receipt is still recorded.
+    """
 
     async def invoke(self, function: Callable[[], Any], is_async: bool, timeout: float) -> FunctionResult:
         if not is_async:
@@ -65,29 +78,16 @@ def _pass_on(late: "Future[Any]", task: "asyncio.Task[Any]") -> None:
         late.set_result(task.result())
 
 
-OUTLASTING = _Outlasting()
-
-
-KEY = "backstay"
-"""Where a mark is kept, in a framework's metadata."""
-TENANT = "backstay_tenant"
-MESSAGE = "backstay_message"
-
-LastStep = tuple[StepCheckpoint, Iterable[tuple[str, Any]]]
-"""A history's last mark, and the tool and arguments of each call of that step that it shows to have succeeded."""
-
-_POLL_SECONDS = 0.005
-
-_offers: WeakKeyDictionary[ServedRelease, Offers] = WeakKeyDictionary()
-_connect = cache(connect)
-"""Called on first use, because `release create` imports the agent's module before any release exists."""
+_SHIELDING = _ShieldingInvoker()
 
 
 class ToolCall(NamedTuple):
+    """One call of a tool, as a framework reports it."""
+
     id: str
     name: str
     args: Any
-    mark: StepCheckpoint | None
+    checkpoint: StepCheckpoint | None
     live: LiveTool | None = None
     message: Hashable = None
     """Tells apart a sub-agent's answers, if they all have the checkpoint of its caller."""
@@ -97,28 +97,32 @@ class ToolCall(NamedTuple):
     @property
     def source(self) -> ModelCall:
         """Where the call stands in the model's answer."""
-        return ModelCall(self.id, self.mark, self.message)
+        return ModelCall(self.id, self.checkpoint, self.message)
 
 
-def read_mark(metadata: Any) -> StepCheckpoint | None:
+def read_checkpoint(metadata: Any) -> StepCheckpoint | None:
+    """Returns the checkpoint in a message's metadata, if it has a valid one."""
     try:
-        return msgspec.convert(metadata[KEY], StepCheckpoint)
+        return msgspec.convert(metadata[METADATA_KEY], StepCheckpoint)
     except (TypeError, KeyError, msgspec.ValidationError):
         return None
 
 
-def written(mark: StepCheckpoint) -> dict[str, Any]:
-    return {KEY: msgspec.to_builtins(mark)}
+def checkpoint_metadata(checkpoint: StepCheckpoint) -> dict[str, Any]:
+    """Returns the metadata that records a checkpoint on a message."""
+    return {METADATA_KEY: msgspec.to_builtins(checkpoint)}
 
 
 def pause_notice(result: Result, call: ToolCall) -> dict[str, Any]:
-    """What an approver is shown, in the framework's own pause."""
-    return {KEY: result.intent_id, "tool": call.name, "args": call.args, "reason": result.reason}
+    """Returns what an approver is shown in the framework's own pause."""
+    return {METADATA_KEY: result.intent_id, "tool": call.name, "args": call.args, "reason": result.reason}
 
 
 class Chat:
+    """One invocation's hold on its run. An adapter opens it, reports each step and call to it, and closes it."""
+
     session: RunSession
-    offers: Offers
+    overrides: ToolOverrides
 
     def __init__(self, connection: Agent | None, chat_id: object, labels: Mapping[str, Any], *, resumed: bool) -> None:
         """`labels` may give the `TENANT` and the `MESSAGE`'s id. A `resumed` invocation brings no new message."""
@@ -158,10 +162,11 @@ class Chat:
 
     @property
     def release(self) -> Release:
+        """The release that the chat is served now."""
         return self.session.release
 
     async def open(self, io: Invoker) -> None:
-        """Call `close` even if this raises."""
+        """Enters the chat's run or, inside a tool, joins the caller's. Call `close` even if this raises."""
         self.worker = (self._connection or await io.blocking(_connect)).worker
         if caller := RunSession.of_calling_tool(self.worker, self._tenant):
             self.is_open = self.is_sub_agent = self._knows_its_turn = self._has_stepped = True
@@ -204,7 +209,7 @@ class Chat:
 
     def _use(self, session: RunSession) -> None:
         self.session = session
-        self.offers = _offers.setdefault(self.worker.served(session.release.id), Offers(session.release))
+        self.overrides = _overrides.setdefault(self.worker.served(session.release.id), ToolOverrides(session.release))
 
     def _resume_turn(self, turn: int, also: Collection[int] = ()) -> None:
         self._replays = self._redeliveries.get(turn, [])
@@ -218,10 +223,11 @@ class Chat:
             await self.session.leave(io, raised=self.paused or error is not None, failed=counts_as_failure(error))
 
     def ask(self, io: Invoker, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+        """Calls an operation on the store."""
         return io.blocking(self.worker.store.call, operation, *args, **kwargs)
 
     async def refresh(self, io: Invoker) -> None:
-        """Moves to the active release if a plan went stale. Entering would make a call in flight unknown."""
+        """Moves to the active release if a plan went stale, but not during a call, which that would make unknown."""
         if self.is_sub_agent:
             if self.session.has_left:
                 # The tool started it in the background, and it has outlived its caller.
@@ -286,17 +292,17 @@ class Chat:
         """Puts a call that an earlier invocation planned in the turn in which it was planned."""
         if self._knows_its_turn:
             return
-        session, mark = self.session, call.mark
+        session, checkpoint = self.session, call.checkpoint
         if session.offline and await session.obstacle_to(io, call.name):
             return
-        if mark and mark.turn == OFFLINE_TURN and self.resumed and session.earlier:
-            turn = await self.ask(io, turn_of_offline_call, session.run_id, call.name, mark.step / 1000 - 0.001)
-            mark = mark if turn is None else replace(mark, turn=turn, step=0)
+        if checkpoint and checkpoint.turn == OFFLINE_TURN and self.resumed and session.earlier:
+            turn = await self.ask(io, turn_of_offline_call, session.run_id, call.name, checkpoint.step / 1000 - 0.001)
+            checkpoint = checkpoint if turn is None else replace(checkpoint, turn=turn, step=0)
         with self._lock:
-            if mark and not self._knows_its_turn and mark.run == self.session.run_id:
-                if self.resumed and mark.turn < self.session.turn:
-                    self._resume_turn(mark.turn)
-                self.session.confirm_before(mark)
+            if checkpoint and not self._knows_its_turn and checkpoint.run == self.session.run_id:
+                if self.resumed and checkpoint.turn < self.session.turn:
+                    self._resume_turn(checkpoint.turn)
+                self.session.confirm_before(checkpoint)
             self._knows_its_turn = True
 
     @property
@@ -305,11 +311,12 @@ class Chat:
         return not self.is_sub_agent and bool(self._has_written or self.session.earlier)
 
     async def keep(self, io: Invoker, kept: KeptCheckpoint) -> None:
-        """Losing a mark costs only a question to the model, so it is no reason to fail."""
+        """Stores a checkpoint if the store is up. Losing one costs only a question to the model."""
         with suppress(StoreUnavailable):
             await self.worker.store.perform(io, chats.keep_mark, kept)
 
     async def answered_by(self, io: Invoker, model: str) -> None:
+        """Reports which model answered, once for each model, so that another than the release's is drift."""
         if model not in self._checked_models:
             self._checked_models.add(model)
             await self.session.report_model(io, model)
@@ -322,16 +329,18 @@ class Chat:
                 self.session.add_usage(priced(model, input_tokens, output_tokens, cached_tokens or 0))
 
     async def needs_approval(self, io: Invoker, call: ToolCall) -> bool:
+        """Whether the call has to wait for an approver."""
         await self._join_turn_of(io, call)
         return await self.session.needs_approval(io, call.name, self._arguments(call), call.source, self._context(call))
 
     def acall(self, call: ToolCall, run: Callable[[], Awaitable[Any]], *, in_thread: bool = True) -> Awaitable[Result]:
-        """`call`, on an event loop. `in_thread` is whether the framework would run a plain `def` in a thread."""
+        """Like `call`, on an event loop. `in_thread` is whether the framework runs a plain `def` in a thread."""
         function = call.live and call.live.function
         blocks = in_thread and function is not None and self.is_write(call.name) and not is_async(function)
-        return self.call(OUTLASTING if blocks else ASYNC, call, Sender(lambda **_: run(), is_async=True))
+        return self.call(_SHIELDING if blocks else ASYNC, call, Sender(lambda **_: run(), is_async=True))
 
     async def call(self, io: Invoker, call: ToolCall, sender: Sender) -> Result:
+        """Puts a call through the fence, which runs `sender` if it is cleared."""
         await self._join_turn_of(io, call)
         if self._rejected and (call.name, self._digest(call)) in self._rejected:
             return Result(Outcome.BLOCKED, None, reason="an approver rejected it", code=RefusalCode.REJECTED)
@@ -353,8 +362,8 @@ class Chat:
             self._has_written = True
         return result
 
-    async def let_calls_end(self, io: Invoker) -> None:
-        """Not from inside a tool, whose own call is one of them."""
+    async def wait_for_calls(self, io: Invoker) -> None:
+        """Waits for the calls in flight, except inside a tool, whose own call is one of them."""
         while self._calls_in_flight and SENDING.get() is None:
             await io.sleep(_POLL_SECONDS)
 
@@ -362,7 +371,7 @@ class Chat:
         return self.session.identify(call.name, self._arguments(call), context=self._context(call)).digest
 
     def _arguments(self, call: ToolCall) -> Any:
-        """The call's arguments, less those that the tool doesn't take, which its framework would drop."""
+        """Returns the call's arguments, less those that the tool doesn't take and its framework would drop."""
         if not isinstance(call.args, dict) or not (spares := self.session.types_of(call.name).spares(call.args)):
             return call.args
         if call.live:
@@ -370,28 +379,29 @@ class Chat:
         return {name: value for name, value in call.args.items() if name not in spares}
 
     def _context(self, call: ToolCall) -> Any:
-        """The framework always has a context, but it bears on the call's identity only through the key."""
+        """Returns the framework's context if the tool has a key. Only then does it bear on the call's identity."""
         tool = self.release.spec.tools.get(call.name)
         return call.context if tool and tool.key else None
 
     def arguments_to_send(self, call: ToolCall) -> dict[str, Any]:
-        """What the framework is given once the call is cleared: the arguments that the fence judged."""
-        return for_framework(self.release.spec.tools[call.name], self._arguments(call))
+        """Returns the arguments that the fence judged, for the framework to run the cleared call with."""
+        return converted_arguments(self.release.spec.tools[call.name], self._arguments(call))
 
     async def _report_drift(self, io: Invoker, name: str, live: LiveTool) -> None:
         spec = self.release.spec
         if name in spec.tools:
             released = self.worker.attester.loader.tool(spec, name).function
-            if found := difference(spec.tools[name], released, live):
+            if found := tool_difference(spec.tools[name], released, live):
                 detail = f"the agent's tool {name} {found}, unlike that of {self.release.id}"
                 await self.session.report_drift(io, f"tools.{name}", detail)
 
     def is_write(self, name: str) -> bool:
+        """Whether the release has a write of this name."""
         tool = self.release.spec.tools.get(name)
         return tool is not None and tool.effect == "write"
 
-    def meant_for_the_model(self, name: str, error: Exception) -> Exception:
-        """A framework's own kind of tool error proves no more than any other, unless the manifest says so."""
+    def tool_error(self, name: str, error: Exception) -> Exception:
+        """Returns what to raise for a framework's own kind of tool error. It is a failure only under `on_error`."""
         return Failed(str(error)) if self.release.spec.tools[name].error_is_failure else error
 
     def tell(self, result: Result) -> str:
@@ -399,15 +409,15 @@ class Chat:
         self._newly_shown += shown_successes(result)
         return tell(result, to_sub_agent=self.is_sub_agent)
 
-    async def awaited(self, io: Invoker, call: ToolCall) -> IntentRow | None:
-        """The intent for which exactly this call paused."""
+    async def pending_approval(self, io: Invoker, call: ToolCall) -> IntentRow | None:
+        """Returns the intent for which exactly this call paused, if there is one."""
         await self._join_turn_of(io, call)
         await self.session.reach_store(io)
         run, turn, digest = self.session.run_id, self.session.turn, self._digest(call)
-        return await self.ask(io, chats.asked_approval, run, turn, call.name, digest, call.mark)
+        return await self.ask(io, chats.asked_approval, run, turn, call.name, digest, call.checkpoint)
 
     async def decide(self, io: Invoker, intent_id: str, call: ToolCall, *, approved: bool, reason: str = "") -> None:
-        """Passes on a resume value. If the ledger won't take it, a yes counts for nothing, and a no still holds."""
+        """Records an approver's answer. If the ledger refuses it, a yes counts for nothing, and a no still holds."""
         try:
             await self.ask(io, approve if approved else reject, intent_id, reason)
         except Refused as refusal:
@@ -416,11 +426,14 @@ class Chat:
                 self._rejected.add((call.name, self._digest(call)))
 
     async def decide_call(self, io: Invoker, call: ToolCall, *, approved: bool, reason: str = "") -> None:
-        if (intent := await self.awaited(io, call)) and intent.approval != ("approved" if approved else "rejected"):
+        """Records an approver's answer to a call, unless the ledger has that answer already."""
+        if (intent := await self.pending_approval(io, call)) and intent.approval != (
+            "approved" if approved else "rejected"
+        ):
             await self.decide(io, intent.id, call, approved=approved, reason=reason)
 
 
-def write_named(chat: Chat, name: str, function: Callable[..., Any] | None) -> str | None:
+def find_write(chat: Chat, name: str, function: Callable[..., Any] | None) -> str | None:
     """Returns the release's name for the write that has this name or runs this function."""
     if chat.is_write(name):
         return name

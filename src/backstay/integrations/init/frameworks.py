@@ -143,7 +143,7 @@ def _langgraph(graph: Any, module: ModuleType) -> AgentParts:
     from backstay.integrations.langchain._private import agent_parts
     from backstay.integrations.langchain.graphs import is_fenced, tool_nodes
     from backstay.integrations.langchain.invocation import hosted_name
-    from backstay.integrations.langchain.models import Served
+    from backstay.integrations.langchain.models import ServedModel
     from backstay.integrations.langchain.switching import model_name
     from backstay.integrations.langchain.tools import schema_of
 
@@ -162,7 +162,7 @@ def _langgraph(graph: Any, module: ModuleType) -> AgentParts:
         bound = next((each for each in bindings if each.kwargs.get("tools")), None)
         model = bound.bound if bound else next(iter(others.values()), None)
         system, offered = None, bound.kwargs["tools"] if bound else ()
-        if served := next((value for value in values.values() if isinstance(value, Served) and value.tools), None):
+        if served := next((value for value in values.values() if isinstance(value, ServedModel) and value.tools), None):
             model, offered = _chat_model_in(served), served.tools
         tools = tools or _tools_among(values.values())
     found = AgentParts(

@@ -1,4 +1,4 @@
-"""A graph whose every invocation holds a run."""
+"""Fences a compiled graph: each invocation enters a run, and answers to its pauses go to the ledger."""
 
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
@@ -16,9 +16,9 @@ from langgraph.types import Command, StateSnapshot
 from backstay.core.errors import InvalidInput
 from backstay.engine.current import SENDING
 from backstay.engine.operations import run_blocking
-from backstay.integrations.chats.chat import KEY, MESSAGE, TENANT, Chat, ToolCall
+from backstay.integrations.chats.chat import MESSAGE, METADATA_KEY, TENANT, Chat, ToolCall
 from backstay.integrations.langchain import _private
-from backstay.integrations.langchain.invocation import PLACE, Place, Thread
+from backstay.integrations.langchain.invocation import SCOPE_KEY, GraphChat, GraphScope
 from backstay.integrations.langchain.tools import fence_tools
 from backstay.runtime.agent import Agent
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
@@ -45,7 +45,7 @@ def fence(graph: Graph, *, connection: Agent | None = None, unfenced: Collection
     fence_tools()
     follow_threads()
     options = _Options(connection, unfenced, [name for node in tool_nodes(graph) for name in node.tools_by_name])
-    bases = (type(graph),) if is_fenced(graph) else (_Holding, type(graph))
+    bases = (type(graph),) if is_fenced(graph) else (_FencedGraph, type(graph))
     # The options are on the class, because that is all that a copy of a graph keeps of us.
     fenced: Graph = object.__new__(type(type(graph).__name__, bases, {"backstay": options}))
     vars(fenced).update(vars(graph.copy()))
@@ -53,7 +53,8 @@ def fence(graph: Graph, *, connection: Agent | None = None, unfenced: Collection
 
 
 def is_fenced(graph: object) -> bool:
-    return isinstance(graph, _Holding)
+    """Whether `fence` made this graph."""
+    return isinstance(graph, _FencedGraph)
 
 
 def tool_nodes(graph: Any) -> Iterator[ToolNode]:
@@ -72,7 +73,9 @@ def _tool_node(runnable: Any) -> ToolNode | None:
     return _tool_node(getattr(runnable, "runnable", None) or getattr(runnable, "bound", None))
 
 
-class _Pauses(GraphCallbackHandler):
+class _PauseListener(GraphCallbackHandler):
+    """Tells the chat when the graph is interrupted."""
+
     run_inline = True
     # A graph's own events are all that it wants.
     ignore_chain = ignore_llm = ignore_chat_model = ignore_agent = True
@@ -84,8 +87,8 @@ class _Pauses(GraphCallbackHandler):
         self._chat.paused = True
 
 
-class _Holding:
-    """Every way of running a graph goes through `stream` or `astream`."""
+class _FencedGraph:
+    """Wraps `stream` and `astream`, which every way of running a graph goes through."""
 
     config: RunnableConfig | None
     backstay: _Options
@@ -96,15 +99,15 @@ class _Holding:
         if chat is None:
             yield from graph.stream(input, config, **options)
             return
-        place, error = Place(chat), None
+        scope, error = GraphScope(chat), None
         try:
             run_blocking(chat.open(BLOCKING))
             if chat.is_answered:
                 input = run_blocking(_pass_answers_on(BLOCKING, chat, input, graph.get_state(config)))
-            with closing(graph.stream(input, _carrying(config, place), **options)) as chunks:
+            with closing(graph.stream(input, _config_with(config, scope), **options)) as chunks:
                 while True:
                     # Entered for each chunk, since the caller's own code runs between them.
-                    with place.entered():
+                    with scope.entered():
                         if (chunk := next(chunks, _END)) is _END:
                             break
                     yield chunk
@@ -122,31 +125,31 @@ class _Holding:
                 async for chunk in chunks:
                     yield chunk
             return
-        place, error = Place(chat), None
+        scope, error = GraphScope(chat), None
         try:
             await chat.open(ASYNC)
             if chat.is_answered:
                 input = await _pass_answers_on(ASYNC, chat, input, await graph.aget_state(config))
-            async with aclosing(graph.astream(input, _carrying(config, place), **options)) as chunks:
+            async with aclosing(graph.astream(input, _config_with(config, scope), **options)) as chunks:
                 while True:
-                    with place.entered():
+                    with scope.entered():
                         if (chunk := await anext(chunks, _END)) is _END:
                             break
                     yield chunk
             if chat.paused:
                 # A ToolNode that is interrupted abandons its other calls, which would leave their effects unknown.
-                await chat.let_calls_end(ASYNC)
+                await chat.wait_for_calls(ASYNC)
         except BaseException as raised:
             error = raised
             raise
         finally:
             await chat.close(ASYNC, error)
 
-    def _chat(self, input: Any, config: RunnableConfig | None) -> Thread | None:
-        """Returns None for a subgraph, which shares its parent's chat."""
+    def _chat(self, input: Any, config: RunnableConfig | None) -> GraphChat | None:
+        """Returns a new chat, or None for a subgraph, which shares its parent's."""
         merged = _private.ensure_config(self.config, config)
         settings = merged["configurable"]
-        parent: Place | None = settings.get(PLACE) if SENDING.get() is None else None
+        parent: GraphScope | None = settings.get(SCOPE_KEY) if SENDING.get() is None else None
         if parent:
             chat = parent.chat
         elif SENDING.get() is None and _private.is_in_node(merged):
@@ -158,7 +161,7 @@ class _Holding:
                 MESSAGE: settings.get(MESSAGE) or _message_id(input),
             }
             resumed = input is None or isinstance(input, Command)
-            chat = Thread(self.backstay.connection, settings.get("thread_id"), labels, resumed=resumed)
+            chat = GraphChat(self.backstay.connection, settings.get("thread_id"), labels, resumed=resumed)
             chat.is_answered = _is_answer(input)
         chat.accepted.update(self.backstay.unfenced)
         chat.in_tool_nodes.update(self.backstay.in_tool_nodes)
@@ -178,9 +181,9 @@ def _is_answer(input: Any) -> bool:
 
 
 def _message_id(input: Any) -> tuple[str, Any] | None:
-    """The id that the caller gave the user's message, with its content, since an edited message keeps its id.
+    """Returns the id that the caller gave the user's message, with its content, since an edit keeps the id.
 
-    One that LangChain made up proves nothing: a scheduled job may send the same object every night.
+    An id that LangChain made up proves nothing: a scheduled job may send the same object every night.
     """
     match _messages_in(input):
         case [*_, HumanMessage(id=str(given)) as message] if not given.startswith(LC_AUTO_PREFIX):
@@ -194,14 +197,16 @@ def _is_from_the_user(message: Mapping[str, Any]) -> bool:
     return message.get("role", message.get("type")) in ("user", "human")
 
 
-def _carrying(config: RunnableConfig | None, place: Place) -> RunnableConfig:
-    return _private.merge_configs(config, {"configurable": {PLACE: place}, "callbacks": [_Pauses(place.chat)]})
+def _config_with(config: RunnableConfig | None, scope: GraphScope) -> RunnableConfig:
+    return _private.merge_configs(
+        config, {"configurable": {SCOPE_KEY: scope}, "callbacks": [_PauseListener(scope.chat)]}
+    )
 
 
 async def _pass_answers_on(io: Invoker, chat: Chat, command: Command[Any], state: StateSnapshot) -> Command[Any] | None:
     """Gives each answer to the intent that the approver was shown, and leaves the graph those that are its own."""
     waiting = {pause.id: pause.value for task in state.tasks if not task.result for pause in task.interrupts}
-    ours = {pause: notice for pause, notice in waiting.items() if isinstance(notice, dict) and KEY in notice}
+    ours = {pause: notice for pause, notice in waiting.items() if isinstance(notice, dict) and METADATA_KEY in notice}
     resume = command.resume
     by_id = isinstance(resume, dict) and bool(resume.keys() & waiting.keys())
     if not ours or (len(waiting) > 1 and not by_id):
@@ -211,7 +216,7 @@ async def _pass_answers_on(io: Invoker, chat: Chat, command: Command[Any], state
         approved, reason = _decision(answers.pop(pause, None))
         if approved is not None:
             call = ToolCall("", notice["tool"], notice["args"], None)
-            await chat.decide(io, notice[KEY], call, approved=approved, reason=reason)
+            await chat.decide(io, notice[METADATA_KEY], call, approved=approved, reason=reason)
     rest = replace(command, resume=answers or None)
     return rest if rest.resume or rest.update or rest.goto else None
 

@@ -33,6 +33,8 @@ _FUNCTION_KEYS = {
     "toolSpec",
     "cachePoint",
 }
+SCOPE_KEY = "__backstay"
+"""Where a config carries the `GraphScope`, for a thread that is given the config but not the context."""
 
 
 def hosted_name(tool: Any) -> str | None:
@@ -63,23 +65,19 @@ def hosted_in_request(serialized: Mapping[str, Any], parameters: Mapping[str, An
             yield from hosted_in({**settings, "tools": None})
 
 
-PLACE = "__backstay"
-"""Where a config carries the `Place`, for a thread that is given the config but not the context."""
-
-
-class Thread(Chat):
+class GraphChat(Chat):
     """A chat on LangGraph."""
 
-    unmarked: AIMessage | None = None
-    """The one plan that may be from before Backstay was added."""
+    plan_without_checkpoint: AIMessage | None = None
+    """Only one answer may lack a checkpoint: the one from before Backstay was added."""
     is_answered = False
-    """It goes on from a pause, and not from a crash."""
+    """The invocation resumes with the answer to a pause, and not after a crash."""
 
     def __init__(self, connection: Agent | None, *args: Any, resumed: bool) -> None:
         super().__init__(connection, *args, resumed=resumed)
         self.connection = connection
-        self.marks: dict[str | None, StepCheckpoint] = {}
-        """By call id, for a node that is sent calls without their messages."""
+        self.checkpoints: dict[str | None, StepCheckpoint] = {}
+        """Each call's checkpoint by its id, for a node that is sent calls without their messages."""
         self.plans: dict[str, AIMessage] = {}
         """By tool, the latest answer that called it."""
         self.calls_by_hand: Counter[object] = Counter()
@@ -91,7 +89,7 @@ class Thread(Chat):
         """The name and the values of each text that `release_prompt` gave."""
 
 
-class Place(BaseCallbackHandler):
+class GraphScope(BaseCallbackHandler):
     """Where code runs: in a fenced graph, and perhaps inside one of its tools.
 
     As a callback it sees each model's request as it is about to leave, after all middleware.
@@ -100,22 +98,22 @@ class Place(BaseCallbackHandler):
     raise_error = run_inline = True
     ignore_chain = ignore_llm = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
 
-    def __init__(self, chat: Thread, tool: str | None = None, node: str = "") -> None:
+    def __init__(self, chat: GraphChat, tool: str | None = None, node: str = "") -> None:
         self.chat = chat
         self.tool = tool
         self.node = node
         """The node that runs `tool`."""
-        self.sub_agent: Thread | None = None
+        self.sub_agent: GraphChat | None = None
 
     def __call__(self) -> RunSession:
         return self.chat.session
 
-    def thread(self) -> Thread:
+    def current_chat(self) -> GraphChat:
         """Returns the chat of the models and tools that run here. Inside a tool, they are a sub-agent."""
         if self.tool is None:
             return self.chat
         if self.sub_agent is None:
-            inner = Thread(self.chat.connection, self.chat.id, {}, resumed=self.chat.resumed)
+            inner = GraphChat(self.chat.connection, self.chat.id, {}, resumed=self.chat.resumed)
             run_blocking(inner.open(BLOCKING))  # It joins the calling session, with no I/O.
             inner.in_tool_nodes = self.chat.in_tool_nodes
             self.sub_agent = inner
@@ -123,45 +121,47 @@ class Place(BaseCallbackHandler):
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        token = _PLACE.set(self)
+        """Makes this the scope of the code inside the block."""
+        token = _SCOPE.set(self)
         leave = None if self.tool else enter_scope(self)
         try:
             yield
         finally:
             if leave:
                 leave()
-            _PLACE.reset(token)
+            _SCOPE.reset(token)
 
     def on_chat_model_start(self, serialized: dict[str, Any], messages: Any, **details: Any) -> None:
+        """Refuses a request that has a hosted tool which the agent has not accepted."""
         if self.tool is None:  # What a tool does is covered by its own call.
             hosted = hosted_in_request(serialized, details.get("invocation_params") or {})
             refuse_hosted(self.chat, hosted, ())
 
 
-_PLACE: ContextVar[Place | None] = ContextVar("backstay_langchain", default=None)
-register_configure_hook(_PLACE, inheritable=False)
+_SCOPE: ContextVar[GraphScope | None] = ContextVar("backstay_langchain", default=None)
+register_configure_hook(_SCOPE, inheritable=False)
 
 
-def refuse_hosted(chat: Thread, names: Iterator[str], unfenced: Collection[str]) -> None:
+def refuse_hosted(chat: GraphChat, names: Iterator[str], unfenced: Collection[str]) -> None:
     """Raises `Refused` for a hosted tool that the agent has not accepted."""
     serving.refuse_unfenced((name for name in names if name not in chat.accepted), unfenced)
 
 
-def place_of(config: RunnableConfig | None) -> Place | None:
+def graph_scope(config: RunnableConfig | None) -> GraphScope | None:
     """Returns where the calling code runs, or None outside a fenced graph."""
-    scope = current_scope()
-    if place := _PLACE.get():
+    run_scope = current_scope()
+    if scope := _SCOPE.get():
         # Inside a call that the adapter didn't send, such as a decorated function's, nothing is the graph's.
-        return None if scope and scope.inside and place.tool is None else place
-    if scope:
-        return scope.session if isinstance(scope.session, Place) else None
-    carried: Place | None = (config or {}).get("configurable", {}).get(PLACE)
+        return None if run_scope and run_scope.inside and scope.tool is None else scope
+    if run_scope:
+        return run_scope.session if isinstance(run_scope.session, GraphScope) else None
+    carried: GraphScope | None = (config or {}).get("configurable", {}).get(SCOPE_KEY)
     return carried
 
 
-def thread_of(config: RunnableConfig | None) -> Thread:
+def chat_of(config: RunnableConfig | None) -> GraphChat:
     """Returns the chat that a model's request belongs to."""
-    place = place_of(config) or _PLACE.get()
-    if place is None:
+    scope = graph_scope(config) or _SCOPE.get()
+    if scope is None:
         raise InvalidInput("this graph is run without its fence", hint="Run the graph that fence(graph) returns.")
-    return place.thread()
+    return scope.current_chat()

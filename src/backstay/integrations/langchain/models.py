@@ -23,10 +23,11 @@ from backstay.core.models import model_that_answered, named_provider
 from backstay.core.release import NamedModel, Release
 from backstay.engine.operations import run_blocking
 from backstay.integrations.chats import serving
-from backstay.integrations.chats.chat import LastStep, read_mark, written
+from backstay.integrations.chats.chat import LastStep, checkpoint_metadata, read_checkpoint
+from backstay.integrations.chats.models import attest_models, cannot_build
 from backstay.integrations.chats.serving import Variables, served_prompt
 from backstay.integrations.langchain import _private, switching
-from backstay.integrations.langchain.invocation import Thread, function_name, hosted_name, refuse_hosted, thread_of
+from backstay.integrations.langchain.invocation import GraphChat, chat_of, function_name, hosted_name, refuse_hosted
 from backstay.integrations.langchain.switching import Models, chat_models_in, not_overridden
 from backstay.integrations.langchain.tools import guard
 from backstay.manifest.tool_objects import decorated, function_of_tool, is_a
@@ -34,6 +35,9 @@ from backstay.runtime.attesting import ModelBuilder
 from backstay.runtime.invoking import ASYNC, BLOCKING, Invoker
 
 _ENTRY_POINTS = ("invoke", "ainvoke", "run", "arun")
+_OPTIONS = ("prompt", "model", "variables", "unfenced", "models")
+_PROMPT_START_LENGTH = 40
+"""How much of a prompt's start shows that a new text was built on it."""
 
 
 def release_prompt(name: str = serving.PROMPT, /, **values: object) -> str:
@@ -41,13 +45,13 @@ def release_prompt(name: str = serving.PROMPT, /, **values: object) -> str:
 
     A system message that holds this text reaches the model as it is, so you can add to it.
     """
-    chat = thread_of(None)
+    chat = chat_of(None)
     text = chat.release.prompt(name, **values)
     chat.prompts[text] = (name, values)
     return text
 
 
-class ServedModel(NamedTuple):
+class _ReleaseModel(NamedTuple):
     """A release's model, for one of the agent's own."""
 
     runnable: Any
@@ -58,25 +62,25 @@ class ServedModel(NamedTuple):
     """The name that its requests carry."""
 
 
-class Step(NamedTuple):
+class _ModelStep(NamedTuple):
     """One request to a model."""
 
-    chat: Thread
-    mark: StepCheckpoint
-    model: ServedModel
+    chat: GraphChat
+    checkpoint: StepCheckpoint
+    model: _ReleaseModel
     system: SystemMessage | None
 
-    def stamp(self, message: AIMessage) -> None:
+    def add_checkpoint(self, message: AIMessage) -> None:
         """Writes on an answer under which release it was asked for."""
-        message.response_metadata = message.response_metadata | written(self.mark)
+        message.response_metadata = message.response_metadata | checkpoint_metadata(self.checkpoint)
 
     async def answered(self, io: Invoker, messages: Sequence[Any]) -> None:
         """Notes the calls that the model planned, and which model it was."""
         chat = self.chat
         for message in messages:
             if isinstance(message, AIMessage):
-                self.stamp(message)
-                chat.marks |= {call["id"]: self.mark for call in message.tool_calls}
+                self.add_checkpoint(message)
+                chat.checkpoints |= {call["id"]: self.checkpoint for call in message.tool_calls}
                 chat.plans |= {call["name"]: message for call in message.tool_calls}
                 named = message.response_metadata.get("model_name") or message.response_metadata.get("model")
                 if usage := message.usage_metadata:
@@ -85,7 +89,7 @@ class Step(NamedTuple):
                 await chat.answered_by(io, model_that_answered(self.model.asked, named))
 
 
-class Server:
+class _RequestBuilder:
     """Serves a release to one of an agent's models. Its options are those of `Backstay`."""
 
     def __init__(
@@ -102,42 +106,42 @@ class Server:
         self._variables = variables
         self._unfenced = unfenced
         self._models = models
-        self._served: dict[str, tuple[Any, Release, ServedModel]] = {}
+        self._served: dict[str, tuple[Any, Release, _ReleaseModel]] = {}
 
     async def step(
         self, io: Invoker, config: RunnableConfig, own: Any, system: SystemMessage | None, messages: Sequence[Any]
-    ) -> Step:
+    ) -> _ModelStep:
         """Prepares a request. The chat moves to the active release first, if its last plan went stale."""
-        chat = thread_of(config)
+        chat = chat_of(config)
         chat.accepted.update(self._unfenced)
-        mark = await chat.step(io, partial(_last_step, messages))
+        checkpoint = await chat.step(io, partial(_last_step, messages))
         model = self._model(chat, _private.configured(own, config))
         for layer in switching.layers_of(model.runnable):
             if isinstance(layer, RunnableBindingBase):
                 self.offered(chat, [each for each in layer.kwargs.get("tools") or () if isinstance(each, dict)])
-        return Step(chat, mark, model, self._system(chat, config, system))
+        return _ModelStep(chat, checkpoint, model, self._system(chat, config, system))
 
-    def _model(self, chat: Thread, own: Any) -> ServedModel:
+    def _model(self, chat: GraphChat, own: Any) -> _ReleaseModel:
         release, name, models = chat.release, self._name, self._models
         for first in islice(switching.chat_models_in(own), 1):
             provider, own_name = switching.model_name(first)
             key = (type(first), own_name, name, getattr(models, "__code__", None))
-            serving.attest_models(chat.worker, key, partial(self._builder, own, provider))
+            attest_models(chat.worker, key, partial(self._model_builder, own, provider))
         if (known := self._served.get(release.id)) and known[0] is own and known[1] is release:
             return known[2]
         wanted = release.model_for(name)
         try:
             runnable, settings = switching.switched(own, wanted, models)
         except Exception as error:
-            raise serving.cannot_build(release, error, name) from error
-        served = ServedModel(
+            raise cannot_build(release, error, name) from error
+        served = _ReleaseModel(
             runnable, settings, wanted, switching.model_name(next(switching.chat_models_in(runnable)))[1]
         )
         # A canary and the active release take turns, so the last two are kept.
         self._served = dict([*self._served.items()][-1:]) | {release.id: (own, release, served)}
         return served
 
-    def _builder(self, own: Any, provider: str) -> ModelBuilder:
+    def _model_builder(self, own: Any, provider: str) -> ModelBuilder:
         # A stand-in, as in a test, is never swapped for a provider's model.
         needs_packages = not self._models and named_provider(f"{provider}/any")
         return ModelBuilder(
@@ -146,7 +150,7 @@ class Server:
             switching.missing_providers() if needs_packages else {},
         )
 
-    def _system(self, chat: Thread, config: RunnableConfig, own: SystemMessage | None) -> SystemMessage | None:
+    def _system(self, chat: GraphChat, config: RunnableConfig, own: SystemMessage | None) -> SystemMessage | None:
         text: str | None = None
         for filled, (name, values) in reversed(chat.prompts.copy().items()):
             if own and filled and filled in own.text:
@@ -158,30 +162,30 @@ class Server:
             text = served_prompt(chat.release, self._prompt, self._variables, context)
         return own if text is None or (own and own.text == text) else SystemMessage(text)
 
-    def offered(self, chat: Thread, tools: Sequence[Any]) -> list[Any]:
+    def offered(self, chat: GraphChat, tools: Sequence[Any]) -> list[Any]:
         """Returns the tools as the release has them. Raises `Refused` for a write that could run with no fence."""
         refuse_hosted(chat, filter(None, map(hosted_name, tools)), self._unfenced)
         return [served for tool in tools if (served := self._offer(chat, tool)) is not None]
 
-    def _offer(self, chat: Thread, tool: Any) -> Any:
+    def _offer(self, chat: GraphChat, tool: Any) -> Any:
         is_tool = isinstance(tool, BaseTool)
         name = tool.name if is_tool else function_name(tool) or ""
         if chat.is_write(name) and name not in self._unfenced:
             _refuse_unless_fenced(chat, name, tool)
         if isinstance(tool, dict | type):
             return tool
-        offer = chat.offers.of(name, tool, function_of_tool)
-        if offer is None or not any(offer):
-            return None if offer is None else tool
+        override = chat.overrides.of(name, tool, function_of_tool)
+        if override is None or not any(override):
+            return None if override is None else tool
         tool = tool if is_tool else as_tool(tool)
         changes = {
-            "args_schema": offer.schema or tool.args_schema,
-            "description": offer.description or tool.description,
+            "args_schema": override.schema or tool.args_schema,
+            "description": override.description or tool.description,
         }
         return tool.model_copy(update=changes)
 
 
-def _refuse_unless_fenced(chat: Thread, name: str, tool: Any) -> None:
+def _refuse_unless_fenced(chat: GraphChat, name: str, tool: Any) -> None:
     if isinstance(tool, BaseTool):
         own = (vars(kind) for kind in type(tool).__mro__ if not kind.__module__.startswith("langchain_core."))
         method = next((method for members in own for method in _ENTRY_POINTS if method in members), None)
@@ -203,14 +207,9 @@ def _last_step(messages: Sequence[Any]) -> LastStep | None:
     for message in reversed(convert_to_messages(messages)):
         if isinstance(message, ToolMessage) and message.status == "success" and not is_refusal(message.content):
             succeeded.add(message.tool_call_id)
-        elif isinstance(message, AIMessage) and (mark := read_mark(message.response_metadata)):
-            return mark, [(call["name"], call["args"]) for call in message.tool_calls if call["id"] in succeeded]
+        elif isinstance(message, AIMessage) and (checkpoint := read_checkpoint(message.response_metadata)):
+            return checkpoint, [(call["name"], call["args"]) for call in message.tool_calls if call["id"] in succeeded]
     return None
-
-
-_OPTIONS = ("prompt", "model", "variables", "unfenced", "models")
-_OPENING = 40
-"""How much of a prompt's start shows that a new text was built on it."""
 
 
 class Backstay(AgentMiddleware[Any, Any, Any]):
@@ -231,9 +230,12 @@ class Backstay(AgentMiddleware[Any, Any, Any]):
         models: Models | None = None,
     ) -> None:
         self._prompt = prompt
-        self._server = Server(prompt=prompt, model=model, variables=variables, unfenced=unfenced, models=models)
+        self._builder = _RequestBuilder(
+            prompt=prompt, model=model, variables=variables, unfenced=unfenced, models=models
+        )
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], ModelResponse[Any]]) -> Any:
+        """Serves the release in one request, and records the checkpoint on its answer."""
         step, request = run_blocking(self._prepare(BLOCKING, request))
         response = handler(request)
         run_blocking(step.answered(BLOCKING, response.result))
@@ -242,26 +244,27 @@ class Backstay(AgentMiddleware[Any, Any, Any]):
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[ModelResponse[Any]]]
     ) -> Any:
+        """Like `wrap_model_call`, on an event loop."""
         step, request = await self._prepare(ASYNC, request)
         response = await handler(request)
         await step.answered(ASYNC, response.result)
         return response
 
-    async def _prepare(self, io: Invoker, request: ModelRequest[Any]) -> tuple[Step, ModelRequest[Any]]:
-        step = await self._server.step(io, ensure_config(), request.model, request.system_message, request.messages)
+    async def _prepare(self, io: Invoker, request: ModelRequest[Any]) -> tuple[_ModelStep, ModelRequest[Any]]:
+        step = await self._builder.step(io, ensure_config(), request.model, request.system_message, request.messages)
         served = _ServedRequest(
             model=step.model.runnable,
             messages=request.messages,
             system_message=step.system,
             tool_choice=request.tool_choice,
-            tools=self._server.offered(step.chat, request.tools),
+            tools=self._builder.offered(step.chat, request.tools),
             response_format=request.response_format,
             state=request.state,
             runtime=request.runtime,
             model_settings=not_overridden(request.model_settings, step.model.wanted) | step.model.settings,
         )
         prompt = step.system.text if step.system and self._prompt in step.chat.release.spec.prompts else ""
-        vars(served)["backstay"] = (prompt, partial(self._server.offered, step.chat))
+        vars(served)["backstay"] = (prompt, partial(self._builder.offered, step.chat))
         return step, served
 
 
@@ -275,7 +278,7 @@ class _ServedRequest(ModelRequest[Any]):
             overrides["tools"] = offered(overrides["tools"])
         request = super().override(**overrides)
         system = request.system_message
-        if prompt and not (system and prompt.strip()[:_OPENING] in system.text):
+        if prompt and not (system and prompt.strip()[:_PROMPT_START_LENGTH] in system.text):
             rest = system.content if system else ""
             joined: Any = f"{prompt}\n\n{rest}" if isinstance(rest, str) else [{"type": "text", "text": prompt}, *rest]
             vars(request)["system_message"] = SystemMessage(joined if rest else prompt)
@@ -283,7 +286,7 @@ class _ServedRequest(ModelRequest[Any]):
         return request
 
 
-class _Answers(BaseCallbackHandler):
+class _AnswerCollector(BaseCallbackHandler):
     """Collects a model's messages, which a parser after it would hide."""
 
     run_inline = ignore_chain = True
@@ -303,13 +306,13 @@ class _Answers(BaseCallbackHandler):
         return config | {"callbacks": callbacks}
 
 
-class Served(Runnable[Any, Any]):
+class ServedModel(Runnable[Any, Any]):
     """What `serve` returns: a chat model whose model, settings, prompt and tools are the release's."""
 
-    def __init__(self, model: Any, server: Server) -> None:
+    def __init__(self, model: Any, builder: _RequestBuilder) -> None:
         self.model = model
         self.tools: Sequence[Any] = ()
-        self._server = server
+        self._builder = builder
         self._options: dict[str, Any] = {}
         self._schema: Any = None
         self._bound: tuple[Any, Runnable[Any, Any]] | None = None
@@ -331,52 +334,56 @@ class Served(Runnable[Any, Any]):
         return changed
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        """Asks the release's model."""
         step, answers, send = run_blocking(self._prepare(BLOCKING, input, config, options))
         answer = send("invoke")
         run_blocking(step.answered(BLOCKING, [answer] if isinstance(answer, AIMessage) else answers.messages))
         return answer
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        """Like `invoke`, on an event loop."""
         step, answers, send = await self._prepare(ASYNC, input, config, options)
         answer = await send("ainvoke")
         await step.answered(ASYNC, [answer] if isinstance(answer, AIMessage) else answers.messages)
         return answer
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
+        """Streams the answer of the release's model."""
         step, answers, send = run_blocking(self._prepare(BLOCKING, input, config, options))
         is_first = True
         for chunk in send("stream"):
-            yield _stamped(step, chunk) if is_first else chunk
+            yield _with_checkpoint(step, chunk) if is_first else chunk
             is_first = False
         run_blocking(step.answered(BLOCKING, answers.messages))
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
+        """Like `stream`, on an event loop."""
         step, answers, send = await self._prepare(ASYNC, input, config, options)
         is_first = True
         async for chunk in send("astream"):
-            yield _stamped(step, chunk) if is_first else chunk
+            yield _with_checkpoint(step, chunk) if is_first else chunk
             is_first = False
         await step.answered(ASYNC, answers.messages)
 
     async def _prepare(
         self, io: Invoker, input: Any, config: RunnableConfig | None, options: dict[str, Any]
-    ) -> tuple[Step, _Answers, Callable[[str], Any]]:
+    ) -> tuple[_ModelStep, _AnswerCollector, Callable[[str], Any]]:
         """Returns the step, what collects its answer, and a function that calls a method of the release's model."""
-        config, answers = ensure_config(config), _Answers()
+        config, answers = ensure_config(config), _AnswerCollector()
         # The model converts a list's messages itself, and doing it twice would grow with the history.
         messages = (
             input.to_messages() if isinstance(input, PromptValue) else [input] if isinstance(input, str) else input
         )
         system = next((each for each in convert_to_messages(messages[:1]) if isinstance(each, SystemMessage)), None)
         rest = messages[1:] if system else messages
-        step = await self._server.step(io, config, self.model, system, rest)
+        step = await self._builder.step(io, config, self.model, system, rest)
         model, sent = self._model_for(step), [step.system, *rest] if step.system else rest
         options = not_overridden(options, step.model.wanted) | step.model.settings
         return step, answers, lambda method: getattr(model, method)(sent, answers.added_to(config), **options)
 
-    def _model_for(self, step: Step) -> Runnable[Any, Any]:
-        """Binds once for each release, since binding converts every tool's schema."""
-        tools, bound = self._server.offered(step.chat, self.tools), self._bound
+    def _model_for(self, step: _ModelStep) -> Runnable[Any, Any]:
+        """Returns the release's model with the tools bound. It is kept, since binding converts every schema."""
+        tools, bound = self._builder.offered(step.chat, self.tools), self._bound
         if bound is None or bound[0] is not step.model:
             model, options = step.model.runnable, not_overridden(self._options, step.model.wanted)
             if self._schema is not None:
@@ -389,19 +396,19 @@ class Served(Runnable[Any, Any]):
         return bound[1]
 
 
-def _stamped(step: Step, chunk: Any) -> Any:
-    """One chunk carries the mark, so that the sum of the chunks has it."""
+def _with_checkpoint(step: _ModelStep, chunk: Any) -> Any:
+    """Adds the checkpoint to one chunk, so that the sum of the chunks has it."""
     if isinstance(chunk, AIMessage):
-        step.stamp(chunk := chunk.model_copy())
+        step.add_checkpoint(chunk := chunk.model_copy())
     return chunk
 
 
-def serve(model: Runnable[Any, Any], /, tools: Sequence[Any] = (), **options: Any) -> Served:
+def serve(model: Runnable[Any, Any], /, tools: Sequence[Any] = (), **options: Any) -> ServedModel:
     """Stands for a chat model, or for `model.bind_tools(tools, **options)`, in a graph of your own.
 
     It also takes the options of `Backstay`. The model may be wrapped, as by `with_fallbacks` or `bind`.
     """
     if next(chat_models_in(model), None) is None and not is_a(model, "_ConfigurableModel", "DynamicRunnable"):
         raise InvalidInput("serve takes a chat model and its tools", hint="Write serve(model, tools).")
-    server = Server(**{name: options.pop(name) for name in _OPTIONS if name in options})
-    return Served(model, server).bind_tools(tools, **options)
+    builder = _RequestBuilder(**{name: options.pop(name) for name in _OPTIONS if name in options})
+    return ServedModel(model, builder).bind_tools(tools, **options)

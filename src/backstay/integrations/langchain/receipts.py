@@ -17,7 +17,7 @@ from backstay.manifest.functions import is_async
 from backstay.manifest.tool_types import ToolTypes
 
 
-class Record:
+class FunctionRecord:
     """What the function of a `recording` tool did."""
 
     def __init__(self) -> None:
@@ -26,11 +26,11 @@ class Record:
         self.error: Exception | None = None
 
 
-RECORD: ContextVar[Record] = ContextVar("backstay_record")
+RECORD: ContextVar[FunctionRecord] = ContextVar("backstay_record")
 
 
 def recording(tool: BaseTool) -> BaseTool:
-    """A copy of the tool that notes what its function returns. LangChain keeps only `str()` of a model or an object."""
+    """Returns a copy of the tool that notes what its function returns, of which LangChain keeps only `str()`."""
     names = ("func", "coroutine") if type(tool) in (StructuredTool, Tool) else ("_run", "_arun")
     functions = {name: function for name in names if isinstance(function := getattr(tool, name), Hashable) and function}
     recorded = {name: _recorded(function) for name, function in functions.items()}
@@ -67,7 +67,7 @@ def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def receipt_of(answer: Any, returned: Any, *, is_bare: bool) -> Any:
-    """What the ledger keeps of a tool's answer, given the value that its function returned, if that is known.
+    """Returns what the ledger keeps of a tool's answer, given what its function returned, if that is known.
 
     An answer is bare if the tool was called with no call id, and so gave its value and not a message.
     """
@@ -84,7 +84,7 @@ def receipt_of(answer: Any, returned: Any, *, is_bare: bool) -> Any:
 
 
 def answer_from(receipt: Any, tool: str, call_id: str | None, types: ToolTypes) -> Any:
-    """The answer that a receipt was made from."""
+    """Rebuilds the answer that a receipt was made from."""
     artifact = None
     match receipt:
         case {"$graph": data}:
@@ -97,7 +97,7 @@ def answer_from(receipt: Any, tool: str, call_id: str | None, types: ToolTypes) 
 
 
 def _as_returned(content: Any) -> Any:
-    """LangChain has turned a tool's dict or list into text. A compensator wants it back."""
+    """Returns the dict or list that LangChain turned into text, since a compensator needs the data."""
     if isinstance(content, str) and content.startswith(("{", "[")):
         try:
             value = json.loads(content)

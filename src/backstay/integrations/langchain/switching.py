@@ -13,7 +13,7 @@ from langchain_core.runnables.base import RunnableBindingBase
 
 from backstay.core.models import parse_id
 from backstay.core.release import NamedModel
-from backstay.integrations.chats import serving
+from backstay.integrations.chats.models import switch_to
 from backstay.integrations.langchain import _private
 
 Models = Callable[[str], BaseChatModel]
@@ -112,7 +112,7 @@ def not_overridden(options: Mapping[str, Any], wanted: NamedModel) -> dict[str, 
 def _model(own: BaseChatModel, model_id: str | None, sampling: dict[str, Any], models: Models | None) -> BaseChatModel:
     provider, name = model_name(own)
     url = getattr(own, "openai_api_base", None) or getattr(getattr(own, "root_client", None), "base_url", None)
-    switch = serving.switch_to(model_id, provider, name, bool(url) and "api.openai.com" not in str(url))
+    switch = switch_to(model_id, provider, name, bool(url) and "api.openai.com" not in str(url))
     if (
         switch
         and switch.provider
@@ -131,7 +131,7 @@ def _model(own: BaseChatModel, model_id: str | None, sampling: dict[str, Any], m
     if not renamed and all(getattr(own, field) == value for field, value in fields.items()):
         return own
     try:
-        return _built(type(own), _arguments_of(own) | renamed | fields)
+        return _construct(type(own), _arguments_of(own) | renamed | fields)
     except TypeError:
         # A class with a constructor of its own can still take other settings.
         if renamed:
@@ -177,7 +177,7 @@ def _arguments_of(own: BaseChatModel) -> dict[str, Any]:
     if not doubtful:
         return given
     try:
-        plain = _built(type(own), {field: value for field, value in given.items() if field not in doubtful})
+        plain = _construct(type(own), {field: value for field, value in given.items() if field not in doubtful})
     except Exception:
         return given  # It can't do without them, so they were given.
     made = getattr(plain, "root_async_client", None)
@@ -188,7 +188,7 @@ def _arguments_of(own: BaseChatModel) -> dict[str, Any]:
     return {field: value for field, value in given.items() if field not in derived}
 
 
-def _built(kind: type[BaseChatModel], fields: dict[str, Any]) -> BaseChatModel:
+def _construct(kind: type[BaseChatModel], fields: dict[str, Any]) -> BaseChatModel:
     by_name = kind.model_config.get("populate_by_name") or kind.model_config.get("validate_by_name")
     arguments: dict[str, Any] = {}
     for field, value in fields.items():

@@ -11,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from backstay.core.errors import InvalidInput
 from backstay.core.wording import plural
 
-_NAMED = 5
+_MOST_NAMED = 5
 
 
 def check_threads(graph: Pregel[Any, Any, Any, Any], source: Path | str) -> str:
@@ -27,8 +27,8 @@ def check_threads(graph: Pregel[Any, Any, Any, Any], source: Path | str) -> str:
             if problem:
                 problems.append(f"thread {thread} {problem}")
     if problems:
-        more = f"; and {len(problems) - _NAMED} more" if len(problems) > _NAMED else ""
-        raise InvalidInput("; ".join(problems[:_NAMED]) + more)
+        more = f"; and {len(problems) - _MOST_NAMED} more" if len(problems) > _MOST_NAMED else ""
+        raise InvalidInput("; ".join(problems[:_MOST_NAMED]) + more)
     return f"it can take up {plural(len(threads), 'thread')}"
 
 
@@ -52,7 +52,7 @@ def _opened(source: Path | str) -> Iterator[tuple[Any, list[str]]]:
 
 
 def _problem(graph: Any, config: Any) -> str | None:
-    """LangGraph drops, in silence, a step or a field that the graph no longer has."""
+    """Returns why the graph can't resume a thread. LangGraph would silently drop a step or field that is gone."""
     saved = graph.checkpointer.get_tuple(config).checkpoint["channel_values"]
     waiting = {name.removeprefix("branch:to:") for name in saved if name.startswith("branch:to:")}
     waiting |= {send.node for send in saved.get("__pregel_tasks", ())}
@@ -61,11 +61,13 @@ def _problem(graph: Any, config: Any) -> str | None:
     fields = {name for name in saved if not name.startswith(("__", "branch:", "join:"))}
     if missing := sorted(fields - graph.channels.keys()):
         return f"holds {', '.join(missing)}, which this graph's state doesn't have"
-    values = graph.get_state(config).values
     schema = getattr(getattr(graph, "builder", None), "state_schema", None)
-    if isinstance(schema, type) and issubclass(schema, BaseModel):
-        try:
+    try:
+        values = graph.get_state(config).values
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
             TypeAdapter(schema).validate_python(values)
-        except ValidationError as error:
-            return f"has a {error.errors()[0]['loc'][0]} that this graph's state refuses"
+    except ValidationError as error:
+        # A validator of the whole model names no field.
+        field = next(iter(error.errors()[0]["loc"]), "value")
+        return f"has a {field} that this graph's state refuses"
     return None

@@ -18,42 +18,47 @@ from backstay.core.keys import Contexts
 from backstay.core.receipts import split_text
 from backstay.core.release import Schema
 from backstay.engine.operations import run_blocking
-from backstay.integrations.chats.chat import ToolCall, pause_notice, read_mark
+from backstay.integrations.chats.chat import ToolCall, pause_notice, read_checkpoint
 from backstay.integrations.chats.serving import LiveTool
 from backstay.integrations.langchain import _private
-from backstay.integrations.langchain.invocation import Place, Thread, place_of
-from backstay.integrations.langchain.receipts import RECORD, Record, answer_from, receipt_of, recording
+from backstay.integrations.langchain.invocation import GraphChat, GraphScope, graph_scope
+from backstay.integrations.langchain.receipts import RECORD, FunctionRecord, answer_from, receipt_of, recording
 from backstay.manifest.functions import is_async, parameters
 from backstay.manifest.tool_objects import decorated, function_of_tool, is_a, is_injected
 from backstay.runtime.dispatch import Sender
 from backstay.runtime.invoking import BLOCKING
 
+_NO_CHECKPOINT = Result(Outcome.STALE, None, code=RefusalCode.SUPERSEDED)
+"""For a plan from before Backstay was added, which the model has to make again."""
 
-class Plan(NamedTuple):
+
+class _PlannedCall(NamedTuple):
     """A model's call."""
 
     id: str
-    mark: StepCheckpoint | None
+    checkpoint: StepCheckpoint | None
     """None for a plan from before Backstay was added."""
 
 
-def node_of(config: RunnableConfig) -> str:
+def _node_of(config: RunnableConfig) -> str:
     """Returns the id of the node's task, which stays the same when it is retried or resumed."""
     return str(config.get("configurable", {}).get("checkpoint_ns", ""))
 
 
-def plan_for(place: Place, config: RunnableConfig, name: str, args: Any, call_id: str | None) -> Plan | None:
+def _planned_call(
+    scope: GraphScope, config: RunnableConfig, name: str, args: Any, call_id: str | None
+) -> _PlannedCall | None:
     """Returns the model's call that a tool's run carries out, or None if the graph's own code makes the call."""
-    chat = place.sub_agent if place.tool else place.chat
-    if chat and call_id and (mark := chat.marks.get(call_id)):
-        return Plan(call_id, mark)
+    chat = scope.sub_agent if scope.tool else scope.chat
+    if chat and call_id and (checkpoint := chat.checkpoints.get(call_id)):
+        return _PlannedCall(call_id, checkpoint)
     # The plans in the state of a tool's own node are not for the tools that it calls.
-    state = {} if place.tool and place.node == node_of(config) else _private.state_of(config)
+    state = {} if scope.tool and scope.node == _node_of(config) else _private.state_of(config)
     histories = [value for value in state.values() if isinstance(value, list | tuple)]
     if call_id:
         answers = (each for history in histories for each in reversed(history) if isinstance(each, AIMessage))
         plan = next((each for each in answers if any(call["id"] == call_id for call in each.tool_calls)), None)
-        return Plan(call_id, _mark_on(plan, place.thread(), name)) if plan else None
+        return _PlannedCall(call_id, _checkpoint_on(plan, scope.current_chat(), name)) if plan else None
     # A node that calls its tools by hand gives only arguments, which a person may have edited.
     latest, answered = _latest_answers(histories)
     for plan in (*latest, chat.plans.get(name) if chat else None):
@@ -61,20 +66,20 @@ def plan_for(place: Place, config: RunnableConfig, name: str, args: Any, call_id
             calls := [each for each in plan.tool_calls if each["name"] == name and each["id"] not in answered]
         ):
             equal = [each for each in calls if each["args"] == args] or calls
-            chosen = equal[_count(place.thread(), config, equal[0]["id"]) % len(equal)]
-            return Plan(chosen["id"] or "", _mark_on(plan, place.thread(), name))
+            chosen = equal[_count(scope.current_chat(), config, equal[0]["id"]) % len(equal)]
+            return _PlannedCall(chosen["id"] or "", _checkpoint_on(plan, scope.current_chat(), name))
     return None
 
 
-def id_for_code(chat: Thread, config: RunnableConfig, name: str) -> str:
+def _id_for_code(chat: GraphChat, config: RunnableConfig, name: str) -> str:
     """Returns an id for a call that no model planned. A node that is retried gives its calls the same ids."""
-    return f"{node_of(config)}/{name}/{_count(chat, config, name)}"
+    return f"{_node_of(config)}/{name}/{_count(chat, config, name)}"
 
 
-def _count(chat: Thread, config: RunnableConfig, what: object) -> int:
+def _count(chat: GraphChat, config: RunnableConfig, what: object) -> int:
     """Counts the calls of one kind in this attempt at this node."""
     attempt = getattr(getattr(_private.runtime_of(config), "execution_info", None), "node_attempt", 1)
-    key = (node_of(config), attempt, what)
+    key = (_node_of(config), attempt, what)
     chat.calls_by_hand[key] += 1
     return chat.calls_by_hand[key] - 1
 
@@ -96,20 +101,16 @@ def _call_answered_by(message: Any) -> str | None:
     return message.get("tool_call_id") if isinstance(message, Mapping) else None
 
 
-def _mark_on(plan: AIMessage, chat: Thread, name: str) -> StepCheckpoint | None:
-    mark = read_mark(plan.response_metadata)
-    if mark is None:
-        if not chat.resumed or (chat.unmarked and chat.unmarked != plan):
+def _checkpoint_on(plan: AIMessage, chat: GraphChat, name: str) -> StepCheckpoint | None:
+    checkpoint = read_checkpoint(plan.response_metadata)
+    if checkpoint is None:
+        if not chat.resumed or (chat.plan_without_checkpoint and chat.plan_without_checkpoint != plan):
             raise InvalidInput(
                 f"nothing says under which release the call of {name} was planned",
                 hint="Pass middleware=[Backstay()] to create_agent, or call the model through serve(model).",
             )
-        chat.unmarked = plan
-    return mark
-
-
-_UNMARKED = Result(Outcome.STALE, None, code=RefusalCode.SUPERSEDED)
-"""For a plan from before Backstay was added, which the model has to make again."""
+        chat.plan_without_checkpoint = plan
+    return checkpoint
 
 
 def schema_of(tool: BaseTool) -> Schema:
@@ -121,7 +122,7 @@ def schema_of(tool: BaseTool) -> Schema:
 def fence_tools() -> None:
     """Puts every tool behind the fence while it runs in a fenced graph. Elsewhere it runs as before."""
     _private.check()
-    _private.wrap_tools(_run, _arun, place_of)
+    _private.wrap_tools(_run, _arun, graph_scope)
 
 
 def guard(tool: BaseTool) -> None:
@@ -135,7 +136,7 @@ def guard(tool: BaseTool) -> None:
 def _guarded(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (place := place_of(None)) and place.tool is None and place.chat.is_write(name):
+        if (scope := graph_scope(None)) and scope.tool is None and scope.chat.is_write(name):
             raise Refused(
                 f"a node calls the function of {name} directly, where Backstay can't fence it",
                 hint=f"Call {name}.invoke(...), or put @backstay.tool on the function.",
@@ -152,21 +153,21 @@ def _guarded(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 def _run(run: Callable[..., Any], tool: BaseTool, given: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    attempt = _attempt(lambda tool, given: run(tool, given, *args, **options), tool, given, options)
-    return attempt.make() if attempt else run(tool, given, *args, **options)
+    call = _fenced_call(lambda tool, given: run(tool, given, *args, **options), tool, given, options)
+    return call.make() if call else run(tool, given, *args, **options)
 
 
 async def _arun(
     run: Callable[..., Any], tool: BaseTool, given: Any, args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    attempt = _attempt(lambda tool, given: run(tool, given, *args, **options), tool, given, options)
-    return await (attempt.amake() if attempt else run(tool, given, *args, **options))
+    call = _fenced_call(lambda tool, given: run(tool, given, *args, **options), tool, given, options)
+    return await (call.amake() if call else run(tool, given, *args, **options))
 
 
-def _attempt(run: Callable[..., Any], tool: BaseTool, given: Any, options: dict[str, Any]) -> "_Attempt | None":
+def _fenced_call(run: Callable[..., Any], tool: BaseTool, given: Any, options: dict[str, Any]) -> "_FencedCall | None":
     """Returns None for a run that is not the agent's own call, such as that of a helper which the release lacks."""
     config: Any = options.get("config") or {}
-    if (place := place_of(config)) is None:
+    if (scope := graph_scope(config)) is None:
         return None
     if not _private.is_in_node(config):
         config = ensure_config()
@@ -176,12 +177,12 @@ def _attempt(run: Callable[..., Any], tool: BaseTool, given: Any, options: dict[
     else:
         injected, args = {}, dict.fromkeys(list(tool.args)[:1], given)
     # A tool that wraps another of the same name is one call.
-    if place.tool == tool.name and not place.sub_agent and place.node in (node_of(config), ""):
+    if scope.tool == tool.name and not scope.sub_agent and scope.node in (_node_of(config), ""):
         return None
-    plan = plan_for(place, config, tool.name, args, options.get("tool_call_id"))
-    if plan or (place.chat.is_write(tool.name) if place.tool else tool.name in place.chat.release.spec.tools):
+    plan = _planned_call(scope, config, tool.name, args, options.get("tool_call_id"))
+    if plan or (scope.chat.is_write(tool.name) if scope.tool else tool.name in scope.chat.release.spec.tools):
         text = given if isinstance(given, str) else None
-        return _Attempt(run, tool, place, config, plan, args, injected, text, options.get("tool_call_id"))
+        return _FencedCall(run, tool, scope, config, plan, args, injected, text, options.get("tool_call_id"))
     return None
 
 
@@ -205,16 +206,16 @@ def _injected_parameters(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(each.name for each in parameters(function) if is_injected(each.annotation))
 
 
-class _Attempt:
+class _FencedCall:
     """One call, from the tool's input to what its caller gets."""
 
     def __init__(
         self,
         run: Callable[[BaseTool, Any], Any],
         tool: BaseTool,
-        place: Place,
+        scope: GraphScope,
         config: Any,
-        plan: Plan | None,
+        plan: _PlannedCall | None,
         args: dict[str, Any],
         injected: dict[str, Any],
         text: str | None,
@@ -223,9 +224,9 @@ class _Attempt:
         """With a `call_id` the caller wants a message, and with none the tool's own value."""
         self._run_tool, self._tool, self._plan = run, tool, plan
         self._injected, self._text, self._id = injected, text, call_id
-        self._chat = chat = place.thread()
-        self._inside = Place(chat, tool.name, node_of(config))
-        self._record = Record()
+        self._chat = chat = scope.current_chat()
+        self._inside = GraphScope(chat, tool.name, _node_of(config))
+        self._record = FunctionRecord()
         self._answers: list[Any] = []
         self._overlooked: set[str] = set()
         self._pause: GraphBubbleUp | None = None
@@ -235,25 +236,25 @@ class _Attempt:
             state = next(states, None) or _private.state_of(config)
             runtime_context = getattr(_private.runtime_of(config), "context", None)
             context = Contexts((runtime_context, config.get("configurable"), state, injected))
-        call_id, mark = plan or (id_for_code(chat, config, tool.name), None)
+        call_id, checkpoint = plan or (_id_for_code(chat, config, tool.name), None)
         live = LiveTool(function_of_tool(tool), partial(schema_of, tool))
-        self._call = ToolCall(call_id, tool.name, args, mark, live, context=context)
+        self._call = ToolCall(call_id, tool.name, args, checkpoint, live, context=context)
 
     def make(self) -> Any:
-        result = _UNMARKED if self._plan and not self._plan.mark else None
-        while result is None or self._goes_again(result):
+        result = _NO_CHECKPOINT if self._plan and not self._plan.checkpoint else None
+        while result is None or self._should_retry(result):
             result = run_blocking(self._chat.call(BLOCKING, self._call, Sender(self._run, is_async=False)))
         return self._reply(result)
 
     async def amake(self) -> Any:
-        result = _UNMARKED if self._plan and not self._plan.mark else None
+        result = _NO_CHECKPOINT if self._plan and not self._plan.checkpoint else None
         in_thread = getattr(self._tool, "coroutine", None) is None
-        while result is None or self._goes_again(result):
+        while result is None or self._should_retry(result):
             result = await self._chat.acall(self._call, self._arun, in_thread=in_thread)
         return self._reply(result)
 
-    def _goes_again(self, result: Result) -> bool:
-        """After a pause, code that makes another call is not rewording an earlier one, as a model might be."""
+    def _should_retry(self, result: Result) -> bool:
+        """Whether to clear a held call again. After a pause, code that makes a new call is not rewording an old one."""
         if self._plan or not self._chat.is_answered or result.code != RefusalCode.UNSEEN_SUCCESS:
             return False
         unseen = [effect for effect in result.held_by if effect.id not in self._overlooked]
@@ -313,7 +314,7 @@ class _Attempt:
             raise Paused("the tool paused its graph") from error
         if isinstance(error, ValidationError) and not self._record.has_begun:
             raise Failed(f"invalid arguments: {error.json(include_input=False, include_url=False)}") from error
-        raise self._chat.meant_for_the_model(self._call.name, error) if isinstance(error, ToolException) else error
+        raise self._chat.tool_error(self._call.name, error) if isinstance(error, ToolException) else error
 
     def _receipt(self, answer: Any) -> Any:
         record = self._record

@@ -13,46 +13,46 @@ from agents import Runner
 from backstay.core.errors import Refused
 from backstay.integrations.chats.serving import PROMPT, Variables
 from backstay.integrations.openai_agents._private import agents_reached_from, is_function, stream_error
-from backstay.integrations.openai_agents.invocation import CURRENT, Invocation
-from backstay.integrations.openai_agents.models import Options, is_fenced
+from backstay.integrations.openai_agents.invocation import CURRENT, RunnerInvocation
+from backstay.integrations.openai_agents.models import FenceOptions, is_fenced
 from backstay.integrations.openai_agents.tools import fenced_tool
 from backstay.runtime.agent import Agent
 
-Lead = TypeVar("Lead", bound=agents.Agent[Any])
+AgentT = TypeVar("AgentT", bound=agents.Agent[Any])
 
 
 def fence(
-    agent: Lead,
+    agent: AgentT,
     *,
     connection: Agent | None = None,
     prompt: str | None = PROMPT,
     unfenced: Collection[str] = (),
     models: Callable[[str], agents.Model] | None = None,
     variables: Variables = None,
-) -> Lead:
+) -> AgentT:
     """Fences the agent, and each that it hands off to or uses as a tool, in place. A session is a run.
 
     `prompt` names the release's prompt for this agent, and `variables` fills it if it is a template. `unfenced` names
     the hosted tools that may run without a fence, and `models` builds a model from a release's model id.
     """
-    options = Options(connection, prompt, unfenced, models, variables, {}, (agent.name, agent.instructions))
-    _give(agent, options)
+    options = FenceOptions(connection, prompt, unfenced, models, variables, {}, (agent.name, agent.instructions))
+    _attach_options(agent, options)
     fence_reachable(agent, options)
     return agent
 
 
-def fence_reachable(start: Any, options: Options) -> None:
-    """Makes a helper, or a guest if `options` are a guest's, of each agent that `start` reaches."""
+def fence_reachable(start: Any, options: FenceOptions) -> None:
+    """Gives the options to each agent that `start` reaches and that has none, or has only its writes fenced."""
     for agent in agents_reached_from(start):
-        if not hasattr(agent, "backstay") or (agent.backstay.is_guest and not options.is_guest):
-            _give(agent, options._replace(lead=None))
+        if not hasattr(agent, "backstay") or (agent.backstay.writes_only and not options.writes_only):
+            _attach_options(agent, options._replace(lead=None))
         for handoff in agent.handoffs:
             if isinstance(handoff, agents.Handoff) and not hasattr(handoff.on_invoke_handoff, "backstay"):
-                _follow(handoff)
+                _fence_handoff(handoff)
 
 
-def _follow(handoff: agents.Handoff[Any, Any]) -> None:
-    """A handoff may pick or build its agent when it is called."""
+def _fence_handoff(handoff: agents.Handoff[Any, Any]) -> None:
+    """Fences the agent that a handoff returns, since it may pick or build one when it is called."""
     original = handoff.on_invoke_handoff
 
     @wraps(original)
@@ -66,8 +66,11 @@ def _follow(handoff: agents.Handoff[Any, Any]) -> None:
     handoff.on_invoke_handoff = on_invoke_handoff
 
 
-def _give(agent: Any, options: Options) -> None:
-    """The options are on the class, so that a clone is fenced too. A saved state tells agents apart by its name."""
+def _attach_options(agent: Any, options: FenceOptions) -> None:
+    """Gives the agent a subclass that holds the options and fences its tools, since the SDK has no hook for that.
+
+    The options are on the class, so that a clone is fenced too. The class keeps its name, which a saved state uses.
+    """
     kind = type(agent)
     added: dict[str, Any] = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "backstay": options}
 
@@ -96,12 +99,15 @@ def _give(agent: Any, options: Options) -> None:
 
 
 def wrap_runner() -> None:
-    """Makes each run that has a fenced agent, or starts inside such a run, hold a chat. Others are left alone."""
+    """Makes each run that has a fenced agent, or starts inside such a run, open a chat.
+
+    No hook of the SDK sees a run's session, its config or its failure, so `Runner`'s entry points are wrapped.
+    """
     for name, hold in {"run": _run, "run_sync": _run_sync, "run_streamed": _run_streamed}.items():
         setattr(Runner, name, classmethod(_wrapped(getattr(Runner, name).__func__, hold)))
 
 
-def _wrapped(original: Callable[..., Any], hold: Callable[[Invocation, Callable[[], Any]], Any]) -> Any:
+def _wrapped(original: Callable[..., Any], hold: Callable[[RunnerInvocation, Callable[[], Any]], Any]) -> Any:
     names = list(signature(original).parameters)[1:]
 
     @wraps(original)
@@ -112,7 +118,7 @@ def _wrapped(original: Callable[..., Any], hold: Callable[[Invocation, Callable[
             return original(runner, *args, **options)
         fence_reachable(agent, found)
         input = given.pop("input")
-        invocation = Invocation(found, input, given)
+        invocation = RunnerInvocation(found, input, given)
         return hold(invocation, partial(original, runner, agent, input, **given | {"run_config": invocation.config}))
 
     @wraps(original)
@@ -122,20 +128,17 @@ def _wrapped(original: Callable[..., Any], hold: Callable[[Invocation, Callable[
     return start_async if hold is _run else start
 
 
-def _options_for(start: Any) -> Options | None:
+def _options_for(start: Any) -> FenceOptions | None:
     if is_fenced(start):
-        own: Options = start.backstay
+        own: FenceOptions = start.backstay
         return own
-    outer = CURRENT.get()
-    host = (
-        outer.options
-        if outer
-        else next((each.backstay for each in agents_reached_from(start) if is_fenced(each)), None)
-    )
-    return host and host._replace(is_guest=True)
+    if outer := CURRENT.get():
+        return outer.options._replace(writes_only=True)
+    fenced = (each for each in agents_reached_from(start) if is_fenced(each))
+    return next((each.backstay._replace(writes_only=True) for each in fenced), None)
 
 
-async def _run(invocation: Invocation, run: Callable[[], Any]) -> Any:
+async def _run(invocation: RunnerInvocation, run: Callable[[], Any]) -> Any:
     token = CURRENT.set(invocation)
     try:
         result = await run()
@@ -148,8 +151,8 @@ async def _run(invocation: Invocation, run: Callable[[], Any]) -> Any:
     return result
 
 
-def _run_sync(invocation: Invocation, run: Callable[[], Any]) -> Any:
-    """The SDK runs it on the thread's own event loop, and leaves that open."""
+def _run_sync(invocation: RunnerInvocation, run: Callable[[], Any]) -> Any:
+    """Closes the chat on the thread's own event loop, which the SDK runs on and leaves open."""
     token = CURRENT.set(invocation)
     try:
         result = run()
@@ -164,7 +167,7 @@ def _run_sync(invocation: Invocation, run: Callable[[], Any]) -> Any:
     return result
 
 
-def _run_streamed(invocation: Invocation, run: Callable[[], Any]) -> Any:
+def _run_streamed(invocation: RunnerInvocation, run: Callable[[], Any]) -> Any:
     context = copy_context()
     context.run(CURRENT.set, invocation)
     try:

@@ -31,12 +31,13 @@ from backstay.core.model_messages import is_refusal
 from backstay.engine import chats
 from backstay.engine.current import SENDING
 from backstay.integrations.chats import serving
-from backstay.integrations.chats.chat import Chat, LastStep, ToolCall, read_mark, write_named, written
+from backstay.integrations.chats.chat import Chat, LastStep, ToolCall, checkpoint_metadata, find_write, read_checkpoint
+from backstay.integrations.chats.models import cannot_build
 from backstay.integrations.chats.serving import hosted_in, served_prompt
 from backstay.integrations.openai_agents import _private
 from backstay.integrations.openai_agents.models import (
-    Options,
-    attest_models,
+    FenceOptions,
+    attest_agent_models,
     choose_model,
     hosted_name,
     is_fenced,
@@ -50,32 +51,37 @@ from backstay.manifest.tool_objects import function_of_tool
 from backstay.runtime.invoking import ASYNC
 from backstay.runtime.worker import Worker
 
-_given: WeakKeyDictionary[Trace, Mapping[str, Any]] = WeakKeyDictionary()
-_held: WeakSet[Trace] = WeakSet()
+_trace_labels: WeakKeyDictionary[Trace, Mapping[str, Any]] = WeakKeyDictionary()
+_traces_in_use: WeakSet[Trace] = WeakSet()
+CURRENT: ContextVar["RunnerInvocation | None"] = ContextVar("backstay_invocation", default=None)
+_OUTPUT = "function_call_output"
+_SERVED = ("model", "model_provider", "model_settings", "tool_not_found_behavior")
+"""The fields of a `RunConfig` that depend on the release and the agent."""
+_under_approval: WeakKeyDictionary[Worker, dict[str, tuple[int, list[str]]]] = WeakKeyDictionary()
 
 
-class TraceChat:
+class _TraceChat:
     """The current trace's group and metadata. Runs that overlap in one trace are not turns of one chat."""
 
     def __init__(self) -> None:
         trace = get_current_trace()
-        given = _given.get(trace, vars(trace)) if trace else {}
+        given = _trace_labels.get(trace, vars(trace)) if trace else {}
         self.metadata: Mapping[str, Any] = given.get("metadata") or {}
         self._group: str | None = given.get("group_id")
         self._trace, self._holds = trace, False
 
     def take_id(self) -> str | None:
         """Returns the group's id, unless another run of this trace has it."""
-        if self._trace is None or self._trace in _held:
+        if self._trace is None or self._trace in _traces_in_use:
             return None
-        _held.add(self._trace)
+        _traces_in_use.add(self._trace)
         self._holds = True
         return self._group
 
     def release(self) -> None:
         """Lets the trace's next run be the chat's next turn."""
         if self._trace and self._holds:
-            _held.discard(self._trace)
+            _traces_in_use.discard(self._trace)
 
 
 def remember_groups() -> None:
@@ -86,14 +92,14 @@ def remember_groups() -> None:
     @wraps(original)
     def create_trace(*args: Any, **options: Any) -> Trace:
         trace, given = original(*args, **options), parameters.bind(*args, **options).arguments
-        _given[trace] = {name: given.get(name) for name in ("group_id", "metadata")}
+        _trace_labels[trace] = {name: given.get(name) for name in ("group_id", "metadata")}
         return trace
 
     setattr(DefaultTraceProvider, "create_trace", create_trace)  # noqa: B010
 
 
-class UsageMeter:
-    """It is shared with the agents that a run uses as tools, since the SDK gives them the same `Usage`."""
+class _UsageMeter:
+    """Passes the SDK's token counts on to the release's health. Agents used as tools share it, as they do `Usage`."""
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[Usage, int]] = {}
@@ -115,17 +121,10 @@ class UsageMeter:
             self._seen[key] = (usage, len(usage.request_usage_entries))
 
 
-CURRENT: ContextVar["Invocation | None"] = ContextVar("backstay_invocation", default=None)
-_OUTPUT = "function_call_output"
-_SERVED = ("model", "model_provider", "model_settings", "tool_not_found_behavior")
-"""The fields of a `RunConfig` that depend on the release and the agent."""
-_under_approval: WeakKeyDictionary[Worker, dict[str, tuple[int, list[str]]]] = WeakKeyDictionary()
+class RunnerInvocation:
+    """One call of `Runner.run`. An agent that is used as a tool has one of its own, in its caller's chat."""
 
-
-class Invocation:
-    """An agent that is used as a tool has one of its own, in its caller's chat."""
-
-    def __init__(self, options: Options, input: Any, given: dict[str, Any]) -> None:
+    def __init__(self, options: FenceOptions, input: Any, given: dict[str, Any]) -> None:
         parent = CURRENT.get()
         self._parent = parent if parent and parent.chat.is_open and SENDING.get() is None else None
         self._owns_provider = given.get("run_config") is None
@@ -133,33 +132,33 @@ class Invocation:
         self._own: RunConfig = _as_given(config)
         self.config: RunConfig = replace(self._own, call_model_input_filter=self._before_model)
         self.options = options
-        """Those of the agent that is running."""
+        """The options of the agent that is running."""
         self.has_started = False
-        self.trace = TraceChat()
-        self._meter: UsageMeter = self._parent._meter if self._parent else UsageMeter()
+        self.trace = _TraceChat()
+        self._meter: _UsageMeter = self._parent._meter if self._parent else _UsageMeter()
         self._has_fenced_tools = False
         self._state = input if isinstance(input, RunState) else None
         self._conversation, self._previous = given.get("conversation_id"), given.get("previous_response_id")
         self._session = given.get("session")
         self._context: RunContextWrapper[Any] | None = None
         self._anchors: list[str] = []
-        """Ids of items that a history holds if the model got as far as `mark`."""
+        """Ids of items that a history holds if the model got as far as `checkpoint`."""
         self._keeping: asyncio.Task[None] | None = None
         self.has_new_write = False
         """A write has succeeded since the model was last asked."""
         self.under_approval: Collection[str] = ()
         self._served_as: object = None
-        self.mark: StepCheckpoint | None
+        self.checkpoint: StepCheckpoint | None
         self.message = object() if self._parent else None
-        """Stands for the latest answer of an agent that is used as a tool."""
+        """An object that identifies the latest answer of an agent that is used as a tool."""
         if self._parent:
             self.chat: Chat = self._parent.chat
-            self.mark = self._parent.mark
+            self.checkpoint = self._parent.checkpoint
         else:
             saved = self._state and _private.saved_context(self._state)
-            self.mark = read_mark(saved.tool_input if saved else None)
+            self.checkpoint = read_checkpoint(saved.tool_input if saved else None)
             session = self._session.session_id if self._session else None
-            chat = self.mark.run if self.mark else session or self._conversation or config.group_id
+            chat = self.checkpoint.run if self.checkpoint else session or self._conversation or config.group_id
             # Inside another run, the trace names that run's chat.
             chat = chat or (None if parent else self.trace.take_id())
             labels = config.trace_metadata or ({} if parent else self.trace.metadata)
@@ -184,7 +183,7 @@ class Invocation:
                 await self._pass_answer_on(context, item, tools)
         self._context = context
         await chat.refresh(ASYNC)
-        # Code that runs a guest doesn't expect a pause, so its model is told to wait.
+        # Code that runs an agent which was never fenced doesn't expect a pause, so its model is told to wait.
         self.under_approval = await _tools_under_approval(chat) if is_fenced(agent) else ()
         if is_fenced(agent):
             await self._serve_model(agent)
@@ -192,7 +191,7 @@ class Invocation:
         served = []
         for tool in tools:
             if not _private.is_function(tool) or not (
-                is_fenced(agent) or write_named(chat, tool.name, function_of_tool(tool))
+                is_fenced(agent) or find_write(chat, tool.name, function_of_tool(tool))
             ):
                 served.append(tool)  # Handing work to another agent is no effect: that agent's own tools are fenced.
                 continue
@@ -214,11 +213,11 @@ class Invocation:
         if self._served_as != (release.id, id(agent)):
             self._use_own_model()
             wanted = release.model_for(key := model_key(agent, release))
-            attest_models(self.chat.worker, agent, self._own, key)
+            attest_agent_models(self.chat.worker, agent, self._own, key)
             try:
                 choice = wanted.id and choose_model(agent, self._own, wanted.id, wanted.fallbacks)
             except Exception as error:
-                raise serving.cannot_build(release, error, key) from error
+                raise cannot_build(release, error, key) from error
             if choice:
                 config.model, config.model_provider = choice
             elif name := stand_in_name(config.model or agent.model):
@@ -233,24 +232,24 @@ class Invocation:
             context, item = _private.saved_context(nested[0]) or context, nested[1]
             tools = item.agent.tools
         name, call_id = item.tool_name or "", item.call_id or ""
-        call = ToolCall(call_id, name, arguments(item.arguments), self.mark)
+        call = ToolCall(call_id, name, parse_arguments(item.arguments), self.checkpoint)
         approved = context.get_approval_status(name, call_id, existing_pending=item)
         if approved is not None:
             reason = context.get_rejection_message(name, call_id, existing_pending=item) or ""
             await self.chat.decide_call(ASYNC, call, approved=approved, reason=reason)
         elif any(tool.name == name and getattr(tool, "needs_approval", True) is False for tool in tools):
-            intent = await self.chat.awaited(ASYNC, call)
+            intent = await self.chat.pending_approval(ASYNC, call)
             if intent and intent.outcome != Outcome.AWAITING_APPROVAL:
                 context.approve_tool(item)  # It was settled in Backstay, so the fence has the answer.
 
     def _offer(self, tool: FunctionTool) -> FunctionTool | None:
-        offer = self.chat.offers.of(tool.name, tool, function_of_tool)
-        if offer is None:
+        override = self.chat.overrides.of(tool.name, tool, function_of_tool)
+        if override is None:
             return None
-        changes: dict[str, Any] = {"description": offer.description} if offer.description else {}
-        if offer.schema and offer.schema != tool.params_json_schema:
-            changes |= {"params_json_schema": offer.schema, "strict_json_schema": False}
-        return altered(tool, **changes) if changes else tool
+        changes: dict[str, Any] = {"description": override.description} if override.description else {}
+        if override.schema and override.schema != tool.params_json_schema:
+            changes |= {"params_json_schema": override.schema, "strict_json_schema": False}
+        return copy_tool(tool, **changes) if changes else tool
 
     async def _before_model(self, data: CallModelData[Any]) -> ModelInputData:
         agent: Any = data.agent
@@ -272,24 +271,24 @@ class Invocation:
 
     async def _step(self, history: list[Any]) -> None:
         chat, parent = self.chat, self._parent
-        if parent and parent.mark:
+        if parent and parent.checkpoint:
             # Its history is lost with its caller's step, so its calls are of that step.
-            self.mark = msgspec.structs.replace(await chat.step(ASYNC, lambda: None), step=parent.mark.step)
+            self.checkpoint = msgspec.structs.replace(await chat.step(ASYNC, lambda: None), step=parent.checkpoint.step)
             self.message = object()
             return
         last = await self._last_step(history) if chat.needs_history else None
-        self.mark = await chat.step(ASYNC, lambda: last)
-        if self._context and (self._context.tool_input is None or read_mark(self._context.tool_input)):
-            # The one place in a saved state that an agent at the top doesn't use.
-            self._context.tool_input = written(self.mark)
+        self.checkpoint = await chat.step(ASYNC, lambda: last)
+        if self._context and (self._context.tool_input is None or read_checkpoint(self._context.tool_input)):
+            # This is the one field of a saved state that a top-level agent doesn't use.
+            self._context.tool_input = checkpoint_metadata(self.checkpoint)
         self._anchors = [history[-1]["call_id"]] if history and history[-1].get("type") == _OUTPUT else []
         if self.has_new_write and self._session:
-            self._keep_mark()
+            self._keep_checkpoint()
         self.has_new_write = False
 
     async def _last_step(self, history: list[Any]) -> LastStep | None:
-        if self.mark:
-            return self.mark, _answered(history)
+        if self.checkpoint:
+            return self.checkpoint, _answered(history)
         try:
             kept = await self.chat.ask(ASYNC, chats.kept_mark, self.chat.session.run_id)
         except StoreUnavailable:
@@ -297,10 +296,12 @@ class Invocation:
         ids = {self._conversation, self._previous, *(item.get(key) for item in history for key in ("id", "call_id"))}
         return (kept.checkpoint, []) if kept and ids.intersection(kept.anchors) else None
 
-    def _keep_mark(self) -> None:
-        """A history here has no metadata, so the store keeps the mark. Nothing waits for that but `close`."""
-        if self.mark and self._anchors and self.chat.has_effects:
-            self._keeping = asyncio.create_task(self._keep(KeptCheckpoint(self.mark, [*self._anchors]), self._keeping))
+    def _keep_checkpoint(self) -> None:
+        """Stores the checkpoint in the background, since this SDK's history has no metadata to hold it."""
+        if self.checkpoint and self._anchors and self.chat.has_effects:
+            self._keeping = asyncio.create_task(
+                self._keep(KeptCheckpoint(self.checkpoint, [*self._anchors]), self._keeping)
+            )
 
     async def _keep(self, kept: KeptCheckpoint, before: "asyncio.Task[None] | None") -> None:
         if before:
@@ -308,6 +309,7 @@ class Invocation:
         await self.chat.keep(ASYNC, kept)
 
     async def close(self, result: Any, error: BaseException | None) -> None:
+        """Reports the usage, stores the last checkpoint and leaves the run."""
         chat = self.chat
         self.trace.release()
         self._meter.report(chat)
@@ -318,7 +320,7 @@ class Invocation:
                 ids = [self._conversation, answer.response_id, *(getattr(item, "id", None) for item in answer.output)]
                 self._anchors += [each for each in ids if each and each != FAKE_RESPONSES_ID]
             # It shares the commit that leaves the run.
-            self._keep_mark()
+            self._keep_checkpoint()
             await chat.close(ASYNC, error)
         if self._keeping:
             await self._keeping
@@ -329,7 +331,7 @@ class Invocation:
 def _as_given(config: RunConfig) -> RunConfig:
     """Undoes what an outer invocation has served, in a config that an agent used as a tool inherits."""
     outer = getattr(config.call_model_input_filter, "__self__", None)
-    if not isinstance(outer, Invocation):
+    if not isinstance(outer, RunnerInvocation):
         return config
     served = [
         name for name in (*_SERVED, "call_model_input_filter") if getattr(config, name) == getattr(outer.config, name)
@@ -338,7 +340,7 @@ def _as_given(config: RunConfig) -> RunConfig:
 
 
 async def _tools_under_approval(chat: Chat) -> list[str]:
-    """Asked once for each epoch, which a change of policy raises."""
+    """Returns the tools that may need approval. It asks once for each epoch, which a change of policy raises."""
     stamp, known = chat.session.stamp, _under_approval.setdefault(chat.worker, {})
     epoch, tools = known.get(stamp.release, (None, []))
     if epoch != stamp.epoch:
@@ -351,11 +353,11 @@ async def _tools_under_approval(chat: Chat) -> list[str]:
 
 
 def _answered(history: list[Any]) -> list[tuple[str, Any]]:
-    """The last step's calls that were not refused."""
+    """Returns the last step's calls that were not refused."""
     succeeded, calls = set(), []
     for item in reversed(history):
         if item.get("type") == "function_call" and item["call_id"] in succeeded:
-            calls.append((item["name"], arguments(item["arguments"])))
+            calls.append((item["name"], parse_arguments(item["arguments"])))
         elif item.get("type") == _OUTPUT and calls:
             break
         elif item.get("type") == _OUTPUT and not is_refusal(item["output"]):
@@ -363,15 +365,16 @@ def _answered(history: list[Any]) -> list[tuple[str, Any]]:
     return calls
 
 
-def arguments(text: str | None) -> Any:
+def parse_arguments(text: str | None) -> Any:
+    """Returns a call's arguments, or their text if it is no JSON."""
     try:
         return json.loads(text or "{}")
     except (ValueError, RecursionError):
         return text
 
 
-def altered(tool: FunctionTool, **changes: Any) -> FunctionTool:
-    """A copy that, unlike the SDK's own, doesn't go over the schema again."""
+def copy_tool(tool: FunctionTool, **changes: Any) -> FunctionTool:
+    """Returns a changed copy. Unlike the SDK's own, it doesn't process the schema again."""
     other = object.__new__(type(tool))
     vars(other).update(vars(tool), **changes)
     return other

@@ -13,16 +13,26 @@ from agents.models import get_default_model
 
 from backstay.core.models import parse_id
 from backstay.core.release import NamedModel, Release
-from backstay.integrations.chats import serving
-from backstay.integrations.chats.models import deployment_in, for_deployment, is_azure, switch_on
+from backstay.integrations.chats.models import (
+    ModelSwitch,
+    attest_models,
+    deployment_in,
+    for_deployment,
+    is_azure,
+    switch_on,
+)
 from backstay.integrations.chats.serving import Variables
 from backstay.integrations.openai_agents._private import client_of, rebuilt
 from backstay.runtime.agent import Agent
 from backstay.runtime.attesting import ModelBuilder
 from backstay.runtime.worker import Worker
 
+_ROUTE = re.compile("(?:litellm|any-llm)/|")
+_PROVIDERS = ("anthropic", "azure", "bedrock", "google", "mistral", "openai", "openrouter")
+_ROUTERS = ("LitellmModel", "AnyLLMModel")
 
-class Options(NamedTuple):
+
+class FenceOptions(NamedTuple):
     """A fenced agent has these as `backstay`, and so do its clones."""
 
     connection: Agent | None
@@ -34,13 +44,13 @@ class Options(NamedTuple):
     """By agent and model id: the agent's own model, and the one that was built in its place."""
     lead: tuple[str, Any] | None
     """The name and instructions of the agent that was passed to `fence`. None for its helpers."""
-    is_guest: bool = False
-    """It only takes part in a fenced agent's run. Its writes of the release are fenced, and all else is its own."""
+    writes_only: bool = False
+    """The agent was not fenced, but takes part in a fenced run. Only its calls of the release's writes are fenced."""
 
 
 def is_fenced(agent: Any) -> bool:
     """Whether the agent is served the release."""
-    return hasattr(agent, "backstay") and not agent.backstay.is_guest
+    return hasattr(agent, "backstay") and not agent.backstay.writes_only
 
 
 def is_lead(agent: Any) -> bool:
@@ -59,12 +69,7 @@ def prompt_name(agent: Any) -> str:
     return (is_lead(agent) and agent.backstay.prompt) or name_in_release(agent)
 
 
-_ROUTE = re.compile("(?:litellm|any-llm)/|")
-_PROVIDERS = ("anthropic", "azure", "bedrock", "google", "mistral", "openai", "openrouter")
-_ROUTERS = ("LitellmModel", "AnyLLMModel")
-
-
-class Choice(NamedTuple):
+class ModelChoice(NamedTuple):
     """What a `RunConfig` has in place of the agent's own model."""
 
     model: str | Model
@@ -77,7 +82,7 @@ def model_key(agent: Any, release: Release) -> str:
     return other if other in release.spec.models and name not in release.spec.models else name
 
 
-def choose_model(agent: Any, config: RunConfig, model_id: str, fallbacks: Collection[str] = ()) -> Choice | None:
+def choose_model(agent: Any, config: RunConfig, model_id: str, fallbacks: Collection[str] = ()) -> ModelChoice | None:
     """Returns None if the agent keeps its own: that is the release's, or a fallback of it and the agent is a helper."""
     own, options, provider = config.model or agent.model, agent.backstay, config.model_provider
     # Only the provider knows whether a name is a deployment.
@@ -87,19 +92,19 @@ def choose_model(agent: Any, config: RunConfig, model_id: str, fallbacks: Collec
     if switch is None or (not is_lead(agent) and any(_switch(judged, each) is None for each in fallbacks)):
         return None
     if options.models:
-        return Choice(options.models(model_id), provider)
+        return ModelChoice(options.models(model_id), provider)
     if on_azure and not switch.provider:
-        return Choice(switch.name, _Deployments(provider))
+        return ModelChoice(switch.name, _Deployments(provider))
     if not isinstance(own, Model):
         # By name, so that the SDK gives it the default settings of that model.
-        return Choice(_name_in_place_of(own or get_default_model(), switch), provider)
+        return ModelChoice(_name_in_place_of(own or get_default_model(), switch), provider)
     built = options.built.get((agent.name, model_id))
     if not built or built[0] is not own:
         options.built[agent.name, model_id] = built = (own, _model_in_place_of(own, switch))
-    return Choice(built[1], provider)
+    return ModelChoice(built[1], provider)
 
 
-def attest_models(worker: Worker, agent: Any, config: RunConfig, name: str) -> None:
+def attest_agent_models(worker: Worker, agent: Any, config: RunConfig, name: str) -> None:
     """Tells the worker how to try a release's model for this agent, before that release is promoted."""
     own = config.model or agent.model
 
@@ -112,9 +117,7 @@ def attest_models(worker: Worker, agent: Any, config: RunConfig, name: str) -> N
                 missing[provider] = str(error)
         return ModelBuilder(name, partial(choose_model, agent, config), missing)
 
-    serving.attest_models(
-        worker, (__name__, name, type(own).__name__, model_name(own), agent.backstay.models is None), builder
-    )
+    attest_models(worker, (__name__, name, type(own).__name__, model_name(own), agent.backstay.models is None), builder)
 
 
 def _is_on_azure(name: str | None, provider: ModelProvider) -> bool:
@@ -127,8 +130,8 @@ def _is_on_azure(name: str | None, provider: ModelProvider) -> bool:
     return client is not None and is_azure(client)
 
 
-def _switch(own: str | Model | None, wanted: str) -> serving.Switch | None:
-    own = innermost(own)
+def _switch(own: str | Model | None, wanted: str) -> ModelSwitch | None:
+    own = _innermost(own)
     return switch_on(client_of(own), wanted, *_asked_for(own), _deployment(own))
 
 
@@ -144,7 +147,7 @@ class _Deployments(ModelProvider):
         return model if client is client_of(model) else rebuilt(model, name, client)
 
 
-def _name_in_place_of(own: str, switch: serving.Switch) -> str:
+def _name_in_place_of(own: str, switch: ModelSwitch) -> str:
     route = _route(own)
     provider, name = _asked_for(own)
     if not switch.provider or (own == name and parse_id(own).provider == switch.provider):
@@ -163,7 +166,7 @@ def _route(name: str) -> str:
     return found[0] if found else ""
 
 
-def _model_in_place_of(own: Model, switch: serving.Switch) -> Model:
+def _model_in_place_of(own: Model, switch: ModelSwitch) -> Model:
     if wrapped := _wrapped(own):
         key, held = wrapped
         other = copy.copy(own)
@@ -192,7 +195,7 @@ def _wrapped(model: Any) -> tuple[str, Any] | None:
     return None
 
 
-def innermost(model: Any) -> Any:
+def _innermost(model: Any) -> Any:
     """Returns the model that a wrapper asks first."""
     while wrapped := _wrapped(model):
         model = wrapped[1] if isinstance(wrapped[1], Model) else wrapped[1][0]
@@ -219,7 +222,7 @@ def _asked_for(model: str | Model | None) -> tuple[str, str]:
 
 def model_name(model: str | Model | None) -> tuple[str, str]:
     """Returns its provider and its name. On Azure that is its deployment."""
-    model = innermost(model)
+    model = _innermost(model)
     provider, name = _asked_for(model)
     client = client_of(model)
     return ("azure", _deployment(model) or name) if client and is_azure(client) else (provider, name)
@@ -227,7 +230,7 @@ def model_name(model: str | Model | None) -> tuple[str, str]:
 
 def stand_in_name(model: str | Model | None) -> str | None:
     """Returns the name of a model of no known provider, which is never switched, and so may not be the release's."""
-    provider, name = _asked_for(innermost(model))
+    provider, name = _asked_for(_innermost(model))
     return None if parse_id(f"{provider}/any").provider else name
 
 

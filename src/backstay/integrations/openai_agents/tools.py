@@ -27,7 +27,7 @@ from backstay.core.values import decode
 from backstay.integrations.chats.chat import ToolCall
 from backstay.integrations.chats.serving import LiveTool
 from backstay.integrations.openai_agents import _private
-from backstay.integrations.openai_agents.invocation import CURRENT, Invocation, altered, arguments
+from backstay.integrations.openai_agents.invocation import CURRENT, RunnerInvocation, copy_tool, parse_arguments
 from backstay.manifest.tool_objects import function_of_tool
 from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.invoking import ASYNC
@@ -38,7 +38,7 @@ class ErrorAnswer(Exception):
 
 
 @dataclass
-class McpCalls:
+class _McpCalls:
     """What the MCP requests of one fenced call came to."""
 
     may_resend: bool
@@ -48,21 +48,21 @@ class McpCalls:
     """Each request that raised, and so may have been applied."""
 
 
-_CURRENT: ContextVar[McpCalls | None] = ContextVar("backstay_mcp_calls", default=None)
+_MCP_CALLS: ContextVar[_McpCalls | None] = ContextVar("backstay_mcp_calls", default=None)
 
 
 @contextmanager
-def watching(tool: Tool, servers: Iterable[Any]) -> Iterator[McpCalls]:
-    """Watches the requests made inside the block, through the MCP client or through these servers' `call_tool`."""
+def _watching_mcp(tool: Tool, servers: Iterable[Any]) -> Iterator[_McpCalls]:
+    """Watches the MCP requests made inside the block, whose errors the SDK hides and which it may resend."""
     if client := sys.modules.get("mcp.client.session"):
         _wrap_call_tool(client.ClientSession, is_class=True)
     for server in servers:
         _wrap_call_tool(server, is_class=False)  # A server of the user's own need not use the MCP client.
-    token = _CURRENT.set(calls := McpCalls(may_resend=tool.effect == "read" or tool.idempotent))
+    token = _MCP_CALLS.set(calls := _McpCalls(may_resend=tool.effect == "read" or tool.idempotent))
     try:
         yield calls
     finally:
-        _CURRENT.reset(token)
+        _MCP_CALLS.reset(token)
 
 
 def _wrap_call_tool(owner: Any, *, is_class: bool) -> None:
@@ -72,7 +72,7 @@ def _wrap_call_tool(owner: Any, *, is_class: bool) -> None:
 
     @wraps(original)
     async def call_tool(*args: Any, **options: Any) -> Any:
-        calls = _CURRENT.get()
+        calls = _MCP_CALLS.get()
         if calls is None:
             return await original(*args, **options)
         # A retry may come on a new session, so the session is no part of what makes two requests equal.
@@ -86,7 +86,9 @@ def _wrap_call_tool(owner: Any, *, is_class: bool) -> None:
             if not calls.may_resend:
                 calls.unanswered.append((request, error))
             raise
-        calls.error = _text_of(result) if getattr(result, "is_error", False) else None
+        # Version 1 of the MCP SDK spells it `isError`.
+        is_error = result.is_error if hasattr(result, "is_error") else getattr(result, "isError", False)
+        calls.error = _text_of(result) if is_error else None
         return result
 
     vars(call_tool)["backstay"] = True
@@ -98,10 +100,10 @@ def _text_of(result: Any) -> str:
 
 
 class _Refusal(str):
-    pass
+    """The text that a model gets in place of a tool's output."""
 
 
-def _past_the_output_schema(data: ToolOutputGuardrailData) -> ToolGuardrailFunctionOutput:
+def _let_refusal_skip_output_schema(data: ToolOutputGuardrailData) -> ToolGuardrailFunctionOutput:
     if isinstance(data.output, _Refusal):
         return ToolGuardrailFunctionOutput.reject_content(str(data.output))
     return ToolGuardrailFunctionOutput.allow()
@@ -109,19 +111,19 @@ def _past_the_output_schema(data: ToolOutputGuardrailData) -> ToolGuardrailFunct
 
 def fenced_tool(tool: FunctionTool) -> FunctionTool:
     """Returns a copy whose calls go through the fence."""
-    fence, invocation = _Fence(tool), CURRENT.get()
+    fence, invocation = _FencedTool(tool), CURRENT.get()
     changes: dict[str, Any] = {"on_invoke_tool": fence.invoke}
     if invocation and tool.name in invocation.under_approval:
         changes["needs_approval"] = fence.needs_approval
     if tool.output_json_schema is not None:
         changes["tool_output_guardrails"] = [
-            ToolOutputGuardrail(_past_the_output_schema),
+            ToolOutputGuardrail(_let_refusal_skip_output_schema),
             *(tool.tool_output_guardrails or ()),
         ]
-    return altered(tool, **changes)
+    return copy_tool(tool, **changes)
 
 
-def _invocation() -> Invocation:
+def _invocation() -> RunnerInvocation:
     invocation = CURRENT.get()
     if invocation is None or not invocation.chat.is_open:
         raise Refused(
@@ -131,34 +133,36 @@ def _invocation() -> Invocation:
     return invocation
 
 
-class _Fence:
+class _FencedTool:
     def __init__(self, tool: FunctionTool) -> None:
         self._tool = tool
 
     async def needs_approval(self, context: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
         invocation, tool = _invocation(), self._tool
         own = await _private.asks_approval(tool, context, json.dumps(args), call_id)
-        call = ToolCall(call_id, tool.name, args, invocation.mark, message=invocation.message, context=context.context)
+        call = ToolCall(
+            call_id, tool.name, args, invocation.checkpoint, message=invocation.message, context=context.context
+        )
         ours = await invocation.chat.needs_approval(ASYNC, call)
         return ours or own
 
     async def invoke(self, context: ToolContext[Any], text: str) -> Any:
-        invocation, tool, args = _invocation(), self._tool, arguments(text)
+        invocation, tool, args = _invocation(), self._tool, parse_arguments(text)
         chat = invocation.chat
         outputs: list[Any] = []
 
         async def run() -> Any:
             filled = chat.arguments_to_send(call)
-            with watching(chat.release.spec.tools[tool.name], getattr(context.agent, "mcp_servers", ())) as mcp:
+            with _watching_mcp(chat.release.spec.tools[tool.name], getattr(context.agent, "mcp_servers", ())) as mcp:
                 output = await self._raising(context, text if filled == args else json.dumps(filled))
             if mcp.error and live.function is None:
-                raise chat.meant_for_the_model(tool.name, ErrorAnswer(mcp.error))
+                raise chat.tool_error(tool.name, ErrorAnswer(mcp.error))
             outputs.append(output)
             return _receipt(outputs[-1])
 
         live = LiveTool(function_of_tool(tool), lambda: tool.params_json_schema)
         call = ToolCall(
-            context.tool_call_id, tool.name, args, invocation.mark, live, invocation.message, context.context
+            context.tool_call_id, tool.name, args, invocation.checkpoint, live, invocation.message, context.context
         )
         result = await chat.acall(call, run)
         if result.outcome != Outcome.SUCCEEDED and not result.returned:
@@ -178,7 +182,7 @@ class _Fence:
 
 
 def _receipt(output: Any) -> Any:
-    """The model is shown `str(output)`, which is kept too if the data alone wouldn't give it again."""
+    """Returns the output as data, with the text that the model is shown if the data alone wouldn't give that."""
     if isinstance(output, str):
         return output
     data, shown = decode(receipt_json(output)), _private.shown_as(output)
@@ -187,7 +191,7 @@ def _receipt(output: Any) -> Any:
     return with_text(data, shown)
 
 
-class _Shown(dict[Any, Any]):
+class _DictWithText(dict[Any, Any]):
     text: str
 
     def __str__(self) -> str:
@@ -202,6 +206,6 @@ def _replay(receipt: Any, types: ToolTypes) -> Any:
         return output
     if not isinstance(data, dict):
         return text
-    shown = _Shown(data)
+    shown = _DictWithText(data)
     shown.text = text
     return shown

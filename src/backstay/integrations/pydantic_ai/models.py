@@ -13,8 +13,8 @@ from pydantic_ai.models.wrapper import WrapperModel
 from backstay.core.models import parse_id
 from backstay.core.release import Model as ReleaseModel
 from backstay.integrations.chats import serving
-from backstay.integrations.chats.models import deployment_in, for_deployment, is_azure, switch_on
-from backstay.integrations.chats.serving import Switch, hosted_in
+from backstay.integrations.chats.models import ModelSwitch, deployment_in, for_deployment, is_azure, switch_on
+from backstay.integrations.chats.serving import hosted_in
 from backstay.integrations.pydantic_ai._private import given_profile
 
 Build = Callable[[str], Model]
@@ -61,11 +61,11 @@ def _copy(model: M, **changes: Any) -> M:
     return other
 
 
-def _switch(own: Model, model_id: str) -> Switch | None:
+def _switch(own: Model, model_id: str) -> ModelSwitch | None:
     return switch_on(_openai_client(own), model_id, own.system, own.model_name, _deployment(own))
 
 
-def _built(own: Model, switch: Switch) -> Model:
+def _built(own: Model, switch: ModelSwitch) -> Model:
     if switch.provider:
         return infer_model(f"{switch.provider}:{switch.name}")
     provider: Any = own.provider
@@ -115,7 +115,7 @@ def missing_providers(own: Model) -> dict[str, str]:
 
 
 def hosted_names(tools: Sequence[Any]) -> list[str]:
-    """Every agent has tool search, which only finds functions that are then fenced."""
+    """Returns the kinds of these native tools, less tool search, which only finds functions that are then fenced."""
     return [tool.kind for tool in tools if getattr(tool, "kind", "tool_search") != "tool_search"]
 
 
@@ -136,11 +136,13 @@ class CheckedModel(WrapperModel):
         self._unfenced = unfenced
 
     async def request(self, messages: Any, model_settings: Any, model_request_parameters: Any) -> Any:
+        """Checks the request, and sends it."""
         refuse_hosted(self.wrapped, model_settings, model_request_parameters, self._unfenced)
         return await super().request(messages, model_settings, model_request_parameters)
 
     def request_stream(
         self, messages: Any, model_settings: Any, model_request_parameters: Any, run_context: Any = None
     ) -> Any:
+        """Checks the request, and streams its answer."""
         refuse_hosted(self.wrapped, model_settings, model_request_parameters, self._unfenced)
         return super().request_stream(messages, model_settings, model_request_parameters, run_context)

@@ -30,70 +30,70 @@ from backstay.integrations.chats import serving
 from backstay.integrations.chats.chat import (
     Chat,
     ToolCall,
+    find_write,
     pause_notice,
-    write_named,
 )
 from backstay.integrations.pydantic_ai._private import handles_deferred_calls
 from backstay.manifest.tool_types import ToolTypes
 from backstay.runtime.invoking import ASYNC
 
-_GUEST: ContextVar[Callable[[list[Any]], Any] | None] = ContextVar("backstay_guest", default=None)
+_INNER_CAPABILITY: ContextVar[Callable[[list[Any]], Any] | None] = ContextVar("backstay_guest", default=None)
 
 
 @contextmanager
-def hosting(capability_for: Callable[[list[Any]], Any]) -> Iterator[None]:
+def fencing_inner_agents(capability_for: Callable[[list[Any]], Any]) -> Iterator[None]:
     """Gives an agent that starts inside the block the capability, if any, that is returned for those that it has."""
-    token = _GUEST.set(capability_for)
+    token = _INNER_CAPABILITY.set(capability_for)
     try:
         yield
     finally:
-        _GUEST.reset(token)
+        _INNER_CAPABILITY.reset(token)
 
 
 def wrap_iter() -> None:
-    """Wraps `Agent.iter`, which every way to run an agent goes through. Outside `hosting` it does nothing."""
+    """Wraps `Agent.iter`, which every run goes through. It does nothing outside `fencing_inner_agents`."""
     original = Agent.iter
 
     @wraps(original)
     def iter(agent: Any, *args: Any, **options: Any) -> Any:
-        if capability_for := _GUEST.get():
+        if capability_for := _INNER_CAPABILITY.get():
             given, every = list(options.get("capabilities") or ()), list[Any]()
             for each in (agent.root_capability, *given):
                 if hasattr(each, "apply"):
                     each.apply(every.append)
-            if guest := capability_for(every):
-                options["capabilities"] = [*given, guest]
+            if capability := capability_for(every):
+                options["capabilities"] = [*given, capability]
         return original(agent, *args, **options)
 
     setattr(Agent, "iter", iter)  # noqa: B010
 
 
 @dataclass
-class Calls:
+class CallState:
     """What a run's hooks have learnt of the calls that are on their way to the fence."""
 
     chat: Chat = field(init=False, repr=False)
-    guest_for: Callable[[list[Any]], Any] = field(init=False, repr=False)
+    capability_for: Callable[[list[Any]], Any] = field(init=False, repr=False)
     """Returns the capability for an agent that a tool runs."""
-    is_guest: bool = False
+    writes_only: bool = False
     """Only the release's writes are fenced."""
-    mark: StepCheckpoint | None = None
+    checkpoint: StepCheckpoint | None = None
     wrapped_tools: set[str] = field(default_factory=set)
-    """The tools that `Fence` wraps. Another capability may add more around it."""
+    """The tools that `FencedToolset` wraps. Another capability may add more around it."""
     sending: set[str | None] = field(default_factory=set)
-    """The ids of the calls that were fenced above `Fence`, where a wrapper gave the tool another name."""
+    """The ids of the calls that were fenced above `FencedToolset`, where a wrapper gave the tool another name."""
     outputs: dict[str, Any] = field(default_factory=dict)
     """By call id, what a fenced output function gave."""
     given: dict[str | None, Any] = field(default_factory=dict)
     """By call id, the arguments as the model gave them."""
     validated: dict[str | None, Any] = field(default_factory=dict)
 
-    def governs(self, name: str, tool: Any) -> bool:
+    def is_fenced(self, name: str, tool: Any) -> bool:
         """Whether this tool's calls go through the fence."""
-        return not self.is_guest or write_named(self.chat, name, function_of(tool)) is not None
+        return not self.writes_only or find_write(self.chat, name, function_of(tool)) is not None
 
     def arguments_of(self, call_id: str | None, passed: dict[str, Any]) -> Any:
-        """As the model gave them, with what a hook has edited since, but not the defaults that validation filled."""
+        """Returns the model's arguments, with what a hook has edited but not the defaults that validation filled."""
         given, validated, final = self.given.pop(call_id, None), self.validated.pop(call_id, {}), as_json(passed)
         if validated == final:
             return given
@@ -103,10 +103,13 @@ class Calls:
 
 
 @dataclass
-class Fence(WrapperToolset[Any]):
-    calls: Calls
+class FencedToolset(WrapperToolset[Any]):
+    """Sends the calls of the toolset that it wraps through the fence."""
+
+    calls: CallState
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        """Returns the wrapped tools, and notes their names."""
         tools = await self.wrapped.get_tools(ctx)
         self.calls.wrapped_tools = set(tools)
         return tools
@@ -114,14 +117,15 @@ class Fence(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
+        """Runs a tool through the fence, unless it is exempt or was fenced further out."""
         calls, invoke = self.calls, partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
-        if not calls.governs(name, tool) or (ctx.tool_call_id in calls.sending and not calls.chat.is_write(name)):
+        if not calls.is_fenced(name, tool) or (ctx.tool_call_id in calls.sending and not calls.chat.is_write(name)):
             return await invoke()
         return await send(calls, name, tool_args, ctx, tool, invoke)
 
 
 async def send(
-    calls: Calls,
+    calls: CallState,
     name: str,
     tool_args: dict[str, Any],
     ctx: RunContext[Any],
@@ -132,18 +136,18 @@ async def send(
     chat = calls.chat
     live = serving.LiveTool(function_of(tool), lambda: tool.tool_def.parameters_json_schema)
     args = calls.arguments_of(ctx.tool_call_id, tool_args)
-    call = ToolCall(ctx.tool_call_id or "", name, args, calls.mark, live, context=ctx.deps)
-    if call.mark is None and (intent := await chat.awaited(ASYNC, call)):
+    call = ToolCall(ctx.tool_call_id or "", name, args, calls.checkpoint, live, context=ctx.deps)
+    if call.checkpoint is None and (intent := await chat.pending_approval(ASYNC, call)):
         # A history that has been through a browser may have lost its metadata.
-        mark = StepCheckpoint(chat.session.run_id, intent.release, intent.epoch, intent.turn, intent.checkpoint)
-        call = call._replace(mark=mark)
+        checkpoint = StepCheckpoint(chat.session.run_id, intent.release, intent.epoch, intent.turn, intent.checkpoint)
+        call = call._replace(checkpoint=checkpoint)
     if ctx.tool_call_approved:
         await chat.decide_call(ASYNC, call, approved=True)
     endings: list[Any] = []
 
     async def run() -> Any:
         try:
-            with hosting(calls.guest_for):
+            with fencing_inner_agents(calls.capability_for):
                 endings.append(await invoke())
         except CallDeferred as deferral:
             return {"$deferred": deferral.metadata}
@@ -152,7 +156,7 @@ async def send(
             raise Paused("the tool asked for approval") from pause
         except (ModelRetry, ToolFailed) as error:
             timed_out = isinstance(error.__context__, TimeoutError)
-            raise (error if timed_out else chat.meant_for_the_model(name, error)) from None
+            raise (error if timed_out else chat.tool_error(name, error)) from None
         return _receipt(endings[-1])
 
     result = await chat.acall(call, run)
@@ -167,7 +171,7 @@ async def send(
 
 
 def _can_pause(ctx: RunContext[Any]) -> bool:
-    """Pausing an agent that doesn't expect it would end its run with an error."""
+    """Whether the agent expects a pause. Pausing one that doesn't would end its run with an error."""
     return handles_deferred_calls(ctx) or _includes_requests(ctx.agent.output_type if ctx.agent else ())
 
 
@@ -177,12 +181,14 @@ def _includes_requests(output: Any) -> bool:
 
 
 def function_of(tool: Any) -> Callable[..., Any] | None:
+    """Returns the Python function behind a toolset's tool, if it has one."""
     while inner := getattr(tool, "source_tool", None):
         tool = inner
     return getattr(getattr(getattr(tool, "call_func", None), "__self__", None), "function", None)
 
 
-def arguments(args: Any) -> Any:
+def parse_arguments(args: Any) -> Any:
+    """Returns a call's arguments as JSON data, or their text if it is no JSON."""
     try:
         return from_json(args) if args and isinstance(args, str) else as_json(args or {})
     except ValueError:
@@ -190,6 +196,7 @@ def arguments(args: Any) -> Any:
 
 
 def as_json(value: Any) -> Any:
+    """Returns any value as JSON data."""
     return to_jsonable_python(value, bytes_mode="base64", serialize_unknown=True)
 
 
@@ -210,12 +217,12 @@ def _replay(receipt: Any, types: ToolTypes) -> Any:
 
 
 async def process_output(
-    calls: Calls, ctx: RunContext[Any], output: OutputContext, value: Any, run: Callable[[], Awaitable[Any]]
+    calls: CallState, ctx: RunContext[Any], output: OutputContext, value: Any, run: Callable[[], Awaitable[Any]]
 ) -> Any:
     """Runs the output function, which is fenced if a write of the release has its name."""
     chat = calls.chat
     tools = chat.release.spec.tools
-    writes = {(tool.python or "").rpartition(":")[2]: name for name, tool in tools.items() if chat.is_write(name)}
+    writes = {(tool.python or name).rpartition(":")[2]: name for name, tool in tools.items() if chat.is_write(name)}
     writes |= {name: name for name in writes.values()}
     name = writes.get(output.function_name or "") or (output.tool_def and writes.get(output.tool_def.name))
     if not name:
@@ -238,7 +245,7 @@ async def process_output(
 
     # A stream may process its output more than once.
     if call_id not in calls.outputs:
-        result = await chat.acall(ToolCall(call_id, name, args, calls.mark, context=ctx.deps), send)
+        result = await chat.acall(ToolCall(call_id, name, args, calls.checkpoint, context=ctx.deps), send)
         if result.outcome != Outcome.SUCCEEDED and not result.returned:
             raise ModelRetry(chat.tell(result))
         calls.outputs[call_id] = returned[-1] if returned else chat.session.types_of(name).restored(result.receipt)
@@ -246,7 +253,7 @@ async def process_output(
 
 
 def _refuse_union(schema: str, writes: dict[str, str]) -> None:
-    """The hooks aren't told which member of a native or prompted union will run."""
+    """Refuses a write in a native or prompted union, since the hooks aren't told which member will run."""
     if names := sorted({name for function, name in writes.items() if f'"const": "{function}"' in schema}):
         raise Refused(
             f"Backstay can't fence {', '.join(names)} as one of several native or prompted outputs",

@@ -20,11 +20,11 @@ from backstay.manifest.reading import MANIFEST_NAME
 from backstay.runtime.live_files import LiveFiles, digest_of
 
 Contents = Collection[tuple[str, str]]
-"""Paths with digests: content that some release holds."""
+"""Pairs of a path and a digest, for the files that some release holds."""
 
 
-class About(Record, frozen=True):
-    """Kept beside a checkout, for `backstay drift`."""
+class CheckoutInfo(Record, frozen=True):
+    """What is kept in a file beside a checkout, for `backstay drift`."""
 
     agent: str
     release: str
@@ -46,30 +46,34 @@ def home_of(project: Path) -> Path:
 
 
 def contents_of(specs: Iterable[Spec]) -> Contents:
+    """Returns the files that these releases hold."""
     return {item for spec in specs for item in digests_of(spec).items()}
 
 
-def read_about(root: Path) -> About:
+def read_info(root: Path) -> CheckoutInfo:
+    """Reads the file beside a checkout."""
     try:
-        return msgspec.json.decode(_about_file(root).read_bytes(), type=About)
+        return msgspec.json.decode(_info_file(root).read_bytes(), type=CheckoutInfo)
     except (OSError, msgspec.DecodeError):
         raise InvalidInput(f"{root} is not a checkout that `backstay exec` made") from None
 
 
 def checkouts_in(project: Path) -> list[Path]:
-    """Newest first."""
+    """Returns a project's checkouts, newest first."""
     files = sorted(home_of(project).glob("*.json"), key=lambda file: file.stat().st_mtime, reverse=True)
     return [file.with_suffix("") for file in files if file.with_suffix("").is_dir()]
 
 
-def _about_file(root: Path) -> Path:
+def _info_file(root: Path) -> Path:
     return root.with_name(f"{root.name}.json")
 
 
 class Checkout:
-    def __init__(self, root: Path, about: About, bundle: Bundle) -> None:
+    """A release's files in a folder of their own, with links to the folders that outlive it."""
+
+    def __init__(self, root: Path, info: CheckoutInfo, bundle: Bundle) -> None:
         self.root = root
-        self.about = about
+        self.info = info
         self.bundle = bundle
         self.spec = bundle.spec
         self._digests = digests_of(self.spec)
@@ -77,6 +81,7 @@ class Checkout:
 
     @classmethod
     def create(cls, project: Path, release: str, bundle: Bundle) -> "Checkout":
+        """Checks a release out into a new folder."""
         home = home_of(project)
         home.parent.mkdir(mode=0o700, exist_ok=True)
         home.mkdir(mode=0o700, exist_ok=True)
@@ -87,19 +92,19 @@ class Checkout:
         except BaseException:
             shutil.rmtree(root)
             raise
-        return cls(root, About(bundle.spec.agent, release), bundle)
+        return cls(root, CheckoutInfo(bundle.spec.agent, release), bundle)
 
     def mount(self, mounts: dict[str, Path], released: Contents) -> None:
-        """Links the lasting folders in, and puts the release's files in them. An edit found there stays, as drift."""
+        """Links the persistent folders in, and puts the release's files in them. An edit there stays, as drift."""
         for folder, target in mounts.items():
             target.mkdir(parents=True, exist_ok=True)
             link = self.root / folder
             shutil.rmtree(link, ignore_errors=True)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(target, target_is_directory=True)
-        self._describe(replace(self.about, mounts={folder: str(target) for folder, target in mounts.items()}))
+        self._save_info(replace(self.info, mounts={folder: str(target) for folder, target in mounts.items()}))
         earlier = {path for path, _ in released if self._is_mounted(path) and path not in self._digests}
-        self._put_back(
+        self._restore_files(
             path
             for path in (*self.files.changes(), *earlier)
             if not os.path.lexists(self.root / path) or (path, digest_of(self.root / path)) in released
@@ -115,11 +120,14 @@ class Checkout:
             for path in edits:
                 (kept / path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(self.root / path, kept / path)
-        self._put_back(changes)
+        self._restore_files(changes)
         return changes, kept
 
     def retire(self, released: Contents, *, undo: bool) -> bool:
-        """Removes it, unless it holds something that no release does. `undo` takes edits out of the lasting folders."""
+        """Removes the checkout, unless it holds something that no release does. Returns whether it was kept.
+
+        `undo` takes the edits out of the persistent folders.
+        """
         changes = self.files.changes()
         edited = any((path, digest_of(self.root / path)) not in released for path in changes)
         if not edited and not self._has_other_files(released):
@@ -128,20 +136,21 @@ class Checkout:
         with tempfile.TemporaryDirectory(dir=self.root.parent) as scratch:
             self._copy(self._mounted_files(), Path(scratch))
             if undo:
-                self._put_back(filter(self._is_mounted, changes))
-            for folder in self.about.mounts:
+                self._restore_files(filter(self._is_mounted, changes))
+            for folder in self.info.mounts:
                 if (self.root / folder).is_symlink():
                     (self.root / folder).unlink()
             shutil.copytree(scratch, self.root, dirs_exist_ok=True)
-        self._describe(replace(self.about, mounts={}, in_use=False))
+        self._save_info(replace(self.info, mounts={}, in_use=False))
         return True
 
     def remove(self) -> None:
+        """Deletes the checkout, but not the persistent folders."""
         shutil.rmtree(self.root, ignore_errors=True)
-        _about_file(self.root).unlink(missing_ok=True)
+        _info_file(self.root).unlink(missing_ok=True)
 
     def capture(self) -> Bundle:
-        """The live files as a release, built as any other is: a secret in one is refused."""
+        """Builds a release from the live files, as any other is built: a secret in one is refused."""
         from backstay.manifest.build import build_bundle
 
         removed = {path for path, change in self.files.changes().items() if change == "removed"}
@@ -161,14 +170,14 @@ class Checkout:
             except InvalidInput as error:
                 raise InvalidInput(error.message.replace(str(copy), str(self.root)), hint=error.hint) from None
 
-    def _describe(self, about: About) -> None:
-        self.about = about
-        _about_file(self.root).write_bytes(msgspec.json.encode(about))
+    def _save_info(self, info: CheckoutInfo) -> None:
+        self.info = info
+        _info_file(self.root).write_bytes(msgspec.json.encode(info))
 
     def _is_mounted(self, path: str) -> bool:
-        return any(path.startswith(f"{folder}/") for folder in self.about.mounts)
+        return any(path.startswith(f"{folder}/") for folder in self.info.mounts)
 
-    def _put_back(self, paths: Iterable[str]) -> None:
+    def _restore_files(self, paths: Iterable[str]) -> None:
         contents = files_of(self.bundle)
         for path in list(paths):
             file = self.root / path
@@ -176,14 +185,14 @@ class Checkout:
                 file.unlink(missing_ok=True)
                 continue
             file.parent.mkdir(parents=True, exist_ok=True)
-            # In one step, because the process may be reading it.
+            # Replace it in one step, because the process may be reading it.
             whole = file.with_name(f".{file.name}.{os.getpid()}")
             whole.write_bytes(contents[path])
             whole.chmod(0o755 if contents[path].startswith(b"#!") else 0o644)
             whole.replace(file)
 
     def _own_files(self) -> list[Path]:
-        """Less the lasting folders, and what can't be copied, such as a socket."""
+        """Returns the checkout's files, less the persistent folders and what can't be copied, such as a socket."""
         found = []
         for folder, inner, names in os.walk(self.root):
             inner[:] = [name for name in inner if name != "__pycache__"]
@@ -193,12 +202,12 @@ class Checkout:
     def _has_other_files(self, released: Contents) -> bool:
         paths = {file.relative_to(self.root).as_posix() for file in self._own_files()}
         others = paths - {*self._digests, MANIFEST_NAME}
-        # By content alone, since a runtime may keep a backup of its config.
+        # Compare by content alone, since a runtime may keep a backup of its config.
         digests = {digest for _, digest in released}
         return any(digest_of(self.root / path) not in digests for path in others)
 
     def _mounted_files(self) -> list[Path]:
-        """The release's part of the lasting folders."""
+        """Returns the release's part of the persistent folders."""
         paths = filter(self._is_mounted, (*self._digests, *self.files.added()))
         return [self.root / path for path in paths if (self.root / path).is_file()]
 
@@ -210,7 +219,7 @@ class Checkout:
 
 
 def _as_configured(spec: Spec, root: Path) -> Spec:
-    """With the settings that an OpenClaw config decides."""
+    """Returns the spec with the settings that its OpenClaw config decides."""
     if spec.runtime.openclaw:
         for key, value in read_config(root / spec.runtime.openclaw).literal_settings().items():
             component, _, name = key.partition(".")

@@ -21,13 +21,15 @@ _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 
 
 @dataclass(frozen=True)
-class Command:
+class SupervisedCommand:
+    """The command as it was typed. Its paths were meant for one folder, and are used in another."""
+
     words: tuple[str, ...]
     project: Path
     typed_in: Path
 
     def arguments(self, release: str, spec: Spec, checkout: Path = Path()) -> list[str]:
-        """A file of the release means the checkout's copy, however it is spelt. Any other stays where it is."""
+        """Returns the words to run. A file of the release becomes the checkout's copy, and any other stays put."""
         files = digests_of(spec)
 
         def moved(word: str, is_program: bool) -> str:
@@ -50,37 +52,40 @@ class Command:
         return [moved(word, is_program=index == 0) for index, word in enumerate(self.words)]
 
     def uses_this_python(self) -> bool:
+        """Whether the program is in the same environment as the Python that runs `exec`."""
         found = shutil.which(self.words[0])
         return found is not None and Path(found).absolute().parent == Path(sys.executable).parent
 
 
 @dataclass(frozen=True)
-class Places:
+class ProcessSetup:
+    """The folders and variables that a release's process gets."""
+
     mounts: dict[str, Path]
-    """Folders of the checkout that are links to lasting ones."""
+    """Folders of the checkout that are links to persistent ones."""
     environment: Environment
-    """As the process will really have it."""
+    """The release's `environment`, as the process will really have it."""
     variables: dict[str, str]
-    """To add to the process's."""
+    """The environment variables to add to the process's."""
     available: frozenset[str]
     """Variables that the process will find set."""
 
 
-def places_of(spec: Spec, project: Path, checkout: Path) -> Places:
-    """Raises `Refused` if the runtime would use other places than the release names."""
+def process_setup(spec: Spec, project: Path, checkout: Path) -> ProcessSetup:
+    """Works out a process's setup. Raises `Refused` if the runtime would use other folders than the release names."""
     declared = {name: written for name in ("workspace", "state_path") if (written := getattr(spec.environment, name))}
-    lasting = {name: _lasting(project, written) for name, written in declared.items()}
-    wanted = replace(spec.environment, **{name: str(path) for name, path in lasting.items()})
-    mounts = {posixpath.normpath(at): lasting[name] for name, at in declared.items() if _is_below_the_project(at)}
+    persistent = {name: _persistent_path(project, written) for name, written in declared.items()}
+    wanted = replace(spec.environment, **{name: str(path) for name, path in persistent.items()})
+    mounts = {posixpath.normpath(at): persistent[name] for name, at in declared.items() if _is_below_the_project(at)}
     environment, variables, seen = Environment(), {}, dict(os.environ)
     if config := spec.runtime.openclaw:
-        usual_state = lasting.get("state_path") or _lasting(project, "~/.openclaw")
+        usual_state = persistent.get("state_path") or _persistent_path(project, "~/.openclaw")
         real = resolve(read_config(checkout / config), os.environ, checkout, usual_state)
         state = _outside(checkout, project, real.state_path, mounts)
         workspaces = [_outside(checkout, project, path, mounts) for path in real.workspaces.values()]
         for name, path in zip(real.workspaces, workspaces, strict=True):
             mounts[posixpath.join(posixpath.dirname(config), name)] = path
-        lasting, seen = {"workspace": workspaces[0], "state_path": state}, real.variables
+        persistent, seen = {"workspace": workspaces[0], "state_path": state}, real.variables
         environment = Environment(browser_profile=real.browser_profile, network=real.network)
         variables = {
             "OPENCLAW_CONFIG_PATH": str(checkout / config),
@@ -89,28 +94,28 @@ def places_of(spec: Spec, project: Path, checkout: Path) -> Places:
             "OPENCLAW_NO_RESPAWN": "1",
             "OPENCLAW_SUPERVISOR_MODE": "external",
         }
-    environment = replace(environment, **{name: str(path) for name, path in lasting.items()})
+    environment = replace(environment, **{name: str(path) for name, path in persistent.items()})
     if differences := environment_differences(environment, wanted):
         raise Refused(
             f"OpenClaw would not run as the release says: {'; '.join(differences)}",
             hint="Unset the variable that moves it, or correct `environment` in the manifest and release that.",
         )
-    variables |= {f"BACKSTAY_{name.upper()}": str(path) for name, path in lasting.items()}
+    variables |= {f"BACKSTAY_{name.upper()}": str(path) for name, path in persistent.items()}
     if spec.entry:
         # The checkout holds the whole agent, so it must outrank a copy that is installed.
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*import_roots(checkout), os.environ.get("PYTHONPATH")]))
     # A folder inside another is reached through that one's link.
     mounts = {name: path for name, path in mounts.items() if not any(name.startswith(f"{up}/") for up in mounts)}
-    return Places(mounts, environment, variables, frozenset(name for name, value in seen.items() if value))
+    return ProcessSetup(mounts, environment, variables, frozenset(name for name, value in seen.items() if value))
 
 
 def must_run_alone(spec: Spec) -> bool:
     """Returns whether a process of this release can't run beside one of another release.
 
-    OpenClaw and a browser lock their folders, and a lasting folder can hold only one release's copy of a file.
+    OpenClaw and a browser lock their folders, and a persistent folder can hold only one release's copy of a file.
     """
-    lasting = filter(None, (spec.environment.workspace, spec.environment.state_path))
-    folders = tuple(f"{posixpath.normpath(folder)}/" for folder in lasting)
+    persistent = filter(None, (spec.environment.workspace, spec.environment.state_path))
+    folders = tuple(f"{posixpath.normpath(folder)}/" for folder in persistent)
     has_files_there = any(path.startswith(folders) for path in (*digests_of(spec), *spec.runtime.watch))
     return bool(spec.runtime.openclaw or spec.environment.browser_profile or has_files_there)
 
@@ -120,12 +125,12 @@ def _is_below_the_project(written: str) -> bool:
     return not folder.startswith(("~", "/")) and folder.partition("/")[0] not in (".", "..")
 
 
-def _lasting(project: Path, written: str) -> Path:
+def _persistent_path(project: Path, written: str) -> Path:
     return Path(os.path.normpath(project / os.path.expanduser(written)))  # noqa: PTH111 - it must not raise on ~nobody
 
 
 def _outside(checkout: Path, project: Path, path: Path, mounts: dict[str, Path]) -> Path:
-    """A path that is relative to the process's folder is taken from the project's, or it would go with the checkout."""
+    """Moves a path that is inside the checkout to the project, or it would be deleted with the checkout."""
     if not path.is_relative_to(checkout):
         return path
     inside = path.relative_to(checkout)

@@ -9,7 +9,7 @@ from types import FrameType
 from backstay.core.errors import BackstayError, Refused
 from backstay.core.record import Record
 from backstay.integrations.supervisor.checkout import Checkout
-from backstay.integrations.supervisor.launch import Command, must_run_alone, places_of
+from backstay.integrations.supervisor.launch import SupervisedCommand, must_run_alone, process_setup
 from backstay.integrations.supervisor.process import HEALTHY_SECONDS, Process, reap_orphans
 from backstay.integrations.supervisor.proxy import Proxy
 from backstay.integrations.supervisor.watcher import Installation, ReleaseWatcher
@@ -23,7 +23,7 @@ _STOPPING = ("SIGTERM", "SIGINT", "SIGQUIT")
 _PASSED_ON = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGWINCH")
 
 
-class Settings(Record, frozen=True):
+class ExecSettings(Record, frozen=True):
     """The options of `backstay exec`."""
 
     url: str
@@ -54,7 +54,7 @@ class Supervisor:
     """Runs the current process and, during a change of release, the next one beside it. No step of it blocks."""
 
     def __init__(
-        self, watcher: ReleaseWatcher, command: Command, settings: Settings, say: Callable[[str], None]
+        self, watcher: ReleaseWatcher, command: SupervisedCommand, settings: ExecSettings, say: Callable[[str], None]
     ) -> None:
         self._watcher = watcher
         self._command = command
@@ -84,7 +84,7 @@ class Supervisor:
                     stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
             stack.callback(self._watcher.stop)
             self._watcher.start()
-            if self._watcher.view.following.target is None:
+            if self._watcher.view.releases.target is None:
                 raise Refused("no release is active", hint="`backstay init --ship` makes the manifest the first.")
             if listen := self._settings.listen:
                 self._proxy = stack.enter_context(closing(Proxy(*listen)))
@@ -94,7 +94,7 @@ class Supervisor:
                 if (status := self._step()) is not None:
                     return status
                 self._tick()
-        status = self._current.child.status() if self._current and not self._is_restarting else None
+        status = self._current.group.status() if self._current and not self._is_restarting else None
         return 128 + self._stop_signal if status is None else status
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -103,7 +103,7 @@ class Supervisor:
             self._to_pass_on.append(number)
         elif self._stop_signal:
             for process in {*self._running(), *self._stopping}:
-                process.child.signal_all(number)
+                process.group.signal_all(number)
         else:
             self._stop_signal = number
 
@@ -115,9 +115,9 @@ class Supervisor:
         while self._to_pass_on:
             self._passed_on.add(number := self._to_pass_on.pop(0))
             for process in self._running():
-                process.child.signal(number)
+                process.group.signal(number)
         self._route()
-        reap_orphans(process.child for process in (*self._running(), *self._stopping))
+        reap_orphans(process.group for process in (*self._running(), *self._stopping))
         for process, steps in list(self._stopping.items()):
             if next(steps, self) is self:
                 del self._stopping[process]
@@ -130,7 +130,7 @@ class Supervisor:
 
     def _step(self) -> int | None:
         """Does what is due. Returns a status if `exec` is to exit."""
-        if (target := self._watcher.view.following.target) != self._target:
+        if (target := self._watcher.view.releases.target) != self._target:
             self._target, self._said = target, set()
             self._crashes, self._failed_starts = _Backoff(), _Backoff()
         for process in self._running():
@@ -152,17 +152,17 @@ class Supervisor:
             self._say(text)
 
     def _is_superseded(self, process: Process) -> bool:
-        following = self._watcher.view.following
-        return following.running == process.release != following.target
+        releases = self._watcher.view.releases
+        return releases.running == process.release != releases.target
 
     def _must_stay(self, old: Process) -> bool:
         """Returns whether the process of a superseded release is still needed."""
-        following = self._watcher.view.following
-        if old.child.status() == 0 and not self._is_restarting:
+        releases = self._watcher.view.releases
+        if old.group.status() == 0 and not self._is_restarting:
             return False
         # After a change of prompt or model, the old process serves the new release.
-        can_serve = following.serving or (old.state.connected and not old.state.problem and not following.revoked)
-        if following.draining and (can_serve or not self._proxy):
+        can_serve = releases.serving or (old.state.connected and not old.state.problem and not releases.revoked)
+        if releases.draining and (can_serve or not self._proxy):
             self._say_once(f"{old.release} is draining; it stops then, or on `backstay retire {old.release}`")
             return True
         new = self._next
@@ -186,7 +186,7 @@ class Supervisor:
         self._stop(old, uninstall=True)
 
     def _check_next(self, new: Process) -> None:
-        status = new.child.status()
+        status = new.group.status()
         if new.release == self._target:
             if status is None and not new.state.problem:
                 return
@@ -196,7 +196,7 @@ class Supervisor:
         self._stop(new, uninstall=True)
 
     def _check_current(self, process: Process) -> int | None:
-        status = process.child.status()
+        status = process.group.status()
         if status is None:
             if process.began_on_edits and not process.installation.checkout.files.changes():
                 self._say("restarting, since the process began on files that have now been restored")
@@ -253,15 +253,15 @@ class Supervisor:
 
     def _start_target(self) -> Process:
         view, project = self._watcher.view, self._command.project
-        if view.following.target is None or view.bundle is None:
+        if view.releases.target is None or view.bundle is None:
             raise Refused("no release is active")
-        checkout = Checkout.create(project, view.following.target, view.bundle)
+        checkout = Checkout.create(project, view.releases.target, view.bundle)
         with ExitStack() as on_failure:
             on_failure.callback(checkout.remove)
-            self._command.arguments(checkout.about.release, checkout.spec)  # It refuses before anything is mounted.
-            places = places_of(checkout.spec, project, checkout.root)
-            checkout.mount(places.mounts, self._watcher.released())
-            installation = self._watcher.watch(checkout, places)
+            self._command.arguments(checkout.info.release, checkout.spec)  # It refuses before anything is mounted.
+            setup = process_setup(checkout.spec, project, checkout.root)
+            checkout.mount(setup.mounts, self._watcher.released())
+            installation = self._watcher.watch(checkout, setup)
             on_failure.callback(self._watcher.unwatch, installation)
             process = self._start(installation)
             on_failure.pop_all()
@@ -272,7 +272,7 @@ class Supervisor:
         arguments = self._command.arguments(installation.release, checkout.spec, checkout.root)
         self._passed_on.clear()
         process = Process(installation, arguments, self._watcher, self._proxy, settings.url, settings.grace)
-        self._say(f"running {installation.release} in {checkout.root}, as process {process.child.pid}")
+        self._say(f"running {installation.release} in {checkout.root}, as process {process.group.pid}")
         return process
 
     def _stop(self, process: Process, *, uninstall: bool, undo: bool = True) -> None:
@@ -306,7 +306,7 @@ class Supervisor:
             self._proxy.stop_accepting()
             give_up_at = time.monotonic() + self._settings.grace
             while self._proxy.is_busy() and time.monotonic() < give_up_at:
-                if all(process.child.status() is not None for process in (*self._running(), *self._stopping)):
+                if all(process.group.status() is not None for process in (*self._running(), *self._stopping)):
                     break
                 self._tick()
         self._stop_signal = self._stop_signal or signal.SIGTERM

@@ -21,7 +21,7 @@ from backstay.control.leases import ProcessState
 from backstay.core.errors import BackstayError, InvalidInput, Refused
 from backstay.core.record import Record
 from backstay.core.values import MIB, encode
-from backstay.integrations.supervisor.proxy import Proxy, answers, private_socket
+from backstay.integrations.supervisor.proxy import Proxy, private_socket, wait_for_answer
 from backstay.integrations.supervisor.watcher import Installation, ReleaseWatcher
 from backstay.runtime.live_files import CHECKOUT, LISTEN_FD, SUPERVISOR
 from backstay.runtime.remote_calls import ReportedOutcome, begin_call, end_call
@@ -42,11 +42,15 @@ except OSError:
     pass
 """
 _ORPHAN_SECONDS = 5.0
+_MAX_REQUEST_BYTES = 64 * MIB
+HEALTHY_SECONDS = 10.0
+"""A process that has run for this long has not failed to start."""
+_SIGNAL_SECONDS = 0.1
 
 
-def reap_orphans(children: Iterable["Child"]) -> None:
+def reap_orphans(groups: Iterable["ProcessGroup"]) -> None:
     """Collects the exit status of other processes' orphans, which a container's first process inherits."""
-    own = {process.pid: process for child in children for process in child.processes}
+    own = {process.pid: process for group in groups for process in group.processes}
     with suppress(ChildProcessError):
         # It only looks at first, so that `subprocess` still gets the status of its own.
         while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -56,8 +60,8 @@ def reap_orphans(children: Iterable["Child"]) -> None:
                 return
 
 
-class Child:
-    """A running command, and its process group."""
+class ProcessGroup:
+    """A running command with all that it starts. They share a process group, which never outlives the supervisor."""
 
     def __init__(
         self, command: Sequence[str], cwd: Path, environment: Mapping[str, str], grace: float, fds: Sequence[int] = ()
@@ -114,10 +118,7 @@ class Child:
         self._guard.communicate()
 
 
-_MAX_REQUEST_BYTES = 64 * MIB
-
-
-class _Begin(Record, frozen=True, forbid_unknown_fields=True):
+class _BeginCall(Record, frozen=True, forbid_unknown_fields=True):
     call: str
     run: str
     tool: str
@@ -126,7 +127,7 @@ class _Begin(Record, frozen=True, forbid_unknown_fields=True):
     variables: dict[str, str] = {}
 
 
-class _End(Record, frozen=True, forbid_unknown_fields=True):
+class _EndCall(Record, frozen=True, forbid_unknown_fields=True):
     call: str
     outcome: ReportedOutcome
     intent_id: str | None = None
@@ -135,8 +136,11 @@ class _End(Record, frozen=True, forbid_unknown_fields=True):
     variables: dict[str, str] = {}
 
 
-class CallServer(socketserver.ThreadingUnixStreamServer):
-    """Answers one supervised process, and all that it starts."""
+class _CallServer(socketserver.ThreadingUnixStreamServer):
+    """The socket that a supervised process asks before each write, so that a fresh edit is never missed.
+
+    A request is one line, `OPERATION JSON`, and its answer is one JSON value.
+    """
 
     daemon_threads = True
     request_queue_size = 1024
@@ -154,7 +158,7 @@ class CallServer(socketserver.ThreadingUnixStreamServer):
         # Not in the project, whose path may be longer than a socket's can be. Only this user can enter it.
         self._folder = tempfile.mkdtemp(prefix="backstay-")
         self.path = str(Path(self._folder, "exec"))
-        super().__init__(self.path, _Handler)
+        super().__init__(self.path, _CallHandler)
         threading.Thread(target=self.serve_forever, args=[0.05], name="backstay-calls", daemon=True).start()
 
     def close(self) -> None:
@@ -172,7 +176,7 @@ class CallServer(socketserver.ThreadingUnixStreamServer):
             self.has_said_ready = installation.says_ready = True
             return self.takes_work
         if operation == b"end_call":
-            return watcher.backend.call(end_call, **asdict(msgspec.json.decode(body, type=_End)))
+            return watcher.backend.call(end_call, **asdict(msgspec.json.decode(body, type=_EndCall)))
         if operation not in (b"check", b"begin_call"):
             raise InvalidInput("the operations are ready, check, begin_call and end_call")
         self.may_send.wait()
@@ -181,14 +185,14 @@ class CallServer(socketserver.ThreadingUnixStreamServer):
         watcher.record_drift(installation)
         if operation == b"check":
             return None
-        request = asdict(msgspec.json.decode(body, type=_Begin))
+        request = asdict(msgspec.json.decode(body, type=_BeginCall))
         return watcher.backend.call(
             begin_call, **request, release=installation.release, worker=watcher.id, place=watcher.place
         )
 
 
-class _Handler(socketserver.StreamRequestHandler):
-    server: CallServer
+class _CallHandler(socketserver.StreamRequestHandler):
+    server: _CallServer
 
     def handle(self) -> None:
         operation, _, body = self.rfile.readline(_MAX_REQUEST_BYTES).partition(b" ")
@@ -198,11 +202,6 @@ class _Handler(socketserver.StreamRequestHandler):
             answer = {"error": type(error).__name__, "message": getattr(error, "message", str(error))}
         with suppress(OSError):
             self.wfile.write(encode(answer))
-
-
-HEALTHY_SECONDS = 10.0
-"""A process that has run for this long has not failed to start."""
-_SIGNAL_SECONDS = 0.1
 
 
 class Process:
@@ -222,15 +221,15 @@ class Process:
         self.began_on_edits = bool(installation.checkout.files.changes())
         self.is_closed = False
         self.port: int | None = None
-        """That of its private socket, under `--listen`."""
+        """The port of its private socket, under `--listen`."""
         self.answered_at: float | None = None
         """When it first answered a request there."""
         self._watcher = watcher
         self._proxy = proxy
         self._grace = grace
-        self._calls = CallServer(watcher, installation)
+        self._calls = _CallServer(watcher, installation)
         root = installation.checkout.root
-        variables = os.environ | installation.places.variables | {"BACKSTAY_URL": url, SUPERVISOR: self._calls.path}
+        variables = os.environ | installation.setup.variables | {"BACKSTAY_URL": url, SUPERVISOR: self._calls.path}
         variables |= {"BACKSTAY_AGENT": installation.checkout.spec.agent, "BACKSTAY_RELEASE": self.release}
         variables |= {CHECKOUT: str(root), "PWD": str(root)}
         # Only the process keeps its socket open, so that a connection to a dead one is refused.
@@ -241,7 +240,7 @@ class Process:
                 listener = sockets.enter_context(private_socket())
                 self.port, fds = listener.getsockname()[1], [listener.fileno()]
                 variables |= _variables_for_socket(listener.fileno())
-            self.child = Child(arguments, root, variables, grace, fds)
+            self.group = ProcessGroup(arguments, root, variables, grace, fds)
             on_failure.pop_all()
         watcher.process_started(self._calls.path)
         if self.port:
@@ -250,12 +249,12 @@ class Process:
     @property
     def age(self) -> float:
         """Seconds since it was started."""
-        return time.monotonic() - self.child.started_at
+        return time.monotonic() - self.group.started_at
 
     @property
     def state(self) -> ProcessState:
         """What the store last said of its workers. It says nothing while this process alone runs the target."""
-        return self._watcher.view.following.processes.get(self._calls.path, ProcessState())
+        return self._watcher.view.releases.processes.get(self._calls.path, ProcessState())
 
     def is_ready(self, *, must_say_so: bool) -> bool:
         """Returns whether it can take over. With `must_say_so`, only a call of `agent.ready()` counts."""
@@ -267,8 +266,8 @@ class Process:
         return not must_say_so and self.state.loaded and self.age > HEALTHY_SECONDS
 
     def _await_answer(self, port: int) -> None:
-        while self.child.status() is None:
-            if answers(port):
+        while self.group.status() is None:
+            if wait_for_answer(port):
                 self.answered_at = time.monotonic()
                 self._watcher.poll_now()
                 return
@@ -281,26 +280,26 @@ class Process:
         def wait_while(is_busy: Callable[[], object]) -> Iterator[None]:
             # Work that was just let through has to reach the store before the store is asked.
             since = time.monotonic() + _SIGNAL_SECONDS
-            while self.child.status() is None and time.monotonic() < give_up_at:
+            while self.group.status() is None and time.monotonic() < give_up_at:
                 if self._watcher.view.asked_at > since and not is_busy():
                     return
                 yield
 
         if self._proxy:
-            while self._proxy.is_busy(self.port) and self.child.status() is None and time.monotonic() < give_up_at:
+            while self._proxy.is_busy(self.port) and self.group.status() is None and time.monotonic() < give_up_at:
                 yield
         elif self._calls.has_said_ready:
             self._calls.takes_work = False
             yield from wait_while(lambda: self.state.turns)
         self._calls.may_send.clear()
-        # A signal would leave a call that is on the wire UNKNOWN.
+        # A signal would leave a call in flight UNKNOWN.
         yield from wait_while(lambda: self.state.on_the_wire)
 
     def stop(self, number: int, say: Callable[[str], None]) -> Iterator[None]:
         """Signals the process group, and kills what is left of it after `grace`. It yields while it waits."""
-        self.child.signal_all(number)
+        self.group.signal_all(number)
         signalled_at = time.monotonic()
-        while not self.child.has_gone():
+        while not self.group.has_gone():
             if (waited := time.monotonic() - signalled_at) >= self._grace:
                 say(f"killed what was still running {self._grace:g} s after {signal.Signals(number).name}")
                 break
@@ -308,7 +307,7 @@ class Process:
                 # It handles the signal, and may need to send in order to finish its work.
                 self._calls.may_send.set()
             yield
-        self.child.close()
+        self.group.close()
         self.is_closed = True
         self._calls.close()
         self._watcher.process_ended(self._calls.path)

@@ -32,7 +32,7 @@ def private_socket() -> socket.socket:
     return listener
 
 
-def answers(port: int) -> bool:
+def wait_for_answer(port: int) -> bool:
     """Waits for the server on a private socket to answer a request, with any status. False if it went away."""
     with closing(HTTPConnection(_LOOPBACK, port)) as connection:
         try:

@@ -18,7 +18,7 @@ from backstay.engine.drift import EXEC
 from backstay.engine.operations import Backend, new_id
 from backstay.engine.releases import get_bundle, get_release
 from backstay.integrations.supervisor.checkout import Checkout, Contents, contents_of
-from backstay.integrations.supervisor.launch import Command, Places, places_of
+from backstay.integrations.supervisor.launch import ProcessSetup, SupervisedCommand, process_setup
 from backstay.manifest.checkout import checkout
 from backstay.manifest.modules import installed_version
 from backstay.runtime.agent import migrations_done
@@ -33,7 +33,7 @@ class Installation:
     """A release that is checked out and ready to run. A process that crashes is started on the same one."""
 
     checkout: Checkout
-    places: Places
+    setup: ProcessSetup
     watch: DriftWatch
     connects: bool = False
     """A process on it has connected to Backstay."""
@@ -43,14 +43,14 @@ class Installation:
     @property
     def release(self) -> str:
         """The release's id."""
-        return self.checkout.about.release
+        return self.checkout.info.release
 
 
 @dataclass(frozen=True)
-class View:
+class StoreView:
     """One answer of the store."""
 
-    following: ReleaseTarget
+    releases: ReleaseTarget
     bundle: Bundle | None
     """The files of the target, so that a change of release needs nothing more from the store."""
     asked_at: float
@@ -60,12 +60,18 @@ class ReleaseWatcher:
     """Holds the lease of `backstay exec`, reports drift, and polls for the release to run."""
 
     def __init__(
-        self, backend: Backend, command: Command, name: str, lease: float, canary: bool, say: Callable[[str], None]
+        self,
+        backend: Backend,
+        command: SupervisedCommand,
+        name: str,
+        lease: float,
+        canary: bool,
+        say: Callable[[str], None],
     ) -> None:
         self.id = new_id()
         self.backend = backend
         self.place = Place(name)
-        self.view = View(ReleaseTarget(None, None), None, 0.0)
+        self.view = StoreView(ReleaseTarget(None, None), None, 0.0)
         self._command = command
         self._name = name
         self._lease = lease
@@ -105,14 +111,14 @@ class ReleaseWatcher:
         """Returns the content of the recent releases."""
         return contents_of(release.spec for release in list(self._releases.values()))
 
-    def watch(self, checkout: Checkout, places: Places) -> Installation:
+    def watch(self, checkout: Checkout, setup: ProcessSetup) -> Installation:
         """Starts to watch a checkout for drift."""
         advice = (
             f"in {checkout.root} on {self._name}; in {self._command.project}, `backstay drift capture --reason TEXT` "
             "makes that a candidate, and `backstay drift restore` undoes it"
         )
-        watch = DriftWatch(self.backend, checkout.about.release, EXEC + self.id, checkout.files, advice)
-        installation = Installation(checkout, places, watch)
+        watch = DriftWatch(self.backend, checkout.info.release, EXEC + self.id, checkout.files, advice)
+        installation = Installation(checkout, setup, watch)
         self._installations.append(installation)
         return installation
 
@@ -125,7 +131,7 @@ class ReleaseWatcher:
     def set_running(self, installation: Installation | None) -> None:
         """Names the release that the lease is held under, and that `view` describes."""
         if installation:
-            self.place = Place(self._name, installation.places.environment.workspace)
+            self.place = Place(self._name, installation.setup.environment.workspace)
         self._running = installation
         self.poll_now()
 
@@ -179,12 +185,12 @@ class ReleaseWatcher:
                 drifted = f"{installation.release} has drifted, so its writes are blocked: {found}"
                 self._say(drifted if found else "the drift is over")
         release = running.release if running else None
-        following = self.backend.call(follow_release, release, self.place, self._canary, tuple(self._processes))
+        releases = self.backend.call(follow_release, release, self.place, self._canary, tuple(self._processes))
         bundle = self.view.bundle
-        if following.target and following.target != self.view.following.target:
-            self._release(following.target)
-            bundle = self.backend.call(get_bundle, following.target)
-        self.view = View(following, bundle, asked_at)
+        if releases.target and releases.target != self.view.releases.target:
+            self._release(releases.target)
+            bundle = self.backend.call(get_bundle, releases.target)
+        self.view = StoreView(releases, bundle, asked_at)
 
     def _send_pending(self) -> None:
         while self._pending:
@@ -225,7 +231,7 @@ class ReleaseWatcher:
         return Attestation(
             python=platform.python_version() if same_python else "",
             packages={name: installed_version(name) or "" for name in sorted(packages)},
-            environment=running.places.environment if running else Environment(),
+            environment=running.setup.environment if running else Environment(),
             migrations=migrations_done(),
             credentials=sorted(credentials),
             refusals=refusals,
@@ -239,6 +245,6 @@ class ReleaseWatcher:
             with TemporaryDirectory(prefix="backstay-") as scratch:
                 if release.spec.runtime.openclaw:
                     checkout(self.backend.call(get_bundle, release.id), Path(scratch))
-                known = places_of(release.spec, self._command.project, Path(scratch)).available
+                known = process_setup(release.spec, self._command.project, Path(scratch)).available
             self._available[release.id] = known
         return known

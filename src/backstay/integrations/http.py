@@ -1,5 +1,6 @@
 """httpx clients for tools, reconcilers and compensators, whose errors say truly how an effect ended."""
 
+import string
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,8 +19,24 @@ from backstay.engine.current import SENDING, current
 from backstay.engine.outgoing import WATCH, Watch
 from backstay.engine.outgoing.http import KEY, WRITES
 
+_attempts: "WeakKeyDictionary[Callable[[], Effect], _Attempt]" = WeakKeyDictionary()
+_attempts_lock = threading.Lock()
+__all__ = ["READ", "WRITE", "AsyncClient", "Client", "ProviderError", "Rejected", "Uncertain", "Unsent", "key_is_live"]
+
+READ = {WRITES: False}
+"""As `extensions=`, marks a request that changes nothing although its method could, such as a search by POST."""
+WRITE = {WRITES: True}
+"""As `extensions=`, marks a GET that changes something."""
+_TRY_THERE = (307, 308)
+_SEE_RESULT = 303
+_CONNECT_SECONDS = 10.0
+_MOST_QUOTED = 300
+_TOKEN_CHARACTERS = string.ascii_letters + string.digits + "_-.+/=~%"
+
 
 class ProviderError(Exception):
+    """A request failed. `response` and `status` are the provider's, if it answered."""
+
     def __init__(self, message: str, response: httpx.Response | None = None) -> None:
         super().__init__(message)
         self.response = response
@@ -38,7 +55,7 @@ class Uncertain(ProviderError):
     """Some write of this effect may have been applied."""
 
 
-class Attempt:
+class _Attempt:
     """One run of a tool, which may use any number of clients, threads and tasks."""
 
     def __init__(self, effect: Effect, tool: Tool, timeout: float) -> None:
@@ -49,12 +66,12 @@ class Attempt:
         # A read and a reconciler have no watch of their own.
         self.watch = WATCH.get() or Watch(tool, None)
         self.forbidden: str | None = None
-        """Why a request of it was not let out."""
+        """Why one of its requests was forbidden, if one was."""
         self._unanswered: dict[object, str] = {}
         self._keys_given = 0
 
     def key_for(self, signature: object) -> str:
-        """Each write has a key of its own, but one that got no verdict keeps it if the tool sends it again."""
+        """Returns a write's idempotency key. Each has its own, but an unanswered one keeps it if it is sent again."""
         with self.lock:
             if signature not in self._unanswered:
                 self._keys_given += 1
@@ -63,6 +80,7 @@ class Attempt:
             return self._unanswered[signature]
 
     def answered(self, signature: object) -> None:
+        """Notes that a write has a definite answer, so an equal one will get a new key."""
         with self.lock:
             self._unanswered.pop(signature, None)
 
@@ -79,43 +97,34 @@ class Attempt:
         return unsent
 
 
-_attempts: "WeakKeyDictionary[Callable[[], Effect], Attempt]" = WeakKeyDictionary()
-_attempts_lock = threading.Lock()
-
-
-def current_attempt() -> Attempt:
+def _current_attempt() -> _Attempt:
     effect, sending = current(), SENDING.get()
     assert sending is not None
     with _attempts_lock:
         if sending.effect not in _attempts:
             spec = sending.spec
-            _attempts[sending.effect] = Attempt(effect, spec.tools[effect.tool], spec.timeout_of(effect.tool))
+            _attempts[sending.effect] = _Attempt(effect, spec.tools[effect.tool], spec.timeout_of(effect.tool))
         return _attempts[sending.effect]
 
 
 def key_is_live() -> bool:
     """Whether the provider still remembers this effect's key. If not, failing to find the key proves nothing."""
-    attempt = current_attempt()
+    attempt = _current_attempt()
     lifetime = attempt.tool.key_lifetime or USUAL_KEY_LIFETIME
     return time.time() < attempt.effect.created_at + lifetime
 
 
-READ = {WRITES: False}
-"""As `extensions=`, marks a request that changes nothing although its method could, such as a search by POST."""
-WRITE = {WRITES: True}
-"""As `extensions=`, marks a GET that changes something."""
-
-_TRY_THERE = (307, 308)
-_SEE_RESULT = 303
-_CONNECT_SECONDS = 10.0
-_MOST_QUOTED = 300
+def _start_of(text: str) -> str:
+    """Returns the start of a response, for an error. It cuts no token in two, since half a secret escapes redaction."""
+    start = text if len(text) <= _MOST_QUOTED else text[: _MOST_QUOTED + 1].rstrip(_TOKEN_CHARACTERS)
+    return " ".join(start.split())
 
 
-class Exchange:
-    """One request, with each hop of its redirects."""
+class _Exchange:
+    """Decides whether a request and each of its redirects may leave, and which error its answer raises."""
 
     def __init__(self, request: httpx.Request, key_header: str | None) -> None:
-        self._attempt = attempt = current_attempt()
+        self._attempt = attempt = _current_attempt()
         self.watch = attempt.watch
         self._hop = request
         self._writes: bool = request.extensions.get(WRITES, is_change(request.method, attempt.tool))
@@ -131,15 +140,16 @@ class Exchange:
         request.extensions["timeout"] = {phase: given.get(phase) or limit for phase, limit in limits.items()}
 
     def leaving(self, request: httpx.Request) -> None:
+        """Raises if this hop must not be sent."""
         attempt, before = self._attempt, self._hop
         self._hop = request
         with attempt.lock:
             # It stops the tool's other requests too, which could otherwise leave after it has been told "not sent".
-            attempt.forbidden = attempt.forbidden or self._objection(before, request)
+            attempt.forbidden = attempt.forbidden or self._reason_to_forbid(before, request)
             if attempt.forbidden:
                 raise attempt.error(attempt.forbidden, None, is_refusal=False)
 
-    def _objection(self, before: httpx.Request, request: httpx.Request) -> str | None:
+    def _reason_to_forbid(self, before: httpx.Request, request: httpx.Request) -> str | None:
         effect, tool, url = self._attempt.effect, self._attempt.tool, request.url
         if not is_declared(tool.destinations, url.host, url.port or (443 if url.scheme == "https" else 80)):
             declared = ", ".join(tool.destinations) or "none"
@@ -152,6 +162,7 @@ class Exchange:
         return None
 
     def arrived(self, response: httpx.Response) -> None:
+        """Notes a hop's answer, and raises for a redirect that leaves a write in doubt."""
         status = response.status_code
         if not self._writes:
             return
@@ -164,6 +175,7 @@ class Exchange:
             raise Uncertain(f"{self._name()} answered {status}, which doesn't say whether it was applied", response)
 
     def judge(self, response: httpx.Response) -> ProviderError | None:
+        """Returns the error that the final response stands for, if any."""
         status = response.status_code
         if status < 400 and not (self._writes and status in _TRY_THERE):
             return None
@@ -171,7 +183,7 @@ class Exchange:
         if wait := response.headers.get("retry-after"):
             cause += f" (Retry-After: {wait})"
         with suppress(httpx.ResponseNotRead):
-            cause = f"{cause}: {' '.join(response.text[:_MOST_QUOTED].split())}".removesuffix(": ")
+            cause = f"{cause}: {_start_of(response.text)}".removesuffix(": ")
         if self._writes and status >= 400 and not self._is_refusal(status):
             return Uncertain(cause, response)
         return self._attempt.error(cause, response, is_refusal=self._is_refusal(status))
@@ -179,25 +191,26 @@ class Exchange:
     def _is_refusal(self, status: int) -> bool:
         return status >= 400 and answer_of_status(status, self._key is not None) == ActionStatus.REFUSED
 
-    def broke(self, error: httpx.RequestError) -> ProviderError:
+    def connection_error(self, error: httpx.RequestError) -> ProviderError:
+        """Returns the error for a request that got no response."""
         return self._attempt.error(f"{self._name()}: {type(error).__name__}: {error}", None, is_refusal=False)
 
     def _name(self) -> str:
-        """Without the query, which may hold a secret."""
+        """Names the request without its query, which may hold a secret."""
         return f"{self._hop.method} {self._hop.url.host}{self._hop.url.path}"
 
 
-_EXCHANGE: ContextVar[Exchange] = ContextVar("backstay_exchange")
+_EXCHANGE: ContextVar[_Exchange] = ContextVar("backstay_exchange")
 
 
 @contextmanager
-def _exchange(request: httpx.Request, key_header: str | None) -> Iterator[Exchange]:
-    exchange = Exchange(request, key_header)
+def _exchange(request: httpx.Request, key_header: str | None) -> Iterator[_Exchange]:
+    exchange = _Exchange(request, key_header)
     token, watch_token = _EXCHANGE.set(exchange), WATCH.set(exchange.watch)
     try:
         yield exchange
     except httpx.RequestError as error:
-        raise exchange.broke(error) from error
+        raise exchange.connection_error(error) from error
     finally:
         WATCH.reset(watch_token)
         _EXCHANGE.reset(token)
@@ -229,22 +242,23 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
     return {"follow_redirects": True, "timeout": None} | given
 
 
-def _watch(hooks: dict[str, list[Any]], leaving: Any, arrived: Any) -> None:
-    """Ours are nearest the wire, whatever hooks have been set since."""
+def _install_hooks(hooks: dict[str, list[Any]], leaving: Any, arrived: Any) -> None:
+    """Puts our hooks nearest the network, whatever hooks have been set since."""
     if hooks["request"][-1:] != [leaving] or hooks["response"][:1] != [arrived]:
         hooks["request"] = [*(hook for hook in hooks["request"] if hook is not leaving), leaving]
         hooks["response"] = [arrived, *(hook for hook in hooks["response"] if hook is not arrived)]
 
 
 class Client(httpx.Client):
-    """Takes httpx's options. It may be shared: each request belongs to the effect that is being carried out."""
+    """An `httpx.Client` whose errors say how an effect ended. It may be shared between calls and threads."""
 
     def __init__(self, *, key_header: str | None = "Idempotency-Key", **options: Any) -> None:
         super().__init__(**_options(options))
         self._key_header = key_header
 
     def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
-        _watch(self.event_hooks, _leaving, _arrived)
+        """Sends a request as part of the current effect. Any failure raises a `ProviderError`."""
+        _install_hooks(self.event_hooks, _leaving, _arrived)
         with _exchange(request, self._key_header) as exchange:
             response = super().send(request, **options)
         if error := exchange.judge(response):
@@ -261,7 +275,8 @@ class AsyncClient(httpx.AsyncClient):
         self._key_header = key_header
 
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
-        _watch(self.event_hooks, _aleaving, _aarrived)
+        """Sends a request as part of the current effect. Any failure raises a `ProviderError`."""
+        _install_hooks(self.event_hooks, _aleaving, _aarrived)
         with _exchange(request, self._key_header) as exchange:
             response = await super().send(request, **options)
         if error := exchange.judge(response):
