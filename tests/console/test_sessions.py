@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from backstay.core.errors import StoreUnavailable
 from backstay.server.console import sessions
 from backstay.server.console.pages import effects, overview
+from backstay.server.console.visit import Visit
 from backstay.server.console.web import PAGES
 from tests.console.conftest import HOME, Visitor
 from tests.support.project import AGENT
@@ -170,6 +172,19 @@ def test_slow_searches_hold_up_no_other_page(project, visitor, monkeypatch):
         finally:
             release.set()
     assert all("No effect matches" in each.result().text for each in searches)
+
+
+@on_sqlite
+def test_a_page_whose_status_cannot_be_read_says_why(project, visitor, monkeypatch):
+    def fail(visit):
+        raise StoreUnavailable("the store went away")
+
+    project.ship()
+    operator = visitor("operator")
+    monkeypatch.setattr(Visit, "status", property(fail))
+    for path in ("/runs", "/approvals", "/releases"):
+        page = operator.page(path)
+        assert (page.status_code, "store went away" in page.text, "Halt all writes" in page.text) == (503, True, True)
 
 
 def test_bad_input_gets_a_page_that_says_why_and_can_still_halt(project, visitor):

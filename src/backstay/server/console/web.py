@@ -221,9 +221,12 @@ def _show(request: Request, visit: Visit, page: Page, refusal: BackstayError | N
         "about": about,
         "state": notice.state if notice else forms.state_of(visit, about),
     }
-    with suppress(BackstayError):
+    try:
         undoing = visit.jobs.at_work(visit.backend.agent)
         frame |= {"status": visit.status, "epoch": visit.status.epoch, "halt": visit.halt, "undoing": undoing}
+    except BackstayError as error:
+        # Most templates need the status.
+        page, refusal = Page("problem.html", {}), refusal or error
     response = render(request, page.template, frame | page.values, refusal or page.problem)
     if cookie:
         browser.set_session_cookie(request, response, visit.session, browser.NOTICE, "", 0)
