@@ -140,6 +140,7 @@ def settle_effects(visit: Visit, ids: tuple[str, ...], receipt: Any = None) -> O
 
 def close_effects(visit: Visit, ids: tuple[str, ...]) -> None:
     """Closes all of the items with the form's note, or none. Refuses if someone else has closed one."""
+    visit.backend.require(close_items)
     try:
         visit.backend.call(close_items, ids, visit.reason)
     except Refused:

@@ -57,6 +57,7 @@ def show(visit: Visit) -> Page:
 
 def accept(visit: Visit) -> FormResult:
     """Accepts only the differences that the page showed."""
+    visit.backend.require(accept_health)
     release = visit.form.get("release", "")
     try:
         visit.backend.call(accept_health, release, visit.reason, tuple(visit.form.getlist("shown")))

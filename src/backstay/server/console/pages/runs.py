@@ -33,6 +33,7 @@ def cancel(visit: Visit) -> FormResult:
 
 def unblock(visit: Visit) -> FormResult:
     """Lifts the hold that the page showed, and no other."""
+    visit.backend.require(unblock_run)
     try:
         visit.backend.call(unblock_run, _run(visit), visit.reason, visit.form.get("held_for", ""))
     except Refused:
