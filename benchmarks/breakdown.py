@@ -98,9 +98,9 @@ def _measure(store: str, folder: Path) -> None:
         committer = worker.agent.worker.backend.context.store.committer
         commit, commits = committer._commit, []
 
-        def timed(swaps: Sequence[object]) -> object:
+        def timed(batch: Sequence[object]) -> object:
             started = time.perf_counter()
-            answers = commit(swaps)
+            answers = commit(batch)
             commits.append(time.perf_counter() - started)
             return answers
 

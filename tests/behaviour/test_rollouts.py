@@ -69,7 +69,7 @@ def test_a_move_between_releases_takes_no_lock(project):
         turn(agent, "warm-up")
     new.submit("job", {"n": 1})
 
-    with patch.object(runs, "_enter_under_lock", side_effect=AssertionError("the swap missed")):
+    with patch.object(runs, "_enter_under_lock", side_effect=AssertionError("the statement missed")):
         assert [turn(agent) for agent in (old, new, old, old)] == ["r1", "r2", "r1", "r1"]
         with old.run("job") as run:
             assert (run.release.id, run.payload) == ("r1", {"n": 1})

@@ -19,7 +19,7 @@ class Catalog:
 
     def __init__(self) -> None:
         self.cached: Snapshot | None = None
-        """It may be out of date, so only a swap that checks its epoch may rely on it."""
+        """It may be out of date, so only a statement that checks its epoch may rely on it."""
         self.tool_versions: dict[tuple[str, str], list[Tool]] = {}
         """By live release and name: a write, and then each version of it that other releases have."""
         self._releases: dict[str, Release] = {}

@@ -1,6 +1,6 @@
 """Decides whether a call may be sent, and records that before anything is sent.
 
-`clear` first assumes that the call is new, and records it with one swap. If that fails, `clear_in` decides it again
+`clear` first assumes that the call is new, and records it in one statement. If that fails, `clear_in` decides it again
 under the agent's lock, with what the store really holds. Both ask `core/fence.py` for the verdict.
 """
 
@@ -67,15 +67,15 @@ NOT_NEW = Result(Outcome.BLOCKED, None, reason="an equal call may have left some
 async def clear(context: Context, io: Io, call: Call) -> FenceAnswer:
     """Decide whether a call may be sent, and record it."""
     snapshot = context.catalog.cached
-    # A swap can't weigh the call against earlier effects.
+    # The statement can't weigh the call against earlier effects.
     if snapshot and not (call.unconfirmed_effects or call.asked or other_identities(context.catalog, call)):
-        by_swap = _clear_plan_by_swap if call.intent else _admit_by_swap
-        if answer := await by_swap(context, io, snapshot, call):
+        without_lock = _clear_plan_without_lock if call.intent else _admit_without_lock
+        if answer := await without_lock(context, io, snapshot, call):
             return answer
     return await io.blocking(_clear_with_history, context, call)
 
 
-async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> FenceAnswer | None:
+async def _admit_without_lock(context: Context, io: Io, snapshot: Snapshot, call: Call) -> FenceAnswer | None:
     """Records a call that the cached rules admit, if it is new. Returns None if it needs a closer look."""
     verdict = decide(snapshot, call, NO_HISTORY)
     if not isinstance(verdict, Admit) or verdict.outcome == Outcome.AWAITING_APPROVAL:
@@ -96,7 +96,7 @@ async def _admit_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Cal
     return _answer_to(snapshot, call, verdict, params["hash"], call.token)
 
 
-async def _clear_plan_by_swap(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Cleared | None:
+async def _clear_plan_without_lock(context: Context, io: Io, snapshot: Snapshot, call: Call) -> Cleared | None:
     """Clears the untouched plan of a write, if the same call made anew would be cleared."""
     if not (call.intent and call.head and call.slot) or call.as_given:
         return None
@@ -121,7 +121,7 @@ async def _clear_plan_by_swap(context: Context, io: Io, snapshot: Snapshot, call
 
 
 def _clear_with_history(context: Context, call: Call) -> FenceAnswer:
-    """Decides a call that no swap has cleared."""
+    """Decides a call that was not cleared without the lock."""
     if call.only_if_new:
         with context.read() as tx:
             # A request that was repeated on its way must get the answer that it got before.

@@ -151,7 +151,7 @@ async def submit(context: Context, io: Io, work: Submission) -> Submitted:
 
 
 def _submit_under_lock(context: Context, work: Submission, body: str) -> Submitted | None:
-    """Submits work that the swap did not. Returns None while a rollback's check has told submissions to wait."""
+    """Submits work that `QUEUE_RUN` did not. Returns None while a rollback's check has told submissions to wait."""
     with context.write() as tx:
         until = agents.get(tx).saves_wait_until
         if until and until > tx.now:

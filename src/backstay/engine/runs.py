@@ -94,7 +94,7 @@ def _headers(tx: Transaction, run: RunRow) -> Iterator[tuple[str, str, int, str]
 async def enter(context: Context, io: Io, entry: RunEntry) -> Entered | Unchecked:
     """Become a run's holder, displacing any earlier one."""
     check_names(entry.run, entry.tenant)
-    entered = await _open_by_swap(context, io, entry)
+    entered = await _open_without_lock(context, io, entry)
     if entered and entry.message and entry.message.digest:
         params = {"agent": context.agent, "run": entry.run, "body": entry.message.digest, "turn": entered.turn}
         if not await io.commit(context.store, (NOTE_NEW_MESSAGE, params)):
@@ -102,8 +102,8 @@ async def enter(context: Context, io: Io, entry: RunEntry) -> Entered | Unchecke
     return entered or await io.blocking(_enter_under_lock, context, entry)
 
 
-async def _open_by_swap(context: Context, io: Io, entry: RunEntry) -> Entered | None:
-    """Enters a run with one swap, if it is new or has nothing left open. Otherwise it returns None."""
+async def _open_without_lock(context: Context, io: Io, entry: RunEntry) -> Entered | None:
+    """Enters a run with one statement, if it is new or has nothing left open. Otherwise it returns None."""
     snapshot = context.catalog.cached
     if snapshot and snapshot.active and not (entry.is_repeat or entry.began_offline):
         release = snapshot.route(entry.run, entry.tenant, entry.place, entry.cannot_serve)
