@@ -149,7 +149,7 @@ class Folder:
             if entry.name in _NEVER_MATCHED or not (entry.name == step or fnmatchcase(entry.name, step)):
                 continue
             path = prefix + entry.name
-            if not os.path.isdir(entry):  # noqa: PTH112 - a loop of links must not raise here
+            if not _is_folder(entry):
                 if not rest:
                     yield path
             elif step == "**" or rest:
@@ -167,6 +167,14 @@ class Folder:
                 return real
             raise _outside(f"{path.rstrip('/')}, by a symbolic link,")
         return real[len(root) : -1].replace(os.sep, "/")
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """Says whether an entry is a folder or a link to one. Only a link costs a `stat`."""
+    try:
+        return entry.is_dir()
+    except OSError:  # It is a loop of links, for example.
+        return False
 
 
 def _outside(what: str) -> InvalidInput:
