@@ -42,8 +42,8 @@ SHAPES = {
     "4 processes of 16": Shape(4, 16, True),
 }
 WORK = {
-    "effects": {"Backstay": 6_400, "exactly-once": 2_560, "LangGraph": 1_280, "DBOS": 1_280, LONE: 500},
-    "runs": {"Backstay": 1_280, "exactly-once": 640, "LangGraph": 128, "DBOS": 128, LONE: 100},
+    "effects": {"Backstay": 6_400, "exactly-once": 1_920, "LangGraph": 1_024, "DBOS": 1_024, LONE: 500},
+    "runs": {"Backstay": 1_024, "exactly-once": 512, "LangGraph": 128, "DBOS": 128, LONE: 100},
 }
 """How many each contender makes, which is a second's worth or two, and how many a lone caller makes."""
 

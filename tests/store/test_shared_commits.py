@@ -54,7 +54,7 @@ async def whole_life(agent, name):
 @pytest.mark.parametrize("callers", [1, 40])
 def test_a_runs_usual_life_never_takes_the_agents_lock(project, agent, monkeypatch, callers):
     together(whole_life(agent, "first"))
-    for module, name in [(run_state, "_submit_under_lock"), (runs, "_enter_under_lock"), (fencing, "_history")]:
+    for module, name in [(run_state, "_submit_under_lock"), (runs, "_enter_under_lock"), (fencing, "clear_in")]:
         monkeypatch.delattr(module, name)
 
     assert together(*(whole_life(agent, f"run {number} 'é\\") for number in range(callers))) == [None] * callers
