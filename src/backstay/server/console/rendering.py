@@ -22,6 +22,7 @@ from backstay.server.console.text import marked
 from backstay.server.console.visit import agent_url
 
 _CODE = re.compile("`([^`\n]+)`")
+_OPTION = re.compile(r"(?<= )(--[a-z-]{0,30})")
 _COMMANDS_WITH_A_FORM = re.compile(
     r"; `backstay (?:accept|runs unblock) [^`]+` accepts that"
     r"| with `backstay runs unblock [^`]+`"
@@ -121,7 +122,10 @@ def _command(context: Context, text: str, agent: str | None = None) -> Markup:
     """Shows a command that can be pasted in any folder, by naming `agent` or else the agent of the page."""
     if agent := agent or _agent_of(context):
         text = re.sub(r"^backstay (?!--agent)", f"backstay --agent {agent} ", text)
-    return Markup("<code>{}</code>").format(marked(text))
+    # A browser would otherwise break a line between an option's dashes.
+    option = Markup('<span class="option">{}</span>')
+    parts = (option.format(part) if index % 2 else marked(part) for index, part in enumerate(_OPTION.split(text)))
+    return Markup("<code>{}</code>").format(Markup().join(parts))
 
 
 @pass_context
