@@ -1,7 +1,6 @@
 """An MCP server at a URL, spoken to over streamable HTTP."""
 
 import asyncio
-import ssl
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
@@ -43,8 +42,11 @@ class HttpConnection(ServerConnection):
             self._url = httpx.URL(url)
         except httpx.InvalidURL as error:
             raise InvalidInput(f"the MCP server's URL is not valid: {error}") from None
+        # httpx trusts only certifi's authorities, and a company's own is usually among the system's.
+        tls = httpx.create_ssl_context()
+        tls.load_default_certs()
         self._client = httpx.AsyncClient(
-            verify=ssl.create_default_context(),  # The system's authorities, where httpx would trust certifi's.
+            verify=tls,
             headers={"accept": "application/json, text/event-stream", **headers},
             timeout=httpx.Timeout(None, connect=10),
             # A server may close an idle connection just as a write goes out on it, which would leave that unknown.
