@@ -21,6 +21,8 @@ from pathlib import Path
 
 import httpx
 
+from backstay.client import open_backend
+from backstay.control.health.report import health
 from backstay.core.values import to_text
 from backstay.store import open_store
 from benchmarks.harness import STORES, fresh_stores
@@ -134,6 +136,10 @@ def main() -> None:
             "rollback plan": f"/rollback?release={EARLIER}",
             "what stands": f"/compensation?release={active}",
         }
+        # Count the rows into the releases' health, as `watch` would have done while they came in.
+        with closing(open_backend(AGENT, url)) as backend:
+            while not backend.call(health).is_complete:
+                pass
         with signed_in(folder, url) as client:
             print(f"{options.store}: {options.effects:,} effects, a hundredth of them by the active release")
             medians = time_pages(client, pages)
