@@ -1,14 +1,17 @@
 """Budgeted calls that share a commit spend exactly what each would spend alone."""
 
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psycopg
 import pytest
 
 from backstay.core.budgets import Charge
 from backstay.core.values import to_text
 from backstay.store import agents, budgets, events, intents, open_store, runs
 from backstay.store.cas_statements import ADMIT_AND_SPEND
+from tests.support.project import wait_until
 
 LIMIT = 100
 RUN = str(uuid.UUID(int=1))
@@ -69,3 +72,20 @@ def test_a_budgeted_intent_with_long_names_takes_no_page_of_its_own(store):
 
     with store.read("ops") as tx:
         assert tx.rows("SELECT pagetype FROM dbstat WHERE name = 'intents'") == [("leaf",)]
+
+
+@pytest.mark.parametrize("store_kind", ["postgres"])
+@pytest.mark.parametrize("others", [(0, 0), (0, 40), (40, 0), (40, 40), (3, 3)], ids=str)
+def test_commits_of_any_size_never_both_take_a_counters_last_room(store, database_url, others):
+    batches = [[call(60), *(call(1, str(number)) for number in range(count))] for count in others]
+    with ThreadPoolExecutor(2) as threads, psycopg.connect(database_url) as blocker:
+        # The first commit has seen that there is room by the time it waits for this.
+        blocker.execute("INSERT INTO backstay.budget_counters VALUES ('ops', 'sum:a', 0, 0)")
+        commits = []
+        for batch in batches:
+            commits.append(threads.submit(store.dialect.commit, batch))
+            waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+            wait_until(lambda waiting=waiting: blocker.execute(waiting).fetchone()[0] >= len(commits))
+        blocker.rollback()
+
+    assert [commit.result()[0] for commit in commits] == [True, False]

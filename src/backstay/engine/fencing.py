@@ -89,8 +89,12 @@ async def _admit_without_lock(context: Context, io: Io, snapshot: Snapshot, call
     if verdict.rules.meters:
         if not (bill := verdict.rules.bill(call)).is_complete:
             return None
-        statement = ADMIT_AND_SPEND if statement is ADMIT else CHECK_ADMIT_AND_SPEND
-        params |= bill.columns() | {"other_hold": params.get("other_hold"), "only_if_new": int(call.only_if_new)}
+        params |= bill.columns()
+        if statement is ADMIT:
+            statement = ADMIT_AND_SPEND
+        else:
+            statement = CHECK_ADMIT_AND_SPEND
+            params |= {"other_hold": params.get("other_hold"), "only_if_new": int(call.only_if_new)}
     if not await io.commit(context.store, (statement, params)):
         return None
     return _answer_to(snapshot, call, verdict, params["hash"], call.token)

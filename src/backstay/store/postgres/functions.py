@@ -29,8 +29,8 @@ from backstay.store.dialect import LOCK_TIMEOUT
 NOW = "date_part('epoch', clock_timestamp())"
 
 _CHARGES = "jsonb_array_elements(CAST(:charges AS jsonb))"
-# Counters share this many locks, so that a large commit can't fill PostgreSQL's table of locks.
-_COUNTER_LOCKS = 512
+# A commit with more counters takes one lock that covers all, so that it can't fill PostgreSQL's table of locks.
+_MOST_COUNTER_LOCKS = 32
 _VARIABLES = """locked text; counter_lock int; moment float8; caller record; answer json;
     noted json[] := '{}'; missed int[];"""
 
@@ -110,8 +110,15 @@ class Functions:
         return f"pg_advisory_xact_lock_shared({self._lock_space}, hashtext({agent}))"
 
     def _lock_counters(self) -> str:
-        lock = f"pg_advisory_xact_lock({-1 - self._lock_space}, counter_lock)"
-        return f"FOREACH counter_lock IN ARRAY counter_locks LOOP locked := {lock}; END LOOP;"
+        """Returns steps that take `counter_locks`, or the lock that covers all counters if that is null."""
+        space = -1 - self._lock_space
+        return f"""IF counter_locks IS NULL THEN locked := pg_advisory_xact_lock({space}, -1);
+            ELSIF counter_locks <> '{{}}' THEN
+                locked := pg_advisory_xact_lock_shared({space}, -1);
+                FOREACH counter_lock IN ARRAY counter_locks LOOP
+                    locked := pg_advisory_xact_lock({space}, counter_lock);
+                END LOOP;
+            END IF;"""
 
     def _function(self, purpose: str, arguments: dict[str, str], body: str) -> Function:
         definition = f"""({", ".join(f"{name} {kind}" for name, kind in arguments.items())})
@@ -151,9 +158,11 @@ def _summed(callers: Iterable[dict[str, Any]]) -> list[list[Any]]:
     return list(sums.values())
 
 
-def _locks_for(charges: list[list[Any]]) -> bytes:
+def _locks_for(charges: list[list[Any]]) -> bytes | None:
     """Returns the counters' locks, as an array. A commit takes them first and in order, so that two can't deadlock."""
-    locks = sorted({crc32(charge[0].encode()) % _COUNTER_LOCKS for charge in charges})
+    if len(charges) > _MOST_COUNTER_LOCKS:
+        return None
+    locks = sorted(crc32(charge[0].encode()) >> 1 for charge in charges)
     return b"{%b}" % encode(locks)[1:-1]
 
 
