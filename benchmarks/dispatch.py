@@ -42,8 +42,8 @@ SHAPES = {
     "4 processes of 16": Shape(4, 16, True),
 }
 WORK = {
-    "effects": {"Backstay": 6_400, "exactly-once": 1_920, "LangGraph": 1_024, "DBOS": 1_024, LONE: 500},
-    "runs": {"Backstay": 1_024, "exactly-once": 512, "LangGraph": 128, "DBOS": 128, LONE: 100},
+    "effects": {"Backstay": 6_400, "exactly-once": 1_920, "LangGraph": 1_024, "DBOS": 1_024, LONE: 1_000},
+    "runs": {"Backstay": 1_024, "exactly-once": 512, "LangGraph": 128, "DBOS": 128, LONE: 200},
 }
 """How many each contender makes, which is a second's worth or two, and how many a lone caller makes."""
 
@@ -88,7 +88,9 @@ def _child(name: str, url: str) -> None:
                 list(pool.map(lambda caller, work=work, count=count: _call(contender, work, caller, count), callers))
         ended = time.time()
         assert len(contender.ticks) == count * len(callers)
-        p50 = statistics.median(later - earlier for earlier, later in pairwise(contender.ticks))
+        # Only the second half, since a sync is slower until a new SQLite log has reached its full size.
+        ticks = contender.ticks[len(contender.ticks) // 2 :]
+        p50 = statistics.median(later - earlier for earlier, later in pairwise(ticks))
         print(json.dumps({"started": started, "ended": ended, "p50": p50}), flush=True)
     # Some peers leave threads that would hold the process.
     os._exit(0)
