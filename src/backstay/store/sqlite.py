@@ -145,6 +145,8 @@ class SqliteConnection:
         # An intent that is longer than a quarter of a page takes a further page to itself, so pages mustn't be smaller.
         self.script("PRAGMA page_size = 4096; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         self.script("PRAGMA cache_size = -16384; PRAGMA secure_delete = ON")
+        # Commits rewrite the same few pages, so a longer log copies far fewer to the database. It takes 16 MB.
+        self.script("PRAGMA wal_autocheckpoint = 4000")
 
     @cached_property
     def triggers(self) -> Triggers:
