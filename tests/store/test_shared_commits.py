@@ -250,7 +250,7 @@ def test_a_commit_is_synced_whatever_the_databases_default(project):
 @ON_POSTGRES
 def test_a_frozen_server_blocks_a_call_instead_of_hanging_it(project, provider, monkeypatch):
     monkeypatch.setattr("backstay.store.postgres.connection.ANSWER_SECONDS", 0.5)
-    monkeypatch.setattr("backstay.runtime.worker.QUICK_FAILURE", 0.2)
+    monkeypatch.setattr("backstay.runtime.outage.QUICK_FAILURE", 0.2)
     project.ship()
     agent = project.connect()
     with agent.run("night") as run:
