@@ -9,7 +9,7 @@ import pytest
 
 from backstay.core.budgets import Charge
 from backstay.core.values import to_text
-from backstay.store import agents, budgets, events, intents, open_store, runs
+from backstay.store import agents, budgets, events, intents, open_store, pruning, runs
 from backstay.store.cas_statements import ADMIT_AND_SPEND
 from tests.support.project import wait_until
 
@@ -89,3 +89,16 @@ def test_commits_of_any_size_never_both_take_a_counters_last_room(store, databas
         blocker.rollback()
 
     assert [commit.result()[0] for commit in commits] == [True, False]
+
+
+@pytest.mark.parametrize("store_kind", ["sqlite"])
+def test_one_counter_is_refreshed_and_dropped_without_reading_the_others(store):
+    assert all(store.dialect.commit([call(1, str(number)) for number in range(900)]))
+    steps = []
+    with store.write("ops", "a test") as tx:
+        tx.execute("UPDATE budget_counters SET frees_at = 1 WHERE frees_at > 0 AND counter < 'sum:5'")
+        tx._connection.database.set_progress_handler(lambda: bool(steps.append(1)), 1)
+        assert budgets.refresh(tx, "sum:1") == 0
+        pruning.drop_counters(tx, ["sum:2"])
+
+    assert 0 < len(steps) < 500

@@ -21,6 +21,7 @@ from backstay.store.transaction import Transaction, columns
 # Calls that are approved or only observed can take a counter far past its limit, but not past a 64-bit integer.
 _FULLEST = 4 * 10**18
 _COUNTER = "agent = :agent AND counter = :counter"
+_ROWS_OF_COUNTER = f"budget_counters {{by_name}} WHERE {_COUNTER}"
 _OF_METER = "agent = :agent AND counter >= :meter || ':' AND counter < :meter || ';'"
 _ADD = f"""INSERT INTO budget_counters (agent, counter, frees_at, units) VALUES (:agent, :counter, :frees_at, :units)
     ON CONFLICT (agent, counter, frees_at) DO UPDATE SET units = CASE
@@ -122,7 +123,7 @@ def give_back(tx: Transaction, charges: list[Charge], at: float) -> None:
 
 def refresh(tx: Transaction, counter: str) -> int:
     """Removes what has freed from a counter, and returns what is left."""
-    sql = f"DELETE FROM budget_counters WHERE {_COUNTER} AND frees_at > 0 AND frees_at <= :now"
+    sql = f"DELETE FROM {_ROWS_OF_COUNTER} AND frees_at > 0 AND frees_at <= :now"
     if tx.execute(sql, counter=counter, now=_in_slices(tx.now)):
         units = min(sum(units for _, units in to_free(tx, counter)), _FULLEST)
         sql = f"UPDATE budget_counters SET units = :units WHERE {_COUNTER} AND frees_at = 0"
@@ -137,7 +138,7 @@ def total(tx: Transaction, counter: str) -> int:
 
 def to_free(tx: Transaction, counter: str) -> list[tuple[float, int]]:
     """Returns when each part of a counter's spending frees, soonest first."""
-    sql = f"SELECT frees_at, units FROM budget_counters WHERE {_COUNTER} AND frees_at > :now AND units <> 0"
+    sql = f"SELECT frees_at, units FROM {_ROWS_OF_COUNTER} AND frees_at > :now AND units <> 0"
     return [(at / SLICES, units) for at, units in sorted(tx.rows(sql, counter=counter, now=_in_slices(tx.now)))]
 
 
@@ -157,7 +158,7 @@ def sweep(tx: Transaction, after: str, most: int) -> str | None:
     dropped = {counter for counter, _ in rows if counter.partition(":")[0] not in meters}
     freed = {counter for counter, frees_at in rows if 0 < frees_at <= _in_slices(tx.now)} - dropped
     empty = {counter for counter in freed if not refresh(tx, counter)}
-    tx.execute_many(f"DELETE FROM budget_counters WHERE {_COUNTER}", ({"counter": each} for each in dropped | empty))
+    tx.execute_many(f"DELETE FROM {_ROWS_OF_COUNTER}", ({"counter": each} for each in dropped | empty))
     return rows[-1][0] if len(rows) == most else None
 
 

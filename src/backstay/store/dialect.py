@@ -24,6 +24,7 @@ class Connection(Protocol):
     """A connection inside a transaction.
 
     Its SQL names parameters `:name`, the store's clock `{now}`, and a LIKE that ignores case `{like}`.
+    `budget_counters {by_name}` finds that table's rows by their counter, which SQLite's primary key can't.
     """
 
     def query(self, sql: str, params: Params) -> list[Any]:

@@ -118,7 +118,7 @@ def pruned_turn(tx: Transaction, run: str) -> int | None:
 
 def drop_counters(tx: Transaction, counters: Iterable[str]) -> None:
     """Removes budgets' counters that nothing can be charged to again."""
-    tx.execute_among("DELETE FROM budget_counters WHERE agent = :agent AND counter IN ({values})", counters)
+    tx.execute_among("DELETE FROM budget_counters {by_name} WHERE agent = :agent AND counter IN ({values})", counters)
 
 
 def hashes_of(tx: Transaction, subjects: Iterable[str]) -> dict[int, str]:

@@ -97,7 +97,9 @@ def _view(name: str, columns: Sequence[str], body: str) -> str:
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
-    return sql.replace("{now}", NOW).replace("{like}", "LIKE")
+    return (
+        sql.replace("{now}", NOW).replace("{like}", "LIKE").replace("{by_name}", "INDEXED BY budget_counters_by_name")
+    )
 
 
 class _Patience:
@@ -212,6 +214,9 @@ class Sqlite:
             "bytes": "BLOB",
             "serial": "INTEGER PRIMARY KEY",
             "clustered": " WITHOUT ROWID",
+            # Rows lie in the order of their key. By time, the rows that one commit adds to share a few pages.
+            "counter_key": "frees_at, counter",
+            "counter_index": "CREATE INDEX budget_counters_by_name ON budget_counters (agent, counter, frees_at);",
         }
         self._readers = Pool(self._connect, size=16)
         self._writer = Pool(self._connect, size=1)

@@ -42,8 +42,9 @@ CREATE TABLE budget_counters (
     -- In milliseconds. The row with 0 is the counter's total.
     frees_at BIGINT NOT NULL,
     units BIGINT NOT NULL,
-    PRIMARY KEY (agent, counter, frees_at)
+    PRIMARY KEY (agent, {counter_key})
 ){clustered};
+{counter_index}
 
 -- Counters that have had no room for a call under the policy in force.
 CREATE TABLE budget_exhaustions (

@@ -46,7 +46,7 @@ FULL_HINT = "Raise the limit, or put PgBouncer or `backstay serve` between the w
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> str:
     # Under this collation, ILIKE folds only ASCII letters, as SQLite's LIKE does.
-    sql = sql.replace("{now}", functions.NOW).replace("{like}", 'COLLATE "C" ILIKE')
+    sql = sql.replace("{now}", functions.NOW).replace("{like}", 'COLLATE "C" ILIKE').replace("{by_name}", "")
     # This hides the length of `rows_among`'s list. Otherwise, until a table has been analysed, the planner prefers to
     # read all of an agent's rows for each list.
     sql = _VALUE_LIST.sub(r" = ANY (ARRAY(SELECT unnest(ARRAY[\1])))", sql)
