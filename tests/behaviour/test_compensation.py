@@ -79,8 +79,8 @@ def undo(project, *args, status=0):
     return project.json("compensate", *(args or ("--release", "r1")), "--yes", status=status)
 
 
-def start_undoing(project):
-    command = [sys.executable, "-m", "backstay", "compensate", "--release", "r1", "--yes"]
+def start_undoing(project, *options):
+    command = [sys.executable, "-m", "backstay", "compensate", "--release", "r1", "--yes", *options]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     project.processes.append(subprocess.Popen(command, cwd=project.root, **pipes))
     return project.processes[-1]
@@ -162,8 +162,18 @@ def many(project, monkeypatch, tmp_path):
     return tmp_path / "go"
 
 
+def test_by_default_even_separate_runs_are_undone_strictly_newest_first(project, provider, many):
+    many.touch()
+    assert "add --parallel 8" in project.cli("compensate", "--release", "r1").stdout
+
+    assert undo(project)["counts"] == {"undone": 50}
+
+    newest_first = [f"{number}{step}" for number in reversed(range(25)) for step in "ba"]
+    assert cancelled(provider) == [entry for case in newest_first for entry in (case, f"done {case}")]
+
+
 def test_runs_are_undone_side_by_side_and_a_kill_leaves_unknown_only_what_was_on_the_wire(project, provider, many):
-    operator = start_undoing(project)
+    operator = start_undoing(project, "--parallel", "8")
     wait_until(lambda: {"24a", "23b"} <= set(cancelled(provider)))
     operator.kill()
     operator.wait()
@@ -179,7 +189,7 @@ def test_runs_are_undone_side_by_side_and_a_kill_leaves_unknown_only_what_was_on
 def test_a_stop_records_and_reports_all_that_are_on_the_wire(project, provider, many):
     stop = threading.Event()
     with closing(open_backend(AGENT, project.database_url)) as backend, ThreadPoolExecutor() as pool:
-        steps = pool.submit(list, procedure.compensate(backend, Selection("r1"), stop=stop))
+        steps = pool.submit(list, procedure.compensate(backend, Selection("r1"), parallel=8, stop=stop))
         wait_until(lambda: {"24a", "23b"} <= set(cancelled(provider)))
         stop.set()
         many.touch()
@@ -189,7 +199,7 @@ def test_a_stop_records_and_reports_all_that_are_on_the_wire(project, provider, 
 
 
 def test_a_second_ctrl_c_leaves_what_is_on_the_wire_unknown(project, provider, many):
-    operator = start_undoing(project)
+    operator = start_undoing(project, "--parallel", "8")
     wait_until(lambda: {"24a", "23b"} <= set(cancelled(provider)))
 
     operator.send_signal(signal.SIGINT)
@@ -212,7 +222,7 @@ def test_effects_of_one_tenant_or_one_key_wait_for_the_newer_ones(project, provi
     monkeypatch.setenv("GO", str(tmp_path / "go"))
 
     with closing(open_backend(AGENT, project.database_url)) as backend, ThreadPoolExecutor() as pool:
-        steps = pool.submit(list, procedure.compensate(backend, Selection("r1")))
+        steps = pool.submit(list, procedure.compensate(backend, Selection("r1"), parallel=8))
         try:
             wait_until(lambda: "free" in cancelled(provider))
             assert {"key-old", "acme-old"}.isdisjoint(cancelled(provider))

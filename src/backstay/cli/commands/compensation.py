@@ -11,11 +11,11 @@ from backstay.cli import ids, options, output, progress, signals
 from backstay.cli.invocation import Group, Invocation, pass_invocation, show_pages
 from backstay.control.compensation.plan import CompensationPlan, Item, close_items, list_items, plan_compensation
 from backstay.control.compensation.procedure import (
-    DEFAULT_PARALLEL,
     CompensationProgress,
     compensate,
     missing_credentials,
 )
+from backstay.control.compensation.sender import EFFECTS_PER_LANE
 from backstay.control.paging import every_page
 from backstay.core.calls import Outcome
 from backstay.core.errors import InvalidInput
@@ -50,10 +50,10 @@ class _Result(CompensationPlan, frozen=True, kw_only=True):
 @click.option(
     "--parallel",
     type=int,
-    default=DEFAULT_PARALLEL,
+    default=1,
     show_default=True,
     metavar="N",
-    help="The most to undo at once. One run's, tenant's or key's effects always go in order; 1 keeps all in order.",
+    help="The most to undo at once. One run's, tenant's or key's effects still go in order.",
 )
 @options.optional_reason
 @pass_invocation
@@ -132,6 +132,8 @@ def _render_plan(plan: _Result) -> None:
         )
     if missing := missing_credentials(plan):
         output.warning(f"The compensators need {', '.join(missing)}, which is not set here.")
+    if plan.count(*SENDABLE) >= 2 * EFFECTS_PER_LANE:
+        output.line("They go one at a time. If separate runs and tenants may be undone in any order, add --parallel 8.")
     _render_what_is_left(plan)
     if plan.count(*SENDABLE, UndoStatus.UNKNOWN, UndoStatus.IRREVERSIBLE):
         output.next_step(f"`{_command_line(plan.selection)}` carries it out.")

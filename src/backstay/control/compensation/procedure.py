@@ -33,9 +33,6 @@ from backstay.core.values import decode
 from backstay.engine.fencing import is_on_the_wire
 from backstay.engine.operations import Backend
 
-DEFAULT_PARALLEL = 8
-"""How many compensations may be on the wire at once."""
-
 
 class CompensationProgress(Record, frozen=True):
     """What `compensate` has just done about one effect, or why it stopped."""
@@ -62,13 +59,14 @@ def compensate(
     selection: Selection,
     reason: str = "",
     *,
-    parallel: int = DEFAULT_PARALLEL,
+    parallel: int = 1,
     stop: threading.Event | None = None,
 ) -> Generator[CompensationProgress, None, None]:
     """Undoes what can be undone, and hands the rest to its owners. `plan_compensation` then says what is left.
 
     All progress is in the ledger, so it may be stopped at any point, run again, or run by two operators at once.
-    Setting `stop`, or closing the generator, lets the requests on the wire finish.
+    Setting `stop`, or closing the generator, lets the requests on the wire finish. `parallel` is 1 by default:
+    only the operator knows whether separate runs changed the same thing, and so must be undone in order.
     """
     if not 1 <= parallel <= MOST_AT_ONCE:
         raise InvalidInput(f"from 1 to {MOST_AT_ONCE} compensations can be sent at once, not {parallel}")
