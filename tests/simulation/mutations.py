@@ -104,7 +104,7 @@ MUTATIONS = {
     "a turn that began offline and was superseded may not join": mutation(
         2,
         _CUT_OFF | {"there_and_back": 100, "set_policy": 0},
-        ("engine.routing:check_may_join", "problem = snapshot.superseded(stamp)", "problem = None"),
+        ("engine.routing:check_may_join", "problem = snapshot.superseded(planned_at)", "problem = None"),
     ),
     "a turn that joins learns of its run's earlier effects": mutation(
         4,

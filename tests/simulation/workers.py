@@ -232,7 +232,7 @@ class Turn:
         raise Interruption
 
     def play(self, replay):
-        self.job.old_plan = self.job.old_plan or (self.holder.stamp, self.tenure.entered_at)
+        self.job.old_plan = self.job.old_plan or (self.holder.planned_at, self.tenure.entered_at)
         if self.holder.offline:
             try:
                 self._wait_for_the_store()

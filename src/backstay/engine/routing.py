@@ -165,10 +165,12 @@ def check_may_join(
     """
     if run and (_is_used_by_another(tx, run, worker, began.at) or intents.sent_since(tx, run.id, began.at, worker)):
         raise overtaken(run.id)
-    stamp = began.planned_at
-    problem = snapshot.superseded(stamp)
-    if release != stamp.release or era_of(stamp.epoch) != era_of(snapshot.epoch):
-        problem = f"it was planned under {stamp.release} while the store was down, and the run belongs to {release}"
+    planned_at = began.planned_at
+    problem = snapshot.superseded(planned_at)
+    if release != planned_at.release or era_of(planned_at.epoch) != era_of(snapshot.epoch):
+        problem = (
+            f"it was planned under {planned_at.release} while the store was down, and the run belongs to {release}"
+        )
     if problem:
         raise cannot_join(RefusalCode.SUPERSEDED, f"{problem}; enter the run again to plan under the active release")
 

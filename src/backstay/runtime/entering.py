@@ -149,10 +149,12 @@ class OfflineEntry:
             if self._has_joined or self._has_ended:
                 return self._has_ended
             self._has_ended = True
-            entry, stamp, went_on = self._entry, self._began.planned_at, not (self.blocked or self._refusal)
+            entry, planned_at, went_on = self._entry, self._began.planned_at, not (self.blocked or self._refusal)
             # Whoever made a call that was blocked must be able to try the run again, and the release isn't to blame.
             how_it_ended = (went_on and not raised, went_on and failed, self.blocked)
-            turn = OfflineTurn(entry.run, entry.tenant, stamp.release, stamp.epoch, self._began.at, *how_it_ended)
+            turn = OfflineTurn(
+                entry.run, entry.tenant, planned_at.release, planned_at.epoch, self._began.at, *how_it_ended
+            )
             self._refusal = cannot_join(RefusalCode.DISPLACED, f"run {entry.run} was left")
         self._worker.record_later(turn)
         return True

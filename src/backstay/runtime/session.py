@@ -56,7 +56,7 @@ class RunSession:
 
     def _start(self, entry: RunEntry, entered: Entered) -> None:
         self.tenant = entered.tenant
-        self.stamp = PlannedAt(entered.release, entered.epoch)
+        self.planned_at = PlannedAt(entered.release, entered.epoch)
         self.earlier = entered.earlier
         self.replays = entered.replays
         self._token = entry.holder
@@ -226,7 +226,9 @@ class RunSession:
 
     def checkpoint(self) -> StepCheckpoint:
         """Starts a model's next step. It is to a framework's history what `save` is to a run's state."""
-        return StepCheckpoint(self.run_id, self.stamp.release, self.stamp.epoch, self.turn, *self._tracker.next_step())
+        return StepCheckpoint(
+            self.run_id, self.planned_at.release, self.planned_at.epoch, self.turn, *self._tracker.next_step()
+        )
 
     def number_steps_after(self, checkpoint: StepCheckpoint) -> None:
         """Keeps a history that an earlier attempt at this turn left from vouching for this attempt's calls."""
@@ -381,7 +383,7 @@ class RunSession:
                 return await io.blocking(self._store.call, run_state.score_run, self.run_id, score)
             except StoreUnavailable as outage:
                 self._worker.offline_snapshot(outage)
-        where = (self.run_id, self.tenant, self.stamp.release, self.stamp.epoch)
+        where = (self.run_id, self.tenant, self.planned_at.release, self.planned_at.epoch)
         return self._worker.record_later(OfflineScore(*where, self._worker.last_known.store_time(), float(score)))
 
 

@@ -177,7 +177,7 @@ class ToolCalls:
 
     def note_listed(self, session: RunSession) -> None:
         """Notes that the client has been given this release's tools, so its model will plan with them."""
-        self._listed = {name: (session.stamp, tool) for name, tool in session.release.spec.tools.items()}
+        self._listed = {name: (session.planned_at, tool) for name, tool in session.release.spec.tools.items()}
 
     def drop_questions(self, live: Collection[str] = ()) -> None:
         """Ends the calls that wait for the client's input, unless their release is still live."""
@@ -242,7 +242,7 @@ class ToolCalls:
             async with pooled.held() as session:
                 if self._stale_plan(call, session):
                     tool = gateway_tool(session.release, name)
-                    self._listed[name] = session.stamp, tool
+                    self._listed[name] = session.planned_at, tool
                     reason = model_messages.tool_changed(name, session.release.id, tool)
                     return replace(result, reason=reason, code=RefusalCode.WRONG_RELEASE)
         return result
@@ -252,12 +252,12 @@ class ToolCalls:
         release, name = session.release, call.identity.tool
         claimed = call.forwarder.request.message.meta.get(RELEASE)
         if isinstance(claimed, str) and claimed != release.id:
-            return PlannedAt(claimed[:20], session.stamp.epoch)
-        stamp, shown = self._listed.get(name, (None, None))
-        if stamp is None or shown is None or stamp.release == release.id:
+            return PlannedAt(claimed[:20], session.planned_at.epoch)
+        planned_at, shown = self._listed.get(name, (None, None))
+        if planned_at is None or shown is None or planned_at.release == release.id:
             return None
         tool = release.spec.tools.get(name)
-        return None if tool and (tool.schema, tool.description) == (shown.schema, shown.description) else stamp
+        return None if tool and (tool.schema, tool.description) == (shown.schema, shown.description) else planned_at
 
     async def _send(self, call: _ToolCall, session: RunSession, pooled: PooledRun) -> Result:
         name, forwarder, release = call.identity.tool, call.forwarder, session.release

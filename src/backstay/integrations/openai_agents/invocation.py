@@ -341,14 +341,14 @@ def _as_given(config: RunConfig) -> RunConfig:
 
 async def _tools_under_approval(chat: Chat) -> list[str]:
     """Returns the tools that may need approval. It asks once for each epoch, which a change of policy raises."""
-    stamp, known = chat.session.stamp, _under_approval.setdefault(chat.worker, {})
-    epoch, tools = known.get(stamp.release, (None, []))
-    if epoch != stamp.epoch:
+    planned_at, known = chat.session.planned_at, _under_approval.setdefault(chat.worker, {})
+    epoch, tools = known.get(planned_at.release, (None, []))
+    if epoch != planned_at.epoch:
         try:
-            tools = await chat.ask(ASYNC, chats.tools_under_approval, stamp.release)
+            tools = await chat.ask(ASYNC, chats.tools_under_approval, planned_at.release)
         except StoreUnavailable:
             return list(chat.release.spec.tools)
-        known[stamp.release] = (stamp.epoch, tools)
+        known[planned_at.release] = (planned_at.epoch, tools)
     return tools
 
 
