@@ -49,6 +49,7 @@ def test_the_overview_leads_to_what_a_release_did_for_one_customer_and_to_undoin
     assert [page.has(words, "#story") for words in ("Turn 1", "order-4712", "budget", "c-0")] == [True] * 3 + [False]
 
     page.open("/rollback").submit("Roll back to r1", "it launches too much")
+    assert page.open("/../../agents").has("not all that it did is undone", f"#agent-{AGENT}")
     assert page.open().has("3 of 3 effects still stand", "#standing-r2")
     page.press("See what stands")
     page.submit("Start undoing", "wrong jobs")

@@ -158,14 +158,17 @@ class Console:
         """Lists the agents, starting with those that are halted or need a person."""
         names = self._access.agents(session.token)
         states: list[Status] = []
+        not_undone: dict[str, list[str | None]] = {}
         for name in names[:_MOST_STATES_SHOWN]:
             # One agent's damaged records must not hide the others. Its own page says what is wrong.
             with suppress(BackstayError):
-                states.append(self._access.backend(session.token, name).call(status))
-        states.sort(key=lambda state: (not state.halted, not state.attention))
+                backend = self._access.backend(session.token, name)
+                not_undone[name] = [plan.selection.release for plan in overview.still_standing(backend)]
+                states.append(backend.call(status))
+        states.sort(key=lambda state: (not state.halted, not state.attention, not not_undone[state.agent]))
         others = sorted(set(names) - {state.agent for state in states})
         frame = {"source": f"{session.root}/agents", "live": True, "epoch": "any"}
-        return render(request, "agents.html", frame | {"states": states, "others": others})
+        return render(request, "agents.html", frame | {"states": states, "not_undone": not_undone, "others": others})
 
     def _visit(
         self, view: View, action: Action | None, request: Request, form: QueryParams, session: Session

@@ -15,13 +15,14 @@ from backstay.control.releases import show_release
 from backstay.control.status import Attention, history
 from backstay.core.calls import Outcome
 from backstay.core.errors import Refused
-from backstay.core.events import Event
 from backstay.core.undoing import Selection, UndoStatus
 from backstay.core.wording import plural
+from backstay.engine.operations import Backend
 from backstay.server.console import browser
 from backstay.server.console.charts import trend_charts, writes_chart
 from backstay.server.console.visit import FormResult, Page, Visit, field
 
+_CHANGES = ("promoted", "rolled_back")
 _LATEST = 6
 _MOST_REVOKED = 3
 _PERIODS = {"1h": 3600, "24h": 86400, "30d": 30 * 86400}
@@ -31,7 +32,7 @@ def show(visit: Visit) -> Page:
     """Shows what needs a person, how the live releases are doing, and what has changed lately."""
     status, call = visit.status, visit.backend.call
     period = next((name for name in _PERIODS if name == visit.query.get("last")), "1h")
-    found, changes = call(health, timeline=_PERIODS[period]), call(history, ("promoted", "rolled_back"))
+    found, changes = call(health, timeline=_PERIODS[period]), call(history, _CHANGES)
     # The release before the active one, or the one that was rolled back from, is what to compare it with.
     arrivals = (each.facts for each in changes if each.facts["release"] == status.active)
     before = next((facts["previous"] for facts in arrivals if facts.get("previous") not in (None, status.active)), None)
@@ -39,7 +40,7 @@ def show(visit: Visit) -> Page:
     reports = [report for report in (status.active_verdict, status.verdict) if report]
     values = {
         "needs": needs_a_person(visit),
-        "standing": _still_standing(visit, changes),
+        "standing": still_standing(visit.backend),
         "verdicts": [(report, _differences(report)) for report in reports],
         "compared": compared,
         "figures": [row for row in release_rows(compared) if set(row[1:]) - {"0", "-"}],
@@ -133,15 +134,15 @@ def _link_for(visit: Visit, command: str) -> tuple[str, str] | None:
     return None
 
 
-def _still_standing(visit: Visit, changes: list[Event]) -> list[CompensationPlan]:
+def still_standing(backend: Backend) -> list[CompensationPlan]:
     """Returns the compensation plans of the latest revoked releases, where something is left to undo."""
     revoked: dict[str, bool] = {}
-    for event in changes:
+    for event in backend.call(history, _CHANGES):
         revoked.setdefault(event.facts["release"], False)
         for release in event.facts.get("revoked", ()):
             revoked.setdefault(release, True)
     latest = [release for release, is_revoked in revoked.items() if is_revoked][:_MOST_REVOKED]
-    plans = (visit.backend.call(plan_compensation, Selection(release)) for release in latest)
+    plans = (backend.call(plan_compensation, Selection(release)) for release in latest)
     return [plan for plan in plans if plan.counts.keys() - {UndoStatus.UNDONE, UndoStatus.CLOSED}]
 
 
