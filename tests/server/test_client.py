@@ -256,6 +256,14 @@ def test_a_proxy_is_only_a_tunnel_and_never_sees_the_token(database_url, tmp_pat
     assert (b64encode(b"me:p@ss") in head, b"Bearer" in head) == (True, False)
 
 
+def test_a_socks_proxy_is_refused_without_quoting_its_password(store_kind, monkeypatch):
+    monkeypatch.setenv("https_proxy", "socks5://me:hunter2@127.0.0.1:1080")
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setattr("backstay.client.backend.is_loopback", lambda host: False)
+    with pytest.raises(backstay.InvalidInput, match=r"^HTTPS_PROXY is not a URL such as http://HOST:PORT$"):
+        open_backend(AGENT, "https://127.0.0.1", "a-token")
+
+
 def test_the_clients_requests_are_not_a_tools_own_and_stay_out_of_the_users_log(project, caplog):
     project.write(
         "asking.py",

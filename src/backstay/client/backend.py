@@ -131,10 +131,11 @@ def _proxy_for(host: str) -> httpx.Proxy | None:
     url = getproxies().get("https")
     if not url or proxy_bypass(host):
         return None
-    try:
-        return httpx.Proxy(url if "://" in url else f"http://{url}")
-    except (ValueError, httpx.InvalidURL):
-        raise InvalidInput("HTTPS_PROXY is not a URL such as http://HOST:PORT") from None
+    with suppress(ValueError, httpx.InvalidURL):
+        proxy = httpx.Proxy(url if "://" in url else f"http://{url}")
+        if proxy.url.scheme in ("http", "https"):  # For SOCKS, httpx needs a package that may be missing.
+            return proxy
+    raise InvalidInput("HTTPS_PROXY is not a URL such as http://HOST:PORT")
 
 
 def _how_to_connect(error: BaseException) -> str:
