@@ -1,13 +1,18 @@
 """The gateway on stdio, before a server that fails on cue."""
 
+import asyncio
 import json
+import select
 import subprocess
+import sys
 import time
 from contextlib import closing
 
 import pytest
 
 from backstay.engine.chats import find_undelivered
+from backstay.integrations.mcp.connection import NoAnswer
+from backstay.integrations.mcp.upstream import Upstream
 from backstay.store.cas_statements import ADMIT_IF_NEW, PARAMETER
 from backstay.store.sqlite import SqliteConnection
 from tests.support.gateway import GATEWAY, ship_tools, start, text
@@ -250,6 +255,33 @@ def test_a_client_that_restarts_gets_the_answer_that_it_missed(project, notes):
     assert second.answer()["result"]["_meta"]["backstay/replayed"]
     assert len(notes.received()) == 1
     assert outcome(second.call("add", then="wait")) == "from the server"
+
+
+@one_store
+def test_a_signal_stops_a_gateway_whose_client_does_not_read_and_the_answer_is_still_owed(project, notes):
+    notes.ship()
+    gateway, more_than_a_pipe_holds = start(project, "--", *notes.command), "a note " * 200_000
+    params = {"name": "add", "arguments": {"text": more_than_a_pipe_holds}}
+    gateway.stdin.write(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).encode())
+    gateway.stdin.write(b"\n")
+    gateway.stdin.flush()
+    assert select.select([gateway.stdout], [], [], 30)[0]
+    gateway.terminate()
+    assert gateway.wait(20) == 0
+    assert notes.client().call("add", text=more_than_a_pipe_holds)["_meta"]["backstay/replayed"]
+    assert len(notes.received()) == 1
+
+
+def test_a_server_that_says_nothing_is_reported_with_the_time_that_it_had():
+    async def ask():
+        connection = await Upstream([sys.executable, "-S", "-c", "import sys; sys.stdin.read()"]).connect()
+        try:
+            await connection.ask("tools/list", {}, 0.01)
+        finally:
+            await connection.close()
+
+    with pytest.raises(NoAnswer, match=r"did not answer tools/list within 0\.01 s"):
+        asyncio.run(ask())
 
 
 @one_store

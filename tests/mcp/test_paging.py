@@ -1,4 +1,4 @@
-"""ToolListing the tools of a server that gives an empty cursor."""
+"""Listing the tools of a server that gives an empty cursor."""
 
 import asyncio
 

@@ -111,7 +111,7 @@ class ServerConnection(ABC):
     async def ask(self, method: str, params: dict[str, Any], seconds: float) -> Message:
         """Sends a request of the gateway's own, and returns its answer. Raises `NoAnswer`."""
         pending = self.request(Message.of(id=0, method=method, params=params))
-        overdue = NoAnswer(f"the server did not answer {method} related {seconds:g} s")
+        overdue = NoAnswer(f"the server did not answer {method} within {seconds:g} s")
         timer = asyncio.get_running_loop().call_later(seconds, self.finish, pending, overdue)
         answer = await asyncio.shield(pending.answer)
         timer.cancel()

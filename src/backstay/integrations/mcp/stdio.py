@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from backstay.core.errors import BackstayError
 from backstay.integrations.mcp.messages import Malformed, from_client
@@ -42,6 +43,8 @@ def _write_all(descriptor: int, data: bytes) -> None:
 async def _serve(worker: Worker, upstream: Upstream, source: int, output: int) -> None:
     loop = asyncio.get_running_loop()
     hung_up, stopped = asyncio.Event(), asyncio.Event()
+    # A signal spoils this copy. The original stays open, so that the client sees its end only once the gateway exits.
+    output = os.dup(output)
 
     def write(line: bytes) -> bool:
         try:
@@ -66,8 +69,14 @@ async def _serve(worker: Worker, upstream: Upstream, source: int, output: int) -
             await asyncio.wait_for(session.answer_open_requests(), _SECONDS_AFTER_HANG_UP)
         stopped.set()
 
+    def stop(*_: object) -> None:
+        # The loop may be stuck in a write to a client that doesn't read. That write now fails, and so is undelivered.
+        with Path(os.devnull).open("rb") as unwritable:
+            os.dup2(unwritable.fileno(), output, inheritable=False)
+        loop.call_soon_threadsafe(stopped.set)
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopped.set))
+        signal.signal(number, stop)
     connection = await upstream.connect()
     session = GatewaySession(worker, connection, lambda message: write(message.line()))
     connection.ended.add_done_callback(lambda _: stopped.set())
