@@ -178,3 +178,9 @@ def test_a_key_of_each_prefix_is_found_in_a_long_text(prefix):
     text = encode({"content": f"{'some_long_identifier_name ' * 50}{key} and more"})
 
     assert key.encode() not in Redactor((), {}).json(text)
+
+
+@pytest.mark.parametrize("name", ["api_key_prod", "accessTokenV2", "SECRET_KEY_BASE", "client-secret-2", "apiKeyValue"])
+def test_a_credentials_name_may_have_a_suffix_whatever_else_the_data_holds(name):
+    for data in ({name: VALUE}, {name: VALUE, "id": "task-7"}, {"url": f"https://pay.test/?{name}={VALUE}"}):
+        assert VALUE not in json.dumps(kept(data))

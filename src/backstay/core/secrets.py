@@ -75,7 +75,9 @@ _SIGNATURES = ("sig", "signature", "x-amz-signature", "x-goog-signature", "appid
 # Stripe gives this to the customer's browser, which a replayed receipt must still be able to do.
 _CHECKOUT_SECRET = re.compile(r"(pi|seti|cs)_\w+_secret_\w+")
 
-_LABEL_ENDS = [(word, re.compile(word + rb"""(?=[\\"'=])""")) for word in (b"key", b"token", b"secret")]
+# A label may go on with what `_normalized` drops, as in `api_key_prod` and `accessTokenV2`.
+_LABEL_END = rf"""(?=(?:{_SUFFIXES.pattern}|[^a-z\\"'=]){{0,20}}[\\"'=])""".encode()
+_LABEL_ENDS = [(word, re.compile(word + _LABEL_END)) for word in (b"key", b"token", b"secret")]
 _PLAIN_HINTS = (b"passw", b"passphrase", b"bearer ", b"basic ", b"private key", b"authorization")
 _ANY_HINT = re.compile(rb"key|token|secret|pass|authorization|b(?:earer|asic) |@")
 _SHORT_TEXT = 200
