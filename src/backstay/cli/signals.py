@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import count
 from typing import Any
 
 
@@ -26,10 +27,10 @@ def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
 @contextmanager
 def stop_request() -> Iterator[threading.Event]:
     """Yields an event that the first Ctrl-C or SIGTERM sets. A second one interrupts."""
-    asked = threading.Event()
+    asked, earlier = threading.Event(), count()
 
     def ask(*_: object) -> None:
-        if asked.is_set():
+        if next(earlier):  # One step, since the second signal can interrupt this handler.
             raise KeyboardInterrupt
         asked.set()
 

@@ -119,7 +119,8 @@ class CompensationSender:
             ready = [] if is_winding_down else self._take_ready(waiting)
             for task in self._begin(ready):
                 yield task, None
-            wait([attempt.report for attempt in self._attempts], return_when=FIRST_COMPLETED)
+            # A signal that reaches another thread doesn't wake this one, so it waits only briefly.
+            wait([attempt.report for attempt in self._attempts], timeout=0.2, return_when=FIRST_COMPLETED)
             for attempt in [attempt for attempt in self._attempts if attempt.report.done()]:
                 yield attempt.task, self._end(attempt)
         self.record()
