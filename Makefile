@@ -4,14 +4,18 @@ BIN := $(VENV)/bin
 OLDEST := .tools/oldest
 GECKODRIVER := $(CURDIR)/.tools/geckodriver
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal -q
 
-.PHONY: demo docs test test-firefox test-openclaw test-recipes test-versions lint soak bench system-packages
+.PHONY: demo docs test test-firefox test-openclaw test-recipes test-slow test-versions lint soak bench system-packages
 
 demo: $(VENV)/.installed
 	@$(BIN)/backstay demo
 
 test: $(VENV)/.dev system-packages
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -q -m "not openclaw and not recipes and not soak"
+	$(PYTEST) -m "not (slow or openclaw or recipes or soak)"
+
+test-slow: $(VENV)/.dev system-packages
+	$(PYTEST) -m "slow and not (openclaw or recipes or soak)"
 
 test-firefox: $(VENV)/.dev system-packages
 	@command -v geckodriver >/dev/null || test -x $(GECKODRIVER)/bin/geckodriver \

@@ -1,11 +1,14 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from tests.support.postgres import PostgresServer
 from tests.support.project import Project
 from tests.support.provider import Provider
+
+_SLOW_FOLDERS = ("console", "faults", "integrations", "replay", "simulation")
 
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -36,6 +39,16 @@ def pytest_generate_tests(metafunc):
     if "store_kind" in metafunc.fixturenames and not (chosen or overridden):
         over_http = ["http"] if metafunc.definition.path.parent.name == "behaviour" else []
         metafunc.parametrize("store_kind", ["sqlite", "postgres", *over_http], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks what `make test` leaves to `make test-slow`: the slow folders, and behaviour on the other stores."""
+    for item in items:
+        folder = item.path.relative_to(Path(__file__).parent).parts[0]
+        store = item.callspec.params.get("store_kind") if hasattr(item, "callspec") else None
+        if folder in _SLOW_FOLDERS or (folder in ("behaviour", "server") and store in ("postgres", "http")):
+            item.add_marker("slow")
 
 
 @pytest.fixture

@@ -58,6 +58,7 @@ def hold_until_reached(to_reach, least_seeds, focus=None):
     assert to_reach == []
 
 
+@pytest.mark.timeout(600)
 def test_the_guarantees_hold_under_faults():
     hold_until_reached(_MUST_REACH, least_seeds=20)
 
