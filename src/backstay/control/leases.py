@@ -16,7 +16,7 @@ from backstay.core.release import Release
 from backstay.core.runs import Place
 from backstay.core.snapshot import Stage
 from backstay.core.values import checked_name
-from backstay.core.workers import Attestation, Worker, by_problem, cannot_serve
+from backstay.core.workers import Attestation, WorkerRow, by_problem, cannot_serve
 from backstay.engine.catalog import find_release
 from backstay.engine.operations import Context, Role, operation
 from backstay.store import intents, releases, workers
@@ -142,11 +142,11 @@ def end_process(context: Context, process: str) -> None:
             workers.renew(tx, worker.id, None, 0.0)
 
 
-def _workers_in(process: str, live: list[Worker]) -> list[Worker]:
+def _workers_in(process: str, live: list[WorkerRow]) -> list[WorkerRow]:
     return [worker for worker in live if process and worker.attestation.supervisor == process]
 
 
-def _state_of(tx: Transaction, process: str, live: list[Worker], target: Release) -> ProcessState:
+def _state_of(tx: Transaction, process: str, live: list[WorkerRow], target: Release) -> ProcessState:
     sending = [row for row in intents.open_ones(tx) if row.outcome == Outcome.SENDING]
     own = _workers_in(process, live)
     if not own:

@@ -31,7 +31,7 @@ from backstay.core.release import InFlight, Release
 from backstay.core.snapshot import CanaryScope, Snapshot, Stage
 from backstay.core.values import checked_reason, to_text
 from backstay.core.wording import plural
-from backstay.core.workers import Worker, by_problem, cannot_serve, unattested
+from backstay.core.workers import WorkerRow, by_problem, cannot_serve, unattested
 from backstay.engine.catalog import Catalog, check_intact, find_release
 from backstay.engine.operations import Backend, Context, Role, operation
 from backstay.engine.releases import get_release
@@ -74,7 +74,7 @@ def _check_workers(
     return replace(_cannot_load(unable, headline, release, blocks=False), fix=deploy)
 
 
-def _broken_on_canary(tx: Transaction, catalog: Catalog, release: Release) -> list[Worker]:
+def _broken_on_canary(tx: Transaction, catalog: Catalog, release: Release) -> list[WorkerRow]:
     """Returns the workers that failed to load the canary.
 
     The others may only seem able to, since no worker loads a release before it is live.
@@ -82,7 +82,7 @@ def _broken_on_canary(tx: Transaction, catalog: Catalog, release: Release) -> li
     canary = catalog.snapshot(tx).canary
     if not (canary and canary.id == release.id and canary.scope):
         return []
-    broken: list[Worker] = []
+    broken: list[WorkerRow] = []
     # One that can't load its tools is likely to exit. It counts until a later one has done better.
     for worker in workers.live(tx, since=current_step(tx, release.id).since):
         if _failed_as_canary(worker, release, canary.scope):
@@ -92,11 +92,11 @@ def _broken_on_canary(tx: Transaction, catalog: Catalog, release: Release) -> li
     return broken
 
 
-def _problems(worker: Worker, release: Release) -> dict[str, str]:
+def _problems(worker: WorkerRow, release: Release) -> dict[str, str]:
     return cannot_serve(worker.attestation, release.digest, release.spec)
 
 
-def _cannot_load(unable: list[Worker], headline: str, release: Release, *, blocks: bool) -> Check:
+def _cannot_load(unable: list[WorkerRow], headline: str, release: Release, *, blocks: bool) -> Check:
     lines = [
         f"{worker.name} can't load {component}: {why}"
         for worker in unable[:_MOST_WORKERS_NAMED]
@@ -109,7 +109,7 @@ def _cannot_load(unable: list[Worker], headline: str, release: Release, *, block
     return Check("workers", "warning", detail, fix)
 
 
-def _all_can_serve(asked: list[Worker], release: Release) -> Check:
+def _all_can_serve(asked: list[WorkerRow], release: Release) -> Check:
     detail = f"{len(asked):,} of {plural(len(asked), 'worker')} can serve it"
     for worker in asked:
         parts = unattested(worker.attestation.environment, release.spec.environment)
@@ -121,15 +121,15 @@ def _all_can_serve(asked: list[Worker], release: Release) -> Check:
     return Check("workers", "passed", detail)
 
 
-def _is_named(scope: CanaryScope, worker: Worker) -> bool:
+def _is_named(scope: CanaryScope, worker: WorkerRow) -> bool:
     return worker.name in scope.workers or scope.has_workspace(worker.attestation.environment.workspace)
 
 
-def _may_get_work(scope: CanaryScope, worker: Worker) -> bool:
+def _may_get_work(scope: CanaryScope, worker: WorkerRow) -> bool:
     return bool(scope.percent or scope.tenants) or _is_named(scope, worker)
 
 
-def _failed_as_canary(worker: Worker, release: Release, scope: CanaryScope) -> bool:
+def _failed_as_canary(worker: WorkerRow, release: Release, scope: CanaryScope) -> bool:
     """Returns whether a worker failed to load the canary, although it was picked for it or has all its files."""
     if release.digest not in worker.attestation.refusals:
         return False

@@ -12,7 +12,7 @@ from backstay.core.record import Record
 from backstay.core.release import InFlight, Release
 from backstay.core.snapshot import Stage
 from backstay.core.wording import first_few, plural
-from backstay.core.workers import Worker, release_taken
+from backstay.core.workers import WorkerRow, release_taken
 from backstay.engine.catalog import Catalog
 from backstay.store import agents, events, releases, runs, workers
 from backstay.store.releases import ReleaseRow
@@ -50,12 +50,12 @@ class Rollout(Record, frozen=True):
 
 
 def _workers_by_release(
-    tx: Transaction, catalog: Catalog, target: str, live: Sequence[Worker]
-) -> dict[str | None, list[Worker]]:
+    tx: Transaction, catalog: Catalog, target: str, live: Sequence[WorkerRow]
+) -> dict[str | None, list[WorkerRow]]:
     """Groups workers by the release that each would take work under, were `target` active. None is for no release."""
     others = [release.id for release in catalog.snapshot(tx).serving if release.id != target]
     preferred = [catalog.release(tx, release) for release in (target, *others)]
-    groups: dict[str | None, list[Worker]] = {}
+    groups: dict[str | None, list[WorkerRow]] = {}
     for worker in live:
         groups.setdefault(release_taken(worker, preferred), []).append(worker)
     return groups
@@ -144,7 +144,7 @@ def apply_changes(tx: Transaction, changes: list[tuple[ReleaseRow, _Change]]) ->
         events.record(tx, "retired", release=row.id, epoch=epoch, reason=reason, runs=moved)
 
 
-def report_on_rollout(tx: Transaction, catalog: Catalog, live: Sequence[Worker]) -> Rollout | None:
+def report_on_rollout(tx: Transaction, catalog: Catalog, live: Sequence[WorkerRow]) -> Rollout | None:
     """Returns the rollout that is under way, if there is one."""
     rows = [row for row in releases.live(tx) if row.stage == Stage.OUTGOING]
     if not rows:

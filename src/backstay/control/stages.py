@@ -70,7 +70,7 @@ def on_the_wire(tx: Transaction, catalog: Catalog) -> list[Effect]:
     return effects_of(tx, catalog, rows)
 
 
-class Retirement(Record, frozen=True):
+class RetiredRelease(Record, frozen=True):
     """What retiring a release did."""
 
     release: str
@@ -79,7 +79,7 @@ class Retirement(Record, frozen=True):
 
 
 @operation(Role.OPERATOR)
-def retire(context: Context, release: str, reason: str = "") -> Retirement:
+def retire(context: Context, release: str, reason: str = "") -> RetiredRelease:
     """Take a release out of use. Its unfinished runs are replanned."""
     with context.write() as tx:
         row = find_release(tx, release)
@@ -95,4 +95,4 @@ def retire(context: Context, release: str, reason: str = "") -> Retirement:
             reason = note(reason)
             events.record(tx, "retired", release=row.id, epoch=epoch, reason=reason or None, runs=replanned)
         sent = [effect for effect in on_the_wire(tx, context.catalog) if effect.release == row.id]
-        return Retirement(row.id, replanned, sent)
+        return RetiredRelease(row.id, replanned, sent)

@@ -33,7 +33,7 @@ class StateRestore(Record, frozen=True):
     effects: list[Effect]
 
 
-class SavedState(Record, frozen=True):
+class ShownState(Record, frozen=True):
     """A run's saved state, with the release that wrote it."""
 
     run: str
@@ -71,13 +71,13 @@ def delete_snapshot(context: Context, snapshot: str, reason: str) -> StateSnapsh
 
 
 @operation(Role.OPERATOR)
-def show_state(context: Context, run: str) -> SavedState:
+def show_state(context: Context, run: str) -> ShownState:
     """A run's saved state."""
     with context.read() as tx:
         saved = runs.state(tx, find_run(tx, run).id)
     if saved is None:
         raise Refused(f"run {run} has no saved state")
-    return SavedState(run, saved.release, saved.version, saved.saved_at, decode(saved.body))
+    return ShownState(run, saved.release, saved.version, saved.saved_at, decode(saved.body))
 
 
 @operation(Role.OPERATOR)

@@ -25,7 +25,7 @@ from backstay.core.release import Release
 from backstay.core.runs import RunStatus
 from backstay.core.snapshot import CanaryScope, Stage
 from backstay.core.wording import first_few, plural
-from backstay.core.workers import Worker, cannot_serve
+from backstay.core.workers import WorkerRow, cannot_serve
 from backstay.engine.catalog import check_intact
 from backstay.engine.drift import capture_command
 from backstay.engine.operations import Context, Role, operation
@@ -194,7 +194,7 @@ def list_agents(context: Context) -> list[str]:
         return [name for name in agents.names(tx) if context.scope is None or name in context.scope]
 
 
-def _worker_status(worker: Worker, live: list[Release]) -> WorkerStatus:
+def _worker_status(worker: WorkerRow, live: list[Release]) -> WorkerStatus:
     problems = {release.id: cannot_serve(worker.attestation, release.digest, release.spec) for release in live}
     serves = [release for release, found in problems.items() if not found]
     return WorkerStatus(

@@ -33,7 +33,7 @@ class Attestation(Record, frozen=True):
     """By component, then by model id or provider: why it can't build that model. Empty for one that it has built."""
 
 
-class Worker(Record, frozen=True):
+class WorkerRow(Record, frozen=True):
     """A process that holds a lease."""
 
     id: str
@@ -72,7 +72,7 @@ def unbuildable_models(attestation: Attestation, spec: Spec) -> dict[str, str]:
     return problems
 
 
-def release_taken(worker: Worker, preferred: Sequence[Release]) -> str | None:
+def release_taken(worker: WorkerRow, preferred: Sequence[Release]) -> str | None:
     """Returns the first of these releases that the worker can serve.
 
     One that it has yet to attest comes last, since the worker may turn out to lack a file of it.

@@ -5,8 +5,7 @@ from contextlib import suppress
 
 from backstay.core.errors import BackstayError, StoreUnavailable
 from backstay.core.record import Record
-from backstay.core.workers import Attestation, by_problem, cannot_serve, release_taken
-from backstay.core.workers import Worker as WorkerRow
+from backstay.core.workers import Attestation, WorkerRow, by_problem, cannot_serve, release_taken
 from backstay.engine.operations import Context, Role, operation
 from backstay.runtime.live_files import SUPERVISOR, ask_supervisor
 from backstay.runtime.worker import Worker

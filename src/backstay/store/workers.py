@@ -3,7 +3,7 @@
 import msgspec
 
 from backstay.core.values import to_text
-from backstay.core.workers import Attestation, Worker
+from backstay.core.workers import Attestation, WorkerRow
 from backstay.store.cas_statements import OPEN
 from backstay.store.runs import UNFINISHED
 from backstay.store.transaction import Transaction
@@ -29,7 +29,7 @@ def attest(tx: Transaction, worker_id: str, name: str, attestation: Attestation)
     )
 
 
-def live(tx: Transaction, since: float | None = None) -> list[Worker]:
+def live(tx: Transaction, since: float | None = None) -> list[WorkerRow]:
     """Returns the workers whose lease holds now, or held at any time since then, in the order in which they started."""
     rows = tx.rows(
         """SELECT id, name, release, attestation, expires_at FROM workers
@@ -37,7 +37,7 @@ def live(tx: Transaction, since: float | None = None) -> list[Worker]:
         now=tx.now if since is None else since,
     )
     return [
-        Worker(worker_id, name, release, msgspec.json.decode(attestation, type=Attestation), expires_at)
+        WorkerRow(worker_id, name, release, msgspec.json.decode(attestation, type=Attestation), expires_at)
         for worker_id, name, release, attestation, expires_at in rows
     ]
 

@@ -23,7 +23,7 @@ from backstay.control.runs import (
     unpark_runs,
 )
 from backstay.control.state import (
-    SavedState,
+    ShownState,
     StateRestore,
     delete_snapshot,
     list_snapshots,
@@ -208,7 +208,7 @@ def state_show(cli: Invocation, run: str) -> None:
     cli.show(cli.call(show_state, run), _render_state)
 
 
-def _render_state(found: SavedState) -> None:
+def _render_state(found: ShownState) -> None:
     output.line(f"Version {found.version}, saved by {found.release} at {output.when(found.saved_at)}:")
     output.json(found.state)
 

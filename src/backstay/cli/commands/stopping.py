@@ -12,7 +12,7 @@ import click
 from backstay.cli import ids, options, output
 from backstay.cli.invocation import Invocation, pass_invocation
 from backstay.control.evals import KNOWN_GOOD_PARTS
-from backstay.control.stages import Retirement, retire
+from backstay.control.stages import RetiredRelease, retire
 from backstay.core.release import InFlight
 from backstay.core.wording import plural
 
@@ -153,6 +153,6 @@ def retire_command(cli: Invocation, release: str, reason: str) -> None:
     cli.show(cli.call(retire, release, reason), _render_retirement)
 
 
-def _render_retirement(done: Retirement) -> None:
+def _render_retirement(done: RetiredRelease) -> None:
     output.line(f"{done.release} is retired; {plural(done.replanned, 'run')} to be replanned.")
     output.on_the_wire(done.on_the_wire)

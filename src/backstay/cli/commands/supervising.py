@@ -15,7 +15,7 @@ from backstay.control.releases import (
 )
 from backstay.core.errors import InvalidInput, Refused
 from backstay.engine.releases import get_bundle
-from backstay.integrations.supervisor.checkout import Checkout, checkouts_in, home_of, read_info
+from backstay.integrations.supervisor.checkout import ServingFolder, checkouts_in, home_of, read_info
 from backstay.runtime.live_files import CHECKOUT, describe
 
 _checkout_argument = click.argument("checkout", type=click.Path(path_type=Path), required=False, envvar=CHECKOUT)
@@ -117,10 +117,10 @@ def drift_restore(cli: Invocation, checkout: Path | None) -> None:
     cli.show(restored, lambda _: None if restored else output.line("Nothing has drifted here."))
 
 
-def _drifted(cli: Invocation, given: Path | None) -> list[Checkout]:
+def _drifted(cli: Invocation, given: Path | None) -> list[ServingFolder]:
     """Returns the agent's checkouts that have edits: first those in use, and then the newest."""
     infos = {root: read_info(root) for root in ([given.resolve()] if given else checkouts_in(cli.folder))}
     own = {root: info for root, info in infos.items() if info.agent == cli.agent}
     bundles = {release: cli.call(get_bundle, release) for release in {info.release for info in own.values()}}
-    checkouts = (Checkout(root, info, bundles[info.release]) for root, info in own.items())
+    checkouts = (ServingFolder(root, info, bundles[info.release]) for root, info in own.items())
     return sorted((found for found in checkouts if found.files.changes()), key=lambda found: not found.info.in_use)

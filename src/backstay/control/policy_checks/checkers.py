@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 
 from backstay.compat.document import SchemaDocument
 from backstay.control.policy_checks.fit import Fit, Missing
-from backstay.control.policy_checks.rule import ITEM, Argument, Finding, Path, Rule, name_of
+from backstay.control.policy_checks.rule import ITEM, Argument, Path, Rule, RuleFinding, name_of
 from backstay.core.budgets import Meter, meters_of
 from backstay.core.errors import InvalidInput
 from backstay.core.policy import Fault, Policy
@@ -72,7 +72,7 @@ class RuleChecker:
         findings = self._of_fit(section, tool, release, fit) if fit else []
         return [_fault(section, tool, finding, release.id) for finding in findings]
 
-    def _of_fit(self, section: str, tool: str, release: Release, fit: Fit) -> list[Finding]:
+    def _of_fit(self, section: str, tool: str, release: Release, fit: Fit) -> list[RuleFinding]:
         missing = [finding for finding in fit.findings if isinstance(finding, Missing)]
         findings, is_renamed = [finding for finding in fit.findings if not isinstance(finding, Missing)], False
         for finding in missing:
@@ -88,15 +88,15 @@ class RuleChecker:
                     new = (get_close_matches(old, unnamed, 1) or unnamed)[0]
                     advice = "" if finding.value else " If the new one needs no limit, give it `true`."
                     hint = f"{other_id} has {old}, and {release.id} has {new}. Name both in the rule.{advice}"
-                    findings.append(Finding(finding.keys, finding.problem, hint))
+                    findings.append(RuleFinding(finding.keys, finding.problem, hint))
         if any(finding.blocks for finding in findings):
             return findings
         # A bound beyond the tool's own is sound: it holds a later release that allows more.
         if (fit.matches == "no" and section == "arguments") or (fit.matches and is_renamed):
             hint = "Defaults are filled in first, and `properties` passes an argument that is absent."
-            findings.append(Finding((), f"matches {fit.matches} call that {tool} accepts", hint))
+            findings.append(RuleFinding((), f"matches {fit.matches} call that {tool} accepts", hint))
         elif fit.matches and section == "approval":
-            findings.append(Finding((), f"matches {fit.matches} call that {tool} accepts", blocks=False))
+            findings.append(RuleFinding((), f"matches {fit.matches} call that {tool} accepts", blocks=False))
         return findings
 
     def _nearest_with(self, section: str, tool: str, release: Release, missing: Missing) -> tuple[str, Fit] | None:
@@ -159,7 +159,7 @@ def _new_in(fit: Fit, other: Fit, missing: Missing) -> tuple[list[str], list[str
     return [name for name in new if name in named], [name for name in new if name not in named]
 
 
-def _fault(section: str, tool: str, finding: Finding, release: str | None) -> Fault:
+def _fault(section: str, tool: str, finding: RuleFinding, release: str | None) -> Fault:
     problem = f"in {release}, {finding.problem}" if release else finding.problem
     return Fault((section, tool, *finding.keys), problem, finding.hint, release, finding.blocks)
 

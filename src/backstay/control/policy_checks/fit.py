@@ -13,10 +13,10 @@ from backstay.control.policy_checks.rule import (
     LOGIC,
     NOUNS,
     Argument,
-    Finding,
-    Part,
     Path,
     Rule,
+    RuleFinding,
+    RulePart,
     Solver,
     ancestry,
     declared_kinds,
@@ -33,7 +33,7 @@ _UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
 
 
 @dataclass(frozen=True)
-class Missing(Finding):
+class Missing(RuleFinding):
     """An argument, or a value or type of one, that this tool lacks and another release's may have."""
 
     path: Path = ()
@@ -55,7 +55,7 @@ class Fit:
         """The arguments that the rule names."""
 
     @cached_property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[RuleFinding]:
         """What is wrong with the parts of the rule."""
         return list(dict.fromkeys(finding for each in self._judged for finding in self._of_part(*each)))
 
@@ -71,7 +71,7 @@ class Fit:
         return "every" if self._solver.is_empty(*calls, kind="object", failing=rule) else None
 
     @cached_property
-    def _judged(self) -> list[tuple[Part, Path, Argument]]:
+    def _judged(self) -> list[tuple[RulePart, Path, Argument]]:
         """Each part of the rule that judges something that the tool has."""
         return [
             (part, part.path, argument)
@@ -95,7 +95,7 @@ class Fit:
         parts = [part for part in self._rule.parts if part.path == path and isinstance(part.schema, dict)]
         return {to_text(value) for part in parts for value in listed_values(part.schema)}
 
-    def _of_part(self, part: Part, path: Path, argument: Argument) -> Iterator[Finding]:
+    def _of_part(self, part: RulePart, path: Path, argument: Argument) -> Iterator[RuleFinding]:
         yield from self._unknown_arguments(part, path, argument)
         yield from self._required_defaults(part, argument)
         if path:
@@ -103,7 +103,7 @@ class Fit:
             yield from self._impossible_values(part, path, argument)
             yield from self._when_left_out(part, path, argument)
 
-    def _is_for_another_type(self, part: Part) -> bool:
+    def _is_for_another_type(self, part: RulePart) -> bool:
         """Returns whether it is a branch, such as one of `anyOf`, for a type that the argument lacks."""
         is_branch = part.parent and part.parent.path == part.path and not part.always
         argument = self.arguments.at(part.path) if is_branch and part.path else None
@@ -111,7 +111,7 @@ class Fit:
             return False
         return argument.kinds.isdisjoint(declared_kinds(part.schema))
 
-    def _unknown_arguments(self, part: Part, path: Path, argument: Argument) -> Iterator[Finding]:
+    def _unknown_arguments(self, part: RulePart, path: Path, argument: Argument) -> Iterator[RuleFinding]:
         for keys, name in _names(part) if "object" in argument.kinds else ():
             if name in argument.fields:
                 continue
@@ -122,7 +122,7 @@ class Fit:
             hint = f"Did you mean {deeper[0]}?" if deeper else suggest(name, argument.fields)
             yield Missing(keys, f"{self._tool} has no argument {name_of((*path, name))}", hint, blocks, (*path, name))
 
-    def _wrong_types(self, part: Part, path: Path, argument: Argument) -> Iterator[Finding]:
+    def _wrong_types(self, part: RulePart, path: Path, argument: Argument) -> Iterator[RuleFinding]:
         schema, name, kinds = part.schema, name_of(path), argument.kinds - {"null"}
         if not kinds:
             return
@@ -130,7 +130,7 @@ class Fit:
             kinds = (kinds if "pattern" in schema else kinds - {"string"}) | {"number"}
         if not listed_values(schema) and kinds.isdisjoint(own := kinds_of(self._rule.document, schema)):
             if own != {"null"} or "null" not in argument.kinds:
-                yield Finding(part.keys, f"can't match {name}, which is {_either(kinds)}")
+                yield RuleFinding(part.keys, f"can't match {name}, which is {_either(kinds)}")
             return
         bounded = {keyword: KIND_OF_KEYWORD[keyword] for keyword in schema if keyword in KIND_OF_KEYWORD}
         unbounded = kinds - {*bounded.values()}
@@ -140,7 +140,11 @@ class Fit:
                 problem = f"applies only to {NOUNS[kind]}, and {name} is {_either(kinds)}"
                 hint = _other_bound(keyword, kinds)
                 # A rule may bound each of the types that the argument has in different releases.
-                yield Finding(keys, problem, hint) if unbounded else Missing(keys, problem, hint, path=path, kind=kind)
+                yield (
+                    RuleFinding(keys, problem, hint)
+                    if unbounded
+                    else Missing(keys, problem, hint, path=path, kind=kind)
+                )
         applied = sorted(kinds.intersection(bounded.values()))
         is_untyped = argument.kinds == ALL_KINDS
         # Where no type is declared, only a list and text can stand in for each other.
@@ -148,9 +152,9 @@ class Fit:
         if can_escape and part.allows and part.always and not schema.keys() & LOGIC:
             what = "of any type" if is_untyped else _either(unbounded)
             hint = f"Say which types may pass: add `type: {applied[0]}`, or a list of types."
-            yield Finding(part.keys, f"{name} may also be {what}, which this doesn't limit", hint)
+            yield RuleFinding(part.keys, f"{name} may also be {what}, which this doesn't limit", hint)
 
-    def _reads_text_as_number(self, part: Part, argument: Argument) -> bool:
+    def _reads_text_as_number(self, part: RulePart, argument: Argument) -> bool:
         """Returns whether the rule means to read a text argument as a number.
 
         The fence does so wherever a rule speaks of numbers. That is meant only if the text may well be a number.
@@ -163,7 +167,7 @@ class Fit:
         has_bound = any(KIND_OF_KEYWORD.get(keyword) == "number" for keyword in part.schema)
         return has_bound and ("number" in argument.kinds or any("pattern" in member for member in argument.members))
 
-    def _impossible_values(self, part: Part, path: Path, argument: Argument) -> Iterator[Finding]:
+    def _impossible_values(self, part: RulePart, path: Path, argument: Argument) -> Iterator[RuleFinding]:
         values, name = listed_values(part.schema), name_of(path)
         impossible = [value for value in values if self._never_takes(argument, value)]
         named = self.named_values(path)
@@ -180,7 +184,7 @@ class Fit:
         if "pattern" in part.schema and "string" in argument.kinds and argument.values:
             pattern = self._rule.document, part.schema
             if all(self._solver.is_empty((self._document, each), pattern, kind="string") for each in argument.schemas):
-                yield Finding((*part.keys, "pattern"), f"matches no value of {name}", suggest("", others))
+                yield RuleFinding((*part.keys, "pattern"), f"matches no value of {name}", suggest("", others))
 
     def _never_takes(self, argument: Argument, value: Any) -> bool:
         """Returns whether the argument can never have this value.
@@ -191,7 +195,7 @@ class Fit:
             return kinds_of(self._document, {"const": value}).isdisjoint(argument.kinds)
         return all(self._solver.rejects(self._document, schema, value) for schema in argument.schemas)
 
-    def _required_defaults(self, part: Part, argument: Argument) -> Iterator[Finding]:
+    def _required_defaults(self, part: RulePart, argument: Argument) -> Iterator[RuleFinding]:
         """Finds each `required` that can have no effect.
 
         A rule sees the arguments with their defaults filled in, so an argument that has one is never absent.
@@ -208,13 +212,13 @@ class Fit:
                 is_void = bound is None and (not part.allows or "properties" not in schema)
             if is_void:
                 shown = to_text(default)[:140]
-                yield Finding(
+                yield RuleFinding(
                     (*part.keys, "required", index),
                     f"{name} is always there, as its default ({shown}) is filled in first",
                     f"To mean that it was given, write properties: {{{name}: {{not: {{const: {shown}}}}}}}",
                 )
 
-    def _when_left_out(self, part: Part, path: Path, argument: Argument) -> Iterator[Finding]:
+    def _when_left_out(self, part: RulePart, path: Path, argument: Argument) -> Iterator[RuleFinding]:
         holder, name = self.arguments.at(path[:-1]), name_of(path)
         if not (part.always and part.parent and holder) or part.keys[-2:] != ("properties", path[-1]):
             return
@@ -223,13 +227,13 @@ class Fit:
         if part.allows and any(bound in part.schema for bound in _UPPER_BOUNDS):
             if argument.kinds != ALL_KINDS and "null" in argument.kinds & kinds_of(self._rule.document, part.schema):
                 hint = "If null means no limit to the tool, add `type: number`."
-                yield Finding(part.keys, f"{name} may be null, which passes this bound", hint, blocks=False)
+                yield RuleFinding(part.keys, f"{name} may be null, which passes this bound", hint, blocks=False)
             elif not (has_default or is_required or holder.requires(path[-1])):
                 hint = f"If the tool then picks an amount itself, add {path[-1]} to `required`."
-                yield Finding(part.keys, f"{name} may be left out, which passes this bound", hint, blocks=False)
+                yield RuleFinding(part.keys, f"{name} may be left out, which passes this bound", hint, blocks=False)
 
 
-def _names(part: Part) -> Iterator[tuple[Keys, str]]:
+def _names(part: RulePart) -> Iterator[tuple[Keys, str]]:
     """Yields each field that a subschema names, with the keys of that place."""
     schema = part.schema if isinstance(part.schema, dict) else {}
     for index, name in enumerate(schema.get("required", ())):

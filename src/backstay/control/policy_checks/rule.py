@@ -208,7 +208,7 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Finding:
+class RuleFinding:
     """Something wrong at one place in a rule."""
 
     keys: Keys
@@ -218,7 +218,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Part:
+class RulePart:
     """One subschema of a rule."""
 
     keys: Keys
@@ -229,7 +229,7 @@ class Part:
     """True if matching it lets a call through. In `approval`, `not` and `if`, matching is what catches a call."""
     always: bool = True
     """False if it is one of several subschemas that judge the same value."""
-    parent: "Part | None" = None
+    parent: "RulePart | None" = None
 
 
 class Rule:
@@ -237,27 +237,27 @@ class Rule:
 
     def __init__(self, schema: dict[str, Any], *, allows: bool) -> None:
         self.allows = allows
-        self.parts: list[Part] = []
+        self.parts: list[RulePart] = []
         try:
             compile_schema(schema)
             self.document = SchemaDocument(schema, "rule")
         except InvalidInput as error:
-            self.faults = [Finding(tuple(getattr(error.__context__, "instance_path", ())), error.message)]
+            self.faults = [RuleFinding(tuple(getattr(error.__context__, "instance_path", ())), error.message)]
             return
-        self.parts = list(islice(self._walk(Part((), self.document.root, (), allows)), _MOST_PARTS + 1))
+        self.parts = list(islice(self._walk(RulePart((), self.document.root, (), allows)), _MOST_PARTS + 1))
         if len(self.parts) > _MOST_PARTS:
-            self.faults = [Finding((), f"has more than {_MOST_PARTS:,} subschemas, with references expanded")]
+            self.faults = [RuleFinding((), f"has more than {_MOST_PARTS:,} subschemas, with references expanded")]
             return
         parts = list({part.keys: part for part in self.parts if isinstance(part.schema, dict)}.values())
         self.faults = [fault for part in parts for fault in self._ignored_keywords(part)] or self._trivial(parts)
 
-    def _walk(self, part: Part) -> Iterator[Part]:
+    def _walk(self, part: RulePart) -> Iterator[RulePart]:
         yield part
         if isinstance(part.schema, dict):
             for child in self._children(part):
                 yield from self._walk(replace(child, parent=part))
 
-    def _children(self, part: Part) -> Iterator[Part]:
+    def _children(self, part: RulePart) -> Iterator[RulePart]:
         def inside(step: str) -> Path | None:
             return None if part.path is None else (*part.path, step)
 
@@ -284,33 +284,33 @@ class Rule:
                         keys = tuple(value.split("/")[1:]) if value.startswith("#/") else here.keys
                         yield replace(here, keys=keys, schema=target, always=part.always and len(part.schema) == 1)
 
-    def _ignored_keywords(self, part: Part) -> Iterator[Finding]:
+    def _ignored_keywords(self, part: RulePart) -> Iterator[RuleFinding]:
         schema, draft = part.schema, self.document.draft
         for keyword, value in schema.items():
             keys, kind = (*part.keys, keyword), KIND_OF_KEYWORD.get(keyword)
             if keyword in _ANNOTATIONS or keyword.startswith("x-"):
                 continue
             if keyword == "format":
-                yield Finding(keys, "formats are not checked, so this would be ignored", "Use pattern or enum.")
+                yield RuleFinding(keys, "formats are not checked, so this would be ignored", "Use pattern or enum.")
             elif not kind and keyword not in LOGIC:
-                yield Finding(keys, "unknown keyword, which would be ignored", _meant(keyword, value))
+                yield RuleFinding(keys, "unknown keyword, which would be ignored", _meant(keyword, value))
             elif draft < _SINCE.get(keyword, 0) or (draft <= 7 and "$ref" in schema and keyword != "$ref"):
-                yield Finding(keys, f"would be ignored here in draft {draft}", "Remove $schema from the rule.")
+                yield RuleFinding(keys, f"would be ignored here in draft {draft}", "Remove $schema from the rule.")
             elif keyword in _NEEDS and _NEEDS[keyword] not in schema:
-                yield Finding(keys, f"would be ignored, as there is no {_NEEDS[keyword]} beside it")
+                yield RuleFinding(keys, f"would be ignored, as there is no {_NEEDS[keyword]} beside it")
             elif keyword == "if" and not schema.keys() & {"then", "else"}:
-                yield Finding(keys, "would be ignored, as there is no then or else beside it")
+                yield RuleFinding(keys, "would be ignored, as there is no then or else beside it")
             elif keyword == "additionalItems" and not isinstance(schema.get("items"), list):
-                yield Finding(keys, "would be ignored", "Use items.")
+                yield RuleFinding(keys, "would be ignored", "Use items.")
             elif kind and kind != "object" and part.path == ():
                 hint = f"Put it under an argument: properties: {{NAME: {{{keyword}: …}}}}"
-                yield Finding(keys, f"applies to {NOUNS[kind]}, and here it is given all the arguments", hint)
+                yield RuleFinding(keys, f"applies to {NOUNS[kind]}, and here it is given all the arguments", hint)
             elif kind and kind not in declared_kinds(schema):
-                yield Finding(keys, f"applies only to {NOUNS[kind]}, which the type beside it rules out")
+                yield RuleFinding(keys, f"applies only to {NOUNS[kind]}, which the type beside it rules out")
 
-    def _trivial(self, parts: list[Part]) -> list[Finding]:
+    def _trivial(self, parts: list[RulePart]) -> list[RuleFinding]:
         """Returns the innermost subschemas that match every value or none."""
-        solver, found = Solver(self.document), list[Finding]()
+        solver, found = Solver(self.document), list[RuleFinding]()
         for part in reversed(parts):
             if _is_deliberate(part) or any(fault.keys[: len(part.keys)] == part.keys for fault in found):
                 continue
@@ -321,26 +321,26 @@ class Rule:
                 hint: str | None = (
                     "If that is meant, write true." if is_root and not self.allows else "Give it a bound."
                 )
-                found.append(Finding(part.keys, f"matches every {what}", hint))
+                found.append(RuleFinding(part.keys, f"matches every {what}", hint))
             elif any(solver.is_empty(schema, kind=each) for each in bounded or [kind]):
                 hint = "To forbid a tool, leave it out of `tools`." if self.allows and is_root else None
-                found.append(Finding(part.keys, f"matches no {what}: its conditions contradict each other", hint))
+                found.append(RuleFinding(part.keys, f"matches no {what}: its conditions contradict each other", hint))
         return found[::-1]
 
 
-def ancestry(part: Part | None) -> Iterator[Part]:
+def ancestry(part: RulePart | None) -> Iterator[RulePart]:
     """Yields a part, and then each part that it is inside."""
     while part:
         yield part
         part = part.parent
 
 
-def _entries(part: Part) -> Iterator[Part]:
+def _entries(part: RulePart) -> Iterator[RulePart]:
     for key, schema in enumerate(part.schema) if isinstance(part.schema, list) else part.schema.items():
         yield replace(part, keys=(*part.keys, key), schema=schema)
 
 
-def _is_deliberate(part: Part) -> bool:
+def _is_deliberate(part: RulePart) -> bool:
     """Returns whether it is a usual way to write "anything" or "nothing", as `true` and `false` are."""
     if part.parent is None:
         return False

@@ -32,7 +32,7 @@ from backstay.core.release import InFlight, Release
 from backstay.core.runs import RunStatus
 from backstay.core.snapshot import Stage
 from backstay.core.wording import plural
-from backstay.core.workers import Worker, cannot_serve
+from backstay.core.workers import WorkerRow, cannot_serve
 from backstay.engine.catalog import Catalog, check_intact, find_release
 from backstay.store import agents, intents, rehearsals, releases, runs, snapshots, workers
 from backstay.store.releases import ReleaseRow
@@ -91,7 +91,7 @@ def check_fitness(tx: Transaction, catalog: Catalog, row: ReleaseRow, waived: Co
     ]
 
 
-def _check_automatic(bad: ReleaseRow, target: Release, live: list[Worker]) -> Iterator[Check]:
+def _check_automatic(bad: ReleaseRow, target: Release, live: list[WorkerRow]) -> Iterator[Check]:
     """Adds the conditions of a rollback that no person confirms."""
     if bad.stage not in (Stage.ACTIVE, Stage.CANARY):
         yield Check("automatic", "failed", "someone changed the releases meanwhile")
@@ -160,7 +160,7 @@ def to_park(request: RollbackRequest, survey: Survey, *, finished: bool | None =
     return survey.runs(["unreadable"] if request.unread else ["unreadable", "unread"], finished=finished)
 
 
-def _check_credentials(target: Release, live: list[Worker]) -> Iterator[Check]:
+def _check_credentials(target: Release, live: list[WorkerRow]) -> Iterator[Check]:
     """Warns of credentials that no live worker has.
 
     Only workers need them, and those that lack one may be about to be redeployed.
@@ -181,7 +181,7 @@ def _check_migrations(target: Release, others: list[Release]) -> Iterator[Check]
             )
 
 
-def _worker_fits(target: Release, live: list[Worker]) -> list[WorkerFit]:
+def _worker_fits(target: Release, live: list[WorkerRow]) -> list[WorkerFit]:
     """Returns how each worker stands to the target."""
     return [
         WorkerFit(
@@ -195,7 +195,7 @@ def _worker_fits(target: Release, live: list[Worker]) -> list[WorkerFit]:
 
 
 def _check_workers(
-    target: Release, others: list[Release], live: list[Worker], outgoing: dict[str, int], labels: Labels
+    target: Release, others: list[Release], live: list[WorkerRow], outgoing: dict[str, int], labels: Labels
 ) -> Check:
     deploy = f"Deploy {what_to_deploy(target.id, labels)}, or use `backstay exec`."
     if not live:

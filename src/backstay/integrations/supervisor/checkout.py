@@ -68,7 +68,7 @@ def _info_file(root: Path) -> Path:
     return root.with_name(f"{root.name}.json")
 
 
-class Checkout:
+class ServingFolder:
     """A release's files in a folder of their own, with links to the folders that outlive it."""
 
     def __init__(self, root: Path, info: CheckoutInfo, bundle: Bundle) -> None:
@@ -80,7 +80,7 @@ class Checkout:
         self.files = LiveFiles(root, self._digests, self.spec.runtime.watch)
 
     @classmethod
-    def create(cls, project: Path, release: str, bundle: Bundle) -> "Checkout":
+    def create(cls, project: Path, release: str, bundle: Bundle) -> "ServingFolder":
         """Checks a release out into a new folder."""
         home = home_of(project)
         home.parent.mkdir(mode=0o700, exist_ok=True)

@@ -8,7 +8,7 @@ from types import FrameType
 
 from backstay.core.errors import BackstayError, Refused
 from backstay.core.record import Record
-from backstay.integrations.supervisor.checkout import Checkout
+from backstay.integrations.supervisor.checkout import ServingFolder
 from backstay.integrations.supervisor.launch import SupervisedCommand, must_run_alone, process_setup
 from backstay.integrations.supervisor.process import HEALTHY_SECONDS, Process, reap_orphans
 from backstay.integrations.supervisor.proxy import Proxy
@@ -255,7 +255,7 @@ class Supervisor:
         view, project = self._watcher.view, self._command.project
         if view.releases.target is None or view.bundle is None:
             raise Refused("no release is active")
-        checkout = Checkout.create(project, view.releases.target, view.bundle)
+        checkout = ServingFolder.create(project, view.releases.target, view.bundle)
         with ExitStack() as on_failure:
             on_failure.callback(checkout.remove)
             self._command.arguments(checkout.info.release, checkout.spec)  # It refuses before anything is mounted.

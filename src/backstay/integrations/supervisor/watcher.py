@@ -17,7 +17,7 @@ from backstay.core.workers import Attestation, pinned_packages
 from backstay.engine.drift import EXEC
 from backstay.engine.operations import Backend, new_id
 from backstay.engine.releases import get_bundle, get_release
-from backstay.integrations.supervisor.checkout import Checkout, Contents, contents_of
+from backstay.integrations.supervisor.checkout import Contents, ServingFolder, contents_of
 from backstay.integrations.supervisor.launch import ProcessSetup, SupervisedCommand, process_setup
 from backstay.manifest.checkout import checkout
 from backstay.manifest.modules import installed_version
@@ -32,7 +32,7 @@ _CLOSING_SECONDS = 3.0
 class Installation:
     """A release that is checked out and ready to run. A process that crashes is started on the same one."""
 
-    checkout: Checkout
+    checkout: ServingFolder
     setup: ProcessSetup
     watch: DriftWatch
     connects: bool = False
@@ -111,7 +111,7 @@ class ReleaseWatcher:
         """Returns the content of the recent releases."""
         return contents_of(release.spec for release in list(self._releases.values()))
 
-    def watch(self, checkout: Checkout, setup: ProcessSetup) -> Installation:
+    def watch(self, checkout: ServingFolder, setup: ProcessSetup) -> Installation:
         """Starts to watch a checkout for drift."""
         advice = (
             f"in {checkout.root} on {self._name}; in {self._command.project}, `backstay drift capture --reason TEXT` "
