@@ -9,6 +9,8 @@ import pytest
 import backstay
 from backstay.control import rollouts
 from backstay.control.leases import renew_lease
+from backstay.control.rollback.plan import RollbackRequest, choose_target
+from backstay.control.rollback.procedure import apply_rollback
 from backstay.core.workers import Attestation
 from backstay.engine import runs
 from backstay.runtime.remote_calls import begin_call, end_call
@@ -60,6 +62,18 @@ def test_a_chat_moves_both_ways_until_the_last_old_worker_has_gone(project, prov
     assert (stages(project), project.json("status")["rollout"]) == ({"r1": "retired", "r2": "active"}, None)
     assert not old.ready()
     project.cli("ledger", "verify")
+
+
+def test_a_rollback_goes_ahead_if_the_rollout_ends_by_itself_meanwhile(project):
+    old, new = start_rollout(project)
+    backend, request = new.worker.backend, RollbackRequest()
+    choice = backend.call(choose_target, request)
+    old.close()
+    assert stages(project) == {"r1": "retired", "r2": "active"}
+
+    assert backend.call(apply_rollback, request, choice, "a test").applied
+
+    assert stages(project) == {"r1": "active", "r2": "retired"}
 
 
 @BOTH_STORES

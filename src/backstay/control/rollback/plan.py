@@ -233,14 +233,15 @@ def already_done(tx: Transaction, choice: TargetChoice) -> str | None:
     """Returns why nothing is left to roll back, if so. Refuses if the releases changed otherwise since the choice."""
     serving = _serving(tx)
     only_the_target = serving == [f"{choice.target} {Stage.ACTIVE}"]
-    has_changed = serving != choice.serving
-    if has_changed and not only_the_target:
+    # A rollout ends by itself when its last old worker goes, and that is no reason to keep a bad release.
+    lasting = [each for each in choice.serving if each in serving or not each.endswith(Stage.OUTGOING)]
+    if serving != lasting and not only_the_target:
         raise Refused(
             f"someone changed the releases meanwhile, to {', '.join(serving)}, so nothing was rolled back",
             hint="Look at `backstay status`, and roll back again if it is still needed.",
         )
-    nothing_to_revoke = only_the_target and len(releases.live(tx)) == 1
-    return choice.done_already or ("no other release takes new work" if has_changed or nothing_to_revoke else None)
+    nothing_to_revoke = only_the_target and (serving != choice.serving or len(releases.live(tx)) == 1)
+    return choice.done_already or ("no other release takes new work" if nothing_to_revoke else None)
 
 
 def _serving(tx: Transaction) -> list[str]:
